@@ -1,0 +1,1 @@
+"""Matrix multiplication with no slow cases."""

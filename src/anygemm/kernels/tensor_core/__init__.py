@@ -1,0 +1,2 @@
+def families(device: object) -> tuple[()]:
+    return ()

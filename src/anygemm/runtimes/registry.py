@@ -1,0 +1,54 @@
+"""Finds the runtime for a device's name. A driver is loaded only when its kind of device is asked for."""
+
+import functools
+import importlib
+import re
+import threading
+
+from anygemm.errors import UnavailableError
+from anygemm.kernels.family import Step
+from anygemm.runtimes.runtime import Launcher, Runtime
+
+KINDS = ("cpu", "cuda", "opencl", "webgpu", "rocm")
+
+_discovering = threading.RLock()
+
+
+def runtimes_of(kind: str) -> tuple[Runtime, ...]:
+    """Every device of one kind. Raises UnavailableError, saying what to install, if there is none."""
+    with _discovering:  # two threads must not each make a runtime for one device
+        return _discover(kind)
+
+
+@functools.cache
+def _discover(kind: str) -> tuple[Runtime, ...]:
+    try:
+        return tuple(importlib.import_module(f"anygemm.runtimes.{kind}").discover())
+    except ModuleNotFoundError as error:
+        extra = "triton" if kind == "rocm" else kind
+        raise UnavailableError(
+            f"device {kind!r} needs the module {error.name!r}: install the extra, anygemm[{extra}]"
+        ) from error
+
+
+def runtime_for(device: object) -> Runtime:
+    """The runtime for a name such as "cuda:1", or for anything whose str() is one."""
+    return _runtime_named(str(device))
+
+
+@functools.lru_cache(maxsize=256)
+def _runtime_named(name: str) -> Runtime:
+    parts = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4}))?", name)
+    if not parts or parts[1] not in KINDS:
+        raise ValueError(f"unknown device {name!r}; choose from {', '.join(KINDS)}, each with an optional ':N'")
+    found, index = runtimes_of(parts[1]), int(parts[2] or 0)
+    if index >= len(found):
+        raise UnavailableError(f"there is no device {name!r}; found {', '.join(str(each.device) for each in found)}")
+    return found[index]
+
+
+def load(runtime: Runtime, step: Step) -> Launcher:
+    """Loads a step on a device. A step from another compiler names the module of `runtimes` that loads it."""
+    if loader := getattr(step, "loader", None):
+        return importlib.import_module(f"anygemm.runtimes.{loader}").load(runtime, step)
+    return runtime.load(step)

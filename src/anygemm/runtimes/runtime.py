@@ -1,0 +1,66 @@
+"""The interface between the planner and a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.kernels.family import Device
+
+
+class Region(NamedTuple):
+    """An address on a device whose API has buffer objects in place of pointers."""
+
+    buffer: Any
+    offset: int  # bytes
+
+
+# Where an array's first element is: an int on the CPU and on CUDA, a Region elsewhere.
+Address = Any
+# Where work is queued: None on the CPU, a CUstream's value on CUDA, the runtime's own object elsewhere.
+Stream = Any
+# Queues one step, given an address for each slot and the epilogue's scalars by number, each already of its type.
+Launcher = Callable[[Sequence[Address], Sequence[np.generic], Stream], None]
+
+
+class Memory(Protocol):
+    """Device memory. Dropping the last reference frees it, once the work already queued on its stream is done."""
+
+    @property
+    def address(self) -> Address: ...
+
+
+class Runtime(ABC):
+    """One device. Its module has `discover() -> list[Runtime]`, which raises UnavailableError if it finds none.
+
+    Every method may be called from any thread. Running out of memory raises MemoryError.
+    """
+
+    device: Device
+    stream: Stream = None  # for arrays that bring none of their own
+
+    @abstractmethod
+    def load(self, step: Any) -> Launcher:
+        """Compiles a step, or takes it from a cache."""
+
+    @abstractmethod
+    def allocate(self, byte_count: int, stream: Stream) -> Memory:
+        """Uninitialised memory. `byte_count` may be 0."""
+
+    @abstractmethod
+    def upload(self, address: Address, source: NDArray[np.uint8], stream: Stream) -> None:
+        """Copies contiguous bytes to the start of an allocation. The source may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, target: NDArray[np.uint8], address: Address, stream: Stream) -> None:
+        """Fills contiguous bytes from the start of an allocation, after the stream's earlier work."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all work on the device."""
+
+    @abstractmethod
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` queues on `self.stream`, by the device's clock."""
