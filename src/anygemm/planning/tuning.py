@@ -1,0 +1,117 @@
+"""The tuning store: which kernel was measured fastest for a kind of problem on a kind of device.
+
+A tuning file holds one JSON object a line, and a later line overrides an earlier one. Saving is a single append, so
+several tuners may run at once and an interrupted one keeps what it found.
+"""
+
+import functools
+import json
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from anygemm.kernels.family import Device
+from anygemm.problem.problem import Matrix, Problem
+from anygemm.runtimes.cache import cache_dir
+
+FORMAT = 1
+SHIPPED_PATH = Path(__file__).with_name("tuning.jsonl")
+
+
+class Entry(NamedTuple):
+    device: str  # see `device_key`
+    problem: str  # see `problem_key`
+    kernel: str | None  # None: the default was measured, and nothing beat it
+
+
+def tuned_kernel(problem: Problem, device: Device) -> str | None:
+    """The name of the kernel that the user's tuning holds for the problem, else the shipped tuning, else None."""
+    if problem.batch_invariant or problem.groups:  # a choice by shape would make a row's bits depend on M
+        return None
+    for path in (user_path(), SHIPPED_PATH):
+        if tuned := _table(path).get(device_key(device)):
+            key = problem_key(problem)
+            if tuned.get(key):
+                return tuned[key]
+    return None
+
+
+def user_path() -> Path:
+    return cache_dir() / "tuning.jsonl"
+
+
+def device_key(device: Device) -> str:
+    return f"{device.kind} {device.architecture} {device.name}"
+
+
+def problem_key(problem: Problem) -> str:
+    """Types, layouts, alignments and bucketed sizes, such as `float16:row:16 ... ieee 1x4096x96x4096`."""
+    matrices = " ".join(_matrix_key(matrix) for matrix in (problem.a, problem.b, problem.out))
+    sizes = "x".join(str(bucket(size)) for size in (problem.batch_count, problem.m, problem.n, problem.k))
+    return f"{matrices} {problem.precision} {sizes}"
+
+
+def bucket(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... from `size` on."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def _matrix_key(matrix: Matrix) -> str:
+    layout = "packed" if matrix.packing else "row" if matrix.row_major else "col" if matrix.column_major else "strided"
+    return f"{matrix.dtype.name}:{layout}:{matrix.line_alignment}"
+
+
+def read(path: Path) -> list[Entry]:
+    """A file's entries, without those that are overridden. Raises ValueError, naming the line, if it is damaged."""
+    entries = {}
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if line.strip():
+            entry = _parse(line, f"tuning file {path}, line {number}")
+            entries[entry.device, entry.problem] = entry
+    return list(entries.values())
+
+
+def _parse(line: bytes, place: str) -> Entry:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ValueError(f"{place}: damaged, as it is not JSON") from None
+    match record:
+        case {"format": int(version)} if version != FORMAT:
+            raise ValueError(f"{place}: it has format {version}, and this version of anygemm reads format {FORMAT}")
+        case {"format": int(), "device": str(device), "problem": str(problem), "kernel": str() | None as kernel}:
+            return Entry(device, problem, kernel)
+    raise ValueError(f"{place}: damaged, as it needs a format, a device, a problem and a kernel")
+
+
+def append(path: Path, entries: Iterable[Entry]) -> None:
+    """Adds entries to a file. Raises ValueError, and leaves the file alone, if it is damaged."""
+    lines = "".join(json.dumps({"format": FORMAT, **entry._asdict()}) + "\n" for entry in entries)
+    if path.exists():
+        read(path)
+        if path.read_bytes()[-1:] not in (b"", b"\n"):
+            lines = "\n" + lines
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab", buffering=0) as file:
+        file.write(lines.encode())
+
+
+def _table(path: Path) -> dict[str, dict[str, str | None]]:
+    try:
+        status = path.stat()
+    except OSError:
+        return {}
+    return _load_table(path, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=4)
+def _load_table(path: Path, *_version: int) -> dict[str, dict[str, str | None]]:
+    table: dict[str, dict[str, str | None]] = {}
+    try:
+        for entry in read(path):
+            table.setdefault(entry.device, {})[entry.problem] = entry.kernel
+    except (OSError, ValueError) as error:
+        warnings.warn(f"{error}; the file is ignored", RuntimeWarning, stacklevel=2)
+    return table

@@ -1,0 +1,1 @@
+"""Checks, times, compares, tunes and plots kernels. Its stable interface is the command line."""

@@ -1,0 +1,194 @@
+"""Checks a product, element by element, against a reference that shares no code with the kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+
+Values: TypeAlias = NDArray[Any]
+Positions: TypeAlias = tuple[NDArray[np.intp], ...]  # one array of indices for each axis of the result
+Epilogue: TypeAlias = Callable[..., Any]  # NumPy code from the sums, and each operand, to the results
+
+WHOLE_LIMIT = 2**28  # the most multiply-adds for which every element is checked
+_CHUNK = 2**18  # the most terms that sampling holds at once
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    error: float  # the largest difference from the reference, over the largest reference value
+    message: str = ""  # if it did not pass: how many elements are wrong, and the first of them
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+class Sums(NamedTuple):
+    """Some elements of a product in 64-bit arithmetic, with what their error bound depends on."""
+
+    total: Values  # of A @ B
+    magnitude: Values  # of |A| @ |B|
+    k: int
+    operand_types: tuple[DType, DType]
+
+
+def check_product(
+    result: Values,
+    a: Values,
+    b: Values,
+    *,
+    precision: str = "ieee",
+    epilogue: Epilogue | None = None,
+    operands: Sequence[Any] = (),
+    whole_limit: float = WHOLE_LIMIT,
+) -> Verdict:
+    """Whether `result` is `epilogue(a @ b, *operands)`. Both factors have two axes or more; batches broadcast.
+
+    Past `whole_limit` multiply-adds a sample is checked, which meets every row and every column.
+    """
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if result.shape != shape:
+        return Verdict(False, math.inf, f"the result has shape {result.shape}, not {shape}")
+    positions = None if result.size * a.shape[-1] <= whole_limit else sample_positions(shape)
+    chosen = ... if positions is None else positions
+    operands = [np.broadcast_to(operand, shape)[chosen] for operand in operands]
+    return judge(result[chosen], reference_sums(a, b, positions), precision, epilogue, operands, positions)
+
+
+def sample_positions(shape: tuple[int, ...], least: int = 2048, most: int = 2**17) -> Positions:
+    """Elements to check: the corners, and every index of each axis that has no more than `most`."""
+    if math.prod(shape) <= least:
+        return tuple(np.indices(shape).reshape(len(shape), -1))
+    count, random = min(max(least, *shape), most), np.random.default_rng(0)
+    corners = np.indices((2,) * len(shape)).reshape(len(shape), -1)
+    return tuple(
+        np.concatenate([corner * (size - 1), random.permutation(count) * size // count])
+        for corner, size in zip(corners, shape, strict=True)
+    )
+
+
+def reference_sums(a: Values, b: Values, positions: Positions | None = None) -> Sums:
+    """The whole of `a @ b`, or its elements at `positions`."""
+    wide, k = np.result_type(_wide_type(a.dtype), _wide_type(b.dtype)), a.shape[-1]
+    with np.errstate(all="ignore"):
+        if positions is None:
+            total, magnitude = _multiply(a.astype(wide), b.astype(wide))
+        else:
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            rows, columns = (np.broadcast_to(each, batch + each.shape[-2:]) for each in (a, b.mT))
+            total, magnitude = np.empty(len(positions[0]), wide), np.empty(len(positions[0]))
+            step = max(1, _CHUNK // max(k, 1))
+            for start in range(0, len(total), step):
+                part = slice(start, start + step)
+                *outer, row, column = (index[part] for index in positions)
+                terms = rows[(*outer, row)].astype(wide) * columns[(*outer, column)].astype(wide)
+                total[part], magnitude[part] = terms.sum(axis=-1), np.abs(terms).sum(axis=-1, dtype=float)
+    return Sums(total, magnitude, k, (a.dtype, b.dtype))
+
+
+def _multiply(a: Values, b: Values) -> tuple[Values, Values]:
+    if not dtypes.is_exact(a.dtype):
+        return a @ b, np.abs(a) @ np.abs(b)
+    total, magnitude = _multiply(a.astype(float), b.astype(float))
+    # NumPy's integer product is slow, and float64 holds sums this small exactly.
+    return total.astype(a.dtype) if magnitude.max(initial=0) < 2**53 else a @ b, magnitude
+
+
+def _wide_type(dtype: DType) -> DType:
+    return (dtypes.INT64, dtypes.INT64, dtypes.FLOAT64, dtypes.COMPLEX128)[dtypes.rank(dtype)]
+
+
+def judge(
+    result: Values,
+    sums: Sums,
+    precision: str = "ieee",
+    epilogue: Epilogue | None = None,
+    operands: Sequence[Values] = (),
+    positions: Positions | None = None,
+) -> Verdict:
+    """Compares some elements of a result with the sums and the epilogue's operands at the same places."""
+    operands = [operand.astype(_wide_type(operand.dtype)) for operand in operands]
+
+    def finish(total: Values) -> Values:
+        return np.asarray(epilogue(total, *operands)) if epilogue else total
+
+    with np.errstate(all="ignore"):
+        expected = finish(sums.total)
+        if dtypes.is_exact(expected.dtype) and dtypes.is_exact(result.dtype):
+            expected = expected.astype(result.dtype)
+            right = result == expected
+        else:
+            bound = _sum_bound(sums, result.dtype, precision)
+            if epilogue:
+                bound = _epilogue_bound(finish, sums.total, expected, bound, _roundoff(sums, result.dtype))
+            right = _is_within(result, expected, bound)
+        difference = np.abs(result.astype(complex) - expected.astype(complex))
+        error = _largest(difference) / (_largest(expected.astype(complex)) or 1)
+    if right.all():
+        return Verdict(True, error)
+    wrong = np.argwhere(~right)
+    first = tuple(wrong[0])
+    place = tuple(int(index) for index in (first if positions is None else [axis[first] for axis in positions]))
+    counts = f"{len(wrong)} of {right.size} checked elements are wrong"
+    return Verdict(False, error, f"{counts}; at {place} there is {result[first]}, not {expected[first]}")
+
+
+def _largest(values: Values) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
+def _roundoff(sums: Sums, result: DType) -> float:
+    """The unit roundoff of the narrowest accumulator that is allowed."""
+    types = (dtypes.promote(*sums.operand_types), dtypes.native(result))
+    return 2.0**-53 if dtypes.FLOAT64 in types or dtypes.COMPLEX128 in types else 2.0**-24
+
+
+def _sum_bound(sums: Sums, result: DType, precision: str) -> Values:
+    """How far a correctly computed sum may lie from the reference.
+
+    The textbook bound, K roundoffs of |A| @ |B|, would let TF32 rounding through. Rounding errors pile up in one
+    direction only as far as the sum itself does, so only |A @ B| gets the factor K, and |A| @ |B| its square root.
+    """
+    size, unit = np.abs(sums.total.astype(complex)), _roundoff(sums, result)
+    bound = unit * ((8 + math.sqrt(sums.k) / 4) * sums.magnitude + sums.k / 2 * size)
+    if precision == "split" or any(dtype.itemsize < 4 or dtype.kind == "c" for dtype in sums.operand_types):
+        bound *= 2  # tensor cores truncate, and a complex term is two real ones
+    if precision == "tf32":
+        bound += 2.0**-9 * sums.magnitude
+    if any(dtype in dtypes.FLOAT8S for dtype in sums.operand_types):
+        bound += 2.0**-10 * sums.magnitude + 2.0**-7 * size  # runs of 128 terms may be summed in 14 bits
+    return bound
+
+
+def _epilogue_bound(
+    finish: Callable[[Values], Values], total: Values, expected: Values, bound: Values, unit: float
+) -> Values:
+    """Carries a bound on the sums through the epilogue, and adds that code's own rounding."""
+    below, above = (np.abs(finish(total + shift) - expected) for shift in (-bound, bound))
+    return np.fmax(below, above) + 16 * unit * _largest(expected)
+
+
+def _is_within(result: Values, expected: Values, bound: Values) -> NDArray[np.bool_]:
+    """Whether storing some value within `bound` of `expected` gives `result`."""
+    if result.dtype == dtypes.BOOL:
+        return (result == (expected != 0)) | (np.abs(expected) <= bound)
+    if dtypes.is_exact(result.dtype):
+        limits = np.iinfo(result.dtype)
+        saturated = np.clip(np.nan_to_num(expected), limits.min, limits.max)
+        return np.abs(result - saturated) <= np.nan_to_num(bound, posinf=0) + 0.5
+    if result.dtype.kind == "c":  # which part of a complex infinity is NaN depends on the order of operations
+        parts = _is_within(result.real, expected.real, bound) & _is_within(result.imag, expected.imag, bound)
+        return np.where(np.isfinite(expected), parts, ~np.isfinite(result))
+    bound = np.where(np.isfinite(expected), bound, 0)
+    lowest, highest = ((expected + shift).astype(result.dtype).astype(float) for shift in (-bound, bound))
+    value, tiny = result.astype(float), float(ml_dtypes.finfo(dtypes.native(result.dtype)).smallest_subnormal)
+    # A limit is NaN if the reference is, or if it overflows a type with no infinity.
+    inside = ~((value < lowest - tiny) | (value > highest + tiny) | np.isnan(lowest) & np.isnan(highest))
+    return np.where(np.isnan(value), np.isnan(lowest) | np.isnan(highest), inside)
