@@ -1,0 +1,102 @@
+"""The three languages, and how the shared subset of C becomes each of them.
+
+The subset is what the languages agree on, given each one's prelude:
+- Types are `f32`, `i32`, `u32` and so on. A cast is `f32(x)`, and nothing converts implicitly.
+- A statement declares one variable. A function starts with `inline`, and a workgroup's array with `shared`.
+- Every branch and loop has braces. `select(no, yes, condition)` stands in for `?:`.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+
+_IRREGULAR_NAMES = {
+    dtypes.BOOL: "bool",
+    dtypes.BFLOAT16: "bf16",
+    dtypes.FLOAT8_E4M3: "e4m3",
+    dtypes.FLOAT8_E5M2: "e5m2",
+}
+
+
+def type_name(dtype: DType) -> str:
+    """What generated code calls a type: f32, u8, c64, bf16, e4m3, bool and so on."""
+    return _IRREGULAR_NAMES.get(dtype) or f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+@functools.cache
+def templates(folder: Path) -> jinja2.Environment:
+    """A folder's templates. In them a line that starts with % is a Jinja statement."""
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        undefined=jinja2.StrictUndefined,
+        line_statement_prefix="%",
+        trim_blocks=True,
+        auto_reload=False,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    name: str
+    prelude_file: str
+    rewrites: Mapping[str, str | Callable[[re.Match[str]], str]]  # regular expressions, applied in order
+
+    def translate(self, source: str) -> str:
+        for pattern, replacement in self.rewrites.items():
+            source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
+        return source
+
+    @functools.cached_property
+    def prelude(self) -> str:
+        """The element types, their conversions, and every function that an epilogue may call."""
+        return self.translate(templates(Path(__file__).parent).get_template(self.prelude_file).render()) + "\n"
+
+
+_TYPE = r"\b(bool|[fiu]32(?:x\d)?|Index|Sum|Term|Work|Terms)"
+
+
+def _wgsl_function(match: re.Match[str]) -> str:
+    result, name, parameters = match.groups()
+    parameters = re.sub(r"(\w+) (\w+)", r"\2: \1", parameters)
+    return f"fn {name}({parameters}) -> {result}"
+
+
+CUDA = Dialect(
+    "cuda",
+    "prelude.cuh",
+    {
+        r"^inline ": "__device__ __forceinline__ ",
+        r"^( *)shared ": r"\1__shared__ ",
+        r"\bbarrier\(\)": "__syncthreads()",
+    },
+)
+OPENCL = Dialect(
+    "opencl",
+    "prelude.cl",
+    {
+        r"^inline ": "static inline ",
+        r"^( *)shared ": r"\1__local ",
+        r"\bbarrier\(\)": "barrier(CLK_LOCAL_MEM_FENCE)",
+    },
+)
+WGSL = Dialect(
+    "webgpu",
+    "prelude.wgsl",
+    {
+        r"^inline (\w+) (\w+)\((.*?)\)": _wgsl_function,
+        r"^ *shared (\w+) (\w+)\[(\d+)\]": r"var<workgroup> \2: array<\1, \3>",
+        r"^typedef (\w+) (\w+)": r"alias \2 = \1",
+        r"^ *#pragma.*\n": "",
+        rf"\bconst {_TYPE} (\w+) =": r"let \2: \1 =",
+        rf"{_TYPE} (\w+)(?= =|;)": r"var \2: \1",
+        r"\bbarrier\(\)": "workgroupBarrier()",
+    },
+)
+DIALECTS = {dialect.name: dialect for dialect in (CUDA, OPENCL, WGSL)}

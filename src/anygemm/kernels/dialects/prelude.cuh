@@ -1,0 +1,106 @@
+% import "portable.c" as portable
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
+template <class Real> struct alignas(2 * sizeof(Real)) Complex {
+    Real x, y;
+    Complex() = default;
+    __device__ Complex(Real real, Real imaginary = 0) : x(real), y(imaginary) {}
+};
+typedef Complex<f32> c64;
+typedef Complex<f64> c128;
+
+template <class T>
+inline T select(T no, T yes, bool condition) { return condition ? yes : no; }
+template <class T>
+inline bool is_nan(T value) { return value != value; }
+inline u32 bits_of(f32 value) { return __float_as_uint(value); }
+inline f32 from_bits(u32 bits) { return __uint_as_float(bits); }
+
+// A narrow float's bits to and from float32. Of a pair, `low` is the one at the lower address.
+inline f32 decode_f16(u32 bits) { f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(u16(bits))); return r; }
+inline u32 encode_f16(f32 value) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(value)); return r; }
+{{ portable.decode_by_shifting() }}
+#if __CUDA_ARCH__ >= 800
+inline u32 encode_bf16(f32 value) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(value)); return r; }
+% for name in ("f16", "bf16")
+inline u32 encode_pair_{{name}}(f32 low, f32 high) {
+    u32 r;
+    asm("cvt.rn.{{name}}x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+    return r;
+}
+% endfor
+% for name in ("min", "max")
+inline f32 {{name}}imum(f32 a, f32 b) { f32 r; asm("{{name}}.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+% endfor
+#else
+{{ portable.encode_bf16() -}}
+% for name in ("f16", "bf16")
+inline u32 encode_pair_{{name}}(f32 low, f32 high) { return encode_{{name}}(low) | encode_{{name}}(high) << 16; }
+% endfor
+inline f32 minimum(f32 a, f32 b) { return a < b || is_nan(a) ? a : b; }
+inline f32 maximum(f32 a, f32 b) { return a > b || is_nan(a) ? a : b; }
+#endif
+
+#if __CUDA_ARCH__ >= 890
+// The instruction only saturates. The code after the largest finite one is where NumPy's rounding overflows to.
+% for name, overflows in (("e4m3", "> 464.0f"), ("e5m2", ">= 61440.0f"))
+inline u32 encode_{{name}}(f32 value) {
+    u16 r;
+    asm("cvt.rn.satfinite.{{name}}x2.f32 %0, %1, %2;" : "=h"(r) : "f"(0.0f), "f"(value));
+    return r + (fabsf(value) {{overflows}});
+}
+% endfor
+inline f32 decode_e4m3(u32 bits) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(bits)));
+    return decode_f16(halves);
+}
+#else
+{{ portable.float8() -}}
+#endif
+
+// widen: a stored element as its working type. narrow<T>: the way back. narrow_pair<T>: two, packed from bit 0.
+template <class T>
+inline T widen(T value) { return value; }
+template <class T, class Work>
+inline T narrow(Work value) { return T(value); }
+template <class T, class Work>
+inline u32 narrow_pair(Work low, Work high) {
+    constexpr u32 width = 8 * sizeof(T), mask = (1u << width) - 1;
+    return (u32(low) & mask) | (u32(high) & mask) << width;
+}
+% for name in ("i8", "u8", "i16", "u16")
+inline i32 widen({{name}} value) { return value; }
+% endfor
+% for name, bits in (("f16", "u16"), ("bf16", "u16"), ("e4m3", "u8"), ("e5m2", "u8"))
+inline f32 widen({{name}} value) { return decode_{{name}}(value.bits); }
+template <>
+inline {{name}} narrow<{{name}}, f32>(f32 value) { return { {{bits}}(encode_{{name}}(value)) }; }
+template <>
+%   if bits == "u16"
+inline u32 narrow_pair<{{name}}, f32>(f32 low, f32 high) { return encode_pair_{{name}}(low, high); }
+%   else
+inline u32 narrow_pair<{{name}}, f32>(f32 low, f32 high) { return encode_{{name}}(low) | encode_{{name}}(high) << 8; }
+%   endif
+% endfor
+
+// The special-function unit's approximations, for results that are stored as narrow floats.
+% for name in ("ex2", "rcp", "tanh")
+inline f32 quick_{{name}}(f32 x) { f32 r; asm("{{name}}.approx{{".ftz" if name != "tanh"}}.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+% endfor
+inline f32 quick_exp(f32 x) { return quick_ex2(x * 1.44269504f); }
+
+{{ portable.complex_divide("c64", "f32") -}}
+{{ portable.complex_divide("c128", "f64") -}}
