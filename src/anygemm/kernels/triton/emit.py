@@ -1,0 +1,220 @@
+"""Turns a problem and a configuration into launches: fills a template, and binds each of its parameters."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from anygemm.kernels.family import Workspace
+from anygemm.kernels.gpu import Pointer, Scalar
+from anygemm.kernels.triton.config import Config, Schedule, TmaConfig, ceil_div, has_aligned_rows
+from anygemm.kernels.triton.launch import Argument, Descriptor, Elements, Integer, TritonLaunch
+from anygemm.kernels.triton.printer import Printer, type_name
+from anygemm.kernels.triton.target import Target
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Problem, alignment_of
+
+if TYPE_CHECKING:
+    import jinja2
+
+BAND = 8  # tile rows that are worked through together
+FLOAT8_TERMS = 128  # summed in the hardware's narrow format at a time
+
+
+def launches(target: Target, problem: Problem, config: Config, workspace: Workspace) -> list[TritonLaunch]:
+    schedule = Schedule.of(problem, config)
+    if schedule.splits == 1:
+        return [_product(target, problem, config, schedule)]
+    partials = Matrix.dense(0, problem.accumulator, problem.out.shape)
+    partials = replace(partials, slot=workspace.reserve(schedule.splits * partials.span[1]))
+    sums = replace(problem, out=partials, epilogue=Expression.plain(problem.accumulator), operands=())
+    return [_product(target, sums, config, schedule), _reduction(target, problem, partials, schedule.splits)]
+
+
+class _Kernel:
+    """The parameters of one kernel, as they are bound: run-time arguments, and constants in its source."""
+
+    def __init__(self, target: Target, problem: Problem, splits: int) -> None:
+        self.target, self.problem = target, problem
+        # A size near the limit would overflow in the masked-off part of a tile.
+        largest = max(problem.m, problem.n, problem.k, splits * math.prod(problem.out.shape))
+        self.index_type = dtypes.INT64 if problem.needs_wide_index or largest >= 2**30 else dtypes.INT32
+        self.printer = Printer(dtypes.FLOAT8S + (dtypes.BFLOAT16,) * (target.backend == "interpreter"))
+        self.arguments: dict[str, Argument] = {}
+        self.constants: dict[str, object] = {
+            "INDEX": type_name(self.index_type),
+            "ACCUMULATOR": type_name(problem.accumulator),
+        }
+        self.batched = problem.batch_count > 1
+        if self.batched:
+            self.count(inner_count=problem.batch[1])
+        for number, operand in enumerate(problem.operands):
+            self.matrix(f"operand{number}", operand)
+        for number, dtype in problem.epilogue.scalars.items():
+            self.arguments[f"scalar{number}"] = Scalar(number, dtype)
+        # Loads and stores go 16 bytes at a time only if the mask is known to be constant over so many. A size that
+        # no matrix is contiguous along makes no such promise, so that changing it compiles nothing.
+        a, b, *results = problem.matrices
+        for name, size, lines in (
+            ("m", problem.m, [(a, 2), *((result, 2) for result in results)]),
+            ("n", problem.n, [(b, 3), *((result, 3) for result in results)]),
+            ("k", problem.k, [(a, 3), (b, 2)]),
+        ):
+            vector = max((_vector(matrix.dtype) for matrix, axis in lines if matrix.steps[axis] == 1), default=1)
+            self.arguments[name] = Integer(size, self.index_type, math.gcd(size, vector))
+
+    def count(self, **values: int) -> None:
+        """Counts of tiles and the like, which 32 bits hold unless a pointer's offset is made from them."""
+        self.arguments |= {name: Integer(value, self.index_type) for name, value in values.items()}
+
+    def step(self, name: str, value: int, dtype: DType) -> None:
+        """A distance between elements of the given type."""
+        if value in (0, 1):
+            self.constants[name] = value
+        else:
+            self.arguments[name] = Integer(value, self.index_type, math.gcd(value, _vector(dtype)))
+
+    def matrix(self, name: str, matrix: Matrix, held_as: DType | None = None) -> None:
+        held_as = self.printer.stored_type(matrix.dtype) if held_as is None else held_as
+        self.arguments[name] = Elements(Pointer.to(matrix), held_as, matrix.alignment)
+        for axis, step in zip(("outer", "inner", "row", "column"), matrix.steps, strict=True):
+            if self.batched or axis in ("row", "column"):
+                self.step(f"{name}_{axis}", step, matrix.dtype)
+
+    def descriptor(self, name: str, matrix: Matrix, block: tuple[int, int], held_as: DType) -> bool:
+        """Describes the matrix, or its transpose if only that has aligned rows. Returns whether it is the former."""
+        upright = has_aligned_rows(matrix)
+        if not upright:
+            matrix, block = matrix.transposed(), block[::-1]
+        rows, columns = matrix.shape[2:]
+        row_step = matrix.steps[2] if rows > 1 else ceil_div(columns, MAX_ALIGNMENT) * MAX_ALIGNMENT
+        self.arguments[name] = Descriptor(Pointer.to(matrix), held_as, (rows, columns), row_step, block)
+        return upright
+
+    def launch(self, entry: str, summary: str, programs: int, warps: int, stages: int, **switches: Any) -> TritonLaunch:
+        problem = self.problem
+        operand_types = [operand.dtype for operand in problem.operands]
+        starts_early = self.target.backend == "cuda" and self.target.is_hopper_or_later
+        kernel = _template(entry).render(
+            parameters=", ".join(self.arguments),
+            constants=self.constants,
+            batched=self.batched,
+            starts_early=starts_early,
+            operand_count=len(operand_types),
+            statements=self.printer.statements(problem.epilogue, operand_types, problem.out.dtype),
+            **switches,
+        )
+        return TritonLaunch(
+            summary=f"{summary}, {programs} programs of {warps} warps",
+            source=_template("module").render(kernel=kernel) + "\n",
+            entry=entry,
+            programs=programs,
+            arguments=tuple(self.arguments.values()),
+            warps=warps,
+            stages=stages,
+            starts_early=starts_early,
+        )
+
+
+def _product(target: Target, problem: Problem, config: Config, schedule: Schedule) -> TritonLaunch:
+    problem = problem.transposed() if config.swap else problem
+    kernel = _Kernel(target, problem, schedule.splits)
+    kernel.constants |= {"TILE_M": config.tile_m, "TILE_N": config.tile_n, "TILE_K": config.tile_k, "BAND": BAND}
+    counts = {"row_tiles": schedule.row_tiles, "column_tiles": schedule.column_tiles, "steps": schedule.steps}
+    summary = f"Triton product in {config.tile_m}x{config.tile_n}x{config.tile_k} tiles"
+    if schedule.splits > 1:
+        counts["splits"] = schedule.splits
+        kernel.step("out_part", math.prod(problem.out.shape), problem.out.dtype)
+        summary += f", K split {schedule.splits} ways"
+
+    dot_types = target.dot_types(problem)
+    switches: dict[str, Any] = {"split": schedule.splits > 1, "dot_options": _dot_options(problem, config, dot_types)}
+    blocks = {"a": (config.tile_m, config.tile_k), "b": (config.tile_k, config.tile_n)}
+    for name, matrix, dot_type in zip("ab", problem.matrices, dot_types or (problem.accumulator,) * 2, strict=False):
+        direct = matrix.dtype == dot_type
+        held_as = dot_type if direct else kernel.printer.stored_type(matrix.dtype)
+        block = f"{name}_block"
+        switches[f"widened_{name}"] = block if direct else kernel.printer.widen(block, matrix.dtype, dot_type)
+        if isinstance(config, TmaConfig):
+            switches[f"{name}_row_major"] = kernel.descriptor(name, matrix, blocks[name], held_as)
+        else:
+            kernel.matrix(name, matrix, held_as)
+
+    if not isinstance(config, TmaConfig):
+        kernel.count(**counts)
+        kernel.matrix("out", problem.out)
+        if groups := problem.groups:
+            kernel.count(group_count=groups.count, ends_step=groups.ends.steps[3])
+            kernel.step("b_group", groups.b_stride // problem.b.dtype.itemsize, problem.b.dtype)
+            kernel.arguments["ends"] = Elements(Pointer.to(groups.ends), groups.ends.dtype, groups.ends.dtype.itemsize)
+            b = kernel.arguments["b"]
+            assert isinstance(b, Elements)
+            kernel.arguments["b"] = replace(b, alignment=alignment_of(b.alignment, groups.b_stride))
+        switches["grouped"] = groups is not None
+        return kernel.launch("pointer", summary, schedule.jobs, config.warps, config.stages, **switches)
+
+    # A descriptor's coordinates have 32 bits.
+    kernel.arguments |= {name: Integer(n, dtypes.INT32) for name, n in (counts | {"jobs": schedule.jobs}).items()}
+    kernel.constants["STORE_N"] = store_n = config.tile_n // 2 if config.halves else config.tile_n
+    switches["stores_blocks"] = schedule.splits == 1 and stores_blocks(problem.out, config)
+    if switches["stores_blocks"]:
+        kernel.descriptor("out", problem.out, (config.tile_m, store_n), kernel.printer.stored_type(problem.out.dtype))
+    else:
+        kernel.matrix("out", problem.out)
+    programs = min(schedule.jobs, target.cores) if config.persistent else schedule.jobs
+    switches |= {"persistent": config.persistent, "halves": config.halves}
+    return kernel.launch("tma", summary, programs, config.warps, config.stages, **switches)
+
+
+def stores_blocks(out: Matrix, config: TmaConfig) -> bool:
+    """Whether the accelerator stores the result too. It writes whole 16-byte words, even at the end of a row."""
+    widths = (out.shape[3], config.tile_n // 2)
+    return has_aligned_rows(out) and all(width % _vector(out.dtype) == 0 for width in widths)
+
+
+def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) -> TritonLaunch:
+    kernel = _Kernel(target, problem, splits)
+    elements = math.prod(problem.out.shape)
+    # A program holds 1024 sums at least: deep and narrow for many splits, so that a small result still fills the GPU.
+    depth = 4 if splits <= 4 else 16 if splits <= 32 else 128
+    width = max(1024 // depth, 32)
+    kernel.constants |= {"DEPTH": depth, "WIDTH": width}
+    kernel.count(splits=splits)
+    kernel.arguments["elements"] = Integer(elements, kernel.index_type, math.gcd(elements, 4))
+    kernel.arguments["partials"] = Elements(Pointer.to(partials), partials.dtype, partials.alignment)
+    kernel.matrix("out", problem.out)
+    summary = f"Triton sum of {splits} partial products"
+    return kernel.launch("reduce", summary, ceil_div(elements, width), warps=4, stages=1, split=False)
+
+
+def _dot_options(problem: Problem, config: Config, dot_types: tuple[DType, DType] | None) -> str | None:
+    if dot_types is None:
+        return None
+    options = "out_dtype=ACCUMULATOR"
+    if dot_types[0] in dtypes.FLOAT8S:
+        return f"{options}, max_num_imprecise_acc={min(FLOAT8_TERMS, config.tile_k)}"
+    if dot_types[0] in (dtypes.FLOAT32, dtypes.FLOAT64):
+        rounds = problem.precision == "tf32" and dot_types[0] == dtypes.FLOAT32
+        return f"{options}, input_precision={'tf32' if rounds else 'ieee'!r}"
+    return options
+
+
+def _vector(dtype: DType) -> int:
+    """The elements in the widest load."""
+    return MAX_ALIGNMENT // dtype.itemsize
+
+
+@functools.cache
+def _environment() -> "jinja2.Environment":
+    import jinja2
+
+    loader = jinja2.PackageLoader(__package__)
+    return jinja2.Environment(
+        loader=loader, trim_blocks=True, lstrip_blocks=True, auto_reload=False, undefined=jinja2.StrictUndefined
+    )
+
+
+def _template(name: str) -> "jinja2.Template":
+    return _environment().get_template(f"{name}.py.jinja")

@@ -1,0 +1,107 @@
+"""Prints the epilogue, and the conversions of loaded and stored values, as Triton."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.expression import Expression, Node
+
+_FORMS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "negative": "-{}",
+    "divide": "{} // {}",
+    "absolute": "tl.abs({})",
+    "minimum": "tl.minimum({}, {})",
+    "maximum": "tl.maximum({}, {})",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "bitwise_and": "{} & {}",
+    "bitwise_or": "{} | {}",
+    "bitwise_xor": "{} ^ {}",
+    "left_shift": "{} << {}",
+    "right_shift": "{} >> {}",
+    "where": "tl.where({}, {}, {})",
+}
+_FLOAT64_FORMS = _FORMS | {
+    "negative": "{} * -1.0",  # Triton's minus is 0 - x, which loses the sign of zero
+    "divide": "{} / {}",
+    "sqrt": "tl.sqrt({})",
+    "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    **{name: f"libdevice.{name}({{}})" for name in ("exp", "log", "tanh", "erf", "rint", "floor")},
+}
+_FLOAT32_FORMS = _FLOAT64_FORMS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # the others approximate
+_FORMS_BY_TYPE = {dtypes.FLOAT32: _FLOAT32_FORMS, dtypes.FLOAT64: _FLOAT64_FORMS}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype == dtypes.BOOL else f"tl.{dtype.name}"
+
+
+@dataclass(frozen=True)
+class Printer:
+    # Types that are loaded and stored as unsigned bits, and converted by the functions of templates/floats.
+    emulated: tuple[DType, ...]
+
+    def stored_type(self, dtype: DType) -> DType:
+        """The type of the pointer to such elements."""
+        return np.dtype(f"u{dtype.itemsize}") if dtype in self.emulated or dtype == dtypes.BOOL else dtype
+
+    def widen(self, value: str, dtype: DType, to: DType) -> str:
+        """A loaded value in a type that holds it."""
+        if dtype == dtypes.BOOL:
+            value = f"({value} != 0)"
+        elif dtype in self.emulated:
+            value, dtype = f"from_{dtype.name}({value})", dtypes.FLOAT32
+        return value if dtype == to else f"{value}.to({type_name(to)})"
+
+    def narrow(self, value: str, dtype: DType) -> str:
+        """A value of the working type of `dtype`, ready to store."""
+        if dtype in self.emulated:
+            return f"to_{dtype.name}({value})"
+        return f"{value}.to({type_name(self.stored_type(dtype))})"
+
+    def statements(self, epilogue: Expression, operand_types: Sequence[DType], result_type: DType) -> list[str]:
+        """Lines that compute `value`, ready to store, from `total`, `loaded0`... and `scalar0`..."""
+        lines = []
+        for position, node in enumerate(epilogue.nodes):
+            lines.append(f"v{position} = {self._node(node, epilogue, operand_types)}")
+        return [*lines, f"value = {self.narrow(f'v{len(lines) - 1}', result_type)}"]
+
+    def _node(self, node: Node, epilogue: Expression, operand_types: Sequence[DType]) -> str:
+        inputs = [f"v{position}" for position in node.inputs]
+        match node.op:
+            case "sum":
+                return "total"
+            case "operand":
+                return self.widen(f"loaded{node.detail}", operand_types[node.detail], node.dtype)
+            case "scalar":
+                return f"scalar{node.detail}"
+            case "constant":
+                return _constant(node.detail, node.dtype)
+            case "cast":
+                return _cast(inputs[0], epilogue.nodes[node.inputs[0]].dtype, node.dtype)
+            case "round_to":
+                return self.widen(self.narrow(inputs[0], node.detail), node.detail, node.dtype)
+            case _:
+                return _FORMS_BY_TYPE.get(node.dtype, _FORMS)[node.op].format(*inputs)
+
+
+def _constant(value: float, dtype: DType) -> str:
+    return f"tl.full((), {int(value) if dtypes.is_exact(dtype) else float(value)!r}, {type_name(dtype)})"
+
+
+def _cast(value: str, source: DType, target: DType) -> str:
+    if target == dtypes.BOOL:
+        return f"{value} != 0"
+    if dtypes.is_exact(source) or not dtypes.is_exact(target):
+        return f"{value}.to({type_name(target)})"
+    limits = np.iinfo(target)
+    return f"saturate({value}, {_constant(limits.min, target)}, {_constant(limits.max, target)})"

@@ -1,0 +1,180 @@
+"""Compiles and launches the steps of the Triton family, on the device of any runtime that hosts it."""
+
+import functools
+import hashlib
+import linecache
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from anygemm.errors import UnsupportedError
+from anygemm.kernels.gpu import CudaDevice, GpuDevice, Scalar
+from anygemm.kernels.triton.launch import Argument, Descriptor, Elements, Integer, TritonLaunch
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
+
+_TYPE_CODES = {
+    dtypes.BOOL: "i1",
+    dtypes.FLOAT8_E4M3: "fp8e4nv",
+    dtypes.FLOAT8_E5M2: "fp8e5",
+    dtypes.FLOAT16: "fp16",
+    dtypes.BFLOAT16: "bf16",
+    dtypes.FLOAT32: "fp32",
+    dtypes.FLOAT64: "fp64",
+    **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
+}
+
+_busy = threading.Lock()  # neither Triton's compiler nor its interpreter may run in two threads at once
+
+
+def load(runtime: Runtime, step: TritonLaunch) -> Launcher:
+    device = runtime.device
+    if not isinstance(device, GpuDevice):
+        return _interpreted(step)
+    kernel = compile_step(step, device)
+    with torch.cuda.device(device.index):
+        run = kernel[step.programs, 1, 1]
+    fixed = [argument.value if isinstance(argument, Integer) else None for argument in step.arguments]
+    varying = [(position, _binder(each)) for position, each in enumerate(step.arguments) if fixed[position] is None]
+
+    def launch(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
+        values = fixed.copy()
+        for position, bind in varying:
+            values[position] = bind(addresses, scalars)
+        with torch.cuda.device(device.index):
+            torch.cuda.set_device(device.index)  # a thread has no context until it sets one, even for device 0
+            run(*values, stream=stream or 0)
+
+    return launch
+
+
+def compile_step(step: TritonLaunch, device: GpuDevice) -> Any:
+    """Triton's compiled kernel. This needs no GPU."""
+    signature = tuple(map(_parameter, step.arguments))
+    kernel = _compile(device, step.source, step.entry, signature, step.warps, step.stages, step.starts_early)
+    if kernel.metadata.shared > device.shared_memory:
+        raise UnsupportedError(
+            f"{step.summary} needs {kernel.metadata.shared} bytes of shared memory, and {device} has "
+            f"{device.shared_memory}: choose smaller tiles or fewer stages"
+        )
+    return kernel
+
+
+class _Parameter(NamedTuple):
+    """All that the compiler knows of an argument."""
+
+    type_code: str
+    multiple: int = 1
+
+
+def _parameter(argument: Argument) -> _Parameter:
+    code = _TYPE_CODES[argument.dtype]
+    match argument:
+        case Integer():
+            return _Parameter(code, argument.multiple)
+        case Elements():
+            return _Parameter(f"*{code}", argument.alignment)
+        case Descriptor():
+            return _Parameter(f"tensordesc<{code}{list(argument.block)}>")
+        case Scalar():
+            return _Parameter(code)
+
+
+@functools.cache  # for good: dropping a kernel unloads it, and a captured graph may still launch it
+def _compile(
+    device: GpuDevice, source: str, entry: str, signature: tuple[_Parameter, ...], warps: int, stages: int, early: bool
+) -> Any:
+    options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
+    if isinstance(device, CudaDevice):
+        target = GPUTarget("cuda", device.capability, device.warp_size)
+        options["launch_pdl"] = early
+    else:
+        target = GPUTarget("hip", device.architecture, device.warp_size)
+    with _busy:
+        function = _module(source)[entry]
+        types = {name: parameter.type_code for name, parameter in zip(function.arg_names, signature, strict=True)}
+        hints = {
+            (position,): [["tt.divisibility", parameter.multiple]]
+            for position, parameter in enumerate(signature)
+            if parameter.multiple > 1
+        }
+        return triton.compile(ASTSource(function, types, attrs=hints), target, options)
+
+
+@functools.cache
+def _module(source: str) -> dict[str, Any]:
+    """Runs generated source. Triton reads a kernel's text back through `inspect`, which finds it in `linecache`."""
+    name = f"<anygemm {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    namespace: dict[str, Any] = {"__name__": "anygemm_triton"}
+    exec(compile(source, name, "exec"), namespace)
+    return namespace
+
+
+class _Base(NamedTuple):
+    """As much of a tensor as a descriptor needs."""
+
+    address: int
+    dtype: DType
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _binder(argument: Argument) -> Callable[[Sequence[Address], Sequence[np.generic]], Any]:
+    """A function from a call's addresses and scalars to the value that Triton's launcher takes."""
+    if isinstance(argument, Integer):
+        return lambda addresses, scalars: argument.value
+    if isinstance(argument, Scalar):
+        return lambda addresses, scalars: scalars[argument.index].item()
+    slot, offset = argument.base.slot, argument.base.offset
+    if isinstance(argument, Elements):
+        return lambda addresses, scalars: addresses[slot] + offset
+    describe = functools.lru_cache(maxsize=16)(lambda address: _describe(argument, _Base(address, argument.dtype)))
+    return lambda addresses, scalars: describe(addresses[slot] + offset)
+
+
+def _describe(argument: Descriptor, base: Any) -> Any:
+    return TensorDescriptor(base, list(argument.shape), [argument.row_step, 1], list(argument.block))
+
+
+def _interpreted(step: TritonLaunch) -> Launcher:
+    """Runs a step on host memory in Triton's interpreter, which is how the kernels are tested without a GPU."""
+    import ctypes
+
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    class NumpyLibdevice:
+        """The interpreter has no libdevice."""
+
+        erf = staticmethod(lambda x: tl.erf(x))
+
+        def __getattr__(self, name: str) -> Callable[[Any], Any]:
+            return lambda x: tl.tensor(TensorHandle(getattr(np, name)(x.handle.data), x.dtype), x.type)
+
+    def typed(argument: Argument, value: Any) -> Any:
+        if isinstance(argument, Descriptor):
+            first = (ctypes.c_char * argument.dtype.itemsize).from_address(value.base.address)
+            return _describe(argument, torch.frombuffer(first, dtype=getattr(torch, argument.dtype.name)))
+        kind = tl.str_to_ty(_parameter(argument).type_code, None)
+        held_as = np.uint64 if isinstance(argument, Elements) else argument.dtype
+        return tl.tensor(TensorHandle(np.array([value], held_as), kind), kind)
+
+    namespace = _module(step.source)
+    namespace["libdevice"] = NumpyLibdevice()
+    binders = [(argument, _binder(argument)) for argument in step.arguments]
+
+    def launch(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
+        with _busy, np.errstate(all="ignore"):
+            namespace[step.entry][(step.programs,)](*(typed(each, bind(addresses, scalars)) for each, bind in binders))
+
+    return launch
