@@ -22,7 +22,7 @@ SHIPPED_PATH = Path(__file__).with_name("tuning.jsonl")
 class Entry(NamedTuple):
     device: str  # see `device_key`
     problem: str  # see `problem_key`
-    kernel: str | None  # None: the default was measured, and nothing beat it
+    kernel: str  # its name with its parameters
 
 
 def tuned_kernel(problem: Problem, device: Device) -> str | None:
@@ -30,10 +30,8 @@ def tuned_kernel(problem: Problem, device: Device) -> str | None:
     if problem.batch_invariant or problem.groups:  # a choice by shape would make a row's bits depend on M
         return None
     for path in (user_path(), SHIPPED_PATH):
-        if tuned := _table(path).get(device_key(device)):
-            key = problem_key(problem)
-            if tuned.get(key):
-                return tuned[key]
+        if (tuned := _table(path).get(device_key(device))) and (kernel := tuned.get(problem_key(problem))):
+            return kernel
     return None
 
 
@@ -81,7 +79,7 @@ def _parse(line: bytes, place: str) -> Entry:
     match record:
         case {"format": int(version)} if version != FORMAT:
             raise ValueError(f"{place}: it has format {version}, and this version of anygemm reads format {FORMAT}")
-        case {"format": int(), "device": str(device), "problem": str(problem), "kernel": str() | None as kernel}:
+        case {"format": int(), "device": str(device), "problem": str(problem), "kernel": str(kernel)}:
             return Entry(device, problem, kernel)
     raise ValueError(f"{place}: damaged, as it needs a format, a device, a problem and a kernel")
 
@@ -98,7 +96,7 @@ def append(path: Path, entries: Iterable[Entry]) -> None:
         file.write(lines.encode())
 
 
-def _table(path: Path) -> dict[str, dict[str, str | None]]:
+def _table(path: Path) -> dict[str, dict[str, str]]:
     try:
         status = path.stat()
     except OSError:
@@ -107,8 +105,8 @@ def _table(path: Path) -> dict[str, dict[str, str | None]]:
 
 
 @functools.lru_cache(maxsize=4)
-def _load_table(path: Path, *_version: int) -> dict[str, dict[str, str | None]]:
-    table: dict[str, dict[str, str | None]] = {}
+def _load_table(path: Path, *_version: int) -> dict[str, dict[str, str]]:
+    table: dict[str, dict[str, str]] = {}
     try:
         for entry in read(path):
             table.setdefault(entry.device, {})[entry.problem] = entry.kernel

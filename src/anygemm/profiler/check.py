@@ -133,6 +133,8 @@ def judge(
         error = _largest(difference) / (_largest(expected.astype(complex)) or 1)
     if right.all():
         return Verdict(True, error)
+    if not np.isfinite(difference[~right]).all():
+        error = math.inf
     wrong = np.argwhere(~right)
     first = tuple(wrong[0])
     place = tuple(int(index) for index in (first if positions is None else [axis[first] for axis in positions]))

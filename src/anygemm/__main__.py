@@ -1,0 +1,3 @@
+from anygemm.cli import main
+
+main()

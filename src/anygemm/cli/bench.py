@@ -1,0 +1,139 @@
+"""`anygemm bench`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from anygemm.cli import options
+from anygemm.cli.recording import Recorder, Threshold
+from anygemm.cli.table import Table
+from anygemm.cli.terminal import progress, say
+from anygemm.kernels.family import Device
+from anygemm.kernels.registry import families
+from anygemm.profiler import sweep
+from anygemm.profiler.data import Distribution
+from anygemm.profiler.measure import Bench, Job
+from anygemm.profiler.selection import DEFAULT, Selection, select
+from anygemm.profiler.suites import Suite
+
+_KERNELS_HELP = "Names or globs; best:GLOB for the planner's pick; sgemm_nn, igemm_nt and so on.  [default: default]"
+_TRUTH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+
+
+def bench(
+    device: options.DeviceName = "cpu",
+    m: options.M = None,
+    n: options.N = None,
+    k: options.K = None,
+    batch: options.Batch = None,
+    a: options.A = None,
+    b: options.B = None,
+    c: options.C = None,
+    alpha: options.Alpha = None,
+    beta: options.Beta = None,
+    bias: options.Bias = False,
+    activation: options.Activation = None,
+    precision: options.Precisions = None,
+    shapes: options.Shapes = None,
+    suite: options.SuiteName = None,
+    kernels: Annotated[str | None, Option(metavar="GLOB,...", help=_KERNELS_HELP)] = None,
+    ignore_kernels: Annotated[str | None, Option(metavar="GLOB,...", help="Kernels to leave out.")] = None,
+    all_configs: Annotated[bool, Option("--all-configs", help="Measure each configuration of each kernel.")] = False,
+    operation: Annotated[str, Option(metavar="gemm", hidden=True)] = "gemm",
+    mode: Annotated[str, Option(metavar="NAME", help="profile, dry_run or enumerate.")] = "profile",
+    peers: options.Peers = None,
+    show_peers: Annotated[bool, Option("--show-peers", help="Print a line for each peer too.")] = False,
+    threads: options.Threads = None,
+    warmup_iterations: Annotated[int, Option(metavar="N", min=0, help="Further untimed calls.")] = 0,
+    iterations: Annotated[
+        int | None, Option("--profiling-iterations", "--iterations", metavar="N", min=0, help="Timed calls.")
+    ] = None,
+    duration: options.Duration = None,
+    dist: Annotated[
+        str, Option(metavar="KIND,...", help="uniform,min:a,max:b; gaussian,mean:m,stddev:s; sequential; identity.")
+    ] = "random",
+    seed: Annotated[int, Option(metavar="N", min=0, help="Of the random data.")] = 0,
+    verification_enabled: Annotated[str, Option(metavar="true|false", help="Check each result.")] = "true",
+    save_workspace: Annotated[str, Option(metavar="WHEN", help="Keep operands: never, incorrect or always.")] = "never",
+    output: options.Output = None,
+    append: options.Append = False,
+    tags: options.Tags = None,
+    roofline: Annotated[bool, Option(help="Measure the device's ceilings for the output file.")] = True,
+    threshold: Annotated[Path | None, Option(metavar="FILE", help="Fail if a row is slower than in this file.")] = None,
+    perf_margin: Annotated[float, Option(metavar="SHARE", help="The share of its old speed that a row needs.")] = 0.97,
+) -> None:
+    """Check and time kernels beside the installed libraries. With no problem given, run the quick suite."""
+    typed = dict(locals())
+    with options.blaming("operation"):
+        options.choice(operation, ["gemm"])
+    with options.blaming("mode"):
+        mode = options.choice(mode, ["profile", "dry_run", "enumerate"])
+    with options.blaming("verification-enabled"):
+        verify = _TRUTH[options.choice(verification_enabled, list(_TRUTH))]
+    with options.blaming("save-workspace"):
+        save = options.choice(save_workspace, ["never", "incorrect", "always"])
+    if output and shapes and output.exists() and output.samefile(shapes):
+        raise ValueError(f"--output would overwrite the shapes file {shapes}")
+    options.limit_threads(threads)
+    schedule = options.schedule_of(duration, iterations, warmup_iterations)
+    setup = Bench.on(
+        device, [], schedule=schedule, distribution=Distribution.parse(dist, seed), verify=verify, save=save
+    )
+    target = setup.runtime.device
+    if mode == "enumerate":
+        return _enumerate(target, _selections(target, kernels or "*", ignore_kernels, None))
+
+    if all(value is None for value in (m, n, k, batch, a, b, shapes, suite, kernels)):
+        suite = "quick"
+    chosen = options.suite_of(target, suite, shapes)
+    selections = _selections(target, kernels, ignore_kernels, chosen)
+    sweeps = _sweeps(options.sweep_of(typed, chosen), selections)
+    total = sum(cases.count(len(selections)) for cases, _ in sweeps)
+    limit = Threshold(threshold, perf_margin) if threshold and mode == "profile" else None
+    if mode == "profile":
+        setup.rivals = options.bench_of(device, peers).rivals
+
+    jobs: Iterator[Job] = ((case, group) for cases, group in sweeps for case in cases)
+    if all_configs:
+        jobs = ((case, setup.configurations(case, group)) for case, group in jobs)
+    headings = [each.name for each in selections] if kernels is None and len(selections) > 1 and not all_configs else []
+    table, is_right = Table(headings, show_peers), True
+    labels = dict.fromkeys(name for shape in (chosen.shapes if chosen else []) for name, _ in shape.get("labels", ()))
+    with Recorder(setup, output, append, tags, list(labels), roofline) as recorder:
+        say(f"{target}, {target.name}, against {', '.join(name for name, _ in setup.rivals) or 'no peer'}")
+        table.print_heading()
+        with progress(total) as step:
+            for rows in setup.run_jobs(jobs) if mode == "profile" else (setup.describe(*job) for job in jobs):
+                records = recorder.record(rows)
+                is_right &= not any(row.is_wrong for row in rows)
+                with step():
+                    table.print(rows)
+                    if limit:
+                        limit.check(rows, records)
+        table.print_summary()
+    if not ((limit is None or limit.conclude()) and is_right):
+        raise typer.Exit(1)
+
+
+def _selections(device: Device, kernels: str | None, ignored: str | None, suite: Suite | None) -> list[Selection]:
+    patterns = [DEFAULT.name, *(suite.side_by_side if suite else ())] if kernels is None else sweep.items(kernels)
+    return select(device, patterns, sweep.items(ignored) if ignored else [])
+
+
+def _sweeps(cases: sweep.Sweep, selections: Sequence[Selection]) -> list[tuple[sweep.Sweep, list[Selection]]]:
+    """Each sweep with its kernels. A name such as igemm_nt has a sweep of its own, with its types and layouts."""
+    sweeps = []
+    for operands in dict.fromkeys(selection.operands for selection in selections):
+        group = [selection for selection in selections if selection.operands == operands]
+        sweeps.append((cases.with_operands(*operands) if operands else cases, group))
+    return sweeps
+
+
+def _enumerate(device: Device, selections: Sequence[Selection]) -> None:
+    ideas = {family.name: family.idea for family in families(device)}
+    for selection in selections:
+        fixed = " ".join(f"--{name}={each}" for name, each in zip("ABC", selection.operands or (), strict=False))
+        say(f"{selection.name:<28} ", (fixed or ideas.get(selection.name, ""), "dim"))

@@ -1,0 +1,55 @@
+"""`anygemm devices`."""
+
+import dataclasses
+import textwrap
+
+from anygemm.cli.terminal import say
+from anygemm.errors import UnavailableError, UnsupportedError
+from anygemm.kernels.registry import families
+from anygemm.profiler import peers
+from anygemm.profiler.cases import SHORT_TYPES, Case
+from anygemm.profiler.plans import CasePlan
+from anygemm.runtimes.registry import KINDS, runtimes_of
+from anygemm.runtimes.runtime import Runtime
+
+_IN_HEADING = ("kind", "index", "name")
+
+
+def devices() -> None:
+    """List the devices, what each can do, and why a back end is missing."""
+    for kind in KINDS:
+        try:
+            found = runtimes_of(kind)
+        except UnavailableError as error:
+            say((kind, "bold"), f"  not available: {' '.join(str(error).split())}")
+            continue
+        for runtime in found:
+            say((str(runtime.device), "bold"), f"  {runtime.device.name}")
+            for topic, items in _facts(runtime).items():
+                lines = textwrap.wrap(", ".join(items) or "none", 100, break_on_hyphens=False)
+                for position, line in enumerate(lines):
+                    say((f"  {'' if position else topic:<9}", "dim"), line)
+
+
+def _facts(runtime: Runtime) -> dict[str, list[str]]:
+    device = runtime.device
+    values = {each.name: getattr(device, each.name) for each in dataclasses.fields(device)}
+    plain = {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+    return {
+        "limits": [f"{name}={_show(value)}" for name, value in plain.items() if name not in _IN_HEADING],
+        "types": [name for name in SHORT_TYPES if _multiplies(runtime, name)],
+        "kernels": [family.name for family in families(device)],
+        "peers": [name for name, _ in peers.choose(runtime)],
+    }
+
+
+def _multiplies(runtime: Runtime, type_name: str) -> bool:
+    try:
+        CasePlan(Case.of(64, 64, 64, type_name), runtime)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _show(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,36 @@
+"""`anygemm explain`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from anygemm.cli import options
+from anygemm.profiler.plans import CasePlan
+from anygemm.runtimes.registry import runtime_for
+
+
+def explain(
+    device: options.DeviceName = "cpu",
+    m: options.M = None,
+    n: options.N = None,
+    k: options.K = None,
+    batch: options.Batch = None,
+    a: options.A = None,
+    b: options.B = None,
+    c: options.C = None,
+    alpha: options.Alpha = None,
+    beta: options.Beta = None,
+    bias: options.Bias = False,
+    activation: options.Activation = None,
+    precision: options.Precisions = None,
+    kernel: Annotated[
+        str | None, Option("--kernel", "--kernels", metavar="GLOB", help="Choose among these kernels only.")
+    ] = None,
+    threads: options.Threads = None,
+    source: Annotated[bool, Option("--source", help="Print the generated code in place of the plan.")] = False,
+) -> None:
+    """Say which kernel runs a problem and why, with its steps and workspace. A size that is not given is 1024."""
+    case = options.single_case(dict(locals()))
+    options.limit_threads(threads)
+    plan = CasePlan(case, runtime_for(device), kernel).public()
+    print(plan.source if source else plan)

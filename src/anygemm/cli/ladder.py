@@ -1,0 +1,54 @@
+"""`anygemm ladder`."""
+
+import typer
+
+from anygemm.cli import options
+from anygemm.cli.recording import Recorder
+from anygemm.cli.table import SPEED_HEADING, speed
+from anygemm.cli.terminal import say
+from anygemm.kernels.registry import families
+from anygemm.profiler.results import Row
+
+
+def ladder(
+    device: options.DeviceName = "cpu",
+    m: options.M = None,
+    n: options.N = None,
+    k: options.K = None,
+    batch: options.Batch = None,
+    a: options.A = None,
+    b: options.B = None,
+    c: options.C = None,
+    alpha: options.Alpha = None,
+    beta: options.Beta = None,
+    peers: options.Peers = None,
+    threads: options.Threads = None,
+    duration: options.Duration = None,
+    output: options.Output = None,
+    append: options.Append = False,
+    tags: options.Tags = None,
+) -> None:
+    """Time each rung from the naive kernel to the production one. Sizes default to 4096 on CUDA, else 512."""
+    typed = dict(locals())
+    options.limit_threads(threads)
+    bench = options.bench_of(device, peers, schedule=options.schedule_of(duration))
+    target = bench.runtime.device
+    case = options.single_case(typed, 4096 if target.kind == "cuda" else 512)
+    rungs = sorted((each for each in families(target) if each.rung is not None), key=lambda each: each.rung or 0)
+    if not rungs:
+        raise ValueError(f"{target} has no ladder")
+    with Recorder(bench, output, append, tags, [], roofline=True) as recorder:
+        say(f"{case} on {target}, {target.name}")
+        (rows,) = bench.run([case], [rung.name for rung in rungs])
+        recorder.record(rows)
+        say((f"{'rung':<26}{SPEED_HEADING} {'gain':>8} {'of peer':>8}  idea", "bold"))
+        below: Row | None = None
+        for rung, row in zip(rungs, rows, strict=False):
+            gain = f"{below.timing.seconds / row.timing.seconds:.2f}x" if below and below.timing and row.timing else ""
+            share = f"{row.ratio:.1%}" if row.ratio else ""
+            say(f"{rung.name:<26}{speed(row)} {gain:>8} {share:>8}  ", (rung.idea if row.timing else row.status, "dim"))
+            below = row if row.timing else below
+        for row in rows[len(rungs) :]:
+            say(f"{row.provider:<26}{speed(row)}  ", (row.status, "dim"))
+    if any(row.is_wrong for row in rows):
+        raise typer.Exit(1)

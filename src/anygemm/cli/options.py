@@ -1,0 +1,136 @@
+"""The options that several commands share, and their meaning."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from typer import Option
+
+from anygemm.kernels.family import Device
+from anygemm.problem.problem import Precision
+from anygemm.profiler import sweep
+from anygemm.profiler.cases import ACTIVATIONS, Case, Operand
+from anygemm.profiler.measure import Bench
+from anygemm.profiler.shapes import read_shapes
+from anygemm.profiler.suites import SUITES, Suite
+from anygemm.profiler.timing import Schedule
+
+_OPERAND = "TYPE[:LAYOUT],..."
+
+DeviceName = Annotated[
+    str, Option("--device", metavar="NAME", help="cpu, cuda, opencl or webgpu, with an optional :N.")
+]
+M = Annotated[str | None, Option("--m", metavar="SIZES", help="Rows of A: 512, 128:1024:128, 16:4096:*2, or a list.")]
+N = Annotated[str | None, Option("--n", metavar="SIZES", help="Columns of B.")]
+K = Annotated[str | None, Option("--k", metavar="SIZES", help="Columns of A, and rows of B.")]
+Batch = Annotated[str | None, Option("--batch_count", "--batch", metavar="SIZES", help="Products in a batch.")]
+A = Annotated[str | None, Option("--A", metavar=_OPERAND, help="Such as f16:row, s8:col, or bf16:* for both layouts.")]
+B = Annotated[str | None, Option("--B", metavar=_OPERAND, help="By default A's type, row-major.")]
+C = Annotated[str | None, Option("--C", "--D", metavar=_OPERAND, help="The result. By default the factors' type.")]
+Alpha = Annotated[str | None, Option("--alpha", metavar="NUMBERS", help="Scales A @ B.  [default: 1]")]
+Beta = Annotated[str | None, Option("--beta", metavar="NUMBERS", help="Scales C.  [default: 0]")]
+Bias = Annotated[bool, Option("--bias", help="Add a bias to each row.")]
+Activation = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
+Precisions = Annotated[str | None, Option("--precision", metavar="NAMES", help="For float32: ieee, split or tf32.")]
+Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="A CSV file with the columns m, n and k.")]
+SuiteName = Annotated[str | None, Option("--suite", metavar="NAME", help=f"{', '.join(SUITES)}.")]
+Peers = Annotated[
+    str | None, Option("--peers", metavar="NAMES", help="numpy, pytorch, cublaslt, clblast or none.  [default: all]")
+]
+Duration = Annotated[
+    float | None,
+    Option("--profiling-duration", metavar="MS", help="Time each kernel this long. Some seconds give sustained speed."),
+]
+Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, help="CPU threads, for the peers too.")]
+Output = Annotated[Path | None, Option("--output", metavar="FILE", help="Write the rows, as .csv or .jsonl.")]
+Append = Annotated[bool, Option("--append", help="Add to the output file.")]
+Tags = Annotated[str | None, Option("--tags", metavar="COLUMN:VALUE,...", help="Columns to add to the output file.")]
+
+
+@contextlib.contextmanager
+def blaming(option: str) -> Iterator[None]:
+    """Names the option in the message of a bad value."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"--{option}: {error}") from None
+
+
+def choice(value: str, choices: Sequence[str]) -> str:
+    if value.lower() not in choices:
+        raise ValueError(f"unknown value {value!r}; choose from {', '.join(choices)}")
+    return value.lower()
+
+
+def _activations(text: str) -> list[str | None]:
+    names = [choice(name, [*ACTIVATIONS, "none"]) for name in sweep.items(text)]
+    return [None if name == "none" else name for name in names]
+
+
+_PARSERS: dict[str, Callable[[str], Sequence[Any]]] = {
+    **dict.fromkeys(("A", "B", "C"), sweep.parse_operands),
+    "precision": lambda text: [choice(name, get_args(Precision)) for name in sweep.items(text)],
+    **dict.fromkeys(("m", "n", "k", "batch"), sweep.parse_sizes),
+    **dict.fromkeys(("alpha", "beta"), sweep.parse_scalars),
+    "activation": _activations,
+}
+
+
+def suite_of(device: Device, name: str | None, shapes: Path | None = None) -> Suite | None:
+    if name is not None and shapes:
+        raise ValueError("give --suite or --shapes, not both")
+    if name is not None:
+        with blaming("suite"):
+            return SUITES[choice(name, list(SUITES))](device)
+    return Suite(read_shapes(shapes)) if shapes else None
+
+
+def sweep_of(typed: dict[str, Any], suite: Suite | None = None, size: int = 1024) -> sweep.Sweep:
+    """The sweep that a command's arguments, by name, describe. Without a suite, a size that is not given is `size`."""
+    options: dict[str, Sequence[Any]] = {}
+    for option, parse in _PARSERS.items():
+        if (text := typed.get(option.lower())) is not None:
+            with blaming(option):
+                options[option.lower()] = parse(text)
+        elif option in ("m", "n", "k") and not suite:
+            options[option] = [size]
+    if typed.get("bias"):
+        options["bias"] = [True]
+    if not suite:
+        return sweep.Sweep(options=options)
+    for name in options:
+        if all(name in shape for shape in suite.shapes):
+            raise ValueError(f"--{name} would be ignored, as every shape has its own {name}")
+    if "a" not in options and "b" not in options:
+        options["a"] = [Operand(suite.type)]
+    return sweep.Sweep(suite.shapes, options)
+
+
+def single_case(typed: dict[str, Any], size: int = 1024) -> Case:
+    cases = sweep_of(typed, size=size)
+    if (count := cases.count()) > 1:
+        raise ValueError(f"this command takes one problem, and the options describe {count}")
+    return next(iter(cases))
+
+
+def schedule_of(duration: float | None, iterations: int | None = None, warmup: int = 0) -> Schedule:
+    if duration is not None and not 0 <= duration <= 3_600_000:
+        raise ValueError(f"--profiling-duration: {duration} is not from 0 to 3600000 ms")
+    return Schedule(duration / 1000 if duration else None, iterations, warmup)
+
+
+def limit_threads(threads: int | None) -> None:
+    """Call it before the CPU's runtime starts."""
+    if threads:
+        os.environ["ANYGEMM_NUM_THREADS"] = str(threads)
+
+
+def bench_of(device: str, peers: str | None, **settings: Any) -> Bench:
+    names = None if peers is None else [name for name in sweep.items(peers.lower()) if name != "none"]
+    bench = Bench.on(device, names, **settings)
+    if "OPENBLAS_CORETYPE" in os.environ and any(name == "numpy" for name, _ in bench.rivals):
+        warnings.warn("OPENBLAS_CORETYPE is set, which may slow NumPy down and flatter anygemm", stacklevel=2)
+    return bench

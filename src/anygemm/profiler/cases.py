@@ -1,0 +1,154 @@
+"""A benchmark's problem, and the names that people type for its types and layouts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Precision
+from anygemm.profiler.check import Values
+
+SHORT_TYPES = {
+    "f16": dtypes.FLOAT16,
+    "bf16": dtypes.BFLOAT16,
+    "f32": dtypes.FLOAT32,
+    "tf32": dtypes.FLOAT32,
+    "f64": dtypes.FLOAT64,
+    "fe4m3": dtypes.FLOAT8_E4M3,
+    "fe5m2": dtypes.FLOAT8_E5M2,
+    **{f"{'s' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}": dtype for dtype in dtypes.INTEGERS},
+    "cf32": dtypes.COMPLEX64,
+    "cf64": dtypes.COMPLEX128,
+    "bool": dtypes.BOOL,
+}
+_COMMON_NAMES = {"half": "f16", "fp16": "f16", "single": "f32", "fp32": "f32", "double": "f64", "fp64": "f64"}
+_TYPE_NAMES = {name: name for name in SHORT_TYPES} | _COMMON_NAMES
+_TYPE_NAMES |= {dtype.name: name for name, dtype in SHORT_TYPES.items() if name != "tf32"}
+_LAYOUT_NAMES = {"row": "row", "t": "row", "col": "col", "column": "col", "n": "col"}
+
+_erf = np.vectorize(math.erf, otypes=[float])
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
+
+def parse_type(text: str) -> str:
+    if name := _TYPE_NAMES.get(text.strip().lower()):
+        return name
+    raise ValueError(f"unknown type {text!r}; choose from {', '.join(SHORT_TYPES)}, or NumPy's names")
+
+
+def parse_layout(text: str) -> str:
+    if name := _LAYOUT_NAMES.get(text.strip().lower()):
+        return name
+    raise ValueError(f"unknown layout {text!r}; choose from row (or t) and col (or column, n)")
+
+
+class Operand(NamedTuple):
+    type: str  # a key of SHORT_TYPES
+    layout: str = "row"
+
+    @classmethod
+    def parse(cls, text: str) -> "Operand":
+        """From `f16` or `f16:col`."""
+        name, colon, layout = text.partition(":")
+        return cls(parse_type(name), parse_layout(layout) if colon else "row")
+
+    @property
+    def dtype(self) -> DType:
+        return SHORT_TYPES[self.type]
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.layout}"
+
+
+def default_result(a: Operand, b: Operand) -> Operand:
+    """The factors' common type, but int32 for 8-bit integers, which nobody wants wrapped."""
+    if {a.type, b.type} <= {"s8", "u8"}:
+        return Operand("s32")
+    return Operand.parse(dtypes.promote(a.dtype, b.dtype).name)
+
+
+@dataclass(frozen=True)
+class Case:
+    """D = activation(alpha * A @ B + beta * C + bias), where D has C's type and layout, and so has the bias."""
+
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    c: Operand
+    batch: int = 1
+    alpha: float = 1
+    beta: float = 0
+    bias: bool = False
+    activation: str | None = None
+    precision: Precision = "ieee"
+    labels: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(
+        cls, m: int, n: int, k: int, a: str = "f32", b: str | None = None, c: str | None = None, **others: Any
+    ) -> "Case":
+        """From operands as they are typed, such as `Case.of(64, 64, 4096, "f16:row", "f16:col", beta=1)`."""
+        left = Operand.parse(a)
+        right = Operand.parse(b or left.type)
+        if "tf32" in (left.type, right.type):
+            others["precision"] = "tf32"
+        return cls(m, n, k, left, right, Operand.parse(c) if c else default_result(left, right), **others)
+
+    @property
+    def is_plain(self) -> bool:
+        return (self.alpha, self.beta, self.bias, self.activation) == (1, 0, False, None)
+
+    @property
+    def arrays(self) -> dict[str, tuple[Operand, tuple[int, ...]]]:
+        """The type, layout and shape of each array that the case needs, by gemm's name for it."""
+        batch = (self.batch,) * (self.batch > 1)
+        result = (self.c, (*batch, self.m, self.n))
+        return {
+            "a": (self.a, (*batch, self.m, self.k)),
+            "b": (self.b, (*batch, self.k, self.n)),
+            **({"c": result} if self.beta else {}),
+            **({"bias": (Operand(self.c.type), (1, self.n))} if self.bias else {}),
+            "out": result,
+        }
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def byte_count(self) -> int:
+        """The traffic of reading each input and writing the result once."""
+        factors = self.m * self.k * self.a.dtype.itemsize + self.k * self.n * self.b.dtype.itemsize
+        results = self.batch * self.m * self.n * (2 if self.beta else 1) + self.n * self.bias
+        return self.batch * factors + results * self.c.dtype.itemsize
+
+    def epilogue(self, total: Values, *addends: Values) -> Values:
+        """The reference for D. The addends are C if beta is not 0, then the bias if there is one."""
+        value = self.alpha * total
+        for factor, addend in zip([self.beta] * bool(self.beta) + [1] * self.bias, addends, strict=True):
+            value = value + factor * addend
+        return ACTIVATIONS[self.activation](value) if self.activation else value
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.batch}*" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}",
+            self.a.type if self.a.type == self.b.type else f"{self.a.type},{self.b.type}",
+            f"{self.a.layout},{self.b.layout}",
+            f"-> {self.c}" * (self.c != default_result(self.a, self.b)),
+            self.precision * (self.precision not in ("ieee", self.a.type)),
+            f"alpha={self.alpha}" * (self.alpha != 1),
+            f"beta={self.beta}" * (self.beta != 0),
+            "+bias" * self.bias,
+            self.activation,
+        ]
+        return " ".join(filter(None, parts))

@@ -1,0 +1,207 @@
+"""Measuring on CUDA: graph replays between events, and operands that are made and checked on the device."""
+
+import contextlib
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable
+from importlib import resources
+from typing import Any, cast
+
+import numpy as np
+
+from anygemm.interop.array import Array
+from anygemm.kernels.gpu import CudaDevice, Launch, Pointer, Scalar
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.profiler.cases import Operand
+from anygemm.profiler.check import Positions, Sums, Values
+from anygemm.profiler.data import Distribution
+from anygemm.profiler.pools import POISON, Pool
+from anygemm.profiler.timing import Clock, Timer, Work
+from anygemm.runtimes.cuda.driver import call, cu
+from anygemm.runtimes.cuda.runtime import CudaRuntime
+from anygemm.runtimes.runtime import Memory, Runtime
+
+LONGEST_SERIES = 128  # calls in one graph, and so the most copies that an operand needs
+
+_WIDE_ENCODINGS = ("int32", "uint32", "int64", "uint64", "float32", "float64", "complex64", "complex128")
+_SUMS = np.dtype([("complex", complex), ("whole", np.int64), ("magnitude", float)])
+
+
+def _rotation_bytes(runtime: Runtime) -> int:
+    return 2 * cast(CudaDevice, runtime.device).l2_cache
+
+
+@functools.cache
+def _probe(runtime: Runtime, entry: str, pointers: int, numbers: int) -> Callable[..., None]:
+    source = resources.files(__package__).joinpath("probes.cu").read_text()
+    arguments: tuple[Any, ...] = (
+        *map(Pointer, range(pointers)),
+        *(Scalar(index, dtypes.UINT64) for index in range(numbers)),
+    )
+    grid = (8 * runtime.device.cores, 1, 1)
+    launch = Launch(summary=entry, source=source, entry=entry, grid=grid, block=(256, 1, 1), arguments=arguments)
+    return runtime.load(launch)
+
+
+def _launch(runtime: Runtime, entry: str, addresses: list[int], *numbers: int) -> None:
+    _probe(runtime, entry, len(addresses), len(numbers))(addresses, list(map(np.uint64, numbers)), runtime.stream)
+
+
+def _upload(runtime: Runtime, values: Values) -> Memory:
+    memory = runtime.allocate(values.nbytes, runtime.stream)
+    runtime.upload(memory.address, values.ravel().view(np.uint8), runtime.stream)
+    return memory
+
+
+def _download(runtime: Runtime, memory: Memory, count: int, dtype: DType) -> Values:
+    values = np.empty(count, dtype)
+    runtime.download(values.view(np.uint8), memory.address, runtime.stream)
+    return values
+
+
+@functools.lru_cache(maxsize=16)
+def _pattern(runtime: Runtime, distribution: Distribution, dtype: DType, role: int) -> tuple[Memory, int]:
+    """A pattern on the device, repeated to a whole number of 16-byte words, and that number."""
+    period = distribution.pattern(dtype, role)
+    return _upload(runtime, np.tile(period, 16 // dtype.itemsize)), len(period)
+
+
+@functools.cache
+def _decoder(runtime: Runtime, dtype: DType) -> tuple[int, Memory]:
+    """The encoding and the table with which the reference kernel reads a type."""
+    if dtype.itemsize > 2:
+        return 2 + _WIDE_ENCODINGS.index(dtype.name), _upload(runtime, np.zeros(1))
+    with np.errstate(invalid="ignore"):
+        table = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(float)
+    return dtype.itemsize - 1, _upload(runtime, table)
+
+
+class CudaPool(Pool):
+    """All copies in one allocation. Only samples ever travel to the host."""
+
+    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+        super().__init__(runtime, operand, shape)
+        self.pitch = -(-self.byte_count // 256) * 256
+        self.copies = self._copies_to_fill(_rotation_bytes(runtime), LONGEST_SERIES)
+        self._memory = runtime.allocate(self.copies * self.pitch, runtime.stream)
+
+    def address(self, turn: int) -> int:
+        return int(self._memory.address) + turn % self.copies * self.pitch
+
+    @functools.cached_property
+    def arrays(self) -> list[Any]:
+        return [Array(self.runtime, self._memory, self.address(turn), self.view) for turn in range(self.copies)]
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """The copies as rows of bytes."""
+        return {"version": 2, "typestr": "|u1", "shape": (self.copies, self.pitch), "data": (self.address(0), False)}
+
+    def fill(self, distribution: Distribution, role: int) -> None:
+        if distribution.is_periodic:
+            pattern, words = _pattern(self.runtime, distribution, self.dtype, role)
+        else:
+            content = distribution.elements(self.dtype, self.shape, self.layout, role).view(np.uint8)
+            pattern, words = _upload(self.runtime, np.resize(content, self.pitch)), self.pitch // 16
+        _launch(self.runtime, "repeat", [self.address(0), pattern.address], self.copies * self.pitch // 16, words)
+
+    def poison(self) -> None:
+        word = _upload(self.runtime, np.full(16, POISON, np.uint8))
+        _launch(self.runtime, "repeat", [self.address(0), word.address], self.pitch // 16, 1)
+
+    def numpy(self) -> Values:
+        return self._shaped(_download(self.runtime, self._memory, self.byte_count, dtypes.UINT8))
+
+    def _offsets(self, *indices: Any) -> Values:
+        axes = zip(indices[-len(self.shape) :], self.shape, self.strides, strict=True)
+        return np.asarray(sum(index % size * stride for index, size, stride in axes), np.uint64)
+
+    def take(self, positions: Positions) -> Values:
+        count, size = len(positions[0]), self.dtype.itemsize
+        offsets = _upload(self.runtime, self._offsets(*positions))
+        taken = self.runtime.allocate(count * size, self.runtime.stream)
+        _launch(self.runtime, "gather", [taken.address, self.address(0), offsets.address], count, size)
+        return _download(self.runtime, taken, count, self.dtype)
+
+    def sums(self, b: Pool, positions: Positions | None) -> Sums:
+        assert isinstance(b, CudaPool) and positions is not None
+        runtime, (*batch, rows, columns), k = self.runtime, positions, self.shape[-1]
+        count, stretches = len(rows), math.ceil(k / 8192)
+        offsets = _upload(runtime, np.stack([self._offsets(*batch, rows, 0), b._offsets(*batch, 0, columns)]))
+        partial = runtime.allocate(count * stretches * _SUMS.itemsize, runtime.stream)
+        (a_code, a_table), (b_code, b_table) = _decoder(runtime, self.dtype), _decoder(runtime, b.dtype)
+        addresses = [partial.address, offsets.address, self.address(0), b.address(0), a_table.address, b_table.address]
+        _launch(runtime, "reference", addresses, a_code, b_code, self.strides[-1], b.strides[-2], count, stretches, k)
+        parts = _download(runtime, partial, count * stretches, _SUMS).reshape(count, stretches)
+        rank = max(dtypes.rank(self.dtype), dtypes.rank(b.dtype))
+        total = (parts["whole"], parts["whole"], parts["complex"].real, parts["complex"])[rank]
+        with np.errstate(all="ignore"):
+            return Sums(total.sum(axis=1), parts["magnitude"].sum(axis=1), k, (self.dtype, b.dtype))
+
+
+class GraphClock(Clock):
+    """Times replays of a graph, which leaves out the host. Before each replay the L2 cache is emptied."""
+
+    runtime: CudaRuntime
+    default_duration = 0.012
+    longest_series = LONGEST_SERIES
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._ballast = runtime.allocate(_rotation_bytes(runtime), runtime.stream)
+        self._events: list[tuple[Any, Any]] = []
+
+    def _torch_stream(self) -> contextlib.AbstractContextManager[Any]:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return contextlib.nullcontext()
+        return torch.cuda.stream(torch.cuda.ExternalStream(self.runtime.stream, self.runtime.device.index))
+
+    def run(self, work: Work, calls: int = 1) -> None:
+        self.runtime.synchronize()  # the caller may have made the inputs on another stream
+        with self._torch_stream():
+            super().run(work, calls)
+
+    def timer(self, work: Work, calls: int) -> Timer:
+        graph = self._capture(work, calls)
+
+        def replay(repeats: int) -> float:
+            return self._replay(graph, repeats) / calls
+
+        weakref.finalize(replay, cu.cuGraphExecDestroy, graph).atexit = False
+        return replay
+
+    def _capture(self, work: Work, calls: int) -> Any:
+        stream = self.runtime.stream
+        with self._torch_stream(), self.runtime.context:
+            call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                for turn in range(calls):
+                    work(turn)
+            except BaseException:
+                cu.cuStreamEndCapture(stream)
+                raise
+            recording = call(cu.cuStreamEndCapture, stream)
+            graph = call(cu.cuGraphInstantiate, recording, 0)
+            call(cu.cuGraphDestroy, recording)
+            call(cu.cuGraphUpload, graph, stream)
+        return graph
+
+    def _replay(self, graph: Any, repeats: int) -> float:
+        """The mean seconds of a replay. Emptying the cache also keeps the device busy while the graph is queued."""
+        stream = self.runtime.stream
+        with self.runtime.context:
+            while len(self._events) < repeats:
+                self._events.append((call(cu.cuEventCreate, 0), call(cu.cuEventCreate, 0)))
+            events = self._events[:repeats]
+            for start, end in events:
+                for _ in range(2):
+                    _launch(self.runtime, "evict", [self._ballast.address], _rotation_bytes(self.runtime) // 16)
+                call(cu.cuEventRecord, start, stream)
+                call(cu.cuGraphLaunch, graph, stream)
+                call(cu.cuEventRecord, end, stream)
+            call(cu.cuStreamSynchronize, stream)
+            return sum(call(cu.cuEventElapsedTime, start, end) for start, end in events) / 1000 / repeats

@@ -1,0 +1,84 @@
+"""The values that benchmark operands hold."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.profiler.check import Values
+
+# Random operands repeat a pattern, which costs far less than drawing every element. Its length is a prime, so no
+# faulty stride or wrapped offset lands on an equal value.
+PERIOD = 262_147
+
+_PARAMETERS: dict[str, dict[str, float]] = {
+    "gaussian": {"mean": 0, "stddev": 1},
+    "uniform": {"min": -1, "max": 1},
+    "sequential": {"start": 0, "delta": 1},
+    "identity": {},
+}
+_FORMS = "uniform,min:a,max:b or gaussian,mean:m,stddev:s or sequential,start:s,delta:d or identity"
+
+
+@dataclass(frozen=True)
+class Distribution:
+    kind: str = "random"  # gaussian for floats, and the range of a byte for integers
+    parameters: tuple[float, ...] = ()
+    seed: int = 0
+
+    @classmethod
+    def parse(cls, text: str, seed: int = 0) -> "Distribution":
+        kind, *settings = (part.strip() for part in text.lower().split(","))
+        if kind == "random" and not settings:
+            return cls(seed=seed)
+        try:
+            values = dict(_PARAMETERS[kind])
+            values |= {name.strip(): float(value) for name, value in (setting.split(":") for setting in settings)}
+        except (KeyError, ValueError):
+            raise ValueError(f"bad distribution {text!r}; write {_FORMS}") from None
+        if len(values) != len(_PARAMETERS[kind]):
+            raise ValueError(f"unknown parameter in the distribution {text!r}; write {_FORMS}")
+        if not all(abs(value) < 1e300 for value in values.values()):
+            raise ValueError(f"the distribution {text!r} needs finite numbers")
+        if values.get("min", 0) > values.get("max", 0) or values.get("stddev", 0) < 0:
+            raise ValueError(f"the distribution {text!r} has min above max, or a negative stddev")
+        return cls(kind, tuple(values.values()), seed)
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.kind not in ("sequential", "identity")
+
+    def elements(self, dtype: DType, shape: tuple[int, ...], layout: str, role: int) -> Values:
+        """An operand's elements in memory order. `role` tells the operands of one problem apart."""
+        if self.is_periodic:
+            return np.resize(self.pattern(dtype, role), math.prod(shape))
+        if self.kind == "identity":
+            values = np.broadcast_to(np.eye(shape[-2], shape[-1], dtype=np.bool_), shape)
+        else:
+            values = self.parameters[0] + self.parameters[1] * np.arange(math.prod(shape)).reshape(shape)
+        return _convert(values.mT if layout == "col" else values, dtype).flatten()
+
+    def pattern(self, dtype: DType, role: int) -> Values:
+        """One period of a periodic distribution."""
+        return _pattern(self, dtype, role)
+
+
+@functools.lru_cache(maxsize=16)
+def _pattern(distribution: Distribution, dtype: DType, role: int) -> Values:
+    random = np.random.default_rng([distribution.seed, role])
+    if distribution.kind == "random" and dtypes.is_exact(dtype):
+        low, high = {"b": (0, 2), "i": (-128, 128), "u": (0, 256)}[dtype.kind]
+        return random.integers(low, high, PERIOD).astype(dtype)
+    draw = random.uniform if distribution.kind == "uniform" else random.normal
+    first, second = distribution.parameters or (0, 1)
+    if dtype.kind == "c":
+        return _convert(draw(first, second, 2 * PERIOD).view(complex), dtype)
+    return _convert(draw(first, second, PERIOD), dtype)
+
+
+def _convert(values: Values, dtype: DType) -> Values:
+    with np.errstate(all="ignore"):
+        return (np.rint(values).astype(np.int64) if dtypes.is_exact(dtype) else values).astype(dtype)

@@ -1,0 +1,92 @@
+"""A case's arrays on a device, and the check of the result in them."""
+
+import contextlib
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anygemm.profiler import check
+from anygemm.profiler.cases import Case
+from anygemm.profiler.check import Positions, Sums, Values, Verdict
+from anygemm.profiler.data import Distribution
+from anygemm.profiler.pools import DevicePool, HostPool, Pool
+from anygemm.runtimes.runtime import Runtime
+
+_WHOLE_RESULT = 2**17  # the most elements that are all checked
+_SAMPLED_TERMS = {"cuda": 2**27}  # terms that a reference may sum, where that is not the host's 2**25
+
+
+class Operands:
+    """A pool for each of the case's arrays, all but `out` filled."""
+
+    def __init__(self, case: Case, runtime: Runtime, distribution: Distribution | None = None) -> None:
+        self.case, self.runtime = case, runtime
+        _require_memory(case, runtime)
+        self.pools = {name: _pool_type(runtime)(runtime, *description) for name, description in case.arrays.items()}
+        self.a, self.b, self.out = (self.pools[name] for name in ("a", "b", "out"))
+        self.addends = {name: self.pools[name] for name in ("c", "bias") if name in self.pools}
+        for role, pool in enumerate([self.a, self.b, *self.addends.values()]):
+            pool.fill(distribution or Distribution(), role)
+
+    def rotation(self, copies: dict[str, list[Any]] | None = None) -> list[dict[str, Any]]:
+        """The arguments of each turn, which then repeat: our own arrays, or another library's view of each copy."""
+        copies = copies or {name: pool.arrays for name, pool in self.pools.items()}
+        turns = range(max(map(len, copies.values())))
+        return [{name: arrays[turn % len(arrays)] for name, arrays in copies.items()} for turn in turns]
+
+    def verify(self) -> Verdict:
+        """Checks the result of turn 0."""
+        positions, sums, addends = self._reference
+        epilogue = None if self.case.is_plain else self.case.epilogue
+        return check.judge(_take(self.out, positions), sums, self.case.precision, epilogue, addends, positions)
+
+    @functools.cached_property
+    def _reference(self) -> tuple[Positions | None, Sums, list[Values]]:
+        case, kind, positions = self.case, self.runtime.device.kind, None
+        if kind == "cuda" or math.prod(self.out.shape) > _WHOLE_RESULT or case.flops > 2 * check.WHOLE_LIMIT:
+            most = min(max(_SAMPLED_TERMS.get(kind, 2**25) // case.k, 64), 2**14)
+            positions = check.sample_positions(self.out.shape, min(most, 2048), most)
+        return positions, self.a.sums(self.b, positions), [_take(pool, positions) for pool in self.addends.values()]
+
+    def save(self, path: Path) -> None:
+        """Writes the arrays of turn 0 as an .npz file, with the types that NumPy lacks widened to float32."""
+        arrays: dict[str, Any] = {name: pool.numpy() for name, pool in self.pools.items()}
+        widened = {name: each.astype(np.float32) for name, each in arrays.items() if each.dtype.isbuiltin == 2}
+        np.savez(path, **(arrays | widened))
+
+
+def _take(pool: Pool, positions: Positions | None) -> Values:
+    return pool.numpy() if positions is None else pool.take(positions)
+
+
+def _pool_type(runtime: Runtime) -> type[Pool]:
+    if runtime.device.kind == "cuda":
+        from anygemm.profiler.cuda import CudaPool
+
+        return CudaPool
+    return HostPool if runtime.device.kind == "cpu" else DevicePool
+
+
+def _require_memory(case: Case, runtime: Runtime) -> None:
+    """A host promises memory that it lacks and then kills the process, so a case is measured against it first."""
+    limits = [getattr(runtime.device, "memory", math.inf)]
+    if runtime.device.kind != "cuda":
+        limits.append(_host_memory() / 3)  # filling, checking and the peers' casts make copies
+    if case.byte_count > min(limits):
+        raise MemoryError(
+            f"its operands take {case.byte_count / 1e9:.3g} GB; there is room for {min(limits) / 1e9:.3g}"
+        )
+
+
+@functools.cache
+def _host_memory() -> float:
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf, and makes no such promise
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

@@ -1,0 +1,66 @@
+"""The libraries that anygemm is timed against. Each module has `absence(device)` and `routes(operands)`."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+import threadpoolctl
+
+from anygemm.errors import UnavailableError
+from anygemm.runtimes.registry import runtimes_of
+from anygemm.runtimes.runtime import Runtime
+
+# The kind of device that each peer runs on, and its module.
+PEERS = {
+    "numpy": (("cpu",), "numpy_peer"),
+    "pytorch": (("cpu", "cuda"), "torch_peer"),
+    "cublaslt": (("cuda",), "cublaslt"),
+    "clblast": (("opencl",), "clblast"),
+}
+
+
+def module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{PEERS[name][1]}")
+
+
+def choose(runtime: Runtime, names: Sequence[str] | None = None) -> list[tuple[str, Runtime]]:
+    """Each peer with the runtime that it uses: all that are installed, or those named, which must be."""
+    chosen = []
+    for name in PEERS if names is None else names:
+        if name not in PEERS:
+            raise ValueError(f"unknown peer {name!r}; choose from {', '.join(PEERS)}, or none")
+        home = _home(name, runtime)
+        absence = module(name).absence(home.device) if home else f"it does not run on {runtime.device}"
+        if home and not absence:
+            chosen.append((name, home))
+        elif names is not None:
+            raise UnavailableError(f"the peer {name!r} cannot be used: {absence}")
+    return chosen
+
+
+def _home(name: str, runtime: Runtime) -> Runtime | None:
+    if runtime.device.kind in PEERS[name][0]:
+        return runtime
+    return _cuda_twin(runtime) if name == "cublaslt" else None
+
+
+@functools.cache
+def _cuda_twin(runtime: Runtime) -> Runtime | None:
+    """The same card through CUDA, if it is NVIDIA's: cuBLAS is the yardstick for OpenCL and WebGPU there."""
+    if runtime.device.kind == "cpu" or "nvidia" not in runtime.device.name.lower():
+        return None
+    try:
+        return next((twin for twin in runtimes_of("cuda") if twin.device.name in runtime.device.name), None)
+    except UnavailableError:
+        return None
+
+
+@contextlib.contextmanager
+def equal_threads() -> Iterator[None]:
+    """Holds the peers to ANYGEMM_NUM_THREADS. They read every other limit that anygemm does for themselves."""
+    count = os.environ.get("ANYGEMM_NUM_THREADS", "")
+    with threadpoolctl.threadpool_limits(int(count)) if count.isdecimal() else contextlib.nullcontext():
+        yield

@@ -1,0 +1,57 @@
+"""NumPy as a peer."""
+
+from typing import Any
+
+import numpy as np
+
+from anygemm.errors import UnsupportedError
+from anygemm.kernels.family import Device
+from anygemm.problem import dtypes
+from anygemm.profiler.cases import ACTIVATIONS
+from anygemm.profiler.check import Values
+from anygemm.profiler.operands import Operands
+from anygemm.profiler.peers.routes import Route, cast_type, host_routes, too_slow
+
+_LONGEST_WAIT = 2**33  # flops, for a type that has neither BLAS nor an exact cast
+
+
+def absence(device: Device) -> str | None:
+    return None
+
+
+def routes(operands: Operands) -> list[Route]:
+    case, wide = operands.case, cast_type(operands.case)
+    if case.activation == "gelu":
+        raise UnsupportedError("NumPy has no erf")
+    widening: dict[str, Any] = {} if case.a.dtype == case.b.dtype == case.c.dtype else {"dtype": case.c.dtype}
+
+    def finish(total: Values, c: Values | None = None, bias: Values | None = None) -> Values:
+        if case.alpha != 1:
+            total *= case.alpha
+        if c is not None:
+            total += c if case.beta == 1 else case.beta * c
+        if bias is not None:
+            total += bias
+        if case.activation == "relu":
+            np.maximum(total, 0, out=total)
+        elif case.activation:
+            total[...] = ACTIVATIONS[case.activation](total)
+        return total
+
+    def direct(a: Values, b: Values, out: Values, **addends: Values) -> None:
+        finish(np.matmul(a, b, out=out, **widening), **addends)
+
+    def cast(a: Values, b: Values, out: Values, **addends: Values) -> None:
+        total = finish(a.astype(wide, copy=False) @ b.astype(wide, copy=False), **addends)
+        # A float past the range of a narrow integer does not wrap, as an integer does.
+        out[...] = total.astype(np.int64) if dtypes.is_exact(out.dtype) and out.itemsize < 4 else total
+
+    arguments = operands.rotation()[0]
+    if wide is None and case.flops > _LONGEST_WAIT and too_slow(direct, arguments, case):
+        raise UnsupportedError("it has no BLAS for the type, and would take many seconds")
+    bare = case.is_plain and not widening
+    return host_routes(_matmul if bare else direct, cast if wide else None, case, arguments)
+
+
+def _matmul(a: Values, b: Values, out: Values) -> None:
+    np.matmul(a, b, out=out)

@@ -1,0 +1,64 @@
+"""The ways in which a peer may compute a case, and the choice among those of an array library on the host."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.profiler.cases import Case
+from anygemm.profiler.timing import Work
+
+Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
+
+
+class Route(NamedTuple):
+    name: str
+    work: Work
+
+
+def rotating(function: Function, rotation: Sequence[dict[str, Any]]) -> Work:
+    """Work that calls a function on each set of arguments in turn."""
+    count = len(rotation)
+    return lambda turn: function(**rotation[turn % count])
+
+
+def cast_type(case: Case) -> DType | None:
+    """The BLAS type that the factors could be cast to without a loss, unless they have it already."""
+    a, b = case.a.dtype, case.b.dtype
+    if dtypes.is_exact(a) and dtypes.is_exact(b):
+        largest = float(case.k)
+        for dtype in (a, b):
+            largest *= 1 if dtype == dtypes.BOOL else max(np.iinfo(dtype).max, -np.iinfo(dtype).min)
+        return dtypes.FLOAT32 if largest <= 2**24 else dtypes.FLOAT64 if largest <= 2**53 else None
+    wide = dtypes.promote(dtypes.promote(dtypes.promote(a, b), case.c.dtype), dtypes.FLOAT32)
+    return None if a == b == case.c.dtype == wide else wide
+
+
+def too_slow(function: Function, arguments: dict[str, Any], case: Case) -> bool:
+    """Whether a corner of the case shows a loop without BLAS that would hold up the sweep for seconds."""
+    side = 128
+    if case.flops < 2**28:
+        return False
+    corner = {name: each[(slice(1),) * (each.ndim - 2) + (slice(side),) * 2] for name, each in arguments.items()}
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        function(**corner)
+        seconds.append(time.perf_counter() - start)
+    rate = 2 * min(case.m, side) * min(case.n, side) * min(case.k, side) / min(seconds)
+    return min(seconds) > 2e-4 and rate < 8e9 and case.flops / rate > 0.5
+
+
+def host_routes(direct: Function, cast: Function | None, case: Case, arguments: dict[str, Any]) -> list[Route]:
+    """The library's own call, and casting to a BLAS type and back where that loses nothing."""
+    routes = [Route("matmul", rotating(direct, [arguments]))]
+    if cast is None:
+        return routes
+    try:
+        hopeless = too_slow(direct, arguments, case)
+    except (TypeError, RuntimeError):  # the library has no such product
+        hopeless = True
+    return [Route(f"cast to {cast_type(case)}", rotating(cast, [arguments])), *([] if hopeless else routes)]

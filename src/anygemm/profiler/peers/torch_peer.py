@@ -1,0 +1,123 @@
+"""PyTorch as a peer, on the CPU and on CUDA."""
+
+import importlib.util
+from typing import Any
+
+import numpy as np
+
+from anygemm.errors import UnsupportedError
+from anygemm.kernels.family import Device
+from anygemm.problem import dtypes
+from anygemm.profiler.cases import Case
+from anygemm.profiler.operands import Operands
+from anygemm.profiler.peers.routes import Function, Route, cast_type, host_routes, rotating
+from anygemm.profiler.pools import Pool
+
+
+def absence(device: Device) -> str | None:
+    if importlib.util.find_spec("torch") is None:
+        return "PyTorch is not installed"
+    import torch
+
+    if device.kind == "cuda":
+        if not torch.cuda.is_available():
+            return "this PyTorch was built without CUDA"
+        torch.cuda.init()
+    return None
+
+
+def tensors(pool: Pool) -> list[Any]:
+    """Each copy in a CPU or CUDA pool as a tensor, in place."""
+    import torch
+
+    dtype, steps = getattr(torch, pool.dtype.name), [stride // pool.dtype.itemsize for stride in pool.strides]
+    if pool.runtime.device.kind == "cpu":
+        rows = torch.from_numpy(pool.numpy().ravel("K").view(np.uint8))[None].view(dtype)
+    else:
+        rows = torch.as_tensor(pool, device=str(pool.runtime.device)).view(dtype)
+    return list(rows.as_strided((len(rows), *pool.shape), (rows.shape[1], *steps)).unbind())
+
+
+def routes(operands: Operands) -> list[Route]:
+    import torch
+
+    case, wide = operands.case, cast_type(operands.case)
+    rotation = operands.rotation({name: tensors(pool) for name, pool in operands.pools.items()})
+    if operands.runtime.device.kind == "cuda":
+        return [Route("matmul", rotating(_with_precision(_direct(case, "cuda"), case), rotation))]
+
+    def cast(a: Any, b: Any, out: Any, **addends: Any) -> None:
+        dtype = getattr(torch, str(wide))
+        total = _finish(case, a.to(dtype) @ b.to(dtype), **addends)
+        out.copy_(total.long() if out.element_size() < 4 and not out.is_floating_point() else total)
+
+    return host_routes(_direct(case, "cpu"), cast if wide else None, case, rotation[0])
+
+
+def _direct(case: Case, kind: str) -> Function:
+    """The fewest calls that compute the case without casting the factors."""
+    import torch
+
+    a_type, b_type, out_type = case.a.dtype, case.b.dtype, case.c.dtype
+    uniform = a_type == b_type == out_type
+    one = torch.ones((), device=kind)
+
+    def plain(a: Any, b: Any, out: Any) -> None:
+        torch.matmul(a, b, out=out)
+
+    def fused(a: Any, b: Any, out: Any, c: Any = None, bias: Any = None) -> None:
+        multiply_add = torch.baddbmm if a.ndim > 2 else torch.addmm
+        if c is None and bias is not None:
+            multiply_add(bias[0], a, b, alpha=case.alpha, out=out)
+            _activate(case, out)
+        else:
+            multiply_add(out if c is None else c, a, b, alpha=case.alpha, beta=case.beta, out=out)
+            _activate(case, out if bias is None else out.add_(bias))
+
+    def widening(a: Any, b: Any, out: Any, **addends: Any) -> None:
+        if a_type in dtypes.FLOAT8S:
+            torch._scaled_mm(a, b, one, one, out_dtype=out.dtype, out=out)
+        elif b_type == dtypes.INT8 and out_type == dtypes.INT32:
+            torch._int_mm(a, b, out=out)
+        elif b_type == dtypes.INT8:
+            out.copy_(_finish(case, torch._int_mm(a, b).float(), **addends))
+            return
+        elif kind == "cuda":
+            (torch.bmm if a.ndim > 2 else torch.mm)(a, b, out_dtype=out.dtype, out=out)
+        else:
+            raise UnsupportedError("PyTorch has no product of these types")
+        _finish(case, out, **addends)
+
+    if not uniform or a_type in dtypes.FLOAT8S:
+        return widening
+    return plain if case.is_plain else fused
+
+
+def _finish(case: Case, total: Any, c: Any = None, bias: Any = None) -> Any:
+    if case.alpha != 1:
+        total.mul_(case.alpha)
+    if c is not None:
+        total.add_(c, alpha=case.beta)
+    return _activate(case, total if bias is None else total.add_(bias))
+
+
+def _activate(case: Case, total: Any) -> Any:
+    import torch
+
+    if case.activation in ("gelu", "gelu_tanh"):
+        return torch.ops.aten.gelu_(total, approximate="none" if case.activation == "gelu" else "tanh")
+    return getattr(torch.nn.functional, case.activation)(total, inplace=True) if case.activation else total
+
+
+def _with_precision(function: Function, case: Case) -> Function:
+    import torch
+
+    def permitting_tf32(**arguments: Any) -> None:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            function(**arguments)
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    return permitting_tf32 if case.precision == "tf32" else function

@@ -1,0 +1,76 @@
+"""How anygemm would compute a case. Planning needs no memory, so it works on stand-ins for the arrays."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import anygemm
+from anygemm import dispatch
+from anygemm.arguments import epilogue_arguments
+from anygemm.interop.array import Array
+from anygemm.planning.call_plan import CallPlan
+from anygemm.planning.choice import candidates
+from anygemm.planning.program import Program
+from anygemm.planning.recipe import Recipe
+from anygemm.problem.problem import Problem
+from anygemm.profiler.cases import Case
+from anygemm.profiler.operands import Operands
+from anygemm.profiler.peers.routes import rotating
+from anygemm.profiler.pools import view_of
+from anygemm.profiler.timing import Work
+from anygemm.runtimes.runtime import Runtime
+
+
+class CasePlan:
+    """Raises ValueError if the kernel asked for, or with None the device, cannot take the case."""
+
+    def __init__(self, case: Case, runtime: Runtime, kernel: str | None = None) -> None:
+        self._case, self._runtime, self._asked = case, runtime, kernel
+        self._stand_ins = {
+            name: Array(runtime, None, slot << 128, view_of(*description))  # so far apart that none overlap
+            for slot, (name, description) in enumerate(case.arrays.items())
+        }
+        self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
+        named = {name: self._stand_ins.get(name) for name in ("scale_a", "scale_b", "c", "bias")} | self._numbers
+        formula, addends, self._scalars = epilogue_arguments(named, case.activation, None, ())
+        self._recipe = Recipe(formula, kernel=kernel, precision=case.precision)
+        arrays = [*(self._stand_ins[name] for name in ("a", "b", "out")), *addends]
+        plan = cast(CallPlan, dispatch.plan_for(self._recipe, arrays)[0])
+        self.problem, self._program = cast(Problem, plan.product.problem), cast(Program, plan.executor)
+        self.kernel = self._program.kernel
+
+    def compile(self) -> object:
+        return self._program.launchers
+
+    def candidates(self) -> list[str]:
+        """The full name of each configuration of the kernels asked for, the most promising first."""
+        return list(dict.fromkeys(each.name for each in candidates(self.problem, self._runtime.device, self._asked)))
+
+    def public(self, arrays: dict[str, Any] | None = None) -> Any:
+        """What `anygemm.plan` returns for the case."""
+        options: dict[str, Any] = {"activation": self._case.activation, "precision": self._case.precision}
+        return anygemm.plan(**(arrays or self._stand_ins), **self._numbers, **options, kernel=self._asked)
+
+    def work(self, operands: Operands) -> Work:
+        if self._runtime.device.kind == "cuda":
+            return self._launches(operands)
+        rotation = operands.rotation()
+        if self._asked is None and self._case.is_plain and self._case.precision == "ieee":
+            return rotating(_matmul, rotation)  # the host's overhead counts, so time the call that people type
+        return rotating(self.public(rotation[0]), rotation)
+
+    def _launches(self, operands: Operands) -> Work:
+        """Every launch of the call. As with cuBLASLt, the workspace is allocated once, outside the graph."""
+        runtime, types = self._runtime, self.problem.epilogue.scalars
+        pools: Sequence[Any] = [operands.pools[name] for name in self._recipe.array_names]
+        scratch = [runtime.allocate(size, runtime.stream) for size in self._program.workspaces]
+        scalars = [types[index].type(value) if index in types else value for index, value in enumerate(self._scalars)]
+
+        def launch(turn: int) -> None:
+            addresses = [pool.address(turn) for pool in pools] + [memory.address for memory in scratch]
+            self._program.run(addresses, scalars, runtime.stream)
+
+        return launch
+
+
+def _matmul(a: Any, b: Any, out: Any) -> None:
+    anygemm.matmul(a, b, out=out)

@@ -1,0 +1,115 @@
+"""Copies of one benchmark operand on a device. Calls rotate through them, so that none finds its data in a cache."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from anygemm.interop.array import Array
+from anygemm.problem.views import View
+from anygemm.profiler import check
+from anygemm.profiler.cases import Operand
+from anygemm.profiler.check import Positions, Sums, Values
+from anygemm.profiler.data import Distribution
+from anygemm.runtimes.runtime import Address, Runtime
+
+POISON = 0xFF  # as every byte of a float, a NaN
+
+
+def view_of(operand: Operand, shape: tuple[int, ...]) -> View:
+    rows, columns = shape[-2:]
+    steps = (rows * columns, *((columns, 1) if operand.layout == "row" else (1, rows)))[-len(shape) :]
+    return View(operand.dtype, shape, tuple(step * operand.dtype.itemsize for step in steps))
+
+
+class Pool(ABC):
+    copies = 1
+
+    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+        self.runtime, self.dtype, self.layout, self.shape = runtime, operand.dtype, operand.layout, shape
+        self.view = view_of(operand, shape)
+        self.strides, self.byte_count = self.view.strides, math.prod(shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    @abstractmethod
+    def arrays(self) -> list[Any]:
+        """Each copy, as anygemm takes it."""
+
+    @abstractmethod
+    def fill(self, distribution: Distribution, role: int) -> None: ...
+
+    @abstractmethod
+    def poison(self) -> None:
+        """Spoils the first copy, so that an element which a kernel leaves unwritten shows."""
+
+    @abstractmethod
+    def numpy(self) -> Values:
+        """The first copy."""
+
+    def take(self, positions: Positions) -> Values:
+        """Elements of the first copy. Its rows broadcast."""
+        *outer, rows, columns = positions
+        return self.numpy()[(*outer, rows % self.shape[-2], columns)[-len(self.shape) :]]
+
+    def sums(self, b: "Pool", positions: Positions | None) -> Sums:
+        """The reference for the product of the first copies of this pool and another."""
+        return check.reference_sums(self.numpy(), b.numpy(), positions)
+
+    def _copies_to_fill(self, byte_count: int, most: int) -> int:
+        """A power of two, so that the pools of one case come round together."""
+        return min(most, 1 << ((byte_count - 1) // self.byte_count).bit_length())
+
+    def _shaped(self, content: Values) -> Values:
+        return np.ndarray(self.shape, self.dtype, content, strides=self.strides)
+
+
+class HostPool(Pool):
+    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+        super().__init__(runtime, operand, shape)
+        self._content = np.empty(self.byte_count, np.uint8)
+
+    @functools.cached_property
+    def arrays(self) -> list[Any]:
+        return [self._shaped(self._content)]
+
+    def fill(self, distribution: Distribution, role: int) -> None:
+        self._content.view(self.dtype)[:] = distribution.elements(self.dtype, self.shape, self.layout, role)
+
+    def poison(self) -> None:
+        self._content.fill(POISON)
+
+    def numpy(self) -> Values:
+        return self.arrays[0]
+
+
+class DevicePool(Pool):
+    """One buffer for each copy, filled from the host."""
+
+    _CACHE_SIZE, _MOST_COPIES = 64 << 20, 16  # OpenCL and WebGPU do not tell the size of the last cache
+
+    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+        super().__init__(runtime, operand, shape)
+        self.copies = self._copies_to_fill(self._CACHE_SIZE, self._MOST_COPIES)
+        self._memories = [runtime.allocate(self.byte_count, runtime.stream) for _ in range(self.copies)]
+
+    def address(self, turn: int) -> Address:
+        return self._memories[turn % self.copies].address
+
+    @functools.cached_property
+    def arrays(self) -> list[Any]:
+        return [Array(self.runtime, memory, memory.address, self.view) for memory in self._memories]
+
+    def fill(self, distribution: Distribution, role: int) -> None:
+        content = distribution.elements(self.dtype, self.shape, self.layout, role).view(np.uint8)
+        for memory in self._memories:
+            self.runtime.upload(memory.address, content, self.runtime.stream)
+
+    def poison(self) -> None:
+        self.runtime.upload(self.address(0), np.full(self.byte_count, POISON, np.uint8), self.runtime.stream)
+
+    def numpy(self) -> Values:
+        content = np.empty(self.byte_count, np.uint8)
+        self.runtime.download(content, self.address(0), self.runtime.stream)
+        return self._shaped(content)

@@ -1,0 +1,64 @@
+"""Turns what is typed after --kernels into the kernels to measure."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from anygemm.kernels.family import Device
+from anygemm.kernels.registry import families
+from anygemm.profiler.cases import Operand, parse_layout
+
+_BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}
+_SMALL_DOT_TILE = "dot_32x32x128"
+
+
+class Selection(NamedTuple):
+    name: str  # as the results call it
+    kernel: str | None = None  # as `anygemm.plan` takes it
+    operands: tuple[Operand, Operand, Operand] | None = None  # A, B and C, where the name fixes them
+
+
+DEFAULT = Selection("default")
+
+
+def select(device: Device, patterns: Sequence[str], ignored: Sequence[str] = ()) -> list[Selection]:
+    """A glob stands for every kernel that it matches, and `best:GLOB` for the one that the planner picks among them."""
+    for pattern in ignored:
+        _matches(device, pattern)
+    chosen = [
+        selection
+        for selection in dict.fromkeys(each for pattern in patterns for each in _matches(device, pattern))
+        if not any(fnmatchcase(selection.name, pattern) for pattern in ignored)
+    ]
+    if not chosen:
+        raise ValueError(f"no kernel is left of {','.join(patterns)!r} once {','.join(ignored)!r} is ignored")
+    return chosen
+
+
+def _matches(device: Device, pattern: str) -> list[Selection]:
+    if pattern == DEFAULT.name:
+        return [DEFAULT]
+    names = [family.name for family in families(device)]
+    glob, _, parameters = pattern.removeprefix("best:").partition(":")
+    matched = [name for name in names if fnmatchcase(name, glob)]
+    if matched and (parameters or pattern.startswith("best:")):
+        return [Selection(pattern, pattern.removeprefix("best:"))]
+    found = [Selection(name, name) for name in matched] or [
+        each for each in _blas_names(device) if pattern == each.name[:-3] or fnmatchcase(each.name, pattern)
+    ]
+    if not found:
+        choices = f"default, {', '.join(names)}, or {', '.join(_BLAS_TYPES)} with _nn, _nt, _tn or _tt"
+        raise ValueError(f"no kernel of {device} matches {pattern!r}; choose from {choices}")
+    return found
+
+
+def _blas_names(device: Device) -> Iterator[Selection]:
+    """The names of cutlass_perf_test, which stand for types and layouts."""
+    stems: list[tuple[str, str | None]] = [(stem, None) for stem in _BLAS_TYPES]
+    if device.kind != "cpu":
+        stems.append(("igemm_32x32x128", f"{device.kind}.{_SMALL_DOT_TILE}"))
+    for (stem, kernel), a, b in itertools.product(stems, "nt", "nt"):
+        factor, result = _BLAS_TYPES[stem[:5]]
+        operands = (Operand(factor, parse_layout(a)), Operand(factor, parse_layout(b)), Operand(result))
+        yield Selection(f"{stem}_{a}{b}", kernel, operands)

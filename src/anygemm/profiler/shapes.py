@@ -1,0 +1,113 @@
+"""Reads a shapes file: a CSV with the columns m, n and k, and optionally batch, a_layout, b_layout and dtype."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from anygemm.profiler.cases import parse_layout, parse_type
+from anygemm.profiler.sweep import LARGEST_SIZE, MOST_ROWS, Shape
+
+_DELIMITERS = ",;\t|"
+_LARGEST_FILE = 64 << 20
+_HEADER_WITHIN = 50  # rows
+_SYNONYMS = {"batch_count": "batch", "dtype": "type"}
+
+
+def _parse_size(text: str) -> int:
+    """A whole number, also as a spreadsheet writes it: 4096.0, 4,096, 4 096 or 4.096E+03."""
+    if re.fullmatch(r"[0-9]{1,3}[.,]000|[0-9]{1,3}\.[0-9]{3}", text):
+        raise ValueError(f"{text!r} may hold a decimal mark or a thousands separator; write digits alone")
+    if re.fullmatch(r"[0-9]{1,3}(?:([,.'\s])[0-9]{3})(?:\1[0-9]{3})*", text):
+        text = re.sub(r"[^0-9]", "", text)
+    if re.fullmatch(r"\+?[0-9]{1,18}(?:[.,][0-9]{0,18})?(?:[eE]\+?[0-9]{1,2})?", text):
+        size = Decimal(text.replace(",", "."))
+        if 1 <= size <= LARGEST_SIZE and size == int(size):
+            return int(size)
+    raise ValueError(f"{text!r} is not a whole number from 1 to {LARGEST_SIZE}")
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = dict.fromkeys(("m", "n", "k", "batch"), _parse_size)
+_PARSERS |= {"a_layout": parse_layout, "b_layout": parse_layout, "type": parse_type}
+
+
+def read_shapes(path: Path) -> list[Shape]:
+    """The file's rows, with every other column as a label. Raises ValueError, naming the line and the cause."""
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            text = file.read(_LARGEST_FILE + 1)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+    if len(text) > _LARGEST_FILE:
+        raise ValueError(f"{path} is larger than the limit of {_LARGEST_FILE >> 20} MiB")
+    try:
+        return parse_shapes(text)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def parse_shapes(text: str) -> list[Shape]:
+    header, rows = _find_header(text)
+    shapes: list[Shape] = []
+    for line, cells in rows:
+        if any(cells) and not _is_comment(cells) and list(map(_field, cells)) != list(map(_field, header)):
+            shapes.append(_shape(header, cells, line))
+        if len(shapes) > MOST_ROWS:
+            raise ValueError(f"it has more than the limit of {MOST_ROWS:,} rows")
+    if not shapes:
+        raise ValueError("there is no row below the header")
+    return shapes
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """A label may start with # too, but then the sizes follow it."""
+    return cells[0].startswith("#") and not any(cell.isdigit() for cell in cells[1:])
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num}: {error}") from None
+
+
+def _field(heading: str) -> str:
+    """The field of a shape that a column holds, or "" for a label."""
+    name = re.sub(r"[\s_-]+", "_", heading.lower().lstrip("# "))
+    name = _SYNONYMS.get(name, name) if name != "type" else ""
+    return name if name in _PARSERS else ""
+
+
+def _find_header(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The first row that names two sizes, under whichever delimiter splits it so, and the rows after it."""
+    for delimiter in _DELIMITERS:
+        rows = _rows(text, delimiter)
+        for _, (line, cells) in zip(range(_HEADER_WITHIN), rows, strict=False):
+            names = [_field(cell) or cell for cell in cells if cell]
+            if len({"m", "n", "k"}.intersection(names)) >= 2:
+                if repeated := [name for name in names if names.count(name) > 1]:
+                    raise ValueError(f"line {line}: there are two columns named {repeated[0]!r}")
+                return cells, rows
+    raise ValueError(f"none of the first {_HEADER_WITHIN} lines is a header such as m,n,k")
+
+
+def _shape(header: list[str], cells: list[str], line: int) -> Shape:
+    if any(cells[len(header) :]):
+        raise ValueError(f"line {line}: it has {len(cells)} values, and the header has {len(header)}")
+    shape: dict[str, Any] = {}
+    labels = []
+    for position, (heading, cell) in enumerate(zip(header, cells + [""] * len(header), strict=False), 1):
+        name = _field(heading)
+        if name and (cell or name in ("m", "n", "k")):
+            try:
+                shape[name] = _PARSERS[name](cell)
+            except ValueError as error:
+                raise ValueError(f"line {line}, column {heading}: {error}") from None
+        elif not name and (heading or cell):
+            labels.append((heading or f"column {position}", cell))
+    return {**shape, "labels": tuple(labels)}

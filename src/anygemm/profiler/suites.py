@@ -1,0 +1,86 @@
+"""The benchmark suites that ship with the package."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from anygemm.kernels.family import Device
+from anygemm.profiler.sweep import Shape
+
+_LAYOUTS = list(itertools.product(("row", "col"), repeat=2))
+
+
+class Suite(NamedTuple):
+    shapes: list[Shape]
+    type: str = "f32"  # of the shapes that state none, unless --A is given
+    side_by_side: tuple[str, ...] = ()  # kernels that stand beside the default, on a device that has them
+
+
+def _shape(m: int, n: int, k: int, type: str = "", layouts: tuple[str, ...] = (), **others: object) -> Shape:
+    typed = {"type": type} if type else {}
+    return {"m": m, "n": n, "k": k, **typed, **dict(zip(("a_layout", "b_layout"), layouts, strict=False)), **others}
+
+
+def _is_fast(device: Device) -> bool:
+    """A device whose sizes must be larger to fill it."""
+    return device.kind in ("cuda", "rocm")
+
+
+def _quick(device: Device) -> Suite:
+    """A first look: some problems that vendor libraries are good at, and some that they are not."""
+    side, half = (4096, "f16") if _is_fast(device) else (1024, "f32") if device.kind == "cpu" else (512, "f32")
+    shapes = [
+        _shape(side, side, side, half),
+        _shape(side - 1, side - 1, side - 1, half),
+        _shape(16, 2048, 2048, half, ("row", "col")),
+        _shape(64, 64, 32 * side, half),
+        _shape(4, 4, 4, "f32", batch=50_000),
+    ]
+    others = ("f32", "bf16", "s8", "s32") if _is_fast(device) else ("f16", "bf16", "s8", "s32")
+    return Suite(shapes + [_shape(side // 2, side // 2, side // 2, name) for name in others])
+
+
+def _dot(device: Device) -> Suite:
+    sizes = [(s, s, s) for s in (128, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192)]
+    sizes += [(s, 16, s) for s in (256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 6144, 7168)]
+    sizes += [(64, 64, k) for k in (4096, 8192, 16384, 32768, 65536, 131072)]
+    sizes += [(127008, 768, 576)]
+    sizes += [(m, s, s) for s in (2048, 4096) for m in (16, 32, 64, 128, 7000)]
+    shapes = [_shape(*size, layouts=layouts) for size in sizes for layouts in _LAYOUTS]
+    return Suite(shapes, "f16", ("best:triton.*",) if device.kind == "cuda" else ())
+
+
+def _cliffs(device: Device) -> Suite:
+    """One step off the road in each direction: size, layout, shape, batch, type and epilogue."""
+    side, half = (4096, "f16") if _is_fast(device) else (512, "f32")
+    cube = (side, side, side)
+    shapes = [
+        _shape(side - 1, side - 1, side - 1, half),
+        _shape(side, 50257 if _is_fast(device) else 5027, 768, half, ("row", "col")),
+        *(_shape(*cube, "s8", layouts) for layouts in _LAYOUTS),
+        _shape(16, 4096, 4096, "s8", ("row", "col")),
+        _shape(16, 4096, 4096, half),
+        _shape(4096, 16, 4096, half),
+        _shape(64, 64, 131072, half),
+        _shape(4, 4, 4, "f32", batch=100_000),
+        _shape(16, 16, 16, "f16", batch=100_000 if _is_fast(device) else 10_000),
+        *(_shape(*cube, name) for name in ("f16", "s32", "s64")),
+        _shape(*cube, "f32", precision="split"),
+        _shape(2 * side, 3072, 768, "bf16", ("row", "col"), bias=True, activation="gelu_tanh"),
+    ]
+    return Suite(shapes)
+
+
+def _llm(device: Device) -> Suite:
+    """The linear layers of two decoders, from their width, key width, feed-forward width and vocabulary."""
+    models = {"8B": (4096, 1024, 14336, 128256), "70B": (8192, 1024, 28672, 128256)}
+    shapes = []
+    for model, (width, keys, hidden, vocabulary) in list(models.items())[: 2 if _is_fast(device) else 1]:
+        layers = {"qkv": (width + 2 * keys, width), "output": (width, width), "gate_up": (2 * hidden, width)}
+        layers |= {"down": (width, hidden)} | ({"head": (vocabulary, width)} if _is_fast(device) else {})
+        for (layer, (n, k)), tokens in itertools.product(layers.items(), (1, 16, 128, 4096)[: 3 + _is_fast(device)]):
+            shapes.append(_shape(tokens, n, k, layouts=("row", "col"), labels=(("model", model), ("layer", layer))))
+    return Suite(shapes, "bf16")
+
+
+SUITES: dict[str, Callable[[Device], Suite]] = {"quick": _quick, "dot": _dot, "cliffs": _cliffs, "llm": _llm}

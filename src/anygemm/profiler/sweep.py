@@ -1,0 +1,136 @@
+"""Sweeps: what is typed after --m, --A and their like, and the cases that are its product."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from anygemm.profiler.cases import Case, Operand, default_result, parse_type
+
+MOST_ROWS = 1_000_000
+LARGEST_SIZE = 2**40
+
+# Some fields of a case, by name, and some of `_PARTS`: the type of A and B, and each one's layout.
+Shape = Mapping[str, Any]
+_PARTS = ("type", "a_layout", "b_layout")
+
+_SIZES = re.compile(r"([0-9]{1,18})(?::([0-9]{1,18})(?::([+*]?)([0-9]{1,18}))?)?")
+
+
+def items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def parse_sizes(text: str) -> list[int]:
+    """A comma list of `v` and `start:end[:step]`, where the end is included and a step is `128`, `+128` or `*2`."""
+    runs = [_parse_run(item) for item in items(text)]
+    _require_few(sum(map(len, runs)))
+    return [size for run in runs for size in run]
+
+
+def _parse_run(text: str) -> Sequence[int]:
+    parts = _SIZES.fullmatch(text.replace(" ", ""))
+    if not parts:
+        raise ValueError(f"{text!r} is not a size; write 512, or start:end[:step] with a step such as 128, +128 or *2")
+    start, end, step = int(parts[1]), int(parts[2] or parts[1]), int(parts[4] or 1)
+    if end < start:
+        raise ValueError(f"{text!r} ends before it starts; write start:end[:step]")
+    if start < 1 or end > LARGEST_SIZE:
+        raise ValueError(f"{text!r} is out of range; a size is from 1 to {LARGEST_SIZE}")
+    if step < 1 + (parts[3] == "*"):
+        raise ValueError(f"the step in {text!r} never reaches the end; write 1 or more, or *2 or more")
+    if parts[3] == "*":
+        return list(itertools.takewhile(lambda size: size <= end, (start * step**power for power in range(64))))
+    return range(start, end + 1, step)
+
+
+def parse_scalars(text: str) -> list[float]:
+    """Whole numbers come back as integers, which keeps an integer product exact."""
+    scalars = []
+    for item in items(text):
+        try:
+            value = float(item)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise ValueError(f"{item!r} is not a finite number; write a list such as 1,0.5")
+        scalars.append(int(value) if value.is_integer() and abs(value) < 2**31 else value)
+    return scalars
+
+
+def parse_operands(text: str) -> list[Operand]:
+    """A comma list of `TYPE[:LAYOUT]`, where the layout `*` stands for both."""
+    operands = []
+    for item in items(text):
+        name, _, layout = item.partition(":")
+        every = layout.strip() == "*"
+        operands += [Operand(parse_type(name), each) for each in ("row", "col")] if every else [Operand.parse(item)]
+    return operands
+
+
+def parse_tags(text: str) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for item in items(text):
+        column, colon, value = (part.strip() for part in item.partition(":"))
+        if not (column and colon) or column in tags:
+            raise ValueError(f"{item!r} is not a new tag; write column:value,column:value")
+        tags[column] = value
+    return tags
+
+
+def _require_few(count: int) -> None:
+    if count > MOST_ROWS:
+        raise ValueError(f"the sweep has {count:,} rows or more, and the limit is {MOST_ROWS:,}; take larger steps")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Each shape, times the values of each option. What a shape states holds, and options fill in the rest."""
+
+    shapes: Sequence[Shape] = ({},)
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by the field of a case
+
+    def _axes(self, shape: Shape) -> dict[str, Sequence[Any]]:
+        axes = {name: values for name, values in self.options.items() if name not in shape}
+        for name in ("a", "b"):  # a shape that fixes a type or a layout must not repeat for each of the option's
+            if name in axes:
+                axes[name] = list(dict.fromkeys(_overridden(each, shape, name) for each in axes[name]))
+        return axes
+
+    def with_operands(self, a: Operand, b: Operand, c: Operand) -> "Sweep":
+        """The same sizes, with these types and layouts whatever the shapes and the options say."""
+        shapes = [{name: value for name, value in shape.items() if name not in _PARTS} for shape in self.shapes]
+        distinct = {tuple(shape.items()): shape for shape in shapes}
+        return Sweep(list(distinct.values()), {**self.options, "a": [a], "b": [b], "c": [c]})
+
+    def count(self, kernels: int = 1) -> int:
+        """The number of cases. Raises ValueError if a size is missing, or if there would be too many rows."""
+        total = 0
+        for shape in self.shapes:
+            axes = self._axes(shape)
+            if missing := [name for name in "mnk" if name not in shape and name not in axes]:
+                raise ValueError(f"there is no {missing[0]}; give --{missing[0]}")
+            total += math.prod(map(len, axes.values()))
+            _require_few(total * kernels)
+        return total
+
+    def __iter__(self) -> Iterator[Case]:
+        for shape in self.shapes:
+            axes = self._axes(shape)
+            for values in itertools.product(*axes.values()):
+                yield _case({**dict(zip(axes, values, strict=True)), **shape})
+
+
+def _overridden(operand: Operand, shape: Shape, name: str) -> Operand:
+    return Operand(shape.get("type", operand.type), shape.get(f"{name}_layout", operand.layout))
+
+
+def _case(fields: dict[str, Any]) -> Case:
+    given = fields.get("a") or fields.get("b") or Operand("f32")
+    a, b = (_overridden(fields.get(name, Operand(given.type)), fields, name) for name in ("a", "b"))
+    fields |= {"a": a, "b": b, "c": fields.get("c") or default_result(a, b)}
+    if "tf32" in (a.type, b.type):
+        fields["precision"] = "tf32"
+    return Case(**{name: value for name, value in fields.items() if name not in _PARTS})

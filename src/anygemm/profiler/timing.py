@@ -1,0 +1,136 @@
+"""Times several pieces of work against each other: in interleaved rounds, by the device's clock, as medians."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from anygemm.runtimes.registry import runtime_for
+from anygemm.runtimes.runtime import Runtime
+
+Work: TypeAlias = Callable[[int], object]  # one call. Its argument counts up, for rotating through sets of inputs
+Timer: TypeAlias = Callable[[int], float]  # runs a series of calls so many times, and gives the seconds of one call
+
+
+@dataclass(frozen=True)
+class Schedule:
+    duration: float | None = None  # seconds of timed calls for each contender; None takes the clock's default
+    iterations: int | None = None  # if given, the number of timed calls, in place of a duration
+    warmup: int = 0  # untimed calls, beyond the first one
+    rounds: int = 9
+
+
+class Timing(NamedTuple):
+    seconds: float  # of one call: the median of the rounds
+    spread: float  # their interquartile range, over the median
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Timing":
+        low, median, high = statistics.quantiles(samples) if len(samples) > 1 else [samples[0]] * 3
+        return cls(median, (high - low) / median)
+
+
+class Clock:
+    """Times work with a runtime's own clock."""
+
+    default_duration = 0.09
+    longest_series = 1 << 20
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def run(self, work: Work, calls: int = 1) -> None:
+        """Runs work untimed, from turn 0, and waits for it."""
+        for turn in range(calls):
+            work(turn)
+        self.runtime.synchronize()
+
+    def timer(self, work: Work, calls: int) -> Timer:
+        turns = itertools.count()
+
+        def series(count: int) -> None:
+            for turn in itertools.islice(turns, count):
+                work(turn)
+
+        return lambda repeats: self.runtime.time(lambda: series(calls * repeats)) / (calls * repeats)
+
+    def lead_in(self, work: Work, seconds: float) -> None:
+        """Readies the device for a round of work whose calls take about `seconds`."""
+
+
+class HostClock(Clock):
+    _background = 0.0
+
+    def lead_in(self, work: Work, seconds: float) -> None:
+        # A thread pool spins for a while after its last call, which can halve the speed of whatever runs next.
+        deadline = time.perf_counter() + 0.5
+        while self._other_threads_ran() and time.perf_counter() < deadline:
+            time.sleep(0.01)
+        if seconds < 0.05:
+            work(0)  # wakes this contender's own pool, and refills the caches
+
+    def _other_threads_ran(self) -> bool:
+        before, self._background = self._background, time.process_time() - time.thread_time()
+        return self._background - before > 0.001
+
+
+@functools.cache
+def clock_for(runtime: Runtime) -> Clock:
+    if runtime.device.kind == "cuda":
+        from anygemm.profiler.cuda import GraphClock
+
+        return GraphClock(runtime)
+    return HostClock(runtime) if runtime.device.kind == "cpu" else Clock(runtime)
+
+
+class Runner:
+    """Work that has run once, made ready to be timed in rounds."""
+
+    def __init__(self, work: Work, clock: Clock, schedule: Schedule) -> None:
+        self.work, self.clock, self.samples = work, clock, list[float]()
+        clock.run(work, schedule.warmup)
+        duration = schedule.duration or clock.default_duration
+        self.estimate = max(clock.timer(work, 1)(1), 1e-7)
+        if schedule.iterations:
+            self.rounds = min(schedule.rounds, schedule.iterations)
+            calls = math.ceil(schedule.iterations / self.rounds)
+        elif self.estimate > duration:  # a slow call gets fewer rounds, and a very slow one is not repeated
+            self.samples.append(self.estimate)
+            self.rounds = min(schedule.rounds, max(3 if self.estimate < 1 else 1, int(10 * duration / self.estimate)))
+            calls = 1
+        else:
+            self.rounds = schedule.rounds
+            if self.estimate < duration / 200:  # a lone short call is mostly overhead
+                self.estimate = max(clock.timer(work, 10)(1), 1e-7)
+            calls = math.ceil(duration / self.rounds / self.estimate)
+        self.repeats = max(1, round(calls / clock.longest_series))
+        self.timer = clock.timer(work, min(calls, clock.longest_series))
+
+    def run_round(self) -> None:
+        if len(self.samples) < self.rounds:
+            self.clock.lead_in(self.work, self.estimate)
+            self.samples.append(max(self.timer(self.repeats), 1e-9))
+
+
+def interleave(runners: Sequence[Runner]) -> list[Timing]:
+    """Each round starts with another runner, so that drifting clock speeds and neighbours favour none."""
+    for start in range(max((runner.rounds for runner in runners), default=0)):
+        for position in range(len(runners)):
+            runners[(start + position) % len(runners)].run_round()
+    return [Timing.of(runner.samples) for runner in runners]
+
+
+def compare(works: Mapping[str, Work], device: object = "cpu", schedule: Schedule | None = None) -> dict[str, Timing]:
+    """Times any callables against each other, by name.
+
+    On CUDA each is captured in a graph, so it must not synchronise. PyTorch's current stream is the captured one.
+    """
+    clock = clock_for(runtime_for(device))
+    for work in works.values():
+        clock.run(work)
+    runners = [Runner(work, clock, schedule or Schedule()) for work in works.values()]
+    return dict(zip(works, interleave(runners), strict=True))
