@@ -1,0 +1,242 @@
+"""The two families that run the blocked loops: the production kernel, and its dot-product twin for few rows."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from anygemm.kernels.cpu import amx, cost, dot, micro
+from anygemm.kernels.cpu.arithmetic import Arithmetic, candidates
+from anygemm.kernels.cpu.blocking import DEPTH_UNIT, SHARED_BYTES, Blocking, is_stored_as, runs_along_k, slice_bytes
+from anygemm.kernels.cpu.isa import CpuDevice, InstructionSet
+from anygemm.kernels.cpu.packers import Panels
+from anygemm.kernels.cpu.step import CYCLES_PER_SECOND, CpuStep, ceil_div, round_up, useful_threads
+from anygemm.kernels.family import Family, Workspace
+from anygemm.problem.problem import Problem
+
+_LEVEL1_BYTES = 32 << 10
+_MAX_SLICES = 64
+
+
+@dataclass(frozen=True)
+class DotConfig:
+    depth: int  # of a block, in elements
+    slices: int = 1  # of K, summed apart
+    transposed: bool = False  # computes out.T = b.T @ a.T
+
+
+@dataclass(frozen=True)
+class BlockedConfig(DotConfig):
+    columns: int = 256  # of a block, before rounding up to whole panels
+    vectors: int = 2  # in a panel of B
+    arithmetic: int = 0  # among those that suit the types, from the fastest
+    pack_a: bool = True
+    pack_b: bool = True
+
+
+ConfigT = TypeVar("ConfigT", bound=DotConfig)
+
+
+def _even_blocks(size: int, most: int, unit: int) -> int:
+    """A multiple of `unit` that cuts a length into blocks of much the same size, none much over `most`."""
+    return round_up(ceil_div(max(size, 1), ceil_div(max(size, 1), max(most, unit))), unit)
+
+
+def _slices(problem: Problem) -> int:
+    """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
+    if problem.batch_count > 1 or problem.batch_invariant or problem.groups:
+        return 1
+    deep_enough = max(4 * max(problem.m, problem.n), 512, (1 << 17) // (problem.m + problem.n))
+    most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem), _MAX_SLICES)
+    return 1 << max(most.bit_length() - 1, 0)
+
+
+class _BlockedFamily(Family[ConfigT]):
+    def __init__(self, device: CpuDevice) -> None:
+        self.device, self.isa = device, device.isa
+
+    @abstractmethod
+    def _blocking(self, problem: Problem, config: ConfigT) -> Blocking:
+        """For a problem that is already transposed if the configuration says so."""
+
+    @abstractmethod
+    def _mismatch(self, problem: Problem, config: ConfigT) -> str | None:
+        """The family's own part of `config_refusal`, for a problem likewise."""
+
+    @staticmethod
+    def _orientations(problem: Problem) -> Iterator[tuple[bool, Problem]]:
+        yield False, problem
+        if not (problem.groups or problem.b.packing or problem.batch_invariant):
+            yield True, problem.transposed()
+
+    def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
+        oriented = dict(self._orientations(problem)).get(config.transposed)
+        if oriented is None:
+            return "a grouped, packed or batch-invariant product cannot be transposed"
+        if not 0 < config.depth <= 1 << 20 or config.depth % 4:
+            return "depth must be a multiple of 4, up to 2^20"
+        if not 0 < config.slices <= _MAX_SLICES:
+            return f"slices must be from 1 to {_MAX_SLICES}"
+        if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
+            return "a batched, grouped or batch-invariant product cannot be sliced"
+        return self._mismatch(oriented, config) or self._blocking(oriented, config).overflow()
+
+    def _oriented_blocking(self, problem: Problem, config: ConfigT) -> Blocking:
+        return self._blocking(problem.transposed() if config.transposed else problem, config)
+
+    def estimate(self, problem: Problem, config: ConfigT) -> float:
+        return cost.cycles(self._oriented_blocking(problem, config)) / CYCLES_PER_SECOND
+
+    def emit(self, problem: Problem, config: ConfigT, workspace: Workspace) -> Sequence[CpuStep]:
+        blocking = self._oriented_blocking(problem, config)
+        arithmetic = blocking.arithmetic
+        unit = arithmetic.accumulator.name if arithmetic.unit == "plain" else arithmetic.unit
+        packed = " and ".join(name for name, packs in (("A", blocking.pack_a), ("B", blocking.pack_b)) if packs)
+        summary = (
+            f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"
+        )
+        return [CpuStep(summary, blocking.record, useful_threads(cost.cycles(blocking)))]
+
+
+@functools.cache
+def tile_shapes(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
+    """The rows of a tile, by its width in vectors."""
+    return {2: 2 * amx.TILE} if arithmetic.unit == "amx" else micro.tile_rows(isa, arithmetic)
+
+
+class Blocked(_BlockedFamily[BlockedConfig]):
+    name = "cpu.blocked"
+    idea = "blocks packed to fit the caches, and a tile of sums held in registers"
+    config_type = BlockedConfig
+    rung = 4
+
+    def refusal(self, problem: Problem) -> str | None:
+        return None
+
+    def _reads_a(self, problem: Problem, arithmetic: Arithmetic) -> bool:
+        """Whether the micro-kernel can read A where it lies."""
+        whole_words = arithmetic.group == 1 or (problem.a.row_major and problem.k % arithmetic.group == 0)
+        return arithmetic.unit != "amx" and is_stored_as(problem.a, arithmetic.a) and whole_words
+
+    def _reads_b(self, problem: Problem, arithmetic: Arithmetic, vectors: int) -> bool:
+        b, lanes = problem.b, arithmetic.lanes(self.isa)
+        if not is_stored_as(b, arithmetic.b):
+            return False
+        if b.packing:
+            return b.packing == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
+        return arithmetic.group == 1 and b.row_major and (self.isa.has_masks or problem.n % lanes == 0)
+
+    def _mismatch(self, problem: Problem, config: BlockedConfig) -> str | None:
+        choices = candidates(problem, self.isa)
+        if not 0 <= config.arithmetic < len(choices):
+            return f"arithmetic must be from 0 to {len(choices) - 1} for these types"
+        arithmetic = choices[config.arithmetic]
+        if config.vectors not in (widths := tile_shapes(self.isa, arithmetic)):
+            return f"vectors must be one of {list(widths)}"
+        if not 0 < config.columns <= 1 << 20:
+            return "columns must be from 1 to 2^20"
+        if arithmetic.unit == "amx" and config.depth % DEPTH_UNIT:
+            return f"depth must be a multiple of {DEPTH_UNIT} for AMX"
+        if not (config.pack_a or self._reads_a(problem, arithmetic)):
+            return "an A of this type and layout must be packed"
+        if not (config.pack_b or self._reads_b(problem, arithmetic, config.vectors)):
+            return "a B of this type and layout must be packed"
+        return None
+
+    def _blocking(self, problem: Problem, config: BlockedConfig) -> Blocking:
+        arithmetic = candidates(problem, self.isa)[config.arithmetic]
+        width = config.vectors * arithmetic.lanes(self.isa)
+        panels = problem.b.packing
+        return Blocking(
+            problem,
+            self.isa,
+            arithmetic,
+            kernel=(amx.TileProducts if arithmetic.unit == "amx" else micro.OuterProducts)(self.isa, arithmetic),
+            tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
+            width=width,
+            block_depth=config.depth,
+            block_columns=round_up(
+                config.columns, math.lcm(width, panels.width) if isinstance(panels, Panels) else width
+            ),
+            slices=config.slices,
+            pack_a=config.pack_a,
+            pack_b=config.pack_b,
+        )
+
+    def configs(self, problem: Problem) -> Iterator[BlockedConfig]:
+        choices = candidates(problem, self.isa)
+        # AMX loses on small problems, and widening instructions on a lone row; the others are never better.
+        count = 1 if problem.batch_invariant else min(len(choices), 2)
+        for transposed, oriented in self._orientations(problem):
+            for number, arithmetic in enumerate(choices[:count]):
+                widths = list(tile_shapes(self.isa, arithmetic))
+                needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
+                narrowed = [min(max(needed, widths[0]), widths[-1])]
+                for vectors in widths[-2:] if widths[-1] < needed < 4 * widths[-1] else narrowed:
+                    yield self._config(oriented, transposed, number, arithmetic, vectors)
+
+    def _config(
+        self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
+    ) -> BlockedConfig:
+        a, b, word = problem.a, problem.b, arithmetic.accumulator.itemsize
+        width, slices = vectors * arithmetic.lanes(self.isa), _slices(problem)
+        strips = ceil_div(cost.average_rows(problem), tile_shapes(self.isa, arithmetic)[vectors])
+        room = min(self.device.level2_bytes // 2, 1 << 20)
+        steps = 1024 if arithmetic.unit == "amx" else 2048 // word
+        pack_b = not self._reads_b(problem, arithmetic, vectors)
+        if not b.packing and problem.n * problem.k * word > _LEVEL1_BYTES:
+            pack_b |= strips > 1
+            if strips <= 4 and not problem.batch_invariant and not runs_along_k(b.transposed()):
+                steps = max(16, min(steps, 8192 // problem.n))
+                room = _LEVEL1_BYTES * 2
+        unit = DEPTH_UNIT if arithmetic.unit == "amx" else 16
+        depth = _even_blocks(ceil_div(problem.k, slices), steps * arithmetic.group, unit)
+        columns = _even_blocks(problem.n, room // (depth // arithmetic.group * word), width)
+        small_a = problem.m * problem.k * word <= _LEVEL1_BYTES
+        pack_a = not (self._reads_a(problem, arithmetic) and (a.row_major or small_a))
+        return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)
+
+
+class Dot(_BlockedFamily[DotConfig]):
+    name = "cpu.dot"
+    idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
+    config_type = DotConfig
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.batch_invariant:
+            return "it adds in another order than the kernel for many rows, so it is not batch-invariant"
+        return "it cannot read a packed B" if problem.b.packing else None
+
+    def _mismatch(self, problem: Problem, config: DotConfig) -> str | None:
+        return None
+
+    def _blocking(self, problem: Problem, config: DotConfig) -> Blocking:
+        choices = candidates(problem, self.isa)
+        arithmetic = next(each for each in choices if each.unit not in ("amx", "int8 quads"))
+        b, rows = problem.b, dot.tile_rows(self.isa, arithmetic)
+        # With one strip of rows B is only read once. Else a block of it waits in the cache for the next strip.
+        room = self.device.level2_bytes // 8 if problem.m > rows else 1 << 30
+        columns = min(room // (min(config.depth, max(problem.k, 1)) * b.dtype.itemsize), 2048)
+        return Blocking(
+            problem,
+            self.isa,
+            arithmetic,
+            kernel=dot.DotProducts(self.isa, arithmetic, b.dtype, b.conjugate, b.column_major),
+            tile_rows=rows,
+            width=dot.WIDTH,
+            block_depth=config.depth,
+            block_columns=round_up(max(columns, 1), 16),
+            slices=config.slices,
+            pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
+            pack_b=False,
+            takes_dots=True,
+        )
+
+    def configs(self, problem: Problem) -> Iterator[DotConfig]:
+        for transposed, oriented in self._orientations(problem):
+            if not transposed or oriented.m <= 64:
+                slices = _slices(oriented)
+                most = _LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
+                yield DotConfig(_even_blocks(ceil_div(problem.k, slices), most, DEPTH_UNIT), slices, transposed)

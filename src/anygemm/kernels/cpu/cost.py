@@ -1,0 +1,83 @@
+"""The cycles that one core is expected to spend on a blocked product. Only the order of the estimates matters."""
+
+from anygemm.kernels.cpu import amx
+from anygemm.kernels.cpu.blocking import Blocking, runs_along_k
+from anygemm.kernels.cpu.loops import IN_RESULT
+from anygemm.kernels.cpu.step import ceil_div
+from anygemm.problem.problem import Matrix, Problem
+
+_LATENCY = 4  # of a multiply-add
+_CALL = 40  # of a micro-kernel or a packer, with the loops around it
+
+
+def average_rows(problem: Problem) -> int:
+    """That meet one B."""
+    return ceil_div(problem.m, max(problem.groups.count, 1)) if problem.groups else problem.m
+
+
+def _pieces(size: int, unit: int) -> list[tuple[int, int]]:
+    """The sizes into which a length is cut, each with its count."""
+    return [(piece, count) for piece, count in ((unit, size // unit), (size % unit, 1)) if piece and count]
+
+
+def _instruction(blocking: Blocking) -> float:
+    """Cycles between multiply-adds."""
+    arithmetic = blocking.arithmetic
+    if arithmetic.unit == "plain" and arithmetic.accumulator.kind == "i":
+        return arithmetic.accumulator.itemsize / 4
+    return 0.5
+
+
+def _outer_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: int) -> float:
+    if blocking.is_amx:
+        return ceil_div(rows, amx.TILE) * (ceil_div(steps, amx.TILE) * 56 + blocks * 100)
+    rows, vectors = rows * blocking.arithmetic.parts, ceil_div(columns, blocking.arithmetic.lanes(blocking.isa))
+    sums = rows * vectors
+    step = max(sums * _instruction(blocking), _LATENCY) + 0.08 * (rows + vectors)
+    return steps * step + blocks * (12 + sums)
+
+
+def _dot_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: int) -> float:
+    vectors = ceil_div(steps, blocking.arithmetic.lanes(blocking.isa))
+    if rows * columns == 1 == blocking.problem.n:
+        return vectors + blocks * 20
+    sums = rows * blocking.arithmetic.parts * blocking.width
+    return vectors * (max(sums * _instruction(blocking), _LATENCY) + 0.3 * rows) + blocks * (16 + 8 * rows)
+
+
+def _packing(blocking: Blocking, lines: Matrix, count: int, steps: int, transposes: bool) -> float:
+    lanes = blocking.arithmetic.lanes(blocking.isa)
+    along_k = runs_along_k(lines)
+    gathered = 0 if lines.row_major or lines.column_major or lines.packing else 2 * count * lines.shape[3]
+    if transposes and not lines.packing:
+        return gathered + ceil_div(count, lanes) * ceil_div(steps, lanes) * lanes * 4
+    vectors = count * ceil_div(steps, lanes) if along_k else steps * ceil_div(count, blocking.a_lanes)
+    return gathered + vectors * 2 + 2 * (count if along_k else steps)
+
+
+def cycles(blocking: Blocking) -> float:
+    problem, arithmetic = blocking.problem, blocking.arithmetic
+    m, n, k = average_rows(problem), problem.n, max(problem.k, 1)
+    steps, blocks = ceil_div(k, arithmetic.group), ceil_div(k, blocking.block_depth)
+    tile = _dot_tile if blocking.takes_dots else _outer_tile
+    total = sum(
+        down * across * tile(blocking, rows, columns, steps, blocks)
+        for rows, down in _pieces(m, blocking.tile_rows)
+        for columns, across in _pieces(n, blocking.width)
+    )
+    strips, b = ceil_div(m, blocking.tile_rows), problem.b.transposed()
+    total += (
+        _CALL * blocks * ceil_div(n, blocking.block_columns) * (strips * (1 + blocking.pack_a) + 1 + blocking.pack_b)
+    )
+    if blocking.pack_a:
+        transposes = not blocking.a_in_panels and not runs_along_k(problem.a)
+        total += _packing(blocking, problem.a, m, steps, transposes)
+    if blocking.pack_b:
+        total += _packing(blocking, b, n, steps, runs_along_k(b))
+    elif blocking.takes_dots and not b.row_major:
+        total += 2 * strips * n * k
+    if blocking.sums_in != IN_RESULT:
+        vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
+        per_row = 8 + vectors * len(problem.epilogue.nodes) + (0 if problem.out.row_major else 1.5 * n + 8 * vectors)
+        total += m * per_row + strips * _CALL
+    return total * problem.batch_count * problem.m / m

@@ -1,0 +1,193 @@
+"""Routines that copy a block of A or B into the form that a micro-kernel reads, converting it on the way.
+
+A *line* is a row of A or a column of B, and a *step* is one word along K. The target is either
+- lines: each line's words side by side, or
+- panels: for each panel of `width` lines, the words of step 0, then those of step 1, and so on.
+
+The source is read in vectors along whichever axis is closer together in memory. If that is not the axis along which
+the target is written, square blocks of words are transposed in registers. Steps past the end of K are zeros.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.kernels.cpu import elements
+from anygemm.kernels.cpu.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of
+from anygemm.kernels.cpu.step import Routine
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+
+_ROWS_AHEAD = 8  # the hardware does not foresee the jump from one short run of a strided block to the next
+
+
+class Packing(NamedTuple):
+    """A packer's parameters that are the same for every block. Distances are in bytes."""
+
+    line_stride: int
+    k_stride: int
+    width: int  # lines in a panel
+    step_bytes: int  # in a panel
+    pitch: int  # from one of the target's lines, or panels, to the next
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The `Matrix.packing` of a B from `pack`: panels of its own type, padded with zeros in both directions.
+
+    The matrix's strides are then averages, which hold for the first column of a panel and the first row of a group.
+    """
+
+    width: int
+    group: int
+    flipped: bool  # as in `Arithmetic.flips_b`
+
+
+@dataclass(frozen=True)
+class Packer(Routine):
+    """(packing, source, target, lines, depth)"""
+
+    source: DType
+    conjugate: bool
+    reads_lines: bool  # whether a vector that is read runs along K
+    contiguous: bool  # whether its elements are neighbours
+    target: DType
+    group: int
+    writes_lines: bool
+    lanes: int  # words in a vector
+    depth_unit: int = 1  # panels are padded to a multiple of this many steps
+    flip: bool = False
+    source_panels: Panels | None = None
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "packing source target lines depth") as code:
+            block = _Block(self, code)
+            if self.source_panels:
+                block.repack(self.source_panels)
+            elif self.reads_lines:
+                block.copy_lines() if self.writes_lines else block.lines_to_panels()
+            else:
+                block.steps_to_lines() if self.writes_lines else block.copy_steps()
+
+
+class _Block:
+    def __init__(self, packer: Packer, code: Code) -> None:
+        self.packer, self.code, self.lanes = packer, code, packer.lanes
+        address, source, target, self.lines, self.depth = code.arguments
+        self.source, self.target = source.pointer(), target.pointer()
+        packing = Record(address, Packing)
+        self.line_stride, self.k_stride = packing.line_stride, packing.k_stride
+        self.width, self.step_bytes, self.pitch = packing.width, packing.step_bytes, packing.pitch
+        unit = packer.depth_unit
+        self.steps = (self.depth + (packer.group * unit - 1)) // (packer.group * unit) * unit
+        self.word = packer.target.itemsize * packer.group
+
+    def converted(self, value: Value) -> Value:
+        packer = self.packer
+        value = elements.convert(elements.conjugate(value) if packer.conjugate else value, packer.source, packer.target)
+        return value ^ 0x80 if packer.flip else value
+
+    def read(self, line: Value, k: Value, lanes: int, count: Value | None) -> Value:
+        stride = None if self.packer.contiguous else self.k_stride if self.packer.reads_lines else self.line_stride
+        address = self.source + (line * self.line_stride + k * self.k_stride)
+        return self.converted(elements.load(address, self.packer.source, lanes, count, stride))
+
+    def read_line(self, line: Value, step: Value, whole: bool = False) -> Value:
+        """Consecutive words of one line."""
+        k = step * self.packer.group
+        return self.read(line, k, self.lanes * self.packer.group, None if whole else self.depth - k)
+
+    def read_step(self, line: Value, step: Value, count: Value) -> Value:
+        """One word of each of `count` consecutive lines."""
+        if self.packer.group == 1 and not self.packer.writes_lines:
+            return self.read(line, step, self.lanes, count)
+        ks = [step * self.packer.group + member for member in range(self.packer.group)]
+        return elements.interleave([self.read(line, k, self.lanes, (k < self.depth).select(count, 0)) for k in ks])
+
+    def copy_lines(self) -> None:
+        with self.code.loop(0, self.lines) as line, self.code.loop(0, self.steps, self.lanes) as step:
+            (self.target + (line * self.pitch + step * self.word)).store(self.read_line(line, step))
+
+    def copy_steps(self) -> None:
+        code, group = self.code, self.packer.group
+        with code.loop(0, self.steps) as step:
+            panel = code.variable(self.target + step * self.step_bytes)
+            with code.loop(0, self.lines, self.width) as first:
+                last = (first + self.width).at_most(self.lines)
+                with code.loop(first, last, self.lanes) as line:
+                    for member in range(group):
+                        k = step * group + (member + _ROWS_AHEAD)
+                        (self.source + (line * self.line_stride + k * self.k_stride)).prefetch()
+                    (panel.get() + (line - first) * self.word).store(self.read_step(line, step, self.lines - line))
+                panel.add(self.pitch)
+
+    def lines_to_panels(self) -> None:
+        code, lanes = self.code, self.lanes
+        panel = code.variable(self.target)
+        with code.loop(0, self.lines, self.width) as first:
+            with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
+                # Lines past the edge repeat the last one: their sums are never stored.
+                lines = [(line + offset).at_most(self.lines - 1) for offset in range(lanes)]
+                with code.loop(0, self.steps, lanes) as step:
+                    corner = panel.get() + (step * self.step_bytes + (line - first) * self.word)
+                    for offset, words in enumerate(self.transposed([self.read_line(each, step) for each in lines])):
+                        (corner + self.step_bytes * offset).store(words)
+            panel.add(self.pitch)
+
+    def steps_to_lines(self) -> None:
+        code, lanes = self.code, self.lanes
+        with code.loop(0, self.steps, lanes) as step, code.loop(0, self.lines, lanes) as line:
+            square = [self.read_step(line, step + offset, self.lines - line) for offset in range(lanes)]
+            for offset, words in enumerate(self.transposed(square)):
+                (self.target + ((line + offset) * self.pitch + step * self.word)).store(words)
+
+    def repack(self, panels: Panels) -> None:
+        """From the panels of `pack` to panels of another type or width."""
+        code, packer, lanes = self.code, self.packer, self.lanes
+        together = max(panels.group, packer.group)
+        panel = code.variable(self.target)
+        with code.loop(0, self.lines, self.width) as first:
+            with code.loop(0, self.steps * packer.group, together) as k:
+                row = panel.get() + k // packer.group * self.step_bytes
+                with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
+                    within = line % panels.width
+                    start = (line - within) * self.line_stride + within * (panels.group * packer.source.itemsize)
+                    members = []
+                    for offset in range(0, together, panels.group):
+                        address = self.source + (start + (k + offset) * self.k_stride)
+                        (address + 32 * CACHE_LINE).prefetch()
+                        words = elements.load(address, packer.source, lanes * panels.group)
+                        words = self.converted(words ^ 0x80 if panels.flipped else words)
+                        picks = [range(member, lanes * panels.group, panels.group) for member in range(panels.group)]
+                        members += [words.shuffle(pick, parts=elements.parts_of(packer.target)) for pick in picks]
+                    for step in range(together // packer.group):
+                        words = elements.interleave(members[step * packer.group : (step + 1) * packer.group])
+                        (row + (self.step_bytes * step + (line - first) * self.word)).store(words)
+            panel.add(self.pitch)
+
+    def transposed(self, rows: list[Value]) -> list[Value]:
+        """First within each 16 bytes, then among them: each shuffle is then one cheap instruction."""
+        rows = [row.viewed(I32 if self.word == dtypes.INT32.itemsize else I64) for row in rows]
+        size, parts = len(rows), 8 * self.word // bits_of(rows[0].element)
+        near = min(size, 16 // self.word)
+        far = size // near
+        zips = [
+            [
+                block + half * near // 2 + lane // 2 + lane % 2 * size
+                for block in range(0, size, near)
+                for lane in range(near)
+            ]
+            for half in (0, 1)
+        ]
+        for first in range(0, size, near):
+            for _ in range(near.bit_length() - 1):
+                low, high = rows[first : first + near // 2], rows[first + near // 2 : first + near]
+                pairs = zip(low, high, strict=True)
+                rows[first : first + near] = [x.shuffle(picks, y, parts) for x, y in pairs for picks in zips]
+        for first in range(near):
+            for _ in range(far.bit_length() - 1):
+                pairs = zip(rows[first :: 2 * near], rows[first + near :: 2 * near], strict=True)
+                unzipped = [[x.shuffle(range(odd, 2 * far, 2), y, parts * near) for odd in (0, 1)] for x, y in pairs]
+                rows[first::near] = [pair[odd] for odd in (0, 1) for pair in unzipped]
+        return rows

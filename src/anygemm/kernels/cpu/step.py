@@ -1,0 +1,132 @@
+"""What a CPU family hands to the runtime: routines to compile, and a record of numbers that drives them.
+
+Routines are compiled and cached one by one and call each other through addresses in the record. So a new epilogue
+compiles only a store, a new operand type only a packer, and a new size nothing at all.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.kernels.cpu.code import WORD, Code, Operand, Record, Value
+from anygemm.kernels.cpu.isa import InstructionSet
+from anygemm.problem.problem import Matrix
+
+SCRATCH_BYTES = 13 << 20  # each thread's, for packed blocks and sums
+SCALAR_BYTES = 16  # the room for each of the epilogue's scalars
+CYCLES_PER_SECOND = 3.5e9  # cost models count cycles
+CYCLES_PER_THREAD = 12_000  # less work than this does not pay for calling a worker
+
+
+@dataclass(frozen=True)
+class Routine(ABC):
+    """The recipe for a module with one entry. Its repr must say all that the code depends on: it is the cache key."""
+
+    isa: InstructionSet
+
+    @abstractmethod
+    def define(self, module: ir.Module) -> None:
+        """Adds the entry, and any functions that it calls."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def entry(self, module: ir.Module, parameters: str) -> Code:
+        return Code(module, self.isa, self.name, parameters)
+
+    def helper(self, module: ir.Module, name: str, parameters: str) -> Code:
+        code = Code(module, self.isa, name, parameters)
+        code.function.linkage = "internal"
+        return code
+
+    def llvm_ir(self) -> str:
+        module = ir.Module(repr(self))
+        self.define(module)
+        return str(module)
+
+
+class Schedule(NamedTuple):
+    """The head of a record. `Place`s for the step's matrices follow it, after the family's own fields."""
+
+    task: Routine  # (job, index, scratch): independent pieces of work, in any order on any thread
+    tasks: int
+    threads: int
+    finish: Routine | int = 0  # (job): run once after the tasks, if not 0
+    places: int = 0  # the byte offset of the first `Place`
+
+
+class Place(NamedTuple):
+    """Where a matrix is: as in `Matrix`."""
+
+    slot: int
+    offset: int
+    outer: int
+    inner: int
+    row: int
+    column: int
+
+
+class Job(NamedTuple):
+    """One launch, as a task sees it."""
+
+    record: int
+    addresses: int  # of an address for each slot
+    scalars: int  # of SCALAR_BYTES for each
+    shared: int  # the calling thread's scratch, whose far end tasks may share
+
+
+Words = Sequence[Routine | int]
+
+
+def make_record(schedule: Schedule, fields: Words, matrices: Sequence[Matrix]) -> Words:
+    places = [word for matrix in matrices for word in Place(matrix.slot, matrix.offset, *matrix.strides)]
+    return [*schedule._replace(places=WORD * (len(schedule) + len(fields))), *fields, *places]
+
+
+class JobReader:
+    """Generates the reads of a job and of its record."""
+
+    def __init__(self, address: Value) -> None:
+        self.job = Record(address, Job)
+        self._record = self.job.record
+
+    def fields(self, layout: object) -> Record:
+        return Record(self._record + WORD * len(Schedule._fields), layout)
+
+    def place(self, number: int) -> Record:
+        first = self._record + Record(self._record, Schedule).places
+        return Record(first + number * WORD * len(Place._fields), Place)
+
+    def origin(self, place: Record, outer: Operand, inner: Operand) -> Value:
+        """The address of the first element of one matrix of a batch."""
+        return (
+            (self.job.addresses + place.slot * WORD).load() + place.offset + place.outer * outer + place.inner * inner
+        )
+
+
+@dataclass(frozen=True)
+class CpuStep:
+    summary: str
+    record: Callable[[int], Words]  # for a number of threads. The result's bits do not depend on it.
+    useful_threads: int
+
+    @property
+    def source(self) -> str:
+        routines = dict.fromkeys(word for word in self.record(1) if isinstance(word, Routine))
+        return "\n".join(routine.llvm_ir() for routine in routines)
+
+
+def useful_threads(cycles: float) -> int:
+    return max(1, int(cycles / CYCLES_PER_THREAD))
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit

@@ -1,0 +1,67 @@
+"""Describes the CPU that this process runs on."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+from pathlib import Path
+
+from llvmlite import binding
+
+from anygemm.kernels.cpu.isa import INSTRUCTION_SETS, CpuDevice, InstructionSet
+from anygemm.runtimes.cpu.threads import allowed_cores
+
+
+def describe() -> CpuDevice:
+    isa = choose_isa(host_features(), os.environ.get("ANYGEMM_CPU_ISA"))
+    return CpuDevice(
+        kind="cpu", name=_name(), architecture=isa.name, cores=allowed_cores(), level2_bytes=_level2_bytes()
+    )
+
+
+def host_features() -> set[str]:
+    """Those that both the CPU and the operating system support."""
+    features = set()
+    with contextlib.suppress(RuntimeError):  # LLVM cannot ask on every system
+        features = {name for name, present in binding.get_host_cpu_features().items() if present}
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        features.add("neon")
+        if sys.platform == "darwin":  # every Arm Mac has it
+            features.add("dotprod")
+    if "amx-tile" in features and not _may_use_amx():
+        features.remove("amx-tile")
+    return features
+
+
+def choose_isa(features: set[str], ceiling: str | None) -> InstructionSet:
+    """The best that the features allow, up to the ceiling. A ceiling for another architecture limits nothing."""
+    if ceiling and ceiling not in INSTRUCTION_SETS:
+        raise ValueError(f"ANYGEMM_CPU_ISA is {ceiling!r}; choose from {', '.join(INSTRUCTION_SETS)}")
+    usable = [isa for isa in INSTRUCTION_SETS.values() if features.issuperset(isa.features)]
+    limit = INSTRUCTION_SETS[ceiling] if ceiling else None
+    return limit if limit in usable and limit else usable[-1]
+
+
+def _may_use_amx() -> bool:
+    """Linux kills a process that uses the tile registers without having asked."""
+    if sys.platform != "linux":
+        return True
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+
+
+def _name() -> str:
+    core = binding.get_host_cpu_name()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return f"{line.partition(':')[2].strip()} ({core})"
+    return core
+
+
+def _level2_bytes() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+        return min(max(kibibytes, 256), 2048) << 10  # a larger one is shared between cores
+    return (1024 if sys.platform == "darwin" else 512) << 10

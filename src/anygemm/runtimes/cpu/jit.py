@@ -1,0 +1,79 @@
+"""Compiles routines with LLVM, keeps their object code on disk, and loads it."""
+
+import functools
+import hashlib
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llvmlite import binding
+
+from anygemm.kernels.cpu import step
+from anygemm.kernels.cpu.isa import InstructionSet
+from anygemm.kernels.cpu.step import Routine
+from anygemm.runtimes.cache import cached_binary
+
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a job
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+class Compiled(NamedTuple):
+    address: int
+    engine: Any  # owns the code
+
+
+def compiled(routine: Routine) -> Compiled:
+    """The code stays valid for as long as the result is kept."""
+    return _compiled(routine, repr(routine))  # the repr also tells apart constants that compare equal, as 0 and -0 do
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(routine: Routine, recipe: str) -> Compiled:
+    versions = (_digest(step.__name__), _digest(type(routine).__module__), str(binding.llvm_version_info))
+    key = (recipe, *versions, binding.get_process_triple(), *routine.isa.features)
+    with _compiling:
+        binary = cached_binary(key, lambda: object_code(routine))
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))
+        engine.add_object_file(binding.ObjectFileRef.from_data(binary))
+        engine.finalize_object()
+        return Compiled(engine.get_function_address(routine.name), engine)
+
+
+@functools.cache
+def _digest(module: str) -> str:
+    """Of the generators in a module's package. It stands for the IR in a key, so that a cached routine needs none."""
+    files = sorted(Path(str(sys.modules[module].__file__)).parent.glob("*.py*"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+
+
+def _machine(isa: InstructionSet, triple: str | None = None) -> Any:
+    """The architecture's baseline CPU with the set's features, so that nothing else of the host's can creep in."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple = triple or binding.get_process_triple()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu="x86-64" if triple.startswith("x86_64") else "generic",
+        features=",".join(f"+{feature}" for feature in isa.features),
+        reloc="static" if triple.startswith("x86_64") else "default",
+        jit=True,
+    )
+
+
+def object_code(routine: Routine, triple: str | None = None) -> bytes:
+    """For this machine, or for another `triple` whose target LLVM has initialised."""
+    machine = _machine(routine.isa, triple)
+    module = binding.parse_assembly(routine.llvm_ir())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The generators have already unrolled and vectorised, so the full pipeline would only take longer.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return machine.emit_object(module)

@@ -1,0 +1,248 @@
+"""The worker threads and the launch, both generated code: they never hold the GIL and answer within a microsecond.
+
+Each worker has a seat with one word of state. A caller posts its job there; the worker takes it, runs the task with
+its own number, so that a repeated product finds its data in the same core's cache, and then claims further tasks from
+a shared counter. A caller that runs out of tasks takes back any post not yet taken, so it never waits for a worker
+that has not begun. Idle workers spin briefly and then sleep on a lock. Threads and locks are CPython's own, which
+makes this portable.
+"""
+
+import ctypes
+import os
+import platform
+import threading
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from anygemm.kernels.cpu.code import I32, VOID, Code, Operand, Record, Value
+from anygemm.kernels.cpu.isa import GENERIC
+from anygemm.kernels.cpu.step import SCRATCH_BYTES, Job, Routine, Schedule, round_up
+from anygemm.runtimes.cpu.jit import compiled
+
+_IDLE, _ASLEEP, _POSTED, _RUNNING = range(4)
+_SPINS = 1 << 14  # a few hundred microseconds
+_NAP_MICROSECONDS = 50
+_HUGE_PAGE = 2 << 20
+NO_SCRATCH = 1  # a launch's result when it has done nothing, and needs `add_scratch` first
+
+
+class _Pool(NamedTuple):
+    busy: int  # whether some caller has the workers
+    seats: int  # the first worker's
+    scratches: int  # the first of those that callers borrow
+    acquire: int  # PyThread_acquire_lock_timed
+    release: int  # PyThread_release_lock
+    never_free: int  # a lock to nap on
+
+
+class _Seat(NamedTuple):
+    """The head of a scratch buffer, whose bytes follow. Those that callers borrow use only the first two fields."""
+
+    next: int
+    state: int
+    work: int
+    first_task: int
+    lock: int
+    pool: int
+
+
+_SEAT_BYTES = 128
+
+_Work = NamedTuple("_Work", [*((name, int) for name in Job._fields), ("next_task", int)])  # type: ignore[misc]
+
+
+def _swap_if(address: Value, expected: int, new: int) -> Value:
+    code = address.code
+    outcome = code.builder.cmpxchg(address.ir, code.integer(expected).ir, code.integer(new).ir, "acq_rel", "acquire")
+    return Value(code, code.builder.extract_value(outcome, 1))
+
+
+def _atomic(operation: str, address: Value, operand: Operand) -> Value:
+    code = address.code
+    return Value(code, code.builder.atomic_rmw(operation, address.ir, code.integer(operand).ir, "acq_rel"))
+
+
+def _observe(address: Value) -> Value:
+    code = address.code
+    return Value(code, code.builder.load_atomic(address.ir, "acquire", 8, typ=code.integer(0).type))
+
+
+def _pause(code: Code) -> None:
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        code.intrinsic("llvm.x86.sse2.pause", VOID)
+    elif machine in ("aarch64", "arm64"):
+        code.intrinsic("llvm.aarch64.isb", VOID, code.constant(15, I32))
+
+
+def _run_task(work: Record, index: Value, seat: Value) -> None:
+    index.code.call(Record(work.record, Schedule).task, work.address, index, seat + _SEAT_BYTES)
+
+
+def _claim_tasks(work: Record, seat: Value) -> None:
+    with seat.code.repeat() as only_while:
+        index = _atomic("add", work.field("next_task"), 1)
+        only_while(index < Record(work.record, Schedule).tasks)
+        _run_task(work, index, seat)
+
+
+@dataclass(frozen=True)
+class Worker(Routine):
+    """(seat): never returns."""
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "seat") as code, code.repeat():
+            seat = Record(code.arguments[0], _Seat)
+            state, spins = seat.field("state"), code.variable(0)
+            with code.repeat() as only_while:
+                only_while(_observe(state).differs(_POSTED) & (spins.get() < _SPINS))
+                _pause(code)
+                spins.add(1)
+            with code.when(_swap_if(state, _POSTED, _RUNNING)):
+                work = Record(seat.work, _Work)
+                _run_task(work, seat.first_task, seat.address)
+                _claim_tasks(work, seat.address)
+                _atomic("xchg", state, _IDLE)
+            with code.when(spins.get() >= _SPINS), code.when(_swap_if(state, _IDLE, _ASLEEP)):
+                code.call(Record(seat.pool, _Pool).acquire, seat.lock, -1, 0)
+
+
+@dataclass(frozen=True)
+class Launch(Routine):
+    """(pool, record, addresses, scalars): runs a record's tasks, and returns 0 or NO_SCRATCH."""
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "pool record addresses scalars") as code:
+            pool, schedule = Record(code.arguments[0], _Pool), Record(code.arguments[1], Schedule)
+            own = self._borrow_scratch(code, pool)
+            work = code.record(_Work, record=schedule.address, addresses=code.arguments[2], scalars=code.arguments[3])
+            work.update(shared=own + _SEAT_BYTES)
+            # While another caller has the workers this one works alone, and asks again after each task.
+            index = code.variable(0)
+            with code.repeat() as only_while:
+                helpers = schedule.threads.at_most(schedule.tasks - index.get()) - 1
+                only_while(helpers >= 0)
+                with code.when(helpers > 0), code.when(_swap_if(pool.field("busy"), 0, 1)):
+                    self._share(code, pool, work, index.get(), helpers, own)
+                    _atomic("xchg", pool.field("busy"), 0)
+                    index.set(schedule.tasks)
+                only_while(index.get() < schedule.tasks)
+                _run_task(work, index.get(), own)
+                index.add(1)
+            with code.when(schedule.finish.differs(0)):
+                code.call(schedule.finish, work.address)
+            _atomic("xchg", Record(own, _Seat).field("state"), _IDLE)
+
+    @staticmethod
+    def _borrow_scratch(code: Code, pool: Record) -> Value:
+        candidate = code.variable(_observe(pool.field("scratches")))
+        with code.repeat() as only_while:
+            with code.when(candidate.get().equals(0)):
+                code.leave(NO_SCRATCH)
+            seat = Record(candidate.get(), _Seat)
+            only_while(_swap_if(seat.field("state"), _IDLE, _RUNNING).equals(0))
+            candidate.set(_observe(seat.field("next")))
+        return candidate.get()
+
+    @staticmethod
+    def _share(code: Code, pool: Record, work: Record, first: Value, helpers: Value, own: Value) -> None:
+        work.update(next_task=first + helpers + 1)
+        link = code.variable(pool.seats)
+        with code.loop(0, helpers) as number:
+            seat = Record(link.get(), _Seat)
+            seat.update(work=work.address, first_task=first + number + 1)
+            with code.when(_atomic("xchg", seat.field("state"), _POSTED).equals(_ASLEEP)):
+                code.call(pool.release, seat.lock)
+            link.set(seat.next)
+        _run_task(work, first, own)
+        _claim_tasks(work, own)
+        link.set(pool.seats)
+        with code.loop(0, helpers):
+            seat = Record(link.get(), _Seat)
+            with code.when(_observe(seat.field("state")).equals(_POSTED)):  # noqa: SIM117
+                with code.when(_swap_if(seat.field("state"), _POSTED, _IDLE)):
+                    _run_task(work, seat.first_task, own)
+            link.set(seat.next)
+        link.set(pool.seats)
+        spins = code.variable(0)
+        with code.loop(0, helpers):
+            seat = Record(link.get(), _Seat)
+            with code.repeat() as only_while:
+                only_while(_observe(seat.field("state")).equals(_RUNNING))
+                _pause(code)
+                spins.add(1)
+                with code.when(spins.get() > 4 * _SPINS):  # the worker may be waiting for this very core
+                    code.call(pool.acquire, pool.never_free, _NAP_MICROSECONDS, 0)
+            link.set(seat.next)
+
+
+def python_function(name: str) -> int:
+    """The address of a function of CPython's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+def _call_python(name: str, *arguments: int) -> int:
+    return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * len(arguments))(python_function(name))(*arguments)
+
+
+def _held_lock() -> int:
+    if not (lock := _call_python("PyThread_allocate_lock")):
+        raise MemoryError("no memory for a worker's lock")
+    _call_python("PyThread_acquire_lock", lock, 0)
+    return lock
+
+
+def _for_ever(kept: Any) -> Any:
+    """Workers and daemon threads may still be using it while the interpreter shuts down."""
+    _call_python("Py_IncRef", id(kept))
+    return kept
+
+
+class Pool:
+    """There is one for the process. Scratch buffers and workers are added when first needed, and stay."""
+
+    def __init__(self) -> None:
+        self._fields = _for_ever((ctypes.c_int64 * len(_Pool._fields))())
+        self.address = ctypes.addressof(self._fields)
+        self.launch_address = _for_ever(compiled(Launch(GENERIC))).address
+        self._launch = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(self.launch_address)
+        self._start_afresh()
+        if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+            os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        locks = python_function("PyThread_acquire_lock_timed"), python_function("PyThread_release_lock")
+        self._fields[:] = _Pool(0, 0, 0, *locks, _held_lock())
+        self._growing = threading.Lock()
+        self._last_link = {name: self.address + 8 * _Pool._fields.index(name) for name in ("seats", "scratches")}
+        self.workers = 0
+
+    def launch(self, record: Any, addresses: bytes, scalars: bytes) -> None:
+        while self._launch(self.address, record, addresses, scalars) == NO_SCRATCH:
+            with self._growing:
+                self._append("scratches", self._new_seat(lock=0))
+
+    def hire(self, threads: int) -> int:
+        """Makes sure of workers for this many threads, counting the caller, and returns how many can be had."""
+        with self._growing:
+            while self.workers < threads - 1:
+                worker, seat = _for_ever(compiled(Worker(GENERIC))), self._new_seat(_held_lock())
+                if _call_python("PyThread_start_new_thread", worker.address, seat) in (-1, 2**32 - 1):
+                    return self.workers + 1
+                self._append("seats", seat)
+                self.workers += 1
+        return threads
+
+    def _new_seat(self, lock: int) -> int:
+        # NumPy asks for huge pages, within which a packed block is spread evenly over the second cache.
+        memory = _for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
+        seat = round_up(memory.ctypes.data, _HUGE_PAGE)
+        (ctypes.c_int64 * len(_Seat._fields)).from_address(seat)[:] = _Seat(0, _IDLE, 0, 0, lock, self.address)
+        return seat
+
+    def _append(self, chain: str, seat: int) -> None:
+        ctypes.c_int64.from_address(self._last_link[chain]).value = seat
+        self._last_link[chain] = seat

@@ -1,0 +1,93 @@
+"""The CPU as a `Runtime`."""
+
+import ctypes
+import functools
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.kernels.cpu.code import CACHE_LINE
+from anygemm.kernels.cpu.isa import CpuDevice
+from anygemm.kernels.cpu.step import SCALAR_BYTES, CpuStep, Routine, round_up
+from anygemm.runtimes.cpu.jit import Compiled, compiled
+from anygemm.runtimes.cpu.pool import Pool
+from anygemm.runtimes.cpu.threads import thread_count
+from anygemm.runtimes.runtime import Runtime
+
+
+class HostMemory(NamedTuple):
+    address: int
+    owner: NDArray[np.uint8]
+
+
+@functools.cache
+def the_pool() -> Pool:
+    return Pool()
+
+
+class CpuLauncher:
+    """Runs a step to the end, without the GIL, on as many threads as are allowed and useful at that moment."""
+
+    def __init__(self, step: CpuStep) -> None:
+        self.pool, self.useful_threads, self._step = the_pool(), step.useful_threads, step
+        self._code: dict[Routine, Compiled] = {}
+        self._records: dict[int, bytes] = {}
+        self.record()
+
+    def record(self) -> bytes:
+        """For a launch by the calling thread. It lives as long as the launcher."""
+        threads = self.useful_threads
+        if threads > 1:
+            allowed = thread_count()
+            if allowed < threads:
+                threads = allowed
+            if threads > self.pool.workers + 1:
+                threads = self.pool.hire(threads)
+        return self._records.get(threads) or self._records.setdefault(threads, self._link(threads))
+
+    def _link(self, threads: int) -> bytes:
+        words = [
+            self._code.setdefault(word, compiled(word)).address if isinstance(word, Routine) else word
+            for word in self._step.record(threads)
+        ]
+        return struct.pack(f"{len(words)}q", *words)
+
+    def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: None = None) -> None:
+        values = b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars]) if scalars else b""
+        self.pool.launch(self.record(), _address_packer(len(addresses))(*addresses), values)
+
+
+@functools.cache
+def _address_packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}Q").pack
+
+
+class CpuRuntime(Runtime):
+    def __init__(self, device: CpuDevice) -> None:
+        self.device = device
+        thread_count()  # a bad setting is reported even if the first product is too small for threads
+
+    def load(self, step: CpuStep) -> CpuLauncher:
+        return CpuLauncher(step)
+
+    def allocate(self, byte_count: int, stream: Any) -> HostMemory:
+        owner = np.empty(byte_count + CACHE_LINE, np.uint8)
+        return HostMemory(round_up(owner.ctypes.data, CACHE_LINE), owner)
+
+    def upload(self, address: int, source: NDArray[np.uint8], stream: Any) -> None:
+        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+
+    def download(self, target: NDArray[np.uint8], address: int, stream: Any) -> None:
+        ctypes.memmove(target.ctypes.data, address, target.nbytes)
+
+    def synchronize(self) -> None:
+        """A launch returns only when its work is done."""
+
+    def time(self, work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
