@@ -6,20 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygemm.cli.terminal import say
+from anygemm.profiler.figures import duration, figure
 from anygemm.profiler.results import OURS, Row
 
 _PROBLEM_WIDTH = 36
 _NOISY = 0.25  # a spread past which a ratio means little
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{figure(seconds * scale)} {unit}"
-
-
-def figure(value: float) -> str:
-    """Three digits or more, and never an exponent."""
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
 def speed(row: Row) -> str:

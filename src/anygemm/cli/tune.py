@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from anygemm.cli import options
-from anygemm.cli.table import duration as format_duration
 from anygemm.cli.terminal import progress, say
 from anygemm.planning import tuning
+from anygemm.profiler.figures import duration as format_duration
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.search import Outcome, Tuner
 from anygemm.profiler.sweep import items

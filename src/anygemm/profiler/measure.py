@@ -15,7 +15,7 @@ from anygemm.profiler import peers
 from anygemm.profiler.cases import Case
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import Route
+from anygemm.profiler.peers.routes import REFUSALS, Route
 from anygemm.profiler.plans import CasePlan
 from anygemm.profiler.results import OURS, Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
@@ -113,7 +113,7 @@ class Bench:
                 plan, operands = CasePlan(case, self.runtime, selection.kernel), operands_on(self.runtime)
                 entrants += self._enter(row, operands, Route(plan.kernel, plan.work(operands)))
         for row, (name, runtime) in zip(theirs, self.rivals, strict=True):
-            with _recording_failure(row, refusals=(RuntimeError, TypeError, ValueError)):
+            with _recording_failure(row, refusals=REFUSALS):
                 operands = operands_on(runtime)
                 entrants += self._enter(row, operands, self._fastest(operands, peers.module(name).routes(operands)))
         with _recording_failure(*(row for row, _ in entrants)):
@@ -134,7 +134,7 @@ class Bench:
             try:
                 clock.run(route.work)
                 runners[route] = Runner(route.work, clock, schedule)
-            except (RuntimeError, TypeError, ValueError) as error:
+            except REFUSALS as error:
                 failure = error
         if not runners:
             raise failure or UnsupportedError("it has no way to compute the case")

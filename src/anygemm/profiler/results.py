@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +23,12 @@ COLUMNS = (
     *("Kernel", "Rung", "Precision", "Epilogue", "Format"),
 )
 _COUNTS = ("Problem", "m", "n", "k", "batch_count", "Bytes", "Flops", "Rung", "Format")
-_MEASURES = ("alpha", "beta", "Flops/Byte", "Runtime", "GB/s", "GFLOPs", "Error", "Spread", "Ratio", "RatioSpread")
-_MEASURES += ("Roofline", "PeakGFLOPs", "PeakGB/s")  # type: ignore[assignment]
+_MEASURES = (
+    *("alpha", "beta", "Flops/Byte", "Runtime", "GB/s", "GFLOPs", "Error", "Spread", "Ratio", "RatioSpread"),
+    *("Roofline", "PeakGFLOPs", "PeakGB/s"),
+)
+_RANGES = dict.fromkeys(("Error", "Spread", "RatioSpread", "Rung"), (0.0, sys.float_info.max))
+_RANGES |= dict.fromkeys(("alpha", "beta"), (-sys.float_info.max, sys.float_info.max))
 _REQUIRED = (*_COUNTS[:-2], "Provider", "Operation", "Disposition", "A", "B", "C", "alpha", "beta", "Device")
 _IDENTITY = ("m", "n", "k", "batch_count", "A", "B", "C", "alpha", "beta", "Precision", "Epilogue", "Operation")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -188,7 +193,7 @@ def _typed(record: Record, place: str) -> Record:
         raise ValueError(f"{place}: it has format {record['Format']!r}, and this version reads format {FORMAT}")
     for column, value in record.items():
         if value is None:
-            if column in _REQUIRED:
+            if column in _REQUIRED or (column == "GFLOPs" and record["Runtime"] is not None):
                 raise ValueError(f"{place}: {column} is empty")
         elif column in _COUNTS or column in _MEASURES:
             record[column] = _number(value, column, place)
@@ -202,7 +207,7 @@ def _number(value: Any, column: str, place: str) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    may_be_zero = column in ("Error", "Spread", "RatioSpread", "Rung")
-    if not math.isfinite(number) or not (number > 0 or (number == 0 and may_be_zero) or column in ("alpha", "beta")):
+    lowest, highest = _RANGES.get(column, (1 if column in _COUNTS else 1e-15, 1e60))
+    if not lowest <= number <= highest:
         raise ValueError(f"{place}: {column} cannot be {value!r}")
     return int(number) if column in _COUNTS else number

@@ -1,5 +1,7 @@
 """The ways in which a peer may compute a case, and the choice among those of an array library on the host."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +14,9 @@ from anygemm.profiler.cases import Case
 from anygemm.profiler.timing import Work
 
 Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
+
+REFUSALS = (RuntimeError, TypeError, ValueError)  # how libraries say that they have no such product
+_CORNER = 128
 
 
 class Route(NamedTuple):
@@ -39,17 +44,22 @@ def cast_type(case: Case) -> DType | None:
 
 def too_slow(function: Function, arguments: dict[str, Any], case: Case) -> bool:
     """Whether a corner of the case shows a loop without BLAS that would hold up the sweep for seconds."""
-    side = 128
     if case.flops < 2**28:
         return False
-    corner = {name: each[(slice(1),) * (each.ndim - 2) + (slice(side),) * 2] for name, each in arguments.items()}
+    corner = {name: _corner(array) for name, array in arguments.items()}
     seconds = []
     for _ in range(3):
         start = time.perf_counter()
         function(**corner)
         seconds.append(time.perf_counter() - start)
-    rate = 2 * min(case.m, side) * min(case.n, side) * min(case.k, side) / min(seconds)
+    rate = 2 * math.prod(min(size, _CORNER) for size in (case.m, case.n, case.k)) / min(seconds)
     return min(seconds) > 2e-4 and rate < 8e9 and case.flops / rate > 0.5
+
+
+def _corner(array: Any) -> Any:
+    """A compact copy in the same layout: some routines refuse a slice."""
+    part = array[(slice(1),) * (array.ndim - 2) + (slice(_CORNER),) * 2]
+    return part.copy("K") if isinstance(part, np.ndarray) else part.clone()
 
 
 def host_routes(direct: Function, cast: Function | None, case: Case, arguments: dict[str, Any]) -> list[Route]:
@@ -57,8 +67,7 @@ def host_routes(direct: Function, cast: Function | None, case: Case, arguments: 
     routes = [Route("matmul", rotating(direct, [arguments]))]
     if cast is None:
         return routes
-    try:
-        hopeless = too_slow(direct, arguments, case)
-    except (TypeError, RuntimeError):  # the library has no such product
-        hopeless = True
-    return [Route(f"cast to {cast_type(case)}", rotating(cast, [arguments])), *([] if hopeless else routes)]
+    with contextlib.suppress(*REFUSALS):  # whether it refuses the case itself is for the race to find
+        if too_slow(direct, arguments, case):
+            routes = []
+    return [*routes, Route(f"cast to {cast_type(case)}", rotating(cast, [arguments]))]

@@ -1,0 +1,13 @@
+"""Measurements as people read them."""
+
+import math
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def figure(value: float) -> str:
+    """A positive number with three digits or more, and never an exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"

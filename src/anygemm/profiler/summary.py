@@ -1,0 +1,142 @@
+"""What a report says about some result files: our measurements, the losses, the ladders and the changes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anygemm.profiler import results
+from anygemm.profiler.results import OURS, Record
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One of our rows in a result file. Its columns are read by subscript."""
+
+    file: str
+    record: Record
+
+    def __getitem__(self, column: str) -> Any:
+        return self.record[column]
+
+    @property
+    def type(self) -> str:
+        names = dict.fromkeys(self[operand].partition(":")[0] for operand in "AB")
+        return ",".join(names) + f" {self['Precision']}" * (self["Precision"] not in (None, "ieee", *names))
+
+    @property
+    def problem(self) -> str:
+        parts = [
+            f"{self['batch_count']}*" * (self["batch_count"] > 1) + "{m}x{n}x{k}".format_map(self.record),
+            self.type,
+            ",".join(self[operand].partition(":")[2] for operand in "AB"),
+            f"alpha={self['alpha']:g}" * (self["alpha"] != 1),
+            f"beta={self['beta']:g}" * (self["beta"] != 0),
+            self["Epilogue"] and f"+{self['Epilogue']}",
+        ]
+        return " ".join(filter(None, parts))
+
+    @property
+    def labels(self) -> str:
+        """The shapes file's other columns, and the tags."""
+        extra = ((name, value) for name, value in self.record.items() if name not in results.COLUMNS and value)
+        return ", ".join(f"{name}: {value}" for name, value in extra)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self["Disposition"] in ("incorrect", "failed")
+
+
+class Series(NamedTuple):
+    """The rows of one kernel, on one device, in one file."""
+
+    name: str
+    rows: list[Measurement]
+
+    @property
+    def ratios(self) -> list[float]:
+        return [row["Ratio"] for row in self.rows if row["Ratio"]]
+
+    @property
+    def mean_ratio(self) -> float:
+        return results.geometric_mean(self.ratios)
+
+
+class Change(NamedTuple):
+    old: Measurement
+    new: Measurement
+
+    @property
+    def gain(self) -> float:
+        """The new speed over the old one: 0 if the row no longer runs."""
+        return self.old["Runtime"] / self.new["Runtime"] if self.new["Runtime"] else 0
+
+    @property
+    def spread(self) -> float:
+        return (self.old["Spread"] or 0) + (self.new["Spread"] or 0)
+
+
+class Comparison(NamedTuple):
+    old_file: str
+    new_file: str
+    changes: list[Change]  # the worst first
+    unmatched: int  # rows of either file with no timed counterpart
+
+
+class Summary:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        names = [path.name for path in paths]
+        if len(set(names)) < len(names):
+            names = [f"{number}: {path}" for number, path in enumerate(paths, 1)]
+        self.files = {name: _read(name, path) for name, path in zip(names, paths, strict=True)}
+        self.rows = [row for rows in self.files.values() for row in rows]
+        self.devices = list(dict.fromkeys(f"{row['Device']}, {row['DeviceName']}" for row in self.rows))
+
+        ladders = _ladders(self.rows)
+        largest = {(rungs[0].file, rungs[0]["Device"]): rungs for rungs in sorted(ladders, key=lambda r: r[0]["Flops"])}
+        self.ladders = list(largest.values())
+        lessons = {id(rung) for rungs in ladders for rung in rungs[:-1]}  # slow on purpose, so no losses
+        contenders = [row for row in self.rows if id(row) not in lessons]
+        self.series = _series([row for row in contenders if row["Runtime"]])
+        self.wrong = [row for row in self.rows if row.is_wrong]
+        self.losses = sorted((row for row in contenders if (row["Ratio"] or 1) < 1), key=lambda row: row["Ratio"])
+        first, *others = self.files
+        self.comparisons = [_compare(first, self.files[first], name, self.files[name]) for name in others]
+
+
+def _read(name: str, path: Path) -> list[Measurement]:
+    rows = [Measurement(name, record) for record in results.read(path) if record["Provider"] == OURS]
+    if not rows:
+        raise ValueError(f"{path} holds no result of anygemm's")
+    return rows
+
+
+def _ladders(rows: Sequence[Measurement]) -> list[list[Measurement]]:
+    """Each set of rungs that were timed on one problem, from the lowest up."""
+    groups = defaultdict[Any, dict[int, Measurement]](dict)
+    for row in rows:
+        if row["Rung"] is not None and row["Runtime"]:
+            groups[row.file, row["Device"], row.problem, row["C"]][row["Rung"]] = row
+    return [[rungs[rung] for rung in sorted(rungs)] for rungs in groups.values() if len(rungs) > 1]
+
+
+def _series(rows: Sequence[Measurement]) -> list[Series]:
+    groups = defaultdict[tuple[str, ...], list[Measurement]](list)
+    for row in rows:
+        groups[row.file, row["Device"], row["Operation"]].append(row)
+    telling = [position for position in range(3) if len({key[position] for key in groups}) > 1]
+    return [Series(", ".join(key[position] for position in telling) or OURS, group) for key, group in groups.items()]
+
+
+def _compare(old_file: str, old: Sequence[Measurement], new_file: str, new: Sequence[Measurement]) -> Comparison:
+    """Rows meet on the same device, unless each file has just one, as when two devices are compared."""
+    by_device = any(len({row["Device"] for row in rows}) > 1 for rows in (old, new))
+
+    def key(row: Measurement) -> tuple[Any, ...]:
+        return by_device and row["Device"], *results.identity(row.record)
+
+    before = {key(row): row for row in old if row["Runtime"]}
+    changes = sorted((Change(before[key(row)], row) for row in new if key(row) in before), key=lambda each: each.gain)
+    unmatched = len(set(map(key, old)) | set(map(key, new))) - len({key(change.new) for change in changes})
+    return Comparison(old_file, new_file, changes, unmatched)
