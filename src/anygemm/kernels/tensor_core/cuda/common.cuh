@@ -1,0 +1,55 @@
+// What all of these kernels share. The element types and the kernel's compile-time parameters come before it.
+
+#define DEVICE __device__ __forceinline__
+
+// A batch of matrices. Strides are in bytes.
+struct View {
+    char* base;
+    i64 outer_stride, inner_stride, row_stride, column_stride;
+
+    DEVICE char* row(int outer, int inner, int index) const {
+        return base + outer * outer_stride + inner * inner_stride + index * row_stride;
+    }
+};
+
+// Divides a non-negative int by one multiplication, with constants that the host worked out.
+struct Divisor {
+    int value;
+    u32 multiplier, shift;
+
+    DEVICE int quotient(int number) const { return (__umulhi(number, multiplier) + number) >> shift; }
+
+    // Leaves the quotient in `number` and returns the remainder.
+    DEVICE int peel(int& number) const {
+        const int whole = number;
+        number = quotient(whole);
+        return whole - number * value;
+    }
+};
+
+// COUNT neighbours that move as one access.
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {
+    T items[COUNT];
+};
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// From Hopper on, a launch may start while the one ahead of it still runs. Every thread waits for that one to end
+// before it touches global memory, so only launch latency and set-up overlap.
+DEVICE void wait_for_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void let_next_launch_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Integer sums wrap.
+template <class T>
+DEVICE void add_to(T& sum, T term) { sum += term; }
+DEVICE void add_to(i32& sum, i32 term) { sum = u32(sum) + u32(term); }

@@ -1,0 +1,120 @@
+// Hopper's instructions for clusters, barriers in shared memory, bulk copies (TMA) and warpgroup products.
+// Addresses in shared memory are u32.
+
+struct alignas(128) TensorMap {
+    char opaque[128];
+};
+
+#define SPECIAL_REGISTER(function, name)                   \
+    DEVICE int function() {                                \
+        int value;                                         \
+        asm("mov.u32 %0, %%" name ";" : "=r"(value));      \
+        return value;                                      \
+    }
+SPECIAL_REGISTER(rank_in_cluster, "cluster_ctarank")
+SPECIAL_REGISTER(cluster_index, "clusterid.x")
+SPECIAL_REGISTER(cluster_count, "nclusterid.x")
+
+// True in one lane of a converged warp, always the same one.
+DEVICE bool is_leader() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+// The same place in the shared memory of another block of the cluster.
+DEVICE u32 in_block(int rank, u32 address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// Stores four words in another block, and counts them on a barrier there.
+DEVICE void post(u32 target, const void* four, u32 barrier) {
+    const u32* words = (const u32*)four;
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                 ::"r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier) : "memory");
+}
+
+DEVICE void barrier_init(u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void barrier_arrive(u32 barrier_in_cluster) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier_in_cluster) : "memory");
+}
+
+DEVICE void barrier_expect(u32 barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Waits until the barrier's phase of this parity is over.
+DEVICE void barrier_wait(u32 barrier, int parity) {
+    asm volatile("{ .reg .pred over;\n"
+                 "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                 "@!over bra AGAIN; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE void prefetch_box(const TensorMap& map, int4 at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                 ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier) : "memory");
+}
+
+// Every block in the mask gets the box, and the signal on its own barrier.
+DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u16 mask) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(mask)
+                 : "memory");
+}
+
+DEVICE void store_box(const TensorMap& map, int4 at, u32 source) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+                 ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(source) : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the newest PENDING stores of this thread have read their source.
+template <int PENDING>
+DEVICE void wait_for_stores() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store_matrices(u32 address, const u32 (&pairs)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Products write their registers asynchronously. This keeps the compiler from moving a use of them across a wait.
+DEVICE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int COUNT>
+DEVICE void pin(T (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) pin(values[i]);
+}

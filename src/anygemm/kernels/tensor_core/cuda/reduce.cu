@@ -1,0 +1,39 @@
+// Adds up the slices of a product that was split along K, always in the same order, and applies the epilogue.
+// A block is blockDim.x pairs of results by blockDim.y threads that each add some of a pair's slices.
+
+struct Slices {
+    View sums;  // slices run along the outer batch axis, and rows are padded to whole pairs
+    int count, n, pairs;
+    Divisor pairs_in_row, m, inner;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) reduce(const Slices slices, const Result result) {
+    __shared__ Vector<Sum, 2> subtotals[THREADS];
+    const int pair = blockIdx.x * blockDim.x + threadIdx.x;
+    int outer = min(pair, slices.pairs - 1);
+    const int column = 2 * slices.pairs_in_row.peel(outer), row = slices.m.peel(outer), inner = slices.inner.peel(outer);
+    wait_for_earlier_launch();
+    let_next_launch_start();
+
+    Vector<Sum, 2> total = {};
+    const auto add = [&](Vector<Sum, 2> term) {
+        add_to(total.items[0], term.items[0]), add_to(total.items[1], term.items[1]);
+    };
+    constexpr int BATCH = 8;  // loads in flight
+    for (int first = threadIdx.y; first < slices.count; first += BATCH * blockDim.y) {
+        Vector<Sum, 2> terms[BATCH] = {};
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            const int slice = first + i * blockDim.y;
+            const Sum* sums = (const Sum*)slices.sums.row(outer * slices.count + slice, inner, row) + column;
+            if (slice < slices.count) terms[i] = *(const Vector<Sum, 2>*)sums;
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) add(terms[i]);
+    }
+    subtotals[threadIdx.y * blockDim.x + threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.y > 0 || pair >= slices.pairs) return;
+    for (int other = 1; other < blockDim.y; ++other) add(subtotals[other * blockDim.x + threadIdx.x]);
+    result.store_pair(total.items[0], total.items[1], outer, inner, row, column, slices.n);
+}

@@ -1,0 +1,82 @@
+// Which tiles a block computes, and in what order.
+//
+// A job is one tile for each block of a cluster, over one slice of K. Jobs run down a band of tile rows before moving
+// across, and every other band runs backwards, so that those in flight share their operands in L2.
+
+struct Jobs {
+    int m, n;
+    int count;  // not known on the host for a grouped product
+    Divisor height;  // of the part of the result that a job covers
+    int width;
+    int across;  // jobs along N
+    Divisor per_matrix, per_band, band_height, last_band_height;
+    int full_bands;
+    Divisor slices, inner;  // each slice of K has its own result, along the outer batch axis
+    int parts;  // blocks of a cluster that divide a slice between them
+    int steps, longer_parts;  // K steps in a part; the first few parts take one more
+    int groups;
+    View ends;
+};
+
+struct Tile {
+    int outer, inner;  // a group counts as an inner batch index
+    int result_outer, result_inner;
+    int row, column;
+    int row_end;  // rows from here on are not this tile's to store
+    int first_step, steps;
+};
+
+struct Schedule {
+    int job, stride, part, row_shift, column_shift;
+    int group = -1, group_begin = 0, group_end = 0, tiles_down = 0;
+
+    DEVICE bool next(const Jobs& jobs, Tile& tile) {
+        const bool found = GROUPED ? find_in_groups(jobs, tile) : find_in_batch(jobs, tile);
+        job += stride;
+        return found;
+    }
+
+    DEVICE void take_steps(const Jobs& jobs, int index, Tile& tile) const {
+        tile.first_step = index * jobs.steps + min(index, jobs.longer_parts);
+        tile.steps = jobs.steps + (index < jobs.longer_parts);
+    }
+
+    DEVICE bool find_in_batch(const Jobs& jobs, Tile& tile) const {
+        if (job >= jobs.count) return false;
+        int rest = job, band = jobs.per_matrix.peel(rest);
+        int across = jobs.per_band.peel(band);
+        const Divisor height = band < jobs.full_bands ? jobs.band_height : jobs.last_band_height;
+        const int down = band * jobs.band_height.value + height.peel(across);
+        tile.row = down * jobs.height.value + row_shift;
+        tile.column = (band % 2 ? jobs.across - 1 - across : across) * jobs.width + column_shift;
+        tile.row_end = jobs.m;
+        const int slice = jobs.slices.peel(rest);
+        take_steps(jobs, slice * jobs.parts + part, tile);
+        tile.result_inner = tile.inner = jobs.inner.peel(rest);
+        tile.outer = rest;
+        tile.result_outer = rest * jobs.slices.value + slice;
+        return true;
+    }
+
+    // Here `job` counts from the start of the current group. After the last group comes one with no K steps, which
+    // stores zeros in the rows that are left.
+    DEVICE bool find_in_groups(const Jobs& jobs, Tile& tile) {
+        while (job >= tiles_down * jobs.across) {
+            if (group == jobs.groups) return false;
+            job -= tiles_down * jobs.across;
+            group_begin = group_end;
+            i64 end = jobs.m;
+            if (++group < jobs.groups) end = *(const End*)(jobs.ends.base + group * jobs.ends.column_stride);
+            group_end = min(max(end, i64(group_begin)), i64(jobs.m));
+            tiles_down = jobs.height.quotient(group_end - group_begin + jobs.height.value - 1);
+        }
+        tile.row = group_begin + job % tiles_down * jobs.height.value + row_shift;
+        tile.column = job / tiles_down * jobs.width + column_shift;
+        tile.row_end = group_end;
+        tile.outer = tile.result_outer = tile.result_inner = 0;
+        tile.inner = group;
+        tile.first_step = 0;
+        tile.steps = group < jobs.groups ? jobs.steps : 0;
+        return true;
+    }
+};
