@@ -1,1 +1,19 @@
 """Matrix multiplication with no slow cases."""
+
+# The function `kernels` hides the subpackage of that name, so reach into it with `from anygemm.kernels... import`.
+from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, plan, synchronize, to_device
+from anygemm.interop.array import Array
+from anygemm.reusable import Plan
+
+__all__ = [
+    "Array",
+    "Plan",
+    "devices",
+    "gemm",
+    "grouped_matmul",
+    "kernels",
+    "matmul",
+    "plan",
+    "synchronize",
+    "to_device",
+]

@@ -25,6 +25,17 @@ Stream = Any
 Launcher = Callable[[Sequence[Address], Sequence[np.generic], Stream], None]
 
 
+def shifted(address: Address, byte_count: int) -> Address:
+    return Region(address.buffer, address.offset + byte_count) if type(address) is Region else address + byte_count
+
+
+def distance(start: Address, end: Address) -> int | None:
+    """The bytes from one address to another, or None if they are in different buffers."""
+    if type(start) is Region:
+        return end.offset - start.offset if start.buffer == end.buffer else None
+    return end - start
+
+
 class Memory(Protocol):
     """Device memory. Dropping the last reference frees it, once the work already queued on its stream is done."""
 
@@ -64,3 +75,6 @@ class Runtime(ABC):
     @abstractmethod
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on what `work` queues on `self.stream`, by the device's clock."""
+
+    def order(self, first: Stream, then: Stream) -> None:  # noqa: B027
+        """Makes later work on `then` wait for the work now on `first`. A device with one stream has nothing to do."""

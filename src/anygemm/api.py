@@ -1,0 +1,191 @@
+"""The public functions. docs/api.md gives their rules in full."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from numpy import ndarray
+
+from anygemm import dispatch, interop
+from anygemm.arguments import checked_offsets, epilogue_arguments, single_out
+from anygemm.errors import UnavailableError
+from anygemm.interop.array import Array, upload
+from anygemm.interop.autograd import needs_operator
+from anygemm.kernels.family import Device, Family
+from anygemm.kernels.registry import families
+from anygemm.planning.recipe import Recipe
+from anygemm.problem.formula import PLAIN
+from anygemm.problem.problem import Precision
+from anygemm.reusable import Plan
+from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+DeviceLike = str | Device | None
+KernelLike = str | Family[Any] | None
+
+_DEFAULTS = Recipe()
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    /,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """`a @ b`, by the rules of `numpy.matmul`, as the same kind of array as the operands and on their device.
+
+    Args:
+        out: Where to put the result. It may overlap an operand.
+        dtype: The result's type; else `out`'s; else the promotion of `a` and `b`. Sums are at least this wide.
+        device: "cpu", "cuda", "opencl" or "webgpu", with an optional ":N". Host operands are copied there and back.
+        kernel: A kernel's name, or a glob to choose among.
+        precision: For float32: "split" or "tf32" permit the tensor cores.
+        memory: A budget in bytes on the computing device. Larger problems are done in blocks.
+        batch_invariant: Makes a row's bits independent of the other rows, their number and the thread count.
+    """
+    if not (type(a) is type(b) is ndarray and out is None) and needs_operator(a, b, out):
+        from anygemm.torch import routing
+
+        return routing.matmul(
+            a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
+            batch_invariant=batch_invariant,
+        )  # fmt: skip
+    if dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant:
+        recipe = _DEFAULTS
+    else:
+        recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant)
+    return dispatch.run(recipe, (a, b, out if out is None else single_out(out)))
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    activation: Activation | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    out: Any = None,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """`activation(alpha * scale_a * (a @ b) * scale_b + beta * c + bias)`, then `epilogue(that, *operands)`.
+
+    All of it is fused into the kernel's store, and rounded once. The other options are those of `matmul`.
+
+    Args:
+        c: Broadcasts against the result, as `bias` and `operands` do. It is not read if `beta` is 0, and may be `out`.
+        scale_a: A scalar, or one factor for each row: (..., M, 1).
+        scale_b: A scalar, or one factor for each column: (N,) or (..., 1, N).
+        epilogue: An element-wise function written with operators and NumPy ufuncs.
+    """
+    named = {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "beta": beta, "c": c, "bias": bias}
+    if needs_operator(a, b, out, *named.values(), *(operands if isinstance(operands, tuple | list) else ())):
+        from anygemm.torch import routing
+
+        return routing.gemm(
+            a, b, **named, activation=activation, epilogue=epilogue, operands=operands, out=out, dtype=dtype,
+            device=device, kernel=kernel, precision=precision, memory=memory, batch_invariant=batch_invariant,
+        )  # fmt: skip
+    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands)
+    recipe = Recipe(formula, dtype, device, kernel, precision, memory, batch_invariant)
+    return dispatch.run(recipe, (a, b, single_out(out), *arrays), scalars)
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """`a[offsets[g - 1]:offsets[g]] @ b[g]` for each group `g`. Rows past the last offset are zero.
+
+    `a` is (rows, K), `b` is (groups, K, N), and `offsets` holds each group's end. The options are those of `matmul`.
+    """
+    if needs_operator(a, b, out):
+        from anygemm.torch import routing
+
+        return routing.grouped_matmul(
+            a, b, offsets, out=out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
+            batch_invariant=batch_invariant,
+        )  # fmt: skip
+    recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant, is_grouped=True)
+    return dispatch.run(recipe, (a, b, single_out(out), checked_offsets(offsets, a)))
+
+
+def plan(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    activation: Activation | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    out: Any = None,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> Plan:
+    """Plans a call to `gemm` without running it. `print` the plan to see what would run, and why."""
+    named = {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "beta": beta, "c": c, "bias": bias}
+    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands)
+    recipe = Recipe(formula, dtype, device, kernel, precision, memory, batch_invariant)
+    return Plan(recipe, (a, b, single_out(out), *arrays), scalars, operands)
+
+
+def devices() -> list[Device]:
+    """The devices that can be used here. `str()` of each is its name for `device=`."""
+    found: list[Device] = [runtime_for("cpu").device]
+    for kind in KINDS[1:]:
+        with contextlib.suppress(UnavailableError):
+            found += [runtime.device for runtime in runtimes_of(kind)]
+    return found
+
+
+def kernels(device: str | Device = "cpu") -> list[Family[Any]]:
+    """A device's kernels. `str()` of each is its name for `kernel=`."""
+    return list(families(runtime_for(device).device))
+
+
+def to_device(x: Any, device: str | Device) -> Array:
+    """`x` on a device, where chains of products can stay. It is copied unless it is on that GPU already."""
+    runtime, array = runtime_for(device), interop.native(x, "x")
+    if runtime.device.kind != "cpu" and interop.adapter_of(array).runtime(array) is runtime:
+        return interop.as_array(array)
+    return upload(runtime, interop.to_numpy(array))
+
+
+def synchronize(device: str | Device = "cpu") -> None:
+    """Waits until the device has done all the work queued on it."""
+    runtime_for(device).synchronize()

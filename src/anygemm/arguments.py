@@ -1,0 +1,66 @@
+"""Sorts the arguments of the public functions into a recipe, arrays and scalars."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anygemm import interop
+from anygemm.interop.array import upload
+from anygemm.problem import dtypes
+from anygemm.problem.formula import NUMBERS, Formula, gemm_formula
+
+
+def single_out(out: Any) -> Any:
+    """NumPy also takes `out` as a tuple of one."""
+    return out[0] if type(out) is tuple and len(out) == 1 else out
+
+
+def _number_or_array(value: Any, name: str) -> Any:
+    """A host array of no dimensions is a number, which may go with operands on any device."""
+    if value is None or (isinstance(value, NUMBERS) and not isinstance(value, np.flexible)) or interop.is_lazy(value):
+        return value
+    if getattr(value, "ndim", 1) == 0:
+        array = interop.native(value, name)
+        if interop.adapter_of(array).runtime(array).device.kind == "cpu":
+            return interop.to_numpy(array)[()]
+    return value
+
+
+def epilogue_arguments(
+    named: dict[str, Any], activation: str | None, epilogue: Callable[..., Any] | None, operands: Sequence[Any]
+) -> tuple[Formula, list[Any], list[Any]]:
+    """`named` holds gemm's alpha, scale_a, scale_b, beta, c and bias."""
+    if not isinstance(operands, tuple | list):
+        raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
+    for name, value in named.items():
+        if value is not None and type(value) not in (int, float):
+            named[name] = _number_or_array(value, name)
+    for name, value in (("beta", named["beta"]), *((f"operands[{i}]", x) for i, x in enumerate(operands))):
+        if value is None:
+            raise TypeError(f"{name} is None, and must be a number or an array")
+    operands = [_number_or_array(operand, "operands") for operand in operands]
+    return gemm_formula(**named, activation=activation, epilogue=epilogue, operands=operands)
+
+
+def checked_offsets(offsets: Any, a: Any) -> Any:
+    """Offsets on the host are checked and sent to where `a` is. Those on a GPU cannot be read without waiting."""
+    array = interop.native(offsets, "offsets")
+    if array is not None and interop.adapter_of(array).runtime(array).device.kind != "cpu":
+        return offsets
+    ends = np.asarray(None) if array is None else interop.to_numpy(array)
+    if ends.size and ends.dtype.kind not in "iu":
+        raise TypeError(f"offsets must be integers, not {ends.dtype}")
+    if ends.ndim != 1:
+        raise ValueError(f"offsets must have one dimension, but has shape {ends.shape}")
+    if interop.is_lazy(a):
+        raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
+    lhs = interop.native(a, "a")
+    rows = (*interop.adapter_of(lhs).view(lhs).shape, 0)[0]
+    if ends.size and (ends[0] < 0 or (ends[1:] < ends[:-1]).any()):
+        raise ValueError(f"offsets are the groups' ends, so they start at 0 or more and never decrease: {ends}")
+    if ends.size and ends[-1] > rows:
+        raise ValueError(f"the last of the offsets, {ends[-1]}, passes the {rows} rows of a")
+    ends = ends.astype(dtypes.INT32 if rows < 2**31 else dtypes.INT64)
+    home = interop.adapter_of(lhs).runtime(lhs)
+    return ends if home.device.kind == "cpu" else upload(home, ends)

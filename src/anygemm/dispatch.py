@@ -1,0 +1,74 @@
+"""The path of every call: describe the arrays, look the plan up or build it, and run it."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from anygemm import interop
+from anygemm.interop import ADAPTERS
+from anygemm.planning.call_plan import CallPlan
+from anygemm.planning.numpy_plan import NumpyPlan, belongs_to_numpy
+from anygemm.planning.program import Executor, Program
+from anygemm.planning.recipe import Recipe
+from anygemm.problem.problem import Problem
+from anygemm.runtimes.runtime import Address, Runtime
+
+MAX_PLANS = 2048
+
+AnyPlan = CallPlan | NumpyPlan
+
+_plans: dict[tuple[Any, ...], AnyPlan] = {}
+
+
+def run(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> Any:
+    """Computes one call. `arrays` is a, b, out or None, and then whatever else the recipe reads."""
+    for array in arrays:
+        if type(array) not in ADAPTERS:
+            return _run_guests(recipe, arrays, scalars)
+    plan, addresses = plan_for(recipe, arrays)
+    return plan.run(arrays, addresses, scalars)
+
+
+def _run_guests(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    if any(map(interop.is_lazy, arrays)):
+        from anygemm.scaling.distributed import lazy_product
+
+        return lazy_product(recipe.checked(), arrays, scalars, run)
+    natives, restore = interop.naturalise(arrays, recipe.array_names)
+    plan, addresses = plan_for(recipe, natives)
+    return restore(plan.run(natives, addresses, scalars))
+
+
+def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[AnyPlan, list[Address]]:
+    """The plan for arrays that all have adapters, and their addresses."""
+    signatures: list[Any] = [recipe]
+    addresses = []
+    for array in arrays:
+        signature, address = ADAPTERS[type(array)].describe(array)
+        signatures.append(signature)
+        addresses.append(address)
+    key = tuple(signatures)
+    try:
+        return _plans[key], addresses
+    except (KeyError, TypeError):  # an option that cannot be hashed gets its own error from `checked`
+        pass
+    checked = recipe.checked()
+    plan = NumpyPlan(checked, arrays) if belongs_to_numpy(checked, arrays) else CallPlan(checked, arrays, _executor)
+    with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room as well
+        while len(_plans) >= MAX_PLANS:
+            del _plans[next(iter(_plans))]
+    _plans[key] = plan
+    return plan, addresses
+
+
+def forget_plans() -> None:
+    """For when the tuning has changed."""
+    _plans.clear()
+
+
+def _executor(home: Runtime, runtime: Runtime, problem: Problem, slot_count: int, recipe: Recipe) -> Executor:
+    if home is runtime and recipe.memory is None:
+        return Program(runtime, problem, slot_count, recipe.kernel)
+    from anygemm.scaling import blocked_executor
+
+    return blocked_executor(home, runtime, problem, slot_count, recipe)

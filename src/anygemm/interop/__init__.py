@@ -1,0 +1,108 @@
+"""One small adapter for each array library. A library is imported only after one of its arrays has been seen."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anygemm.interop import dlpack
+from anygemm.interop.adapter import Adapter
+from anygemm.interop.array import Array, ArrayAdapter
+from anygemm.interop.guests import Guest, admit
+from anygemm.interop.numpy import NumpyAdapter
+from anygemm.problem.normalise import OUT_SLOT
+
+# An array class, by its library and its name, and its adapter, by its module here and its name.
+_LIBRARIES = {
+    ("torch", "Tensor"): ("torch", "TorchAdapter"),
+    ("cupy", "ndarray"): ("cupy", "CupyAdapter"),
+    ("pyopencl", "Array"): ("opencl", "OpenClAdapter"),
+}
+
+
+class _Absent:
+    """Describes the None that stands in a call with no `out`."""
+
+    @staticmethod
+    def describe(_: None) -> tuple[None, None]:
+        return None, None
+
+
+# By exact type, so that a warm call is one look-up.
+ADAPTERS: dict[type, Any] = {np.ndarray: NumpyAdapter(), Array: ArrayAdapter(), type(None): _Absent}
+
+
+def _library_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+def adapter_of(array: Any) -> Adapter:
+    return ADAPTERS[type(array)]
+
+
+def has_adapter(array: Any) -> bool:
+    """Also loads the adapter, the first time that its library is seen."""
+    if type(array) not in ADAPTERS:
+        for base in type(array).__mro__:
+            if entry := _LIBRARIES.get((_library_of(base), base.__name__)):
+                module = importlib.import_module(f"anygemm.interop.{entry[0]}")
+                ADAPTERS[type(array)] = ADAPTERS.setdefault(base, getattr(module, entry[1])())
+    return type(array) in ADAPTERS
+
+
+def is_lazy(array: Any) -> bool:
+    return _library_of(type(array)) == "dask"
+
+
+def leader_of(arrays: Sequence[Any]) -> int:
+    """The slot of the array whose library allocates and supplies the stream: `out`, else the leading operand."""
+    if arrays[OUT_SLOT] is not None and adapter_of(arrays[OUT_SLOT]).precedence > ArrayAdapter.precedence:
+        return OUT_SLOT
+    return max((0, 1), key=lambda slot: adapter_of(arrays[slot]).precedence)
+
+
+def native(array: Any, name: str) -> Any:
+    """The array itself if it has an adapter, else a view of it that has one."""
+    return array if has_adapter(array) else admit(array, name, ()).native
+
+
+def naturalise(arrays: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], Callable[[Any], Any]]:
+    """A call's arrays as ones that have adapters, and the function that turns their result into the caller's kind."""
+    guests = [
+        Guest(array, precedence=0.5 if type(array) is np.ndarray else getattr(adapter_of(array), "precedence", 0))
+        if has_adapter(array)
+        else admit(array, name, arrays[:OUT_SLOT])
+        for array, name in zip(arrays, names, strict=True)
+    ]
+
+    def restore(result: Any) -> Any:
+        for guest in guests:
+            if guest.release:
+                guest.release()
+        if arrays[OUT_SLOT] is not None:
+            return arrays[OUT_SLOT]
+        leader = max(guests[:OUT_SLOT], key=lambda guest: (guest.precedence, guest.convert is not None))
+        return leader.convert(result) if leader.convert else result
+
+    return [guest.native for guest in guests], restore
+
+
+def as_array(array: Any) -> Array:
+    """Any array that has an adapter, as an Array over the same memory and after the work now queued on it."""
+    if type(array) is Array:
+        return array
+    adapter = adapter_of(array)
+    view, runtime = adapter.view(array), adapter.runtime(array)
+    if view.conjugate or view.negate:
+        return as_array(array.resolve_conj().resolve_neg())
+    runtime.order(adapter.stream(array, (array,)), runtime.stream)
+    return Array(runtime, array, adapter.describe(array)[1], view)
+
+
+def to_numpy(array: Any) -> np.typing.NDArray[Any]:
+    """Any array that has an adapter, on the host: the same memory if it is there already."""
+    if type(array) is np.ndarray:
+        return array
+    own = as_array(array)
+    return dlpack.host_array(own._address, own._view, own) if own.device == "cpu" else own.numpy()

@@ -1,0 +1,39 @@
+"""What the planner needs from an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from anygemm.problem.views import View
+from anygemm.runtimes.runtime import Address, Runtime, Stream
+
+# Given an array of the same library and device, makes an uninitialised one. It must not keep the given array alive.
+Allocator = Callable[[Any], tuple[Any, Address]]
+
+
+class Adapter(ABC):
+    # The result is of the kind of the operand whose adapter has the highest precedence.
+    precedence = 2
+
+    @abstractmethod
+    def describe(self, array: Any) -> tuple[Hashable, Address]:
+        """Runs on every call. Gives a signature that determines `view` and `runtime`, and the array's address."""
+
+    @abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    @abstractmethod
+    def runtime(self, array: Any) -> Runtime:
+        """Where the array lives."""
+
+    @abstractmethod
+    def allocator(self, like: Any, view: View) -> Allocator:
+        """For compact row-major arrays of the view's shape and type, from the library's own allocator."""
+
+    def stream(self, like: Any, arrays: Sequence[Any]) -> Stream:
+        """Where the library would queue work on the call's arrays."""
+        return None
+
+    def finish(self, result: Any, arrays: Sequence[Any], stream: Stream) -> Any:
+        """What the caller gets, once the work is queued."""
+        return result

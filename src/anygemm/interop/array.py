@@ -1,0 +1,129 @@
+"""anygemm's own device array, for devices and programs that have no array library."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import anygemm
+from anygemm.interop import dlpack
+from anygemm.interop.adapter import Adapter, Allocator
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.views import View
+from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
+
+
+class Array:
+    """An array on a device. `to_device` makes one, and a product of them is one."""
+
+    __array_ufunc__ = None  # so that `ndarray @ Array` reaches __rmatmul__
+
+    def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
+        self._runtime, self._owner, self._address, self._view = runtime, owner, address, view
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def device(self) -> str:
+        return str(self._runtime.device)
+
+    @property
+    def T(self) -> "Array":
+        """The same memory with the axes reversed."""
+        view = replace(self._view, shape=self.shape[::-1], strides=self._view.strides[::-1])
+        return Array(self._runtime, self._owner, self._address, view)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, once the work that is queued on the array is done."""
+        start, end = self._view.span
+        data = np.empty(end - start, np.uint8)
+        if data.size:
+            self._runtime.download(data, shifted(self._address, start), self._runtime.stream)
+        return np.ndarray(self.shape, self.dtype, data, -start, self._view.strides if data.size else None)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __matmul__(self, other: Any) -> Any:
+        return anygemm.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return anygemm.matmul(other, self)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._runtime.device
+        if device.kind not in ("cpu", "cuda"):
+            raise BufferError(f"arrays on {device} have no DLPack form; use .numpy()")
+        return (dlpack.CPU, 0) if device.kind == "cpu" else (dlpack.CUDA, device.index)
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        device = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError("an anygemm.Array is only shared as it is; use .numpy() for a copy")
+        if stream != -1:  # the consumer's way of asking for no ordering
+            self._runtime.order(self._runtime.stream, stream or 0)
+        return dlpack.write(self._address, self._view, self._owner, device)
+
+    def __repr__(self) -> str:
+        return f"anygemm.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+def empty(runtime: Runtime, view: View) -> Array:
+    memory = runtime.allocate(view.span[1], runtime.stream)
+    return Array(runtime, memory, memory.address, view)
+
+
+def upload(runtime: Runtime, host: NDArray[Any]) -> Array:
+    """A copy on the device, column-major if the host's matrices are and row-major otherwise."""
+    dtype = dtypes.native(host.dtype)
+    if dtype not in dtypes.ALL:
+        raise TypeError(f"an array of type {host.dtype} cannot go to a device; use one of {', '.join(dtypes.BY_NAME)}")
+    is_transposed = host.ndim > 1 and host.strides[-2] == host.itemsize != host.strides[-1]
+    compact = np.asarray(host.mT if is_transposed else host, dtype, order="C")
+    view = View.dense(dtype, compact.shape)
+    if is_transposed:
+        view = replace(view, shape=host.shape, strides=(*view.strides[:-2], view.strides[-1], view.strides[-2]))
+    array = empty(runtime, view)
+    if compact.size:
+        runtime.upload(array._address, compact.reshape(-1).view(np.uint8), runtime.stream)
+    return array
+
+
+class ArrayAdapter(Adapter):
+    precedence = 1
+
+    def describe(self, array: Array) -> tuple[Hashable, Address]:
+        return (array._runtime, array._view), array._address
+
+    def view(self, array: Array) -> View:
+        return array._view
+
+    def runtime(self, array: Array) -> Runtime:
+        return array._runtime
+
+    def allocator(self, like: Array, view: View) -> Allocator:
+        def allocate(like: Array) -> tuple[Array, Address]:
+            array = empty(like._runtime, view)
+            return array, array._address
+
+        return allocate
+
+    def stream(self, like: Array, arrays: Sequence[Any]) -> Stream:
+        return like._runtime.stream

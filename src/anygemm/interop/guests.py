@@ -1,0 +1,102 @@
+"""Arrays with no adapter. Each is viewed as a NumPy array or an Array, and the result is converted back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.interop import dlpack
+from anygemm.interop.array import Array
+from anygemm.problem.problem import alignment_of
+from anygemm.problem.views import View
+from anygemm.runtimes.registry import runtime_for
+
+
+class Guest(NamedTuple):
+    native: Any
+    convert: Callable[[Any], Any] | None = None  # from a native result to the guest's own kind
+    release: Callable[[], None] | None = None  # to call once the work is queued
+    precedence: float = 0  # as an adapter's
+
+
+def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
+    """`call` is the product's a and b, which a NumPy subclass is shown when it wraps the result."""
+    library = type(array).__module__.partition(".")[0]
+    if isinstance(array, np.ndarray):
+        return _subclass(array, call)
+    if library in ("jax", "jaxlib"):
+        return _jax(array, name)
+    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        return _cuda_dlpack(array)._replace(convert=_namespace_converter(array))
+    if hasattr(array, "__cuda_array_interface__"):
+        return _cuda_interface(array, name)
+    if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+        if array.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
+            raise ValueError(f"{name} is on DLPack device {array.__dlpack_device__()}, which is not a CPU or CUDA")
+        capsule = array.__dlpack__()
+        return Guest(dlpack.host_array(*dlpack.read(capsule), capsule), _namespace_converter(array))
+    if name == "out":
+        raise TypeError(f"out must be an array, not a {type(array).__name__}")
+    try:
+        return Guest(np.asarray(array))
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+
+
+def _subclass(array: np.typing.NDArray[Any], call: Sequence[Any]) -> Guest:
+    def convert(result: Any) -> Any:
+        context = (np._core.umath.matmul, tuple(call), 0)  # type: ignore[attr-defined]
+        return array.__array_wrap__(np.asarray(result), context, np.ndim(result) == 0)
+
+    # As in NumPy, the subclass with the highest priority wraps, and one with a negative priority yields to ndarray.
+    return Guest(np.asarray(array), convert, precedence=0.5 + np.arctan(array.__array_priority__) / np.pi)
+
+
+def _namespace_converter(array: Any) -> Callable[[Any], Any] | None:
+    return array.__array_namespace__().from_dlpack if hasattr(array, "__array_namespace__") else None
+
+
+def _jax(array: Any, name: str) -> Guest:
+    import jax
+
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(f"{name} is being traced by JAX; call anygemm outside jit, grad and vmap")
+    if name == "out":
+        raise ValueError("out is read-only, as every JAX array is")
+    device, *others = array.devices()
+    if others:
+        raise ValueError(f"{name} is sharded over several devices; all operands must be on one device")
+    if device.platform == "cpu":
+        return Guest(np.asarray(array), lambda result: jax.device_put(result, device, may_alias=True), precedence=2)
+    return _cuda_dlpack(array)._replace(convert=jax.dlpack.from_dlpack, precedence=2)
+
+
+def _cuda_dlpack(array: Any) -> Guest:
+    runtime: Any = runtime_for(f"cuda:{array.__dlpack_device__()[1]}")
+    capsule = array.__dlpack__(stream=runtime.stream)
+    native = Array(runtime, capsule, *dlpack.read(capsule))
+    # The producer cannot see our stream, and could reuse the memory while a kernel still reads it.
+    return Guest(native, release=lambda: runtime.keep_until_done(capsule), precedence=1)
+
+
+def _cuda_interface(array: Any, name: str) -> Guest:
+    from anygemm.runtimes.cuda import runtime_owning
+
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} has a mask, which a matrix product cannot honour")
+    address, is_read_only = interface["data"]
+    view = View.dense(np.dtype(interface["typestr"]), tuple(interface["shape"]))
+    strides = tuple(interface.get("strides") or view.strides)
+    view = replace(view, strides=strides, alignment=alignment_of(address), writable=not is_read_only)
+    runtime, stream = runtime_owning(address), interface.get("stream")
+    if stream is not None:
+        runtime.order(stream, runtime.stream)
+
+    def release() -> None:
+        if stream is not None:
+            runtime.order(runtime.stream, stream)
+        runtime.keep_until_done(array)
+
+    return Guest(Array(runtime, array, address, view), release=release, precedence=1)

@@ -1,0 +1,51 @@
+"""NumPy arrays."""
+
+import ctypes
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.interop.adapter import Adapter, Allocator
+from anygemm.problem.normalise import OUT_SLOT
+from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of
+from anygemm.problem.views import View
+from anygemm.runtimes.registry import runtime_for
+from anygemm.runtimes.runtime import Runtime
+
+_read_pointer = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer straight after the object's header
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """`array.ctypes.data`, ten times faster."""
+    return _read_pointer(id(array) + _DATA_FIELD).value
+
+
+class NumpyAdapter(Adapter):
+    precedence = 0
+
+    def describe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
+        address = address_of(array)
+        # `flags.writeable` warns on what np.broadcast_arrays returns; `flags.num` does not.
+        return (array.dtype, array.shape, array.strides, address % MAX_ALIGNMENT, array.flags.num & 0x400), address
+
+    def view(self, array: NDArray[Any]) -> View:
+        (*_, writable), address = self.describe(array)  # type: ignore[misc]
+        return View(array.dtype, array.shape, array.strides, alignment_of(address), bool(writable))
+
+    def runtime(self, array: NDArray[Any]) -> Runtime:
+        return runtime_for("cpu")
+
+    def allocator(self, like: Any, view: View) -> Allocator:
+        shape, dtype = view.shape, view.dtype
+
+        def allocate(_: Any) -> tuple[NDArray[Any], int]:
+            array = np.empty(shape, dtype)
+            return array, address_of(array)
+
+        return allocate
+
+    def finish(self, result: NDArray[Any], arrays: Sequence[Any], stream: None) -> Any:
+        return result if result is arrays[OUT_SLOT] or result.ndim else result[()]

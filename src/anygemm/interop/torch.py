@@ -1,0 +1,67 @@
+"""PyTorch tensors, on the CPU, CUDA and ROCm."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from anygemm.interop.adapter import Adapter, Allocator
+from anygemm.problem import dtypes
+from anygemm.problem.normalise import OUT_SLOT
+from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of
+from anygemm.problem.views import View
+from anygemm.runtimes.registry import runtime_for
+from anygemm.runtimes.runtime import Runtime
+
+# torch.cuda.current_stream() takes a third of a whole call's time. This is what it and Triton call; CPU builds lack it.
+_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+class TorchAdapter(Adapter):
+    def describe(self, tensor: Any) -> tuple[Hashable, int]:
+        try:
+            address = tensor.data_ptr()
+            strides = tensor.stride()
+        except RuntimeError as error:
+            raise TypeError(f"only dense tensors with their own memory can be multiplied: {error}") from None
+        lazy = tensor.is_conj(), tensor.is_neg()
+        return (tensor.dtype, tensor.shape, strides, address % MAX_ALIGNMENT, tensor.device, lazy), address
+
+    def view(self, tensor: Any) -> View:
+        dtype = dtypes.parse(tensor.dtype)
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        alignment = alignment_of(tensor.data_ptr())
+        return View(dtype, tuple(tensor.shape), strides, alignment, conjugate=tensor.is_conj(), negate=tensor.is_neg())
+
+    def runtime(self, tensor: Any) -> Runtime:
+        if tensor.is_cuda:
+            return runtime_for(f"{'rocm' if torch.version.hip else 'cuda'}:{tensor.device.index}")
+        if not tensor.is_cpu:
+            raise ValueError(
+                f"tensors on {tensor.device} are not supported; move them to the CPU or a CUDA or ROCm GPU"
+            )
+        return runtime_for("cpu")
+
+    def allocator(self, like: Any, view: View) -> Allocator:
+        dtype, device, shape = getattr(torch, view.dtype.name), like.device, view.shape
+        strides = tuple(max(stride // view.dtype.itemsize, 1) for stride in view.strides)
+
+        def allocate(_: Any) -> tuple[Any, int]:
+            try:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            except RuntimeError as error:
+                if "memory" not in str(error):  # the CPU allocator's failure has no class of its own
+                    raise
+                raise MemoryError(str(error)) from None
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def stream(self, like: Any, arrays: Sequence[Any]) -> int | None:
+        index = like.get_device()
+        return _current_stream(index) if _current_stream and index >= 0 else None
+
+    def finish(self, result: Any, arrays: Sequence[Any], stream: int | None) -> Any:
+        if result is arrays[OUT_SLOT] and isinstance(result, torch.Tensor):
+            torch.autograd.graph.increment_version(result)  # so that autograd notices if it had saved the old values
+        return result

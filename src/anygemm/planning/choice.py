@@ -1,0 +1,77 @@
+"""Chooses a kernel: the one named, else a tuned one, else the one that the cost models expect to be fastest."""
+
+import contextlib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from anygemm.errors import UnsupportedError
+from anygemm.kernels.family import Device, Family
+from anygemm.kernels.registry import families
+from anygemm.planning.names import format_name, parse_name, with_parameters
+from anygemm.planning.tuning import tuned_kernel
+from anygemm.problem.problem import Problem
+
+
+class Choice(NamedTuple):
+    family: Family[Any]
+    config: Any
+    estimate: float  # seconds
+    reason: str = ""
+
+    @property
+    def name(self) -> str:
+        return format_name(self.family, self.config)
+
+
+def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:
+    """The families that `kernel=` leaves to choose among."""
+    if kernel is None:
+        return [family for family in families(device) if family.automatic]
+    pattern = parse_name(kernel).pattern
+    if matches := [family for family in families(device) if fnmatchcase(family.name, pattern)]:
+        return [family for family in matches if family.automatic] or matches
+    raise ValueError(
+        f"unknown kernel {kernel!r} on device {device}, which has {', '.join(map(str, families(device)))}; "
+        "another device's kernel needs device= as well"
+    )
+
+
+def candidates(problem: Problem, device: Device, kernel: str | None = None) -> list[Choice]:
+    """Every kernel and configuration that could run the problem, the most promising first."""
+    parameters = parse_name(kernel).parameters if kernel else {}
+    found: list[Choice] = []
+    refusals: dict[str, str] = {}
+    for family in eligible_families(device, kernel):
+        if refusal := family.refusal(problem):
+            refusals[family.name] = refusal
+            continue
+        for config in dict.fromkeys(family.configs(problem)):
+            if parameters:
+                config = with_parameters(family, config, parameters)
+                if refusal := family.config_refusal(problem, config):
+                    refusals.setdefault(family.name, refusal)
+                    continue
+            found.append(Choice(family, config, family.estimate(problem, config)))
+        if found and problem.batch_invariant:
+            break  # families sum in different orders, so no estimate may switch between them as M changes
+    if not found:
+        types = f"{problem.a.dtype} @ {problem.b.dtype} -> {problem.out.dtype}"
+        reasons = "; ".join(f"{name}: {refusal}" for name, refusal in refusals.items())
+        raise UnsupportedError(f"no kernel can take this {types} product on {device}. {reasons}")
+    return sorted(found, key=lambda choice: choice.estimate)
+
+
+def choose(problem: Problem, device: Device, kernel: str | None = None) -> Choice:
+    named = parse_name(kernel or "*")
+    tuned = None if named.parameters else tuned_kernel(problem, device)
+    if tuned and fnmatchcase(tuned.partition(":")[0], named.pattern):
+        with contextlib.suppress(ValueError):  # tuned for a kernel that has since changed or gone
+            return candidates(problem, device, tuned)[0]._replace(reason="found by tuning")
+    best, *others = candidates(problem, device, kernel)
+    if named.parameters:
+        return best._replace(reason="named by the caller")
+    reason = f"the lowest estimate of {len(others) + 1}" if others else "the only candidate"
+    if rival := next((other for other in others if other.family is not best.family), None):
+        reason += f"; {rival.family} would take {rival.estimate * 1e6:.1f} us"
+    return best._replace(reason=reason + (f", among {kernel}" if kernel else ""))

@@ -1,0 +1,41 @@
+"""Everything about a call except its arrays and its numbers."""
+
+import numbers
+from typing import Any, NamedTuple, get_args
+
+from anygemm.problem import dtypes
+from anygemm.problem.formula import PLAIN, Formula
+from anygemm.problem.problem import Precision
+
+
+class Recipe(NamedTuple):
+    """Holds the options as the caller spelled them, since a warm call only hashes them."""
+
+    formula: Formula = PLAIN
+    dtype: Any = None
+    device: Any = None
+    kernel: Any = None
+    precision: Precision = "ieee"
+    memory: int | None = None
+    batch_invariant: bool = False
+    is_grouped: bool = False  # the array after `out` then holds the groups' ends
+
+    def checked(self) -> "Recipe":
+        """With every option valid and in one spelling: a NumPy dtype, names as strings."""
+        if self.precision not in get_args(Precision):
+            raise ValueError(f"unknown precision {self.precision!r}; choose from {', '.join(get_args(Precision))}")
+        if self.memory is not None and not isinstance(self.memory, numbers.Real):
+            raise TypeError(f"memory is a number of bytes, not {self.memory!r}")
+        if self.memory is not None and not 1 <= self.memory < 2**63:
+            raise ValueError(f"memory must be a positive number of bytes, not {self.memory}")
+        return self._replace(
+            dtype=None if self.dtype is None else dtypes.parse(self.dtype),
+            device=None if self.device is None else str(self.device),
+            kernel=None if self.kernel is None else str(self.kernel),
+            memory=None if self.memory is None else int(self.memory),
+            batch_invariant=bool(self.batch_invariant),
+        )
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("a", "b", "out", *(("offsets",) if self.is_grouped else self.formula.operand_names))

@@ -1,0 +1,111 @@
+"""Decides a call's types: the result's, the sums' and the epilogue's."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
+from anygemm.problem.expression import Expression
+from anygemm.problem.formula import Formula
+from anygemm.problem.lowering import Value, build_formula
+from anygemm.problem.views import View
+
+
+class Types(NamedTuple):
+    result: DType
+    accumulator: DType
+    epilogue: Expression
+    operands_read: list[int]  # which of the formula's operands the expression reads, in its order
+
+
+def decide_types(
+    a: View,
+    b: View,
+    out: View | None,
+    operands: Sequence[View],
+    formula: Formula,
+    dtype: DType | None,
+    has_float64: bool,
+) -> Types:
+    named = zip(("a", "b", "out", *formula.operand_names), (a, b, out, *operands), strict=True)
+    for name, given in [(name, view.dtype) for name, view in named if view] + [
+        ("dtype", BOOL if dtype is None else dtype)
+    ]:
+        if dtypes.native(given) not in dtypes.ALL:
+            raise TypeError(f"{name} has type {given}, which is not one of the numbers {', '.join(dtypes.BY_NAME)}")
+    stored = dtypes.native(out.dtype) if out else dtype
+    requested = dtype if dtype is not None else stored
+    promoted = dtypes.promote(a.dtype, b.dtype)
+    is_exact = dtypes.is_exact(a.dtype) and dtypes.is_exact(b.dtype)
+    wants_exact = requested is not None and dtypes.is_exact(requested)
+
+    def value_with(accumulator: DType, real: DType) -> Value:
+        negated = a.negate != b.negate
+        return build_formula(formula, accumulator, operands, real, negated=negated, whole_is_int=wants_exact)
+
+    # A first pass only finds out what kind of number the formula gives, and whether floats are involved on the way.
+    draft = value_with(INT32 if is_exact else dtypes.working(promoted), FLOAT32)
+    uses_floats = any(not dtypes.is_exact(node.dtype) for node in draft.build.expression(draft)[0].nodes)
+    if requested is None:
+        requested = FLOAT32 if dtypes.is_exact(promoted) and not dtypes.is_exact(draft.dtype) else promoted
+    elif dtype is None:
+        _check_cast(promoted if is_exact or draft.dtype != BOOL else BOOL, requested, formula)
+    if requested == BOOL and BOOL not in (promoted, draft.dtype):
+        raise TypeError(f"a product of {promoted} cannot have a bool result; compare it in an epilogue")
+
+    is_double = requested in (FLOAT64, COMPLEX128) or promoted in (FLOAT64, COMPLEX128)
+    real = FLOAT64 if is_double or (is_exact and dtypes.is_exact(requested) and has_float64) else FLOAT32
+    if not is_exact:
+        accumulator = np.promote_types(real, np.complex64) if promoted.kind == "c" else real
+    elif dtypes.is_exact(requested) and not uses_floats:
+        accumulator = _integer_sums(a.dtype, b.dtype, requested)
+    else:
+        accumulator = _whole_sums(a, b, real, formula.is_traced, has_float64)
+
+    value = value_with(accumulator, real)
+    build = value.build
+    value = build.for_store(value, requested)
+    if stored is not None and stored != requested:
+        _check_cast(requested, stored, formula)
+        value = build.for_store(build.astype(value, requested), stored)
+    if out and out.conjugate:
+        value = build.apply("conjugate", value)
+    if out and out.negate:
+        value = -value
+    return Types(requested if stored is None else stored, accumulator, *build.expression(value))
+
+
+def _check_cast(source: DType, target: DType, formula: Formula) -> None:
+    """NumPy's "same_kind" rule, in NumPy's words. An epilogue may well make signed sums fit an unsigned type."""
+    loses_sign = source.kind == "i" and target.kind == "u" and len(formula.terms) == 1
+    if dtypes.rank(source) > dtypes.rank(target) + (formula.is_traced and target == BOOL) or loses_sign:
+        raise TypeError(
+            f"Cannot cast ufunc 'matmul' output from {source} to out's {target} with casting rule 'same_kind'"
+            + f"; pass dtype={target} to convert it" * (target in dtypes.INTEGERS and source.kind != "c")
+        )
+
+
+def _integer_sums(a: DType, b: DType, result: DType) -> DType:
+    """Wide enough to be exact modulo the result's type."""
+    size = max(a.itemsize, b.itemsize, result.itemsize, 4)
+    operands_unsigned = "i" not in (a.kind, b.kind) and max(a.itemsize, b.itemsize) > 1
+    is_unsigned = operands_unsigned and any(each.kind == "u" and each.itemsize == size for each in (a, b, result))
+    return np.dtype(f"{'u' if is_unsigned else 'i'}{size}")
+
+
+def _whole_sums(a: View, b: View, real: DType, is_traced: bool, has_int64: bool) -> DType:
+    """For integer sums that become floats, and so must not wrap on the way."""
+    largest = math.prod(a.shape[-1:]) * _magnitude(a.dtype) * _magnitude(b.dtype)
+    if largest < 2**31:
+        return INT32
+    if not is_traced:
+        return real
+    # The caller's function may shift or mask the sum, so it stays an integer.
+    return _integer_sums(a.dtype, b.dtype, INT64 if has_int64 and largest < 2**63 else BOOL)
+
+
+def _magnitude(dtype: DType) -> int:
+    return 1 if dtype == BOOL else max(np.iinfo(dtype).max, -np.iinfo(dtype).min)

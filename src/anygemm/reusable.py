@@ -1,0 +1,100 @@
+"""The object that `anygemm.plan` returns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from anygemm import dispatch, interop
+from anygemm.interop.autograd import needs_operator
+from anygemm.planning.call_plan import CallPlan
+from anygemm.planning.recipe import Recipe
+from anygemm.problem.formula import NUMBERS
+from anygemm.problem.normalise import OUT_SLOT
+from anygemm.problem.views import View
+
+
+class Plan:
+    """A call to `gemm`, planned once. Call it with new arrays of the planned shapes, strides and types.
+
+    It keeps the numbers and the options that it was planned with, and none of the arrays. `kernel`, `source` and
+    `str(plan)` say what runs and why; their text may change between releases.
+    """
+
+    def __init__(self, recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], operands: Sequence[Any]) -> None:
+        if any(map(interop.is_lazy, arrays)):
+            raise TypeError("Dask arrays cannot be planned: their product is a graph, which is its own plan")
+        natives, _ = interop.naturalise(arrays, recipe.array_names)
+        self._planned, addresses = dispatch.plan_for(recipe, natives)
+        self._text = "\n".join(self._planned.describe(addresses))
+        self._executor = self._planned.executor_at(addresses) if isinstance(self._planned, CallPlan) else None
+        self._recipe, self._scalars = recipe, scalars
+        self._numbers = {f"operands[{index}]": x for index, x in enumerate(operands) if isinstance(x, NUMBERS)}
+
+    @property
+    def kernel(self) -> str:
+        """The kernel's name with its parameters, as `kernel=` takes it."""
+        return self._executor.kernel if self._executor else "numpy.matmul"
+
+    @property
+    def source(self) -> str:
+        """The generated code of every step."""
+        return "\n\n".join(dict.fromkeys(step.source for step in self._executor.steps)) if self._executor else ""
+
+    @property
+    def workspace(self) -> int:
+        """The bytes of scratch memory that each call takes, where its arrays are."""
+        return sum(self._executor.workspaces) if self._executor else 0
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"<anygemm.Plan {self.kernel}>"
+
+    def __call__(
+        self, a: Any, b: Any, c: Any = None, *, operands: Sequence[Any] = (), out: Any = None, **arrays: Any
+    ) -> Any:
+        """`arrays` are those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays."""
+        given = (a, b, out, *self._epilogue_arrays({"c": c, **arrays}, operands))
+        if needs_operator(*given, casts=False):
+            raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")
+        if all(type(array) in interop.ADAPTERS for array in given):
+            return self._run(given)
+        natives, restore = interop.naturalise(given, self._recipe.array_names)
+        return restore(self._run(natives))
+
+    def _epilogue_arrays(self, named: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
+        named.update((f"operands[{index}]", operand) for index, operand in enumerate(operands))
+        names = self._recipe.formula.operand_names
+        for name, value in named.items():
+            is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
+            if value is not None and name not in names and not is_unchanged:
+                raise TypeError(f"{name} was not planned as an array; a plan keeps the numbers that it was made with")
+        if missing := [name for name in names if named.get(name) is None]:
+            raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")
+        return [named[name] for name in names]
+
+    def _run(self, arrays: Sequence[Any]) -> Any:
+        recipe, planned = self._recipe, self._planned
+        if arrays[OUT_SLOT] is None and (planned_out := planned.views[OUT_SLOT]) and recipe.dtype is None:
+            recipe = recipe._replace(dtype=planned_out.dtype)
+        # Another alignment, say, needs another kernel, and that is no concern of the caller's.
+        plan, addresses = dispatch.plan_for(recipe, arrays)
+        if plan is not planned:
+            self._compare(plan)
+        return plan.run(arrays, addresses, self._scalars)
+
+    def _compare(self, plan: dispatch.AnyPlan) -> None:
+        planned = self._planned
+        for name, old, new in zip(self._recipe.array_names, planned.views, plan.views, strict=True):
+            if name == "out" and new and not old and isinstance(planned, CallPlan):
+                old = replace(planned.product.result, strides=new.strides)
+            if old and new and _layout(old) != _layout(new):
+                raise ValueError(f"{name} was planned as {_layout(old)}, but is {_layout(new)}")
+        if isinstance(plan, CallPlan) and isinstance(planned, CallPlan) and plan.home is not planned.home:
+            raise ValueError(f"the plan is for arrays on {planned.home.device}, but these are on {plan.home.device}")
+
+
+def _layout(view: View) -> str:
+    strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=False))
+    return f"{view.dtype} of shape {view.shape}" + f" with strides {strides}" * (0 not in view.shape)

@@ -1,0 +1,102 @@
+"""A kernel's arguments, laid out once in memory and then patched with each call's addresses and scalars."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygemm.kernels.gpu import Argument, Pointer, Scalar, TensorMap
+from anygemm.runtimes.cuda.driver import call, check, cu, entry_point
+
+_TENSOR_MAP_SIZE = 128  # and its alignment
+
+
+def _align(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
+    """Its size and alignment in C, and the offset of each plain value in it."""
+    if isinstance(argument, tuple):
+        size, alignment, leaves = 0, 1, []
+        for item_size, item_alignment, item_leaves in map(_layout, argument):
+            start = _align(size, item_alignment)
+            leaves += [(start + offset, leaf) for offset, leaf in item_leaves]
+            size, alignment = start + item_size, max(alignment, item_alignment)
+        return _align(max(size, 1), alignment), alignment, leaves
+    if isinstance(argument, Pointer | TensorMap):
+        size = 8 if isinstance(argument, Pointer) else _TENSOR_MAP_SIZE
+        return size, size, [(0, argument)]
+    return argument.dtype.itemsize, argument.dtype.alignment, [(0, argument)]
+
+
+def _encode(tensor_map: TensorMap, base: int) -> bytes:
+    types = cu.CUtensorMapDataType
+    by_size = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32" if tensor_map.rounds_to_tf32 else "UINT32", 8: "UINT64"}
+    encoded = call(
+        cu.cuTensorMapEncodeTiled,
+        types[f"CU_TENSOR_MAP_DATA_TYPE_{by_size[tensor_map.itemsize]}"],
+        len(tensor_map.shape),
+        base,
+        [cu.cuuint64_t(size) for size in tensor_map.shape],
+        [cu.cuuint64_t(stride) for stride in tensor_map.strides],
+        [cu.cuuint32_t(size) for size in tensor_map.box],
+        [cu.cuuint32_t(1)] * len(tensor_map.shape),
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor_map.swizzle)),
+        cu.CUtensorMapL2promotion((0, 64, 128, 256).index(tensor_map.l2_promotion)),
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_SIZE)
+
+
+class ArgumentBlock:
+    """The driver copies the block at each launch, so one thread can reuse it. The device's context must be current."""
+
+    def __init__(self, arguments: tuple[Argument, ...], addresses: Sequence[int]) -> None:
+        size, _, leaves = _layout(arguments)
+        self._storage = ctypes.create_string_buffer(size + _TENSOR_MAP_SIZE)
+        base = _align(ctypes.addressof(self._storage), _TENSOR_MAP_SIZE)
+        self._bytes = memoryview((ctypes.c_ubyte * size).from_address(base)).cast("B")
+
+        starts, end = [], 0
+        for item_size, alignment, _ in map(_layout, arguments):
+            starts.append(_align(end, alignment))
+            end = starts[-1] + item_size
+        self._table = (ctypes.c_size_t * len(starts))(*(base + start for start in starts))
+        self.table = ctypes.addressof(self._table)
+
+        self._pointers: list[tuple[ctypes.c_size_t, int, int]] = []
+        self._maps: list[tuple[int, int, int]] = []
+        self._scalars: list[tuple[slice, int]] = []
+        for offset, leaf in leaves:
+            if isinstance(leaf, Pointer):
+                field = ctypes.c_size_t.from_address(base + offset)
+                field.value = addresses[leaf.slot] + leaf.offset
+                self._pointers.append((field, leaf.slot, leaf.offset))
+            elif isinstance(leaf, TensorMap):
+                self._bytes[offset : offset + _TENSOR_MAP_SIZE] = _encode(
+                    leaf, addresses[leaf.base.slot] + leaf.base.offset
+                )
+                self._maps.append((base + offset, leaf.base.slot, leaf.base.offset))
+            elif isinstance(leaf, Scalar):
+                self._scalars.append((slice(offset, offset + leaf.dtype.itemsize), leaf.index))
+            elif isinstance(leaf, np.generic):
+                self._bytes[offset : offset + leaf.itemsize] = leaf.tobytes()
+        self._addresses = list(addresses)
+        self._replace_address = entry_point("cuTensorMapReplaceAddress", ctypes.c_size_t, ctypes.c_size_t)
+
+    def update(self, addresses: Sequence[int], scalars: Sequence[np.generic]) -> None:
+        previous = self._addresses
+        if addresses != previous:
+            self._addresses = [-1] * len(previous)  # in case of an interrupt half way
+            for field, slot, offset in self._pointers:
+                field.value = addresses[slot] + offset
+            for tensor_map, slot, offset in self._maps:
+                if addresses[slot] != previous[slot] and (
+                    status := self._replace_address(tensor_map, addresses[slot] + offset)
+                ):
+                    check(status)
+            self._addresses = list(addresses)
+        for place, index in self._scalars:
+            self._bytes[place] = scalars[index].tobytes()

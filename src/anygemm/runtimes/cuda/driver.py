@@ -1,0 +1,50 @@
+"""Calls into the CUDA driver, with its error codes turned into exceptions."""
+
+import ctypes
+import functools
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+__all__ = ["Context", "call", "check", "cu", "entry_point"]
+
+
+def check(status: int) -> None:
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the CUDA device is out of memory")
+    if status:
+        raise RuntimeError(f"the CUDA driver failed with {cu.CUresult(status).name}")
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Calls a function of `cu`, and returns what follows its status."""
+    status, *results = function(*arguments)
+    check(status)
+    return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def entry_point(name: str, *argument_types: Any) -> Any:
+    """A driver function as ctypes sees it, for the launch path, where the bindings' conversions cost too much."""
+    address, _ = call(cu.cuGetProcAddress, name.encode(), 12000, 0)
+    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+
+
+class Context:
+    """A device's primary context, which PyTorch, CuPy and JAX share. `with` leaves the current one as it found it."""
+
+    def __init__(self, index: int) -> None:
+        self._handle = call(cu.cuDevicePrimaryCtxRetain, index)
+        self._value = int(self._handle)
+        self._get_current = entry_point("cuCtxGetCurrent", ctypes.POINTER(ctypes.c_size_t))
+
+    def is_current(self) -> bool:
+        current = ctypes.c_size_t()
+        self._get_current(current)
+        return current.value == self._value
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
