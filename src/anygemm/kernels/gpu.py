@@ -19,6 +19,11 @@ class GpuDevice(Device):
     warp_size: int
     bandwidth: float  # bytes a second; an estimate where the driver does not say
     clock: float  # cycles a second; likewise
+    has_int64: bool = True
+    emulated: bool = False  # the "GPU" is a driver that runs kernels on the CPU
+    max_binding: int | None = None  # the most bytes of one buffer that a launch may reach
+    max_bindings: int | None = None  # buffers in one launch
+    max_loop_trips: int | None = None  # the driver silently ends a thread's loops after this many, all counted together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +39,9 @@ class Pointer:
 
     slot: int
     offset: int = 0
+    # WebGPU only, which binds ranges:
+    span: tuple[int, int] = (0, 0)  # the bytes reached, around the address
+    written: bool = False
 
     @classmethod
     def to(cls, matrix: Matrix) -> "Pointer":
@@ -59,6 +67,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
     l2_promotion: int = 128  # 0, 64, 128 or 256 bytes
+    rounds_to_tf32: bool = False  # float32 elements are rounded as they are copied; wgmma alone would truncate them
 
 
 # A NumPy scalar is passed as it is. A tuple is one struct of its items, laid out as C would.
