@@ -114,7 +114,7 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     await_oldest();
 
     constexpr int TURNS = STEP / DEPTH;
-    constexpr bool READS_AHEAD = sizeof(Register) == 4;  // float64 has no registers to spare, and needs none
+    constexpr bool READS_AHEAD = sizeof(Item) <= 2;  // wider types have no registers to spare
     Sum sums[WARP_M / 16][WARP_N / 8][4] = {};
     Fragments fragments[2];
     if (READS_AHEAD) fragments[0].read(shared, row, column, 0, lane);
