@@ -1,0 +1,10 @@
+"""PyTorch layers on anygemm's kernels. Gradients, autocast and `torch.compile` need no import of this package."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("anygemm.torch needs PyTorch: pip install torch", name=error.name) from error
+
+from anygemm.torch.linear import Linear, swap_linears
+
+__all__ = ["Linear", "swap_linears"]

@@ -1,0 +1,144 @@
+"""The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygemm.torch import operators
+from anygemm.torch.arguments import TERM_NAMES, Options, Terms
+
+FACTORS = ("alpha", "scale_a", "scale_b")
+
+
+def _backward_options(options: Options, dtype: torch.dtype) -> Options:
+    """A kernel named for the forward product need not take the transposed ones."""
+    return options._replace(dtype=dtype, kernel=None)
+
+
+def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
+    terms = Terms.of([({"alpha": 1, "beta": 1} | named).get(name) for name in TERM_NAMES])
+    return operators.gemm(a, b, *terms, None, None, *_backward_options(options, dtype))
+
+
+def _reduced(gradient: Tensor, like: Tensor) -> Tensor:
+    """The gradient of a tensor that was broadcast and promoted on its way in."""
+    gradient = gradient.sum_to_size(like.shape) if like.numel() != 1 else gradient.sum().reshape(like.shape)
+    return (gradient.real if gradient.is_complex() and not like.is_complex() else gradient).to(like)
+
+
+def _gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
+    """A complex product stays complex until `_reduced` takes its real part."""
+    return torch.promote_types(like.dtype, torch.complex64) if left.is_complex() or right.is_complex() else like.dtype
+
+
+def _conjugate(value: Any) -> Any:
+    return value.conj() if isinstance(value, Tensor) else value.conjugate() if isinstance(value, complex) else value
+
+
+def _through_activation(activation: str, gradient: Tensor, x: Tensor) -> Tensor:
+    """`x` is the activation's input, or for relu its output."""
+    if activation == "relu":
+        return torch.ops.aten.threshold_backward(gradient, x, 0)
+    if activation == "silu":
+        logistic = torch.sigmoid(x.to(torch.promote_types(x.dtype, torch.float32)))
+        return (gradient * logistic * (1 + x * (1 - logistic))).to(gradient.dtype)
+    return torch.ops.aten.gelu_backward(gradient, x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, tensors, ctx.numbers, ctx.forms, ctx.activation, _, *options = inputs
+    ctx.options = Options(*options)
+    ctx.save_for_backward(a, b, output if ctx.activation == "relu" else None, *tensors)
+
+
+def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    a, b, result, *tensors = ctx.saved_tensors
+    wants_a, wants_b, wants_tensors, *_ = ctx.needs_input_grad
+    terms = dict(zip(TERM_NAMES, Terms(tensors, ctx.numbers, ctx.forms).joined(), strict=True))
+    if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
+        gradient = gradient.float()
+    if ctx.activation:
+        # The fused kernel never stored the activation's input. Computing it again keeps a model's bits the same in
+        # training as in inference, and keeps nothing of the result's size alive in between.
+        x = _gemm(a, b, ctx.options, gradient.dtype, **terms) if result is None else result.to(gradient.dtype)
+        gradient = _through_activation(ctx.activation, gradient, x)
+
+    # From here on a vector is a matrix of one row or column.
+    lhs, rhs, matrix_gradient = a, b, gradient
+    if b.ndim == 1:
+        rhs, matrix_gradient = b.unsqueeze(1), matrix_gradient.unsqueeze(-1)
+    if a.ndim == 1:
+        lhs, matrix_gradient = a.unsqueeze(0), matrix_gradient.unsqueeze(-2)
+
+    def term_gradient(name: str) -> Tensor:
+        if name in FACTORS:
+            others = {other: terms[other] for other in FACTORS if other != name}
+            wide = torch.promote_types(gradient.dtype, torch.float32)
+            return matrix_gradient * _gemm(lhs, rhs, ctx.options, wide, **others).conj()
+        if name == "beta":
+            return gradient * _conjugate(0 if terms["c"] is None else terms["c"])
+        return gradient * _conjugate(terms["beta"]) if name == "c" else gradient
+
+    tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
+    term_gradients = [
+        _reduced(term_gradient(name), terms[name]) if wanted else None
+        for name, wanted in zip(tensor_names, wants_tensors, strict=True)
+    ]
+
+    factors = [_conjugate(terms[name]) for name in FACTORS if terms[name] is not None]
+    alpha = math.prod([factor for factor in factors if not isinstance(factor, Tensor)])
+    scales = [factor.reshape(()) if factor.numel() == 1 else factor for factor in factors if isinstance(factor, Tensor)]
+    scaled = math.prod(scales, start=matrix_gradient)
+    a_gradient = b_gradient = None
+    if wants_a:
+        a_gradient = _summed_product(scaled, rhs.mH, lhs, alpha, ctx.options).reshape(a.shape)
+    if wants_b:
+        b_gradient = _summed_product(lhs.mH, scaled, rhs, alpha, ctx.options).reshape(b.shape)
+    no_numbers: list[Any] | None = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors
+    return a_gradient, b_gradient, term_gradients, no_numbers, *(None,) * (len(ctx.needs_input_grad) - 4)
+
+
+def _summed_product(left: Tensor, right: Tensor, like: Tensor, alpha: Any, options: Options) -> Tensor:
+    """`alpha * left @ right`, summed over the batch axes that `like` was broadcast along."""
+    dtype = _gradient_type(left, right, like)
+    if like.ndim == 2:  # the batch then only makes the sum longer
+        left, right = left.movedim(-2, 0).flatten(1), right.flatten(0, -2)
+    if like.mT.is_contiguous() and not like.is_contiguous():  # as a layer's weight.T is: its gradient needs no copy
+        return _reduced(_gemm(right.mT, left.mT, options, dtype, alpha=alpha).mT, like)
+    return _reduced(_gemm(left, right, options, dtype, alpha=alpha), like)
+
+
+def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.options = Options(*inputs[3:])
+    ctx.save_for_backward(*inputs[:3])
+
+
+def _grouped_gradients(ctx: Any, saved: tuple[Tensor, ...], *recipes: tuple[Any, Tensor, Tensor]) -> tuple[Any, ...]:
+    """Applies an operator to two tensors for each of a and b that wants a gradient."""
+    *inputs, offsets = saved
+    gradients = [None] * len(ctx.needs_input_grad)
+    for position, (like, (operator, left, right)) in enumerate(zip(inputs, recipes, strict=True)):
+        if ctx.needs_input_grad[position]:
+            options = _backward_options(ctx.options, _gradient_type(left, right, like))
+            gradients[position] = _reduced(operator(left, right, offsets, *options), like)
+    return tuple(gradients)
+
+
+def _grouped_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    a, b, _ = saved = ctx.saved_tensors
+    return _grouped_gradients(
+        ctx, saved, (operators.grouped_matmul, gradient, b.mH), (operators.grouped_sums, a.conj(), gradient)
+    )
+
+
+def _grouped_sums_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    a, b, _ = saved = ctx.saved_tensors
+    product = operators.grouped_matmul
+    return _grouped_gradients(ctx, saved, (product, b.conj(), gradient.mT), (product, a.conj(), gradient))
+
+
+operators.gemm.register_autograd(_gemm_backward, setup_context=_save_gemm)
+operators.grouped_matmul.register_autograd(_grouped_backward, setup_context=_save_grouped)
+operators.grouped_sums.register_autograd(_grouped_sums_backward, setup_context=_save_grouped)

@@ -1,0 +1,106 @@
+"""The custom operators, and what each returns for tensors without data. `gradients` gives their derivatives."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anygemm import dispatch
+from anygemm.arguments import checked_offsets, epilogue_arguments
+from anygemm.planning.recipe import Recipe
+from anygemm.problem import dtypes
+from anygemm.problem.formula import PLAIN, Formula, gemm_formula
+from anygemm.problem.promotion import decide_types
+from anygemm.problem.views import View
+from anygemm.torch.arguments import OPTIONS_SCHEMA, TERM_NAMES, Options, Terms, registered_epilogue, torch_dtype
+
+
+def run_gemm(
+    a: Any,
+    b: Any,
+    terms: Sequence[Any],
+    activation: str | None,
+    epilogue: Callable[..., Any] | None,
+    options: Options,
+    out: Any = None,
+) -> Any:
+    """The product itself, unseen by PyTorch."""
+    named = dict(zip(TERM_NAMES, terms, strict=False))
+    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, terms[len(TERM_NAMES) :])
+    return dispatch.run(Recipe(formula, *options), (a, b, out, *arrays), scalars)
+
+
+def run_grouped(a: Any, b: Any, offsets: Any, options: Options, out: Any = None) -> Any:
+    return dispatch.run(Recipe(PLAIN, *options, True), (a, b, out, checked_offsets(offsets, a)))
+
+
+def _operator(name: str, parameters: str) -> Callable[[Callable[..., Tensor]], Any]:
+    schema = f"({parameters}, {OPTIONS_SCHEMA}) -> Tensor"
+    return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema)
+
+
+@_operator("gemm", "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str forms, str? activation, str? epilogue")
+def gemm(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    tensors, numbers, forms, activation, key, *options = arguments
+    terms = Terms(tensors, numbers, forms).joined()
+    return run_gemm(a, b, terms, activation, registered_epilogue(key), Options(*options))
+
+
+@_operator("grouped_matmul", "Tensor a, Tensor b, Tensor offsets")
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
+    return run_grouped(a, b, offsets, Options(*options))
+
+
+@_operator("grouped_sums", "Tensor a, Tensor b, Tensor offsets")
+def grouped_sums(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
+    """`a[rows].T @ b[rows]` for the rows of each group: the gradient of a grouped product's weights."""
+    result = _grouped_sums_result(a, b, offsets, *options)
+    # Each product has a K of its own, so the offsets are read on the host, and clamped as a grouped kernel would.
+    ends = itertools.accumulate((min(end, len(a)) for end in offsets.tolist()), max, initial=0)
+    for out, (start, end) in zip(result, itertools.pairwise(ends), strict=True):
+        dispatch.run(Recipe(PLAIN, *options), (a[start:end].T, b[start:end], out))
+    return result
+
+
+@gemm.register_fake
+def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    tensors, numbers, forms, activation, key, dtype, *_ = arguments
+    terms = [_stand_in(term) for term in Terms(tensors, numbers, forms).joined()]
+    named = dict(zip(TERM_NAMES, terms, strict=False))
+    formula, operands, _ = gemm_formula(
+        **named, activation=activation, epilogue=registered_epilogue(key), operands=terms[len(TERM_NAMES) :]
+    )
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *rows, *columns)
+    return a.new_empty(shape, dtype=dtype or _result_type(a, b, formula, operands))
+
+
+@grouped_matmul.register_fake
+def _grouped_result(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype or _result_type(a, b))
+
+
+def _grouped_sums_result(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return a.new_empty((offsets.shape[0], a.shape[1], b.shape[1]), dtype=dtype or _result_type(a, b))
+
+
+grouped_sums.register_fake(_grouped_sums_result)
+
+
+def _stand_in(term: Any) -> Any:
+    """Something with the term's effect on types, and no symbolic value."""
+    if isinstance(term, Tensor):
+        is_number = term.ndim == 0 and term.device.type == "cpu"
+        return np.ones((), dtypes.parse(term.dtype))[()] if is_number else _view(term)
+    return {torch.SymInt: 2, torch.SymFloat: 0.5, torch.SymBool: True}.get(type(term), term)
+
+
+def _view(tensor: Tensor) -> View:
+    return View.dense(dtypes.parse(tensor.dtype), (1, 1))
+
+
+def _result_type(a: Tensor, b: Tensor, formula: Formula = PLAIN, operands: Sequence[View] = ()) -> torch.dtype:
+    return torch_dtype(decide_types(_view(a), _view(b), None, operands, formula, None, has_float64=True).result)

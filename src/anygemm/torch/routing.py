@@ -1,0 +1,98 @@
+"""Where the public functions send a call that PyTorch has to see: to cast it, differentiate it or compile it.
+
+`torch.compile` traces this module, so it keeps to the Python that the compiler follows.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from anygemm.interop.autograd import is_recording
+from anygemm.torch import gradients, operators  # noqa: F401  (importing `gradients` registers them)
+from anygemm.torch.arguments import TERM_NAMES, Options, Terms, as_term, epilogue_key
+
+
+def matmul(a: Any, b: Any, /, out: Any = None, **options: Any) -> Any:
+    return gemm(a, b, out=out, **options)
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    if not isinstance(operands, (tuple, list)):
+        raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
+    terms = [alpha, scale_a, scale_b, beta, c, bias, *operands]
+    a, b, out, differentiates = _prepared(a, b, out, terms)
+    if not differentiates and not is_recording(torch):
+        return operators.run_gemm(a, b, terms, activation, epilogue, Options(**options), out)
+    if differentiates and epilogue is not None:
+        raise NotImplementedError(
+            "gemm has no gradient through epilogue=; use activation=, apply the function to the result, "
+            "or call it under torch.no_grad()"
+        )
+    names = [*TERM_NAMES, *["an operand"] * len(operands)]
+    packed = Terms.of([as_term(term, name) for term, name in zip(terms, names, strict=True)])
+    key = None if epilogue is None else epilogue_key(epilogue)
+    result = operators.gemm(as_term(a, "a"), as_term(b, "b"), *packed, activation, key, *_options(options, out))
+    return _delivered(result, out, differentiates)
+
+
+def grouped_matmul(a: Any, b: Any, offsets: Any, *, out: Any = None, **options: Any) -> Any:
+    a, b, out, differentiates = _prepared(a, b, out, [])
+    if not differentiates and not is_recording(torch):
+        return operators.run_grouped(a, b, offsets, Options(**options), out)
+    ends = as_term(offsets, "offsets")
+    result = operators.grouped_matmul(as_term(a, "a"), as_term(b, "b"), ends, *_options(options, out))
+    return _delivered(result, out, differentiates)
+
+
+def _prepared(a: Any, b: Any, out: Any, terms: list[Any]) -> tuple[Any, Any, Any, bool]:
+    """A and B after autocast, `out`, and whether the call needs gradients."""
+    out = out[0] if type(out) is tuple and len(out) == 1 else out
+    tensors = [value for value in (a, b, out, *terms) if isinstance(value, Tensor)]
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("anygemm has no forward-mode gradients; use backward(), or detach the tensors")
+    differentiates = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if out is None:
+        return autocast(a), autocast(b), None, differentiates
+    if differentiates:
+        raise RuntimeError("out= has no gradient, but an argument requires one; use the result, or torch.no_grad()")
+    return a, b, out, False  # as in PyTorch, autocast leaves a call with out= alone
+
+
+def autocast(value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return value
+    kind = value.device.type
+    return (
+        value.to(torch.get_autocast_dtype(kind))
+        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+        else value
+    )
+
+
+def _options(options: dict[str, Any], out: Any) -> Options:
+    chosen = Options(**options)
+    return (chosen if out is None or chosen.dtype is not None else chosen._replace(dtype=out.dtype)).for_operator()
+
+
+def _delivered(result: Tensor, out: Any, differentiates: bool) -> Tensor:
+    if differentiates and not (result.is_floating_point() or result.is_complex()):
+        raise RuntimeError(f"a result of {result.dtype} has no gradient, but an argument requires one; detach it")
+    return result if out is None else out.copy_(result)

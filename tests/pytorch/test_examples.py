@@ -1,0 +1,34 @@
+import math
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def last_word(capsys):
+    """Runs an example, and returns the last word that it prints."""
+
+    def run(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.split()[-1]
+
+    return run
+
+
+def test_gated_mlp(last_word):
+    assert float(last_word("gated_mlp.py")) < 1e-5
+
+
+def test_path_counts(last_word):
+    assert int(last_word("path_counts.py")) == math.comb(62, 31) > 2**53
+
+
+@pytest.mark.skipif(
+    not os.environ.get("ANYGEMM_TEST_DOWNLOADS"), reason="downloads a model: set ANYGEMM_TEST_DOWNLOADS=1"
+)
+def test_flan_t5_gives_the_same_tokens(last_word):
+    assert last_word("swap_flan_t5.py") == "True"

@@ -1,0 +1,164 @@
+import numpy as np
+import pytest
+
+import anygemm as ag
+
+torch = pytest.importorskip("torch")
+from torch.autograd import forward_ad, gradcheck, gradgradcheck  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+SHAPES = [
+    ((3, 4), (4, 2)),
+    ((4,), (4, 2)),
+    ((3, 4), (4,)),
+    ((4,), (4,)),
+    ((2, 3, 4), (4, 2)),
+    ((3, 4), (2, 4, 2)),
+    ((4,), (2, 4, 3)),
+    ((2, 3, 4), (4,)),
+    ((2, 1, 2, 3), (3, 3, 2)),
+    ((1, 1), (1, 1)),
+    ((3, 0), (0, 2)),
+    ((2, 0, 3), (3, 2)),
+]
+
+
+@pytest.mark.parametrize(("a_shape", "b_shape"), SHAPES)
+def test_matmul_has_the_gradients_of_torch(random, a_shape, b_shape):
+    a, b = random(*a_shape), random(*b_shape)
+    weights = random(*(a @ b).shape, grad=False)
+    assert_close(torch.autograd.grad(ag.matmul(a, b), (a, b), weights), torch.autograd.grad(a @ b, (a, b), weights))
+
+
+def test_matmul_can_be_differentiated_twice(random):
+    inputs = random(2, 3, 4), random(4, 2)
+    assert gradcheck(ag.matmul, inputs)
+    assert gradgradcheck(ag.matmul, inputs)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+def test_bias_and_activation(random, activation):
+    def layer(x, weight, bias):
+        return ag.gemm(x, weight.T, bias=bias, activation=activation)
+
+    inputs = random(3, 4), random(2, 4), random(2)
+    assert gradcheck(layer, inputs)
+    assert gradgradcheck(layer, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_every_term_of_gemm(random, dtype):
+    def call(a, b, c, alpha, beta, scale_a, scale_b, bias):
+        return ag.gemm(a, b, c, alpha=alpha, beta=beta, scale_a=scale_a, scale_b=scale_b, bias=bias)
+
+    shapes = (2, 3, 4), (4, 2), (3, 2), (), (), (3, 1), (2,), (2,)
+    assert gradcheck(call, [random(*shape, dtype=dtype) for shape in shapes], fast_mode=True)
+
+
+def test_numbers_as_factors(random):
+    inputs = random(3, 4), random(4, 2), random(3, 2)
+    assert gradcheck(lambda a, b, c: ag.gemm(a, b, c, alpha=0.5, beta=-2, scale_b=np.float32(3)), inputs)
+
+
+def test_scales_of_a_vector_product(random):
+    inputs = random(3, 4), random(4), random(3, 1), random(3)
+    assert gradcheck(lambda a, b, scale, bias: ag.gemm(a, b, scale_a=scale, bias=bias), inputs)
+
+
+def test_real_times_complex(random):
+    assert gradcheck(ag.matmul, (random(3, 4), random(4, 2, dtype=torch.complex128)))
+
+
+def test_gradient_passes_frozen_int8_weights(random, place):
+    x, scale = random(3, 4, dtype=torch.float32), random(2, dtype=torch.float32, grad=False)
+    weights = torch.arange(-4, 4, dtype=torch.int8, device=place).reshape(4, 2)
+    ag.gemm(x, weights, scale_b=scale).sum().backward()
+    assert_close(x.grad, (weights * scale).sum(1).expand(3, 4))
+
+
+def test_training_has_the_bits_of_inference(random):
+    x, weight, bias = (random(*shape, dtype=torch.bfloat16) for shape in ((9, 32), (32, 16), (16,)))
+    with torch.no_grad():
+        expected = ag.gemm(x, weight, bias=bias, activation="gelu")
+    assert torch.equal(ag.gemm(x, weight, bias=bias, activation="gelu"), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_grouped_with_an_empty_group_and_spare_rows(random, place, dtype):
+    offsets = torch.tensor([2, 2, 5], dtype=torch.int32, device=place)
+    inputs = random(6, 3, dtype=dtype), random(3, 3, 2, dtype=dtype)
+    assert gradcheck(lambda a, b: ag.grouped_matmul(a, b, offsets), inputs, fast_mode=True)
+    assert gradgradcheck(lambda a, b: ag.grouped_matmul(a, b, offsets), inputs, fast_mode=True)
+
+
+def test_grouped_checks_host_offsets(random):
+    a, b = random(6, 3), random(2, 3, 2)
+    assert gradcheck(lambda a, b: ag.grouped_matmul(a, b, [1, 6]), (a, b))
+    with pytest.raises(ValueError, match="never decrease"):
+        ag.grouped_matmul(a, b, [4, 2])
+
+
+def test_activation_checkpointing(random):
+    def block(a, b):
+        return ag.gemm(ag.grouped_matmul(a, b, [2, 4]), b[0], activation="relu")
+
+    assert gradcheck(lambda a, b: checkpoint(block, a, b, use_reentrant=False), (random(4, 3), random(2, 3, 3)))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w: ag.gemm(x, w, epilogue=lambda v: v * 2), "no gradient through epilogue"),
+        (lambda x, w: ag.gemm(w, w, epilogue=np.multiply, operands=(x,)), "no gradient through epilogue"),
+        (lambda x, w: ag.matmul(x, w, out=torch.empty_like(w)), "out= has no gradient"),
+        (lambda x, w: ag.matmul(w, w, out=x), "out= has no gradient"),
+        (lambda x, w: ag.grouped_matmul(x, w[None], [2], out=torch.empty_like(w)), "out= has no gradient"),
+        (lambda x, w: ag.matmul(x, w, dtype=torch.int32), "int32 has no gradient"),
+    ],
+)
+def test_a_gradient_that_is_not_offered_raises(random, call, message):
+    with pytest.raises(RuntimeError, match=message):
+        call(random(2, 2), random(2, 2, grad=False))
+
+
+def test_forward_mode_raises(random):
+    x = random(2, 2, grad=False)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        ag.matmul(forward_ad.make_dual(x, x), x)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_autocast(random, place, grad):
+    x, weight, bias = (random(*shape, dtype=torch.float32, grad=grad) for shape in ((5, 8), (8, 3), (3,)))
+    with torch.autocast(place, torch.bfloat16):
+        results = ag.matmul(x, weight), ag.gemm(x, weight, bias=bias), ag.grouped_matmul(x, weight[None], [5])
+        assert ag.matmul(x.double(), weight.double()).dtype == torch.float64
+        assert ag.matmul(x.to(torch.int8), weight.to(torch.int8)).dtype == torch.int8
+    product = x.bfloat16().float() @ weight.bfloat16().float()
+    assert_close(results, (product.bfloat16(), (product + bias).bfloat16(), product.bfloat16()))
+    if grad:
+        gradients = torch.autograd.grad(results[1].sum(), (x, weight, bias))
+        expected = torch.autograd.grad((product + bias).sum(), (x, weight, bias))
+        assert_close(gradients, expected, rtol=2**-7, atol=0)
+
+
+def test_autocast_leaves_out_alone(random, place):
+    x = random(4, 4, dtype=torch.float32, grad=False)
+    expected, out = ag.matmul(x, x), torch.empty_like(x)
+    with torch.autocast(place, torch.bfloat16):
+        assert ag.matmul(x, x, out=out) is out
+    assert torch.equal(out, expected)
+
+
+def test_plain_inference_skips_the_dispatcher(random):
+    x = random(2, 2)
+
+    def operators_called():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            ag.matmul(x, x)
+        return {event.name for event in profile.events()}
+
+    assert "anygemm::gemm" in operators_called()
+    with torch.no_grad():
+        assert "anygemm::gemm" not in operators_called()
