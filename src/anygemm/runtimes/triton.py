@@ -59,13 +59,15 @@ def load(runtime: Runtime, step: TritonLaunch) -> Launcher:
 def compile_step(step: TritonLaunch, device: GpuDevice) -> Any:
     """Triton's compiled kernel. This needs no GPU."""
     signature = tuple(map(_parameter, step.arguments))
-    kernel = _compile(device, step.source, step.entry, signature, step.warps, step.stages, step.starts_early)
-    if kernel.metadata.shared > device.shared_memory:
-        raise UnsupportedError(
-            f"{step.summary} needs {kernel.metadata.shared} bytes of shared memory, and {device} has "
-            f"{device.shared_memory}: choose smaller tiles or fewer stages"
-        )
-    return kernel
+    # The family only predicts what each release of Triton allocates. Fewer stages never change the result.
+    for stages in range(step.stages, 0, -1):
+        kernel = _compile(device, step.source, step.entry, signature, step.warps, stages, step.starts_early)
+        if kernel.metadata.shared <= device.shared_memory:
+            return kernel
+    raise UnsupportedError(
+        f"{step.summary} needs {kernel.metadata.shared} bytes of shared memory, and {device} has "
+        f"{device.shared_memory}: choose smaller tiles"
+    )
 
 
 class _Parameter(NamedTuple):
@@ -92,7 +94,7 @@ def _parameter(argument: Argument) -> _Parameter:
 def _compile(
     device: GpuDevice, source: str, entry: str, signature: tuple[_Parameter, ...], warps: int, stages: int, early: bool
 ) -> Any:
-    options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
+    options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     if isinstance(device, CudaDevice):
         target = GPUTarget("cuda", device.capability, device.warp_size)
         options["launch_pdl"] = early

@@ -53,3 +53,13 @@ def has_aligned_rows(matrix: Matrix) -> bool:
     rows, columns = matrix.shape[2:]
     ascends = rows == 1 or columns * matrix.dtype.itemsize <= matrix.strides[2] < 2**40
     return matrix.row_major and ascends and alignment_of(matrix.alignment, matrix.strides[2]) == 16
+
+
+def stores_blocks(problem: Problem, config: TmaConfig) -> bool:
+    """Whether the accelerator stores the result too. The problem is as the kernel sees it, after any swap."""
+    out = problem.out
+    # Triton lends the store the pipeline's shared memory only if a conversion comes between them.
+    has_room = config.persistent or out.dtype.itemsize < problem.accumulator.itemsize
+    # The accelerator writes whole 16-byte words, even at the end of a row.
+    in_words = all(width * out.dtype.itemsize % 16 == 0 for width in (problem.n, config.tile_n // 2))
+    return config.split_k == 1 and has_room and in_words and has_aligned_rows(out)

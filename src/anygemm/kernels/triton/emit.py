@@ -2,12 +2,13 @@
 
 import functools
 import math
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from anygemm.kernels.family import Workspace
 from anygemm.kernels.gpu import Pointer, Scalar
-from anygemm.kernels.triton.config import Config, Schedule, TmaConfig, ceil_div, has_aligned_rows
+from anygemm.kernels.triton.config import Config, Schedule, TmaConfig, ceil_div, has_aligned_rows, stores_blocks
 from anygemm.kernels.triton.launch import Argument, Descriptor, Elements, Integer, TritonLaunch
 from anygemm.kernels.triton.printer import Printer, type_name
 from anygemm.kernels.triton.target import Target
@@ -102,13 +103,14 @@ class _Kernel:
             constants=self.constants,
             batched=self.batched,
             starts_early=starts_early,
+            crowded=programs > self.target.cores and entry != "reduce" and not switches["split"],
             operand_count=len(operand_types),
             statements=self.printer.statements(problem.epilogue, operand_types, problem.out.dtype),
             **switches,
         )
         return TritonLaunch(
             summary=f"{summary}, {programs} programs of {warps} warps",
-            source=_template("module").render(kernel=kernel) + "\n",
+            source=_template("module").render(kernel=re.sub(r"\n\s*\n", "\n\n", kernel.strip())) + "\n",
             entry=entry,
             programs=programs,
             arguments=tuple(self.arguments.values()),
@@ -158,7 +160,7 @@ def _product(target: Target, problem: Problem, config: Config, schedule: Schedul
     # A descriptor's coordinates have 32 bits.
     kernel.arguments |= {name: Integer(n, dtypes.INT32) for name, n in (counts | {"jobs": schedule.jobs}).items()}
     kernel.constants["STORE_N"] = store_n = config.tile_n // 2 if config.halves else config.tile_n
-    switches["stores_blocks"] = schedule.splits == 1 and stores_blocks(problem.out, config)
+    switches["stores_blocks"] = stores_blocks(problem, config)
     if switches["stores_blocks"]:
         kernel.descriptor("out", problem.out, (config.tile_m, store_n), kernel.printer.stored_type(problem.out.dtype))
     else:
@@ -166,12 +168,6 @@ def _product(target: Target, problem: Problem, config: Config, schedule: Schedul
     programs = min(schedule.jobs, target.cores) if config.persistent else schedule.jobs
     switches |= {"persistent": config.persistent, "halves": config.halves}
     return kernel.launch("tma", summary, programs, config.warps, config.stages, **switches)
-
-
-def stores_blocks(out: Matrix, config: TmaConfig) -> bool:
-    """Whether the accelerator stores the result too. It writes whole 16-byte words, even at the end of a row."""
-    widths = (out.shape[3], config.tile_n // 2)
-    return has_aligned_rows(out) and all(width % _vector(out.dtype) == 0 for width in widths)
 
 
 def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) -> TritonLaunch:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from anygemm.kernels.family import Family, Step, Workspace
 from anygemm.kernels.triton import cost, interpreting
-from anygemm.kernels.triton.config import Config, Schedule, TmaConfig, ceil_div, has_aligned_rows
+from anygemm.kernels.triton.config import Config, Schedule, TmaConfig, ceil_div, has_aligned_rows, stores_blocks
 from anygemm.kernels.triton.emit import launches
 from anygemm.kernels.triton.target import Target
 from anygemm.problem import dtypes
@@ -24,25 +24,27 @@ MAX_PARTIAL_BYTES = 2**26  # of a split that is chosen for speed
 
 # Tiles for 16-bit operands. Other types keep the bytes of tile_k.
 POINTER_TILES = (
-    Config(128, 256, 64, warps=8, stages=3),
-    Config(128, 128, 64, warps=8, stages=3),
+    Config(128, 128, 64, warps=8, stages=4),
     Config(64, 128, 64, warps=4, stages=4),
-    Config(64, 64, 64, warps=4, stages=4),
-    Config(64, 32, 128, warps=4, stages=4),
-    Config(64, 16, 128, warps=4, stages=4),
-    Config(32, 32, 128, warps=4, stages=3),
-    Config(16, 16, 64, warps=1, stages=3),
+    Config(64, 64, 64, warps=4, stages=6),
+    Config(64, 32, 64, warps=4, stages=8),
+    Config(64, 16, 128, warps=4, stages=5),
+    Config(16, 32, 128, warps=4, stages=6),
+    Config(16, 16, 256, warps=4, stages=5),
 )
 TMA_TILES = (
-    TmaConfig(128, 256, 64, warps=8, stages=3, persistent=True),
-    TmaConfig(128, 128, 64, warps=8, stages=4),
+    TmaConfig(128, 256, 64, warps=8, stages=4, persistent=True, halves=True),
+    TmaConfig(128, 256, 64, warps=8, stages=4),
+    TmaConfig(128, 128, 64, warps=4, stages=5, persistent=True),
+    TmaConfig(64, 256, 64, warps=4, stages=5),
+    TmaConfig(64, 128, 128, warps=4, stages=4),
     TmaConfig(64, 128, 64, warps=4, stages=4),
-    TmaConfig(64, 64, 128, warps=4, stages=4),
-    TmaConfig(64, 16, 128, warps=4, stages=4),
+    TmaConfig(64, 64, 128, warps=4, stages=6),
+    TmaConfig(64, 16, 128, warps=4, stages=5),
 )
 # Without matrix instructions, each thread holds its own rows of A and columns of B in registers.
 SCALAR_TILES = (
-    Config(128, 128, 16, warps=8, stages=3),
+    Config(128, 128, 16, warps=8, stages=3),  # too large for 64-bit sums
     Config(64, 64, 16, warps=4, stages=3),
     Config(64, 16, 32, warps=4, stages=3),
     Config(16, 16, 32, warps=2, stages=3),
@@ -137,11 +139,18 @@ class _TritonFamily(Family[ConfigT]):
     def _fitted(self, problem: Problem, tiles: Sequence[ConfigT]) -> list[ConfigT]:
         """Tiles for 16-bit operands, adapted to the problem's type and the device's shared memory."""
         itemsize = cost.operand_size(self.target, problem)
-        return [self._with_room(problem, replace(t, tile_k=min(256, t.tile_k * 2 // itemsize))) for t in tiles]
+        deepest = min(256, max(64, 1 << (problem.k - 1).bit_length()))
+        if min(problem.a.line_alignment, problem.b.line_alignment) < 4 and not problem.batch_invariant:
+            deepest = 32  # such tiles are copied through registers, one for each element
+        if problem.a.dtype in dtypes.FLOAT8S:  # a second, narrow sum takes as many registers again
+            tiles = [tile for tile in tiles if tile.tile_m * tile.tile_n <= 2048 * tile.warps]
+        return [self._with_room(problem, replace(t, tile_k=min(deepest, t.tile_k * 2 // itemsize))) for t in tiles]
 
     def _with_room(self, problem: Problem, config: ConfigT) -> ConfigT:
         if self.target.backend == "hip":  # it stages through registers, where more than two only cost occupancy
             return replace(config, stages=2)
+        if problem.batch_invariant:  # the room depends on the strides
+            return replace(config, stages=3)
         while config.stages > 2 and cost.shared_memory(self.target, problem, config) > self.target.shared_memory:
             config = replace(config, stages=config.stages - 1)
         return config
@@ -153,11 +162,12 @@ class PointerFamily(_TritonFamily[Config]):
     config_type = Config
 
     def _tiles(self, problem: Problem) -> Sequence[Config]:
+        if cost.uses_matrix_cores(self.target, problem):
+            return self._fitted(problem, POINTER_TILES)
+        tiles = SCALAR_TILES[problem.accumulator.itemsize == 8 :]
         if self.target.dot_types(problem) is None:
-            return [replace(tile, tile_k=1, stages=1) for tile in SCALAR_TILES]
-        if not cost.uses_matrix_cores(self.target, problem):
-            return [self._with_room(problem, tile) for tile in SCALAR_TILES]
-        return self._fitted(problem, POINTER_TILES)
+            return [replace(tile, tile_k=1, stages=1) for tile in tiles]
+        return [self._with_room(problem, tile) for tile in tiles]
 
     def configs(self, problem: Problem) -> Iterator[Config]:
         return iter([self._invariant(problem)]) if problem.batch_invariant else super().configs(problem)
@@ -179,7 +189,10 @@ class TmaFamily(_TritonFamily[TmaConfig]):
     config_type = TmaConfig
 
     def _tiles(self, problem: Problem) -> Sequence[TmaConfig]:
-        return self._fitted(problem, TMA_TILES)
+        # A persistent program gains by storing in the background, which only the accelerator can do.
+        return self._fitted(
+            problem, [tile for tile in TMA_TILES if not tile.persistent or stores_blocks(problem, tile)]
+        )
 
     def refusal(self, problem: Problem) -> str | None:
         if reason := super().refusal(problem):

@@ -33,9 +33,10 @@ _FLOAT64_FORMS = _FORMS | {
     "negative": "{} * -1.0",  # Triton's minus is 0 - x, which loses the sign of zero
     "divide": "{} / {}",
     "sqrt": "tl.sqrt({})",
+    "rint": "nearest_whole({})",
     "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
-    **{name: f"libdevice.{name}({{}})" for name in ("exp", "log", "tanh", "erf", "rint", "floor")},
+    **{name: f"libdevice.{name}({{}})" for name in ("exp", "log", "tanh", "erf", "floor")},
 }
 _FLOAT32_FORMS = _FLOAT64_FORMS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # the others approximate
 _FORMS_BY_TYPE = {dtypes.FLOAT32: _FLOAT32_FORMS, dtypes.FLOAT64: _FLOAT64_FORMS}
