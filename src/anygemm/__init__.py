@@ -4,6 +4,7 @@
 from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, plan, synchronize, to_device
 from anygemm.interop.array import Array
 from anygemm.reusable import Plan
+from anygemm.runtimes.cpu import threads as _threads  # noqa: F401  (threadpoolctl must know of us before any product)
 
 __all__ = [
     "Array",

@@ -16,6 +16,7 @@ from anygemm.runtimes.runtime import Runtime
 
 _read_pointer = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer straight after the object's header
+_WRITEABLE = 0x400  # the flag itself, as `flags.writeable` warns on what np.broadcast_arrays returns
 
 
 def address_of(array: NDArray[Any]) -> int:
@@ -28,12 +29,11 @@ class NumpyAdapter(Adapter):
 
     def describe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
         address = address_of(array)
-        # `flags.writeable` warns on what np.broadcast_arrays returns; `flags.num` does not.
-        return (array.dtype, array.shape, array.strides, address % MAX_ALIGNMENT, array.flags.num & 0x400), address
+        return (array.dtype, array.shape, array.strides, address % MAX_ALIGNMENT, array.flags.num & _WRITEABLE), address
 
     def view(self, array: NDArray[Any]) -> View:
-        (*_, writable), address = self.describe(array)  # type: ignore[misc]
-        return View(array.dtype, array.shape, array.strides, alignment_of(address), bool(writable))
+        writable = bool(array.flags.num & _WRITEABLE)
+        return View(array.dtype, array.shape, array.strides, alignment_of(address_of(array)), writable)
 
     def runtime(self, array: NDArray[Any]) -> Runtime:
         return runtime_for("cpu")

@@ -23,6 +23,7 @@ UFUNCS = frozenset(
     logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift""".split()  # noqa: SIM905
 )
 NUMBERS = (bool, int, float, complex, np.generic)
+_REALS = (int, float, np.integer, np.floating)
 
 
 class Term(NamedTuple):
@@ -40,10 +41,17 @@ class Formula:
     operand_names: tuple[str, ...]  # of the arrays it reads, for error messages only
     is_traced: bool  # whether a function of the caller's is part of it
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _formula, (self.terms, self.result, self.operand_names, self.is_traced)
 
-_formula = functools.lru_cache(maxsize=1024)(Formula)
+
 PLAIN = Formula((Term("sum"),), 0, (), False)
 COPY = Formula((Term("operand", detail=0),), 0, ("the source",), False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _formula(terms: tuple[Term, ...], result: int, operand_names: tuple[str, ...], is_traced: bool) -> Formula:
+    return PLAIN if terms == PLAIN.terms else Formula(terms, result, operand_names, is_traced)
 
 
 def scalar_kind(value: Any) -> str:
@@ -83,7 +91,7 @@ class Tape:
         if isinstance(value, NUMBERS):
             kind = scalar_kind(value)
             # alpha=2.0 must not send an integer result through floats.
-            is_whole = kind == "any_float" and abs(value) < 2**31 and value == int(value.real)
+            is_whole = type(value) is float and abs(value) < 2**31 and value.is_integer()
             return self.scalar(value, "any_whole" if is_whole else kind)
         self.operands.append(value)
         self.operand_names.append(name)
@@ -120,8 +128,6 @@ class Tape:
         return self._position(result)
 
     def formula(self, result: int, is_traced: bool) -> Formula:
-        if len(self.terms) == 1:
-            return PLAIN
         return _formula(tuple(self.terms), result, tuple(self.operand_names), is_traced)
 
 
@@ -166,17 +172,18 @@ class Traced:
     __invert__, conj, conjugate = _operator("invert"), _operator("conjugate"), _operator("conjugate")
 
     def __pow__(self, exponent: Any) -> "Traced":
-        if not isinstance(exponent, int | float | np.integer | np.floating) or not abs(exponent) <= MAX_EXPONENT:
+        if not isinstance(exponent, _REALS) or not abs(float(exponent)) <= MAX_EXPONENT:
             _refuse(f"raise to a power other than a number within ±{MAX_EXPONENT}", "use np.exp(y * np.log(x))")
         if isinstance(exponent, int | np.integer):
             return self._tape.apply("raise_to", self, detail=int(exponent))
         real = self * 1.0
         if exponent == int(exponent):
             return real ** int(exponent)
-        return self._tape.apply("sqrt", real) if exponent == 0.5 else np.exp(np.log(real) * float(exponent))
+        apply = self._tape.apply
+        return apply("sqrt", real) if exponent == 0.5 else apply("exp", apply("log", real) * float(exponent))
 
     def __rpow__(self, base: Any) -> "Traced":
-        if not isinstance(base, int | float | np.integer | np.floating) or base <= 0:
+        if not isinstance(base, _REALS) or base <= 0:
             _refuse("raise anything but a positive number to a computed power", "use np.exp(y * np.log(x))")
         return self._tape.apply("exp", self * float(np.log(base)))
 

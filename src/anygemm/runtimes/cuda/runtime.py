@@ -122,7 +122,7 @@ class CudaRuntime(Runtime):
         return self._resources.context
 
     @functools.cached_property
-    def stream(self) -> int:  # type: ignore[override]
+    def stream(self) -> int:
         return self._resources.stream
 
     def load(self, step: Launch) -> Launcher:

@@ -1,0 +1,143 @@
+"""Every kernel of every device that is present. A kernel joins by being listed."""
+
+import contextlib
+import functools
+import itertools
+
+import numpy as np
+import pytest
+from support import (
+    LAYOUTS,
+    Guarded,
+    assert_product,
+    exact_product,
+    guarded_product,
+    natural_result,
+    random_values,
+    small_integers,
+)
+
+import anygemm as ag
+from anygemm import dispatch
+from anygemm.errors import UnsupportedError
+from anygemm.planning.choice import candidates
+from anygemm.planning.recipe import Recipe
+from anygemm.problem import dtypes
+
+DEVICES = {device.kind: device for device in reversed(ag.devices())}
+KERNELS = {f"{kind}-{kernel}": (kind, kernel) for kind in reversed(DEVICES) for kernel in ag.kernels(kind)}
+every_kernel = pytest.mark.parametrize(("device", "kernel"), KERNELS.values(), ids=KERNELS)
+PRODUCTION = {name: pair for name, pair in KERNELS.items() if pair[1].automatic or pair[1].rung is None}
+production_kernels = pytest.mark.parametrize(("device", "kernel"), PRODUCTION.values(), ids=PRODUCTION)
+
+# batch, M, N, K. The later ones are for kernels that take only thin or tiny matrices.
+SHAPES = [(2, 72, 136, 208), (2, 3, 136, 208), (2, 1, 136, 208), (300, 4, 4, 4), (300, 16, 16, 16)]
+TYPES = [(dtypes.FLOAT32, "ieee"), (dtypes.FLOAT16, "ieee"), (dtypes.FLOAT32, "tf32"), (dtypes.FLOAT32, "split")]
+TYPES += [(dtype, "ieee") for dtype in dtypes.ALL if dtype not in (dtypes.FLOAT32, dtypes.FLOAT16)]
+EDGES = [edge + shift for edge in (8, 16, 32, 64, 128, 256) for shift in (-1, 0, 1)]
+
+
+def takes(device, kernel, shape, dtype, precision="ieee", layouts=("row", "col")):
+    batch, m, n, k = shape
+    a, b = (
+        Guarded(np.empty((batch, *sizes), dtype), device, layout).array
+        for sizes, layout in zip(((m, k), (k, n)), layouts, strict=True)
+    )
+    with contextlib.suppress(UnsupportedError):
+        return ag.plan(a, b, dtype=natural_result(dtype), kernel=kernel, precision=precision)
+    return None
+
+
+@functools.cache
+def home_ground(device, kernel):
+    """The first shape, type and precision that the kernel takes."""
+    for (dtype, precision), shape in itertools.product(TYPES, SHAPES):
+        if takes(device, kernel, shape, dtype, precision):
+            return shape, dtype, precision
+    raise AssertionError(f"{kernel} takes none of the suite's problems")
+
+
+def factors(make, shape, dtype):
+    batch, m, n, k = shape
+    return make((batch, m, k), dtype, 1), make((batch, k, n), dtype, 2)
+
+
+def check_exactly(device, kernel, shape, dtype, precision, layouts=("row", "col"), **placement):
+    a, b = factors(small_integers, shape, dtype)
+    result = guarded_product(a, b, device, layouts, kernel=kernel, precision=precision, **placement)
+    total = exact_product(a, b)
+    expected = (total.astype(np.int64) if dtypes.is_exact(result.dtype) else total).astype(result.dtype)
+    wrong = np.argwhere(result != expected)
+    assert not len(wrong), f"{kernel} {shape} {dtype} {layouts}: {len(wrong)} wrong, from {wrong[0]} to {wrong[-1]}"
+
+
+def run_all_taken(cases, check):
+    """A kernel for one kind of shape may refuse some cases, but not all."""
+    taken = 0
+    for case in cases:
+        with contextlib.suppress(UnsupportedError):
+            check(*case)
+            taken += 1
+    assert taken
+
+
+@every_kernel
+def test_four_layouts(device, kernel):
+    def check(*layouts):
+        check_exactly(device, kernel, *home_ground(device, kernel), layouts)
+
+    run_all_taken(LAYOUTS, check)
+
+
+@every_kernel
+def test_tile_edges_at_odd_addresses(device, kernel):
+    home, dtype, precision = home_ground(device, kernel)
+    sizes = zip(EDGES, EDGES[7:] + EDGES[:7], EDGES[::-1], strict=True)
+    shapes = [(1, m if home[1] > 16 else home[1], n, k) for m, n, k in sizes]
+    if device == "cpu" and str(kernel).startswith("triton"):
+        shapes = shapes[::4]  # its interpreter is slow
+
+    def check(*shape):
+        check_exactly(device, kernel, shape, dtype, precision, pad=1 - shape[3] % 2, offset=1)
+
+    run_all_taken([*shapes, (3, 1, 1, 1), (70, 3, 5, 7), home], check)
+
+
+@every_kernel
+def test_random_values_with_alpha_and_beta(device, kernel):
+    shape, dtype, precision = home_ground(device, kernel)
+    a, b = factors(random_values, shape, dtype)
+    c = small_integers(shape[:3], natural_result(dtype))
+    alpha, beta = (2, -3) if dtypes.is_exact(dtype) else (0.5, 0.7)
+    options = {"c": c, "alpha": alpha, "beta": beta, "kernel": kernel, "precision": precision}
+    result = guarded_product(a, b, device, ("row", "col"), **options)
+    assert_product(result, a, b, precision=precision, epilogue=lambda x, c: alpha * x + beta * c, operands=[c])
+    assert guarded_product(a, b, device, ("row", "col"), **options).tobytes() == result.tobytes()
+
+
+@production_kernels
+def test_every_type_it_takes(device, kernel):
+    shape = home_ground(device, kernel)[0]
+
+    def check(dtype, precision):
+        a, b = factors(random_values, shape, dtype)
+        result = guarded_product(a, b, device, ("row", "col"), kernel=kernel, precision=precision)
+        assert_product(result, a, b, precision, precision=precision)
+
+    run_all_taken(TYPES, check)
+
+
+@production_kernels
+def test_configurations_by_their_printed_names(device, kernel):
+    home, dtype, precision = home_ground(device, kernel)
+    shape = (*home[:3], 1040) if home[3] > 16 and not str(kernel).startswith("triton") else home
+    a, b = (
+        Guarded(x, device, layout).array
+        for x, layout in zip(factors(small_integers, shape, dtype), LAYOUTS[1], strict=True)
+    )
+    plan, _ = dispatch.plan_for(Recipe(dtype=natural_result(dtype), precision=precision), (a, b, None))
+    names = [choice.name for choice in candidates(plan.product.problem, DEVICES[device], str(kernel))]
+    most = 12 if device == "cuda" else 4
+    for name in names[:: -(-len(names) // most)]:
+        assert takes(device, name, shape, dtype, precision).kernel == name
+        check_exactly(device, name, shape, dtype, precision)

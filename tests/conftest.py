@@ -1,0 +1,33 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Triton reads this on import. Without a GPU, its interpreter is the only way to run its kernels.
+if not shutil.which("nvidia-smi") and not shutil.which("rocminfo"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("ANYGEMM_TEST_EXAMPLES", "25")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    # Binaries last from run to run, but the developer's own tuning stays out of the tests.
+    if "ANYGEMM_CACHE_DIR" not in os.environ and hasattr(config, "cache"):
+        os.environ["ANYGEMM_CACHE_DIR"] = str(config.cache.mkdir("anygemm"))
+
+
+@pytest.fixture(params=["cpu", "cuda", "opencl", "webgpu"])
+def device(request):
+    from support import require
+
+    return require(request.param)

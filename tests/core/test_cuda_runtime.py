@@ -1,0 +1,95 @@
+"""The CUDA runtime on its own, with kernels too small to be at fault."""
+
+import threading
+
+import numpy as np
+import pytest
+from support import require
+
+import anygemm as ag
+from anygemm.errors import UnavailableError
+from anygemm.kernels.gpu import Launch, Pointer, Scalar, TensorMap
+from anygemm.problem import dtypes
+from anygemm.runtimes.registry import runtime_for
+
+pytest.importorskip("cuda.core")
+
+SOURCE = r"""
+struct Terms { char small; double wide; const float* x; };
+struct alignas(64) Map { char bytes[128]; };
+
+extern "C" __global__ void combine(int count, Terms terms, float scale, float* y) {
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+        y[i] = terms.x[i] * scale + terms.small + (float)terms.wide;
+}
+
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void fill_box(int value, const __grid_constant__ Map map) {
+    extern __shared__ __align__(128) int box[];
+    for (int i = 0; i < 8; ++i) box[i] = value + i;
+    asm volatile("griddepcontrol.wait;\n fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {0, %1}], [%2];\n"
+                 "cp.async.bulk.commit_group;\n cp.async.bulk.wait_group 0;"
+                 :: "l"(&map), "r"(2 * blockIdx.x), "r"((unsigned)__cvta_generic_to_shared(box)) : "memory");
+}
+#endif
+"""
+
+
+@pytest.fixture
+def runtime():
+    return runtime_for(require("cuda"))
+
+
+def test_compiles_with_no_gpu():
+    from anygemm.runtimes.cuda.compiler import compile_cubin, resource_report
+
+    assert compile_cubin(SOURCE, 90).startswith(b"\x7fELF")
+    assert "0 bytes spill stores" in resource_report(SOURCE, 75)
+    assert b".entry combine" in compile_cubin(SOURCE, 990)
+
+
+def test_an_old_gpu_is_told_which_compiler_it_needs():
+    from anygemm.runtimes.cuda.compiler import compile_cubin
+
+    with pytest.raises(UnavailableError, match="CUDA 12"):
+        compile_cubin(SOURCE, 30)
+
+
+def test_arguments_follow_each_call_on_any_thread(runtime):
+    arguments = (np.int32(999), (np.int8(3), np.float64(0.5), Pointer(0, 4)), Scalar(0, dtypes.FLOAT32), Pointer(1))
+    shape = {"grid": (10**6, 1, 1), "block": (64, 1, 1), "persistent": True}
+    launch = runtime.load(Launch(summary="", source=SOURCE, entry="combine", arguments=arguments, **shape))
+    results = {}
+
+    def work(scale):
+        x, y = (ag.to_device(np.arange(size, dtype=np.float32), "cuda") for size in (1000, 999))
+        launch([x._address, y._address], [np.float32(scale)], runtime.stream)
+        results[scale] = y.numpy()
+
+    work(2), work(3)
+    thread = threading.Thread(target=work, args=(4,))
+    thread.start(), thread.join()
+    for scale in (2, 3, 4):
+        assert (results[scale] == np.arange(1, 1000) * scale + 3.5).all()
+
+
+def test_tensor_maps_follow_each_call(runtime):
+    if runtime.device.capability < 90:
+        pytest.skip("no TMA")
+    arguments = (np.int32(10), TensorMap(Pointer(0), 4, (4, 4), (16,), (4, 2), 0))
+    hopper = {"shared_memory": 100_000, "cluster": 2, "persistent": True, "starts_early": True}
+    step = Launch(
+        summary="", source=SOURCE, entry="fill_box", grid=(2, 1, 1), block=(1, 1, 1), arguments=arguments, **hopper
+    )
+    launch, targets = runtime.load(step), [ag.to_device(np.zeros(16, np.int32), "cuda") for _ in range(3)]
+    for target in targets:
+        assert runtime.time(lambda target=target: launch([target._address], [], runtime.stream)) > 0
+    for target in targets:
+        assert target.numpy().tolist() == [*range(10, 18)] * 2
+
+
+def test_the_device_works_after_running_out_of_memory(runtime):
+    with pytest.raises(MemoryError):
+        runtime.allocate(runtime.device.memory, runtime.stream)
+    assert ag.to_device(np.arange(3), "cuda").numpy().tolist() == [0, 1, 2]
