@@ -7,6 +7,7 @@ from anygemm.kernels.family import Family
 
 
 def families(device: CpuDevice) -> list[Family[Any]]:
-    from anygemm.kernels.cpu.blocked import Blocked, Dot  # they import llvmlite, which `isa` alone must not
+    from anygemm.kernels.cpu import blocked, ladder, tiny  # they import llvmlite, which `isa` alone must not
 
-    return [Blocked(device), Dot(device)]
+    rungs = (ladder.Naive, ladder.Threads, ladder.Transposed, ladder.Simd, blocked.Blocked)
+    return [family(device) for family in (*rungs, blocked.Dot, tiny.Tiny)]

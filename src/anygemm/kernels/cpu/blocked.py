@@ -174,7 +174,8 @@ class Blocked(_BlockedFamily[BlockedConfig]):
                 widths = list(tile_shapes(self.isa, arithmetic))
                 needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
                 narrowed = [min(max(needed, widths[0]), widths[-1])]
-                for vectors in widths[-2:] if widths[-1] < needed < 4 * widths[-1] else narrowed:
+                is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.packing
+                for vectors in widths[-2:] if is_uneven else narrowed:
                     yield self._config(oriented, transposed, number, arithmetic, vectors)
 
     def _config(

@@ -65,6 +65,8 @@ def store(
         address.store(value)
     elif code.isa.has_masks:
         masked()
+    elif isinstance(count, int):
+        address.store(value.shuffle(range(count), parts=parts_of(dtype)))
     else:
         with code.either(wanted >= lanes) as (whole, part):
             with whole:
@@ -93,6 +95,9 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
         return address.load(kind)
     if code.isa.has_masks:
         return masked()
+    if isinstance(count, int):
+        part = address.load(vector_type(dtype, count))
+        return part.shuffle([min(lane, count) for lane in range(lanes)], part.like(0), parts_of(dtype))
     result = code.variable(zeros)
     with code.either(wanted >= lanes) as (whole, part):
         with whole:

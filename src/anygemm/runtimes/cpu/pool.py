@@ -195,7 +195,7 @@ def _held_lock() -> int:
     return lock
 
 
-def _for_ever(kept: Any) -> Any:
+def for_ever(kept: Any) -> Any:
     """Workers and daemon threads may still be using it while the interpreter shuts down."""
     _call_python("Py_IncRef", id(kept))
     return kept
@@ -205,9 +205,9 @@ class Pool:
     """There is one for the process. Scratch buffers and workers are added when first needed, and stay."""
 
     def __init__(self) -> None:
-        self._fields = _for_ever((ctypes.c_int64 * len(_Pool._fields))())
+        self._fields = for_ever((ctypes.c_int64 * len(_Pool._fields))())
         self.address = ctypes.addressof(self._fields)
-        self.launch_address = _for_ever(compiled(Launch(GENERIC))).address
+        self.launch_address = for_ever(compiled(Launch(GENERIC))).address
         self._launch = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(self.launch_address)
         self._start_afresh()
         if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
@@ -229,7 +229,7 @@ class Pool:
         """Makes sure of workers for this many threads, counting the caller, and returns how many can be had."""
         with self._growing:
             while self.workers < threads - 1:
-                worker, seat = _for_ever(compiled(Worker(GENERIC))), self._new_seat(_held_lock())
+                worker, seat = for_ever(compiled(Worker(GENERIC))), self._new_seat(_held_lock())
                 if _call_python("PyThread_start_new_thread", worker.address, seat) in (-1, 2**32 - 1):
                     return self.workers + 1
                 self._append("seats", seat)
@@ -238,7 +238,7 @@ class Pool:
 
     def _new_seat(self, lock: int) -> int:
         # NumPy asks for huge pages, within which a packed block is spread evenly over the second cache.
-        memory = _for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
+        memory = for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
         seat = round_up(memory.ctypes.data, _HUGE_PAGE)
         (ctypes.c_int64 * len(_Seat._fields)).from_address(seat)[:] = _Seat(0, _IDLE, 0, 0, lock, self.address)
         return seat

@@ -1,0 +1,124 @@
+"""`pack`: a snapshot of B, laid out as its device's kernels like to read it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm import dispatch, interop
+from anygemm.interop.adapter import Adapter, Allocator
+from anygemm.interop.array import Array
+from anygemm.planning.recipe import Recipe
+from anygemm.problem import dtypes
+from anygemm.problem.formula import COPY
+from anygemm.problem.views import View
+from anygemm.runtimes.runtime import Address, Runtime
+
+_LINE_BYTES = 16  # what a GPU's widest loads need of the start of each row or column
+
+
+class Packed:
+    """What `pack` returns. It never changes, and stands for `b` in any product on its device."""
+
+    __array_ufunc__ = None  # so that `ndarray @ Packed` reaches __rmatmul__
+
+    def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
+        self._runtime, self._owner, self._address, self._view = runtime, owner, address, replace(view, writable=False)
+        self._signature = runtime, view.dtype, view.shape, view.strides, view.packing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self._view.dtype
+
+    @property
+    def device(self) -> str:
+        return str(self._runtime.device)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return dispatch.run(Recipe(), (other, self, None))
+
+    def __deepcopy__(self, memo: object) -> "Packed":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a packed array is laid out for this machine and cannot be saved; save b, and pack it again")
+
+    def __repr__(self) -> str:
+        return f"anygemm.Packed(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+class _PackedAdapter(Adapter):
+    precedence = -1  # the result is always of A's kind
+
+    def describe(self, array: Packed) -> tuple[Hashable, Address]:
+        return array._signature, array._address
+
+    def view(self, array: Packed) -> View:
+        return array._view
+
+    def runtime(self, array: Packed) -> Runtime:
+        return array._runtime
+
+    def allocator(self, like: Packed, view: View) -> Allocator:
+        raise TypeError("a is packed, and only b may be")
+
+    def stream(self, like: Packed, arrays: Sequence[Any]) -> Any:
+        leader = arrays[interop.leader_of(arrays)]
+        return interop.adapter_of(leader).stream(leader, arrays)
+
+
+interop.ADAPTERS[Packed] = _PackedAdapter()
+
+
+def pack(b: Any) -> Packed:
+    if isinstance(b, Packed):
+        return b
+    if interop.is_lazy(b):
+        raise TypeError("a Dask array cannot be packed; compute it first")
+    array = interop.native(b, "b")
+    if array is None:
+        raise TypeError("b is None, and must be an array")
+    adapter = interop.adapter_of(array)
+    view, runtime = adapter.view(array), adapter.runtime(array)
+    if dtypes.native(view.dtype) not in dtypes.ALL:
+        raise TypeError(f"b has type {view.dtype}, which cannot be packed; use one of {', '.join(dtypes.BY_NAME)}")
+    if not view.shape:
+        raise ValueError("b is a scalar, and a matrix product needs at least one dimension")
+    return _on_host(interop.to_numpy(array), runtime) if runtime.device.kind == "cpu" else _on_gpu(array, view, runtime)
+
+
+def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
+    from anygemm.kernels.cpu.weights import lay_out
+
+    # A broadcast batch is not expanded.
+    distinct = b[tuple(slice(None) if stride else slice(1) for stride in b.strides[:-2])]
+    memory, strides, panels = lay_out(distinct if b.ndim > 1 else distinct[:, np.newaxis], runtime.device.isa)
+    batch_strides = (new * (old != 0) for new, old in zip(strides, b.strides[:-2], strict=False))
+    all_strides = (*batch_strides, *strides[-2:])[: b.ndim]
+    return Packed(runtime, memory, memory.ctypes.data, View(memory.dtype, b.shape, all_strides, packing=panels))
+
+
+def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
+    """Aligns each line, and makes K contiguous for 8-bit types, which tensor cores read in no other way."""
+    dtype, (*batch, k, n) = view.dtype, view.shape if len(view.shape) > 1 else (*view.shape, 1)
+    by_columns = n == 1 or view.strides[-2] == dtype.itemsize or (dtype.itemsize == 1 and runtime.device.kind == "cuda")
+    lines, length = (n, k) if by_columns else (k, n)
+    stored = View.dense(dtype, (*batch, lines, length + -length % max(_LINE_BYTES // dtype.itemsize, 1)))
+    strides = (*stored.strides[:-2], *stored.strides[-2:][:: -1 if by_columns else 1])
+    target = View(dtype, view.shape, strides[: len(view.shape)])
+    # From b's own library, so that it is freed as safely as b would be.
+    owner, address = interop.adapter_of(b).allocator(b, View.dense(dtypes.UINT8, (stored.span[1],)))(b)
+
+    def over_owner(layout: View) -> Array:
+        return Array(runtime, owner, address, layout)
+
+    # The copy is a product with K = 0 whose epilogue returns its operand.
+    lhs, rhs = View.dense(dtype, (*view.shape[:-1], 0)), View.dense(dtype, (0, view.shape[-1]))
+    dispatch.run(Recipe(COPY, dtype), (over_owner(lhs), over_owner(rhs), over_owner(target), b))
+    return Packed(runtime, owner, address, target)

@@ -1,0 +1,40 @@
+"""A B that `pack` laid out in the CPU's panels, on its way to a kernel that can only follow strides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from anygemm.kernels.family import Workspace
+from anygemm.planning.program import Executor
+from anygemm.problem.problem import Problem
+from anygemm.runtimes.runtime import Address, Runtime, Stream
+
+
+class Unpacking:
+    """Copies B to its first workspace, and then runs the executor made for that problem and one more slot."""
+
+    def __init__(
+        self, home: Runtime, problem: Problem, slot_count: int, make_executor: Callable[[Problem, int], Executor]
+    ) -> None:
+        from anygemm.kernels.cpu.ladder import copy_step, room_for
+
+        packed, groups, workspace = problem.b, problem.groups, Workspace(slot_count)
+        if groups:
+            packed = replace(packed, shape=(1, groups.count, *packed.shape[2:]))
+            packed = replace(packed, strides=(0, groups.b_stride, *packed.strides[2:]))
+        plain = room_for(packed, packed.dtype, workspace)
+        self._home, self._copy = home, copy_step(packed, plain)
+        b = replace(plain, shape=problem.b.shape)
+        if groups:
+            b, groups = b.window((0, 0, 0, 0), b.shape), replace(groups, b_stride=plain.strides[1])
+        self._inner = make_executor(replace(problem, b=b, groups=groups), slot_count + 1)
+        self.kernel, self.steps = self._inner.kernel, [self._copy, *self._inner.steps]
+        self.workspaces = [*workspace.sizes, *self._inner.workspaces]
+
+    def describe(self) -> list[str]:
+        return ["step: unpack B, which was packed for the CPU's own kernels", *self._inner.describe()]
+
+    def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
+        self._home.load(self._copy)(addresses, (), stream)
+        self._inner.run(addresses, scalars, stream)
