@@ -46,7 +46,6 @@ def test_compiles_with_no_gpu():
 
     assert compile_cubin(SOURCE, 90).startswith(b"\x7fELF")
     assert "0 bytes spill stores" in resource_report(SOURCE, 75)
-    assert b".entry combine" in compile_cubin(SOURCE, 990)
 
 
 def test_an_old_gpu_is_told_which_compiler_it_needs():

@@ -35,7 +35,7 @@ def _encode(tensor_map: TensorMap, base: int) -> bytes:
     by_size = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32" if tensor_map.rounds_to_tf32 else "UINT32", 8: "UINT64"}
     encoded = call(
         cu.cuTensorMapEncodeTiled,
-        types[f"CU_TENSOR_MAP_DATA_TYPE_{by_size[tensor_map.itemsize]}"],
+        getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_{by_size[tensor_map.itemsize]}"),
         len(tensor_map.shape),
         base,
         [cu.cuuint64_t(size) for size in tensor_map.shape],

@@ -45,7 +45,7 @@ def runtime_owning(address: int) -> "CudaRuntime":
 
 def _describe(index: int) -> CudaDevice:
     def attribute(name: str) -> int:
-        return call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], index)
+        return call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), index)
 
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     # Two transfers a cycle, of which a copy reaches about nine tenths.
