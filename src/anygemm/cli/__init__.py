@@ -1,6 +1,7 @@
 """The `anygemm` command."""
 
 import importlib
+import io
 import sys
 import warnings
 
@@ -25,6 +26,8 @@ for _name in COMMANDS:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 for a wrong result or a regression, with 2 for bad input, or with 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
         try:

@@ -1,5 +1,6 @@
 """Turns what is typed after --kernels into the kernels to measure."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 from anygemm.kernels.family import Device
 from anygemm.kernels.registry import families
+from anygemm.planning.choice import eligible_families
+from anygemm.planning.names import parse_name
 from anygemm.profiler.cases import Operand, parse_layout
 
 _BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}
@@ -43,6 +46,7 @@ def _matches(device: Device, pattern: str) -> list[Selection]:
     glob, _, parameters = pattern.removeprefix("best:").partition(":")
     matched = [name for name in names if fnmatchcase(name, glob)]
     if matched and (parameters or pattern.startswith("best:")):
+        _require_known_parameters(device, pattern.removeprefix("best:"))
         return [Selection(pattern, pattern.removeprefix("best:"))]
     found = [Selection(name, name) for name in matched] or [
         each for each in _blas_names(device) if pattern == each.name[:-3] or fnmatchcase(each.name, pattern)
@@ -51,6 +55,14 @@ def _matches(device: Device, pattern: str) -> list[Selection]:
         choices = f"default, {', '.join(names)}, or {', '.join(_BLAS_TYPES)} with _nn, _nt, _tn or _tt"
         raise ValueError(f"no kernel of {device} matches {pattern!r}; choose from {choices}")
     return found
+
+
+def _require_known_parameters(device: Device, kernel: str) -> None:
+    parameters = parse_name(kernel).parameters
+    for family in eligible_families(device, kernel):
+        known = [field.name for field in dataclasses.fields(family.config_type)]
+        if unknown := [name for name in parameters if name not in known]:
+            raise ValueError(f"{family} has no parameter {unknown[0]!r}; it has {', '.join(known) or 'none'}")
 
 
 def _blas_names(device: Device) -> Iterator[Selection]:

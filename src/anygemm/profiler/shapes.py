@@ -14,6 +14,7 @@ from anygemm.profiler.sweep import LARGEST_SIZE, MOST_ROWS, Shape
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 64 << 20
 _HEADER_WITHIN = 50  # rows
+_GROUPED = re.compile(r"[0-9]{1,3}(,[0-9]{3})+")
 _SYNONYMS = {"batch_count": "batch", "dtype": "type"}
 
 
@@ -54,6 +55,8 @@ def parse_shapes(text: str) -> list[Shape]:
     shapes: list[Shape] = []
     for line, cells in rows:
         if any(cells) and not _is_comment(cells) and list(map(_field, cells)) != list(map(_field, header)):
+            if shapes and cells[0].lower() in ("total", "sum"):
+                raise ValueError(f"line {line}: {cells[0]!r} looks like a sum of the rows above; remove or rename it")
             shapes.append(_shape(header, cells, line))
         if len(shapes) > MOST_ROWS:
             raise ValueError(f"it has more than the limit of {MOST_ROWS:,} rows")
@@ -71,6 +74,10 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
+            if any("\n" in cell and re.search(rf"[0-9] *[{delimiter}] *[0-9]", cell) for cell in cells):
+                raise csv.Error("a quotation mark on an earlier line is not closed, and swallows the rows after it")
+            if delimiter == ",":  # such a file has no decimal commas
+                cells = [cell.replace(",", "") if _GROUPED.fullmatch(cell) else cell for cell in cells]
             yield reader.line_num, [cell.strip() for cell in cells]
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}") from None

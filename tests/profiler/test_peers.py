@@ -1,0 +1,74 @@
+"""Every route of every peer computes the case that it is timed on."""
+
+import pytest
+
+from anygemm.errors import UnavailableError
+from anygemm.profiler import peers
+from anygemm.profiler.cases import Case
+from anygemm.profiler.measure import Bench
+from anygemm.profiler.operands import Operands
+from anygemm.profiler.peers.routes import cast_type
+from anygemm.profiler.timing import Schedule
+from anygemm.runtimes.registry import runtime_for
+
+FLOAT_CASES = [
+    Case.of(48, 32, 64, "f32:col"),
+    Case.of(48, 32, 64, "f32", "f32:col", "f32:col", alpha=0.5, beta=0.7),
+    Case.of(8, 16, 24, "f32", batch=3),
+]
+OTHER_CASES = [
+    Case.of(48, 32, 64, "f16", bias=True, activation="gelu_tanh"),
+    Case.of(48, 32, 64, "bf16", bias=True, beta=2, activation="relu"),
+    Case.of(48, 32, 64, "s8", "s8:col"),
+    Case.of(48, 32, 64, "fe4m3", "fe4m3:col"),
+    Case.of(48, 32, 64, "cf32"),
+]
+
+
+def rows_of(device, peer, cases):
+    try:
+        bench = Bench.on(device, [peer] if peer else [], schedule=Schedule(iterations=1))
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    return [row for rows in bench.run(cases) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("device", "peer"),
+    [
+        ("cpu", "numpy"),
+        ("cpu", "pytorch"),
+        ("cuda", "cublaslt"),
+        ("cuda", "pytorch"),
+        ("opencl", "clblast"),
+        ("webgpu", ""),
+    ],
+)
+def test_we_and_the_peer_pass(device, peer):
+    rows = rows_of(device, peer, FLOAT_CASES + OTHER_CASES * (device in ("cpu", "cuda")))
+    assert [(str(row.case), row.provider, row.status) for row in rows if row.disposition != "passed"] == []
+    assert all(row.timing for row in rows)
+
+
+def test_a_route_that_refuses_slices_stays_in_the_race():
+    pytest.importorskip("torch")
+    routes = peers.module("pytorch").routes(Operands(Case.of(600, 600, 400, "s8"), runtime_for("cpu")))
+    assert [route.name for route in routes] == ["matmul", "cast to float32"]
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "wide"),
+    [("s8", 1024, "float32"), ("s8", 1025, "float64"), ("s32", 2, "None"), ("f16", 9, "float32"), ("f64", 9, "None")],
+)
+def test_a_peer_may_cast_only_where_that_is_exact(name, k, wide):
+    assert str(cast_type(Case.of(4, 4, k, name))) == wide
+
+
+@pytest.mark.parametrize("fault", [lambda out: None, lambda out: out.fill(0)], ids=["idle", "zeros"])
+def test_a_wrong_peer_is_not_compared_with(monkeypatch, fault):
+    def routes(operands):
+        return [peers.routes.Route("wrong", lambda turn: fault(operands.out.numpy()))]
+
+    monkeypatch.setattr(peers.module("numpy"), "routes", routes)
+    ours, theirs = rows_of("cpu", "numpy", FLOAT_CASES[:1])
+    assert (ours.disposition, ours.ratio, theirs.disposition) == ("passed", None, "incorrect")
