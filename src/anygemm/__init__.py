@@ -1,19 +1,22 @@
 """Matrix multiplication with no slow cases."""
 
 # The function `kernels` hides the subpackage of that name, so reach into it with `from anygemm.kernels... import`.
-from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, plan, synchronize, to_device
+from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, pack, plan, synchronize, to_device
 from anygemm.interop.array import Array
+from anygemm.packing import Packed
 from anygemm.reusable import Plan
 from anygemm.runtimes.cpu import threads as _threads  # noqa: F401  (threadpoolctl must know of us before any product)
 
 __all__ = [
     "Array",
+    "Packed",
     "Plan",
     "devices",
     "gemm",
     "grouped_matmul",
     "kernels",
     "matmul",
+    "pack",
     "plan",
     "synchronize",
     "to_device",

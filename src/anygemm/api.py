@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from numpy import ndarray
 
-from anygemm import dispatch, interop
+from anygemm import dispatch, interop, packing
 from anygemm.arguments import checked_offsets, epilogue_arguments, single_out
 from anygemm.errors import UnavailableError
 from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
 from anygemm.kernels.family import Device, Family
 from anygemm.kernels.registry import families
-from anygemm.planning.recipe import Recipe
+from anygemm.planning.recipe import DEFAULTS, Recipe
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.reusable import Plan
@@ -22,8 +22,6 @@ from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 DeviceLike = str | Device | None
 KernelLike = str | Family[Any] | None
-
-_DEFAULTS = Recipe()
 
 
 def matmul(
@@ -50,17 +48,17 @@ def matmul(
         memory: A budget in bytes on the computing device. Larger problems are done in blocks.
         batch_invariant: Makes a row's bits independent of the other rows, their number and the thread count.
     """
-    if not (type(a) is type(b) is ndarray and out is None) and needs_operator(a, b, out):
+    is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
+    if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
+        return dispatch.shortcut.matmul(a, b, out)
+    if needs_operator(a, b, out):
         from anygemm.torch import routing
 
         return routing.matmul(
             a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
             batch_invariant=batch_invariant,
         )  # fmt: skip
-    if dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant:
-        recipe = _DEFAULTS
-    else:
-        recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant)
+    recipe = DEFAULTS if is_default else Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant)
     return dispatch.run(recipe, (a, b, out if out is None else single_out(out)))
 
 
@@ -162,6 +160,11 @@ def plan(
     formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands)
     recipe = Recipe(formula, dtype, device, kernel, precision, memory, batch_invariant)
     return Plan(recipe, (a, b, single_out(out), *arrays), scalars, operands)
+
+
+def pack(b: Any) -> packing.Packed:
+    """A snapshot of `b`, laid out once for its device's kernels. It is accepted wherever `b` is."""
+    return packing.pack(b)
 
 
 def devices() -> list[Device]:

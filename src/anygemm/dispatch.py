@@ -7,9 +7,12 @@ from typing import Any
 from anygemm import interop
 from anygemm.interop import ADAPTERS
 from anygemm.planning.call_plan import CallPlan
+from anygemm.planning.choice import eligible_families
 from anygemm.planning.numpy_plan import NumpyPlan, belongs_to_numpy
 from anygemm.planning.program import Executor, Program
-from anygemm.planning.recipe import Recipe
+from anygemm.planning.recipe import DEFAULTS, Recipe
+from anygemm.planning.shortcut import Shortcut
+from anygemm.planning.unpacking import Unpacking
 from anygemm.problem.problem import Problem
 from anygemm.runtimes.runtime import Address, Runtime
 
@@ -61,12 +64,20 @@ def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[AnyPlan, list[Addre
     return plan, addresses
 
 
+shortcut = Shortcut(lambda arrays: run(DEFAULTS, arrays), lambda arrays: plan_for(DEFAULTS, arrays)[0])
+
+
 def forget_plans() -> None:
     """For when the tuning has changed."""
     _plans.clear()
+    shortcut.forget()
 
 
 def _executor(home: Runtime, runtime: Runtime, problem: Problem, slot_count: int, recipe: Recipe) -> Executor:
+    if problem.b.packing:  # in the CPU's panels, which only its own kernels read; they need no workspace
+        if all(family.name.startswith("cpu.") for family in eligible_families(runtime.device, recipe.kernel)):
+            return Program(runtime, problem, slot_count, recipe.kernel)
+        return Unpacking(home, problem, slot_count, lambda plain, slots: _executor(home, runtime, plain, slots, recipe))
     if home is runtime and recipe.memory is None:
         return Program(runtime, problem, slot_count, recipe.kernel)
     from anygemm.scaling import blocked_executor

@@ -34,6 +34,9 @@ class CallPlan:
     def __init__(self, recipe: Recipe, arrays: Sequence[Any], make_executor: ExecutorFactory) -> None:
         self.recipe, self._make_executor = recipe, make_executor
         self.views: list[Any] = [None if array is None else adapter_of(array).view(array) for array in arrays]
+        for name, view in zip(recipe.array_names, self.views, strict=True):
+            if view and view.packing and name != "b":
+                raise TypeError(f"{name} is packed, and only b may be")
         self.home = _home_of(arrays, recipe)
         self.runtime = self._runtime_asked_for()
         self._leader = leader_of(arrays)

@@ -39,3 +39,6 @@ class Recipe(NamedTuple):
     @property
     def array_names(self) -> tuple[str, ...]:
         return ("a", "b", "out", *(("offsets",) if self.is_grouped else self.formula.operand_names))
+
+
+DEFAULTS = Recipe()
