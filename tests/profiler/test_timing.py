@@ -56,3 +56,11 @@ def test_a_very_slow_call_is_not_repeated():
     device = Counter()
     assert race(device, Schedule(), only=8.0) == [Timing(8.0, 0)]
     assert not device.calls
+
+
+def test_disturbed_rounds_are_outvoted_by_further_ones():
+    device = Counter()
+    runner = Runner(device.work("only", 1 / 64), Clock(device), Schedule())
+    disturbance, timer = iter([30] * 5), runner.timer
+    runner.timer = lambda repeats: timer(repeats) * next(disturbance, 1)
+    assert interleave([runner])[0].seconds == 1 / 64

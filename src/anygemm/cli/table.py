@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from anygemm.cli.terminal import say
 from anygemm.profiler.figures import duration, figure
 from anygemm.profiler.results import OURS, Row
+from anygemm.profiler.timing import NOISY
 
 _PROBLEM_WIDTH = 36
-_NOISY = 0.25  # a spread past which a ratio means little
 
 
 def speed(row: Row) -> str:
@@ -90,7 +90,7 @@ class Table:
 
     def _count(self, row: Row) -> None:
         self._dispositions[row.disposition] += 1
-        self._noisy += (row.ratio_spread or 0) > _NOISY
+        self._noisy += (row.ratio_spread or 0) > NOISY
         if row.ratio:
             tally = self._tallies[row.operation]
             tally.count += 1
@@ -108,4 +108,4 @@ class Table:
                 )
         say(", ".join(f"{count} {disposition}" for disposition, count in self._dispositions.items()))
         if self._noisy:
-            say((f"{self._noisy} with a spread over {_NOISY:.0%}: is another program using the device?", "yellow"))
+            say((f"{self._noisy} with a spread over {NOISY:.0%}: is another program using the device?", "yellow"))

@@ -40,6 +40,7 @@ class Bench:
     distribution: Distribution = field(default_factory=Distribution)
     verify: bool = True
     save: Literal["never", "incorrect", "always"] = "never"
+    _broken_in: set[str] = field(default_factory=set, init=False)
     _saved: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     @classmethod
@@ -156,7 +157,12 @@ class Bench:
                 row.disposition, row.status = "passed", "less accurate than anygemm may be"
         if row.provider == OURS and self.save in ("always", row.disposition):
             row.status = f"{row.status}; saved as {self._save(operands)}".lstrip("; ")
-        return [] if row.disposition == "incorrect" else [(row, Runner(route.work, clock, self.schedule))]
+        if row.disposition == "incorrect":
+            return []
+        if row.provider not in self._broken_in:
+            self._broken_in.add(row.provider)
+            clock.break_in(route.work, self.schedule)
+        return [(row, Runner(route.work, clock, self.schedule))]
 
     def _save(self, operands: Operands) -> Path:
         case = operands.case

@@ -15,6 +15,9 @@ from anygemm.runtimes.runtime import Runtime
 Work: TypeAlias = Callable[[int], object]  # one call. Its argument counts up, for rotating through sets of inputs
 Timer: TypeAlias = Callable[[int], float]  # runs a series of calls so many times, and gives the seconds of one call
 
+NOISY = 0.25  # a spread at which a timing means little
+_MOST_PASSES = 2
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -49,6 +52,13 @@ class Clock:
             work(turn)
         self.runtime.synchronize()
 
+    def break_in(self, work: Work, schedule: Schedule) -> None:
+        """For a library's first work in a process. A new thread pool can share one core for a third of a second."""
+        seconds = 0 if schedule.iterations else 6 * min(schedule.duration or math.inf, self.default_duration)
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline:
+            self.run(work)
+
     def timer(self, work: Work, calls: int) -> Timer:
         turns = itertools.count()
 
@@ -59,7 +69,7 @@ class Clock:
         return lambda repeats: self.runtime.time(lambda: series(calls * repeats)) / (calls * repeats)
 
     def lead_in(self, work: Work, seconds: float) -> None:
-        """Readies the device for a round of work whose calls take about `seconds`."""
+        """Readies the device for a round of work whose calls take `seconds` at best."""
 
 
 class HostClock(Clock):
@@ -70,8 +80,12 @@ class HostClock(Clock):
         deadline = time.perf_counter() + 0.5
         while self._other_threads_ran() and time.perf_counter() < deadline:
             time.sleep(0.01)
-        if seconds < 0.05:
-            work(0)  # wakes this contender's own pool, and refills the caches
+        # This contender's own pool has to wake and spread over the cores, and the caches have to refill.
+        deadline = time.perf_counter() + 0.1
+        while seconds < 0.05 and (start := time.perf_counter()) < deadline:
+            work(0)
+            if time.perf_counter() - start < 1.5 * seconds + 1e-5:
+                break
 
     def _other_threads_ran(self) -> bool:
         before, self._background = self._background, time.process_time() - time.thread_time()
@@ -91,7 +105,7 @@ class Runner:
     """Work that has run once, made ready to be timed in rounds."""
 
     def __init__(self, work: Work, clock: Clock, schedule: Schedule) -> None:
-        self.work, self.clock, self.samples = work, clock, list[float]()
+        self.work, self.clock, self.schedule, self.samples = work, clock, schedule, list[float]()
         clock.run(work, schedule.warmup)
         duration = schedule.duration or clock.default_duration
         self.estimate = max(clock.timer(work, 1)(1), 1e-7)
@@ -107,21 +121,29 @@ class Runner:
             if self.estimate < duration / 200:  # a lone short call is mostly overhead
                 self.estimate = max(clock.timer(work, 10)(1), 1e-7)
             calls = math.ceil(duration / self.rounds / self.estimate)
+        self.may_go_on = not schedule.iterations and self.estimate <= duration < 1
         self.repeats = max(1, round(calls / clock.longest_series))
         self.timer = clock.timer(work, min(calls, clock.longest_series))
 
     def run_round(self) -> None:
         if len(self.samples) < self.rounds:
-            self.clock.lead_in(self.work, self.estimate)
+            self.clock.lead_in(self.work, min([self.estimate, *self.samples]))
             self.samples.append(max(self.timer(self.repeats), 1e-9))
 
 
 def interleave(runners: Sequence[Runner]) -> list[Timing]:
     """Each round starts with another runner, so that drifting clock speeds and neighbours favour none."""
-    for start in range(max((runner.rounds for runner in runners), default=0)):
-        for position in range(len(runners)):
-            runners[(start + position) % len(runners)].run_round()
-    return [Timing.of(runner.samples) for runner in runners]
+    for _ in range(_MOST_PASSES):
+        for start in range(max((runner.rounds for runner in runners), default=0)):
+            for position in range(len(runners)):
+                runners[(start + position) % len(runners)].run_round()
+        timings = [Timing.of(runner.samples) for runner in runners]
+        if all(timing.spread < NOISY for timing in timings):
+            break
+        for runner in runners:  # something disturbed the rounds, so more of them must outvote it
+            if runner.may_go_on:
+                runner.rounds += runner.schedule.rounds
+    return timings
 
 
 def compare(works: Mapping[str, Work], device: object = "cpu", schedule: Schedule | None = None) -> dict[str, Timing]:
@@ -129,8 +151,9 @@ def compare(works: Mapping[str, Work], device: object = "cpu", schedule: Schedul
 
     On CUDA each is captured in a graph, so it must not synchronise. PyTorch's current stream is the captured one.
     """
-    clock = clock_for(runtime_for(device))
+    clock, schedule = clock_for(runtime_for(device)), schedule or Schedule()
     for work in works.values():
         clock.run(work)
-    runners = [Runner(work, clock, schedule or Schedule()) for work in works.values()]
+        clock.break_in(work, schedule)
+    runners = [Runner(work, clock, schedule) for work in works.values()]
     return dict(zip(works, interleave(runners), strict=True))
