@@ -59,13 +59,20 @@ class Dialect:
         return self.translate(templates(Path(__file__).parent).get_template(self.prelude_file).render()) + "\n"
 
 
-_TYPE = r"\b(bool|[fiu]32(?:x\d)?|Index|Sum|Term|Work|Terms)"
+_TYPE = r"\b(bool|[fiu]32(?:x\d)?|Index|Sum|Terms?)"
 
 
 def _wgsl_function(match: re.Match[str]) -> str:
     result, name, parameters = match.groups()
     parameters = re.sub(r"(\w+) (\w+)", r"\2: \1", parameters)
     return f"fn {name}({parameters}) -> {result}"
+
+
+def _wgsl_workgroup_array(match: re.Match[str]) -> str:
+    array, name, lengths = match.groups()
+    for length in reversed(re.findall(r"\d+", lengths)):
+        array = f"array<{array}, {length}>"
+    return f"var<workgroup> {name}: {array}"
 
 
 CUDA = Dialect(
@@ -91,9 +98,8 @@ WGSL = Dialect(
     "prelude.wgsl",
     {
         r"^inline (\w+) (\w+)\((.*?)\)": _wgsl_function,
-        r"^ *shared (\w+) (\w+)\[(\d+)\]": r"var<workgroup> \2: array<\1, \3>",
+        r"^ *shared (\w+) (\w+)((?:\[\d+\])+)": _wgsl_workgroup_array,
         r"^typedef (\w+) (\w+)": r"alias \2 = \1",
-        r"^ *#pragma.*\n": "",
         rf"\bconst {_TYPE} (\w+) =": r"let \2: \1 =",
         rf"{_TYPE} (\w+)(?= =|;)": r"var \2: \1",
         r"\bbarrier\(\)": "workgroupBarrier()",

@@ -64,7 +64,6 @@ _OVERRIDES = {
         "not_equal": "{0} != {1} || is_nan({0}) || is_nan({1})",
         "tanh": "accurate_tanh({0})",
         "log": "accurate_log({0})",
-        "divide": "accurate_divide({0}, {1})",
     },
 }
 _QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}

@@ -1,0 +1,200 @@
+{#
+What every kernel is written with. A view (views.py) is a matrix and the chunk, one element or a vector of them, by
+which it is read. B's view is transposed, so that K is the column of both A and B.
+
+A thread works on patches: a list of rows by a list of columns, each given as C expressions. Values live in variables
+named for their place in the patch, never in arrays, because WGSL cannot be told to unroll a loop.
+#}
+% import target_file as target with context
+
+{# The whole source: `caller` is the kernel's body, and the arguments declare its workgroup arrays. #}
+% macro kernel()
+{{ target.types() }}
+{{ arithmetic() }}
+%   for view in views
+{{ encoder(view) if view.written else decoder(view) }}
+%   endfor
+{{ epilogue }}
+%   set arrays
+%     for declaration in varargs
+shared {{declaration}};
+%     endfor
+%   endset
+{{ target.begin(arrays) -}}
+{{ caller() -}}
+}
+% endmacro
+
+% macro arithmetic()
+%   if packed
+{{ target.byte_functions(a.is_signed|int, b.is_signed|int) -}}
+%   endif
+%   set unsigned = "u" ~ sum_type[1:]
+inline Sum multiply_add(Term a, Term b, Sum sum) {
+%   if packed
+    return Sum(add_dot4(a, b, u32(sum)));
+%   elif sum_type[0] == "f"
+    return fma(a, b, sum);
+%   elif sum_type[0] == "c"
+    return {{sum_type}}(fma(-a.y, b.y, fma(a.x, b.x, sum.x)), fma(a.y, b.x, fma(a.x, b.y, sum.y)));
+%   else
+    return Sum({{unsigned}}(a) * {{unsigned}}(b) + {{unsigned}}(sum));
+%   endif
+}
+inline Sum add(Sum a, Sum b) {
+%   if sum_type[0] == "c"
+    return {{sum_type}}(a.x + b.x, a.y + b.y);
+%   else
+    return {{"a + b" if sum_type[0] == "f" else "Sum({0}(a) + {0}(b))".format(unsigned)}};
+%   endif
+}
+% endmacro
+
+{# The value at one place of a word that was read. Types wider than a word are read as themselves. #}
+% macro decoder(view)
+%   set bits = 8 * view.dtype.itemsize
+inline {{view.value_type}} {{view.name}}_value({{view.word_type}} word, u32 place) {
+%   if bits > 32
+    const {{view.working_type}} value = {{view.type ~ "(word.x, -word.y)" if view.conjugate else "word"}};
+%   elif bits == 32
+    const {{view.working_type}} value = {{"from_bits" if view.type == "f32" else view.type}}(word);
+%   elif view.is_signed
+    const i32 value = i32(word << ({{32 - bits}}u - {{bits}}u * place)) >> {{32 - bits}}u;
+%   else
+    const u32 field = (word >> ({{bits}}u * place)) & {{2 ** bits - 1}}u;
+    const {{view.working_type}} value = {{dict(bool="field != 0u", i32="i32(field)").get(view.working_type, "decode_" ~ view.type ~ "(field)")}};
+%   endif
+    return {{view.converted("value", dialect)}};
+}
+%- endmacro
+
+% macro encoder(view)
+%   set bits = 8 * view.dtype.itemsize
+inline {{view.word_type}} {{view.name}}_field({{view.working_type}} value) {
+%   if bits > 32
+    return value;
+%   elif view.working_type == "f32"
+    return {{"bits_of" if bits == 32 else "encode_" ~ view.type}}(value);
+%   else
+    return u32(value) & {{2 ** bits - 1}}u;
+%   endif
+}
+%- endmacro
+
+{# Finds the matrices of one product, and its share of K. Products count through the batch, then through the splits. #}
+% macro locate(product)
+const Index outer = {{product}} / inner_count;
+const Index inner = {{product}} - outer * inner_count;
+%   if splitting
+const Index k_begin = outer / outer_count * k_share;
+%   else
+const Index k_begin = 0;
+%   endif
+Index k_end = min(k_begin + k_share, k_size);
+%   for view in views
+Index {{view.name}}_base = {{target.start(view)}} + {{"outer % outer_count" if splitting and not view.written else "outer"}} * {{view.name}}_outer + inner * {{view.name}}_inner;
+%   endfor
+%- endmacro
+
+{# Where a patch's rows start. Rows past the edge repeat the last ones, so loads need no test; they are never stored. #}
+% macro find_rows(view, rows, extent)
+%   for i in range(0, rows|length, view.chunk[0])
+const Index {{view.name}}_at_{{i}} = {{view.name}}_base + min({{rows[i]}}, {{extent}} - {{view.chunk[0]}}) * {{view.row_step}};
+%   endfor
+%- endmacro
+
+{# A patch's chunks, all zero. #}
+% macro declare(view, row_count, column_count)
+%   for i in range(0, row_count, view.chunk[0])
+%     for j in range(0, column_count, view.chunk[1])
+{{view.raw_type}} {{view.name}}_{{i}}_{{j}} = {{view.raw_zero}};
+%     endfor
+%   endfor
+%- endmacro
+
+{# Loads a declared patch. `guard`, with {} for a column, says which columns exist. #}
+% macro load(view, row_count, columns, guard=None)
+%   for j in range(0, columns|length, view.chunk[1])
+%     if guard
+if ({{guard.format(columns[j])}}) {
+%     endif
+%     for i in range(0, row_count, view.chunk[0])
+{{view.name}}_{{i}}_{{j}} = {{ target.load(view, "{}_at_{} + ({}) * {}".format(view.name, i, columns[j], view.column_step)) }};
+%     endfor
+%     if guard
+}
+%     endif
+%   endfor
+%- endmacro
+
+{# The three steps above at once, for a patch of A or B. Past the end of K it holds zeros. #}
+% macro fetch(view, rows, columns)
+{{ find_rows(view, rows, "m" if view.name == "a" else "n") -}}
+{{ declare(view, rows|length, columns|length) -}}
+{{ load(view, rows|length, columns, "{} < k_end") -}}
+% endmacro
+
+{# One element of a loaded patch. #}
+% macro value(view, i=0, j=0)
+{{view.name}}_value({{view.word(i, j)}}, {{view.place(i, j)}}u)
+%- endmacro
+
+{# One element straight from memory, of a view whose chunk is one element. #}
+% macro read(view, row, column)
+{{view.name}}_value({{ target.load(view, "{}_base + ({}) * {} + ({}) * {}".format(view.name, row, view.row_step, column, view.column_step)) }}, 0u)
+%- endmacro
+
+% macro declare_sums(row_count, column_count)
+%   for i in range(row_count)
+%     for j in range(column_count)
+Sum sum_{{i}}_{{j}} = {{zero}};
+%     endfor
+%   endfor
+%- endmacro
+
+{#
+Applies the epilogue to a patch and stores it. `sums` names a sum, given its place in the patch plus `origin`.
+All operands are loaded first: one may be `out` itself, so no load could move past a store.
+#}
+% macro finish(rows, columns, sums="sum_{}_{}", origin=(0, 0), row_end="m")
+{
+%   for view in operands
+%     set clamped = []
+%     for column in columns
+%       set _ = clamped.append("min({}, n - {})".format(column, view.chunk[1]))
+%     endfor
+{{ find_rows(view, rows, "m") -}}
+{{ declare(view, rows|length, columns|length) -}}
+{{ load(view, rows|length, clamped) -}}
+%   endfor
+%   for i in range(rows|length)
+%     for j in range(0, columns|length, out.width)
+if ({{rows[i]}} < {{row_end}} && {{columns[j]}} < n) {
+%       for place in range(out.width)
+const {{out.word_type}} field_{{place}} = out_field(epilogue({{sums.format(origin[0] + i, origin[1] + j + place)}}
+{%- for view in operands %}, {{ value(view, i, j + place) }}{% endfor %}{% for scalar in scalars %}, {{scalar}}{% endfor %}));
+%       endfor
+{{ target.store(out, "out_base + ({}) * {} + ({}) * {}".format(rows[i], out.row_step, columns[j], out.column_step), out.joined("field_")) }}
+}
+%     endfor
+%   endfor
+}
+%- endmacro
+
+{# Finishes a register tile four rows by four columns at a time, which bounds the registers that operands take. #}
+% macro finish_tile(rows, columns, row_end="m")
+%   for i in range(0, rows|length, 4)
+%     for j in range(0, columns|length, 4)
+{{ finish(rows[i:i + 4], columns[j:j + 4], origin=(i, j), row_end=row_end) }}
+%     endfor
+%   endfor
+%- endmacro
+
+{# Gives the workgroup one tile of one product. #}
+% macro claim_tile(tile_m, tile_n)
+const Index column_tiles = (n + {{tile_n - 1}}) / {{tile_n}};
+const Index row_tiles = (m + {{tile_m - 1}}) / {{tile_m}};
+const Index first_column = group % column_tiles * {{tile_n}};
+const Index first_row = group / column_tiles % row_tiles * {{tile_m}};
+{{ locate("group / column_tiles / row_tiles") -}}
+% endmacro

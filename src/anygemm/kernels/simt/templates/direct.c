@@ -1,0 +1,75 @@
+% from "common.c" import kernel, locate, find_rows, declare, load, value, declare_sums, finish with context
+% set patches = threads // k_lanes
+// Each thread computes {{rows}} x {{columns}} results straight from global memory: the caches do the sharing that tiles would.
+// Patches are numbered through the whole batch, so a workgroup may hold many small products. A patch's rows and
+// columns are spread over the matrix in runs of one vector, which puts neighbouring threads on neighbouring addresses.
+% if k_lanes > 1
+// {{k_lanes}} threads share a patch and take turns along K. They meet once, at a barrier, and add their sums in a fixed order.
+% endif
+% call kernel(*(["Sum shares[{}][{}]".format(rows * columns, threads + 1)] if k_lanes > 1 else []))
+% set lane_step, patch_step = (1, k_lanes) if along_k else (patches, 1)
+const i32 k_lane = thread / {{lane_step}} % {{k_lanes}};
+const Index claimed = group * {{patches}} + thread / {{patch_step}} % {{patches}};
+const Index patch_number = min(claimed, patch_count - 1);
+const Index row_end = select(Index(0), m, claimed < patch_count);
+
+// Patches run down a band of {{band}}, then along the rows, then on to the next band.
+const Index band_number = patch_number / {{band}} / column_lanes;
+const Index product = band_number / band_count;
+const Index row = ((band_number - product * band_count) * {{band}} + patch_number % {{band}}) * {{row_run}};
+const Index column = (patch_number / {{band}} - band_number * column_lanes) * {{column_run}};
+const Index row_gap = band_count * {{band * row_run}};
+const Index column_gap = column_lanes * {{column_run}};
+%   set patch_rows = spread("row", rows, row_run, "row_gap")
+%   set patch_columns = spread("column", columns, column_run, "column_gap")
+{{ locate("product") }}
+{{ declare_sums(rows, columns) }}
+
+%   if depth
+%     set stride = depth * k_lanes
+%     set ks = spread("k", depth, k_run, k_lanes * k_run)
+{{ find_rows(a, patch_rows, "m") -}}
+{{ find_rows(b, patch_columns, "n") -}}
+// The first step is the short one, padded in front with zeros.
+const Index first_k = k_end - (k_end - k_begin + {{stride - 1}}) / {{stride}} * {{stride}} + k_lane * {{k_run}};
+for (Index k = first_k; k < k_end; k += {{stride}}) {
+    {{ declare(a, rows, depth) -}}
+    {{ declare(b, columns, depth) -}}
+    {{ load(a, rows, ks, "{} >= k_begin") -}}
+    {{ load(b, columns, ks, "{} >= k_begin") -}}
+%     for step in range(depth)
+%       for i in range(rows)
+%         for j in range(columns)
+    sum_{{i}}_{{j}} = multiply_add({{ value(a, i, step) }}, {{ value(b, j, step) }}, sum_{{i}}_{{j}});
+%         endfor
+%       endfor
+%     endfor
+}
+%   endif
+
+%   if k_lanes == 1
+{{ finish(patch_rows, patch_columns, row_end="row_end") }}
+%   else
+%     for i in range(rows)
+%       for j in range(columns)
+shares[{{i * columns + j}}][thread] = sum_{{i}}_{{j}};
+%       endfor
+%     endfor
+barrier();
+const i32 first_share = thread - k_lane * {{lane_step}};
+for (i32 result = k_lane; result < {{rows * columns}}; result += {{k_lanes}}) {
+    Sum total = {{zero}};
+    for (i32 lane = 0; lane < {{k_lanes}}; lane += 4) {
+%     for next in range(4)
+        const Sum share_{{next}} = shares[result][first_share + (lane + {{next}}) * {{lane_step}}];
+%     endfor
+        total = add(total, add(add(share_0, share_1), add(share_2, share_3)));
+    }
+    const i32 i = result / {{columns}};
+    const i32 j = result % {{columns}};
+    const Index result_row = row + i / {{row_run}} * row_gap + i % {{row_run}};
+    const Index result_column = column + j / {{column_run}} * column_gap + j % {{column_run}};
+    {{ finish(["result_row"], ["result_column"], "total", row_end="row_end") }}
+}
+%   endif
+% endcall

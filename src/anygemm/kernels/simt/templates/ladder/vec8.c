@@ -1,0 +1,30 @@
+% from "common.c" import kernel, claim_tile, declare_sums, finish with context
+% from "ladder/copying.c" import copy_as_vectors with context
+// Runs of eight. No GPU moves more than 16 bytes in one instruction, so for float32 a run is two of them, with one
+// address and one test of the edge. A thread's outputs become two runs of eight.
+% call kernel("Terms a_tile[{}][{}]".format(tile, tile_k // 4 + 1), "Terms b_tile[{}][{}]".format(tile_k, tile // 4))
+{{ claim_tile(tile, tile) }}
+const i32 y = thread / {{tile // 8}} * 2;
+const i32 x = thread % {{tile // 8}};
+{{ declare_sums(2, 8) -}}
+for (Index k = 0; k < k_end; k += {{tile_k}}) {
+    {{ copy_as_vectors(a, 8) -}}
+    {{ copy_as_vectors(b, 8) -}}
+    barrier();
+%   for step in range(tile_k)
+%     for half in range(2)
+    const Terms b_run_{{step}}_{{half}} = b_tile[{{step}}][2 * x + {{half}}];
+%     endfor
+%     for i in range(2)
+%       if step % 4 == 0
+    const Terms a_run_{{i}}_{{step // 4}} = a_tile[y + {{i}}][{{step // 4}}];
+%       endif
+%       for j in range(8)
+    sum_{{i}}_{{j}} = multiply_add(a_run_{{i}}_{{step // 4}}.{{"xyzw"[step % 4]}}, b_run_{{step}}_{{j // 4}}.{{"xyzw"[j % 4]}}, sum_{{i}}_{{j}});
+%       endfor
+%     endfor
+%   endfor
+    barrier();
+}
+{{ finish(spread("first_row + y", 2), spread("first_column + 8 * x", 8)) }}
+% endcall

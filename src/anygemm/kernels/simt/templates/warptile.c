@@ -1,0 +1,134 @@
+% from "common.c" import kernel, claim_tile, find_rows, declare, load, value, declare_sums, finish_tile with context
+% from "grouped.c" import claim_grouped_tile with context
+% set sides = ((a, a_staging), (b, b_staging))
+% set depth = tile_k // (4 if packed else 1)
+
+{# What a tile holds for one row of a staged patch: a value, or four bytes of K in one word. #}
+% macro term(view, i, j)
+%   if not packed
+{{ value(view, i, j) }}
+%-  elif view.chunk[1] == 4
+{{ view.word(i, j) }}
+%-  else
+gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{{view.place(i, j)}}u)
+%-  endif
+% endmacro
+
+% macro load_tiles(guard=None)
+%   for view, staging in sides
+%     if staging.threads < threads
+if (thread < {{staging.threads}}) {
+%     endif
+{{ load(view, staging.rows, spread("k + " ~ view.name ~ "_k", staging.columns, staging.run, staging.k_lanes * staging.run), guard) -}}
+%     if staging.threads < threads
+}
+%     endif
+%   endfor
+% endmacro
+
+% macro store_tiles(stage)
+%   for view, staging in sides
+%     if staging.threads < threads
+if (thread < {{staging.threads}}) {
+%     endif
+%     set per_term = 4 if packed else 1
+%     for i in range(0, staging.rows, 4)
+%       for j in range(0, staging.columns, per_term)
+%         set k = j // staging.run * staging.k_lanes * staging.run + j % staging.run
+{{view.name}}_tile[{{stage}}][{{view.name}}_k / {{per_term}} + {{k // per_term}}][{{view.name}}_quad + {{i // 4 * staging.quad_lanes}}] = Terms({% for next in range(4) %}{{ term(view, i + next, j) }}{{", " if not loop.last}}{% endfor %});
+%       endfor
+%     endfor
+%     if staging.threads < threads
+}
+%     endif
+%   endfor
+% endmacro
+
+% macro read_fragments(k)
+%   for i in range(thread_m // 4)
+a_fragment_{{k % 2}}_{{i}} = a_tile[stage][{{k}}][row_quad + {{i * lanes_m}}];
+%   endfor
+%   for j in range(thread_n // 4)
+b_fragment_{{k % 2}}_{{j}} = b_tile[stage][{{k}}][column_quad + {{j * lanes_n}}];
+%   endfor
+% endmacro
+
+{# Each row is walked the other way from the last, so that every product shares a register with the one before it. #}
+% macro multiply_fragments(k)
+%   for i in range(thread_m)
+%     for j in (range(thread_n)|reverse if i % 2 else range(thread_n))
+sum_{{i}}_{{j}} = multiply_add(a_fragment_{{k % 2}}_{{i // 4}}.{{"xyzw"[i % 4]}}, b_fragment_{{k % 2}}_{{j // 4}}.{{"xyzw"[j % 4]}}, sum_{{i}}_{{j}});
+%     endfor
+%   endfor
+% endmacro
+
+// A workgroup computes a {{tile_m}} x {{tile_n}} tile, {{tile_k}} of K at a time, and each thread {{thread_m}} x {{thread_n}} of it.
+//
+// Both tiles lie in workgroup memory as [stage][k][quad], where a quad is four neighbouring rows of A or columns of B.
+// One spare quad in each line keeps the threads that store down a column of it in different banks.
+//
+// There are two stages. While one is multiplied, the next tiles travel through registers into the other, so one barrier
+// for each step is enough: a stage is written only after the barrier that followed its last read. Fragments are read
+// one k ahead in the same way. Each sum takes its products in the order of K, whatever the tile's size.
+% call kernel("Terms a_tile[2][{}][{}]".format(depth, tile_m // 4 + 1), "Terms b_tile[2][{}][{}]".format(depth, tile_n // 4 + 1))
+{{ claim_grouped_tile(tile_m, tile_n) if grouped else claim_tile(tile_m, tile_n) }}
+
+// For loading, neighbouring threads follow whichever axis is contiguous in memory.
+%   for view, staging in sides
+%     if staging.along_k
+const i32 {{view.name}}_k = thread % {{staging.k_lanes}} * {{staging.run}};
+const i32 {{view.name}}_quad = thread / {{staging.k_lanes}};
+%     else
+const i32 {{view.name}}_k = thread / {{staging.quad_lanes}} * {{staging.run}};
+const i32 {{view.name}}_quad = thread % {{staging.quad_lanes}};
+%     endif
+%     set first, extent = ("first_row", "m") if loop.first else ("first_column", "n")
+{{ find_rows(view, spread("{} + 4 * {}_quad".format(first, view.name), staging.rows, 4, 4 * staging.quad_lanes), extent) -}}
+{{ declare(view, staging.rows, staging.columns) -}}
+%   endfor
+
+// For multiplying, a warp is {{lanes_m}} x {{lanes_n}} threads with a compact tile of its own. Threads pair up along both axes,
+// which lets the hardware serve a quad to two of them at once.
+const i32 warp = thread / {{lanes_m * lanes_n}};
+const i32 lane = thread % {{lanes_m * lanes_n}};
+% set warps_n = tile_n // (thread_n * lanes_n)
+const i32 row_quad = warp / {{warps_n}} * {{lanes_m * thread_m // 4}} + lane / {{2 * lanes_n}} * 2 + lane % 2;
+const i32 column_quad = warp % {{warps_n}} * {{lanes_n * thread_n // 4}} + lane / 2 % {{lanes_n}};
+{{ declare_sums(thread_m, thread_n) }}
+
+// The first step is the short one, padded in front with zeros, so that no later load tests K.
+Index k = k_end - max((k_end - k_begin + {{tile_k - 1}}) / {{tile_k}}, Index(1)) * {{tile_k}};
+i32 stage = 0;
+{{ load_tiles("{} >= k_begin") -}}
+{{ store_tiles("0") -}}
+barrier();
+%   for parity in range(2)
+%     for i in range(thread_m // 4)
+Terms a_fragment_{{parity}}_{{i}};
+%     endfor
+%     for j in range(thread_n // 4)
+Terms b_fragment_{{parity}}_{{j}};
+%     endfor
+%   endfor
+{{ read_fragments(0) }}
+
+while (k < k_end) {
+    k += {{tile_k}};
+    if (k < k_end) {
+        {{ load_tiles() -}}
+    }
+%   for step in range(depth - 1)
+    {{ read_fragments(step + 1) -}}
+    {{ multiply_fragments(step) -}}
+%   endfor
+    stage ^= 1;
+    {{ store_tiles("stage") -}}
+    barrier();
+    {{ read_fragments(0) -}}
+    {{ multiply_fragments(depth - 1) -}}
+}
+
+const Index row = first_row + 4 * row_quad;
+const Index column = first_column + 4 * column_quad;
+{{ finish_tile(spread("row", thread_m, 4, 4 * lanes_m), spread("column", thread_n, 4, 4 * lanes_n), "row_end" if grouped else "m") }}
+% endcall

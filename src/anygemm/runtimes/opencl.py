@@ -1,0 +1,206 @@
+"""OpenCL devices, through PyOpenCL. A stream is a command queue. Compiled programs are kept by the driver's cache."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from anygemm.errors import UnavailableError, UnsupportedError
+from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar
+from anygemm.runtimes.buffer_pool import BufferPool
+from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
+
+_BYTES_PER_CORE_CYCLE = 12  # OpenCL does not tell a device's bandwidth, but GPUs are built to about this balance
+_GATE_SECONDS = 0.05  # the longest that `time` holds work back, in case the work waits for the device
+_MAX_WATCHED_QUEUES = 16
+
+
+def discover() -> list[Runtime]:
+    found = []
+    with contextlib.suppress(cl.Error):  # the loader's way of saying that there is no driver
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):  # and a driver's, that it has no device
+                found += [device for device in platform.get_devices() if device.available and device.compiler_available]
+    if not found:
+        raise UnavailableError(
+            "no OpenCL device was found: install your GPU's OpenCL driver, or pocl-opencl-icd to run on the CPU"
+        )
+    found.sort(key=lambda device: (not device.type & cl.device_type.GPU, bool(device.host_unified_memory)))
+    return [OpenClRuntime(_describe(device, index), device) for index, device in enumerate(found)]
+
+
+def _describe(device: Any, index: int) -> GpuDevice:
+    clock = max(device.max_clock_frequency, 100) * 1e6
+    return GpuDevice(
+        kind="opencl",
+        index=index,
+        name=device.name.strip(),
+        architecture=device.vendor.strip(),
+        cores=device.max_compute_units,
+        has_float64="cl_khr_fp64" in device.extensions,
+        has_int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
+        memory=device.global_mem_size,
+        shared_memory=device.local_mem_size,
+        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        max_grid=(2**31 - 1, 1, 1),
+        warp_size=32,
+        bandwidth=device.max_compute_units * clock * _BYTES_PER_CORE_CYCLE,
+        clock=clock,
+        emulated=bool(device.type & cl.device_type.CPU),
+    )
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    """A driver may put off allocating a buffer until its first use, so any command can run out of memory."""
+    try:
+        yield
+    except cl.Error as error:
+        if isinstance(error, cl.MemoryError) or error.code == cl.status_code.INVALID_BUFFER_SIZE:
+            raise MemoryError(f"the OpenCL device is out of memory: {error}") from None
+        raise
+
+
+class OpenClRuntime(Runtime):
+    """One device in one context. Buffers and programs cannot leave a context, so a caller's own gets its own runtime."""
+
+    def __init__(self, device: GpuDevice, handle: Any, context: Any = None) -> None:
+        self.device: GpuDevice = device
+        self.handle, self._given_context = handle, context
+        self._lock = threading.RLock()
+        self._queue: Any = None
+        self._pool = BufferPool(self._create_buffer)
+        self._guests: dict[Any, OpenClRuntime] = {}
+        self._last_events: dict[Any, Any] = {}  # by queue
+        self._kernel = functools.lru_cache(maxsize=512)(self._build)
+
+    @property
+    def stream(self) -> Any:  # type: ignore[override]
+        """Made on first use: listing a device should not take a context's worth of its memory."""
+        with self._lock:
+            if self._queue is None:
+                context = self._given_context or cl.Context([self.handle])
+                self._queue = cl.CommandQueue(context, self.handle, cl.command_queue_properties.PROFILING_ENABLE)
+            return self._queue
+
+    def in_context(self, context: Any) -> "OpenClRuntime":
+        with self._lock:
+            if self._queue is not None and context == self._queue.context:
+                return self
+            if context not in self._guests:
+                self._guests[context] = OpenClRuntime(self.device, self.handle, context)
+            return self._guests[context]
+
+    def load(self, step: Launch) -> Launcher:
+        with self._lock:
+            kernel = self._kernel(step.source, step.entry)
+        offset_type = np.uint64 if self.device.has_int64 else np.uint32
+        global_size, lock = (step.grid[0] * step.block[0], 1, 1), self._lock
+
+        def launch(addresses: Sequence[Region], scalars: Sequence[np.generic], queue: Any) -> None:
+            values: list[Any] = []
+            for argument in step.arguments:
+                if type(argument) is Pointer:
+                    buffer, offset = addresses[argument.slot]
+                    values += (buffer, offset_type(offset + argument.offset))
+                else:
+                    values.append(scalars[argument.index] if type(argument) is Scalar else argument)
+            with lock, memory_errors():  # a kernel object holds its arguments until it is queued
+                if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+                    cl.enqueue_barrier(queue)
+                for position, value in enumerate(values):
+                    kernel.set_arg(position, value)
+                try:
+                    cl.enqueue_nd_range_kernel(queue, kernel, global_size, step.block)
+                except cl.Error as error:
+                    if error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.OUT_OF_RESOURCES):
+                        raise UnsupportedError(f"{self.device} cannot hold {step.summary}: {error}") from None
+                    raise
+
+        return launch
+
+    def _build(self, source: str, entry: str) -> Any:
+        options = ["-w"]
+        if self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if "cl_nv_device_attribute_query" in self.handle.extensions:
+            capability = 10 * self.handle.compute_capability_major_nv + self.handle.compute_capability_minor_nv
+            options.append(f"-DNVIDIA_CAPABILITY={capability}")
+        if "cl_khr_integer_dot_product" in self.handle.extensions and self.handle.version.startswith("OpenCL 3"):
+            options.append("-cl-std=CL3.0")
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers always log
+            return cl.Kernel(cl.Program(self.stream.context, source).build(options, [self.handle]), entry)
+
+    def allocate(self, byte_count: int, stream: Any) -> Memory:
+        return self._pool.lend(byte_count)
+
+    def _create_buffer(self, size: int) -> Any:
+        if size > (limit := self.handle.max_mem_alloc_size):
+            raise MemoryError(f"{size} bytes is past the {limit} that one buffer on {self.device} may hold")
+        with memory_errors():
+            return cl.Buffer(self.stream.context, cl.mem_flags.READ_WRITE, size)
+
+    def upload(self, address: Region, source: NDArray[np.uint8], stream: Any) -> None:
+        with memory_errors():
+            cl.enqueue_copy(stream, address.buffer, source, dst_offset=address.offset, is_blocking=True)
+
+    def download(self, target: NDArray[np.uint8], address: Region, stream: Any) -> None:
+        with memory_errors():
+            cl.enqueue_copy(stream, target, address.buffer, src_offset=address.offset, is_blocking=True)
+
+    def order(self, first: Any, then: Any) -> None:
+        if first != then:
+            done = cl.enqueue_marker(first)
+            first.flush()
+            cl.enqueue_barrier(then, wait_for=[done])
+
+    def mark(self, queue: Any) -> Any:
+        """An event for all the work now on a caller's queue, which `synchronize` will wait for too."""
+        done = cl.enqueue_marker(queue)
+        queue.flush()
+        with self._lock:
+            self._last_events[queue] = done
+            if len(self._last_events) > _MAX_WATCHED_QUEUES:
+                self._last_events = {key: each for key, each in self._last_events.items() if is_pending(each)}
+        return done
+
+    def synchronize(self) -> None:
+        with self._lock:
+            events, guests = list(self._last_events.values()), list(self._guests.values())
+        for event in events:
+            event.wait()
+        for guest in guests:
+            guest.synchronize()
+        if self._queue is not None:
+            self._queue.finish()
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The queue is held shut while the work is put on it, so that the host's pace does not count."""
+        queue, kernel = self.stream, self._kernel("__kernel void tick() {}", "tick")
+        gate, once = cl.UserEvent(queue.context), threading.Lock()
+
+        def release() -> None:
+            if once.acquire(blocking=False):
+                gate.set_status(cl.command_execution_status.COMPLETE)
+
+        timer = threading.Timer(_GATE_SECONDS, release)
+        timer.start()
+        try:
+            start = cl.enqueue_nd_range_kernel(queue, kernel, (1,), None, wait_for=[gate])
+            work()
+            end = cl.enqueue_nd_range_kernel(queue, kernel, (1,), None)
+        finally:
+            timer.cancel()
+            release()
+        end.wait()
+        return (end.profile.start - start.profile.end) * 1e-9
+
+
+def is_pending(event: Any) -> bool:
+    return event.command_execution_status > cl.command_execution_status.COMPLETE

@@ -1,0 +1,243 @@
+"""WebGPU adapters, through wgpu. A device has one queue, so there are no streams."""
+
+import functools
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from anygemm.errors import UnavailableError
+from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar
+from anygemm.runtimes.buffer_pool import BufferPool
+from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
+
+# WebGPU tells neither a device's size nor its speed. Cores, bytes a second and bytes, by kind, in order of preference.
+_TYPICAL = {
+    "DiscreteGPU": (128, 1.5e12, 16 << 30),
+    "IntegratedGPU": (16, 1.5e11, 4 << 30),
+    "Unknown": (16, 1.5e11, 4 << 30),
+    "CPU": (4, 2e10, 4 << 30),
+}
+_MAX_BINDING = 1 << 30  # keeps every index of WGSL's 32 bits in range
+_BINDING_SLACK = 512  # a binding starts at a multiple of up to 256 bytes, and ends at a whole word
+_TRANSFER_BYTES = 32 << 20  # of each piece of a copy, which bounds the driver's staging memory
+_LLVMPIPE_LOOP_TRIPS = 65535
+
+
+def discover() -> list[Runtime]:
+    adapters = wgpu.gpu.enumerate_adapters_sync()
+    # OpenGL lists the same hardware a second time, with fewer features.
+    adapters = [each for each in adapters if not each.info["backend_type"].startswith("OpenGL")] or adapters
+    if not adapters:
+        raise UnavailableError(
+            "no WebGPU adapter was found: install your GPU's Vulkan, Metal or Direct3D 12 driver, "
+            "or mesa-vulkan-drivers to run on the CPU"
+        )
+    adapters.sort(key=lambda adapter: list(_TYPICAL).index(_kind_of(adapter)))
+    return [WebGpuRuntime(_describe(adapter, index), adapter) for index, adapter in enumerate(adapters)]
+
+
+def _kind_of(adapter: Any) -> str:
+    return adapter.info["adapter_type"] if adapter.info["adapter_type"] in _TYPICAL else "Unknown"
+
+
+def _describe(adapter: Any, index: int) -> GpuDevice:
+    limits, (cores, bandwidth, memory) = adapter.limits, _TYPICAL[_kind_of(adapter)]
+    return GpuDevice(
+        kind="webgpu",
+        index=index,
+        name=adapter.info["device"],
+        architecture=adapter.info["backend_type"],
+        cores=cores,
+        has_float64=False,
+        has_int64=False,
+        memory=memory,
+        shared_memory=limits["max-compute-workgroup-storage-size"],
+        max_threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+        max_grid=(limits["max-compute-workgroups-per-dimension"],) * 3,
+        warp_size=32,
+        bandwidth=bandwidth,
+        clock=1.7e9,
+        emulated=_kind_of(adapter) == "CPU",
+        max_binding=min(limits["max-storage-buffer-binding-size"], _MAX_BINDING) - _BINDING_SLACK,
+        max_bindings=limits["max-storage-buffers-per-shader-stage"],
+        max_loop_trips=_LLVMPIPE_LOOP_TRIPS if "llvmpipe" in adapter.info["device"] else None,
+    )
+
+
+class _Dispatch(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    grid: tuple[int, int, int]
+
+
+class WebGpuRuntime(Runtime):
+    def __init__(self, device: GpuDevice, adapter: Any) -> None:
+        self.device: GpuDevice = device
+        self._adapter, self._opened = adapter, None
+        self._has_timestamps = "timestamp-query" in adapter.features
+        self._lock = threading.RLock()
+        self._pool = BufferPool(self._create_buffer)
+        self._pipeline = functools.lru_cache(maxsize=512)(self._compile)
+        # Parameters never change once written, so equal ones share a buffer and no launch can disturb another's.
+        self._uniforms = functools.lru_cache(maxsize=1024)(self._create_uniforms)
+        self._held: list[_Dispatch] = []
+        self._timed: list[Any] | None = None  # while `time` runs, a buffer of two timestamps for each submission
+
+    @property
+    def _gpu(self) -> Any:
+        with self._lock:
+            if self._opened is None:
+                self._opened = self._adapter.request_device_sync(
+                    required_features=["timestamp-query"] * self._has_timestamps
+                )
+            return self._opened
+
+    def load(self, step: Launch) -> Launcher:
+        pointers = [argument for argument in step.arguments if type(argument) is Pointer]
+        sizes = b"".join(argument.tobytes() for argument in step.arguments if isinstance(argument, np.generic))
+        scalar_numbers = [argument.index for argument in step.arguments if type(argument) is Scalar]
+        written = tuple(pointer.written for pointer in pointers)
+        alignment = max(self._gpu.limits["min-storage-buffer-offset-alignment"], 16)
+        self._pipeline(step.source, step.entry, written)
+
+        def launch(addresses: Sequence[Region], scalars: Sequence[np.generic], stream: None) -> None:
+            ranges, offsets = [], []
+            for pointer in pointers:
+                (buffer, offset), (low, high) = addresses[pointer.slot], pointer.span
+                if low == high:  # never read, but a binding cannot be empty
+                    buffer, offset, high = self._placeholder, -pointer.offset, 16
+                offset += pointer.offset
+                start = (offset + low) // alignment * alignment
+                ranges.append({"buffer": buffer, "offset": start, "size": -(-(offset + high - start) // 4) * 4})
+                offsets.append(offset - start)
+            # One dispatch may not both read a buffer through one binding and write it through another.
+            targets = [each["buffer"] for each, is_written in zip(ranges, written, strict=True) if is_written]
+            pipeline, layout = self._pipeline(
+                step.source, step.entry, tuple(each["buffer"] in targets for each in ranges)
+            )
+            parameters = struct.pack(f"{len(offsets)}i", *offsets) + sizes
+            parameters += b"".join(scalars[number].tobytes().ljust(4, b"\0") for number in scalar_numbers)
+            resources = [{"buffer": self._uniforms(parameters)}, *ranges]
+            entries = [{"binding": binding, "resource": resource} for binding, resource in enumerate(resources)]
+            dispatch = _Dispatch(pipeline, self._gpu.create_bind_group(layout=layout, entries=entries), step.grid)
+            with self._lock:
+                self._held.append(dispatch)
+                if self._timed is None:
+                    self._submit()
+
+        return launch
+
+    def _compile(self, source: str, entry: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+        kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable)]
+        for binding in (binding for binding, kind in enumerate(kinds) if kind == "storage"):
+            declaration = f"@binding({binding}) var<storage, read"
+            source = source.replace(f"{declaration}>", f"{declaration}_write>")
+        layout = self._gpu.create_bind_group_layout(
+            entries=[
+                {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                for binding, kind in enumerate(kinds)
+            ]
+        )
+        pipeline = self._gpu.create_compute_pipeline(
+            layout=self._gpu.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": self._gpu.create_shader_module(code=source), "entry_point": entry},
+        )
+        return pipeline, layout
+
+    def _submit(self) -> None:
+        """Sends the held dispatches as one pass, in which each sees what those before it wrote."""
+        with self._lock:
+            held, self._held = self._held, []
+            if not held:
+                return
+            encoder, stamps = self._gpu.create_command_encoder(), None
+            if self._timed is not None:
+                queries = self._gpu.create_query_set(type="timestamp", count=2)
+                stamps = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+            compute = encoder.begin_compute_pass(timestamp_writes=stamps)
+            for pipeline, bind_group, grid in held:
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, bind_group)
+                compute.dispatch_workgroups(*grid)
+            compute.end()
+            if self._timed is not None:
+                usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+                self._timed.append(self._gpu.create_buffer(size=16, usage=usage))
+                encoder.resolve_query_set(queries, 0, 2, self._timed[-1], 0)
+            self._gpu.queue.submit([encoder.finish()])
+
+    def _create_uniforms(self, content: bytes) -> Any:
+        buffer = self._gpu.create_buffer(
+            size=-(-len(content) // 16) * 16, usage=wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        )
+        self._gpu.queue.write_buffer(buffer, 0, content)
+        return buffer
+
+    @functools.cached_property
+    def _placeholder(self) -> Any:
+        return self._create_buffer(16)
+
+    def allocate(self, byte_count: int, stream: None) -> Memory:
+        return self._pool.lend(byte_count)
+
+    def _create_buffer(self, size: int) -> Any:
+        if size > (limit := self._gpu.limits["max-buffer-size"]):
+            raise MemoryError(f"{size} bytes is past max-buffer-size, the {limit} of one buffer on {self.device}")
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        try:
+            return self._gpu.create_buffer(size=size, usage=usage)
+        except wgpu.GPUError as error:  # the request is valid, but the class varies with the backend
+            raise MemoryError(f"{self.device} cannot allocate {size} bytes: {error}") from None
+
+    def upload(self, address: Region, source: NDArray[np.uint8], stream: None) -> None:
+        with self._lock:
+            self._submit()
+            for start in range(0, source.size, _TRANSFER_BYTES):
+                if start:
+                    self.synchronize()
+                piece = source[start : start + _TRANSFER_BYTES]
+                words = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
+                self._gpu.queue.write_buffer(address.buffer, address.offset + start, words)
+
+    def download(self, target: NDArray[np.uint8], address: Region, stream: None) -> None:
+        with self._lock:
+            self._submit()
+            for start in range(0, target.size, _TRANSFER_BYTES):
+                piece, skipped = target[start : start + _TRANSFER_BYTES], (address.offset + start) % 4
+                size = -(-(skipped + piece.size) // 4) * 4
+                words = self._gpu.queue.read_buffer(address.buffer, address.offset + start - skipped, size)
+                piece[:] = np.frombuffer(words, np.uint8, piece.size, skipped)
+
+    def synchronize(self) -> None:
+        if self._opened is not None:
+            self.download(np.empty(4, np.uint8), Region(self._placeholder, 0), None)
+
+    def time(self, work: Callable[[], object]) -> float:
+        """Launches are held back and sent together, so that the host's pace does not count."""
+        if not self._has_timestamps:
+            self.synchronize()
+            began = time.perf_counter()
+            work()
+            self.synchronize()
+            return time.perf_counter() - began
+        timed = self._timed = []
+        try:
+            work()
+        finally:
+            with self._lock:
+                self._submit()
+                self._timed = None
+        stamps = [struct.unpack("2Q", self._gpu.queue.read_buffer(buffer)) for buffer in timed]
+        return sum(end - start for start, end in stamps) * self._tick_seconds
+
+    @functools.cached_property
+    def _tick_seconds(self) -> float:
+        from wgpu.backends.wgpu_native import lib  # wgpu has no wrapper for this call
+
+        return lib.wgpuQueueGetTimestampPeriod(self._gpu.queue._internal) * 1e-9
