@@ -10,4 +10,4 @@ def families(device: CpuDevice) -> list[Family[Any]]:
     from anygemm.kernels.cpu import blocked, ladder, tiny  # they import llvmlite, which `isa` alone must not
 
     rungs = (ladder.Naive, ladder.Threads, ladder.Transposed, ladder.Simd, blocked.Blocked)
-    return [family(device) for family in (*rungs, blocked.Dot, tiny.Tiny)]
+    return [family(device) for family in (*rungs, blocked.Dot, blocked.Axpy, tiny.Tiny)]

@@ -1,4 +1,4 @@
-"""The two families that run the blocked loops: the production kernel, and its dot-product twin for few rows."""
+"""The families that run the blocked loops: the production kernel, and two for products with very few rows."""
 
 import functools
 import math
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from anygemm.kernels.cpu import amx, cost, dot, micro
-from anygemm.kernels.cpu.arithmetic import Arithmetic, candidates
+from anygemm.kernels.cpu import amx, axpy, cost, dot, micro
+from anygemm.kernels.cpu.arithmetic import Arithmetic, candidates, plain
 from anygemm.kernels.cpu.blocking import DEPTH_UNIT, SHARED_BYTES, Blocking, is_stored_as, runs_along_k, slice_bytes
 from anygemm.kernels.cpu.isa import CpuDevice, InstructionSet
 from anygemm.kernels.cpu.packers import Panels
@@ -44,12 +44,12 @@ def _even_blocks(size: int, most: int, unit: int) -> int:
     return round_up(ceil_div(max(size, 1), ceil_div(max(size, 1), max(most, unit))), unit)
 
 
-def _slices(problem: Problem) -> int:
+def _slices(problem: Problem, least_depth: int, is_amx: bool = False) -> int:
     """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
     if problem.batch_count > 1 or problem.batch_invariant or problem.groups:
         return 1
-    deep_enough = max(4 * max(problem.m, problem.n), 512, (1 << 17) // (problem.m + problem.n))
-    most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem), _MAX_SLICES)
+    deep_enough = max(least_depth, (1 << 17) // (problem.m + problem.n))
+    most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem, is_amx), _MAX_SLICES)
     return 1 << max(most.bit_length() - 1, 0)
 
 
@@ -181,22 +181,30 @@ class Blocked(_BlockedFamily[BlockedConfig]):
     def _config(
         self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
     ) -> BlockedConfig:
-        a, b, word = problem.a, problem.b, arithmetic.accumulator.itemsize
-        width, slices = vectors * arithmetic.lanes(self.isa), _slices(problem)
+        a, b, word, is_amx = problem.a, problem.b, arithmetic.accumulator.itemsize, arithmetic.unit == "amx"
+        width, level2 = vectors * arithmetic.lanes(self.isa), self.device.level2_bytes
+        slices = _slices(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
         strips = ceil_div(cost.average_rows(problem), tile_shapes(self.isa, arithmetic)[vectors])
-        room = min(self.device.level2_bytes // 2, 1 << 20)
-        steps = 1024 if arithmetic.unit == "amx" else 2048 // word
-        pack_b = not self._reads_b(problem, arithmetic, vectors)
-        if not b.packing and problem.n * problem.k * word > _LEVEL1_BYTES:
-            pack_b |= strips > 1
-            if strips <= 4 and not problem.batch_invariant and not runs_along_k(b.transposed()):
-                steps = max(16, min(steps, 8192 // problem.n))
-                room = _LEVEL1_BYTES * 2
-        unit = DEPTH_UNIT if arithmetic.unit == "amx" else 16
-        depth = _even_blocks(ceil_div(problem.k, slices), steps * arithmetic.group, unit)
-        columns = _even_blocks(problem.n, room // (depth // arithmetic.group * word), width)
         small_a = problem.m * problem.k * word <= _LEVEL1_BYTES
         pack_a = not (self._reads_a(problem, arithmetic) and (a.row_major or small_a))
+        pack_b = not self._reads_b(problem, arithmetic, vectors)
+
+        # A block of B takes half of the second cache. Only the columns may change if the rows' bits must not.
+        room, steps = level2 // 2, 1024 if is_amx else max(2048 // word, 256)
+        b_bytes, pitch = problem.n * problem.k * word, abs(b.strides[2])
+        # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
+        stays_cached = min(problem.k, steps) * pitch <= level2 or (pitch % 1024 and b_bytes <= 8 * level2)
+        if not (problem.batch_invariant or is_amx):
+            if not pack_a and (problem.n <= width or (b.packing and strips <= 4)):
+                steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
+            elif strips <= (1 if stays_cached else 4) and not (b.packing or runs_along_k(b.transposed())):
+                # B streams by in long rows, a few at a time.
+                steps, room, stays_cached = max(16, _LEVEL1_BYTES // 2 // (problem.n * word)), level2 // 4, True
+        if not b.packing and b_bytes > _LEVEL1_BYTES:
+            pack_b |= strips > 24 or not stays_cached
+
+        depth = _even_blocks(ceil_div(problem.k, slices), steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)
+        columns = _even_blocks(problem.n, min(room // (depth // arithmetic.group * word), 4096), width)
         return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)
 
 
@@ -232,12 +240,50 @@ class Dot(_BlockedFamily[DotConfig]):
             slices=config.slices,
             pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
             pack_b=False,
-            takes_dots=True,
+            style="dot",
         )
 
     def configs(self, problem: Problem) -> Iterator[DotConfig]:
         for transposed, oriented in self._orientations(problem):
             if not transposed or oriented.m <= 64:
-                slices = _slices(oriented)
+                slices = _slices(oriented, max(4 * max(problem.m, problem.n), 512))
                 most = _LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
                 yield DotConfig(_even_blocks(ceil_div(problem.k, slices), most, DEPTH_UNIT), slices, transposed)
+
+
+class Axpy(Dot):
+    name = "cpu.axpy"
+    idea = "one or two rows or columns: multiples of the large operand's rows are added up as it streams by"
+
+    def refusal(self, problem: Problem) -> str | None:
+        if not any(oriented.b.row_major for _, oriented in self._orientations(problem)):
+            return "it needs B's rows, or A's columns, to be contiguous"
+        return super().refusal(problem)
+
+    def _mismatch(self, problem: Problem, config: DotConfig) -> str | None:
+        return None if problem.b.row_major else "the rows that stream by must be contiguous"
+
+    def _blocking(self, problem: Problem, config: DotConfig) -> Blocking:
+        arithmetic, rows = plain(problem.accumulator), axpy.tile_rows(self.isa)
+        return Blocking(
+            problem,
+            self.isa,
+            arithmetic,
+            kernel=axpy.ScaledRows(self.isa, arithmetic, problem.b.dtype, problem.b.conjugate),
+            tile_rows=rows,
+            width=arithmetic.lanes(self.isa),
+            block_depth=config.depth,
+            block_columns=_even_blocks(problem.n, _LEVEL1_BYTES // (min(problem.m, rows) * arithmetic.a.itemsize), 16),
+            slices=config.slices,
+            pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
+            pack_b=False,
+            style="axpy",
+        )
+
+    def configs(self, problem: Problem) -> Iterator[DotConfig]:
+        for transposed, oriented in self._orientations(problem):
+            if oriented.b.row_major:
+                # Threads take slices of K, so that each still reads long runs.
+                slices = _slices(oriented, max(256, 64 * oriented.m))
+                most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
+                yield DotConfig(_even_blocks(ceil_div(problem.k, slices), most, 16), slices, transposed)

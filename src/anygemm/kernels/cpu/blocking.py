@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from anygemm.kernels.cpu import amx
 from anygemm.kernels.cpu.arithmetic import Arithmetic
 from anygemm.kernels.cpu.code import CACHE_LINE
 from anygemm.kernels.cpu.epilogue import Store
 from anygemm.kernels.cpu.isa import GENERIC, InstructionSet
-from anygemm.kernels.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest
+from anygemm.kernels.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
 from anygemm.kernels.cpu.packers import Packer, Packing, Panels
 from anygemm.kernels.cpu.step import SCRATCH_BYTES, Routine, Schedule, Words, ceil_div, make_record, round_up
 from anygemm.problem import dtypes
@@ -43,9 +44,10 @@ def padded(byte_count: int) -> int:
     return (ceil_div(byte_count, CACHE_LINE) | 1) * CACHE_LINE
 
 
-def slice_bytes(problem: Problem) -> int:
+def slice_bytes(problem: Problem, is_amx: bool) -> int:
     """The room for one slice's partial sums."""
-    return round_up(problem.m, 2 * amx.TILE) * padded(round_up(problem.n, 2 * amx.TILE) * problem.accumulator.itemsize)
+    rows = round_up(problem.m, amx.TILE) if is_amx else problem.m
+    return rows * padded(round_up(problem.n, 2 * amx.TILE) * problem.accumulator.itemsize)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Blocking:
     slices: int
     pack_a: bool
     pack_b: bool
-    takes_dots: bool = False  # the micro-kernel wants both operands as lines
+    style: Literal["outer", "dot", "axpy"] = "outer"  # the last two want A as lines, and read any B where it lies
 
     @property
     def is_amx(self) -> bool:
@@ -82,7 +84,7 @@ class Blocking:
     @cached_property
     def a_in_panels(self) -> bool:
         """A is never transposed unless the micro-kernel insists on lines."""
-        wants_lines = self.is_amx or self.takes_dots or self.arithmetic.flips_b
+        wants_lines = self.is_amx or self.style != "outer" or self.arithmetic.flips_b
         return self.pack_a and not wants_lines and not runs_along_k(self.problem.a)
 
     @cached_property
@@ -139,7 +141,7 @@ class Blocking:
             return f"a packed block of B may take {PACKED_B_BYTES} bytes, and one of A {PACKED_A_BYTES}"
         if self.chunk_rows * self.sums_pitch(min(self.block_columns, self.problem.n)) > SUMS_BYTES:
             return f"a block's sums may take {SUMS_BYTES} bytes"
-        if self.slices > 1 and self.slices * slice_bytes(self.problem) > SHARED_BYTES:
+        if self.slices > 1 and self.slices * slice_bytes(self.problem, self.is_amx) > SHARED_BYTES:
             return f"the sums of all slices may take {SHARED_BYTES} bytes"
         return None
 
@@ -218,12 +220,15 @@ class Blocking:
             a_tile = self.a_packing.pitch if self.a_in_panels else a_row * self.tile_rows
         pack_b: Routine | int = 0
         b_step, b_panel = problem.b.strides[2] * arithmetic.group, problem.b.strides[3] * self.width
-        if self.takes_dots:
+        if self.style != "outer":
             b_step, b_panel = problem.b.strides[2:]
         elif self.pack_b:
             lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
             pack_b = self._packer(lines, arithmetic.b, writes_lines=False, lanes=lanes, flip=arithmetic.flips_b)
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
+
+        # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
+        b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
 
         reuses_a = min(columns, problem.n) > self.block_columns
         packed_a_bytes = self.chunk_bytes * (ceil_div(min(rows, problem.m), self.chunk_rows) if reuses_a else 1)
@@ -262,6 +267,7 @@ class Blocking:
             a_tile=a_tile,
             b_step=b_step,
             b_panel=b_panel,
+            b_ahead=b_ahead,
             packed_a=self.packed_b_bytes,
             packed_a_chunk=self.chunk_bytes * reuses_a,
             sums_in=self.sums_in,
@@ -269,12 +275,16 @@ class Blocking:
             sums_pitch=pitch,
             sums_row=pitch * spread,
             sums_column=self.word * spread,
-            slice_bytes=slice_bytes(problem),
+            slice_bytes=slice_bytes(problem, self.is_amx),
             groups=groups.count if groups else 0,
             ends_size=groups.ends.dtype.itemsize if groups else dtypes.INT64.itemsize,
             group_stride=groups.b_stride if groups else 0,
         )
         finish = AddSlices(GENERIC) if self.sums_in == IN_SHARED else 0
-        schedule = Schedule(Loops(GENERIC), tasks, min(threads, tasks), finish)
+        is_one_block = (
+            row_tasks == column_tasks == 1 and problem.n <= self.block_columns and problem.k <= self.block_depth
+        )
+        is_short = is_one_block and self.sums_in == IN_RESULT and not (self.pack_a or groups)
+        schedule = Schedule((ShortLoops if is_short else Loops)(GENERIC), tasks, min(threads, tasks), finish)
         matrices = (*problem.matrices, groups.ends) if groups else problem.matrices
         return make_record(schedule, (*nest, *self.a_packing, *self.b_packing), matrices)

@@ -174,6 +174,10 @@ class Value:
         single = self.code.builder.insert_element(ir.Constant(vector(self.type, 1), None), self.ir, I32(0))
         return self.wrap(single).shuffle([0] * lanes)
 
+    def opaque(self) -> "Value":
+        """The same integer, in a register, with all that the optimiser knew of it forgotten."""
+        return self.wrap(self.code.builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [self.ir], False))
+
     def pointer(self) -> "Value":
         return self if isinstance(self.type, ir.PointerType) else self.cast("inttoptr", POINTER)
 

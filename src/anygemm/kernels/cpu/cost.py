@@ -1,6 +1,6 @@
 """The cycles that one core is expected to spend on a blocked product. Only the order of the estimates matters."""
 
-from anygemm.kernels.cpu import amx
+from anygemm.kernels.cpu import amx, axpy
 from anygemm.kernels.cpu.blocking import Blocking, runs_along_k
 from anygemm.kernels.cpu.loops import IN_RESULT
 from anygemm.kernels.cpu.step import ceil_div
@@ -24,7 +24,7 @@ def _instruction(blocking: Blocking) -> float:
     """Cycles between multiply-adds."""
     arithmetic = blocking.arithmetic
     if arithmetic.unit == "plain" and arithmetic.accumulator.kind == "i":
-        return arithmetic.accumulator.itemsize / 4
+        return arithmetic.accumulator.itemsize / 8 + 0.1
     return 0.5
 
 
@@ -45,6 +45,13 @@ def _dot_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: i
     return vectors * (max(sums * _instruction(blocking), _LATENCY) + 0.3 * rows) + blocks * (16 + 8 * rows)
 
 
+def _axpy_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: int) -> float:
+    sweeps = steps // axpy.SWEEP + steps % axpy.SWEEP + 1
+    return steps * (0.3 + 0.4 * rows * blocking.arithmetic.parts) + sweeps * (
+        rows + 50 * blocking.width / blocking.problem.n
+    )
+
+
 def _packing(blocking: Blocking, lines: Matrix, count: int, steps: int, transposes: bool) -> float:
     lanes = blocking.arithmetic.lanes(blocking.isa)
     along_k = runs_along_k(lines)
@@ -59,7 +66,7 @@ def cycles(blocking: Blocking) -> float:
     problem, arithmetic = blocking.problem, blocking.arithmetic
     m, n, k = average_rows(problem), problem.n, max(problem.k, 1)
     steps, blocks = ceil_div(k, arithmetic.group), ceil_div(k, blocking.block_depth)
-    tile = _dot_tile if blocking.takes_dots else _outer_tile
+    tile = {"outer": _outer_tile, "dot": _dot_tile, "axpy": _axpy_tile}[blocking.style]
     total = sum(
         down * across * tile(blocking, rows, columns, steps, blocks)
         for rows, down in _pieces(m, blocking.tile_rows)
@@ -74,7 +81,7 @@ def cycles(blocking: Blocking) -> float:
         total += _packing(blocking, problem.a, m, steps, transposes)
     if blocking.pack_b:
         total += _packing(blocking, b, n, steps, runs_along_k(b))
-    elif blocking.takes_dots and not b.row_major:
+    elif blocking.style == "dot" and not b.row_major:
         total += 2 * strips * n * k
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))

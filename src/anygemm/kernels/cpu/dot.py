@@ -24,18 +24,17 @@ def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> int:
 
 
 def _add_lanes(totals: list[Value], parts: int) -> Value:
-    """A vector with the sum of each of the given vectors' elements."""
-    if len(totals) > 1:  # halve each before joining them, so that no shuffle is wider than two registers
-        size = totals[0].lanes // parts
-        while len(totals) > 1 and totals[0].lanes // parts * len(totals) > WIDTH:
-            pairs = zip(totals[::2], totals[1::2], strict=True)
-            totals = [
-                x.shuffle(range(0, 2 * size, 2), y, parts) + x.shuffle(range(1, 2 * size, 2), y, parts)
-                for x, y in pairs
-            ]
+    """A vector with the sum of each of the given vectors' elements. Two are folded into one at a time."""
+    count, size = len(totals), totals[0].lanes // parts
+    while len(totals) > 1 and size * len(totals) > count:
+        pairs = zip(totals[::2], totals[1::2], strict=True)
+        totals = [
+            x.shuffle(range(0, 2 * size, 2), y, parts) + x.shuffle(range(1, 2 * size, 2), y, parts) for x, y in pairs
+        ]
     joined = concatenate(totals)
-    while (size := joined.lanes // parts) > WIDTH:
-        joined = joined.shuffle(range(0, size, 2), parts=parts) + joined.shuffle(range(1, size, 2), parts=parts)
+    while (size := joined.lanes // parts) > count:
+        halves = (range(0, size, 2), range(1, size, 2)) if count > 1 else (range(size // 2), range(size // 2, size))
+        joined = joined.shuffle(halves[0], parts=parts) + joined.shuffle(halves[1], parts=parts)
     return joined
 
 
@@ -89,15 +88,16 @@ class DotProducts(Routine):
             with code.loop(whole, depth, span) as k:
                 add_products(k, depth - k)
 
+            count = None if width == 1 else elements.MaskedCount(strip.columns - column, dtype, width)
             for row, cells in enumerate(sums):
                 totals = [self._combine([total.get() for total in cell]) for cell in cells]
                 if width == 1:
-                    totals = [(totals[0] + totals[1]) + (totals[2] + totals[3])] * WIDTH
+                    totals = [(totals[0] + totals[1]) + (totals[2] + totals[3])]
                 result = code.variable(_add_lanes(totals, parts))
                 address = strip.sums + (strip.sums_pitch * row + column * dtype.itemsize)
                 with code.when(strip.accumulate.differs(0)):
-                    result.add(elements.load(address, dtype, WIDTH, strip.columns - column))
-                elements.store(address, result.get(), dtype, strip.columns - column)
+                    result.add(elements.load(address, dtype, width, count))
+                elements.store(address, result.get(), dtype, count)
 
     def _read_b(self, start: Value, k: Value, stride: Value, span: int, count: Value | None) -> Value:
         if self.contiguous:

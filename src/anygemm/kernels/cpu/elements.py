@@ -111,7 +111,19 @@ def _has_word_masks(address: Value, dtype: DType) -> bool:
     return address.code.isa.has("avx2") and dtype.itemsize >= 4
 
 
+class MaskedCount(Value):
+    """A count whose mask is made here and now, rather than by each load or store that it is given to."""
+
+    __slots__ = ("mask",)
+
+    def __init__(self, count: Value, dtype: DType, lanes: int) -> None:
+        super().__init__(count.code, count.ir)
+        self.mask = _mask(count, dtype, lanes)
+
+
 def _mask(count: Value, dtype: DType, lanes: int) -> Value:
+    if isinstance(count, MaskedCount):
+        return count.mask
     positions = [lane for lane in range(lanes) for _ in range(parts_of(dtype))]
     element = I32 if len(positions) <= 16 else I8
     limit = count.at_most(lanes).at_least(0).resized(element).splat(len(positions))

@@ -140,7 +140,7 @@ class Naive(Family[NoConfig]):
         self.isa = device.isa
 
     def refusal(self, problem: Problem) -> str | None:
-        return "only cpu.blocked and cpu.dot take grouped products" if problem.groups else None
+        return "of the ladder, only cpu.blocked takes grouped products" if problem.groups else None
 
     def configs(self, problem: Problem) -> Iterable[NoConfig]:
         return [NoConfig()]

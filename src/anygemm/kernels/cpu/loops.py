@@ -58,6 +58,7 @@ class Nest(NamedTuple):
     a_tile: int
     b_step: int
     b_panel: int
+    b_ahead: int
     # Packed B is at the start of the scratch.
     packed_a: int
     packed_a_chunk: int  # 0 if no chunk is used twice
@@ -75,6 +76,45 @@ class Nest(NamedTuple):
 
 def _packing(nest: Record, operand: int) -> Value:
     return nest.address + 8 * (len(Nest._fields) + operand * len(Packing._fields))
+
+
+def _new_strip(code: Code, nest: Record) -> Record:
+    fixed = ("a_row", "a_step", "b_step", "b_panel", "b_ahead", "sums_pitch", "width", "far")
+    return code.record(Strip, **{name: getattr(nest, name) for name in fixed})
+
+
+def _run_strips(nest: Record, strip: Record, a: Value, b: Value, sums: Value, rows: Value, columns: Value) -> None:
+    code, tile = a.code, a.code.variable(a)
+    with code.loop(0, rows, nest.tile_rows) as done:
+        strip.update(a=tile.get(), a_ahead=nest.a_tile, b=b, sums=sums + done * nest.sums_pitch)
+        strip.update(rows=(rows - done).at_most(nest.tile_rows), columns=columns)
+        code.call(nest.kernel, strip.address)
+        tile.add(nest.a_tile)
+
+
+@dataclass(frozen=True)
+class ShortLoops(Routine):
+    """(job, task, scratch): for whole matrices that are one block each, with only B to pack and no store to run."""
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            job, task, scratch = code.arguments
+            reader = JobReader(job)
+            nest, places = reader.fields(Nest), [reader.place(number) for number in range(OUT + 1)]
+            strip, item = _new_strip(code, nest), code.variable(task * nest.task_batch)
+            strip.update(depth=nest.k, accumulate=0)
+            stop = (item.get() + nest.task_batch).at_most(nest.batch)
+            with code.repeat() as only_while:
+                outer, first = item.get() // nest.inner_batch, item.get() % nest.inner_batch
+                count = (nest.inner_batch - first).at_most(stop - item.get())
+                origins = [reader.origin(place, outer, first) for place in places]
+                with code.loop(0, count) as index:
+                    a, b, out = (origin + index * place.inner for origin, place in zip(origins, places, strict=True))
+                    with code.when(nest.pack_b.differs(0)):
+                        code.call(nest.pack_b, _packing(nest, 1), b, scratch, nest.n, nest.k)
+                    _run_strips(nest, strip, a, nest.pack_b.differs(0).select(scratch, b), out, nest.m, nest.n)
+                item.add(count)
+                only_while(item.get() < stop)
 
 
 @dataclass(frozen=True)
@@ -149,8 +189,7 @@ class _Block:
     def compute(self, rows: tuple[Value, Value], columns: tuple[Value, Value], depths: tuple[Value, Value]) -> None:
         code, nest = self.code, self.nest
         corner = self.sums_corner(rows[0], columns[0])
-        fixed = ("a_row", "a_step", "b_step", "b_panel", "sums_pitch", "width", "far")
-        strip = code.record(Strip, **{name: getattr(nest, name) for name in fixed})
+        strip = _new_strip(code, nest)
         with code.loop(depths[0], depths[1].at_least(depths[0] + 1), nest.block_depth) as k:  # once even if K is 0
             depth = (depths[1] - k).at_most(nest.block_depth)
             strip.update(depth=depth, accumulate=k - depths[0])
@@ -170,11 +209,7 @@ class _Block:
                         a.set(packed_a.get())
                         packed_a.add(nest.packed_a_chunk)
                     sums = corner + (row - rows[0]) * nest.sums_row + (column - columns[0]) * nest.sums_column
-                    with code.loop(0, height, nest.tile_rows) as done:
-                        tile = (height - done).at_most(nest.tile_rows)
-                        strip.update(a=a.get(), b=b.get(), sums=sums + done * nest.sums_pitch, rows=tile, columns=width)
-                        code.call(nest.kernel, strip.address)
-                        a.add(nest.a_tile)
+                    _run_strips(nest, strip, a.get(), b.get(), sums, height, width)
                     with code.when(nest.sums_in.equals(IN_SCRATCH) & (k + depth >= depths[1])):
                         where = {"outer": self.outer, "inner": self.inner, "row": row, "column": column}
                         finished = code.record(Sums, first=sums, pitch=nest.sums_pitch, slices=1, slice_bytes=0)

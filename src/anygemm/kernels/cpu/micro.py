@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from anygemm.kernels.cpu import elements
 from anygemm.kernels.cpu.arithmetic import Arithmetic
-from anygemm.kernels.cpu.code import Code, Record, Value, vector
+from anygemm.kernels.cpu.code import CACHE_LINE, Code, Record, Value, vector
 from anygemm.kernels.cpu.isa import InstructionSet
 from anygemm.kernels.cpu.step import Routine
 
@@ -38,7 +38,9 @@ class Strip(NamedTuple):
     depth: int  # elements along K
     width: int  # columns in a panel
     accumulate: int  # whether to add to the sums that are there
-    far: int  # whether the sums and A are likely to be outside the caches
+    far: int  # whether the sums are likely to be outside the caches
+    a_ahead: int  # from a word of A, or of B, to one that will be needed soon
+    b_ahead: int
 
 
 def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
@@ -84,13 +86,14 @@ class OuterProducts(Routine):
         if arithmetic.flips_b:
             starts = [arithmetic.flip_correction(strip.a + strip.a_row * row, steps) for row in range(rows)]
         with code.repeat() as only_while:
-            in_last = strip.columns - (vectors - 1) * lanes
+            in_last = elements.MaskedCount(strip.columns - (vectors - 1) * lanes, arithmetic.accumulator, lanes)
             if rows > 2:
                 with code.when(strip.far.differs(0)):
                     self._prefetch_sums(code, strip, vectors)
             sums = self._sum_products(code, strip, steps, starts, vectors, in_last)
             self._store(code, strip, sums, in_last)
             strip.update(
+                a_ahead=strip.a_ahead + 2 * strip.a_row,
                 b=strip.b + strip.b_panel,
                 sums=strip.sums + vectors * self.isa.vector_bytes,
                 columns=strip.columns - vectors * lanes,
@@ -100,7 +103,7 @@ class OuterProducts(Routine):
     def _prefetch_sums(self, code: Code, strip: Record, vectors: int) -> None:
         with code.loop(0, strip.rows) as row:
             start = (strip.sums + row * strip.sums_pitch).pointer()
-            for offset in range(0, vectors * self.isa.vector_bytes + 1, 64):
+            for offset in range(0, vectors * self.isa.vector_bytes + 1, CACHE_LINE):
                 (start + offset).prefetch(level=2)
 
     def _sum_products(
@@ -111,11 +114,19 @@ class OuterProducts(Routine):
         sums = [[code.variable(start) for _ in range(vectors)] for start in starts]
         a, b = code.variable(strip.a.pointer()), code.variable(strip.b.pointer())
         a_row, a_step, b_step = strip.a_row, strip.a_step, strip.b_step
-        offsets = [a_row * row for row in range(len(starts) // parts)]
+        # Left to itself, LLVM reaches each row from the one before, in a chain of additions that outlasts a thin tile.
+        offsets = [(a_row * row).opaque() if row else 0 for row in range(len(starts) // parts)]
         # Without free masks, a B whose last vector is partial is always packed.
         masked = self.isa.has_masks and arithmetic.group == 1
+        a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
         with code.loop(0, steps):
             here_a, here_b = a.get(), b.get()
+            if len(starts) * vectors >= 24:
+                for distance in a_ahead:
+                    (here_a + distance).prefetch(level=2)
+            if self.isa.has_masks or len(starts) <= 4:  # elsewhere a full tile has no slots to spare
+                for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
+                    (here_b + b_ahead + offset).prefetch()
             columns = [(here_b + index * self.isa.vector_bytes).load(words) for index in range(vectors - masked)]
             if masked:
                 last = here_b + (vectors - 1) * self.isa.vector_bytes

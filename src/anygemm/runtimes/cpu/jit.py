@@ -55,6 +55,7 @@ def _machine(isa: InstructionSet, triple: str | None = None) -> Any:
     """The architecture's baseline CPU with the set's features, so that nothing else of the host's can creep in."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     triple = triple or binding.get_process_triple()
     return binding.Target.from_triple(triple).create_target_machine(
         cpu="x86-64" if triple.startswith("x86_64") else "generic",
@@ -73,7 +74,7 @@ def object_code(routine: Routine, triple: str | None = None) -> bytes:
     # The generators have already unrolled and vectorised, so the full pipeline would only take longer.
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     return machine.emit_object(module)
