@@ -145,7 +145,7 @@ def _binder(argument: Argument) -> Callable[[Sequence[Address], Sequence[np.gene
 
 
 def _describe(argument: Descriptor, base: Any) -> Any:
-    return TensorDescriptor(base, list(argument.shape), [argument.row_step, 1], list(argument.block))
+    return TensorDescriptor(base, list(argument.shape), list(argument.steps), list(argument.block))
 
 
 def _interpreted(step: TritonLaunch) -> Launcher:

@@ -51,8 +51,9 @@ def ceil_div(dividend: int, divisor: int) -> int:
 def has_aligned_rows(matrix: Matrix) -> bool:
     """Whether a descriptor can express the matrix: contiguous rows that ascend, each starting on 16 bytes."""
     rows, columns = matrix.shape[2:]
-    ascends = rows == 1 or columns * matrix.dtype.itemsize <= matrix.strides[2] < 2**40
-    return matrix.row_major and ascends and alignment_of(matrix.alignment, matrix.strides[2]) == 16
+    ascends = rows == 1 or columns * matrix.dtype.itemsize <= matrix.strides[2]
+    in_range = all(0 <= stride < 2**40 for stride in matrix.strides)
+    return matrix.row_major and ascends and in_range and alignment_of(matrix.alignment, *matrix.strides[:3]) == 16
 
 
 def stores_blocks(problem: Problem, config: TmaConfig) -> bool:

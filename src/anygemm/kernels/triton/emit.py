@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm.kernels.family import Workspace
 from anygemm.kernels.gpu import Pointer, Scalar
@@ -15,13 +15,15 @@ from anygemm.kernels.triton.target import Target
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
-from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Problem, alignment_of
+from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Problem
 
 if TYPE_CHECKING:
     import jinja2
 
 BAND = 8  # tile rows that are worked through together
 FLOAT8_TERMS = 128  # summed in the hardware's narrow format at a time
+
+_AXES = ("outer", "inner", "row", "column")
 
 
 def launches(target: Target, problem: Problem, config: Config, workspace: Workspace) -> list[TritonLaunch]:
@@ -34,6 +36,15 @@ def launches(target: Target, problem: Problem, config: Config, workspace: Worksp
     return [_product(target, sums, config, schedule), _reduction(target, problem, partials, schedule.splits)]
 
 
+class _Described(NamedTuple):
+    """What a template needs to index a descriptor."""
+
+    name: str
+    batch_indices: list[str]
+    block: tuple[int, ...]
+    is_upright: bool
+
+
 class _Kernel:
     """The parameters of one kernel, as they are bound: run-time arguments, and constants in its source."""
 
@@ -41,13 +52,15 @@ class _Kernel:
         self.target, self.problem = target, problem
         # A size near the limit would overflow in the masked-off part of a tile.
         largest = max(problem.m, problem.n, problem.k, splits * math.prod(problem.out.shape))
-        self.index_type = dtypes.INT64 if problem.needs_wide_index or largest >= 2**30 else dtypes.INT32
+        is_wide = problem.needs_wide_index or largest >= 2**30 or (problem.groups and problem.groups.count >= 2**22)
+        self.index_type = dtypes.INT64 if is_wide else dtypes.INT32
         self.printer = Printer(dtypes.FLOAT8S + (dtypes.BFLOAT16,) * (target.backend == "interpreter"))
         self.arguments: dict[str, Argument] = {}
         self.constants: dict[str, object] = {
             "INDEX": type_name(self.index_type),
             "ACCUMULATOR": type_name(problem.accumulator),
         }
+        self.switches: dict[str, Any] = {"split": False, "crowded": False}  # what else its template reads
         self.batched = problem.batch_count > 1
         if self.batched:
             self.count(inner_count=problem.batch[1])
@@ -67,8 +80,8 @@ class _Kernel:
             self.arguments[name] = Integer(size, self.index_type, math.gcd(size, vector))
 
     def count(self, **values: int) -> None:
-        """Counts of tiles and the like, which 32 bits hold unless a pointer's offset is made from them."""
-        self.arguments |= {name: Integer(value, self.index_type) for name, value in values.items()}
+        """Numbers of tiles and the like. 32 bits hold them, as they do a descriptor's coordinates."""
+        self.arguments |= {name: Integer(value, dtypes.INT32) for name, value in values.items()}
 
     def step(self, name: str, value: int, dtype: DType) -> None:
         """A distance between elements of the given type."""
@@ -80,21 +93,25 @@ class _Kernel:
     def matrix(self, name: str, matrix: Matrix, held_as: DType | None = None) -> None:
         held_as = self.printer.stored_type(matrix.dtype) if held_as is None else held_as
         self.arguments[name] = Elements(Pointer.to(matrix), held_as, matrix.alignment)
-        for axis, step in zip(("outer", "inner", "row", "column"), matrix.steps, strict=True):
+        for axis, step in zip(_AXES, matrix.steps, strict=True):
             if self.batched or axis in ("row", "column"):
                 self.step(f"{name}_{axis}", step, matrix.dtype)
 
-    def descriptor(self, name: str, matrix: Matrix, block: tuple[int, int], held_as: DType) -> bool:
-        """Describes the matrix, or its transpose if only that has aligned rows. Returns whether it is the former."""
-        upright = has_aligned_rows(matrix)
-        if not upright:
+    def descriptor(self, name: str, matrix: Matrix, block: tuple[int, int], held_as: DType) -> None:
+        """Describes the matrix, or its transpose if only that has aligned rows."""
+        is_upright = has_aligned_rows(matrix)
+        if not is_upright:
             matrix, block = matrix.transposed(), block[::-1]
         rows, columns = matrix.shape[2:]
         row_step = matrix.steps[2] if rows > 1 else ceil_div(columns, MAX_ALIGNMENT) * MAX_ALIGNMENT
-        self.arguments[name] = Descriptor(Pointer.to(matrix), held_as, (rows, columns), row_step, block)
-        return upright
+        axes = [axis for axis in (0, 1) if matrix.steps[axis]]  # a descriptor has no broadcast axes
+        shape = (*(matrix.shape[axis] for axis in axes), rows, columns)
+        steps = (*(matrix.steps[axis] for axis in axes), row_step, 1)
+        argument = Descriptor(Pointer.to(matrix), held_as, shape, steps, (1,) * len(axes) + block)
+        self.arguments[name] = argument
+        self.switches[name] = _Described(name, [_AXES[axis] for axis in axes], argument.block, is_upright)
 
-    def launch(self, entry: str, summary: str, programs: int, warps: int, stages: int, **switches: Any) -> TritonLaunch:
+    def launch(self, entry: str, summary: str, programs: int, warps: int, stages: int) -> TritonLaunch:
         problem = self.problem
         operand_types = [operand.dtype for operand in problem.operands]
         starts_early = self.target.backend == "cuda" and self.target.is_hopper_or_later
@@ -103,10 +120,9 @@ class _Kernel:
             constants=self.constants,
             batched=self.batched,
             starts_early=starts_early,
-            crowded=programs > self.target.cores and entry != "reduce" and not switches["split"],
             operand_count=len(operand_types),
             statements=self.printer.statements(problem.epilogue, operand_types, problem.out.dtype),
-            **switches,
+            **self.switches,
         )
         return TritonLaunch(
             summary=f"{summary}, {programs} programs of {warps} warps",
@@ -124,50 +140,58 @@ def _product(target: Target, problem: Problem, config: Config, schedule: Schedul
     problem = problem.transposed() if config.swap else problem
     kernel = _Kernel(target, problem, schedule.splits)
     kernel.constants |= {"TILE_M": config.tile_m, "TILE_N": config.tile_n, "TILE_K": config.tile_k, "BAND": BAND}
-    counts = {"row_tiles": schedule.row_tiles, "column_tiles": schedule.column_tiles, "steps": schedule.steps}
+    kernel.count(row_tiles=schedule.row_tiles, column_tiles=schedule.column_tiles, steps=schedule.steps)
     summary = f"Triton product in {config.tile_m}x{config.tile_n}x{config.tile_k} tiles"
     if schedule.splits > 1:
-        counts["splits"] = schedule.splits
+        kernel.count(splits=schedule.splits)
         kernel.step("out_part", math.prod(problem.out.shape), problem.out.dtype)
         summary += f", K split {schedule.splits} ways"
 
     dot_types = target.dot_types(problem)
-    switches: dict[str, Any] = {"split": schedule.splits > 1, "dot_options": _dot_options(problem, config, dot_types)}
-    blocks = {"a": (config.tile_m, config.tile_k), "b": (config.tile_k, config.tile_n)}
-    for name, matrix, dot_type in zip("ab", problem.matrices, dot_types or (problem.accumulator,) * 2, strict=False):
-        direct = matrix.dtype == dot_type
-        held_as = dot_type if direct else kernel.printer.stored_type(matrix.dtype)
-        block = f"{name}_block"
-        switches[f"widened_{name}"] = block if direct else kernel.printer.widen(block, matrix.dtype, dot_type)
+    kernel.switches["dot_options"] = _dot_options(problem, config, dot_types)
+    blocks = (config.tile_m, config.tile_k), (config.tile_k, config.tile_n)
+    multiplied_as = dot_types or (problem.accumulator,) * 2
+    for name, matrix, block, dtype in zip("ab", (problem.a, problem.b), blocks, multiplied_as, strict=True):
+        held_as, value = dtype, f"{name}_block"
+        if matrix.dtype != dtype:
+            held_as, value = kernel.printer.stored_type(matrix.dtype), kernel.printer.widen(value, matrix.dtype, dtype)
+        kernel.switches[f"widened_{name}"] = value
         if isinstance(config, TmaConfig):
-            switches[f"{name}_row_major"] = kernel.descriptor(name, matrix, blocks[name], held_as)
+            kernel.descriptor(name, matrix, block, held_as)
         else:
             kernel.matrix(name, matrix, held_as)
 
-    if not isinstance(config, TmaConfig):
-        kernel.count(**counts)
-        kernel.matrix("out", problem.out)
-        if groups := problem.groups:
-            kernel.count(group_count=groups.count, ends_step=groups.ends.steps[3])
-            kernel.step("b_group", groups.b_stride // problem.b.dtype.itemsize, problem.b.dtype)
-            kernel.arguments["ends"] = Elements(Pointer.to(groups.ends), groups.ends.dtype, groups.ends.dtype.itemsize)
-            b = kernel.arguments["b"]
-            assert isinstance(b, Elements)
-            kernel.arguments["b"] = replace(b, alignment=alignment_of(b.alignment, groups.b_stride))
-        switches["grouped"] = groups is not None
-        return kernel.launch("pointer", summary, schedule.jobs, config.warps, config.stages, **switches)
-
-    # A descriptor's coordinates have 32 bits.
-    kernel.arguments |= {name: Integer(n, dtypes.INT32) for name, n in (counts | {"jobs": schedule.jobs}).items()}
-    kernel.constants["STORE_N"] = store_n = config.tile_n // 2 if config.halves else config.tile_n
-    switches["stores_blocks"] = stores_blocks(problem, config)
-    if switches["stores_blocks"]:
-        kernel.descriptor("out", problem.out, (config.tile_m, store_n), kernel.printer.stored_type(problem.out.dtype))
+    programs = schedule.jobs
+    if isinstance(config, TmaConfig):
+        _bind_tma(kernel, config, schedule)
+        programs = min(programs, target.cores) if config.persistent else programs
     else:
-        kernel.matrix("out", problem.out)
-    programs = min(schedule.jobs, target.cores) if config.persistent else schedule.jobs
-    switches |= {"persistent": config.persistent, "halves": config.halves}
-    return kernel.launch("tma", summary, programs, config.warps, config.stages, **switches)
+        _bind_pointer(kernel)
+    kernel.switches |= {"split": schedule.splits > 1, "crowded": programs > target.cores and schedule.splits == 1}
+    entry = "tma" if isinstance(config, TmaConfig) else "pointer"
+    return kernel.launch(entry, summary, programs, config.warps, config.stages)
+
+
+def _bind_pointer(kernel: _Kernel) -> None:
+    problem, groups = kernel.problem, kernel.problem.groups
+    kernel.matrix("out", problem.out)
+    kernel.switches["grouped"] = groups is not None
+    if groups:
+        kernel.count(group_count=groups.count)
+        kernel.step("ends_step", groups.ends.steps[3], groups.ends.dtype)
+        kernel.step("b_group", groups.b_stride // problem.b.dtype.itemsize, problem.b.dtype)
+        kernel.arguments["ends"] = Elements(Pointer.to(groups.ends), groups.ends.dtype, groups.ends.alignment)
+
+
+def _bind_tma(kernel: _Kernel, config: TmaConfig, schedule: Schedule) -> None:
+    out = kernel.problem.out
+    kernel.count(jobs=schedule.jobs)
+    kernel.constants["STORE_N"] = store_n = config.tile_n // 2 if config.halves else config.tile_n
+    kernel.switches |= {"persistent": config.persistent, "halves": config.halves}
+    if stores_blocks(kernel.problem, config):
+        kernel.descriptor("out", out, (config.tile_m, store_n), kernel.printer.stored_type(out.dtype))
+    else:
+        kernel.matrix("out", out)
 
 
 def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) -> TritonLaunch:
@@ -182,7 +206,7 @@ def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) 
     kernel.arguments["partials"] = Elements(Pointer.to(partials), partials.dtype, partials.alignment)
     kernel.matrix("out", problem.out)
     summary = f"Triton sum of {splits} partial products"
-    return kernel.launch("reduce", summary, ceil_div(elements, width), warps=4, stages=1, split=False)
+    return kernel.launch("reduce", summary, ceil_div(elements, width), warps=4, stages=1)
 
 
 def _dot_options(problem: Problem, config: Config, dot_types: tuple[DType, DType] | None) -> str | None:

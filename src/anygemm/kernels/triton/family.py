@@ -103,7 +103,8 @@ class _TritonFamily(Family[ConfigT]):
             return "a grouped product cannot be swapped"
         if config.split_k < self._fewest_splits(problem, config):
             return f"split_k must be at least {self._fewest_splits(problem, config)}, or the int8 sums could saturate"
-        if Schedule.of(problem, config).jobs >= 2**31:
+        schedule = Schedule.of(problem, config)
+        if max(schedule.jobs, schedule.steps) >= 2**31:
             return "it has more tiles than one launch holds"
         return None
 
@@ -197,11 +198,11 @@ class TmaFamily(_TritonFamily[TmaConfig]):
     def refusal(self, problem: Problem) -> str | None:
         if reason := super().refusal(problem):
             return reason
-        if problem.batch_count > 1 or problem.groups or problem.batch_invariant:
-            return "batched, grouped and batch-invariant products are for triton.pointer"
+        if problem.groups or problem.batch_invariant:
+            return "grouped and batch-invariant products are for triton.pointer"
         if not cost.uses_matrix_cores(self.target, problem) or problem.a.dtype.itemsize != problem.b.dtype.itemsize:
             return "it needs A and B of one width, in a type that the tensor cores take"
-        if problem.k == 0 or max(problem.m, problem.n, problem.k) >= 2**30:
+        if problem.k == 0 or max(*problem.out.shape, problem.k) >= 2**30:
             return "it needs M, N and K from 1 to 2**30"
         if not all(has_aligned_rows(x) or has_aligned_rows(x.transposed()) for x in (problem.a, problem.b)):
             return "it needs the rows or the columns of A and B to be contiguous, each starting on 16 bytes"

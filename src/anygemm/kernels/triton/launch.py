@@ -25,13 +25,13 @@ class Elements:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A row-major matrix that the tensor memory accelerator moves in blocks. Reads out of bounds give 0."""
+    """Row-major matrices that the tensor memory accelerator moves in blocks. Reads out of bounds give 0."""
 
     base: Pointer
     dtype: DType
-    shape: tuple[int, int]
-    row_step: int  # in elements
-    block: tuple[int, int]
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]  # in elements
+    block: tuple[int, ...]
 
 
 Argument: TypeAlias = Integer | Elements | Descriptor | Scalar

@@ -38,6 +38,8 @@ class Target:
         if dtypes.is_exact(problem.accumulator):
             fits = problem.accumulator == dtypes.INT32 and {a, b} <= {dtypes.INT8, dtypes.BOOL}
             return (dtypes.INT8, dtypes.INT8) if fits else None
+        if problem.batch_invariant and self.backend == "interpreter":
+            return None  # its `tl.dot` is NumPy's, whose bits depend on a row's position
         if problem.accumulator == dtypes.FLOAT64:
             return dtypes.FLOAT64, dtypes.FLOAT64
         # The interpreter gets float8 and bfloat16 wrong, and Ada cannot bound the terms of a narrow float8 sum.

@@ -1,0 +1,137 @@
+"""The Triton family without a GPU: what it chooses, and that it compiles for GPUs that are not here."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from anygemm.kernels.family import Workspace
+from anygemm.kernels.gpu import CudaDevice, GpuDevice
+from anygemm.kernels.triton import families
+from anygemm.kernels.triton.launch import Integer
+from anygemm.planning.choice import candidates
+from anygemm.problem import dtypes
+from anygemm.problem.formula import PLAIN, gemm_formula
+from anygemm.problem.normalise import normalise, normalise_grouped
+from anygemm.problem.views import View
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+
+LIMITS = {"name": "", "memory": 2**36, "max_threads": 1024, "max_grid": (2**31 - 1, 65535, 65535), "clock": 2e9}
+LIMITS |= {"cores": 132, "bandwidth": 3e12}
+
+
+def nvidia(capability, kibibytes):
+    sizes = {"shared_memory": kibibytes << 10, "shared_memory_per_core": (kibibytes + 1) << 10, "l2_cache": 2**25}
+    return CudaDevice(
+        kind="cuda", architecture=f"sm_{capability}", capability=capability, warp_size=32, **sizes, **LIMITS
+    )
+
+
+AMD = GpuDevice(kind="rocm", architecture="gfx942", shared_memory=2**16, warp_size=64, **LIMITS)
+DEVICES = {device.architecture: device for device in (nvidia(80, 163), nvidia(90, 227), nvidia(100, 227), AMD)}
+MATRIX_INSTRUCTIONS = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
+
+
+def problem_of(m, n, k, stored=dtypes.FLOAT16, batch=(), formula=PLAIN, operands=(), **options):
+    a, b = View.dense(stored, (*batch, m, k)), View.dense(stored, (*batch, n, k))
+    b = replace(b, shape=(*batch, k, n), strides=(*b.strides[:-2], *b.strides[:-3:-1]))
+    return normalise(a, b, None, operands, formula, **options).problem
+
+
+def steps_of(problem, device):
+    choice = candidates(problem, device, "triton.*")[0]
+    return choice.family.emit(problem, choice.config, Workspace(8))
+
+
+def in_fresh_process(script):
+    """Triton decides on import whether it interprets or compiles."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), environment.get("PYTHONPATH", "")])
+    return subprocess.run([sys.executable, "-c", script], env=environment, check=True, stdout=subprocess.PIPE).stdout
+
+
+def compile_samples(architecture):
+    from anygemm.runtimes.triton import compile_step
+
+    def requantise(x):
+        return np.rint(np.tanh(x) * np.sqrt(x) + np.log(x))
+
+    bias = View.dense(dtypes.FLOAT32, (512,))
+    fused, operands, _ = gemm_formula(0.5, None, None, 1, None, bias, "gelu", requantise, ())
+    a, b, ends = View.dense(dtypes.BFLOAT16, (512, 64)), View.dense(dtypes.BFLOAT16, (4, 64, 64)), np.zeros(4, np.int32)
+    device = DEVICES[architecture]
+    for problem, multiplies_matrices in [
+        (problem_of(4096, 4096, 4096), True),
+        (problem_of(2048, 2048, 512, batch=(4,)), True),
+        (problem_of(64, 64, 65536, dtypes.BFLOAT16), True),
+        (problem_of(2048, 512, 2048, dtypes.INT8, formula=fused, operands=operands, dtype=dtypes.INT8), True),
+        (problem_of(2048, 2048, 2048, dtypes.FLOAT8_E4M3, dtype=dtypes.FLOAT8_E5M2), True),
+        (problem_of(2048, 2048, 2048, dtypes.FLOAT32, precision="tf32"), True),
+        (problem_of(255, 255, 31, dtypes.FLOAT32), False),
+        (problem_of(2**31, 16, 16, dtypes.INT64), False),
+        (normalise_grouped(a, b, None, View.dense(ends.dtype, ends.shape), PLAIN).problem, False),
+    ]:
+        product, *_ = (compile_step(step, device) for step in steps_of(problem, device))
+        assembly = product.asm["amdgcn" if device is AMD else "ptx"]
+        assert MATRIX_INSTRUCTIONS[architecture] in assembly or not multiplies_matrices, problem
+        assert ".tf32" not in assembly or problem.precision == "tf32"
+
+
+@needs_triton
+@pytest.mark.parametrize("architecture", DEVICES)
+def test_it_compiles(architecture):
+    in_fresh_process(f"import test_generation; test_generation.compile_samples({architecture!r})")
+
+
+@pytest.mark.parametrize("module", ["triton", "torch"])
+def test_a_missing_module_names_the_extra(module):
+    script = f"""if True:
+        import sys
+        sys.modules[{module!r}] = None
+        from test_generation import *
+        with pytest.raises(ValueError, match=r"install the extra, anygemm\\[triton\\]"):
+            steps_of(problem_of(8, 8, 8), DEVICES["sm_90"])
+    """
+    in_fresh_process(script)
+
+
+def test_listing_the_families_imports_nothing_heavy():
+    script = """if True:
+        from test_generation import *
+        assert len(families(DEVICES["sm_90"])) == 2
+        print(*{"triton", "torch", "jinja2"} & set(sys.modules), end="")
+    """
+    assert in_fresh_process(script) == b""
+
+
+def test_it_is_the_default_on_rocm_only():
+    automatic = {name for name, device in DEVICES.items() if any(family.automatic for family in families(device))}
+    assert automatic == {"gfx942"}
+
+
+@needs_triton
+@pytest.mark.parametrize("device", [*DEVICES.values(), nvidia(86, 99)], ids=lambda device: device.architecture)
+def test_every_real_type_and_shape_has_a_configuration(device, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for dtype in (dtypes.BOOL, *dtypes.INTEGERS, *dtypes.FLOATS):
+        for shape in [(1, 1, 0), (1, 1, 1), (7, 4096, 4095), (3, 3, 2**22), (8192, 8192, 8192)]:
+            assert candidates(problem_of(*shape, dtype), device, "triton.*")[0].estimate > 0
+        problems = (problem_of(m, 512, 4096, dtype, batch_invariant=True) for m in (1, 16, 300, 10**5))
+        assert len({choice.name for problem in problems for choice in candidates(problem, device, "triton.*")}) == 1
+
+
+@needs_triton
+def test_a_new_m_compiles_nothing(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def seen_by_compiler(m):
+        (step,) = steps_of(problem_of(m, 4096, 4096), DEVICES["sm_80"])
+        return step.source, [argument.multiple for argument in step.arguments if isinstance(argument, Integer)]
+
+    assert seen_by_compiler(4096) == seen_by_compiler(4095) == seen_by_compiler(8002)
