@@ -1,0 +1,98 @@
+"""Copies between pinned host memory and a CUDA device, on streams of their own so that kernels run meanwhile."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.problem.dtypes import DType
+from anygemm.runtimes.cuda.driver import call, cu
+from anygemm.runtimes.cuda.runtime import CudaRuntime
+
+_MOST_PITCH = 2**31 - 1
+_HOST, _DEVICE = cu.CUmemorytype.CU_MEMORYTYPE_HOST, cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+
+
+def _lines(array: NDArray[Any]) -> tuple[int, int, int] | None:
+    """The array as lines of adjacent bytes: their length, their number and their spacing. None if it is not."""
+    if array.flags.c_contiguous:
+        return array.nbytes, 1, array.nbytes
+    rows = array.squeeze()
+    if rows.ndim > 1 and (first := rows[0]).flags.c_contiguous and first.nbytes <= rows.strides[0] <= _MOST_PITCH:
+        return first.nbytes, len(rows), rows.strides[0]
+    return None
+
+
+class Lane:
+    """A stream and a pinned buffer, for one thread at a time. Its copies are done when they return."""
+
+    def __init__(self, byte_count: int) -> None:
+        self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._buffer = (ctypes.c_ubyte * byte_count).from_address(int(call(cu.cuMemHostAlloc, byte_count, 0)))
+
+    def staging(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+        return np.ndarray(shape, dtype, self._buffer)
+
+    @staticmethod
+    def reaches(array: NDArray[Any]) -> bool:
+        """Whether the device can copy the array where it lies: all in one pinned allocation, in lines."""
+        attributes, address = cu.CUpointer_attribute, array.ctypes.data
+        status, start = cu.cuPointerGetAttribute(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
+        if status or not (lines := _lines(array)):
+            return False
+        length, count, spacing = lines
+        size = call(cu.cuPointerGetAttribute, attributes.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)
+        return int(start) <= address <= int(start) + size - (count - 1) * spacing - length
+
+    def upload(self, address: int, source: NDArray[Any]) -> None:
+        if source.flags.c_contiguous:
+            call(cu.cuMemcpyHtoDAsync, address, source.ctypes.data, source.nbytes, self._stream)
+        else:
+            copy = cu.CUDA_MEMCPY2D()
+            copy.WidthInBytes, copy.Height, copy.srcPitch = _lines(source) or ()
+            copy.srcMemoryType, copy.srcHost = _HOST, source.ctypes.data
+            copy.dstMemoryType, copy.dstDevice, copy.dstPitch = _DEVICE, address, copy.WidthInBytes
+            call(cu.cuMemcpy2DAsync, copy, self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+
+    def download(self, target: NDArray[Any], address: int) -> None:
+        if target.flags.c_contiguous:
+            call(cu.cuMemcpyDtoHAsync, target.ctypes.data, address, target.nbytes, self._stream)
+        else:
+            copy = cu.CUDA_MEMCPY2D()
+            copy.WidthInBytes, copy.Height, copy.dstPitch = _lines(target) or ()
+            copy.dstMemoryType, copy.dstHost = _HOST, target.ctypes.data
+            copy.srcMemoryType, copy.srcDevice, copy.srcPitch = _DEVICE, address, copy.WidthInBytes
+            call(cu.cuMemcpy2DAsync, copy, self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+
+
+class Lanes:
+    """A device's lanes. Pinning memory is slow, so they are made as threads need them and then kept."""
+
+    def __init__(self, runtime: CudaRuntime, byte_count: int) -> None:
+        self._runtime, self._byte_count = runtime, byte_count
+        self._idle: list[Lane] = []
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Lane]:
+        with self._runtime.context:
+            try:
+                lane = self._idle.pop()
+            except IndexError:
+                lane = Lane(self._byte_count)
+            yield lane
+            self._idle.append(lane)  # not after an interrupt, when its copy may still be under way
+
+    def wait_for_kernels(self) -> None:
+        with self._runtime.context:
+            call(cu.cuStreamSynchronize, self._runtime.stream)
+
+
+@functools.cache
+def lanes_of(runtime: CudaRuntime, byte_count: int) -> Lanes:
+    return Lanes(runtime, byte_count)

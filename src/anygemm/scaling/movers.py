@@ -1,0 +1,155 @@
+"""Copies blocks between host arrays and compact buffers on the computing device."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.interop.dlpack import host_array
+from anygemm.problem.dtypes import DType
+from anygemm.problem.views import View
+from anygemm.runtimes.cpu.threads import thread_count
+from anygemm.runtimes.runtime import Address, Runtime
+
+PIECE_BYTES = 4 << 20
+_MOST_THREADS = 16
+
+Pending = list[Future[None]]
+
+
+def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
+    if target.dtype == source.dtype:  # as plain bytes, which NumPy moves faster than the types that it does not know
+        raw = f"V{target.itemsize}"
+        np.copyto(target.view(raw), source.view(raw))
+    else:
+        with np.errstate(all="ignore"):
+            np.copyto(target, source, casting="unsafe")
+
+
+def _bytes_of(compact: NDArray[Any]) -> NDArray[np.uint8]:
+    return compact.reshape(-1).view(np.uint8)
+
+
+def _is_compact(array: NDArray[Any], dtype: DType) -> bool:
+    return array.flags.c_contiguous and array.dtype == dtype
+
+
+class Mover:
+    """Copies at once, by the runtime's own means. A buffer holds a row-major array of `dtype`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def send(self, address: Address, source: NDArray[Any], dtype: DType) -> Pending:
+        if not _is_compact(source, dtype):
+            source, strided = np.empty(source.shape, dtype), source
+            copy(source, strided)
+        self.runtime.upload(address, _bytes_of(source), self.runtime.stream)
+        return []
+
+    def fetch(self, address: Address, target: NDArray[Any], dtype: DType) -> Pending:
+        compact = target if _is_compact(target, dtype) else np.empty(target.shape, dtype)
+        self.runtime.download(_bytes_of(compact), address, self.runtime.stream)
+        if compact is not target:
+            copy(target, compact)
+        return []
+
+    def settle(self) -> None:
+        """Makes later copies follow the work that is queued on the device."""
+
+    def close(self) -> None:
+        """No copy is under way once this returns."""
+
+
+class Link(Protocol):
+    """Copies one piece of a block and waits for it. Several threads call it at once."""
+
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None: ...
+
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None: ...
+
+    def settle(self) -> None: ...
+
+
+class HostLink:
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
+        copy(host_array(address, View.dense(dtype, source.shape), None), source)
+
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
+        copy(target, host_array(address, View.dense(dtype, target.shape), None))
+
+    def settle(self) -> None:
+        pass
+
+
+class CudaLink:
+    """Pinned arrays are copied as they lie. Others go through a lane's pinned buffer, while other lanes are filled."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        from anygemm.runtimes.cuda.transfers import lanes_of
+
+        self._lanes = lanes_of(runtime, PIECE_BYTES)
+        self.settle = self._lanes.wait_for_kernels
+
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
+        with self._lanes.borrow() as lane:
+            if source.dtype != dtype or not lane.reaches(source):
+                source, pageable = lane.staging(source.shape, dtype), source
+                copy(source, pageable)
+            lane.upload(address, source)
+
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
+        with self._lanes.borrow() as lane:
+            pinned = target if target.dtype == dtype and lane.reaches(target) else lane.staging(target.shape, dtype)
+            lane.download(pinned, address)
+            if pinned is not target:
+                copy(target, pinned)
+
+
+class ThreadedMover(Mover):
+    """Copies in the background, piece by piece. One thread alone copies at a fraction of the bus's speed."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._link: Link = HostLink() if runtime.device.kind == "cpu" else CudaLink(runtime)
+
+    @functools.cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(min(thread_count(), _MOST_THREADS), "anygemm-copy")
+
+    def send(self, address: Address, source: NDArray[Any], dtype: DType) -> Pending:
+        return self._start(self._link.send, address, source, dtype)
+
+    def fetch(self, address: Address, target: NDArray[Any], dtype: DType) -> Pending:
+        return self._start(self._link.fetch, address, target, dtype)
+
+    def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> Pending:
+        if array.size * dtype.itemsize <= PIECE_BYTES // 8:  # quicker than waking a thread
+            move(address, array, dtype)
+            return []
+        pending = []
+        for piece in _pieces(array, PIECE_BYTES // dtype.itemsize):
+            pending.append(self._threads.submit(move, address, piece, dtype))
+            address += piece.size * dtype.itemsize
+        return pending
+
+    def settle(self) -> None:
+        self._link.settle()
+
+    def close(self) -> None:
+        if "_threads" in vars(self):
+            self._threads.shutdown(cancel_futures=True)
+
+
+def _pieces(array: NDArray[Any], most: int) -> Iterator[NDArray[Any]]:
+    """Consecutive parts, in row-major order, of `most` elements or fewer."""
+    if step := most // math.prod(array.shape[1:]):
+        for start in range(0, len(array), step):
+            yield array[start : start + step]
+    else:
+        for item in array:
+            yield from _pieces(item, most)
