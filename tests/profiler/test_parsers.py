@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anygemm.planning import tuning
@@ -18,9 +18,7 @@ from anygemm.profiler.summary import Summary
 from anygemm.profiler.timing import Timing
 from anygemm.runtimes.registry import runtime_for
 
-fuzz = settings(
-    max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+fuzz = settings(max_examples=8 * settings().max_examples)
 
 
 def jumbles(*pieces):

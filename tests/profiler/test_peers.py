@@ -1,6 +1,7 @@
 """Every route of every peer computes the case that it is timed on."""
 
 import pytest
+from support import require
 
 from anygemm.errors import UnavailableError
 from anygemm.profiler import peers
@@ -26,6 +27,7 @@ OTHER_CASES = [
 
 
 def rows_of(device, peer, cases):
+    require(device)
     try:
         bench = Bench.on(device, [peer] if peer else [], schedule=Schedule(iterations=1))
     except UnavailableError as error:

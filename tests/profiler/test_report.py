@@ -13,6 +13,7 @@ import pytest
 
 from anygemm.profiler.cases import Case
 from anygemm.profiler.results import OURS, Roof, Row, Writer
+from anygemm.profiler.roofline import Roofs
 from anygemm.profiler.timing import Timing
 from anygemm.runtimes.registry import runtime_for
 
@@ -99,15 +100,13 @@ def test_pictures(command):
 
 
 def test_a_bench_measures_the_ceilings_that_the_roofline_needs(bench, monkeypatch):
-    sizes = []
+    def seconds(self, case, provider=None):
+        best = case.byte_count / 2e10 if case.n == 1 else case.flops / (1e11 if case.m > 512 else 5e10)
+        return {"anygemm": best, "numpy": 2 * best}
 
-    def best(self, case):
-        sizes.append((case.m, case.n))
-        return case.byte_count / 2e10 if case.n == 1 else case.flops / 1e11
-
-    monkeypatch.setattr("anygemm.profiler.roofline.Roofs._best", best)
+    monkeypatch.setattr(Roofs, "_seconds", seconds)
     _, (row,) = bench("--m=30 --n=30 --k=30 --roofline")
-    assert (row["PeakGFLOPs"], row["PeakGB/s"], sizes[1]) == ("100", "20", (2048, 2048))
+    assert (row["PeakGFLOPs"], row["PeakGB/s"]) == ("100", "20")
     assert float(row["Roofline"]) == pytest.approx(float(row["GFLOPs"]) / 100, rel=1e-4)
 
 

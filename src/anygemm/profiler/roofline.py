@@ -4,36 +4,48 @@ from dataclasses import replace
 
 from anygemm.profiler.cases import Case, Operand, default_result
 from anygemm.profiler.measure import Bench
-from anygemm.profiler.results import Roof
+from anygemm.profiler.results import OURS, Roof
+from anygemm.profiler.selection import DEFAULT
 from anygemm.profiler.timing import Schedule
 
-_LONGEST_CALL = 0.2  # seconds
+_TRIAL_SIDE, _SIDES = 512, (4096, 2048, 1024)
+_LONGEST_CALL = 0.06  # seconds
 
 
 class Roofs:
     """Measures each ceiling once, when it is first needed."""
 
     def __init__(self, bench: Bench) -> None:
-        self._bench = Bench(bench.runtime, bench.rivals, Schedule(rounds=5), verify=False)
-        self._seconds: dict[Case, float | None] = {}
+        self._bench = Bench(bench.runtime, bench.rivals, Schedule(iterations=15, rounds=5), verify=False)
+        self._is_fast = bench.runtime.device.kind == "cuda"
+        self._peaks: dict[Case, float | None] = {}
+        self._bandwidth: float | None = None
 
     def above(self, case: Case) -> Roof | None:
         """The ceilings for the types of a case, or None if nothing here can multiply them."""
         a, b = Operand(case.a.type), Operand(case.b.type, "col")
-        square = Case(4096, 4096, 4096, a, b, default_result(a, b), precision=case.precision)
-        is_cuda = self._bench.runtime.device.kind == "cuda"
-        if not is_cuda:  # the device may be slow, so a small square sets the size
-            small = self._best(replace(square, m=512, n=512, k=512)) or _LONGEST_CALL
-            side = next((side for side in (4096, 2048, 1024) if small * (side / 512) ** 3 < _LONGEST_CALL), 512)
-            square = replace(square, m=side, n=side, k=side)
-        stream = Case.of(32768 if is_cuda else 8192, 1, 4096)
-        square_seconds, stream_seconds = self._best(square), self._best(stream)
-        if not (square_seconds and stream_seconds):
-            return None
-        return Roof(square.flops / square_seconds, stream.byte_count / stream_seconds)
+        square = Case(_TRIAL_SIDE, _TRIAL_SIDE, _TRIAL_SIDE, a, b, default_result(a, b), precision=case.precision)
+        if square not in self._peaks:
+            self._peaks[square] = self._peak(square)
+        if self._bandwidth is None:
+            stream = Case.of(65536 if self._is_fast else 8192, 1, 4096)
+            self._bandwidth = max((stream.byte_count / time for time in self._seconds(stream).values()), default=0)
+        peak = self._peaks[square]
+        return Roof(peak, self._bandwidth) if peak and self._bandwidth else None
 
-    def _best(self, case: Case) -> float | None:
-        if case not in self._seconds:
-            rows = self._bench.measure(case)
-            self._seconds[case] = min((row.timing.seconds for row in rows if row.timing), default=None)
-        return self._seconds[case]
+    def _peak(self, square: Case) -> float | None:
+        side, provider = _SIDES[0], None
+        if not self._is_fast:  # the device or a peer may be slow, so a trial picks the size and the provider
+            if not (trial := self._seconds(square)):
+                return None
+            provider = min(trial, key=trial.__getitem__)
+            affordable = _TRIAL_SIDE * (_LONGEST_CALL / trial[provider]) ** (1 / 3)
+            side = next((side for side in _SIDES if side <= affordable), _TRIAL_SIDE)
+        square = replace(square, m=side, n=side, k=side)
+        return max((square.flops / time for time in self._seconds(square, provider).values()), default=None)
+
+    def _seconds(self, case: Case, provider: str | None = None) -> dict[str, float]:
+        """The time of each provider that can compute the case, or of just one."""
+        bench = replace(self._bench, rivals=[rival for rival in self._bench.rivals if provider in (None, rival[0])])
+        rows = bench.measure(case, [DEFAULT] if provider in (None, OURS) else [])
+        return {row.provider: row.timing.seconds for row in rows if row.timing}
