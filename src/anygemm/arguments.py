@@ -36,7 +36,11 @@ def epilogue_arguments(
     for name, value in named.items():
         if value is not None and type(value) not in (int, float):
             named[name] = _number_or_array(value, name)
-    for name, value in (("beta", named["beta"]), *((f"operands[{i}]", x) for i, x in enumerate(operands))):
+    for name, value in (
+        ("alpha", named["alpha"]),
+        ("beta", named["beta"]),
+        *((f"operands[{i}]", x) for i, x in enumerate(operands)),
+    ):
         if value is None:
             raise TypeError(f"{name} is None, and must be a number or an array")
     operands = [_number_or_array(operand, "operands") for operand in operands]

@@ -55,6 +55,8 @@ def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[AnyPlan, list[Addre
         return _plans[key], addresses
     except (KeyError, TypeError):  # an option that cannot be hashed gets its own error from `checked`
         pass
+    if arrays[0] is None or arrays[1] is None:
+        raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
     checked = recipe.checked()
     plan = NumpyPlan(checked, arrays) if belongs_to_numpy(checked, arrays) else CallPlan(checked, arrays, _executor)
     with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room as well

@@ -28,8 +28,9 @@ class NumpyAdapter(Adapter):
     precedence = 0
 
     def describe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
-        address = address_of(array)
-        return (array.dtype, array.shape, array.strides, address % MAX_ALIGNMENT, array.flags.num & _WRITEABLE), address
+        address, dtype, writable = address_of(array), array.dtype, array.flags.num & _WRITEABLE
+        # long and longlong compare equal, but their scalars differ in class.
+        return (dtype, dtype.num, array.shape, array.strides, address % MAX_ALIGNMENT, writable), address
 
     def view(self, array: NDArray[Any]) -> View:
         writable = bool(array.flags.num & _WRITEABLE)

@@ -156,6 +156,8 @@ def _home_of(arrays: Sequence[Any], recipe: Recipe) -> Runtime:
         if array is not None
     }
     for name, home in homes.items():
+        if home is not homes["a"] and home.device == homes["a"].device:
+            raise ValueError(f"a and {name} are in different contexts of {home.device}; all must share one")
         if home is not homes["a"]:
             raise ValueError(f"a is on {homes['a'].device} but {name} is on {home.device}; all must be on one device")
     return homes["a"]

@@ -42,7 +42,7 @@ class Formula:
     is_traced: bool  # whether a function of the caller's is part of it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _formula, (self.terms, self.result, self.operand_names, self.is_traced)
+        return interned, (self.terms, self.result, self.operand_names, self.is_traced)
 
 
 PLAIN = Formula((Term("sum"),), 0, (), False)
@@ -50,7 +50,7 @@ COPY = Formula((Term("operand", detail=0),), 0, ("the source",), False)
 
 
 @functools.lru_cache(maxsize=1024)
-def _formula(terms: tuple[Term, ...], result: int, operand_names: tuple[str, ...], is_traced: bool) -> Formula:
+def interned(terms: tuple[Term, ...], result: int, operand_names: tuple[str, ...], is_traced: bool) -> Formula:
     return PLAIN if terms == PLAIN.terms else Formula(terms, result, operand_names, is_traced)
 
 
@@ -128,7 +128,7 @@ class Tape:
         return self._position(result)
 
     def formula(self, result: int, is_traced: bool) -> Formula:
-        return _formula(tuple(self.terms), result, tuple(self.operand_names), is_traced)
+        return interned(tuple(self.terms), result, tuple(self.operand_names), is_traced)
 
 
 def _refuse(what: str, instead: str) -> NoReturn:

@@ -1,0 +1,112 @@
+"""Plans, kernel names, and the two caches."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support import Guarded, small_integers
+
+import anygemm as ag
+from anygemm import dispatch
+from anygemm.runtimes.cache import cached_binary
+
+A, B = small_integers((30, 20), np.float32, 1), small_integers((20, 40), np.float32, 2)
+BIAS = small_integers(40, np.float32, 3)
+
+
+def test_a_plan_runs_new_arrays_and_keeps_none(device):
+    arrays = [ag.to_device(x, device) for x in (A, B, BIAS)]
+    plan = ag.plan(*arrays[:2], alpha=2, bias=arrays[2])
+    references = [weakref.ref(array) for array in arrays]
+    del arrays
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+    a, b, bias = (Guarded(-x, device, offset=1).array for x in (A, B, BIAS))
+    assert (np.asarray(plan(a, b, bias=bias)) == 2 * A @ B - BIAS).all()
+    assert plan.kernel in str(plan) and plan.kernel.startswith(device) and plan.source
+
+
+def test_a_plan_may_gain_or_lose_its_out():
+    out = np.empty((30, 40), np.float64)
+    assert ag.plan(A, B, out=out)(A, B).dtype == np.float64
+    assert (ag.plan(A, B, dtype=np.float64)(A, B, out=out) == A @ B).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "change"),
+    [
+        (ValueError, r"a was planned as .*\(30, 20\).*\(29, 20\)", {"a": A[1:]}),
+        (ValueError, "b was planned as .*strides", {"b": np.asfortranarray(B)}),
+        (ValueError, "bias was planned as float32", {"bias": BIAS.astype(float)}),
+        (ValueError, "out was planned as float32", {"out": np.empty((30, 40))}),
+        (TypeError, "needs bias", {"bias": None}),
+        (TypeError, "alpha was not planned", {"alpha": 3}),
+        (TypeError, "c was not planned", {"c": A @ B}),
+    ],
+)
+def test_a_plan_refuses_other_arrays(kind, message, change):
+    with pytest.raises(kind, match=message):
+        ag.plan(A, B, bias=BIAS)(**{"a": A, "b": B, "bias": BIAS, **change})
+
+
+def test_a_shared_b_folds_the_batch_into_m():
+    assert "1 x 180x40x20" in str(ag.plan(np.ones((2, 3, 30, 20), np.float32), B))
+
+
+def test_listed_names_are_accepted():
+    assert str(ag.devices()[0]) == "cpu"
+    rung = next(kernel for kernel in ag.kernels("cpu") if str(kernel) == "cpu.naive")
+    assert ag.plan(A, B, device=ag.devices()[0], kernel=rung).kernel == "cpu.naive"
+    assert ag.plan(A, B, kernel="*.nai?e").kernel == "cpu.naive"
+
+
+@settings(max_examples=300)
+@given(st.text() | st.from_regex(r"(cpu\.(blocked|dot|tiny|\*)|\[.*)(:[a-z_]{1,9}=-?[0-9]{0,12})*", fullmatch=True))
+@example("cpu.blocked:" + "x" * 10**6)
+def test_any_kernel_name_runs_or_is_a_value_error(name):
+    try:
+        result = ag.matmul(A, B, kernel=name)
+    except ValueError as error:
+        assert "kernel" in str(error) and len(str(error)) < 2000
+    else:
+        assert (result == A @ B).all()
+
+
+def test_the_plan_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_PLANS", 8)
+    for m in range(1, 30):
+        ag.plan(A[:m], B, alpha=7)
+    assert len(dispatch._plans) == 8
+
+
+def test_a_damaged_binary_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
+    assert cached_binary(["key"], lambda: b"first") == cached_binary(["key"], lambda: b"second") == b"first"
+    [entry] = (tmp_path / "binaries").iterdir()
+    for damaged in (entry.read_bytes()[:-1], b""):
+        entry.write_bytes(damaged)
+        assert cached_binary(["key"], lambda: b"rebuilt") == b"rebuilt"
+    assert cached_binary(["other key"], lambda: b"other") == b"other"
+
+
+def test_an_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert cached_binary(["key"], lambda: b"built") == b"built"
+
+
+def test_processes_racing_on_an_empty_cache(tmp_path):
+    code = "import anygemm, numpy; x = numpy.ones((99, 99), 'f4'); assert (anygemm.matmul(x, x) == 99).all()"
+    environment = os.environ | {"ANYGEMM_CACHE_DIR": str(tmp_path)}
+    racers = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(8)]
+    assert [racer.wait() for racer in racers] == [0] * 8
+    entries = {path.name: path.stat().st_mtime_ns for path in (tmp_path / "binaries").iterdir()}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert entries == {path.name: path.stat().st_mtime_ns for path in (tmp_path / "binaries").iterdir()}
+    assert entries and not any(name.startswith(".") for name in entries)
