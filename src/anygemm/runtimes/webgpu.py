@@ -1,5 +1,6 @@
 """WebGPU adapters, through wgpu. A device has one queue, so there are no streams."""
 
+import contextlib
 import functools
 import struct
 import threading
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
+from wgpu.backends.wgpu_native import lib
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from anygemm.errors import UnavailableError
 from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar
@@ -30,9 +33,10 @@ _LLVMPIPE_LOOP_TRIPS = 65535
 
 
 def discover() -> list[Runtime]:
-    adapters = wgpu.gpu.enumerate_adapters_sync()
-    # OpenGL lists the same hardware a second time, with fewer features.
-    adapters = [each for each in adapters if not each.info["backend_type"].startswith("OpenGL")] or adapters
+    # Not OpenGL: probing it makes Mesa load its LLVM globally, which crashes any later import of Triton's.
+    with contextlib.suppress(RuntimeError):  # the program has started wgpu already
+        set_instance_extras(backends=["Primary"])
+    adapters = [each for each in wgpu.gpu.enumerate_adapters_sync() if "OpenGL" not in each.info["backend_type"]]
     if not adapters:
         raise UnavailableError(
             "no WebGPU adapter was found: install your GPU's Vulkan, Metal or Direct3D 12 driver, "
@@ -238,6 +242,5 @@ class WebGpuRuntime(Runtime):
 
     @functools.cached_property
     def _tick_seconds(self) -> float:
-        from wgpu.backends.wgpu_native import lib  # wgpu has no wrapper for this call
-
+        """wgpu has no wrapper for this call."""
         return lib.wgpuQueueGetTimestampPeriod(self._gpu.queue._internal) * 1e-9
