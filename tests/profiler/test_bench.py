@@ -1,14 +1,16 @@
 """`anygemm bench` and its smaller kin, as people type them."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import require
 
 import anygemm
 from anygemm.profiler.measure import Bench
-from anygemm.profiler.suites import SUITES
+from anygemm.profiler.suites import SUITES, Suite
 from anygemm.runtimes.registry import runtime_for
 
 SMALL = "--m=33 --n=20 --k=50"
@@ -221,3 +223,18 @@ def test_devices_accounts_for_every_back_end(command):
     headings = [line for line in command("devices").out.splitlines() if not line.startswith(" ")]
     assert {line.split()[0].partition(":")[0] for line in headings} == {"cpu", "cuda", "opencl", "webgpu", "rocm"}
     assert [line.split()[0] for line in headings if "not available: " not in line] == list(map(str, anygemm.devices()))
+
+
+@pytest.mark.parametrize("device", ["cuda", "opencl", "webgpu"])
+def test_the_small_dot_product_tile_has_its_old_name(bench, device):
+    _, (row,) = bench(f"{SMALL} --device={require(device)} --kernels=igemm_32x32x128_nt")
+    assert row["Disposition"] == "passed"
+    assert ".dot4:tile_m=32:tile_n=32:tile_k=128:" in row["Kernel"]
+
+
+def test_a_suite_prints_its_kernels_side_by_side(command, monkeypatch):
+    suite = Suite([{"m": 33, "n": 20, "k": 50}], side_by_side=("best:cpu.n*",))
+    monkeypatch.setitem(SUITES, "dot", lambda device: suite)
+    _, heading, line, *_ = command("bench --suite=dot --iterations=2 --peers=numpy").out.splitlines()
+    assert re.search(r"default .* best:cpu\.n\* .* best peer", heading)
+    assert re.fullmatch(r"33x20x50 f32 row,row( .* [0-9.]+x .*%){2} +numpy .*s", line)

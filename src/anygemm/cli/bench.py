@@ -99,8 +99,8 @@ def bench(
     jobs: Iterator[Job] = ((case, group) for cases, group in sweeps for case in cases)
     if all_configs:
         jobs = ((case, setup.configurations(case, group)) for case, group in jobs)
-    headings = [each.name for each in selections] if kernels is None and len(selections) > 1 and not all_configs else []
-    table, is_right = Table(headings, show_peers), True
+    is_side_by_side = kernels is None and len(selections) > 1 and mode == "profile" and not all_configs
+    table, is_right = Table([each.name for each in selections] if is_side_by_side else [], show_peers), True
     labels = dict.fromkeys(name for shape in (chosen.shapes if chosen else []) for name, _ in shape.get("labels", ()))
     with Recorder(setup, output, append, tags, list(labels), roofline) as recorder:
         say(f"{target}, {target.name}, against {', '.join(name for name, _ in setup.rivals) or 'no peer'}")

@@ -13,7 +13,7 @@ from anygemm.planning.names import parse_name
 from anygemm.profiler.cases import Operand, parse_layout
 
 _BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}
-_SMALL_DOT_TILE = "dot_32x32x128"
+_SMALL_DOT_TILE = "dot4:tile_m=32:tile_n=32:tile_k=128:thread_m=4:thread_n=4"
 
 
 class Selection(NamedTuple):
