@@ -1,6 +1,9 @@
 """Runs the CPU families directly, for any instruction set that this CPU has."""
 
+import ctypes
 import dataclasses
+import mmap
+import os
 
 import numpy as np
 
@@ -42,10 +45,29 @@ def choices(problem, isa):
     return [(family, config) for family in automatic for config in family.configs(problem)]
 
 
-def launch(family, config, problem, arrays):
+def launch(family, config, problem, arrays, threads=None):
+    """`threads` is used however small the problem is and however few cores there are."""
     assert family.config_refusal(problem, config) is None
     for step in family.emit(problem, config, Workspace(len(arrays))):
-        RUNTIME.load(step)([array.ctypes.data for array in arrays], (), None)
+        launcher, addresses = RUNTIME.load(step), [array.ctypes.data for array in arrays]
+        if threads:
+            launcher.pool.launch(
+                launcher.link(launcher.pool.hire(threads)), np.array(addresses, np.uint64).tobytes(), b""
+            )
+        else:
+            launcher(addresses, (), None)
+
+
+def at_page_edge(values, order="C"):
+    """A copy, with each matrix in this order, that ends where a page begins on which any access is fatal."""
+    stored = values.mT if order == "F" else values
+    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    if os.name == "posix":
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = np.ndarray(stored.shape, values.dtype, memory, size - values.nbytes)
+    copy[...] = stored
+    return copy.mT if order == "F" else copy
 
 
 def apply_epilogue(expression, operands, dtype, isa):

@@ -1,6 +1,6 @@
 """From a micro-kernel and block sizes to the record that drives the loops: scratch layout and shares for threads."""
 
-import math
+import math, os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -186,21 +186,23 @@ class Blocking:
         _, columns, rows = min(options)
         return rows, -columns
 
-    def _packer(self, lines: Matrix, target: DType, *, writes_lines: bool, lanes: int, flip: bool = False) -> Packer:
-        along_k = runs_along_k(lines)
+    def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
+        """Into panels of this width, or into lines if it is 0."""
+        along_k, panels = runs_along_k(lines), lines.packing if isinstance(lines.packing, Panels) else None
         return Packer(
             self.isa,
             source=lines.dtype,
             conjugate=lines.conjugate,
             reads_lines=along_k,
-            contiguous=lines.row_major if along_k else lines.column_major,
+            contiguous=not panels and (lines.row_major if along_k else lines.column_major),
             target=target,
             group=self.arithmetic.group,
-            writes_lines=writes_lines,
+            writes_lines=not width,
             lanes=lanes,
+            panel_vectors=0 if along_k or panels else ceil_div(width, lanes),
             depth_unit=amx.TILE if self.is_amx else 1,
             flip=flip,
-            source_panels=lines.packing if isinstance(lines.packing, Panels) else None,
+            source_panels=panels,
         )
 
     def record(self, threads: int) -> Words:
@@ -215,7 +217,7 @@ class Blocking:
         a_row, a_step = problem.a.strides[2], problem.a.strides[3] * arithmetic.group
         a_tile = a_row * self.tile_rows
         if self.pack_a:
-            pack_a = self._packer(problem.a, arithmetic.a, writes_lines=not self.a_in_panels, lanes=self.a_lanes)
+            pack_a = self._packer(problem.a, arithmetic.a, width=self.tile_rows * self.a_in_panels, lanes=self.a_lanes)
             a_row, a_step = self.word if self.a_in_panels else self.a_packing.pitch, self.a_packing.step_bytes
             a_tile = self.a_packing.pitch if self.a_in_panels else a_row * self.tile_rows
         pack_b: Routine | int = 0
@@ -224,11 +226,16 @@ class Blocking:
             b_step, b_panel = problem.b.strides[2:]
         elif self.pack_b:
             lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
-            pack_b = self._packer(lines, arithmetic.b, writes_lines=False, lanes=lanes, flip=arithmetic.flips_b)
+            pack_b = self._packer(lines, arithmetic.b, width=self.width, lanes=lanes, flip=arithmetic.flips_b)
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
 
         # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
         b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
+
+        a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
+        is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= int(
+            os.environ.get("NEAR", 1 << 18)
+        )
 
         reuses_a = min(columns, problem.n) > self.block_columns
         packed_a_bytes = self.chunk_bytes * (ceil_div(min(rows, problem.m), self.chunk_rows) if reuses_a else 1)
@@ -261,13 +268,15 @@ class Blocking:
             chunk_rows=self.chunk_rows,
             tile_rows=self.tile_rows,
             width=self.width,
-            far=spread and problem.batch_count * problem.m * problem.n * self.word > 1 << 18,
+            far=spread
+            and problem.batch_count * problem.m * problem.n * self.word > int(os.environ.get("FAR", 1 << 18)),
             a_row=a_row,
             a_step=a_step,
             a_tile=a_tile,
             b_step=b_step,
             b_panel=b_panel,
-            b_ahead=b_ahead,
+            a_ahead=0 if is_near else a_ahead,
+            b_ahead=0 if is_near else b_ahead,
             packed_a=self.packed_b_bytes,
             packed_a_chunk=self.chunk_bytes * reuses_a,
             sums_in=self.sums_in,

@@ -58,6 +58,7 @@ class Nest(NamedTuple):
     a_tile: int
     b_step: int
     b_panel: int
+    a_ahead: int
     b_ahead: int
     # Packed B is at the start of the scratch.
     packed_a: int
@@ -86,7 +87,7 @@ def _new_strip(code: Code, nest: Record) -> Record:
 def _run_strips(nest: Record, strip: Record, a: Value, b: Value, sums: Value, rows: Value, columns: Value) -> None:
     code, tile = a.code, a.code.variable(a)
     with code.loop(0, rows, nest.tile_rows) as done:
-        strip.update(a=tile.get(), a_ahead=nest.a_tile, b=b, sums=sums + done * nest.sums_pitch)
+        strip.update(a=tile.get(), a_ahead=nest.a_ahead, b=b, sums=sums + done * nest.sums_pitch)
         strip.update(rows=(rows - done).at_most(nest.tile_rows), columns=columns)
         code.call(nest.kernel, strip.address)
         tile.add(nest.a_tile)

@@ -56,6 +56,7 @@ class Packer(Routine):
     group: int
     writes_lines: bool
     lanes: int  # words in a vector
+    panel_vectors: int  # in one step of a panel, if the source is read across lines
     depth_unit: int = 1  # panels are padded to a multiple of this many steps
     flip: bool = False
     source_panels: Panels | None = None
@@ -80,6 +81,10 @@ class _Block:
         self.line_stride, self.k_stride = packing.line_stride, packing.k_stride
         self.width, self.step_bytes, self.pitch = packing.width, packing.step_bytes, packing.pitch
         unit = packer.depth_unit
+        if packer.contiguous and packer.reads_lines:
+            self.k_stride = code.integer(packer.source.itemsize)
+        elif packer.contiguous:
+            self.line_stride = code.integer(packer.source.itemsize)
         self.steps = (self.depth + (packer.group * unit - 1)) // (packer.group * unit) * unit
         self.word = packer.target.itemsize * packer.group
 
@@ -93,17 +98,16 @@ class _Block:
         address = self.source + (line * self.line_stride + k * self.k_stride)
         return self.converted(elements.load(address, self.packer.source, lanes, count, stride))
 
-    def read_line(self, line: Value, step: Value, whole: bool = False) -> Value:
+    def read_line(self, line: Value, step: Value) -> Value:
         """Consecutive words of one line."""
         k = step * self.packer.group
-        return self.read(line, k, self.lanes * self.packer.group, None if whole else self.depth - k)
+        return self.read(line, k, self.lanes * self.packer.group, self.depth - k)
 
-    def read_step(self, line: Value, step: Value, count: Value) -> Value:
-        """One word of each of `count` consecutive lines."""
-        if self.packer.group == 1 and not self.packer.writes_lines:
-            return self.read(line, step, self.lanes, count)
+    def read_step(self, line: Value, step: Value, count: Value | None) -> Value:
+        """One word of each of `count` consecutive lines. With no count, all are known to be inside the block."""
         ks = [step * self.packer.group + member for member in range(self.packer.group)]
-        return elements.interleave([self.read(line, k, self.lanes, (k < self.depth).select(count, 0)) for k in ks])
+        counts = [None if count is None else (k < self.depth).select(count, 0) for k in ks]
+        return elements.interleave([self.read(line, k, self.lanes, n) for k, n in zip(ks, counts, strict=True)])
 
     def copy_lines(self) -> None:
         with self.code.loop(0, self.lines) as line, self.code.loop(0, self.steps, self.lanes) as step:
@@ -111,16 +115,21 @@ class _Block:
 
     def copy_steps(self) -> None:
         code, group = self.code, self.packer.group
+        vectors = self.packer.panel_vectors
+        whole = ((self.lines - vectors * self.lanes) + self.width).at_least(0) // self.width * self.width
         with code.loop(0, self.steps) as step:
             panel = code.variable(self.target + step * self.step_bytes)
-            with code.loop(0, self.lines, self.width) as first:
-                last = (first + self.width).at_most(self.lines)
-                with code.loop(first, last, self.lanes) as line:
-                    for member in range(group):
-                        k = step * group + (member + _ROWS_AHEAD)
-                        (self.source + (line * self.line_stride + k * self.k_stride)).prefetch()
-                    (panel.get() + (line - first) * self.word).store(self.read_step(line, step, self.lines - line))
-                panel.add(self.pitch)
+            is_inside = (step * group + (group - 1) < self.depth).select(whole, 0)
+            for start, stop, is_edge in ((0, is_inside, False), (is_inside, self.lines, True)):
+                with code.loop(start, stop, self.width) as first:
+                    for offset in range(0, vectors * self.lanes, self.lanes):
+                        line = first + offset
+                        for member in range(group if offset * self.packer.source.itemsize % CACHE_LINE == 0 else 0):
+                            k = step * group + (member + _ROWS_AHEAD)
+                            (self.source + (line * self.line_stride + k * self.k_stride)).prefetch()
+                        words = self.read_step(line, step, self.lines - line if is_edge else None)
+                        (panel.get() + offset * self.word).store(words)
+                    panel.add(self.pitch)
 
     def lines_to_panels(self) -> None:
         code, lanes = self.code, self.lanes

@@ -47,9 +47,10 @@ class CpuLauncher:
                 threads = allowed
             if threads > self.pool.workers + 1:
                 threads = self.pool.hire(threads)
-        return self._records.get(threads) or self._records.setdefault(threads, self._link(threads))
+        return self._records.get(threads) or self._records.setdefault(threads, self.link(threads))
 
-    def _link(self, threads: int) -> bytes:
+    def link(self, threads: int) -> bytes:
+        """The record for this many threads, which the pool must already have."""
         words = [
             self._code.setdefault(word, compiled(word)).address if isinstance(word, Routine) else word
             for word in self._step.record(threads)
