@@ -13,7 +13,7 @@ from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
 from anygemm.kernels.family import Device, Family
 from anygemm.kernels.registry import families
-from anygemm.planning.recipe import DEFAULTS, Recipe
+from anygemm.planning.recipe import Recipe
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.reusable import Plan
@@ -58,8 +58,10 @@ def matmul(
             a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
             batch_invariant=batch_invariant,
         )  # fmt: skip
-    recipe = DEFAULTS if is_default else Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant)
-    return dispatch.run(recipe, (a, b, out if out is None else single_out(out)))
+    if is_default and out is None:
+        return dispatch.multiply(a, b)
+    recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant)
+    return dispatch.run(recipe, (a, b, single_out(out)))
 
 
 def gemm(

@@ -32,6 +32,17 @@ def run(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any] = ()) -> A
     return plan.run(arrays, addresses, scalars)
 
 
+def multiply(a: Any, b: Any) -> Any:
+    """`run` for the commonest call, `matmul(a, b)`, with its loops written out."""
+    try:
+        a_signature, a_address = ADAPTERS[type(a)].describe(a)
+        b_signature, b_address = ADAPTERS[type(b)].describe(b)
+        plan = _plans[DEFAULTS, a_signature, b_signature, None]
+    except KeyError:
+        plan = None
+    return plan.run((a, b, None), [a_address, b_address, None], ()) if plan else run(DEFAULTS, (a, b, None))
+
+
 def _run_guests(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
     if any(map(interop.is_lazy, arrays)):
         from anygemm.scaling.distributed import lazy_product

@@ -17,15 +17,23 @@ from anygemm.runtimes.runtime import Runtime
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
+def _empty_function(device: Any) -> Any:
+    """Where it can, what torch.compile's code calls: three times faster than torch.empty, but on the current GPU."""
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 class TorchAdapter(Adapter):
     def describe(self, tensor: Any) -> tuple[Hashable, int]:
         try:
             address = tensor.data_ptr()
-            strides = tensor.stride()
+            return (
+                tensor.dtype, tensor.shape, tensor.stride(), address % MAX_ALIGNMENT, tensor.device, tensor.is_conj(),
+                tensor.is_neg(),
+            ), address  # fmt: skip
         except RuntimeError as error:
             raise TypeError(f"only dense tensors with their own memory can be multiplied: {error}") from None
-        lazy = tensor.is_conj(), tensor.is_neg()
-        return (tensor.dtype, tensor.shape, strides, address % MAX_ALIGNMENT, tensor.device, lazy), address
 
     def view(self, tensor: Any) -> View:
         dtype = dtypes.parse(tensor.dtype)
@@ -46,9 +54,11 @@ class TorchAdapter(Adapter):
         dtype, device, shape = getattr(torch, view.dtype.name), like.device, view.shape
         strides = tuple(max(stride // view.dtype.itemsize, 1) for stride in view.strides)
 
+        empty = _empty_function(device)
+
         def allocate(_: Any) -> tuple[Any, int]:
             try:
-                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                tensor = empty(shape, strides, dtype)
             except RuntimeError as error:
                 if "memory" not in str(error):  # the CPU allocator's failure has no class of its own
                     raise

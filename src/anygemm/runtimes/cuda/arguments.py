@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from anygemm.kernels.gpu import Argument, Pointer, Scalar, TensorMap
-from anygemm.runtimes.cuda.driver import call, check, cu, entry_point
+from anygemm.runtimes.cuda.driver import as_argument, call, check, cu, entry_point
 
 _TENSOR_MAP_SIZE = 128  # and its alignment
 
@@ -67,7 +68,7 @@ class ArgumentBlock:
         self.table = ctypes.addressof(self._table)
 
         self._pointers: list[tuple[ctypes.c_size_t, int, int]] = []
-        self._maps: list[tuple[int, int, int]] = []
+        self._maps: list[tuple[Any, int, int]] = []
         self._scalars: list[tuple[slice, int]] = []
         for offset, leaf in leaves:
             if isinstance(leaf, Pointer):
@@ -78,25 +79,24 @@ class ArgumentBlock:
                 self._bytes[offset : offset + _TENSOR_MAP_SIZE] = _encode(
                     leaf, addresses[leaf.base.slot] + leaf.base.offset
                 )
-                self._maps.append((base + offset, leaf.base.slot, leaf.base.offset))
+                self._maps.append((as_argument(base + offset), leaf.base.slot, leaf.base.offset))
             elif isinstance(leaf, Scalar):
                 self._scalars.append((slice(offset, offset + leaf.dtype.itemsize), leaf.index))
             elif isinstance(leaf, np.generic):
                 self._bytes[offset : offset + leaf.itemsize] = leaf.tobytes()
-        self._addresses = list(addresses)
-        self._replace_address = entry_point("cuTensorMapReplaceAddress", ctypes.c_size_t, ctypes.c_size_t)
+        self.addresses = list(addresses)
+        self._replace_address = entry_point("cuTensorMapReplaceAddress")
+        self._new_base = ctypes.c_void_p()
 
     def update(self, addresses: Sequence[int], scalars: Sequence[np.generic]) -> None:
-        previous = self._addresses
-        if addresses != previous:
-            self._addresses = [-1] * len(previous)  # in case of an interrupt half way
-            for field, slot, offset in self._pointers:
-                field.value = addresses[slot] + offset
-            for tensor_map, slot, offset in self._maps:
-                if addresses[slot] != previous[slot] and (
-                    status := self._replace_address(tensor_map, addresses[slot] + offset)
-                ):
+        previous, self.addresses = self.addresses, []  # an interrupt half way must not leave a stale match
+        for field, slot, offset in self._pointers:
+            field.value = addresses[slot] + offset
+        for tensor_map, slot, offset in self._maps:
+            if not previous or addresses[slot] != previous[slot]:
+                self._new_base.value = addresses[slot] + offset
+                if status := self._replace_address(tensor_map, self._new_base):
                     check(status)
-            self._addresses = list(addresses)
         for place, index in self._scalars:
             self._bytes[place] = scalars[index].tobytes()
+        self.addresses = list(addresses)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-__all__ = ["Context", "call", "check", "cu", "entry_point"]
+__all__ = ["Context", "as_argument", "call", "check", "cu", "entry_point"]
 
 
 def check(status: int) -> None:
@@ -24,10 +24,15 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 @functools.cache
-def entry_point(name: str, *argument_types: Any) -> Any:
-    """A driver function as ctypes sees it, for the launch path, where the bindings' conversions cost too much."""
+def entry_point(name: str, may_block: bool = False) -> Any:
+    """A driver function for the launch path, where converting arguments costs too much: pass it ctypes values."""
     address, _ = call(cu.cuGetProcAddress, name.encode(), 12000, 0)
-    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+    return (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int)(int(address))
+
+
+def as_argument(address: int) -> Any:
+    """A pointer in the form that ctypes passes with no conversion."""
+    return ctypes.byref(ctypes.c_char.from_address(address))
 
 
 class Context:
@@ -35,13 +40,7 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self._handle = call(cu.cuDevicePrimaryCtxRetain, index)
-        self._value = int(self._handle)
-        self._get_current = entry_point("cuCtxGetCurrent", ctypes.POINTER(ctypes.c_size_t))
-
-    def is_current(self) -> bool:
-        current = ctypes.c_size_t()
-        self._get_current(current)
-        return current.value == self._value
+        self.value = int(self._handle)
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self._handle)

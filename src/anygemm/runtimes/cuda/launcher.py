@@ -9,7 +9,8 @@ import numpy as np
 
 from anygemm.kernels.gpu import CudaDevice, Launch
 from anygemm.runtimes.cuda.arguments import ArgumentBlock
-from anygemm.runtimes.cuda.driver import Context, call, check, cu, entry_point
+from anygemm.runtimes.cuda.driver import Context, as_argument, call, check, cu, entry_point
+from anygemm.runtimes.runtime import Launcher
 
 _STREAM_FIELD = 32  # the offset of hStream in a CUlaunchConfig
 
@@ -42,30 +43,37 @@ def _resident_blocks(step: Launch, function: Any, device: CudaDevice) -> int:
     return device.cores * call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, step.shared_memory)
 
 
-class KernelLauncher:
-    def __init__(self, step: Launch, function: Any, device: CudaDevice, context: Context) -> None:
-        self._step, self._function, self._context = step, int(function), context
-        self._may_start_early = device.capability >= 90
-        self._grid_x = step.grid[0]
-        if step.persistent:
-            self._grid_x = max(step.cluster, min(self._grid_x, _resident_blocks(step, function, device)))
-        self._launch = entry_point("cuLaunchKernelEx", *[ctypes.c_size_t] * 4)
-        self._local = threading.local()
+def launcher(step: Launch, function: Any, device: CudaDevice, context: Context) -> Launcher:
+    """The device's context must be current."""
+    grid_x = step.grid[0]
+    if step.persistent:
+        grid_x = max(step.cluster, min(grid_x, _resident_blocks(step, function, device)))
+    launch_kernel, get_context = entry_point("cuLaunchKernelEx", may_block=True), entry_point("cuCtxGetCurrent")
+    handle, wanted = as_argument(int(function)), context.value
+    local = threading.local()
 
-    def launch(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: int) -> None:
-        if not self._context.is_current():
-            with self._context:
-                return self.launch(addresses, scalars, stream)
+    def new_state(addresses: Sequence[int]) -> tuple[Any, ...]:
+        """What one thread rewrites for each launch."""
+        config, current = _launch_config(step, grid_x, device.capability >= 90), ctypes.c_size_t()
+        stream_field = ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD)
+        with context:
+            block = ArgumentBlock(step.arguments, addresses)
+        arguments = as_argument(config.getPtr()), handle, as_argument(block.table), None
+        return block, stream_field, current, ctypes.byref(current), arguments, config
+
+    def launch(addresses: Sequence[int], scalars: Sequence[np.generic], stream: int) -> None:
         try:
-            block, config_address, stream_field, _ = self._local.state
+            block, stream_field, current, to_current, arguments, _ = local.state
         except AttributeError:
-            block, config_address, stream_field, _ = self._local.state = self._new_state(addresses)
-        block.update(addresses, scalars)
+            block, stream_field, current, to_current, arguments, _ = local.state = new_state(addresses)
+        get_context(to_current)
+        if current.value != wanted:
+            with context:
+                return launch(addresses, scalars, stream)
+        if scalars or addresses != block.addresses:
+            block.update(addresses, scalars)
         stream_field.value = stream
-        if status := self._launch(config_address, self._function, block.table, 0):
+        if status := launch_kernel(*arguments):
             check(status)
 
-    def _new_state(self, addresses: Sequence[int]) -> tuple[ArgumentBlock, int, ctypes.c_size_t, Any]:
-        config = _launch_config(self._step, self._grid_x, self._may_start_early)
-        stream_field = ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD)
-        return ArgumentBlock(self._step.arguments, addresses), config.getPtr(), stream_field, config
+    return launch

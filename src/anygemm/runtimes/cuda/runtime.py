@@ -14,7 +14,7 @@ from anygemm.errors import UnavailableError
 from anygemm.kernels.gpu import CudaDevice, Launch
 from anygemm.runtimes.cuda.compiler import compile_cubin
 from anygemm.runtimes.cuda.driver import Context, call, cu
-from anygemm.runtimes.cuda.launcher import KernelLauncher
+from anygemm.runtimes.cuda.launcher import launcher
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Launcher, Runtime
 
@@ -131,7 +131,7 @@ class CudaRuntime(Runtime):
             # Never unloaded, as a captured graph may still refer to it.
             self._functions[key] = self._load_function(*key)
         with self.context:
-            return KernelLauncher(step, self._functions[key], self.device, self.context).launch
+            return launcher(step, self._functions[key], self.device, self.context)
 
     def _load_function(self, source: str, entry: str) -> Any:
         image = compile_cubin(source, self.device.capability)
