@@ -1,0 +1,58 @@
+"""`anygemm multiply`."""
+
+import re
+import time
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Argument, Option
+
+from anygemm.cli import options
+from anygemm.cli.terminal import say
+from anygemm.planning.recipe import Recipe
+from anygemm.problem import dtypes
+from anygemm.scaling.files import multiply_files
+
+
+def parse_bytes(text: str) -> int:
+    """KB and its like count in thousands; KiB, and a bare K, in 1024s."""
+    parts = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?b?)|b?)", text.strip().lower())
+    if not parts:
+        raise ValueError(f"{text!r} is not a size such as 512MiB, 1.5GB or 1048576")
+    base = 1000 if parts[3] == "b" else 1024
+    return int(Fraction(parts[1]) * base ** " kmgt".index(parts[2] or " "))
+
+
+def multiply(
+    a: Annotated[Path, Argument(metavar="A.npy", show_default=False)],
+    b: Annotated[Path, Argument(metavar="B.npy", show_default=False)],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The .npy file to write. It may be one of the inputs.")
+    ],
+    dtype: Annotated[
+        str | None, Option("--dtype", metavar="TYPE", help="Such as int32 or float32. By default the operands' type.")
+    ] = None,
+    device: options.DeviceName = "cpu",
+    memory: Annotated[
+        str, Option("--memory", metavar="SIZE", help="The most that blocks may take on the device, such as 256MiB.")
+    ] = "1GiB",
+) -> None:
+    """Multiply two .npy files of any size, in bounded memory."""
+    with options.blaming("memory"):
+        budget = parse_bytes(memory)
+    if dtype is not None:
+        with options.blaming("dtype"):
+            dtype = options.choice(dtype, list(dtypes.BY_NAME))
+    began, console = time.perf_counter(), Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("multiplying", total=1)
+        try:
+            result = multiply_files(
+                a, b, output, Recipe(dtype=dtype, device=device, memory=budget), lambda share: bar.advance(task, share)
+            )
+        except TypeError as error:  # types that do not go together are bad input like any other
+            raise ValueError(error) from None
+    say(f"wrote {result.dtype}{list(result.shape)} to {output} in {time.perf_counter() - began:.1f} s")

@@ -1,0 +1,121 @@
+"""Products of .npy files, which are mapped and never loaded."""
+
+import contextlib
+import errno
+import functools
+import io
+import math
+import mmap
+import os
+import secrets
+import shutil
+import stat
+import tokenize
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from anygemm.interop.numpy import address_of
+from anygemm.planning.call_plan import CallPlan
+from anygemm.planning.recipe import Recipe
+from anygemm.problem import dtypes
+from anygemm.problem.views import View
+from anygemm.scaling.executors import blocked_executor
+
+_NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
+
+
+def multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Callable[[float], None]) -> View:
+    """Writes `a @ b` to `output`, which is replaced whole or not at all. `report` gets each block's share of it."""
+    recipe, lhs, rhs = recipe.checked(), map_array(a), map_array(b)
+    result = CallPlan(recipe, (lhs, rhs, None), blocked_executor).product.result
+    if result.dtype in _NOT_IN_NPY:
+        raise ValueError(f"a .npy file cannot hold {result.dtype}; choose another type")
+    work = max(math.prod(result.shape) * lhs.shape[-1], 1)
+    factory = functools.partial(blocked_executor, progress=lambda done: report(done / work))
+    with _new_array(output, result) as out:
+        arrays = lhs, rhs, out
+        CallPlan(recipe, arrays, factory).run(arrays, [address_of(array) for array in arrays], ())
+    return result
+
+
+def map_array(path: Path) -> NDArray[Any]:
+    """The array in a .npy file, read-only. Only its header is read."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError(f"{path} is not a regular file")
+    with path.open("rb") as file:
+        if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+            raise ValueError(f"{path} is not a .npy file")
+        file.seek(0)
+        try:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            shape, is_fortran, dtype = read_header(file)
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+            raise ValueError(f"{path} has a truncated or damaged .npy header") from None
+        if dtype.hasobject:
+            raise ValueError(f"{path} holds pickled objects, which are never loaded")
+        if dtypes.native(dtype) not in dtypes.ALL:
+            raise ValueError(f"{path} has the type {dtype}, which no kernel multiplies")
+        if min(shape, default=0) < 0:
+            raise ValueError(f"{path} has a damaged .npy header, with the shape {shape}")
+        needed, held = math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - file.tell()
+        if held < needed:
+            raise ValueError(f"{path} is truncated: {dtype}{list(shape)} takes {needed} bytes, and it has {held}")
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(shape, dtype, pages, file.tell(), order="F" if is_fortran else "C")
+
+
+@contextlib.contextmanager
+def _new_array(path: Path, view: View) -> Iterator[NDArray[Any]]:
+    header = io.BytesIO()
+    npy.write_array_header_1_0(header, {"descr": view.dtype.str, "fortran_order": False, "shape": view.shape})
+    size = header.tell() + view.span[1]
+    try:
+        with _replacing(path.resolve()) as descriptor:
+            _reserve(descriptor, size, path.resolve().parent)
+            pages = mmap.mmap(descriptor, size)
+            pages.write(header.getvalue())
+            yield np.ndarray(view.shape, view.dtype, pages, header.tell())
+            pages.flush()
+    except OSError as error:
+        raise OSError(f"cannot write {size} bytes to {path}: {error.strerror}") from None
+
+
+def _reserve(descriptor: int, size: int, folder: Path) -> None:
+    """A disk that fills up under a mapped file kills the process, so all the room is claimed beforehand."""
+    if size > shutil.disk_usage(folder).free:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        os.ftruncate(descriptor, size)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[int]:
+    """A new file that takes the place of `path` if the block ends well."""
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")
+    draft = path.with_name(f".anygemm-{secrets.token_hex(8)}.tmp")
+    try:  # where a file can have no name until it is complete, not even a kill leaves one behind
+        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except (AttributeError, OSError):
+        descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
+    try:
+        yield descriptor
+        os.fsync(descriptor)
+        if not draft.exists():
+            # A directory descriptor, which an absolute path ignores, makes Python call linkat and follow the link.
+            os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        os.close(descriptor)
+        draft.unlink(missing_ok=True)
