@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.problem import dtypes
+from anygemm.problem.builder import Value
 from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import Formula
-from anygemm.problem.lowering import Value, build_formula
+from anygemm.problem.lowering import build_formula
 from anygemm.problem.views import View
 
 
