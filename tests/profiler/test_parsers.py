@@ -152,7 +152,7 @@ def test_any_result_line_is_summarised_or_refused(damage):
 )
 def test_any_tuning_file_is_read_or_refused_by_line(damage, ending):
     line = json.dumps({"format": 1, "device": "d", "problem": "p", "kernel": "k"} | damage)
-    Path("tuning.jsonl").write_bytes(line.encode() + ending)
+    Path("tuning.jsonl").write_bytes(line.encode() + ending + b"\n")
     try:
         assert all(isinstance(field, str) for entry in tuning.read(Path("tuning.jsonl")) for field in entry)
     except ValueError as error:

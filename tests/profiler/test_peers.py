@@ -1,6 +1,7 @@
 """Every route of every peer computes the case that it is timed on."""
 
 import pytest
+import threadpoolctl
 from support import require
 
 from anygemm.errors import UnavailableError
@@ -13,11 +14,11 @@ from anygemm.profiler.timing import Schedule
 from anygemm.runtimes.registry import runtime_for
 
 FLOAT_CASES = [
-    Case.of(48, 32, 64, "f32:col"),
     Case.of(48, 32, 64, "f32", "f32:col", "f32:col", alpha=0.5, beta=0.7),
     Case.of(8, 16, 24, "f32", batch=3),
 ]
 OTHER_CASES = [
+    Case.of(48, 32, 64, "f32:col"),
     Case.of(48, 32, 64, "f16", bias=True, activation="gelu_tanh"),
     Case.of(48, 32, 64, "bf16", bias=True, beta=2, activation="relu"),
     Case.of(48, 32, 64, "s8", "s8:col"),
@@ -74,3 +75,16 @@ def test_a_wrong_peer_is_not_compared_with(monkeypatch, fault):
     monkeypatch.setattr(peers.module("numpy"), "routes", routes)
     ours, theirs = rows_of("cpu", "numpy", FLOAT_CASES[:1])
     assert (ours.disposition, ours.ratio, theirs.disposition) == ("passed", None, "incorrect")
+
+
+def test_the_peers_get_no_more_threads_than_we_do(monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    def counts():
+        return [torch.get_num_threads(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())]
+
+    before = counts()
+    monkeypatch.setattr(peers, "thread_count", lambda: 1)
+    with peers.equal_threads():
+        assert set(counts()) == {1}
+    assert counts() == before

@@ -126,3 +126,11 @@ def test_tuners_at_once_lose_nothing():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda entry: tuning.append(tuning.user_path(), [entry]), entries))
     assert set(tuning.read(tuning.user_path())) == set(entries)
+
+
+def test_a_line_that_is_still_being_written_is_waited_for(monkeypatch):
+    store(tuning.user_path(), "cpu.naive")
+    whole = tuning.user_path().read_bytes()
+    tuning.user_path().write_bytes(whole[:20])
+    monkeypatch.setattr(tuning.time, "sleep", lambda seconds: tuning.user_path().write_bytes(whole))
+    assert [entry.kernel for entry in tuning.read(tuning.user_path())] == ["cpu.naive"]

@@ -10,7 +10,7 @@ import typer
 from anygemm.cli.terminal import complain
 
 # Each is a module with a function of its own name.
-COMMANDS = ("bench", "ladder", "tune", "report", "devices", "explain")
+COMMANDS = ("bench", "ladder", "tune", "report", "devices", "explain", "multiply")
 
 app = typer.Typer(
     help="Matrix multiplication with no slow cases: check, time, tune and explain its kernels.",

@@ -6,6 +6,7 @@ several tuners may run at once and an interrupted one keeps what it found.
 
 import functools
 import json
+import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -64,11 +65,20 @@ def _matrix_key(matrix: Matrix) -> str:
 def read(path: Path) -> list[Entry]:
     """A file's entries, without those that are overridden. Raises ValueError, naming the line, if it is damaged."""
     entries = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    for number, line in enumerate(_settled_content(path).splitlines(), 1):
         if line.strip():
             entry = _parse(line, f"tuning file {path}, line {number}")
             entries[entry.device, entry.problem] = entry
     return list(entries.values())
+
+
+def _settled_content(path: Path) -> bytes:
+    """A line that lacks its end may be one that another tuner is writing, so it gets a moment to grow."""
+    earlier, content = b"", path.read_bytes()
+    while content != earlier and not content.endswith(b"\n"):
+        time.sleep(0.2)
+        earlier, content = content, path.read_bytes()
+    return content
 
 
 def _parse(line: bytes, place: str) -> Entry:

@@ -14,6 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from anygemm.profiler.figures import figure
 from anygemm.profiler.summary import Measurement, Series, Summary
 
 _WIN, _LOSS, _PEER = "#2a6fb0", "#d1602f", "#7a7f87"
@@ -65,9 +66,9 @@ def inline_svg(chart: Chart) -> str:
     """The chart as an <svg> element, without its title."""
     text = io.StringIO()
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((_WIDTH, chart.height), layout="constrained")
-        chart.draw(figure.subplots())
-        figure.savefig(text, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        picture = Figure((_WIDTH, chart.height), layout="constrained")
+        chart.draw(picture.subplots())
+        picture.savefig(text, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
@@ -76,14 +77,14 @@ def save_picture(charts: Sequence[Chart], heading: str, path: Path) -> None:
     rows = [charts[start : start + 2] for start in range(0, len(charts), 2)]
     heights = [max(chart.height for chart in row) for row in rows]
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((_WIDTH * len(rows[0]), sum(heights) + 0.4), layout="constrained")
-        figure.suptitle(_short(heading, 120), fontsize=12, fontweight="bold")
-        panels = figure.subfigures(len(rows), len(rows[0]), squeeze=False, height_ratios=heights)
+        picture = Figure((_WIDTH * len(rows[0]), sum(heights) + 0.4), layout="constrained")
+        picture.suptitle(_short(heading, 120), fontsize=12, fontweight="bold")
+        panels = picture.subfigures(len(rows), len(rows[0]), squeeze=False, height_ratios=heights)
         for chart, panel in zip(charts, panels.flat, strict=False):
             axes = panel.subplots()
             axes.set_title(_short(chart.title, 70))
             chart.draw(axes)
-        figure.savefig(path, dpi=110)
+        picture.savefig(path, dpi=110)
 
 
 def _bars_height(count: int) -> float:
@@ -185,7 +186,7 @@ def _ladder(rungs: Sequence[Measurement], axes: Axes) -> None:
         bars.append((top["Peer"] or "peer", top["GFLOPs"] / top["Ratio"], _PEER))
     names, speeds, colours = zip(*bars, strict=True)
     drawn = axes.barh(range(len(bars)), speeds, 0.7, color=colours)
-    axes.bar_label(drawn, [f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}" for speed in speeds], padding=4)
+    axes.bar_label(drawn, list(map(figure, speeds)), padding=4)
     axes.set_yticks(range(len(bars)), list(map(_short, names)))
     axes.set(xlabel="GFLOP/s", xlim=(0, max(speeds) * 1.12), ylim=(len(bars) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:,.10g}")
@@ -204,7 +205,7 @@ def _roofline(rows: Sequence[Measurement], axes: Axes) -> None:
         peak, bandwidth = (max(row[column] for row in group) for column in ("PeakGFLOPs", "PeakGB/s"))
         axes.loglog([left, peak / bandwidth, right], [left * bandwidth, peak, peak], color=colour, linewidth=1)
         points = _points(axes, [row["Flops"] / row["Bytes"] for row in group], [row["GFLOPs"] for row in group], colour)
-        entries.append((points, f"{device} " * (not is_one_device) + f"{name}: peak {peak:,.0f}"))
+        entries.append((points, f"{device} " * (not is_one_device) + f"{name}: peak {figure(peak)}"))
     axes.set(xlabel="operations for each byte", ylabel="GFLOP/s", xlim=(left, right))
     _plain_ticks(axes.xaxis)
     _plain_ticks(axes.yaxis)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import importlib
-import os
+import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 import threadpoolctl
 
 from anygemm.errors import UnavailableError
+from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Runtime
 
@@ -60,7 +61,14 @@ def _cuda_twin(runtime: Runtime) -> Runtime | None:
 
 @contextlib.contextmanager
 def equal_threads() -> Iterator[None]:
-    """Holds the peers to ANYGEMM_NUM_THREADS. They read every other limit that anygemm does for themselves."""
-    count = os.environ.get("ANYGEMM_NUM_THREADS", "")
-    with threadpoolctl.threadpool_limits(int(count)) if count.isdecimal() else contextlib.nullcontext():
+    """Holds the peers to anygemm's thread count. Some do not read a container's quota, and would be throttled."""
+    count = thread_count()
+    with contextlib.ExitStack() as restoring:
+        if (torch := sys.modules.get("torch")) and torch.get_num_threads() > count:
+            restoring.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+            if pool.num_threads > count:
+                restoring.callback(pool.set_num_threads, pool.num_threads)
+                pool.set_num_threads(count)
         yield
