@@ -11,6 +11,7 @@ import ctypes
 import os
 import platform
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _NAP_MICROSECONDS = 50
 _HUGE_PAGE = 2 << 20
 NO_SCRATCH = 1  # a launch's result when it has done nothing, and needs `add_scratch` first
 
+NativeLaunch = Callable[[int, Any, bytes, bytes], int]
+
 
 class _Pool(NamedTuple):
     busy: int  # whether some caller has the workers
@@ -38,7 +41,7 @@ class _Pool(NamedTuple):
     never_free: int  # a lock to nap on
 
 
-class _Seat(NamedTuple):
+class Seat(NamedTuple):
     """The head of a scratch buffer, whose bytes follow. Those that callers borrow use only the first two fields."""
 
     next: int
@@ -51,7 +54,7 @@ class _Seat(NamedTuple):
 
 _SEAT_BYTES = 128
 
-_Work = NamedTuple("_Work", [*((name, int) for name in Job._fields), ("next_task", int)])  # type: ignore[misc]
+Work = NamedTuple("Work", [*((name, int) for name in Job._fields), ("next_task", int)])  # type: ignore[misc]
 
 
 def _swap_if(address: Value, expected: int, new: int) -> Value:
@@ -78,15 +81,15 @@ def _pause(code: Code) -> None:
         code.intrinsic("llvm.aarch64.isb", VOID, code.constant(15, I32))
 
 
-def _run_task(work: Record, index: Value, seat: Value) -> None:
+def run_task(work: Record, index: Value, seat: Value) -> None:
     index.code.call(Record(work.record, Schedule).task, work.address, index, seat + _SEAT_BYTES)
 
 
-def _claim_tasks(work: Record, seat: Value) -> None:
+def claim_tasks(work: Record, seat: Value) -> None:
     with seat.code.repeat() as only_while:
         index = _atomic("add", work.field("next_task"), 1)
         only_while(index < Record(work.record, Schedule).tasks)
-        _run_task(work, index, seat)
+        run_task(work, index, seat)
 
 
 @dataclass(frozen=True)
@@ -95,16 +98,16 @@ class Worker(Routine):
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "seat") as code, code.repeat():
-            seat = Record(code.arguments[0], _Seat)
+            seat = Record(code.arguments[0], Seat)
             state, spins = seat.field("state"), code.variable(0)
             with code.repeat() as only_while:
                 only_while(_observe(state).differs(_POSTED) & (spins.get() < _SPINS))
                 _pause(code)
                 spins.add(1)
             with code.when(_swap_if(state, _POSTED, _RUNNING)):
-                work = Record(seat.work, _Work)
-                _run_task(work, seat.first_task, seat.address)
-                _claim_tasks(work, seat.address)
+                work = Record(seat.work, Work)
+                run_task(work, seat.first_task, seat.address)
+                claim_tasks(work, seat.address)
                 _atomic("xchg", state, _IDLE)
             with code.when(spins.get() >= _SPINS), code.when(_swap_if(state, _IDLE, _ASLEEP)):
                 code.call(Record(seat.pool, _Pool).acquire, seat.lock, -1, 0)
@@ -118,7 +121,7 @@ class Launch(Routine):
         with self.entry(module, "pool record addresses scalars") as code:
             pool, schedule = Record(code.arguments[0], _Pool), Record(code.arguments[1], Schedule)
             own = self._borrow_scratch(code, pool)
-            work = code.record(_Work, record=schedule.address, addresses=code.arguments[2], scalars=code.arguments[3])
+            work = code.record(Work, record=schedule.address, addresses=code.arguments[2], scalars=code.arguments[3])
             work.update(shared=own + _SEAT_BYTES)
             # While another caller has the workers this one works alone, and asks again after each task.
             index = code.variable(0)
@@ -126,15 +129,15 @@ class Launch(Routine):
                 helpers = schedule.threads.at_most(schedule.tasks - index.get()) - 1
                 only_while(helpers >= 0)
                 with code.when(helpers > 0), code.when(_swap_if(pool.field("busy"), 0, 1)):
-                    self._share(code, pool, work, index.get(), helpers, own)
+                    self.share(code, pool, work, index.get(), helpers, own)
                     _atomic("xchg", pool.field("busy"), 0)
                     index.set(schedule.tasks)
                 only_while(index.get() < schedule.tasks)
-                _run_task(work, index.get(), own)
+                run_task(work, index.get(), own)
                 index.add(1)
             with code.when(schedule.finish.differs(0)):
                 code.call(schedule.finish, work.address)
-            _atomic("xchg", Record(own, _Seat).field("state"), _IDLE)
+            _atomic("xchg", Record(own, Seat).field("state"), _IDLE)
 
     @staticmethod
     def _borrow_scratch(code: Code, pool: Record) -> Value:
@@ -142,34 +145,33 @@ class Launch(Routine):
         with code.repeat() as only_while:
             with code.when(candidate.get().equals(0)):
                 code.leave(NO_SCRATCH)
-            seat = Record(candidate.get(), _Seat)
+            seat = Record(candidate.get(), Seat)
             only_while(_swap_if(seat.field("state"), _IDLE, _RUNNING).equals(0))
             candidate.set(_observe(seat.field("next")))
         return candidate.get()
 
-    @staticmethod
-    def _share(code: Code, pool: Record, work: Record, first: Value, helpers: Value, own: Value) -> None:
+    def share(self, code: Code, pool: Record, work: Record, first: Value, helpers: Value, own: Value) -> None:
         work.update(next_task=first + helpers + 1)
         link = code.variable(pool.seats)
         with code.loop(0, helpers) as number:
-            seat = Record(link.get(), _Seat)
+            seat = Record(link.get(), Seat)
             seat.update(work=work.address, first_task=first + number + 1)
             with code.when(_atomic("xchg", seat.field("state"), _POSTED).equals(_ASLEEP)):
                 code.call(pool.release, seat.lock)
             link.set(seat.next)
-        _run_task(work, first, own)
-        _claim_tasks(work, own)
+        run_task(work, first, own)
+        claim_tasks(work, own)
         link.set(pool.seats)
         with code.loop(0, helpers):
-            seat = Record(link.get(), _Seat)
+            seat = Record(link.get(), Seat)
             with code.when(_observe(seat.field("state")).equals(_POSTED)):  # noqa: SIM117
                 with code.when(_swap_if(seat.field("state"), _POSTED, _IDLE)):
-                    _run_task(work, seat.first_task, own)
+                    run_task(work, seat.first_task, own)
             link.set(seat.next)
         link.set(pool.seats)
         spins = code.variable(0)
         with code.loop(0, helpers):
-            seat = Record(link.get(), _Seat)
+            seat = Record(link.get(), Seat)
             with code.repeat() as only_while:
                 only_while(_observe(seat.field("state")).equals(_RUNNING))
                 _pause(code)
@@ -201,6 +203,10 @@ def for_ever(kept: Any) -> Any:
     return kept
 
 
+def native_launch(address: int) -> NativeLaunch:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(address)
+
+
 class Pool:
     """There is one for the process. Scratch buffers and workers are added when first needed, and stay."""
 
@@ -208,7 +214,7 @@ class Pool:
         self._fields = for_ever((ctypes.c_int64 * len(_Pool._fields))())
         self.address = ctypes.addressof(self._fields)
         self.launch_address = for_ever(compiled(Launch(GENERIC))).address
-        self._launch = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(self.launch_address)
+        self._launch = native_launch(self.launch_address)
         self._start_afresh()
         if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
             os.register_at_fork(after_in_child=self._start_afresh)
@@ -220,8 +226,8 @@ class Pool:
         self._last_link = {name: self.address + 8 * _Pool._fields.index(name) for name in ("seats", "scratches")}
         self.workers = 0
 
-    def launch(self, record: Any, addresses: bytes, scalars: bytes) -> None:
-        while self._launch(self.address, record, addresses, scalars) == NO_SCRATCH:
+    def launch(self, record: Any, addresses: bytes, scalars: bytes, entry: NativeLaunch | None = None) -> None:
+        while (entry or self._launch)(self.address, record, addresses, scalars) == NO_SCRATCH:
             with self._growing:
                 self._append("scratches", self._new_seat(lock=0))
 
@@ -240,7 +246,7 @@ class Pool:
         # NumPy asks for huge pages, within which a packed block is spread evenly over the second cache.
         memory = for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
         seat = round_up(memory.ctypes.data, _HUGE_PAGE)
-        (ctypes.c_int64 * len(_Seat._fields)).from_address(seat)[:] = _Seat(0, _IDLE, 0, 0, lock, self.address)
+        (ctypes.c_int64 * len(Seat._fields)).from_address(seat)[:] = Seat(0, _IDLE, 0, 0, lock, self.address)
         return seat
 
     def _append(self, chain: str, seat: int) -> None:

@@ -14,6 +14,7 @@ from anygemm.kernels.cpu.code import CACHE_LINE
 from anygemm.kernels.cpu.isa import CpuDevice
 from anygemm.kernels.cpu.step import SCALAR_BYTES, CpuStep, Routine, round_up
 from anygemm.runtimes.cpu.jit import Compiled, compiled
+from anygemm.runtimes.cpu.openmp import team_launch
 from anygemm.runtimes.cpu.pool import Pool
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.runtime import Runtime
@@ -57,9 +58,11 @@ class CpuLauncher:
         ]
         return struct.pack(f"{len(words)}q", *words)
 
-    def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: None = None) -> None:
+    def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: str | None = None) -> None:
+        """`stream` is the path of a library whose OpenMP threads are to do the work."""
+        entry = team_launch(stream) if stream and self.useful_threads > 1 else None
         values = b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars]) if scalars else b""
-        self.pool.launch(self.record(), _address_packer(len(addresses))(*addresses), values)
+        self.pool.launch(self.record(), _address_packer(len(addresses))(*addresses), values, entry)
 
 
 @functools.cache

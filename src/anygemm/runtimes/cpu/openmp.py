@@ -1,0 +1,76 @@
+"""Runs a launch on the OpenMP threads of the caller's array library, in place of the pool's workers.
+
+Both kinds of thread spin while they wait. In a model that alternates between PyTorch's operators and our products,
+each would take the cores from the other.
+"""
+
+import ctypes
+import functools
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import binding, ir
+
+from anygemm.kernels.cpu.code import I32, I64, VOID, Code, Record, Value
+from anygemm.kernels.cpu.isa import GENERIC
+from anygemm.runtimes.cpu.jit import compiled
+from anygemm.runtimes.cpu.pool import Launch, NativeLaunch, Seat, Work, claim_tasks, for_ever, native_launch, run_task
+
+# GNU's, Intel's and LLVM's runtimes all export these.
+_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+
+FIRST_PROCESS = os.getpid()
+
+
+class _Region(NamedTuple):
+    work: int
+    first_task: int
+    threads: int
+    own_seat: int
+    other_seats: int
+
+
+@dataclass(frozen=True)
+class TeamLaunch(Launch):
+    """A `Launch` whose helpers are OpenMP's. They borrow the scratch buffers of the workers, who sleep meanwhile."""
+
+    def share(self, code: Code, pool: Record, work: Record, first: Value, helpers: Value, own: Value) -> None:
+        work.update(next_task=first + helpers + 1)
+        region = code.record(_Region, work=work.address, first_task=first, threads=helpers + 1)
+        region.update(own_seat=own, other_seats=pool.seats)
+        member = Value(code, self._member(code.module).function).cast("ptrtoint", I64)
+        # The team keeps its usual size, as GNU's runtime ends the threads that a smaller one leaves over.
+        code.intrinsic("GOMP_parallel", VOID, member, region.address, *[code.constant(0, I32)] * 2)
+
+    def _member(self, module: ir.Module) -> Code:
+        with self.helper(module, "member", "region") as code:
+            region = Record(code.arguments[0], _Region)
+            work = Record(region.work, Work)
+            number, size = (code.intrinsic(name, I32).resized(I64) for name in _FUNCTIONS[1:])
+            with code.when(number < region.threads):
+                seat, following = code.variable(region.own_seat), code.variable(region.other_seats)
+                with code.loop(0, number):
+                    seat.set(following.get())
+                    following.set(Record(seat.get(), Seat).next)
+                with code.loop(number, region.threads, size) as task:
+                    run_task(work, region.first_task + task, seat.get())
+                claim_tasks(work, seat.get())
+        return code
+
+
+def team_launch(library: str) -> NativeLaunch | None:
+    """A launch on the OpenMP runtime that a loaded library is linked to, or None if it has none that works."""
+    # After a fork, GNU's runtime waits for ever for its parent's threads.
+    return _team_launch(library) if os.getpid() == FIRST_PROCESS else None
+
+
+@functools.cache
+def _team_launch(library: str) -> NativeLaunch | None:
+    try:
+        functions = [getattr(ctypes.CDLL(library), name) for name in _FUNCTIONS]
+    except AttributeError:
+        return None
+    for name, function in zip(_FUNCTIONS, functions, strict=True):
+        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    return native_launch(for_ever(compiled(TeamLaunch(GENERIC))).address)
