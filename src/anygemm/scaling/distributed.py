@@ -134,12 +134,12 @@ def _aligned(array: Any, chunks: Sequence[Chunks]) -> da.Array:
 
 
 def _graph(product: ChunkProduct, a: da.Array, b: da.Array, operands: Sequence[da.Array], splits: bool) -> da.Array:
-    batch = tuple(range(max(a.ndim, b.ndim) - 2))
+    batch = [f"batch {axis}" for axis in range(max(a.ndim, b.ndim) - 2)]
 
-    def indexed(array: da.Array, *last: str) -> tuple[da.Array, tuple[Any, ...]]:
+    def indexed(array: da.Array, *last: str) -> tuple[da.Array, tuple[str, ...]]:
         return array, (*batch, *last)[len(batch) + 2 - array.ndim :]
 
-    def layer(function: Any, index: tuple[Any, ...], dtype: DType, *arguments: Any, **options: Any) -> da.Array:
+    def layer(function: Any, index: tuple[str, ...], dtype: DType, *arguments: Any, **options: Any) -> da.Array:
         meta = meta_from_array(a, len(index), dtype)
         return da.blockwise(function, index, *arguments, meta=meta, align_arrays=False, token="anygemm", **options)
 

@@ -32,7 +32,7 @@ from anygemm.scaling.detours import GroupByGroup, HostEpilogue
 from anygemm.scaling.windows import Source
 
 _DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
-_WATCHED_WORK = 1 << 35  # multiply-adds for a core between two reports of progress: under a second's worth
+_WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
 _LAUNCH_SECONDS = 20e-6  # the host's time for one block
 
 

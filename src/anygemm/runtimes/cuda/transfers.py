@@ -14,7 +14,6 @@ from anygemm.runtimes.cuda.driver import call, cu
 from anygemm.runtimes.cuda.runtime import CudaRuntime
 
 _MOST_PITCH = 2**31 - 1
-_HOST, _DEVICE = cu.CUmemorytype.CU_MEMORYTYPE_HOST, cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
 
 
 def _lines(array: NDArray[Any]) -> tuple[int, int, int] | None:
@@ -27,12 +26,28 @@ def _lines(array: NDArray[Any]) -> tuple[int, int, int] | None:
     return None
 
 
+def _strided_copy(array: NDArray[Any], host_end: str, address: int, device_end: str) -> Any:
+    """Describes a copy between an array in lines and compact device memory. Each end is "src" or "dst"."""
+    lines, copy = _lines(array), cu.CUDA_MEMCPY2D()
+    assert lines
+    copy.WidthInBytes, copy.Height, spacing = lines
+    for end, memory_type, field, start, pitch in (
+        (host_end, cu.CUmemorytype.CU_MEMORYTYPE_HOST, "Host", array.ctypes.data, spacing),
+        (device_end, cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, "Device", address, copy.WidthInBytes),
+    ):
+        setattr(copy, f"{end}MemoryType", memory_type)
+        setattr(copy, f"{end}{field}", start)
+        setattr(copy, f"{end}Pitch", pitch)
+    return copy
+
+
 class Lane:
     """A stream and a pinned buffer, for one thread at a time. Its copies are done when they return."""
 
     def __init__(self, byte_count: int) -> None:
         self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._buffer = (ctypes.c_ubyte * byte_count).from_address(int(call(cu.cuMemHostAlloc, byte_count, 0)))
+        address = int(call(cu.cuMemHostAlloc, byte_count, 0))
+        self._buffer = memoryview((ctypes.c_ubyte * byte_count).from_address(address))
 
     def staging(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         return np.ndarray(shape, dtype, self._buffer)
@@ -52,22 +67,14 @@ class Lane:
         if source.flags.c_contiguous:
             call(cu.cuMemcpyHtoDAsync, address, source.ctypes.data, source.nbytes, self._stream)
         else:
-            copy = cu.CUDA_MEMCPY2D()
-            copy.WidthInBytes, copy.Height, copy.srcPitch = _lines(source) or ()
-            copy.srcMemoryType, copy.srcHost = _HOST, source.ctypes.data
-            copy.dstMemoryType, copy.dstDevice, copy.dstPitch = _DEVICE, address, copy.WidthInBytes
-            call(cu.cuMemcpy2DAsync, copy, self._stream)
+            call(cu.cuMemcpy2DAsync, _strided_copy(source, "src", address, "dst"), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
 
     def download(self, target: NDArray[Any], address: int) -> None:
         if target.flags.c_contiguous:
             call(cu.cuMemcpyDtoHAsync, target.ctypes.data, address, target.nbytes, self._stream)
         else:
-            copy = cu.CUDA_MEMCPY2D()
-            copy.WidthInBytes, copy.Height, copy.dstPitch = _lines(target) or ()
-            copy.dstMemoryType, copy.dstHost = _HOST, target.ctypes.data
-            copy.srcMemoryType, copy.srcDevice, copy.srcPitch = _DEVICE, address, copy.WidthInBytes
-            call(cu.cuMemcpy2DAsync, copy, self._stream)
+            call(cu.cuMemcpy2DAsync, _strided_copy(target, "dst", address, "src"), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
 
 
