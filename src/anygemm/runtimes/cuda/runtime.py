@@ -144,21 +144,11 @@ class CudaRuntime(Runtime):
         return function
 
     def allocate(self, byte_count: int, stream: int) -> _Memory:
+        if byte_count > self.device.memory:
+            raise MemoryError(f"{byte_count} bytes do not fit in the {self.device.memory} of {self.device}")
         with self.context:
-            if byte_count > self.device.memory // _POOL_SHARE:
-                self._check_room(byte_count)
             address = call(cu.cuMemAllocFromPoolAsync, max(byte_count, 1), self._resources.pool, stream)
         return _Memory(self.context, int(address), stream)
-
-    def _check_room(self, byte_count: int) -> None:
-        """A pool takes all the memory that it can get before it fails, which starves the device's other users."""
-        held, used = (
-            int(call(cu.cuMemPoolGetAttribute, self._resources.pool, getattr(cu.CUmemPool_attribute, name)))
-            for name in ("CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT", "CU_MEMPOOL_ATTR_USED_MEM_CURRENT")
-        )
-        room = call(cu.cuMemGetInfo)[0] + held - used
-        if byte_count > room:
-            raise MemoryError(f"{byte_count} bytes do not fit in the {room} that are free on {self.device}")
 
     def upload(self, address: int, source: NDArray[np.uint8], stream: int) -> None:
         with self.context:
