@@ -159,9 +159,9 @@ def plan(
 ) -> Plan:
     """Plans a call to `gemm` without running it. `print` the plan to see what would run, and why."""
     named = {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "beta": beta, "c": c, "bias": bias}
-    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands)
+    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands, keep_arrays=True)
     recipe = Recipe(formula, dtype, device, kernel, precision, memory, batch_invariant)
-    return Plan(recipe, (a, b, single_out(out), *arrays), scalars, operands)
+    return Plan(recipe, (a, b, single_out(out), *arrays), scalars, named, operands)
 
 
 def pack(b: Any) -> packing.Packed:

@@ -8,7 +8,7 @@ import numpy as np
 from anygemm import interop
 from anygemm.interop.array import upload
 from anygemm.problem import dtypes
-from anygemm.problem.formula import NUMBERS, Formula, gemm_formula
+from anygemm.problem.formula import Formula, gemm_formula
 
 
 def single_out(out: Any) -> Any:
@@ -16,43 +16,42 @@ def single_out(out: Any) -> Any:
     return out[0] if type(out) is tuple and len(out) == 1 else out
 
 
-def _number_or_array(value: Any, name: str) -> Any:
+def _as_number(value: Any, name: str) -> Any:
     """A host array of no dimensions is a number, which may go with operands on any device."""
-    if value is None or (isinstance(value, NUMBERS) and not isinstance(value, np.flexible)) or interop.is_lazy(value):
+    if getattr(value, "ndim", 1) != 0 or isinstance(value, np.generic) or interop.is_lazy(value):
         return value
-    if getattr(value, "ndim", 1) == 0:
-        array = interop.native(value, name)
-        if interop.adapter_of(array).runtime(array).device.kind == "cpu":
-            return interop.to_numpy(array)[()]
-    return value
+    array = interop.native(value, name)
+    return interop.to_numpy(array)[()] if interop.adapter_of(array).runtime(array).device.kind == "cpu" else value
 
 
 def epilogue_arguments(
-    named: dict[str, Any], activation: str | None, epilogue: Callable[..., Any] | None, operands: Sequence[Any]
+    named: dict[str, Any],
+    activation: str | None,
+    epilogue: Callable[..., Any] | None,
+    operands: Sequence[Any],
+    keep_arrays: bool = False,
 ) -> tuple[Formula, list[Any], list[Any]]:
-    """`named` holds gemm's alpha, scale_a, scale_b, beta, c and bias."""
+    """`named` holds gemm's alpha, scale_a, scale_b, beta, c and bias. A plan keeps arrays, to be given them anew."""
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
-    for name, value in named.items():
-        if value is not None and type(value) not in (int, float):
-            named[name] = _number_or_array(value, name)
-    for name, value in (
-        ("alpha", named["alpha"]),
-        ("beta", named["beta"]),
-        *((f"operands[{i}]", x) for i, x in enumerate(operands)),
-    ):
-        if value is None:
-            raise TypeError(f"{name} is None, and must be a number or an array")
-    operands = [_number_or_array(operand, "operands") for operand in operands]
+    if named["alpha"] is None or named["beta"] is None:
+        raise TypeError(f"{'alpha' if named['alpha'] is None else 'beta'} is None, and must be a number")
+    if operands and any(operand is None for operand in operands):
+        raise TypeError("one of the operands is None; each must be a number or an array")
+    if not keep_arrays:
+        for name, value in named.items():
+            if value is not None and type(value) is not int:
+                named[name] = _as_number(value, name)
+        operands = operands and [_as_number(operand, "operands") for operand in operands]
     return gemm_formula(**named, activation=activation, epilogue=epilogue, operands=operands)
 
 
 def checked_offsets(offsets: Any, a: Any) -> Any:
     """Offsets on the host are checked and sent to where `a` is. Those on a GPU cannot be read without waiting."""
     array = interop.native(offsets, "offsets")
-    if array is not None and interop.adapter_of(array).runtime(array).device.kind != "cpu":
+    if interop.adapter_of(array).runtime(array).device.kind != "cpu":
         return offsets
-    ends = np.asarray(None) if array is None else interop.to_numpy(array)
+    ends = interop.to_numpy(array)
     if ends.size and ends.dtype.kind not in "iu":
         raise TypeError(f"offsets must be integers, not {ends.dtype}")
     if ends.ndim != 1:

@@ -20,7 +20,14 @@ class Plan:
     `str(plan)` say what runs and why; their text may change between releases.
     """
 
-    def __init__(self, recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], operands: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        arrays: Sequence[Any],
+        scalars: Sequence[Any],
+        named: dict[str, Any],
+        operands: Sequence[Any],
+    ) -> None:
         if any(map(interop.is_lazy, arrays)):
             raise TypeError("Dask arrays cannot be planned: their product is a graph, which is its own plan")
         natives, _ = interop.naturalise(arrays, recipe.array_names)
@@ -28,7 +35,7 @@ class Plan:
         self._text = "\n".join(self._planned.describe(addresses))
         self._executor = self._planned.executor_at(addresses) if isinstance(self._planned, CallPlan) else None
         self._recipe, self._scalars = recipe, scalars
-        self._numbers = {f"operands[{index}]": x for index, x in enumerate(operands) if isinstance(x, NUMBERS)}
+        self._numbers = {name: value for name, value in _by_name(named, operands).items() if isinstance(value, NUMBERS)}
 
     @property
     def kernel(self) -> str:
@@ -55,7 +62,7 @@ class Plan:
         self, a: Any, b: Any, c: Any = None, *, operands: Sequence[Any] = (), out: Any = None, **arrays: Any
     ) -> Any:
         """`arrays` are those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays."""
-        given = (a, b, out, *self._epilogue_arrays({"c": c, **arrays}, operands))
+        given = (a, b, out, *self._epilogue_arrays(_by_name({"c": c, **arrays}, operands)))
         if needs_operator(*given, casts=False):
             raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")
         if all(type(array) in interop.ADAPTERS for array in given):
@@ -63,8 +70,7 @@ class Plan:
         natives, restore = interop.naturalise(given, self._recipe.array_names)
         return restore(self._run(natives))
 
-    def _epilogue_arrays(self, named: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
-        named.update((f"operands[{index}]", operand) for index, operand in enumerate(operands))
+    def _epilogue_arrays(self, named: dict[str, Any]) -> list[Any]:
         names = self._recipe.formula.operand_names
         for name, value in named.items():
             is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
@@ -93,6 +99,10 @@ class Plan:
                 raise ValueError(f"{name} was planned as {_layout(old)}, but is {_layout(new)}")
         if isinstance(plan, CallPlan) and isinstance(planned, CallPlan) and plan.home is not planned.home:
             raise ValueError(f"the plan is for arrays on {planned.home.device}, but these are on {plan.home.device}")
+
+
+def _by_name(named: dict[str, Any], operands: Sequence[Any]) -> dict[str, Any]:
+    return named | {f"operands[{index}]": operand for index, operand in enumerate(operands)}
 
 
 def _layout(view: View) -> str:

@@ -1,5 +1,6 @@
 """Each array library in and out, on the CPU and on CUDA."""
 
+import copy
 import gc
 import threading
 from types import SimpleNamespace
@@ -49,6 +50,13 @@ def test_arrays_chain_on_their_device(device):
 @pytest.mark.parametrize("value", [np.float32(3), A[::-2, ::3], np.ones((0, 4)), A.astype(">f4"), [True, False]])
 def test_to_device_round_trip(device, value):
     np.testing.assert_array_equal(ag.to_device(value, device).numpy(), value)
+
+
+def test_a_copy_of_an_array_has_memory_of_its_own(device):
+    original = ag.to_device(A, device)
+    twin = copy.deepcopy(original)
+    ag.matmul(original, ag.to_device(np.zeros((40, 40), np.float32), device), out=original)
+    assert twin.device == original.device and (twin.numpy() == A).all()
 
 
 @cpu_and_cuda

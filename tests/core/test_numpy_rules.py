@@ -69,6 +69,10 @@ def test_dtype_rounds_before_a_wider_out():
     assert ag.matmul(np.float32([[2049]]), np.float32([[1]]), np.zeros((1, 1)), dtype=np.float16).item() == 2048
 
 
+def test_as_many_axes_as_numpy_has():
+    assert ag.matmul(np.ones((1,) * 62 + (2, 2)), np.ones((3, 2, 2))).shape == (1,) * 61 + (3, 2, 2)
+
+
 def test_out_may_add_batch_axes_and_come_in_a_tuple():
     out = np.zeros((3, 2, 2))
     assert ag.matmul(np.eye(2), [[1, 2], [3, 4]], out=(out,)) is out

@@ -32,6 +32,10 @@ def test_a_plan_runs_new_arrays_and_keeps_none(device):
     assert plan.kernel in str(plan) and plan.kernel.startswith(device) and plan.source
 
 
+def test_a_plan_takes_a_new_scale_of_no_dimensions():
+    assert (ag.plan(A, B, alpha=2, scale_a=np.array(2.0))(A, B, alpha=2, scale_a=np.array(3.0)) == 6 * A @ B).all()
+
+
 def test_a_plan_may_gain_or_lose_its_out():
     out = np.empty((30, 40), np.float64)
     assert ag.plan(A, B, out=out)(A, B).dtype == np.float64

@@ -64,6 +64,8 @@ def leader_of(arrays: Sequence[Any]) -> int:
 
 def native(array: Any, name: str) -> Any:
     """The array itself if it has an adapter, else a view of it that has one."""
+    if array is None:
+        raise TypeError(f"{name} is None, and must be an array")
     return array if has_adapter(array) else admit(array, name, ()).native
 
 

@@ -81,6 +81,9 @@ class Array:
             self._runtime.order(self._runtime.stream, stream or 0)
         return dlpack.write(self._address, self._view, self._owner, device)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return anygemm.to_device, (self.numpy(), self.device)
+
     def __repr__(self) -> str:
         return f"anygemm.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 

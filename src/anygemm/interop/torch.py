@@ -15,6 +15,8 @@ from anygemm.runtimes.runtime import Runtime
 
 # torch.cuda.current_stream() takes a third of a whole call's time. This is what it and Triton call; CPU builds lack it.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# On the CPU, work is queued on PyTorch's own threads: they spin after its operators, and ours would fight them.
+_OPENMP_LIBRARY = torch._C.__file__ if torch.backends.openmp.is_available() else None
 
 
 def _empty_function(device: Any) -> Any:
@@ -67,11 +69,11 @@ class TorchAdapter(Adapter):
 
         return allocate
 
-    def stream(self, like: Any, arrays: Sequence[Any]) -> int | None:
+    def stream(self, like: Any, arrays: Sequence[Any]) -> int | str | None:
         index = like.get_device()
-        return _current_stream(index) if _current_stream and index >= 0 else None
+        return _current_stream(index) if _current_stream and index >= 0 else _OPENMP_LIBRARY
 
-    def finish(self, result: Any, arrays: Sequence[Any], stream: int | None) -> Any:
+    def finish(self, result: Any, arrays: Sequence[Any], stream: Any) -> Any:
         if result is arrays[OUT_SLOT] and isinstance(result, torch.Tensor):
             torch.autograd.graph.increment_version(result)  # so that autograd notices if it had saved the old values
         return result

@@ -31,10 +31,11 @@ def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any
     pattern = parse_name(kernel).pattern
     if matches := [family for family in families(device) if fnmatchcase(family.name, pattern)]:
         return [family for family in matches if family.automatic] or matches
-    raise ValueError(
-        f"unknown kernel {kernel!r} on device {device}, which has {', '.join(map(str, families(device)))}; "
-        "another device's kernel needs device= as well"
-    )
+    hint = "another device's kernel needs device= as well"
+    if pattern.startswith("triton"):
+        hint = "Triton's need anygemm[triton], and a CUDA or ROCm GPU or else TRITON_INTERPRET=1"
+    known = ", ".join(map(str, families(device)))
+    raise ValueError(f"unknown kernel {kernel!r} on device {device}, which has {known}; {hint}")
 
 
 def candidates(problem: Problem, device: Device, kernel: str | None = None) -> list[Choice]:

@@ -187,7 +187,7 @@ class Traced:
             _refuse("raise anything but a positive number to a computed power", "use np.exp(y * np.log(x))")
         return self._tape.apply("exp", self * float(np.log(base)))
 
-    def astype(self, dtype: Any) -> "Traced":
+    def astype(self, dtype: Any, copy: bool = True) -> "Traced":
         target = dtypes.parse(dtype)
         if target not in dtypes.ALL:
             _refuse(f"cast to {target}", f"choose from {', '.join(dtypes.BY_NAME)}")

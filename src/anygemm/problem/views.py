@@ -1,8 +1,7 @@
 """An array without its data, and the rules of shape that numpy.matmul applies to it."""
 
+import itertools
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import MAX_ALIGNMENT, byte_span
@@ -79,10 +78,10 @@ class Geometry:
         depth, n = b[-2:] if len(b) > 1 else (*b, 1)
         if k != depth:
             raise ValueError(f"mismatch in the summed dimension: a has shape {a} and b {b} (size {k} is not {depth})")
-        try:
-            batch = np.broadcast_shapes(a[:-2], b[:-2])
-        except ValueError:
-            raise ValueError(f"the batch axes of a {a} and b {b} could not be broadcast together") from None
+        pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))
+        if any(first != second and 1 not in (first, second) for first, second in pairs):
+            raise ValueError(f"the batch axes of a {a} and b {b} could not be broadcast together")
+        batch = tuple(second if first == 1 else first for first, second in reversed(pairs))
         geometry = cls(batch, m, n, k, len(a) == 1, len(b) == 1)
         return geometry if out is None else geometry._filling(out)
 

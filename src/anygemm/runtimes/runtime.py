@@ -19,7 +19,8 @@ class Region(NamedTuple):
 
 # Where an array's first element is: an int on the CPU and on CUDA, a Region elsewhere.
 Address = Any
-# Where work is queued: None on the CPU, a CUstream's value on CUDA, the runtime's own object elsewhere.
+# Where work is queued: a CUstream's value on CUDA, the runtime's own object on other GPUs. On the CPU it is None, or
+# the path of a library whose OpenMP threads are to be borrowed.
 Stream = Any
 # Queues one step, given an address for each slot and the epilogue's scalars by number, each already of its type.
 Launcher = Callable[[Sequence[Address], Sequence[np.generic], Stream], None]
