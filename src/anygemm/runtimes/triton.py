@@ -1,5 +1,6 @@
 """Compiles and launches the steps of the Triton family, on the device of any runtime that hosts it."""
 
+import ctypes
 import functools
 import hashlib
 import linecache
@@ -14,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anygemm.errors import UnsupportedError
+from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.kernels.gpu import CudaDevice, GpuDevice, Scalar
 from anygemm.kernels.triton.launch import Argument, Descriptor, Elements, Integer, TritonLaunch
 from anygemm.problem import dtypes
@@ -32,13 +33,15 @@ _TYPE_CODES = {
     **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
 }
 
-_busy = threading.Lock()  # neither Triton's compiler nor its interpreter may run in two threads at once
+_interpreting = threading.Lock()  # the interpreter keeps its state in globals
 
 
 def load(runtime: Runtime, step: TritonLaunch) -> Launcher:
     device = runtime.device
     if not isinstance(device, GpuDevice):
         return _interpreted(step)
+    if not torch.cuda.is_available():
+        raise UnavailableError(f"Triton reaches {device} through PyTorch, whose build here has no GPU support")
     kernel = compile_step(step, device)
     with torch.cuda.device(device.index):
         run = kernel[step.programs, 1, 1]
@@ -90,7 +93,7 @@ def _parameter(argument: Argument) -> _Parameter:
             return _Parameter(code)
 
 
-@functools.cache  # for good: dropping a kernel unloads it, and a captured graph may still launch it
+@functools.cache
 def _compile(
     device: GpuDevice, source: str, entry: str, signature: tuple[_Parameter, ...], warps: int, stages: int, early: bool
 ) -> Any:
@@ -100,15 +103,17 @@ def _compile(
         options["launch_pdl"] = early
     else:
         target = GPUTarget("hip", device.architecture, device.warp_size)
-    with _busy:
-        function = _module(source)[entry]
-        types = {name: parameter.type_code for name, parameter in zip(function.arg_names, signature, strict=True)}
-        hints = {
-            (position,): [["tt.divisibility", parameter.multiple]]
-            for position, parameter in enumerate(signature)
-            if parameter.multiple > 1
-        }
-        return triton.compile(ASTSource(function, types, attrs=hints), target, options)
+    function = _module(source)[entry]
+    types = {name: parameter.type_code for name, parameter in zip(function.arg_names, signature, strict=True)}
+    hints = {
+        (position,): [["tt.divisibility", parameter.multiple]]
+        for position, parameter in enumerate(signature)
+        if parameter.multiple > 1
+    }
+    kernel = triton.compile(ASTSource(function, types, attrs=hints), target, options)
+    # Dropping a kernel unloads it, which a captured graph would not survive, and which fails noisily at exit.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel))
+    return kernel
 
 
 @functools.cache
@@ -150,8 +155,6 @@ def _describe(argument: Descriptor, base: Any) -> Any:
 
 def _interpreted(step: TritonLaunch) -> Launcher:
     """Runs a step on host memory in Triton's interpreter, which is how the kernels are tested without a GPU."""
-    import ctypes
-
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
@@ -176,7 +179,7 @@ def _interpreted(step: TritonLaunch) -> Launcher:
     binders = [(argument, _binder(argument)) for argument in step.arguments]
 
     def launch(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
-        with _busy, np.errstate(all="ignore"):
+        with _interpreting, np.errstate(all="ignore"):
             namespace[step.entry][(step.programs,)](*(typed(each, bind(addresses, scalars)) for each, bind in binders))
 
     return launch
