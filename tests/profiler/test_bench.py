@@ -238,3 +238,9 @@ def test_a_suite_prints_its_kernels_side_by_side(command, monkeypatch):
     _, heading, line, *_ = command("bench --suite=dot --iterations=2 --peers=numpy").out.splitlines()
     assert re.search(r"default .* best:cpu\.n\* .* best peer", heading)
     assert re.fullmatch(r"33x20x50 f32 row,row( .* [0-9.]+x .*%){2} +numpy .*s", line)
+
+
+def test_any_types_either_pass_or_are_not_supported(bench):
+    outcome, rows = bench(f"{SMALL} --A=f32,cf32 --C=s8,cf32 --activation=none,relu")
+    assert outcome.code == 0
+    assert [row["Disposition"] == "passed" for row in rows] == [True, True, True, False, False, False, True, False]

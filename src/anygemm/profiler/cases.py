@@ -137,6 +137,8 @@ class Case:
         value = self.alpha * total
         for factor, addend in zip([self.beta] * bool(self.beta) + [1] * self.bias, addends, strict=True):
             value = value + factor * addend
+        if self.c.type == "u64" and value.dtype == dtypes.INT64:  # no type holds both it and a negative number
+            value = value.astype(dtypes.UINT64)
         return ACTIVATIONS[self.activation](value) if self.activation else value
 
     def __str__(self) -> str:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.problem import dtypes
 from anygemm.profiler import peers
@@ -97,6 +99,7 @@ class Bench:
                 row.status = "dry run"
         return rows
 
+    @np.errstate(all="ignore")  # NumPy, as a peer, would warn of each overflow
     def measure(self, case: Case, selections: Sequence[Selection] = (DEFAULT,)) -> list[Row]:
         """One row for each of our kernels, then one for each peer. A failure is recorded in its row."""
         placed: dict[Runtime, Operands] = {}

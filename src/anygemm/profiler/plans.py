@@ -6,13 +6,14 @@ from typing import Any, cast
 import anygemm
 from anygemm import dispatch
 from anygemm.arguments import epilogue_arguments
+from anygemm.errors import UnsupportedError
 from anygemm.interop.array import Array
 from anygemm.planning.call_plan import CallPlan
 from anygemm.planning.choice import candidates
 from anygemm.planning.program import Program
 from anygemm.planning.recipe import Recipe
 from anygemm.problem.problem import Problem
-from anygemm.profiler.cases import Case
+from anygemm.profiler.cases import Case, default_result
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import rotating
 from anygemm.profiler.pools import view_of
@@ -24,6 +25,7 @@ class CasePlan:
     """Raises ValueError if the kernel asked for, or with None the device, cannot take the case."""
 
     def __init__(self, case: Case, runtime: Runtime, kernel: str | None = None) -> None:
+        _require_meaning(case)
         self._case, self._runtime, self._asked = case, runtime, kernel
         self._stand_ins = {
             name: Array(runtime, None, slot << 128, view_of(*description))  # so far apart that none overlap
@@ -32,7 +34,7 @@ class CasePlan:
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
         named = {name: self._stand_ins.get(name) for name in ("scale_a", "scale_b", "c", "bias")} | self._numbers
         formula, addends, self._scalars = epilogue_arguments(named, case.activation, None, ())
-        self._recipe = Recipe(formula, kernel=kernel, precision=case.precision)
+        self._recipe = Recipe(formula, case.c.dtype, kernel=kernel, precision=case.precision)
         arrays = [*(self._stand_ins[name] for name in ("a", "b", "out")), *addends]
         plan = cast(CallPlan, dispatch.plan_for(self._recipe, arrays)[0])
         self.problem, self._program = cast(Problem, plan.product.problem), cast(Program, plan.executor)
@@ -48,13 +50,16 @@ class CasePlan:
     def public(self, arrays: dict[str, Any] | None = None) -> Any:
         """What `anygemm.plan` returns for the case."""
         options: dict[str, Any] = {"activation": self._case.activation, "precision": self._case.precision}
-        return anygemm.plan(**(arrays or self._stand_ins), **self._numbers, **options, kernel=self._asked)
+        return anygemm.plan(
+            **(arrays or self._stand_ins), **self._numbers, **options, dtype=self._case.c.dtype, kernel=self._asked
+        )
 
     def work(self, operands: Operands) -> Work:
         if self._runtime.device.kind == "cuda":
             return self._launches(operands)
-        rotation = operands.rotation()
-        if self._asked is None and self._case.is_plain and self._case.precision == "ieee":
+        case, rotation = self._case, operands.rotation()
+        needs_options = self._asked or case.precision != "ieee" or case.c.dtype != default_result(case.a, case.b).dtype
+        if case.is_plain and not needs_options:
             return rotating(_matmul, rotation)  # the host's overhead counts, so time the call that people type
         return rotating(self.public(rotation[0]), rotation)
 
@@ -70,6 +75,15 @@ class CasePlan:
             self._program.run(addresses, scalars, runtime.stream)
 
         return launch
+
+
+def _require_meaning(case: Case) -> None:
+    """A sweep's product of types holds some that `gemm` takes for a bad call. Here they are just unsupported."""
+    kinds, result = {case.a.dtype.kind, case.b.dtype.kind}, case.c.dtype.kind
+    if ("c" in kinds and result != "c") or (result == "b" and kinds != {"b"}):
+        raise UnsupportedError(f"a product of {case.a.type} and {case.b.type} has no {case.c.type} result")
+    if case.activation and result == "c":
+        raise UnsupportedError(f"{case.activation} is not defined for complex numbers")
 
 
 def _matmul(a: Any, b: Any, out: Any) -> None:

@@ -15,7 +15,7 @@ from anygemm.profiler.timing import Work
 
 Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
 
-REFUSALS = (RuntimeError, TypeError, ValueError)  # how libraries say that they have no such product
+REFUSALS = (RuntimeError, TypeError, ValueError, OverflowError)  # how libraries say that they have no such product
 _CORNER = 128
 
 
