@@ -60,6 +60,14 @@ def test_integer_sums_do_not_wrap_on_their_way_to_floats():
     assert ag.matmul(np.int32([2**30]), np.int32([8]), dtype=np.float32) == 2.0**33
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.uint32, np.uint64])
+def test_integer_terms_do_not_wrap_on_their_way_to_floats(dtype):
+    one = np.ones((1, 1), dtype)
+    assert ag.gemm(one, one, one, alpha=0.5, beta=-2).item() == -1.5
+    assert ag.gemm(one, one * 4, one * 2, alpha=2**30, beta=-(2**30), dtype=np.float32).item() == 2**31
+    assert ag.gemm(*[np.ones((1, 1))] * 2, one, beta=-3).item() == -2
+
+
 def test_whole_float_factors_keep_integers_exact():
     big = np.array([[2**60 + 1]])
     assert ag.gemm(big, [[1]], big, alpha=2.0, beta=-1.0, dtype=np.int64).item() == 2**60 + 1

@@ -14,8 +14,12 @@ class KernelName(NamedTuple):
     parameters: dict[str, int]
 
 
+def _parameters_of(config: Any) -> dict[str, int]:
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+
+
 def format_name(family: Family[Any], config: Any) -> str:
-    return family.name + "".join(f":{key}={int(value)}" for key, value in dataclasses.asdict(config).items())
+    return family.name + "".join(f":{key}={int(value)}" for key, value in _parameters_of(config).items())
 
 
 def parse_name(name: str) -> KernelName:
@@ -35,7 +39,7 @@ def parse_name(name: str) -> KernelName:
 
 def with_parameters(family: Family[Any], config: Any, parameters: dict[str, int]) -> Any:
     """`config`, with the given parameters in place of its own."""
-    known = dataclasses.asdict(config)
+    known = _parameters_of(config)
     for key, value in parameters.items():
         if key not in known:
             raise ValueError(f"kernel {family} has no parameter {key!r}; it has {', '.join(known) or 'none'}")

@@ -22,6 +22,8 @@ class Recipe(NamedTuple):
 
     def checked(self) -> "Recipe":
         """With every option valid and in one spelling: a NumPy dtype, names as strings."""
+        if self is DEFAULTS:
+            return self
         if self.precision not in get_args(Precision):
             raise ValueError(f"unknown precision {self.precision!r}; choose from {', '.join(get_args(Precision))}")
         if self.memory is not None and not isinstance(self.memory, numbers.Real):

@@ -7,13 +7,23 @@ from anygemm.problem import dtypes
 from anygemm.problem.builder import Builder, Value, Weak
 from anygemm.problem.dtypes import FLOAT64, DType
 from anygemm.problem.formula import Formula, Term
-from anygemm.problem.views import View
+from anygemm.problem.views import Element
 
 
 def build_formula(
-    formula: Formula, accumulator: DType, operands: Sequence[View], real: DType, *, negated: bool, whole_is_int: bool
+    formula: Formula,
+    accumulator: DType,
+    operands: Sequence[Element],
+    real: DType,
+    *,
+    negated: bool,
+    whole_is_int: bool,
+    in_floats: bool,
 ) -> Value:
-    """The formula's value, before it is converted to the result's type."""
+    """The formula's value, before it is converted to the result's type.
+
+    `whole_is_int` reads alpha=2.0 as an integer. `in_floats` converts integers as they are read, so that none wraps.
+    """
     build = Builder(real)
     values: list[Any] = []
 
@@ -38,7 +48,8 @@ def build_formula(
     for term in formula.terms:
         inputs = [values[position] for position in term.inputs]
         if not inputs:
-            values.append(leaf(term))
+            value = leaf(term)
+            values.append(build.real_of(value) if in_floats and isinstance(value, Value) else value)
         elif term.op == "astype":
             values.append(build.astype(inputs[0], dtypes.BY_NAME[term.detail]))
         elif term.op == "raise_to":

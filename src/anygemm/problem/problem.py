@@ -69,8 +69,8 @@ class Matrix:
         return byte_span(self.shape, self.strides, self.dtype.itemsize)
 
     def transposed(self) -> "Matrix":
-        (outer, inner, rows, columns), strides = self.shape, self.strides
-        return replace(self, shape=(outer, inner, columns, rows), strides=(*strides[:2], strides[3], strides[2]))
+        shape, strides = _swap_last(self.shape), _swap_last(self.strides)
+        return Matrix(self.slot, self.dtype, shape, strides, self.alignment, self.offset, self.conjugate, self.packing)
 
     def window(self, start: tuple[int, int, int, int], shape: tuple[int, int, int, int]) -> "Matrix":
         """The part of the given shape whose first element has index `start`."""
@@ -80,6 +80,10 @@ class Matrix:
 
     def shifted(self, byte_count: int) -> "Matrix":
         return replace(self, offset=self.offset + byte_count, alignment=alignment_of(self.alignment, byte_count))
+
+
+def _swap_last(axes: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+    return axes[0], axes[1], axes[3], axes[2]
 
 
 def byte_span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:

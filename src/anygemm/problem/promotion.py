@@ -1,5 +1,6 @@
 """Decides a call's types: the result's, the sums' and the epilogue's."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, IN
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import Formula
 from anygemm.problem.lowering import build_formula
-from anygemm.problem.views import View
+from anygemm.problem.views import Element, View
 
 
 class Types(NamedTuple):
@@ -31,6 +32,24 @@ def decide_types(
     dtype: DType | None,
     has_float64: bool,
 ) -> Types:
+    # Of the sizes only K matters, and only to integer sums, so a call with a new shape finds its types ready.
+    magnitudes = (_magnitude(view.dtype) for view in (a, b))
+    sum_bits = (math.prod(a.shape[-1:]) * math.prod(magnitudes)).bit_length()
+    read = tuple(view.element for view in operands)
+    return _decide(a.element, b.element, out.element if out else None, read, formula, dtype, has_float64, sum_bits)
+
+
+@functools.lru_cache(maxsize=1024)
+def _decide(
+    a: Element,
+    b: Element,
+    out: Element | None,
+    operands: tuple[Element, ...],
+    formula: Formula,
+    dtype: DType | None,
+    has_float64: bool,
+    sum_bits: int,
+) -> Types:
     named = zip(("a", "b", "out", *formula.operand_names), (a, b, out, *operands), strict=True)
     for name, given in [(name, view.dtype) for name, view in named if view] + [
         ("dtype", BOOL if dtype is None else dtype)
@@ -43,9 +62,11 @@ def decide_types(
     is_exact = dtypes.is_exact(a.dtype) and dtypes.is_exact(b.dtype)
     wants_exact = requested is not None and dtypes.is_exact(requested)
 
-    def value_with(accumulator: DType, real: DType) -> Value:
+    def value_with(accumulator: DType, real: DType, in_floats: bool = False) -> Value:
         negated = a.negate != b.negate
-        return build_formula(formula, accumulator, operands, real, negated=negated, whole_is_int=wants_exact)
+        return build_formula(
+            formula, accumulator, operands, real, negated=negated, whole_is_int=wants_exact, in_floats=in_floats
+        )
 
     # A first pass only finds out what kind of number the formula gives, and whether floats are involved on the way.
     draft = value_with(INT32 if is_exact else dtypes.working(promoted), FLOAT32)
@@ -59,14 +80,15 @@ def decide_types(
 
     is_double = requested in (FLOAT64, COMPLEX128) or promoted in (FLOAT64, COMPLEX128)
     real = FLOAT64 if is_double or (is_exact and dtypes.is_exact(requested) and has_float64) else FLOAT32
+    stays_exact = is_exact and dtypes.is_exact(requested) and not uses_floats
     if not is_exact:
         accumulator = np.promote_types(real, np.complex64) if promoted.kind == "c" else real
-    elif dtypes.is_exact(requested) and not uses_floats:
+    elif stays_exact:
         accumulator = _integer_sums(a.dtype, b.dtype, requested)
     else:
-        accumulator = _whole_sums(a, b, real, formula.is_traced, has_float64)
+        accumulator = _whole_sums(a.dtype, b.dtype, sum_bits, real, formula.is_traced, has_float64)
 
-    value = value_with(accumulator, real)
+    value = value_with(accumulator, real, in_floats=not stays_exact and not formula.is_traced)
     build = value.build
     value = build.for_store(value, requested)
     if stored is not None and stored != requested:
@@ -97,16 +119,17 @@ def _integer_sums(a: DType, b: DType, result: DType) -> DType:
     return np.dtype(f"{'u' if is_unsigned else 'i'}{size}")
 
 
-def _whole_sums(a: View, b: View, real: DType, is_traced: bool, has_int64: bool) -> DType:
+def _whole_sums(a: DType, b: DType, sum_bits: int, real: DType, is_traced: bool, has_int64: bool) -> DType:
     """For integer sums that become floats, and so must not wrap on the way."""
-    largest = math.prod(a.shape[-1:]) * _magnitude(a.dtype) * _magnitude(b.dtype)
-    if largest < 2**31:
+    if sum_bits < 32:
         return INT32
     if not is_traced:
         return real
     # The caller's function may shift or mask the sum, so it stays an integer.
-    return _integer_sums(a.dtype, b.dtype, INT64 if has_int64 and largest < 2**63 else BOOL)
+    return _integer_sums(a, b, INT64 if has_int64 and sum_bits < 64 else BOOL)
 
 
 def _magnitude(dtype: DType) -> int:
-    return 1 if dtype == BOOL else max(np.iinfo(dtype).max, -np.iinfo(dtype).min)
+    """The largest of an integer type; 0 for the others."""
+    bits = 8 * dtype.itemsize
+    return {"b": 1, "i": 2 ** (bits - 1), "u": 2**bits - 1}[dtype.kind] if dtypes.is_exact(dtype) else 0

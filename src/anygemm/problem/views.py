@@ -2,11 +2,21 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import MAX_ALIGNMENT, byte_span
 
 Shape = tuple[int, ...]
+
+
+class Element(NamedTuple):
+    """How one element of an array is read."""
+
+    dtype: DType
+    conjugate: bool
+    negate: bool
+    type_number: int  # long and longlong compare equal, but their scalars differ in class
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,10 @@ class View:
         for axis in reversed(range(len(shape) - 1)):
             strides[axis] = strides[axis + 1] * shape[axis + 1]
         return cls(dtype, shape, tuple(strides))
+
+    @property
+    def element(self) -> Element:
+        return Element(self.dtype, self.conjugate, self.negate, self.dtype.num)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -54,6 +68,8 @@ class View:
         added = len(shape) - len(self.shape)
         if added < 0 or any(own not in (1, size) for own, size in zip(self.shape, shape[added:], strict=True)):
             raise ValueError(f"{name} has shape {self.shape}, which does not broadcast to the result's {shape}")
+        if shape == self.shape and 1 not in shape:
+            return self
         strides = (stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * added + tuple(strides))
 

@@ -1,6 +1,7 @@
 """Compiled binaries, kept on disk between processes."""
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -12,6 +13,11 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 def cache_dir() -> Path:
     if chosen := os.environ.get("ANYGEMM_CACHE_DIR"):
         return Path(chosen).expanduser()
+    return _users_cache_dir()
+
+
+@functools.cache
+def _users_cache_dir() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("anygemm", appauthor=False)
