@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anygemm.kernels.registry import families
 from anygemm.planning import tuning
 from anygemm.profiler import results, sweep
 from anygemm.profiler.cases import Case, Operand
 from anygemm.profiler.data import Distribution
+from anygemm.profiler.plans import CasePlan
 from anygemm.profiler.selection import select
 from anygemm.profiler.shapes import parse_shapes, read_shapes
 from anygemm.profiler.summary import Summary
@@ -157,3 +160,16 @@ def test_any_tuning_file_is_read_or_refused_by_line(damage, ending):
         assert all(isinstance(field, str) for entry in tuning.read(Path("tuning.jsonl")) for field in entry)
     except ValueError as error:
         assert "tuning.jsonl, line " in str(error)
+
+
+@fuzz
+@given(st.data())
+def test_any_kernel_parameters_are_planned_or_refused(data):
+    cpu = runtime_for("cpu")
+    family = data.draw(st.sampled_from([each for each in families(cpu.device) if fields(each.config_type)]))
+    names = st.sampled_from([field.name for field in fields(family.config_type)])
+    parameters = data.draw(st.dictionaries(names, st.sampled_from([0, 1, 2, 3, 24, 64, 999_999_999]), max_size=2))
+    typed = [f"{name}={value}" for name, value in parameters.items()]
+    with contextlib.suppress(ValueError):
+        plan = CasePlan(Case.of(30, 20, 50), cpu, ":".join([family.name, *typed]))
+        assert set(typed) <= set(plan.kernel.split(":"))
