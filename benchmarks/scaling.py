@@ -5,7 +5,6 @@ import os
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -59,33 +58,37 @@ def private_bytes(process):
 
 
 @app.command()
-def files(m: int, n: int, k: int, dtype: str = "float32", memory: str = "256MiB", allowance: str = "192MiB"):
+def make_files(folder: Path, m: int, n: int, k: int, dtype: str = "float32"):
+    """Writes the operands that `files` multiplies."""
+    for seed, (name, shape) in enumerate({"a.npy": (m, k), "b.npy": (k, n)}.items()):
+        fill(np.lib.format.open_memmap(folder / name, "w+", dtype, shape), seed).flush()
+
+
+@app.command()
+def files(folder: Path, memory: str = "256MiB", allowance: str = "192MiB"):
     """`anygemm multiply`, from cold files to a synced one, capped at MEMORY + ALLOWANCE, against a call in memory."""
     cap, peaks = parse_bytes(memory) + parse_bytes(allowance), []
-    a, b = fill(np.empty((m, k), dtype), 0), fill(np.empty((k, n), dtype), 1)
+    a, b = np.load(folder / "a.npy"), np.load(folder / "b.npy")
     ag.matmul(a[:1024], b[:, :1024])
-    with tempfile.TemporaryDirectory() as folder:
-        for name, array in (("a.npy", a), ("b.npy", b)):
-            with open(Path(folder, name), "wb") as file:
-                np.save(file, array)
-                os.fsync(file)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for name in ("a.npy", "b.npy"):
+        with open(folder / name) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-        def multiply():
-            command = [sys.executable, "-m", "anygemm", "multiply", "a.npy", "b.npy", "-o", "c.npy", "--memory", memory]
-            with subprocess.Popen(
-                command, cwd=folder, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-            ) as process:
-                while process.poll() is None:
-                    peaks.append(private_bytes(process))
-                    time.sleep(0.02)
-            assert process.returncode == 0
+    def multiply():
+        command = [sys.executable, "-m", "anygemm", "multiply", "a.npy", "b.npy", "-o", "c.npy", "--memory", memory]
+        with subprocess.Popen(
+            command, cwd=folder, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        ) as process:
+            while process.poll() is None:
+                peaks.append(private_bytes(process))
+                time.sleep(0.05)
+        assert process.returncode == 0
 
-        times = race({"files": multiply, "in memory": lambda: ag.matmul(a, b)}, 1)
-        verify(np.load(Path(folder, "c.npy"), mmap_mode="r"), a, b)
+    times = race({"files": multiply, "in memory": lambda: ag.matmul(a, b)}, 1)
+    verify(result := np.load(folder / "c.npy", mmap_mode="r"), a, b)
     show_blocks(ag.plan(a, b, memory=parse_bytes(memory)))
     resident, mapped = np.max(peaks, axis=0) >> 20
-    print(f"files of {(m * k + k * n + m * n) * a.itemsize >> 20} MiB: {times['in memory'] / times['files']:.2f}x")
+    print(f"files of {(a.nbytes + b.nbytes + result.nbytes) >> 20} MiB: {times['in memory'] / times['files']:.2f}x")
     print(f"private memory: {resident} MiB resident, {mapped} MiB mapped, under a cap of {cap >> 20} MiB")
 
 

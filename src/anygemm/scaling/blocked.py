@@ -17,8 +17,8 @@ from anygemm.scaling.windows import Source
 
 RESULT = 2  # its place among the sources, which are A, B, the result, and then the operands or the groups' ends
 
-# Is told the number of multiply-adds in each block that has been done.
-Progress = Callable[[int], None]
+# Is told, after each block, its multiply-adds and the address below which a compact result is finished.
+Progress = Callable[[int, Address], None]
 
 
 @dataclass
@@ -112,23 +112,20 @@ class Blocked:
         else:
             free = iter(addresses[len(addresses) - len(self.sizes) :])
         buffers = [[_Buffer(next(free)) for _ in range(count)] for count in self._buffer_counts]
-        scratch = [next(free) if self._has_sums else None, *free]
+        sums, scratch = next(free) if self._has_sums else None, list(free)
         bases = [addresses[source.matrix.slot] for source in self._sources]
+
+        def launch(block: Block, places: list[Address]) -> None:
+            self._programs[block[1:]].run([*places, sums or places[RESULT], *scratch], scalars, stream)
+            if self._progress:
+                frontier = self._sources[RESULT].address(bases[RESULT], self.blocking.first_of_band(block))
+                self._progress(math.prod(block.shape), frontier)
+
         mover = self._new_mover(self.runtime)
         try:
-            _Pass(self._sources, bases, buffers, mover).run(
-                self.blocking, lambda block, places: self._launch(block, places, scratch, scalars, stream)
-            )
+            _Pass(self._sources, bases, buffers, mover).run(self.blocking, launch)
         finally:
             mover.close()
-
-    def _launch(
-        self, block: Block, places: list[Address], scratch: list[Address], scalars: Sequence[np.generic], stream: Stream
-    ) -> None:
-        sums, *workspaces = scratch
-        self._programs[block[1:]].run([*places, sums or places[RESULT], *workspaces], scalars, stream)
-        if self._progress:
-            self._progress(math.prod(block.shape))
 
 
 class _Pass:

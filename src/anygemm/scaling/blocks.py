@@ -143,6 +143,10 @@ class Blocking:
         *others, steps = self.counts
         return map(self._block, itertools.product(*({0, count - 1} for count in others), {0, steps // 2, steps - 1}))
 
+    def first_of_band(self, block: Block) -> Block:
+        """Where the loop around K began: no later block comes ahead of it in a row-major result."""
+        return block._replace(start=tuple(at * (axis != self.order[-2]) for axis, at in enumerate(block.start)))
+
     def _block(self, indices: Sequence[int]) -> Block:
         start = tuple([index * side for index, side in zip(indices, self.shape, strict=True)])
         shape = tuple(

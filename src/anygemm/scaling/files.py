@@ -12,6 +12,7 @@ import shutil
 import stat
 import tokenize
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from anygemm.problem.views import View
 from anygemm.scaling.executors import blocked_executor
 
 _NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
+_WRITE_BYTES = 8 << 20
 
 
 def multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Callable[[float], None]) -> View:
@@ -36,10 +38,15 @@ def multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Calla
     if result.dtype in _NOT_IN_NPY:
         raise ValueError(f"a .npy file cannot hold {result.dtype}; choose another type")
     work = max(math.prod(result.shape) * lhs.shape[-1], 1)
-    factory = functools.partial(blocked_executor, progress=lambda done: report(done / work))
-    with _new_array(output, result) as out:
+    with _new_array(output, result) as (out, write_behind):
+
+        def progress(done: int, frontier: int) -> None:
+            report(done / work)
+            write_behind(frontier - address_of(out))
+
         arrays = lhs, rhs, out
-        CallPlan(recipe, arrays, factory).run(arrays, [address_of(array) for array in arrays], ())
+        plan = CallPlan(recipe, arrays, functools.partial(blocked_executor, progress=progress))
+        plan.run(arrays, [address_of(array) for array in arrays], ())
     return result
 
 
@@ -70,16 +77,28 @@ def map_array(path: Path) -> NDArray[Any]:
 
 
 @contextlib.contextmanager
-def _new_array(path: Path, view: View) -> Iterator[NDArray[Any]]:
+def _new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[[int], None]]]:
+    """An array over a new .npy file, and a function to tell how many of its bytes are final.
+
+    Those go to the disk while the rest is computed. Earlier, each page would be written again for every block in it.
+    """
     header = io.BytesIO()
     npy.write_array_header_1_0(header, {"descr": view.dtype.str, "fortran_order": False, "shape": view.shape})
     size = header.tell() + view.span[1]
     try:
-        with _replacing(path.resolve()) as descriptor:
+        with _replacing(path.resolve()) as descriptor, ThreadPoolExecutor(1, "anygemm-write") as thread:
             _reserve(descriptor, size, path.resolve().parent)
             pages = mmap.mmap(descriptor, size)
             pages.write(header.getvalue())
-            yield np.ndarray(view.shape, view.dtype, pages, header.tell())
+            written = 0
+
+            def write_behind(finished: int) -> None:
+                nonlocal written
+                start, written = written, max(written, finished - finished % _WRITE_BYTES)
+                if start < written and hasattr(os, "posix_fadvise"):  # this advice starts the writing
+                    thread.submit(os.posix_fadvise, descriptor, start, written - start, os.POSIX_FADV_DONTNEED)
+
+            yield np.ndarray(view.shape, view.dtype, pages, header.tell()), write_behind
             pages.flush()
     except OSError as error:
         raise OSError(f"cannot write {size} bytes to {path}: {error.strerror}") from None
