@@ -4,6 +4,9 @@ import ctypes
 import dataclasses
 import mmap
 import os
+import re
+import subprocess
+import sys
 
 import numpy as np
 
@@ -18,9 +21,7 @@ from anygemm.runtimes.registry import runtime_for
 RUNTIME = runtime_for("cpu")
 USABLE = [name for name, isa in INSTRUCTION_SETS.items() if set(isa.features) <= set(RUNTIME.device.isa.features)]
 # The best set of each vector width: those between differ only in their multiply-adds.
-CODE_PATHS = list(
-    {INSTRUCTION_SETS[name].features[:1] + (INSTRUCTION_SETS[name].vector_bytes,): name for name in USABLE}.values()
-)
+CODE_PATHS = list({(isa.vector_bytes, isa.registers): isa.name for isa in map(INSTRUCTION_SETS.get, USABLE)}.values())
 
 
 def device_for(isa):
@@ -77,3 +78,13 @@ def apply_epilogue(expression, operands, dtype, isa):
     problem = problem_of(arrays, dtypes.FLOAT32, expression)
     launch(*choices(problem, isa)[0], problem, arrays)
     return out
+
+
+def run_python(script, launcher=(), **environment):
+    """What a new interpreter prints, with `np` and `ag` imported. Raises RuntimeError with its errors if it fails."""
+    inherited = {name: value for name, value in os.environ.items() if not re.match("OPENBLAS_|.*_NUM_THREADS", name)}
+    command = [*launcher, sys.executable, "-c", "import numpy as np, anygemm as ag\n" + script]
+    done = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=300)
+    if done.returncode:
+        raise RuntimeError(f"exit status {done.returncode}: {done.stderr}")
+    return done.stdout.strip()

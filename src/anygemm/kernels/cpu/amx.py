@@ -15,6 +15,7 @@ from anygemm.problem import dtypes
 
 TILE = 16  # a tile register holds this many rows of this many words
 ROW_BYTES = 64
+_PREFETCHES = 4  # of A, for each round of tile products
 _A, _B = 4, 6  # the first registers for each operand; the sums are in 0 to 3
 
 
@@ -51,6 +52,10 @@ class TileProducts(Routine):
         a_row, b_step, pitch = strip.a_row, strip.b_step, strip.sums_pitch
         steps = (strip.depth + (self.arithmetic.group - 1)) // self.arithmetic.group
         first_a, panel = strip.a.pointer(), code.variable(strip.b.pointer())
+        # The next strip's A and sums come from the last cache, so they are fetched bit by bit during this one.
+        next_a, next_sums = code.variable(first_a + strip.a_ahead), pitch * strip.far
+        iterations = (strip.columns + (2 * TILE - 1)) // (2 * TILE) * (steps // TILE + 1)
+        prefetch_stride = (strip.a_ahead // (iterations * _PREFETCHES) + 1).at_most(ROW_BYTES)
         with code.loop(0, strip.columns, 2 * TILE) as column:
             corner = strip.sums.pointer() + column * 4
             sums = {2 * i + j: corner + (pitch * (i * TILE) + j * ROW_BYTES) for i in range(tall) for j in (0, 1)}
@@ -62,13 +67,17 @@ class TileProducts(Routine):
                     for register in sums:
                         _instruction(code, "tilezero", register)
             with code.loop(0, steps, TILE) as step:
+                for _ in range(_PREFETCHES):
+                    next_a.get().prefetch(level=2)
+                    next_a.add(prefetch_stride)
+                for j in (0, 1):
+                    (corner + (next_sums * ((step // TILE | 2 * TILE) % (4 * TILE)) + j * ROW_BYTES)).prefetch(level=2)
+                a_tile, b_tile = first_a + step * ROW_BYTES, panel.get() + step * b_step
                 for i in range(tall):
-                    _instruction(code, "tileloadd64", _A + i, first_a + (a_row * (i * TILE) + step * 4), a_row)
+                    _instruction(code, "tileloadd64", _A + i, a_tile + a_row * (i * TILE), code.integer(ROW_BYTES))
                     for j in (0, 1):
                         if i == 0:  # the hint keeps B, which streams by, from pushing A out of the first cache
-                            _instruction(
-                                code, "tileloaddt164", _B + j, panel.get() + (step * b_step + j * ROW_BYTES), b_step
-                            )
+                            _instruction(code, "tileloaddt164", _B + j, b_tile + j * ROW_BYTES, b_step)
                         _instruction(code, multiply, 2 * i + j, _A + i, _B + j)
             for register, address in sums.items():
                 _instruction(code, "tilestored64", register, address, pitch)

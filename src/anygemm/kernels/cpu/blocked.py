@@ -185,8 +185,11 @@ class Blocked(_BlockedFamily[BlockedConfig]):
         width, level2 = vectors * arithmetic.lanes(self.isa), self.device.level2_bytes
         slices = _slices(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
         strips = ceil_div(cost.average_rows(problem), tile_shapes(self.isa, arithmetic)[vectors])
-        small_a = problem.m * problem.k * word <= _LEVEL1_BYTES
-        pack_a = not (self._reads_a(problem, arithmetic) and (a.row_major or small_a))
+        # Read across its rows, A depends on the micro-kernel's prefetching, and is fetched again for each block of B.
+        a_bytes = problem.m * problem.k * word
+        is_brief = problem.n <= 256 or (a.strides[3] % 1024 and a_bytes <= 8 * level2)
+        is_handy = a.row_major or a_bytes <= level2 // 4 or (a.column_major and self.isa.has_masks and is_brief)
+        pack_a = not (self._reads_a(problem, arithmetic) and is_handy)
         pack_b = not self._reads_b(problem, arithmetic, vectors)
 
         # A block of B takes half of the second cache. Only the columns may change if the rows' bits must not.
@@ -195,9 +198,13 @@ class Blocked(_BlockedFamily[BlockedConfig]):
         # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
         stays_cached = min(problem.k, steps) * pitch <= level2 or (pitch % 1024 and b_bytes <= 8 * level2)
         if not (problem.batch_invariant or is_amx):
-            if not pack_a and (problem.n <= width or (b.packing and strips <= 4)):
+            if not pack_a and a.row_major and (problem.n <= width or (b.packing and strips <= 4)):
                 steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
-            elif strips <= (1 if stays_cached else 4) and not (b.packing or runs_along_k(b.transposed())):
+            elif (
+                b_bytes > room
+                and strips <= (1 if stays_cached else 4)
+                and not (b.packing or runs_along_k(b.transposed()))
+            ):
                 # B streams by in long rows, a few at a time.
                 steps, room, stays_cached = max(16, _LEVEL1_BYTES // 2 // (problem.n * word)), level2 // 4, True
         if not b.packing and b_bytes > _LEVEL1_BYTES:

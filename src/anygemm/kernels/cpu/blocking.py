@@ -1,6 +1,6 @@
 """From a micro-kernel and block sizes to the record that drives the loops: scratch layout and shares for threads."""
 
-import math, os
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -24,6 +24,7 @@ SHARED_BYTES = 3 << 19
 SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 
 DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
+_NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
 _TILES_IN_CHUNK = 16  # of an A that is read across its rows, so that whole cache lines are used
 
 
@@ -200,7 +201,7 @@ class Blocking:
             writes_lines=not width,
             lanes=lanes,
             panel_vectors=0 if along_k or panels else ceil_div(width, lanes),
-            depth_unit=amx.TILE if self.is_amx else 1,
+            tiled=self.is_amx,
             flip=flip,
             source_panels=panels,
         )
@@ -233,9 +234,7 @@ class Blocking:
         b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
 
         a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
-        is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= int(
-            os.environ.get("NEAR", 1 << 18)
-        )
+        is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= _NEAR_BYTES
 
         reuses_a = min(columns, problem.n) > self.block_columns
         packed_a_bytes = self.chunk_bytes * (ceil_div(min(rows, problem.m), self.chunk_rows) if reuses_a else 1)
@@ -268,8 +267,7 @@ class Blocking:
             chunk_rows=self.chunk_rows,
             tile_rows=self.tile_rows,
             width=self.width,
-            far=spread
-            and problem.batch_count * problem.m * problem.n * self.word > int(os.environ.get("FAR", 1 << 18)),
+            far=spread and problem.batch_count * problem.m * problem.n * self.word > _NEAR_BYTES,
             a_row=a_row,
             a_step=a_step,
             a_tile=a_tile,

@@ -47,7 +47,7 @@ def _dot_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: i
 
 def _axpy_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: int) -> float:
     sweeps = steps // axpy.SWEEP + steps % axpy.SWEEP + 1
-    return steps * (0.3 + 0.4 * rows * blocking.arithmetic.parts) + sweeps * (
+    return steps * (0.4 + _instruction(blocking) * rows * blocking.arithmetic.parts) + sweeps * (
         rows + 50 * blocking.width / blocking.problem.n
     )
 

@@ -57,7 +57,7 @@ class Packer(Routine):
     writes_lines: bool
     lanes: int  # words in a vector
     panel_vectors: int  # in one step of a panel, if the source is read across lines
-    depth_unit: int = 1  # panels are padded to a multiple of this many steps
+    tiled: bool = False  # for AMX: K is padded to whole vectors, and lines are kept in squares of `lanes` of them
     flip: bool = False
     source_panels: Panels | None = None
 
@@ -80,7 +80,7 @@ class _Block:
         packing = Record(address, Packing)
         self.line_stride, self.k_stride = packing.line_stride, packing.k_stride
         self.width, self.step_bytes, self.pitch = packing.width, packing.step_bytes, packing.pitch
-        unit = packer.depth_unit
+        unit = packer.lanes if packer.tiled else 1
         if packer.contiguous and packer.reads_lines:
             self.k_stride = code.integer(packer.source.itemsize)
         elif packer.contiguous:
@@ -109,9 +109,16 @@ class _Block:
         counts = [None if count is None else (k < self.depth).select(count, 0) for k in ks]
         return elements.interleave([self.read(line, k, self.lanes, n) for k, n in zip(ks, counts, strict=True)])
 
+    def in_line(self, line: Value, step: Value) -> Value:
+        """Where a vector of a target of lines goes."""
+        if not self.packer.tiled:
+            return self.target + (line * self.pitch + step * self.word)
+        within = line % self.lanes
+        return self.target + ((line - within) * self.pitch + (within + step) * (self.lanes * self.word))
+
     def copy_lines(self) -> None:
         with self.code.loop(0, self.lines) as line, self.code.loop(0, self.steps, self.lanes) as step:
-            (self.target + (line * self.pitch + step * self.word)).store(self.read_line(line, step))
+            self.in_line(line, step).store(self.read_line(line, step))
 
     def copy_steps(self) -> None:
         code, group = self.code, self.packer.group
@@ -149,7 +156,7 @@ class _Block:
         with code.loop(0, self.steps, lanes) as step, code.loop(0, self.lines, lanes) as line:
             square = [self.read_step(line, step + offset, self.lines - line) for offset in range(lanes)]
             for offset, words in enumerate(self.transposed(square)):
-                (self.target + ((line + offset) * self.pitch + step * self.word)).store(words)
+                self.in_line(line + offset, step).store(words)
 
     def repack(self, panels: Panels) -> None:
         """From the panels of `pack` to panels of another type or width."""

@@ -27,7 +27,7 @@ def host_features() -> set[str]:
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
     if platform.machine().lower() in ("aarch64", "arm64"):
         features.add("neon")
-        if sys.platform == "darwin":  # every Arm Mac has it
+        if _has_arm_dot_product():
             features.add("dotprod")
     if "amx-tile" in features and not _may_use_amx():
         features.remove("amx-tile")
@@ -41,6 +41,14 @@ def choose_isa(features: set[str], ceiling: str | None) -> InstructionSet:
     usable = [isa for isa in INSTRUCTION_SETS.values() if features.issuperset(isa.features)]
     limit = INSTRUCTION_SETS[ceiling] if ceiling else None
     return limit if limit in usable and limit else usable[-1]
+
+
+def _has_arm_dot_product() -> bool:
+    """LLVM does not report it on every system."""
+    if sys.platform != "linux":
+        return sys.platform == "darwin"  # every Arm Mac has it
+    hardware_capabilities, dot_product = 16, 1 << 20
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(hardware_capabilities)) & dot_product)
 
 
 def _may_use_amx() -> bool:

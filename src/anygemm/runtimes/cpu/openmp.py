@@ -16,11 +16,10 @@ from anygemm.kernels.cpu.code import I32, I64, VOID, Code, Record, Value
 from anygemm.kernels.cpu.isa import GENERIC
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.pool import Launch, NativeLaunch, Seat, Work, claim_tasks, for_ever, native_launch, run_task
+from anygemm.runtimes.cpu.threads import FIRST_PROCESS
 
 # GNU's, Intel's and LLVM's runtimes all export these.
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-
-FIRST_PROCESS = os.getpid()
 
 
 class _Region(NamedTuple):

@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import threadpoolctl
 
+FIRST_PROCESS = os.getpid()  # any other is a forked child
+
 
 class _Caller(threading.local):
     cap = math.inf
