@@ -19,11 +19,17 @@ class GpuDevice(Device):
     warp_size: int
     bandwidth: float  # bytes a second; an estimate where the driver does not say
     clock: float  # cycles a second; likewise
+    registers: int = 255  # 32-bit ones that a thread can use at full speed
     has_int64: bool = True
     emulated: bool = False  # the "GPU" is a driver that runs kernels on the CPU
     max_binding: int | None = None  # the most bytes of one buffer that a launch may reach
     max_bindings: int | None = None  # buffers in one launch
     max_loop_trips: int | None = None  # the driver silently ends a thread's loops after this many, all counted together
+
+
+def registers_of(vendor_id: int) -> int:
+    """No portable interface tells. NVIDIA's threads have 255; this many suit the others."""
+    return 255 if vendor_id == 0x10DE else 160
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from anygemm.errors import UnavailableError, UnsupportedError
-from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar
+from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 
@@ -52,6 +52,8 @@ def _describe(device: Any, index: int) -> GpuDevice:
         warp_size=32,
         bandwidth=device.max_compute_units * clock * _BYTES_PER_CORE_CYCLE,
         clock=clock,
+        registers=registers_of(device.vendor_id),
+        max_binding=device.max_mem_alloc_size,
         emulated=bool(device.type & cl.device_type.CPU),
     )
 
@@ -68,7 +70,7 @@ def memory_errors() -> Iterator[None]:
 
 
 class OpenClRuntime(Runtime):
-    """One device in one context. Buffers and programs cannot leave a context, so a caller's own gets its own runtime."""
+    """One device in one context. Buffers and programs cannot leave a context, so each has its own runtime."""
 
     def __init__(self, device: GpuDevice, handle: Any, context: Any = None) -> None:
         self.device: GpuDevice = device

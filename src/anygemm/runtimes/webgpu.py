@@ -15,7 +15,7 @@ from wgpu.backends.wgpu_native import lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from anygemm.errors import UnavailableError
-from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar
+from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 
@@ -67,6 +67,7 @@ def _describe(adapter: Any, index: int) -> GpuDevice:
         warp_size=32,
         bandwidth=bandwidth,
         clock=1.7e9,
+        registers=registers_of(adapter.info["vendor_id"]),
         emulated=_kind_of(adapter) == "CPU",
         max_binding=min(limits["max-storage-buffer-binding-size"], _MAX_BINDING) - _BINDING_SLACK,
         max_bindings=limits["max-storage-buffers-per-shader-stage"],

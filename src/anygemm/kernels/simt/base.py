@@ -17,8 +17,9 @@ from anygemm.problem.problem import Matrix, Problem
 ConfigT = TypeVar("ConfigT")
 
 MAX_SPLITS = 4096
-LAUNCH_SECONDS = 2.2e-6
+CORE_REGISTERS = 65536
 LATENCY_CYCLES = 700  # from a load's issue to its use, when it misses the caches
+_LAUNCH_SECONDS = {"cuda": 1.4e-6, "opencl": 6e-6, "webgpu": 5e-6}
 _SHARE_MULTIPLE = 32  # elements of K: every split starts as aligned as the first
 _REDUCE_THREADS = 64
 _REDUCE_LOADS_IN_FLIGHT = 8
@@ -104,10 +105,12 @@ class SimtFamily(Family[ConfigT]):
         """The time of all launches, given the cycles for which the product keeps the busiest core busy."""
         device = self.device
         computing, moving = cycles / device.clock, sum(map(distinct_bytes, problem.matrices)) / (0.9 * device.bandwidth)
-        seconds = LAUNCH_SECONDS + (computing**4 + moving**4) ** 0.25  # the two overlap, but not perfectly
+        seconds = (
+            _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
+        )  # the two overlap, but not perfectly
         if splits > 1:
             rounds = ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT) * LATENCY_CYCLES / 2 / device.clock
-            seconds += LAUNCH_SECONDS + rounds + 2 * splits * self._sum_bytes(problem) / device.bandwidth
+            seconds += _LAUNCH_SECONDS[device.kind] + rounds + 2 * splits * self._sum_bytes(problem) / device.bandwidth
         return seconds
 
     def emit(self, problem: Problem, config: Any, workspace: Workspace) -> Sequence[Launch]:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.kernels.gpu import GpuDevice, Launch
-from anygemm.kernels.simt.base import LATENCY_CYCLES, SimtFamily, k_share, multiply_add_slots
+from anygemm.kernels.simt.base import CORE_REGISTERS, LATENCY_CYCLES, SimtFamily, k_share, multiply_add_slots
 from anygemm.kernels.simt.limits import GroupRange, workgroup_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
-from anygemm.kernels.simt.views import Shape, runs_along_rows, widest_chunk
+from anygemm.kernels.simt.views import View, runs_along_rows, widest_chunk
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem, alignment_of
 
-_MAX_SUM_REGISTERS = 128
-_MAX_STAGED_TERMS = 64  # for each thread
+_MAX_REGISTERS = 255
+_CORE_SHARED_MEMORY = 192 << 10
 
 
 @dataclass(frozen=True)
@@ -31,26 +31,31 @@ class Tile:
 
 
 class Staging(NamedTuple):
-    """How a workgroup's threads share the loading of one tile. A thread loads whole quads of rows, in runs along K."""
+    """How a workgroup's threads share the loading of one tile, in blocks of `height` rows by `run` elements of K."""
 
     along_k: bool  # whether neighbouring threads are neighbours along K
+    height: int
     run: int
     k_lanes: int
-    quad_lanes: int
+    row_lanes: int
     rows: int  # of each thread's patch
     columns: int
 
     @classmethod
-    def of(cls, matrix: Matrix, run: int, tile_rows: int, tile: Tile) -> "Staging":
-        quads, runs, along_k = tile_rows // 4, tile.tile_k // run, runs_along_rows(matrix)
+    def of(cls, matrix: Matrix, view: View, k_per_term: int, tile_rows: int, tile: Tile) -> "Staging":
+        run, along_k = max(view.chunk[1], k_per_term), runs_along_rows(matrix)
+        height = (
+            1 if view.chunk[1] > 1 and view.dtype.itemsize == 4 else 4
+        )  # a whole vector along K is scattered; else quads are built
+        blocks, runs = tile_rows // height, tile.tile_k // run
         # Eight lanes cover a 32-byte sector. More would need more rows' addresses in registers.
-        k_lanes = min(runs, max(tile.threads // quads, max(8, runs // 2) if along_k else 1), tile.threads)
-        quad_lanes = min(quads, tile.threads // k_lanes)
-        return cls(along_k, run, k_lanes, quad_lanes, tile_rows // quad_lanes, tile.tile_k // k_lanes)
+        k_lanes = min(runs, max(tile.threads // blocks, max(8, runs // 2) if along_k else 1), tile.threads)
+        row_lanes = min(blocks, tile.threads // k_lanes)
+        return cls(along_k, height, run, k_lanes, row_lanes, tile_rows // row_lanes, tile.tile_k // k_lanes)
 
     @property
     def threads(self) -> int:
-        return self.k_lanes * self.quad_lanes
+        return self.k_lanes * self.row_lanes
 
 
 class Blocked(SimtFamily[Tile]):
@@ -58,7 +63,8 @@ class Blocked(SimtFamily[Tile]):
     config_type = Tile
     k_per_term = 1
     tiles: tuple[Tile, ...] = (
-        Tile(128, 128, 8, 16, 8),
+        Tile(128, 256, 8, 8, 16),
+        Tile(64, 128, 16, 8, 8),
         Tile(128, 64, 8, 8, 8),
         Tile(64, 64, 16, 8, 4),
         Tile(128, 16, 32, 4, 4),
@@ -82,45 +88,44 @@ class Blocked(SimtFamily[Tile]):
             return "every side of a tile must be a power of two from 4 to 512"
         if config.tile_m < 2 * config.thread_m or config.tile_n < config.thread_n:
             return "a tile must be at least two threads high and one wide"
-        depth, words = config.tile_k // self.k_per_term, problem.accumulator.itemsize // 4
-        if not 2 <= depth <= 64:
+        if not 2 <= config.tile_k // self.k_per_term <= 64:
             return f"tile_k must be from {2 * self.k_per_term} to {64 * self.k_per_term}"
-        if config.thread_m * config.thread_n * words > _MAX_SUM_REGISTERS:
-            return f"{config.thread_m} x {config.thread_n} sums of {problem.accumulator} do not fit in registers"
-        if (config.tile_m + config.tile_n) * depth * words > _MAX_STAGED_TERMS * config.threads:
-            return f"{config.threads} threads have too few registers to load tiles of this size"
-        if config.threads * (config.thread_m * config.thread_n * words + 32) > 65536:
-            return f"the sums of {config.threads} threads do not fit in one core's registers"
-        return workgroup_refusal(self.device, config.threads, self._shared_memory(problem, config)) or (
-            self.split_refusal(problem, config.splits, config.tile_k)
-        )
+        if refusal := workgroup_refusal(self.device, config.threads, self._shared_memory(problem, config)):
+            return refusal
+        if (registers := self._registers(problem, config)) > min(_MAX_REGISTERS, CORE_REGISTERS // config.threads):
+            return f"each of its {config.threads} threads would need {registers} registers for {problem.accumulator}"
+        return self.split_refusal(problem, config.splits, config.tile_k)
 
     def configs(self, problem: Problem) -> Iterator[Tile]:
-        for tile in (self.emulated_tile,) if self.device.emulated else self.tiles:
+        for tile in self._suitable_tiles(problem):
             for splits in sorted(self.splits_to_try(problem, self._tile_count(problem, tile), tile.tile_k)):
                 if not self.config_refusal(problem, config := replace(tile, splits=splits)):
                     yield config
 
+    def _suitable_tiles(self, problem: Problem) -> list[Tile]:
+        if self.device.emulated:
+            return [self.emulated_tile]
+        *larger, smallest = self.tiles
+        if self.device.kind == "webgpu":  # a large register tile that is also deep runs at half speed there
+            larger = [tile for tile in larger if tile.thread_n < 8 or tile.tile_k <= 8 * self.k_per_term]
+        return [*(tile for tile in larger if self._registers(problem, tile) <= self.device.registers), smallest]
+
     def estimate(self, problem: Problem, config: Tile) -> float:
         depth, words = config.tile_k // self.k_per_term, problem.accumulator.itemsize // 4
-        sums, warps = config.thread_m * config.thread_n, ceil_div(config.threads, 32)
+        sums, cost = config.thread_m * config.thread_n, multiply_add_slots(problem)
         staged = (config.tile_m + config.tile_n) * depth / config.threads
         reads = depth * (config.thread_m + config.thread_n) / 4 * words
-        # One step of one warp: its issue slots, or its share of the workgroup memory that four schedulers use.
-        slots = max(
-            1.1 * depth * sums * multiply_add_slots(problem) + 2 * reads + 4 * staged + 20, 8 * reads + 12 * staged
-        )
-        registers = (sums + 2 * (config.thread_m + config.thread_n) + staged) * words + 40
-        by_memory = self.device.shared_memory // self._shared_memory(problem, config)
-        resident = max(
-            min(65536 // (registers * config.threads), by_memory * (1 + (self.device.kind != "cuda") * 3)), 1
-        )
-        per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)
+        # One step of one warp: its issue slots, or its turns at the workgroup memory that four schedulers share.
+        slots = max(depth * sums * cost + (2.7 * reads + 2 * staged + 4 * depth + 48) / cost, 12 * reads + 8 * staged)
+        ending = sums * (6 + 2 * len(problem.epilogue.nodes))
         steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)
-        work = steps * slots + sums * (6 + 2 * len(problem.epilogue.nodes))
-        issuing = ceil_div(per_core * warps, 4) * work
-        waiting = ceil_div(per_core, int(resident)) * (1.15 * work + (steps + 2) * max(LATENCY_CYCLES - slots, 100))
-        return self.seconds(problem, config.splits, max(issuing, waiting) + 2 * LATENCY_CYCLES)
+        per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)
+        by_memory = _CORE_SHARED_MEMORY // self._shared_memory(problem, config)
+        resident = min(CORE_REGISTERS // (self._registers(problem, config) * config.threads), by_memory)
+        issuing = per_core * ceil_div(config.threads, 32) / 4 * (steps * slots * (1 + 1 / sums) + ending)
+        step_alone = max(1.13 * slots, LATENCY_CYCLES + slots / 2)
+        waiting = ceil_div(per_core, resident) * (steps * step_alone + ending + LATENCY_CYCLES)
+        return self.seconds(problem, config.splits, max(issuing, waiting) + LATENCY_CYCLES)
 
     def launch(self, kernel: Kernel, config: Tile) -> Launch:
         problem, dtype = kernel.problem, kernel.problem.accumulator
@@ -130,8 +135,8 @@ class Blocked(SimtFamily[Tile]):
             b, b_span = replace(b, alignment=alignment_of(b.alignment, groups.b_stride)), groups.span(b)
             row_limit = 1  # a group may start at any row
             self._bind_groups(kernel, groups)
-        a_view = kernel.bind("a", a, dtype, self._chunk_limit(a, row_limit))
-        b_view = kernel.bind("b", b, dtype, self._chunk_limit(b, 4), b_span)
+        a_view = kernel.bind("a", a, dtype, (row_limit, self._k_run(a, config)))
+        b_view = kernel.bind("b", b, dtype, (4, self._k_run(b, config)), b_span)
         kernel.bind_result((row_limit, 4))
         threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
         lanes_n = min(threads_n, max(8, 32 // threads_m))
@@ -148,16 +153,28 @@ class Blocked(SimtFamily[Tile]):
             thread_n=config.thread_n,
             lanes_m=min(threads_m, 32 // lanes_n),
             lanes_n=lanes_n,
-            a_staging=Staging.of(a, max(a_view.chunk[1], self.k_per_term), config.tile_m, config),
-            b_staging=Staging.of(b, max(b_view.chunk[1], self.k_per_term), config.tile_n, config),
+            a_staging=Staging.of(a, a_view, self.k_per_term, config.tile_m, config),
+            b_staging=Staging.of(b, b_view, self.k_per_term, config.tile_n, config),
+            loads_last=self.device.kind == "cuda",  # NVRTC does best with them after the barrier, Vulkan before
             packed=self.k_per_term > 1,
             grouped=problem.groups is not None,
             wide_ends=problem.groups is not None and problem.groups.ends.dtype == dtypes.INT64,
         )
 
-    def _chunk_limit(self, matrix: Matrix, rows: int) -> Shape:
-        """One word along K: more would have to be shuffled between registers to make quads."""
-        return rows, max(4 // matrix.dtype.itemsize, 1)
+    def _k_run(self, matrix: Matrix, tile: Tile) -> int:
+        """The most elements along K in one load: a word, since quads made of more would need shuffling.
+
+        CUDA gains by whole vectors, stored one element at a time. In a deep tile those stores would share banks.
+        """
+        if self.device.kind == "cuda" and matrix.dtype.itemsize == 4 and tile.tile_k <= 16:
+            return _whole_run(matrix)
+        return max(4 // matrix.dtype.itemsize, 1)
+
+    def _registers(self, problem: Problem, tile: Tile) -> int:
+        """For the sums, two sets of fragments, the next tiles, the epilogue and addresses."""
+        staged = ceil_div((tile.tile_m + tile.tile_n) * tile.tile_k // self.k_per_term, tile.threads)
+        terms = tile.thread_m * tile.thread_n + 2 * (tile.thread_m + tile.thread_n) + staged
+        return (terms + 16) * problem.accumulator.itemsize // 4 + 16
 
     def _shared_memory(self, problem: Problem, tile: Tile) -> int:
         return 2 * tile.tile_k // self.k_per_term * (tile.tile_m + tile.tile_n + 8) * problem.accumulator.itemsize
@@ -185,7 +202,13 @@ class Blocked(SimtFamily[Tile]):
 class Dot4(Blocked):
     idea = "the blocked kernel on 8-bit integers, four products to an instruction"
     k_per_term = 4
-    tiles = (Tile(128, 128, 32, 16, 8), Tile(128, 64, 32, 8, 8), Tile(64, 64, 64, 8, 4), Tile(32, 32, 128, 4, 4))
+    tiles = (
+        Tile(128, 128, 32, 8, 16),
+        Tile(128, 64, 32, 8, 8),
+        Tile(64, 64, 64, 8, 4),
+        Tile(32, 32, 128, 4, 4),
+        Tile(32, 32, 32, 4, 4),
+    )
     emulated_tile = Tile(32, 32, 16, 4, 4)
 
     def __init__(self, device: GpuDevice) -> None:
@@ -200,5 +223,10 @@ class Dot4(Blocked):
             return "dp4a needs compute capability 6.1"
         return super().refusal(problem)
 
-    def _chunk_limit(self, matrix: Matrix, rows: int) -> Shape:
-        return rows, 4 if widest_chunk(matrix, (1, 4)) == (1, 4) else 1
+    def _k_run(self, matrix: Matrix, tile: Tile) -> int:
+        return _whole_run(matrix)
+
+
+def _whole_run(matrix: Matrix) -> int:
+    """Four elements along K if they can be loaded together, or else one."""
+    return 4 if widest_chunk(matrix, (1, 4)) == (1, 4) else 1

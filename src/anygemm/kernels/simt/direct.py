@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anygemm.kernels.gpu import GpuDevice, Launch
-from anygemm.kernels.simt.base import LATENCY_CYCLES, SimtFamily, k_share, multiply_add_slots, power_of_two_above
+from anygemm.kernels.simt.base import (
+    CORE_REGISTERS,
+    LATENCY_CYCLES,
+    SimtFamily,
+    k_share,
+    multiply_add_slots,
+    power_of_two_above,
+)
 from anygemm.kernels.simt.limits import workgroup_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
 from anygemm.kernels.simt.views import runs_along_rows, widest_chunk
@@ -77,7 +84,7 @@ class Direct(SimtFamily[Patch]):
         slots = config.depth * sums * multiply_add_slots(problem) + decoded + 5 * loads + 10
         ending = 150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, config.k_lanes)
         registers = sums * problem.accumulator.itemsize // 4 + sum(staged) + 40
-        rounds = ceil_div(per_core, max(min(65536 // registers, 2048) // threads, 1))
+        rounds = ceil_div(per_core, max(min(CORE_REGISTERS // registers, 2048) // threads, 1))
         cycles = max(
             warps * (steps * slots + ending) / 4 * 1.2,
             warps * steps * lines,

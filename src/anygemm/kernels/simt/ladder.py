@@ -1,12 +1,12 @@
 """The teaching ladder: each rung, in templates/ladder, adds one idea to the one before. docs/ladder.md explains."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anygemm.kernels.family import Family, NoConfig
 from anygemm.kernels.gpu import GpuDevice, Launch
 from anygemm.kernels.simt.base import SimtFamily, multiply_add_slots
-from anygemm.kernels.simt.blocked import Blocked
+from anygemm.kernels.simt.blocked import Blocked, Tile
 from anygemm.kernels.simt.limits import workgroup_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
 from anygemm.problem.problem import Problem
@@ -108,9 +108,8 @@ class TopRung(Blocked):
     automatic = False
     rung = len(_DESIGNS)
 
-    def configs(self, problem: Problem) -> Any:
-        tiles = (self.emulated_tile,) if self.device.emulated else self.tiles
-        return [tile for tile in tiles if not self.config_refusal(problem, tile)][:1]
+    def configs(self, problem: Problem) -> Iterator[Tile]:
+        return iter([tile for tile in self._suitable_tiles(problem) if not self.config_refusal(problem, tile)][:1])
 
 
 def ladder(device: GpuDevice) -> list[Family[Any]]:

@@ -92,7 +92,7 @@ class Kernel:
             sum_type=type_name(problem.accumulator),
             zero=literal(0, problem.accumulator),
             splitting=self.k_share is not None,
-            **({"packed": False, "resident": 0} | constants),
+            **({"packed": False} | constants),
         )
         return Launch(
             summary=summary,

@@ -34,7 +34,7 @@ def widest_chunk(matrix: Matrix, limit: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class View:
-    """Elements of up to 32 bits travel as raw words, one, two or four to a chunk, and are decoded when they are used."""
+    """Elements of up to 32 bits travel as raw words, one, two or four to a chunk, and are decoded when used."""
 
     name: str
     dtype: DType

@@ -30,13 +30,14 @@ const Index column_gap = column_lanes * {{column_run}};
 %     set ks = spread("k", depth, k_run, k_lanes * k_run)
 {{ find_rows(a, patch_rows, "m") -}}
 {{ find_rows(b, patch_columns, "n") -}}
-// The first step is the short one, padded in front with zeros.
-const Index first_k = k_end - (k_end - k_begin + {{stride - 1}}) / {{stride}} * {{stride}} + k_lane * {{k_run}};
-for (Index k = first_k; k < k_end; k += {{stride}}) {
-    {{ declare(a, rows, depth) -}}
-    {{ declare(b, columns, depth) -}}
-    {{ load(a, rows, ks, "{} >= k_begin") -}}
-    {{ load(b, columns, ks, "{} >= k_begin") -}}
+// The first step is the short one, padded in front with zeros. A step's loads are issued at the end of the one before,
+// where a compiler cannot put each off until its use, so they are all in flight together.
+Index k = k_end - (k_end - k_begin + {{stride - 1}}) / {{stride}} * {{stride}} + k_lane * {{k_run}};
+{{ declare(a, rows, depth) -}}
+{{ declare(b, columns, depth) -}}
+{{ load(a, rows, ks, "{} >= k_begin") -}}
+{{ load(b, columns, ks, "{} >= k_begin") -}}
+while (k < k_end) {
 %     for step in range(depth)
 %       for i in range(rows)
 %         for j in range(columns)
@@ -44,6 +45,11 @@ for (Index k = first_k; k < k_end; k += {{stride}}) {
 %         endfor
 %       endfor
 %     endfor
+    k += {{stride}};
+    if (k < k_end) {
+        {{ load(a, rows, ks) -}}
+        {{ load(b, columns, ks) -}}
+    }
 }
 %   endif
 

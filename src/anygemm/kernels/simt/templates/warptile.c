@@ -14,34 +14,45 @@ gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{
 %-  endif
 % endmacro
 
-% macro load_tiles(guard=None)
+{# Runs its block for A and for B. A small tile has too little to load for every thread to take part. #}
+% macro each_side()
 %   for view, staging in sides
-%     if staging.threads < threads
-if (thread < {{staging.threads}}) {
-%     endif
-{{ load(view, staging.rows, spread("k + " ~ view.name ~ "_k", staging.columns, staging.run, staging.k_lanes * staging.run), guard) -}}
-%     if staging.threads < threads
+{{ "if (thread < {}) ".format(staging.threads) if staging.threads < threads }}{
+    {{ caller(view, staging) -}}
 }
-%     endif
 %   endfor
 % endmacro
 
+% macro load_tiles(guard=None)
+%   call(view, staging) each_side()
+{{ load(view, staging.rows, spread("k + " ~ view.name ~ "_k", staging.columns, staging.run, staging.k_lanes * staging.run), guard) -}}
+%   endcall
+% endmacro
+
+{# Loads are issued in one trip of the loop and used in the next. A compiler would otherwise put them off until their use. #}
+% macro load_next_tiles()
+k += {{tile_k}};
+if (k < k_end) {
+    {{ load_tiles() -}}
+}
+% endmacro
+
 % macro store_tiles(stage)
-%   for view, staging in sides
-%     if staging.threads < threads
-if (thread < {{staging.threads}}) {
-%     endif
-%     set per_term = 4 if packed else 1
-%     for i in range(0, staging.rows, 4)
+%   set per_term = 4 if packed else 1
+%   call(view, staging) each_side()
+%     for i in range(0, staging.rows, staging.height)
 %       for j in range(0, staging.columns, per_term)
 %         set k = j // staging.run * staging.k_lanes * staging.run + j % staging.run
-{{view.name}}_tile[{{stage}}][{{view.name}}_k / {{per_term}} + {{k // per_term}}][{{view.name}}_quad + {{i // 4 * staging.quad_lanes}}] = Terms({% for next in range(4) %}{{ term(view, i + next, j) }}{{", " if not loop.last}}{% endfor %});
+%         set line = "{0}_tile[{1}][{0}_k / {2} + {3}]".format(view.name, stage, per_term, k // per_term)
+%         set place = "{}_lane + {}".format(view.name, i // staging.height * staging.row_lanes)
+%         if staging.height == 1
+((Term*){{line}})[{{place}}] = {{ value(view, i, j) }};
+%         else
+{{line}}[{{place}}] = Terms({% for next in range(4) %}{{ term(view, i + next, j) }}{{", " if not loop.last}}{% endfor %});
+%         endif
 %       endfor
 %     endfor
-%     if staging.threads < threads
-}
-%     endif
-%   endfor
+%   endcall
 % endmacro
 
 % macro read_fragments(k)
@@ -53,10 +64,10 @@ b_fragment_{{k % 2}}_{{j}} = b_tile[stage][{{k}}][column_quad + {{j * lanes_n}}]
 %   endfor
 % endmacro
 
-{# Each row is walked the other way from the last, so that every product shares a register with the one before it. #}
+{# Each column is walked the other way from the last, so that every product shares a register with the one before it. #}
 % macro multiply_fragments(k)
-%   for i in range(thread_m)
-%     for j in (range(thread_n)|reverse if i % 2 else range(thread_n))
+%   for j in range(thread_n)
+%     for i in (range(thread_m)|reverse if j % 2 else range(thread_m))
 sum_{{i}}_{{j}} = multiply_add(a_fragment_{{k % 2}}_{{i // 4}}.{{"xyzw"[i % 4]}}, b_fragment_{{k % 2}}_{{j // 4}}.{{"xyzw"[j % 4]}}, sum_{{i}}_{{j}});
 %     endfor
 %   endfor
@@ -77,13 +88,13 @@ sum_{{i}}_{{j}} = multiply_add(a_fragment_{{k % 2}}_{{i // 4}}.{{"xyzw"[i % 4]}}
 %   for view, staging in sides
 %     if staging.along_k
 const i32 {{view.name}}_k = thread % {{staging.k_lanes}} * {{staging.run}};
-const i32 {{view.name}}_quad = thread / {{staging.k_lanes}};
+const i32 {{view.name}}_lane = thread / {{staging.k_lanes}};
 %     else
-const i32 {{view.name}}_k = thread / {{staging.quad_lanes}} * {{staging.run}};
-const i32 {{view.name}}_quad = thread % {{staging.quad_lanes}};
+const i32 {{view.name}}_k = thread / {{staging.row_lanes}} * {{staging.run}};
+const i32 {{view.name}}_lane = thread % {{staging.row_lanes}};
 %     endif
 %     set first, extent = ("first_row", "m") if loop.first else ("first_column", "n")
-{{ find_rows(view, spread("{} + 4 * {}_quad".format(first, view.name), staging.rows, 4, 4 * staging.quad_lanes), extent) -}}
+{{ find_rows(view, spread("{} + {} * {}_lane".format(first, staging.height, view.name), staging.rows, staging.height, staging.height * staging.row_lanes), extent) -}}
 {{ declare(view, staging.rows, staging.columns) -}}
 %   endfor
 
@@ -97,10 +108,12 @@ const i32 column_quad = warp % {{warps_n}} * {{lanes_n * thread_n // 4}} + lane 
 {{ declare_sums(thread_m, thread_n) }}
 
 // The first step is the short one, padded in front with zeros, so that no later load tests K.
-Index k = k_end - max((k_end - k_begin + {{tile_k - 1}}) / {{tile_k}}, Index(1)) * {{tile_k}};
+const Index step_count = max((k_end - k_begin + {{tile_k - 1}}) / {{tile_k}}, Index(1));
+Index k = k_end - step_count * {{tile_k}};
 i32 stage = 0;
 {{ load_tiles("{} >= k_begin") -}}
 {{ store_tiles("0") -}}
+{{ load_next_tiles() -}}
 barrier();
 %   for parity in range(2)
 %     for i in range(thread_m // 4)
@@ -112,22 +125,29 @@ Terms b_fragment_{{parity}}_{{j}};
 %   endfor
 {{ read_fragments(0) }}
 
-while (k < k_end) {
-    k += {{tile_k}};
-    if (k < k_end) {
-        {{ load_tiles() -}}
-    }
-%   for step in range(depth - 1)
-    {{ read_fragments(step + 1) -}}
-    {{ multiply_fragments(step) -}}
+for (Index step = 0; step < step_count; step += 1) {
+%   for now in range(depth - 1)
+    {{ read_fragments(now + 1) -}}
+    {{ multiply_fragments(now) -}}
 %   endfor
     stage ^= 1;
     {{ store_tiles("stage") -}}
+    {{ load_next_tiles() if not loads_last -}}
     barrier();
     {{ read_fragments(0) -}}
     {{ multiply_fragments(depth - 1) -}}
+    {{ load_next_tiles() if loads_last -}}
 }
 
+%   if sum_type == "f32"
+// A vector store needs its sums in neighbouring registers, which puts them in the same banks as B's fragments and
+// stalls the loop. Adding zero makes copies for the store, and leaves the compiler free to place the sums.
+%     for i in range(thread_m)
+%       for j in range(thread_n)
+sum_{{i}}_{{j}} += 0.0f;
+%       endfor
+%     endfor
+%   endif
 const Index row = first_row + 4 * row_quad;
 const Index column = first_column + 4 * column_quad;
 {{ finish_tile(spread("row", thread_m, 4, 4 * lanes_m), spread("column", thread_n, 4, 4 * lanes_n), "row_end" if grouped else "m") }}

@@ -29,7 +29,7 @@ inline u32 gather_bytes(u32 first, u32 second, u32 third, u32 fourth, u32 place)
 % endmacro
 
 % macro begin(arrays)
-extern "C" __global__ void __launch_bounds__({{threads}}{% if resident %}, {{resident}}{% endif %}) {{entry}}(
+extern "C" __global__ void __launch_bounds__({{threads}}) {{entry}}(
 %   for view in views
     {{view.stored_type ~ "*" if view.written else "const " ~ view.stored_type ~ "*"}}{{" __restrict__" if view.name in ("a", "b")}} {{view.name}},
 %   endfor
