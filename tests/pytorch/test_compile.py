@@ -131,3 +131,8 @@ def test_other_tracers_record_the_product(random, record):
 def test_torchscript_fails_rather_than_record_a_constant(random):
     with pytest.raises(RuntimeError, match="unsupported"):
         torch.jit.trace(Square(), random(3, 3, grad=False))
+
+
+def test_a_mismatch_is_reported_while_compiling(random):
+    with pytest.raises(Exception, match="mismatch in the summed dimension"):
+        compiled(lambda x: ag.matmul(x, x))(random(5, 4))

@@ -162,3 +162,9 @@ def test_plain_inference_skips_the_dispatcher(random):
     assert "anygemm::gemm" in operators_called()
     with torch.no_grad():
         assert "anygemm::gemm" not in operators_called()
+
+
+@pytest.mark.parametrize("bad", [{"activation": 3}, {"precision": 1}, {"memory": "all"}, {"bias": "none"}], ids=str)
+def test_bad_options_raise_as_without_gradients(random, bad):
+    with pytest.raises((ValueError, TypeError)):
+        ag.gemm(random(2, 2), random(2, 2), **bad)

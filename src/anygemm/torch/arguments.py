@@ -1,5 +1,6 @@
 """A call's arguments in the only forms that a custom operator takes: tensors, numbers and strings."""
 
+import math
 import types
 import uuid
 from collections.abc import Callable, Sequence
@@ -32,8 +33,8 @@ class Options(NamedTuple):
     def for_operator(self) -> "Options":
         dtype = self.dtype if self.dtype is None or isinstance(self.dtype, torch.dtype) else torch_dtype(self.dtype)
         device, kernel = (None if name is None else str(name) for name in (self.device, self.kernel))
-        memory = None if self.memory is None else int(self.memory)
-        return Options(dtype, device, kernel, self.precision, memory, bool(self.batch_invariant))
+        memory = None if self.memory is None else math.floor(self.memory)
+        return Options(dtype, device, kernel, str(self.precision), memory, bool(self.batch_invariant))
 
 
 OPTIONS_SCHEMA = "ScalarType? dtype, str? device, str? kernel, str precision, int? memory, bool batch_invariant"
@@ -64,7 +65,7 @@ def as_term(value: Any, name: str) -> Any:
     if isinstance(value, (np.ndarray, np.generic, list, tuple)):
         return torch.as_tensor(np.array(value))
     if isinstance(value, (bool, int, float, complex)):
-        return value
+        return float(value) if isinstance(value, int) and abs(value) >= 2**63 else value
     raise TypeError(f"{name} must be a tensor to be differentiated or compiled, not a {type(value).__name__}")
 
 

@@ -100,7 +100,8 @@ class Linear(nn.Linear):
 def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as int8, and its scale. A row that holds NaN or infinity gets such a scale, and so passes it on."""
     x = x.float()
-    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp_min_(torch.finfo(torch.float32).tiny)
+    largest = x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.sum(-1, keepdim=True)  # amax refuses empty rows
+    scale = (largest / 127).clamp_min_(torch.finfo(torch.float32).tiny)
     return (x / scale).round_().to(torch.int8), scale
 
 

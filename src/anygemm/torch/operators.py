@@ -37,9 +37,9 @@ def run_grouped(a: Any, b: Any, offsets: Any, options: Options, out: Any = None)
     return dispatch.run(Recipe(PLAIN, *options, True), (a, b, out, checked_offsets(offsets, a)))
 
 
-def _operator(name: str, parameters: str) -> Callable[[Callable[..., Tensor]], Any]:
+def _operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:
     schema = f"({parameters}, {OPTIONS_SCHEMA}) -> Tensor"
-    return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema)
+    return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema, tags=tags)
 
 
 @_operator("gemm", "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str forms, str? activation, str? epilogue")
@@ -54,7 +54,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tens
     return run_grouped(a, b, offsets, Options(*options))
 
 
-@_operator("grouped_sums", "Tensor a, Tensor b, Tensor offsets")
+@_operator("grouped_sums", "Tensor a, Tensor b, Tensor offsets", torch.Tag.cudagraph_unsafe)
 def grouped_sums(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
     """`a[rows].T @ b[rows]` for the rows of each group: the gradient of a grouped product's weights."""
     result = _grouped_sums_result(a, b, offsets, *options)
@@ -72,6 +72,10 @@ def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
     named = dict(zip(TERM_NAMES, terms, strict=False))
     formula, operands, _ = gemm_formula(
         **named, activation=activation, epilogue=registered_epilogue(key), operands=terms[len(TERM_NAMES) :]
+    )
+    torch._check_value(a.ndim > 0 and b.ndim > 0, lambda: "a matrix product needs at least one dimension; use *")
+    torch._check_value(
+        a.shape[-1] == b.shape[-2:][0], lambda: f"mismatch in the summed dimension: {a.shape} @ {b.shape}"
     )
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *rows, *columns)

@@ -49,6 +49,7 @@ def gemm(
     names = [*TERM_NAMES, *["an operand"] * len(operands)]
     packed = Terms.of([as_term(term, name) for term, name in zip(terms, names, strict=True)])
     key = None if epilogue is None else epilogue_key(epilogue)
+    activation = None if activation is None else str(activation)
     result = operators.gemm(as_term(a, "a"), as_term(b, "b"), *packed, activation, key, *_options(options, out))
     return _delivered(result, out, differentiates)
 
