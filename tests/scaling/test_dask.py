@@ -107,6 +107,7 @@ def test_bad_calls_fail_before_any_work():
         (ValueError, "bias has shape", lambda: ag.gemm(x, x, bias=np.ones(3))),
         (ValueError, "too small for one block", lambda: ag.matmul(x, x, memory=100)),
         (ValueError, "unknown device", lambda: ag.matmul(x, x, device="abacus")),
+        (ValueError, "unknown kernel", lambda: ag.matmul(x, x, kernel="cpu.abacus")),
         (TypeError, "out cannot be used", lambda: ag.matmul(x, x, np.empty((64, 64)))),
         (TypeError, "only NumPy and CuPy", lambda: ag.matmul(x, ag.pack(np.ones((64, 64))))),
     ]:

@@ -179,6 +179,18 @@ def test_memory_bounds_the_workspace_of_device_arrays(gpu, memory):
     np.testing.assert_array_equal(plan(lhs, rhs).numpy(), exact_product(a, b))
 
 
+@pytest.mark.parametrize("gpu", ["cuda", "opencl", "webgpu"])
+def test_device_arrays_are_blocked_in_place_for_a_kernel_that_needs_workspace(gpu):
+    require(gpu)
+    a, b = small_integers((150, 512), "f4"), small_integers((512, 131), "f4", 1)
+    lhs, rhs, c = Guarded(a, gpu, pad=1), Guarded(b, gpu, "col"), Guarded(small_integers((150, 131), "f4", 2), gpu)
+    expected = exact_product(a, b) + c.read()
+    plan = ag.plan(lhs.array, rhs.array, c.array, out=c.array, kernel=f"{gpu}.blocked:splits=2", memory=60_000)
+    assert blocks_of(plan) and plan.workspace <= 60_000
+    plan(lhs.array, rhs.array, c.array, out=c.array)
+    np.testing.assert_array_equal(c.read(), expected)
+
+
 def test_pinned_arrays_and_blocks_of_many_pieces():
     require("cuda")
     torch = pytest.importorskip("torch")

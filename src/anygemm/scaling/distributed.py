@@ -9,13 +9,14 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from anygemm import interop
+from anygemm.planning.choice import eligible_families
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.views import Geometry, View
-from anygemm.runtimes.registry import KINDS
+from anygemm.runtimes.registry import KINDS, runtime_for
 from anygemm.scaling.blocks import A_AXES, B_AXES, DEPTH, RESULT_AXES, Blocking, Demand, Part, plan_blocks
 from anygemm.scaling.tasks import ChunkProduct, Run
 
@@ -32,11 +33,9 @@ def lazy_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], 
         raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
     if arrays[2] is not None:
         raise TypeError("out cannot be used with Dask arrays, whose product is lazy; pass it to dask.array.store")
-    kind = (recipe.device or "cpu").partition(":")[0]
-    if kind not in KINDS:  # whether the workers have such a device shows only when they run
-        raise ValueError(f"unknown device {recipe.device!r}; choose from {', '.join(KINDS)}")
     names = recipe.formula.operand_names
     a, b, *operands = map(_checked, (*arrays[:2], *arrays[3:]), ("a", "b", *names))
+    kind = _device_kind(recipe, a)
     lhs, rhs, *views = (View.dense(array.dtype, array.shape) for array in (a, b, *operands))
     types = decide_types(lhs, rhs, None, views, recipe.formula, recipe.dtype, has_float64=kind != "webgpu")
     geometry = Geometry.of(a.shape, b.shape)
@@ -83,6 +82,16 @@ def _checked(array: Any, name: str) -> Any:
     if interop.has_adapter(array) and not isinstance(array, np.ndarray):
         raise TypeError(f"{name} is a {type(array).__name__}; only NumPy and CuPy arrays can go with Dask arrays")
     return np.asarray(array)
+
+
+def _device_kind(recipe: Recipe, a: Any) -> str:
+    """Also checks what can be checked here. Whether the workers have a GPU shows only when they run."""
+    kind = (recipe.device or ("cpu" if isinstance(meta_from_array(a), np.ndarray) else "cuda")).partition(":")[0]
+    if kind not in KINDS:
+        raise ValueError(f"unknown device {recipe.device!r}; choose from {', '.join(KINDS)}")
+    if kind == "cpu" and recipe.kernel:
+        eligible_families(runtime_for(kind).device, recipe.kernel)
+    return kind
 
 
 def _as_matrices(operand: Any, name: str, geometry: Geometry) -> Any:
