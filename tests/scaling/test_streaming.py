@@ -11,7 +11,7 @@ from support import Guarded, assert_product, exact_product, random_values, requi
 
 import anygemm as ag
 from anygemm.runtimes.registry import runtime_for
-from anygemm.scaling import movers
+from anygemm.scaling import blocked, movers
 
 SMALL = 24_000  # a budget that cuts all three axes of the products below
 BUDGETS = pytest.mark.parametrize("memory", [None, SMALL])
@@ -114,8 +114,8 @@ def test_a_packed_b(device):
 def test_batch_invariant_bits_survive_blocking(device):
     a, b = random_values((40, 600), "f4"), random_values((600, 40), "f4", 1)
     alone = ag.matmul(a[7:8], b, device=device, batch_invariant=True)
-    blocked = ag.matmul(a, b, device=device, batch_invariant=True, memory=100_000)
-    np.testing.assert_array_equal(blocked[7:8], alone)
+    together = ag.matmul(a, b, device=device, batch_invariant=True, memory=100_000)
+    np.testing.assert_array_equal(together[7:8], alone)
 
 
 def test_a_budget_too_small_writes_nothing(device):
@@ -126,7 +126,8 @@ def test_a_budget_too_small_writes_nothing(device):
 
 
 def test_copies_in_many_pieces_on_threads(device, monkeypatch):
-    monkeypatch.setattr(movers, "PIECE_BYTES", 200)
+    for module in (movers, blocked):
+        monkeypatch.setattr(module, "PIECE_BYTES", 200)
     a, b = small_integers((2, 96, 320), "f4"), small_integers((2, 320, 96), "f4", 1)
     np.testing.assert_array_equal(ag.matmul(a, b, device=device, memory=SMALL), exact_product(a, b))
 

@@ -12,7 +12,7 @@ from anygemm.problem.problem import Groups, Matrix, Problem
 from anygemm.runtimes.runtime import Address, Runtime, Stream
 from anygemm.scaling import epilogues
 from anygemm.scaling.blocks import DEPTH, Block, Blocking
-from anygemm.scaling.movers import PIECE_BYTES, Mover, Pending, ThreadedMover
+from anygemm.scaling.movers import OVERLAPPING, PIECE_BYTES, Mover, Pending
 from anygemm.scaling.windows import Source
 
 RESULT = 2  # its place among the sources, which are A, B, the result, and then the operands or the groups' ends
@@ -75,7 +75,7 @@ class Blocked:
         self.sizes += map(max, scratch)
         self.workspaces = [] if self._is_remote else self.sizes
         is_large = not self._is_remote or blocking.traffic > 2 * PIECE_BYTES
-        self._new_mover = ThreadedMover if blocking.demand.overlaps and is_large else Mover
+        self._new_mover = OVERLAPPING[runtime.device.kind] if blocking.demand.overlaps and is_large else Mover
 
     def _problem_of(self, block: Block) -> Problem:
         problem = self._problem

@@ -29,6 +29,7 @@ from anygemm.scaling.blocks import (
     plan_blocks,
 )
 from anygemm.scaling.detours import GroupByGroup, HostEpilogue
+from anygemm.scaling.movers import OVERLAPPING
 from anygemm.scaling.windows import Source
 
 _DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
@@ -52,7 +53,7 @@ def blocked_executor(
         return HostEpilogue(home, problem, slot_count, again)
     sources = _sources(problem, operand_types)
     demand = _demand(problem, sources, runtime.device)
-    demand = replace(demand, overlaps=runtime.device.kind in ("cpu", "cuda"))
+    demand = replace(demand, overlaps=runtime.device.kind in OVERLAPPING)
     if progress and home is runtime:
         demand = replace(demand, most_work=_WATCHED_WORK * runtime.device.cores)
     budget = _budget(runtime.device, recipe.memory)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,67 +65,25 @@ class Mover:
         """No copy is under way once this returns."""
 
 
-class Link(Protocol):
-    """Copies one piece of a block and waits for it. Several threads call it at once."""
-
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None: ...
-
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None: ...
-
-    def settle(self) -> None: ...
-
-
-class HostLink:
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
-        copy(host_array(address, View.dense(dtype, source.shape), None), source)
-
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
-        copy(target, host_array(address, View.dense(dtype, target.shape), None))
-
-    def settle(self) -> None:
-        pass
-
-
-class CudaLink:
-    """Pinned arrays are copied as they lie. Others go through a lane's pinned buffer, while other lanes are filled."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        from anygemm.runtimes.cuda.transfers import lanes_of
-
-        self._lanes = lanes_of(runtime, PIECE_BYTES)
-        self.settle = self._lanes.wait_for_kernels
-
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
-        with self._lanes.borrow() as lane:
-            if source.dtype != dtype or not lane.reaches(source):
-                source, pageable = lane.staging(source.shape, dtype), source
-                copy(source, pageable)
-            lane.upload(address, source)
-
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
-        with self._lanes.borrow() as lane:
-            pinned = target if target.dtype == dtype and lane.reaches(target) else lane.staging(target.shape, dtype)
-            lane.download(pinned, address)
-            if pinned is not target:
-                copy(target, pinned)
-
-
 class ThreadedMover(Mover):
-    """Copies in the background, piece by piece. One thread alone copies at a fraction of the bus's speed."""
+    """Copies in the background, piece by piece, since one thread alone gets a fraction of the memory's speed.
 
-    def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime)
-        self._link: Link = HostLink() if runtime.device.kind == "cpu" else CudaLink(runtime)
+    As it stands, it serves buffers on the host.
+    """
 
     @functools.cached_property
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(min(thread_count(), _MOST_THREADS), "anygemm-copy")
 
-    def send(self, address: Address, source: NDArray[Any], dtype: DType) -> Pending:
-        return self._start(self._link.send, address, source, dtype)
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
+        return self._start(self._send_piece, address, source, dtype)
 
-    def fetch(self, address: Address, target: NDArray[Any], dtype: DType) -> Pending:
-        return self._start(self._link.fetch, address, target, dtype)
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> Pending:
+        return self._start(self._fetch_piece, address, target, dtype)
+
+    def close(self) -> None:
+        if "_threads" in vars(self):
+            self._threads.shutdown(cancel_futures=True)
 
     def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> Pending:
         if array.size * dtype.itemsize <= PIECE_BYTES // 8:  # quicker than waking a thread
@@ -137,12 +95,55 @@ class ThreadedMover(Mover):
             address += piece.size * dtype.itemsize
         return pending
 
-    def settle(self) -> None:
-        self._link.settle()
+    def _send_piece(self, address: int, source: NDArray[Any], dtype: DType) -> None:
+        copy(host_array(address, View.dense(dtype, source.shape), None), source)
 
-    def close(self) -> None:
-        if "_threads" in vars(self):
-            self._threads.shutdown(cancel_futures=True)
+    def _fetch_piece(self, address: int, target: NDArray[Any], dtype: DType) -> None:
+        copy(target, host_array(address, View.dense(dtype, target.shape), None))
+
+
+class CudaMover(ThreadedMover):
+    """A pinned block is copied as it lies. The pieces of any other pass through the lanes' pinned buffers."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        from anygemm.runtimes.cuda.transfers import lanes_of
+
+        super().__init__(runtime)
+        self._lanes = lanes_of(runtime, PIECE_BYTES)
+
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
+        if source.dtype == dtype and self._lanes.reach(source):
+            return [self._threads.submit(self._send_pinned, address, source)]
+        return super().send(address, source, dtype)
+
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> Pending:
+        if target.dtype == dtype and self._lanes.reach(target):
+            return [self._threads.submit(self._fetch_pinned, address, target)]
+        return super().fetch(address, target, dtype)
+
+    def settle(self) -> None:
+        self._lanes.wait_for_kernels()
+
+    def _send_pinned(self, address: int, source: NDArray[Any]) -> None:
+        with self._lanes.borrow() as lane:
+            lane.upload(address, source)
+
+    def _fetch_pinned(self, address: int, target: NDArray[Any]) -> None:
+        with self._lanes.borrow() as lane:
+            lane.download(target, address)
+
+    def _send_piece(self, address: int, source: NDArray[Any], dtype: DType) -> None:
+        with self._lanes.borrow() as lane:
+            copy(pinned := lane.staging(source.shape, dtype), source)
+            lane.upload(address, pinned)
+
+    def _fetch_piece(self, address: int, target: NDArray[Any], dtype: DType) -> None:
+        with self._lanes.borrow() as lane:
+            lane.download(pinned := lane.staging(target.shape, dtype), address)
+            copy(target, pinned)
+
+
+OVERLAPPING: dict[str, type[Mover]] = {"cpu": ThreadedMover, "cuda": CudaMover}  # by the kind of device
 
 
 def _pieces(array: NDArray[Any], most: int) -> Iterator[NDArray[Any]]:

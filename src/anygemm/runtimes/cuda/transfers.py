@@ -52,17 +52,6 @@ class Lane:
     def staging(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         return np.ndarray(shape, dtype, self._buffer)
 
-    @staticmethod
-    def reaches(array: NDArray[Any]) -> bool:
-        """Whether the device can copy the array where it lies: all in one pinned allocation, in lines."""
-        attributes, address = cu.CUpointer_attribute, array.ctypes.data
-        status, start = cu.cuPointerGetAttribute(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
-        if status or not (lines := _lines(array)):
-            return False
-        length, count, spacing = lines
-        size = call(cu.cuPointerGetAttribute, attributes.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)
-        return int(start) <= address <= int(start) + size - (count - 1) * spacing - length
-
     def upload(self, address: int, source: NDArray[Any]) -> None:
         if source.flags.c_contiguous:
             call(cu.cuMemcpyHtoDAsync, address, source.ctypes.data, source.nbytes, self._stream)
@@ -94,6 +83,17 @@ class Lanes:
                 lane = Lane(self._byte_count)
             yield lane
             self._idle.append(lane)  # not after an interrupt, when its copy may still be under way
+
+    def reach(self, array: NDArray[Any]) -> bool:
+        """Whether a lane can copy the array where it lies: in lines, and all in one pinned allocation."""
+        attributes, address = cu.CUpointer_attribute, array.ctypes.data
+        with self._runtime.context:
+            status, start = cu.cuPointerGetAttribute(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
+            if status or not (lines := _lines(array)):
+                return False
+            size = call(cu.cuPointerGetAttribute, attributes.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)
+        length, count, spacing = lines
+        return int(start) <= address <= int(start) + size - (count - 1) * spacing - length
 
     def wait_for_kernels(self) -> None:
         with self._runtime.context:
