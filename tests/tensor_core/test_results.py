@@ -11,7 +11,7 @@ BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8
 FAMILIES = ("cuda.wgmma", "cuda.mma")
 
 
-def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1):
+def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1, swap=0):
     return "cuda.wgmma" + "".join(f":{name}={value}" for name, value in locals().items())
 
 
@@ -55,9 +55,20 @@ def test_partial_tiles_in_every_layout(kernel, layout):
         check(kernel, *factors(*shape, np.float16), layout, pad=8)
 
 
-@pytest.mark.parametrize("kernel", [wgmma(64, 64), wgmma(128, 256, cluster_m=2), wgmma(128, 64, cluster_m=4)])
-def test_a_block_takes_many_tiles(kernel):
-    check(kernel, *factors(4500, 2600, 136, BF16))
+@pytest.mark.parametrize("kernel", [wgmma(64, 64), wgmma(128, 256, cluster_m=2), wgmma(192, 192, cluster_m=4)])
+@pytest.mark.parametrize(("k", "result"), [(136, BF16), (648, np.float32)])
+def test_a_block_takes_many_tiles(kernel, k, result):
+    check(kernel, *factors(4500, 2600, k, BF16), dtype=result)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [wgmma(128, 160, cluster_n=2, swap=1), wgmma(64, 16, cluster_k=2, swap=1), wgmma(64, 32, slices=2, swap=1)],
+)
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float16, "ieee"), (np.float32, "tf32")])
+def test_swapped_operands(kernel, dtype, precision):
+    for shape in ((171, 328, 456), (5, 24, 200)):
+        check(kernel, *factors(*shape, dtype), precision=precision, pad=8)
 
 
 @pytest.mark.parametrize(

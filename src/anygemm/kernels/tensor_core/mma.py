@@ -53,7 +53,7 @@ def _arithmetic(problem: Problem) -> Arithmetic | None:
 def _inputs(problem: Problem) -> tuple[Arithmetic, Operand, Operand]:
     arithmetic = _arithmetic(problem)
     assert arithmetic is not None
-    return arithmetic, *operands_of(problem, arithmetic, transposes=arithmetic.a.itemsize > 1)
+    return arithmetic, *operands_of(problem, arithmetic, transposes=(arithmetic.a.itemsize > 1,) * 2)
 
 
 class Mma(Family[MmaConfig]):

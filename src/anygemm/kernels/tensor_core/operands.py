@@ -1,5 +1,6 @@
 """Which types tensor cores multiply for a problem, and how each operand reaches them."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -107,23 +108,39 @@ class Operand:
         """The operand with the axis that the kernel wants contiguous last."""
         return self.lines if self.k_major else self.lines.transposed()
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         return math.prod(self.lines.shape)
+
+    @functools.cached_property
+    def pitch(self) -> int:
+        """What a copy's rows are padded to. They load faster if they start on a cache line."""
+        return 128 if self.stored.shape[3] * self.dtype.itemsize > 256 else 16
+
+    @functools.cached_property
+    def alignment(self) -> int:
+        """Of one row to the next as the kernel reads them, up to a cache line."""
+        return self.pitch if self.staged else math.gcd(128, self.stored.strides[2])
+
+    @functools.cached_property
+    def crowding(self) -> float:
+        """How many rows share a cache line, or 0 if each has its own."""
+        stride = abs(self.stored.strides[2])
+        return 128 / max(stride, 16) if 0 < stride < 128 and not self.staged else 0
 
     @property
     def staging_bytes(self) -> int:
         return self.staged * self.count * (self.lines.dtype.itemsize + self.dtype.itemsize)
 
 
-def operands_of(problem: Problem, arithmetic: Arithmetic, transposes: bool) -> tuple[Operand, Operand]:
-    """A and B for a kernel that reads aligned rows along K, and also along the lines if it `transposes`."""
+def operands_of(problem: Problem, arithmetic: Arithmetic, transposes: tuple[bool, bool]) -> tuple[Operand, Operand]:
+    """A and B for a kernel that reads aligned rows along K, and also along the lines of those that it `transposes`."""
     b = problem.b.transposed()
     if problem.groups:
         b = replace(
             b, shape=(1, problem.groups.count, *b.shape[2:]), strides=(0, problem.groups.b_stride, *b.strides[2:])
         )
-    return _operand("A", problem.a, arithmetic.a, transposes), _operand("B", b, arithmetic.b, transposes)
+    return _operand("A", problem.a, arithmetic.a, transposes[0]), _operand("B", b, arithmetic.b, transposes[1])
 
 
 def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool) -> Operand:

@@ -16,9 +16,7 @@ _COPY_THREADS = 256
 
 
 def _reserve_copy(operand: Operand, workspace: Workspace) -> Matrix:
-    shape = operand.stored.shape
-    # Rows that start on a cache line load faster; short ones are not worth the padding.
-    return workspace.matrix(operand.dtype, shape, pitch=128 if shape[3] * operand.dtype.itemsize > 1024 else 16)
+    return workspace.matrix(operand.dtype, operand.stored.shape, operand.pitch)
 
 
 def _shift_for(count: int, limit: int) -> int:

@@ -1,6 +1,5 @@
 """Hopper's family: wgmma fed by TMA. The kernel is `cuda/wgmma.cu`."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,35 +7,19 @@ from dataclasses import replace
 from anygemm.kernels.family import Family, Workspace
 from anygemm.kernels.gpu import Argument, CudaDevice, Launch, Pointer, TensorMap
 from anygemm.kernels.tensor_core import results, staging, wgmma_cost
-from anygemm.kernels.tensor_core.operands import (
-    STEP_BYTES,
-    Arithmetic,
-    Operand,
-    arithmetic_of,
-    operands_of,
-    size_refusal,
-    type_refusal,
-)
+from anygemm.kernels.tensor_core.operands import STEP_BYTES, arithmetic_of, size_refusal, type_refusal
 from anygemm.kernels.tensor_core.schedule import Jobs
 from anygemm.kernels.tensor_core.source import assemble, divisor, ints, read, render, view
-from anygemm.kernels.tensor_core.wgmma_layout import MAX_CLUSTER, MAX_STAGES, Layout, WgmmaConfig
+from anygemm.kernels.tensor_core.wgmma_layout import MAX_CLUSTER, MAX_STAGES, Layout, WgmmaConfig, inputs_of
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
 
 WARM_STEPS = 4
-LATE = 0
-L2_PROMOTION = 128
-
-
-@functools.lru_cache(maxsize=16)
-def _inputs(problem: Problem) -> tuple[Arithmetic, Operand, Operand]:
-    arithmetic = arithmetic_of(problem)
-    assert arithmetic is not None
-    return arithmetic, *operands_of(problem, arithmetic, transposes=arithmetic.a.itemsize == 2)
+TURNS_BACK = 1
 
 
 def _layout(problem: Problem, config: WgmmaConfig) -> Layout:
-    return Layout(config, *_inputs(problem), out_bytes=4 if config.slices > 1 else problem.out.dtype.itemsize)
+    return Layout(config, inputs_of(problem, config.swap))
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -54,7 +37,6 @@ class Wgmma(Family[WgmmaConfig]):
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
-        arithmetic, _, b = _inputs(problem)
         if config.tile_m not in (64, 128, 192) or config.tile_n not in (16, 48, *range(32, 257, 32)):
             return "tile_m must be 64, 128 or 192, and tile_n 16, 48 or a multiple of 32 up to 256"
         if not 2 <= config.stages <= MAX_STAGES:
@@ -63,27 +45,30 @@ class Wgmma(Family[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2 or 4, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.slices < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
-        if b.k_major and config.tile_n % (8 * config.cluster_m):
-            return "each block that shares B must load a multiple of 8 of its columns"
         layout = _layout(problem, config)
-        if layout.sum_registers > layout.consumer_registers - 40 or (arithmetic.split and config.tile_n > 128):
+        arithmetic = layout.inputs.arithmetic
+        if config.swap and (problem.groups or not layout.stores_by_tma):
+            return "swap needs a result with aligned rows, and no groups"
+        if layout.inputs.b.k_major and config.tile_n % (8 * config.cluster_m):
+            return "each block that shares B must load a multiple of 8 of its columns"
+        if layout.spare_registers < 8 or (arithmetic.split and config.tile_n > 128):
             return "the tile's sums do not fit in registers"
         if (needed := layout.shared_memory(self.device.shared_memory)) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         return results.slices_refusal(problem, config.cluster_k * config.slices, arithmetic.steps(problem.k))
 
     def configs(self, problem: Problem) -> Iterable[WgmmaConfig]:
-        for outline, budget in wgmma_cost.candidates(self.device, problem, _inputs(problem)[0]):
+        for outline, budget in wgmma_cost.candidates(self.device, problem, inputs_of(problem, False).arithmetic):
             config = replace(outline, stages=_layout(problem, outline).most_stages(budget))
             if config.stages >= 3 and self.config_refusal(problem, config) is None:
                 yield config
 
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
-        return wgmma_cost.seconds(self.device, problem, *_inputs(problem), _layout(problem, config))
+        return wgmma_cost.seconds(self.device, _layout(problem, config))
 
     def emit(self, problem: Problem, config: WgmmaConfig, workspace: Workspace) -> Sequence[Launch]:
-        arithmetic, a, b = _inputs(problem)
         layout = _layout(problem, config)
+        oriented, arithmetic, a, b, *_ = layout.inputs
         step = STEP_BYTES // arithmetic.a.itemsize
         a_box = (step, (layout.a_rows if a.k_major else step) // config.cluster_n)
         b_box = (layout.b_swizzle // arithmetic.b.itemsize, (config.tile_n if b.k_major else step) // config.cluster_m)
@@ -102,14 +87,18 @@ class Wgmma(Family[WgmmaConfig]):
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early=True)
 
         a_map, b_map = maps(*matrices)
-        out_map = _tensor_map(stored.out, (layout.patch_n, 16)) if _stores_by_tma(stored.out) else a_map
+        patch = (16, layout.patch_n) if config.swap else (layout.patch_n, 16)
+        out_map = _tensor_map(stored.out, patch) if layout.stores_by_tma else a_map
+        stored = stored.transposed() if config.swap else stored
+        # Warming L2 takes TMA as long as loading does, which only pays where stages are small and latency rules.
+        warm_steps = WARM_STEPS if layout.stage_bytes <= 160 * STEP_BYTES and not before else 0
         height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-        jobs = Jobs(problem, height, width, config.slices, config.cluster_k)
+        jobs = Jobs(oriented, height, width, config.slices, config.cluster_k)
         pipeline = (
             *ints(config.stages, layout.a_rows * STEP_BYTES),
             ints(config.cluster_n, a_box[1], *(size > 1 for size in a.lines.shape[:2])),
             ints(config.cluster_m, b_box[1], *(size > 1 for size in b.lines.shape[:2])),
-            *ints(0 if before else WARM_STEPS, LATE),
+            *ints(warm_steps, TURNS_BACK and not problem.batch_invariant),
         )
         arguments = (
             *(a_map, b_map, out_map, *unsplit),
@@ -117,8 +106,8 @@ class Wgmma(Family[WgmmaConfig]):
             *(divisor(config.cluster_k), divisor(config.cluster_m), results.result_argument(stored)),
         )
         launch = Launch(
-            summary=_summary(config, arithmetic),
-            source=self._source(problem, stored, layout, jobs),
+            summary=_summary(layout),
+            source=self._source(stored, layout, jobs),
             entry="wgmma",
             grid=(jobs.count * config.cluster, 1, 1),
             block=(32 * (layout.warps + layout.producer_warps), 1, 1),
@@ -130,8 +119,8 @@ class Wgmma(Family[WgmmaConfig]):
         )
         return [*before, launch, *after]
 
-    def _source(self, problem: Problem, stored: Problem, layout: Layout, jobs: Jobs) -> str:
-        arithmetic, a, b = _inputs(problem)
+    def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
+        _, arithmetic, a, b, *_ = layout.inputs
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
@@ -145,7 +134,11 @@ class Wgmma(Family[WgmmaConfig]):
             "B_SWIZZLE": layout.b_swizzle,
             "PATCH_N": layout.patch_n,
             "PATCH_BUFFERS": layout.patch_buffers(self.device.shared_memory),
-            "STORES_BY_TMA": _stores_by_tma(stored.out),
+            "STORES_BY_TMA": layout.stores_by_tma,
+            "SWAPPED": layout.config.swap,
+            "HELD_PATCHES": layout.held_patches,
+            "HOLDS_FINISHED": layout.holds_finished,
+            "A_IN_REGISTERS": layout.a_in_registers,
             "MAY_DIVIDE_K": layout.may_divide_k,
             "RESIDENT_BLOCKS": layout.resident_blocks,
             "PRODUCER_WARPS": layout.producer_warps,
@@ -158,18 +151,15 @@ class Wgmma(Family[WgmmaConfig]):
         instruction = render(
             "wgmma_instruction.cuh.j2",
             columns=layout.partial_n or layout.config.tile_n,
+            a_in_registers=layout.a_in_registers,
             depth=32 // arithmetic.a.itemsize,
             types=arithmetic.ptx,
             modifiers="".join(f", {modifier}" for modifier in modifiers),
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
-        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_store.cuh"]
+        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_store.cuh", "wgmma_sum.cuh"]
         files += ["wgmma_split.cuh"] * arithmetic.split + ["wgmma.cu"]
         return assemble(parameters, results.result_source(stored), instruction, *map(read, files))
-
-
-def _stores_by_tma(out: Matrix) -> bool:
-    return results.access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
 
 
 def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = False) -> TensorMap:
@@ -183,16 +173,16 @@ def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = Fal
         strides=tuple(stride or unused for stride in matrix.strides[2::-1]),
         box=(*box, 1, 1),
         swizzle=row_bytes if row_bytes > 16 else 0,
-        l2_promotion=L2_PROMOTION,
         rounds_to_tf32=rounds_to_tf32,
     )
 
 
-def _summary(config: WgmmaConfig, arithmetic: Arithmetic) -> str:
+def _summary(layout: Layout) -> str:
+    config, arithmetic = layout.config, layout.inputs.arithmetic
     parts = [f"wgmma on {arithmetic.ptx.partition('.')[2]} in {config.tile_m}x{config.tile_n} tiles"]
     parts.append(f"{config.stages} stages")
     if config.cluster_k > 1:
         parts.append(f"clusters of {config.cluster_k} that divide K")
     elif config.cluster > 1:
         parts.append(f"{config.cluster_m}x{config.cluster_n} clusters that share loads")
-    return ", ".join(parts)
+    return ", ".join(parts + ["A and B swapped"] * config.swap)

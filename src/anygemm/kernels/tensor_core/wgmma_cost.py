@@ -1,9 +1,11 @@
 """Which configurations of the Hopper kernel are worth a look, and how long each would take."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from anygemm.kernels.gpu import CudaDevice
-from anygemm.kernels.tensor_core.operands import STEP_BYTES, Arithmetic, Operand
+from anygemm.kernels.tensor_core.operands import STEP_BYTES, Arithmetic
 from anygemm.kernels.tensor_core.source import ceil_div
 from anygemm.kernels.tensor_core.wgmma_layout import Layout, WgmmaConfig
 from anygemm.problem.problem import Problem
@@ -25,14 +27,189 @@ def candidates(device: CudaDevice, problem: Problem, arithmetic: Arithmetic) -> 
             yield WgmmaConfig(tile_m, tile_n, 0, slices=device.cores // tiles), device.shared_memory
 
 
-def seconds(
-    device: CudaDevice, problem: Problem, arithmetic: Arithmetic, a: Operand, b: Operand, layout: Layout
-) -> float:
-    config = layout.config
-    parts = config.cluster_k * config.slices
-    blocks = problem.batch_count * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n) * parts
-    step = max(config.tile_m * config.tile_n / 32 * (1 + 2 * arithmetic.split), layout.stage_bytes / 36, STEP_BYTES)
-    cycles = ceil_div(blocks, device.cores) * (ceil_div(arithmetic.steps(problem.k), parts) * step + 1000)
-    memory = (a.count + b.count) * arithmetic.a.itemsize / device.bandwidth
-    extra = (config.cluster_k > 1) * 1e-6 + (config.slices > 1) * 2e-6 + (a.staging_bytes + b.staging_bytes) / 2.5e12
-    return 2e-6 + extra + max(cycles / 1.6e9, memory) * (0.99 if config.cluster_m > 1 else 1)
+class Demands(NamedTuple):
+    """What a launch asks of each resource. All but the totals are for the busiest multiprocessor."""
+
+    products: float  # tensor-core cycles
+    busy: float  # the share of the device's tensor cores at work, which lowers its clock
+    shared_bytes: float  # read from and written to the stages
+    requests: float  # for a cache line, by TMA
+    steps: float  # that run one after another
+    boxes: float  # that the producer issues one after another
+    laps: float  # of the ring of stages, each at least a memory latency
+    a_requests: float  # in total, over the number of multiprocessors
+    b_requests: float
+    split_requests: float  # those of them that start half way through a sector
+    crowded_requests: float  # those for a line that holds several rows, which L2 serves one by one
+    crowd: float  # requests that queue for one such line
+    streaming: float  # seconds to move every operand and result once
+    narrow_streaming: float  # the part of that which is read in less than whole cache lines
+    stage_bytes: float
+    tiles: float
+    last_store: float  # lines of the last tile's result
+    other_stores: float  # lines of the other tiles' that the next tile's products do not hide
+    hidden_stores: float
+    epilogue: float  # operations that are not hidden
+    alone: float  # 1 if a block of the next launch cannot start beside this one's
+    multicast: float  # 1 or 0
+    exchange: float  # 1 or 0, for a cluster that divides K
+    posted_sums: float
+    letters: float  # that one warp adds up
+    reduction: float  # 1 or 0, for slices
+    slice_sums: float
+    copies: float  # launches that stage operands
+    copying: float  # seconds to move their bytes
+
+
+class Rates(NamedTuple):
+    """Nanoseconds for one unit of each demand, or a factor for those in seconds. Fitted on an H100 SXM."""
+
+    products: float = 0.403
+    busy: float = 0.536
+    shared_bytes: float = 0.0028
+    requests: float = 0.468
+    steps: float = 123
+    boxes: float = 1.72
+    laps: float = 1070
+    a_requests: float = 1.28
+    b_requests: float = 1.15
+    split_requests: float = 0.617
+    crowded_requests: float = 0.32
+    crowd: float = 4.77
+    streaming: float = 1.06
+    narrow_streaming: float = 0.00256
+    stage_bytes: float = 0.00775
+    tiles: float = 311
+    last_store: float = 1.21
+    other_stores: float = 1.3
+    hidden_stores: float = 0.5
+    epilogue: float = 0.005
+    alone: float = 111
+    multicast: float = 214
+    exchange: float = 310
+    posted_sums: float = 0.139
+    letters: float = 15.4
+    reduction: float = 1690
+    slice_sums: float = 0.00133
+    copies: float = 1490
+    copying: float = 0.937
+    launch: float = 1310
+    sharpness: float = 3.63  # of the maximum over resources that work side by side
+
+
+def nanoseconds(demands: Demands, rates: Rates) -> float:
+    """Plain arithmetic, so that the fit can pass arrays."""
+    d, r, power = demands, rates, rates.sharpness
+    between_tiles = d.tiles * r.tiles + d.other_stores * r.other_stores + d.hidden_stores * r.hidden_stores
+    between_tiles += d.epilogue * r.epilogue
+    requests = d.a_requests * r.a_requests + d.b_requests * r.b_requests + d.split_requests * r.split_requests
+    requests += d.crowded_requests * r.crowded_requests + d.crowd * r.crowd
+    overlapped = (
+        (d.products * r.products * (1 + d.busy * r.busy) + between_tiles) ** power
+        + (d.shared_bytes * r.shared_bytes + between_tiles) ** power
+        + (d.requests * r.requests) ** power
+        + (d.steps * r.steps + d.boxes * r.boxes) ** power
+        + (d.laps * r.laps) ** power
+        + requests**power
+        + (1e9 * (d.streaming * r.streaming + d.narrow_streaming * r.narrow_streaming)) ** power
+    ) ** (1 / power)
+    start = r.launch + d.stage_bytes * r.stage_bytes + d.alone * r.alone + d.multicast * r.multicast
+    end = d.last_store * r.last_store + d.exchange * r.exchange + d.posted_sums * r.posted_sums + d.letters * r.letters
+    other_launches = d.reduction * r.reduction + d.slice_sums * r.slice_sums + d.copies * r.copies
+    return start + overlapped + end + other_launches + 1e9 * d.copying * r.copying
+
+
+# A cluster stays within one group of 16 or 18 multiprocessors, so some sizes leave a few unused. By size, the share of
+# the device that clusters fill with one block and with two blocks to a multiprocessor, as an H100's driver reports it.
+_FILL = {3: (0.89, 0.9), 4: (0.91, 0.94), 5: (0.83, 0.87), 6: (0.78, 0.89), 7: (0.79, 0.85), 8: (0.91, 0.91)}
+
+
+def _lines_touched(alignment: int, row_bytes: int) -> float:
+    """How many cache lines a row of a box meets, on average."""
+    return 1 + (row_bytes - min(alignment, row_bytes)) / 128
+
+
+def demands(device: CudaDevice, layout: Layout) -> Demands:
+    config, (problem, arithmetic, a, b, _, epilogue_registers) = layout.config, layout.inputs
+    tile_m, tile_n, cluster, parts = config.tile_m, config.tile_n, config.cluster, config.cluster_k * config.slices
+    m, n, matrices = problem.m, problem.n, problem.batch_count
+    if problem.groups:  # taken to be of equal size
+        matrices = min(problem.groups.count, m)
+        m = ceil_div(m, matrices)
+    down, across = ceil_div(m, tile_m * config.cluster_m), ceil_div(n, tile_n * config.cluster_n)
+    blocks = matrices * down * across * config.slices * cluster
+    paired = layout.resident_blocks == 2 and layout.shared_memory(device.shared_memory) <= half_of(device)
+    cores = int(device.cores * _FILL.get(cluster, (1, 1))[paired])
+    tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * (1 + paired))
+    steps = ceil_div(arithmetic.steps(problem.k), parts)
+
+    halves, passes = (2, 3) if arithmetic.split else (1, 1)
+    depth = min(STEP_BYTES // arithmetic.a.itemsize, problem.k)
+    rows, columns = min(tile_m, m), min(tile_n, n)
+    a_panels = 1 if a.k_major else tile_m * arithmetic.a.itemsize // 128
+    b_panels = 1 if b.k_major else tile_n * arithmetic.b.itemsize // layout.b_swizzle
+    a_requests = halves * (rows if a.k_major else depth * a_panels) * _lines_touched(a.alignment, 128)
+    b_requests = halves * (columns if b.k_major else depth * b_panels) * _lines_touched(b.alignment, layout.b_swizzle)
+    a_requests, b_requests = a_requests / config.cluster_n, b_requests / config.cluster_m
+    split_requests = a_requests * (a.alignment == 16) + b_requests * (b.alignment == 16)
+    crowded_requests = a_requests * a.crowding + b_requests * b.crowding
+    crowd = max(across * a.crowding, down * b.crowding)
+    read_bytes = passes * tile_m * (64 + (layout.partial_n or tile_n)) * 2 * tile_n / (layout.partial_n or tile_n)
+
+    out = problem.out
+    out_bytes = 4 if config.slices > 1 else out.dtype.itemsize
+    line_bytes = (16 if config.swap else layout.patch_n) * out_bytes
+    stores = rows * columns * out_bytes / line_bytes / config.cluster_k
+    if config.slices == 1:
+        stores *= _lines_touched(math.gcd(128, max(out.strides[2:])), line_bytes) if layout.stores_by_tma else 3
+        stores *= 1.3 if max(problem.out.strides[2:]) % 32 else 1
+    hidden = min(layout.held_patches, steps) / layout.patches
+    results = problem.batch_count * problem.m * n
+    b_bytes = b.count * arithmetic.b.itemsize * halves
+    moved = a.count * arithmetic.a.itemsize * halves + b_bytes + results * out.dtype.itemsize
+    operations = bool(epilogue_registers) * (len(problem.epilogue.nodes) + 16 * epilogue_registers)
+    letters = (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k)
+    copied = 12 * (a.count + b.count) if arithmetic.split else a.staging_bytes + b.staging_bytes
+    return Demands(
+        tiles * steps * passes * tile_m * tile_n / 32,
+        matrices * m * n * parts / (tiles * device.cores * tile_m * tile_n),
+        tiles * steps * (read_bytes + layout.stage_bytes),
+        tiles * steps * (a_requests + b_requests),
+        waves * steps,
+        waves * steps * (a_panels + b_panels) * halves,
+        waves * steps / config.stages,
+        blocks * steps * a_requests / device.cores,
+        blocks * steps * b_requests / device.cores,
+        blocks * steps * split_requests / device.cores,
+        blocks * steps * crowded_requests / device.cores,
+        crowd,
+        moved / device.bandwidth,
+        b_bytes * (128 / layout.b_swizzle - 1) / device.bandwidth,
+        layout.stage_bytes,
+        tiles - 1,
+        stores,
+        (tiles - 1) * stores * (1 - hidden),
+        (tiles - 1) * stores * hidden,
+        operations * rows * columns * (tiles - (tiles - 1) * hidden),
+        not paired or tiles > 1,
+        cluster > config.cluster_k,
+        waves * (config.cluster_k > 1),
+        tiles * ceil_div(rows, 16) * 16 * tile_n * (1 - 1 / config.cluster_k),
+        waves * letters * layout.patch_n / 8,
+        config.slices > 1,
+        (config.slices > 1) * config.slices * results,
+        2 if arithmetic.split else copied > 0,
+        copied / device.bandwidth,
+    )
+
+
+def half_of(device: CudaDevice) -> int:
+    """The shared memory of a block that leaves room for another. The driver keeps 1 KiB of each block's."""
+    return device.shared_memory_per_core // 2 - 1024
+
+
+_RATES = Rates()
+
+
+def seconds(device: CudaDevice, layout: Layout) -> float:
+    return nanoseconds(demands(device, layout), _RATES) * 1e-9

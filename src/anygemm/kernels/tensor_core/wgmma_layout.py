@@ -1,15 +1,21 @@
 """What a configuration of the Hopper kernel comes to in threads, registers and shared memory."""
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from anygemm.kernels.tensor_core.operands import STEP_BYTES, Arithmetic, Operand
+from anygemm.kernels.tensor_core.operands import STEP_BYTES, Arithmetic, Operand, arithmetic_of, operands_of
+from anygemm.kernels.tensor_core.results import access_bytes
 from anygemm.kernels.tensor_core.source import ceil_div
 from anygemm.problem import dtypes
+from anygemm.problem.problem import Problem
 
 BARRIER_BYTES = 1024
 MAX_STAGES = 32
 MAX_CLUSTER = 8
+_BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
+HOLD = 1
 
 
 @dataclass(frozen=True)
@@ -21,58 +27,108 @@ class WgmmaConfig:
     cluster_n: int = 1  # blocks, side by side, that share their loads of A
     cluster_k: int = 1  # blocks that divide K, and add up their sums through shared memory
     slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+    swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
 
     @property
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n * self.cluster_k
 
 
-class Layout:
-    """Mirrors the constants of `cuda/wgmma_pipeline.cuh`."""
+class Inputs(NamedTuple):
+    """A problem as the kernel sees it, with its operands swapped or not."""
 
-    def __init__(self, config: WgmmaConfig, arithmetic: Arithmetic, a: Operand, b: Operand, out_bytes: int) -> None:
-        self.config = config
+    problem: Problem
+    arithmetic: Arithmetic
+    a: Operand
+    b: Operand
+    stores_by_tma: bool
+    epilogue_registers: float  # for each sum that is being finished; 0 if the epilogue costs next to nothing
+
+
+@functools.lru_cache(maxsize=16)
+def inputs_of(problem: Problem, swap: bool) -> Inputs:
+    out = problem.out
+    stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
+    problem = problem.transposed() if swap else problem
+    arithmetic = arithmetic_of(problem)
+    assert arithmetic is not None
+    halves = arithmetic.a.itemsize == 2
+    a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves))
+    if swap:
+        a, b = replace(a, name="B"), replace(b, name="A")
+    registers = 0.0
+    if problem.operands or len(problem.epilogue.nodes) > 4:
+        spread = (each for each in problem.operands if each.strides[3])
+        registers = 0.75 + sum(max(each.dtype.itemsize, 4) / (4 if each.strides[2] else 8) for each in spread)
+    return Inputs(problem, arithmetic, a, b, stores_by_tma, registers)
+
+
+class Layout:
+    """Mirrors the constants of `cuda/wgmma_pipeline.cuh` and `cuda/wgmma_store.cuh`."""
+
+    def __init__(self, config: WgmmaConfig, inputs: Inputs) -> None:
+        self.config, self.inputs = config, inputs
+        problem, arithmetic, a, b, _, epilogue_registers = inputs
         tile_m, tile_n = config.tile_m, config.tile_n
+        out_bytes = problem.out.dtype.itemsize
+        if config.slices > 1:
+            out_bytes, epilogue_registers = 4, 0
         self.warps = tile_m // 16
+        self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
+        # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
+        self.may_divide_k = config.cluster_k > 1 or tile_m * tile_n <= 128 * 128
 
         # Sums that are added up step by step need a second set of registers, and a split product a third.
         self.partial_n = 0
         if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
-        self.sum_registers = (tile_n + self.partial_n * (1 + arithmetic.split)) // 2
-        self.resident_blocks = 2 if self.sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
+        self.a_in_registers = arithmetic.is_tf32 and not a.k_major
+        sum_registers = (tile_n + self.partial_n * (1 + arithmetic.split)) // 2 + 16 * self.a_in_registers
+        self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
         self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 1
         self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)
-
-        # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
-        self.may_divide_k = config.cluster_k > 1 or tile_m * tile_n <= 128 * 128
+        self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers
 
         self.b_swizzle = STEP_BYTES if b.k_major else math.gcd(128, tile_n * arithmetic.b.itemsize)
         self.a_rows = tile_m
         if a.k_major and not arithmetic.split:
-            self.a_rows = min(tile_m, ceil_div(a.lines.shape[2], 8 * config.cluster_n) * 8 * config.cluster_n)
+            self.a_rows = min(tile_m, ceil_div(problem.m, 8 * config.cluster_n) * 8 * config.cluster_n)
         self.stage_bytes = (1 + arithmetic.split) * (self.a_rows + tile_n) * STEP_BYTES
+        self.overrun = max(0, tile_m * STEP_BYTES - self.stage_bytes)  # read past a shortened A in the last stage
 
-        self.patch_n = math.gcd(tile_n, 64, 128 // out_bytes)
+        self.patch_n = math.gcd(tile_n, 32 if epilogue_registers > 1.25 else 64, 128 // out_bytes)
         self.patches = tile_n // self.patch_n
         self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # of one patch for each warp
 
-    def stages_bytes(self, stages: int) -> int:
-        """With room for the products to read past a shortened A, and for the sums that other blocks post."""
+        self.holds_finished = out_bytes == 2 and not epilogue_registers
+        self.held_patches = 0
+        if HOLD and self.resident_blocks == 1 and not self.partial_n and not self.may_divide_k:
+            room = self.spare_registers - 16 * (problem.groups is not None or not self.stores_by_tma)
+            each, epilogue = (
+                self.patch_n // (4 if self.holds_finished else 2),
+                int(epilogue_registers * self.patch_n / 2),
+            )
+            # With every patch held, the epilogue works in the registers that the patch itself gives up.
+            all_fit = self.patches * each + max(0, epilogue - self.patch_n // 2) <= room
+            self.held_patches = self.patches if all_fit else max(0, (room - epilogue) // each)
+
+    def _stages_bytes(self) -> int:
+        """With room for the sums that other blocks post."""
         config = self.config
-        overrun = max(0, config.tile_m * STEP_BYTES - self.stage_bytes)
         letters = ceil_div(self.warps * self.patches, config.cluster_k) * (config.cluster_k - 1)
-        return max(stages * self.stage_bytes + overrun, letters * 16 * self.patch_n * 4)
+        return max(config.stages * self.stage_bytes + self.overrun, letters * 16 * self.patch_n * 4)
 
     def patch_buffers(self, limit: int) -> int:
-        """For each warp. A small tile never has more than two, so that its depth of stages changes no code."""
-        room = (limit - BARRIER_BYTES - self.stages_bytes(self.config.stages)) // self.buffer_bytes
-        return max(1, min(self.patches, room, 4 if self.config.tile_m * self.config.tile_n >= 128 * 256 else 2))
+        """For each warp: two, if there is room."""
+        return 2 if self.patches > 1 and BARRIER_BYTES + 2 * self.buffer_bytes + self._stages_bytes() <= limit else 1
 
     def shared_memory(self, limit: int) -> int:
-        return BARRIER_BYTES + self.patch_buffers(limit) * self.buffer_bytes + self.stages_bytes(self.config.stages)
+        return BARRIER_BYTES + self.patch_buffers(limit) * self.buffer_bytes + self._stages_bytes()
 
     def most_stages(self, limit: int) -> int:
-        """How many stages fit in `limit` bytes beside two patch buffers for each warp."""
-        room = limit - BARRIER_BYTES - min(2, self.patches) * self.buffer_bytes
-        return min(MAX_STAGES, (room - max(0, self.config.tile_m * STEP_BYTES - self.stage_bytes)) // self.stage_bytes)
+        """How many fit in `limit` bytes. A fourth stage is worth more than a second patch buffer."""
+        one, two = (
+            (limit - BARRIER_BYTES - buffers * self.buffer_bytes - self.overrun) // self.stage_bytes
+            for buffers in (1, min(2, self.patches))
+        )
+        return min(MAX_STAGES, max(two, min(one, 4) if self.resident_blocks == 1 else 0))

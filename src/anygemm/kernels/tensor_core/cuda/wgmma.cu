@@ -37,7 +37,6 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
         TileOfB::for_boxes(pipeline.b, seat.down, tile, tile.column, step, [&](int, int4 at) { prefetch_box(arguments.b, at); });
     }
     wait_for_earlier_launch();
-    if (!pipeline.late) let_next_launch_start();
 
     Stage stage;
     const auto load = [&](const TensorMap& a, const TensorMap& b, int step, u32 start) {
@@ -50,9 +49,10 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
             else multicast_box(start + pipeline.a_bytes + offset, b, at, stage.full(), b_mask);
         });
     };
-    for (; more; more = schedule.next(arguments.jobs, tile)) {
+    for (int backwards = 0; more; more = schedule.next(arguments.jobs, tile), backwards ^= pipeline.turns_back) {
 #pragma unroll 1
-        for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, stage.advance(pipeline)) {
+        for (int i = 0; i < tile.steps; ++i, stage.advance(pipeline)) {
+            const int step = tile.first_step + (backwards ? tile.steps - 1 - i : i);
             barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
             barrier_expect(stage.full(), HALVES * pipeline.half_bytes());
             load(arguments.a, arguments.b, step, stage.start(pipeline));
@@ -69,88 +69,11 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
     }
 }
 
-// A consumer warp's end of the pipeline.
-struct Reader {
-    int a_offset;
-    u32 empty_barriers;  // of the block that this lane signals
-    bool signals;
-    Stage stage;
-
-    DEVICE void release(int index) const {
-        if (signals) barrier_arrive(empty_barriers + 8 * index);
-    }
-
-    // Sums a tile. `meanwhile` is other work, to be done while products run.
-    template <class Work>
-    DEVICE void sum(Sum (&sums)[SUMS], int steps, const Pipeline& pipeline, Work meanwhile) {
-        if (GROUPED || PARTIAL_N) {
-#pragma unroll
-            for (Sum& sum : sums) sum = 0;
-        }
-        if (GROUPED && steps == 0) return meanwhile();
-        __builtin_assume(steps > 0);
-#if !PARTIAL_N
-        int previous = 0;
-        pin(sums);
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, stage.advance(pipeline)) {
-            const u32 start = stage.start(pipeline);
-            barrier_wait(stage.full(), stage.parity);
-            begin_products();
-            multiply_stage(sums, start + a_offset, start + pipeline.a_bytes, step > 0);
-            commit_products();
-            if (step == 0) meanwhile();
-            wait_for_products<1>();
-            if (step > 0) release(previous);
-            previous = stage.index;
-        }
-        wait_for_products<0>();
-        pin(sums);
-        release(previous);
-#else
-        // Tensor cores truncate their sums, and keep few bits of float8's. So each step's sums start from zero and
-        // are added up in ordinary registers, PARTIAL_N columns at a time, while the other warpgroup multiplies.
-        f32 partial[PARTIAL_N / 2], cross[PARTIAL_N / 2];
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, stage.advance(pipeline)) {
-            const u32 a = stage.start(pipeline) + a_offset, b = stage.start(pipeline) + pipeline.a_bytes;
-            barrier_wait(stage.full(), stage.parity);
-#pragma unroll
-            for (int column = 0; column < TILE_N; column += PARTIAL_N) {
-                pin(partial);
-                begin_products();
-                multiply_stage(partial, a, b + column * STEP_BYTES, false);
-                commit_products();
-                if constexpr (SPLIT) {  // the cross terms count 2^-11 as much, so their truncation does no harm
-                    multiply_stage(cross, a + pipeline.half_bytes(), b, step > 0);
-                    multiply_stage(cross, a, b + pipeline.half_bytes(), true);
-                    commit_products();
-                }
-                wait_for_products<SPLIT>();
-                pin(partial);
-                if (!SPLIT && column + PARTIAL_N == TILE_N) release(stage.index);
-#pragma unroll
-                for (int i = 0; i < PARTIAL_N / 2; ++i) sums[column / 2 + i] += partial[i];
-            }
-            if constexpr (SPLIT) {
-                pin(sums);
-                wait_for_products<0>();
-                pin(cross);
-                release(stage.index);
-            }
-        }
-#pragma unroll
-        for (int i = 0; SPLIT && i < SUMS; ++i) sums[i] += cross[i] * 0x1p-11f;
-        meanwhile();
-#endif
-    }
-};
-
 DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& seat, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
     const int sharers = arguments.pipeline.sharers();
     Reader reader{warp / 4 * 64 * STEP_BYTES, in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, Stage().empty()), lane < sharers};
-    Writer writer{warp, lane};
+    Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
     Tile next;
     if (GROUPED) wait_for_earlier_launch();
     bool more = schedule.next(jobs, next);
@@ -159,14 +82,28 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
         const Tile tile = next;
         const int row = tile.row + 16 * warp;
         if (lane < 16 && row + lane < tile.row_end) {
-            arguments.result.prefetch(tile.result_outer, tile.result_inner, row + lane, tile.column, min(tile.column + TILE_N, jobs.n));
+            arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row + lane, tile.column, jobs.n);
         }
         Sum sums[SUMS];
-        reader.sum(sums, tile.steps, arguments.pipeline, [&] { more = schedule.next(jobs, next); });
+#pragma unroll
+        for (int i = 0; (GROUPED || PARTIAL_N) && i < SUMS; ++i) sums[i] = 0;
+        if (GROUPED && tile.steps == 0) {
+            more = schedule.next(jobs, next);
+        } else {
+            __builtin_assume(tile.steps > 0);
+            reader.sum(sums, tile.steps, arguments.pipeline, [&](int step) {
+                if (step == 0) more = schedule.next(jobs, next);
+                // The warpgroups take turns to store, so that one of them keeps the tensor cores fed.
+                const bool turn = (step + warp / 4) % 2 || writer.waiting >= tile.steps - step;
+                if (HELD_PATCHES && writer.waiting && turn) writer.resume();
+            });
+        }
 #if SPLIT
         unsplit(sums, arguments.split, tile, jobs.n, warp, lane);
 #endif
-        writer.store(sums, {arguments.parts, seat.rank, warp, lane}, tile, jobs.n, arguments.result, arguments.out);
+        writer.take(sums, {arguments.parts, seat.rank, warp, lane}, tile);
+#pragma unroll 1
+        while (HELD_PATCHES && writer.waiting > (more ? next.steps : 0)) writer.resume();
     }
     wait_for_stores<0>();
 }

@@ -10,7 +10,7 @@ constexpr int HALVES = SPLIT ? 2 : 1;
 
 // Shared memory holds the barriers, then each warp's patches of the result, then the stages.
 constexpr int EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
-constexpr int PATCH_ROW_BYTES = PATCH_N * sizeof(Out), PATCH_BYTES = 16 * PATCH_ROW_BYTES;
+constexpr int PATCH_BYTES = 16 * PATCH_N * sizeof(Out);
 constexpr int STAGES_START = PATCHES_START + CONSUMER_WARPS * PATCH_BUFFERS * PATCH_BYTES;
 extern __shared__ __align__(1024) char shared[];
 
@@ -27,8 +27,8 @@ struct Pipeline {
     // only reaches rows that are never stored.
     int a_bytes;
     Feed a, b;
-    int warm_steps;
-    int late;
+    int warm_steps;  // that are fetched into L2 ahead of time
+    int turns_back;  // whether every other tile runs through K backwards, to start on what is still in L2
 
     DEVICE int half_bytes() const { return a_bytes + TILE_N * STEP_BYTES; }
     DEVICE int sharers() const { return a.sharers * b.sharers; }
@@ -82,12 +82,3 @@ struct OperandTile {
 using TileOfA = OperandTile<TILE_M, A_K_MAJOR, 128>;
 using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_SWIZZLE>;
 
-// Starts the products of one stage.
-template <int COUNT>
-DEVICE void multiply_stage(Sum (&sums)[COUNT], u32 a, u32 b, bool accumulate) {
-    const u64 a_start = TileOfA::descriptor(a), b_start = TileOfB::descriptor(b);
-#pragma unroll
-    for (int k = 0; k < STEP_BYTES / 32; ++k) {
-        multiply(sums, a_start + k * TileOfA::NEXT_K, b_start + k * TileOfB::NEXT_K, accumulate || k > 0);
-    }
-}

@@ -3,31 +3,52 @@
 // A warp owns 16 rows of the tile. Lane l holds sums[4 * i + 2 * h + j] for row l / 4 + 8 * h and column
 // 8 * i + 2 * (l % 4) + j. The rows leave in patches of PATCH_N columns, through the warp's own swizzled buffers in
 // shared memory, so warps never wait for each other. TMA stores a patch if it can, and the warp's lanes otherwise.
+// If the operands were SWAPPED, the result's columns are contiguous, and a buffer holds its patch by columns.
 
 constexpr int SUMS = TILE_N / 2, PATCHES = TILE_N / PATCH_N, PATCH_SUMS = PATCH_N / 2;
 
-DEVICE int swizzled(int row, int byte) {
-    const int offset = row * PATCH_ROW_BYTES + byte;
-    return offset ^ (offset >> 3 & (PATCH_ROW_BYTES - 16));
+DEVICE int swizzled(int row, int column) {
+    constexpr int LINE_BYTES = (SWAPPED ? 16 : PATCH_N) * sizeof(Out);
+    const int offset = SWAPPED ? column * LINE_BYTES + row * sizeof(Out) : row * LINE_BYTES + column * sizeof(Out);
+    return offset ^ (offset >> 3 & (LINE_BYTES - 16));
 }
 
-DEVICE void write_patch(char* buffer, const Work (&values)[PATCH_SUMS], int lane) {
-    if constexpr (sizeof(Out) == 2) {
-#pragma unroll
-        for (int i = 0; i < PATCH_N / 16; ++i) {
-            u32 pairs[4];
-#pragma unroll
-            for (int j = 0; j < 4; ++j) pairs[j] = narrow_pair<Out>(values[8 * i + 2 * j], values[8 * i + 2 * j + 1]);
-            store_matrices(shared_address(buffer) + swizzled(lane % 16, 32 * i + lane / 16 * 16), pairs);
-        }
-    } else {
+// A lane's part of a patch, as it is stored. Halves are packed in pairs.
+template <int BYTES = sizeof(Out)>
+struct Patch {
+    Vector<Out, 2> pairs[PATCH_SUMS / 2];
+
+    DEVICE void set(int i, Work first, Work second) { pairs[i] = {narrow<Out>(first), narrow<Out>(second)}; }
+
+    DEVICE void write(char* buffer, int lane) const {
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
-            const int offset = swizzled(lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * sizeof(Out));
-            *(Vector<Out, 2>*)(buffer + offset) = {narrow<Out>(values[2 * i]), narrow<Out>(values[2 * i + 1])};
+            const int row = lane / 4 + i % 2 * 8, column = i / 2 * 8 + lane % 4 * 2;
+            if constexpr (SWAPPED) {
+                *(Out*)(buffer + swizzled(row, column)) = pairs[i].items[0];
+                *(Out*)(buffer + swizzled(row, column + 1)) = pairs[i].items[1];
+            } else {
+                *(Vector<Out, 2>*)(buffer + swizzled(row, column)) = pairs[i];
+            }
         }
     }
-}
+};
+
+template <>
+struct Patch<2> {
+    u32 pairs[PATCH_SUMS / 2];
+
+    template <class T>
+    DEVICE void set(int i, T first, T second) { pairs[i] = narrow_pair<Out>(first, second); }
+
+    DEVICE void write(char* buffer, int lane) const {
+        const int row = SWAPPED ? lane & 8 : lane % 16, column = lane / 16 * 8 + (SWAPPED ? lane % 8 : 0);
+#pragma unroll
+        for (int i = 0; i < PATCH_N / 16; ++i) {
+            store_matrices<SWAPPED>(shared_address(buffer) + swizzled(row, 16 * i + column), pairs + 4 * i);
+        }
+    }
+};
 
 // Stores the top left corner of a patch, with neighbouring lanes on neighbouring addresses.
 DEVICE void copy_patch(const char* buffer, const View& out, char* target, int rows, int columns, int lane) {
@@ -42,7 +63,7 @@ DEVICE void copy_patch(const char* buffer, const View& out, char* target, int ro
         const int row = first_row + lane / ROW_LANES;
 #pragma unroll
         for (int shift = 0; shift < PATCH_N; shift += ROW_LANES * UNIT_COLUMNS) {
-            const Unit unit = *(const Unit*)(buffer + swizzled(row % 16, (first_column + shift) * sizeof(Out)));
+            const Unit unit = *(const Unit*)(buffer + swizzled(row % 16, first_column + shift));
             if (row < rows && first_column + shift < columns) *(Unit*)(target + shift * column_stride) = unit;
         }
     }
@@ -97,49 +118,97 @@ struct Mail {
     }
 };
 
+// Tensor cores would idle while a tile is stored. So its last HELD_PATCHES patches only move to spare registers, and
+// are stored one by one between the next tile's steps: finished, where that is cheap and halves them, else as sums.
 struct Writer {
-    int warp, lane;
+    const Result& result;
+    const TensorMap& out_map;
+    int n, warp, lane;
     int next_buffer = 0;
 
-    DEVICE void store(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile, int n, const Result& result,
-                      const TensorMap& out_map) {
-        const int row = tile.row + 16 * warp, rows = tile.row_end - row;
-        const u32 patches = MAY_DIVIDE_K && mail.parts.value > 1 ? mail.exchange(sums, rows > 0) : ~0u;
-        if (rows <= 0) return;
+    // Of the tile that is being stored:
+    int outer, inner, row, rows, first_column;
+    u32 owned;
+    int waiting = 0;
+#if HOLDS_FINISHED
+    Patch<> held[HELD_PATCHES + 1];
+#else
+    Vector<Sum, PATCH_SUMS> held[HELD_PATCHES + 1];
+#endif
+
+    DEVICE bool stores(int patch) const { return first_column + patch * PATCH_N < n && owned >> patch & 1; }
+
+    DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
+        OperandPairs operands[PATCH_SUMS / 2];
+#pragma unroll
+        for (int i = 0; i < PATCH_SUMS / 2; ++i) {
+            const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
+            operands[i] = result.load(outer, inner, row + min(lane / 4 + i % 2 * 8, rows - 1), column, n);
+        }
+        Patch<> finished;
+#pragma unroll
+        for (int i = 0; i < PATCH_SUMS / 2; ++i) {
+            finished.set(i, result.finish(sums.items[2 * i], operands[i], 0),
+                         result.finish(sums.items[2 * i + 1], operands[i], 1));
+        }
+        return finished;
+    }
+
+    DEVICE void send(const Patch<>& finished, int patch) {
+        const int column = first_column + patch * PATCH_N;
+        char* buffer = shared + PATCHES_START + (warp * PATCH_BUFFERS + next_buffer) * PATCH_BYTES;
+        if (++next_buffer == PATCH_BUFFERS) next_buffer = 0;
+        if (STORES_BY_TMA) wait_for_stores<PATCH_BUFFERS - 1>();
+        __syncwarp();
+        finished.write(buffer, lane);
+        if (STORES_BY_TMA) publish_shared();
+        __syncwarp();
+        if (!STORES_BY_TMA || (GROUPED && rows < 16)) {  // TMA clips at the result's edge, but not at a group's end
+            char* target = result.out.row(outer, inner, row) + column * result.out.column_stride;
+            copy_patch(buffer, result.out, target, rows, n - column, lane);
+        } else if (is_leader()) {
+            const int4 at = SWAPPED ? make_int4(row, column, inner, outer) : make_int4(column, row, inner, outer);
+            store_box(out_map, at, shared_address(buffer));
+        }
+        if (STORES_BY_TMA) commit_stores();
+    }
+
+    // Takes a tile's sums. No patch may still be waiting.
+    DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile) {
+        outer = tile.result_outer, inner = tile.result_inner, first_column = tile.column;
+        row = tile.row + 16 * warp, rows = tile.row_end - row;
+        owned = MAY_DIVIDE_K && mail.parts.value > 1 ? mail.exchange(sums, rows > 0) : rows > 0 ? ~0u : 0;
+        waiting = HELD_PATCHES;
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch) {
-            const int column = tile.column + patch * PATCH_N;
-            if (column >= n || !(patches >> patch & 1)) continue;
-
-            OperandPairs operands[PATCH_SUMS / 2];
+            Vector<Sum, PATCH_SUMS> totals;
 #pragma unroll
-            for (int i = 0; i < PATCH_SUMS / 2; ++i) {
-                operands[i] = result.load(tile.result_outer, tile.result_inner, row + min(lane / 4 + i % 2 * 8, rows - 1),
-                                          column + i / 2 * 8 + lane % 4 * 2, n);
+            for (int i = 0; i < PATCH_SUMS; ++i) totals.items[i] = sums[patch * PATCH_SUMS + i];
+            if (MAY_DIVIDE_K && stores(patch)) mail.add_letters(totals.items, patch);
+            if (const int place = patch - (PATCHES - HELD_PATCHES); place >= 0) {
+#if HOLDS_FINISHED
+                held[place] = finish(totals, patch);
+#else
+                held[place] = totals;
+#endif
+            } else if (stores(patch)) {
+                send(finish(totals, patch), patch);
             }
-            Sum totals[PATCH_SUMS];
-#pragma unroll
-            for (int i = 0; i < PATCH_SUMS; ++i) totals[i] = sums[patch * PATCH_SUMS + i];
-            if (MAY_DIVIDE_K) mail.add_letters(totals, patch);
-            Work values[PATCH_SUMS];
-#pragma unroll
-            for (int i = 0; i < PATCH_SUMS; ++i) values[i] = result.finish(totals[i], operands[i / 2], i % 2);
-
-            char* buffer = shared + PATCHES_START + (warp * PATCH_BUFFERS + next_buffer) * PATCH_BYTES;
-            if (++next_buffer == PATCH_BUFFERS) next_buffer = 0;
-            if (STORES_BY_TMA) wait_for_stores<PATCH_BUFFERS - 1>();
-            __syncwarp();
-            write_patch(buffer, values, lane);
-            if (STORES_BY_TMA) publish_shared();
-            __syncwarp();
-            // TMA clips at the edge of the result, but not at the end of a group.
-            if (!STORES_BY_TMA || (GROUPED && rows < 16)) {
-                char* target = result.out.row(tile.result_outer, tile.result_inner, row);
-                copy_patch(buffer, result.out, target + column * result.out.column_stride, rows, n - column, lane);
-            } else if (is_leader()) {
-                store_box(out_map, make_int4(column, row, tile.result_inner, tile.result_outer), shared_address(buffer));
-            }
-            if (STORES_BY_TMA) commit_stores();
         }
+    }
+
+    // Stores the first waiting patch.
+    DEVICE void resume() {
+#pragma unroll
+        for (int place = 0; place < HELD_PATCHES; ++place) {  // registers cannot be indexed at run time
+            const int patch = PATCHES - HELD_PATCHES + place;
+            if (waiting != HELD_PATCHES - place || !stores(patch)) continue;
+#if HOLDS_FINISHED
+            send(held[place], patch);
+#else
+            send(finish(held[place], patch), patch);
+#endif
+        }
+        --waiting;
     }
 };
