@@ -164,9 +164,14 @@ class Blocking:
         per_sum = 8 if self.is_amx else 1
         row_cost = per_sum * (16 if self.pack_a else 4)
         column_cost = per_sum * (16 if self.pack_b else 6)
+        reread_cost = per_sum * (12 if self.pack_a else 4)
+        # Where two tasks meet in a row of the result, their cores fight over one cache line.
+        seam = 3000 // max(problem.k, 8) * (threads > 1 and self.sums_in != IN_SHARED)
         least = ceil_div(problem.n, self.block_columns)
-        counts = {*range(1, min(threads, 16) + 1), threads, 2 * threads, *(least >> shift for shift in range(5))}
-        counts |= {round_up(count, threads) for count in counts}
+        counts = {1, *(least >> shift for shift in range(5))}
+        if threads > 1:
+            counts |= {*range(2, min(threads, 8)), threads // 2, 2 * threads, 4 * threads}
+            counts |= {round_up(count, threads) for count in counts}
         options = []
         for count in counts - {0}:
             columns = round_up(ceil_div(problem.n, count), column_unit)
@@ -176,13 +181,13 @@ class Blocking:
                 continue
             across, fewest = ceil_div(problem.n, columns) * others, ceil_div(problem.m, most)
             even = threads // math.gcd(threads, across)
-            for down in {fewest, max(fewest, threads // across), round_up(fewest, even), round_up(fewest, 4 * even)}:
+            for down in {fewest, max(fewest, threads // across), *(round_up(fewest, even << n) for n in range(3))}:
                 rows = round_up(ceil_div(problem.m, down), self.tile_rows)
                 height, width = min(rows, problem.m), min(columns, problem.n)
-                rereads = 1 if self.pack_a else ceil_div(width, self.block_columns)
-                task = height * width + height * row_cost * rereads + width * column_cost
+                per_row = row_cost + (width - 1) // self.block_columns * reread_cost + seam * (width < problem.n)
+                task = height * (width + per_row) + width * column_cost
                 # Threads never run at quite the same speed, and small tasks even that out.
-                rounds = ceil_div(ceil_div(problem.m, rows) * across, threads) + 0.06 * (threads > 1)
+                rounds = ceil_div(ceil_div(problem.m, rows) * across, threads) + 0.25 * (threads > 1)
                 options.append((rounds * task, -columns, rows))
         _, columns, rows = min(options)
         return rows, -columns

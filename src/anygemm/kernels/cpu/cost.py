@@ -34,6 +34,9 @@ def _outer_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks:
     rows, vectors = rows * blocking.arithmetic.parts, ceil_div(columns, blocking.arithmetic.lanes(blocking.isa))
     sums = rows * vectors
     step = max(sums * _instruction(blocking), _LATENCY) + 0.08 * (rows + vectors)
+    problem = blocking.problem
+    if not (blocking.pack_a or problem.a.row_major) and problem.m * problem.k * blocking.word > 1 << 20:
+        step = max(step, 10)  # each step touches another distant line
     return steps * step + blocks * (12 + sums)
 
 

@@ -4,6 +4,7 @@ Routines are compiled and cached one by one and call each other through addresse
 compiles only a store, a new operand type only a packer, and a new size nothing at all.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from llvmlite import ir
 
 from anygemm.kernels.cpu.code import WORD, Code, Operand, Record, Value
 from anygemm.kernels.cpu.isa import InstructionSet
-from anygemm.problem.problem import Matrix
+from anygemm.problem.problem import Matrix, Problem
 
 SCRATCH_BYTES = 13 << 20  # each thread's, for packed blocks and sums
 SCALAR_BYTES = 16  # the room for each of the epilogue's scalars
 CYCLES_PER_SECOND = 3.5e9  # cost models count cycles
-CYCLES_PER_THREAD = 12_000  # less work than this does not pay for calling a worker
+_CYCLES_FOR_TWO = 40_000  # less work than this does not pay for calling a worker
+_CYCLES_PER_THREAD = 8_000
+_BYTES_PER_CYCLE = 20  # that one core gets from beyond its own caches
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,16 @@ class CpuStep:
         return "\n".join(routine.llvm_ir() for routine in routines)
 
 
-def useful_threads(cycles: float) -> int:
-    return max(1, int(cycles / CYCLES_PER_THREAD))
+def _bytes_held(matrix: Matrix) -> int:
+    sizes = (size for size, stride in zip(matrix.shape, matrix.strides, strict=True) if stride)
+    return math.prod(sizes) * matrix.dtype.itemsize
+
+
+def useful_threads(cycles: float, problem: Problem | None = None) -> int:
+    """For work of so many cycles of arithmetic. Given the problem, the time to move its matrices counts too."""
+    if problem:
+        cycles = max(cycles, sum(map(_bytes_held, problem.matrices)) / _BYTES_PER_CYCLE)
+    return int(cycles / _CYCLES_PER_THREAD) if cycles >= _CYCLES_FOR_TWO else 1
 
 
 def ceil_div(count: int, unit: int) -> int:

@@ -187,8 +187,8 @@ class Tiny(Family[NoConfig]):
         if problem.groups or problem.b.packing or problem.batch_invariant:
             return "it takes no grouped, packed or batch-invariant product"
         problem = _oriented(problem)
-        if not 0 < problem.k <= _MAX_SIZE or problem.n > _MAX_SIZE:
-            return f"N and K must be from 1 to {_MAX_SIZE}"
+        if not 0 < problem.k <= _MAX_SIZE or problem.n > 4 * _MAX_SIZE:
+            return f"K must be from 1 to {_MAX_SIZE}, and N at most {4 * _MAX_SIZE}"
         if not (problem.out.row_major and (routine := self._routine(problem))):
             return "each matrix must fill a run of memory, and the result be row-major"
         if routine.is_tall and any(operand.strides == problem.out.strides for operand in problem.operands):
@@ -221,7 +221,7 @@ class Tiny(Family[NoConfig]):
             return make_record(Schedule(routine, tasks, threads), shares, problem.matrices)
 
         summary = f"{self.isa.name}, {'x'.join(map(str, routine.sizes))} unrolled"
-        return [CpuStep(summary, record, useful_threads(cycles))]
+        return [CpuStep(summary, record, useful_threads(cycles, problem))]
 
 
 def _repeats(problem: Problem, routine: Unrolled) -> int:

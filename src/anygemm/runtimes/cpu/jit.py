@@ -29,13 +29,14 @@ class Compiled(NamedTuple):
 
 def compiled(routine: Routine) -> Compiled:
     """The code stays valid for as long as the result is kept."""
-    return _compiled(routine, repr(routine))  # the repr also tells apart constants that compare equal, as 0 and -0 do
+    # An epilogue's repr tells apart constants that compare equal, as 0 and -0 do.
+    return _compiled(routine, repr(getattr(routine, "expression", None)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(routine: Routine, recipe: str) -> Compiled:
+def _compiled(routine: Routine, _epilogue: str) -> Compiled:
     versions = (_digest(step.__name__), _digest(type(routine).__module__), str(binding.llvm_version_info))
-    key = (recipe, *versions, binding.get_process_triple(), *routine.isa.features)
+    key = (repr(routine), *versions, binding.get_process_triple(), *routine.isa.features)
     with _compiling:
         binary = cached_binary(key, lambda: object_code(routine))
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))

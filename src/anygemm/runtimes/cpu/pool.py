@@ -10,6 +10,7 @@ makes this portable.
 import ctypes
 import os
 import platform
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.kernels.cpu.code import I32, VOID, Code, Operand, Record, Value
+from anygemm.kernels.cpu.code import I32, I64, VOID, Code, Operand, Record, Value
 from anygemm.kernels.cpu.isa import GENERIC
 from anygemm.kernels.cpu.step import SCRATCH_BYTES, Job, Routine, Schedule, round_up
 from anygemm.runtimes.cpu.jit import compiled
@@ -26,6 +27,7 @@ from anygemm.runtimes.cpu.jit import compiled
 _IDLE, _ASLEEP, _POSTED, _RUNNING = range(4)
 _SPINS = 1 << 14  # a few hundred microseconds
 _NAP_MICROSECONDS = 50
+_MOST_CORES = 1024  # in the C library's set of cores
 _HUGE_PAGE = 2 << 20
 NO_SCRATCH = 1  # a launch's result when it has done nothing, and needs `add_scratch` first
 
@@ -39,6 +41,10 @@ class _Pool(NamedTuple):
     acquire: int  # PyThread_acquire_lock_timed
     release: int  # PyThread_release_lock
     never_free: int  # a lock to nap on
+    # The C library's functions of these names, or 0 where they are missing.
+    sched_getcpu: int
+    sched_getaffinity: int
+    pthread_setaffinity_np: int
 
 
 class Seat(NamedTuple):
@@ -50,6 +56,8 @@ class Seat(NamedTuple):
     first_task: int
     lock: int
     pool: int
+    thread: int
+    avoided_core: int
 
 
 _SEAT_BYTES = 128
@@ -90,6 +98,20 @@ def claim_tasks(work: Record, seat: Value) -> None:
         index = _atomic("add", work.field("next_task"), 1)
         only_while(index < Record(work.record, Schedule).tasks)
         run_task(work, index, seat)
+
+
+def _keep_off_this_core(pool: Record, seat: Record) -> None:
+    """Linux often wakes a thread on its waker's core, above all in a virtual machine, and leaves it there."""
+    code = pool.address.code
+    with code.when(pool.sched_getcpu.differs(0)):
+        core = code.call(pool.sched_getcpu) % _MOST_CORES
+        with code.when(core.differs(seat.avoided_core)):
+            seat.update(avoided_core=core)
+            cores = code.reserve(ir.ArrayType(I64, _MOST_CORES // 64)).cast("ptrtoint", I64)
+            with code.when(code.call(pool.sched_getaffinity, 0, _MOST_CORES // 8, cores).resized(I32).equals(0)):
+                word = cores + core // 64 * 8
+                word.store(word.load() & ((code.integer(1) << core % 64) ^ -1))
+                code.call(pool.pthread_setaffinity_np, seat.thread, _MOST_CORES // 8, cores)
 
 
 @dataclass(frozen=True)
@@ -156,6 +178,7 @@ class Launch(Routine):
         with code.loop(0, helpers) as number:
             seat = Record(link.get(), Seat)
             seat.update(work=work.address, first_task=first + number + 1)
+            _keep_off_this_core(pool, seat)
             with code.when(_atomic("xchg", seat.field("state"), _POSTED).equals(_ASLEEP)):
                 code.call(pool.release, seat.lock)
             link.set(seat.next)
@@ -190,6 +213,12 @@ def _call_python(name: str, *arguments: int) -> int:
     return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * len(arguments))(python_function(name))(*arguments)
 
 
+def _affinity_functions() -> list[int]:
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    functions = [getattr(library, name, None) for name in _Pool._fields[-3:]]
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions] if all(functions) else [0] * 3
+
+
 def _held_lock() -> int:
     if not (lock := _call_python("PyThread_allocate_lock")):
         raise MemoryError("no memory for a worker's lock")
@@ -221,7 +250,7 @@ class Pool:
 
     def _start_afresh(self) -> None:
         locks = python_function("PyThread_acquire_lock_timed"), python_function("PyThread_release_lock")
-        self._fields[:] = _Pool(0, 0, 0, *locks, _held_lock())
+        self._fields[:] = _Pool(0, 0, 0, *locks, _held_lock(), *_affinity_functions())
         self._growing = threading.Lock()
         self._last_link = {name: self.address + 8 * _Pool._fields.index(name) for name in ("seats", "scratches")}
         self.workers = 0
@@ -236,8 +265,10 @@ class Pool:
         with self._growing:
             while self.workers < threads - 1:
                 worker, seat = for_ever(compiled(Worker(GENERIC))), self._new_seat(_held_lock())
-                if _call_python("PyThread_start_new_thread", worker.address, seat) in (-1, 2**32 - 1):
+                thread = _call_python("PyThread_start_new_thread", worker.address, seat)
+                if thread in (-1, 2**32 - 1):
                     return self.workers + 1
+                ctypes.c_int64.from_address(seat + 8 * Seat._fields.index("thread")).value = thread
                 self._append("seats", seat)
                 self.workers += 1
         return threads
@@ -246,7 +277,7 @@ class Pool:
         # NumPy asks for huge pages, within which a packed block is spread evenly over the second cache.
         memory = for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
         seat = round_up(memory.ctypes.data, _HUGE_PAGE)
-        (ctypes.c_int64 * len(Seat._fields)).from_address(seat)[:] = Seat(0, _IDLE, 0, 0, lock, self.address)
+        (ctypes.c_int64 * len(Seat._fields)).from_address(seat)[:] = Seat(0, _IDLE, 0, 0, lock, self.address, 0, -1)
         return seat
 
     def _append(self, chain: str, seat: int) -> None:
