@@ -136,3 +136,11 @@ def test_torchscript_fails_rather_than_record_a_constant(random):
 def test_a_mismatch_is_reported_while_compiling(random):
     with pytest.raises(Exception, match="mismatch in the summed dimension"):
         compiled(lambda x: ag.matmul(x, x))(random(5, 4))
+
+
+def test_gradients_when_every_term_is_a_tensor(random):
+    def call(x, alpha, beta):
+        return ag.gemm(x, x, x, alpha=alpha, beta=beta).square().sum()
+
+    inputs = random(3, 3), random(), random()
+    assert_close(*(torch.autograd.grad(function(*inputs), inputs) for function in (compiled(call), call)))

@@ -159,12 +159,18 @@ def test_plain_inference_skips_the_dispatcher(random):
             ag.matmul(x, x)
         return {event.name for event in profile.events()}
 
-    assert "anygemm::gemm" in operators_called()
+    assert "EagerGemm" in operators_called()
     with torch.no_grad():
-        assert "anygemm::gemm" not in operators_called()
+        assert not {"EagerGemm", "anygemm::gemm"} & operators_called()
 
 
 @pytest.mark.parametrize("bad", [{"activation": 3}, {"precision": 1}, {"memory": "all"}, {"bias": "none"}], ids=str)
 def test_bad_options_raise_as_without_gradients(random, bad):
     with pytest.raises((ValueError, TypeError)):
         ag.gemm(random(2, 2), random(2, 2), **bad)
+
+
+def test_a_zero_gradient_that_has_no_memory(random):
+    x = random(3, 3)
+    torch.sgn(ag.matmul(x, x)).sum().backward()
+    assert not x.grad.any()

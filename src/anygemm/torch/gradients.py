@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anygemm.interop.autograd import is_recording
 from anygemm.torch import operators
 from anygemm.torch.arguments import TERM_NAMES, Options, Terms
 
@@ -18,13 +19,17 @@ def _backward_options(options: Options, dtype: torch.dtype) -> Options:
 
 
 def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
-    terms = Terms.of([({"alpha": 1, "beta": 1} | named).get(name) for name in TERM_NAMES])
-    return operators.gemm(a, b, *terms, None, None, *_backward_options(options, dtype))
+    terms = list(map(({"alpha": 1, "beta": 1} | named).get, TERM_NAMES))
+    options = _backward_options(options, dtype)
+    if torch.is_grad_enabled() or is_recording(torch):
+        return operators.gemm(a, b, *Terms.of(terms), None, None, *options)
+    return operators.run_gemm(a, b, terms, None, None, options)
 
 
 def _reduced(gradient: Tensor, like: Tensor) -> Tensor:
     """The gradient of a tensor that was broadcast and promoted on its way in."""
-    gradient = gradient.sum_to_size(like.shape) if like.numel() != 1 else gradient.sum().reshape(like.shape)
+    if gradient.shape != like.shape:
+        gradient = gradient.sum_to_size(like.shape) if like.numel() != 1 else gradient.sum().reshape(like.shape)
     return (gradient.real if gradient.is_complex() and not like.is_complex() else gradient).to(like)
 
 
@@ -54,9 +59,35 @@ def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    no_numbers: list[Any] | None = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors
+    gradients = _gemm_gradients(ctx, gradient, *ctx.needs_input_grad[:3])
+    return *gradients, no_numbers, *(None,) * (len(ctx.needs_input_grad) - 4)
+
+
+class EagerGemm(torch.autograd.Function):
+    """`operators.gemm` for when nothing is recording. PyTorch's wrappers of an operator take over 100 us a call."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Terms, str | None, Options], *tensors: Tensor) -> Tensor:
+        terms, activation, options = rest
+        result = operators.run_gemm(a, b, terms.joined(), activation, None, options)
+        _save_gemm(ctx, (a, b, *terms, activation, None, *options), result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wants_a, wants_b, _, *wants_tensors = ctx.needs_input_grad
+        a_gradient, b_gradient, term_gradients = _gemm_gradients(ctx, gradient, wants_a, wants_b, wants_tensors)
+        return a_gradient, b_gradient, None, *term_gradients
+
+
+def _gemm_gradients(
+    ctx: Any, gradient: Tensor, wants_a: bool, wants_b: bool, wants_tensors: list[bool]
+) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
     a, b, result, *tensors = ctx.saved_tensors
-    wants_a, wants_b, wants_tensors, *_ = ctx.needs_input_grad
     terms = dict(zip(TERM_NAMES, Terms(tensors, ctx.numbers, ctx.forms).joined(), strict=True))
+    if gradient._is_zerotensor():  # it has no memory to read
+        gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
         gradient = gradient.float()
     if ctx.activation:
@@ -96,14 +127,13 @@ def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         a_gradient = _summed_product(scaled, rhs.mH, lhs, alpha, ctx.options).reshape(a.shape)
     if wants_b:
         b_gradient = _summed_product(lhs.mH, scaled, rhs, alpha, ctx.options).reshape(b.shape)
-    no_numbers: list[Any] | None = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors
-    return a_gradient, b_gradient, term_gradients, no_numbers, *(None,) * (len(ctx.needs_input_grad) - 4)
+    return a_gradient, b_gradient, term_gradients
 
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor, alpha: Any, options: Options) -> Tensor:
     """`alpha * left @ right`, summed over the batch axes that `like` was broadcast along."""
     dtype = _gradient_type(left, right, like)
-    if like.ndim == 2:  # the batch then only makes the sum longer
+    if like.ndim == 2 and left.ndim > 2:  # the batch then only makes the sum longer
         left, right = left.movedim(-2, 0).flatten(1), right.flatten(0, -2)
     if like.mT.is_contiguous() and not like.is_contiguous():  # as a layer's weight.T is: its gradient needs no copy
         return _reduced(_gemm(right.mT, left.mT, options, dtype, alpha=alpha).mT, like)

@@ -3,7 +3,7 @@
 `torch.compile` traces this module, so it keeps to the Python that the compiler follows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,35 +11,25 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from anygemm.interop.autograd import is_recording
-from anygemm.torch import gradients, operators  # noqa: F401  (importing `gradients` registers them)
+from anygemm.torch import operators
 from anygemm.torch.arguments import TERM_NAMES, Options, Terms, as_term, epilogue_key
+from anygemm.torch.gradients import EagerGemm
 
 
-def matmul(a: Any, b: Any, /, out: Any = None, **options: Any) -> Any:
-    return gemm(a, b, out=out, **options)
+def matmul(a: Any, b: Any, /, out: Any, **options: Any) -> Any:
+    return gemm(a, b, None, None, (), out, alpha=1, beta=1, **options)
 
 
 def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
-    *,
-    alpha: Any = 1,
-    beta: Any = 1,
-    scale_a: Any = None,
-    scale_b: Any = None,
-    bias: Any = None,
-    activation: str | None = None,
-    epilogue: Callable[..., Any] | None = None,
-    operands: Sequence[Any] = (),
-    out: Any = None,
-    **options: Any,
+    a: Any, b: Any, activation: Any, epilogue: Callable[..., Any] | None, operands: Any, out: Any, **options: Any
 ) -> Any:
+    """`options` also holds the terms of TERM_NAMES."""
     if not isinstance(operands, (tuple, list)):
         raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
-    terms = [alpha, scale_a, scale_b, beta, c, bias, *operands]
+    terms = [*[options.pop(name, None) for name in TERM_NAMES], *operands]
+    records = is_recording(torch)
     a, b, out, differentiates = _prepared(a, b, out, terms)
-    if not differentiates and not is_recording(torch):
+    if not differentiates and not records:
         return operators.run_gemm(a, b, terms, activation, epilogue, Options(**options), out)
     if differentiates and epilogue is not None:
         raise NotImplementedError(
@@ -48,9 +38,15 @@ def gemm(
         )
     names = [*TERM_NAMES, *["an operand"] * len(operands)]
     packed = Terms.of([as_term(term, name) for term, name in zip(terms, names, strict=True)])
-    key = None if epilogue is None else epilogue_key(epilogue)
-    activation = None if activation is None else str(activation)
-    result = operators.gemm(as_term(a, "a"), as_term(b, "b"), *packed, activation, key, *_options(options, out))
+    a, b = as_term(a, "a"), as_term(b, "b")
+    if records:
+        functions = (
+            None if activation is None else str(activation),
+            None if epilogue is None else epilogue_key(epilogue),
+        )
+        result = operators.gemm(a, b, *packed, *functions, *_options(options, out))
+    else:
+        result = EagerGemm.apply(a, b, (packed, activation, Options(**options)), *packed.tensors)
     return _delivered(result, out, differentiates)
 
 
