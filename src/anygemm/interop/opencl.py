@@ -45,7 +45,7 @@ class OpenClAdapter(Adapter):
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> Any:
         """The leading array's queue, made to wait for whatever the others still have coming."""
-        queue, events = like.queue, []
+        queue, events = like.queue, list[Any]()
         for array in _own(arrays):
             events += filter(is_pending, array.events)
             if array.queue != queue:

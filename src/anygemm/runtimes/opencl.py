@@ -19,6 +19,7 @@ from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 _BYTES_PER_CORE_CYCLE = 12  # OpenCL does not tell a device's bandwidth, but GPUs are built to about this balance
 _GATE_SECONDS = 0.05  # the longest that `time` holds work back, in case the work waits for the device
 _MAX_WATCHED_QUEUES = 16
+_MAX_GUEST_CONTEXTS = 16
 
 
 def discover() -> list[Runtime]:
@@ -83,7 +84,7 @@ class OpenClRuntime(Runtime):
         self._kernel = functools.lru_cache(maxsize=512)(self._build)
 
     @property
-    def stream(self) -> Any:  # type: ignore[override]
+    def stream(self) -> Any:
         """Made on first use: listing a device should not take a context's worth of its memory."""
         with self._lock:
             if self._queue is None:
@@ -96,6 +97,8 @@ class OpenClRuntime(Runtime):
             if self._queue is not None and context == self._queue.context:
                 return self
             if context not in self._guests:
+                if len(self._guests) == _MAX_GUEST_CONTEXTS:  # a runtime keeps its context alive
+                    del self._guests[next(iter(self._guests))]
                 self._guests[context] = OpenClRuntime(self.device, self.handle, context)
             return self._guests[context]
 

@@ -1,5 +1,7 @@
 """Prints a problem's epilogue as one pure device function."""
 
+from typing import Any
+
 import numpy as np
 
 from anygemm.kernels.dialects.dialect import CUDA, WGSL, Dialect, type_name
@@ -129,8 +131,8 @@ def _value(node: Node, nodes: tuple[Node, ...], dialect: Dialect, quick: dict[st
     return formats[node.op].format(*inputs, T=type_name(dtype), U=f"u{8 * dtype.itemsize}")
 
 
-def literal(number: complex, dtype: DType) -> str:
-    value = np.asarray(number).astype(dtype)[()]
+def literal(number: Any, dtype: DType) -> str:
+    value: Any = np.asarray(number).astype(dtype)[()]
     if dtype == dtypes.BOOL:
         return str(value).lower()
     if dtype in dtypes.COMPLEXES:

@@ -25,7 +25,7 @@ _REDUCE_THREADS = 64
 _REDUCE_LOADS_IN_FLIGHT = 8
 
 # Issue slots that a warp's multiply-add takes.
-_SLOTS = {
+MULTIPLY_ADD_SLOTS = {
     dtypes.FLOAT32: 1,
     dtypes.INT32: 2,
     dtypes.UINT32: 2,
@@ -35,10 +35,6 @@ _SLOTS = {
     dtypes.UINT64: 8,
     dtypes.COMPLEX128: 8,
 }
-
-
-def multiply_add_slots(problem: Problem) -> int:
-    return _SLOTS[problem.accumulator]
 
 
 def power_of_two_above(value: int) -> int:
@@ -51,11 +47,10 @@ def k_share(problem: Problem, splits: int) -> int:
     return problem.k if splits == 1 else ceil_div(problem.k, splits * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
 
 
-def distinct_bytes(matrix: Matrix) -> int:
-    count = matrix.dtype.itemsize
-    for size, stride in zip(matrix.shape, matrix.strides, strict=True):
-        count *= size if stride or not size else 1
-    return count
+def _distinct_bytes(matrix: Matrix) -> int:
+    (outer, inner, rows, columns), strides = matrix.shape, matrix.strides
+    batch = (outer if strides[0] else 1) * (inner if strides[1] else 1)
+    return batch * (rows if strides[2] else 1) * (columns if strides[3] else 1) * matrix.dtype.itemsize
 
 
 class SimtFamily(Family[ConfigT]):
@@ -95,16 +90,20 @@ class SimtFamily(Family[ConfigT]):
         # Some of the trips are left for a kernel's other loops.
         return max(ceil_div(problem.k, k_step * (trips - trips // 16)), 1) if trips else 1
 
-    def splits_to_try(self, problem: Problem, group_count: int, k_step: int) -> set[int]:
-        """No more than are needed, and enough to give each core one, two or four workgroups."""
+    def splits_to_try(self, problem: Problem, group_count: int, k_step: int) -> list[int]:
+        """No more than are needed, and enough to give each core one, two or four workgroups. All are allowed."""
         fewest = self.fewest_splits(problem, k_step)
         most = min(problem.k // (4 * k_step), MAX_SPLITS)
-        return {fewest} | {max(min(depth * self.device.cores // group_count, most), fewest) for depth in (1, 2, 4)}
+        filling = {max(min(depth * self.device.cores // group_count, most), fewest) for depth in (1, 2, 4)}
+        return [
+            each for each in sorted({fewest, *filling}) if each == 1 or not self.split_refusal(problem, each, k_step)
+        ]
 
     def seconds(self, problem: Problem, splits: int, cycles: float) -> float:
         """The time of all launches, given the cycles for which the product keeps the busiest core busy."""
         device = self.device
-        computing, moving = cycles / device.clock, sum(map(distinct_bytes, problem.matrices)) / (0.9 * device.bandwidth)
+        touched = problem.matrices if problem.k else (problem.out, *problem.operands)
+        computing, moving = cycles / device.clock, sum(map(_distinct_bytes, touched)) / (0.9 * device.bandwidth)
         seconds = (
             _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
         )  # the two overlap, but not perfectly

@@ -1,15 +1,17 @@
 """The production tiled kernel, templates/warptile.c, on plain values and on packed bytes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.kernels.gpu import GpuDevice, Launch
-from anygemm.kernels.simt.base import CORE_REGISTERS, LATENCY_CYCLES, SimtFamily, k_share, multiply_add_slots
+from anygemm.kernels.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
 from anygemm.kernels.simt.limits import GroupRange, workgroup_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
 from anygemm.kernels.simt.views import View, runs_along_rows, widest_chunk
 from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem, alignment_of
 
 _MAX_REGISTERS = 255
@@ -28,6 +30,28 @@ class Tile:
     @property
     def threads(self) -> int:
         return self.tile_m // self.thread_m * (self.tile_n // self.thread_n)
+
+
+class Footprint(NamedTuple):
+    """What one workgroup takes of a core."""
+
+    registers: int  # for each thread
+    shared_memory: int
+    slots: float  # cycles for which one step of one warp keeps its scheduler busy
+
+
+@functools.lru_cache(maxsize=1024)
+def _footprint(tile: Tile, k_per_term: int, accumulator: DType) -> Footprint:
+    depth, words, cost = tile.tile_k // k_per_term, accumulator.itemsize // 4, MULTIPLY_ADD_SLOTS[accumulator]
+    sums, fragments = tile.thread_m * tile.thread_n, tile.thread_m + tile.thread_n
+    staged = ceil_div((tile.tile_m + tile.tile_n) * depth, tile.threads)
+    reads = depth * fragments / 4 * words
+    issuing = (depth * sums * cost + (2.7 * reads + 2 * staged + 4 * depth + 48) / cost) * (1 + 1 / sums)
+    return Footprint(
+        registers=(sums + 2 * fragments + staged + 16) * words + 16,  # the constants are for the epilogue and addresses
+        shared_memory=2 * depth * (tile.tile_m + tile.tile_n + 8) * accumulator.itemsize,
+        slots=max(issuing, 12 * reads + 8 * staged),  # four schedulers share one workgroup memory
+    )
 
 
 class Staging(NamedTuple):
@@ -76,6 +100,7 @@ class Blocked(SimtFamily[Tile]):
 
     def __init__(self, device: GpuDevice, name: str = "blocked") -> None:
         super().__init__(device, name)
+        self._suitable_tiles = functools.cache(self._find_suitable_tiles)
 
     def refusal(self, problem: Problem) -> str | None:
         if refusal := super().refusal(problem):
@@ -90,39 +115,25 @@ class Blocked(SimtFamily[Tile]):
             return "a tile must be at least two threads high and one wide"
         if not 2 <= config.tile_k // self.k_per_term <= 64:
             return f"tile_k must be from {2 * self.k_per_term} to {64 * self.k_per_term}"
-        if refusal := workgroup_refusal(self.device, config.threads, self._shared_memory(problem, config)):
-            return refusal
-        if (registers := self._registers(problem, config)) > min(_MAX_REGISTERS, CORE_REGISTERS // config.threads):
-            return f"each of its {config.threads} threads would need {registers} registers for {problem.accumulator}"
-        return self.split_refusal(problem, config.splits, config.tile_k)
+        return self._size_refusal(config, problem.accumulator) or self.split_refusal(
+            problem, config.splits, config.tile_k
+        )
 
     def configs(self, problem: Problem) -> Iterator[Tile]:
-        for tile in self._suitable_tiles(problem):
-            for splits in sorted(self.splits_to_try(problem, self._tile_count(problem, tile), tile.tile_k)):
-                if not self.config_refusal(problem, config := replace(tile, splits=splits)):
-                    yield config
-
-    def _suitable_tiles(self, problem: Problem) -> list[Tile]:
-        if self.device.emulated:
-            return [self.emulated_tile]
-        *larger, smallest = self.tiles
-        if self.device.kind == "webgpu":  # a large register tile that is also deep runs at half speed there
-            larger = [tile for tile in larger if tile.thread_n < 8 or tile.tile_k <= 8 * self.k_per_term]
-        return [*(tile for tile in larger if self._registers(problem, tile) <= self.device.registers), smallest]
+        tiles = self._suitable_tiles(problem.accumulator)
+        areas = [self._tile_count(problem, tile) * tile.tile_m * tile.tile_n for tile in tiles]
+        for tile, area in zip(tiles, areas, strict=True):
+            if area <= 2 * min(areas):  # else it is mostly padding
+                for splits in self.splits_to_try(problem, area // (tile.tile_m * tile.tile_n), tile.tile_k):
+                    yield Tile(tile.tile_m, tile.tile_n, tile.tile_k, tile.thread_m, tile.thread_n, splits)
 
     def estimate(self, problem: Problem, config: Tile) -> float:
-        depth, words = config.tile_k // self.k_per_term, problem.accumulator.itemsize // 4
-        sums, cost = config.thread_m * config.thread_n, multiply_add_slots(problem)
-        staged = (config.tile_m + config.tile_n) * depth / config.threads
-        reads = depth * (config.thread_m + config.thread_n) / 4 * words
-        # One step of one warp: its issue slots, or its turns at the workgroup memory that four schedulers share.
-        slots = max(depth * sums * cost + (2.7 * reads + 2 * staged + 4 * depth + 48) / cost, 12 * reads + 8 * staged)
-        ending = sums * (6 + 2 * len(problem.epilogue.nodes))
+        registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator)
+        ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
         steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)
         per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)
-        by_memory = _CORE_SHARED_MEMORY // self._shared_memory(problem, config)
-        resident = min(CORE_REGISTERS // (self._registers(problem, config) * config.threads), by_memory)
-        issuing = per_core * ceil_div(config.threads, 32) / 4 * (steps * slots * (1 + 1 / sums) + ending)
+        resident = min(CORE_REGISTERS // (registers * config.threads), _CORE_SHARED_MEMORY // shared_memory)
+        issuing = per_core * ceil_div(config.threads, 32) / 4 * (steps * slots + ending)
         step_alone = max(1.13 * slots, LATENCY_CYCLES + slots / 2)
         waiting = ceil_div(per_core, resident) * (steps * step_alone + ending + LATENCY_CYCLES)
         return self.seconds(problem, config.splits, max(issuing, waiting) + LATENCY_CYCLES)
@@ -170,14 +181,20 @@ class Blocked(SimtFamily[Tile]):
             return _whole_run(matrix)
         return max(4 // matrix.dtype.itemsize, 1)
 
-    def _registers(self, problem: Problem, tile: Tile) -> int:
-        """For the sums, two sets of fragments, the next tiles, the epilogue and addresses."""
-        staged = ceil_div((tile.tile_m + tile.tile_n) * tile.tile_k // self.k_per_term, tile.threads)
-        terms = tile.thread_m * tile.thread_n + 2 * (tile.thread_m + tile.thread_n) + staged
-        return (terms + 16) * problem.accumulator.itemsize // 4 + 16
+    def _size_refusal(self, tile: Tile, accumulator: DType) -> str | None:
+        registers, shared_memory, _ = _footprint(tile, self.k_per_term, accumulator)
+        if refusal := workgroup_refusal(self.device, tile.threads, shared_memory):
+            return refusal
+        if registers > min(_MAX_REGISTERS, CORE_REGISTERS // tile.threads):
+            return f"each of its {tile.threads} threads would need {registers} registers for {accumulator}"
+        return None
 
-    def _shared_memory(self, problem: Problem, tile: Tile) -> int:
-        return 2 * tile.tile_k // self.k_per_term * (tile.tile_m + tile.tile_n + 8) * problem.accumulator.itemsize
+    def _find_suitable_tiles(self, accumulator: DType) -> list[Tile]:
+        *larger, smallest = (self.emulated_tile,) if self.device.emulated else self.tiles
+        if self.device.kind == "webgpu":  # a large register tile that is also deep runs at half speed there
+            larger = [tile for tile in larger if tile.thread_n < 8 or tile.tile_k <= 8 * self.k_per_term]
+        quick = [each for each in larger if _footprint(each, self.k_per_term, accumulator)[0] <= self.device.registers]
+        return [tile for tile in (*quick, smallest) if not self._size_refusal(tile, accumulator)]
 
     @staticmethod
     def _tile_count(problem: Problem, tile: Tile) -> int:

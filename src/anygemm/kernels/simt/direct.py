@@ -8,9 +8,9 @@ from anygemm.kernels.gpu import GpuDevice, Launch
 from anygemm.kernels.simt.base import (
     CORE_REGISTERS,
     LATENCY_CYCLES,
+    MULTIPLY_ADD_SLOTS,
     SimtFamily,
     k_share,
-    multiply_add_slots,
     power_of_two_above,
 )
 from anygemm.kernels.simt.limits import workgroup_refusal
@@ -30,6 +30,11 @@ class Patch:
     k_lanes: int = 1  # threads that share a patch
     splits: int = 1
 
+    @property
+    def step(self) -> int:
+        """How far along K one trip of the loop goes."""
+        return self.depth * self.k_lanes
+
 
 class Direct(SimtFamily[Patch]):
     idea = "register patches straight from global memory, for few rows or columns, tiny matrices and copies"
@@ -48,40 +53,41 @@ class Direct(SimtFamily[Patch]):
         return None if any(self.configs(problem)) else self.config_refusal(problem, Patch(1, 1, 1))
 
     def config_refusal(self, problem: Problem, config: Patch) -> str | None:
-        sides, words = (config.rows, config.columns, config.depth), problem.accumulator.itemsize // 4
+        sides = (config.rows, config.columns, config.depth)
         if any(not 1 <= side <= 32 or side & (side - 1) for side in sides):
             return "rows, columns and depth must be powers of two from 1 to 32"
         if config.k_lanes not in (1, 4, 8, 16, 32, 64, 128):
             return "k_lanes must be 1, or a power of two from 4 to 128"
+        return self._size_refusal(problem, config) or self.split_refusal(problem, config.splits, config.step)
+
+    def _size_refusal(self, problem: Problem, config: Patch) -> str | None:
+        words = problem.accumulator.itemsize // 4
         if config.rows * config.columns * words > (128 if problem.k == 0 else 64):
             return f"{config.rows} x {config.columns} sums of {problem.accumulator} do not fit in registers"
         if problem.k and sum(self._staged_words(problem, config)) > 128:
             return "that depth does not fit in registers"
         threads = self._threads(problem, config)
         shared = config.rows * config.columns * (threads + 1) * 4 * words * (config.k_lanes > 1)
-        return workgroup_refusal(self.device, max(threads, config.k_lanes), shared) or self.split_refusal(
-            problem, config.splits, config.depth * config.k_lanes
-        )
+        return workgroup_refusal(self.device, max(threads, config.k_lanes), shared)
 
     def configs(self, problem: Problem) -> Iterator[Patch]:
         if problem.k == 0:
             yield self._copying_patch(problem)
             return
         for patch in dict.fromkeys(self._patches(problem)):
-            group_count = self._group_count(problem, patch)
-            for splits in sorted(self.splits_to_try(problem, group_count, patch.depth * patch.k_lanes)):
-                if not self.config_refusal(problem, config := replace(patch, splits=splits)):
-                    yield config
+            if not self._size_refusal(problem, patch):
+                for splits in self.splits_to_try(problem, self._group_count(problem, patch), patch.step):
+                    yield Patch(patch.rows, patch.columns, patch.depth, patch.k_lanes, splits)
 
     def estimate(self, problem: Problem, config: Patch) -> float:
         sums, threads = config.rows * config.columns, self._threads(problem, config)
         per_core = ceil_div(self._group_count(problem, config) * config.splits, self.device.cores)
         warps = per_core * threads // 32
-        steps = ceil_div(k_share(problem, config.splits), config.depth * config.k_lanes)
+        steps = ceil_div(k_share(problem, config.splits), config.step)
         staged = self._staged_words(problem, config)
         loads, lines, fetched = map(sum, zip(*self._traffic(problem, config), strict=True))
         decoded = sum(side * config.depth * (matrix.dtype.itemsize < 4) for side, matrix in _sides(problem, config))
-        slots = config.depth * sums * multiply_add_slots(problem) + decoded + 5 * loads + 10
+        slots = config.depth * sums * MULTIPLY_ADD_SLOTS[problem.accumulator] + decoded + 5 * loads + 10
         ending = 150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, config.k_lanes)
         registers = sums * problem.accumulator.itemsize // 4 + sum(staged) + 40
         rounds = ceil_div(per_core, max(min(CORE_REGISTERS // registers, 2048) // threads, 1))
@@ -206,10 +212,11 @@ def _sides(problem: Problem, config: Patch) -> tuple[tuple[int, Matrix], ...]:
 
 def _patch_sides(matrix: Matrix) -> set[int]:
     """For A, or B transposed: all of a few rows, or else one row, a few, or a whole vector of them."""
-    rows = matrix.shape[2]
-    if rows <= 2:
+    rows, k = matrix.shape[2:]
+    if rows == 1 or (rows == 2 and k <= _THIN):  # two long rows share the kernel for four, as memory sets its pace
         return {rows}
-    sides = {1, 4, 8} if runs_along_rows(matrix) else {4, min(max(16 // matrix.dtype.itemsize, 1), 8)}
+    rows = max(rows, 4)
+    sides = {1, 4, 8} if runs_along_rows(matrix) else {4, min(16 // matrix.dtype.itemsize, 8)}
     return {min(side, power_of_two_above(rows)) for side in sides}
 
 

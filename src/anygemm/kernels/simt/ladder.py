@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from anygemm.kernels.family import Family, NoConfig
 from anygemm.kernels.gpu import GpuDevice, Launch
-from anygemm.kernels.simt.base import SimtFamily, multiply_add_slots
+from anygemm.kernels.simt.base import MULTIPLY_ADD_SLOTS, SimtFamily
 from anygemm.kernels.simt.blocked import Blocked, Tile
 from anygemm.kernels.simt.limits import workgroup_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
@@ -69,7 +69,7 @@ class Rung(SimtFamily[NoConfig]):
         return (NoConfig(),)
 
     def estimate(self, problem: Problem, config: NoConfig) -> float:
-        slots = problem.flops / 2 / 32 * (self.design.slots + multiply_add_slots(problem) - 1)
+        slots = problem.flops / 2 / 32 * (self.design.slots + MULTIPLY_ADD_SLOTS[problem.accumulator] - 1)
         return self.seconds(problem, 1, slots / 4 / self.device.cores)
 
     def launch(self, kernel: Kernel, config: NoConfig) -> Launch:
@@ -109,7 +109,8 @@ class TopRung(Blocked):
     rung = len(_DESIGNS)
 
     def configs(self, problem: Problem) -> Iterator[Tile]:
-        return iter([tile for tile in self._suitable_tiles(problem) if not self.config_refusal(problem, tile)][:1])
+        largest = self._suitable_tiles(problem.accumulator)[:1]
+        return (tile for tile in largest if not self.config_refusal(problem, tile))
 
 
 def ladder(device: GpuDevice) -> list[Family[Any]]:

@@ -12,12 +12,13 @@ from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import Groups, Matrix, Problem
 
 _STATIC_SHARED_MEMORY = 48 << 10  # CUDA allows no more in arrays of a fixed size
+_OPTIONAL_TYPES = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64, *dtypes.COMPLEXES)
 _CUT_MULTIPLE = 16  # elements; cutting at one keeps every piece as aligned as the whole
 
 
 def type_refusal(device: GpuDevice, problem: Problem) -> str | None:
-    used = {each.dtype for each in (*problem.matrices, *problem.epilogue.nodes)} | {problem.accumulator}
-    for dtype in sorted(used, key=str):
+    used = {matrix.dtype for matrix in problem.matrices} | {node.dtype for node in problem.epilogue.nodes}
+    for dtype in (each for each in _OPTIONAL_TYPES if each in used or each == problem.accumulator):
         lacks_complex = dtype in dtypes.COMPLEXES and device.kind == "webgpu"
         lacks_double = dtype in (dtypes.FLOAT64, dtypes.COMPLEX128) and not device.has_float64
         if lacks_complex or lacks_double or (dtype in (dtypes.INT64, dtypes.UINT64) and not device.has_int64):
@@ -65,7 +66,7 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
     if limit is None:
         yield problem
         return
-    groups = problem.groups and GroupRange.of(problem.groups)
+    groups = GroupRange.of(problem.groups) if problem.groups else None
     if groups and groups.matrix_count > 1 and _length(groups.span(problem.b)) > limit:
         parts = _halve_groups(problem, groups)
     else:
@@ -104,7 +105,7 @@ def _result_window(problem: Problem, axis: int, start: int, length: int) -> Prob
         matrix if (role, axis) in ((0, 3), (1, 2)) else _along(matrix, axis, start, length)
         for role, matrix in enumerate(problem.matrices)
     )
-    groups = problem.groups and GroupRange.of(problem.groups)
+    groups = GroupRange.of(problem.groups) if problem.groups else None
     if groups and axis == 2:
         groups = replace(groups, rows_skipped=groups.rows_skipped + start)
     return replace(problem, a=a, b=b, out=out, operands=tuple(operands), groups=groups)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from anygemm.kernels.dialects import DIALECTS, WGSL, Dialect, epilogue_function, type_name
 from anygemm.kernels.dialects.dialect import templates
 from anygemm.kernels.dialects.epilogue import literal
@@ -73,7 +71,7 @@ class Kernel:
         scalars = {
             f"scalar{number}": Scalar(number, dtype) for number, dtype in sorted(problem.epilogue.scalars.items())
         }
-        arguments: list[Argument] = [*self.pointers, *(np.array(size, index)[()] for size in sizes.values())]
+        arguments: list[Argument] = [*self.pointers, *map(index.type, sizes.values())]
         entry = f"anygemm_{Path(template).stem}"
         source = _render(
             dialect,

@@ -1,7 +1,8 @@
 % from "common.c" import kernel, claim_tile, declare_sums, finish with context
-% from "ladder/copying.c" import copy_as_vectors with context
+% from "ladder/copying.c" import copy_as_vectors, copy_tile with context
 // Runs of eight. No GPU moves more than 16 bytes in one instruction, so for float32 a run is two of them, with one
-// address and one test of the edge. A thread's outputs become two runs of eight.
+// address and one test of the edge. A thread's outputs become two runs of eight. B's tile holds all the first
+// halves of a row's runs and then all the second halves, so that neighbouring threads still read neighbouring vectors.
 % call kernel("Terms a_tile[{}][{}]".format(tile, tile_k // 4 + 1), "Terms b_tile[{}][{}]".format(tile_k, tile // 4))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{tile // 8}} * 2;
@@ -9,11 +10,15 @@ const i32 x = thread % {{tile // 8}};
 {{ declare_sums(2, 8) -}}
 for (Index k = 0; k < k_end; k += {{tile_k}}) {
     {{ copy_as_vectors(a, 8) -}}
-    {{ copy_as_vectors(b, 8) -}}
+%   call(row, column, values) copy_tile(b, 8)
+%     for four in values|batch(4)
+    b_tile[{{row}}][{{column}} / 8 + {{loop.index0 * tile // 8}}] = Terms({{four|join(", ")}});
+%     endfor
+%   endcall
     barrier();
 %   for step in range(tile_k)
 %     for half in range(2)
-    const Terms b_run_{{step}}_{{half}} = b_tile[{{step}}][2 * x + {{half}}];
+    const Terms b_run_{{step}}_{{half}} = b_tile[{{step}}][x + {{half * tile // 8}}];
 %     endfor
 %     for i in range(2)
 %       if step % 4 == 0
