@@ -3,7 +3,8 @@
 from anygemm.kernels.cpu import amx, axpy
 from anygemm.kernels.cpu.blocking import Blocking, runs_along_k
 from anygemm.kernels.cpu.loops import IN_RESULT
-from anygemm.kernels.cpu.step import ceil_div
+from anygemm.kernels.cpu.packers import SHALLOW_STEPS
+from anygemm.kernels.cpu.step import ceil_div, round_up
 from anygemm.problem.problem import Matrix, Problem
 
 _LATENCY = 4  # of a multiply-add
@@ -35,7 +36,10 @@ def _outer_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks:
     sums = rows * vectors
     step = max(sums * _instruction(blocking), _LATENCY) + 0.08 * (rows + vectors)
     problem = blocking.problem
-    if not (blocking.pack_a or problem.a.row_major) and problem.m * problem.k * blocking.word > 1 << 20:
+    if (
+        not (blocking.pack_a or problem.a.row_major)
+        and problem.batch_count * problem.m * problem.k * blocking.word > 1 << 20
+    ):
         step = max(step, 10)  # each step touches another distant line
     return steps * step + blocks * (12 + sums)
 
@@ -60,6 +64,8 @@ def _packing(blocking: Blocking, lines: Matrix, count: int, steps: int, transpos
     along_k = runs_along_k(lines)
     gathered = 0 if lines.row_major or lines.column_major or lines.packing else 2 * count * lines.shape[3]
     if transposes and not lines.packing:
+        if steps <= SHALLOW_STEPS:
+            return gathered + round_up(count, lanes) * 1.5
         return gathered + ceil_div(count, lanes) * ceil_div(steps, lanes) * lanes * 4
     vectors = count * ceil_div(steps, lanes) if along_k else steps * ceil_div(count, blocking.a_lanes)
     return gathered + vectors * 2 + 2 * (count if along_k else steps)

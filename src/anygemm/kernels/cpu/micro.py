@@ -157,5 +157,16 @@ class OuterProducts(Routine):
         with code.when(strip.accumulate.differs(0)):
             for address, total, count in cells:
                 total.add(elements.load(address, dtype, lanes, count))
-        for address, total, count in cells:
-            elements.store(address, total.get(), dtype, count)
+
+        def store_cells(is_whole: bool) -> None:
+            for address, total, count in cells:
+                elements.store(address, total.get(), dtype, None if is_whole else count)
+
+        if not self.isa.has_masks or len(sums[0]) < 3 or len(sums) < tile_rows(self.isa, self.arithmetic)[len(sums[0])]:
+            store_cells(is_whole=False)
+            return
+        with code.either(in_last >= lanes) as (whole, part):  # a masked store is slower even if its mask is full
+            with whole:
+                store_cells(is_whole=True)
+            with part:
+                store_cells(is_whole=False)

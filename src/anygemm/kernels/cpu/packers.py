@@ -14,11 +14,11 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.kernels.cpu import elements
-from anygemm.kernels.cpu.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of
+from anygemm.kernels.cpu.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of, concatenate
 from anygemm.kernels.cpu.step import Routine
-from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 
+SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
 _ROWS_AHEAD = 8  # the hardware does not foresee the jump from one short run of a strided block to the next
 
 
@@ -98,10 +98,10 @@ class _Block:
         address = self.source + (line * self.line_stride + k * self.k_stride)
         return self.converted(elements.load(address, self.packer.source, lanes, count, stride))
 
-    def read_line(self, line: Value, step: Value) -> Value:
-        """Consecutive words of one line."""
+    def read_line(self, line: Value, step: Value, words: int = 0) -> Value:
+        """Consecutive words of one line: a whole vector of them, unless told."""
         k = step * self.packer.group
-        return self.read(line, k, self.lanes * self.packer.group, self.depth - k)
+        return self.read(line, k, (words or self.lanes) * self.packer.group, self.depth - k)
 
     def read_step(self, line: Value, step: Value, count: Value | None) -> Value:
         """One word of each of `count` consecutive lines. With no count, all are known to be inside the block."""
@@ -145,10 +145,20 @@ class _Block:
             with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
                 # Lines past the edge repeat the last one: their sums are never stored.
                 lines = [(line + offset).at_most(self.lines - 1) for offset in range(lanes)]
-                with code.loop(0, self.steps, lanes) as step:
-                    corner = panel.get() + (step * self.step_bytes + (line - first) * self.word)
-                    for offset, words in enumerate(self.transposed([self.read_line(each, step) for each in lines])):
-                        (corner + self.step_bytes * offset).store(words)
+                corner = panel.get() + (line - first) * self.word
+                # What is left after the whole squares goes in thin slabs, unless it nearly fills another.
+                slab = min(lanes, 16 // self.word)
+                squares = (self.steps + (lanes - 1 - min(SHALLOW_STEPS, lanes - slab))) & -lanes
+                with code.loop(0, squares, lanes) as step:
+                    square = self.transposed([self.read_line(each, step) for each in lines])
+                    for offset, words in enumerate(square):
+                        (corner + self.step_bytes * (step + offset)).store(words)
+                if slab < lanes:
+                    with code.loop(squares, self.steps, slab) as step:
+                        pieces = [self.words(self.read_line(each, step, slab)) for each in lines]
+                        rows = self.transposed_in_16_bytes([concatenate(pieces[row::slab]) for row in range(slab)])
+                        for offset, words in enumerate(rows):
+                            (corner + self.step_bytes * (step + offset)).store(words)
             panel.add(self.pitch)
 
     def steps_to_lines(self) -> None:
@@ -182,28 +192,29 @@ class _Block:
                         (row + (self.step_bytes * step + (line - first) * self.word)).store(words)
             panel.add(self.pitch)
 
+    def words(self, value: Value) -> Value:
+        return value.viewed(I32 if self.word == 4 else I64)
+
+    def transposed_in_16_bytes(self, rows: list[Value]) -> list[Value]:
+        """Transposes each square of 16 bytes a side, among as many rows as that has."""
+        near, parts = len(rows), 8 * self.word // bits_of(rows[0].element)
+        zipped = [
+            block + lane // 2 + lane % 2 * self.lanes for block in range(0, self.lanes, near) for lane in range(near)
+        ]
+        for _ in range(near.bit_length() - 1):
+            pairs = zip(rows[: near // 2], rows[near // 2 :], strict=True)
+            rows = [x.shuffle([pick + half for pick in zipped], y, parts) for x, y in pairs for half in (0, near // 2)]
+        return rows
+
     def transposed(self, rows: list[Value]) -> list[Value]:
         """First within each 16 bytes, then among them: each shuffle is then one cheap instruction."""
-        rows = [row.viewed(I32 if self.word == dtypes.INT32.itemsize else I64) for row in rows]
-        size, parts = len(rows), 8 * self.word // bits_of(rows[0].element)
-        near = min(size, 16 // self.word)
-        far = size // near
-        zips = [
-            [
-                block + half * near // 2 + lane // 2 + lane % 2 * size
-                for block in range(0, size, near)
-                for lane in range(near)
-            ]
-            for half in (0, 1)
-        ]
-        for first in range(0, size, near):
-            for _ in range(near.bit_length() - 1):
-                low, high = rows[first : first + near // 2], rows[first + near // 2 : first + near]
-                pairs = zip(low, high, strict=True)
-                rows[first : first + near] = [x.shuffle(picks, y, parts) for x, y in pairs for picks in zips]
+        rows, near = list(map(self.words, rows)), min(self.lanes, 16 // self.word)
+        far, parts = self.lanes // near, 8 * self.word * near // bits_of(rows[0].element)
+        for first in range(0, self.lanes, near):
+            rows[first : first + near] = self.transposed_in_16_bytes(rows[first : first + near])
         for first in range(near):
             for _ in range(far.bit_length() - 1):
                 pairs = zip(rows[first :: 2 * near], rows[first + near :: 2 * near], strict=True)
-                unzipped = [[x.shuffle(range(odd, 2 * far, 2), y, parts * near) for odd in (0, 1)] for x, y in pairs]
+                unzipped = [[x.shuffle(range(odd, 2 * far, 2), y, parts) for odd in (0, 1)] for x, y in pairs]
                 rows[first::near] = [pair[odd] for odd in (0, 1) for pair in unzipped]
         return rows
