@@ -24,11 +24,9 @@ def runtimes_of(kind: str) -> tuple[Runtime, ...]:
 def _discover(kind: str) -> tuple[Runtime, ...]:
     try:
         return tuple(importlib.import_module(f"anygemm.runtimes.{kind}").discover())
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         extra = "triton" if kind == "rocm" else kind
-        raise UnavailableError(
-            f"device {kind!r} needs the module {error.name!r}: install the extra, anygemm[{extra}]"
-        ) from error
+        raise UnavailableError(f"device {kind!r} needs its extra: install anygemm[{extra}] ({error})") from error
 
 
 def runtime_for(device: object) -> Runtime:
