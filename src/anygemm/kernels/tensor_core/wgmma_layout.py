@@ -96,7 +96,7 @@ class Layout:
         self.stage_bytes = (1 + arithmetic.split) * (self.a_rows + tile_n) * STEP_BYTES
         self.overrun = max(0, tile_m * STEP_BYTES - self.stage_bytes)  # read past a shortened A in the last stage
 
-        self.patch_n = math.gcd(tile_n, 32 if epilogue_registers > 1.25 else 64, 128 // out_bytes)
+        self.patch_n = math.gcd(tile_n, 32 if epilogue_registers else 64, 128 // out_bytes)
         self.patches = tile_n // self.patch_n
         self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # of one patch for each warp
 
@@ -108,8 +108,8 @@ class Layout:
                 self.patch_n // (4 if self.holds_finished else 2),
                 int(epilogue_registers * self.patch_n / 2),
             )
-            # With every patch held, the epilogue works in the registers that the patch itself gives up.
-            all_fit = self.patches * each + max(0, epilogue - self.patch_n // 2) <= room
+            # With every patch held, fewer addresses are live.
+            all_fit = self.patches * each + max(0, epilogue - 12) <= room
             self.held_patches = self.patches if all_fit else max(0, (room - epilogue) // each)
 
     def _stages_bytes(self) -> int:

@@ -93,9 +93,7 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
             __builtin_assume(tile.steps > 0);
             reader.sum(sums, tile.steps, arguments.pipeline, [&](int step) {
                 if (step == 0) more = schedule.next(jobs, next);
-                // The warpgroups take turns to store, so that one of them keeps the tensor cores fed.
-                const bool turn = (step + warp / 4) % 2 || writer.waiting >= tile.steps - step;
-                if (HELD_PATCHES && writer.waiting && turn) writer.resume();
+                if (writer.waiting && writer.is_due(tile.steps - step, tile.steps)) writer.resume();
             });
         }
 #if SPLIT

@@ -130,6 +130,7 @@ struct Writer {
     int outer, inner, row, rows, first_column;
     u32 owned;
     int waiting = 0;
+    OperandPairs operands[PATCH_SUMS / 2];  // of the next patch to be finished
 #if HOLDS_FINISHED
     Patch<> held[HELD_PATCHES + 1];
 #else
@@ -138,13 +139,15 @@ struct Writer {
 
     DEVICE bool stores(int patch) const { return first_column + patch * PATCH_N < n && owned >> patch & 1; }
 
-    DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
-        OperandPairs operands[PATCH_SUMS / 2];
+    DEVICE void load_operands(int patch) {
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
             const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
             operands[i] = result.load(outer, inner, row + min(lane / 4 + i % 2 * 8, rows - 1), column, n);
         }
+    }
+
+    DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums) const {
         Patch<> finished;
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
@@ -187,14 +190,16 @@ struct Writer {
             if (MAY_DIVIDE_K && stores(patch)) mail.add_letters(totals.items, patch);
             if (const int place = patch - (PATCHES - HELD_PATCHES); place >= 0) {
 #if HOLDS_FINISHED
-                held[place] = finish(totals, patch);
+                held[place] = finish(totals);
 #else
                 held[place] = totals;
 #endif
             } else if (stores(patch)) {
-                send(finish(totals, patch), patch);
+                load_operands(patch);
+                send(finish(totals), patch);
             }
         }
+        if (HELD_PATCHES) load_operands(PATCHES - HELD_PATCHES);
     }
 
     // Stores the first waiting patch.
@@ -206,9 +211,15 @@ struct Writer {
 #if HOLDS_FINISHED
             send(held[place], patch);
 #else
-            send(finish(held[place], patch), patch);
+            send(finish(held[place]), patch);
 #endif
         }
-        --waiting;
+        load_operands(PATCHES - --waiting);
+    }
+
+    // Whether to store a patch now. They are spread over the steps, and the warpgroups take turns, so that one of
+    // them always feeds the tensor cores.
+    DEVICE bool is_due(int steps_left, int steps) const {
+        return HELD_PATCHES && (waiting >= steps_left || (2 * waiting - warp / 4 % 2) * i64(steps) >= 2 * HELD_PATCHES * i64(steps_left));
     }
 };
