@@ -119,6 +119,7 @@ def _size(row: Measurement) -> float:
 
 def _points(axes: Axes, x: Sequence[float], y: Sequence[float], colour: str, **style: Any) -> Any:
     settings = {"marker": "o", "markersize": 4.5 if len(x) < 100 else 3, "linestyle": "none"} | style
+    settings["zorder"] = 2 + 1 / (2 + len(axes.lines))  # the first series stays on top
     return axes.loglog(x, y, color=colour, rasterized=len(x) > _MOST_VECTOR_POINTS, **settings)[0]
 
 
