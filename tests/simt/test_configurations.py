@@ -1,11 +1,15 @@
 """The tiles and patches that a real GPU gets, run on whatever is here."""
 
+import os
+from random import Random
+
 import numpy as np
 import pytest
 from support import LAYOUTS, Guarded, exact_product, guarded_product, random_values, small_integers
 
 import anygemm as ag
 from anygemm.kernels.simt.blocked import Blocked
+from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
 
@@ -86,3 +90,32 @@ def test_every_tile_gives_a_batch_invariant_row_the_same_bits(gpu):
         for rows, tile in ((70, (32, 32, 8, 4, 4)), (1, (16, 64, 4, 4, 8)))
     ]
     assert results[0].tobytes() == results[1].tobytes()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ANYGEMM_TEST_EXAMPLES", "25")) // 2))
+def test_any_candidate_on_any_strides(gpu, pretend, seed):
+    """Of the kernels that a real GPU would consider, one at random, on operands of random types and layouts."""
+    pretend(gpu, emulated=False)
+    random = Random(seed)
+    m, n, k = (random.choice([1, 2, 3, 8, 16, 20, 33, 64, 132]) for _ in range(3))
+    k, batch = k * random.choice([1, 1, 8]), random.choice([(), (), (3,), (2, 3)])
+    kinds = random.choice([["int8", "uint8"], ["int16", "int32", "bool"], ["float32"], ["float16", "float32", "int8"]])
+    a, b = (small_integers((*batch, *sides), random.choice(kinds), seed) for sides in ((m, k), (k, n)))
+    result = random.choice(["float16", "float32"] if "float32" in kinds else ["int8", "int16", "int32"])
+    c = small_integers(random.choice([(m, n), (m, 1), (n,)]), result, seed)
+
+    def placed(values, **options):
+        steps = tuple(random.choice([1, 1, 1, 1, -1, 2]) for _ in values.shape)
+        place = {"pad": random.choice([0, 0, 1, 4]), "offset": random.choice([0, 0, 0, 1, 2]), "steps": steps}
+        return Guarded(values, gpu, random.choice(["row", "col"]), **place, **options)
+
+    out = placed(np.empty((*batch, m, n), result), poisoned=True)
+    arrays, options = [placed(each).array for each in (a, b, c)], {"out": out.array, "dtype": result}
+    problem = ag.plan(*arrays, **options, kernel=f"{gpu}.blocked")._planned.product.problem
+    choices = candidates(problem, runtime_for(gpu).device, f"{gpu}.[bd][lio][ort]*")
+    choices = [each for each in choices if getattr(each.config, "thread_n", 0) < 8 or gpu == "cuda"]  # quick to compile
+    family = random.choice(sorted({each.family.name for each in choices}))
+    kernel = random.choice([each.name for each in choices if each.family.name == family])
+    ag.gemm(*arrays, **options, kernel=kernel)
+    expected = (exact_product(a, b) + c).astype(int).astype(result)
+    np.testing.assert_array_equal(out.read(), expected, err_msg=kernel)

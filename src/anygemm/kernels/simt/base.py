@@ -20,6 +20,7 @@ MAX_SPLITS = 4096
 CORE_REGISTERS = 65536
 LATENCY_CYCLES = 700  # from a load's issue to its use, when it misses the caches
 _LAUNCH_SECONDS = {"cuda": 1.4e-6, "opencl": 6e-6, "webgpu": 5e-6}
+_EMULATED_LAUNCH_SECONDS = 50e-6
 _SHARE_MULTIPLE = 32  # elements of K: every split starts as aligned as the first
 _REDUCE_THREADS = 64
 _REDUCE_LOADS_IN_FLIGHT = 8
@@ -111,6 +112,11 @@ class SimtFamily(Family[ConfigT]):
             rounds = ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT) * LATENCY_CYCLES / 2 / device.clock
             seconds += _LAUNCH_SECONDS[device.kind] + rounds + 2 * splits * self._sum_bytes(problem) / device.bandwidth
         return seconds
+
+    def emulated_seconds(self, problem: Problem, splits: int, group_count: int, cycles_each: float) -> float:
+        """On a CPU driver, given the cycles of one multiply-add. A core runs one workgroup at a time."""
+        cycles = problem.flops / 2 * cycles_each / min(group_count * splits, self.device.cores)
+        return self.seconds(problem, splits, cycles) + _EMULATED_LAUNCH_SECONDS * (1 + (splits > 1))
 
     def emit(self, problem: Problem, config: Any, workspace: Workspace) -> Sequence[Launch]:
         steps = []

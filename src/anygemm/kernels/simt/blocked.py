@@ -128,6 +128,8 @@ class Blocked(SimtFamily[Tile]):
                     yield Tile(tile.tile_m, tile.tile_n, tile.tile_k, tile.thread_m, tile.thread_n, splits)
 
     def estimate(self, problem: Problem, config: Tile) -> float:
+        if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
+            return self.emulated_seconds(problem, config.splits, self._tile_count(problem, config), 2)
         registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator)
         ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
         steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)

@@ -80,6 +80,8 @@ class Direct(SimtFamily[Patch]):
                     yield Patch(patch.rows, patch.columns, patch.depth, patch.k_lanes, splits)
 
     def estimate(self, problem: Problem, config: Patch) -> float:
+        if self.device.emulated:
+            return self.emulated_seconds(problem, config.splits, self._group_count(problem, config), 0.5)
         sums, threads = config.rows * config.columns, self._threads(problem, config)
         per_core = ceil_div(self._group_count(problem, config) * config.splits, self.device.cores)
         warps = per_core * threads // 32
@@ -133,7 +135,7 @@ class Direct(SimtFamily[Patch]):
     def _patches(self, problem: Problem) -> Iterator[Patch]:
         words = problem.accumulator.itemsize // 4
         if self.device.emulated or min(problem.m, problem.n, problem.k) > _THIN:
-            yield Patch(min(problem.m, 2), min(problem.n, 2), 4)
+            yield Patch(4 if problem.m > 1 else 1, max(8 // words, 4) if problem.n > 1 else 1, 2)
             return
         most_lanes = power_of_two_above(problem.k) // 8
         lane_counts = [1, *(count for count in (8, 32, 128) if count <= most_lanes)]
