@@ -35,7 +35,7 @@ POINTER_TILES = (
 TMA_TILES = (
     TmaConfig(128, 256, 64, warps=8, stages=4, persistent=True, halves=True),
     TmaConfig(128, 256, 64, warps=8, stages=4),
-    TmaConfig(128, 128, 64, warps=4, stages=5, persistent=True),
+    TmaConfig(128, 128, 64, warps=8, stages=6),
     TmaConfig(64, 256, 64, warps=4, stages=5),
     TmaConfig(64, 128, 128, warps=4, stages=4),
     TmaConfig(64, 128, 64, warps=4, stages=4),
