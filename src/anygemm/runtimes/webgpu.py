@@ -70,7 +70,7 @@ def _describe(adapter: Any, index: int) -> GpuDevice:
         registers=registers_of(adapter.info["vendor_id"]),
         emulated=_kind_of(adapter) == "CPU",
         max_binding=min(limits["max-storage-buffer-binding-size"], _MAX_BINDING) - _BINDING_SLACK,
-        max_bindings=limits["max-storage-buffers-per-shader-stage"],
+        max_bindings=limits["max-storage-buffers-per-shader-stage"] - 1,  # one is for the baton
         max_loop_trips=_LLVMPIPE_LOOP_TRIPS if "llvmpipe" in adapter.info["device"] else None,
     )
 
@@ -128,7 +128,7 @@ class WebGpuRuntime(Runtime):
             )
             parameters = struct.pack(f"{len(offsets)}i", *offsets) + sizes
             parameters += b"".join(scalars[number].tobytes().ljust(4, b"\0") for number in scalar_numbers)
-            resources = [{"buffer": self._uniforms(parameters)}, *ranges]
+            resources = [{"buffer": self._uniforms(parameters)}, *ranges, {"buffer": self._baton}]
             entries = [{"binding": binding, "resource": resource} for binding, resource in enumerate(resources)]
             dispatch = _Dispatch(pipeline, self._gpu.create_bind_group(layout=layout, entries=entries), step.grid)
             with self._lock:
@@ -139,7 +139,7 @@ class WebGpuRuntime(Runtime):
         return launch
 
     def _compile(self, source: str, entry: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
-        kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable)]
+        kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable), "storage"]
         for binding in (binding for binding, kind in enumerate(kinds) if kind == "storage"):
             declaration = f"@binding({binding}) var<storage, read"
             source = source.replace(f"{declaration}>", f"{declaration}_write>")
@@ -186,6 +186,11 @@ class WebGpuRuntime(Runtime):
 
     @functools.cached_property
     def _placeholder(self) -> Any:
+        return self._create_buffer(16)
+
+    @functools.cached_property
+    def _baton(self) -> Any:
+        """Every dispatch claims to write it. Unrelated ones would otherwise overlap, and be timed as too short."""
         return self._create_buffer(16)
 
     def allocate(self, byte_count: int, stream: None) -> Memory:

@@ -97,7 +97,7 @@ class Direct(SimtFamily[Patch]):
             warps * (steps * slots + ending) / 4 * 1.2,
             warps * steps * lines,
             per_core * steps * fetched * self.device.cores * self.device.clock / (1.8 * self.device.bandwidth),
-            rounds * ((steps + 1) * LATENCY_CYCLES + 2 * (steps * slots + ending)),
+            rounds * ((1.4 * steps + 1) * LATENCY_CYCLES + 2 * (steps * slots + ending)),
         )
         return self.seconds(problem, config.splits, cycles)
 
@@ -185,17 +185,20 @@ class Direct(SimtFamily[Patch]):
 
     def _traffic(self, problem: Problem, config: Patch) -> Iterator[tuple[float, float, float]]:
         """For A and for B in one step: a thread's loads, a warp's cache lines, and a workgroup's bytes from L2."""
-        warp, group = (self._extents(problem, config, count) for count in (32, self._threads(problem, config)))
+        group = self._extents(problem, config, self._threads(problem, config))
         for index, (side, matrix) in enumerate(_sides(problem, config)):
             (rows, run), itemsize = widest_chunk(matrix, (side, config.depth)), matrix.dtype.itemsize
             loads = side * config.depth // (rows * run)
+            together = min(_LINE // (rows * run * itemsize), 32)  # a warp's wide load is served in parts
+            part = self._extents(problem, config, together)
             if runs_along_rows(matrix):
-                lines = warp[index] * ceil_div(warp[2] * run * itemsize, _LINE) * min(abs(matrix.strides[2]) / _LINE, 1)
+                lines = part[index] * min(abs(matrix.strides[2]) / _LINE, 1)
                 fetched = group[index] * side * max(group[2] * config.depth * itemsize, min(32, problem.k * itemsize))
             else:
-                lines = warp[2] * ceil_div(warp[index] * rows * itemsize, _LINE)
-                fetched = group[2] * config.depth * max(group[index] * side * itemsize, min(64, abs(matrix.strides[3])))
-            yield loads, loads * max(lines * warp[3], rows * run * itemsize / 8, 1), fetched * group[3]
+                lines = part[2]
+                line_bytes = max(group[index] * side * itemsize, min(64, abs(matrix.strides[3])))
+                fetched = group[2] * config.depth * line_bytes
+            yield loads, loads * 32 / together * max(lines, 1) * part[3], fetched * group[3]
 
     def _extents(self, problem: Problem, config: Patch, threads: int) -> tuple[int, int, int, int]:
         """How many row lanes, column lanes, lanes of K and products so many consecutive threads cover."""

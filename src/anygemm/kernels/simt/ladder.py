@@ -31,7 +31,7 @@ _BARE = (Shape(16, 0, 1), Shape(8, 0, 1))
 _SQUARE = (Shape(32, 32, 1), Shape(16, 16, 1), Shape(8, 8, 1))
 _EIGHT = (Shape(64, 32, 8), Shape(32, 32, 8), Shape(32, 8, 8))
 _SIXTEEN = tuple(shape._replace(outputs=16) for shape in _EIGHT)
-_REGISTER = (Shape(128, 8, 64), Shape(64, 8, 16), Shape(32, 8, 16))
+_REGISTER = (Shape(64, 8, 64), Shape(64, 8, 16), Shape(32, 8, 16))
 _DESIGNS = (
     Design("naive", "a thread for each output, neighbours down a column", _BARE, None, 1, 64),
     Design("coalesced", "neighbouring threads read neighbouring addresses", _BARE, None, 1, 11),
@@ -96,7 +96,7 @@ class Rung(SimtFamily[NoConfig]):
 
     def _shape_refusal(self, problem: Problem, shape: Shape) -> str | None:
         itemsize, threads = problem.accumulator.itemsize, shape.tile**2 // shape.outputs
-        if threads * shape.outputs * itemsize > 65536 or threads * itemsize > 4096:
+        if shape.outputs * itemsize > 256 or threads * itemsize > 4096:
             return f"its sums of {problem.accumulator} do not fit in registers"
         return workgroup_refusal(self.device, threads, 2 * (shape.tile + 4) * (shape.tile_k + 4) * itemsize)
 
