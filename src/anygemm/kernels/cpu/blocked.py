@@ -122,7 +122,9 @@ class Blocked(LoopFamily[BlockedConfig]):
         # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
         stays_cached = min(problem.k, steps) * pitch <= level2 or (pitch % 1024 and b_bytes <= 8 * level2)
         if not (problem.batch_invariant or is_amx):
-            if not pack_a and a.row_major and (problem.n <= width or (b.packing and strips <= 4)):
+            if pack_b and strips <= 2 and (b.packing or runs_along_k(b.transposed())):
+                steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
+            elif not pack_a and a.row_major and (problem.n <= width or (b.packing and strips <= 4)):
                 steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
             elif strips <= 4 and not stays_cached and not (b.packing or runs_along_k(b.transposed())):
                 # B streams by in long rows, a few at a time.

@@ -36,10 +36,10 @@ def _outer_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks:
     sums = rows * vectors
     step = max(sums * _instruction(blocking), _LATENCY) + 0.08 * (rows + vectors)
     problem = blocking.problem
-    if (
-        not (blocking.pack_a or problem.a.row_major)
-        and problem.batch_count * problem.m * problem.k * blocking.word > 1 << 20
-    ):
+    if problem.n * problem.k * blocking.word > 1 << 15:
+        step = max(step, 1.5 * vectors)  # B comes from the second cache at best
+    a_bytes = problem.batch_count * problem.m * problem.k * blocking.word
+    if a_bytes > 1 << 20 and not (blocking.pack_a or problem.a.row_major):
         step = max(step, 10)  # each step touches another distant line
     return steps * step + blocks * (12 + sums)
 

@@ -4,14 +4,28 @@ In registers a complex vector is interleaved as in memory, a bool is one bit, an
 integer. Memory past the `count` elements asked for is never touched.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
-from anygemm.kernels.cpu.code import F16, F32, F64, I8, I16, I32, VOID, Operand, Value, bits_of, mangled, vector
+from anygemm.kernels.cpu.code import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    VOID,
+    Operand,
+    Value,
+    bits_of,
+    concatenate,
+    mangled,
+    vector,
+)
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 
@@ -59,7 +73,14 @@ def store(
         name = f"llvm.masked.store.{mangled(value.type)}.p0"
         code.intrinsic(name, VOID, value, address.pointer(), code.constant(1, I32), _mask(wanted, dtype, lanes))
 
-    if stride is not None:
+    if stride is not None and _can_unroll(dtype, lanes):
+        with code.either(wanted >= lanes) as (whole, part):
+            with whole:
+                for lane in range(lanes):
+                    (address + stride * lane).store(value.shuffle([lane], parts=parts_of(dtype)))
+            with part:
+                one_by_one(stride)
+    elif stride is not None:
         one_by_one(stride)
     elif count is None:
         address.store(value)
@@ -89,6 +110,20 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
         name = f"llvm.masked.load.{mangled(kind)}.p0"
         return code.intrinsic(name, kind, address.pointer(), code.constant(1, I32), _mask(wanted, dtype, lanes), zeros)
 
+    def whole_or_part(load_whole: Callable[[], Value], load_part: Callable[[], Value]) -> Value:
+        result = code.variable(zeros)
+        with code.either(wanted >= lanes) as (whole, part):
+            with whole:
+                result.set(load_whole())
+            with part:
+                result.set(load_part())
+        return result.get()
+
+    if stride is not None and _can_unroll(dtype, lanes):
+        return whole_or_part(
+            lambda: concatenate([(address + stride * lane).load(vector_type(dtype, 1)) for lane in range(lanes)]),
+            lambda: one_by_one(stride),
+        )
     if stride is not None:
         return one_by_one(stride)
     if count is None:
@@ -98,13 +133,14 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
     if isinstance(count, int):
         part = address.load(vector_type(dtype, count))
         return part.shuffle([min(lane, count) for lane in range(lanes)], part.like(0), parts_of(dtype))
-    result = code.variable(zeros)
-    with code.either(wanted >= lanes) as (whole, part):
-        with whole:
-            result.set(address.load(kind))
-        with part:
-            result.set(masked() if _has_word_masks(address, dtype) else one_by_one(dtype.itemsize))
-    return result.get()
+    return whole_or_part(
+        lambda: address.load(kind), masked if _has_word_masks(address, dtype) else lambda: one_by_one(dtype.itemsize)
+    )
+
+
+def _can_unroll(dtype: DType, lanes: int) -> bool:
+    """Whether to move strided elements straight to or from their lanes. A loop by way of memory is less code."""
+    return dtype.itemsize >= 4 and lanes <= 16
 
 
 def _has_word_masks(address: Value, dtype: DType) -> bool:

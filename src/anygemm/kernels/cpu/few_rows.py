@@ -14,25 +14,30 @@ class Dot(LoopFamily[LoopConfig]):
     name = "cpu.dot"
     idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
     config_type = LoopConfig
-    most_rows = 64
-    needs = f"it needs {most_rows} rows or columns at most"
+    most_rows = 64  # for which it can be the fastest
 
-    def _suits(self, problem: Problem) -> bool:
+    def _can_read(self, problem: Problem) -> bool:
         """For a problem that is already transposed, if it is to be."""
-        return cost.average_rows(problem) <= self.most_rows
+        return True
 
-    def _suitable(self, problem: Problem) -> list[tuple[bool, Problem]]:
-        return [pair for pair in orientations(problem, problem.n <= self.most_rows) if self._suits(pair[1])]
+    def _readable(self, problem: Problem) -> list[tuple[bool, Problem]]:
+        is_promising = problem.n <= self.most_rows or not self._can_read(problem)
+        return [pair for pair in orientations(problem, is_promising) if self._can_read(pair[1])]
 
     def refusal(self, problem: Problem) -> str | None:
         if problem.batch_invariant:
             return "it adds in another order than the kernel for many rows, so it is not batch-invariant"
         if problem.b.packing:
             return "it cannot read a packed B"
-        return None if self._suitable(problem) else self.needs
+        return None if self._readable(problem) else "it needs a row-major B or a column-major A"
+
+    def estimate(self, problem: Problem, config: LoopConfig) -> float:
+        if (problem.n if config.transposed else cost.average_rows(problem)) > self.most_rows:
+            return 1e-3 + 1e-9 * problem.flops  # not worth working out
+        return super().estimate(problem, config)
 
     def _mismatch(self, problem: Problem, config: LoopConfig) -> str | None:
-        return None
+        return None if self._can_read(problem) else "the rows that stream by must be contiguous"
 
     def _blocking(self, problem: Problem, config: LoopConfig) -> Blocking:
         choices = candidates(problem, self.isa)
@@ -57,7 +62,7 @@ class Dot(LoopFamily[LoopConfig]):
         )
 
     def configs(self, problem: Problem) -> Iterator[LoopConfig]:
-        for transposed, oriented in self._suitable(problem):
+        for transposed, oriented in self._readable(problem):
             slices = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
             yield LoopConfig(even_blocks(ceil_div(problem.k, slices), most, DEPTH_UNIT), slices, transposed)
@@ -67,13 +72,9 @@ class Axpy(Dot):
     name = "cpu.axpy"
     idea = "one or two rows or columns: multiples of the large operand's rows are added up as it streams by"
     most_rows = 8
-    needs = f"it needs {most_rows} rows at most and a row-major B, or {most_rows} columns and a column-major A"
 
-    def _suits(self, problem: Problem) -> bool:
-        return problem.b.row_major and super()._suits(problem)
-
-    def _mismatch(self, problem: Problem, config: LoopConfig) -> str | None:
-        return None if problem.b.row_major else "the rows that stream by must be contiguous"
+    def _can_read(self, problem: Problem) -> bool:
+        return problem.b.row_major
 
     def _blocking(self, problem: Problem, config: LoopConfig) -> Blocking:
         arithmetic, rows = plain(problem.accumulator), axpy.tile_rows(self.isa)
@@ -93,7 +94,7 @@ class Axpy(Dot):
         )
 
     def configs(self, problem: Problem) -> Iterator[LoopConfig]:
-        for transposed, oriented in self._suitable(problem):
+        for transposed, oriented in self._readable(problem):
             slices = slice_count(oriented, 128 * oriented.m)  # threads take slices of K, so each still reads long runs
             most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
             yield LoopConfig(even_blocks(ceil_div(problem.k, slices), most, 16), slices, transposed)

@@ -121,12 +121,11 @@ class OuterProducts(Routine):
         a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
         with code.loop(0, steps):
             here_a, here_b = a.get(), b.get()
-            if self.isa.has_masks and len(starts) > 4:
+            if self.isa.has_masks and len(starts) > 4:  # narrower vectors leave no slots to spare
                 for distance in a_ahead[: 2 if vectors > 2 else 1]:
                     (here_a + distance).prefetch(level=2)
-            if self.isa.has_masks or len(starts) <= 4:  # elsewhere a full tile has no slots to spare
-                for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
-                    (here_b + b_ahead + offset).prefetch()
+            for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
+                (here_b + b_ahead + offset).prefetch()
             columns = [(here_b + index * self.isa.vector_bytes).load(words) for index in range(vectors - masked)]
             if masked:
                 last = here_b + (vectors - 1) * self.isa.vector_bytes

@@ -72,6 +72,13 @@ class Packer(Routine):
                 block.steps_to_lines() if self.writes_lines else block.copy_steps()
 
 
+def _ungrouped(words: Value, group: int) -> list[Value]:
+    """The first element of each word, then the second, and so on."""
+    if group == 1:
+        return [words]
+    return [(words.viewed(I32) >> member * 32 // group).resized(words.element) for member in range(group)]
+
+
 class _Block:
     def __init__(self, packer: Packer, code: Code) -> None:
         self.packer, self.code, self.lanes = packer, code, packer.lanes
@@ -179,14 +186,14 @@ class _Block:
                 with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
                     within = line % panels.width
                     start = (line - within) * self.line_stride + within * (panels.group * packer.source.itemsize)
-                    members = []
+                    members: list[Value] = []
                     for offset in range(0, together, panels.group):
                         address = self.source + (start + (k + offset) * self.k_stride)
                         (address + 32 * CACHE_LINE).prefetch()
                         words = elements.load(address, packer.source, lanes * panels.group)
-                        words = self.converted(words ^ 0x80 if panels.flipped else words)
-                        picks = [range(member, lanes * panels.group, panels.group) for member in range(panels.group)]
-                        members += [words.shuffle(pick, parts=elements.parts_of(packer.target)) for pick in picks]
+                        members += map(
+                            self.converted, _ungrouped(words ^ 0x80 if panels.flipped else words, panels.group)
+                        )
                     for step in range(together // packer.group):
                         words = elements.interleave(members[step * packer.group : (step + 1) * packer.group])
                         (row + (self.step_bytes * step + (line - first) * self.word)).store(words)

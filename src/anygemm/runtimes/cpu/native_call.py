@@ -208,7 +208,7 @@ def native_call(table: dict[bytes, Entry], missed: Callable[[Any, Any, Any, byte
     """A function of exactly (a, b, out). What it cannot run it passes to `missed`, with the key if one would help."""
     pool, objects = the_pool(), for_ever((table, missed, None, (), np.ndarray))
     functions = [python_function(name) for name in _Context._fields if name.startswith("Py")]
-    context = _Context(*map(id, objects), pool.address, pool.launch_address, *functions)  # type: ignore[call-overload]
+    context = _Context._make([*map(id, objects), pool.address, pool.launch_address, *functions])
     definition = for_ever(_MethodDefinition(b"matmul", for_ever(compiled(NativeCall(GENERIC))).address, _METH_FASTCALL))
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     packed = struct.pack(f"{len(context)}Q", *context)

@@ -215,7 +215,7 @@ def _call_python(name: str, *arguments: int) -> int:
 
 def _affinity_functions() -> list[int]:
     library = ctypes.CDLL(None) if sys.platform == "linux" else None
-    functions = [getattr(library, name, None) for name in _Pool._fields[-3:]]
+    functions: list[Any] = [getattr(library, name, None) for name in _Pool._fields[-3:]]
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions] if all(functions) else [0] * 3
 
 
@@ -277,7 +277,10 @@ class Pool:
         # NumPy asks for huge pages, within which a packed block is spread evenly over the second cache.
         memory = for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
         seat = round_up(memory.ctypes.data, _HUGE_PAGE)
-        (ctypes.c_int64 * len(Seat._fields)).from_address(seat)[:] = Seat(0, _IDLE, 0, 0, lock, self.address, 0, -1)
+        fields = Seat(
+            next=0, state=_IDLE, work=0, first_task=0, lock=lock, pool=self.address, thread=0, avoided_core=-1
+        )
+        (ctypes.c_int64 * len(fields)).from_address(seat)[:] = list(fields)
         return seat
 
     def _append(self, chain: str, seat: int) -> None:
