@@ -149,8 +149,8 @@ def released(client, work):
 
 
 @app.command()
-def workers(size: int = 8192, chunk: int = 1024, most: int = 16, rounds: int = 3):
-    """The same float32 product on 1, 2, 4 and more one-thread workers. One worker gets one round."""
+def workers(size: int = 6144, chunk: int = 768, most: int = 16, rounds: int = 2):
+    """The same float32 product on 1, 2, 4 and more one-thread workers. One or two workers get one round."""
     with local_cluster(most) as client:
         names = list(client.nthreads())
         client.run(lambda: ag.matmul(*[np.ones((chunk, chunk), np.float32)] * 2).shape)

@@ -127,7 +127,8 @@ def test_a_budget_too_small_writes_nothing(device):
 
 def test_copies_in_many_pieces_on_threads(device, monkeypatch):
     for module in (movers, blocked):
-        monkeypatch.setattr(module, "PIECE_BYTES", 200)
+        monkeypatch.setattr(module, "LEAST_PIECE", 200)
+    monkeypatch.setattr(movers, "MOST_PIECE", 200)
     a, b = small_integers((2, 96, 320), "f4"), small_integers((2, 320, 96), "f4", 1)
     np.testing.assert_array_equal(ag.matmul(a, b, device=device, memory=SMALL), exact_product(a, b))
 

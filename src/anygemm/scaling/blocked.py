@@ -12,7 +12,7 @@ from anygemm.problem.problem import Groups, Matrix, Problem
 from anygemm.runtimes.runtime import Address, Runtime, Stream
 from anygemm.scaling import epilogues
 from anygemm.scaling.blocks import DEPTH, Block, Blocking
-from anygemm.scaling.movers import OVERLAPPING, PIECE_BYTES, Mover, Pending
+from anygemm.scaling.movers import LEAST_PIECE, OVERLAPPING, Mover, Pending
 from anygemm.scaling.windows import Source
 
 RESULT = 2  # its place among the sources, which are A, B, the result, and then the operands or the groups' ends
@@ -74,7 +74,7 @@ class Blocked:
         scratch = itertools.zip_longest(*(program.workspaces for program in self._programs.values()), fillvalue=0)
         self.sizes += map(max, scratch)
         self.workspaces = [] if self._is_remote else self.sizes
-        is_large = not self._is_remote or blocking.traffic > 2 * PIECE_BYTES
+        is_large = not self._is_remote or blocking.traffic > 4 * LEAST_PIECE
         self._new_mover = OVERLAPPING[runtime.device.kind] if blocking.demand.overlaps and is_large else Mover
 
     def _problem_of(self, block: Block) -> Problem:

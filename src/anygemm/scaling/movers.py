@@ -15,8 +15,9 @@ from anygemm.problem.views import View
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.runtime import Address, Runtime
 
-PIECE_BYTES = 4 << 20
-_MOST_THREADS = 16
+# Threads take turns at the interpreter between pieces, which costs up to 0.2 ms each, so pieces are large.
+LEAST_PIECE, MOST_PIECE = 2 << 20, 16 << 20
+_MOST_THREADS = 12
 
 Pending = list[Future[None]]
 
@@ -71,9 +72,16 @@ class ThreadedMover(Mover):
     As it stands, it serves buffers on the host.
     """
 
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._thread_count = min(thread_count(), _MOST_THREADS)
+
     @functools.cached_property
     def _threads(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(min(thread_count(), _MOST_THREADS), "anygemm-copy")
+        return ThreadPoolExecutor(self._thread_count, "anygemm-copy", self._prepare_thread)
+
+    def _prepare_thread(self) -> None:
+        pass
 
     def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
         return self._start(self._send_piece, address, source, dtype)
@@ -86,11 +94,12 @@ class ThreadedMover(Mover):
             self._threads.shutdown(cancel_futures=True)
 
     def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> Pending:
-        if array.size * dtype.itemsize <= PIECE_BYTES // 8:  # quicker than waking a thread
+        size = array.size * dtype.itemsize
+        if size <= LEAST_PIECE // 4:  # quicker than waking a thread
             move(address, array, dtype)
             return []
-        pending = []
-        for piece in _pieces(array, PIECE_BYTES // dtype.itemsize):
+        pending, share = [], min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE)
+        for piece in _pieces(array, share // dtype.itemsize):
             pending.append(self._threads.submit(move, address, piece, dtype))
             address += piece.size * dtype.itemsize
         return pending
@@ -109,7 +118,7 @@ class CudaMover(ThreadedMover):
         from anygemm.runtimes.cuda.transfers import lanes_of
 
         super().__init__(runtime)
-        self._lanes = lanes_of(runtime, PIECE_BYTES)
+        self._lanes = lanes_of(runtime, MOST_PIECE)
 
     def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
         if source.dtype == dtype and self._lanes.reach(source):
@@ -123,6 +132,9 @@ class CudaMover(ThreadedMover):
 
     def settle(self) -> None:
         self._lanes.wait_for_kernels()
+
+    def _prepare_thread(self) -> None:
+        self._lanes.adopt_thread()
 
     def _send_pinned(self, address: int, source: NDArray[Any]) -> None:
         with self._lanes.borrow() as lane:

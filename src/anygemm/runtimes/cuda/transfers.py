@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,10 +74,16 @@ class Lanes:
     def __init__(self, runtime: CudaRuntime, byte_count: int) -> None:
         self._runtime, self._byte_count = runtime, byte_count
         self._idle: list[Lane] = []
+        self._adopted = threading.local()
+
+    def adopt_thread(self) -> None:
+        """For a thread that does nothing but copy: the context stays current, which saves two calls a copy."""
+        self._runtime.context.__enter__()
+        self._adopted.context = contextlib.nullcontext()
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Lane]:
-        with self._runtime.context:
+        with getattr(self._adopted, "context", self._runtime.context):
             try:
                 lane = self._idle.pop()
             except IndexError:
