@@ -100,6 +100,13 @@ def test_tiny_and_tall_shapes(isa, names):
         check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=3)
 
 
+def test_a_tiny_matrix_that_is_picked_from_across_many_vectors():
+    a, b, expected = operands((4, 15, 15), TYPES[0])
+    found = choices(problem_of([a, b := at_page_edge(b, "F"), expected], dtypes.FLOAT32), USABLE[-1])
+    for family, config in found:
+        check(family, config, a, b, expected)
+
+
 def test_scratch_holds_any_problem():
     """Plans huge products without running them."""
     sizes = [1, 30, 1000, 100_000]

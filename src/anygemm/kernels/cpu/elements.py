@@ -161,7 +161,7 @@ def _mask(count: Value, dtype: DType, lanes: int) -> Value:
     if isinstance(count, MaskedCount):
         return count.mask
     positions = [lane for lane in range(lanes) for _ in range(parts_of(dtype))]
-    element = I32 if len(positions) <= 16 else I8
+    element = I8 if 16 < len(positions) <= 64 else I32
     limit = count.at_most(lanes).at_least(0).resized(element).splat(len(positions))
     return count.code.constant(positions, limit.type) < limit
 
