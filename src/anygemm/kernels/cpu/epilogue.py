@@ -177,8 +177,9 @@ class Store(Routine):
                     addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
                     self._finish(total.get(), addresses, strides, scalars, lanes, count)
 
-                whole = columns & -lanes if len(self.expression.nodes) < 4 else code.integer(0)
-                if len(self.expression.nodes) < 4:  # short enough for the masks to be most of the work
+                whole = code.integer(0)
+                if len(self.expression.nodes) < 4:  # so short that masks would be most of the work
+                    whole = columns & -lanes
                     with code.loop(0, whole, lanes) as column:
                         finish_vector(column, None)
                 with code.loop(whole, columns, lanes) as column:
