@@ -32,7 +32,8 @@ class CasePlan:
             for slot, (name, description) in enumerate(case.arrays.items())
         }
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
-        named = {name: self._stand_ins.get(name) for name in ("scale_a", "scale_b", "c", "bias")} | self._numbers
+        given = self._stand_ins | self._numbers
+        named = {name: given.get(name) for name in ("alpha", "scale_a", "scale_b", "beta", "c", "bias")}
         formula, addends, self._scalars = epilogue_arguments(named, case.activation, None, ())
         self._recipe = Recipe(formula, case.c.dtype, kernel=kernel, precision=case.precision)
         arrays = [*(self._stand_ins[name] for name in ("a", "b", "out")), *addends]
