@@ -13,13 +13,12 @@ from llvmlite import binding
 from anygemm.kernels.cpu import step
 from anygemm.kernels.cpu.isa import InstructionSet
 from anygemm.kernels.cpu.step import Routine
+from anygemm.problem import dtypes
 from anygemm.runtimes.cache import cached_binary
 
-_compiling = threading.RLock()
+compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a job
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+    os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
 
 
 class Compiled(NamedTuple):
@@ -35,9 +34,9 @@ def compiled(routine: Routine) -> Compiled:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(routine: Routine, _epilogue: str) -> Compiled:
-    versions = (_digest(step.__name__), _digest(type(routine).__module__), str(binding.llvm_version_info))
-    key = (repr(routine), *versions, binding.get_process_triple(), *routine.isa.features)
-    with _compiling:
+    sources = map(_digest, (dtypes.__name__, step.__name__, type(routine).__module__))
+    key = (repr(routine), *sources, str(binding.llvm_version_info), binding.get_process_triple(), *routine.isa.features)
+    with compiling:
         binary = cached_binary(key, lambda: object_code(routine))
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))
         engine.add_object_file(binding.ObjectFileRef.from_data(binary))

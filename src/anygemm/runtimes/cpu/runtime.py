@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from anygemm.kernels.cpu.code import CACHE_LINE
 from anygemm.kernels.cpu.isa import CpuDevice
 from anygemm.kernels.cpu.step import SCALAR_BYTES, CpuStep, Routine, round_up
-from anygemm.runtimes.cpu.jit import Compiled, compiled
+from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
 from anygemm.runtimes.cpu.openmp import team_launch
 from anygemm.runtimes.cpu.pool import Pool
 from anygemm.runtimes.cpu.threads import thread_count
@@ -25,9 +25,12 @@ class HostMemory(NamedTuple):
     owner: NDArray[np.uint8]
 
 
-@functools.cache
+_new_pool = functools.cache(Pool)
+
+
 def the_pool() -> Pool:
-    return Pool()
+    with compiling:  # two threads must not each make one
+        return _new_pool()
 
 
 class CpuLauncher:
