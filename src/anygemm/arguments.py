@@ -1,5 +1,6 @@
 """Sorts the arguments of the public functions into a recipe, arrays and scalars."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,11 @@ import numpy as np
 from anygemm import interop
 from anygemm.interop.array import upload
 from anygemm.problem import dtypes
-from anygemm.problem.formula import Formula, gemm_formula
+from anygemm.problem.formula import ACTIVATIONS, Formula, gemm_formula
+
+_terms = operator.itemgetter("alpha", "scale_a", "scale_b", "beta", "c", "bias")
+# A linear layer's formulas, made ahead: recording one would take longer than a small layer's product.
+_LAYERS = {name: gemm_formula(1, None, None, 1, None, [], name, None, ())[0] for name in (None, *ACTIVATIONS)}
 
 
 def single_out(out: Any) -> Any:
@@ -32,10 +37,20 @@ def epilogue_arguments(
     keep_arrays: bool = False,
 ) -> tuple[Formula, list[Any], list[Any]]:
     """`named` holds gemm's alpha, scale_a, scale_b, beta, c and bias. A plan keeps arrays, to be given them anew."""
+    alpha, scale_a, scale_b, beta, c, bias = _terms(named)
+    is_layer = scale_a is scale_b is c is epilogue is None and type(alpha) is type(beta) is int and alpha == 1
+    if (
+        is_layer
+        and type(operands) is tuple
+        and not operands
+        and getattr(bias, "ndim", 0)
+        and activation in (None, *ACTIVATIONS)
+    ):
+        return _LAYERS[activation], [bias], []
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
-    if named["alpha"] is None or named["beta"] is None:
-        raise TypeError(f"{'alpha' if named['alpha'] is None else 'beta'} is None, and must be a number")
+    if alpha is None or beta is None:
+        raise TypeError(f"{'alpha' if alpha is None else 'beta'} is None, and must be a number")
     if operands and any(operand is None for operand in operands):
         raise TypeError("one of the operands is None; each must be a number or an array")
     if not keep_arrays:

@@ -51,6 +51,8 @@ def takes(device, kernel, shape, dtype, precision="ieee", layouts=("row", "col")
 @functools.cache
 def home_ground(device, kernel):
     """The first shape, type and precision that the kernel takes."""
+    if str(kernel).startswith("triton"):
+        pytest.importorskip("triton"), pytest.importorskip("torch")
     for (dtype, precision), shape in itertools.product(TYPES, SHAPES):
         if takes(device, kernel, shape, dtype, precision):
             return shape, dtype, precision

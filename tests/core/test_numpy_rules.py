@@ -68,6 +68,12 @@ def test_integer_terms_do_not_wrap_on_their_way_to_floats(dtype):
     assert ag.gemm(*[np.ones((1, 1))] * 2, one, beta=-3).item() == -2
 
 
+def test_beta_as_an_array():
+    one = np.ones((1, 1), np.complex64)
+    assert ag.gemm(one, one, 2 * one, beta=np.array([1j])).item() == 1 + 2j
+    assert ag.gemm(one, one, np.nan * one, beta=np.zeros(1)).item() == 1
+
+
 def test_whole_float_factors_keep_integers_exact():
     big = np.array([[2**60 + 1]])
     assert ag.gemm(big, [[1]], big, alpha=2.0, beta=-1.0, dtype=np.int64).item() == 2**60 + 1

@@ -67,6 +67,8 @@ def _evaluate(term: Term, inputs: list[Any], total: Any, operands: Sequence[Any]
             return inputs[0].astype(term.detail)
         case "raise_to":
             return inputs[0] ** term.detail
+        case "weigh":
+            return np.where(inputs[1], inputs[0] * inputs[1], 0)
         case "relu":
             return np.maximum(inputs[0], 0)
     if not hasattr(np, term.op):

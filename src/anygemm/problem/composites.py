@@ -38,6 +38,11 @@ def _log1p(build: Builder, x: Value) -> Value:
     return build.where(build.apply("less", x, 1), corrected, log)
 
 
+def _weigh(build: Builder, c: Any, beta: Value) -> Value:
+    """beta * c, and 0 whatever c holds if beta is 0. No printer compares complex numbers, so those just multiply."""
+    return beta * c if beta.dtype.kind == "c" else build.where(beta, beta * c, beta)
+
+
 def _skipping_nan(op: str) -> Callable[[Builder, Value, Any], Value]:
     def extreme(build: Builder, x: Value, y: Any) -> Value:
         x, y = build.common(x, y)
@@ -56,6 +61,7 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
     "gelu_tanh": _gelu_tanh,
     "silu": lambda build, x: _logistic_weighted(build, x, build.real_of(x)),
     "expit": lambda build, x: _logistic_weighted(build, 1, build.real_of(x)),
+    "weigh": _weigh,
     "positive": lambda build, x: x,
     "fabs": lambda build, x: build.apply("absolute", build.real_of(x)),
     "sign": lambda build, x: build.where(build.apply("less", 0, x), 1, build.where(build.apply("less", x, 0), -1, x)),

@@ -27,7 +27,7 @@ _REALS = (int, float, np.integer, np.floating)
 
 
 class Term(NamedTuple):
-    op: str  # "sum", "operand", "scalar", "astype", "where", "raise_to", an activation, or one of UFUNCS
+    op: str  # "sum", "operand", "scalar", "astype", "where", "raise_to", "weigh", an activation, or one of UFUNCS
     inputs: tuple[int, ...] = ()
     detail: Any = None
 
@@ -272,7 +272,7 @@ def gemm_formula(
         addend = tape.argument("c", c)  # recorded even when it is not read, so that its shape is checked
         if not isinstance(beta, NUMBERS):  # on the device, where only the kernel can see whether it is 0
             weight = tape.argument("beta", beta)
-            addend = tape.record("where", (weight, tape.record("multiply", (addend, weight)), weight))
+            addend = tape.record("weigh", (addend, weight))
             value = tape.record("add", (value, addend))
         elif beta != 0:
             if not (type(beta) is int and beta == 1):
