@@ -72,3 +72,13 @@ def test_no_approximation_comes_before_a_step_function(gpu):
         pytest.skip("WGSL's own division may be off by 2.5 units in the last place")
     values = np.arange(1, 2000, dtype=np.float32)
     np.testing.assert_array_equal(apply(gpu, lambda x: np.floor(3 * x / x), values, np.float16), 3)
+
+
+def test_an_epilogue_too_long_to_inline(gpu):
+    def long(x):
+        for step in range(30):
+            x = x * 3 + step
+        return x
+
+    a = np.arange(-8, 8, dtype=np.int32).reshape(4, 4)
+    np.testing.assert_array_equal(ag.gemm(a, a, epilogue=long, device=gpu, kernel=f"{gpu}.blocked"), long(a @ a))

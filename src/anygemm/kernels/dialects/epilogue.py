@@ -72,11 +72,11 @@ _QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}
 _STEP_FUNCTIONS = {"rint", "floor", "equal", "not_equal", "less", "less_equal", "cast"}
 
 
-def epilogue_function(problem: Problem, dialect: Dialect = CUDA) -> str:
+def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool = True) -> str:
     """The function `epilogue(sum, operand0, ..., scalar0, ...)`, which needs the dialect's prelude ahead of it.
 
     It takes every operand of the problem and then the scalars that are read, by ascending number. The arguments and
-    the result have working types.
+    the result have working types. Only CUDA can be told not to inline it.
     """
     nodes = problem.epilogue.nodes
     parameters = [(problem.accumulator, "sum")]
@@ -84,7 +84,8 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA) -> str:
     parameters += [(dtype, f"scalar{index}") for index, dtype in sorted(problem.epilogue.scalars.items())]
     signature = ", ".join(f"{type_name(dtype)} {name}" for dtype, name in parameters)
     quick, sensitive = _quick_formats(problem, dialect), _feeding_step_functions(nodes)
-    lines = [f"inline {type_name(problem.epilogue.dtype)} epilogue({signature}) {{"]
+    qualifier = "__device__ __noinline__" if dialect is CUDA and not inline else "inline"
+    lines = [f"{qualifier} {type_name(problem.epilogue.dtype)} epilogue({signature}) {{"]
     for position, node in enumerate(nodes):
         value = _value(node, nodes, dialect, {} if position in sensitive or node.dtype != dtypes.FLOAT32 else quick)
         lines.append(f"    const {type_name(node.dtype)} v{position} = {value};")

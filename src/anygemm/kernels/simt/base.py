@@ -105,9 +105,8 @@ class SimtFamily(Family[ConfigT]):
         device = self.device
         touched = problem.matrices if problem.k else (problem.out, *problem.operands)
         computing, moving = cycles / device.clock, sum(map(_distinct_bytes, touched)) / (0.9 * device.bandwidth)
-        seconds = (
-            _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
-        )  # the two overlap, but not perfectly
+        # Computing and moving overlap, but not perfectly.
+        seconds = _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
         if splits > 1:
             rounds = ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT) * LATENCY_CYCLES / 2 / device.clock
             seconds += _LAUNCH_SECONDS[device.kind] + rounds + 2 * splits * self._sum_bytes(problem) / device.bandwidth

@@ -62,7 +62,7 @@ class Direct(SimtFamily[Patch]):
 
     def _size_refusal(self, problem: Problem, config: Patch) -> str | None:
         words = problem.accumulator.itemsize // 4
-        if config.rows * config.columns * words > (128 if problem.k == 0 else 64):
+        if config.rows * config.columns * (words if problem.k else 1) > 64:
             return f"{config.rows} x {config.columns} sums of {problem.accumulator} do not fit in registers"
         if problem.k and sum(self._staged_words(problem, config)) > 128:
             return "that depth does not fit in registers"
@@ -76,10 +76,13 @@ class Direct(SimtFamily[Patch]):
             return
         for patch in dict.fromkeys(self._patches(problem)):
             if not self._size_refusal(problem, patch):
-                for splits in self.splits_to_try(problem, self._group_count(problem, patch), patch.step):
+                options = self.splits_to_try(problem, self._group_count(problem, patch), patch.step)
+                # Sharing K within a workgroup is cheaper than a second launch, so that comes first.
+                for splits in options if patch.k_lanes >= 32 or self.device.emulated else options[:1]:
                     yield Patch(patch.rows, patch.columns, patch.depth, patch.k_lanes, splits)
 
     def estimate(self, problem: Problem, config: Patch) -> float:
+        """The worst of issuing, the L1 cache's turns, the L2 cache's bandwidth, and waiting for loads."""
         if self.device.emulated:
             return self.emulated_seconds(problem, config.splits, self._group_count(problem, config), 0.5)
         sums, threads = config.rows * config.columns, self._threads(problem, config)
@@ -161,7 +164,7 @@ class Direct(SimtFamily[Patch]):
 
     def _threads(self, problem: Problem, config: Patch) -> int:
         wide = config.k_lanes > 16 and not _lanes_follow_k(problem)  # then it takes more to span a cache line
-        return min(256 if wide else 128, 1 << self.device.max_threads.bit_length() - 1)
+        return min(256 if wide else 128, power_of_two_above(self.device.max_threads + 1) // 2)
 
     @staticmethod
     def _band(problem: Problem, config: Patch) -> int:

@@ -15,7 +15,9 @@ from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
 
+_AXES = ("outer", "inner", "row", "column")
 _TARGET_FILES = {"cuda": "targets/cuda.cu", "opencl": "targets/opencl.cl", "webgpu": "targets/webgpu.wgsl"}
+_MAX_INLINED_NODES = 40  # a tile holds 128 copies of the epilogue, and long ones take many seconds to compile
 _NARROW_INDEX_LIMIT = 2**30  # leaves an index room to pass the edge by a tile
 
 
@@ -84,12 +86,11 @@ class Kernel:
                 *((name, _passed_type(scalar.dtype)) for name, scalar in scalars.items()),
             ),
             scalars=tuple(f"({name} != 0u)" if each.dtype == dtypes.BOOL else name for name, each in scalars.items()),
-            epilogue=epilogue_function(problem, dialect),
+            epilogue=epilogue_function(problem, dialect, inline=len(problem.epilogue.nodes) <= _MAX_INLINED_NODES),
             index_type=type_name(index),
             offset_type="u64" if self.device.has_int64 else "u32",
             sum_type=type_name(problem.accumulator),
             zero=literal(0, problem.accumulator),
-            splitting=self.k_share is not None,
             **({"packed": False} | constants),
         )
         return Launch(
@@ -100,9 +101,6 @@ class Kernel:
             block=(threads, 1, 1),
             arguments=(*arguments, *scalars.values()),
         )
-
-
-_AXES = ("outer", "inner", "row", "column")
 
 
 def _passed_type(dtype: DType) -> str:

@@ -85,14 +85,11 @@ inline {{view.word_type}} {{view.name}}_field({{view.working_type}} value) {
 % macro locate(product)
 const Index outer = {{product}} / inner_count;
 const Index inner = {{product}} - outer * inner_count;
-%   if splitting
-const Index k_begin = outer / outer_count * k_share;
-%   else
-const Index k_begin = 0;
-%   endif
+const Index k_split = outer / outer_count;
+const Index k_begin = k_split * k_share;
 Index k_end = min(k_begin + k_share, k_size);
 %   for view in views
-Index {{view.name}}_base = {{target.start(view)}} + {{"outer % outer_count" if splitting and not view.written else "outer"}} * {{view.name}}_outer + inner * {{view.name}}_inner;
+Index {{view.name}}_base = {{target.start(view)}} + {{"outer" if view.written else "(outer - k_split * outer_count)"}} * {{view.name}}_outer + inner * {{view.name}}_inner;
 %   endfor
 %- endmacro
 
