@@ -223,8 +223,8 @@ def _patch_sides(matrix: Matrix) -> set[int]:
     rows, k = matrix.shape[2:]
     if rows == 1 or (rows == 2 and k <= _THIN):  # two long rows share the kernel for four, as memory sets its pace
         return {rows}
-    rows = max(rows, 4)
-    sides = {1, 4, 8} if runs_along_rows(matrix) else {4, min(16 // matrix.dtype.itemsize, 8)}
+    rows, itemsize = max(rows, 4), matrix.dtype.itemsize
+    sides = {1, 4, 8} if runs_along_rows(matrix) else {max(8 // itemsize, 4), min(16 // itemsize, 8)}
     return {min(side, power_of_two_above(rows)) for side in sides}
 
 

@@ -28,8 +28,9 @@ inline u32 gather_bytes(u32 first, u32 second, u32 third, u32 fourth, u32 place)
 }
 % endmacro
 
+{# Unless it is told that one block on a core will do, ptxas spills wide sums to fit more. #}
 % macro begin(arrays)
-extern "C" __global__ void __launch_bounds__({{threads}}) {{entry}}(
+extern "C" __global__ void __launch_bounds__({{threads}}{{", 1" if sum_type not in ("f32", "i32", "u32")}}) {{entry}}(
 %   for view in views
     {{view.stored_type ~ "*" if view.written else "const " ~ view.stored_type ~ "*"}}{{" __restrict__" if view.name in ("a", "b")}} {{view.name}},
 %   endfor
