@@ -1,6 +1,8 @@
 """The CPU figures that `anygemm bench` cannot express: whole calls of `matmul`, as a user would make them.
 
 python benchmarks/cpu.py start                  the first product in a new process, with an empty and a warm cache
+python benchmarks/cpu.py call                   a warm 4 x 4 call
+python benchmarks/cpu.py peak                   float32 1024^3 beside a loop of nothing but multiply-adds
 python benchmarks/cpu.py random [--count N]     float32 and float64, with random sizes, layouts and batches
 """
 
@@ -17,7 +19,10 @@ import tempfile
 import numpy as np
 
 import anygemm as ag
+from anygemm.kernels.cpu import step
+from anygemm.kernels.cpu.code import F32, vector
 from anygemm.profiler.timing import Schedule, compare
+from anygemm.runtimes.registry import runtime_for
 
 FIRST_PRODUCT = """
 import time, numpy
@@ -38,6 +43,39 @@ def start(_):
                 samples.append(float(subprocess.check_output([sys.executable, "-c", FIRST_PRODUCT], env=environment)))
     for name, samples in seconds.items():
         print(f"{name}: {statistics.median(samples):.3f} s beyond importing NumPy")
+
+
+def call(_):
+    a = operand(1, (4, 4), "float32", "row")
+    for name, timing in compare({"ours": lambda _: ag.matmul(a, a), "NumPy": lambda _: np.matmul(a, a)}).items():
+        print(f"{name}: {timing.seconds * 1e6:.2f} us, spread {timing.spread:.0%}")
+
+
+class MultiplyAdds(step.Routine):
+    CHAINS, STEPS = 12, 100_000
+
+    def define(self, module):
+        with self.entry(module, "job task scratch") as code:
+            scratch, size = code.arguments[2], self.isa.vector_bytes
+            ones = code.constant(1, vector(F32, size // 4))
+            chains = [code.variable(ones * number) for number in range(self.CHAINS)]
+            with code.loop(0, self.STEPS):
+                for chain in chains:
+                    chain.set(chain.get().multiply_add(0.5, 3))
+            for number, chain in enumerate(chains):
+                (scratch + number * size).store(chain.get())
+
+
+def peak(_):
+    runtime, tasks = runtime_for("cpu"), 64
+    routine = MultiplyAdds(runtime.device.isa)
+    launch = runtime.load(step.CpuStep("", lambda threads: step.Schedule(routine, tasks, threads), tasks))
+    a, b, out = (operand(1, (1024, 1024), "float32", "row") for _ in range(3))
+    flops = {"peak": tasks * routine.CHAINS * routine.STEPS * routine.isa.vector_bytes // 2, "ours": 2 * 1024**3}
+    works = {"peak": lambda _: launch([], []), "ours": lambda _: ag.matmul(a, b, out)}
+    timings = compare(works, schedule=Schedule(duration=1, rounds=25))
+    rates = {name: flops[name] / timing.seconds / 1e9 for name, timing in timings.items()}
+    print(f"{rates['ours']:.0f} GFLOP/s, {rates['ours'] / rates['peak']:.0%} of a peak of {rates['peak']:.0f}")
 
 
 def random_cases(options):
@@ -82,12 +120,14 @@ def sweep(options):
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x, {behind} under 0.95x")
 
 
+BENCHMARKS = {"start": start, "call": call, "peak": peak, "random": sweep}
+
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("what", choices=["start", "random"])
+parser.add_argument("what", choices=BENCHMARKS)
 parser.add_argument("--count", type=int, default=100)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--least", type=int, default=16, help="the smallest M, N or K")
 parser.add_argument("--most", type=int, default=4096)
 parser.add_argument("--seconds", type=float, default=0.004, help="to time each library for, in each case")
 options = parser.parse_args()
-{"start": start, "random": sweep}[options.what](options)
+BENCHMARKS[options.what](options)
