@@ -40,11 +40,9 @@ def gemm(
     packed = Terms.of([as_term(term, name) for term, name in zip(terms, names, strict=True)])
     a, b = as_term(a, "a"), as_term(b, "b")
     if records:
-        functions = (
-            None if activation is None else str(activation),
-            None if epilogue is None else epilogue_key(epilogue),
-        )
-        result = operators.gemm(a, b, *packed, *functions, *_options(options, out))
+        activation = None if activation is None else str(activation)
+        key = None if epilogue is None else epilogue_key(epilogue)
+        result = operators.gemm(a, b, *packed, activation, key, *_options(options, out))
     else:
         result = EagerGemm.apply(a, b, (packed, activation, Options(**options)), *packed.tensors)
     return _delivered(result, out, differentiates)
@@ -77,11 +75,8 @@ def autocast(value: Any) -> Any:
     if not isinstance(value, Tensor) or value.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return value
     kind = value.device.type
-    return (
-        value.to(torch.get_autocast_dtype(kind))
-        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-        else value
-    )
+    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return value.to(torch.get_autocast_dtype(kind)) if is_enabled else value
 
 
 def _options(options: dict[str, Any], out: Any) -> Options:

@@ -17,7 +17,7 @@ from anygemm.problem.problem import Problem
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
-# The tensor cores' int8 sum saturates where it should wrap. This many products cannot reach the limit.
+# Triton's int8 sum on mma.sync saturates where it should wrap. This many products cannot reach the limit.
 INT8_TERMS = 2**17 - 1
 MAX_SPLITS = 2**16
 MAX_PARTIAL_BYTES = 2**26  # of a split that is chosen for speed
