@@ -1,5 +1,6 @@
 """What can be checked of the tensor-core kernels with no GPU: that they compile cleanly and keep to the limits."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -12,9 +13,11 @@ from anygemm.kernels.family import Workspace
 from anygemm.kernels.gpu import CudaDevice, TensorMap
 from anygemm.kernels.tensor_core import families
 from anygemm.kernels.tensor_core.mma import Mma, MmaConfig
+from anygemm.kernels.tensor_core.schedule import band_height
 from anygemm.kernels.tensor_core.source import divisor
 from anygemm.kernels.tensor_core.wgmma import Wgmma
 from anygemm.kernels.tensor_core.wgmma_layout import WgmmaConfig
+from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from anygemm.problem.expression import Expression, Node
@@ -195,3 +198,28 @@ def test_division_by_multiplication_is_exact(value, number):
     _, multiplier, shift = map(int, divisor(value))
     for each in (number, number // value * value, max(number // value * value - 1, 0)):
         assert int(np.uint32((each * multiplier >> 32) + each)) >> shift == each // value
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_body_and_tail_cover_the_result_once(swap):
+    config, kinds = WgmmaConfig(128, 256, 4, cluster_m=2, swap=swap, tail=True), set()
+    for m, n in itertools.product(range(2100, 9000, 760), range(1000, 9000, 1128)):
+        if not (cut := cut_tail(H100, product(m, n, 64), config)):
+            continue
+        covered = np.zeros((-(-m // 256), -(-n // 256)), int)
+        top, left = divmod(cut.tail.out.offset // 2, n)
+        covered[top // 256 : -(-(top + cut.tail.m) // 256), left // 256 : -(-(left + cut.tail.n) // 256)] += 1
+        body = cut.body.transposed() if swap else cut.body
+        down, across = -(-body.m // 256), -(-body.n // 256)
+        height = band_height(down, 256)
+        order = [
+            (row, column)
+            for band, first in enumerate(range(0, down, height))
+            for column in range(across)[:: -1 if band % 2 else 1]
+            for row in range(first, min(first + height, down))
+        ]
+        for job in order[: len(order) - cut.skipped_jobs]:
+            covered[job[::-1] if swap else job] += 1
+        assert (covered == 1).all()
+        kinds.add(cut.skipped_jobs > 0)
+    assert kinds == {False, True}

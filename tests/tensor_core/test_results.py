@@ -11,7 +11,7 @@ BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8
 FAMILIES = ("cuda.wgmma", "cuda.mma")
 
 
-def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1, swap=0):
+def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1, swap=0, tail=0):
     return "cuda.wgmma" + "".join(f":{name}={value}" for name, value in locals().items())
 
 
@@ -55,7 +55,9 @@ def test_partial_tiles_in_every_layout(kernel, layout):
         check(kernel, *factors(*shape, np.float16), layout, pad=8)
 
 
-@pytest.mark.parametrize("kernel", [wgmma(64, 64), wgmma(128, 256, cluster_m=2), wgmma(192, 192, cluster_m=4)])
+@pytest.mark.parametrize(
+    "kernel", [wgmma(64, 64), wgmma(128, 256, cluster_m=2), wgmma(192, 192, cluster_m=4), wgmma(128, 192, tail=1)]
+)
 @pytest.mark.parametrize(("k", "result"), [(136, BF16), (648, np.float32)])
 def test_a_block_takes_many_tiles(kernel, k, result):
     check(kernel, *factors(4500, 2600, k, BF16), dtype=result)
@@ -104,7 +106,7 @@ def test_types(kernel, layout, a_type, b_type, result, precision):
         check(kernel, *factors(*shape, a_type, b_type), layout, precision, dtype=result)
 
 
-@pytest.mark.parametrize("kernel", [mma(128, 128), mma(64, 32, slices=2)])
+@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 32, slices=2)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_float64_tensor_cores(kernel, layout, dtype):

@@ -12,6 +12,7 @@ from anygemm.kernels.tensor_core.operands import (
     Operand,
     arithmetic_of,
     operands_of,
+    per_problem,
     size_refusal,
     type_refusal,
 )
@@ -20,7 +21,7 @@ from anygemm.kernels.tensor_core.source import assemble, ceil_div, ints, read, r
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Problem
 
-# Each tile's part for one warp. float64 sums take twice the registers, so their parts are at most 64x32.
+# Each tile's part for one warp.
 _WARP_TILES = {(32, 64): (32, 16), (64, 32): (16, 32), (64, 64): (32, 32), (128, 64): (64, 32), (128, 128): (64, 64)}
 
 # Multiply-adds a cycle on one multiprocessor, for 16-bit and for float64 operands, by compute capability. The H100's
@@ -50,6 +51,12 @@ def _arithmetic(problem: Problem) -> Arithmetic | None:
     return arithmetic
 
 
+def _tiles(arithmetic: Arithmetic) -> list[tuple[int, int]]:
+    """float64 sums and fragments take twice the registers, and their products are slow enough for small tiles."""
+    return [tile for tile in _WARP_TILES if tile[0] <= 64 or arithmetic.sum != dtypes.FLOAT64]
+
+
+@per_problem
 def _inputs(problem: Problem) -> tuple[Arithmetic, Operand, Operand]:
     arithmetic = _arithmetic(problem)
     assert arithmetic is not None
@@ -74,20 +81,24 @@ class Mma(Family[MmaConfig]):
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
-        if (config.tile_m, config.tile_n) not in _WARP_TILES:
-            return "the tile must be one of " + ", ".join(f"{rows}x{columns}" for rows, columns in _WARP_TILES)
+        arithmetic = _inputs(problem)[0]
+        if (config.tile_m, config.tile_n) not in (tiles := _tiles(arithmetic)):
+            return "for these types the tile must be one of " + ", ".join(
+                f"{rows}x{columns}" for rows, columns in tiles
+            )
         if config.stages < 2 or config.slices < 1:
             return "it needs at least two stages and one slice"
         if config.shared_memory > self.device.shared_memory:
             return (
                 f"it needs {config.shared_memory} bytes of shared memory and the device has {self.device.shared_memory}"
             )
-        return results.slices_refusal(problem, config.slices, _inputs(problem)[0].steps(problem.k))
+        return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
-        steps = _inputs(problem)[0].steps(problem.k)
-        for tile_m, tile_n in _WARP_TILES:
-            stages = 3 if tile_m == 128 else 4
+        arithmetic = _inputs(problem)[0]
+        steps = arithmetic.steps(problem.k)
+        for tile_m, tile_n in _tiles(arithmetic):
+            stages = 3 if tile_m == 128 or arithmetic.sum == dtypes.FLOAT64 else 4
             yield MmaConfig(tile_m, tile_n, stages)
             tiles = Jobs(problem, tile_m, tile_n).count
             for slices in sorted({min(waves * self.device.cores // tiles, steps // 4) for waves in (1, 2)}):
@@ -117,8 +128,6 @@ class Mma(Family[MmaConfig]):
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
         jobs = Jobs(problem, config.tile_m, config.tile_n, config.slices)
         warp_m, warp_n = _WARP_TILES[config.tile_m, config.tile_n]
-        if arithmetic.sum == dtypes.FLOAT64:
-            warp_n = min(warp_n, 32)
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,

@@ -2,8 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
@@ -22,6 +23,27 @@ _PTX_NAMES = {
 }
 STEP_BYTES = 128  # of K, in one stage of either kernel
 MAX_SIZE = 2**30  # of any axis, and of the number of tiles: the kernels count in 32 bits
+
+Options = ParamSpec("Options")
+ResultT = TypeVar("ResultT")
+
+
+def per_problem(
+    function: Callable[Concatenate[Problem, Options], ResultT],
+) -> Callable[Concatenate[Problem, Options], ResultT]:
+    """Remembers results for the last few problems, by identity: a plan asks hundreds of times, and hashing is slow."""
+    recent: dict[tuple[object, ...], tuple[Problem, ResultT]] = {}  # holding a problem keeps its id from being reused
+
+    @functools.wraps(function)
+    def remembered(problem: Problem, /, *options: Options.args, **named: Options.kwargs) -> ResultT:
+        key = id(problem), *options, *named.items()
+        if (found := recent.get(key)) is None:
+            if len(recent) >= 32:
+                recent.clear()
+            found = recent[key] = problem, function(problem, *options, **named)
+        return found[1]
+
+    return remembered
 
 
 class Arithmetic(NamedTuple):

@@ -33,11 +33,8 @@ def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
 
 
 def result_source(problem: Problem) -> str:
-    operands = [
-        {"type": type_name(operand.dtype), "spacing": _spacing(operand), "has_rows": operand.strides[2] != 0}
-        for operand in problem.operands
-    ]
-    scalars = [(index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items())]
+    operands = tuple((type_name(each.dtype), _spacing(each), each.strides[2] != 0) for each in problem.operands)
+    scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
     return epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
 
 

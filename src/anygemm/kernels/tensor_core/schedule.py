@@ -10,6 +10,11 @@ from anygemm.problem.problem import Problem
 _BAND_ROWS = 2048  # with this many, the tiles that a large GPU has in flight cover about a square
 
 
+def band_height(down: int, height: int) -> int:
+    """How many of the `down` rows of jobs make a band. The last band may have fewer."""
+    return ceil_div(down, max(1, round(down * height / _BAND_ROWS)))
+
+
 class Jobs(NamedTuple):
     """Each covers `height` by `width` results over one of `slices` slices of K, which `parts` blocks divide."""
 
@@ -18,13 +23,14 @@ class Jobs(NamedTuple):
     width: int
     slices: int = 1
     parts: int = 1
+    skipped: int = 0  # the last so many are left to another launch
 
     @property
     def count(self) -> int:
         """For a grouped product, the most that any ends can give."""
         problem = self.problem
         down = ceil_div(problem.m, self.height) + (problem.groups.count if problem.groups else 0)
-        return problem.batch_count * self.slices * down * ceil_div(problem.n, self.width)
+        return problem.batch_count * self.slices * down * ceil_div(problem.n, self.width) - self.skipped
 
     @property
     def parameters(self) -> Parameters:
@@ -34,7 +40,7 @@ class Jobs(NamedTuple):
     def argument(self, steps: int) -> Argument:
         problem, groups = self.problem, self.problem.groups
         down, across = ceil_div(problem.m, self.height), ceil_div(problem.n, self.width)
-        band = ceil_div(down, max(1, round(down * self.height / _BAND_ROWS)))
+        band = band_height(down, self.height)
         return (
             *ints(problem.m, problem.n, self.count),
             divisor(self.height),

@@ -1,7 +1,7 @@
 """Puts a kernel's source together, and builds the structs that `cuda/common.cuh` declares."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,8 @@ def read(name: str) -> str:
     return (_FOLDER / name).read_text(encoding="utf-8") + "\n"
 
 
-def render(name: str, **values: object) -> str:
+@functools.lru_cache(maxsize=256)
+def render(name: str, **values: Hashable) -> str:
     return templates(_FOLDER).get_template(name).render(values) + "\n"
 
 

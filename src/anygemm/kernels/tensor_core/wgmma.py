@@ -7,15 +7,14 @@ from dataclasses import replace
 from anygemm.kernels.family import Family, Workspace
 from anygemm.kernels.gpu import Argument, CudaDevice, Launch, Pointer, TensorMap
 from anygemm.kernels.tensor_core import results, staging, wgmma_cost
-from anygemm.kernels.tensor_core.operands import STEP_BYTES, arithmetic_of, size_refusal, type_refusal
+from anygemm.kernels.tensor_core.operands import STEP_BYTES, Operand, arithmetic_of, size_refusal, type_refusal
 from anygemm.kernels.tensor_core.schedule import Jobs
 from anygemm.kernels.tensor_core.source import assemble, divisor, ints, read, render, view
+from anygemm.kernels.tensor_core.wgmma_choices import choices
 from anygemm.kernels.tensor_core.wgmma_layout import MAX_CLUSTER, MAX_STAGES, Layout, WgmmaConfig, inputs_of
+from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
-
-WARM_STEPS = 4
-TURNS_BACK = 1
 
 
 def _layout(problem: Problem, config: WgmmaConfig) -> Layout:
@@ -58,15 +57,31 @@ class Wgmma(Family[WgmmaConfig]):
         return results.slices_refusal(problem, config.cluster_k * config.slices, arithmetic.steps(problem.k))
 
     def configs(self, problem: Problem) -> Iterable[WgmmaConfig]:
-        for outline, budget in wgmma_cost.candidates(self.device, problem, inputs_of(problem, False).arithmetic):
-            config = replace(outline, stages=_layout(problem, outline).most_stages(budget))
-            if config.stages >= 3 and self.config_refusal(problem, config) is None:
-                yield config
+        configs = self._valid(problem, choices(self.device, problem))
+        largest = max(configs, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m))
+        if largest.tile_m * largest.tile_n >= 128 * 128 and cut_tail(self.device, problem, largest):
+            configs.append(replace(largest, tail=True))
+        return configs
+
+    def _valid(self, problem: Problem, configs: Iterable[WgmmaConfig]) -> list[WgmmaConfig]:
+        return [config for config in configs if self.config_refusal(problem, config) is None]
+
+    def _parts(self, problem: Problem, config: WgmmaConfig) -> list[tuple[Problem, WgmmaConfig, int]]:
+        """The problem whole, or its body and its tail, each with the number of jobs to skip."""
+        if not config.tail or not (cut := cut_tail(self.device, problem, config)):
+            return [(problem, config, 0)]
+        options = self._valid(cut.tail, choices(self.device, cut.tail, common_only=True))
+        best = min(options, key=lambda option: self.estimate(cut.tail, option))
+        return [(cut.body, config, cut.skipped_jobs), (cut.tail, best, 0)]
 
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
-        return wgmma_cost.seconds(self.device, _layout(problem, config))
+        parts = self._parts(problem, config)
+        return sum(wgmma_cost.seconds(self.device, _layout(part, each), skipped) for part, each, skipped in parts)
 
     def emit(self, problem: Problem, config: WgmmaConfig, workspace: Workspace) -> Sequence[Launch]:
+        return [launch for part in self._parts(problem, config) for launch in self._launches(*part, workspace)]
+
+    def _launches(self, problem: Problem, config: WgmmaConfig, skipped: int, workspace: Workspace) -> list[Launch]:
         layout = _layout(problem, config)
         oriented, arithmetic, a, b, *_ = layout.inputs
         step = STEP_BYTES // arithmetic.a.itemsize
@@ -91,14 +106,14 @@ class Wgmma(Family[WgmmaConfig]):
         out_map = _tensor_map(stored.out, patch) if layout.stores_by_tma else a_map
         stored = stored.transposed() if config.swap else stored
         # Warming L2 takes TMA as long as loading does, which only pays where stages are small and latency rules.
-        warm_steps = WARM_STEPS if layout.stage_bytes <= 160 * STEP_BYTES and not before else 0
+        warm_steps = min(8, 80 * 1024 // layout.stage_bytes) if layout.stage_bytes <= 20 * 1024 and not before else 0
         height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-        jobs = Jobs(oriented, height, width, config.slices, config.cluster_k)
+        jobs = Jobs(oriented, height, width, config.slices, config.cluster_k, skipped)
         pipeline = (
             *ints(config.stages, layout.a_rows * STEP_BYTES),
-            ints(config.cluster_n, a_box[1], *(size > 1 for size in a.lines.shape[:2])),
-            ints(config.cluster_m, b_box[1], *(size > 1 for size in b.lines.shape[:2])),
-            *ints(warm_steps, TURNS_BACK and not problem.batch_invariant),
+            self._feed(a, config.cluster_n, a_box, is_read_once=oriented.n <= width),
+            self._feed(b, config.cluster_m, b_box, is_read_once=oriented.m <= height),
+            *ints(warm_steps, 1 if problem.batch_invariant else -1),
         )
         arguments = (
             *(a_map, b_map, out_map, *unsplit),
@@ -118,6 +133,10 @@ class Wgmma(Family[WgmmaConfig]):
             starts_early=True,
         )
         return [*before, launch, *after]
+
+    def _feed(self, operand: Operand, sharers: int, box: tuple[int, int], is_read_once: bool) -> Argument:
+        streams = is_read_once and 2 * operand.count * operand.dtype.itemsize > self.device.l2_cache
+        return ints(sharers, box[1], *(size > 1 for size in operand.lines.shape[:2]), streams)
 
     def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
         _, arithmetic, a, b, *_ = layout.inputs

@@ -1,30 +1,13 @@
-"""Which configurations of the Hopper kernel are worth a look, and how long each would take."""
+"""How long a launch of the Hopper kernel takes. `benchmarks/fit_wgmma_cost.py` fits the rates to measurements."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from anygemm.kernels.gpu import CudaDevice
-from anygemm.kernels.tensor_core.operands import STEP_BYTES, Arithmetic
+from anygemm.kernels.tensor_core.operands import STEP_BYTES
+from anygemm.kernels.tensor_core.schedule import band_height
 from anygemm.kernels.tensor_core.source import ceil_div
-from anygemm.kernels.tensor_core.wgmma_layout import Layout, WgmmaConfig
-from anygemm.problem.problem import Problem
-
-TILES = ((64, 16), (64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256))
-
-
-def candidates(device: CudaDevice, problem: Problem, arithmetic: Arithmetic) -> Iterator[tuple[WgmmaConfig, int]]:
-    """Configurations without their stages, each with the shared memory that it may fill."""
-    for tile_m, tile_n in TILES:
-        tiles = problem.batch_count * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
-        yield WgmmaConfig(tile_m, tile_n, 0), device.shared_memory
-        if problem.m > tile_m and tiles > device.cores:
-            yield WgmmaConfig(tile_m, tile_n, 0, cluster_m=2), device.shared_memory
-        for parts in (2, 4, 8):
-            if tiles * parts <= device.cores:
-                yield WgmmaConfig(tile_m, tile_n, 0, cluster_k=parts), device.shared_memory
-        if tiles * 16 <= device.cores:
-            yield WgmmaConfig(tile_m, tile_n, 0, slices=device.cores // tiles), device.shared_memory
+from anygemm.kernels.tensor_core.wgmma_layout import Layout, half_of
 
 
 class Demands(NamedTuple):
@@ -39,6 +22,7 @@ class Demands(NamedTuple):
     laps: float  # of the ring of stages, each at least a memory latency
     a_requests: float  # in total, over the number of multiprocessors
     b_requests: float
+    distinct_requests: float  # those of them that no nearby multiprocessor makes as well
     split_requests: float  # those of them that start half way through a sector
     crowded_requests: float  # those for a line that holds several rows, which L2 serves one by one
     crowd: float  # requests that queue for one such line
@@ -64,37 +48,38 @@ class Demands(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds for one unit of each demand, or a factor for those in seconds. Fitted on an H100 SXM."""
 
-    products: float = 0.403
-    busy: float = 0.536
-    shared_bytes: float = 0.0028
-    requests: float = 0.468
-    steps: float = 123
-    boxes: float = 1.72
-    laps: float = 1070
-    a_requests: float = 1.28
-    b_requests: float = 1.15
-    split_requests: float = 0.617
-    crowded_requests: float = 0.32
-    crowd: float = 4.77
-    streaming: float = 1.06
-    narrow_streaming: float = 0.00256
-    stage_bytes: float = 0.00775
-    tiles: float = 311
-    last_store: float = 1.21
-    other_stores: float = 1.3
-    hidden_stores: float = 0.5
+    products: float = 0.474
+    busy: float = 0.347
+    shared_bytes: float = 0.00243
+    requests: float = 0.579
+    steps: float = 126
+    boxes: float = 0.185
+    laps: float = 1100
+    a_requests: float = 1.16
+    b_requests: float = 0.527
+    distinct_requests: float = 1.55
+    split_requests: float = 0.386
+    crowded_requests: float = 0.513
+    crowd: float = 5.11
+    streaming: float = 1
+    narrow_streaming: float = 0.00109
+    stage_bytes: float = 0.000102
+    tiles: float = 264
+    last_store: float = 1.04
+    other_stores: float = 0.998
+    hidden_stores: float = 0.53
     epilogue: float = 0.005
-    alone: float = 111
-    multicast: float = 214
-    exchange: float = 310
-    posted_sums: float = 0.139
-    letters: float = 15.4
-    reduction: float = 1690
+    alone: float = 132
+    multicast: float = 231
+    exchange: float = 129
+    posted_sums: float = 0.152
+    letters: float = 11.3
+    reduction: float = 1470
     slice_sums: float = 0.00133
-    copies: float = 1490
-    copying: float = 0.937
-    launch: float = 1310
-    sharpness: float = 3.63  # of the maximum over resources that work side by side
+    copies: float = 2440
+    copying: float = 0.898
+    launch: float = 1410
+    sharpness: float = 3.85  # of the maximum over resources that work side by side
 
 
 def nanoseconds(demands: Demands, rates: Rates) -> float:
@@ -103,7 +88,7 @@ def nanoseconds(demands: Demands, rates: Rates) -> float:
     between_tiles = d.tiles * r.tiles + d.other_stores * r.other_stores + d.hidden_stores * r.hidden_stores
     between_tiles += d.epilogue * r.epilogue
     requests = d.a_requests * r.a_requests + d.b_requests * r.b_requests + d.split_requests * r.split_requests
-    requests += d.crowded_requests * r.crowded_requests + d.crowd * r.crowd
+    requests += d.distinct_requests * r.distinct_requests + d.crowded_requests * r.crowded_requests + d.crowd * r.crowd
     overlapped = (
         (d.products * r.products * (1 + d.busy * r.busy) + between_tiles) ** power
         + (d.shared_bytes * r.shared_bytes + between_tiles) ** power
@@ -124,12 +109,15 @@ def nanoseconds(demands: Demands, rates: Rates) -> float:
 _FILL = {3: (0.89, 0.9), 4: (0.91, 0.94), 5: (0.83, 0.87), 6: (0.78, 0.89), 7: (0.79, 0.85), 8: (0.91, 0.91)}
 
 
+_NEIGHBOURS = 16  # multiprocessors whose requests for one cache line are merged on the way to L2
+
+
 def _lines_touched(alignment: int, row_bytes: int) -> float:
     """How many cache lines a row of a box meets, on average."""
     return 1 + (row_bytes - min(alignment, row_bytes)) / 128
 
 
-def demands(device: CudaDevice, layout: Layout) -> Demands:
+def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demands:
     config, (problem, arithmetic, a, b, _, epilogue_registers) = layout.config, layout.inputs
     tile_m, tile_n, cluster, parts = config.tile_m, config.tile_n, config.cluster, config.cluster_k * config.slices
     m, n, matrices = problem.m, problem.n, problem.batch_count
@@ -137,7 +125,7 @@ def demands(device: CudaDevice, layout: Layout) -> Demands:
         matrices = min(problem.groups.count, m)
         m = ceil_div(m, matrices)
     down, across = ceil_div(m, tile_m * config.cluster_m), ceil_div(n, tile_n * config.cluster_n)
-    blocks = matrices * down * across * config.slices * cluster
+    blocks = (matrices * down * across * config.slices - skipped_jobs) * cluster
     paired = layout.resident_blocks == 2 and layout.shared_memory(device.shared_memory) <= half_of(device)
     cores = int(device.cores * _FILL.get(cluster, (1, 1))[paired])
     tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * (1 + paired))
@@ -151,6 +139,10 @@ def demands(device: CudaDevice, layout: Layout) -> Demands:
     a_requests = halves * (rows if a.k_major else depth * a_panels) * _lines_touched(a.alignment, 128)
     b_requests = halves * (columns if b.k_major else depth * b_panels) * _lines_touched(b.alignment, layout.b_swizzle)
     a_requests, b_requests = a_requests / config.cluster_n, b_requests / config.cluster_m
+    down_at_once = band_height(down, tile_m * config.cluster_m)
+    across_at_once = min(across, max(1, cores // cluster // down_at_once))
+    distinct_requests = a_requests / (1 + _NEIGHBOURS / (down_at_once * cluster * config.slices))
+    distinct_requests += b_requests / (1 + _NEIGHBOURS / (across_at_once * cluster * config.slices))
     split_requests = a_requests * (a.alignment == 16) + b_requests * (b.alignment == 16)
     crowded_requests = a_requests * a.crowding + b_requests * b.crowding
     crowd = max(across * a.crowding, down * b.crowding)
@@ -172,7 +164,7 @@ def demands(device: CudaDevice, layout: Layout) -> Demands:
     copied = 12 * (a.count + b.count) if arithmetic.split else a.staging_bytes + b.staging_bytes
     return Demands(
         tiles * steps * passes * tile_m * tile_n / 32,
-        matrices * m * n * parts / (tiles * device.cores * tile_m * tile_n),
+        min(1, matrices * m * n * parts / (tiles * device.cores * tile_m * tile_n)),
         tiles * steps * (read_bytes + layout.stage_bytes),
         tiles * steps * (a_requests + b_requests),
         waves * steps,
@@ -180,6 +172,7 @@ def demands(device: CudaDevice, layout: Layout) -> Demands:
         waves * steps / config.stages,
         blocks * steps * a_requests / device.cores,
         blocks * steps * b_requests / device.cores,
+        blocks * steps * distinct_requests / device.cores,
         blocks * steps * split_requests / device.cores,
         blocks * steps * crowded_requests / device.cores,
         crowd,
@@ -203,13 +196,8 @@ def demands(device: CudaDevice, layout: Layout) -> Demands:
     )
 
 
-def half_of(device: CudaDevice) -> int:
-    """The shared memory of a block that leaves room for another. The driver keeps 1 KiB of each block's."""
-    return device.shared_memory_per_core // 2 - 1024
-
-
 _RATES = Rates()
 
 
-def seconds(device: CudaDevice, layout: Layout) -> float:
-    return nanoseconds(demands(device, layout), _RATES) * 1e-9
+def seconds(device: CudaDevice, layout: Layout, skipped_jobs: int) -> float:
+    return nanoseconds(demands(device, layout, skipped_jobs), _RATES) * 1e-9

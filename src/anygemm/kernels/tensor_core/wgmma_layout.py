@@ -1,11 +1,18 @@
 """What a configuration of the Hopper kernel comes to in threads, registers and shared memory."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygemm.kernels.tensor_core.operands import STEP_BYTES, Arithmetic, Operand, arithmetic_of, operands_of
+from anygemm.kernels.gpu import CudaDevice
+from anygemm.kernels.tensor_core.operands import (
+    STEP_BYTES,
+    Arithmetic,
+    Operand,
+    arithmetic_of,
+    operands_of,
+    per_problem,
+)
 from anygemm.kernels.tensor_core.results import access_bytes
 from anygemm.kernels.tensor_core.source import ceil_div
 from anygemm.problem import dtypes
@@ -15,7 +22,6 @@ BARRIER_BYTES = 1024
 MAX_STAGES = 32
 MAX_CLUSTER = 8
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
-HOLD = 1
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class WgmmaConfig:
     cluster_k: int = 1  # blocks that divide K, and add up their sums through shared memory
     slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
     swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
+    tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
 
     @property
     def cluster(self) -> int:
@@ -45,7 +52,12 @@ class Inputs(NamedTuple):
     epilogue_registers: float  # for each sum that is being finished; 0 if the epilogue costs next to nothing
 
 
-@functools.lru_cache(maxsize=16)
+def half_of(device: CudaDevice) -> int:
+    """The shared memory of a block that leaves room for another. The driver keeps 1 KiB of each block's."""
+    return device.shared_memory_per_core // 2 - 1024
+
+
+@per_problem
 def inputs_of(problem: Problem, swap: bool) -> Inputs:
     out = problem.out
     stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
@@ -102,12 +114,11 @@ class Layout:
 
         self.holds_finished = out_bytes == 2 and not epilogue_registers
         self.held_patches = 0
-        if HOLD and self.resident_blocks == 1 and not self.partial_n and not self.may_divide_k:
-            room = self.spare_registers - 16 * (problem.groups is not None or not self.stores_by_tma)
-            each, epilogue = (
-                self.patch_n // (4 if self.holds_finished else 2),
-                int(epilogue_registers * self.patch_n / 2),
-            )
+        if self.resident_blocks == 1 and not self.partial_n and not self.may_divide_k:
+            needs_addresses = problem.groups is not None or not self.stores_by_tma or self.a_in_registers
+            room = self.spare_registers - 24 * needs_addresses
+            each = self.patch_n // (4 if self.holds_finished else 2)
+            epilogue = int(epilogue_registers * self.patch_n / 2)
             # With every patch held, fewer addresses are live.
             all_fit = self.patches * each + max(0, epilogue - 12) <= room
             self.held_patches = self.patches if all_fit else max(0, (room - epilogue) // each)

@@ -65,18 +65,26 @@ DEVICE void prefetch_box(const TensorMap& map, int4 at) {
                  ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
-DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier) : "memory");
+DEVICE u64 cache_policy(bool evict_first) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return evict_first ? first : normal;
+}
+
+DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+                 : "memory");
 }
 
 // Every block in the mask gets the box, and the signal on its own barrier.
-DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u16 mask) {
+DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u64 policy, u16 mask) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(mask)
-                 : "memory");
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
+                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(mask),
+                   "l"(policy) : "memory");
 }
 
 DEVICE void store_box(const TensorMap& map, int4 at, u32 source) {

@@ -96,13 +96,12 @@ struct Fragments {
 DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, int k, int n, const Result& result) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int row = warp / WARPS_ACROSS * WARP_M, column = warp % WARPS_ACROSS * WARP_N;
+    k = min(k, (tile.first_step + tile.steps) * STEP);  // so that the last fetches read nothing, and need no branch
     TileOfA a(a_view, tile, tile.row, tile.row_end, k);
     TileOfB b(b_view, tile, tile.column, n, k);
-    const auto fetch = [&](int step, int stage) {
-        if (step < tile.steps) {
-            a.fetch(shared + stage * STAGE_BYTES);
-            b.fetch(shared + stage * STAGE_BYTES + TILE_M * STEP_BYTES);
-        }
+    const auto fetch = [&](int stage) {
+        a.fetch(shared + stage * STAGE_BYTES);
+        b.fetch(shared + stage * STAGE_BYTES + TILE_M * STEP_BYTES);
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
     const auto await_oldest = [] {
@@ -110,11 +109,11 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
         __syncthreads();
     };
 #pragma unroll
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage);
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
     await_oldest();
 
     constexpr int TURNS = STEP / DEPTH;
-    constexpr bool READS_AHEAD = sizeof(Item) <= 2;  // wider types have no registers to spare
+    constexpr bool READS_AHEAD = !ROUNDS_TO_TF32 || WARP_M < 64;  // else there are no registers to spare
     Sum sums[WARP_M / 16][WARP_N / 8][4] = {};
     Fragments fragments[2];
     if (READS_AHEAD) fragments[0].read(shared, row, column, 0, lane);
@@ -137,9 +136,10 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
                     multiply(sums[i][j], ready.a[i], ready.b[j / 2][j % 2 * 2], ready.b[j / 2][j % 2 * 2 + 1]);
                 }
             }
-            if (turn == 0) fetch(step + STAGES - 1, spare);
+            if (turn == 0) fetch(spare);
         }
     }
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
 
 #pragma unroll
     for (int i = 0; i < WARP_M / 8; ++i) {

@@ -1,6 +1,6 @@
 // A persistent, warp-specialised product for Hopper.
 //
-// A block computes TILE_M x TILE_N tiles, one after another. One producer thread keeps the ring of stages full with
+// A block computes TILE_M x TILE_N tiles, one after another. One producer warp keeps the ring of stages full with
 // TMA, and runs ahead into the next tile while this one is being stored. Each consumer warpgroup multiplies 64 rows.
 // The blocks of a cluster either share loads between neighbouring tiles, or divide K between them for a single tile.
 
@@ -22,57 +22,88 @@ struct Seat {
     int rank, down, across;
 };
 
+// Loads this block's part of one operand's tiles.
+template <class OperandTile>
+struct Loader {
+    const Feed& feed;
+    int part;
+    u16 sharers;  // a mask of ranks
+    int offset;  // of the tile in a stage
+    int part_offset = offset + part * feed.box_rows * OperandTile::ROW_BYTES;
+    u64 policy = cache_policy(feed.streams);
+    int4 origin;
+
+    DEVICE void aim(const Tile& tile, int line) { origin = OperandTile::origin(feed, part, tile, line); }
+
+    DEVICE void warm(const TensorMap& map, int step) const {
+#pragma unroll
+        for (int panel = 0; panel < OperandTile::PANELS; ++panel) prefetch_box(map, OperandTile::box(origin, panel, step));
+    }
+
+    DEVICE void load(const TensorMap& map, int step, u32 stage, u32 barrier) const {
+#pragma unroll
+        for (int panel = 0; panel < OperandTile::PANELS; ++panel) {
+            const u32 target = stage + part_offset + panel * OperandTile::PANEL_BYTES;
+            const int4 at = OperandTile::box(origin, panel, step);
+            if (feed.sharers == 1) load_box(target, map, at, barrier, policy);
+            else multicast_box(target, map, at, barrier, policy, sharers);
+        }
+    }
+};
+
+// The whole warp runs this, though one lane issues the copies: TMA takes its arguments from the warp's uniform registers.
 DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& seat) {
     const Pipeline& pipeline = arguments.pipeline;
-    const int ranks_down = pipeline.b.sharers;
-    const u16 a_mask = (ranks_down == 1 ? 0xff : ranks_down == 2 ? 0x55 : 0x11) << seat.down & (1 << pipeline.sharers()) - 1;
-    const u16 b_mask = (1 << ranks_down) - 1 << seat.across * ranks_down;
+    const int ranks_down = pipeline.b.sharers, whole_cluster = (1 << pipeline.sharers()) - 1;
+    const int top_ranks = (ranks_down == 1 ? 0xff : ranks_down == 2 ? 0x55 : 0x11) & whole_cluster;
+    Loader<TileOfA> a{pipeline.a, seat.across, u16(top_ranks << seat.down), 0};
+    Loader<TileOfB> b{pipeline.b, seat.down, u16((1 << ranks_down) - 1 << seat.across * ranks_down), pipeline.a_bytes};
     Tile tile;
     if (GROUPED) wait_for_earlier_launch();
     bool more = schedule.next(arguments.jobs, tile);
 
     // L2 is coherent, so it may be warmed while the launch ahead of this one is still running.
-    for (int step = tile.first_step; more && step < tile.first_step + min(tile.steps, pipeline.warm_steps); ++step) {
-        TileOfA::for_boxes(pipeline.a, seat.across, tile, tile.row, step, [&](int, int4 at) { prefetch_box(arguments.a, at); });
-        TileOfB::for_boxes(pipeline.b, seat.down, tile, tile.column, step, [&](int, int4 at) { prefetch_box(arguments.b, at); });
+#pragma unroll 1
+    for (int i = 0; more && i < min(tile.steps, pipeline.warm_steps); ++i) {
+        a.aim(tile, tile.row), b.aim(tile, tile.column);
+        if (is_leader()) a.warm(arguments.a, tile.first_step + i), b.warm(arguments.b, tile.first_step + i);
     }
     wait_for_earlier_launch();
 
-    Stage stage;
-    const auto load = [&](const TensorMap& a, const TensorMap& b, int step, u32 start) {
-        TileOfA::for_boxes(pipeline.a, seat.across, tile, tile.row, step, [&](int offset, int4 at) {
-            if (pipeline.a.sharers == 1) load_box(start + offset, a, at, stage.full());
-            else multicast_box(start + offset, a, at, stage.full(), a_mask);
-        });
-        TileOfB::for_boxes(pipeline.b, seat.down, tile, tile.column, step, [&](int offset, int4 at) {
-            if (pipeline.b.sharers == 1) load_box(start + pipeline.a_bytes + offset, b, at, stage.full());
-            else multicast_box(start + pipeline.a_bytes + offset, b, at, stage.full(), b_mask);
-        });
-    };
-    for (int backwards = 0; more; more = schedule.next(arguments.jobs, tile), backwards ^= pipeline.turns_back) {
+    Stage stage{shared_address(shared) + STAGES_START, u32(HALVES * pipeline.half_bytes()), full_barrier(pipeline.stages - 1)};
+    for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
+        a.aim(tile, tile.row), b.aim(tile, tile.column);
+        int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
 #pragma unroll 1
-        for (int i = 0; i < tile.steps; ++i, stage.advance(pipeline)) {
-            const int step = tile.first_step + (backwards ? tile.steps - 1 - i : i);
+        for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
             barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
-            barrier_expect(stage.full(), HALVES * pipeline.half_bytes());
-            load(arguments.a, arguments.b, step, stage.start(pipeline));
+            if (!is_leader()) continue;
+            barrier_expect(stage.full, stage.stride);
+            a.load(arguments.a, step, stage.start, stage.full);
+            b.load(arguments.b, step, stage.start, stage.full);
 #if SPLIT
-            load(arguments.split.a_low, arguments.split.b_low, step, stage.start(pipeline) + pipeline.half_bytes());
+            a.load(arguments.split.a_low, step, stage.start + pipeline.half_bytes(), stage.full);
+            b.load(arguments.split.b_low, step, stage.start + pipeline.half_bytes(), stage.full);
 #endif
         }
     }
     let_next_launch_start();
 
     // The block must outlive the last signals from its neighbours.
-    for (int i = 0; pipeline.sharers() > 1 && i < pipeline.stages; ++i, stage.advance(pipeline)) {
+#pragma unroll 1
+    for (int i = 0; pipeline.sharers() > 1 && i < pipeline.stages; ++i, stage.advance()) {
         barrier_wait(stage.empty(), stage.parity ^ 1);
     }
 }
 
 DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& seat, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
-    const int sharers = arguments.pipeline.sharers();
-    Reader reader{warp / 4 * 64 * STEP_BYTES, in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, Stage().empty()), lane < sharers};
+    const Pipeline& pipeline = arguments.pipeline;
+    const int sharers = pipeline.sharers(), own_rows = warp / 4 * 64 * STEP_BYTES;
+    const u32 empty = in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, full_barrier(0) + EMPTY_BARRIERS);
+    const Stage first{descriptor_units(shared + STAGES_START + own_rows), u32(HALVES * pipeline.half_bytes() / 16),
+                      full_barrier(pipeline.stages - 1)};
+    Reader reader{first, u32((pipeline.a_bytes - own_rows) / 16), empty - full_barrier(0), lane < sharers};
     Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
     Tile next;
     if (GROUPED) wait_for_earlier_launch();
@@ -80,28 +111,32 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
     wait_for_earlier_launch();
     while (more) {
         const Tile tile = next;
-        const int row = tile.row + 16 * warp;
-        if (lane < 16 && row + lane < tile.row_end) {
-            arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row + lane, tile.column, jobs.n);
+        if (const int row = tile.row + 16 * warp + lane; lane < 16 && row < tile.row_end) {
+            arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
         }
-        Sum sums[SUMS];
+        Reader::Sums sums;
 #pragma unroll
-        for (int i = 0; (GROUPED || PARTIAL_N) && i < SUMS; ++i) sums[i] = 0;
+        for (int i = 0; (GROUPED || PARTIAL_N) && i < SUMS; ++i) sums.totals[i] = 0;
         if (GROUPED && tile.steps == 0) {
             more = schedule.next(jobs, next);
         } else {
-            __builtin_assume(tile.steps > 0);
-            reader.sum(sums, tile.steps, arguments.pipeline, [&](int step) {
-                if (step == 0) more = schedule.next(jobs, next);
-                if (writer.waiting && writer.is_due(tile.steps - step, tile.steps)) writer.resume();
-            });
+            pin(sums.totals);
+            reader.step(sums, false);
+            more = schedule.next(jobs, next);
+#pragma unroll 1
+            for (int step = 1;; writer.resume()) {
+#pragma unroll 1
+                for (const int due = writer.due(tile.steps); step < due; ++step) reader.step(sums, true);
+                if (!HELD_PATCHES || !writer.waiting) break;
+            }
+            reader.end_tile(sums);
         }
 #if SPLIT
-        unsplit(sums, arguments.split, tile, jobs.n, warp, lane);
+        unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
 #endif
-        writer.take(sums, {arguments.parts, seat.rank, warp, lane}, tile);
+        writer.take(sums.totals, {arguments.parts, seat.rank, warp, lane}, tile);
 #pragma unroll 1
-        while (HELD_PATCHES && writer.waiting > (more ? next.steps : 0)) writer.resume();
+        while (HELD_PATCHES && writer.waiting && !(more && next.steps)) writer.resume();
     }
     wait_for_stores<0>();
 }
@@ -114,9 +149,9 @@ wgmma(const __grid_constant__ Arguments arguments) {
         if (warp < 2 + STORES_BY_TMA) prefetch_map((&arguments.a)[warp]);
         if (MAY_DIVIDE_K) barrier_init(Mail::barrier(warp), 1);
 #pragma unroll 1
-        for (Stage stage{warp}; stage.index < pipeline.stages; stage.index += BLOCK_THREADS / 32) {
-            barrier_init(stage.full(), 1);
-            barrier_init(stage.empty(), CONSUMER_WARPS * pipeline.sharers());
+        for (int stage = warp; stage < pipeline.stages; stage += BLOCK_THREADS / 32) {
+            barrier_init(full_barrier(stage), 1);
+            barrier_init(full_barrier(stage) + EMPTY_BARRIERS, CONSUMER_WARPS * pipeline.sharers());
         }
         publish_barriers();
     }
@@ -132,7 +167,7 @@ wgmma(const __grid_constant__ Arguments arguments) {
     // For large tiles the producer brings a whole warpgroup, so that it can hand its registers to the consumers.
     if (warp >= CONSUMER_WARPS) {
         if constexpr (PRODUCER_WARPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-        if (warp == CONSUMER_WARPS && is_leader()) produce(arguments, schedule, seat);
+        if (warp == CONSUMER_WARPS) produce(arguments, schedule, seat);
         __syncwarp();
         if (divides_k) meet_cluster();  // in Mail::exchange
     } else {

@@ -19,6 +19,7 @@ struct Feed {
     int sharers;
     int box_rows;  // of one part
     int outer_step, inner_step;  // 0 along a batch axis that is broadcast, else 1
+    int streams;  // whether it is large and read only once, and so should leave L2 first
 };
 
 struct Pipeline {
@@ -28,22 +29,28 @@ struct Pipeline {
     int a_bytes;
     Feed a, b;
     int warm_steps;  // that are fetched into L2 ahead of time
-    int turns_back;  // whether every other tile runs through K backwards, to start on what is still in L2
+    int turn;  // -1 if every other tile runs through K backwards, to start on what is still in L2; else 1
 
     DEVICE int half_bytes() const { return a_bytes + TILE_N * STEP_BYTES; }
     DEVICE int sharers() const { return a.sharers * b.sharers; }
 };
 
-struct Stage {
-    int index = 0, parity = 0;
+DEVICE u32 descriptor_units(const char* pointer) { return (shared_address(pointer) & 0x3ffff) / 16; }
 
-    DEVICE u32 full() const { return shared_address(shared) + 8 * index; }
-    DEVICE u32 empty() const { return full() + EMPTY_BARRIERS; }
-    DEVICE u32 start(const Pipeline& pipeline) const {
-        return shared_address(shared) + STAGES_START + index * HALVES * pipeline.half_bytes();
-    }
-    DEVICE void advance(const Pipeline& pipeline) {
-        if (++index == pipeline.stages) index = 0, parity ^= 1;
+DEVICE u32 full_barrier(int stage) { return shared_address(shared) + 8 * stage; }
+
+// A place in the ring. Tensor cores wait for whatever a step takes beyond its products, so it moves by additions alone.
+struct Stage {
+    u32 first_start, stride, last_full;
+    u32 start = first_start, full = full_barrier(0), parity = 0;
+
+    DEVICE u32 empty() const { return full + EMPTY_BARRIERS; }
+
+    DEVICE void advance() {
+        const bool wraps = full == last_full;
+        start = wraps ? first_start : start + stride;
+        full = wraps ? full_barrier(0) : full + 8;
+        parity ^= wraps;
     }
 };
 
@@ -52,27 +59,26 @@ struct Stage {
 template <int LINES, bool K_MAJOR, int SWIZZLE>
 struct OperandTile {
     static constexpr int PANEL_LINES = K_MAJOR ? LINES : SWIZZLE / ITEM_BYTES;
-    static constexpr int PANEL_BYTES = PANEL_LINES * STEP_BYTES;
+    static constexpr int PANELS = LINES / PANEL_LINES, PANEL_BYTES = PANEL_LINES * STEP_BYTES, ROW_BYTES = SWIZZLE;
 
-    // Calls visit(offset in the tile, coordinates) for each box of this block's part.
-    template <class Visit>
-    static DEVICE void for_boxes(const Feed& feed, int part, const Tile& tile, int line, int step, Visit visit) {
-        const int shift = part * feed.box_rows, k = step * STEP;
-        const int inner = tile.inner * feed.inner_step, outer = tile.outer * feed.outer_step;
-#pragma unroll
-        for (int panel = 0; panel < LINES / PANEL_LINES; ++panel) {
-            visit(panel * PANEL_BYTES + shift * SWIZZLE,
-                  K_MAJOR ? make_int4(k, line + shift, inner, outer)
-                          : make_int4(line + panel * PANEL_LINES, k + shift, inner, outer));
-        }
+    // The coordinates of this block's part of the first panel, at step 0.
+    static DEVICE int4 origin(const Feed& feed, int part, const Tile& tile, int line) {
+        const int shift = part * feed.box_rows, inner = tile.inner * feed.inner_step, outer = tile.outer * feed.outer_step;
+        return K_MAJOR ? make_int4(0, line + shift, inner, outer) : make_int4(line, shift, inner, outer);
     }
 
-    // The wgmma descriptor of the tile at `address`: the start, the distance between panels, the distance between
-    // groups of eight rows, and the swizzle.
-    static DEVICE u64 descriptor(u32 address) {
+    static DEVICE int4 box(int4 at, int panel, int step) {
+        (K_MAJOR ? at.x : at.y) += step * STEP;
+        at.x += panel * PANEL_LINES;
+        return at;
+    }
+
+    // The wgmma descriptor of the tile at `start`, in units of 16 bytes. It holds the start, the distance between panels,
+    // the distance between groups of eight rows, and the swizzle.
+    static DEVICE u64 descriptor(u32 start) {
         constexpr u64 mode = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
         constexpr u32 panel_stride = K_MAJOR ? 1 : PANEL_BYTES / 16;
-        return mode << 62 | u64(8 * SWIZZLE / 16) << 32 | (panel_stride << 16 | (address & 0x3ffff) / 16);
+        return mode << 62 | u64(8 * SWIZZLE / 16) << 32 | u32((panel_stride << 16) + start);
     }
 
     // What moves a descriptor on to the next 32 bytes of K.

@@ -217,9 +217,11 @@ struct Writer {
         load_operands(PATCHES - --waiting);
     }
 
-    // Whether to store a patch now. They are spread over the steps, and the warpgroups take turns, so that one of
-    // them always feeds the tensor cores.
-    DEVICE bool is_due(int steps_left, int steps) const {
-        return HELD_PATCHES && (waiting >= steps_left || (2 * waiting - warp / 4 % 2) * i64(steps) >= 2 * HELD_PATCHES * i64(steps_left));
+    // The step before which to store the next patch. They are spread over the tile, and the warpgroups take turns, so
+    // that one of them always feeds the tensor cores.
+    DEVICE int due(int steps) const {
+        if (!HELD_PATCHES || !waiting) return steps;
+        const int half_turns = 2 * (HELD_PATCHES - waiting) + warp / 4 % 2;
+        return 1 + u32(steps) * half_turns / max(2 * HELD_PATCHES, 1);
     }
 };

@@ -1,4 +1,5 @@
-// A consumer warp's end of the pipeline: the loop over K, in the form that the types need.
+// A consumer warp's end of the pipeline: one step along K, in the form that the types need.
+// Places in shared memory are in the descriptors' units of 16 bytes.
 
 #if !A_IN_REGISTERS
 // Starts the products of one stage.
@@ -13,105 +14,104 @@ DEVICE void multiply_stage(Sum (&sums)[COUNT], u32 a, u32 b, bool accumulate) {
 #endif
 
 struct Reader {
-    int a_offset;  // of this warpgroup's rows in a stage
-    u32 empty_barriers;  // of the block that this lane signals
+    Stage stage;  // its start is that of this warpgroup's rows of A
+    u32 to_b;
+    u32 to_empty;  // from a full barrier to the empty one in the block that this lane signals
     bool signals;
-    Stage stage;
 
-    DEVICE void release(int index) const {
-        if (signals) barrier_arrive(empty_barriers + 8 * index);
+    DEVICE void release(u32 full) const {
+        if (signals) barrier_arrive(full + to_empty);
     }
 
-    // Each form sums one tile, and calls meanwhile(step) once a step, for other work to be done while products run.
 #if PARTIAL_N
     // Tensor cores truncate their sums, and keep few bits of float8's. So each step's sums start from zero and are
     // added up in ordinary registers, PARTIAL_N columns at a time, while the other warpgroup multiplies.
-    template <class Meanwhile>
-    DEVICE void sum(f32 (&sums)[SUMS], int steps, const Pipeline& pipeline, Meanwhile meanwhile) {
-        f32 partial[PARTIAL_N / 2], cross[PARTIAL_N / 2];
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, stage.advance(pipeline)) {
-            const u32 a = stage.start(pipeline) + a_offset, b = stage.start(pipeline) + pipeline.a_bytes;
-            barrier_wait(stage.full(), stage.parity);
+    struct Sums {
+        f32 totals[SUMS], partial[PARTIAL_N / 2], cross[PARTIAL_N / 2];
+    };
+
+    DEVICE void step(Sums& sums, bool accumulate) {
+        const u32 a = stage.start, b = a + to_b, to_low = stage.stride / 2;
+        barrier_wait(stage.full, stage.parity);
 #pragma unroll
-            for (int column = 0; column < TILE_N; column += PARTIAL_N) {
-                pin(partial);
-                begin_products();
-                multiply_stage(partial, a, b + column * STEP_BYTES, false);
+        for (int column = 0; column < TILE_N; column += PARTIAL_N) {
+            pin(sums.partial);
+            begin_products();
+            multiply_stage(sums.partial, a, b + column * STEP_BYTES / 16, false);
+            commit_products();
+            if constexpr (SPLIT) {  // the cross terms count 2^-11 as much, so their truncation does no harm
+                multiply_stage(sums.cross, a + to_low, b, accumulate);
+                multiply_stage(sums.cross, a, b + to_low, true);
                 commit_products();
-                if constexpr (SPLIT) {  // the cross terms count 2^-11 as much, so their truncation does no harm
-                    multiply_stage(cross, a + pipeline.half_bytes(), b, step > 0);
-                    multiply_stage(cross, a, b + pipeline.half_bytes(), true);
-                    commit_products();
-                }
-                wait_for_products<SPLIT>();
-                pin(partial);
-                if (!SPLIT && column + PARTIAL_N == TILE_N) release(stage.index);
+            }
+            wait_for_products<SPLIT>();
+            pin(sums.partial);
+            if (!SPLIT && column + PARTIAL_N == TILE_N) release(stage.full);
 #pragma unroll
-                for (int i = 0; i < PARTIAL_N / 2; ++i) sums[column / 2 + i] += partial[i];
-            }
-            if constexpr (SPLIT) {
-                pin(sums);
-                wait_for_products<0>();
-                pin(cross);
-                release(stage.index);
-            }
-            meanwhile(step);
+            for (int i = 0; i < PARTIAL_N / 2; ++i) sums.totals[column / 2 + i] += sums.partial[i];
         }
-#pragma unroll
-        for (int i = 0; SPLIT && i < SUMS; ++i) sums[i] += cross[i] * 0x1p-11f;
+        if constexpr (SPLIT) {
+            pin(sums.totals);
+            wait_for_products<0>();
+            pin(sums.cross);
+            release(stage.full);
+        }
+        stage.advance();
     }
-#elif A_IN_REGISTERS
+
+    DEVICE void end_tile(Sums& sums) const {
+#pragma unroll
+        for (int i = 0; SPLIT && i < SUMS; ++i) sums.totals[i] += sums.cross[i] * 0x1p-11f;
+    }
+#else
+    struct Sums {
+        Sum totals[SUMS];
+    };
+
+    u32 previous;  // the full barrier of the stage whose products may still be running
+
+#if A_IN_REGISTERS
     // wgmma transposes only 16-bit types, so a tf32 A with contiguous columns goes through registers. They are busy
     // until the products end, and the other warpgroup multiplies while they are refilled.
-    template <class Meanwhile>
-    DEVICE void sum(f32 (&sums)[SUMS], int steps, const Pipeline& pipeline, Meanwhile meanwhile) {
-        const int lane = threadIdx.x % 32, line = threadIdx.x / 32 * 16 + lane / 4;
-        pin(sums);
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, stage.advance(pipeline)) {
-            const u32 start = stage.start(pipeline);
-            const char* panel = shared + (start - shared_address(shared)) + line / 32 * TileOfA::PANEL_BYTES;
-            barrier_wait(stage.full(), stage.parity);
-            i32 a[16];
+    DEVICE void step(Sums& sums, bool accumulate) {
+        const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane / 4;
+        const char* panel = shared + 16 * (stage.start - descriptor_units(shared)) + line / 32 * TileOfA::PANEL_BYTES;
+        wait_for_products<0>();
+        if (accumulate) release(previous);
+        barrier_wait(stage.full, stage.parity);
+        i32 a[16];
 #pragma unroll
-            for (int i = 0; i < 16; ++i) {
-                const int k = i / 2 * 4 + lane % 4;
-                a[i] = *(const i32*)(panel + 128 * k + (4 * (line % 32 + i % 2 * 8) ^ 16 * (k % 8)));
-            }
-            pin(a);
-            begin_products();
-#pragma unroll
-            for (int k = 0; k < 4; ++k) {
-                multiply(sums, a + 4 * k, TileOfB::descriptor(start + pipeline.a_bytes) + k * TileOfB::NEXT_K, step + k > 0);
-            }
-            commit_products();
-            meanwhile(step);
-            wait_for_products<0>();
-            release(stage.index);
+        for (int i = 0; i < 16; ++i) {
+            const int k = i / 2 * 4 + lane % 4;
+            a[i] = *(const i32*)(panel + 128 * k + (4 * (line % 32 + i % 2 * 8) ^ 16 * (k % 8)));
         }
-        pin(sums);
+        pin(a);
+        begin_products();
+        const u64 b = TileOfB::descriptor(stage.start + to_b);
+#pragma unroll
+        for (int k = 0; k < 4; ++k) multiply(sums.totals, a + 4 * k, b + k * TileOfB::NEXT_K, accumulate || k > 0);
+        commit_products();
+        previous = stage.full;
+        stage.advance();
     }
 #else
     // One step's products are always queued behind another's.
-    template <class Meanwhile>
-    DEVICE void sum(Sum (&sums)[SUMS], int steps, const Pipeline& pipeline, Meanwhile meanwhile) {
-        int previous = 0;
-        pin(sums);
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step, stage.advance(pipeline)) {
-            const u32 start = stage.start(pipeline);
-            barrier_wait(stage.full(), stage.parity);
-            begin_products();
-            multiply_stage(sums, start + a_offset, start + pipeline.a_bytes, step > 0);
-            commit_products();
-            wait_for_products<1>();
-            if (step > 0) release(previous);
-            previous = stage.index;
-            meanwhile(step);
-        }
+    DEVICE void step(Sums& sums, bool accumulate) {
+        const u32 start = stage.start, finished = previous;
+        barrier_wait(stage.full, stage.parity);
+        begin_products();
+        multiply_stage(sums.totals, start, start + to_b, accumulate);
+        commit_products();
+        previous = stage.full;
+        stage.advance();
+        wait_for_products<1>();
+        if (accumulate) release(finished);
+    }
+#endif
+
+    DEVICE void end_tile(Sums& sums) const {
         wait_for_products<0>();
-        pin(sums);
+        pin(sums.totals);
         release(previous);
     }
 #endif
