@@ -173,3 +173,24 @@ def test_split_precision_survives_bad_scales_and_special_values(kernel):
 
     a[3, 5], a[64, 199], b[0, 135], a[9] = np.inf, np.nan, -np.inf, 0
     check(kernel, a, b, precision="split")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "precision"),
+    [
+        (wgmma(128, 256, cluster_m=2), np.float16, "ieee"),
+        (wgmma(64, 64, cluster_k=2), np.float16, "ieee"),
+        (wgmma(64, 64, slices=2), np.int8, "ieee"),
+        (wgmma(128, 128, cluster_n=2), np.float32, "tf32"),
+        (wgmma(64, 32), np.float32, "split"),
+        (mma(64, 64), np.float16, "ieee"),
+        (mma(32, 64, slices=2), np.float64, "ieee"),
+    ],
+)
+def test_edges_of_exact_allocations(kernel, dtype, precision):
+    """With no guard borders, so that compute-sanitizer sees any stray access."""
+    for shape in ((129, 257, 131), (136, 72, 144)):
+        a, b = factors(*shape, dtype)
+        a, result = np.asfortranarray(a), np.int32 if dtype == np.int8 else dtype
+        on_gpu = (ag.to_device(each, "cuda") for each in (a, b))
+        assert_product(ag.matmul(*on_gpu, dtype=result, kernel=kernel, precision=precision), a, b, precision=precision)
