@@ -81,7 +81,7 @@ class OpenClRuntime(Runtime):
         self._pool = BufferPool(self._create_buffer)
         self._guests: dict[Any, OpenClRuntime] = {}
         self._last_events: dict[Any, Any] = {}  # by queue
-        self._kernel = functools.lru_cache(maxsize=512)(self._build)
+        self._program = functools.lru_cache(maxsize=512)(self._build)
 
     @property
     def stream(self) -> Any:
@@ -104,23 +104,34 @@ class OpenClRuntime(Runtime):
 
     def load(self, step: Launch) -> Launcher:
         with self._lock:
-            kernel = self._kernel(step.source, step.entry)
+            kernel = cl.Kernel(self._program(step.source), step.entry)
+        # Setting an argument is slow, so each launcher has its own kernel object and sets only what has changed.
+        pointers: list[tuple[int, Pointer]] = []
+        numbers: list[tuple[int, int]] = []
+        for index, argument in enumerate(step.arguments):
+            position = index + len(pointers)  # a pointer is a buffer and an offset
+            if type(argument) is Pointer:
+                pointers.append((position, argument))
+            elif type(argument) is Scalar:
+                numbers.append((position, argument.index))
+            else:
+                kernel.set_arg(position, argument)
+        offsets: dict[int, int] = {}
         offset_type = np.uint64 if self.device.has_int64 else np.uint32
-        global_size, lock = (step.grid[0] * step.block[0], 1, 1), self._lock
+        global_size, lock = (step.grid[0] * step.block[0], 1, 1), threading.Lock()
 
         def launch(addresses: Sequence[Region], scalars: Sequence[np.generic], queue: Any) -> None:
-            values: list[Any] = []
-            for argument in step.arguments:
-                if type(argument) is Pointer:
-                    buffer, offset = addresses[argument.slot]
-                    values += (buffer, offset_type(offset + argument.offset))
-                else:
-                    values.append(scalars[argument.index] if type(argument) is Scalar else argument)
             with lock, memory_errors():  # a kernel object holds its arguments until it is queued
+                for position, pointer in pointers:
+                    buffer, offset = addresses[pointer.slot]
+                    kernel.set_arg(position, buffer)
+                    if offsets.get(position) != offset:
+                        kernel.set_arg(position + 1, offset_type(offset + pointer.offset))
+                        offsets[position] = offset
+                for position, number in numbers:
+                    kernel.set_arg(position, scalars[number])
                 if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
                     cl.enqueue_barrier(queue)
-                for position, value in enumerate(values):
-                    kernel.set_arg(position, value)
                 try:
                     cl.enqueue_nd_range_kernel(queue, kernel, global_size, step.block)
                 except cl.Error as error:
@@ -130,7 +141,7 @@ class OpenClRuntime(Runtime):
 
         return launch
 
-    def _build(self, source: str, entry: str) -> Any:
+    def _build(self, source: str) -> Any:
         options = ["-w"]
         if self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -140,7 +151,7 @@ class OpenClRuntime(Runtime):
         if "cl_khr_integer_dot_product" in self.handle.extensions and self.handle.version.startswith("OpenCL 3"):
             options.append("-cl-std=CL3.0")
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers always log
-            return cl.Kernel(cl.Program(self.stream.context, source).build(options, [self.handle]), entry)
+            return cl.Program(self.stream.context, source).build(options, [self.handle])
 
     def allocate(self, byte_count: int, stream: Any) -> Memory:
         return self._pool.lend(byte_count)
@@ -187,7 +198,7 @@ class OpenClRuntime(Runtime):
 
     def time(self, work: Callable[[], object]) -> float:
         """The queue is held shut while the work is put on it, so that the host's pace does not count."""
-        queue, kernel = self.stream, self._kernel("__kernel void tick() {}", "tick")
+        queue, kernel = self.stream, cl.Kernel(self._program("__kernel void tick() {}"), "tick")
         gate, once = cl.UserEvent(queue.context), threading.Lock()
 
         def release() -> None:
