@@ -53,8 +53,9 @@ def test_we_and_the_peer_pass(device, peer):
     assert all(row.timing for row in rows)
 
 
-def test_a_route_that_refuses_slices_stays_in_the_race():
+def test_a_route_that_refuses_slices_stays_in_the_race(monkeypatch):
     pytest.importorskip("torch")
+    monkeypatch.setattr(peers.routes.time, "thread_time", lambda: 0.0)
     routes = peers.module("pytorch").routes(Operands(Case.of(600, 600, 400, "s8"), runtime_for("cpu")))
     assert [route.name for route in routes] == ["matmul", "cast to float32"]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
@@ -17,6 +18,7 @@ Function = Callable[..., object]  # takes a, b and out, and c and bias where the
 
 REFUSALS = (RuntimeError, TypeError, ValueError, OverflowError)  # how libraries say that they have no such product
 _CORNER = 128
+_SLOWEST_BLAS = 8e9  # operations a second
 
 
 class Route(NamedTuple):
@@ -48,12 +50,13 @@ def too_slow(function: Function, arguments: dict[str, Any], case: Case) -> bool:
         return False
     corner = {name: _corner(array) for name, array in arguments.items()}
     seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        function(**corner)
-        seconds.append(time.perf_counter() - start)
-    rate = 2 * math.prod(min(size, _CORNER) for size in (case.m, case.n, case.k)) / min(seconds)
-    return min(seconds) > 2e-4 and rate < 8e9 and case.flops / rate > 0.5
+    with threadpoolctl.threadpool_limits(1):  # one thread's own time, so that a busy machine cannot bar a fast route
+        for _ in range(3):
+            start = time.thread_time()
+            function(**corner)
+            seconds.append(time.thread_time() - start)
+    flops, best = 2 * math.prod(min(size, _CORNER) for size in (case.m, case.n, case.k)), min(seconds)
+    return best > max(2e-4, flops / _SLOWEST_BLAS) and best * case.flops / flops > 0.5
 
 
 def _corner(array: Any) -> Any:
