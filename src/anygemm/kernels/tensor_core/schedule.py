@@ -1,6 +1,6 @@
 """Cuts a product into the jobs of `cuda/schedule.cuh`."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from anygemm.kernels.gpu import Argument
 from anygemm.kernels.tensor_core.source import Parameters, ceil_div, divisor, ints, view
@@ -15,7 +15,8 @@ def band_height(down: int, height: int) -> int:
     return ceil_div(down, max(1, round(down * height / _BAND_ROWS)))
 
 
-class Jobs(NamedTuple):
+@dataclass(frozen=True)
+class Jobs:
     """Each covers `height` by `width` results over one of `slices` slices of K, which `parts` blocks divide."""
 
     problem: Problem

@@ -71,7 +71,8 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     registers = 0.0
     if problem.operands or len(problem.epilogue.nodes) > 4:
         spread = (each for each in problem.operands if each.strides[3])
-        registers = 0.75 + sum(max(each.dtype.itemsize, 4) / (4 if each.strides[2] else 8) for each in spread)
+        registers = 0.75 + any(node.op in ("erf", "log", "tanh") for node in problem.epilogue.nodes)
+        registers += sum(max(each.dtype.itemsize, 4) / (4 if each.strides[2] else 8) for each in spread)
     return Inputs(problem, arithmetic, a, b, stores_by_tma, registers)
 
 
@@ -115,8 +116,8 @@ class Layout:
         self.holds_finished = out_bytes == 2 and not epilogue_registers
         self.held_patches = 0
         if self.resident_blocks == 1 and not self.partial_n and not self.may_divide_k:
-            needs_addresses = problem.groups is not None or not self.stores_by_tma or self.a_in_registers
-            room = self.spare_registers - 24 * needs_addresses
+            stores_by_hand = problem.groups is not None or not self.stores_by_tma
+            room = self.spare_registers - 40 * stores_by_hand - 24 * self.a_in_registers
             each = self.patch_n // (4 if self.holds_finished else 2)
             epilogue = int(epilogue_registers * self.patch_n / 2)
             # With every patch held, fewer addresses are live.

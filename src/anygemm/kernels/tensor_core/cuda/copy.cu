@@ -23,9 +23,10 @@ DEVICE void copy_chunk(const Copy& job, int block) {
     // Away from the ends of a row, whole aligned words can be read and shifted into place.
     if (CONTIGUOUS && chunk > 0 && column + COUNT + 4 / int(sizeof(Target)) <= job.columns) {
         const u32* words = (const u32*)(source - u64(source) % 4);
+        const u32 shift = 8 * (u64(source) % 4);
         Vector<u32, 4> shifted;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) shifted.items[i] = __funnelshift_r(words[i], words[i + 1], 8 * u32(u64(source) % 4));
+        for (int i = 0; i < 4; ++i) shifted.items[i] = __funnelshift_r(words[i], words[i + 1], shift);
         *(Vector<u32, 4>*)target = shifted;
         return;
     }

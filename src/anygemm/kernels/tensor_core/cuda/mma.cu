@@ -16,7 +16,7 @@ struct OperandTile {
     static constexpr int ROW_THREADS = ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / ROW_THREADS;
     static constexpr bool BY_LDMATRIX = sizeof(Register) == 4 && (K_MAJOR || sizeof(Item) == 2);
 
-    // Rows are swizzled in 16-byte chunks, so that a read of eight rows by 16 bytes, or of four by 32, meets no bank twice.
+    // Rows are swizzled, so that a read of eight rows by 16 bytes, or of four by 32, meets no bank twice.
     static DEVICE int swizzled(int row, int byte) {
         constexpr bool FOUR_ROWS = sizeof(Item) == 8 || (sizeof(Item) == 4 && !K_MAJOR);
         return row * ROW_BYTES + (byte ^ (FOUR_ROWS ? row % 4u * 32 : row % 8u * 16) % ROW_BYTES);
@@ -42,8 +42,8 @@ struct OperandTile {
         for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) {
             const int offset = swizzled(row + threadIdx.x / ROW_THREADS, threadIdx.x % ROW_THREADS * 16);
             asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                         ::"r"(shared_address(start) + offset), "l"(source + row * row_stride), "r"(row < rows_left ? bytes : 0)
-                         : "memory");
+                         ::"r"(shared_address(start) + offset), "l"(source + row * row_stride),
+                           "r"(row < rows_left ? bytes : 0) : "memory");
         }
         source += K_MAJOR ? STEP_BYTES : STEP * row_stride;
         (K_MAJOR ? items_left : rows_left) -= STEP;
@@ -89,7 +89,9 @@ struct Fragments {
 #pragma unroll
         for (int i = 0; i < WARP_M / 16; ++i) TileOfA::read(a[i], stage, row + 16 * i, k, lane);
 #pragma unroll
-        for (int j = 0; j < WARP_N / 16; ++j) TileOfB::read(b[j], stage + TILE_M * STEP_BYTES, column + 16 * j, k, lane);
+        for (int j = 0; j < WARP_N / 16; ++j) {
+            TileOfB::read(b[j], stage + TILE_M * STEP_BYTES, column + 16 * j, k, lane);
+        }
     }
 };
 
@@ -127,7 +129,8 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
                 spare = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
             }
-            if (READS_AHEAD) fragments[1 - turn % 2].read(shared + stage * STAGE_BYTES, row, column, (turn + 1) % TURNS * DEPTH, lane);
+            const int next_k = (turn + 1) % TURNS * DEPTH;
+            if (READS_AHEAD) fragments[1 - turn % 2].read(shared + stage * STAGE_BYTES, row, column, next_k, lane);
             const Fragments& ready = fragments[turn % 2];
 #pragma unroll
             for (int i = 0; i < WARP_M / 16; ++i) {

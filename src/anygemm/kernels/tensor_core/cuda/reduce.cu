@@ -11,7 +11,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(const Slices slices
     __shared__ Vector<Sum, 2> subtotals[THREADS];
     const int pair = blockIdx.x * blockDim.x + threadIdx.x;
     int outer = min(pair, slices.pairs - 1);
-    const int column = 2 * slices.pairs_in_row.peel(outer), row = slices.m.peel(outer), inner = slices.inner.peel(outer);
+    const int column = 2 * slices.pairs_in_row.peel(outer);
+    const int row = slices.m.peel(outer), inner = slices.inner.peel(outer);
     wait_for_earlier_launch();
     let_next_launch_start();
 

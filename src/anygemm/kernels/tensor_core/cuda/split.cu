@@ -17,13 +17,15 @@ struct Split {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) split(const Split job) {
-    __shared__ u32 largest[THREADS], smallest[THREADS];  // bits of magnitudes; `smallest` is less 1, so that 0 never wins
+    // The bits of magnitudes. `smallest` is less 1, so that 0 never wins.
+    __shared__ u32 largest[THREADS], smallest[THREADS];
     const int row_threads = 1 << job.row_shift, rows = THREADS >> job.row_shift;
     const int along = (threadIdx.x & row_threads - 1) * WIDTH, down = threadIdx.x >> job.row_shift;
     const int slot = K_MAJOR ? down : along, first_k = K_MAJOR ? along : down;
     const int k_stride = K_MAJOR ? row_threads * WIDTH : rows;
     int outer = blockIdx.x;
-    const int line = job.blocks.peel(outer) * (K_MAJOR ? rows : row_threads * WIDTH) + slot, inner = job.inner.peel(outer);
+    const int line = job.blocks.peel(outer) * (K_MAJOR ? rows : row_threads * WIDTH) + slot;
+    const int inner = job.inner.peel(outer);
     const int turns = line < job.lines ? (job.k - first_k + k_stride - 1) / k_stride : 0;
     const auto place = [&](const View& view, int turn) {
         const int k = first_k + turn * k_stride;
@@ -48,7 +50,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) split(const Split job) {
         }
     }
 #pragma unroll
-    for (int i = 0; i < OWN_LINES; ++i) atomicMax(largest + slot + i, top[i]), atomicMin(smallest + slot + i, bottom[i]);
+    for (int i = 0; i < OWN_LINES; ++i) {
+        atomicMax(largest + slot + i, top[i]);
+        atomicMin(smallest + slot + i, bottom[i]);
+    }
     __syncthreads();
 
     f32 factors[OWN_LINES][2];  // their product may be past float32's range

@@ -37,7 +37,9 @@ struct Loader {
 
     DEVICE void warm(const TensorMap& map, int step) const {
 #pragma unroll
-        for (int panel = 0; panel < OperandTile::PANELS; ++panel) prefetch_box(map, OperandTile::box(origin, panel, step));
+        for (int panel = 0; panel < OperandTile::PANELS; ++panel) {
+            prefetch_box(map, OperandTile::box(origin, panel, step));
+        }
     }
 
     DEVICE void load(const TensorMap& map, int step, u32 stage, u32 barrier) const {
@@ -51,7 +53,7 @@ struct Loader {
     }
 };
 
-// The whole warp runs this, though one lane issues the copies: TMA takes its arguments from the warp's uniform registers.
+// The whole warp runs this, though one lane issues the copies: TMA takes its arguments from uniform registers.
 DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& seat) {
     const Pipeline& pipeline = arguments.pipeline;
     const int ranks_down = pipeline.b.sharers, whole_cluster = (1 << pipeline.sharers()) - 1;
@@ -70,7 +72,8 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
     }
     wait_for_earlier_launch();
 
-    Stage stage{shared_address(shared) + STAGES_START, u32(HALVES * pipeline.half_bytes()), full_barrier(pipeline.stages - 1)};
+    Stage stage{shared_address(shared) + STAGES_START, u32(HALVES * pipeline.half_bytes()),
+                full_barrier(pipeline.stages - 1)};
     for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
         a.aim(tile, tile.row), b.aim(tile, tile.column);
         int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
@@ -162,7 +165,8 @@ wgmma(const __grid_constant__ Arguments arguments) {
     Seat seat{rank_in_cluster()};
     seat.across = divides_k ? 0 : seat.rank;
     seat.down = arguments.ranks_down.peel(seat.across);
-    const Schedule schedule{cluster_index(), cluster_count(), divides_k ? seat.rank : 0, seat.down * TILE_M, seat.across * TILE_N};
+    const Schedule schedule{cluster_index(), cluster_count(), divides_k ? seat.rank : 0,
+                            seat.down * TILE_M, seat.across * TILE_N};
 
     // For large tiles the producer brings a whole warpgroup, so that it can hand its registers to the consumers.
     if (warp >= CONSUMER_WARPS) {

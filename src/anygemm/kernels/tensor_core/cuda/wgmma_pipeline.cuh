@@ -63,7 +63,8 @@ struct OperandTile {
 
     // The coordinates of this block's part of the first panel, at step 0.
     static DEVICE int4 origin(const Feed& feed, int part, const Tile& tile, int line) {
-        const int shift = part * feed.box_rows, inner = tile.inner * feed.inner_step, outer = tile.outer * feed.outer_step;
+        const int shift = part * feed.box_rows;
+        const int inner = tile.inner * feed.inner_step, outer = tile.outer * feed.outer_step;
         return K_MAJOR ? make_int4(0, line + shift, inner, outer) : make_int4(line, shift, inner, outer);
     }
 
@@ -73,8 +74,8 @@ struct OperandTile {
         return at;
     }
 
-    // The wgmma descriptor of the tile at `start`, in units of 16 bytes. It holds the start, the distance between panels,
-    // the distance between groups of eight rows, and the swizzle.
+    // The wgmma descriptor of the tile at `start`, in units of 16 bytes. It holds the start, the distance between
+    // panels, the distance between groups of eight rows, and the swizzle.
     static DEVICE u64 descriptor(u32 start) {
         constexpr u64 mode = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
         constexpr u32 panel_stride = K_MAJOR ? 1 : PANEL_BYTES / 16;

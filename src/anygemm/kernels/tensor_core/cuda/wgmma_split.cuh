@@ -13,7 +13,9 @@ constexpr f32 SAFE_SUM = 128.0f;
 // A sum that is not finite, or that underflow may have spoilt, is computed again from the float32 operands.
 DEVICE void unsplit(f32 (&sums)[SUMS], const Unsplit& source, const Tile& tile, int n, int warp, int lane) {
     constexpr int COLUMNS = 4;  // that a thread takes at a time
-    const auto scale = [&](const View& scales, int line) { return *(const int*)scales.row(tile.outer, tile.inner, line); };
+    const auto scale = [&](const View& scales, int line) {
+        return *(const int*)scales.row(tile.outer, tile.inner, line);
+    };
     const int first_row = tile.row + 16 * warp + lane / 4;
     const int rows[2] = {min(first_row, tile.row_end - 1), min(first_row + 8, tile.row_end - 1)};
     const int row_scales[2] = {scale(source.a_scales, rows[0]), scale(source.a_scales, rows[1])};

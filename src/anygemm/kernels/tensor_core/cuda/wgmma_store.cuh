@@ -79,7 +79,8 @@ struct Mail {
     static DEVICE u32 barrier(int warp) { return shared_address(shared) + MAIL_BARRIERS + 8 * warp; }
 
     DEVICE const char* letters(int patch) const {
-        return shared + STAGES_START + 16 * lane + parts.quotient(warp * PATCHES + patch) * (parts.value - 1) * LETTER_BYTES;
+        const int mailbox = parts.quotient(warp * PATCHES + patch);
+        return shared + STAGES_START + 16 * lane + mailbox * (parts.value - 1) * LETTER_BYTES;
     }
 
     // Returns a mask of the patches that this warp owns, once their letters have come.

@@ -1,0 +1,64 @@
+"""Fits the rates of the Hopper kernel's cost model, and prints them for `kernels/tensor_core/wgmma_cost.py`.
+
+It needs SciPy and the GPU. Give it a shapes file with the columns m, n, k, a_layout and b_layout, such as
+`random_shapes.py --multiple=8 --count=300` prints. Every configuration is timed on each shape, in float16.
+"""
+
+import csv
+import sys
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from anygemm.kernels.tensor_core.wgmma import Wgmma
+from anygemm.kernels.tensor_core.wgmma_cost import Demands, Rates, demands, nanoseconds
+from anygemm.kernels.tensor_core.wgmma_layout import Layout, inputs_of
+from anygemm.planning.names import format_name
+from anygemm.problem.dtypes import FLOAT16, FLOAT32
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import Matrix, Problem
+from anygemm.profiler.cases import Case
+from anygemm.profiler.measure import Bench
+from anygemm.profiler.timing import Schedule
+
+
+def matrix(rows, columns, layout):
+    if layout == "col":
+        return matrix(columns, rows, "row").transposed()
+    return Matrix.dense(0, FLOAT16, (1, 1, rows, columns))
+
+
+def measure(shapes):
+    """Yields the shape's number, the nanoseconds and the demands of each configuration."""
+    bench = Bench.on("cuda", [], schedule=Schedule(duration=0.001, rounds=3))
+    family = Wgmma(bench.runtime.device)
+    for number, shape in enumerate(shapes):
+        (m, n, k), a, b = (int(shape[size]) for size in "mnk"), shape["a_layout"], shape["b_layout"]
+        problem = Problem(matrix(m, k, a), matrix(k, n, b), matrix(m, n, "row"), FLOAT32, Expression.plain(FLOAT32))
+        configs = [config for config in family.configs(problem) if not config.tail]
+        (rows,) = bench.run([Case.of(m, n, k, f"f16:{a}", f"f16:{b}")], [format_name(family, each) for each in configs])
+        for config, row in zip(configs, rows, strict=True):
+            layout = Layout(config, inputs_of(problem, config.swap))
+            yield number, row.timing.seconds * 1e9, *demands(family.device, layout)
+
+
+def fit(numbers, times, asked):
+    """What matters most is the order of the fastest configurations of a shape, so errors that they share count less."""
+    fastest = np.array([times[numbers == number].min() for number in numbers])
+    weights, start = (fastest / times) ** 3, np.log(Rates())
+
+    def residuals(logarithms):
+        errors = np.log(nanoseconds(asked, Rates(*np.exp(logarithms))) / times)
+        shared = (np.bincount(numbers, errors * weights) / np.bincount(numbers, weights))[numbers]
+        return np.concatenate([(errors - 0.6 * shared) * weights**0.5, 0.03 * (logarithms - start)])
+
+    return Rates(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.04).x))
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1]) as file:
+        numbers, times, *columns = np.array(list(measure(csv.DictReader(file)))).T
+    rates = fit(numbers.astype(int), times, Demands(*columns))
+    for name, value in rates._asdict().items():
+        print(f"{name}: float = {value:.3g}")
+    print(f"median error {np.median(abs(nanoseconds(Demands(*columns), rates) / times - 1)):.1%}")
