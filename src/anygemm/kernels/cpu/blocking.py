@@ -250,6 +250,7 @@ class Blocking:
             pitch = self.sums_pitch(min(problem.n, columns if self.keeps_sums else self.block_columns))
         spread = self.keeps_sums or self.sums_in != IN_SCRATCH
 
+        result_bytes = problem.batch_count * problem.m * problem.n * self.word
         nest = Nest(
             kernel=self.kernel,
             pack_a=pack_a,
@@ -272,7 +273,7 @@ class Blocking:
             chunk_rows=self.chunk_rows,
             tile_rows=self.tile_rows,
             width=self.width,
-            far=spread and problem.batch_count * problem.m * problem.n * self.word > _NEAR_BYTES,
+            far=spread and self.padded_steps >= 128 and result_bytes > _NEAR_BYTES,
             a_row=a_row,
             a_step=a_step,
             a_tile=a_tile,

@@ -34,7 +34,7 @@ def _outer_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks:
         return ceil_div(rows, amx.TILE) * (ceil_div(steps, amx.TILE) * 56 + blocks * 100)
     rows, vectors = rows * blocking.arithmetic.parts, ceil_div(columns, blocking.arithmetic.lanes(blocking.isa))
     sums = rows * vectors
-    step = max(sums * _instruction(blocking), _LATENCY) + 0.08 * (rows + vectors)
+    step = max(sums * _instruction(blocking), (rows + vectors) / 2 + 0.5, _LATENCY) + 0.08 * (rows + vectors)
     problem = blocking.problem
     if problem.n * problem.k * blocking.word > 1 << 15:
         step = max(step, 1.5 * vectors)  # B comes from the second cache at best
@@ -49,7 +49,7 @@ def _dot_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: i
     if rows * columns == 1 == blocking.problem.n:
         return vectors + blocks * 20
     sums = rows * blocking.arithmetic.parts * blocking.width
-    return vectors * (max(sums * _instruction(blocking), _LATENCY) + 0.3 * rows) + blocks * (16 + 8 * rows)
+    return vectors * (max(sums * _instruction(blocking), _LATENCY) + 0.5 * rows) + blocks * (16 + 8 * rows)
 
 
 def _axpy_tile(blocking: Blocking, rows: int, columns: int, steps: int, blocks: int) -> float:
@@ -94,6 +94,6 @@ def cycles(blocking: Blocking) -> float:
         total += 2 * strips * n * k
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
-        per_row = 8 + vectors * len(problem.epilogue.nodes) + (0 if problem.out.row_major else 1.5 * n + 8 * vectors)
+        per_row = 8 + vectors * len(problem.epilogue.nodes) + (0 if problem.out.row_major else n + 4 * vectors)
         total += m * per_row + strips * _CALL
     return total * problem.batch_count * problem.m / m
