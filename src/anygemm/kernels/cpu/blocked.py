@@ -120,8 +120,9 @@ class Blocked(LoopFamily[BlockedConfig]):
         room, steps = (level2 // 2, 1024) if is_amx else (min(level2 // 2, 1 << 19), max(2048 // word, 256))
         b_bytes, pitch = problem.n * problem.k * word, abs(b.strides[2])
         # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
-        is_warm = pitch % 1024 and strips <= 16 and problem.batch_count * b_bytes <= 8 * level2
-        stays_cached = is_warm or min(problem.k, steps) * pitch <= level2
+        is_spread = (pitch % 1024 and strips <= 16) or min(problem.k, steps) * pitch <= level2
+        # From memory, only short rows arrive fast enough when they are read a panel at a time.
+        stays_cached = is_spread and (pitch <= 1024 or problem.batch_count * b_bytes <= 8 * level2)
         if not (problem.batch_invariant or is_amx):
             if pack_b and strips <= 2 and (b.packing or runs_along_k(b.transposed())):
                 steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache

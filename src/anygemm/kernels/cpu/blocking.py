@@ -236,7 +236,7 @@ class Blocking:
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
 
         # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
-        b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
+        b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 32 else 8 * b_step
 
         a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
         is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= _NEAR_BYTES

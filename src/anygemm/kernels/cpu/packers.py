@@ -19,6 +19,7 @@ from anygemm.kernels.cpu.step import Routine
 from anygemm.problem.dtypes import DType
 
 SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
+_SHORT_LINE = 1024  # bytes
 _ROWS_AHEAD = 8  # the hardware does not foresee the jump from one short run of a strided block to the next
 
 
@@ -148,6 +149,8 @@ class _Block:
     def lines_to_panels(self) -> None:
         code, lanes = self.code, self.lanes
         panel = code.variable(self.target)
+        # Short lines end before the hardware sees a pattern in them, so later ones are asked for.
+        ahead = (self.depth * self.k_stride <= _SHORT_LINE).select(self.line_stride * (2 * lanes), 4 * CACHE_LINE)
         with code.loop(0, self.lines, self.width) as first:
             with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
                 # Lines past the edge repeat the last one: their sums are never stored.
@@ -157,6 +160,9 @@ class _Block:
                 slab = min(lanes, 16 // self.word)
                 squares = (self.steps + (lanes - 1 - min(SHALLOW_STEPS, lanes - slab))) & -lanes
                 with code.loop(0, squares, lanes) as step:
+                    for each in lines:
+                        start = each * self.line_stride + step * self.packer.group * self.k_stride
+                        (self.source + (start + ahead)).prefetch()
                     square = self.transposed([self.read_line(each, step) for each in lines])
                     for offset, words in enumerate(square):
                         (corner + self.step_bytes * (step + offset)).store(words)
