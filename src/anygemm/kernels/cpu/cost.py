@@ -94,6 +94,8 @@ def cycles(blocking: Blocking) -> float:
         total += 2 * strips * n * k
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
-        per_row = 8 + vectors * len(problem.epilogue.nodes) + (0 if problem.out.row_major else n + 4 * vectors)
+        is_large = problem.batch_count * problem.m * n * blocking.word > 1 << 20
+        scatter = 0 if problem.out.row_major else n * (1 + is_large) + 4 * vectors
+        per_row = 8 + vectors * len(problem.epilogue.nodes) + scatter
         total += m * per_row + strips * _CALL
     return total * problem.batch_count * problem.m / m
