@@ -65,6 +65,8 @@ def assert_no_spills(problem, kernel, capability):
         product(1024, 1024, 1024, dtypes.BFLOAT16),
         product(64, 64, 131072, dtypes.FLOAT8_E4M3, dtypes.FLOAT8_E5M2),
         product(4096, 4096, 4096, "int8", "int32"),
+        product(4095, 4095, 4095, "int8", "int32"),
+        product(4097, 15, 4095, "int8", "int32"),
         product(2048, 2048, 2048, "float64"),
         product(2048, 2048, 2048, "complex128"),
         product(2048, 2048, 2048, "int64"),

@@ -120,7 +120,7 @@ class Blocked(SimtFamily[Tile]):
         )
 
     def configs(self, problem: Problem) -> Iterator[Tile]:
-        tiles = self._suitable_tiles(problem.accumulator)
+        tiles = self._tiles_for(problem)
         areas = [self._tile_count(problem, tile) * tile.tile_m * tile.tile_n for tile in tiles]
         for tile, area in zip(tiles, areas, strict=True):
             if area <= 2 * min(areas):  # else it is mostly padding
@@ -183,6 +183,9 @@ class Blocked(SimtFamily[Tile]):
             return _whole_run(matrix)
         return max(4 // matrix.dtype.itemsize, 1)
 
+    def _tiles_for(self, problem: Problem) -> list[Tile]:
+        return self._suitable_tiles(problem.accumulator)
+
     def _size_refusal(self, tile: Tile, accumulator: DType) -> str | None:
         registers, shared_memory, _ = _footprint(tile, self.k_per_term, accumulator)
         if refusal := workgroup_refusal(self.device, tile.threads, shared_memory):
@@ -241,6 +244,20 @@ class Dot4(Blocked):
         if getattr(self.device, "capability", 61) < 61:
             return "dp4a needs compute capability 6.1"
         return super().refusal(problem)
+
+    def _tiles_for(self, problem: Problem) -> list[Tile]:
+        """Where a factor is not read in words, every byte in flight takes a register, and some need addresses."""
+        a_bytewise, b_bytewise = (
+            _whole_run(matrix) == 1 and widest_chunk(matrix, (4, 1)) != (4, 1)
+            for matrix in (problem.a, problem.b.transposed())
+        )
+
+        def registers(tile: Tile) -> float:
+            byte_count = (tile.tile_m * a_bytewise + tile.tile_n * b_bytewise) * tile.tile_k / tile.threads
+            return _footprint(tile, self.k_per_term, problem.accumulator).registers + 1.25 * byte_count
+
+        tiles = super()._tiles_for(problem)
+        return [tile for tile in tiles if registers(tile) <= self.device.registers] or tiles[-1:]
 
     def _k_run(self, matrix: Matrix, tile: Tile) -> int:
         return _whole_run(matrix)
