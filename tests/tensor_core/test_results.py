@@ -11,7 +11,7 @@ BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8
 FAMILIES = ("cuda.wgmma", "cuda.mma")
 
 
-def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1, swap=0, tail=0):
+def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1, swap=0, tail=0, alternate=0):
     return "cuda.wgmma" + "".join(f":{name}={value}" for name, value in locals().items())
 
 
@@ -56,7 +56,14 @@ def test_partial_tiles_in_every_layout(kernel, layout):
 
 
 @pytest.mark.parametrize(
-    "kernel", [wgmma(64, 64), wgmma(128, 256, cluster_m=2), wgmma(192, 192, cluster_m=4), wgmma(128, 192, tail=1)]
+    "kernel",
+    [
+        wgmma(64, 64),
+        wgmma(128, 256, cluster_m=2),
+        wgmma(192, 192, cluster_m=4),
+        wgmma(128, 192, tail=1),
+        wgmma(128, 192, cluster_m=2, alternate=1),
+    ],
 )
 @pytest.mark.parametrize(("k", "result"), [(136, BF16), (648, np.float32)])
 def test_a_block_takes_many_tiles(kernel, k, result):
@@ -120,7 +127,15 @@ def test_unaligned_operands_and_results(kernel, offset):
 
 
 @pytest.mark.parametrize(
-    "kernel", [wgmma(128, 256), wgmma(64, 64, cluster_k=2), wgmma(64, 64, slices=3), mma(64, 64), mma(64, 64, slices=2)]
+    "kernel",
+    [
+        wgmma(128, 256),
+        wgmma(128, 192, alternate=1),
+        wgmma(64, 64, cluster_k=2),
+        wgmma(64, 64, slices=3),
+        mma(64, 64),
+        mma(64, 64, slices=2),
+    ],
 )
 @pytest.mark.parametrize("n", [264, 77])
 def test_epilogue_with_every_kind_of_operand(kernel, n):

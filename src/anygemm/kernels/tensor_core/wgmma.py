@@ -9,9 +9,16 @@ from anygemm.kernels.gpu import Argument, CudaDevice, Launch, Pointer, TensorMap
 from anygemm.kernels.tensor_core import results, staging, wgmma_cost
 from anygemm.kernels.tensor_core.operands import STEP_BYTES, Operand, arithmetic_of, size_refusal, type_refusal
 from anygemm.kernels.tensor_core.schedule import Jobs
-from anygemm.kernels.tensor_core.source import assemble, divisor, ints, read, render, view
+from anygemm.kernels.tensor_core.source import assemble, ceil_div, divisor, ints, read, render, view
 from anygemm.kernels.tensor_core.wgmma_choices import choices
-from anygemm.kernels.tensor_core.wgmma_layout import MAX_CLUSTER, MAX_STAGES, Layout, WgmmaConfig, inputs_of
+from anygemm.kernels.tensor_core.wgmma_layout import (
+    MAX_CLUSTER,
+    MAX_STAGES,
+    Layout,
+    WgmmaConfig,
+    inputs_of,
+    may_alternate,
+)
 from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
@@ -48,6 +55,10 @@ class Wgmma(Family[WgmmaConfig]):
         arithmetic = layout.inputs.arithmetic
         if config.swap and (problem.groups or not layout.stores_by_tma):
             return "swap needs a result with aligned rows, and no groups"
+        if config.alternate and not (
+            may_alternate(layout.inputs) and config.tile_m == 128 and config.cluster_k * config.slices == 1
+        ):
+            return "alternate needs tile_m=128, an undivided K, no groups, and 16-bit or integer operands"
         if layout.inputs.b.k_major and config.tile_n % (8 * config.cluster_m):
             return "each block that shares B must load a multiple of 8 of its columns"
         if layout.spare_registers < 8 or (arithmetic.split and config.tile_n > 128):
@@ -111,8 +122,8 @@ class Wgmma(Family[WgmmaConfig]):
         jobs = Jobs(oriented, height, width, config.slices, config.cluster_k, skipped)
         pipeline = (
             *ints(config.stages, layout.a_rows * STEP_BYTES),
-            self._feed(a, config.cluster_n, a_box, is_read_once=oriented.n <= width),
-            self._feed(b, config.cluster_m, b_box, is_read_once=oriented.m <= height),
+            self._feed(a, config.cluster_n, a_box, readers=ceil_div(oriented.n, width) * oriented.batch_count),
+            self._feed(b, config.cluster_m, b_box, readers=ceil_div(oriented.m, height) * oriented.batch_count),
             *ints(warm_steps, 1 if problem.batch_invariant else -1),
         )
         arguments = (
@@ -134,7 +145,9 @@ class Wgmma(Family[WgmmaConfig]):
         )
         return [*before, launch, *after]
 
-    def _feed(self, operand: Operand, sharers: int, box: tuple[int, int], is_read_once: bool) -> Argument:
+    def _feed(self, operand: Operand, sharers: int, box: tuple[int, int], readers: int) -> Argument:
+        """`readers` counts the jobs, over the whole batch, that load a given tile's place in the operand."""
+        is_read_once = readers <= math.prod(operand.lines.shape[:2])
         streams = is_read_once and 2 * operand.count * operand.dtype.itemsize > self.device.l2_cache
         return ints(sharers, box[1], *(size > 1 for size in operand.lines.shape[:2]), streams)
 
@@ -154,6 +167,7 @@ class Wgmma(Family[WgmmaConfig]):
             "PATCH_N": layout.patch_n,
             "PATCH_BUFFERS": layout.patch_buffers(self.device.shared_memory),
             "STORES_BY_TMA": layout.stores_by_tma,
+            "ALTERNATE": layout.config.alternate,
             "SWAPPED": layout.config.swap,
             "HELD_PATCHES": layout.held_patches,
             "HOLDS_FINISHED": layout.holds_finished,

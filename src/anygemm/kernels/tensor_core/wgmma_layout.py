@@ -21,6 +21,7 @@ from anygemm.problem.problem import Problem
 BARRIER_BYTES = 1024
 MAX_STAGES = 32
 MAX_CLUSTER = 8
+HOLD, WIDE = 1, 0.0
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
 
 
@@ -35,6 +36,7 @@ class WgmmaConfig:
     slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
     swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
     tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
+    alternate: bool = False  # each warpgroup takes whole tiles, and runs its epilogue while the other multiplies
 
     @property
     def cluster(self) -> int:
@@ -76,6 +78,13 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     return Inputs(problem, arithmetic, a, b, stores_by_tma, registers)
 
 
+def may_alternate(inputs: Inputs) -> bool:
+    """Whether the loop over K is the plain one, and the same length for every tile."""
+    arithmetic = inputs.arithmetic
+    is_plain = arithmetic.sum == dtypes.INT32 or (arithmetic.a.itemsize == 2 and not arithmetic.split)
+    return is_plain and not inputs.problem.groups
+
+
 class Layout:
     """Mirrors the constants of `cuda/wgmma_pipeline.cuh` and `cuda/wgmma_store.cuh`."""
 
@@ -89,14 +98,16 @@ class Layout:
         self.warps = tile_m // 16
         self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
         # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
-        self.may_divide_k = config.cluster_k > 1 or tile_m * tile_n <= 128 * 128
+        self.may_divide_k = config.cluster_k > 1 or (tile_m * tile_n <= 128 * 128 and not config.alternate)
 
         # Sums that are added up step by step need a second set of registers, and a split product a third.
         self.partial_n = 0
         if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
         self.a_in_registers = arithmetic.is_tf32 and not a.k_major
-        sum_registers = (tile_n + self.partial_n * (1 + arithmetic.split)) // 2 + 16 * self.a_in_registers
+        sum_registers = (tile_n + self.partial_n * (1 + arithmetic.split)) // (
+            2 - config.alternate
+        ) + 16 * self.a_in_registers
         self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
         self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 1
         self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)
@@ -109,13 +120,19 @@ class Layout:
         self.stage_bytes = (1 + arithmetic.split) * (self.a_rows + tile_n) * STEP_BYTES
         self.overrun = max(0, tile_m * STEP_BYTES - self.stage_bytes)  # read past a shortened A in the last stage
 
-        self.patch_n = math.gcd(tile_n, 32 if epilogue_registers else 64, 128 // out_bytes)
+        self.patch_n = math.gcd(tile_n, 32 if epilogue_registers > WIDE else 64, 128 // out_bytes)
         self.patches = tile_n // self.patch_n
         self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # of one patch for each warp
 
         self.holds_finished = out_bytes == 2 and not epilogue_registers
         self.held_patches = 0
-        if self.resident_blocks == 1 and not self.partial_n and not self.may_divide_k:
+        if (
+            self.resident_blocks == 1
+            and not self.partial_n
+            and not self.may_divide_k
+            and not config.alternate
+            and (HOLD or not epilogue_registers)
+        ):
             stores_by_hand = problem.groups is not None or not self.stores_by_tma
             room = self.spare_registers - 40 * stores_by_hand - 24 * self.a_in_registers
             each = self.patch_n // (4 if self.holds_finished else 2)

@@ -37,6 +37,17 @@ DEVICE void post(u32 target, const void* four, u32 barrier) {
                  ::"r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier) : "memory");
 }
 
+// Two warpgroups hand something back and forth.
+DEVICE void await_turn(int group) {
+    if (group) asm volatile("bar.sync 2, 256;" ::: "memory");
+    else asm volatile("bar.sync 1, 256;" ::: "memory");
+}
+
+DEVICE void give_turn(int group) {
+    if (group) asm volatile("bar.arrive 2, 256;" ::: "memory");
+    else asm volatile("bar.arrive 1, 256;" ::: "memory");
+}
+
 DEVICE void barrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -65,14 +76,16 @@ DEVICE void prefetch_box(const TensorMap& map, int4 at) {
                  ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
-DEVICE u64 cache_policy(bool evict_first) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return evict_first ? first : normal;
+DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier) : "memory");
 }
 
-DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u64 policy) {
+// For a box that nothing else reads: it leaves L2 first. Any cache policy slows a box that several blocks read.
+DEVICE void stream_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
                  ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
@@ -80,11 +93,11 @@ DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u64
 }
 
 // Every block in the mask gets the box, and the signal on its own barrier.
-DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u64 policy, u16 mask) {
+DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u16 mask) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
-                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(mask),
-                   "l"(policy) : "memory");
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(mask)
+                 : "memory");
 }
 
 DEVICE void store_box(const TensorMap& map, int4 at, u32 source) {

@@ -30,7 +30,6 @@ struct Loader {
     u16 sharers;  // a mask of ranks
     int offset;  // of the tile in a stage
     int part_offset = offset + part * feed.box_rows * OperandTile::ROW_BYTES;
-    u64 policy = cache_policy(feed.streams);
     int4 origin;
 
     DEVICE void aim(const Tile& tile, int line) { origin = OperandTile::origin(feed, part, tile, line); }
@@ -47,8 +46,9 @@ struct Loader {
         for (int panel = 0; panel < OperandTile::PANELS; ++panel) {
             const u32 target = stage + part_offset + panel * OperandTile::PANEL_BYTES;
             const int4 at = OperandTile::box(origin, panel, step);
-            if (feed.sharers == 1) load_box(target, map, at, barrier, policy);
-            else multicast_box(target, map, at, barrier, policy, sharers);
+            if (feed.sharers > 1) multicast_box(target, map, at, barrier, sharers);
+            else if (feed.streams) stream_box(target, map, at, barrier);
+            else load_box(target, map, at, barrier);
         }
     }
 };
@@ -99,14 +99,51 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
     }
 }
 
+DEVICE Reader reader_of(const Pipeline& pipeline, const Seat& seat, int first_row, int lane) {
+    const int sharers = pipeline.sharers(), skipped = first_row * STEP_BYTES;
+    const u32 empty = in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, full_barrier(0) + EMPTY_BARRIERS);
+    const Stage first{descriptor_units(shared + STAGES_START + skipped), u32(HALVES * pipeline.half_bytes() / 16),
+                      full_barrier(pipeline.stages - 1)};
+    return {first, u32((pipeline.a_bytes - skipped) / 16), empty - full_barrier(0), lane < sharers};
+}
+
+#if ALTERNATE
+// For an epilogue too long to fit between steps. Each warpgroup takes every other tile, whole, and finishes it while
+// the other has the tensor cores.
 DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& seat, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
-    const Pipeline& pipeline = arguments.pipeline;
-    const int sharers = pipeline.sharers(), own_rows = warp / 4 * 64 * STEP_BYTES;
-    const u32 empty = in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, full_barrier(0) + EMPTY_BARRIERS);
-    const Stage first{descriptor_units(shared + STAGES_START + own_rows), u32(HALVES * pipeline.half_bytes() / 16),
-                      full_barrier(pipeline.stages - 1)};
-    Reader reader{first, u32((pipeline.a_bytes - own_rows) / 16), empty - full_barrier(0), lane < sharers};
+    const int group = warp / 4, clusters = schedule.stride;
+    Reader reader = reader_of(arguments.pipeline, seat, 0, lane);
+    Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
+    schedule.job += group * clusters;
+    schedule.stride *= 2;
+    wait_for_earlier_launch();
+    Tile tile;
+    for (bool waits = group; schedule.next(jobs, tile); waits = true) {
+        const int row = min(tile.row + int(threadIdx.x % 128), tile.row_end - 1);
+        arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
+        if (waits) {
+#pragma unroll 1
+            for (int step = 0; step < tile.steps; ++step) reader.stage.advance();  // past the other's tile
+            await_turn(group);
+        }
+        Reader::Sums sums;
+        pin(sums.totals), pin(sums.lower);
+        reader.step(sums, false);
+#pragma unroll 1
+        for (int step = 1; step < tile.steps; ++step) reader.step(sums, true);
+        if (schedule.job - clusters < jobs.count) give_turn(1 - group);
+        reader.end_tile(sums);
+        pin(sums.lower);
+        writer.take(sums.totals, {}, tile, 16 * (warp % 4));
+        writer.take(sums.lower, {}, tile, 16 * (warp % 4) + 64);
+    }
+    wait_for_stores<0>();
+}
+#else
+DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& seat, int warp, int lane) {
+    const Jobs& jobs = arguments.jobs;
+    Reader reader = reader_of(arguments.pipeline, seat, warp / 4 * 64, lane);
     Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
     Tile next;
     if (GROUPED) wait_for_earlier_launch();
@@ -137,12 +174,13 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
 #if SPLIT
         unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
 #endif
-        writer.take(sums.totals, {arguments.parts, seat.rank, warp, lane}, tile);
+        writer.take(sums.totals, {arguments.parts, seat.rank, warp, lane}, tile, 16 * warp);
 #pragma unroll 1
         while (HELD_PATCHES && writer.waiting && !(more && next.steps)) writer.resume();
     }
     wait_for_stores<0>();
 }
+#endif
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
 wgmma(const __grid_constant__ Arguments arguments) {
@@ -154,7 +192,7 @@ wgmma(const __grid_constant__ Arguments arguments) {
 #pragma unroll 1
         for (int stage = warp; stage < pipeline.stages; stage += BLOCK_THREADS / 32) {
             barrier_init(full_barrier(stage), 1);
-            barrier_init(full_barrier(stage) + EMPTY_BARRIERS, CONSUMER_WARPS * pipeline.sharers());
+            barrier_init(full_barrier(stage) + EMPTY_BARRIERS, (ALTERNATE ? 4 : CONSUMER_WARPS) * pipeline.sharers());
         }
         publish_barriers();
     }

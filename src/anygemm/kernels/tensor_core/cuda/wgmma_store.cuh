@@ -53,6 +53,7 @@ struct Patch<2> {
 // Stores the top left corner of a patch, with neighbouring lanes on neighbouring addresses.
 DEVICE void copy_patch(const char* buffer, const View& out, char* target, int rows, int columns, int lane) {
     using Unit = Vector<u8, STORE_BYTES>;
+    pin(lane);  // or its many offsets are worked out once, and crowd the sums out of their registers
     constexpr int UNIT_COLUMNS = STORE_BYTES / sizeof(Out), UNITS = PATCH_N / UNIT_COLUMNS;
     constexpr int ROW_LANES = UNITS < 32 ? UNITS : 32, ROWS_AT_ONCE = 32 / ROW_LANES;
     const i64 column_stride = OUT_ROW_MAJOR ? sizeof(Out) : out.column_stride;
@@ -178,9 +179,9 @@ struct Writer {
     }
 
     // Takes a tile's sums. No patch may still be waiting.
-    DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile) {
+    DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile, int first_row) {
         outer = tile.result_outer, inner = tile.result_inner, first_column = tile.column;
-        row = tile.row + 16 * warp, rows = tile.row_end - row;
+        row = tile.row + first_row, rows = tile.row_end - row;
         owned = MAY_DIVIDE_K && mail.parts.value > 1 ? mail.exchange(sums, rows > 0) : rows > 0 ? ~0u : 0;
         waiting = HELD_PATCHES;
 #pragma unroll

@@ -65,7 +65,7 @@ struct Reader {
     }
 #else
     struct Sums {
-        Sum totals[SUMS];
+        Sum totals[SUMS], lower[SUMS];  // `lower` is for rows 64 to 127, if the warpgroups ALTERNATE
     };
 
     u32 previous;  // the full barrier of the stage whose products may still be running
@@ -101,6 +101,7 @@ struct Reader {
         barrier_wait(stage.full, stage.parity);
         begin_products();
         multiply_stage(sums.totals, start, start + to_b, accumulate);
+        if (ALTERNATE) multiply_stage(sums.lower, start + 64 * STEP_BYTES / 16, start + to_b, accumulate);
         commit_products();
         previous = stage.full;
         stage.advance();
