@@ -95,8 +95,10 @@ def _new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[
             def write_behind(finished: int) -> None:
                 nonlocal written
                 start, written = written, max(written, finished - finished % _WRITE_BYTES)
-                if start < written and hasattr(os, "posix_fadvise"):  # this advice starts the writing
-                    thread.submit(os.posix_fadvise, descriptor, start, written - start, os.POSIX_FADV_DONTNEED)
+                if start < written and hasattr(os, "posix_fadvise"):
+                    # Unmaps the new pages and starts writing them; those already written are freed for the next band.
+                    pages.madvise(mmap.MADV_DONTNEED, start, written - start)
+                    thread.submit(os.posix_fadvise, descriptor, 0, written, os.POSIX_FADV_DONTNEED)
 
             yield np.ndarray(view.shape, view.dtype, pages, header.tell()), write_behind
             pages.flush()

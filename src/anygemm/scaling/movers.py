@@ -16,7 +16,7 @@ from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.runtime import Address, Runtime
 
 # Threads take turns at the interpreter between pieces, which costs up to 0.2 ms each, so pieces are large.
-LEAST_PIECE, MOST_PIECE = 2 << 20, 16 << 20
+LEAST_PIECE, MOST_PIECE = 2 << 20, 8 << 20
 _MOST_THREADS = 12
 
 Pending = list[Future[None]]
