@@ -9,7 +9,8 @@ import numpy as np
 from anygemm import interop
 from anygemm.interop.array import upload
 from anygemm.problem import dtypes
-from anygemm.problem.formula import ACTIVATIONS, Formula, gemm_formula
+from anygemm.problem.formula import Formula
+from anygemm.problem.tracing import ACTIVATIONS, gemm_formula
 
 _terms = operator.itemgetter("alpha", "scale_a", "scale_b", "beta", "c", "bias")
 # A linear layer's formulas, made ahead: recording one would take longer than a small layer's product.

@@ -8,8 +8,8 @@ from anygemm import dispatch, interop
 from anygemm.interop.autograd import needs_operator
 from anygemm.planning.call_plan import CallPlan
 from anygemm.planning.recipe import Recipe
-from anygemm.problem.formula import NUMBERS
 from anygemm.problem.normalise import OUT_SLOT
+from anygemm.problem.tracing import NUMBERS
 from anygemm.problem.views import View
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.problem.formula import MAX_TERMS, UFUNCS, gemm_formula
 from anygemm.problem.promotion import decide_types
+from anygemm.problem.tracing import MAX_TERMS, UFUNCS, gemm_formula
 from anygemm.problem.views import View
 
 ONE = np.ones((1, 1), np.float32)

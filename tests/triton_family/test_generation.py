@@ -16,8 +16,9 @@ from anygemm.kernels.triton import families
 from anygemm.kernels.triton.launch import Integer
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
-from anygemm.problem.formula import PLAIN, gemm_formula
+from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import normalise, normalise_grouped
+from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
