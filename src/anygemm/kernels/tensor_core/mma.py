@@ -98,7 +98,7 @@ class Mma(Family[MmaConfig]):
         arithmetic = _inputs(problem)[0]
         steps = arithmetic.steps(problem.k)
         for tile_m, tile_n in _tiles(arithmetic):
-            stages = 3 if tile_m == 128 or arithmetic.sum == dtypes.FLOAT64 else 4
+            stages = 3 if tile_m == 128 else 4
             yield MmaConfig(tile_m, tile_n, stages)
             tiles = Jobs(problem, tile_m, tile_n).count
             for slices in sorted({min(waves * self.device.cores // tiles, steps // 4) for waves in (1, 2)}):

@@ -23,6 +23,9 @@ from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
 
+_WARM_STEPS = 4
+PROMOTION = 128
+
 
 def _layout(problem: Problem, config: WgmmaConfig) -> Layout:
     return Layout(config, inputs_of(problem, config.swap))
@@ -117,7 +120,7 @@ class Wgmma(Family[WgmmaConfig]):
         out_map = _tensor_map(stored.out, patch) if layout.stores_by_tma else a_map
         stored = stored.transposed() if config.swap else stored
         # Warming L2 takes TMA as long as loading does, which only pays where stages are small and latency rules.
-        warm_steps = min(8, 80 * 1024 // layout.stage_bytes) if layout.stage_bytes <= 20 * 1024 and not before else 0
+        warm_steps = _WARM_STEPS if layout.stage_bytes <= 20 * 1024 and not before else 0
         height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
         jobs = Jobs(oriented, height, width, config.slices, config.cluster_k, skipped)
         pipeline = (
@@ -206,6 +209,7 @@ def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = Fal
         strides=tuple(stride or unused for stride in matrix.strides[2::-1]),
         box=(*box, 1, 1),
         swizzle=row_bytes if row_bytes > 16 else 0,
+        l2_promotion=PROMOTION,
         rounds_to_tf32=rounds_to_tf32,
     )
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from anygemm.kernels.gpu import CudaDevice
 from anygemm.kernels.tensor_core.source import ceil_div
-from anygemm.kernels.tensor_core.wgmma_layout import Inputs, Layout, WgmmaConfig, half_of, inputs_of
+from anygemm.kernels.tensor_core.wgmma_layout import Inputs, Layout, WgmmaConfig, half_of, inputs_of, may_alternate
 from anygemm.problem.problem import Problem
 
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
@@ -32,13 +32,15 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
     if problem.n <= 32 and not common_only:
         tiles += [(64, 16, False), (128, 16 if problem.n <= 16 else 32, False)]
     elif is_spare and not is_deep:
-        tiles += _odd_tiles(plain, may_swap)
+        tiles += _odd_tiles(plain, may_swap)[: 2 if plain.epilogue_cost else 3]
 
     for tile_m, tile_n, swapped in tiles:
         inputs = inputs_of(problem, swapped)
         if _suits(device, inputs.problem, tile_m, tile_n):
             divides = tile_m * tile_n <= 128 * 128 or (tile_n == tile_m and is_spare and steps < 4 * _DEEP_STEPS)
             yield from _with_clusters(device, inputs, WgmmaConfig(tile_m, tile_n, 0, swap=swapped), divides)
+    if plain.epilogue_cost and may_alternate(plain) and not common_only and _count(problem, 128, 192) > device.cores:
+        yield from _with_clusters(device, plain, WgmmaConfig(128, 192, 0, alternate=True), divides=False)
     if is_deep and not common_only:
         small = (64, 16 if problem.n <= 16 else 32 if problem.n <= 64 else 64)
         for tile_m, tile_n in [small] + [(128, 256)] * (steps >= 4 * _DEEP_STEPS and problem.n > 128):
@@ -59,8 +61,7 @@ def _count(problem: Problem, tile_m: int, tile_n: int) -> int:
 def _odd_tiles(inputs: Inputs, may_swap: bool) -> list[tuple[int, int, bool]]:
     """Widths that fill a wave where the common ones do not. They load well only from a K-major operand."""
     swap = not inputs.b.k_major
-    # With an epilogue, 192 is the widest tile whose sums can all wait for the next tile's steps.
-    if inputs.epilogue_registers or (swap and not (may_swap and inputs.a.k_major)):
+    if swap and not (may_swap and inputs.a.k_major):
         return [(128, 192, False)]
     return [(128, width, swap) for width in (96, 160, 224)]
 

@@ -48,38 +48,38 @@ class Demands(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds for one unit of each demand, or a factor for those in seconds. Fitted on an H100 SXM."""
 
-    products: float = 0.474
-    busy: float = 0.347
-    shared_bytes: float = 0.00243
-    requests: float = 0.579
-    steps: float = 126
-    boxes: float = 0.185
-    laps: float = 1100
-    a_requests: float = 1.16
-    b_requests: float = 0.527
-    distinct_requests: float = 1.55
-    split_requests: float = 0.386
-    crowded_requests: float = 0.513
-    crowd: float = 5.11
-    streaming: float = 1
-    narrow_streaming: float = 0.00109
-    stage_bytes: float = 0.000102
-    tiles: float = 264
+    products: float = 0.521
+    busy: float = 0.246
+    shared_bytes: float = 0.0019
+    requests: float = 0.537
+    steps: float = 159
+    boxes: float = 0.171
+    laps: float = 1070
+    a_requests: float = 0.679
+    b_requests: float = 0.449
+    distinct_requests: float = 2.11
+    split_requests: float = 0.643
+    crowded_requests: float = 0.705
+    crowd: float = 5.53
+    streaming: float = 1.02
+    narrow_streaming: float = 0.00135
+    stage_bytes: float = 8.76e-05
+    tiles: float = 185
     last_store: float = 1.04
-    other_stores: float = 0.998
-    hidden_stores: float = 0.53
-    epilogue: float = 0.005
-    alone: float = 132
-    multicast: float = 231
-    exchange: float = 129
-    posted_sums: float = 0.152
-    letters: float = 11.3
-    reduction: float = 1470
-    slice_sums: float = 0.00133
-    copies: float = 2440
-    copying: float = 0.898
-    launch: float = 1410
-    sharpness: float = 3.85  # of the maximum over resources that work side by side
+    other_stores: float = 0.736
+    hidden_stores: float = 0.131
+    epilogue: float = 0.0055
+    alone: float = 131
+    multicast: float = 138
+    exchange: float = 23.9
+    posted_sums: float = 0.147
+    letters: float = 7.26
+    reduction: float = 846
+    slice_sums: float = 0.0034
+    copies: float = 2780
+    copying: float = 0.774
+    launch: float = 1600
+    sharpness: float = 4  # of the maximum over resources that work side by side
 
 
 def nanoseconds(demands: Demands, rates: Rates) -> float:
@@ -118,7 +118,7 @@ def _lines_touched(alignment: int, row_bytes: int) -> float:
 
 
 def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demands:
-    config, (problem, arithmetic, a, b, _, epilogue_registers) = layout.config, layout.inputs
+    config, (problem, arithmetic, a, b, _, epilogue_cost) = layout.config, layout.inputs
     tile_m, tile_n, cluster, parts = config.tile_m, config.tile_n, config.cluster, config.cluster_k * config.slices
     m, n, matrices = problem.m, problem.n, problem.batch_count
     if problem.groups:  # taken to be of equal size
@@ -155,11 +155,12 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     if config.slices == 1:
         stores *= _lines_touched(math.gcd(128, max(out.strides[2:])), line_bytes) if layout.stores_by_tma else 3
         stores *= 1.3 if max(problem.out.strides[2:]) % 32 else 1
-    hidden = min(layout.held_patches, steps) / layout.patches
+    hidden = config.alternate or min(layout.held_patches, steps) / layout.patches
     results = problem.batch_count * problem.m * n
     b_bytes = b.count * arithmetic.b.itemsize * halves
     moved = a.count * arithmetic.a.itemsize * halves + b_bytes + results * out.dtype.itemsize
-    operations = bool(epilogue_registers) * (len(problem.epilogue.nodes) + 16 * epilogue_registers)
+    # A lone warpgroup's epilogue is slow, and a short K hides only part of it.
+    exposed_epilogues = 1 + tiles * 4 / max(steps, 4) if config.alternate else tiles
     letters = (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k)
     copied = 12 * (a.count + b.count) if arithmetic.split else a.staging_bytes + b.staging_bytes
     return Demands(
@@ -183,7 +184,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         stores,
         (tiles - 1) * stores * (1 - hidden),
         (tiles - 1) * stores * hidden,
-        operations * rows * columns * (tiles - (tiles - 1) * hidden),
+        (config.slices == 1) * epilogue_cost * rows * columns * exposed_epilogues / config.cluster_k,
         not paired or tiles > 1,
         cluster > config.cluster_k,
         waves * (config.cluster_k > 1),

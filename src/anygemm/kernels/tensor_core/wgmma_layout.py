@@ -21,7 +21,6 @@ from anygemm.problem.problem import Problem
 BARRIER_BYTES = 1024
 MAX_STAGES = 32
 MAX_CLUSTER = 8
-HOLD, WIDE = 1, 0.0
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
 
 
@@ -51,7 +50,7 @@ class Inputs(NamedTuple):
     a: Operand
     b: Operand
     stores_by_tma: bool
-    epilogue_registers: float  # for each sum that is being finished; 0 if the epilogue costs next to nothing
+    epilogue_cost: int  # in simple operations for each result; 0 if it is trivial
 
 
 def half_of(device: CudaDevice) -> int:
@@ -70,12 +69,10 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves))
     if swap:
         a, b = replace(a, name="B"), replace(b, name="A")
-    registers = 0.0
+    cost = 0
     if problem.operands or len(problem.epilogue.nodes) > 4:
-        spread = (each for each in problem.operands if each.strides[3])
-        registers = 0.75 + any(node.op in ("erf", "log", "tanh") for node in problem.epilogue.nodes)
-        registers += sum(max(each.dtype.itemsize, 4) / (4 if each.strides[2] else 8) for each in spread)
-    return Inputs(problem, arithmetic, a, b, stores_by_tma, registers)
+        cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)
+    return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
 
 
 def may_alternate(inputs: Inputs) -> bool:
@@ -90,11 +87,11 @@ class Layout:
 
     def __init__(self, config: WgmmaConfig, inputs: Inputs) -> None:
         self.config, self.inputs = config, inputs
-        problem, arithmetic, a, b, _, epilogue_registers = inputs
+        problem, arithmetic, a, b, _, epilogue_cost = inputs
         tile_m, tile_n = config.tile_m, config.tile_n
         out_bytes = problem.out.dtype.itemsize
         if config.slices > 1:
-            out_bytes, epilogue_registers = 4, 0
+            out_bytes, epilogue_cost = 4, 0
         self.warps = tile_m // 16
         self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
         # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
@@ -120,26 +117,18 @@ class Layout:
         self.stage_bytes = (1 + arithmetic.split) * (self.a_rows + tile_n) * STEP_BYTES
         self.overrun = max(0, tile_m * STEP_BYTES - self.stage_bytes)  # read past a shortened A in the last stage
 
-        self.patch_n = math.gcd(tile_n, 32 if epilogue_registers > WIDE else 64, 128 // out_bytes)
+        # A patch's operands are all loaded at once.
+        operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.slices == 1)
+        self.patch_n = math.gcd(tile_n, 32 if operand_bytes > (2 if config.alternate else 4) else 64, 128 // out_bytes)
         self.patches = tile_n // self.patch_n
         self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # of one patch for each warp
 
-        self.holds_finished = out_bytes == 2 and not epilogue_registers
+        self.holds_finished = out_bytes == 2
         self.held_patches = 0
-        if (
-            self.resident_blocks == 1
-            and not self.partial_n
-            and not self.may_divide_k
-            and not config.alternate
-            and (HOLD or not epilogue_registers)
-        ):
+        if self.resident_blocks == 1 and not (self.partial_n or self.may_divide_k or config.alternate or epilogue_cost):
             stores_by_hand = problem.groups is not None or not self.stores_by_tma
-            room = self.spare_registers - 40 * stores_by_hand - 24 * self.a_in_registers
-            each = self.patch_n // (4 if self.holds_finished else 2)
-            epilogue = int(epilogue_registers * self.patch_n / 2)
-            # With every patch held, fewer addresses are live.
-            all_fit = self.patches * each + max(0, epilogue - 12) <= room
-            self.held_patches = self.patches if all_fit else max(0, (room - epilogue) // each)
+            room = max(0, self.spare_registers - 24 * (stores_by_hand or self.a_in_registers))
+            self.held_patches = min(self.patches, room // (self.patch_n // (4 if self.holds_finished else 2)))
 
     def _stages_bytes(self) -> int:
         """With room for the sums that other blocks post."""

@@ -41,17 +41,37 @@ struct Loader {
         }
     }
 
+    template <bool PLAIN>
     DEVICE void load(const TensorMap& map, int step, u32 stage, u32 barrier) const {
 #pragma unroll
         for (int panel = 0; panel < OperandTile::PANELS; ++panel) {
             const u32 target = stage + part_offset + panel * OperandTile::PANEL_BYTES;
             const int4 at = OperandTile::box(origin, panel, step);
-            if (feed.sharers > 1) multicast_box(target, map, at, barrier, sharers);
-            else if (feed.streams) stream_box(target, map, at, barrier);
+            if (!PLAIN && feed.sharers > 1) multicast_box(target, map, at, barrier, sharers);
+            else if (!PLAIN && feed.streams) stream_box(target, map, at, barrier);
             else load_box(target, map, at, barrier);
         }
     }
 };
+
+// Small tiles are only as fast as this loop, so it has a PLAIN form, with no branches for multicast or streaming.
+template <bool PLAIN>
+DEVICE void load_tile(const Arguments& arguments, const Loader<TileOfA>& a, const Loader<TileOfB>& b, const Tile& tile,
+                      int direction, Stage& stage) {
+    int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
+#pragma unroll 1
+    for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
+        barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
+        if (!is_leader()) continue;
+        barrier_expect(stage.full, stage.stride);
+        a.load<PLAIN>(arguments.a, step, stage.start, stage.full);
+        b.load<PLAIN>(arguments.b, step, stage.start, stage.full);
+#if SPLIT
+        a.load<PLAIN>(arguments.split.a_low, step, stage.start + stage.stride / 2, stage.full);
+        b.load<PLAIN>(arguments.split.b_low, step, stage.start + stage.stride / 2, stage.full);
+#endif
+    }
+}
 
 // The whole warp runs this, though one lane issues the copies: TMA takes its arguments from uniform registers.
 DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& seat) {
@@ -74,21 +94,11 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
 
     Stage stage{shared_address(shared) + STAGES_START, u32(HALVES * pipeline.half_bytes()),
                 full_barrier(pipeline.stages - 1)};
+    const bool is_plain = pipeline.sharers() == 1 && !pipeline.a.streams && !pipeline.b.streams;
     for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
         a.aim(tile, tile.row), b.aim(tile, tile.column);
-        int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
-#pragma unroll 1
-        for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
-            barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
-            if (!is_leader()) continue;
-            barrier_expect(stage.full, stage.stride);
-            a.load(arguments.a, step, stage.start, stage.full);
-            b.load(arguments.b, step, stage.start, stage.full);
-#if SPLIT
-            a.load(arguments.split.a_low, step, stage.start + pipeline.half_bytes(), stage.full);
-            b.load(arguments.split.b_low, step, stage.start + pipeline.half_bytes(), stage.full);
-#endif
-        }
+        if (is_plain) load_tile<true>(arguments, a, b, tile, direction, stage);
+        else load_tile<false>(arguments, a, b, tile, direction, stage);
     }
     let_next_launch_start();
 

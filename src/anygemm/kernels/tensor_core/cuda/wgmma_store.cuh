@@ -121,7 +121,8 @@ struct Mail {
 };
 
 // Tensor cores would idle while a tile is stored. So its last HELD_PATCHES patches only move to spare registers, and
-// are stored one by one between the next tile's steps: finished, where that is cheap and halves them, else as sums.
+// are stored one by one between the next tile's steps: finished if that halves them, else as sums. Only a
+// trivial epilogue fits there; see ALTERNATE for the others.
 struct Writer {
     const Result& result;
     const TensorMap& out_map;
@@ -132,7 +133,6 @@ struct Writer {
     int outer, inner, row, rows, first_column;
     u32 owned;
     int waiting = 0;
-    OperandPairs operands[PATCH_SUMS / 2];  // of the next patch to be finished
 #if HOLDS_FINISHED
     Patch<> held[HELD_PATCHES + 1];
 #else
@@ -141,15 +141,13 @@ struct Writer {
 
     DEVICE bool stores(int patch) const { return first_column + patch * PATCH_N < n && owned >> patch & 1; }
 
-    DEVICE void load_operands(int patch) {
+    DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
+        OperandPairs operands[PATCH_SUMS / 2];
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
             const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
             operands[i] = result.load(outer, inner, row + min(lane / 4 + i % 2 * 8, rows - 1), column, n);
         }
-    }
-
-    DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums) const {
         Patch<> finished;
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
@@ -192,16 +190,14 @@ struct Writer {
             if (MAY_DIVIDE_K && stores(patch)) mail.add_letters(totals.items, patch);
             if (const int place = patch - (PATCHES - HELD_PATCHES); place >= 0) {
 #if HOLDS_FINISHED
-                held[place] = finish(totals);
+                held[place] = finish(totals, patch);
 #else
                 held[place] = totals;
 #endif
             } else if (stores(patch)) {
-                load_operands(patch);
-                send(finish(totals), patch);
+                send(finish(totals, patch), patch);
             }
         }
-        if (HELD_PATCHES) load_operands(PATCHES - HELD_PATCHES);
     }
 
     // Stores the first waiting patch.
@@ -213,10 +209,10 @@ struct Writer {
 #if HOLDS_FINISHED
             send(held[place], patch);
 #else
-            send(finish(held[place]), patch);
+            send(finish(held[place], patch), patch);
 #endif
         }
-        load_operands(PATCHES - --waiting);
+        --waiting;
     }
 
     // The step before which to store the next patch. They are spread over the tile, and the warpgroups take turns, so
