@@ -187,7 +187,7 @@ class Blocking:
                 per_row = row_cost + (width - 1) // self.block_columns * reread_cost + seam * (width < problem.n)
                 task = height * (width + per_row) + width * column_cost
                 # Threads never run at quite the same speed, and small tasks even that out.
-                rounds = ceil_div(ceil_div(problem.m, rows) * across, threads) + 0.25 * (threads > 1)
+                rounds = ceil_div(ceil_div(problem.m, rows) * across, threads) + min(0.25, 0.08 * (threads - 1))
                 options.append((rounds * task, -columns, rows))
         _, columns, rows = min(options)
         return rows, -columns

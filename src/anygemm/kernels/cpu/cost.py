@@ -92,6 +92,10 @@ def cycles(blocking: Blocking) -> float:
         total += _packing(blocking, b, n, steps, runs_along_k(b))
     elif blocking.style == "dot" and not b.row_major:
         total += 2 * strips * n * k
+    # An operand that is read in bursts comes from memory while the arithmetic waits.
+    is_b_in_bursts = blocking.pack_b or (blocking.style == "dot" and strips > 1)
+    for byte_count in (m * k * problem.a.dtype.itemsize * blocking.pack_a, n * k * b.dtype.itemsize * is_b_in_bursts):
+        total += byte_count / 16 if byte_count * problem.batch_count > 1 << 22 else 0
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
         is_large = problem.batch_count * problem.m * n * blocking.word > 1 << 20
