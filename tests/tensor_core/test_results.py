@@ -198,6 +198,7 @@ def test_split_precision_survives_bad_scales_and_special_values(kernel):
         (wgmma(64, 64, slices=2), np.int8, "ieee"),
         (wgmma(128, 128, cluster_n=2), np.float32, "tf32"),
         (wgmma(64, 32), np.float32, "split"),
+        (wgmma(128, 128, alternate=1), BF16, "ieee"),
         (mma(64, 64), np.float16, "ieee"),
         (mma(32, 64, slices=2), np.float64, "ieee"),
     ],

@@ -109,17 +109,21 @@ class Mma(Family[MmaConfig]):
         device = self.device
         arithmetic, a, b = _inputs(problem)
         step = STEP_BYTES // arithmetic.a.itemsize
-        rate = self.double_rate if arithmetic.sum == dtypes.FLOAT64 else self.half_rate * 2 / arithmetic.a.itemsize
-        step_cycles = config.tile_m * config.tile_n * step / rate + (config.tile_m + config.tile_n) * 1.2
+        products = config.tile_m * config.tile_n * step
+        if arithmetic.sum == dtypes.FLOAT64:  # slow enough to hide the loads, and to run at the full clock
+            step_cycles = products / self.double_rate * 1.04 + 24
+        else:
+            rate = self.half_rate * 2 / arithmetic.a.itemsize
+            step_cycles = products / rate * 1.05 + (config.tile_m + config.tile_n) * 1.25
         steps = ceil_div(arithmetic.steps(problem.k), config.slices)
         waves = ceil_div(Jobs(problem, config.tile_m, config.tile_n, config.slices).count, device.cores)
-        cycles = max(waves * step_cycles, 400) * steps + waves * config.tile_m * config.tile_n / 6
+        cycles = max(waves * step_cycles, 450) * steps + waves * config.tile_m * config.tile_n / 6
         results_count = problem.batch_count * problem.m * problem.n
         traffic = (a.count + b.count) * arithmetic.a.itemsize + results_count * problem.out.dtype.itemsize
         extra_traffic = a.staging_bytes + b.staging_bytes + (config.slices > 1) * config.slices * results_count * 8
         launches = 1 + (a.staged or b.staged) + (config.slices > 1)
         bandwidth = 0.85 * device.bandwidth
-        return 2.5e-6 * launches + extra_traffic / bandwidth + max(cycles / (0.88 * device.clock), traffic / bandwidth)
+        return 2.5e-6 * launches + extra_traffic / bandwidth + max(cycles / device.clock, traffic / bandwidth)
 
     def emit(self, problem: Problem, config: MmaConfig, workspace: Workspace) -> Sequence[Launch]:
         arithmetic, a, b = _inputs(problem)

@@ -24,7 +24,6 @@ from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
 
 _WARM_STEPS = 4
-PROMOTION = 128
 
 
 def _layout(problem: Problem, config: WgmmaConfig) -> Layout:
@@ -209,7 +208,6 @@ def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = Fal
         strides=tuple(stride or unused for stride in matrix.strides[2::-1]),
         box=(*box, 1, 1),
         swizzle=row_bytes if row_bytes > 16 else 0,
-        l2_promotion=PROMOTION,
         rounds_to_tf32=rounds_to_tf32,
     )
 

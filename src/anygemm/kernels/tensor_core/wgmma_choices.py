@@ -39,14 +39,23 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
         if _suits(device, inputs.problem, tile_m, tile_n):
             divides = tile_m * tile_n <= 128 * 128 or (tile_n == tile_m and is_spare and steps < 4 * _DEEP_STEPS)
             yield from _with_clusters(device, inputs, WgmmaConfig(tile_m, tile_n, 0, swap=swapped), divides)
-    if plain.epilogue_cost and may_alternate(plain) and not common_only and _count(problem, 128, 192) > device.cores:
-        yield from _with_clusters(device, plain, WgmmaConfig(128, 192, 0, alternate=True), divides=False)
+    if (
+        plain.epilogue_cost
+        and may_alternate(plain)
+        and not common_only
+        and min(problem.m, problem.n) > 128
+        and _count(problem, 128, 192) > device.cores
+    ):
+        # A lane holds two rows and many columns, so an operand such as a bias costs least along the kernel's rows.
+        swap = may_swap and bool(problem.operands) and not any(each.strides[2] for each in problem.operands)
+        outline = WgmmaConfig(128, 192, 0, swap=swap, alternate=True)
+        yield from _with_clusters(device, inputs_of(problem, swap), outline, divides=False)
     if is_deep and not common_only:
-        small = (64, 16 if problem.n <= 16 else 32 if problem.n <= 64 else 64)
-        for tile_m, tile_n in [small] + [(128, 256)] * (steps >= 4 * _DEEP_STEPS and problem.n > 128):
+        small = (64, 16 if problem.n <= 16 else 32 if problem.n <= 32 else 64)
+        for tile_m, tile_n in [small] + [(128, 256)] * (steps >= 4 * _DEEP_STEPS and min(problem.m, problem.n) > 128):
             if (slices := device.cores // _count(problem, tile_m, tile_n)) > 1:
-                outline = WgmmaConfig(tile_m, tile_n, 0, slices=min(slices, steps // 2))
-                yield from _with_stages(device, plain, outline, alone=True, paired=True)
+                outline = WgmmaConfig(tile_m, tile_n, 0, slices=ceil_div(steps, max(2, ceil_div(steps, slices))))
+                yield from _with_stages(device, plain, outline)
 
 
 def _staged(inputs: Inputs) -> int:

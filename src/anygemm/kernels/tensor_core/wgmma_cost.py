@@ -18,17 +18,15 @@ class Demands(NamedTuple):
     shared_bytes: float  # read from and written to the stages
     requests: float  # for a cache line, by TMA
     steps: float  # that run one after another
-    boxes: float  # that the producer issues one after another
     laps: float  # of the ring of stages, each at least a memory latency
     a_requests: float  # in total, over the number of multiprocessors
     b_requests: float
     distinct_requests: float  # those of them that no nearby multiprocessor makes as well
+    unpaired_requests: float  # those that the other multiprocessor of a pair does not make as well
     split_requests: float  # those of them that start half way through a sector
     crowded_requests: float  # those for a line that holds several rows, which L2 serves one by one
     crowd: float  # requests that queue for one such line
     streaming: float  # seconds to move every operand and result once
-    narrow_streaming: float  # the part of that which is read in less than whole cache lines
-    stage_bytes: float
     tiles: float
     last_store: float  # lines of the last tile's result
     other_stores: float  # lines of the other tiles' that the next tile's products do not hide
@@ -48,57 +46,57 @@ class Demands(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds for one unit of each demand, or a factor for those in seconds. Fitted on an H100 SXM."""
 
-    products: float = 0.521
-    busy: float = 0.246
-    shared_bytes: float = 0.0019
-    requests: float = 0.537
-    steps: float = 159
-    boxes: float = 0.171
-    laps: float = 1070
-    a_requests: float = 0.679
-    b_requests: float = 0.449
-    distinct_requests: float = 2.11
-    split_requests: float = 0.643
-    crowded_requests: float = 0.705
-    crowd: float = 5.53
-    streaming: float = 1.02
-    narrow_streaming: float = 0.00135
-    stage_bytes: float = 8.76e-05
-    tiles: float = 185
-    last_store: float = 1.04
-    other_stores: float = 0.736
-    hidden_stores: float = 0.131
+    products: float = 0.514
+    busy: float = 0.235
+    shared_bytes: float = 0.0018
+    requests: float = 0.573
+    steps: float = 135
+    laps: float = 1080
+    a_requests: float = 0.447
+    b_requests: float = 0.0257
+    distinct_requests: float = 1.4
+    unpaired_requests: float = 0.755
+    split_requests: float = 0.423
+    crowded_requests: float = 0.556
+    crowd: float = 5.15
+    streaming: float = 1.01
+    tiles: float = 233
+    last_store: float = 1.05
+    other_stores: float = 0.921
+    hidden_stores: float = 0.307
     epilogue: float = 0.0055
-    alone: float = 131
-    multicast: float = 138
-    exchange: float = 23.9
-    posted_sums: float = 0.147
-    letters: float = 7.26
-    reduction: float = 846
-    slice_sums: float = 0.0034
-    copies: float = 2780
-    copying: float = 0.774
-    launch: float = 1600
-    sharpness: float = 4  # of the maximum over resources that work side by side
+    alone: float = 134
+    multicast: float = 135
+    exchange: float = 84.3
+    posted_sums: float = 0.144
+    letters: float = 9.77
+    reduction: float = 1330
+    slice_sums: float = 0.0015
+    copies: float = 2600
+    copying: float = 0.843
+    launch: float = 1500
+    sharpness: float = 3.78  # of the maximum over resources that work side by side
 
 
 def nanoseconds(demands: Demands, rates: Rates) -> float:
     """Plain arithmetic, so that the fit can pass arrays."""
-    d, r, power = demands, rates, rates.sharpness
+    d, r = demands, rates
     between_tiles = d.tiles * r.tiles + d.other_stores * r.other_stores + d.hidden_stores * r.hidden_stores
     between_tiles += d.epilogue * r.epilogue
     requests = d.a_requests * r.a_requests + d.b_requests * r.b_requests + d.split_requests * r.split_requests
+    requests += d.unpaired_requests * r.unpaired_requests
     requests += d.distinct_requests * r.distinct_requests + d.crowded_requests * r.crowded_requests + d.crowd * r.crowd
-    overlapped = (
-        (d.products * r.products * (1 + d.busy * r.busy) + between_tiles) ** power
-        + (d.shared_bytes * r.shared_bytes + between_tiles) ** power
-        + (d.requests * r.requests) ** power
-        + (d.steps * r.steps + d.boxes * r.boxes) ** power
-        + (d.laps * r.laps) ** power
-        + requests**power
-        + (1e9 * (d.streaming * r.streaming + d.narrow_streaming * r.narrow_streaming)) ** power
-    ) ** (1 / power)
-    start = r.launch + d.stage_bytes * r.stage_bytes + d.alone * r.alone + d.multicast * r.multicast
+    side_by_side = (
+        d.products * r.products * (1 + d.busy * r.busy) + between_tiles,
+        d.shared_bytes * r.shared_bytes + between_tiles,
+        d.requests * r.requests,
+        requests,
+        d.steps * r.steps,
+        d.laps * r.laps,
+        1e9 * d.streaming * r.streaming,
+    )
+    overlapped = sum(time**r.sharpness for time in side_by_side) ** (1 / r.sharpness)
+    start = r.launch + d.alone * r.alone + d.multicast * r.multicast
     end = d.last_store * r.last_store + d.exchange * r.exchange + d.posted_sums * r.posted_sums + d.letters * r.letters
     other_launches = d.reduction * r.reduction + d.slice_sums * r.slice_sums + d.copies * r.copies
     return start + overlapped + end + other_launches + 1e9 * d.copying * r.copying
@@ -143,6 +141,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     across_at_once = min(across, max(1, cores // cluster // down_at_once))
     distinct_requests = a_requests / (1 + _NEIGHBOURS / (down_at_once * cluster * config.slices))
     distinct_requests += b_requests / (1 + _NEIGHBOURS / (across_at_once * cluster * config.slices))
+    unpaired_requests = a_requests + b_requests / (2 if cluster == 1 and down > 1 else 1)
     split_requests = a_requests * (a.alignment == 16) + b_requests * (b.alignment == 16)
     crowded_requests = a_requests * a.crowding + b_requests * b.crowding
     crowd = max(across * a.crowding, down * b.crowding)
@@ -157,8 +156,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         stores *= 1.3 if max(problem.out.strides[2:]) % 32 else 1
     hidden = config.alternate or min(layout.held_patches, steps) / layout.patches
     results = problem.batch_count * problem.m * n
-    b_bytes = b.count * arithmetic.b.itemsize * halves
-    moved = a.count * arithmetic.a.itemsize * halves + b_bytes + results * out.dtype.itemsize
+    moved = (a.count + b.count) * arithmetic.a.itemsize * halves + results * out.dtype.itemsize
     # A lone warpgroup's epilogue is slow, and a short K hides only part of it.
     exposed_epilogues = 1 + tiles * 4 / max(steps, 4) if config.alternate else tiles
     letters = (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k)
@@ -169,17 +167,15 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         tiles * steps * (read_bytes + layout.stage_bytes),
         tiles * steps * (a_requests + b_requests),
         waves * steps,
-        waves * steps * (a_panels + b_panels) * halves,
         waves * steps / config.stages,
         blocks * steps * a_requests / device.cores,
         blocks * steps * b_requests / device.cores,
         blocks * steps * distinct_requests / device.cores,
+        blocks * steps * unpaired_requests / device.cores,
         blocks * steps * split_requests / device.cores,
         blocks * steps * crowded_requests / device.cores,
         crowd,
         moved / device.bandwidth,
-        b_bytes * (128 / layout.b_swizzle - 1) / device.bandwidth,
-        layout.stage_bytes,
         tiles - 1,
         stores,
         (tiles - 1) * stores * (1 - hidden),
