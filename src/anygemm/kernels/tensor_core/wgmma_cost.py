@@ -46,36 +46,36 @@ class Demands(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds for one unit of each demand, or a factor for those in seconds. Fitted on an H100 SXM."""
 
-    products: float = 0.514
-    busy: float = 0.235
-    shared_bytes: float = 0.0018
-    requests: float = 0.573
-    steps: float = 135
-    laps: float = 1080
-    a_requests: float = 0.447
-    b_requests: float = 0.0257
-    distinct_requests: float = 1.4
-    unpaired_requests: float = 0.755
-    split_requests: float = 0.423
-    crowded_requests: float = 0.556
-    crowd: float = 5.15
+    products: float = 0.508
+    busy: float = 0.247
+    shared_bytes: float = 0.00172
+    requests: float = 0.575
+    steps: float = 134
+    laps: float = 1090
+    a_requests: float = 0.454
+    b_requests: float = 0.0216
+    distinct_requests: float = 1.38
+    unpaired_requests: float = 0.764
+    split_requests: float = 0.422
+    crowded_requests: float = 0.566
+    crowd: float = 4.81
     streaming: float = 1.01
-    tiles: float = 233
-    last_store: float = 1.05
-    other_stores: float = 0.921
-    hidden_stores: float = 0.307
+    tiles: float = 212
+    last_store: float = 1.07
+    other_stores: float = 1.12
+    hidden_stores: float = 0.369
     epilogue: float = 0.0055
-    alone: float = 134
+    alone: float = 131
     multicast: float = 135
-    exchange: float = 84.3
-    posted_sums: float = 0.144
-    letters: float = 9.77
-    reduction: float = 1330
-    slice_sums: float = 0.0015
-    copies: float = 2600
-    copying: float = 0.843
-    launch: float = 1500
-    sharpness: float = 3.78  # of the maximum over resources that work side by side
+    exchange: float = 94.9
+    posted_sums: float = 0.143
+    letters: float = 10.3
+    reduction: float = 1360
+    slice_sums: float = 0.00157
+    copies: float = 1700
+    copying: float = 0.895
+    launch: float = 1490
+    sharpness: float = 3.72  # of the maximum over resources that work side by side
 
 
 def nanoseconds(demands: Demands, rates: Rates) -> float:
