@@ -125,9 +125,9 @@ class Layout:
 
         self.holds_finished = out_bytes == 2
         self.held_patches = 0
-        if self.resident_blocks == 1 and not (self.partial_n or self.may_divide_k or config.alternate or epilogue_cost):
-            stores_by_hand = problem.groups is not None or not self.stores_by_tma
-            room = max(0, self.spare_registers - 40 * stores_by_hand - 24 * self.a_in_registers)
+        is_busy = self.partial_n or self.may_divide_k or config.alternate or epilogue_cost or problem.groups
+        if self.resident_blocks == 1 and not is_busy:
+            room = max(0, self.spare_registers - 40 * (not self.stores_by_tma) - 24 * self.a_in_registers)
             self.held_patches = min(self.patches, room // (self.patch_n // (4 if self.holds_finished else 2)))
 
     def _stages_bytes(self) -> int:

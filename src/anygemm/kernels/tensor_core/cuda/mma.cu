@@ -115,22 +115,20 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     await_oldest();
 
     constexpr int TURNS = STEP / DEPTH;
-    constexpr bool READS_AHEAD = !ROUNDS_TO_TF32 || WARP_M < 64;  // else there are no registers to spare
     Sum sums[WARP_M / 16][WARP_N / 8][4] = {};
     Fragments fragments[2];
-    if (READS_AHEAD) fragments[0].read(shared, row, column, 0, lane);
+    fragments[0].read(shared, row, column, 0, lane);
 #pragma unroll 1
     for (int step = 0, stage = 0, spare = STAGES - 1; step < tile.steps; ++step) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
-            if (!READS_AHEAD) fragments[turn % 2].read(shared + stage * STAGE_BYTES, row, column, turn * DEPTH, lane);
             if (turn == TURNS - 1) {
                 await_oldest();
                 spare = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
             }
             const int next_k = (turn + 1) % TURNS * DEPTH;
-            if (READS_AHEAD) fragments[1 - turn % 2].read(shared + stage * STAGE_BYTES, row, column, next_k, lane);
+            fragments[1 - turn % 2].read(shared + stage * STAGE_BYTES, row, column, next_k, lane);
             const Fragments& ready = fragments[turn % 2];
 #pragma unroll
             for (int i = 0; i < WARP_M / 16; ++i) {

@@ -186,7 +186,7 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
 #endif
         writer.take(sums.totals, {arguments.parts, seat.rank, warp, lane}, tile, 16 * warp);
 #pragma unroll 1
-        while (HELD_PATCHES && writer.waiting && !(more && next.steps)) writer.resume();
+        while (HELD_PATCHES && writer.waiting && !more) writer.resume();
     }
     wait_for_stores<0>();
 }
