@@ -114,7 +114,8 @@ class Mma(Family[MmaConfig]):
             step_cycles = products / self.double_rate * 1.04 + 24
         else:
             rate = self.half_rate * 2 / arithmetic.a.itemsize
-            step_cycles = products / rate * 1.05 + (config.tile_m + config.tile_n) * 1.25
+            lines = config.tile_m * (1 + (a.alignment < 128)) + config.tile_n * (1 + (b.alignment < 128))
+            step_cycles = max(products / rate * 1.05 + (config.tile_m + config.tile_n) * 1.25, 4 * lines)
         steps = ceil_div(arithmetic.steps(problem.k), config.slices)
         waves = ceil_div(Jobs(problem, config.tile_m, config.tile_n, config.slices).count, device.cores)
         cycles = max(waves * step_cycles, 450) * steps + waves * config.tile_m * config.tile_n / 6

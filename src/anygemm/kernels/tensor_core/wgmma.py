@@ -150,7 +150,7 @@ class Wgmma(Family[WgmmaConfig]):
     def _feed(self, operand: Operand, sharers: int, box: tuple[int, int], readers: int) -> Argument:
         """`readers` counts the jobs, over the whole batch, that load a given tile's place in the operand."""
         is_read_once = readers <= math.prod(operand.lines.shape[:2])
-        streams = is_read_once and 2 * operand.count * operand.dtype.itemsize > self.device.l2_cache
+        streams = is_read_once and 4 * operand.count * operand.dtype.itemsize > self.device.l2_cache
         return ints(sharers, box[1], *(size > 1 for size in operand.lines.shape[:2]), streams)
 
     def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
