@@ -44,7 +44,7 @@ def epilogue_arguments(
         is_layer
         and type(operands) is tuple
         and not operands
-        and getattr(bias, "ndim", 0)
+        and getattr(bias, "ndim", 0) > 0
         and activation in (None, *ACTIVATIONS)
     ):
         return _LAYERS[activation], [bias], []
