@@ -167,6 +167,12 @@ def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
     assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
 
 
+@pytest.mark.parametrize("family", families(H100), ids=str)
+def test_a_grouped_a_is_always_read_along_k(family):
+    groups = Groups(4, Matrix.dense(3, INT32, (1, 1, 1, 4)), 256 * 256 * 2)
+    assert best_launches(family, product(256, 256, 256, layout="cr", groups=groups))[0].entry == "copy"
+
+
 def test_batch_invariant_products_never_split_k():
     problem = product(1, 64, 131072, batch_invariant=True)
     for family in families(H100):

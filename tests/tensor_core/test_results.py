@@ -120,6 +120,14 @@ def test_float64_tensor_cores(kernel, layout, dtype):
     check(kernel, *factors(131, 140, 77, dtype), layout)
 
 
+@pytest.mark.parametrize("kernel", [wgmma(64, 16), wgmma(128, 256)])
+def test_a_narrow_result_with_reversed_rows(kernel):
+    a, b = factors(100, 16, 64, np.int8)
+    out = Guarded(np.empty((100, 16), np.int8), "cuda", steps=(-1, 1), poisoned=True)
+    ag.matmul(Guarded(a, "cuda").array, Guarded(b, "cuda").array, out=out.array, kernel=kernel)
+    assert (out.read() == a @ b).all()
+
+
 @pytest.mark.parametrize("kernel", FAMILIES)
 @pytest.mark.parametrize("offset", [1, 2, 4])
 def test_unaligned_operands_and_results(kernel, offset):
@@ -151,17 +159,18 @@ def test_epilogue_with_every_kind_of_operand(kernel, n):
     assert_product(result, a, b, epilogue=expected, operands=[c, bias, scale, gate])
 
 
-@pytest.mark.parametrize("kernel", [wgmma(64, 128), wgmma(128, 256, cluster_m=2), mma(64, 64)])
+@pytest.mark.parametrize("kernel", [wgmma(64, 128), wgmma(128, 128, cluster_m=2), mma(64, 64)])
 @pytest.mark.parametrize("ends", [[0, 5, 5, 140, 300], [300, 20, -7, 310, 2**31 - 1]])
-def test_groups_clamp_their_ends_and_zero_the_rest(kernel, ends):
-    a, b = random_values((330, 136), BF16), random_values((5, 136, 264), BF16)
-    out = Guarded(np.empty((330, 264), BF16), "cuda", poisoned=True)
-    inputs = (Guarded(values, "cuda").array for values in (a, b, np.array(ends, np.int32)))
-    ag.grouped_matmul(*inputs, out=out.array, kernel=kernel)
+@pytest.mark.parametrize(("dtype", "layout"), [(BF16, "row"), (BF16, "col"), (np.float32, "col")])
+def test_groups_clamp_their_ends_and_zero_the_rest(kernel, ends, dtype, layout):
+    a, b = random_values((336, 136), dtype), random_values((5, 136, 264), dtype)
+    out = Guarded(np.empty((336, 264), dtype), "cuda", poisoned=True)
+    inputs = Guarded(a, "cuda", layout), Guarded(b, "cuda"), Guarded(np.array(ends, np.int32), "cuda")
+    ag.grouped_matmul(*(each.array for each in inputs), out=out.array, kernel=kernel, precision="split")
     result, bounds = out.read(), np.maximum.accumulate(np.clip([0, *ends], 0, len(a)))
     for group, weights in enumerate(b):
         rows = slice(bounds[group], bounds[group + 1])
-        assert_product(result[rows], a[rows], weights)
+        assert_product(result[rows], a[rows], weights, precision="split")
     assert not result[bounds[-1] :].any()
 
 

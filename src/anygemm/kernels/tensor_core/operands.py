@@ -159,6 +159,7 @@ def operands_of(problem: Problem, arithmetic: Arithmetic, transposes: tuple[bool
     """A and B for a kernel that reads aligned rows along K, and also along the lines of those that it `transposes`."""
     b = problem.b.transposed()
     if problem.groups:
+        transposes = False, transposes[1]  # a group may start at any row, which along a column is not aligned
         b = replace(
             b, shape=(1, problem.groups.count, *b.shape[2:]), strides=(0, problem.groups.b_stride, *b.strides[2:])
         )

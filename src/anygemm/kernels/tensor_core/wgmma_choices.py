@@ -39,13 +39,8 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
         if _suits(device, inputs.problem, tile_m, tile_n):
             divides = tile_m * tile_n <= 128 * 128 or (tile_n == tile_m and is_spare and steps < 4 * _DEEP_STEPS)
             yield from _with_clusters(device, inputs, WgmmaConfig(tile_m, tile_n, 0, swap=swapped), divides)
-    if (
-        plain.epilogue_cost
-        and may_alternate(plain)
-        and not common_only
-        and min(problem.m, problem.n) > 128
-        and _count(problem, 128, 192) > device.cores
-    ):
+    has_waves = min(problem.m, problem.n) > 128 and _count(problem, 128, 192) > device.cores
+    if plain.epilogue_cost and may_alternate(plain) and has_waves and not common_only:
         # A lane holds two rows and many columns, so an operand such as a bias costs least along the kernel's rows.
         swap = may_swap and bool(problem.operands) and not any(each.strides[2] for each in problem.operands)
         outline = WgmmaConfig(128, 192, 0, swap=swap, alternate=True)
@@ -101,9 +96,8 @@ def _with_clusters(device: CudaDevice, inputs: Inputs, tile: WgmmaConfig, divide
     if divides and not problem.batch_invariant and not problem.groups:
         fitting = [parts for parts in (2, 3, 4, 6, 8) if count * parts <= device.cores and 2 * parts <= steps]
         for parts in fitting[-2:]:
-            yield from _with_stages(
-                device, inputs, replace(tile, cluster_k=parts), alone=steps > 6 * parts, paired=True
-            )
+            divided = replace(tile, cluster_k=parts)
+            yield from _with_stages(device, inputs, divided, alone=steps > 6 * parts, paired=True)
 
 
 def _with_stages(

@@ -102,9 +102,8 @@ class Layout:
         if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
         self.a_in_registers = arithmetic.is_tf32 and not a.k_major
-        sum_registers = (tile_n + self.partial_n * (1 + arithmetic.split)) // (
-            2 - config.alternate
-        ) + 16 * self.a_in_registers
+        sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
+        sum_registers = sum_columns // 2 + 16 * self.a_in_registers
         self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
         self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 1
         self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)

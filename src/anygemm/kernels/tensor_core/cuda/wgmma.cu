@@ -2,6 +2,7 @@
 //
 // A block computes TILE_M x TILE_N tiles, one after another. One producer warp keeps the ring of stages full with
 // TMA, and runs ahead into the next tile while this one is being stored. Each consumer warpgroup multiplies 64 rows.
+// (With ALTERNATE, each multiplies all 128 rows of every other tile.)
 // The blocks of a cluster either share loads between neighbouring tiles, or divide K between them for a single tile.
 
 constexpr int BLOCK_THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS);
@@ -182,7 +183,7 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
             reader.end_tile(sums);
         }
 #if SPLIT
-        unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
+        if (tile.steps > 0) unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
 #endif
         writer.take(sums.totals, {arguments.parts, seat.rank, warp, lane}, tile, 16 * warp);
 #pragma unroll 1

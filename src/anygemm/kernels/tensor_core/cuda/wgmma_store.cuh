@@ -65,7 +65,8 @@ DEVICE void copy_patch(const char* buffer, const View& out, char* target, int ro
 #pragma unroll
         for (int shift = 0; shift < PATCH_N; shift += ROW_LANES * UNIT_COLUMNS) {
             const Unit unit = *(const Unit*)(buffer + swizzled(row % 16, first_column + shift));
-            if (row < rows && first_column + shift < columns) *(Unit*)(target + shift * column_stride) = unit;
+            const bool inside = row < min(rows, 16) && first_column + shift < columns;
+            if (inside) *(Unit*)(target + shift * column_stride) = unit;
         }
     }
 }
