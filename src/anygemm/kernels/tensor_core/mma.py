@@ -133,7 +133,7 @@ class Mma(Family[MmaConfig]):
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
         jobs = Jobs(problem, config.tile_m, config.tile_n, config.slices)
         warp_m, warp_n = _WARP_TILES[config.tile_m, config.tile_n]
-        if arithmetic.a.itemsize != 2:  # their addressing takes a few more registers than the widest part leaves
+        if arithmetic.a.itemsize != 2 or problem.groups:  # these need more registers than the widest part leaves
             warp_n = min(warp_n, 32)
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
