@@ -138,7 +138,15 @@ class Blocked(SimtFamily[Tile]):
         issuing = per_core * ceil_div(config.threads, 32) / 4 * (steps * slots + ending)
         step_alone = max(1.13 * slots, LATENCY_CYCLES + slots / 2)
         waiting = ceil_div(per_core, resident) * (steps * step_alone + ending + LATENCY_CYCLES)
-        return self.seconds(problem, config.splits, max(issuing, waiting) + LATENCY_CYCLES)
+        cycles = max(issuing, waiting) + 2.5 * LATENCY_CYCLES
+        return self.seconds(problem, config.splits, cycles) + (config.splits == 1) * self._narrow_stores(problem)
+
+    def _narrow_stores(self, problem: Problem) -> float:
+        """The extra seconds if a run of four results is stored in pieces, each of which writes part of a sector."""
+        out = problem.out
+        pieces = 4 * out.dtype.itemsize // max(out.line_alignment, out.dtype.itemsize) if problem.n > 4 else 1
+        out_bytes = problem.batch_count * problem.m * problem.n * out.dtype.itemsize
+        return max(pieces - 1, 0) * 2 * out_bytes / self.device.bandwidth
 
     def launch(self, kernel: Kernel, config: Tile) -> Launch:
         problem, dtype = kernel.problem, kernel.problem.accumulator
