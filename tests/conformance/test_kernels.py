@@ -59,6 +59,11 @@ def home_ground(device, kernel):
     raise AssertionError(f"{kernel} takes none of the suite's problems")
 
 
+def is_interpreted(device, kernel):
+    """Triton's interpreter is slow, so it gets less work."""
+    return device == "cpu" and str(kernel).startswith("triton")
+
+
 def factors(make, shape, dtype):
     batch, m, n, k = shape
     return make((batch, m, k), dtype, 1), make((batch, k, n), dtype, 2)
@@ -96,8 +101,8 @@ def test_tile_edges_at_odd_addresses(device, kernel):
     home, dtype, precision = home_ground(device, kernel)
     sizes = zip(EDGES, EDGES[7:] + EDGES[:7], EDGES[::-1], strict=True)
     shapes = [(1, m if home[1] > 16 else home[1], n, k) for m, n, k in sizes]
-    if device == "cpu" and str(kernel).startswith("triton"):
-        shapes = shapes[::4]  # its interpreter is slow
+    if is_interpreted(device, kernel):
+        shapes = shapes[::4]
 
     def check(*shape):
         try:
@@ -123,7 +128,7 @@ def test_random_values_with_alpha_and_beta(device, kernel):
 
 @production_kernels
 def test_every_type_it_takes(device, kernel):
-    shape = home_ground(device, kernel)[0]
+    shape = (2, 24, 48, 80) if is_interpreted(device, kernel) else home_ground(device, kernel)[0]
 
     def check(dtype, precision):
         a, b = factors(random_values, shape, dtype)

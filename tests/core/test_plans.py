@@ -1,9 +1,6 @@
 """Plans, kernel names, and the two caches."""
 
 import gc
-import os
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -103,14 +100,3 @@ def test_an_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert cached_binary(["key"], lambda: b"built") == b"built"
-
-
-def test_processes_racing_on_an_empty_cache(tmp_path):
-    code = "import anygemm, numpy; x = numpy.ones((99, 99), 'f4'); assert (anygemm.matmul(x, x) == 99).all()"
-    environment = os.environ | {"ANYGEMM_CACHE_DIR": str(tmp_path)}
-    racers = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(8)]
-    assert [racer.wait() for racer in racers] == [0] * 8
-    entries = {path.name: path.stat().st_mtime_ns for path in (tmp_path / "binaries").iterdir()}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-    assert entries == {path.name: path.stat().st_mtime_ns for path in (tmp_path / "binaries").iterdir()}
-    assert entries and not any(name.startswith(".") for name in entries)

@@ -72,6 +72,7 @@ def test_racing_processes_fill_one_cache_and_other_sizes_add_nothing(tmp_path):
     filled = entries()
     assert product(777) == "200.0"
     assert entries() == filled != {}
+    assert not list(tmp_path.glob("binaries/.*"))
 
 
 @pytest.mark.parametrize(

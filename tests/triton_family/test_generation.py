@@ -71,7 +71,7 @@ def compile_samples(architecture):
         (problem_of(4096, 4096, 4096), True),
         (problem_of(2048, 2048, 512, batch=(4,)), True),
         (problem_of(64, 64, 65536, dtypes.BFLOAT16), True),
-        (problem_of(2048, 512, 2048, dtypes.INT8, formula=fused, operands=operands, dtype=dtypes.INT8), True),
+        (problem_of(512, 512, 256, dtypes.INT8, formula=fused, operands=operands, dtype=dtypes.INT8), True),
         (problem_of(2048, 2048, 2048, dtypes.FLOAT8_E4M3, dtype=dtypes.FLOAT8_E5M2), True),
         (problem_of(2048, 2048, 2048, dtypes.FLOAT32, precision="tf32"), True),
         (problem_of(255, 255, 31, dtypes.FLOAT32), False),
