@@ -156,7 +156,8 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// sm_120 has shared memory for two blocks at most. Unless told so, ptxas spills to leave registers for four.
+extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 1200)
 mma(const View a, const View b, int k, const __grid_constant__ Jobs jobs, const __grid_constant__ Result result) {
     wait_for_earlier_launch();
     Schedule schedule{int(blockIdx.x)};
