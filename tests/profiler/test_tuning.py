@@ -11,7 +11,7 @@ import pytest
 
 import anygemm
 from anygemm import dispatch
-from anygemm.planning import tuning
+from anygemm.planning import choice, tuning
 from anygemm.profiler.cases import Case
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.plans import CasePlan
@@ -85,9 +85,11 @@ def test_an_entry_serves_its_bucket_alone():
     assert "cpu.naive" not in others
 
 
-def test_the_users_tuning_goes_before_the_shipped(monkeypatch):
+def test_shipped_tuning_yields_to_a_far_lower_estimate_and_to_the_users(monkeypatch):
     monkeypatch.setattr(tuning, "SHIPPED_PATH", Path("shipped.jsonl").absolute())
     store(tuning.SHIPPED_PATH, "cpu.naive")
+    assert chosen() != "cpu.naive"
+    monkeypatch.setattr(choice, "_SHIPPED_MARGIN", 1e9)
     assert chosen() == "cpu.naive"
     store(tuning.user_path(), "cpu.threads")
     assert chosen() == "cpu.threads"

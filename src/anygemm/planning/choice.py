@@ -3,14 +3,19 @@
 import contextlib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from anygemm.errors import UnsupportedError
 from anygemm.kernels.family import Device, Family
 from anygemm.kernels.registry import families
+from anygemm.planning import tuning
 from anygemm.planning.names import format_name, parse_name, with_parameters
-from anygemm.planning.tuning import tuned_kernel
 from anygemm.problem.problem import Problem
+
+# A shipped entry was measured at one size of its bucket. Where the estimate says that its tiles fit worse than this,
+# relative to the best candidate's, the cost model knows better.
+_SHIPPED_MARGIN = 1.1
 
 
 class Choice(NamedTuple):
@@ -63,15 +68,24 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
     return sorted(found, key=lambda choice: choice.estimate)
 
 
+def _tuned(path: Path, problem: Problem, device: Device, pattern: str) -> Choice | None:
+    name = tuning.tuned_kernel(path, problem, device)
+    if name and fnmatchcase(name.partition(":")[0], pattern):
+        with contextlib.suppress(ValueError):  # tuned for a kernel that has since changed or gone
+            return candidates(problem, device, name)[0]
+    return None
+
+
 def choose(problem: Problem, device: Device, kernel: str | None = None) -> Choice:
     named = parse_name(kernel or "*")
-    tuned = None if named.parameters else tuned_kernel(problem, device)
-    if tuned and fnmatchcase(tuned.partition(":")[0], named.pattern):
-        with contextlib.suppress(ValueError):  # tuned for a kernel that has since changed or gone
-            return candidates(problem, device, tuned)[0]._replace(reason="found by tuning")
-    best, *others = candidates(problem, device, kernel)
     if named.parameters:
-        return best._replace(reason="named by the caller")
+        return candidates(problem, device, kernel)[0]._replace(reason="named by the caller")
+    if own := _tuned(tuning.user_path(), problem, device, named.pattern):
+        return own._replace(reason="found by tuning")
+    best, *others = candidates(problem, device, kernel)
+    shipped = _tuned(tuning.SHIPPED_PATH, problem, device, named.pattern)
+    if shipped and shipped.estimate <= _SHIPPED_MARGIN * best.estimate:
+        return shipped._replace(reason="found by the shipped tuning")
     reason = f"the lowest estimate of {len(others) + 1}" if others else "the only candidate"
     if rival := next((other for other in others if other.family is not best.family), None):
         reason += f"; {rival.family} would take {rival.estimate * 1e6:.1f} us"

@@ -26,14 +26,12 @@ class Entry(NamedTuple):
     kernel: str  # its name with its parameters
 
 
-def tuned_kernel(problem: Problem, device: Device) -> str | None:
-    """The name of the kernel that the user's tuning holds for the problem, else the shipped tuning, else None."""
+def tuned_kernel(path: Path, problem: Problem, device: Device) -> str | None:
+    """The name of the kernel that a tuning file holds for the problem, if any."""
     if problem.batch_invariant or problem.groups:  # a choice by shape would make a row's bits depend on M
         return None
-    for path in (user_path(), SHIPPED_PATH):
-        if (tuned := _table(path).get(device_key(device))) and (kernel := tuned.get(problem_key(problem))):
-            return kernel
-    return None
+    tuned = _table(path).get(device_key(device))
+    return tuned.get(problem_key(problem)) if tuned else None
 
 
 def user_path() -> Path:
