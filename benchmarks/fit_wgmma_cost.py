@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 from anygemm.kernels.tensor_core.wgmma import Wgmma
 from anygemm.kernels.tensor_core.wgmma_cost import Demands, Rates, demands, nanoseconds
-from anygemm.kernels.tensor_core.wgmma_layout import Layout, inputs_of
+from anygemm.kernels.tensor_core.wgmma_layout import layout_of
 from anygemm.planning.names import format_name
 from anygemm.problem.dtypes import FLOAT16, FLOAT32
 from anygemm.problem.expression import Expression
@@ -38,27 +38,40 @@ def measure(shapes):
         configs = [config for config in family.configs(problem) if not config.tail]
         (rows,) = bench.run([Case.of(m, n, k, f"f16:{a}", f"f16:{b}")], [format_name(family, each) for each in configs])
         for config, row in zip(configs, rows, strict=True):
-            layout = Layout(config, inputs_of(problem, config.swap))
-            yield number, row.timing.seconds * 1e9, *demands(family.device, layout)
+            yield number, row.timing.seconds * 1e9, *demands(family.device, layout_of(problem, config))
 
 
-def fit(numbers, times, asked):
+def regrets(numbers, times, estimates, softness=1e-6):
+    """How much slower each shape's choice is than its fastest configuration. `softness` blurs near ties."""
+    fastest, lowest = np.full((2, numbers.max() + 1), np.inf)
+    np.minimum.at(fastest, numbers, times)
+    np.minimum.at(lowest, numbers, estimates)
+    odds = (lowest[numbers] / estimates) ** (1 / softness)
+    return np.bincount(numbers, odds * np.log(times / fastest[numbers])) / np.bincount(numbers, odds)
+
+
+def residuals(logarithms, numbers, times, asked):
     """What matters most is the order of the fastest configurations of a shape, so errors that they share count less."""
-    fastest = np.array([times[numbers == number].min() for number in numbers])
-    weights, start = (fastest / times) ** 3, np.log(Rates())
+    estimates, fastest = nanoseconds(asked, Rates(*np.exp(logarithms))), np.full(numbers.max() + 1, np.inf)
+    np.minimum.at(fastest, numbers, times)
+    errors, weights = np.log(estimates / times), (fastest[numbers] / times) ** 3
+    shared = (np.bincount(numbers, errors * weights) / np.bincount(numbers, weights))[numbers]
+    drift = logarithms - np.log(Rates())
+    choices = regrets(numbers, times, estimates, softness=0.01)
+    return np.concatenate([(errors - 0.6 * shared) * weights**0.5, 3 * choices, 0.06 * drift])
 
-    def residuals(logarithms):
-        errors = np.log(nanoseconds(asked, Rates(*np.exp(logarithms))) / times)
-        shared = (np.bincount(numbers, errors * weights) / np.bincount(numbers, weights))[numbers]
-        return np.concatenate([(errors - 0.6 * shared) * weights**0.5, 0.03 * (logarithms - start)])
 
-    return Rates(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.04).x))
+def fit(*measurements):
+    return Rates(*np.exp(least_squares(residuals, np.log(Rates()), loss="soft_l1", f_scale=0.04, args=measurements).x))
 
 
 if __name__ == "__main__":
     with open(sys.argv[1]) as file:
         numbers, times, *columns = np.array(list(measure(csv.DictReader(file)))).T
-    rates = fit(numbers.astype(int), times, Demands(*columns))
+    numbers, asked = numbers.astype(int), Demands(*columns)
+    rates = fit(numbers, times, asked)
     for name, value in rates._asdict().items():
         print(f"{name}: float = {value:.3g}")
-    print(f"median error {np.median(abs(nanoseconds(Demands(*columns), rates) / times - 1)):.1%}")
+    estimates = nanoseconds(asked, rates)
+    print(f"median error {np.median(abs(estimates / times - 1)):.1%}")
+    print(f"the choice is on average {regrets(numbers, times, estimates).mean():.1%} slower than the best")

@@ -128,7 +128,9 @@ def test_families_by_generation():
     assert names == {75: [], 86: ["cuda.mma"], 90: ["cuda.wgmma", "cuda.mma"], 100: ["cuda.mma"]}
 
 
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (256, 7168), (14336, 4096), (7168, 2048), (1000, 1001)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(4096, 4096), (256, 7168), (14336, 4096), (7168, 2048), (1000, 1001), (5000, 3000)]
+)
 def test_any_number_of_rows_needs_at_most_a_dozen_kernels(n, k):
     rows = [*range(1, 129, 3), *range(130, 4097, 41), 4096]
     launches = (best_launches(Wgmma(H100), product(m, n, k, BFLOAT16, layout="rc")) for m in rows)
@@ -165,6 +167,16 @@ def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
     best_launches(family, product(4096, 50257, 768, layout="rc"), aligned)
     best_launches(family, product(4095, 4095, 4095), odd)
     assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((5000, 5000, 5000), [5000 * 5056 * 2] * 2), ((5000, 512, 5000), []), ((5000, 4096, 4096), [])],
+)
+def test_realigning_copies_only_much_read_rows_that_straddle_cache_lines(shape, sizes):
+    workspace = Workspace(8)
+    Wgmma(H100).emit(product(*shape), WgmmaConfig(128, 256, 4, realign=True), workspace)
+    assert workspace.sizes == sizes
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)

@@ -6,13 +6,16 @@ import pytest
 from support import LAYOUTS, Guarded, assert_product, guarded_product, random_values, require
 
 import anygemm as ag
+from anygemm.kernels.tensor_core.wgmma import Wgmma
+from anygemm.kernels.tensor_core.wgmma_layout import WgmmaConfig
+from anygemm.planning.names import format_name
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 FAMILIES = ("cuda.wgmma", "cuda.mma")
 
 
-def wgmma(tile_m, tile_n, stages=3, cluster_m=1, cluster_n=1, cluster_k=1, slices=1, swap=0, tail=0, alternate=0):
-    return "cuda.wgmma" + "".join(f":{name}={value}" for name, value in locals().items())
+def wgmma(tile_m, tile_n, **others):
+    return format_name(Wgmma, WgmmaConfig(tile_m, tile_n, stages=3, **others))
 
 
 def mma(tile_m, tile_n, stages=3, slices=1):
@@ -44,8 +47,10 @@ def check(kernel, a, b, layouts=LAYOUTS[0], precision="ieee", **options):
         wgmma(64, 32, cluster_k=3),
         wgmma(64, 64, cluster_m=2, cluster_n=2),
         wgmma(128, 160, cluster_n=2),
+        wgmma(128, 160, cluster_m=4),
         wgmma(128, 256, cluster_m=2),
         wgmma(192, 192),
+        wgmma(192, 192, cluster_n=4),
         mma(32, 64, slices=3),
         mma(128, 128),
     ],
@@ -128,6 +133,13 @@ def test_a_narrow_result_with_reversed_rows(kernel):
     assert (out.read() == a @ b).all()
 
 
+@pytest.mark.parametrize("kernel", [wgmma(128, 256, cluster_m=2, realign=1), wgmma(128, 160, swap=1, realign=1)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("n", [1048, 136])
+def test_realigned_operands(kernel, layout, n):
+    check(kernel, *factors(1032, n, 200, np.float16), layout)
+
+
 @pytest.mark.parametrize("kernel", FAMILIES)
 @pytest.mark.parametrize("offset", [1, 2, 4])
 def test_unaligned_operands_and_results(kernel, offset):
@@ -204,6 +216,7 @@ def test_split_precision_survives_bad_scales_and_special_values(kernel):
     [
         (wgmma(128, 256, cluster_m=2), np.float16, "ieee"),
         (wgmma(64, 64, cluster_k=2), np.float16, "ieee"),
+        (wgmma(64, 64, cluster_m=2, cluster_n=2), np.float16, "ieee"),
         (wgmma(64, 64, slices=2), np.int8, "ieee"),
         (wgmma(128, 128, cluster_n=2), np.float32, "tf32"),
         (wgmma(64, 32), np.float32, "split"),
