@@ -49,39 +49,39 @@ class Demands(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds for one unit of each demand, or a factor for those in seconds. Fitted on an H100 SXM."""
 
-    products: float = 0.508
-    busy: float = 0.247
-    shared_bytes: float = 0.00172
-    requests: float = 0.575
-    arrivals: float = 0.3
-    steps: float = 134
-    laps: float = 1090
-    a_requests: float = 0.454
-    b_requests: float = 0.0216
-    distinct_requests: float = 1.38
-    unpaired_requests: float = 0.764
-    split_requests: float = 0.422
-    straddling_multicasts: float = 0.2
-    crowded_requests: float = 0.566
-    crowd: float = 4.81
-    streaming: float = 1.01
-    tiles: float = 212
-    last_store: float = 1.07
-    other_stores: float = 1.12
-    hidden_stores: float = 0.369
+    products: float = 0.534
+    busy: float = 0.0559
+    shared_bytes: float = 0.000347
+    requests: float = 0.272
+    arrivals: float = 0.0888
+    steps: float = 84.3
+    laps: float = 785
+    a_requests: float = 0.478
+    b_requests: float = 0.445
+    distinct_requests: float = 0.896
+    unpaired_requests: float = 0.423
+    split_requests: float = 0.331
+    straddling_multicasts: float = 0.0147
+    crowded_requests: float = 1.09
+    crowd: float = 3.41
+    streaming: float = 0.931
+    tiles: float = 46.4
+    last_store: float = 0.898
+    other_stores: float = 1.42
+    hidden_stores: float = 0.273
     epilogue: float = 0.0055
-    alone: float = 131
-    multicast: float = 135
-    wide_steps: float = 15
-    exchange: float = 94.9
-    posted_sums: float = 0.143
-    letters: float = 10.3
-    reduction: float = 1360
-    slice_sums: float = 0.00157
-    copies: float = 1700
-    copying: float = 0.895
-    launch: float = 1490
-    sharpness: float = 3.72  # of the maximum over resources that work side by side
+    alone: float = 219
+    multicast: float = 196
+    wide_steps: float = 0.518
+    exchange: float = 66
+    posted_sums: float = 0.169
+    letters: float = 2.72
+    reduction: float = 750
+    slice_sums: float = 0.00148
+    copies: float = 1630
+    copying: float = 1.26
+    launch: float = 1600
+    sharpness: float = 2.53  # of the maximum over resources that work side by side
 
 
 def nanoseconds(demands: Demands, rates: Rates) -> float:
