@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 from anygemm.kernels.tensor_core.wgmma import Wgmma
 from anygemm.kernels.tensor_core.wgmma_cost import Demands, Rates, demands, nanoseconds
-from anygemm.kernels.tensor_core.wgmma_layout import Layout, inputs_of
+from anygemm.kernels.tensor_core.wgmma_layout import layout_of
 from anygemm.planning.names import format_name
 from anygemm.problem.dtypes import FLOAT16, FLOAT32
 from anygemm.problem.expression import Expression
@@ -38,8 +38,7 @@ def measure(shapes):
         configs = [config for config in family.configs(problem) if not config.tail]
         (rows,) = bench.run([Case.of(m, n, k, f"f16:{a}", f"f16:{b}")], [format_name(family, each) for each in configs])
         for config, row in zip(configs, rows, strict=True):
-            layout = Layout(config, inputs_of(problem, config.swap))
-            yield number, row.timing.seconds * 1e9, *demands(family.device, layout)
+            yield number, row.timing.seconds * 1e9, *demands(family.device, layout_of(problem, config))
 
 
 def regrets(numbers, times, estimates, softness=1e-6):

@@ -169,6 +169,16 @@ def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
     assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
 
 
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((5000, 5000, 5000), [5000 * 5056 * 2] * 2), ((5000, 512, 5000), []), ((5000, 4096, 4096), [])],
+)
+def test_realigning_copies_only_much_read_rows_that_straddle_cache_lines(shape, sizes):
+    workspace = Workspace(8)
+    Wgmma(H100).emit(product(*shape), WgmmaConfig(128, 256, 4, realign=True), workspace)
+    assert workspace.sizes == sizes
+
+
 @pytest.mark.parametrize("family", families(H100), ids=str)
 def test_a_grouped_a_is_always_read_along_k(family):
     groups = Groups(4, Matrix.dense(3, INT32, (1, 1, 1, 4)), 256 * 256 * 2)

@@ -144,6 +144,11 @@ class Operand:
         """Of one row to the next as the kernel reads them, up to a cache line."""
         return self.pitch if self.staged else math.gcd(128, self.stored.strides[2])
 
+    @property
+    def straddles_lines(self) -> bool:
+        """Whether its rows are long and do not start on a cache line, as a copy's would."""
+        return self.alignment < self.pitch
+
     @functools.cached_property
     def crowding(self) -> float:
         """How many rows share a cache line, or 0 if each has its own."""

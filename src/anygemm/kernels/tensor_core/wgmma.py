@@ -16,7 +16,7 @@ from anygemm.kernels.tensor_core.wgmma_layout import (
     MAX_STAGES,
     Layout,
     WgmmaConfig,
-    inputs_of,
+    layout_of,
     may_alternate,
 )
 from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
@@ -24,10 +24,6 @@ from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
 
 _WARM_STEPS = 4
-
-
-def _layout(problem: Problem, config: WgmmaConfig) -> Layout:
-    return Layout(config, inputs_of(problem, config.swap))
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -53,7 +49,7 @@ class Wgmma(Family[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2 or 4, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.slices < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
-        layout = _layout(problem, config)
+        layout = layout_of(problem, config)
         arithmetic = layout.inputs.arithmetic
         if config.swap and (problem.groups or not layout.stores_by_tma):
             return "swap needs a result with aligned rows, and no groups"
@@ -89,13 +85,13 @@ class Wgmma(Family[WgmmaConfig]):
 
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
         parts = self._parts(problem, config)
-        return sum(wgmma_cost.seconds(self.device, _layout(part, each), skipped) for part, each, skipped in parts)
+        return sum(wgmma_cost.seconds(self.device, layout_of(part, each), skipped) for part, each, skipped in parts)
 
     def emit(self, problem: Problem, config: WgmmaConfig, workspace: Workspace) -> Sequence[Launch]:
         return [launch for part in self._parts(problem, config) for launch in self._launches(*part, workspace)]
 
     def _launches(self, problem: Problem, config: WgmmaConfig, skipped: int, workspace: Workspace) -> list[Launch]:
-        layout = _layout(problem, config)
+        layout = layout_of(problem, config)
         oriented, arithmetic, a, b, *_ = layout.inputs
         step = STEP_BYTES // arithmetic.a.itemsize
         a_box = (step, (layout.a_rows if a.k_major else step) // config.cluster_n)

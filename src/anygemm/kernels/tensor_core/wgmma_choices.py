@@ -18,21 +18,30 @@ _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to div
 
 def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> Iterator[WgmmaConfig]:
     """Some may be too large for the types; the family leaves those out."""
+    copies_more = inputs_of(problem, False, True).staging_bytes > inputs_of(problem, False).staging_bytes
+    for config in _tilings(device, problem, common_only):
+        yield config
+        if copies_more and not common_only and config.tile_m > 64 and config.cluster <= 2:
+            yield replace(config, realign=True)
+
+
+def _tilings(device: CudaDevice, problem: Problem, common_only: bool) -> Iterator[WgmmaConfig]:
     plain = inputs_of(problem, False)
     may_swap = plain.stores_by_tma and not problem.groups
     # Only A can be read across K as tf32, so a swap may save a copy of B.
-    swap = may_swap and plain.arithmetic.is_tf32 and _staged(inputs_of(problem, True)) < _staged(plain)
+    swap = may_swap and plain.arithmetic.is_tf32 and inputs_of(problem, True).staging_bytes < plain.staging_bytes
     tiles = [(*tile, swap) for tile in _COMMON_TILES]
     if may_swap and not swap and problem.m <= 32 and not plain.a.k_major:  # TMA is slow on rows this short
         tiles.append((64, 16 if problem.m <= 16 else 32, True))
 
     steps = plain.arithmetic.steps(problem.k)
     is_deep = steps >= _DEEP_STEPS and problem.n <= 1024
-    is_spare = not common_only and not _staged(plain)  # a copy is a kernel too
+    is_spare = not common_only and not plain.staging_bytes  # a copy is a kernel too
     if problem.n <= 32 and not common_only:
         tiles += [(64, 16, False), (128, 16 if problem.n <= 16 else 32, False)]
     elif is_spare and not is_deep:
-        tiles += _odd_tiles(plain, may_swap)[: 2 if plain.epilogue_cost else 3]
+        may_realign = plain.a.straddles_lines or plain.b.straddles_lines
+        tiles += _odd_tiles(plain, may_swap)[: 3 - may_realign - (plain.epilogue_cost > 0)]
 
     for tile_m, tile_n, swapped in tiles:
         inputs = inputs_of(problem, swapped)
@@ -51,10 +60,6 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
             if (slices := device.cores // _count(problem, tile_m, tile_n)) > 1:
                 outline = WgmmaConfig(tile_m, tile_n, 0, slices=ceil_div(steps, max(2, ceil_div(steps, slices))))
                 yield from _with_stages(device, plain, outline)
-
-
-def _staged(inputs: Inputs) -> int:
-    return inputs.a.staging_bytes + inputs.b.staging_bytes
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:

@@ -17,6 +17,7 @@ class Demands(NamedTuple):
     busy: float  # the share of the device's tensor cores at work, which lowers its clock
     shared_bytes: float  # read from and written to the stages
     requests: float  # for a cache line, by TMA
+    arrivals: float  # of cache lines, whichever block of the cluster asked for them
     steps: float  # that run one after another
     laps: float  # of the ring of stages, each at least a memory latency
     a_requests: float  # in total, over the number of multiprocessors
@@ -24,6 +25,7 @@ class Demands(NamedTuple):
     distinct_requests: float  # those of them that no nearby multiprocessor makes as well
     unpaired_requests: float  # those that the other multiprocessor of a pair does not make as well
     split_requests: float  # those of them that start half way through a sector
+    straddling_multicasts: float  # arrivals of shared rows that do not start on a cache line
     crowded_requests: float  # those for a line that holds several rows, which L2 serves one by one
     crowd: float  # requests that queue for one such line
     streaming: float  # seconds to move every operand and result once
@@ -34,6 +36,7 @@ class Demands(NamedTuple):
     epilogue: float  # operations that are not hidden
     alone: float  # 1 if a block of the next launch cannot start beside this one's
     multicast: float  # 1 or 0
+    wide_steps: float  # that wait for more than one other block
     exchange: float  # 1 or 0, for a cluster that divides K
     posted_sums: float
     letters: float  # that one warp adds up
@@ -50,6 +53,7 @@ class Rates(NamedTuple):
     busy: float = 0.0559
     shared_bytes: float = 0.000347
     requests: float = 0.272
+    arrivals: float = 0.0888
     steps: float = 84.3
     laps: float = 785
     a_requests: float = 0.478
@@ -57,6 +61,7 @@ class Rates(NamedTuple):
     distinct_requests: float = 0.896
     unpaired_requests: float = 0.423
     split_requests: float = 0.331
+    straddling_multicasts: float = 0.0147
     crowded_requests: float = 1.09
     crowd: float = 3.41
     streaming: float = 0.931
@@ -67,6 +72,7 @@ class Rates(NamedTuple):
     epilogue: float = 0.0055
     alone: float = 219
     multicast: float = 196
+    wide_steps: float = 0.518
     exchange: float = 66
     posted_sums: float = 0.169
     letters: float = 2.72
@@ -84,19 +90,20 @@ def nanoseconds(demands: Demands, rates: Rates) -> float:
     between_tiles = d.tiles * r.tiles + d.other_stores * r.other_stores + d.hidden_stores * r.hidden_stores
     between_tiles += d.epilogue * r.epilogue
     requests = d.a_requests * r.a_requests + d.b_requests * r.b_requests + d.split_requests * r.split_requests
-    requests += d.unpaired_requests * r.unpaired_requests
+    requests += d.unpaired_requests * r.unpaired_requests + d.straddling_multicasts * r.straddling_multicasts
     requests += d.distinct_requests * r.distinct_requests + d.crowded_requests * r.crowded_requests + d.crowd * r.crowd
     side_by_side = (
         d.products * r.products * (1 + d.busy * r.busy) + between_tiles,
         d.shared_bytes * r.shared_bytes + between_tiles,
         d.requests * r.requests,
+        d.arrivals * r.arrivals,
         requests,
         d.steps * r.steps,
         d.laps * r.laps,
         1e9 * d.streaming * r.streaming,
     )
     overlapped = sum(time**r.sharpness for time in side_by_side) ** (1 / r.sharpness)
-    start = r.launch + d.alone * r.alone + d.multicast * r.multicast
+    start = r.launch + d.alone * r.alone + d.multicast * r.multicast + d.wide_steps * r.wide_steps
     end = d.last_store * r.last_store + d.exchange * r.exchange + d.posted_sums * r.posted_sums + d.letters * r.letters
     other_launches = d.reduction * r.reduction + d.slice_sums * r.slice_sums + d.copies * r.copies
     return start + overlapped + end + other_launches + 1e9 * d.copying * r.copying
@@ -136,6 +143,9 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     b_panels = 1 if b.k_major else tile_n * arithmetic.b.itemsize // layout.b_swizzle
     a_requests = halves * (rows if a.k_major else depth * a_panels) * _lines_touched(a.alignment, 128)
     b_requests = halves * (columns if b.k_major else depth * b_panels) * _lines_touched(b.alignment, layout.b_swizzle)
+    arrivals = a_requests + b_requests
+    straddling = a_requests * (a.alignment < 128 and config.cluster_n > 1)
+    straddling += b_requests * (b.alignment < layout.b_swizzle and config.cluster_m > 1)
     a_requests, b_requests = a_requests / config.cluster_n, b_requests / config.cluster_m
     down_at_once = band_height(down, tile_m * config.cluster_m)
     across_at_once = min(across, max(1, cores // cluster // down_at_once))
@@ -160,12 +170,13 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     # A lone warpgroup's epilogue is slow, and a short K hides only part of it.
     exposed_epilogues = 1 + tiles * 4 / max(steps, 4) if config.alternate else tiles
     letters = (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k)
-    copied = 12 * (a.count + b.count) if arithmetic.split else a.staging_bytes + b.staging_bytes
+    copied = 12 * (a.count + b.count) if arithmetic.split else layout.inputs.staging_bytes
     return Demands(
         tiles * steps * passes * tile_m * tile_n / 32,
         min(1, matrices * m * n * parts / (tiles * device.cores * tile_m * tile_n)),
         tiles * steps * (read_bytes + layout.stage_bytes),
         tiles * steps * (a_requests + b_requests),
+        tiles * steps * arrivals,
         waves * steps,
         waves * steps / config.stages,
         blocks * steps * a_requests / device.cores,
@@ -173,6 +184,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         blocks * steps * distinct_requests / device.cores,
         blocks * steps * unpaired_requests / device.cores,
         blocks * steps * split_requests / device.cores,
+        blocks * steps * straddling / device.cores,
         blocks * steps * crowded_requests / device.cores,
         crowd,
         moved / device.bandwidth,
@@ -183,6 +195,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         (config.slices == 1) * epilogue_cost * rows * columns * exposed_epilogues / config.cluster_k,
         not paired or tiles > 1,
         cluster > config.cluster_k,
+        tiles * steps * (cluster > 2 * config.cluster_k),
         waves * (config.cluster_k > 1),
         tiles * ceil_div(rows, 16) * 16 * tile_n * (1 - 1 / config.cluster_k),
         waves * letters * layout.patch_n / 8,

@@ -22,6 +22,7 @@ BARRIER_BYTES = 1024
 MAX_STAGES = 32
 MAX_CLUSTER = 8
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
+_MANY_READERS = 1024  # lines of the other operand. With fewer, a copy costs more than aligned loads can save
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class WgmmaConfig:
     swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
     tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
     alternate: bool = False  # each warpgroup takes whole tiles, and runs its epilogue while the other multiplies
+    realign: bool = False  # first copies the much-read operands whose rows straddle cache lines
 
     @property
     def cluster(self) -> int:
@@ -52,6 +54,10 @@ class Inputs(NamedTuple):
     stores_by_tma: bool
     epilogue_cost: int  # in simple operations for each result; 0 if it is trivial
 
+    @property
+    def staging_bytes(self) -> int:
+        return self.a.staging_bytes + self.b.staging_bytes
+
 
 def half_of(device: CudaDevice) -> int:
     """The shared memory of a block that leaves room for another. The driver keeps 1 KiB of each block's."""
@@ -59,7 +65,7 @@ def half_of(device: CudaDevice) -> int:
 
 
 @per_problem
-def inputs_of(problem: Problem, swap: bool) -> Inputs:
+def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
     out = problem.out
     stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
     problem = problem.transposed() if swap else problem
@@ -67,6 +73,8 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     assert arithmetic is not None
     halves = arithmetic.a.itemsize == 2
     a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves))
+    if realign and not problem.groups:
+        a, b = _realigned(a, readers=problem.n), _realigned(b, readers=problem.m)
     if swap:
         a, b = replace(a, name="B"), replace(b, name="A")
     cost = 0
@@ -75,11 +83,20 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
 
 
+def _realigned(operand: Operand, readers: int) -> Operand:
+    """TMA makes two requests of a box's row that straddles cache lines, and makes them again for each tile."""
+    return replace(operand, staged=True) if operand.straddles_lines and readers >= _MANY_READERS else operand
+
+
 def may_alternate(inputs: Inputs) -> bool:
     """Whether the loop over K is the plain one, and the same length for every tile."""
     arithmetic = inputs.arithmetic
     is_plain = arithmetic.sum == dtypes.INT32 or (arithmetic.a.itemsize == 2 and not arithmetic.split)
     return is_plain and not inputs.problem.groups
+
+
+def layout_of(problem: Problem, config: WgmmaConfig) -> "Layout":
+    return Layout(config, inputs_of(problem, config.swap, config.realign))
 
 
 class Layout:
