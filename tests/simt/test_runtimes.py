@@ -1,15 +1,22 @@
 import gc
+import importlib
 import os
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support import require, small_integers
 
 import anygemm as ag
+from anygemm.errors import UnavailableError
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.registry import runtime_for
+
+POCL = "Portable Computing Language"
 
 
 @pytest.fixture(params=["opencl", "webgpu"])
@@ -74,7 +81,34 @@ def test_the_pool_lends_a_buffer_to_one_user_and_keeps_few():
 def test_a_missing_driver_says_what_to_install(kind, variable, advice, tmp_path):
     require(kind)
     hidden = {variable: str(tmp_path), "VK_DRIVER_FILES": str(tmp_path)}
-    assert advice in run_python(f"import anygemm; anygemm.synchronize({kind!r})", **hidden).stderr
+    finished = run_python(f"import anygemm; anygemm.synchronize({kind!r})", **hidden)
+    if finished.returncode == 0:
+        pytest.skip("this machine's loader has another way to find its driver")
+    assert advice in finished.stderr
+
+
+def offer_opencl_devices(monkeypatch, *drivers):
+    """Each driver is a platform's name, a kind of device and a version."""
+    cl = pytest.importorskip("pyopencl")
+    opencl = importlib.import_module("anygemm.runtimes.opencl")
+    devices = [
+        Mock(platform=SimpleNamespace(name=name), type=getattr(cl.device_type, kind), driver_version=version)
+        for name, kind, version in drivers
+    ]
+    monkeypatch.setattr(cl, "get_platforms", lambda: [Mock(get_devices=lambda: devices)])
+    monkeypatch.setattr(opencl, "_describe", lambda device, index: (index, device.driver_version))
+    return [runtime.device for runtime in opencl.discover()]
+
+
+@pytest.mark.parametrize("version", ["5.0+debian", "6.0"])
+def test_a_pocl_that_miscompiles_is_refused_by_name(version, monkeypatch):
+    with pytest.raises(UnavailableError, match=f"PoCL {re.escape(version)} .* wrong results"):
+        offer_opencl_devices(monkeypatch, (POCL, "CPU", version))
+
+
+def test_a_pocl_that_miscompiles_leaves_the_other_devices(monkeypatch):
+    drivers = [(POCL, "CPU", "5.0"), (POCL, "CPU", "7.1"), ("Intel(R) OpenCL", "CPU", "6.1"), (POCL, "GPU", "6.0")]
+    assert offer_opencl_devices(monkeypatch, *drivers) == [(0, "6.0"), (1, "7.1"), (2, "6.1")]
 
 
 def test_triton_can_be_imported_after_webgpu_has_started():

@@ -33,7 +33,7 @@ class OpenClAdapter(Adapter):
         for runtime in runtimes:
             if runtime.handle == device:
                 return runtime.in_context(array.context)
-        raise ValueError(f"the PyOpenCL array is on {device.name}, a sub-device or a device with no compiler")
+        raise ValueError(f"the PyOpenCL array is on {device.name}, a sub-device or one with no sound compiler")
 
     def allocator(self, like: Any, view: View) -> Allocator:
         def allocate(like: Any) -> tuple[Any, Region]:

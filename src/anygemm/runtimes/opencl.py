@@ -32,8 +32,20 @@ def discover() -> list[Runtime]:
         raise UnavailableError(
             "no OpenCL device was found: install your GPU's OpenCL driver, or pocl-opencl-icd to run on the CPU"
         )
-    found.sort(key=lambda device: (not device.type & cl.device_type.GPU, bool(device.host_unified_memory)))
-    return [OpenClRuntime(_describe(device, index), device) for index, device in enumerate(found)]
+    usable = [device for device in found if not _miscompiles(device)]
+    if not usable:
+        raise UnavailableError(
+            f"PoCL {found[0].driver_version} compiles kernels with barriers to wrong results: "
+            "install PoCL 7.1 or your GPU's OpenCL driver, or use device 'cpu'"
+        )
+    usable.sort(key=lambda device: (not device.type & cl.device_type.GPU, bool(device.host_unified_memory)))
+    return [OpenClRuntime(_describe(device, index), device) for index, device in enumerate(usable)]
+
+
+def _miscompiles(device: Any) -> bool:
+    """After a loop with barriers, PoCL 5 and 6 may store only the first work-item's results. No build option helps."""
+    is_pocl = device.platform.name == "Portable Computing Language" and bool(device.type & cl.device_type.CPU)
+    return is_pocl and device.driver_version.startswith(("5.", "6."))
 
 
 def _describe(device: Any, index: int) -> GpuDevice:
