@@ -128,7 +128,8 @@ def test_random_values_with_alpha_and_beta(device, kernel):
 
 @production_kernels
 def test_every_type_it_takes(device, kernel):
-    shape = (2, 24, 48, 80) if is_interpreted(device, kernel) else home_ground(device, kernel)[0]
+    home, *_ = home_ground(device, kernel)
+    shape = (2, 24, 48, 80) if is_interpreted(device, kernel) else home
 
     def check(dtype, precision):
         a, b = factors(random_values, shape, dtype)
