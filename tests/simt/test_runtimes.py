@@ -80,11 +80,8 @@ def test_the_pool_lends_a_buffer_to_one_user_and_keeps_few():
 @pytest.mark.skipif(sys.platform != "linux", reason="drivers are hidden through Linux's loaders")
 def test_a_missing_driver_says_what_to_install(kind, variable, advice, tmp_path):
     require(kind)
-    hidden = {variable: str(tmp_path), "VK_DRIVER_FILES": str(tmp_path)}
-    finished = run_python(f"import anygemm; anygemm.synchronize({kind!r})", **hidden)
-    if finished.returncode == 0:
-        pytest.skip("this machine's loader has another way to find its driver")
-    assert advice in finished.stderr
+    hidden = dict.fromkeys([variable, "VK_DRIVER_FILES", "OCL_ICD_FILENAMES"], str(tmp_path))
+    assert advice in run_python(f"import anygemm; anygemm.synchronize({kind!r})", **hidden).stderr
 
 
 def offer_opencl_devices(monkeypatch, *drivers):
