@@ -1,6 +1,7 @@
 """The public functions. docs/api.md gives their rules in full."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from numpy import ndarray
 from anygemm import dispatch, interop, packing
 from anygemm.arguments import checked_offsets, epilogue_arguments, single_out
 from anygemm.errors import UnavailableError
+from anygemm.forking import import_whole
 from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
 from anygemm.kernels.family import Device, Family
@@ -52,9 +54,7 @@ def matmul(
     if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
         return dispatch.shortcut.matmul(a, b, out)
     if needs_operator(a, b, out):
-        from anygemm.torch import routing
-
-        return routing.matmul(
+        return _routing().matmul(
             a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
             batch_invariant=batch_invariant,
         )  # fmt: skip
@@ -97,9 +97,7 @@ def gemm(
     """
     named = {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "beta": beta, "c": c, "bias": bias}
     if needs_operator(a, b, out, *named.values(), *(operands if isinstance(operands, tuple | list) else ())):
-        from anygemm.torch import routing
-
-        return routing.gemm(
+        return _routing().gemm(
             a, b, **named, activation=activation, epilogue=epilogue, operands=operands, out=out, dtype=dtype,
             device=device, kernel=kernel, precision=precision, memory=memory, batch_invariant=batch_invariant,
         )  # fmt: skip
@@ -126,9 +124,7 @@ def grouped_matmul(
     `a` is (rows, K), `b` is (groups, K, N), and `offsets` holds each group's end. The options are those of `matmul`.
     """
     if needs_operator(a, b, out):
-        from anygemm.torch import routing
-
-        return routing.grouped_matmul(
+        return _routing().grouped_matmul(
             a, b, offsets, out=out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
             batch_invariant=batch_invariant,
         )  # fmt: skip
@@ -194,3 +190,11 @@ def to_device(x: Any, device: str | Device) -> Array:
 def synchronize(device: str | Device = "cpu") -> None:
     """Waits until the device has done all the work queued on it."""
     runtime_for(device).synchronize()
+
+
+def _routing() -> Any:
+    if not sys.modules["torch"].compiler.is_compiling() and "anygemm.torch" not in sys.modules:
+        import_whole("anygemm.torch")  # the compiler could not follow this
+    from anygemm.torch import routing
+
+    return routing

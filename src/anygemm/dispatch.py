@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygemm import interop
+from anygemm.forking import import_whole, unforkable
 from anygemm.interop import ADAPTERS
+from anygemm.interop.meaning import defers_in_numpy
 from anygemm.planning.call_plan import CallPlan
 from anygemm.planning.choice import eligible_families
-from anygemm.planning.numpy_plan import NumpyPlan, belongs_to_numpy
+from anygemm.planning.numpy_plan import NUMPY_MATMUL, NumpyPlan, belongs_to_numpy
 from anygemm.planning.program import Executor, Program
 from anygemm.planning.recipe import DEFAULTS, Recipe
 from anygemm.planning.shortcut import Shortcut
 from anygemm.planning.unpacking import Unpacking
+from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.problem import Problem
 from anygemm.runtimes.runtime import Address, Runtime
 
@@ -45,9 +48,10 @@ def multiply(a: Any, b: Any) -> Any:
 
 def _run_guests(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
     if any(map(interop.is_lazy, arrays)):
-        from anygemm.scaling.distributed import lazy_product
-
-        return lazy_product(recipe.checked(), arrays, scalars, run)
+        return import_whole("anygemm.scaling.distributed").lazy_product(recipe.checked(), arrays, scalars, run)
+    if recipe._replace(dtype=None) == DEFAULTS and any(map(defers_in_numpy, arrays)):
+        given = {"out": arrays[OUT_SLOT], "dtype": recipe.dtype}
+        return NUMPY_MATMUL(*arrays[:OUT_SLOT], **{name: value for name, value in given.items() if value is not None})
     natives, restore = interop.naturalise(arrays, recipe.array_names)
     plan, addresses = plan_for(recipe, natives)
     return restore(plan.run(natives, addresses, scalars))
@@ -69,7 +73,8 @@ def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[AnyPlan, list[Addre
     if arrays[0] is None or arrays[1] is None:
         raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
     checked = recipe.checked()
-    plan = NumpyPlan(checked, arrays) if belongs_to_numpy(checked, arrays) else CallPlan(checked, arrays, _executor)
+    with unforkable():
+        plan = NumpyPlan(checked, arrays) if belongs_to_numpy(checked, arrays) else CallPlan(checked, arrays, _executor)
     with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room as well
         while len(_plans) >= MAX_PLANS:
             del _plans[next(iter(_plans))]

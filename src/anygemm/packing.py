@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm import dispatch, interop
+from anygemm.forking import unforkable
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.interop.array import Array
+from anygemm.interop.meaning import labels_of
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.formula import COPY
@@ -25,6 +27,7 @@ class Packed:
     __array_ufunc__ = None  # so that `ndarray @ Packed` reaches __rmatmul__
 
     def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
+        self._anygemm_labels: list[Any] = []
         self._runtime, self._owner, self._address, self._view = runtime, owner, address, replace(view, writable=False)
         self._signature = runtime, view.dtype, view.shape, view.strides, view.packing
 
@@ -69,6 +72,8 @@ class _PackedAdapter(Adapter):
         raise TypeError("a is packed, and only b may be")
 
     def stream(self, like: Packed, arrays: Sequence[Any]) -> Any:
+        if type(like._owner) is Array:  # it was laid out on our own stream, which the caller cannot wait for
+            return interop.adapter_of(like._owner).stream(like._owner, (like._owner,))
         leader = arrays[interop.leader_of(arrays)]
         return interop.adapter_of(leader).stream(leader, arrays)
 
@@ -76,6 +81,7 @@ class _PackedAdapter(Adapter):
 interop.ADAPTERS[Packed] = _PackedAdapter()
 
 
+@unforkable()
 def pack(b: Any) -> Packed:
     if isinstance(b, Packed):
         return b
@@ -90,7 +96,10 @@ def pack(b: Any) -> Packed:
         raise TypeError(f"b has type {view.dtype}, which cannot be packed; use one of {', '.join(dtypes.BY_NAME)}")
     if not view.shape:
         raise ValueError("b is a scalar, and a matrix product needs at least one dimension")
-    return _on_host(interop.to_numpy(array), runtime) if runtime.device.kind == "cpu" else _on_gpu(array, view, runtime)
+    is_on_host = runtime.device.kind == "cpu"
+    packed = _on_host(interop.to_numpy(array), runtime) if is_on_host else _on_gpu(array, view, runtime)
+    packed._anygemm_labels = labels_of(b)
+    return packed
 
 
 def _on_host(b: NDArray[Any], runtime: Any) -> Packed:

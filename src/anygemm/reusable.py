@@ -35,7 +35,9 @@ class Plan:
         self._text = "\n".join(self._planned.describe(addresses))
         self._executor = self._planned.executor_at(addresses) if isinstance(self._planned, CallPlan) else None
         self._recipe, self._scalars = recipe, scalars
-        self._numbers = {name: value for name, value in _by_name(named, operands).items() if isinstance(value, NUMBERS)}
+        given = {name: value for name, value in _by_name(named, operands).items() if value is not None}
+        self._numbers = {name: value for name, value in given.items() if isinstance(value, NUMBERS)}
+        self._array_names = given.keys() - self._numbers.keys()
 
     @property
     def kernel(self) -> str:
@@ -74,7 +76,7 @@ class Plan:
         names = self._recipe.formula.operand_names
         for name, value in named.items():
             is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
-            if value is not None and name not in names and not is_unchanged:
+            if value is not None and name not in self._array_names and not is_unchanged:
                 raise TypeError(f"{name} was not planned as an array; a plan keeps the numbers that it was made with")
         if missing := [name for name in names if named.get(name) is None]:
             raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")

@@ -10,6 +10,7 @@ from support import Guarded, assert_product, guarded_product, random_values, sma
 
 import anygemm as ag
 from anygemm.errors import UnsupportedError
+from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
 
 f16, f32, s8, u8, s32 = np.float16, np.float32, np.int8, np.uint8, np.int32
@@ -32,6 +33,32 @@ def needs_64_bits(device):
 def test_beta_zero_does_not_read_c(device, dtype):
     c = np.full((1, 2, 2), np.nan, dtype)
     assert (guarded_product(np.ones((1, 2, 3), dtype), np.ones((1, 3, 2), dtype), device, c=c, beta=0) == 3).all()
+
+
+@pytest.mark.parametrize("dtype", [f32, f16, np.complex64])
+@pytest.mark.parametrize("zero", [0, 0.0, np.float32(0), np.zeros(1, f32), np.zeros(1, np.complex64)], ids=repr)
+def test_a_weight_of_zero_hides_what_it_weighs(device, dtype, zero):
+    dtype = np.complex64 if np.iscomplexobj(zero) else dtype
+    nan, ones = np.full((3, 3), np.nan, dtype), np.ones((3, 3), dtype)
+    if device == "webgpu" and dtype == np.complex64:
+        pytest.skip("WebGPU has no complex types")
+    assert (guarded_product(nan, nan, device, c=ones, alpha=zero, scale_b=np.full(3, np.inf, f32)) == 1).all()
+    assert (guarded_product(ones, ones, device, c=nan, beta=zero) == 3).all()
+    assert (ag.gemm(nan, ag.pack(nan), ones, alpha=zero, device=device, memory=1 << 20) == 1).all()
+
+
+def test_alpha_zero_reads_neither_operand():
+    nowhere = ag.Array(runtime_for("cpu"), None, 16, View.dense(np.dtype(f32), (50, 50)))
+    assert (ag.gemm(nowhere, nowhere, 2.0, alpha=0).numpy() == 2).all()
+    assert ag.gemm(np.full((1, 1), None), np.full((1, 1), None), 2, alpha=0).tolist() == [[2]]
+    x, step = np.full((2, 2), np.nan), ag.plan(np.ones((2, 2)), np.ones((2, 2)), alpha=np.array(1.0), bias=3)
+    assert (step(x, x, alpha=np.array(0.0)) == 3).all()
+
+
+def test_numbers_that_the_epilogue_does_not_use(device):
+    a = small_integers((5, 5), f32)
+    assert (guarded_product(a, a, device, c=0.0, beta=0, bias=1.0) == a @ a + 1).all()
+    assert (guarded_product(a, a, device, alpha=2.5, epilogue=lambda x: (x * 1j, 7)[1]) == 7).all()
 
 
 @pytest.mark.parametrize("dtype", [f32, f16, s8])
@@ -156,11 +183,22 @@ def test_more_batch_axes_than_a_kernel_takes(device):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_offsets_past_32_bits(device):
-    a, b = ag.to_device(np.ones((32769, 16), s8), device), ag.to_device(np.ones((16, 65536), s8), device)
-    result = ag.matmul(a, b, dtype=s32)
-    last_rows = np.zeros((2, 32769), s32)
-    last_rows[0, -2] = last_rows[1, -1] = 1
-    assert (ag.matmul(ag.to_device(last_rows, device), result).numpy() == 16).all()
+    """No two rows are alike, so an offset that wraps round reads or spoils another's values."""
+    rows = np.arange(32769)
+    a = np.stack([rows % 128, rows // 128 % 128, rows // 128**2, *[np.ones_like(rows)] * 13], axis=1).astype(s8)
+    b = random_values((16, 65536), s8)
+    result = ag.matmul(ag.to_device(a, device), ag.to_device(b, device), dtype=s32)
+    picked = [0, 1, 8191, 8192, 16383, 16384, 32767, 32768]  # around 2^31 bytes, 2^32 bytes and 2^31 elements
+    picker = np.zeros((len(picked), len(rows)), s32)
+    picker[range(len(picked)), picked] = 1
+    expected = a[picked].astype(s32) @ b
+    assert (ag.matmul(ag.to_device(picker, device), result).numpy() == expected).all()
+    assert (ag.matmul(result.T, ag.to_device(picker.T, device)).numpy() == expected.T).all()
+    for row, values in zip(picked, expected, strict=True):  # and where they lie, by no kernel of ours
+        stored = ag.Array(
+            result._runtime, result, result._address + row * 4 * 65536, View.dense(result.dtype, (65536,))
+        )
+        assert (stored.numpy() == values).all()
 
 
 def test_vector_width_is_not_guessed_from_the_stride(device):
@@ -178,13 +216,14 @@ def test_odd_k_in_float16(device):
 
 @pytest.mark.parametrize("dtype", [f32, f16])
 def test_batches_past_a_grid_dimension(device, dtype):
-    assert (guarded_product(np.ones((65536, 16, 8), dtype), np.ones((65536, 8, 16), dtype), device) == 8).all()
-    assert (guarded_product(np.ones((65537, 2, 2), dtype), np.ones((65537, 2, 2), dtype), device) == 2).all()
+    for count, side, k in ((65536, 16, 8), (65537, 2, 2)):
+        a, b = small_integers((count, side, k), dtype), small_integers((count, k, side), dtype, 1)
+        assert (guarded_product(a, b, device) == a.astype(f32) @ b.astype(f32)).all()
 
 
 def test_an_operand_past_a_binding_limit(device):
-    a, b = (ag.to_device(np.ones(shape, f32), device) for shape in ((1, 8192), (8192, 4097)))
-    assert ((a @ b).numpy() == 8192).all()
+    a, b = small_integers((1, 8192), f32), small_integers((8192, 4097), f32, 1)
+    assert ((ag.to_device(a, device) @ ag.to_device(b, device)).numpy() == a @ b).all()
 
 
 @pytest.mark.parametrize("dtype", [f32, f16, bfloat16])

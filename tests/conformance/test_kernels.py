@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -35,6 +36,31 @@ SHAPES = [(2, 72, 136, 208), (2, 3, 136, 208), (2, 1, 136, 208), (300, 4, 4, 4),
 TYPES = [(dtypes.FLOAT32, "ieee"), (dtypes.FLOAT16, "ieee"), (dtypes.FLOAT32, "tf32"), (dtypes.FLOAT32, "split")]
 TYPES += [(dtype, "ieee") for dtype in dtypes.ALL if dtype not in (dtypes.FLOAT32, dtypes.FLOAT16)]
 EDGES = [edge + shift for edge in (8, 16, 32, 64, 128, 256) for shift in (-1, 0, 1)]
+
+
+class Refusals(NamedTuple):
+    """The most cases of each test that a kernel may refuse."""
+
+    layouts: int = 0  # of 4
+    edges: int = 0  # of 21
+    types: int = 0  # of 19
+
+
+# Any other kernel takes every case.
+REFUSALS = {
+    "cpu.axpy": Refusals(edges=1),
+    "cpu.tiny": Refusals(edges=14),
+    "triton.pointer": Refusals(types=2),
+    "triton.tma": Refusals(types=12),
+    "cuda.wgmma": Refusals(types=10),
+    "cuda.mma": Refusals(types=8),
+    **{f"{kind}.dot4": Refusals(types=17) for kind in ("cuda", "opencl", "webgpu")},
+    **{f"webgpu.{name}": Refusals(types=5) for name in ("direct", "blocked")},
+}
+
+
+def refusals_of(kernel):
+    return REFUSALS.get(str(kernel), Refusals())
 
 
 def takes(device, kernel, shape, dtype, precision="ieee", layouts=("row", "col")):
@@ -78,14 +104,14 @@ def check_exactly(device, kernel, shape, dtype, precision, layouts=("row", "col"
     assert not len(wrong), f"{kernel} {shape} {dtype} {layouts}: {len(wrong)} wrong, from {wrong[0]} to {wrong[-1]}"
 
 
-def run_all_taken(cases, check):
-    """A kernel for one kind of shape may refuse some cases, but not all."""
-    taken = 0
+def run_all_taken(cases, check, most_refused):
+    refused = []
     for case in cases:
-        with contextlib.suppress(UnsupportedError):
+        try:
             check(*case)
-            taken += 1
-    assert taken
+        except UnsupportedError as error:
+            refused.append((case, str(error)))
+    assert len(refused) <= most_refused, f"{len(refused)} of {len(cases)} were refused: {refused}"
 
 
 @every_kernel
@@ -93,7 +119,7 @@ def test_four_layouts(device, kernel):
     def check(*layouts):
         check_exactly(device, kernel, *home_ground(device, kernel), layouts)
 
-    run_all_taken(LAYOUTS, check)
+    run_all_taken(LAYOUTS, check, refusals_of(kernel).layouts)
 
 
 @every_kernel
@@ -111,7 +137,7 @@ def test_tile_edges_at_odd_addresses(device, kernel):
             _, m, n, k = shape
             check_exactly(device, kernel, (1, m, n + -n % 16, k + -k % 16), dtype, precision)
 
-    run_all_taken([*shapes, (3, 1, 1, 1), (70, 3, 5, 7), home], check)
+    run_all_taken([*shapes, (3, 1, 1, 1), (70, 3, 5, 7), home], check, refusals_of(kernel).edges)
 
 
 @every_kernel
@@ -136,7 +162,7 @@ def test_every_type_it_takes(device, kernel):
         result = guarded_product(a, b, device, ("row", "col"), kernel=kernel, precision=precision)
         assert_product(result, a, b, precision, precision=precision)
 
-    run_all_taken(TYPES, check)
+    run_all_taken(TYPES, check, refusals_of(kernel).types)
 
 
 @production_kernels

@@ -51,7 +51,7 @@ def test_compiles_with_no_gpu():
 def test_an_old_gpu_is_told_which_compiler_it_needs():
     from anygemm.runtimes.cuda.compiler import compile_cubin
 
-    with pytest.raises(UnavailableError, match="CUDA 12"):
+    with pytest.raises(UnavailableError, match=r"anygemm\[cuda12\]"):
         compile_cubin(SOURCE, 30)
 
 
@@ -92,3 +92,37 @@ def test_the_device_works_after_running_out_of_memory(runtime):
     with pytest.raises(MemoryError):
         runtime.allocate(runtime.device.memory, runtime.stream)
     assert ag.to_device(np.arange(3), "cuda").numpy().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("driver", "packages", "advice"),
+    [
+        (12080, 13, r"CUDA 12.8, .* CUDA 13: install anygemm\[cuda12\] in place of anygemm\[cuda\]"),
+        (11080, 12, "update the driver to one for CUDA 12"),
+    ],
+)
+def test_packages_newer_than_the_driver_say_which_to_install(monkeypatch, driver, packages, advice):
+    from anygemm.runtimes.cuda import compiler, runtime
+
+    monkeypatch.setattr(compiler, "_bindings_major", lambda: packages)
+    monkeypatch.setattr(runtime.cu, "cuDriverGetVersion", lambda: (0, driver))
+    with pytest.raises(UnavailableError, match=advice):
+        runtime.discover()
+    for newer in (packages * 1000, 14000):
+        compiler.check_driver(newer)
+
+
+@pytest.mark.parametrize(("has_pools", "ratio"), [(1, 2), (0, 64)])
+def test_the_device_is_asked_for_its_pools_and_its_float64_speed(monkeypatch, has_pools, ratio):
+    from anygemm.runtimes.cuda import runtime
+
+    answers = {"MEMORY_POOLS_SUPPORTED": has_pools, "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": ratio}
+
+    def attribute(name, index):
+        return 0, answers.get(name.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 9)
+
+    monkeypatch.setattr(runtime.cu, "cuDeviceGetAttribute", attribute)
+    monkeypatch.setattr(runtime.cu, "cuDeviceGetName", lambda *_: (0, b"described"))
+    monkeypatch.setattr(runtime.cu, "cuDeviceTotalMem", lambda _: (0, 1 << 30))
+    device = runtime._describe(0)
+    assert (device.has_memory_pools, device.float64_ratio) == (has_pools, ratio)

@@ -1,6 +1,8 @@
 """Plans, kernel names, and the two caches."""
 
 import gc
+import os
+import re
 import weakref
 
 import numpy as np
@@ -11,6 +13,7 @@ from support import Guarded, small_integers
 
 import anygemm as ag
 from anygemm import dispatch
+from anygemm.runtimes import cache
 from anygemm.runtimes.cache import cached_binary
 
 A, B = small_integers((30, 20), np.float32, 1), small_integers((20, 40), np.float32, 2)
@@ -67,14 +70,20 @@ def test_listed_names_are_accepted():
     assert ag.plan(A, B, kernel="*.nai?e").kernel == "cpu.naive"
 
 
+@pytest.mark.parametrize("name", ["cpu.blocked", "cpu.*", "*", " cpu.dot ", "cpu.blocked:depth=16", "cpu.dot:slices=1"])
+def test_a_good_kernel_name_runs(name):
+    assert (ag.matmul(A, B, kernel=name) == A @ B).all()
+
+
 @settings(max_examples=300)
 @given(st.text() | st.from_regex(r"(cpu\.(blocked|dot|tiny|\*)|\[.*)(:[a-z_]{1,9}=-?[0-9]{0,12})*", fullmatch=True))
 @example("cpu.blocked:" + "x" * 10**6)
-def test_any_kernel_name_runs_or_is_a_value_error(name):
+def test_any_kernel_name_runs_or_is_refused_for_a_reason(name):
+    reasons = "^unknown kernel|has no parameter|parameter=number$| twice$|at most 500 characters|^no kernel can take"
     try:
         result = ag.matmul(A, B, kernel=name)
     except ValueError as error:
-        assert "kernel" in str(error) and len(str(error)) < 2000
+        assert re.search(reasons, str(error)) and len(str(error)) < 2000
     else:
         assert (result == A @ B).all()
 
@@ -100,3 +109,17 @@ def test_an_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert cached_binary(["key"], lambda: b"built") == b"built"
+
+
+def test_the_disk_cache_keeps_its_limit_and_what_was_used_last(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "MOST_BYTES", 1 << 17)
+    for number in range(40):
+        assert cached_binary(["in use"], lambda number=number: bytes([number]) * 8000)[0] == 0
+        cached_binary([str(number)], lambda: bytes(8000))
+        entries = list((tmp_path / "binaries").iterdir())
+        assert sum(entry.stat().st_size for entry in entries) <= 1 << 17
+        for entry in entries:  # a minute passes
+            os.utime(entry, (entry.stat().st_mtime - 60,) * 2)
+    assert cached_binary(["35"], lambda: b"rebuilt") == bytes(8000)
+    assert cached_binary(["0"], lambda: b"rebuilt") == b"rebuilt"

@@ -8,8 +8,8 @@ from pathlib import Path
 import anygemm
 
 PACKAGE = Path(anygemm.__file__).parent
-LAYERS = """errors problem kernels runtimes interop planning scaling dispatch arguments reusable packing api
-    torch profiler cli"""
+LAYERS = """errors forking storage problem kernels runtimes interop planning scaling dispatch arguments reusable
+    packing api torch profiler cli"""
 # PyTorch has to see a call that it compiles or differentiates, so the public functions hand those up.
 UPWARD = {("api", "torch")}
 DRIVERS = {"cuda", "pyopencl", "wgpu", "torch", "cupy", "jax"}

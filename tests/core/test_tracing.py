@@ -70,10 +70,13 @@ def test_compound_forms(function):
     [
         ("branch.*np.where", lambda x: x if x > 0 else 0),
         ("branch.*np.maximum", lambda x: max(x, 0)),
-        (r"use \.sum.*operands", lambda x: x.sum()),
-        ("np.mean.*operands", lambda x: x - np.mean(x)),
+        (r"use \.sum.*gemm's result", lambda x: x.sum()),
+        ("np.mean.*gemm's result", lambda x: x - np.mean(x)),
         ("reduce with np.add.reduce", lambda x: np.add.reduce(x)),
-        ("np.sin.*np.tanh", lambda x: np.sin(x)),
+        ("np.sin.*gemm's result", lambda x: np.sin(x)),
+        (r"use \.tanh; use np.tanh$", lambda x: x.tanh()),
+        (r"x - y \* np.floor", lambda x: x % 2),
+        ("np.where in this form", lambda x: np.where(x)),
         ("math module.*ufuncs", lambda x: math.exp(x)),
         ("index", lambda x: x[0]),
         ("ndarray.*operands=", lambda x: x + np.ones(3)),
@@ -86,8 +89,22 @@ def test_compound_forms(function):
     ],
 )
 def test_untraceable_operations_are_named(message, function):
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises(TypeError, match=message) as caught:
         ag.gemm(ONE, ONE, epilogue=function)
+    assert len(str(caught.value)) < 180
+
+
+def test_pytorch_in_an_epilogue_is_told_what_to_write():
+    torch = pytest.importorskip("torch")
+    for message, function in [
+        ("call torch.tanh; use np.tanh$", torch.tanh),
+        (r"use 1 / \(1 \+ np.exp\(-x\)\)", torch.sigmoid),
+        ("torch.sin; apply it to gemm's result", torch.sin),
+        ("operands=", lambda x: torch.ones(1) * x),
+        ("operands=", lambda x: torch.add(x, torch.ones(1))),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            ag.gemm(ONE, ONE, epilogue=function)
 
 
 def test_an_endless_epilogue_is_stopped():

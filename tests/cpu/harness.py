@@ -43,7 +43,9 @@ def problem_of(arrays, accumulator, epilogue=None, **options):
 def choices(problem, isa):
     """Each automatic family with each of its configurations."""
     automatic = [family for family in families(device_for(isa)) if family.automatic and not family.refusal(problem)]
-    return [(family, config) for family in automatic for config in family.configs(problem)]
+    found = [(family, config) for family in automatic for config in family.configs(problem)]
+    assert "cpu.blocked" in [family.name for family, _ in found]  # or a loop over them would check nothing
+    return found
 
 
 def launch(family, config, problem, arrays, threads=None):

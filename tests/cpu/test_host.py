@@ -65,7 +65,7 @@ def test_racing_processes_fill_one_cache_and_other_sizes_add_nothing(tmp_path):
         return run_python(script, ANYGEMM_CACHE_DIR=str(tmp_path))
 
     def entries():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("binaries/*")}
+        return {path: path.stat().st_ino for path in tmp_path.glob("binaries/*")}
 
     with ThreadPoolExecutor(8) as processes:
         assert set(processes.map(product, [300] * 8)) == {"200.0"}

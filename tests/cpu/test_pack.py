@@ -29,11 +29,10 @@ def test_any_type_of_a(a_type, b_type):
 @pytest.mark.parametrize("kernel", ag.kernels("cpu"), ids=str)
 def test_any_kernel(kernel):
     a, b = small_integers((2, 16), "float32"), small_integers((16, 16), "float32")
-    try:
-        expected = ag.matmul(a, b, kernel=kernel)
-    except ValueError as refusal:
-        pytest.skip(str(refusal))
-    np.testing.assert_array_equal(ag.matmul(a, ag.pack(b), kernel=kernel), expected)
+    if str(kernel).startswith("triton"):
+        pytest.importorskip("triton"), pytest.importorskip("torch")
+        a, b = a.astype("float16"), b.astype("float16")  # for the tensor cores
+    np.testing.assert_array_equal(ag.matmul(a, ag.pack(b), kernel=kernel), exact_product(a, b))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])

@@ -1,7 +1,7 @@
 """The readers of sweeps, shapes files and result files: their values, and that nothing else but ValueError escapes."""
 
-import contextlib
 import json
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -108,8 +108,10 @@ def test_a_bad_shapes_file_names_the_line_and_the_cause(content, words):
 @fuzz
 @given(jumbles("0", "1", "16", "9" * 20, ":", ",", "*", "+", "-", " ", "e9", ".", "\u0663"))
 def test_any_sizes_are_in_range_or_refused(text):
-    with contextlib.suppress(ValueError):
+    try:
         assert all(1 <= size <= sweep.LARGEST_SIZE for size in sweep.parse_sizes(text))
+    except ValueError as error:
+        assert not re.fullmatch("(1|16)(,1|,16)*", text) and "invalid literal" not in str(error)
 
 
 @fuzz
@@ -128,8 +130,11 @@ def test_any_option_is_read_or_refused_by_name(text):
 @fuzz
 @given(jumbles("m,n,k\n", "M;N;K", ",batch", ",dtype", "1,2,3", "1e99", "f16", *'\n\r,;\t"#0. \0'))
 def test_any_shapes_file_gives_cases_or_is_refused(text):
-    with contextlib.suppress(ValueError):
+    try:
         cases = sweep.Sweep(parse_shapes(f"m,n,k\n{text}"))
+    except ValueError as error:
+        assert re.match("line [0-9]+|there is no row", str(error))
+    else:
         assert cases.count() == sum(case.flops > 0 for case in cases)
 
 
@@ -143,8 +148,11 @@ JSON_VALUES = (
 def test_any_result_line_is_summarised_or_refused(damage):
     row = results.Row(Case.of(4, 4, 4), results.OURS, "default", timing=Timing(1e-3, 0.1))
     Path("a.jsonl").write_text(json.dumps(row.record(1, runtime_for("cpu").device) | damage))
-    with contextlib.suppress(ValueError):
+    try:
         summary = Summary([Path("a.jsonl")] * 2)
+    except ValueError as error:
+        assert damage and str(error).startswith("a.jsonl")
+    else:
         assert summary.rows[0].problem
         assert all(change.gain == 1 for change in summary.comparisons[0].changes)
 
@@ -170,6 +178,9 @@ def test_any_kernel_parameters_are_planned_or_refused(data):
     names = st.sampled_from([field.name for field in fields(family.config_type)])
     parameters = data.draw(st.dictionaries(names, st.sampled_from([0, 1, 2, 3, 24, 64, 999_999_999]), max_size=2))
     typed = [f"{name}={value}" for name, value in parameters.items()]
-    with contextlib.suppress(ValueError):
+    try:
         plan = CasePlan(Case.of(30, 20, 50), cpu, ":".join([family.name, *typed]))
+    except ValueError as error:
+        assert (typed or not family.automatic) and family.name in str(error)
+    else:
         assert set(typed) <= set(plan.kernel.split(":"))

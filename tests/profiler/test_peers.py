@@ -1,5 +1,7 @@
 """Every route of every peer computes the case that it is timed on."""
 
+import os
+
 import pytest
 import threadpoolctl
 from support import require
@@ -32,6 +34,8 @@ def rows_of(device, peer, cases):
     try:
         bench = Bench.on(device, [peer] if peer else [], schedule=Schedule(iterations=1))
     except UnavailableError as error:
+        if peer != "pytorch" and device in os.environ.get("ANYGEMM_TEST_DEVICES", "").split(","):
+            raise
         pytest.skip(str(error))
     return [row for rows in bench.run(cases) for row in rows]
 
@@ -51,6 +55,7 @@ def test_we_and_the_peer_pass(device, peer):
     rows = rows_of(device, peer, FLOAT_CASES + OTHER_CASES * (device in ("cpu", "cuda")))
     assert [(str(row.case), row.provider, row.status) for row in rows if row.disposition != "passed"] == []
     assert all(row.timing for row in rows)
+    assert {row.provider for row in rows} == {"anygemm", peer} - {""}
 
 
 def test_a_route_that_refuses_slices_stays_in_the_race(monkeypatch):

@@ -136,3 +136,14 @@ def test_a_line_that_is_still_being_written_is_waited_for(monkeypatch):
     tuning.user_path().write_bytes(whole[:20])
     monkeypatch.setattr(tuning.time, "sleep", lambda seconds: tuning.user_path().write_bytes(whole))
     assert [entry.kernel for entry in tuning.read(tuning.user_path())] == ["cpu.naive"]
+
+
+def test_an_entry_serves_its_own_epilogue_alone(command, rig):
+    bias, matrix = np.ones(60, np.float32), np.ones((60, 60), np.float32)
+    fused = [{"bias": bias}, {"bias": matrix}, {"activation": "relu"}, {"bias": bias, "activation": "gelu"}]
+    store(tuning.user_path(), "cpu.naive")
+    assert chosen() == "cpu.naive" and "cpu.naive" not in [chosen(**options) for options in fused]
+    tuning.user_path().unlink()
+    rig(0.5)
+    command(f"{TUNE} --bias --activation=gelu")
+    assert [chosen(**options) == "cpu.naive" for options in ({}, *fused)] == [False] * 4 + [True]

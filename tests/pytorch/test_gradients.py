@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -166,7 +168,7 @@ def test_plain_inference_skips_the_dispatcher(random):
 
 @pytest.mark.parametrize("bad", [{"activation": 3}, {"precision": 1}, {"memory": "all"}, {"bias": "none"}], ids=str)
 def test_bad_options_raise_as_without_gradients(random, bad):
-    with pytest.raises((ValueError, TypeError)):
+    with pytest.raises((ValueError, TypeError), match=next(iter(bad))):
         ag.gemm(random(2, 2), random(2, 2), **bad)
 
 
@@ -174,3 +176,105 @@ def test_a_zero_gradient_that_has_no_memory(random):
     x = random(3, 3)
     torch.sgn(ag.matmul(x, x)).sum().backward()
     assert not x.grad.any()
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize(("scale", "incoming"), [(1000.0, 128.0), (2.0**-14, 2.0**-13)], ids=["large", "small"])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("alpha", ()), ("scale_b", ()), ("scale_a", (1, 1)), ("scale_b", (64,)), ("scale_a", (2, 1))]
+)
+def test_float16_gradients_keep_their_range_on_the_way(place, name, shape, scale, incoming, activation):
+    def gradients(dtype):
+        size = 2.0**-10 if scale > 1 else 2.0**10
+        a, b = (torch.full(sizes, size, dtype=dtype, device=place, requires_grad=True) for sizes in ((2, 4), (4, 64)))
+        result = ag.gemm(a, b, activation=activation, **{name: torch.full(shape, scale, dtype=dtype, device=place)})
+        return torch.autograd.grad(result, (a, b), torch.full_like(result, incoming))
+
+    expected = [each.half() for each in gradients(torch.float64)]
+    assert all(each.isfinite().all() and each.all() for each in expected)
+    assert_close(gradients(torch.float16), expected, rtol=2e-3, atol=0)
+
+
+def test_a_scale_in_a_tensor_gives_the_gradient_of_a_number(place):
+    a = torch.ones(2, 4, dtype=torch.float16, device=place, requires_grad=True)
+    result = ag.gemm(a, torch.full((4, 64), 2.0**-10).to(a), scale_b=torch.tensor(1000.0))
+    result.backward(torch.full_like(result, 128))
+    assert (a.grad == 8000).all()
+
+
+def test_wide_terms_of_a_float16_product_get_wide_gradients(place):
+    a = torch.ones(64, 64, dtype=torch.float16, device=place)
+    c, bias, beta = (torch.full(shape, 8.0, device=place, requires_grad=True) for shape in ((64, 64), (64,), ()))
+    result = ag.gemm(a, a, c, beta=beta, bias=bias)
+    result.backward(torch.full_like(result, 2.0**14))
+    assert (c.grad == 2**17).all() and (bias.grad == 2**20).all() and beta.grad == 2**29
+
+
+@pytest.mark.parametrize("alpha", [0, torch.tensor(0.0)], ids=["number", "tensor"])
+def test_alpha_of_zero_hides_the_other_operand_from_a_gradient(random, alpha):
+    a, b = random(2, 2), random(2, 2, grad=False).fill_(torch.nan)
+    ag.gemm(a, b, alpha=alpha).sum().backward()
+    assert not a.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((64, 2, 48), (1, 48, 48)),
+        ((1, 48, 48), (64, 48, 2)),
+        ((32, 3, 2, 48), (3, 48, 48)),
+        ((3, 32, 2, 48), (3, 1, 48, 48)),
+        ((16, 1, 2, 48), (1, 4, 48, 48)),
+        ((0, 2, 48), (1, 48, 48)),
+    ],
+)
+def test_backward_through_a_broadcast_operand_stays_small(random, left, right, monkeypatch):
+    from anygemm.torch import operators
+
+    a, b = random(*left), random(*right)
+    result, sizes, run_gemm = ag.matmul(a, b), [], operators.run_gemm
+
+    def recording(*arguments):
+        product = run_gemm(*arguments)
+        sizes.append(product.numel())
+        return product
+
+    monkeypatch.setattr(operators, "run_gemm", recording)
+    incoming = random(*result.shape, grad=False)
+    assert_close(*(torch.autograd.grad(each, (a, b), incoming) for each in (result, a @ b)))
+    assert sizes == [a.numel(), b.numel()]
+
+
+def test_autocast_casts_a_weight_once_in_a_region(random, place):
+    weight, x = random(16, 16, dtype=torch.float32), random(1, 16, dtype=torch.float32)
+
+    def copies_saved(**options):
+        saved = []
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same),
+            torch.autocast(place, torch.bfloat16, **options),
+        ):
+            total = sum(ag.matmul(x * step, weight.T).float().sum() for step in range(5))
+        assert_close(total, 10 * (x @ weight.T).sum(), rtol=0.05, atol=1)
+        assert_close(torch.autograd.grad(total, weight)[0], 10 * x.expand(16, 16), rtol=0.02, atol=0)
+        return len({tensor.data_ptr() for tensor in saved if tensor.shape == weight.shape})
+
+    assert copies_saved() == 1
+    weight.data += 1  # the next region must not find the old copy
+    assert copies_saved() == 1
+    assert copies_saved(cache_enabled=False) == 5
+
+
+def test_autocast_lets_its_copies_go_and_sees_updates(random, place):
+    from anygemm.torch.autocast import autocast
+
+    weight = random(4, 4, dtype=torch.float32)
+    with torch.autocast(place, torch.bfloat16):
+        copy = weakref.ref(autocast(weight))
+        assert autocast(weight) is copy()
+        with torch.no_grad():
+            weight.add_(1)
+        assert torch.equal(autocast(weight), weight.bfloat16())
+        result = checkpoint(ag.matmul, weight, weight, use_reentrant=False)
+    assert copy() is None
+    result.sum().backward()

@@ -173,3 +173,25 @@ def test_a_worker_killed_in_mid_product(client, tmp_path):
     result = client.compute(ag.gemm(lhs, da.from_array(b, (128, 32)), bias=b[0])).result()
     assert marker.exists()
     np.testing.assert_array_equal(result, a @ b + b[0])
+
+
+@DEPTHS
+@pytest.mark.parametrize("axis", range(3))
+def test_empty_chunks(axis, k):
+    a, b = small_integers((4, 4, k), "f4"), small_integers((k, 4), "f4", 1)
+    chunks = [(size,) for size in a.shape]
+    chunks[axis] = (0, 0, a.shape[axis] // 2, 0, a.shape[axis] // 2)
+    lhs, rhs = da.from_array(a, tuple(chunks)), da.from_array(b, (50, (0, 0, 4)))
+    assert_same(ag.gemm(lhs, rhs, bias=da.from_array(b[0], ((0, 4, 0),)), memory=1 << 20), a @ b + b[0])
+    assert_same(ag.matmul(lhs[:, :0], rhs), (a @ b)[:, :0])
+
+
+def test_alpha_zero_hides_the_operands():
+    x = da.ones((4, 4), chunks=2).map_blocks(lambda block: block * np.nan)
+    assert_same(ag.gemm(x, x, 5.0, alpha=0), np.full((4, 4), 5.0))
+
+
+def test_a_chunks_shallow_sums_have_the_type_of_the_whole():
+    a = np.full((2, 140_000), -128, np.int8)  # only the whole sum is past int32
+    options = {"epilogue": lambda x: (x * 4096) / 4096, "dtype": np.float64}
+    assert_same(ag.gemm(da.from_array(a, (2, 50_000)), a.T, **options), np.full((2, 2), 140_000 * 2.0**14))

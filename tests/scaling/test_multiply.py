@@ -3,8 +3,6 @@
 import contextlib
 import os
 import pickle
-import pty
-import signal
 import subprocess
 import sys
 
@@ -74,6 +72,13 @@ def test_vectors_and_empty_arrays(left, right):
     np.testing.assert_array_equal(np.load("c.npy"), a @ b, strict=True)
 
 
+def test_the_output_may_be_an_input():
+    expected = np.load("a.npy") @ np.load("b.npy")
+    assert multiply("--output=a.npy", "--memory=1MiB") == 0
+    np.testing.assert_array_equal(np.load("a.npy"), expected)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and permission bits")
 def test_the_output_may_be_an_input_behind_a_link(folder):
     expected = np.load("a.npy") @ np.load("b.npy")
     (folder / "link.npy").symlink_to("a.npy")
@@ -108,7 +113,7 @@ class Trap:
         (lambda path: np.save(path, np.array([Trap()])), [], "a.npy holds pickled objects"),
         (lambda path: np.save(path, np.array([["x"]])), [], "a.npy has the type <U1"),
         (lambda path: np.save(path, np.ones((3, 4))), [], "mismatch in the summed dimension"),
-        (lambda path: path.unlink(), [], "No such file or directory: 'a.npy'"),
+        (lambda path: path.unlink(), [], ": 'a.npy'"),
         (None, ["--memory=1KiB"], "1024 bytes is too small for one block"),
         (None, ["--memory=0"], "must be a positive number"),
         (None, ["--memory=lots"], "--memory: 'lots' is not a size"),
@@ -117,7 +122,7 @@ class Trap:
         (None, ["--dtype=bfloat16"], "cannot hold bfloat16"),
         (None, ["--device=abacus"], "unknown device"),
         (None, ["--output=."], "not a regular file"),
-        (None, ["--output=nowhere/c.npy"], "to nowhere/c.npy: No such file or directory"),
+        (None, ["--output=nowhere/c.npy"], f"to nowhere{os.sep}c.npy: No such file or directory"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(folder, capsys, spoil, options, message):
@@ -127,6 +132,25 @@ def test_bad_input_gets_one_line_and_changes_nothing(folder, capsys, spoil, opti
         assert multiply(*options) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@LINUX
+@pytest.mark.parametrize(
+    "command",
+    [
+        "multiply a.npy b.npy --output=loop.npy",
+        "bench --m=8 --n=8 --k=8 --peers=none --output=loop.csv",
+        "bench --m=8 --n=8 --k=8 --peers=none --output=loop.csv --append",
+        "tune --m=8 --n=8 --k=8 --output=loop.jsonl",
+        "multiply a.npy b.npy --output=loop.npy/c.npy",
+    ],
+)
+def test_a_loop_of_links_gets_one_line(capsys, command):
+    for name in ("loop.npy", "loop.csv", "loop.jsonl"):
+        os.symlink(name, name)
+    assert multiply(command=command.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "loop." in line and "symbolic links" in line
 
 
 def test_sizes():
@@ -143,7 +167,7 @@ def test_a_disk_that_cannot_take_the_result(folder):
 
 
 @LINUX
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(("number", "status"), [(2, 130), (9, -9)], ids=["SIGINT", "SIGKILL"])
 def test_a_signal_in_mid_product(folder, number, status):
     setup = f"""
 import rich.progress
@@ -152,7 +176,7 @@ shares = []
 def advance(bar, task, share):
     shares.append(share)
     if 0.5 < sum(shares) < 0.99:
-        os.kill(os.getpid(), {int(number)})
+        os.kill(os.getpid(), {number})
 rich.progress.Progress.advance = advance"""
     with unchanged(folder):
         done = in_child(setup, "--memory=512KiB")
@@ -162,7 +186,7 @@ rich.progress.Progress.advance = advance"""
 
 @LINUX
 def test_a_terminal_shows_progress():
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     assert in_child("", "--memory=1MiB", stderr=theirs, env={**os.environ, "TERM": "xterm"}).returncode == 0
     assert b"100%" in os.read(ours, 1 << 16)
     os.close(ours)

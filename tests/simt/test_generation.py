@@ -1,19 +1,21 @@
 """What can be checked with no device: the CUDA kernels compile without spills, and choices and refusals make sense."""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
+from support import cuda_compiler
 
 from anygemm.errors import UnsupportedError
 from anygemm.kernels.family import Workspace
-from anygemm.kernels.gpu import CudaDevice
+from anygemm.kernels.gpu import CudaDevice, GpuDevice
 from anygemm.kernels.simt import families
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import normalise
+from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
 
 PRODUCTION = "cuda.[bd][lio][ort]*"  # blocked, direct and dot4
@@ -50,7 +52,7 @@ def steps_of(problem, kernel, device):
 
 
 def assert_no_spills(problem, kernel, capability):
-    compiler = pytest.importorskip("anygemm.runtimes.cuda.compiler")
+    compiler = cuda_compiler()
     for step in steps_of(problem, kernel, cuda_device(capability)):
         report = compiler.resource_report(step.source, capability)
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, f"{step.summary}: {report}"
@@ -133,5 +135,38 @@ def test_a_refusal_gives_its_reason(kernel, changes, reason):
 def test_the_least_device_that_webgpu_allows_has_every_rung():
     device = cuda_device(kind="webgpu", max_threads=256, shared_memory=16384, registers=160)
     for family in families(device):
-        (step,) = steps_of(product(4096, 4096, 4096, "int8", "int32"), family.name, device)
-        assert step.block[0] <= 256
+        steps = steps_of(product(4096, 4096, 4096, "int8", "int32"), family.name, device)
+        assert max(step.block[0] for step in steps) <= 256
+
+
+@pytest.mark.parametrize("capability", [70, 75])
+def test_the_quick_tanh_is_used_only_where_it_exists(capability):
+    compiler = cuda_compiler()
+    formula, _, _ = gemm_formula(1, None, None, 1, None, None, None, np.tanh, ())
+    view = View.dense(dtypes.BFLOAT16, (64, 64))
+    [step] = steps_of(normalise(view, view, None, (), formula).problem, "cuda.naive", cuda_device(capability))
+    # CUDA 13 has no target so old, so its preprocessor is told that it has.
+    source = step.source.replace("__CUDA_ARCH__", str(capability * 10))
+    marked = source.replace("tanh.approx", "no.such.instruction")
+    if capability >= 75:
+        with pytest.raises(Exception, match=r"no\.such|COMPILATION"):
+            compiler.resource_report(marked, 75)
+    else:
+        assert "0 bytes spill" in compiler.resource_report(marked, 75)
+
+
+@pytest.mark.parametrize("kernel", [None, "webgpu.naive"])
+@pytest.mark.parametrize("shape", [(8192, 8192, 8192), (2, 2, 2**24)])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_no_launch_on_webgpu_is_long_enough_to_reset_a_weak_gpu(shape, kernel, batch_invariant, monkeypatch):
+    limits = {field.name: getattr(cuda_device(), field.name) for field in fields(GpuDevice)}
+    device, problem = (
+        GpuDevice(**limits | {"kind": "webgpu", "cores": 16}),
+        product(*shape, batch_invariant=batch_invariant),
+    )
+    choice, pieces = candidates(problem, device, kernel)[0], []
+    monkeypatch.setattr(choice.family, "launch", lambda kernel, config: pieces.append(kernel.problem))
+    choice.family.emit(problem, choice.config, Workspace(3))
+    assert sum(piece.m * piece.n * piece.k for piece in pieces) == np.prod(shape)
+    assert max(piece.flops for piece in pieces) < 2e11  # a second of an old integrated GPU
+    assert max(piece.k for piece in pieces) // getattr(choice.config, "splits", 1) <= 2**20

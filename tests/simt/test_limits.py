@@ -5,6 +5,7 @@ import pytest
 from support import LAYOUTS, Guarded, guarded_product, require, small_integers
 
 import anygemm as ag
+from anygemm.kernels.simt import limits
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS)
@@ -65,3 +66,14 @@ def test_what_cannot_be_cut_names_the_limit(pretend):
 def test_webgpu_names_the_type_that_it_lacks(dtype):
     with pytest.raises(TypeError, match=f"has no {dtype}"):
         ag.matmul(np.ones((2, 2), dtype), np.ones((2, 2), dtype), device=require("webgpu"))
+
+
+@pytest.mark.parametrize("kernel", ["webgpu.blocked", "webgpu.coalesced"])
+@pytest.mark.parametrize("shape", [(1, 200, 150, 300), (70, 9, 9, 400), (1, 3, 3, 40_000)])
+def test_a_product_that_would_outlast_the_watchdog_is_cut(pretend, monkeypatch, shape, kernel):
+    pretend("webgpu", emulated=True, cores=1, clock=1e3)
+    batch, m, n, k = shape
+    a, b, c = (small_integers((batch, *sides), "float32", seed) for seed, sides in enumerate([(m, k), (k, n), (m, n)]))
+    monkeypatch.setattr(limits, "_MOST_EMULATED_SECONDS", batch * m * n * k / 1e3 / 100)
+    assert str(ag.plan(ag.to_device(a, "webgpu"), ag.to_device(b, "webgpu"), kernel=kernel)).count("step:") > 3
+    np.testing.assert_array_equal(guarded_product(a, b, "webgpu", c=c, alpha=2, kernel=kernel), 2 * a @ b + c)

@@ -82,3 +82,12 @@ def test_bad_arrays_are_refused(queue):
     elsewhere = cl.CommandQueue(cl.Context([queue.device]))
     with pytest.raises(ValueError, match="context"):
         ag.matmul(a, cl_array.to_device(elsewhere, B))
+
+
+def test_an_array_that_was_lent_to_us_is_read_on_its_own_queue_after_our_work():
+    queue = cl.CommandQueue(runtime_for(require("opencl")).stream.context)
+    ones, out = ag.to_device(np.ones((400, 400), np.float32), "opencl"), cl_array.zeros(queue, (400, 400), np.float32)
+    lent = ag.to_device(out, "opencl")
+    for value in (1, 2, 3):
+        ag.gemm(ones, ones, alpha=value, out=lent)
+        assert (out.get() == 400 * value).all()

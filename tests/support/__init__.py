@@ -1,5 +1,6 @@
 """What the tests share: finding devices, making data, and running a product inside guard borders."""
 
+import importlib
 import os
 from dataclasses import replace
 
@@ -30,6 +31,12 @@ def require(device):
             raise
         pytest.skip(str(error))
     return device
+
+
+def cuda_compiler():
+    """Only a missing extra skips the test: a fault in our own module must fail it."""
+    pytest.importorskip("cuda.core")
+    return importlib.import_module("anygemm.runtimes.cuda.compiler")
 
 
 def small_integers(shape, dtype, seed=0):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import cuda_compiler
 
 from anygemm.kernels.family import Workspace
 from anygemm.kernels.gpu import CudaDevice, TensorMap
@@ -18,6 +19,7 @@ from anygemm.kernels.tensor_core.source import divisor
 from anygemm.kernels.tensor_core.wgmma import Wgmma
 from anygemm.kernels.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
+from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from anygemm.problem.expression import Expression, Node
@@ -76,7 +78,7 @@ def best_launches(family, problem, workspace=None):
 
 
 def assert_compiles_cleanly(launches, device):
-    compiler = pytest.importorskip("anygemm.runtimes.cuda.compiler")
+    compiler = cuda_compiler()
     for launch in launches:
         report = compiler.resource_report(launch.source, device.capability)
         assert " 0 bytes spill stores" in report, report
@@ -241,3 +243,9 @@ def test_body_and_tail_cover_the_result_once(swap):
         assert (covered == 1).all()
         kinds.add(cut.skipped_jobs > 0)
     assert kinds == {False, True}
+
+
+@pytest.mark.parametrize(("ratio", "family"), [(2, "cuda.mma"), (64, "cuda.blocked")], ids=["H100", "H20"])
+def test_float32_goes_to_the_float64_units_only_where_they_are_fast(ratio, family):
+    device = replace(H100, float64_ratio=ratio)
+    assert candidates(product(4096, 4096, 4096, FLOAT32), device)[0].family.name == family

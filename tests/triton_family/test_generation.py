@@ -58,6 +58,8 @@ def in_fresh_process(script):
 
 
 def compile_samples(architecture):
+    import triton
+
     from anygemm.runtimes.triton import compile_step
 
     def requantise(x):
@@ -80,7 +82,11 @@ def compile_samples(architecture):
     ]:
         product, *_ = (compile_step(step, device) for step in steps_of(problem, device))
         assembly = product.asm["amdgcn" if device is AMD else "ptx"]
-        assert MATRIX_INSTRUCTIONS[architecture] in assembly or not multiplies_matrices, problem
+        # Triton 3.6 gives Blackwell's int8 products the older instruction, in either kernel.
+        is_older = (architecture, problem.a.dtype) == ("sm_100", dtypes.INT8) and triton.__version__.startswith("3.6.")
+        assert MATRIX_INSTRUCTIONS["sm_80" if is_older else architecture] in assembly or not multiplies_matrices, (
+            problem
+        )
         assert ".tf32" not in assembly or problem.precision == "tf32"
 
 
@@ -136,3 +142,21 @@ def test_a_new_m_compiles_nothing(monkeypatch):
         return step.source, [argument.multiple for argument in step.arguments if isinstance(argument, Integer)]
 
     assert seen_by_compiler(4096) == seen_by_compiler(4095) == seen_by_compiler(8002)
+
+
+def compile_for_older_gpus():
+    from anygemm.runtimes.triton import compile_step
+
+    bytes_, permitted = (
+        problem_of(256, 256, 256, dtypes.INT8),
+        problem_of(256, 256, 256, dtypes.FLOAT32, precision="tf32"),
+    )
+    older = [replace(AMD, architecture=name) for name in ("gfx90a", "gfx950")]
+    for problem, device in [(bytes_, nvidia(75, 64)), *((permitted, each) for each in (*older, nvidia(75, 64)))]:
+        step = steps_of(problem, device)[0]
+        assert "tf32" not in step.source and compile_step(step, device)
+
+
+@needs_triton
+def test_instructions_that_a_gpu_lacks_are_not_asked_for():
+    in_fresh_process("import test_generation; test_generation.compile_for_older_gpus()")

@@ -53,3 +53,15 @@ def test_running_out_of_memory(runtime):
     with pytest.raises(MemoryError):
         runtime.allocate(2 * runtime.device.memory, runtime.stream)
     assert runtime.allocate(16, runtime.stream).address
+
+
+def test_work_keeps_its_order_with_the_callers_stream(runtime):
+    x, side, other = torch.zeros(1000, dtype=torch.uint8, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
+    seen = np.empty(1000, np.uint8)
+    for value in (1, 2, 3):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+            x.fill_(value)
+            runtime.follow_all(other.cuda_stream)
+        runtime.download(seen, x.data_ptr(), other.cuda_stream)
+        assert (seen == value).all()

@@ -45,8 +45,9 @@ class Recorder:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if self._writer:
-            self._writer.close()
+        if self._writer and not isinstance(error, OSError):
+            if error is None:
+                self._writer.close()
             say(f"The results are in {self._path}")
 
 

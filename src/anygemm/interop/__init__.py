@@ -1,15 +1,16 @@
 """One small adapter for each array library. A library is imported only after one of its arrays has been seen."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from anygemm.forking import import_whole
 from anygemm.interop import dlpack
 from anygemm.interop.adapter import Adapter
-from anygemm.interop.array import Array, ArrayAdapter
+from anygemm.interop.array import Array, ArrayAdapter, Borrowed
 from anygemm.interop.guests import Guest, admit
+from anygemm.interop.meaning import check_labels, has_own_product
 from anygemm.interop.numpy import NumpyAdapter
 from anygemm.problem.normalise import OUT_SLOT
 
@@ -45,8 +46,8 @@ def has_adapter(array: Any) -> bool:
     """Also loads the adapter, the first time that its library is seen."""
     if type(array) not in ADAPTERS:
         for base in type(array).__mro__:
-            if entry := _LIBRARIES.get((_library_of(base), base.__name__)):
-                module = importlib.import_module(f"anygemm.interop.{entry[0]}")
+            if (entry := _LIBRARIES.get((_library_of(base), base.__name__))) and not has_own_product(array):
+                module = import_whole(f"anygemm.interop.{entry[0]}")
                 ADAPTERS[type(array)] = ADAPTERS.setdefault(base, getattr(module, entry[1])())
     return type(array) in ADAPTERS
 
@@ -71,6 +72,7 @@ def native(array: Any, name: str) -> Any:
 
 def naturalise(arrays: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], Callable[[Any], Any]]:
     """A call's arrays as ones that have adapters, and the function that turns their result into the caller's kind."""
+    check_labels(arrays, names)
     guests = [
         Guest(array, precedence=0.5 if type(array) is np.ndarray else getattr(adapter_of(array), "precedence", 0))
         if has_adapter(array)
@@ -79,9 +81,6 @@ def naturalise(arrays: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], 
     ]
 
     def restore(result: Any) -> Any:
-        for guest in guests:
-            if guest.release:
-                guest.release()
         if arrays[OUT_SLOT] is not None:
             return arrays[OUT_SLOT]
         leader = max(guests[:OUT_SLOT], key=lambda guest: (guest.precedence, guest.convert is not None))
@@ -101,7 +100,7 @@ def as_array(array: Any) -> Array:
     if view.conjugate or view.negate:
         return as_array(array.resolve_conj().resolve_neg())
     runtime.order(adapter.stream(array, (array,)), runtime.stream)
-    return Array(runtime, array, adapter.describe(array)[1], view)
+    return Array(runtime, Borrowed(array), adapter.describe(array)[1], view)
 
 
 def to_numpy(array: Any) -> np.typing.NDArray[Any]:

@@ -34,6 +34,9 @@ class Adapter(ABC):
         """Where the library would queue work on the call's arrays."""
         return None
 
+    def release(self, like: Any, arrays: Sequence[Any], stream: Stream) -> None:  # noqa: B027
+        """Called in place of `finish` where another library's array leads the call."""
+
     def finish(self, result: Any, arrays: Sequence[Any], stream: Stream) -> Any:
         """What the caller gets, once the work is queued."""
         return result

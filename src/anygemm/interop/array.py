@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,13 @@ from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
+
+
+class Borrowed(NamedTuple):
+    """Keeps another library's memory alive."""
+
+    lender: object
+    is_exposed: bool = True  # as `Memory`'s
 
 
 class Array:
@@ -46,10 +53,16 @@ class Array:
         view = replace(self._view, shape=self.shape[::-1], strides=self._view.strides[::-1])
         return Array(self._runtime, self._owner, self._address, view)
 
+    @property
+    def _is_exposed(self) -> bool:
+        return getattr(self._owner, "is_exposed", False)
+
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the work that is queued on the array is done."""
         start, end = self._view.span
         data = np.empty(end - start, np.uint8)
+        if self._is_exposed:
+            self._runtime.follow_all(self._runtime.stream)
         if data.size:
             self._runtime.download(data, shifted(self._address, start), self._runtime.stream)
         return np.ndarray(self.shape, self.dtype, data, -start, self._view.strides if data.size else None)
@@ -77,6 +90,7 @@ class Array:
         device = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("an anygemm.Array is only shared as it is; use .numpy() for a copy")
+        self._runtime.expose(self._owner)
         if stream != -1:  # the consumer's way of asking for no ordering
             self._runtime.order(self._runtime.stream, stream or 0)
         return dlpack.write(self._address, self._view, self._owner, device)
@@ -129,4 +143,21 @@ class ArrayAdapter(Adapter):
         return allocate
 
     def stream(self, like: Array, arrays: Sequence[Any]) -> Stream:
-        return like._runtime.stream
+        runtime = like._runtime
+        stream = runtime.current_stream([array._owner for array in arrays if type(array) is Array])
+        if _any_exposed(arrays):
+            runtime.follow_all(stream)
+        return stream
+
+    def release(self, like: Array, arrays: Sequence[Any], stream: Stream) -> None:
+        if _any_exposed(arrays):
+            like._runtime.lead_all(stream)
+
+    def finish(self, result: Any, arrays: Sequence[Any], stream: Stream) -> Any:
+        self.release(next(array for array in arrays if type(array) is Array), arrays, stream)
+        return result
+
+
+def _any_exposed(arrays: Sequence[Any]) -> bool:
+    """Whether another library can reach the memory of some Array, on streams that nothing tells us of."""
+    return any(type(array) is Array and array._is_exposed for array in arrays)

@@ -51,6 +51,8 @@ def read(capsule: Any) -> tuple[int, View]:
     if dtype is None:
         raise TypeError(f"DLPack type code {tensor.code} with {tensor.bits} bits is not one of the supported numbers")
     address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
+    if not tensor.data and 0 not in shape:
+        raise ValueError("a DLPack array has no memory: its address is null")
     strides = View.dense(dtype, shape).strides
     if tensor.strides:
         strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from anygemm.errors import UnsupportedError
 from anygemm.interop import dlpack
-from anygemm.interop.array import Array
+from anygemm.interop.array import Array, Borrowed
+from anygemm.interop.meaning import refuse_own_product
 from anygemm.problem.problem import alignment_of
 from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
@@ -16,12 +19,12 @@ from anygemm.runtimes.registry import runtime_for
 class Guest(NamedTuple):
     native: Any
     convert: Callable[[Any], Any] | None = None  # from a native result to the guest's own kind
-    release: Callable[[], None] | None = None  # to call once the work is queued
     precedence: float = 0  # as an adapter's
 
 
 def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
     """`call` is the product's a and b, which a NumPy subclass is shown when it wraps the result."""
+    refuse_own_product(array, name)
     library = type(array).__module__.partition(".")[0]
     if isinstance(array, np.ndarray):
         return _subclass(array, call)
@@ -39,9 +42,12 @@ def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
     if name == "out":
         raise TypeError(f"out must be an array, not a {type(array).__name__}")
     try:
-        return Guest(np.asarray(array))
+        numbers = np.asarray(array)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
+    if name in ("a", "b") and numbers.shape == () and numbers.dtype == object and not isinstance(array, Number):
+        raise UnsupportedError(f"{name} is a {type(array).__name__}, which is not an array of numbers")
+    return Guest(numbers)
 
 
 def _subclass(array: np.typing.NDArray[Any], call: Sequence[Any]) -> Guest:
@@ -73,11 +79,9 @@ def _jax(array: Any, name: str) -> Guest:
 
 
 def _cuda_dlpack(array: Any) -> Guest:
-    runtime: Any = runtime_for(f"cuda:{array.__dlpack_device__()[1]}")
-    capsule = array.__dlpack__(stream=runtime.stream)
-    native = Array(runtime, capsule, *dlpack.read(capsule))
-    # The producer cannot see our stream, and could reuse the memory while a kernel still reads it.
-    return Guest(native, release=lambda: runtime.keep_until_done(capsule), precedence=1)
+    runtime = runtime_for(f"cuda:{array.__dlpack_device__()[1]}")
+    capsule = array.__dlpack__(stream=runtime.current_stream())
+    return Guest(Array(runtime, Borrowed(capsule), *dlpack.read(capsule)), precedence=1)
 
 
 def _cuda_interface(array: Any, name: str) -> Guest:
@@ -90,13 +94,6 @@ def _cuda_interface(array: Any, name: str) -> Guest:
     view = View.dense(np.dtype(interface["typestr"]), tuple(interface["shape"]))
     strides = tuple(interface.get("strides") or view.strides)
     view = replace(view, strides=strides, alignment=alignment_of(address), writable=not is_read_only)
-    runtime, stream = runtime_owning(address), interface.get("stream")
-    if stream is not None:
-        runtime.order(stream, runtime.stream)
-
-    def release() -> None:
-        if stream is not None:
-            runtime.order(runtime.stream, stream)
-        runtime.keep_until_done(array)
-
-    return Guest(Array(runtime, array, address, view), release=release, precedence=1)
+    if not address and 0 not in view.shape:
+        raise ValueError(f"{name} has no memory: its address is null")
+    return Guest(Array(runtime_owning(address), Borrowed(array), address, view), precedence=1)

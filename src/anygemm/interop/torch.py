@@ -1,14 +1,16 @@
 """PyTorch tensors, on the CPU, CUDA and ROCm."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from anygemm.errors import UnsupportedError
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem import dtypes
 from anygemm.problem.normalise import OUT_SLOT
-from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of
+from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of, byte_span
 from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
@@ -26,18 +28,52 @@ def _empty_function(device: Any) -> Any:
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def require_storage(tensor: Any) -> None:
+    """A storage can be shrunk or freed under its tensors, as FSDP does."""
+    held = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    needed = tensor.nbytes if tensor.is_contiguous() else _reach(tensor.shape, tensor.stride()) * tensor.itemsize
+    if held < needed and needed:
+        raise _no_storage(tensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return byte_span(shape, strides, 1)[1]
+
+
+def _no_storage(tensor: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"a tensor of shape {tuple(tensor.shape)} has no storage for its elements: it was freed or resized, or is "
+        "only a placeholder; give it its values first"
+    )
+
+
+def _kind_of(tensor: Any) -> str:
+    if tensor.is_nested:
+        return "a nested one; multiply the parts that its unbind() gives"
+    if tensor.layout != torch.strided:
+        return f"one of layout {tensor.layout}; pass its to_dense()"
+    return "one inside a torch.func transform; use torch.matmul there"
+
+
 class TorchAdapter(Adapter):
     def describe(self, tensor: Any) -> tuple[Hashable, int]:
         try:
-            address = tensor.data_ptr()
-            return (
-                tensor.dtype, tensor.shape, tensor.stride(), address % MAX_ALIGNMENT, tensor.device, tensor.is_conj(),
-                tensor.is_neg(),
-            ), address  # fmt: skip
-        except RuntimeError as error:
-            raise TypeError(f"only dense tensors with their own memory can be multiplied: {error}") from None
+            address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+            require_storage(tensor)
+        except RuntimeError:
+            raise TypeError(
+                f"only dense tensors with their own memory can be multiplied, not {_kind_of(tensor)}"
+            ) from None
+        if not address and 0 not in shape:
+            self.runtime(tensor)  # a meta tensor has an error of its own
+            raise _no_storage(tensor)
+        return (
+            tensor.dtype, shape, strides, address % MAX_ALIGNMENT, tensor.device, tensor.is_conj(), tensor.is_neg(),
+        ), address  # fmt: skip
 
     def view(self, tensor: Any) -> View:
+        self.describe(tensor)  # refuses one that cannot be read
         dtype = dtypes.parse(tensor.dtype)
         strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
         alignment = alignment_of(tensor.data_ptr())

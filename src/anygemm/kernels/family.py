@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
+from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
 
@@ -19,6 +20,13 @@ class Device:
     architecture: str  # what code is generated for, such as "avx512" or "sm_90"
     cores: int  # CPU cores, or a GPU's multiprocessors
     has_float64: bool = True
+    has_int64: bool = True
+
+    @property
+    def lacking(self) -> list[DType]:
+        """The 64-bit types that it cannot compute in."""
+        reals, integers = [dtypes.FLOAT64, dtypes.COMPLEX128], [dtypes.INT64, dtypes.UINT64]
+        return reals * (not self.has_float64) + integers * (not self.has_int64)
 
     def __str__(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"

@@ -20,7 +20,6 @@ class GpuDevice(Device):
     bandwidth: float  # bytes a second; an estimate where the driver does not say
     clock: float  # cycles a second; likewise
     registers: int = 255  # 32-bit ones that a thread can use at full speed
-    has_int64: bool = True
     emulated: bool = False  # the "GPU" is a driver that runs kernels on the CPU
     max_binding: int | None = None  # the most bytes of one buffer that a launch may reach
     max_bindings: int | None = None  # buffers in one launch
@@ -37,6 +36,8 @@ class CudaDevice(GpuDevice):
     capability: int  # 90 for compute capability 9.0
     shared_memory_per_core: int
     l2_cache: int  # bytes
+    float64_ratio: int = 2  # how many times as fast as float64 its float32 is
+    has_memory_pools: bool = True  # many virtual GPUs lack stream-ordered allocation
 
 
 @dataclass(frozen=True)

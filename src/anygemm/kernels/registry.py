@@ -4,6 +4,7 @@ import functools
 import importlib
 from typing import Any
 
+from anygemm.forking import unforkable
 from anygemm.kernels.family import Device, Family
 
 # Each package has a `families(device)`, and is imported only when a device of its kind is used.
@@ -17,6 +18,7 @@ PACKAGES = {
 
 
 @functools.cache
+@unforkable()
 def families(device: Device) -> tuple[Family[Any], ...]:
     packages = [importlib.import_module(f"anygemm.kernels.{name}") for name in PACKAGES[device.kind]]
     return tuple(family for package in packages for family in package.families(device))

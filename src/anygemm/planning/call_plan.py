@@ -1,9 +1,11 @@
 """What one kind of call does each time: allocate the result and the workspaces, find the stream, and launch."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from anygemm.forking import unforkable
 from anygemm.interop import adapter_of, leader_of
 from anygemm.planning.choice import eligible_families
 from anygemm.planning.overlap import Detour, Overlap
@@ -49,13 +51,18 @@ class CallPlan:
         ]
 
         self.product = self._normalised(self.views[OUT_SLOT])
-        self.executor = self._executor_for(self.product, len(arrays), recipe)
+        self._notes: list[str] = []
+        if (problem := self.product.problem) and self._only_home_can_sum(problem):
+            self._notes = [f"on the CPU: the sums need {problem.accumulator}, which {self.runtime.device} lacks"]
+            self.runtime, self.recipe = self.home, recipe._replace(kernel=None)
+        self.executor = self._executor_for(self.product, len(arrays), self.recipe)
         self._new_result = self.adapter.allocator(like, self.product.result) if arrays[OUT_SLOT] is None else None
         self._new_scratch = self._scratch_allocators(like, self.executor)
         self._overlap = Overlap(self.product, self.views)
+        self._detour: Executor | None = None
         scalars = self.product.problem.epilogue.scalars if self.product.problem else {}
         self._scalar_types = [
-            scalars[index].type if index in scalars else bool for index in range(max(scalars, default=-1) + 1)
+            scalars[index].type if index in scalars else np.bool_ for index in range(max(scalars, default=-1) + 1)
         ]
 
     def _runtime_asked_for(self) -> Runtime:
@@ -71,6 +78,12 @@ class CallPlan:
             )
         return runtime
 
+    def _only_home_can_sum(self, problem: Problem) -> bool:
+        """Whether host integers that the device takes have sums too wide for it. Narrower ones would be wrong."""
+        lacking, stored = self.runtime.device.lacking, [dtypes.native(each.dtype) for each in problem.matrices[:3]]
+        is_taken = all(map(dtypes.is_exact, stored[:2])) and not any(dtype in lacking for dtype in stored)
+        return self.runtime is not self.home and is_taken and problem.accumulator in lacking
+
     def _normalised(self, out: View | None) -> Product:
         a, b, _, *rest = self.views
         recipe = self.recipe
@@ -78,7 +91,8 @@ class CallPlan:
             "dtype": recipe.dtype,
             "precision": recipe.precision,
             "batch_invariant": recipe.batch_invariant,
-            "has_float64": self.runtime.device.has_float64,
+            "has_float64": self.home.device.has_float64,  # the types are the plain call's, wherever the work goes
+            "types": recipe.types,
         }
         if recipe.is_grouped:
             return normalise_grouped(a, b, out, rest[0], recipe.formula, **options)
@@ -117,12 +131,18 @@ class CallPlan:
             for other in others:
                 self.home.order(other, stream)
             executor.run(addresses, scalars, stream)
-            for other in others:
+            for (adapter, slot), other in zip(self._visitors, others, strict=True):
                 self.home.order(stream, other)
+                adapter.release(arrays[slot], arrays, other)
         return self.adapter.finish(result, arrays, stream)
 
-    @functools.cached_property
+    @property
     def _through_scratch(self) -> Executor:
+        self._detour = self._detour or self._plan_detour()
+        return self._detour
+
+    @unforkable()
+    def _plan_detour(self) -> Executor:
         out = self.product.result
         scratch = View.dense(dtypes.native(out.dtype), out.shape)
         compute = self._executor_for(self._normalised(scratch), len(self.views), self.recipe)
@@ -142,7 +162,7 @@ class CallPlan:
                 f"problem: {problem.batch_count} x {problem.m}x{problem.n}x{problem.k}, {','.join(layouts)}, "
                 f"summed in {problem.accumulator}" + ", as b.T @ a.T" * (problem.a.slot != 0)
             )
-        return [*lines, *executor.describe(), f"workspace: {sum(executor.workspaces)} bytes"]
+        return [*lines, *self._notes, *executor.describe(), f"workspace: {sum(executor.workspaces)} bytes"]
 
     def executor_at(self, addresses: Sequence[Address]) -> Executor:
         return self._through_scratch if not self._new_result and self._overlap.found_at(addresses) else self.executor

@@ -63,7 +63,10 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
             break  # families sum in different orders, so no estimate may switch between them as M changes
     if not found:
         types = f"{problem.a.dtype} @ {problem.b.dtype} -> {problem.out.dtype}"
-        reasons = "; ".join(f"{name}: {refusal}" for name, refusal in refusals.items())
+        by_reason: dict[str, list[str]] = {}
+        for name, refusal in refusals.items():
+            by_reason.setdefault(refusal, []).append(name)
+        reasons = "; ".join(f"{', '.join(names)}: {refusal}" for refusal, names in by_reason.items())
         raise UnsupportedError(f"no kernel can take this {types} product on {device}. {reasons}")
     return sorted(found, key=lambda choice: choice.estimate)
 

@@ -42,6 +42,8 @@ class NumpyPlan:
         formula, dtype = self.recipe.formula, self.recipe.dtype
         if formula is PLAIN:
             return NUMPY_MATMUL(a, b, out=out, dtype=dtype)
+        if formula.skips_product:
+            a, b = a[..., :0], b[:0] if b.ndim == 1 else b[..., :0, :]
         total = NUMPY_MATMUL(a, b, dtype=dtype)
         if b.ndim == 1:  # scale_a has an axis for the column that the result lacks
             names = formula.operand_names

@@ -1,6 +1,5 @@
 """A problem's launches on one device, ready to run on any addresses."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -46,10 +45,12 @@ class Program:
         workspace = Workspace(slot_count)
         self.steps = self.choice.family.emit(problem, self.choice.config, workspace)
         self.workspaces = workspace.sizes
+        self._launchers: list[Launcher] = []
 
-    @functools.cached_property
+    @property
     def launchers(self) -> list[Launcher]:
-        return [registry.load(self.runtime, step) for step in self.steps]
+        self._launchers = self._launchers or [registry.load(self.runtime, step) for step in self.steps]
+        return self._launchers
 
     def describe(self) -> list[str]:
         return [
@@ -60,7 +61,7 @@ class Program:
         ]
 
     def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
-        for launch in self.launchers:
+        for launch in self._launchers or self.launchers:
             launch(addresses, scalars, stream)
 
 

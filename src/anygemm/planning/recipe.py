@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, get_args
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN, Formula
 from anygemm.problem.problem import Precision
+from anygemm.problem.promotion import Types
 
 
 class Recipe(NamedTuple):
@@ -19,6 +20,7 @@ class Recipe(NamedTuple):
     memory: int | None = None
     batch_invariant: bool = False
     is_grouped: bool = False  # the array after `out` then holds the groups' ends
+    types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
 
     def checked(self) -> "Recipe":
         """With every option valid and in one spelling: a NumPy dtype, names as strings."""

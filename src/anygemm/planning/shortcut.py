@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.forking import unforkable
 from anygemm.planning.call_plan import CallPlan
 from anygemm.planning.program import Program
+from anygemm.runtimes.registry import runtime_for
 
 MAX_ENTRIES = 1024
 _BRIEF_SECONDS = 1e-6  # a product that takes less keeps the GIL, as getting it back could take far longer
@@ -33,9 +35,11 @@ class Shortcut:
     def _first(self, a: Any, b: Any, out: Any) -> Any:
         if type(a) is not np.ndarray or type(b) is not np.ndarray:
             return self._run((a, b, out))
-        from anygemm.runtimes.cpu.native_call import native_call
+        with unforkable():
+            runtime_for("cpu")
+            from anygemm.runtimes.cpu.native_call import native_call
 
-        self.matmul = native_call(self._table, self._missed)
+            self.matmul = native_call(self._table, self._missed)
         return self.matmul(a, b, out)
 
     def _missed(self, a: Any, b: Any, out: Any, key: bytes | None) -> Any:
@@ -52,7 +56,7 @@ class Shortcut:
         program, result, has_out = plan.executor, plan.product.result, plan.views[2] is not None
         if not isinstance(program, Program) or program.workspaces or len(program.steps) != 1:
             return
-        if not isinstance(launcher := program.launchers[0], CpuLauncher):
+        if not isinstance(launcher := program.launchers[0], CpuLauncher) or launcher.is_long:
             return
         is_fixed, (first, last) = launcher.useful_threads == 1, result.span
         overlaps = [

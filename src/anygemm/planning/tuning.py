@@ -1,18 +1,21 @@
 """The tuning store: which kernel was measured fastest for a kind of problem on a kind of device.
 
-A tuning file holds one JSON object a line, and a later line overrides an earlier one. Saving is a single append, so
-several tuners may run at once and an interrupted one keeps what it found.
+A tuning file holds one JSON object a line, and a later line overrides an earlier one. Each entry is appended whole,
+under a lock, so several tuners may run at once and an interrupted one keeps what it found.
 """
 
 import functools
 import json
+import os
 import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from anygemm import storage
 from anygemm.kernels.family import Device
+from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.runtimes.cache import cache_dir
 
@@ -46,7 +49,24 @@ def problem_key(problem: Problem) -> str:
     """Types, layouts, alignments and bucketed sizes, such as `float16:row:16 ... ieee 1x4096x96x4096`."""
     matrices = " ".join(_matrix_key(matrix) for matrix in (problem.a, problem.b, problem.out))
     sizes = "x".join(str(bucket(size)) for size in (problem.batch_count, problem.m, problem.n, problem.k))
-    return f"{matrices} {problem.precision} {sizes}"
+    return f"{matrices} {problem.precision} {sizes}{_epilogue_key(problem)}"
+
+
+def _epilogue_key(problem: Problem) -> str:
+    """Its operations, its length and its operands' shapes, such as ` then add,maximum,operand:6 float32:1xN`.
+
+    It is empty for one that only converts the sums, as the types already tell that.
+    """
+    nodes = problem.epilogue.nodes
+    saturates = problem.out.dtype in dtypes.INTEGERS and not dtypes.is_exact(problem.accumulator)
+    converting = {"sum", "cast", "constant", *(("rint", "minimum", "maximum") * saturates)}
+    if not (operations := sorted({node.op for node in nodes} - converting)):
+        return ""
+    operands = [
+        f" {each.dtype.name}:{'M' if each.strides[2] else 1}x{'N' if each.strides[3] else 1}"
+        for each in problem.operands
+    ]
+    return f" then {','.join(operations)}:{bucket(len(nodes))}{''.join(operands)}"
 
 
 def bucket(size: int) -> int:
@@ -94,14 +114,19 @@ def _parse(line: bytes, place: str) -> Entry:
 
 def append(path: Path, entries: Iterable[Entry]) -> None:
     """Adds entries to a file. Raises ValueError, and leaves the file alone, if it is damaged."""
+    from filelock import FileLock
+
     lines = "".join(json.dumps({"format": FORMAT, **entry._asdict()}) + "\n" for entry in entries)
-    if path.exists():
-        read(path)
-        if path.read_bytes()[-1:] not in (b"", b"\n"):
-            lines = "\n" + lines
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab", buffering=0) as file:
-        file.write(lines.encode())
+    with storage.blaming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the real file, where tuners that reach it by different links meet.
+        lock = FileLock(f"{os.path.realpath(path)}.lock").acquire()
+    with lock:
+        if path.exists():
+            read(path)
+            if path.read_bytes()[-1:] not in (b"", b"\n"):
+                lines = "\n" + lines
+        storage.append(path, lines.encode())
 
 
 def _table(path: Path) -> dict[str, dict[str, str]]:

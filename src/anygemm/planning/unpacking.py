@@ -8,6 +8,7 @@ import numpy as np
 from anygemm.kernels.family import Workspace
 from anygemm.planning.program import Executor
 from anygemm.problem.problem import Problem
+from anygemm.runtimes import registry
 from anygemm.runtimes.runtime import Address, Runtime, Stream
 
 
@@ -36,5 +37,5 @@ class Unpacking:
         return ["step: unpack B, which was packed for the CPU's own kernels", *self._inner.describe()]
 
     def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
-        self._home.load(self._copy)(addresses, (), stream)
+        registry.load(self._home, self._copy)(addresses, (), stream)
         self._inner.run(addresses, scalars, stream)

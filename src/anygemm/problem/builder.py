@@ -91,8 +91,11 @@ class Builder:
         """`common`, for an operation that only some kinds of number have."""
         inputs = self.common(*values, least_rank=least_rank)
         if dtypes.rank(inputs[0].dtype) > most_rank:
-            hint = "; use np.floor(x / y)" if op in ("floor_divide", "remainder") else ""
-            raise TypeError(f"an epilogue cannot apply {op} to {inputs[0].dtype} values{hint}")
+            forms = {"floor_divide": "np.floor(x / y)", "remainder": "x - y * np.floor(x / y)"}
+            advice = f"use {forms.get(op, '.astype(np.int32) first')}"
+            if inputs[0].dtype.kind == "c":
+                advice = "apply it to gemm's result"
+            raise TypeError(f"an epilogue cannot apply {op} to {inputs[0].dtype} values; {advice}")
         return inputs
 
     def arithmetic(self, op: str, *values: Any) -> Value:
@@ -197,7 +200,7 @@ class Builder:
         rank = dtypes.rank(value.dtype)
         return self.cast(value, self._own_type(rank)) if rank >= 2 and self.real == FLOAT32 else value
 
-    def expression(self, result: Value) -> tuple[Expression, list[int]]:
+    def expression(self, result: Value) -> tuple[Expression, tuple[int, ...]]:
         """The nodes that `result` needs, and which of the formula's operands they read, in their new order."""
         nodes, needed = list(self.positions), {result.position}
         for position in reversed(range(result.position + 1)):
@@ -207,4 +210,4 @@ class Builder:
         kept = [nodes[old]._replace(inputs=tuple(moved[each] for each in nodes[old].inputs)) for old in moved]
         read = [node.detail for node in kept if node.op == "operand"]
         kept = [node._replace(detail=read.index(node.detail)) if node.op == "operand" else node for node in kept]
-        return Expression(tuple(kept)), read
+        return Expression(tuple(kept)), tuple(read)

@@ -38,9 +38,11 @@ def _log1p(build: Builder, x: Value) -> Value:
     return build.where(build.apply("less", x, 1), corrected, log)
 
 
-def _weigh(build: Builder, c: Any, beta: Value) -> Value:
-    """beta * c, and 0 whatever c holds if beta is 0. No printer compares complex numbers, so those just multiply."""
-    return beta * c if beta.dtype.kind == "c" else build.where(beta, beta * c, beta)
+def _weigh(build: Builder, value: Any, weight: Any) -> Value:
+    """weight * value, and 0 whatever the value is if the weight is 0."""
+    value, weight = build.common(value, weight)
+    is_nonzero = weight if weight.dtype == BOOL else build.node("cast", BOOL, weight)
+    return build.where(is_nonzero, weight * value, build.cast(0, weight.dtype))
 
 
 def _skipping_nan(op: str) -> Callable[[Builder, Value, Any], Value]:

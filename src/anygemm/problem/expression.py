@@ -64,6 +64,33 @@ class Expression:
         """The type of each run-time scalar that is read, by its number."""
         return {node.detail: node.dtype for node in self.nodes if node.op == "scalar"}
 
+    @property
+    def reads_sum(self) -> bool:
+        return any(node.op == "sum" for node in self.nodes)
+
+    def rewritten(self, rule: Callable[[Node, Callable[[Node], int]], int]) -> "Expression":
+        """`rule` gets a node, and a function that appends one and gives its position. It returns its stand-in's."""
+        nodes: list[Node] = []
+        moved: list[int] = []
+
+        def append(node: Node) -> int:
+            nodes.append(node)
+            return len(nodes) - 1
+
+        for node in self.nodes:
+            moved.append(rule(node._replace(inputs=tuple(moved[position] for position in node.inputs)), append))
+        return Expression(tuple(nodes))
+
+    def resuming(self, operand: int) -> "Expression":
+        """With earlier sums, which that operand holds, added to the sum ahead of all else."""
+
+        def rule(node: Node, append: Callable[[Node], int]) -> int:
+            if node.op != "sum":
+                return append(node)
+            return append(Node("add", node.dtype, (append(node), append(Node("operand", node.dtype, detail=operand)))))
+
+        return self.rewritten(rule)
+
     def evaluate(self, total: NDArray[Any], operands: Sequence[NDArray[Any]], scalars: Sequence[Any]) -> NDArray[Any]:
         """The expression in NumPy: the oracle for every printer."""
         values: list[Any] = []

@@ -22,9 +22,10 @@ class Formula:
     result: int  # which term is stored
     operand_names: tuple[str, ...]  # of the arrays it reads, for error messages only
     is_traced: bool  # whether a function of the caller's is part of it
+    skips_product: bool = False  # alpha is the number 0, so A and B must not be read
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return interned, (self.terms, self.result, self.operand_names, self.is_traced)
+        return interned, (self.terms, self.result, self.operand_names, self.is_traced, self.skips_product)
 
 
 PLAIN = Formula((Term("sum"),), 0, (), False)
@@ -32,5 +33,5 @@ COPY = Formula((Term("operand", detail=0),), 0, ("the source",), False)
 
 
 @functools.lru_cache(maxsize=1024)
-def interned(terms: tuple[Term, ...], result: int, operand_names: tuple[str, ...], is_traced: bool) -> Formula:
-    return PLAIN if terms == PLAIN.terms else Formula(terms, result, operand_names, is_traced)
+def interned(terms: tuple[Term, ...], *fields: Any) -> Formula:
+    return PLAIN if terms == PLAIN.terms else Formula(terms, *fields)

@@ -8,7 +8,7 @@ from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import COPY, Formula
 from anygemm.problem.problem import Groups, Matrix, Precision, Problem, alignment_of
-from anygemm.problem.promotion import decide_types
+from anygemm.problem.promotion import Types, decide_types
 from anygemm.problem.views import Geometry, View
 
 # A call's arrays, and so a launch's addresses, come in this order. The formula's operands, or a grouped product's
@@ -46,8 +46,10 @@ def normalise(
     precision: Precision = "ieee",
     batch_invariant: bool = False,
     has_float64: bool = True,
+    types: Types | None = None,
 ) -> Product:
-    types = decide_types(a, b, out, operands, formula, dtype, has_float64)
+    """`types` are given for a part of a larger product, which has decided them."""
+    types = types or decide_types(a, b, out, operands, formula, dtype, has_float64)
     geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
     if out and not out.writable:
         raise ValueError("out is read-only")
@@ -75,13 +77,15 @@ def normalise(
     if outer.size > 1 and abs(outer.strides[OUT_SLOT]) < abs(inner.strides[OUT_SLOT]):
         outer, inner = inner, outer
 
+    depth = 0 if formula.skips_product else geometry.k
+
     def matrix(index: int) -> Matrix:
         view = views[index]
         axes = [(axis.size, axis.strides[index]) for axis in (outer, inner, rows, columns)]
         if index == A_SLOT:
-            axes[3] = geometry.k, view.strides[-1]
+            axes[3] = depth, view.strides[-1]
         elif index == B_SLOT:
-            axes[2] = geometry.k, view.strides[-2]
+            axes[2] = depth, view.strides[-2]
         shape, strides = zip(*axes, strict=True)
         alignment = alignment_of(view.alignment, *(axis.strides[index] for axis in looped))
         conjugate = view.conjugate and index < OUT_SLOT and view.dtype.kind == "c"

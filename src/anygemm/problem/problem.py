@@ -166,3 +166,13 @@ class Problem:
         """The same work as out.T = b.T @ a.T."""
         a, b, out, *operands = (matrix.transposed() for matrix in self.matrices)
         return replace(self, a=b, b=a, out=out, operands=tuple(operands))
+
+    def storing_sums(self, sums: Matrix) -> "Problem":
+        """Stores its sums as they are, with no epilogue."""
+        return replace(self, out=sums, epilogue=Expression.plain(self.accumulator), operands=())
+
+    def resuming(self, sums: Matrix) -> "Problem":
+        """Adds earlier sums to its own, ahead of the epilogue."""
+        if not self.epilogue.reads_sum:
+            return self
+        return replace(self, epilogue=self.epilogue.resuming(len(self.operands)), operands=(*self.operands, sums))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anygemm.errors import warn_once
 from anygemm.problem import dtypes
 from anygemm.problem.builder import Value
 from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -20,7 +21,18 @@ class Types(NamedTuple):
     result: DType
     accumulator: DType
     epilogue: Expression
-    operands_read: list[int]  # which of the formula's operands the expression reads, in its order
+    operands_read: tuple[int, ...]  # which of the formula's operands the expression reads, in its order
+
+    def sums_only(self) -> "Types":
+        """For a part of the product that stores its sums as they are."""
+        return Types(self.accumulator, self.accumulator, Expression.plain(self.accumulator), ())
+
+    def resuming(self, operand: int) -> "Types":
+        """For a part that starts from the sums in this one of the formula's operands."""
+        if not self.epilogue.reads_sum:
+            return self
+        epilogue = self.epilogue.resuming(len(self.operands_read))
+        return self._replace(epilogue=epilogue, operands_read=(*self.operands_read, operand))
 
 
 def decide_types(
@@ -36,7 +48,19 @@ def decide_types(
     magnitudes = (_magnitude(view.dtype) for view in (a, b))
     sum_bits = (math.prod(a.shape[-1:]) * math.prod(magnitudes)).bit_length()
     read = tuple(view.element for view in operands)
-    return _decide(a.element, b.element, out.element if out else None, read, formula, dtype, has_float64, sum_bits)
+    types = _decide(a.element, b.element, out.element if out else None, read, formula, dtype, has_float64, sum_bits)
+    if out is None and dtype is None and types.result == FLOAT32 and dtypes.is_exact(dtypes.promote(a.dtype, b.dtype)):
+        _warn_of_lost_doubles([operands[index] for index in types.operands_read], formula, types.epilogue)
+    return types
+
+
+def _warn_of_lost_doubles(operands: Sequence[View], formula: Formula, epilogue: Expression) -> None:
+    numbers = [term.detail for term in formula.terms if term.op == "scalar" and term.detail[0] in epilogue.scalars]
+    if "float64" in [view.dtype.name for view in operands] + [kind for _, kind in numbers]:
+        warn_once(
+            "a product of integers has a float32 result by default, which rounds its float64 bias, scale or operand; "
+            "pass dtype='float64' to keep their precision, or dtype='float32' to accept that"
+        )
 
 
 @functools.lru_cache(maxsize=1024)

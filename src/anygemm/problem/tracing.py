@@ -18,6 +18,7 @@ UFUNCS = frozenset(
     equal not_equal less less_equal greater greater_equal isnan isinf isfinite logical_and logical_or logical_xor
     logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift""".split()  # noqa: SIM905
 )
+_FUNCTIONS = ("where", "clip", "round", "around", "astype", "zeros_like", "ones_like")  # of NumPy's that are no ufuncs
 NUMBERS = (bool, int, float, complex, np.generic)
 _REALS = (int, float, np.integer, np.floating)
 
@@ -95,16 +96,32 @@ class Tape:
             raise TypeError(f"the epilogue must return one value for the element, not a {type(result).__name__}")
         return self._position(result)
 
-    def formula(self, result: int, is_traced: bool) -> Formula:
-        return interned(tuple(self.terms), result, tuple(self.operand_names), is_traced)
+    def formula(self, result: int, is_traced: bool, skips_product: bool) -> Formula:
+        return interned(tuple(self.terms), result, tuple(self.operand_names), is_traced, skips_product)
 
 
 def _refuse(what: str, instead: str) -> NoReturn:
     raise TypeError(f"an epilogue cannot {what}; {instead}")
 
 
-_ELEMENTWISE = "it sees one element at a time: compute that beforehand and pass it through operands=(...)"
-_SUPPORTED = "use operators, .astype, np.where, np.clip and np." + ", np.".join(sorted(UFUNCS - {"erf", "expit"}))
+_ELEMENTWISE = "it sees one element at a time, so apply that to gemm's result, or to the operand beforehand"
+_UNFUSED = "apply it to gemm's result, or to the operand beforehand"
+_POWER = "apply it to gemm's result, or for a positive x use np.exp(y * np.log(x))"
+# How an epilogue spells what PyTorch has a name of its own for.
+_IN_NUMPY = {
+    "abs": "abs(x)",
+    "clamp": "np.clip",
+    "relu": "np.maximum(x, 0)",
+    "sigmoid": "1 / (1 + np.exp(-x))",
+    "silu": "x / (1 + np.exp(-x))",
+    "gelu": "activation='gelu'",
+    **dict.fromkeys(("to", "float", "half", "int"), ".astype"),
+    **{name: f"np.{name}" for name in (*UFUNCS, *_FUNCTIONS) if hasattr(np, name)},
+}
+
+
+def _numpy_instead(name: str) -> str:
+    return f"use {_IN_NUMPY[name]}" if name in _IN_NUMPY else _UNFUSED
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Traced"]:
@@ -141,7 +158,7 @@ class Traced:
 
     def __pow__(self, exponent: Any) -> "Traced":
         if not isinstance(exponent, _REALS) or not abs(float(exponent)) <= MAX_EXPONENT:
-            _refuse(f"raise to a power other than a number within ±{MAX_EXPONENT}", "use np.exp(y * np.log(x))")
+            _refuse(f"raise to a power other than a number within ±{MAX_EXPONENT}", _POWER)
         if isinstance(exponent, int | np.integer):
             return self._tape.apply("raise_to", self, detail=int(exponent))
         real = self * 1.0
@@ -152,7 +169,7 @@ class Traced:
 
     def __rpow__(self, base: Any) -> "Traced":
         if not isinstance(base, _REALS) or base <= 0:
-            _refuse("raise anything but a positive number to a computed power", "use np.exp(y * np.log(x))")
+            _refuse("raise anything but a positive number to a computed power", _POWER)
         return self._tape.apply("exp", self * float(np.log(base)))
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced":
@@ -177,7 +194,7 @@ class Traced:
         if method != "__call__" or ufunc.signature:
             _refuse(f"reduce with np.{name}" + f".{method}" * (method != "__call__"), _ELEMENTWISE)
         if name not in UFUNCS:
-            _refuse(f"call np.{name}", _SUPPORTED)
+            _refuse(f"call np.{name}, which is not among the fused functions", _UNFUSED)
         if keywords:
             _refuse(f"pass {', '.join(keywords)}= to np.{name}", "use the value that it returns, and .astype")
         if name == "power":
@@ -194,11 +211,13 @@ class Traced:
             value = self._tape.apply("positive", args[0])
             keywords = {keyword.removeprefix("a_"): argument for keyword, argument in keywords.items()}
             return getattr(value, name.replace("around", "round"))(*args[1:], **keywords)
-        _refuse(f"call np.{name}", f"{_ELEMENTWISE}, or {_SUPPORTED}")
+        _refuse(f"call np.{name}" + " in this form" * (name in _FUNCTIONS), _UNFUSED)
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        _refuse(f"call torch.{function.__name__}", f"pass tensors through operands=(...), and {_SUPPORTED}")
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> NoReturn:
+        if any(type(argument) is not cls and hasattr(argument, "__torch_function__") for argument in args):
+            _refuse("capture a tensor", "pass it through operands=(...)")
+        _refuse(f"call torch.{function.__name__}", _numpy_instead(function.__name__))
 
     def __bool__(self) -> NoReturn:
         _refuse("branch on a value (if, and, or, not, max, min)", "use np.where, np.maximum, np.minimum, & and |")
@@ -217,7 +236,7 @@ class Traced:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse(f"use .{name}", f"{_ELEMENTWISE}, or {_SUPPORTED}")
+        _refuse(f"use .{name}", _numpy_instead(name))
 
 
 def gemm_formula(
@@ -233,12 +252,16 @@ def gemm_formula(
 ) -> tuple[Formula, list[Any], list[Any]]:
     """The formula for `gemm`'s arguments, with the arrays and the scalars that it reads."""
     tape, value = Tape(), 0
+    # Only the kernel can see whether an alpha or a beta on the device is 0, which is what "weigh" is for.
+    skips_product = isinstance(alpha, NUMBERS) and bool(alpha == 0)
+    may_vanish = skips_product or not isinstance(alpha, NUMBERS)
     for name, factor in (("scale_a", scale_a), ("scale_b", scale_b), ("alpha", alpha)):
         if factor is not None and not (type(factor) is int and factor == 1):
-            value = tape.record("multiply", (value, tape.argument(name, factor)))
+            op = "weigh" if name == "alpha" and may_vanish else "multiply"
+            value = tape.record(op, (value, tape.argument(name, factor)))
     if c is not None:
         addend = tape.argument("c", c)  # recorded even when it is not read, so that its shape is checked
-        if not isinstance(beta, NUMBERS):  # on the device, where only the kernel can see whether it is 0
+        if not isinstance(beta, NUMBERS):
             weight = tape.argument("beta", beta)
             addend = tape.record("weigh", (addend, weight))
             value = tape.record("add", (value, addend))
@@ -258,4 +281,8 @@ def gemm_formula(
         value = tape.trace(epilogue, value, operands)
     elif operands:
         raise ValueError("operands were given, but no epilogue to pass them to")
-    return tape.formula(value, epilogue is not None), tape.operands, tape.scalars
+    return (
+        tape.formula(value, epilogue is not None, skips_product),
+        tape.operands,
+        tape.scalars,
+    )

@@ -14,6 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from anygemm import storage
 from anygemm.profiler.figures import figure
 from anygemm.profiler.summary import Measurement, Series, Summary
 
@@ -84,7 +85,8 @@ def save_picture(charts: Sequence[Chart], heading: str, path: Path) -> None:
             axes = panel.subplots()
             axes.set_title(_short(chart.title, 70))
             chart.draw(axes)
-        picture.savefig(path, dpi=110)
+        with storage.blaming(path), storage.replacing(path) as file:
+            picture.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
 
 def _bars_height(count: int) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from anygemm import storage
 from anygemm.profiler import check
 from anygemm.profiler.cases import Case
 from anygemm.profiler.check import Positions, Sums, Values, Verdict
@@ -56,7 +57,8 @@ class Operands:
         """Writes the arrays of turn 0 as an .npz file, with the types that NumPy lacks widened to float32."""
         arrays: dict[str, Any] = {name: pool.numpy() for name, pool in self.pools.items()}
         widened = {name: each.astype(np.float32) for name, each in arrays.items() if each.dtype.isbuiltin == 2}
-        np.savez(path, **(arrays | widened))
+        with storage.blaming(path), storage.replacing(path) as file:
+            np.savez(file, **(arrays | widened))
 
 
 def _take(pool: Pool, positions: Positions | None) -> Values:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jinja2
 
+from anygemm import storage
 from anygemm.errors import UnavailableError
 from anygemm.profiler.figures import duration, figure
 from anygemm.profiler.summary import Summary
@@ -26,7 +27,7 @@ def write_report(paths: Sequence[Path], output: Path) -> Summary:
     drawn = charts.charts_of(summary)
     if suffix == ".html":
         pictures = [(chart.title, charts.inline_svg(chart)) for chart in drawn]
-        output.write_text(_page(summary, pictures), encoding="utf-8", errors="replace")
+        storage.replace(output, _page(summary, pictures).encode(errors="replace"))
     elif drawn:
         charts.save_picture(drawn, f"anygemm on {'; '.join(summary.devices)}", output)
     else:

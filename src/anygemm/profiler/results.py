@@ -1,14 +1,17 @@
 """One measurement, and the result files that hold them: CSV with cutlass_profiler's columns first, or JSON lines."""
 
 import csv
+import io
 import json
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from anygemm import storage
 from anygemm.kernels.family import Device
 from anygemm.profiler.cases import Case
 from anygemm.profiler.timing import Timing
@@ -31,6 +34,7 @@ _RANGES = dict.fromkeys(("Error", "Spread", "RatioSpread", "Rung"), (0.0, sys.fl
 _RANGES |= dict.fromkeys(("alpha", "beta"), (-sys.float_info.max, sys.float_info.max))
 _REQUIRED = (*_COUNTS[:-2], "Provider", "Operation", "Disposition", "A", "B", "C", "alpha", "beta", "Device")
 _IDENTITY = ("m", "n", "k", "batch_count", "A", "B", "C", "alpha", "beta", "Precision", "Epilogue", "Operation")
+_DAMAGED = "cut short or not a result of anygemm bench"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 Record: TypeAlias = dict[str, Any]  # a line of a result file, by column; None where there is no value
@@ -118,37 +122,49 @@ def _is_csv(path: Path) -> bool:
 
 
 class Writer:
-    """Writes each record through to the file, so that an interrupted sweep keeps its rows."""
+    """Writes each record whole, so that an interrupted sweep keeps its rows. Old ones go only when the first comes."""
 
     def __init__(self, path: Path, labels: Sequence[str], tags: Mapping[str, str], append: bool) -> None:
-        self._is_csv, self._tags, self._columns = _is_csv(path), tags, [*COLUMNS, *labels, *tags]
+        self._path, self._tags, self._columns, self._delimiter = path, tags, [*COLUMNS, *labels, *tags], ","
+        self._is_csv = _is_csv(path)
         if repeated := [name for name in (*labels, *tags) if self._columns.count(name) > 1]:
             raise ValueError(f"the label or tag {repeated[0]!r} is a column of the results already; rename it")
-        existing = _columns_of(path) if append and path.exists() else None
-        if existing and sorted(existing) != sorted(self._columns):
+        self._replaces = not append and path.is_file()
+        self._pending = self._row(self._columns) if self._is_csv else ""  # what must precede the first record
+        if append and path.is_file():
+            self._continue_file()
+        storage.append(path, b"")  # an unwritable file is refused before any time is spent
+
+    def _continue_file(self) -> None:
+        path, text = self._path, _text_of(self._path)
+        lines = list(_lines(path, text))
+        for _ in read(path):  # a row added to a damaged file would hide the damage
+            pass
+        if lines and sorted(existing := list(lines[0][1])) != sorted(self._columns):
             odd = ", ".join(sorted(set(existing) ^ set(self._columns))[:6])
             raise ValueError(f"cannot append to {path}: its columns differ from this run's, in {odd}")
-        unfinished = existing and not path.read_bytes().endswith(b"\n")
-        self._columns = existing or self._columns
-        self._file = path.open("a" if existing else "w", encoding="utf-8", errors="replace", newline="")
-        if unfinished:
-            self._file.write("\n")
-        if self._is_csv and not existing:
-            self._write_cells(self._columns)
+        if lines:
+            self._columns, self._pending = existing, "" if text.endswith("\n") else "\n"
+            self._delimiter = _delimiter_of(text)
 
     def write(self, record: Record) -> None:
         tagged = {**record, **self._tags}
-        if self._is_csv:
-            self._write_cells([tagged.get(column) for column in self._columns])
-        else:
-            print(json.dumps({column: tagged.get(column) for column in self._columns}), file=self._file, flush=True)
+        values = {column: tagged.get(column) for column in self._columns}
+        self._store(self._row(values.values()) if self._is_csv else json.dumps(values) + "\n")
 
-    def _write_cells(self, values: Sequence[Any]) -> None:
-        csv.writer(self._file).writerow(map(_cell, values))
-        self._file.flush()
+    def _store(self, line: str) -> None:
+        content = (self._pending + line).encode(errors="replace")
+        (storage.replace if self._replaces else storage.append)(self._path, content)
+        self._pending, self._replaces = "", False
+
+    def _row(self, values: Iterable[Any]) -> str:
+        line = io.StringIO()
+        csv.writer(line, delimiter=self._delimiter).writerow(map(_cell, values))
+        return line.getvalue()
 
     def close(self) -> None:
-        self._file.close()
+        """Ends a sweep that ran to its end. If it had no row, the file then says so."""
+        self._store("")
 
 
 def _cell(value: Any) -> Any:
@@ -158,38 +174,70 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
-def _lines(path: Path) -> Iterator[tuple[int, Record]]:
-    """Each line with its number, by column. A CSV file starts with its header, as a line of empty values."""
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as {'CSV UTF-8' if _is_csv(path) else 'UTF-8'}") from None
+
+
+def _delimiter_of(text: str) -> str:
+    """A spreadsheet saves with its locale's."""
+    header = re.search(r"^.*\bFormat\b.*", text, re.MULTILINE)
+    return max(",;\t|", key=(header[0] if header else "").count)
+
+
+def _lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
+    """Each line that is not blank, with its number, by column. A CSV file's header is a line of empty values."""
+    if _is_csv(path):
+        yield from _csv_lines(path, text)
+        return
+    for number, line in enumerate(text.split("\n"), 1):
         try:
-            if _is_csv(path):
-                reader = csv.reader(file)
-                header = [name.removeprefix("'") for name in next(reader, [])]
-                yield 1, dict.fromkeys(header)
-                for cells in reader:
-                    values = (cell.removeprefix("'") or None for cell in cells)
-                    yield reader.line_num, dict(zip(header, values, strict=False))
-            else:
-                yield from ((number, {**json.loads(line)}) for number, line in enumerate(file, 1) if line.strip())
-        except (csv.Error, json.JSONDecodeError, TypeError, RecursionError) as error:
-            raise ValueError(f"{path} is not a result file: {error}") from None
+            yield from [(number, {**json.loads(line)})] if line.strip() else []
+        except (ValueError, TypeError, RecursionError):
+            raise ValueError(f"{path}, line {number}: it is no JSON object, so it is {_DAMAGED}") from None
 
 
-def _columns_of(path: Path) -> list[str]:
-    return next((list(record) for _, record in _lines(path) if record), [])
+def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
+    delimiter = _delimiter_of(text)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    try:
+        rows = [(reader.line_num, [cell.removeprefix("'") for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}, so it is {_DAMAGED}") from None
+    if not rows:
+        return
+    (number, header), *rows = rows[rows[0][1][0].startswith("sep=") :] or rows
+    header = [name.strip() for name in header]
+    if "Format" not in header:
+        raise ValueError(f"{path}, line {number}: it should be the header, but has no Format, so it is {_DAMAGED}")
+    yield number, dict.fromkeys(filter(None, header))
+    if rows and rows[-1][0] == reader.line_num and not text.endswith(("\n", "\r")) and header[-1] != "Format":
+        raise ValueError(
+            f"{path}, line {reader.line_num}: it has no line end and may be cut short; if it is whole, add one"
+        )
+    for number, cells in rows:
+        if any(cells[len(header) :]):
+            raise ValueError(f"{path}, line {number}: it has more cells than the header has columns")
+        line = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+        for column in (*_COUNTS, *_MEASURES):
+            if delimiter != "," and (cell := line.get(column)):
+                line[column] = cell.replace(",", ".")  # a locale that parts cells with another mark has decimal commas
+        yield number, line
 
 
 def read(path: Path) -> Iterator[Record]:
     """A result file's records, with numbers as numbers. Raises ValueError, naming the line, if one is damaged."""
-    for number, line in _lines(path):
+    for number, line in _lines(path, _text_of(path)):
         if any(value is not None for value in line.values()):
             yield _typed(dict.fromkeys(COLUMNS) | line, f"{path}, line {number}")
 
 
 def _typed(record: Record, place: str) -> Record:
     if record["Format"] is None:
-        raise ValueError(f"{place}: there is no Format, so it is cut short or not a result of anygemm bench")
-    if str(record["Format"]) != str(FORMAT):
+        raise ValueError(f"{place}: there is no Format, so it is {_DAMAGED}")
+    if not re.fullmatch(rf"{FORMAT}(\.0*)?", str(record["Format"]).strip()):
         raise ValueError(f"{place}: it has format {record['Format']!r}, and this version reads format {FORMAT}")
     for column, value in record.items():
         if value is None:
@@ -210,4 +258,6 @@ def _number(value: Any, column: str, place: str) -> float:
     lowest, highest = _RANGES.get(column, (1 if column in _COUNTS else 1e-15, 1e60))
     if not lowest <= number <= highest:
         raise ValueError(f"{place}: {column} cannot be {value!r}")
+    if column in _COUNTS and (number != int(number) or re.fullmatch(r"[0-9]{1,3}\.000", str(value))):
+        raise ValueError(f"{place}: {column} is {value!r}, which may hold a thousands separator; write digits alone")
     return int(number) if column in _COUNTS else number

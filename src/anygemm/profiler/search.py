@@ -34,16 +34,16 @@ class Tuner:
         self._selections = select(bench.runtime.device, patterns or [DEFAULT.name])
         tuning.append(path, [])  # refuses a damaged or unwritable file before any time is spent
         self._bench, self._path, self._left, self._seen = bench, path, count, set[str]()
-        self._deadline = time.monotonic() + budget
+        self._deadline = time.perf_counter() + budget
         duration = bench.schedule.duration or clock_for(bench.runtime).default_duration
         self._race = replace(bench, schedule=Schedule(duration / 6, rounds=3), verify=False)
 
     @property
     def is_out_of_time(self) -> bool:
-        return time.monotonic() >= self._deadline
+        return time.perf_counter() >= self._deadline
 
     def tune(self, case: Case) -> Outcome:
-        end = time.monotonic() + (self._deadline - time.monotonic()) / self._left * _RACE_SHARE
+        end = time.perf_counter() + (self._deadline - time.perf_counter()) / self._left * _RACE_SHARE
         self._left -= 1
         try:
             plan = CasePlan(case, self._bench.runtime)
@@ -73,7 +73,7 @@ class Tuner:
         heat_size = (os.cpu_count() or 1) if self._bench.runtime.device.kind == "cuda" else 2
         rows: list[Row] = []
         for start in range(0, len(rivals), heat_size):
-            if rows and time.monotonic() >= end:
+            if rows and time.perf_counter() >= end:
                 break
             rows += next(self._race.run_jobs([(case, rivals[start : start + heat_size])]))
         return rows

@@ -7,7 +7,13 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from anygemm import storage
+
+MOST_BYTES = 512 << 20
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_BLOCK = 4096  # a file takes whole ones
+
+_room: dict[Path, int] = {}  # the bytes that this process may add to a folder before it looks again
 
 
 def cache_dir() -> Path:
@@ -23,17 +29,6 @@ def _users_cache_dir() -> Path:
     return platformdirs.user_cache_path("anygemm", appauthor=False)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers, and other writers, see the old file or the whole new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def cached_binary(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from disk if it is there. The key names the source, compiler version, flags and target."""
     name = hashlib.sha256(repr(tuple(key)).encode()).hexdigest()
@@ -46,8 +41,36 @@ def cached_binary(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_DIGEST_SIZE] == checksum(entry[_DIGEST_SIZE:]):
+            _mark_used(path)
             return entry[_DIGEST_SIZE:]
     binary = build()
     with contextlib.suppress(OSError):  # an unwritable folder only costs time
-        write_atomically(path, checksum(binary) + binary)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with storage.replacing(path, durable=False) as file:
+            file.write(checksum(binary) + binary)
+        _room[path.parent] = _room.get(path.parent, 0) - len(binary) - _BLOCK
+        if _room[path.parent] < 0:
+            _room[path.parent] = _trim(path.parent)
     return binary
+
+
+def _mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def _trim(folder: Path) -> int:
+    """Removes the entries used longest ago, until a sixteenth of the limit is free. Returns that many bytes."""
+    entries, room = [], MOST_BYTES // 16
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # another process has removed it
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size + -status.st_size % _BLOCK, path))
+    excess = sum(size for _, size, _ in entries) + room - MOST_BYTES
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        with contextlib.suppress(OSError):
+            path.unlink()
+        excess -= size
+    return room

@@ -1,5 +1,6 @@
 """OpenCL devices, through PyOpenCL. A stream is a command queue. Compiled programs are kept by the driver's cache."""
 
+import collections
 import contextlib
 import functools
 import threading
@@ -93,6 +94,7 @@ class OpenClRuntime(Runtime):
         self._pool = BufferPool(self._create_buffer)
         self._guests: dict[Any, OpenClRuntime] = {}
         self._last_events: dict[Any, Any] = {}  # by queue
+        self._lenders: collections.deque[Any] = collections.deque(maxlen=_MAX_WATCHED_QUEUES)  # the callers' queues
         self._program = functools.lru_cache(maxsize=512)(self._build)
 
     @property
@@ -182,8 +184,18 @@ class OpenClRuntime(Runtime):
         with memory_errors():
             cl.enqueue_copy(stream, target, address.buffer, src_offset=address.offset, is_blocking=True)
 
+    def follow_all(self, stream: Any) -> None:
+        for queue in list(self._lenders):
+            self.order(queue, stream)
+
+    def lead_all(self, stream: Any) -> None:
+        for queue in list(self._lenders):
+            self.order(stream, queue)
+
     def order(self, first: Any, then: Any) -> None:
         if first != then:
+            if first != self._queue and first not in list(self._lenders):
+                self._lenders.append(first)
             done = cl.enqueue_marker(first)
             first.flush()
             cl.enqueue_barrier(then, wait_for=[done])

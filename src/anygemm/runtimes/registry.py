@@ -6,6 +6,7 @@ import re
 import threading
 
 from anygemm.errors import UnavailableError
+from anygemm.forking import unforkable
 from anygemm.kernels.family import Step
 from anygemm.runtimes.runtime import Launcher, Runtime
 
@@ -16,7 +17,7 @@ _discovering = threading.RLock()
 
 def runtimes_of(kind: str) -> tuple[Runtime, ...]:
     """Every device of one kind. Raises UnavailableError, saying what to install, if there is none."""
-    with _discovering:  # two threads must not each make a runtime for one device
+    with unforkable(), _discovering:  # two threads must not each make a runtime for one device
         return _discover(kind)
 
 
@@ -26,7 +27,8 @@ def _discover(kind: str) -> tuple[Runtime, ...]:
         return tuple(importlib.import_module(f"anygemm.runtimes.{kind}").discover())
     except ImportError as error:
         extra = "triton" if kind == "rocm" else kind
-        raise UnavailableError(f"device {kind!r} needs its extra: install anygemm[{extra}] ({error})") from error
+        older = ", or anygemm[cuda12] with a driver or a PyTorch for CUDA 12" * (kind == "cuda")
+        raise UnavailableError(f"device {kind!r} needs its extra: install anygemm[{extra}]{older} ({error})") from error
 
 
 def runtime_for(device: object) -> Runtime:
@@ -45,6 +47,7 @@ def _runtime_named(name: str) -> Runtime:
     return found[index]
 
 
+@unforkable()
 def load(runtime: Runtime, step: Step) -> Launcher:
     """Loads a step on a device. A step from another compiler names the module of `runtimes` that loads it."""
     if loader := getattr(step, "loader", None):

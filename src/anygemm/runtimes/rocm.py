@@ -1,6 +1,6 @@
 """AMD GPUs, through PyTorch: it lends its memory and streams, and every kernel is Triton's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,7 +96,24 @@ class RocmRuntime(Runtime):
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
+    def order(self, first: Stream, then: Stream) -> None:
+        if first != then and not torch.cuda.is_current_stream_capturing():  # a graph cannot wait for work outside it
+            self._stream(then).wait_stream(self._stream(first))
+
+    def current_stream(self, used: Sequence[object] = ()) -> Stream:
+        if used and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a graph cannot hold a product of anygemm.Arrays on ROCm; pass tensors")
+        return self.stream
+
+    def follow_all(self, stream: Stream) -> None:
+        """PyTorch is the only other library here."""
+        self.order(torch.cuda.current_stream(self._place).cuda_stream, stream)
+
+    def lead_all(self, stream: Stream) -> None:
+        self.order(stream, torch.cuda.current_stream(self._place).cuda_stream)
+
+    def _stream(self, stream: Stream) -> Any:
+        return torch.cuda.ExternalStream(stream, self._place) if stream else torch.cuda.default_stream(self._place)
+
     def _on(self, stream: Stream) -> Any:
-        if not stream:
-            return torch.cuda.stream(torch.cuda.default_stream(self._place))
-        return torch.cuda.stream(torch.cuda.ExternalStream(stream, self._place))
+        return torch.cuda.stream(self._stream(stream))

@@ -38,7 +38,10 @@ def distance(start: Address, end: Address) -> int | None:
 
 
 class Memory(Protocol):
-    """Device memory. Dropping the last reference frees it, once the work already queued on its stream is done."""
+    """Device memory. Dropping the last reference frees it, once the work already queued on its stream is done.
+
+    It may have a true `is_exposed`: other libraries can then reach it, on streams that nothing tells us of.
+    """
 
     @property
     def address(self) -> Address: ...
@@ -79,3 +82,16 @@ class Runtime(ABC):
 
     def order(self, first: Stream, then: Stream) -> None:  # noqa: B027
         """Makes later work on `then` wait for the work now on `first`. A device with one stream has nothing to do."""
+
+    def follow_all(self, stream: Stream) -> None:  # noqa: B027
+        """Makes later work on `stream` wait for the work now on every other library's streams."""
+
+    def lead_all(self, stream: Stream) -> None:  # noqa: B027
+        """Makes later work on every other library's streams wait for the work now on `stream`."""
+
+    def expose(self, memory: object) -> None:  # noqa: B027
+        """Notes that another library has been given an allocation."""
+
+    def current_stream(self, used: Sequence[object] = ()) -> Stream:
+        """For arrays that bring none of their own. If it is recording a graph, that keeps the `used` memory alive."""
+        return self.stream

@@ -10,7 +10,6 @@ import numpy as np
 from anygemm.planning.program import Program
 from anygemm.problem.problem import Groups, Matrix, Problem
 from anygemm.runtimes.runtime import Address, Runtime, Stream
-from anygemm.scaling import epilogues
 from anygemm.scaling.blocks import DEPTH, Block, Blocking
 from anygemm.scaling.movers import LEAST_PIECE, OVERLAPPING, Mover, Pending
 from anygemm.scaling.windows import Source
@@ -89,8 +88,8 @@ class Blocked:
         problem = replace(problem, a=a, b=b, out=out, operands=tuple(rest))
         sums = out if self._sums_in_result else Matrix.dense(len(self._sources), problem.accumulator, out.shape)
         if not block.is_last:
-            problem = epilogues.storing_sums(problem, sums)
-        return problem if block.is_first else epilogues.resuming(problem, sums)
+            problem = problem.storing_sums(sums)
+        return problem if block.is_first else problem.resuming(sums)
 
     def describe(self) -> list[str]:
         blocking = self.blocking

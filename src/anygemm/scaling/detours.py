@@ -12,7 +12,6 @@ from anygemm.planning.program import Executor, Program
 from anygemm.problem.problem import Matrix, Problem, alignment_of
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime, Stream
-from anygemm.scaling import epilogues
 
 
 def _without_depth(problem: Problem) -> Problem:
@@ -71,8 +70,8 @@ class HostEpilogue:
     ) -> None:
         workspace = Workspace(slot_count)
         sums = workspace.matrix(problem.accumulator, problem.out.shape)
-        self._multiply = make_executor(epilogues.storing_sums(problem, sums))
-        rest = epilogues.resuming(_without_depth(replace(problem, groups=None)), sums)
+        self._multiply = make_executor(problem.storing_sums(sums))
+        rest = _without_depth(replace(problem, groups=None)).resuming(sums)
         self._finish = Program(home, rest, slot_count + 1)
         self.kernel, self.steps = self._multiply.kernel, [*self._multiply.steps, *self._finish.steps]
         self.workspaces = [*workspace.sizes, *self._finish.workspaces]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -9,11 +10,11 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from anygemm import interop
+from anygemm.interop.meaning import check_labels, refuse_own_product
 from anygemm.planning.choice import eligible_families
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.formula import PLAIN
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.views import Geometry, View
 from anygemm.runtimes.registry import KINDS, runtime_for
@@ -33,17 +34,21 @@ def lazy_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], 
         raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
     if arrays[2] is not None:
         raise TypeError("out cannot be used with Dask arrays, whose product is lazy; pass it to dask.array.store")
+    check_labels(arrays, recipe.array_names)
     names = recipe.formula.operand_names
     a, b, *operands = map(_checked, (*arrays[:2], *arrays[3:]), ("a", "b", *names))
-    kind = _device_kind(recipe, a)
+    _check_device(recipe, a)
     lhs, rhs, *views = (View.dense(array.dtype, array.shape) for array in (a, b, *operands))
-    types = decide_types(lhs, rhs, None, views, recipe.formula, recipe.dtype, has_float64=kind != "webgpu")
+    types = decide_types(lhs, rhs, None, views, recipe.formula, recipe.dtype, has_float64=True)
     geometry = Geometry.of(a.shape, b.shape)
     for view, name in zip(views, names, strict=True):
         geometry.like_result(view, name)
 
     a = a[np.newaxis] if geometry.a_is_vector else a
     b = b[:, np.newaxis] if geometry.b_is_vector else b
+    if recipe.formula.skips_product:
+        a, b = _without_empty_chunks(a[..., :0]), _without_empty_chunks(b[..., :0, :])
+        geometry = replace(geometry, k=0)
     operands = [_as_matrices(operand, name, geometry) for operand, name in zip(operands, names, strict=True)]
     *batch, rows, columns = _result_chunks(a, b, operands, geometry)
     depths = _chunks_along(geometry.k, [(a, -1), (b, -2)])
@@ -58,10 +63,10 @@ def lazy_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], 
 
     product = ChunkProduct(
         run,
-        recipe._replace(dtype=types.result),
+        recipe,
+        types,
         tuple(scalars),
-        (dtypes.native(a.dtype), dtypes.native(b.dtype)),
-        types.accumulator,
+        tuple(dtypes.native(array.dtype) for array in (a, b, *operands)),
         task_count=math.prod(map(len, (*batch, rows, columns, tasks))),
     )
     a, b = _aligned(a, (*batch, rows, depths)), _aligned(b, (*batch, depths, columns))
@@ -74,24 +79,31 @@ def _checked(array: Any, name: str) -> Any:
     if isinstance(array, da.Array):
         if any(map(math.isnan, array.shape)):
             raise ValueError(f"{name} has unknown chunk sizes; call its compute_chunk_sizes() first")
-        return array
+        refuse_own_product(meta_from_array(array), f"each chunk of {name}")
+        return _without_empty_chunks(array)
     if interop.is_lazy(array):
         raise TypeError(f"{name} is a Dask {type(array).__name__}, and must be a Dask array")
     if type(array).__module__.partition(".")[0] == "cupy":
         return array
     if interop.has_adapter(array) and not isinstance(array, np.ndarray):
         raise TypeError(f"{name} is a {type(array).__name__}; only NumPy and CuPy arrays can go with Dask arrays")
-    return np.asarray(array)
+    return interop.to_numpy(interop.native(array, name))
 
 
-def _device_kind(recipe: Recipe, a: Any) -> str:
-    """Also checks what can be checked here. Whether the workers have a GPU shows only when they run."""
+def _without_empty_chunks(array: Any) -> Any:
+    """Slicing leaves them."""
+    if not isinstance(array, da.Array):
+        return array
+    return _aligned(array, [tuple(filter(None, chunks)) or (0,) for chunks in array.chunks])
+
+
+def _check_device(recipe: Recipe, a: Any) -> None:
+    """Checks what can be checked here. Whether the workers have a GPU shows only when they run."""
     kind = (recipe.device or ("cpu" if isinstance(meta_from_array(a), np.ndarray) else "cuda")).partition(":")[0]
     if kind not in KINDS:
         raise ValueError(f"unknown device {recipe.device!r}; choose from {', '.join(KINDS)}")
     if kind == "cpu" and recipe.kernel:
         eligible_families(runtime_for(kind).device, recipe.kernel)
-    return kind
 
 
 def _as_matrices(operand: Any, name: str, geometry: Geometry) -> Any:
@@ -139,6 +151,8 @@ def _aligned(array: Any, chunks: Sequence[Chunks]) -> da.Array:
     """With the given chunks along its last axes, except where it is broadcast."""
     pairs = zip(array.shape, chunks[len(chunks) - array.ndim :], strict=True)
     own = tuple(along if sum(along) == size else (size,) for size, along in pairs)
+    if not array.size:  # Dask declines to cut an empty array again
+        return da.empty_like(meta_from_array(array), shape=array.shape, chunks=own)
     return array.rechunk(own) if isinstance(array, da.Array) else da.from_array(array, own, name=False)
 
 
@@ -154,11 +168,12 @@ def _graph(product: ChunkProduct, a: da.Array, b: da.Array, operands: Sequence[d
 
     factors = (*indexed(a, "m", "k"), *indexed(b, "k", "n"))
     rest = [item for operand in operands for item in indexed(operand, "m", "n")]
-    index, dtype = (*batch, "m", "n"), product.recipe.dtype
+    index, dtype = (*batch, "m", "n"), product.types.result
     if not splits:
         return layer(product.whole, index, dtype, *factors, *rest, concatenate=False)
-    parts = layer(product.partial, (*batch, "m", "k", "n"), product.accumulator, *factors, adjust_chunks={"k": 1})
-    sums = parts.sum(axis=-2, dtype=product.accumulator)
-    if product.recipe.formula is PLAIN and dtype == product.accumulator:
+    accumulator = product.types.accumulator
+    parts = layer(product.partial, (*batch, "m", "k", "n"), accumulator, *factors, adjust_chunks={"k": 1})
+    sums = parts.sum(axis=-2, dtype=accumulator)
+    if product.types == product.types.sums_only():
         return sums
     return layer(product.finish, index, dtype, sums, index, *rest)

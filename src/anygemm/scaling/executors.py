@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from anygemm.forking import unforkable
 from anygemm.kernels.family import Device, Workspace
 from anygemm.kernels.gpu import GpuDevice
 from anygemm.planning.choice import candidates
@@ -37,13 +38,14 @@ _WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progr
 _LAUNCH_SECONDS = 20e-6  # the host's time for one block
 
 
+@unforkable()
 def blocked_executor(
     home: Runtime, runtime: Runtime, problem: Problem, slot_count: int, recipe: Recipe, progress: Progress | None = None
 ) -> Executor:
     """For a problem whose arrays are on `home`, to be computed on `runtime` within the recipe's `memory`."""
     if home.device.kind != "cpu":
         return _on_their_gpu(runtime, problem, slot_count, recipe)
-    lacking = _lacking(runtime.device)
+    lacking = runtime.device.lacking
     epilogue, operand_types = epilogues.narrowed(problem, lacking)
 
     def again(changed: Problem) -> Executor:
@@ -113,12 +115,6 @@ def _budget(device: Device, memory: int | None) -> int:
     if not isinstance(device, GpuDevice):
         return memory or _DEFAULT_BUDGET
     return min(memory, device.memory * 9 // 10) if memory else min(_DEFAULT_BUDGET, device.memory // 2)
-
-
-def _lacking(device: Device) -> list[DType]:
-    lacks_int64 = isinstance(device, GpuDevice) and not device.has_int64
-    reals, integers = [dtypes.FLOAT64, dtypes.COMPLEX128], [dtypes.INT64, dtypes.UINT64]
-    return reals * (not device.has_float64) + integers * lacks_int64
 
 
 def _sources(problem: Problem, operand_types: list[DType]) -> list[Source]:

@@ -7,7 +7,6 @@ import io
 import math
 import mmap
 import os
-import secrets
 import shutil
 import stat
 import tokenize
@@ -20,6 +19,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from anygemm import storage
 from anygemm.interop.numpy import address_of
 from anygemm.planning.call_plan import CallPlan
 from anygemm.planning.recipe import Recipe
@@ -47,6 +47,7 @@ def multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Calla
         arrays = lhs, rhs, out
         plan = CallPlan(recipe, arrays, functools.partial(blocked_executor, progress=progress))
         plan.run(arrays, [address_of(array) for array in arrays], ())
+        del arrays, lhs, rhs  # the output may be one of them, and Windows replaces no file that is mapped
     return result
 
 
@@ -69,11 +70,12 @@ def map_array(path: Path) -> NDArray[Any]:
             raise ValueError(f"{path} has the type {dtype}, which no kernel multiplies")
         if min(shape, default=0) < 0:
             raise ValueError(f"{path} has a damaged .npy header, with the shape {shape}")
-        needed, held = math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - file.tell()
+        start = file.tell()  # on Windows, mapping a file moves its position
+        needed, held = math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - start
         if held < needed:
             raise ValueError(f"{path} is truncated: {dtype}{list(shape)} takes {needed} bytes, and it has {held}")
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(shape, dtype, pages, file.tell(), order="F" if is_fortran else "C")
+        return np.ndarray(shape, dtype, pages, start, order="F" if is_fortran else "C")
 
 
 @contextlib.contextmanager
@@ -86,9 +88,11 @@ def _new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[
     npy.write_array_header_1_0(header, {"descr": view.dtype.str, "fortran_order": False, "shape": view.shape})
     size = header.tell() + view.span[1]
     try:
-        with _replacing(path.resolve()) as descriptor, ThreadPoolExecutor(1, "anygemm-write") as thread:
+        with contextlib.ExitStack() as files:
+            descriptor = files.enter_context(storage.replacing(path)).fileno()
+            thread = files.enter_context(ThreadPoolExecutor(1, "anygemm-write"))
             _reserve(descriptor, size, path.resolve().parent)
-            pages = mmap.mmap(descriptor, size)
+            pages = files.enter_context(mmap.mmap(descriptor, size))  # Windows renames no file that is mapped
             pages.write(header.getvalue())
             written = 0
 
@@ -98,7 +102,8 @@ def _new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[
                 if start < written and hasattr(os, "posix_fadvise"):
                     # Unmaps the new pages and starts writing them; those already written are freed for the next band.
                     pages.madvise(mmap.MADV_DONTNEED, start, written - start)
-                    thread.submit(os.posix_fadvise, descriptor, 0, written, os.POSIX_FADV_DONTNEED)
+                    with contextlib.suppress(RuntimeError):  # with no thread for it, the final flush does it all
+                        thread.submit(os.posix_fadvise, descriptor, 0, written, os.POSIX_FADV_DONTNEED)
 
             yield np.ndarray(view.shape, view.dtype, pages, header.tell()), write_behind
             pages.flush()
@@ -114,29 +119,3 @@ def _reserve(descriptor: int, size: int, folder: Path) -> None:
         os.posix_fallocate(descriptor, 0, size)
     else:
         os.ftruncate(descriptor, size)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[int]:
-    """A new file that takes the place of `path` if the block ends well."""
-    if path.exists() and not path.is_file():
-        raise OSError(errno.EINVAL, "it is not a regular file")
-    if path.exists() and not os.access(path, os.W_OK):
-        raise OSError(errno.EACCES, "it is read-only")
-    draft = path.with_name(f".anygemm-{secrets.token_hex(8)}.tmp")
-    try:  # where a file can have no name until it is complete, not even a kill leaves one behind
-        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-    except (AttributeError, OSError):
-        descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
-    try:
-        yield descriptor
-        os.fsync(descriptor)
-        if not draft.exists():
-            # A directory descriptor, which an absolute path ignores, makes Python call linkat and follow the link.
-            os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        os.close(descriptor)
-        draft.unlink(missing_ok=True)

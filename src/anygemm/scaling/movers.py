@@ -1,6 +1,5 @@
 """Copies blocks between host arrays and compact buffers on the computing device."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -75,10 +74,15 @@ class ThreadedMover(Mover):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._thread_count = min(thread_count(), _MOST_THREADS)
+        self._threads = ThreadPoolExecutor(self._thread_count, "anygemm-copy", self._prepare_thread)
 
-    @functools.cached_property
-    def _threads(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self._thread_count, "anygemm-copy", self._prepare_thread)
+    def _submit(self, move: Callable[..., None], *arguments: Any) -> Pending:
+        try:
+            return [self._threads.submit(move, *arguments)]
+        except RuntimeError:  # no thread could be started. The copy may be queued all the same, so that ends first.
+            self._threads.shutdown()
+            move(*arguments)
+            return []
 
     def _prepare_thread(self) -> None:
         pass
@@ -90,17 +94,17 @@ class ThreadedMover(Mover):
         return self._start(self._fetch_piece, address, target, dtype)
 
     def close(self) -> None:
-        if "_threads" in vars(self):
-            self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
 
     def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> Pending:
         size = array.size * dtype.itemsize
         if size <= LEAST_PIECE // 4:  # quicker than waking a thread
             move(address, array, dtype)
             return []
-        pending, share = [], min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE)
+        pending: Pending = []
+        share = min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE)
         for piece in _pieces(array, share // dtype.itemsize):
-            pending.append(self._threads.submit(move, address, piece, dtype))
+            pending += self._submit(move, address, piece, dtype)
             address += piece.size * dtype.itemsize
         return pending
 
@@ -122,12 +126,12 @@ class CudaMover(ThreadedMover):
 
     def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
         if source.dtype == dtype and self._lanes.reach(source):
-            return [self._threads.submit(self._send_pinned, address, source)]
+            return self._submit(self._send_pinned, address, source)
         return super().send(address, source, dtype)
 
     def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> Pending:
         if target.dtype == dtype and self._lanes.reach(target):
-            return [self._threads.submit(self._fetch_pinned, address, target)]
+            return self._submit(self._fetch_pinned, address, target)
         return super().fetch(address, target, dtype)
 
     def settle(self) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -15,28 +15,27 @@ from dask.system import CPU_COUNT
 
 from anygemm.planning.recipe import Recipe
 from anygemm.problem.dtypes import DType
-from anygemm.problem.formula import PLAIN, Formula, Term, interned
+from anygemm.problem.formula import PLAIN, Formula
+from anygemm.problem.promotion import Types
 from anygemm.runtimes.cpu.threads import limit_threads, thread_count
 
 Run = Callable[[Recipe, Sequence[Any], Sequence[Any]], Any]
 
 
 @functools.lru_cache(maxsize=256)
-def _resuming(formula: Formula) -> Formula:
-    """The formula, with one more operand that is added to the sum ahead of all else."""
-    names = formula.operand_names
-    start = Term("sum"), Term("operand", detail=len(names)), Term("add", (0, 1))
-    rest = (term._replace(inputs=tuple(position + 2 for position in term.inputs)) for term in formula.terms[1:])
-    return interned((*start, *rest), formula.result + 2, (*names, "the partial sums"), formula.is_traced)
+def _with_sums(formula: Formula) -> Formula:
+    return replace(formula, operand_names=(*formula.operand_names, "the partial sums"))
 
 
 @dataclass(frozen=True)
 class ChunkProduct:
+    """Every call takes the whole product's types. A chunk's own would differ, since they depend on K."""
+
     run: Run
-    recipe: Recipe  # its dtype is the result's
+    recipe: Recipe
+    types: Types
     scalars: tuple[Any, ...]
-    operand_types: tuple[DType, DType]
-    accumulator: DType
+    array_types: tuple[DType, ...]  # of A, B and the epilogue's operands
     task_count: int
 
     def whole(self, row: Sequence[Any], column: Sequence[Any], *operands: Any) -> Any:
@@ -53,28 +52,24 @@ class ChunkProduct:
     def finish(self, sums: Any, *operands: Any) -> Any:
         """The epilogue and the rounding, as a product with K = 0."""
         shapes = (*sums.shape[:-1], 0), (0, sums.shape[-1])
-        a, b = (
-            np.empty_like(sums, dtype, shape=shape) for dtype, shape in zip(self.operand_types, shapes, strict=True)
-        )
+        a, b = (np.empty_like(sums, dtype, shape=shape) for dtype, shape in zip(self.array_types, shapes, strict=False))
         return self._finish(a, b, sums, operands, owns_sums=False)
 
     def _add(self, a: Any, b: Any, sums: Any) -> Any:
-        recipe = self.recipe._replace(formula=PLAIN, dtype=self.accumulator)
-        if sums is None:
-            return self._call(recipe, (a, b, None))
-        return self._call(recipe._replace(formula=_resuming(PLAIN)), (a, b, sums, sums))
+        return self._call(PLAIN, self.types.sums_only(), (a, b, sums), sums)
 
     def _finish(self, a: Any, b: Any, sums: Any, operands: Sequence[Any], owns_sums: bool = True) -> Any:
-        recipe = self.recipe
-        if sums is None:
-            return self._call(recipe, (a, b, None, *operands))
         # Another task's result must stay as it is: Dask may run this one again.
-        out = sums if owns_sums and recipe.dtype == self.accumulator else None
-        return self._call(recipe._replace(formula=_resuming(recipe.formula)), (a, b, out, *operands, sums))
+        out = sums if owns_sums and self.types.result == self.types.accumulator else None
+        # Dask does not hold a chunk to its array's type.
+        typed = (each.astype(dtype, copy=False) for each, dtype in zip(operands, self.array_types[2:], strict=True))
+        return self._call(self.recipe.formula, self.types, (a, b, out, *typed), sums)
 
-    def _call(self, recipe: Recipe, arrays: Sequence[Any]) -> Any:
+    def _call(self, formula: Formula, types: Types, arrays: Sequence[Any], sums: Any) -> Any:
+        if sums is not None:
+            types, formula, arrays = types.resuming(len(formula.operand_names)), _with_sums(formula), (*arrays, sums)
         with limit_threads(threads_for_a_task(self.task_count)):
-            return self.run(recipe, arrays, self.scalars)
+            return self.run(self.recipe._replace(formula=formula, types=types), arrays, self.scalars)
 
 
 def threads_for_a_task(task_count: int) -> int:

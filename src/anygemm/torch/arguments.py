@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 
+from anygemm.interop.meaning import refuse_own_product
 from anygemm.problem import dtypes
 
 # What gemm's epilogue reads, in the order of `Terms`. The operands of the caller's own function follow.
@@ -63,6 +64,8 @@ def as_term(value: Any, name: str) -> Any:
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, (np.ndarray, np.generic, list, tuple)):
+        if type(value) is not np.ndarray and isinstance(value, np.ndarray):
+            refuse_own_product(value, name)
         return torch.as_tensor(np.array(value))
     if isinstance(value, (bool, int, float, complex)):
         return float(value) if isinstance(value, int) and abs(value) >= 2**63 else value

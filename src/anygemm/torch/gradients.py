@@ -1,6 +1,5 @@
 """The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
 
-import math
 from typing import Any
 
 import torch
@@ -26,9 +25,15 @@ def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: A
     return operators.run_gemm(a, b, terms, None, None, options)
 
 
+def _widened(value: Tensor) -> Tensor:
+    """For a value on its way to a gradient. float16 has so little range that it could overflow or vanish there."""
+    return value.float() if value.dtype == torch.float16 else value
+
+
 def _reduced(gradient: Tensor, like: Tensor) -> Tensor:
     """The gradient of a tensor that was broadcast and promoted on its way in."""
     if gradient.shape != like.shape:
+        gradient = gradient if gradient.dtype == like.dtype else _widened(gradient)  # its sum may fit only `like`
         gradient = gradient.sum_to_size(like.shape) if like.numel() != 1 else gradient.sum().reshape(like.shape)
     return (gradient.real if gradient.is_complex() and not like.is_complex() else gradient).to(like)
 
@@ -40,6 +45,10 @@ def _gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
 
 def _conjugate(value: Any) -> Any:
     return value.conj() if isinstance(value, Tensor) else value.conjugate() if isinstance(value, complex) else value
+
+
+def _may_scale(factor: Any) -> bool:
+    return type(factor) is not int or factor != 1
 
 
 def _through_activation(activation: str, gradient: Tensor, x: Tensor) -> Tensor:
@@ -90,6 +99,9 @@ def _gemm_gradients(
         gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
         gradient = gradient.float()
+    factors = {name: terms[name] for name in FACTORS if terms[name] is not None}
+    if ctx.activation not in (None, "relu") and any(_may_scale(terms[name]) for name in (*factors, "beta")):
+        gradient = _widened(gradient)
     if ctx.activation:
         # The fused kernel never stored the activation's input. Computing it again keeps a model's bits the same in
         # training as in inference, and keeps nothing of the result's size alive in between.
@@ -105,12 +117,12 @@ def _gemm_gradients(
 
     def term_gradient(name: str) -> Tensor:
         if name in FACTORS:
-            others = {other: terms[other] for other in FACTORS if other != name}
+            others = {other: factor for other, factor in factors.items() if other != name}
             wide = torch.promote_types(gradient.dtype, torch.float32)
             return matrix_gradient * _gemm(lhs, rhs, ctx.options, wide, **others).conj()
         if name == "beta":
-            return gradient * _conjugate(0 if terms["c"] is None else terms["c"])
-        return gradient * _conjugate(terms["beta"]) if name == "c" else gradient
+            return _widened(gradient) * _conjugate(0 if terms["c"] is None else terms["c"])
+        return _widened(gradient) * _conjugate(terms["beta"]) if name == "c" and _may_scale(terms["beta"]) else gradient
 
     tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
     term_gradients = [
@@ -118,26 +130,41 @@ def _gemm_gradients(
         for name, wanted in zip(tensor_names, wants_tensors, strict=True)
     ]
 
-    factors = [_conjugate(terms[name]) for name in FACTORS if terms[name] is not None]
-    alpha = math.prod([factor for factor in factors if not isinstance(factor, Tensor)])
-    scales = [factor.reshape(()) if factor.numel() == 1 else factor for factor in factors if isinstance(factor, Tensor)]
-    scaled = math.prod(scales, start=matrix_gradient)
+    # A single number is applied to the wide sums, in the store. One for each row or column may lie along the sum.
+    scaled, numbers = matrix_gradient, {}
+    for name, factor in factors.items():
+        if isinstance(factor, Tensor) and factor.numel() != 1:
+            scaled = _widened(scaled) * factor.conj()
+        else:
+            numbers[name] = _conjugate(factor.reshape(()) if isinstance(factor, Tensor) else factor)
     a_gradient = b_gradient = None
     if wants_a:
-        a_gradient = _summed_product(scaled, rhs.mH, lhs, alpha, ctx.options).reshape(a.shape)
+        a_gradient = _summed_product(scaled, rhs.mH, lhs, numbers, ctx.options).reshape(a.shape)
     if wants_b:
-        b_gradient = _summed_product(lhs.mH, scaled, rhs, alpha, ctx.options).reshape(b.shape)
+        b_gradient = _summed_product(lhs.mH, scaled, rhs, numbers, ctx.options).reshape(b.shape)
     return a_gradient, b_gradient, term_gradients
 
 
-def _summed_product(left: Tensor, right: Tensor, like: Tensor, alpha: Any, options: Options) -> Tensor:
-    """`alpha * left @ right`, summed over the batch axes that `like` was broadcast along."""
+def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str, Any], options: Options) -> Tensor:
+    """`left @ right` with the factors, summed over the batch axes that `like` was broadcast along."""
     dtype = _gradient_type(left, right, like)
-    if like.ndim == 2 and left.ndim > 2:  # the batch then only makes the sum longer
-        left, right = left.movedim(-2, 0).flatten(1), right.flatten(0, -2)
+    if max(left.ndim, right.ndim) > 2:
+        left, right = _summing_along_k(left, right, like)
     if like.mT.is_contiguous() and not like.is_contiguous():  # as a layer's weight.T is: its gradient needs no copy
-        return _reduced(_gemm(right.mT, left.mT, options, dtype, alpha=alpha).mT, like)
-    return _reduced(_gemm(left, right, options, dtype, alpha=alpha), like)
+        product = _gemm(right.mT, left.mT, options, dtype, **factors).mT
+    else:
+        product = _gemm(left, right, options, dtype, **factors)
+    return _reduced(product.reshape(like.shape), like)
+
+
+def _summing_along_k(left: Tensor, right: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Those batch axes only make the sum longer. Both factors have them whole, since the result got them from one."""
+    count = max(left.ndim, right.ndim)
+    left, right, like = (each[(None,) * (count - each.ndim)] for each in (left, right, like))
+    summed = [axis for axis in range(count - 2) if like.shape[axis] == 1 and left.shape[axis] != 1]
+    kept = [axis for axis in range(count - 2) if axis not in summed]
+    left = left.permute(*kept, -2, *summed, -1).flatten(len(kept) + 1)
+    return left, right.permute(*kept, *summed, -2, -1).flatten(len(kept), -2)
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,14 +1,18 @@
 """A linear layer on anygemm's kernels, and the function that gives a model such layers."""
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from anygemm import api
+from anygemm.errors import warn_once
 from anygemm.planning.recipe import Recipe
 from anygemm.problem.problem import Precision
-from anygemm.torch.routing import autocast
+from anygemm.torch import int8 as in_int8
+from anygemm.torch.routing import is_foreign
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -34,90 +38,92 @@ class Linear(nn.Linear):
         batch_invariant: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._configure(int8, precision, batch_invariant)
-
-    def _configure(self, int8: bool, precision: Precision, batch_invariant: bool) -> None:
         self.int8, self.precision, self.batch_invariant = int8, precision, batch_invariant
-        # The float weight stays the parameter. These are derived from it, so they stay out of the state_dict.
-        self.register_buffer("_int8_weight", None, persistent=False)
-        self.register_buffer("_weight_scale", None, persistent=False)
-        if int8:
-            self._quantise_weight()
 
     def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if _belongs_to_pytorch(x, weight, bias):
+            if (self.int8 or self.batch_invariant) and not torch.compiler.is_compiling() and not weight.is_meta:
+                warn_once(
+                    "int8 and batch_invariant do not apply to sparse or subclassed tensors, on other devices, or in "
+                    "torch.func and forward mode: PyTorch's own linear runs there"
+                )
+            return nn.functional.linear(x, weight, bias)
+        if getattr(x, "is_nested", False):
+            return self._forward_nested(x)
         if self.int8:
-            return self._int8_forward(x)
-        weight, bias = self.weight.T, self.bias
+            return in_int8.linear(x, weight, bias, self.batch_invariant)
         if bias is None:
-            return api.matmul(x, weight, precision=self.precision, batch_invariant=self.batch_invariant)
-        return api.gemm(x, weight, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
+            return api.matmul(x, weight.T, precision=self.precision, batch_invariant=self.batch_invariant)
+        return api.gemm(x, weight.T, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
 
-    def _int8_forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
-            raise RuntimeError(
-                "an int8 Linear has no gradient; call it under torch.no_grad() or torch.inference_mode()"
-            )
-        if not torch.compiler.is_compiling() and self._quantised_from != self._weight_state():
-            self._quantise_weight()
-        rows, row_scale = _quantised(x)
-        return api.gemm(
-            rows,
-            self._int8_weight.T,
-            scale_a=row_scale,
-            scale_b=self._weight_scale,
-            bias=self.bias,
-            dtype=autocast(x).dtype,
-            batch_invariant=self.batch_invariant,
-        )
-
-    def _weight_state(self) -> tuple[Any, ...]:
-        """Changes when the weight is replaced, moved, converted or updated in place."""
-        weight = self.weight
-        return weight.data_ptr(), weight.dtype, 0 if weight.is_inference() else weight._version
-
-    def _quantise_weight(self) -> None:
-        self._int8_weight, scale = _quantised(self.weight.detach())
-        self._weight_scale = scale.squeeze(1)
-        self._quantised_from = self._weight_state()
-
-    # A compiled forward cannot notice by itself that the weight has changed, so these two tell it.
-    def _apply(self, *args: Any, **kwargs: Any) -> "Linear":
-        super()._apply(*args, **kwargs)
-        if self.int8:
-            self._quantise_weight()
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if self.int8:
-            self._quantise_weight()
+    def _forward_nested(self, x: Tensor) -> Tensor:
+        """One product for the rows of all the parts. `nn.TransformerEncoder` passes its layers such tensors."""
+        parts = x.unbind()
+        rows = [torch.atleast_2d(part).flatten(0, -2) for part in parts]
+        results = Linear.forward(self, torch.cat(rows)).split([len(each) for each in rows])
+        shaped = [each.reshape(*part.shape[:-1], self.out_features) for each, part in zip(results, parts, strict=True)]
+        return torch.nested.as_nested_tensor(shaped)
 
     def extra_repr(self) -> str:
         options = f", int8={self.int8}, precision={self.precision!r}, batch_invariant={self.batch_invariant}"
         return super().extra_repr() + options
 
 
-def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row as int8, and its scale. A row that holds NaN or infinity gets such a scale, and so passes it on."""
-    x = x.float()
-    largest = x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.sum(-1, keepdim=True)  # amax refuses empty rows
-    scale = (largest / 127).clamp_min_(torch.finfo(torch.float32).tiny)
-    return (x / scale).round_().to(torch.int8), scale
+def _is_readable(tensor: Any) -> bool:
+    if not isinstance(tensor, Tensor):
+        return True
+    return not is_foreign(tensor) and (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
+
+
+def _belongs_to_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the call is on tensors, or inside a transform, that only PyTorch's own operators serve."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_transformed or not (_is_readable(x) and _is_readable(weight)) or is_foreign(bias)
 
 
 def swap_linears(
-    model: ModelT, *, int8: bool = False, precision: Precision = "ieee", batch_invariant: bool = False
+    model: ModelT, *, int8: bool | None = None, precision: Precision | None = None, batch_invariant: bool | None = None
 ) -> ModelT:
-    """Turns every `torch.nn.Linear` of a model into a `Linear` with these options, in place, and returns the model.
+    """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and returns the model.
 
-    The layers stay the same objects, so tied weights, hooks and optimisers keep working. Subclasses of
-    `torch.nn.Linear` are left alone, since they may compute something else.
+    The layers stay the same objects, so tied weights, hooks and optimisers keep working. An option that is not given
+    keeps its value in a layer that is already swapped, and has `Linear`'s default in the others. Subclasses of
+    `torch.nn.Linear` are left alone, since they may compute something else. A warning names the layers whose products
+    stay with PyTorch.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    Recipe(precision=precision).checked()
+    Recipe(precision="ieee" if precision is None else precision).checked()
+    given = {"int8": int8, "precision": precision, "batch_invariant": batch_invariant}
     for layer in model.modules():
         if type(layer) in (nn.Linear, Linear):
-            layer.__class__ = Linear
-            layer._configure(int8, precision, batch_invariant)
+            _swap(layer, {name: value for name, value in given.items() if value is not None})
+        elif (
+            isinstance(layer, nn.TransformerEncoderLayer) and _call_the_layers not in layer._forward_pre_hooks.values()
+        ):
+            layer.register_forward_pre_hook(_call_the_layers)
+    if bypassed := [name or "the model" for name, layer in model.named_modules() if _is_bypassed(layer)]:
+        more = f" and {len(bypassed) - 4} more" * (len(bypassed) > 4)
+        warnings.warn(
+            f"PyTorch's own kernels still run {', '.join(bypassed[:4])}{more}: nn.MultiheadAttention, and a layer "
+            "whose forward was replaced, bypass the swap",
+            stacklevel=2,
+        )
     return model
+
+
+def _swap(layer: Any, options: dict[str, Any]) -> None:
+    if type(layer) is nn.Linear:
+        layer.__class__, layer.int8, layer.precision, layer.batch_invariant = Linear, False, "ieee", False
+    vars(layer).update(options)
+    if _is_readable(layer.weight):
+        in_int8.adopt(layer.weight) if layer.int8 else in_int8.forget(layer.weight)
+
+
+def _call_the_layers(*_: Any) -> None:
+    """An encoder layer that has a hook calls its linear layers. Without one, it passes their weights to one kernel."""
+
+
+def _is_bypassed(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.MultiheadAttention) or (type(layer) is Linear and "forward" in vars(layer))

@@ -8,15 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from anygemm.interop.autograd import is_recording
+from anygemm.interop.meaning import defers_in_torch
 from anygemm.torch import operators
 from anygemm.torch.arguments import TERM_NAMES, Options, Terms, as_term, epilogue_key
+from anygemm.torch.autocast import autocast
 from anygemm.torch.gradients import EagerGemm
 
 
 def matmul(a: Any, b: Any, /, out: Any, **options: Any) -> Any:
+    if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and Options(**options) == Options():
+        return torch.matmul(a, b, out=out)
     return gemm(a, b, None, None, (), out, alpha=1, beta=1, **options)
 
 
@@ -71,12 +77,11 @@ def _prepared(a: Any, b: Any, out: Any, terms: list[Any]) -> tuple[Any, Any, Any
     return a, b, out, False  # as in PyTorch, autocast leaves a call with out= alone
 
 
-def autocast(value: Any) -> Any:
-    if not isinstance(value, Tensor) or value.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return value
-    kind = value.device.type
-    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    return value.to(torch.get_autocast_dtype(kind)) if is_enabled else value
+def is_foreign(value: Any) -> bool:
+    """Whether it is a tensor whose class has its own product. A compiler's stand-ins do not count."""
+    if not isinstance(value, Tensor) or type(value) in (Tensor, torch.nn.Parameter):
+        return False
+    return not (isinstance(value, (FakeTensor, FunctionalTensor)) and is_recording(torch)) and defers_in_torch(value)
 
 
 def _options(options: dict[str, Any], out: Any) -> Options:

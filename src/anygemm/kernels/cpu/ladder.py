@@ -21,7 +21,6 @@ from anygemm.kernels.cpu.step import (
     Routine,
     Schedule,
     make_record,
-    useful_threads,
 )
 from anygemm.kernels.family import Family, NoConfig, Workspace
 from anygemm.problem.dtypes import DType
@@ -107,6 +106,8 @@ class RowOfDots(Routine):
             with code.loop(0, sizes.columns, _COLUMNS_AT_ONCE) as first:
                 count = (sizes.columns - first).at_most(_COLUMNS_AT_ONCE)
                 with code.loop(0, count) as index:
+                    with code.when(reader.is_stopped(scratch)):
+                        code.leave()
                     total = self._dot(a_row, a.column, b_start, (b.row, b.column), first + index, sizes.depth)
                     elements.store(scratch + index * self.accumulator.itemsize, total, self.accumulator)
                 sums = code.record(Sums, first=scratch, pitch=0, slices=1, slice_bytes=0, rows=1, columns=count)
@@ -149,7 +150,7 @@ class Naive(Family[NoConfig]):
         return 8 * problem.flops / 3 ** (self.rung or 0) / CYCLES_PER_SECOND
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuStep]:
-        return [replace(self._dots(problem, lanes=1), useful_threads=1)]
+        return [replace(self._dots(problem, lanes=1), is_serial=True)]
 
     def _dots(self, problem: Problem, lanes: int) -> CpuStep:
         routine = RowOfDots(self.isa, Source.of(problem.a), Source.of(problem.b), problem.accumulator, lanes)
@@ -166,8 +167,8 @@ def _by_rows(
 ) -> CpuStep:
     outer, inner, rows, columns = result.shape
     sizes, tasks = _Sizes(inner, rows, columns, depth, store), outer * inner * rows
-    threads = useful_threads(tasks * columns * depth)
-    return CpuStep(summary, lambda count: make_record(Schedule(task, tasks, count), sizes, matrices), threads)
+    cycles = tasks * columns * depth
+    return CpuStep(summary, lambda count: make_record(Schedule(task, tasks, count), sizes, matrices), cycles)
 
 
 def room_for(lines: Matrix, dtype: DType, workspace: Workspace) -> Matrix:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from anygemm.kernels.cpu import cost
 from anygemm.kernels.cpu.blocking import SHARED_BYTES, Blocking, slice_bytes
 from anygemm.kernels.cpu.isa import CpuDevice
-from anygemm.kernels.cpu.step import CYCLES_PER_SECOND, CpuStep, ceil_div, round_up, useful_threads
+from anygemm.kernels.cpu.step import CYCLES_PER_SECOND, CpuStep, ceil_div, round_up, with_traffic
 from anygemm.kernels.family import Family, Workspace
 from anygemm.problem.problem import Problem
 
@@ -89,4 +89,4 @@ class LoopFamily(Family[ConfigT]):
         summary = (
             f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"
         )
-        return [CpuStep(summary, blocking.record, useful_threads(cost.cycles(blocking), blocking.problem))]
+        return [CpuStep(summary, blocking.record, with_traffic(cost.cycles(blocking), blocking.problem))]

@@ -24,6 +24,7 @@ from anygemm.kernels.cpu.packers import Packing
 from anygemm.kernels.cpu.step import JobReader, Routine
 
 IN_RESULT, IN_SCRATCH, IN_SHARED = range(3)  # where the sums are kept
+_STRIPS_UNWATCHED = 16  # the longest take a few milliseconds each
 
 
 class Nest(NamedTuple):
@@ -79,18 +80,26 @@ def _packing(nest: Record, operand: int) -> Value:
     return nest.address + 8 * (len(Nest._fields) + operand * len(Packing._fields))
 
 
-def _new_strip(code: Code, nest: Record) -> Record:
-    fixed = ("a_row", "a_step", "b_step", "b_panel", "b_ahead", "sums_pitch", "width", "far")
-    return code.record(Strip, **{name: getattr(nest, name) for name in fixed})
+class _Strips:
+    """Generates one task's calls of the micro-kernel, between which it looks out for Ctrl-C."""
 
+    def __init__(self, reader: JobReader, scratch: Value) -> None:
+        self._reader, self._scratch, self._nest = reader, scratch, reader.fields(Nest)
+        fixed = ("a_row", "a_step", "b_step", "b_panel", "b_ahead", "sums_pitch", "width", "far")
+        self.strip = scratch.code.record(Strip, **{name: getattr(self._nest, name) for name in fixed})
+        self._count = scratch.code.variable(0)
 
-def _run_strips(nest: Record, strip: Record, a: Value, b: Value, sums: Value, rows: Value, columns: Value) -> None:
-    code, tile = a.code, a.code.variable(a)
-    with code.loop(0, rows, nest.tile_rows) as done:
-        strip.update(a=tile.get(), a_ahead=nest.a_ahead, b=b, sums=sums + done * nest.sums_pitch)
-        strip.update(rows=(rows - done).at_most(nest.tile_rows), columns=columns)
-        code.call(nest.kernel, strip.address)
-        tile.add(nest.a_tile)
+    def run(self, a: Value, b: Value, sums: Value, rows: Value, columns: Value) -> None:
+        code, tile, nest, strip = a.code, a.code.variable(a), self._nest, self.strip
+        with code.loop(0, rows, nest.tile_rows) as done:
+            strip.update(a=tile.get(), a_ahead=nest.a_ahead, b=b, sums=sums + done * nest.sums_pitch)
+            strip.update(rows=(rows - done).at_most(nest.tile_rows), columns=columns)
+            code.call(nest.kernel, strip.address)
+            tile.add(nest.a_tile)
+            self._count.add(1)
+            is_due = (self._count.get() % _STRIPS_UNWATCHED).equals(0)
+            with code.when(is_due), code.when(self._reader.is_stopped(self._scratch)):
+                code.leave()
 
 
 @dataclass(frozen=True)
@@ -102,8 +111,8 @@ class ShortLoops(Routine):
             job, task, scratch = code.arguments
             reader = JobReader(job)
             nest, places = reader.fields(Nest), [reader.place(number) for number in range(OUT + 1)]
-            strip, item = _new_strip(code, nest), code.variable(task * nest.task_batch)
-            strip.update(depth=nest.k, accumulate=0)
+            strips, item = _Strips(reader, scratch), code.variable(task * nest.task_batch)
+            strips.strip.update(depth=nest.k, accumulate=0)
             stop = (item.get() + nest.task_batch).at_most(nest.batch)
             with code.repeat() as only_while:
                 outer, first = item.get() // nest.inner_batch, item.get() % nest.inner_batch
@@ -113,7 +122,7 @@ class ShortLoops(Routine):
                     a, b, out = (origin + index * place.inner for origin, place in zip(origins, places, strict=True))
                     with code.when(nest.pack_b.differs(0)):
                         code.call(nest.pack_b, _packing(nest, 1), b, scratch, nest.n, nest.k)
-                    _run_strips(nest, strip, a, nest.pack_b.differs(0).select(scratch, b), out, nest.m, nest.n)
+                    strips.run(a, nest.pack_b.differs(0).select(scratch, b), out, nest.m, nest.n)
                 item.add(count)
                 only_while(item.get() < stop)
 
@@ -126,7 +135,7 @@ class Loops(Routine):
         with self.entry(module, "job task scratch") as code:
             job, task, scratch = code.arguments
             reader = JobReader(job)
-            nest = reader.fields(Nest)
+            nest, strips = reader.fields(Nest), _Strips(reader, scratch)
             starts = []
             for count in (nest.column_tasks, nest.row_tasks, nest.slices):
                 starts.append(task % count)
@@ -147,7 +156,7 @@ class Loops(Routine):
                         is_padding = group.equals(nest.groups) & (group > 0)
                         depths = k, is_padding.select(k, last_k)
                         block = _Block(code, reader, scratch, outer.get(), inner.get(), part, group)
-                        block.compute((start.get(), stop), columns, depths)
+                        block.compute(strips, (start.get(), stop), columns, depths)
                         start.set(stop)
                 inner.add(1)
                 with code.when(inner.get().equals(nest.inner_batch)):
@@ -187,13 +196,14 @@ class _Block:
         private = nest.sums_in.equals(IN_SHARED).select(shared, self.scratch) + nest.sums
         return nest.sums_in.equals(IN_RESULT).select(self.element(OUT, row, column), private)
 
-    def compute(self, rows: tuple[Value, Value], columns: tuple[Value, Value], depths: tuple[Value, Value]) -> None:
+    def compute(
+        self, strips: _Strips, rows: tuple[Value, Value], columns: tuple[Value, Value], depths: tuple[Value, Value]
+    ) -> None:
         code, nest = self.code, self.nest
         corner = self.sums_corner(rows[0], columns[0])
-        strip = _new_strip(code, nest)
         with code.loop(depths[0], depths[1].at_least(depths[0] + 1), nest.block_depth) as k:  # once even if K is 0
             depth = (depths[1] - k).at_most(nest.block_depth)
-            strip.update(depth=depth, accumulate=k - depths[0])
+            strips.strip.update(depth=depth, accumulate=k - depths[0])
             with code.loop(*columns, nest.block_columns) as column:
                 width = (columns[1] - column).at_most(nest.block_columns)
                 b = code.variable(self.element(1, k, column) + self.group * nest.group_stride)
@@ -210,7 +220,7 @@ class _Block:
                         a.set(packed_a.get())
                         packed_a.add(nest.packed_a_chunk)
                     sums = corner + (row - rows[0]) * nest.sums_row + (column - columns[0]) * nest.sums_column
-                    _run_strips(nest, strip, a.get(), b.get(), sums, height, width)
+                    strips.run(a.get(), b.get(), sums, height, width)
                     with code.when(nest.sums_in.equals(IN_SCRATCH) & (k + depth >= depths[1])):
                         where = {"outer": self.outer, "inner": self.inner, "row": row, "column": column}
                         finished = code.record(Sums, first=sums, pitch=nest.sums_pitch, slices=1, slice_bytes=0)

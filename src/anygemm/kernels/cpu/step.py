@@ -80,6 +80,7 @@ class Job(NamedTuple):
     addresses: int  # of an address for each slot
     scalars: int  # of SCALAR_BYTES for each
     shared: int  # the calling thread's scratch, whose far end tasks may share
+    watch: int  # 0, or the address of a record that starts with a function (job, scratch): whether to give up
 
 
 Words = Sequence[Routine | int]
@@ -104,6 +105,14 @@ class JobReader:
         first = self._record + Record(self._record, Schedule).places
         return Record(first + number * WORD * len(Place._fields), Place)
 
+    def is_stopped(self, scratch: Value) -> Value:
+        """Whether the caller was interrupted. A task that may take long asks often, and then just leaves."""
+        code = scratch.code
+        answer = code.variable(0)
+        with code.when(self.job.watch.differs(0)):
+            answer.set(code.call(self.job.watch.load(), self.job.address, scratch))
+        return answer.get().differs(0)
+
     def origin(self, place: Record, outer: Operand, inner: Operand) -> Value:
         """The address of the first element of one matrix of a batch."""
         return (
@@ -115,7 +124,12 @@ class JobReader:
 class CpuStep:
     summary: str
     record: Callable[[int], Words]  # for a number of threads. The result's bits do not depend on it.
-    useful_threads: int
+    cycles: float  # that one core would take
+    is_serial: bool = False
+
+    @property
+    def useful_threads(self) -> int:
+        return int(self.cycles / _CYCLES_PER_THREAD) if self.cycles >= _CYCLES_FOR_TWO and not self.is_serial else 1
 
     @property
     def source(self) -> str:
@@ -128,11 +142,9 @@ def _bytes_held(matrix: Matrix) -> int:
     return math.prod(sizes) * matrix.dtype.itemsize
 
 
-def useful_threads(cycles: float, problem: Problem | None = None) -> int:
-    """For work of so many cycles of arithmetic. Given the problem, the time to move its matrices counts too."""
-    if problem:
-        cycles = max(cycles, sum(map(_bytes_held, problem.matrices)) / _BYTES_PER_CYCLE)
-    return int(cycles / _CYCLES_PER_THREAD) if cycles >= _CYCLES_FOR_TWO else 1
+def with_traffic(cycles: float, problem: Problem) -> float:
+    """The cycles of its arithmetic, or those of moving its matrices if they are more."""
+    return max(cycles, sum(map(_bytes_held, problem.matrices)) / _BYTES_PER_CYCLE)
 
 
 def ceil_div(count: int, unit: int) -> int:

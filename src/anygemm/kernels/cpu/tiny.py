@@ -25,7 +25,7 @@ from anygemm.kernels.cpu.step import (
     ceil_div,
     make_record,
     round_up,
-    useful_threads,
+    with_traffic,
 )
 from anygemm.kernels.family import Family, NoConfig, Workspace
 from anygemm.problem import dtypes
@@ -37,6 +37,7 @@ _MAX_SIZE = 16
 _MAX_INSTRUCTIONS = 800  # more would take long to compile
 _WORTH_COMPILING = 8  # matrices, or bands
 _BYTES_AHEAD = 2048
+_MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
 
 
 def _power_of_two(at_least: int) -> int:
@@ -212,7 +213,7 @@ class Tiny(Family[NoConfig]):
         cycles, band = _cycles(problem, routine), routine.sizes[0]
 
         def record(threads: int) -> Words:
-            pieces = threads * (1 if cycles < 1e6 else 8)
+            pieces = threads * (1 if cycles < 1e6 else 8 + int(cycles / _MOST_TASK_CYCLES))
             share = ceil_div(problem.batch_count, pieces)
             rows = round_up(ceil_div(problem.m, ceil_div(pieces, problem.batch_count)), band)
             counts = ceil_div(inner, share), ceil_div(problem.m, rows)
@@ -221,7 +222,7 @@ class Tiny(Family[NoConfig]):
             return make_record(Schedule(routine, tasks, threads), shares, problem.matrices)
 
         summary = f"{self.isa.name}, {'x'.join(map(str, routine.sizes))} unrolled"
-        return [CpuStep(summary, record, useful_threads(cycles, problem))]
+        return [CpuStep(summary, record, with_traffic(cycles, problem))]
 
 
 def _repeats(problem: Problem, routine: Unrolled) -> int:

@@ -97,9 +97,14 @@ inline u32 narrow_pair<{{name}}, f32>(f32 low, f32 high) { return encode_{{name}
 % endfor
 
 // The special-function unit's approximations, for results that are stored as narrow floats.
-% for name in ("ex2", "rcp", "tanh")
-inline f32 quick_{{name}}(f32 x) { f32 r; asm("{{name}}.approx{{".ftz" if name != "tanh"}}.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+% for name in ("ex2", "rcp")
+inline f32 quick_{{name}}(f32 x) { f32 r; asm("{{name}}.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 % endfor
+#if __CUDA_ARCH__ >= 750
+inline f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+#else
+inline f32 quick_tanh(f32 x) { return tanhf(x); }
+#endif
 inline f32 quick_exp(f32 x) { return quick_ex2(x * 1.44269504f); }
 
 {{ portable.complex_divide("c64", "f32") -}}

@@ -1,14 +1,14 @@
 """What the families share: the device's limits, split-K, and the parts of a cost model."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from anygemm.errors import UnsupportedError
 from anygemm.kernels.family import Family, Workspace
 from anygemm.kernels.gpu import GpuDevice, Launch
-from anygemm.kernels.simt.limits import pieces, type_refusal
+from anygemm.kernels.simt.limits import brief_pieces, pieces, type_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
 from anygemm.problem import dtypes
 from anygemm.problem.expression import Expression
@@ -119,7 +119,7 @@ class SimtFamily(Family[ConfigT]):
 
     def emit(self, problem: Problem, config: Any, workspace: Workspace) -> Sequence[Launch]:
         steps = []
-        for piece in pieces(self.device, problem, workspace):
+        for piece in self._pieces(problem, config, workspace):
             share = k_share(piece, getattr(config, "splits", 1))
             if share >= piece.k:
                 steps.append(self.launch(Kernel(self.device, piece), config))
@@ -129,6 +129,10 @@ class SimtFamily(Family[ConfigT]):
             partials = replace(piece, out=partial, epilogue=Expression.plain(piece.accumulator), operands=())
             steps += [self.launch(Kernel(self.device, partials, share), config), self._reduction(piece, partial)]
         return steps
+
+    def _pieces(self, problem: Problem, config: Any, workspace: Workspace) -> Iterator[Problem]:
+        for piece in pieces(self.device, problem, workspace):
+            yield from brief_pieces(self.device, piece, workspace, lambda part: self.estimate(part, config))
 
     def _reduction(self, problem: Problem, partial: Matrix) -> Launch:
         splits, count = partial.shape[0] // problem.batch[0], problem.batch_count * problem.m * problem.n

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from anygemm.kernels.family import Family, NoConfig
 from anygemm.kernels.gpu import GpuDevice, Launch
-from anygemm.kernels.simt.base import MULTIPLY_ADD_SLOTS, SimtFamily
+from anygemm.kernels.simt.base import LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily
 from anygemm.kernels.simt.blocked import Blocked, Tile
 from anygemm.kernels.simt.limits import workgroup_refusal
 from anygemm.kernels.simt.source import Kernel, ceil_div
@@ -70,7 +70,7 @@ class Rung(SimtFamily[NoConfig]):
 
     def estimate(self, problem: Problem, config: NoConfig) -> float:
         slots = problem.flops / 2 / 32 * (self.design.slots + MULTIPLY_ADD_SLOTS[problem.accumulator] - 1)
-        return self.seconds(problem, 1, slots / 4 / self.device.cores)
+        return self.seconds(problem, 1, slots / 4 / self.device.cores + problem.k * LATENCY_CYCLES / 8)
 
     def launch(self, kernel: Kernel, config: NoConfig) -> Launch:
         problem, shape, vector = kernel.problem, self._shape(kernel.problem), self.design.vector

@@ -1,6 +1,7 @@
-"""What a device cannot hold, and how a problem that is past its binding limit is cut into ones that are not."""
+"""What a device cannot hold, and how a problem that is past its limits is cut into ones that are not."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from anygemm.errors import UnsupportedError
@@ -8,20 +9,21 @@ from anygemm.kernels.family import Workspace
 from anygemm.kernels.gpu import GpuDevice
 from anygemm.kernels.simt.source import ceil_div
 from anygemm.problem import dtypes
-from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import Groups, Matrix, Problem
 
 _STATIC_SHARED_MEMORY = 48 << 10  # CUDA allows no more in arrays of a fixed size
 _OPTIONAL_TYPES = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64, *dtypes.COMPLEXES)
 _CUT_MULTIPLE = 16  # elements; cutting at one keeps every piece as aligned as the whole
+# Windows resets a GPU that spends 2 s on one launch. A weak GPU may take 50 times the estimate; a CPU's is about right.
+_MOST_SECONDS, _MOST_EMULATED_SECONDS = 0.02, 1.0
+_INVARIANT_DEPTH = 1 << 20  # where a batch-invariant K is cut, whatever the other sizes are
 
 
 def type_refusal(device: GpuDevice, problem: Problem) -> str | None:
     used = {matrix.dtype for matrix in problem.matrices} | {node.dtype for node in problem.epilogue.nodes}
     for dtype in (each for each in _OPTIONAL_TYPES if each in used or each == problem.accumulator):
         lacks_complex = dtype in dtypes.COMPLEXES and device.kind == "webgpu"
-        lacks_double = dtype in (dtypes.FLOAT64, dtypes.COMPLEX128) and not device.has_float64
-        if lacks_complex or lacks_double or (dtype in (dtypes.INT64, dtypes.UINT64) and not device.has_int64):
+        if lacks_complex or dtype in device.lacking:
             return f"{device} has no {dtype}; convert the operands to a 32-bit or narrower real type"
     return None
 
@@ -79,7 +81,7 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
         length = ceil_div(size, ceil_div(_length(largest.span), limit))
         length -= length % _CUT_MULTIPLE * (length > _CUT_MULTIPLE)
         if (role, axis) not in ((0, 3), (1, 2)):
-            parts = [_result_window(problem, axis, at, min(length, size - at)) for at in range(0, size, length)]
+            parts = _cut_result(problem, axis, length)
         elif problem.batch_invariant:
             raise UnsupportedError(
                 f"an operand is past the {limit} bytes that {device} can bind, and cutting K is not batch-invariant"
@@ -88,6 +90,48 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
             parts = _cut_k(problem, length, workspace)
     for part in parts:
         yield from pieces(device, part, workspace)
+
+
+def brief_pieces(
+    device: GpuDevice, problem: Problem, workspace: Workspace, seconds: Callable[[Problem], float]
+) -> Iterator[Problem]:
+    """Problems that compute this one, in order, none of which is expected to outlast the system's watchdog."""
+    if device.kind != "webgpu" and not (device.kind == "opencl" and sys.platform in ("win32", "darwin")):
+        yield problem
+        return
+    parts, whole = [], seconds(problem)
+    if problem.batch_invariant and problem.k > _INVARIANT_DEPTH:
+        parts = _cut_k(problem, _INVARIANT_DEPTH, workspace)
+    elif whole > (_MOST_EMULATED_SECONDS if device.emulated else _MOST_SECONDS):
+        sizes = (*problem.out.shape, 0 if problem.batch_invariant else problem.k)
+        halves = {axis: _half(size) for axis, size in enumerate(sizes) if size > 1}
+
+        def cost(axis: int) -> tuple[float, int]:
+            """Cutting K takes a workspace and more traffic, so it must gain more. Long sides make better tiles."""
+            half = _halves(problem, axis, halves[axis], Workspace(0))[0]
+            return round(seconds(half) / whole + 0.2 * (axis == 4), 1), -sizes[axis]
+
+        if halves and cost(axis := min(halves, key=cost))[0] < 1:
+            parts = _halves(problem, axis, halves[axis], workspace)
+    if not parts:
+        yield problem
+    for part in parts:
+        yield from brief_pieces(device, part, workspace, seconds)
+
+
+def _half(size: int) -> int:
+    half = ceil_div(size, 2)
+    return half + -half % _CUT_MULTIPLE * (half > _CUT_MULTIPLE)
+
+
+def _halves(problem: Problem, axis: int, length: int, workspace: Workspace) -> list[Problem]:
+    """Axes 0 to 3 are the result's, and 4 is K."""
+    return _cut_k(problem, length, workspace) if axis == 4 else _cut_result(problem, axis, length)
+
+
+def _cut_result(problem: Problem, axis: int, length: int) -> list[Problem]:
+    size = problem.out.shape[axis]
+    return [_result_window(problem, axis, at, min(length, size - at)) for at in range(0, size, length)]
 
 
 def _length(span: tuple[int, int]) -> int:
@@ -123,21 +167,12 @@ def _halve_groups(problem: Problem, groups: GroupRange) -> list[Problem]:
 
 def _cut_k(problem: Problem, length: int, workspace: Workspace) -> list[Problem]:
     """A chain of products that add to one running sum in the workspace. The last one applies the epilogue."""
-    running, plain = workspace.matrix(problem.accumulator, problem.out.shape), Expression.plain(problem.accumulator)
+    running = workspace.matrix(problem.accumulator, problem.out.shape)
     parts = []
     for start in range(0, problem.k, length):
         depth = min(length, problem.k - start)
         part = replace(problem, a=_along(problem.a, 3, start, depth), b=_along(problem.b, 2, start, depth))
         if start + depth < problem.k:
-            part = replace(part, out=running, epilogue=plain, operands=())
-        parts.append(_with_earlier_sums(part, running) if start else part)
+            part = part.storing_sums(running)
+        parts.append(part.resuming(running) if start else part)
     return parts
-
-
-def _with_earlier_sums(problem: Problem, earlier: Matrix) -> Problem:
-    dtype = problem.accumulator
-    nodes = [Node("sum", dtype), Node("operand", dtype, (), len(problem.operands))]
-    for node in problem.epilogue.nodes:
-        moved = node._replace(inputs=tuple(position + 2 for position in node.inputs))
-        nodes.append(Node("add", dtype, (0, 1)) if node.op == "sum" else moved)
-    return replace(problem, epilogue=Expression(tuple(nodes)), operands=(*problem.operands, earlier))

@@ -28,6 +28,7 @@ _WARP_TILES = {(32, 64): (32, 16), (64, 32): (16, 32), (64, 64): (32, 32), (128,
 # are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card.
 _RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
 _CONSUMER_RATES = (256, 2)
+_FLOAT32_RATE = 128
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Mma(Family[MmaConfig]):
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self.half_rate, self.double_rate = _RATES.get(device.capability, _CONSUMER_RATES)
+        if device.float64_ratio > 2:  # an H20 or an H800 has an H100's architecture, with its float64 units cut down
+            self.double_rate = min(self.double_rate, max(_FLOAT32_RATE // device.float64_ratio, 1))
 
     def refusal(self, problem: Problem) -> str | None:
         arithmetic = _arithmetic(problem)

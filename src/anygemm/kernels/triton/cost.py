@@ -37,7 +37,7 @@ def uses_matrix_cores(target: Target, problem: Problem) -> bool:
     if dot_types is None:
         return False
     if dot_types[0] == dtypes.FLOAT32:  # the interpreter takes bfloat16 this way, and should tile it as a GPU would
-        return problem.precision == "tf32" or problem.a.dtype == problem.b.dtype == dtypes.BFLOAT16
+        return target.rounds_to_tf32(problem) or problem.a.dtype == problem.b.dtype == dtypes.BFLOAT16
     return dot_types[0] != dtypes.FLOAT64
 
 

@@ -148,7 +148,7 @@ def _product(target: Target, problem: Problem, config: Config, schedule: Schedul
         summary += f", K split {schedule.splits} ways"
 
     dot_types = target.dot_types(problem)
-    kernel.switches["dot_options"] = _dot_options(problem, config, dot_types)
+    kernel.switches["dot_options"] = _dot_options(target, problem, config)
     blocks = (config.tile_m, config.tile_k), (config.tile_k, config.tile_n)
     multiplied_as = dot_types or (problem.accumulator,) * 2
     for name, matrix, block, dtype in zip("ab", (problem.a, problem.b), blocks, multiplied_as, strict=True):
@@ -209,14 +209,14 @@ def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) 
     return kernel.launch("reduce", summary, ceil_div(elements, width), warps=4, stages=1)
 
 
-def _dot_options(problem: Problem, config: Config, dot_types: tuple[DType, DType] | None) -> str | None:
-    if dot_types is None:
+def _dot_options(target: Target, problem: Problem, config: Config) -> str | None:
+    if (dot_types := target.dot_types(problem)) is None:
         return None
     options = "out_dtype=ACCUMULATOR"
     if dot_types[0] in dtypes.FLOAT8S:
         return f"{options}, max_num_imprecise_acc={min(FLOAT8_TERMS, config.tile_k)}"
     if dot_types[0] in (dtypes.FLOAT32, dtypes.FLOAT64):
-        rounds = problem.precision == "tf32" and dot_types[0] == dtypes.FLOAT32
+        rounds = target.rounds_to_tf32(problem) and dot_types[0] == dtypes.FLOAT32
         return f"{options}, input_precision={'tf32' if rounds else 'ieee'!r}"
     return options
 

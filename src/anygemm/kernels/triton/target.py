@@ -19,13 +19,19 @@ class Target:
     warp_size: int
     clock: float  # cycles a second
     bandwidth: float  # bytes a second
+    has_tf32: bool = True
 
     @classmethod
     def of(cls, device: Device) -> "Target":
         if not isinstance(device, GpuDevice):  # the interpreter stands in for a Hopper with very few cores
             return cls("interpreter", 90, 4, 227 * 1024, 32, 2e9, 1e11)
         limits = (device.cores, device.shared_memory, device.warp_size, device.clock, device.bandwidth)
-        return cls("cuda", device.capability, *limits) if isinstance(device, CudaDevice) else cls("hip", 0, *limits)
+        if isinstance(device, CudaDevice):
+            return cls("cuda", device.capability, *limits, has_tf32=device.capability >= 80)
+        return cls("hip", 0, *limits, has_tf32=device.architecture == "gfx942")
+
+    def rounds_to_tf32(self, problem: Problem) -> bool:
+        return self.has_tf32 and problem.precision == "tf32"
 
     @property
     def is_hopper_or_later(self) -> bool:
@@ -37,7 +43,8 @@ class Target:
         a, b = problem.a.dtype, problem.b.dtype
         if dtypes.is_exact(problem.accumulator):
             fits = problem.accumulator == dtypes.INT32 and {a, b} <= {dtypes.INT8, dtypes.BOOL}
-            return (dtypes.INT8, dtypes.INT8) if fits else None
+            has_instruction = self.backend != "cuda" or self.capability >= 80
+            return (dtypes.INT8, dtypes.INT8) if fits and has_instruction else None
         if problem.batch_invariant and self.backend == "interpreter":
             return None  # its `tl.dot` is NumPy's, whose bits depend on a row's position
         if problem.accumulator == dtypes.FLOAT64:

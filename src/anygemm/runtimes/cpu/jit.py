@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import sys
 import threading
 from pathlib import Path
@@ -10,15 +9,15 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
+from anygemm.forking import unforkable
 from anygemm.kernels.cpu import step
 from anygemm.kernels.cpu.isa import InstructionSet
 from anygemm.kernels.cpu.step import Routine
 from anygemm.problem import dtypes
 from anygemm.runtimes.cache import cached_binary
+from anygemm.runtimes.cpu.headroom import COMPILING_BYTES, LOADING_BYTES, require_memory
 
 compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a job
-    os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
 
 
 class Compiled(NamedTuple):
@@ -36,8 +35,9 @@ def compiled(routine: Routine) -> Compiled:
 def _compiled(routine: Routine, _epilogue: str) -> Compiled:
     sources = map(_digest, (dtypes.__name__, step.__name__, type(routine).__module__))
     key = (repr(routine), *sources, str(binding.llvm_version_info), binding.get_process_triple(), *routine.isa.features)
-    with compiling:
+    with unforkable(), compiling:
         binary = cached_binary(key, lambda: object_code(routine))
+        require_memory(LOADING_BYTES, "load a kernel")
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))
         engine.add_object_file(binding.ObjectFileRef.from_data(binary))
         engine.finalize_object()
@@ -67,8 +67,9 @@ def _machine(isa: InstructionSet, triple: str | None = None) -> Any:
 
 def object_code(routine: Routine, triple: str | None = None) -> bytes:
     """For this machine, or for another `triple` whose target LLVM has initialised."""
-    machine = _machine(routine.isa, triple)
-    module = binding.parse_assembly(routine.llvm_ir())
+    source = routine.llvm_ir()
+    require_memory(COMPILING_BYTES, "compile a kernel")
+    machine, module = _machine(routine.isa, triple), binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The generators have already unrolled and vectorised, so the full pipeline would only take longer.

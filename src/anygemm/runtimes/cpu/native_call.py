@@ -61,7 +61,7 @@ class _Array(NamedTuple):
 class _Context(NamedTuple):
     """The addresses that the code needs. Those named as in CPython's C API are its functions."""
 
-    table: int
+    look_up: int  # the table's `get`, whose result is ours even if another thread drops the entry at once
     missed: int
     none: int
     no_index: int
@@ -72,7 +72,6 @@ class _Context(NamedTuple):
     Py_DecRef: int
     PyBytes_AsString: int
     PyBytes_FromStringAndSize: int
-    PyDict_GetItem: int
     PyEval_RestoreThread: int
     PyEval_SaveThread: int
     PyObject_CallNoArgs: int
@@ -96,6 +95,12 @@ class _Generator:
     def call(self, function: str, *inputs: Operand) -> Value:
         return self.code.call(getattr(self.context, function), *inputs)
 
+    def call_object(self, function: Value, *inputs: Value) -> Value:
+        arguments = self.code.reserve(ir.ArrayType(I64, len(inputs)))
+        for position, argument in enumerate(inputs):
+            (arguments + WORD * position).store(argument)
+        return self.call("PyObject_Vectorcall", function, arguments.cast("ptrtoint", I64), len(inputs), 0)
+
     def leave(self, result: Operand) -> None:
         for reference in self.owned:
             self.call("Py_DecRef", reference)
@@ -114,10 +119,7 @@ class _Generator:
 
     def give_up_if(self, condition: Value, key: Value) -> None:
         with self.code.when(condition):
-            arguments = self.code.reserve(ir.ArrayType(I64, 4))
-            for position, argument in enumerate((*self.arrays, key)):
-                (arguments + WORD * position).store(argument)
-            self.leave(self.call("PyObject_Vectorcall", self.context.missed, arguments.cast("ptrtoint", I64), 4, 0))
+            self.leave(self.call_object(self.context.missed, *self.arrays, key))
 
     def key(self) -> Value:
         code = self.code
@@ -147,9 +149,8 @@ class _Generator:
 
     def run(self) -> None:
         code, key = self.code, self.key()
-        entry = self.call("PyDict_GetItem", self.context.table, key)
-        self.give_up_if(entry.equals(0), key)
-        self.own(self.shared(entry))  # another thread may drop it from the table while this one computes
+        entry = self.own(self.call_object(self.context.look_up, key))
+        self.give_up_if(entry.equals(self.context.none), key)
 
         def item(name: str) -> Value:
             return self.call("PyTuple_GetItem", entry, Entry._fields.index(name))
@@ -174,7 +175,7 @@ class _Generator:
         addresses, thread = code.record(_Addresses, a=a, b=b, out=out), code.variable(0)
         with code.when(numbers.releases_gil.differs(0)):
             thread.set(self.call("PyEval_SaveThread"))
-        failed = self.call("launch", self.context.pool, record, addresses.address, 0)
+        failed = self.call("launch", self.context.pool, record, addresses.address, 0, 0)
         with code.when(thread.get().differs(0)):
             self.call("PyEval_RestoreThread", thread.get())
         self.give_up_if(failed.differs(0), self.context.none)
@@ -206,7 +207,7 @@ class _MethodDefinition(ctypes.Structure):
 
 def native_call(table: dict[bytes, Entry], missed: Callable[[Any, Any, Any, bytes | None], Any]) -> Callable[..., Any]:
     """A function of exactly (a, b, out). What it cannot run it passes to `missed`, with the key if one would help."""
-    pool, objects = the_pool(), for_ever((table, missed, None, (), np.ndarray))
+    pool, objects = the_pool(), for_ever((table.get, missed, None, (), np.ndarray))
     functions = [python_function(name) for name in _Context._fields if name.startswith("Py")]
     context = _Context._make([*map(id, objects), pool.address, pool.launch_address, *functions])
     definition = for_ever(_MethodDefinition(b"matmul", for_ever(compiled(NativeCall(GENERIC))).address, _METH_FASTCALL))

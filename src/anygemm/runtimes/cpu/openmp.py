@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from llvmlite import binding, ir
 
+from anygemm.forking import unforkable
 from anygemm.kernels.cpu.code import I32, I64, VOID, Code, Record, Value
 from anygemm.kernels.cpu.isa import GENERIC
+from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
-from anygemm.runtimes.cpu.pool import Launch, NativeLaunch, Seat, Work, claim_tasks, for_ever, native_launch, run_task
+from anygemm.runtimes.cpu.pool import Launch, Seat, Work, claim_tasks, for_ever, run_task
 from anygemm.runtimes.cpu.threads import FIRST_PROCESS
 
 # GNU's, Intel's and LLVM's runtimes all export these.
@@ -47,7 +49,7 @@ class TeamLaunch(Launch):
             region = Record(code.arguments[0], _Region)
             work = Record(region.work, Work)
             number, size = (code.intrinsic(name, I32).resized(I64) for name in _FUNCTIONS[1:])
-            with code.when(number < region.threads):
+            with code.when(number < region.threads), machine.ieee_mode(code):
                 seat, following = code.variable(region.own_seat), code.variable(region.other_seats)
                 with code.loop(0, number):
                     seat.set(following.get())
@@ -58,18 +60,19 @@ class TeamLaunch(Launch):
         return code
 
 
-def team_launch(library: str) -> NativeLaunch | None:
-    """A launch on the OpenMP runtime that a loaded library is linked to, or None if it has none that works."""
+def team_launch(library: str) -> int | None:
+    """The address of a launch on a loaded library's OpenMP runtime, or None if it has none that works."""
     # After a fork, GNU's runtime waits for ever for its parent's threads.
     return _team_launch(library) if os.getpid() == FIRST_PROCESS else None
 
 
 @functools.cache
-def _team_launch(library: str) -> NativeLaunch | None:
+@unforkable()
+def _team_launch(library: str) -> int | None:
     try:
         functions = [getattr(ctypes.CDLL(library), name) for name in _FUNCTIONS]
     except AttributeError:
         return None
     for name, function in zip(_FUNCTIONS, functions, strict=True):
         binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
-    return native_launch(for_ever(compiled(TeamLaunch(GENERIC))).address)
+    return for_ever(compiled(TeamLaunch(GENERIC))).address

@@ -7,9 +7,10 @@ that has not begun. Idle workers spin briefly and then sleep on a lock. Threads 
 makes this portable.
 """
 
+import contextlib
 import ctypes
+import functools
 import os
-import platform
 import sys
 import threading
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.kernels.cpu.code import I32, I64, VOID, Code, Operand, Record, Value
+from anygemm.kernels.cpu.code import I32, I64, Code, Operand, Record, Value
 from anygemm.kernels.cpu.isa import GENERIC
-from anygemm.kernels.cpu.step import SCRATCH_BYTES, Job, Routine, Schedule, round_up
+from anygemm.kernels.cpu.step import SCRATCH_BYTES, Job, JobReader, Routine, Schedule, round_up
+from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
 
 _IDLE, _ASLEEP, _POSTED, _RUNNING = range(4)
@@ -31,7 +33,7 @@ _MOST_CORES = 1024  # in the C library's set of cores
 _HUGE_PAGE = 2 << 20
 NO_SCRATCH = 1  # a launch's result when it has done nothing, and needs `add_scratch` first
 
-NativeLaunch = Callable[[int, Any, bytes, bytes], int]
+NativeLaunch = Callable[[int, Any, bytes, bytes], int]  # of a `Launch`'s first four arguments
 
 
 class _Pool(NamedTuple):
@@ -81,16 +83,10 @@ def _observe(address: Value) -> Value:
     return Value(code, code.builder.load_atomic(address.ir, "acquire", 8, typ=code.integer(0).type))
 
 
-def _pause(code: Code) -> None:
-    machine = platform.machine().lower()
-    if machine in ("x86_64", "amd64"):
-        code.intrinsic("llvm.x86.sse2.pause", VOID)
-    elif machine in ("aarch64", "arm64"):
-        code.intrinsic("llvm.aarch64.isb", VOID, code.constant(15, I32))
-
-
 def run_task(work: Record, index: Value, seat: Value) -> None:
-    index.code.call(Record(work.record, Schedule).task, work.address, index, seat + _SEAT_BYTES)
+    code, scratch = index.code, seat + _SEAT_BYTES
+    with code.when(JobReader(work.address).is_stopped(scratch).equals(0)):
+        code.call(Record(work.record, Schedule).task, work.address, index, scratch)
 
 
 def claim_tasks(work: Record, seat: Value) -> None:
@@ -119,12 +115,12 @@ class Worker(Routine):
     """(seat): never returns."""
 
     def define(self, module: ir.Module) -> None:
-        with self.entry(module, "seat") as code, code.repeat():
+        with self.entry(module, "seat") as code, machine.ieee_mode(code), code.repeat():
             seat = Record(code.arguments[0], Seat)
             state, spins = seat.field("state"), code.variable(0)
             with code.repeat() as only_while:
                 only_while(_observe(state).differs(_POSTED) & (spins.get() < _SPINS))
-                _pause(code)
+                machine.pause(code)
                 spins.add(1)
             with code.when(_swap_if(state, _POSTED, _RUNNING)):
                 work = Record(seat.work, Work)
@@ -137,29 +133,34 @@ class Worker(Routine):
 
 @dataclass(frozen=True)
 class Launch(Routine):
-    """(pool, record, addresses, scalars): runs a record's tasks, and returns 0 or NO_SCRATCH."""
+    """(pool, record, addresses, scalars, watch): runs a record's tasks, and returns 0 or NO_SCRATCH."""
 
     def define(self, module: ir.Module) -> None:
-        with self.entry(module, "pool record addresses scalars") as code:
-            pool, schedule = Record(code.arguments[0], _Pool), Record(code.arguments[1], Schedule)
+        with self.entry(module, "pool record addresses scalars watch") as code:
+            pool = Record(code.arguments[0], _Pool)
             own = self._borrow_scratch(code, pool)
-            work = code.record(Work, record=schedule.address, addresses=code.arguments[2], scalars=code.arguments[3])
-            work.update(shared=own + _SEAT_BYTES)
-            # While another caller has the workers this one works alone, and asks again after each task.
-            index = code.variable(0)
-            with code.repeat() as only_while:
-                helpers = schedule.threads.at_most(schedule.tasks - index.get()) - 1
-                only_while(helpers >= 0)
-                with code.when(helpers > 0), code.when(_swap_if(pool.field("busy"), 0, 1)):
-                    self.share(code, pool, work, index.get(), helpers, own)
-                    _atomic("xchg", pool.field("busy"), 0)
-                    index.set(schedule.tasks)
-                only_while(index.get() < schedule.tasks)
-                run_task(work, index.get(), own)
-                index.add(1)
-            with code.when(schedule.finish.differs(0)):
-                code.call(schedule.finish, work.address)
+            work = code.record(Work, record=code.arguments[1], addresses=code.arguments[2], scalars=code.arguments[3])
+            work.update(shared=own + _SEAT_BYTES, watch=code.arguments[4])
+            with machine.ieee_mode(code):
+                self._run_tasks(code, pool, work, own)
             _atomic("xchg", Record(own, Seat).field("state"), _IDLE)
+
+    def _run_tasks(self, code: Code, pool: Record, work: Record, own: Value) -> None:
+        schedule = Record(work.record, Schedule)
+        # While another caller has the workers this one works alone, and asks again after each task.
+        index = code.variable(0)
+        with code.repeat() as only_while:
+            helpers = schedule.threads.at_most(schedule.tasks - index.get()) - 1
+            only_while(helpers >= 0)
+            with code.when(helpers > 0), code.when(_swap_if(pool.field("busy"), 0, 1)):
+                self.share(code, pool, work, index.get(), helpers, own)
+                _atomic("xchg", pool.field("busy"), 0)
+                index.set(schedule.tasks)
+            only_while(index.get() < schedule.tasks)
+            run_task(work, index.get(), own)
+            index.add(1)
+        with code.when(schedule.finish.differs(0)):
+            code.call(schedule.finish, work.address)
 
     @staticmethod
     def _borrow_scratch(code: Code, pool: Record) -> Value:
@@ -197,10 +198,11 @@ class Launch(Routine):
             seat = Record(link.get(), Seat)
             with code.repeat() as only_while:
                 only_while(_observe(seat.field("state")).equals(_RUNNING))
-                _pause(code)
+                machine.pause(code)
                 spins.add(1)
                 with code.when(spins.get() > 4 * _SPINS):  # the worker may be waiting for this very core
                     code.call(pool.acquire, pool.never_free, _NAP_MICROSECONDS, 0)
+                    JobReader(work.address).is_stopped(own + _SEAT_BYTES)  # the workers learn of it from us
             link.set(seat.next)
 
 
@@ -232,8 +234,16 @@ def for_ever(kept: Any) -> Any:
     return kept
 
 
+@functools.cache
 def native_launch(address: int) -> NativeLaunch:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(address)
+    """With no watch."""
+    entry = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)(address)
+    return lambda pool, record, addresses, scalars: entry(pool, record, addresses, scalars, None)
+
+
+@functools.cache
+def _worker_address() -> int:
+    return for_ever(compiled(Worker(GENERIC))).address
 
 
 class Pool:
@@ -254,31 +264,37 @@ class Pool:
         self._growing = threading.Lock()
         self._last_link = {name: self.address + 8 * _Pool._fields.index(name) for name in ("seats", "scratches")}
         self.workers = 0
+        self._unfilled_seat = 0  # made for a worker that the system would not start
 
     def launch(self, record: Any, addresses: bytes, scalars: bytes, entry: NativeLaunch | None = None) -> None:
         while (entry or self._launch)(self.address, record, addresses, scalars) == NO_SCRATCH:
             with self._growing:
-                self._append("scratches", self._new_seat(lock=0))
+                self._append("scratches", self._new_seat())
 
     def hire(self, threads: int) -> int:
         """Makes sure of workers for this many threads, counting the caller, and returns how many can be had."""
-        with self._growing:
+        with self._growing, contextlib.suppress(MemoryError):
             while self.workers < threads - 1:
-                worker, seat = for_ever(compiled(Worker(GENERIC))), self._new_seat(_held_lock())
-                thread = _call_python("PyThread_start_new_thread", worker.address, seat)
+                seat = self._unfilled_seat = self._unfilled_seat or self._new_seat(_held_lock)
+                thread = _call_python("PyThread_start_new_thread", _worker_address(), seat)
                 if thread in (-1, 2**32 - 1):
-                    return self.workers + 1
+                    break
+                self._unfilled_seat = 0
                 ctypes.c_int64.from_address(seat + 8 * Seat._fields.index("thread")).value = thread
                 self._append("seats", seat)
                 self.workers += 1
-        return threads
+        return min(threads, self.workers + 1)
 
-    def _new_seat(self, lock: int) -> int:
+    @property
+    def is_short_of_threads(self) -> bool:
+        return self._unfilled_seat != 0
+
+    def _new_seat(self, new_lock: Callable[[], int] = int) -> int:
         # NumPy asks for huge pages, within which a packed block is spread evenly over the second cache.
         memory = for_ever(np.empty(_SEAT_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
         seat = round_up(memory.ctypes.data, _HUGE_PAGE)
         fields = Seat(
-            next=0, state=_IDLE, work=0, first_task=0, lock=lock, pool=self.address, thread=0, avoided_core=-1
+            next=0, state=_IDLE, work=0, first_task=0, lock=new_lock(), pool=self.address, thread=0, avoided_core=-1
         )
         (ctypes.c_int64 * len(fields)).from_address(seat)[:] = list(fields)
         return seat

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,14 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm.forking import unforkable
 from anygemm.kernels.cpu.code import CACHE_LINE
 from anygemm.kernels.cpu.isa import CpuDevice
 from anygemm.kernels.cpu.step import SCALAR_BYTES, CpuStep, Routine, round_up
+from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
 from anygemm.runtimes.cpu.openmp import team_launch
-from anygemm.runtimes.cpu.pool import Pool
+from anygemm.runtimes.cpu.pool import Pool, native_launch
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.runtime import Runtime
+
+_LONG_CYCLES = 2e7  # a longer launch watches for Ctrl-C. The estimate may be a hundred times too low.
+_MOST_TEAM_CYCLES = 1e9  # for each of OpenMP's threads, as the caller cannot watch while it waits for those
 
 
 class HostMemory(NamedTuple):
@@ -29,7 +35,7 @@ _new_pool = functools.cache(Pool)
 
 
 def the_pool() -> Pool:
-    with compiling:  # two threads must not each make one
+    with unforkable(), compiling:  # two threads must not each make one
         return _new_pool()
 
 
@@ -38,6 +44,7 @@ class CpuLauncher:
 
     def __init__(self, step: CpuStep) -> None:
         self.pool, self.useful_threads, self._step = the_pool(), step.useful_threads, step
+        self.is_long = step.cycles > _LONG_CYCLES
         self._code: dict[Routine, Compiled] = {}
         self._records: dict[int, bytes] = {}
         self.record()
@@ -53,6 +60,7 @@ class CpuLauncher:
                 threads = self.pool.hire(threads)
         return self._records.get(threads) or self._records.setdefault(threads, self.link(threads))
 
+    @unforkable()
     def link(self, threads: int) -> bytes:
         """The record for this many threads, which the pool must already have."""
         words = [
@@ -63,9 +71,18 @@ class CpuLauncher:
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: str | None = None) -> None:
         """`stream` is the path of a library whose OpenMP threads are to do the work."""
-        entry = team_launch(stream) if stream and self.useful_threads > 1 else None
+        record, pool = self.record(), self.pool
+        # OpenMP ends the process if it cannot start a thread.
+        joins_team = self.useful_threads > 1 and not pool.is_short_of_threads
+        team = team_launch(stream) if stream and joins_team and self._is_brief_for_a_team() else None
+        entry = native_launch(team) if team else None
+        if self.is_long and threading.current_thread() is threading.main_thread():
+            entry = functools.partial(watched_launch(), team or pool.launch_address)
         values = b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars]) if scalars else b""
-        self.pool.launch(self.record(), _address_packer(len(addresses))(*addresses), values, entry)
+        pool.launch(record, _address_packer(len(addresses))(*addresses), values, entry)
+
+    def _is_brief_for_a_team(self) -> bool:
+        return not self.is_long or self._step.cycles < _MOST_TEAM_CYCLES * thread_count()
 
 
 @functools.cache

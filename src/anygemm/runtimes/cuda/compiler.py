@@ -8,6 +8,7 @@ from cuda.core import Program, ProgramOptions
 
 from anygemm.errors import UnavailableError
 from anygemm.runtimes.cache import cached_binary
+from anygemm.runtimes.cuda.driver import cu
 
 _STANDARD = "c++20"
 
@@ -18,7 +19,29 @@ def _nvrtc_facts() -> tuple[str, list[int]]:
     try:
         return ".".join(map(str, nvrtc.nvrtcVersion()[1:])), list(nvrtc.nvrtcGetSupportedArchs()[1])
     except RuntimeError as error:
-        raise UnavailableError("NVRTC was not found: install the extra, anygemm[cuda]") from error
+        raise UnavailableError(
+            f"NVRTC {_bindings_major()} was not found: install {_extra(_bindings_major())}"
+        ) from error
+
+
+def _bindings_major() -> int:
+    """The bindings load only the NVRTC of their own release of CUDA."""
+    return cu.CUDA_VERSION // 1000
+
+
+def _extra(major: int) -> str:
+    return "anygemm[cuda12]" if major < 13 else "anygemm[cuda]"
+
+
+def check_driver(version: int) -> None:
+    """A driver loads only what a compiler of its own release of CUDA, or an older one, has built."""
+    major, minor = version // 1000, version % 1000 // 10
+    if 0 < major < _bindings_major():
+        advice = f"install {_extra(major)} in place of {_extra(_bindings_major())}, or update the driver"
+        raise UnavailableError(
+            f"the NVIDIA driver is for CUDA {major}.{minor}, but the packages installed are for CUDA "
+            f"{_bindings_major()}: {advice if major >= 12 else 'update the driver to one for CUDA 12 or later'}"
+        )
 
 
 def _target(capability: int) -> str:
@@ -26,7 +49,7 @@ def _target(capability: int) -> str:
     if capability < min(known):
         raise UnavailableError(
             f"NVRTC {version} cannot build for compute capability {capability / 10}: a GPU below 7.5 needs CUDA 12's. "
-            "Install nvidia-cuda-nvrtc-cu12 and 'cuda-bindings<13' in place of CUDA 13's"
+            "Install anygemm[cuda12] in place of anygemm[cuda]"
         )
     if capability not in known:  # newer than this NVRTC: the driver finishes the job from PTX
         return f"compute_{max(each for each in known if each < capability)}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -35,15 +36,27 @@ def as_argument(address: int) -> Any:
     return ctypes.byref(ctypes.c_char.from_address(address))
 
 
+class _CaptureModes(threading.local):
+    def __init__(self) -> None:
+        self.outer: list[Any] = []
+
+
 class Context:
-    """A device's primary context, which PyTorch, CuPy and JAX share. `with` leaves the current one as it found it."""
+    """A device's primary context, which PyTorch, CuPy and JAX share. `with` leaves the current one as it found it.
+
+    Inside it, loading a kernel or freeing memory does not spoil a graph that is being captured on another stream.
+    """
 
     def __init__(self, index: int) -> None:
         self._handle = call(cu.cuDevicePrimaryCtxRetain, index)
         self.value = int(self._handle)
+        self._modes = _CaptureModes()
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self._handle)
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._modes.outer.append(call(cu.cuThreadExchangeStreamCaptureMode, relaxed))
 
     def __exit__(self, *_: object) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(self._modes.outer.pop())
         cu.cuCtxPopCurrent()

@@ -1,10 +1,10 @@
 """One CUDA device: its description, its memory, its streams and its loaded kernels."""
 
-import collections
+import contextlib
+import ctypes
 import functools
 import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,19 +12,22 @@ from numpy.typing import NDArray
 
 from anygemm.errors import UnavailableError
 from anygemm.kernels.gpu import CudaDevice, Launch
-from anygemm.runtimes.cuda.compiler import compile_cubin
+from anygemm.runtimes.cuda import streams
+from anygemm.runtimes.cuda.compiler import check_driver, compile_cubin
 from anygemm.runtimes.cuda.driver import Context, call, cu
 from anygemm.runtimes.cuda.launcher import launcher
+from anygemm.runtimes.cuda.memory import CudaMemory, Heap
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Launcher, Runtime
-
-_POOL_SHARE = 32  # up to this fraction of the device's memory is kept for reuse once freed
 
 
 def discover() -> list[Runtime]:
     try:
+        check_driver(call(cu.cuDriverGetVersion))
         call(cu.cuInit, 0)
         count = call(cu.cuDeviceGetCount)
+    except UnavailableError:
+        raise
     except RuntimeError as error:
         raise UnavailableError(
             f"device 'cuda' needs an NVIDIA GPU: install the NVIDIA driver ({str(error).splitlines()[0]})"
@@ -61,6 +64,8 @@ def _describe(index: int) -> CudaDevice:
         shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         shared_memory_per_core=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         l2_cache=attribute("L2_CACHE_SIZE"),
+        float64_ratio=attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
+        has_memory_pools=bool(attribute("MEMORY_POOLS_SUPPORTED")),
         max_threads=attribute("MAX_THREADS_PER_BLOCK"),
         max_grid=(attribute("MAX_GRID_DIM_X"), attribute("MAX_GRID_DIM_Y"), attribute("MAX_GRID_DIM_Z")),
         warp_size=attribute("WARP_SIZE"),
@@ -72,18 +77,7 @@ def _describe(index: int) -> CudaDevice:
 class _Resources(NamedTuple):
     context: Context
     stream: int
-    pool: Any
-
-
-class _Memory:
-    def __init__(self, context: Context, address: int, stream: int) -> None:
-        self.address = address
-        weakref.finalize(self, self._free, context, address, stream).atexit = False
-
-    @staticmethod
-    def _free(context: Context, address: int, stream: int) -> None:
-        with context:
-            cu.cuMemFreeAsync(address, stream)
+    heap: Heap
 
 
 class CudaRuntime(Runtime):
@@ -93,7 +87,8 @@ class CudaRuntime(Runtime):
         self.device = _describe(index)
         self._lock = threading.Lock()
         self._started: _Resources | None = None
-        self._borrowed: collections.deque[tuple[Any, object]] = collections.deque()
+        self._loans: list[streams.GraphLoan] = []
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._loans))  # a graph may end while the interpreter does
         self._functions: dict[tuple[str, str], Any] = {}
 
     @property
@@ -107,15 +102,9 @@ class CudaRuntime(Runtime):
     def _start(self) -> _Resources:
         context = Context(self.device.index)
         with context:
-            properties = cu.CUmemPoolProps()
-            properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-            properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            properties.location.id = self.device.index
-            pool = call(cu.cuMemPoolCreate, properties)
-            kept = cu.cuuint64_t(self.device.memory // _POOL_SHARE)
-            call(cu.cuMemPoolSetAttribute, pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept)
             # A blocking stream: it keeps order with the default stream, and unlike that one it can be captured.
-            return _Resources(context, int(call(cu.cuStreamCreate, 0)), pool)
+            stream = int(call(cu.cuStreamCreate, 0))
+            return _Resources(context, stream, Heap(self.device, context, stream, self._is_any_capturing))
 
     @property
     def context(self) -> Context:
@@ -143,12 +132,14 @@ class CudaRuntime(Runtime):
             call(cu.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
         return function
 
-    def allocate(self, byte_count: int, stream: int) -> _Memory:
+    def allocate(self, byte_count: int, stream: int) -> CudaMemory:
         if byte_count > self.device.memory:
             raise MemoryError(f"{byte_count} bytes do not fit in the {self.device.memory} of {self.device}")
         with self.context:
-            address = call(cu.cuMemAllocFromPoolAsync, max(byte_count, 1), self._resources.pool, stream)
-        return _Memory(self.context, int(address), stream)
+            self._end_loans()
+            memory = self._resources.heap.allocate(byte_count, stream)
+        self.current_stream([memory])  # a graph that is being captured must keep it
+        return memory
 
     def upload(self, address: int, source: NDArray[np.uint8], stream: int) -> None:
         with self.context:
@@ -156,6 +147,7 @@ class CudaRuntime(Runtime):
             call(cu.cuStreamSynchronize, stream)  # pinned memory would otherwise be read after we return
 
     def download(self, target: NDArray[np.uint8], address: int, stream: int) -> None:
+        self.refuse_capture()
         with self.context:
             call(cu.cuMemcpyDtoHAsync, target.ctypes.data, address, target.nbytes, stream)
             call(cu.cuStreamSynchronize, stream)
@@ -163,7 +155,8 @@ class CudaRuntime(Runtime):
     def synchronize(self) -> None:
         with self.context:
             call(cu.cuCtxSynchronize)
-            self._return_borrowed()
+            self._end_loans()
+            self._resources.heap.sweep()
 
     def time(self, work: Callable[[], object]) -> float:
         with self.context:
@@ -181,28 +174,52 @@ class CudaRuntime(Runtime):
     def order(self, first: int, then: int) -> None:
         with self.context:
             # A graph cannot wait for work outside it. Whoever captures one has synchronised beforehand.
-            if first != then and not self._is_capturing(first) and not self._is_capturing(then):
-                event = self._mark(first)
-                call(cu.cuStreamWaitEvent, then, event, 0)
-                cu.cuEventDestroy(event)
+            if first != then and not streams.is_capturing(first) and not streams.is_capturing(then):
+                streams.order(first, then)
 
-    def keep_until_done(self, owner: object) -> None:
-        """Keeps another library's memory alive until the work now on our stream is done."""
+    def follow_all(self, stream: int) -> None:
         with self.context:
-            self._return_borrowed()
-            self._borrowed.append((self._mark(self.stream), owner))
+            if not self._is_any_capturing():
+                streams.follow_all(stream)
 
-    def _return_borrowed(self) -> None:
-        with self._lock:
-            while self._borrowed and not cu.cuEventQuery(self._borrowed[0][0])[0]:
-                cu.cuEventDestroy(self._borrowed.popleft()[0])
+    def lead_all(self, stream: int) -> None:
+        with self.context:
+            if not self._is_any_capturing():
+                streams.lead_all(stream)
 
-    @staticmethod
-    def _mark(stream: int) -> Any:
-        event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        call(cu.cuEventRecord, event, stream)
-        return event
+    def expose(self, memory: object) -> None:
+        if isinstance(memory, CudaMemory):
+            memory.expose()
 
-    @staticmethod
-    def _is_capturing(stream: int) -> bool:
-        return bool(call(cu.cuStreamIsCapturing, stream))
+    def current_stream(self, used: Sequence[object] = ()) -> int:
+        if (captured := self._callers_capture()) is None:
+            return self.stream
+        if used:
+            with self.context:
+                self._loans.append(streams.GraphLoan(captured, used))
+                call(cu.cuStreamSynchronize, self.stream)  # the graph's memory and inputs are ready before any replay
+            for memory in used:
+                self.expose(memory)
+        return captured
+
+    def refuse_capture(self) -> None:
+        """For work that the host waits for."""
+        if self._callers_capture() is not None:
+            raise RuntimeError(
+                "the graph being captured cannot hold a copy to the host; keep operands and result on the GPU"
+            )
+
+    def _callers_capture(self) -> int | None:
+        """The stream on which PyTorch or CuPy is capturing a graph in this thread."""
+        if found := streams.callers_streams(self.device.index):
+            with self.context:
+                return next(filter(streams.is_capturing, found), None)
+        return None
+
+    def _is_any_capturing(self) -> bool:
+        return streams.is_capturing(self.stream) or self._callers_capture() is not None
+
+    def _end_loans(self) -> None:
+        for loan in [loan for loan in self._loans if loan.is_over]:
+            with contextlib.suppress(ValueError):  # another thread was first
+                self._loans.remove(loan)

@@ -103,6 +103,7 @@ class Lanes:
         return int(start) <= address <= int(start) + size - (count - 1) * spacing - length
 
     def wait_for_kernels(self) -> None:
+        self._runtime.refuse_capture()
         with self._runtime.context:
             call(cu.cuStreamSynchronize, self._runtime.stream)
 

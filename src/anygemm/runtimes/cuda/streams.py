@@ -1,0 +1,80 @@
+"""Order between streams, ours and other libraries', and the graphs that they capture. The context must be current."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from anygemm.runtimes.cuda.driver import call, cu
+
+
+@contextlib.contextmanager
+def _event() -> Iterator[Any]:
+    event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    try:
+        yield event
+    finally:
+        cu.cuEventDestroy(event)
+
+
+@functools.cache
+def has_context_events() -> bool:
+    """Whether the device can wait for all streams at once, and they for it. Else the host has to."""
+    return call(cu.cuDriverGetVersion) >= 12050
+
+
+def order(first: int, then: int) -> None:
+    with _event() as event:
+        call(cu.cuEventRecord, event, first)
+        call(cu.cuStreamWaitEvent, then, event, 0)
+
+
+def follow_all(stream: int) -> None:
+    if not has_context_events():
+        return call(cu.cuCtxSynchronize)
+    with _event() as event:
+        call(cu.cuCtxRecordEvent, call(cu.cuCtxGetCurrent), event)
+        call(cu.cuStreamWaitEvent, stream, event, 0)
+
+
+def lead_all(stream: int) -> None:
+    if not has_context_events():
+        return call(cu.cuStreamSynchronize, stream)
+    with _event() as event:
+        call(cu.cuEventRecord, event, stream)
+        call(cu.cuCtxWaitEvent, call(cu.cuCtxGetCurrent), event)
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(stream and call(cu.cuStreamIsCapturing, stream))
+
+
+def callers_streams(index: int) -> list[int]:
+    """The current streams of the libraries that have one, unless it is the default, which cannot be captured."""
+    found = []
+    with contextlib.suppress(KeyError, AttributeError):  # it is not loaded, or not yet wholly
+        if (torch := sys.modules["torch"]).cuda.is_initialized():
+            found.append(torch._C._cuda_getCurrentRawStream(index))
+    with contextlib.suppress(KeyError, AttributeError):
+        found.append(sys.modules["cupy"].cuda.get_current_stream(index).ptr)
+    return [stream for stream in found if stream]
+
+
+class GraphLoan:
+    """Keeps objects alive for the graph that a stream is capturing, and for its copies."""
+
+    def __init__(self, stream: int, objects: object) -> None:
+        self._objects, self._ended_at = objects, ctypes.c_int64(0)
+        # The driver reports the end on a thread of its own, by a call on a pointer. C's `time` needs no GIL.
+        clock = ctypes.cdll.ucrtbase._time64 if sys.platform == "win32" else ctypes.CDLL(None).time
+        report = cu.CUhostFn(ctypes.cast(clock, ctypes.c_void_p).value)
+        flags = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+        token = call(cu.cuUserObjectCreate, ctypes.addressof(self._ended_at), report, 1, flags)
+        graph = call(cu.cuStreamGetCaptureInfo, stream)[2]
+        call(cu.cuGraphRetainUserObject, graph, token, 1, cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+
+    @property
+    def is_over(self) -> bool:
+        return self._ended_at.value != 0

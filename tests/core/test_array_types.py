@@ -1,0 +1,181 @@
+"""Arrays that mean more than their numbers, or hold less than they claim, never give another number."""
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm import errors
+
+X = np.array([[5, 6], [3, 4]])
+
+
+class Modular(np.ndarray):
+    """Integers modulo 7."""
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        return (getattr(ufunc, method)(*map(np.asarray, inputs), **options) % 7).view(Modular)
+
+
+class Wrapper:
+    """The same, in a class that is no ndarray."""
+
+    def __array__(self, dtype=None, copy=None):
+        return X
+
+    __array_ufunc__ = Modular.__array_ufunc__
+
+
+@pytest.mark.parametrize("x", [X.view(Modular), Wrapper()], ids=["subclass", "wrapper"])
+def test_a_type_with_its_own_product_gets_the_call_or_is_named(x):
+    assert ag.matmul(x, x).tolist() == ag.matmul(X, x, dtype=np.int64).tolist() == [[1, 5], [6, 6]]
+    for call in (
+        lambda: ag.gemm(x, x, alpha=2),
+        lambda: ag.gemm(X, X, bias=x),
+        lambda: ag.matmul(x, x, memory=1 << 20),
+        lambda: ag.grouped_matmul(x, X[None], [2]),
+        lambda: ag.plan(x, x),
+        lambda: ag.plan(X, X)(x, x),
+        lambda: ag.pack(x),
+        lambda: ag.to_device(x, "cpu"),
+    ):
+        with pytest.raises(TypeError, match=f"{type(x).__name__}, which defines its own product.*np.asarray"):
+            call()
+
+
+def test_such_a_type_is_named_beside_and_inside_dask_arrays():
+    da = pytest.importorskip("dask.array")
+    for a, b in ((da.from_array(X), X.view(Modular)), (da.from_array(X.view(Modular), asarray=False), X)):
+        with pytest.raises(TypeError, match="defines its own product"):
+            ag.matmul(a, b)
+
+
+def test_frames_whose_labels_line_up_are_multiplied():
+    pd = pytest.importorskip("pandas")
+    frame, series = pd.DataFrame([[1, 2]], columns=["p", "q"]), pd.Series({"p": 1, "q": 100})
+    for b in (series, series.to_numpy(), ag.pack(series)):
+        np.testing.assert_array_equal(ag.matmul(frame, b), np.array([201]), strict=True)
+    assert ag.gemm(frame.T, frame, bias=series, alpha=2).tolist() == [[3, 104], [5, 108]]
+
+
+def test_labels_that_do_not_line_up_are_named():
+    pd = pytest.importorskip("pandas")
+    frame, swapped = pd.DataFrame([[1, 2]], columns=["p", "q"]), pd.Series({"q": 100, "p": 1})
+    for other, call in [
+        ("b", lambda: ag.matmul(frame, swapped)),
+        ("b", lambda: ag.matmul(swapped, frame.T, device="cpu")),
+        ("b", lambda: ag.matmul(frame, ag.pack(swapped))),
+        ("b", lambda: ag.plan(frame, swapped.to_numpy())(frame, swapped)),
+        ("bias", lambda: ag.gemm(frame.T, frame, bias=swapped)),
+        ("c", lambda: ag.gemm(frame.T, np.ones(1), swapped)),
+    ]:
+        with pytest.raises(TypeError, match=f"labels of [ab] and {other} do not line up"):
+            call()
+
+
+def test_named_axes_must_meet_their_namesakes():
+    xr = pytest.importorskip("xarray")
+    x = xr.DataArray(X, dims=("i", "j"))
+    assert (ag.matmul(x, x.T) == X @ X.T).all()
+    with pytest.raises(TypeError, match="do not line up"):
+        ag.matmul(x, x.rename(i="k"))
+
+
+@pytest.mark.parametrize("kind", ["csr_matrix", "coo_array"])
+def test_a_sparse_matrix_is_named(kind):
+    matrix = getattr(pytest.importorskip("scipy.sparse"), kind)(X)
+    for call in (lambda: ag.matmul(matrix, X), lambda: ag.gemm(X, X, matrix), lambda: ag.pack(matrix)):
+        with pytest.raises(TypeError, match=f"SciPy sparse matrix .{kind}.*toarray"):
+            call()
+
+
+def test_what_is_no_array_is_not_called_a_scalar():
+    with pytest.raises(ValueError, match="b is a dict, which is not an array"):
+        ag.matmul(X, {"p": 1})
+
+
+def test_a_tensor_class_with_its_own_product_gets_the_call_or_is_named():
+    torch = pytest.importorskip("torch")
+    from anygemm.torch import Linear
+
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 2 if function in (torch.matmul, torch.nn.functional.linear) else result
+
+    class Plain(torch.Tensor):
+        pass
+
+    ones, layer = torch.ones(2, 2), Linear(2, 2)
+    assert ag.gemm(ones.as_subclass(Plain), ones, alpha=3).tolist() == [[6, 6]] * 2
+    assert ag.matmul(ones, ones.as_subclass(Doubling)).tolist() == [[4, 4]] * 2
+    torch.testing.assert_close(layer(ones.as_subclass(Doubling)).tolist(), (2 * layer(ones)).tolist())
+    with pytest.raises(TypeError, match="a is a Doubling, which defines its own product"):
+        ag.gemm(ones.as_subclass(Doubling), ones, alpha=3)
+    with pytest.raises(TypeError, match="b is a Modular"):
+        ag.matmul(layer.weight, X.view(Modular))
+
+
+def test_a_distributed_tensor(tmp_path):
+    torch = pytest.importorskip("torch")
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path / 'meeting'}", rank=0, world_size=1)
+    try:
+        x = distribute_tensor(torch.ones(4, 4), DeviceMesh("cpu", [0]), [Shard(0)])
+        assert (ag.matmul(x, x).full_tensor() == 4).all()
+        for call in (lambda: ag.gemm(x, x, alpha=2), lambda: ag.pack(x), lambda: ag.gemm(x.requires_grad_(), x, x)):
+            with pytest.raises(TypeError, match="is a DTensor"):
+                call()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("kept", [0, 252])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[-1:].expand(8, 8)])
+def test_a_tensor_whose_storage_was_shrunk(device, kept, view):
+    torch = pytest.importorskip("torch")
+    from anygemm.torch import Linear
+
+    good, shrunk = torch.ones(8, 8, device=device), view(torch.ones(8, 8, device=device))
+    layer = Linear(8, 8, device=device, int8=True).requires_grad_(False)
+    layer.weight.data = shrunk
+    calls = [
+        lambda: ag.matmul(shrunk, good),
+        lambda: ag.gemm(good, good, shrunk),
+        lambda: ag.pack(shrunk),
+        lambda: ag.to_device(shrunk, "cpu"),
+        lambda: layer(good),
+    ]
+    for call in calls:  # a warm call must look as well
+        call()
+    shrunk.untyped_storage().resize_(kept)
+    for call in calls:
+        with pytest.raises(ValueError, match=r"shape \(8, 8\) has no storage"):
+            call()
+
+
+def test_tensors_that_never_had_storage():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(2, 2)
+    for message, call in [
+        ("no storage", lambda: ag.matmul(torch._efficientzerotensor(2, 2), x)),
+        ("on meta", lambda: ag.matmul(x.to("meta"), x.to("meta"))),
+        ("torch.func transform", lambda: torch.func.vmap(ag.matmul)(x, x)),
+        ("defines its own product", lambda: ag.gemm(torch._subclasses.FakeTensorMode().from_tensor(x), x, alpha=2)),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+@pytest.mark.parametrize("term", [{"bias": np.ones(2)}, {"scale_a": np.float64(0.1)}], ids=["bias", "scale"])
+def test_float64_that_an_integer_product_rounds_is_warned_of_once(term, monkeypatch, recwarn):
+    monkeypatch.setattr(errors, "_given", set())
+    x = np.ones((2, 11 + len(str(term))), np.int8)  # a shape that has no plan yet
+    for quiet in ({"dtype": np.float32, **term}, {"dtype": np.float64, **term}, {"bias": np.ones(2, np.float32)}):
+        ag.gemm(x, x.T, **quiet)
+    assert not recwarn
+    assert ag.gemm(x, x.T, **term).dtype == ag.gemm(x[:1], x.T, **term).dtype == np.float32
+    [warning] = recwarn
+    assert "pass dtype='float64'" in str(warning.message) and warning.filename == __file__
