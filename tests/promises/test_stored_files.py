@@ -1,0 +1,77 @@
+"""Files that a released version wrote open whole. Those in `files` were written by b4aaccf, and never change."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm import dispatch
+from anygemm.cli import main
+from anygemm.planning import tuning
+from anygemm.profiler import results
+from anygemm.runtimes.registry import runtime_for
+
+FILES = Path(__file__).with_name("files")
+each_format = pytest.mark.parametrize("name", ["results-1.csv", "results-1.jsonl"])
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as ending:
+        main(list(map(str, arguments)))
+    return ending.value.code or 0
+
+
+def as_written(path):
+    """Read with none of our code."""
+    with path.open(encoding="utf-8", newline="") as file:
+        if path.suffix == ".jsonl":
+            return list(map(json.loads, file))
+        return [{name: cell.removeprefix("'") or None for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+@each_format
+def test_every_cell_of_a_result_file_is_read(name):
+    records, written = list(results.read(FILES / name)), as_written(FILES / name)
+    assert len(records) == len(written) == 10
+    assert (records[0]["layer"], records[0]["m"], records[-1]["run"]) == ("=up, \xe9", 48, "TRUE")
+    for record, cells in zip(records, written, strict=True):
+        for column, cell in cells.items():
+            assert record[column] == (cell if cell is None or isinstance(record[column], str) else float(cell)), column
+
+
+@each_format
+def test_a_result_file_is_a_threshold_and_takes_more_rows(name, tmp_path):
+    path, shapes = Path(shutil.copy(FILES / name, tmp_path)), tmp_path / "shapes.csv"
+    shapes.write_text("m,n,k,layer\n8,20,50,down\n")
+    short = ["bench", f"--shapes={shapes}", "--bias", "--activation=relu", "--iterations=1", "--peers=none"]
+    assert run(*short, f"--threshold={path}", "--perf-margin=1e-9") == 0
+    assert run(*short, "--no-roofline", "--tags=run:new", "--append", f"--output={path}") == 0
+    assert path.read_bytes().startswith((FILES / name).read_bytes())
+    assert [record["run"] for record in results.read(path)][-2:] == ["TRUE", "new"]
+
+
+@each_format
+def test_a_result_file_makes_a_report(name, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert run("report", FILES / name, f"--output={tmp_path / 'report.html'}") == 0
+    assert "6 rows" in capsys.readouterr().out
+
+
+def test_a_tuning_file_is_imported_and_each_entry_applies(tmp_path, monkeypatch):
+    written = as_written(FILES / "tuning-1.jsonl")
+    monkeypatch.setattr(tuning, "cache_dir", lambda: tmp_path)
+    assert run("tune", f"--import={FILES / 'tuning-1.jsonl'}") == 0
+    assert as_written(tuning.user_path()) == written
+
+    device = runtime_for("cpu").device
+    assert tuning.device_key(device) == f"cpu {device.architecture} {device.name}"
+    monkeypatch.setattr(tuning, "device_key", lambda _: written[0]["device"])
+    calls = [("f4", None, "C"), ("i1", "i4", "F"), ("f4", "i1", "C"), ("i1", "f4", "C"), ("?", None, "C")]
+    dispatch.forget_plans()
+    chosen = [ag.plan(np.ones((60, 60), t), np.ones((60, 60), t, order), dtype=r).kernel for t, r, order in calls]
+    dispatch.forget_plans()
+    assert chosen == [entry["kernel"] for entry in written]
