@@ -49,7 +49,10 @@ class Refusals(NamedTuple):
 # Any other kernel takes every case.
 REFUSALS = {
     "cpu.axpy": Refusals(edges=1),
-    "cpu.tiny": Refusals(edges=14),
+    # It unrolls up to a number of instructions, so narrower vectors reach fewer shapes.
+    "cpu.tiny": {64: Refusals(edges=14), 32: Refusals(edges=18), 16: Refusals(edges=19, types=1)}[
+        DEVICES["cpu"].isa.vector_bytes
+    ],
     "triton.pointer": Refusals(types=2),
     "triton.tma": Refusals(types=12),
     "cuda.wgmma": Refusals(types=10),

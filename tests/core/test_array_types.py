@@ -42,6 +42,13 @@ def test_a_type_with_its_own_product_gets_the_call_or_is_named(x):
             call()
 
 
+def test_a_type_that_opts_out_of_numpys_product_is_refused():
+    x = type("Aloof", (Wrapper,), {"__array_ufunc__": None})()
+    for call in (ag.matmul, ag.plan):
+        with pytest.raises(TypeError, match="Aloof"):
+            call(x, X)
+
+
 def test_such_a_type_is_named_beside_and_inside_dask_arrays():
     da = pytest.importorskip("dask.array")
     for a, b in ((da.from_array(X), X.view(Modular)), (da.from_array(X.view(Modular), asarray=False), X)):

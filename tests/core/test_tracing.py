@@ -78,6 +78,7 @@ def test_compound_forms(function):
         (r"x - y \* np.floor", lambda x: x % 2),
         ("np.where in this form", lambda x: np.where(x)),
         ("math module.*ufuncs", lambda x: math.exp(x)),
+        ("pass its values to that function", lambda x: divmod(x, 2)),
         ("index", lambda x: x[0]),
         ("ndarray.*operands=", lambda x: x + np.ones(3)),
         ("str.*operands=", lambda x: x + "1); evil("),

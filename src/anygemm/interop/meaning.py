@@ -9,11 +9,7 @@ import numpy as np
 from anygemm.errors import UnsupportedError
 
 # Their types intercept NumPy's functions, but their product is the ordinary one once any labels line up.
-_ORDINARY = {"pandas", "xarray", "polars", "cudf", "cupy", "jax", "jaxlib", "dask"}
-
-
-def _libraries_of(array: Any) -> set[str]:
-    return {base.__module__.partition(".")[0] for base in type(array).__mro__}
+_ORDINARY = {"pandas", "xarray", "polars", "cudf", "cupy", "jax", "jaxlib", "dask", "anygemm"}
 
 
 def _is_tensor(array: Any) -> bool:
@@ -22,8 +18,14 @@ def _is_tensor(array: Any) -> bool:
 
 def defers_in_numpy(array: Any) -> bool:
     """Whether `numpy.matmul` would leave the product to its type, as it does to a finite field's."""
-    hook = getattr(type(array), "__array_ufunc__", None)
-    return hook not in (None, np.ndarray.__array_ufunc__) and not _libraries_of(array) & _ORDINARY
+    owner = next((base for base in type(array).__mro__ if "__array_ufunc__" in vars(base)), np.ndarray)
+    if owner is np.ndarray or owner.__module__.partition(".")[0] in _ORDINARY:
+        return False
+    # A library that offers its memory to others may opt out of NumPy's functions, or run them on its GPU.
+    members = vars(owner)
+    return "__cuda_array_interface__" not in members and not (
+        members["__array_ufunc__"] is None and "__dlpack__" in members
+    )
 
 
 def defers_in_torch(tensor: Any) -> bool:
@@ -53,7 +55,7 @@ def refuse_own_product(array: Any, name: str) -> None:
 
 def labels_of(array: Any) -> list[tuple[Any, Any]]:
     """Each axis's name, if it has one, and its index. Empty for an array without labels."""
-    libraries = _libraries_of(array)
+    libraries = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if "xarray" in libraries and hasattr(array, "get_index"):
         return [(name, array.get_index(name)) for name in array.dims]
     if libraries & {"pandas", "cudf"}:

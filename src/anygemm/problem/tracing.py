@@ -91,7 +91,12 @@ class Tape:
             operand if isinstance(operand, NUMBERS) else Traced(self, self.argument(f"operands[{index}]", operand))
             for index, operand in enumerate(operands)
         ]
-        result = function(Traced(self, value), *stand_ins)
+        try:
+            result = function(Traced(self, value), *stand_ins)
+        except TypeError as error:
+            if Traced.__name__ not in str(error):  # the name of our class means nothing to the caller
+                raise
+            raise TypeError("an epilogue cannot pass its values to that function; use NumPy's ufuncs") from error
         if not isinstance(result, (Traced, *NUMBERS)):
             raise TypeError(f"the epilogue must return one value for the element, not a {type(result).__name__}")
         return self._position(result)
