@@ -97,14 +97,15 @@ def test_the_device_works_after_running_out_of_memory(runtime):
 @pytest.mark.parametrize(
     ("driver", "packages", "advice"),
     [
-        (12080, 13, r"CUDA 12.8, .* CUDA 13: install anygemm\[cuda12\] in place of anygemm\[cuda\]"),
-        (11080, 12, "update the driver to one for CUDA 12"),
+        (12080, 13, r"CUDA 12.8, .* CUDA 13: uninstall nvidia-cuda-nvrtc and install anygemm\[cuda12\]"),
+        (11080, 12, "CUDA 12: update the driver$"),
     ],
 )
 def test_packages_newer_than_the_driver_say_which_to_install(monkeypatch, driver, packages, advice):
     from anygemm.runtimes.cuda import compiler, runtime
 
-    monkeypatch.setattr(compiler, "_bindings_major", lambda: packages)
+    monkeypatch.setattr(compiler, "_bindings_major", lambda: 12)
+    monkeypatch.setattr(compiler, "_nvrtc_facts", lambda: (f"{packages}.0", [90]))
     monkeypatch.setattr(runtime.cu, "cuDriverGetVersion", lambda: (0, driver))
     with pytest.raises(UnavailableError, match=advice):
         runtime.discover()

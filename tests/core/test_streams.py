@@ -1,5 +1,6 @@
 """Memory that we share with other libraries on a GPU, on their streams and in their graphs."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -120,10 +121,16 @@ def test_a_packed_array_is_ready_on_any_stream(torch):
             assert ag.matmul(a, packed).min().item() == value * SIDE**2
 
 
+@functools.cache
+def donating(jax):
+    """It is kept, because JAX unloads a collected function's kernels, which would spoil a later test's capture."""
+    return jax.jit(lambda x: x * 0 - 1, donate_argnums=0)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_jax_operands_can_be_donated_straight_after_the_call(device):
     jax = pytest.importorskip("jax")
-    overwrite, options = jax.jit(lambda x: x * 0 - 1, donate_argnums=0), SLOW if device == "cuda" else {}
+    overwrite, options = donating(jax), SLOW if device == "cuda" else {}
     side = SIDE if options else 64
     for value in (1, 2, 3):
         a, b = (

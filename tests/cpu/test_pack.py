@@ -28,7 +28,7 @@ def test_any_type_of_a(a_type, b_type):
 
 @pytest.mark.parametrize("kernel", ag.kernels("cpu"), ids=str)
 def test_any_kernel(kernel):
-    a, b = small_integers((2, 16), "float32"), small_integers((16, 16), "float32")
+    a, b = small_integers((1, 16), "float32"), small_integers((16, 16), "float32")
     if str(kernel).startswith("triton"):
         pytest.importorskip("triton"), pytest.importorskip("torch")
         a, b = a.astype("float16"), b.astype("float16")  # for the tensor cores

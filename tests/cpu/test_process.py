@@ -1,20 +1,18 @@
 """Products in a process that is interrupted, forked, short of threads or memory, or in another floating-point mode."""
 
 import ctypes
-import os
 import platform
 import sys
 
 import numpy as np
 import pytest
 from cpu.harness import run_python
+from support import IS_EMULATED, natively
 
 import anygemm as ag
 from anygemm import dispatch
 
-IS_EMULATED = "QEMU_CPU" in os.environ
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, resource limits and /proc")
-natively = pytest.mark.skipif(IS_EMULATED, reason="QEMU keeps limits on memory to itself")
 
 # Each would take hours, and takes no memory. With two threads the caller may be left waiting for the other's task.
 ENDLESS = {

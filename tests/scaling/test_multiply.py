@@ -3,12 +3,13 @@
 import contextlib
 import os
 import pickle
+import select
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support import assert_product, random_values, small_integers
+from support import assert_product, natively, random_values, small_integers
 
 from anygemm.cli import main
 from anygemm.cli.multiply import parse_bytes
@@ -188,12 +189,16 @@ rich.progress.Progress.advance = advance"""
 def test_a_terminal_shows_progress():
     ours, theirs = os.openpty()
     assert in_child("", "--memory=1MiB", stderr=theirs, env={**os.environ, "TERM": "xterm"}).returncode == 0
-    assert b"100%" in os.read(ours, 1 << 16)
+    shown = b""
+    while select.select([ours], [], [], 0.1)[0]:
+        shown += os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)
+    assert b"100%" in shown
 
 
 @LINUX
+@natively
 def test_files_larger_than_a_cap_on_private_memory():
     # After a first product, which takes the constant part, there is room for the budget and little else.
     setup = """

@@ -20,6 +20,8 @@ from anygemm.runtimes.runtime import shifted
 LAYOUTS = [("row", "row"), ("row", "col"), ("col", "row"), ("col", "col")]
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float type
+IS_EMULATED = "QEMU_CPU" in os.environ
+natively = pytest.mark.skipif(IS_EMULATED, reason="QEMU keeps limits on memory to itself")
 
 
 def require(device):

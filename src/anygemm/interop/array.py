@@ -53,15 +53,11 @@ class Array:
         view = replace(self._view, shape=self.shape[::-1], strides=self._view.strides[::-1])
         return Array(self._runtime, self._owner, self._address, view)
 
-    @property
-    def _is_exposed(self) -> bool:
-        return getattr(self._owner, "is_exposed", False)
-
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the work that is queued on the array is done."""
         start, end = self._view.span
         data = np.empty(end - start, np.uint8)
-        if self._is_exposed:
+        if _is_exposed(self._owner):
             self._runtime.follow_all(self._runtime.stream)
         if data.size:
             self._runtime.download(data, shifted(self._address, start), self._runtime.stream)
@@ -143,21 +139,25 @@ class ArrayAdapter(Adapter):
         return allocate
 
     def stream(self, like: Array, arrays: Sequence[Any]) -> Stream:
-        runtime = like._runtime
-        stream = runtime.current_stream([array._owner for array in arrays if type(array) is Array])
-        if _any_exposed(arrays):
+        runtime, owners = like._runtime, _owners(arrays)
+        stream = runtime.current_stream(owners)
+        if any(map(_is_exposed, owners)):
             runtime.follow_all(stream)
         return stream
 
     def release(self, like: Array, arrays: Sequence[Any], stream: Stream) -> None:
-        if _any_exposed(arrays):
+        if any(map(_is_exposed, _owners(arrays))):
             like._runtime.lead_all(stream)
 
     def finish(self, result: Any, arrays: Sequence[Any], stream: Stream) -> Any:
-        self.release(next(array for array in arrays if type(array) is Array), arrays, stream)
+        self.release(arrays[0] if type(arrays[0]) is Array else arrays[1], arrays, stream)
         return result
 
 
-def _any_exposed(arrays: Sequence[Any]) -> bool:
-    """Whether another library can reach the memory of some Array, on streams that nothing tells us of."""
-    return any(type(array) is Array and array._is_exposed for array in arrays)
+def _owners(arrays: Sequence[Any]) -> list[object]:
+    return [array._owner for array in arrays if type(array) is Array]
+
+
+def _is_exposed(owner: object) -> bool:
+    """Whether another library can reach the memory, on streams that nothing tells us of."""
+    return getattr(owner, "is_exposed", False)

@@ -12,24 +12,19 @@ def needs_operator(*values: Any, casts: bool = True) -> bool:
     tensor_type = getattr(torch, "Tensor", None)  # another thread may be importing it
     if torch is None or tensor_type is None:
         return False
-    has_tensor = has_subclass = False
+    has_tensor, subclassed = False, []
     for value in values:
         if value is not None and isinstance(value, tensor_type):
             if value.requires_grad and torch.is_grad_enabled():
                 return True
-            has_tensor, has_subclass = True, has_subclass or type(value) is not tensor_type
-    return (
-        has_tensor
-        and (
-            is_recording(torch)
-            or (casts and torch._C._is_any_autocast_enabled())
-            or torch.autograd.forward_ad._current_level >= 0  # a tangent does not show in requires_grad
-            or (
-                casts
-                and has_subclass
-                and any(isinstance(each, tensor_type) and defers_in_torch(each) for each in values[:3])
-            )
-        )
+            has_tensor = True
+            if type(value) is not tensor_type and type(value) is not torch.nn.Parameter:
+                subclassed.append(value)
+    return has_tensor and (
+        is_recording(torch)
+        or (casts and torch._C._is_any_autocast_enabled())
+        or torch.autograd.forward_ad._current_level >= 0  # a tangent does not show in requires_grad
+        or (casts and bool(subclassed) and any(map(defers_in_torch, subclassed)))
     )
 
 

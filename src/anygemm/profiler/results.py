@@ -222,8 +222,8 @@ def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
             raise ValueError(f"{path}, line {number}: it has more cells than the header has columns")
         line = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
         for column in (*_COUNTS, *_MEASURES):
-            if delimiter != "," and (cell := line.get(column)):
-                line[column] = cell.replace(",", ".")  # a locale that parts cells with another mark has decimal commas
+            if cell := line.get(column):  # a locale that parts cells with another mark has decimal commas
+                line[column] = (cell if delimiter == "," else cell.replace(",", ".")).strip() or None
         yield number, line
 
 

@@ -16,6 +16,8 @@ from anygemm.torch.routing import is_foreign
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
+_PLAIN = (Tensor, nn.Parameter)
+
 
 class Linear(nn.Linear):
     """`torch.nn.Linear`, with the same parameters and `state_dict`, and the bias fused into the product.
@@ -71,15 +73,16 @@ class Linear(nn.Linear):
 
 
 def _is_readable(tensor: Any) -> bool:
-    if not isinstance(tensor, Tensor):
-        return True
-    return not is_foreign(tensor) and (tensor.is_cpu or tensor.is_cuda) and tensor.layout == torch.strided
+    if type(tensor) not in _PLAIN and (not isinstance(tensor, Tensor) or is_foreign(tensor)):
+        return not isinstance(tensor, Tensor)  # `matmul` takes other arrays too, or says why not
+    return (tensor.is_cuda or tensor.is_cpu) and tensor.layout == torch.strided
 
 
 def _belongs_to_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the call is on tensors, or inside a transform, that only PyTorch's own operators serve."""
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return is_transformed or not (_is_readable(x) and _is_readable(weight)) or is_foreign(bias)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    return not (_is_readable(x) and _is_readable(weight)) or (type(bias) not in _PLAIN and is_foreign(bias))
 
 
 def swap_linears(

@@ -11,6 +11,7 @@ from anygemm.runtimes.cache import cached_binary
 from anygemm.runtimes.cuda.driver import cu
 
 _STANDARD = "c++20"
+_FOR_CUDA_12 = "uninstall nvidia-cuda-nvrtc and install anygemm[cuda12]"
 
 
 @functools.cache
@@ -19,28 +20,29 @@ def _nvrtc_facts() -> tuple[str, list[int]]:
     try:
         return ".".join(map(str, nvrtc.nvrtcVersion()[1:])), list(nvrtc.nvrtcGetSupportedArchs()[1])
     except RuntimeError as error:
-        raise UnavailableError(
-            f"NVRTC {_bindings_major()} was not found: install {_extra(_bindings_major())}"
-        ) from error
+        extra = "cuda12" if _bindings_major() < 13 else "cuda"
+        raise UnavailableError(f"NVRTC was not found: install the extra, anygemm[{extra}]") from error
 
 
 def _bindings_major() -> int:
-    """The bindings load only the NVRTC of their own release of CUDA."""
     return cu.CUDA_VERSION // 1000
 
 
-def _extra(major: int) -> str:
-    return "anygemm[cuda12]" if major < 13 else "anygemm[cuda]"
+def _installed_major() -> int:
+    """The bindings take the newest NVRTC that they find, even one for a later CUDA than their own."""
+    try:
+        return max(_bindings_major(), int(_nvrtc_facts()[0].partition(".")[0]))
+    except UnavailableError:
+        return _bindings_major()
 
 
 def check_driver(version: int) -> None:
     """A driver loads only what a compiler of its own release of CUDA, or an older one, has built."""
     major, minor = version // 1000, version % 1000 // 10
-    if 0 < major < _bindings_major():
-        advice = f"install {_extra(major)} in place of {_extra(_bindings_major())}, or update the driver"
+    if 0 < major < _installed_major():
         raise UnavailableError(
-            f"the NVIDIA driver is for CUDA {major}.{minor}, but the packages installed are for CUDA "
-            f"{_bindings_major()}: {advice if major >= 12 else 'update the driver to one for CUDA 12 or later'}"
+            f"the NVIDIA driver is for CUDA {major}.{minor}, but the packages are for CUDA {_installed_major()}: "
+            + (f"{_FOR_CUDA_12}, or update the driver" if major == 12 else "update the driver")
         )
 
 
@@ -48,8 +50,8 @@ def _target(capability: int) -> str:
     version, known = _nvrtc_facts()
     if capability < min(known):
         raise UnavailableError(
-            f"NVRTC {version} cannot build for compute capability {capability / 10}: a GPU below 7.5 needs CUDA 12's. "
-            "Install anygemm[cuda12] in place of anygemm[cuda]"
+            f"NVRTC {version} cannot build for compute capability {capability / 10}: a GPU below 7.5 needs CUDA 12's, "
+            f"so {_FOR_CUDA_12}"
         )
     if capability not in known:  # newer than this NVRTC: the driver finishes the job from PTX
         return f"compute_{max(each for each in known if each < capability)}"

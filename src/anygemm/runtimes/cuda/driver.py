@@ -9,6 +9,8 @@ from cuda.bindings import driver as cu
 
 __all__ = ["Context", "as_argument", "call", "check", "cu", "entry_point"]
 
+_RELAXED = int(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
 
 def check(status: int) -> None:
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -48,15 +50,18 @@ class Context:
     """
 
     def __init__(self, index: int) -> None:
-        self._handle = call(cu.cuDevicePrimaryCtxRetain, index)
-        self.value = int(self._handle)
-        self._modes = _CaptureModes()
+        self.value = int(call(cu.cuDevicePrimaryCtxRetain, index))
+        self._handle, self._modes = as_argument(self.value), _CaptureModes()
+        self._push, self._pop = entry_point("cuCtxPushCurrent"), entry_point("cuCtxPopCurrent")
+        self._exchange_mode = entry_point("cuThreadExchangeStreamCaptureMode")
 
     def __enter__(self) -> None:
-        call(cu.cuCtxPushCurrent, self._handle)
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self._modes.outer.append(call(cu.cuThreadExchangeStreamCaptureMode, relaxed))
+        if status := self._push(self._handle):
+            check(status)
+        mode = ctypes.byref(ctypes.c_int(_RELAXED))
+        self._exchange_mode(mode)
+        self._modes.outer.append(mode)
 
     def __exit__(self, *_: object) -> None:
-        cu.cuThreadExchangeStreamCaptureMode(self._modes.outer.pop())
-        cu.cuCtxPopCurrent()
+        self._exchange_mode(self._modes.outer.pop())
+        self._pop(None)

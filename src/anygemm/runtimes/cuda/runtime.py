@@ -136,7 +136,8 @@ class CudaRuntime(Runtime):
         if byte_count > self.device.memory:
             raise MemoryError(f"{byte_count} bytes do not fit in the {self.device.memory} of {self.device}")
         with self.context:
-            self._end_loans()
+            if self._loans:
+                self._end_loans()
             memory = self._resources.heap.allocate(byte_count, stream)
         self.current_stream([memory])  # a graph that is being captured must keep it
         return memory

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from anygemm.runtimes.cuda.driver import call, cu
+from anygemm.runtimes.cuda.driver import call, check, cu, entry_point
 
 
 @contextlib.contextmanager
@@ -48,18 +48,23 @@ def lead_all(stream: int) -> None:
 
 
 def is_capturing(stream: int) -> bool:
-    return bool(stream and call(cu.cuStreamIsCapturing, stream))
+    state = ctypes.c_int()
+    if stream and (status := entry_point("cuStreamIsCapturing")(ctypes.c_void_p(stream), ctypes.byref(state))):
+        check(status)
+    return state.value != 0
 
 
 def callers_streams(index: int) -> list[int]:
     """The current streams of the libraries that have one, unless it is the default, which cannot be captured."""
+    # A library that another thread is still importing lacks its `cuda`.
+    torch: Any = sys.modules.get("torch")
+    cupy = getattr(sys.modules.get("cupy"), "cuda", None)
     found = []
-    with contextlib.suppress(KeyError, AttributeError):  # it is not loaded, or not yet wholly
-        if (torch := sys.modules["torch"]).cuda.is_initialized():
-            found.append(torch._C._cuda_getCurrentRawStream(index))
-    with contextlib.suppress(KeyError, AttributeError):
-        found.append(sys.modules["cupy"].cuda.get_current_stream(index).ptr)
-    return [stream for stream in found if stream]
+    if hasattr(torch, "cuda") and torch.cuda.is_initialized() and (stream := torch._C._cuda_getCurrentRawStream(index)):
+        found.append(stream)
+    if cupy and (stream := cupy.get_current_stream(index).ptr):
+        found.append(stream)
+    return found
 
 
 class GraphLoan:
