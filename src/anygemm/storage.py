@@ -13,7 +13,7 @@ from typing import BinaryIO
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, or of the file that it links to, if the block ends well.
 
-    Unless `durable`, it may not survive a power cut.
+    Unless `durable`, it may not survive a power cut, and a kill may leave a draft behind.
     """
     with contextlib.suppress(FileNotFoundError):
         path.stat()  # `exists` would take a loop of links for no file
@@ -24,7 +24,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".anygemm-{os.urandom(8).hex()}.tmp")
     try:
-        with _new_file(draft) as file:
+        with _unnamed_file(draft) if durable else draft.open("x+b") as file:
             yield file
             file.flush()
             if durable:
@@ -39,7 +39,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def _new_file(draft: Path) -> BinaryIO:
+def _unnamed_file(draft: Path) -> BinaryIO:
     try:  # where a file can have no name until it is complete, not even a kill leaves one behind
         return open(os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
     except (AttributeError, OSError):

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 
@@ -281,3 +282,14 @@ def test_an_int8_weight_can_be_freed_and_filled_again(x, place):
     layer.weight.data.copy_(2 * values)
     assert torch.equal(layer(x), 2 * before)
     torch.save(layer, io.BytesIO())
+
+
+@torch.no_grad()
+def test_the_int8_copy_goes_with_its_layer_or_its_option(place):
+    from anygemm.torch import int8
+
+    layers = [Linear(24, 4, device=place, int8=True) for _ in range(2)]
+    copies = [weakref.ref(int8._copy_of(layer.weight)) for layer in layers]
+    swap_linears(layers[0], int8=False)
+    layers.pop()
+    assert [each() for each in copies] == [None, None]

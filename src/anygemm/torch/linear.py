@@ -120,8 +120,10 @@ def _swap(layer: Any, options: dict[str, Any]) -> None:
     if type(layer) is nn.Linear:
         layer.__class__, layer.int8, layer.precision, layer.batch_invariant = Linear, False, "ieee", False
     vars(layer).update(options)
-    if _is_readable(layer.weight):
-        in_int8.adopt(layer.weight) if layer.int8 else in_int8.forget(layer.weight)
+    if _is_readable(layer.weight) and layer.int8:
+        in_int8.adopt(layer.weight)
+    elif _is_readable(layer.weight):
+        in_int8.forget(layer.weight)
 
 
 def _call_the_layers(*_: Any) -> None:
