@@ -1,6 +1,5 @@
 """Memory that we share with other libraries on a GPU, on their streams and in their graphs."""
 
-import functools
 import gc
 import subprocess
 import sys
@@ -31,6 +30,12 @@ def any_driver(request, monkeypatch):
     require("cuda")
     if request.param != "this driver":
         monkeypatch.setattr("anygemm.runtimes.cuda.streams.has_context_events", lambda: False)
+
+
+def capturing(torch, graph):
+    """Strict with this thread alone: once JAX has used the GPU, a thread of its own spoils any long capture."""
+    gc.collect()
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
 
 
 def filled(value, side=SIDE):
@@ -121,16 +126,10 @@ def test_a_packed_array_is_ready_on_any_stream(torch):
             assert ag.matmul(a, packed).min().item() == value * SIDE**2
 
 
-@functools.cache
-def donating(jax):
-    """It is kept, because JAX unloads a collected function's kernels, which would spoil a later test's capture."""
-    return jax.jit(lambda x: x * 0 - 1, donate_argnums=0)
-
-
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_jax_operands_can_be_donated_straight_after_the_call(device):
     jax = pytest.importorskip("jax")
-    overwrite, options = donating(jax), SLOW if device == "cuda" else {}
+    overwrite, options = jax.jit(lambda x: x * 0 - 1, donate_argnums=0), SLOW if device == "cuda" else {}
     side = SIDE if options else 64
     for value in (1, 2, 3):
         a, b = (
@@ -148,7 +147,7 @@ def test_a_graph_holds_products_of_arrays(torch, side):
     a, b, out = filled(1, side), filled(1, side), filled(0, side)
     source, graph = torch.from_dlpack(a), torch.cuda.CUDAGraph()
     dropped = [filled(7, side), torch.from_dlpack(filled(7, side))]
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         result = (a @ b) @ b.T
         dropped.clear()
         ag.gemm(a, b, out=out, dtype=np.float32, epilogue=lambda x: x + side % 7)
@@ -189,7 +188,7 @@ def test_a_graph_of_cupys_holds_them_too():
 def test_what_a_graph_cannot_hold_is_refused_and_the_capture_goes_on(torch):
     x, host, graph = torch.ones(8, 8, device="cuda"), np.ones((2048, 2048), np.float32), torch.cuda.CUDAGraph()
     array = filled(1, 8)
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         for call in (array.numpy, *(lambda x=x: ag.matmul(x, x, device="cuda") for x in (host, host[:4, :4]))):
             with pytest.raises(RuntimeError, match="graph being captured"):
                 call()
