@@ -129,6 +129,7 @@ def test_no_floating_point_warnings(device):
         assert (multiply(np.ones((1, 2), f32), np.ones((2, 784), f32), device) == 2).all()
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("shape", [(50, 50), (2, 999, 999)])
 @pytest.mark.parametrize("dtype", [f32, f16])
 def test_out_is_an_input(device, shape, dtype):
@@ -159,6 +160,7 @@ def test_out_overlaps_itself(device):
         ag.matmul(x, x, out=stacked)
 
 
+@pytest.mark.bulk
 def test_bfloat16_is_summed_in_float32(device):
     x = np.ones((1024, 1024), bfloat16)
     assert (multiply(x, x, device).astype(f32) == 1024).all()
@@ -201,6 +203,7 @@ def test_offsets_past_32_bits(device):
         assert (stored.numpy() == values).all()
 
 
+@pytest.mark.bulk
 def test_vector_width_is_not_guessed_from_the_stride(device):
     a, b = (
         Guarded(np.ones((1024, 2048), f32), device, "col"),
@@ -214,6 +217,7 @@ def test_odd_k_in_float16(device):
     assert guarded_product(a, b, device, ("col", "col")).tolist() == [[10, 28, 46, 64], [13, 40, 67, 94]]
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("dtype", [f32, f16])
 def test_batches_past_a_grid_dimension(device, dtype):
     for count, side, k in ((65536, 16, 8), (65537, 2, 2)):
@@ -221,6 +225,7 @@ def test_batches_past_a_grid_dimension(device, dtype):
         assert (guarded_product(a, b, device) == a.astype(f32) @ b.astype(f32)).all()
 
 
+@pytest.mark.bulk
 def test_an_operand_past_a_binding_limit(device):
     a, b = small_integers((1, 8192), f32), small_integers((8192, 4097), f32, 1)
     assert ((ag.to_device(a, device) @ ag.to_device(b, device)).numpy() == a @ b).all()

@@ -68,12 +68,12 @@ def test_webgpu_names_the_type_that_it_lacks(dtype):
         ag.matmul(np.ones((2, 2), dtype), np.ones((2, 2), dtype), device=require("webgpu"))
 
 
-@pytest.mark.parametrize("kernel", ["webgpu.blocked", "webgpu.coalesced"])
+@pytest.mark.parametrize(("kernel", "share"), [("webgpu.blocked", 0.1), ("webgpu.coalesced", 0.01)])
 @pytest.mark.parametrize("shape", [(1, 200, 150, 300), (70, 9, 9, 400), (1, 3, 3, 40_000)])
-def test_a_product_that_would_outlast_the_watchdog_is_cut(pretend, monkeypatch, shape, kernel):
+def test_a_product_that_would_outlast_the_watchdog_is_cut(pretend, monkeypatch, shape, kernel, share):
     pretend("webgpu", emulated=True, cores=1, clock=1e3)
     batch, m, n, k = shape
     a, b, c = (small_integers((batch, *sides), "float32", seed) for seed, sides in enumerate([(m, k), (k, n), (m, n)]))
-    monkeypatch.setattr(limits, "_MOST_EMULATED_SECONDS", batch * m * n * k / 1e3 / 100)
+    monkeypatch.setattr(limits, "_MOST_EMULATED_SECONDS", share * batch * m * n * k / 1e3)
     assert str(ag.plan(ag.to_device(a, "webgpu"), ag.to_device(b, "webgpu"), kernel=kernel)).count("step:") > 3
     np.testing.assert_array_equal(guarded_product(a, b, "webgpu", c=c, alpha=2, kernel=kernel), 2 * a @ b + c)
