@@ -19,8 +19,8 @@ import tempfile
 import numpy as np
 
 import anygemm as ag
-from anygemm.kernels.cpu import step
-from anygemm.kernels.cpu.code import F32, vector
+from anygemm.generators.cpu.code import F32, vector
+from anygemm.generators.cpu.launch import CpuLaunch, RecordHead, Routine
 from anygemm.profiler.timing import Schedule, compare
 from anygemm.runtimes.registry import runtime_for
 
@@ -51,7 +51,7 @@ def call(_):
         print(f"{name}: {timing.seconds * 1e6:.2f} us, spread {timing.spread:.0%}")
 
 
-class MultiplyAdds(step.Routine):
+class MultiplyAdds(Routine):
     CHAINS, STEPS = 12, 100_000
 
     def define(self, module):
@@ -69,7 +69,7 @@ class MultiplyAdds(step.Routine):
 def peak(_):
     runtime, tasks = runtime_for("cpu"), 64
     routine = MultiplyAdds(runtime.device.isa)
-    launch = runtime.load(step.CpuStep("", lambda threads: step.Schedule(routine, tasks, threads), tasks))
+    launch = runtime.load(CpuLaunch("", lambda threads: RecordHead(routine, tasks, threads), tasks))
     a, b, out = (operand(1, (1024, 1024), "float32", "row") for _ in range(3))
     flops = {"peak": tasks * routine.CHAINS * routine.STEPS * routine.isa.vector_bytes // 2, "ours": 2 * 1024**3}
     works = {"peak": lambda _: launch([], []), "ours": lambda _: ag.matmul(a, b, out)}

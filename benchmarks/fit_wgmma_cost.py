@@ -1,4 +1,4 @@
-"""Fits the rates of the Hopper kernel's cost model, and prints them for `kernels/tensor_core/wgmma_cost.py`.
+"""Fits the rates of the Hopper kernel's cost model, and prints them for `generators/tensor_core/wgmma_cost.py`.
 
 It needs SciPy and the GPU. Give it a shapes file with the columns m, n, k, a_layout and b_layout, such as
 `random_shapes.py --multiple=8 --count=300` prints. Every configuration is timed on each shape, in float16.
@@ -10,9 +10,9 @@ import sys
 import numpy as np
 from scipy.optimize import least_squares
 
-from anygemm.kernels.tensor_core.wgmma import Wgmma
-from anygemm.kernels.tensor_core.wgmma_cost import Demands, Rates, demands, nanoseconds
-from anygemm.kernels.tensor_core.wgmma_layout import layout_of
+from anygemm.generators.tensor_core.wgmma import Wgmma
+from anygemm.generators.tensor_core.wgmma_cost import Demands, Rates, demands, nanoseconds
+from anygemm.generators.tensor_core.wgmma_layout import layout_of
 from anygemm.planning.names import format_name
 from anygemm.problem.dtypes import FLOAT16, FLOAT32
 from anygemm.problem.expression import Expression

@@ -1,8 +1,8 @@
 """What thousands of seeded calls would run, on described devices: python benchmarks/record_plans.py > after.txt
 
-Each line holds a call, its kernel, its workspace, a hash of its sources and a hash of its launches and transfers. `diff`
-it against the record from before a change that should alter none of them. Given the numbers of some calls, it prints
-their launches in full. Nothing is compiled or run, so it needs no GPU.
+Each line holds a call, its kernel, its workspace, a hash of its sources and a hash of its launches and transfers.
+Compare it with the record from before a change that should alter none of them. Given the numbers of some calls, it
+prints their launches in full. Nothing is compiled or run, so it needs no GPU.
 """
 
 import dataclasses
@@ -19,9 +19,9 @@ import warnings
 import numpy as np
 
 import anygemm as ag
-from anygemm.kernels.cpu.isa import CpuDevice
-from anygemm.kernels.cpu.step import CpuStep, Place, Routine, Schedule
-from anygemm.kernels.gpu import CudaDevice, GpuDevice, Pointer
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.launch import CpuLaunch, Place, RecordHead, Routine
+from anygemm.generators.gpu import CudaDevice, GpuDevice, Pointer
 from anygemm.problem import dtypes
 from anygemm.problem.problem import alignment_of
 from anygemm.problem.views import View
@@ -81,9 +81,9 @@ class Trace:
         return [self.plain(each, addresses) for each in value] if isinstance(value, tuple) else value
 
     def launch(self, runtime, launch, addresses, scalars):
-        if isinstance(launch, CpuStep):
+        if isinstance(launch, CpuLaunch):
             words, size = launch.record(launch.useful_threads), len(Place._fields)
-            first = Schedule(*words[: len(Schedule._fields)]).places // 8
+            first = RecordHead(*words[: len(RecordHead._fields)]).places // 8
             places = [Place(*words[at : at + size]) for at in range(first, len(words), size)]
             self.sources += [routine_hash(word) for word in words if isinstance(word, Routine)]
             arguments = [launch.summary, *(word for word in words[:first] if not isinstance(word, Routine))]
@@ -94,8 +94,7 @@ class Trace:
         self.events.append(f"launch on {runtime.device}: {arguments} {list(scalars)}")
 
     def transfer(self, verb, address, array, dtype):
-        strides = [stride * (size > 1) for size, stride in zip(array.shape, array.strides, strict=True)]
-        host = f"{self.name(array.ctypes.data)} {array.dtype}{array.shape} {strides}"
+        host = f"{self.name(array.ctypes.data)} {array.dtype}{array.squeeze().shape} {array.squeeze().strides}"
         self.events.append(f"{verb} {host} as {dtype} at {self.name(address)}")
         return []
 
@@ -161,6 +160,9 @@ def draw_call(draw, runtime, host):
     most = 700 if is_bounded or is_packed or home is not runtime else draw.choice([12, 8192, 8192, 8192])
     m, n, k = (size(draw, most) for _ in range(3))
     k *= draw.choice([1] * 16 + [0, 20, 20])
+    if draw.random() < 0.25:  # as a network's layers are
+        dtype = other = draw.choice([dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.INT8])
+        m, n, k = (side + -side % 32 for side in (m, n, k))
     if is_bounded:
         options["memory"] = max((m * n + m * k + k * n) * dtype.itemsize // draw.choice([1, 2, 4, 8]), 4000)
     if draw.random() < 0.3:

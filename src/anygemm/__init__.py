@@ -1,6 +1,5 @@
 """Matrix multiplication with no slow cases."""
 
-# The function `kernels` hides the subpackage of that name, so reach into it with `from anygemm.kernels... import`.
 from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, pack, plan, synchronize, to_device
 from anygemm.interop.array import Array
 from anygemm.packing import Packed

@@ -11,10 +11,10 @@ from anygemm import dispatch, interop, packing
 from anygemm.arguments import checked_offsets, epilogue_arguments, single_out
 from anygemm.errors import UnavailableError
 from anygemm.forking import import_whole
+from anygemm.generators.family import Device, Family
+from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
-from anygemm.kernels.family import Device, Family
-from anygemm.kernels.registry import families
 from anygemm.planning.recipe import Recipe
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision

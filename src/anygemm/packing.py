@@ -103,7 +103,7 @@ def pack(b: Any) -> Packed:
 
 
 def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
-    from anygemm.kernels.cpu.weights import lay_out
+    from anygemm.generators.cpu.weights import lay_out
 
     # A broadcast batch is not expanded.
     distinct = b[tuple(slice(None) if stride else slice(1) for stride in b.strides[:-2])]

@@ -8,7 +8,7 @@ from support import require
 
 import anygemm as ag
 from anygemm.errors import UnavailableError
-from anygemm.kernels.gpu import Launch, Pointer, Scalar, TensorMap
+from anygemm.generators.gpu import GpuLaunch, Pointer, Scalar, TensorMap
 from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
 
@@ -58,7 +58,7 @@ def test_an_old_gpu_is_told_which_compiler_it_needs():
 def test_arguments_follow_each_call_on_any_thread(runtime):
     arguments = (np.int32(999), (np.int8(3), np.float64(0.5), Pointer(0, 4)), Scalar(0, dtypes.FLOAT32), Pointer(1))
     shape = {"grid": (10**6, 1, 1), "block": (64, 1, 1), "persistent": True}
-    launch = runtime.load(Launch(summary="", source=SOURCE, entry="combine", arguments=arguments, **shape))
+    launch = runtime.load(GpuLaunch(summary="", source=SOURCE, entry="combine", arguments=arguments, **shape))
     results = {}
 
     def work(scale):
@@ -78,7 +78,7 @@ def test_tensor_maps_follow_each_call(runtime):
         pytest.skip("no TMA")
     arguments = (np.int32(10), TensorMap(Pointer(0), 4, (4, 4), (16,), (4, 2), 0))
     hopper = {"shared_memory": 100_000, "cluster": 2, "persistent": True, "starts_early": True}
-    step = Launch(
+    step = GpuLaunch(
         summary="", source=SOURCE, entry="fill_box", grid=(2, 1, 1), block=(1, 1, 1), arguments=arguments, **hopper
     )
     launch, targets = runtime.load(step), [ag.to_device(np.zeros(16, np.int32), "cuda") for _ in range(3)]

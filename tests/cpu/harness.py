@@ -10,9 +10,9 @@ import sys
 
 import numpy as np
 
-from anygemm.kernels.cpu import families
-from anygemm.kernels.cpu.isa import INSTRUCTION_SETS
-from anygemm.kernels.family import Workspace
+from anygemm.generators.cpu import families
+from anygemm.generators.cpu.isa import INSTRUCTION_SETS
+from anygemm.generators.family import Workspace
 from anygemm.problem import dtypes
 from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem

@@ -9,8 +9,8 @@ import pytest
 from cpu.harness import USABLE, choices, problem_of, run_python
 from llvmlite import binding
 
-from anygemm.kernels.cpu import isa
-from anygemm.kernels.cpu.step import Routine
+from anygemm.generators.cpu import isa
+from anygemm.generators.cpu.launch import Routine
 from anygemm.problem import dtypes
 from anygemm.runtimes.cpu.host import choose_isa
 from anygemm.runtimes.cpu.jit import object_code

@@ -9,11 +9,11 @@ import pytest
 from cpu.harness import USABLE, at_page_edge, choices, launch, problem_of
 from support import exact_product, random_values, small_integers
 
-from anygemm.kernels.cpu.arithmetic import for_types
-from anygemm.kernels.cpu.blocking import SHARED_BYTES
-from anygemm.kernels.cpu.isa import INSTRUCTION_SETS
-from anygemm.kernels.cpu.loops import IN_SCRATCH, Nest
-from anygemm.kernels.cpu.step import SCRATCH_BYTES, Schedule
+from anygemm.generators.cpu.arithmetic import for_types
+from anygemm.generators.cpu.blocking import SHARED_BYTES
+from anygemm.generators.cpu.isa import INSTRUCTION_SETS
+from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead
+from anygemm.generators.cpu.loops import IN_SCRATCH, Nest
 from anygemm.problem import dtypes
 
 TYPES = [
@@ -121,7 +121,7 @@ def test_scratch_holds_any_problem():
             if family.name != "cpu.tiny":
                 assert family.config_refusal(problem, config) is None
                 nest = Nest(
-                    *family.emit(problem, config, None)[0].record(3)[len(Schedule._fields) :][: len(Nest._fields)]
+                    *family.emit(problem, config, None)[0].record(3)[len(RecordHead._fields) :][: len(Nest._fields)]
                 )
                 rows = min(nest.task_rows, nest.m) if nest.sums_row else nest.chunk_rows
                 assert nest.sums_in != IN_SCRATCH or nest.sums + rows * nest.sums_pitch <= SCRATCH_BYTES - SHARED_BYTES

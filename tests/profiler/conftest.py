@@ -6,7 +6,7 @@ import pytest
 
 from anygemm import dispatch
 from anygemm.cli import main
-from anygemm.kernels.registry import families
+from anygemm.generators.registry import families
 from anygemm.planning import tuning
 from anygemm.runtimes.registry import runtime_for
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anygemm.kernels.registry import families
+from anygemm.generators.registry import families
 from anygemm.planning import tuning
 from anygemm.profiler import results, sweep
-from anygemm.profiler.cases import Case, Operand
+from anygemm.profiler.cases import Case, OperandFormat
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.plans import CasePlan
 from anygemm.profiler.selection import select
@@ -50,7 +50,7 @@ def test_a_comma_in_a_size_groups_thousands_unless_it_may_be_a_decimal_mark():
 
 def test_a_shape_holds_and_options_fill_in_the_rest():
     shapes = parse_shapes("n,k,b_layout,layer\n8,4,col,up\n")
-    options = {"m": [1, 2], "a": [Operand("bf16")], "b": sweep.parse_operands("bf16:*")}
+    options = {"m": [1, 2], "a": [OperandFormat("bf16")], "b": sweep.parse_operands("bf16:*")}
     cases = sweep.Sweep(shapes, options)
     assert list(cases) == [Case.of(m, 8, 4, "bf16", "bf16:col", labels=(("layer", "up"),)) for m in (1, 2)]
     assert cases.count() == 2

@@ -8,7 +8,7 @@ import pytest
 from support import LAYOUTS, Guarded, exact_product, guarded_product, random_values, small_integers
 
 import anygemm as ag
-from anygemm.kernels.simt.blocked import Blocked
+from anygemm.generators.simt.blocked import GpuBlocked
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
@@ -25,9 +25,9 @@ def assert_exact(gpu, kernel, m, n, k, dtype="float32", layouts=("row", "row"), 
     np.testing.assert_array_equal(result, exact_product(a, b).astype(result.dtype))
 
 
-@pytest.mark.parametrize("index", range(len(Blocked.tiles)))
+@pytest.mark.parametrize("index", range(len(GpuBlocked.tiles)))
 def test_every_tile_across_its_edges(gpu, index):
-    tile = Blocked.tiles[index]
+    tile = GpuBlocked.tiles[index]
     depth = tile.tile_k
     if runtime_for(gpu).device.emulated:  # it compiles slowly, and has little workgroup memory
         depth = min(depth, max(256 // (tile.thread_m * tile.thread_n), 4))

@@ -8,9 +8,9 @@ import pytest
 from support import cuda_compiler
 
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.family import Workspace
-from anygemm.kernels.gpu import CudaDevice, GpuDevice
-from anygemm.kernels.simt import families
+from anygemm.generators.family import Workspace
+from anygemm.generators.gpu import CudaDevice, GpuDevice
+from anygemm.generators.simt import families
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN

@@ -5,7 +5,7 @@ import pytest
 from support import LAYOUTS, Guarded, guarded_product, require, small_integers
 
 import anygemm as ag
-from anygemm.kernels.simt import limits
+from anygemm.generators.simt import limits
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS)

@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cuda_compiler
 
-from anygemm.kernels.family import Workspace
-from anygemm.kernels.gpu import CudaDevice, TensorMap
-from anygemm.kernels.tensor_core import families
-from anygemm.kernels.tensor_core.mma import Mma, MmaConfig
-from anygemm.kernels.tensor_core.schedule import band_height
-from anygemm.kernels.tensor_core.source import divisor
-from anygemm.kernels.tensor_core.wgmma import Wgmma
-from anygemm.kernels.tensor_core.wgmma_layout import WgmmaConfig
-from anygemm.kernels.tensor_core.wgmma_tail import cut_tail
+from anygemm.generators.family import Workspace
+from anygemm.generators.gpu import CudaDevice, TensorMap
+from anygemm.generators.tensor_core import families
+from anygemm.generators.tensor_core.mma import Mma, MmaConfig
+from anygemm.generators.tensor_core.schedule import band_height
+from anygemm.generators.tensor_core.source import divisor
+from anygemm.generators.tensor_core.wgmma import Wgmma
+from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
+from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32

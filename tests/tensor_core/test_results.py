@@ -6,8 +6,8 @@ import pytest
 from support import LAYOUTS, Guarded, assert_product, guarded_product, random_values, require
 
 import anygemm as ag
-from anygemm.kernels.tensor_core.wgmma import Wgmma
-from anygemm.kernels.tensor_core.wgmma_layout import WgmmaConfig
+from anygemm.generators.tensor_core.wgmma import Wgmma
+from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.planning.names import format_name
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anygemm.kernels.family import Workspace
-from anygemm.kernels.gpu import CudaDevice, GpuDevice
-from anygemm.kernels.triton import families
-from anygemm.kernels.triton.launch import Integer
+from anygemm.generators.family import Workspace
+from anygemm.generators.gpu import CudaDevice, GpuDevice
+from anygemm.generators.triton import families
+from anygemm.generators.triton.launch import Integer
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
@@ -60,7 +60,7 @@ def in_fresh_process(script):
 def compile_samples(architecture):
     import triton
 
-    from anygemm.runtimes.triton import compile_step
+    from anygemm.runtimes.triton import compile_launch
 
     def requantise(x):
         return np.rint(np.tanh(x) * np.sqrt(x) + np.log(x))
@@ -80,7 +80,7 @@ def compile_samples(architecture):
         (problem_of(2**31, 16, 16, dtypes.INT64), False),
         (normalise_grouped(a, b, None, View.dense(ends.dtype, ends.shape), PLAIN).problem, False),
     ]:
-        product, *_ = (compile_step(step, device) for step in steps_of(problem, device))
+        product, *_ = (compile_launch(step, device) for step in steps_of(problem, device))
         assembly = product.asm["amdgcn" if device is AMD else "ptx"]
         # Triton 3.6 gives Blackwell's int8 products the older instruction, in either kernel.
         is_older = (architecture, problem.a.dtype) == ("sm_100", dtypes.INT8) and triton.__version__.startswith("3.6.")
@@ -145,7 +145,7 @@ def test_a_new_m_compiles_nothing(monkeypatch):
 
 
 def compile_for_older_gpus():
-    from anygemm.runtimes.triton import compile_step
+    from anygemm.runtimes.triton import compile_launch
 
     bytes_, permitted = (
         problem_of(256, 256, 256, dtypes.INT8),
@@ -154,7 +154,7 @@ def compile_for_older_gpus():
     older = [replace(AMD, architecture=name) for name in ("gfx90a", "gfx950")]
     for problem, device in [(bytes_, nvidia(75, 64)), *((permitted, each) for each in (*older, nvidia(75, 64)))]:
         step = steps_of(problem, device)[0]
-        assert "tf32" not in step.source and compile_step(step, device)
+        assert "tf32" not in step.source and compile_launch(step, device)
 
 
 @needs_triton

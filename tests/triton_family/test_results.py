@@ -20,7 +20,7 @@ from support import (
 import anygemm as ag
 from anygemm import dispatch
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.triton import interpreting
+from anygemm.generators.triton import interpreting
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 

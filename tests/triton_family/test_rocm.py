@@ -5,7 +5,7 @@ import pytest
 from support import exact_product, small_integers
 
 from anygemm.errors import UnavailableError
-from anygemm.kernels.family import Workspace
+from anygemm.generators.family import Workspace
 from anygemm.planning.choice import choose
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import normalise

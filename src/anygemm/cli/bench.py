@@ -11,8 +11,8 @@ from anygemm.cli import options
 from anygemm.cli.recording import Recorder, Threshold
 from anygemm.cli.table import Table
 from anygemm.cli.terminal import progress, say
-from anygemm.kernels.family import Device
-from anygemm.kernels.registry import families
+from anygemm.generators.family import Device
+from anygemm.generators.registry import families
 from anygemm.profiler import sweep
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.measure import Bench, Job
@@ -35,7 +35,7 @@ def bench(
     alpha: options.Alpha = None,
     beta: options.Beta = None,
     bias: options.Bias = False,
-    activation: options.Activation = None,
+    activation: options.Activations = None,
     precision: options.Precisions = None,
     shapes: options.Shapes = None,
     suite: options.SuiteName = None,

@@ -5,7 +5,7 @@ import textwrap
 
 from anygemm.cli.terminal import say
 from anygemm.errors import UnavailableError, UnsupportedError
-from anygemm.kernels.registry import families
+from anygemm.generators.registry import families
 from anygemm.profiler import peers
 from anygemm.profiler.cases import SHORT_TYPES, Case
 from anygemm.profiler.plans import CasePlan

@@ -21,7 +21,7 @@ def explain(
     alpha: options.Alpha = None,
     beta: options.Beta = None,
     bias: options.Bias = False,
-    activation: options.Activation = None,
+    activation: options.Activations = None,
     precision: options.Precisions = None,
     kernel: Annotated[
         str | None, Option("--kernel", "--kernels", metavar="GLOB", help="Choose among these kernels only.")

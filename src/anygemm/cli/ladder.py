@@ -6,7 +6,7 @@ from anygemm.cli import options
 from anygemm.cli.recording import Recorder
 from anygemm.cli.table import SPEED_HEADING, speed
 from anygemm.cli.terminal import say
-from anygemm.kernels.registry import families
+from anygemm.generators.registry import families
 from anygemm.profiler.results import Row
 
 

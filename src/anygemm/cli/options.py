@@ -9,10 +9,10 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.problem.problem import Precision
 from anygemm.profiler import sweep
-from anygemm.profiler.cases import ACTIVATIONS, Case, Operand
+from anygemm.profiler.cases import ACTIVATIONS, Case, OperandFormat
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.shapes import read_shapes
 from anygemm.profiler.suites import SUITES, Suite
@@ -33,7 +33,7 @@ C = Annotated[str | None, Option("--C", "--D", metavar=_OPERAND, help="The resul
 Alpha = Annotated[str | None, Option("--alpha", metavar="NUMBERS", help="Scales A @ B.  [default: 1]")]
 Beta = Annotated[str | None, Option("--beta", metavar="NUMBERS", help="Scales C.  [default: 0]")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias to each row.")]
-Activation = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
+Activations = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
 Precisions = Annotated[str | None, Option("--precision", metavar="NAMES", help="For float32: ieee, split or tf32.")]
 Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="A CSV file with the columns m, n and k.")]
 SuiteName = Annotated[str | None, Option("--suite", metavar="NAME", help=f"{', '.join(SUITES)}.")]
@@ -105,7 +105,7 @@ def sweep_of(typed: dict[str, Any], suite: Suite | None = None, size: int = 1024
         if all(name in shape for shape in suite.shapes):
             raise ValueError(f"--{name} would be ignored, as every shape has its own {name}")
     if "a" not in options and "b" not in options:
-        options["a"] = [Operand(suite.type)]
+        options["a"] = [OperandFormat(suite.type)]
     return sweep.Sweep(suite.shapes, options)
 
 

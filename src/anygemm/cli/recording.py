@@ -6,7 +6,7 @@ from types import TracebackType
 
 from anygemm.cli.options import blaming
 from anygemm.cli.terminal import say
-from anygemm.kernels.registry import families
+from anygemm.generators.registry import families
 from anygemm.profiler import results
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.results import OURS, Record, Row

@@ -26,7 +26,7 @@ def tune(
     alpha: options.Alpha = None,
     beta: options.Beta = None,
     bias: options.Bias = False,
-    activation: options.Activation = None,
+    activation: options.Activations = None,
     precision: options.Precisions = None,
     shapes: options.Shapes = None,
     suite: options.SuiteName = None,

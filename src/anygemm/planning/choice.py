@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.family import Device, Family
-from anygemm.kernels.registry import families
+from anygemm.generators.family import Device, Family
+from anygemm.generators.registry import families
 from anygemm.planning import tuning
 from anygemm.planning.names import format_name, parse_name, with_parameters
 from anygemm.problem.problem import Problem

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any, NamedTuple
 
-from anygemm.kernels.family import Family
+from anygemm.generators.family import Family
 
 MAX_NAME_LENGTH = 500
 

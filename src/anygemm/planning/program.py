@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from anygemm.kernels.family import Step, Workspace
+from anygemm.generators.family import Launch, Workspace
 from anygemm.planning.choice import choose
 from anygemm.problem.normalise import Loop
 from anygemm.problem.problem import Problem
@@ -23,7 +23,7 @@ class Executor(Protocol):
         """The name of the kernel that does the multiplying."""
 
     @property
-    def steps(self) -> Sequence[Step]: ...
+    def steps(self) -> Sequence[Launch]: ...
 
     @property
     def workspaces(self) -> Sequence[int]:
@@ -89,7 +89,7 @@ class Nothing:
     """For an empty result."""
 
     kernel = "none"
-    steps: Sequence[Step] = ()
+    steps: Sequence[Launch] = ()
     workspaces: Sequence[int] = ()
 
     def describe(self) -> list[str]:

@@ -50,7 +50,7 @@ class Shortcut:
 
     def _remember(self, key: bytes, plan: CallPlan, dtypes: list[Any]) -> None:
         """The key holds the addresses of the dtypes, so they must live as long as it does."""
-        from anygemm.runtimes.cpu.native_call import Entry, Numbers
+        from anygemm.runtimes.cpu.native_call import NativeEntry, Numbers
         from anygemm.runtimes.cpu.runtime import CpuLauncher
 
         program, result, has_out = plan.executor, plan.product.result, plan.views[2] is not None
@@ -67,7 +67,7 @@ class Shortcut:
         with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room as well
             while len(self._table) >= MAX_ENTRIES:
                 del self._table[next(iter(self._table))]
-        self._table[key] = Entry(
+        self._table[key] = NativeEntry(
             struct.pack(f"{len(numbers)}q", *numbers),
             launcher.record() if is_fixed else launcher.record,
             None if has_out else functools.partial(np.empty, result.shape, result.dtype),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anygemm import storage
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.runtimes.cache import cache_dir

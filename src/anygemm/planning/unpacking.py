@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anygemm.kernels.family import Workspace
+from anygemm.generators.family import Workspace
 from anygemm.planning.program import Executor
 from anygemm.problem.problem import Problem
 from anygemm.runtimes import registry
@@ -18,14 +18,14 @@ class Unpacking:
     def __init__(
         self, home: Runtime, problem: Problem, slot_count: int, make_executor: Callable[[Problem, int], Executor]
     ) -> None:
-        from anygemm.kernels.cpu.ladder import copy_step, room_for
+        from anygemm.generators.cpu.ladder import copy_launch, room_for
 
         packed, groups, workspace = problem.b, problem.groups, Workspace(slot_count)
         if groups:
             packed = replace(packed, shape=(1, groups.count, *packed.shape[2:]))
             packed = replace(packed, strides=(0, groups.b_stride, *packed.strides[2:]))
         plain = room_for(packed, packed.dtype, workspace)
-        self._home, self._copy = home, copy_step(packed, plain)
+        self._home, self._copy = home, copy_launch(packed, plain)
         b = replace(plain, shape=problem.b.shape)
         if groups:
             b, groups = b.window((0, 0, 0, 0), b.shape), replace(groups, b_stride=plain.strides[1])

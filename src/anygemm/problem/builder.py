@@ -19,31 +19,31 @@ class Weak(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Symbol:
     """A node that has been built. Its operators build more."""
 
     build: "Builder"
     position: int
     dtype: DType
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: Any) -> "Symbol":
         return self.build.arithmetic("add", self, other)
 
-    def __sub__(self, other: Any) -> "Value":
+    def __sub__(self, other: Any) -> "Symbol":
         return self.build.arithmetic("subtract", self, other)
 
-    def __mul__(self, other: Any) -> "Value":
+    def __mul__(self, other: Any) -> "Symbol":
         return self.build.arithmetic("multiply", self, other)
 
-    def __truediv__(self, other: Any) -> "Value":
+    def __truediv__(self, other: Any) -> "Symbol":
         return self.build.apply("divide", self, other)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "Symbol":
         return self.build.arithmetic("negative", self)
 
 
-def _rank(value: Value | Weak | float) -> int:
-    if isinstance(value, Value):
+def _rank(value: Symbol | Weak | float) -> int:
+    if isinstance(value, Symbol):
         return dtypes.rank(value.dtype)
     return value.rank if isinstance(value, Weak) else 2 if isinstance(value, float) else 1
 
@@ -55,12 +55,12 @@ class Builder:
         self.real = real
         self.positions: dict[Node, int] = {}
 
-    def node(self, op: str, dtype: DType, *inputs: Value, detail: Any = None) -> Value:
+    def node(self, op: str, dtype: DType, *inputs: Symbol, detail: Any = None) -> Symbol:
         node = Node(op, dtype, tuple(value.position for value in inputs), detail)
-        return Value(self, self.positions.setdefault(node, len(self.positions)), dtype)
+        return Symbol(self, self.positions.setdefault(node, len(self.positions)), dtype)
 
-    def cast(self, value: Any, dtype: DType) -> Value:
-        if not isinstance(value, Value | Weak):
+    def cast(self, value: Any, dtype: DType) -> Symbol:
+        if not isinstance(value, Symbol | Weak):
             return self.node("constant", dtype, detail=np.array(value).astype(dtype).item())
         if isinstance(value, Weak):
             # An integer scalar arrives as int32 and wraps in the kernel, where -1 can become unsigned.
@@ -73,9 +73,9 @@ class Builder:
     def _own_type(self, rank: int) -> DType:
         return (BOOL, INT32, self.real, np.promote_types(self.real, np.complex64))[rank]
 
-    def common(self, *values: Any, least_rank: int = 0) -> list[Value]:
+    def common(self, *values: Any, least_rank: int = 0) -> list[Symbol]:
         """The values in one type: NumPy's promotion, except that integers join floats as `real`."""
-        typed = [value.dtype for value in values if isinstance(value, Value)]
+        typed = [value.dtype for value in values if isinstance(value, Symbol)]
         rank = max(least_rank, *map(_rank, values))
         typed = [dtype for dtype in typed if dtype != BOOL]
         if not typed:
@@ -87,7 +87,7 @@ class Builder:
             dtype = np.result_type(*floats, np.complex64 if rank == 3 else FLOAT32)
         return [self.cast(value, dtype) for value in values]
 
-    def ordered(self, op: str, *values: Any, least_rank: int = 1, most_rank: int = 2) -> list[Value]:
+    def ordered(self, op: str, *values: Any, least_rank: int = 1, most_rank: int = 2) -> list[Symbol]:
         """`common`, for an operation that only some kinds of number have."""
         inputs = self.common(*values, least_rank=least_rank)
         if dtypes.rank(inputs[0].dtype) > most_rank:
@@ -98,13 +98,13 @@ class Builder:
             raise TypeError(f"an epilogue cannot apply {op} to {inputs[0].dtype} values; {advice}")
         return inputs
 
-    def arithmetic(self, op: str, *values: Any) -> Value:
+    def arithmetic(self, op: str, *values: Any) -> Symbol:
         inputs = self.common(*values, least_rank=int(op not in ("add", "multiply")))
         if inputs[0].dtype == BOOL:
             op = "bitwise_or" if op == "add" else "bitwise_and"
         return self.node(op, inputs[0].dtype, *inputs)
 
-    def apply(self, op: str, *values: Any) -> Value:
+    def apply(self, op: str, *values: Any) -> Symbol:
         """One operation, by its NumPy name."""
         match op:
             case "add" | "subtract" | "multiply" | "negative":
@@ -137,14 +137,14 @@ class Builder:
                 return COMPOSITES[op](self, *(self.common(*values) if len(values) == 1 else values))
         return self.node(op, inputs[0].dtype, *inputs)
 
-    def where(self, condition: Any, chosen: Any, other: Any) -> Value:
+    def where(self, condition: Any, chosen: Any, other: Any) -> Symbol:
         chosen, other = self.common(chosen, other)
         return self.node("where", chosen.dtype, self.cast(condition, BOOL), chosen, other)
 
-    def real_of(self, value: Value) -> Value:
+    def real_of(self, value: Symbol) -> Symbol:
         return self.common(value, least_rank=2)[0]
 
-    def _shift(self, op: str, value: Value, count: Value) -> Value:
+    def _shift(self, op: str, value: Symbol, count: Symbol) -> Symbol:
         """As in NumPy, a count that is negative or too large shifts every bit out."""
         top = value.dtype.itemsize * 8 - 1
         kept = self.apply("bitwise_and", count, top)
@@ -152,7 +152,7 @@ class Builder:
         emptied = self.node(op, value.dtype, last_bit, self.cast(1, value.dtype))
         return self.where(self.apply("equal", kept, count), self.node(op, value.dtype, value, kept), emptied)
 
-    def _floor_divide(self, op: str, value: Value, divisor: Value) -> Value:
+    def _floor_divide(self, op: str, value: Symbol, divisor: Symbol) -> Symbol:
         """Division by 0 gives 0, as in NumPy. Hardware traps on it, and on the least integer over -1."""
         is_trivial = self.apply("equal", divisor, 0)
         if value.dtype.kind == "i":
@@ -166,7 +166,7 @@ class Builder:
             return self.where(overshot, rest + safe, rest)
         return self.where(is_trivial, value * divisor, quotient - overshot)
 
-    def raise_to(self, value: Any, exponent: int) -> Value:
+    def raise_to(self, value: Any, exponent: int) -> Symbol:
         [base] = self.common(value, least_rank=1)
         if exponent < 0:
             return self.apply("divide", 1, self.raise_to(self.real_of(base), -exponent))
@@ -175,7 +175,7 @@ class Builder:
         half = self.raise_to(base, exponent // 2)
         return half * half * base if exponent % 2 else half * half
 
-    def astype(self, value: Any, dtype: DType) -> Value:
+    def astype(self, value: Any, dtype: DType) -> Symbol:
         """NumPy's cast. The result is held in the working type, with only the values that `dtype` has."""
         [value] = self.common(value)
         held = self.cast(value, dtypes.working(dtype))
@@ -186,7 +186,7 @@ class Builder:
         least = np.iinfo(dtype).min
         return self.apply("bitwise_and", held - least, 2 ** (8 * dtype.itemsize) - 1) + least
 
-    def for_store(self, value: Any, dtype: DType) -> Value:
+    def for_store(self, value: Any, dtype: DType) -> Symbol:
         """In the working type of `dtype`. Floats on their way to integers round to nearest even and saturate."""
         [value] = self.common(value)
         if dtypes.rank(value.dtype) == 2 and dtype in dtypes.INTEGERS:
@@ -195,12 +195,12 @@ class Builder:
                 value = self.apply("minimum", self.apply("maximum", value, np.iinfo(dtype).min), np.iinfo(dtype).max)
         return self.cast(value, dtypes.working(dtype))
 
-    def read(self, value: Value) -> Value:
+    def read(self, value: Symbol) -> Symbol:
         """An array's or a NumPy scalar's value, no wider than the epilogue computes."""
         rank = dtypes.rank(value.dtype)
         return self.cast(value, self._own_type(rank)) if rank >= 2 and self.real == FLOAT32 else value
 
-    def expression(self, result: Value) -> tuple[Expression, tuple[int, ...]]:
+    def expression(self, result: Symbol) -> tuple[Expression, tuple[int, ...]]:
         """The nodes that `result` needs, and which of the formula's operands they read, in their new order."""
         nodes, needed = list(self.positions), {result.position}
         for position in reversed(range(result.position + 1)):

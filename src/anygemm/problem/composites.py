@@ -11,26 +11,26 @@ import numpy as np
 from anygemm.problem.dtypes import BOOL
 
 if TYPE_CHECKING:
-    from anygemm.problem.builder import Builder, Value
+    from anygemm.problem.builder import Builder, Symbol
 
 
-def _logistic_weighted(build: Builder, weight: Any, x: Value) -> Value:
+def _logistic_weighted(build: Builder, weight: Any, x: Symbol) -> Symbol:
     return build.apply("divide", weight, build.apply("exp", -x) + 1)
 
 
-def _gelu_tanh(build: Builder, x: Value) -> Value:
+def _gelu_tanh(build: Builder, x: Symbol) -> Symbol:
     # (1 + tanh u) / 2 is the logistic function of 2u, which does not cancel for negative u.
     x, scale = build.real_of(x), 2 * math.sqrt(2 / math.pi)
     return _logistic_weighted(build, x, x * (x * x * (0.044715 * scale) + scale))
 
 
-def _expm1(build: Builder, x: Value) -> Value:
+def _expm1(build: Builder, x: Symbol) -> Symbol:
     half = build.apply("tanh", x * 0.5)
     is_small = build.apply("less", build.apply("absolute", x), 1)
     return build.where(is_small, half * 2 / (-half + 1), build.apply("exp", x) - 1)
 
 
-def _log1p(build: Builder, x: Value) -> Value:
+def _log1p(build: Builder, x: Symbol) -> Symbol:
     # Dividing by what 1 + x really added cancels the rounding of that sum.
     total = build.real_of(x) + 1
     log = build.apply("log", total)
@@ -38,26 +38,26 @@ def _log1p(build: Builder, x: Value) -> Value:
     return build.where(build.apply("less", x, 1), corrected, log)
 
 
-def _weigh(build: Builder, value: Any, weight: Any) -> Value:
+def _weigh(build: Builder, value: Any, weight: Any) -> Symbol:
     """weight * value, and 0 whatever the value is if the weight is 0."""
     value, weight = build.common(value, weight)
     is_nonzero = weight if weight.dtype == BOOL else build.node("cast", BOOL, weight)
     return build.where(is_nonzero, weight * value, build.cast(0, weight.dtype))
 
 
-def _skipping_nan(op: str) -> Callable[[Builder, Value, Any], Value]:
-    def extreme(build: Builder, x: Value, y: Any) -> Value:
+def _skipping_nan(op: str) -> Callable[[Builder, Symbol, Any], Symbol]:
+    def extreme(build: Builder, x: Symbol, y: Any) -> Symbol:
         x, y = build.common(x, y)
         return build.where(build.apply("isnan", x), y, build.where(build.apply("isnan", y), x, build.apply(op, x, y)))
 
     return extreme
 
 
-def _logical(op: str) -> Callable[[Builder, Value, Any], Value]:
+def _logical(op: str) -> Callable[[Builder, Symbol, Any], Symbol]:
     return lambda build, x, y: build.apply(op, build.cast(x, BOOL), build.cast(y, BOOL))
 
 
-COMPOSITES: dict[str, Callable[..., Value]] = {
+COMPOSITES: dict[str, Callable[..., Symbol]] = {
     "relu": lambda build, x: build.apply("maximum", x, 0),
     "gelu": lambda build, x: x * 0.5 * (build.apply("erf", x * math.sqrt(0.5)) + 1),
     "gelu_tanh": _gelu_tanh,

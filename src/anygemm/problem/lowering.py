@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygemm.problem import dtypes
-from anygemm.problem.builder import Builder, Value, Weak
+from anygemm.problem.builder import Builder, Symbol, Weak
 from anygemm.problem.dtypes import FLOAT64, DType
 from anygemm.problem.formula import Formula, Term
 from anygemm.problem.views import Element
@@ -19,7 +19,7 @@ def build_formula(
     negated: bool,
     whole_is_int: bool,
     in_floats: bool,
-) -> Value:
+) -> Symbol:
     """The formula's value, before it is converted to the result's type.
 
     `whole_is_int` reads alpha=2.0 as an integer. `in_floats` converts integers as they are read, so that none wraps.
@@ -27,7 +27,7 @@ def build_formula(
     build = Builder(real)
     values: list[Any] = []
 
-    def leaf(term: Term) -> Value | Weak:
+    def leaf(term: Term) -> Symbol | Weak:
         if term.op == "sum":
             total = build.node("sum", accumulator)
             return -total if negated else total
@@ -49,7 +49,7 @@ def build_formula(
         inputs = [values[position] for position in term.inputs]
         if not inputs:
             value = leaf(term)
-            values.append(build.real_of(value) if in_floats and isinstance(value, Value) else value)
+            values.append(build.real_of(value) if in_floats and isinstance(value, Symbol) else value)
         elif term.op == "astype":
             values.append(build.astype(inputs[0], dtypes.BY_NAME[term.detail]))
         elif term.op == "raise_to":

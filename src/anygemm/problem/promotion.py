@@ -9,7 +9,7 @@ import numpy as np
 
 from anygemm.errors import warn_once
 from anygemm.problem import dtypes
-from anygemm.problem.builder import Value
+from anygemm.problem.builder import Symbol
 from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import Formula
@@ -86,7 +86,7 @@ def _decide(
     is_exact = dtypes.is_exact(a.dtype) and dtypes.is_exact(b.dtype)
     wants_exact = requested is not None and dtypes.is_exact(requested)
 
-    def value_with(accumulator: DType, real: DType, in_floats: bool = False) -> Value:
+    def value_with(accumulator: DType, real: DType, in_floats: bool = False) -> Symbol:
         negated = a.negate != b.negate
         return build_formula(
             formula, accumulator, operands, real, negated=negated, whole_is_int=wants_exact, in_floats=in_floats

@@ -50,12 +50,12 @@ def parse_layout(text: str) -> str:
     raise ValueError(f"unknown layout {text!r}; choose from row (or t) and col (or column, n)")
 
 
-class Operand(NamedTuple):
+class OperandFormat(NamedTuple):
     type: str  # a key of SHORT_TYPES
     layout: str = "row"
 
     @classmethod
-    def parse(cls, text: str) -> "Operand":
+    def parse(cls, text: str) -> "OperandFormat":
         """From `f16` or `f16:col`."""
         name, colon, layout = text.partition(":")
         return cls(parse_type(name), parse_layout(layout) if colon else "row")
@@ -68,11 +68,11 @@ class Operand(NamedTuple):
         return f"{self.type}:{self.layout}"
 
 
-def default_result(a: Operand, b: Operand) -> Operand:
+def default_result(a: OperandFormat, b: OperandFormat) -> OperandFormat:
     """The factors' common type, but int32 for 8-bit integers, which nobody wants wrapped."""
     if {a.type, b.type} <= {"s8", "u8"}:
-        return Operand("s32")
-    return Operand.parse(dtypes.promote(a.dtype, b.dtype).name)
+        return OperandFormat("s32")
+    return OperandFormat.parse(dtypes.promote(a.dtype, b.dtype).name)
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ class Case:
     m: int
     n: int
     k: int
-    a: Operand
-    b: Operand
-    c: Operand
+    a: OperandFormat
+    b: OperandFormat
+    c: OperandFormat
     batch: int = 1
     alpha: float = 1
     beta: float = 0
@@ -98,18 +98,18 @@ class Case:
         cls, m: int, n: int, k: int, a: str = "f32", b: str | None = None, c: str | None = None, **others: Any
     ) -> "Case":
         """From operands as they are typed, such as `Case.of(64, 64, 4096, "f16:row", "f16:col", beta=1)`."""
-        left = Operand.parse(a)
-        right = Operand.parse(b or left.type)
+        left = OperandFormat.parse(a)
+        right = OperandFormat.parse(b or left.type)
         if "tf32" in (left.type, right.type):
             others["precision"] = "tf32"
-        return cls(m, n, k, left, right, Operand.parse(c) if c else default_result(left, right), **others)
+        return cls(m, n, k, left, right, OperandFormat.parse(c) if c else default_result(left, right), **others)
 
     @property
     def is_plain(self) -> bool:
         return (self.alpha, self.beta, self.bias, self.activation) == (1, 0, False, None)
 
     @property
-    def arrays(self) -> dict[str, tuple[Operand, tuple[int, ...]]]:
+    def arrays(self) -> dict[str, tuple[OperandFormat, tuple[int, ...]]]:
         """The type, layout and shape of each array that the case needs, by gemm's name for it."""
         batch = (self.batch,) * (self.batch > 1)
         result = (self.c, (*batch, self.m, self.n))
@@ -117,7 +117,7 @@ class Case:
             "a": (self.a, (*batch, self.m, self.k)),
             "b": (self.b, (*batch, self.k, self.n)),
             **({"c": result} if self.beta else {}),
-            **({"bias": (Operand(self.c.type), (1, self.n))} if self.bias else {}),
+            **({"bias": (OperandFormat(self.c.type), (1, self.n))} if self.bias else {}),
             "out": result,
         }
 

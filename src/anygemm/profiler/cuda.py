@@ -11,14 +11,14 @@ from typing import Any, cast
 
 import numpy as np
 
+from anygemm.generators.gpu import CudaDevice, GpuLaunch, Pointer, Scalar
 from anygemm.interop.array import Array
-from anygemm.kernels.gpu import CudaDevice, Launch, Pointer, Scalar
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.profiler.cases import Operand
+from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.data import Distribution
-from anygemm.profiler.pools import POISON, Pool
+from anygemm.profiler.pools import POISON, OperandPool
 from anygemm.profiler.timing import Clock, Timer, Work
 from anygemm.runtimes.cuda.driver import call, cu
 from anygemm.runtimes.cuda.runtime import CudaRuntime
@@ -42,7 +42,7 @@ def _probe(runtime: Runtime, entry: str, pointers: int, numbers: int) -> Callabl
         *(Scalar(index, dtypes.UINT64) for index in range(numbers)),
     )
     grid = (8 * runtime.device.cores, 1, 1)
-    launch = Launch(summary=entry, source=source, entry=entry, grid=grid, block=(256, 1, 1), arguments=arguments)
+    launch = GpuLaunch(summary=entry, source=source, entry=entry, grid=grid, block=(256, 1, 1), arguments=arguments)
     return runtime.load(launch)
 
 
@@ -79,10 +79,10 @@ def _decoder(runtime: Runtime, dtype: DType) -> tuple[int, Memory]:
     return dtype.itemsize - 1, _upload(runtime, table)
 
 
-class CudaPool(Pool):
+class CudaPool(OperandPool):
     """All copies in one allocation. Only samples ever travel to the host."""
 
-    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
         super().__init__(runtime, operand, shape)
         self.pitch = -(-self.byte_count // 256) * 256
         self.copies = self._copies_to_fill(_rotation_bytes(runtime), LONGEST_SERIES)
@@ -126,7 +126,7 @@ class CudaPool(Pool):
         _launch(self.runtime, "gather", [taken.address, self.address(0), offsets.address], count, size)
         return _download(self.runtime, taken, count, self.dtype)
 
-    def sums(self, b: Pool, positions: Positions | None) -> Sums:
+    def sums(self, b: OperandPool, positions: Positions | None) -> Sums:
         assert isinstance(b, CudaPool) and positions is not None
         runtime, (*batch, rows, columns), k = self.runtime, positions, self.shape[-1]
         count, stretches = len(rows), math.ceil(k / 8192)

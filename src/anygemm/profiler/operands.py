@@ -14,7 +14,7 @@ from anygemm.profiler import check
 from anygemm.profiler.cases import Case
 from anygemm.profiler.check import Positions, Sums, Values, Verdict
 from anygemm.profiler.data import Distribution
-from anygemm.profiler.pools import DevicePool, HostPool, Pool
+from anygemm.profiler.pools import DevicePool, HostPool, OperandPool
 from anygemm.runtimes.runtime import Runtime
 
 _WHOLE_RESULT = 2**17  # the most elements that are all checked
@@ -61,11 +61,11 @@ class Operands:
             np.savez(file, **(arrays | widened))
 
 
-def _take(pool: Pool, positions: Positions | None) -> Values:
+def _take(pool: OperandPool, positions: Positions | None) -> Values:
     return pool.numpy() if positions is None else pool.take(positions)
 
 
-def _pool_type(runtime: Runtime) -> type[Pool]:
+def _pool_type(runtime: Runtime) -> type[OperandPool]:
     if runtime.device.kind == "cuda":
         from anygemm.profiler.cuda import CudaPool
 

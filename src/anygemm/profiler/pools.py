@@ -10,7 +10,7 @@ import numpy as np
 from anygemm.interop.array import Array
 from anygemm.problem.views import View
 from anygemm.profiler import check
-from anygemm.profiler.cases import Operand
+from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.data import Distribution
 from anygemm.runtimes.runtime import Address, Runtime
@@ -18,16 +18,16 @@ from anygemm.runtimes.runtime import Address, Runtime
 POISON = 0xFF  # as every byte of a float, a NaN
 
 
-def view_of(operand: Operand, shape: tuple[int, ...]) -> View:
+def view_of(operand: OperandFormat, shape: tuple[int, ...]) -> View:
     rows, columns = shape[-2:]
     steps = (rows * columns, *((columns, 1) if operand.layout == "row" else (1, rows)))[-len(shape) :]
     return View(operand.dtype, shape, tuple(step * operand.dtype.itemsize for step in steps))
 
 
-class Pool(ABC):
+class OperandPool(ABC):
     copies = 1
 
-    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
         self.runtime, self.dtype, self.layout, self.shape = runtime, operand.dtype, operand.layout, shape
         self.view = view_of(operand, shape)
         self.strides, self.byte_count = self.view.strides, math.prod(shape) * self.dtype.itemsize
@@ -53,7 +53,7 @@ class Pool(ABC):
         *outer, rows, columns = positions
         return self.numpy()[(*outer, rows % self.shape[-2], columns)[-len(self.shape) :]]
 
-    def sums(self, b: "Pool", positions: Positions | None) -> Sums:
+    def sums(self, b: "OperandPool", positions: Positions | None) -> Sums:
         """The reference for the product of the first copies of this pool and another."""
         return check.reference_sums(self.numpy(), b.numpy(), positions)
 
@@ -65,8 +65,8 @@ class Pool(ABC):
         return np.ndarray(self.shape, self.dtype, content, strides=self.strides)
 
 
-class HostPool(Pool):
-    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+class HostPool(OperandPool):
+    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
         super().__init__(runtime, operand, shape)
         self._content = np.empty(self.byte_count, np.uint8)
 
@@ -84,12 +84,12 @@ class HostPool(Pool):
         return self.arrays[0]
 
 
-class DevicePool(Pool):
+class DevicePool(OperandPool):
     """One buffer for each copy, filled from the host."""
 
     _CACHE_SIZE, _MOST_COPIES = 64 << 20, 16  # OpenCL and WebGPU do not tell the size of the last cache
 
-    def __init__(self, runtime: Runtime, operand: Operand, shape: tuple[int, ...]) -> None:
+    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
         super().__init__(runtime, operand, shape)
         self.copies = self._copies_to_fill(self._CACHE_SIZE, self._MOST_COPIES)
         self._memories = [runtime.allocate(self.byte_count, runtime.stream) for _ in range(self.copies)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from anygemm import storage
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.profiler.cases import Case
 from anygemm.profiler.timing import Timing
 

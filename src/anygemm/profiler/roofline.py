@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from anygemm.profiler.cases import Case, Operand, default_result
+from anygemm.profiler.cases import Case, OperandFormat, default_result
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.results import OURS, Roof
 from anygemm.profiler.selection import DEFAULT
@@ -23,7 +23,7 @@ class Roofs:
 
     def above(self, case: Case) -> Roof | None:
         """The ceilings for the types of a case, or None if nothing here can multiply them."""
-        a, b = Operand(case.a.type), Operand(case.b.type, "col")
+        a, b = OperandFormat(case.a.type), OperandFormat(case.b.type, "col")
         square = Case(_TRIAL_SIDE, _TRIAL_SIDE, _TRIAL_SIDE, a, b, default_result(a, b), precision=case.precision)
         if square not in self._peaks:
             self._peaks[square] = self._peak(square)

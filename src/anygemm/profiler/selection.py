@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from anygemm.kernels.family import Device
-from anygemm.kernels.registry import families
+from anygemm.generators.family import Device
+from anygemm.generators.registry import families
 from anygemm.planning.choice import eligible_families
 from anygemm.planning.names import parse_name
-from anygemm.profiler.cases import Operand, parse_layout
+from anygemm.profiler.cases import OperandFormat, parse_layout
 
 _BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}
 _SMALL_DOT_TILE = "dot4:tile_m=32:tile_n=32:tile_k=128:thread_m=4:thread_n=4"
@@ -19,7 +19,7 @@ _SMALL_DOT_TILE = "dot4:tile_m=32:tile_n=32:tile_k=128:thread_m=4:thread_n=4"
 class Selection(NamedTuple):
     name: str  # as the results call it
     kernel: str | None = None  # as `anygemm.plan` takes it
-    operands: tuple[Operand, Operand, Operand] | None = None  # A, B and C, where the name fixes them
+    operands: tuple[OperandFormat, OperandFormat, OperandFormat] | None = None  # A, B and C, where the name fixes them
 
 
 DEFAULT = Selection("default")
@@ -72,5 +72,9 @@ def _blas_names(device: Device) -> Iterator[Selection]:
         stems.append(("igemm_32x32x128", f"{device.kind}.{_SMALL_DOT_TILE}"))
     for (stem, kernel), a, b in itertools.product(stems, "nt", "nt"):
         factor, result = _BLAS_TYPES[stem[:5]]
-        operands = (Operand(factor, parse_layout(a)), Operand(factor, parse_layout(b)), Operand(result))
+        operands = (
+            OperandFormat(factor, parse_layout(a)),
+            OperandFormat(factor, parse_layout(b)),
+            OperandFormat(result),
+        )
         yield Selection(f"{stem}_{a}{b}", kernel, operands)

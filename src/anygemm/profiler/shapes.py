@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anygemm.profiler.cases import parse_layout, parse_type
-from anygemm.profiler.sweep import LARGEST_SIZE, MOST_ROWS, Shape
+from anygemm.profiler.sweep import LARGEST_SIZE, MOST_ROWS, ShapeRow
 
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 64 << 20
@@ -35,7 +35,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = dict.fromkeys(("m", "n", "k", "batch
 _PARSERS |= {"a_layout": parse_layout, "b_layout": parse_layout, "type": parse_type}
 
 
-def read_shapes(path: Path) -> list[Shape]:
+def read_shapes(path: Path) -> list[ShapeRow]:
     """The file's rows, with every other column as a label. Raises ValueError, naming the line and the cause."""
     with path.open(encoding="utf-8-sig") as file:
         try:
@@ -50,9 +50,9 @@ def read_shapes(path: Path) -> list[Shape]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def parse_shapes(text: str) -> list[Shape]:
+def parse_shapes(text: str) -> list[ShapeRow]:
     header, rows = _find_header(text)
-    shapes: list[Shape] = []
+    shapes: list[ShapeRow] = []
     for line, cells in rows:
         if any(cells) and not _is_comment(cells) and list(map(_field, cells)) != list(map(_field, header)):
             if shapes and cells[0].lower() in ("total", "sum"):
@@ -103,7 +103,7 @@ def _find_header(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]
     raise ValueError(f"none of the first {_HEADER_WITHIN} lines is a header such as m,n,k")
 
 
-def _shape(header: list[str], cells: list[str], line: int) -> Shape:
+def _shape(header: list[str], cells: list[str], line: int) -> ShapeRow:
     if any(cells[len(header) :]):
         raise ValueError(f"line {line}: it has {len(cells)} values, and the header has {len(header)}")
     shape: dict[str, Any] = {}

@@ -4,19 +4,19 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anygemm.kernels.family import Device
-from anygemm.profiler.sweep import Shape
+from anygemm.generators.family import Device
+from anygemm.profiler.sweep import ShapeRow
 
 _LAYOUTS = list(itertools.product(("row", "col"), repeat=2))
 
 
 class Suite(NamedTuple):
-    shapes: list[Shape]
+    shapes: list[ShapeRow]
     type: str = "f32"  # of the shapes that state none, unless --A is given
     side_by_side: tuple[str, ...] = ()  # kernels that stand beside the default, on a device that has them
 
 
-def _shape(m: int, n: int, k: int, type: str = "", layouts: tuple[str, ...] = (), **others: object) -> Shape:
+def _shape(m: int, n: int, k: int, type: str = "", layouts: tuple[str, ...] = (), **others: object) -> ShapeRow:
     typed = {"type": type} if type else {}
     return {"m": m, "n": n, "k": k, **typed, **dict(zip(("a_layout", "b_layout"), layouts, strict=False)), **others}
 

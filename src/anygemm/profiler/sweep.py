@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anygemm.profiler.cases import Case, Operand, default_result, parse_type
+from anygemm.profiler.cases import Case, OperandFormat, default_result, parse_type
 
 MOST_ROWS = 1_000_000
 LARGEST_SIZE = 2**40
 
 # Some fields of a case, by name, and some of `_PARTS`: the type of A and B, and each one's layout.
-Shape = Mapping[str, Any]
+ShapeRow = Mapping[str, Any]
 _PARTS = ("type", "a_layout", "b_layout")
 
 _SIZES = re.compile(r"([0-9]{1,18})(?::([0-9]{1,18})(?::([+*]?)([0-9]{1,18}))?)?")
@@ -60,13 +60,15 @@ def parse_scalars(text: str) -> list[float]:
     return scalars
 
 
-def parse_operands(text: str) -> list[Operand]:
+def parse_operands(text: str) -> list[OperandFormat]:
     """A comma list of `TYPE[:LAYOUT]`, where the layout `*` stands for both."""
     operands = []
     for item in items(text):
         name, _, layout = item.partition(":")
         every = layout.strip() == "*"
-        operands += [Operand(parse_type(name), each) for each in ("row", "col")] if every else [Operand.parse(item)]
+        operands += (
+            [OperandFormat(parse_type(name), each) for each in ("row", "col")] if every else [OperandFormat.parse(item)]
+        )
     return operands
 
 
@@ -89,17 +91,17 @@ def _require_few(count: int) -> None:
 class Sweep:
     """Each shape, times the values of each option. What a shape states holds, and options fill in the rest."""
 
-    shapes: Sequence[Shape] = ({},)
+    shapes: Sequence[ShapeRow] = ({},)
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by the field of a case
 
-    def _axes(self, shape: Shape) -> dict[str, Sequence[Any]]:
+    def _axes(self, shape: ShapeRow) -> dict[str, Sequence[Any]]:
         axes = {name: values for name, values in self.options.items() if name not in shape}
         for name in ("a", "b"):  # a shape that fixes a type or a layout must not repeat for each of the option's
             if name in axes:
                 axes[name] = list(dict.fromkeys(_overridden(each, shape, name) for each in axes[name]))
         return axes
 
-    def with_operands(self, a: Operand, b: Operand, c: Operand) -> "Sweep":
+    def with_operands(self, a: OperandFormat, b: OperandFormat, c: OperandFormat) -> "Sweep":
         """The same sizes, with these types and layouts whatever the shapes and the options say."""
         shapes = [{name: value for name, value in shape.items() if name not in _PARTS} for shape in self.shapes]
         distinct = {tuple(shape.items()): shape for shape in shapes}
@@ -123,13 +125,13 @@ class Sweep:
                 yield _case({**dict(zip(axes, values, strict=True)), **shape})
 
 
-def _overridden(operand: Operand, shape: Shape, name: str) -> Operand:
-    return Operand(shape.get("type", operand.type), shape.get(f"{name}_layout", operand.layout))
+def _overridden(operand: OperandFormat, shape: ShapeRow, name: str) -> OperandFormat:
+    return OperandFormat(shape.get("type", operand.type), shape.get(f"{name}_layout", operand.layout))
 
 
 def _case(fields: dict[str, Any]) -> Case:
-    given = fields.get("a") or fields.get("b") or Operand("f32")
-    a, b = (_overridden(fields.get(name, Operand(given.type)), fields, name) for name in ("a", "b"))
+    given = fields.get("a") or fields.get("b") or OperandFormat("f32")
+    a, b = (_overridden(fields.get(name, OperandFormat(given.type)), fields, name) for name in ("a", "b"))
     fields |= {"a": a, "b": b, "c": fields.get("c") or default_result(a, b)}
     if "tf32" in (a.type, b.type):
         fields["precision"] = "tf32"

@@ -13,7 +13,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from anygemm.errors import UnavailableError, UnsupportedError
-from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar, registers_of
+from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 
@@ -116,13 +116,13 @@ class OpenClRuntime(Runtime):
                 self._guests[context] = OpenClRuntime(self.device, self.handle, context)
             return self._guests[context]
 
-    def load(self, step: Launch) -> Launcher:
+    def load(self, launch: GpuLaunch) -> Launcher:
         with self._lock:
-            kernel = cl.Kernel(self._program(step.source), step.entry)
+            kernel = cl.Kernel(self._program(launch.source), launch.entry)
         # Setting an argument is slow, so each launcher has its own kernel object and sets only what has changed.
         pointers: list[tuple[int, Pointer]] = []
         numbers: list[tuple[int, int]] = []
-        for index, argument in enumerate(step.arguments):
+        for index, argument in enumerate(launch.arguments):
             position = index + len(pointers)  # a pointer is a buffer and an offset
             if type(argument) is Pointer:
                 pointers.append((position, argument))
@@ -132,9 +132,9 @@ class OpenClRuntime(Runtime):
                 kernel.set_arg(position, argument)
         offsets: dict[int, int] = {}
         offset_type = np.uint64 if self.device.has_int64 else np.uint32
-        global_size, lock = (step.grid[0] * step.block[0], 1, 1), threading.Lock()
+        global_size, lock = (launch.grid[0] * launch.block[0], 1, 1), threading.Lock()
 
-        def launch(addresses: Sequence[Region], scalars: Sequence[np.generic], queue: Any) -> None:
+        def enqueue(addresses: Sequence[Region], scalars: Sequence[np.generic], queue: Any) -> None:
             with lock, memory_errors():  # a kernel object holds its arguments until it is queued
                 for position, pointer in pointers:
                     buffer, offset = addresses[pointer.slot]
@@ -147,13 +147,13 @@ class OpenClRuntime(Runtime):
                 if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
                     cl.enqueue_barrier(queue)
                 try:
-                    cl.enqueue_nd_range_kernel(queue, kernel, global_size, step.block)
+                    cl.enqueue_nd_range_kernel(queue, kernel, global_size, launch.block)
                 except cl.Error as error:
                     if error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.OUT_OF_RESOURCES):
-                        raise UnsupportedError(f"{self.device} cannot hold {step.summary}: {error}") from None
+                        raise UnsupportedError(f"{self.device} cannot hold {launch.summary}: {error}") from None
                     raise
 
-        return launch
+        return enqueue
 
     def _build(self, source: str) -> Any:
         options = ["-w"]

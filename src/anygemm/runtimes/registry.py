@@ -7,7 +7,7 @@ import threading
 
 from anygemm.errors import UnavailableError
 from anygemm.forking import unforkable
-from anygemm.kernels.family import Step
+from anygemm.generators.family import Launch
 from anygemm.runtimes.runtime import Launcher, Runtime
 
 KINDS = ("cpu", "cuda", "opencl", "webgpu", "rocm")
@@ -48,8 +48,8 @@ def _runtime_named(name: str) -> Runtime:
 
 
 @unforkable()
-def load(runtime: Runtime, step: Step) -> Launcher:
-    """Loads a step on a device. A step from another compiler names the module of `runtimes` that loads it."""
-    if loader := getattr(step, "loader", None):
-        return importlib.import_module(f"anygemm.runtimes.{loader}").load(runtime, step)
-    return runtime.load(step)
+def load(runtime: Runtime, launch: Launch) -> Launcher:
+    """Loads a launch on a device. A launch from another compiler names the module of `runtimes` that loads it."""
+    if loader := getattr(launch, "loader", None):
+        return importlib.import_module(f"anygemm.runtimes.{loader}").load(runtime, launch)
+    return runtime.load(launch)

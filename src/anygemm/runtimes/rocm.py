@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from anygemm.errors import UnavailableError
-from anygemm.kernels.gpu import GpuDevice
+from anygemm.generators.gpu import GpuDevice
 from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
 
 # PyTorch reports neither in every release. These are an MI300X's, and only the cost model reads them.
@@ -60,10 +60,10 @@ class RocmRuntime(Runtime):
         self.device = device
         self._place = torch.device("cuda", device.index)
 
-    def load(self, step: Any) -> Launcher:
+    def load(self, launch: Any) -> Launcher:
         from anygemm.runtimes import triton
 
-        return triton.load(self, step)
+        return triton.load(self, launch)
 
     def allocate(self, byte_count: int, stream: Stream) -> _Memory:
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 
 
 class Region(NamedTuple):
@@ -22,7 +22,7 @@ Address = Any
 # Where work is queued: a CUstream's value on CUDA, the runtime's own object on other GPUs. On the CPU it is None, or
 # the path of a library whose OpenMP threads are to be borrowed.
 Stream = Any
-# Queues one step, given an address for each slot and the epilogue's scalars by number, each already of its type.
+# Queues one launch, given an address for each slot and the epilogue's scalars by number, each already of its type.
 Launcher = Callable[[Sequence[Address], Sequence[np.generic], Stream], None]
 
 
@@ -57,8 +57,8 @@ class Runtime(ABC):
     stream: Stream = None  # for arrays that bring none of their own
 
     @abstractmethod
-    def load(self, step: Any) -> Launcher:
-        """Compiles a step, or takes it from a cache."""
+    def load(self, launch: Any) -> Launcher:
+        """Compiles a launch, or takes it from a cache."""
 
     @abstractmethod
     def allocate(self, byte_count: int, stream: Stream) -> Memory:

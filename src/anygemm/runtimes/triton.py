@@ -1,4 +1,4 @@
-"""Compiles and launches the steps of the Triton family, on the device of any runtime that hosts it."""
+"""Compiles and queues the launches of the Triton family, on the device of any runtime that hosts it."""
 
 import ctypes
 import functools
@@ -16,8 +16,8 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anygemm.errors import UnavailableError, UnsupportedError
-from anygemm.kernels.gpu import CudaDevice, GpuDevice, Scalar
-from anygemm.kernels.triton.launch import Argument, Descriptor, Elements, Integer, TritonLaunch
+from anygemm.generators.gpu import CudaDevice, GpuDevice, Scalar
+from anygemm.generators.triton.launch import Descriptor, Elements, Integer, TritonArgument, TritonLaunch
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
@@ -36,19 +36,19 @@ _TYPE_CODES = {
 _interpreting = threading.Lock()  # the interpreter keeps its state in globals
 
 
-def load(runtime: Runtime, step: TritonLaunch) -> Launcher:
+def load(runtime: Runtime, launch: TritonLaunch) -> Launcher:
     device = runtime.device
     if not isinstance(device, GpuDevice):
-        return _interpreted(step)
+        return _interpreted(launch)
     if not torch.cuda.is_available():
         raise UnavailableError(f"Triton reaches {device} through PyTorch, whose build here has no GPU support")
-    kernel = compile_step(step, device)
+    kernel = compile_launch(launch, device)
     with torch.cuda.device(device.index):
-        run = kernel[step.programs, 1, 1]
-    fixed = [argument.value if isinstance(argument, Integer) else None for argument in step.arguments]
-    varying = [(position, _binder(each)) for position, each in enumerate(step.arguments) if fixed[position] is None]
+        run = kernel[launch.programs, 1, 1]
+    fixed = [argument.value if isinstance(argument, Integer) else None for argument in launch.arguments]
+    varying = [(position, _binder(each)) for position, each in enumerate(launch.arguments) if fixed[position] is None]
 
-    def launch(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
+    def enqueue(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
         values = fixed.copy()
         for position, bind in varying:
             values[position] = bind(addresses, scalars)
@@ -56,19 +56,19 @@ def load(runtime: Runtime, step: TritonLaunch) -> Launcher:
             torch.cuda.set_device(device.index)  # a thread has no context until it sets one, even for device 0
             run(*values, stream=stream or 0)
 
-    return launch
+    return enqueue
 
 
-def compile_step(step: TritonLaunch, device: GpuDevice) -> Any:
+def compile_launch(launch: TritonLaunch, device: GpuDevice) -> Any:
     """Triton's compiled kernel. This needs no GPU."""
-    signature = tuple(map(_parameter, step.arguments))
+    signature = tuple(map(_parameter, launch.arguments))
     # The family only predicts what each release of Triton allocates. Fewer stages never change the result.
-    for stages in range(step.stages, 0, -1):
-        kernel = _compile(device, step.source, step.entry, signature, step.warps, stages, step.starts_early)
+    for stages in range(launch.stages, 0, -1):
+        kernel = _compile(device, launch.source, launch.entry, signature, launch.warps, stages, launch.starts_early)
         if kernel.metadata.shared <= device.shared_memory:
             return kernel
     raise UnsupportedError(
-        f"{step.summary} needs {kernel.metadata.shared} bytes of shared memory, and {device} has "
+        f"{launch.summary} needs {kernel.metadata.shared} bytes of shared memory, and {device} has "
         f"{device.shared_memory}: choose smaller tiles"
     )
 
@@ -80,7 +80,7 @@ class _Parameter(NamedTuple):
     multiple: int = 1
 
 
-def _parameter(argument: Argument) -> _Parameter:
+def _parameter(argument: TritonArgument) -> _Parameter:
     code = _TYPE_CODES[argument.dtype]
     match argument:
         case Integer():
@@ -136,7 +136,7 @@ class _Base(NamedTuple):
         return self.address
 
 
-def _binder(argument: Argument) -> Callable[[Sequence[Address], Sequence[np.generic]], Any]:
+def _binder(argument: TritonArgument) -> Callable[[Sequence[Address], Sequence[np.generic]], Any]:
     """A function from a call's addresses and scalars to the value that Triton's launcher takes."""
     if isinstance(argument, Integer):
         return lambda addresses, scalars: argument.value
@@ -153,8 +153,8 @@ def _describe(argument: Descriptor, base: Any) -> Any:
     return TensorDescriptor(base, list(argument.shape), list(argument.steps), list(argument.block))
 
 
-def _interpreted(step: TritonLaunch) -> Launcher:
-    """Runs a step on host memory in Triton's interpreter, which is how the kernels are tested without a GPU."""
+def _interpreted(launch: TritonLaunch) -> Launcher:
+    """Runs a launch on host memory in Triton's interpreter, which is how the kernels are tested without a GPU."""
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
@@ -166,7 +166,7 @@ def _interpreted(step: TritonLaunch) -> Launcher:
         def __getattr__(self, name: str) -> Callable[[Any], Any]:
             return lambda x: tl.tensor(TensorHandle(getattr(np, name)(x.handle.data), x.dtype), x.type)
 
-    def typed(argument: Argument, value: Any) -> Any:
+    def typed(argument: TritonArgument, value: Any) -> Any:
         if isinstance(argument, Descriptor):
             first = (ctypes.c_char * argument.dtype.itemsize).from_address(value.base.address)
             return _describe(argument, torch.frombuffer(first, dtype=getattr(torch, argument.dtype.name)))
@@ -174,12 +174,14 @@ def _interpreted(step: TritonLaunch) -> Launcher:
         held_as = np.uint64 if isinstance(argument, Elements) else argument.dtype
         return tl.tensor(TensorHandle(np.array([value], held_as), kind), kind)
 
-    namespace = _module(step.source)
+    namespace = _module(launch.source)
     namespace["libdevice"] = NumpyLibdevice()
-    binders = [(argument, _binder(argument)) for argument in step.arguments]
+    binders = [(argument, _binder(argument)) for argument in launch.arguments]
 
-    def launch(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
+    def enqueue(addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
         with _interpreting, np.errstate(all="ignore"):
-            namespace[step.entry][(step.programs,)](*(typed(each, bind(addresses, scalars)) for each, bind in binders))
+            namespace[launch.entry][(launch.programs,)](
+                *(typed(each, bind(addresses, scalars)) for each, bind in binders)
+            )
 
-    return launch
+    return enqueue

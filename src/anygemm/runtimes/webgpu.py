@@ -15,7 +15,7 @@ from wgpu.backends.wgpu_native import lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from anygemm.errors import UnavailableError
-from anygemm.kernels.gpu import GpuDevice, Launch, Pointer, Scalar, registers_of
+from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 
@@ -103,15 +103,15 @@ class WebGpuRuntime(Runtime):
                 )
             return self._opened
 
-    def load(self, step: Launch) -> Launcher:
-        pointers = [argument for argument in step.arguments if type(argument) is Pointer]
-        sizes = b"".join(argument.tobytes() for argument in step.arguments if isinstance(argument, np.generic))
-        scalar_numbers = [argument.index for argument in step.arguments if type(argument) is Scalar]
+    def load(self, launch: GpuLaunch) -> Launcher:
+        pointers = [argument for argument in launch.arguments if type(argument) is Pointer]
+        sizes = b"".join(argument.tobytes() for argument in launch.arguments if isinstance(argument, np.generic))
+        scalar_numbers = [argument.index for argument in launch.arguments if type(argument) is Scalar]
         written = tuple(pointer.written for pointer in pointers)
         alignment = max(self._gpu.limits["min-storage-buffer-offset-alignment"], 16)
-        self._pipeline(step.source, step.entry, written)
+        self._pipeline(launch.source, launch.entry, written)
 
-        def launch(addresses: Sequence[Region], scalars: Sequence[np.generic], stream: None) -> None:
+        def enqueue(addresses: Sequence[Region], scalars: Sequence[np.generic], stream: None) -> None:
             ranges, offsets = [], []
             for pointer in pointers:
                 (buffer, offset), (low, high) = addresses[pointer.slot], pointer.span
@@ -124,19 +124,19 @@ class WebGpuRuntime(Runtime):
             # One dispatch may not both read a buffer through one binding and write it through another.
             targets = [each["buffer"] for each, is_written in zip(ranges, written, strict=True) if is_written]
             pipeline, layout = self._pipeline(
-                step.source, step.entry, tuple(each["buffer"] in targets for each in ranges)
+                launch.source, launch.entry, tuple(each["buffer"] in targets for each in ranges)
             )
             parameters = struct.pack(f"{len(offsets)}i", *offsets) + sizes
             parameters += b"".join(scalars[number].tobytes().ljust(4, b"\0") for number in scalar_numbers)
             resources = [{"buffer": self._uniforms(parameters)}, *ranges, {"buffer": self._baton}]
             entries = [{"binding": binding, "resource": resource} for binding, resource in enumerate(resources)]
-            dispatch = _Dispatch(pipeline, self._gpu.create_bind_group(layout=layout, entries=entries), step.grid)
+            dispatch = _Dispatch(pipeline, self._gpu.create_bind_group(layout=layout, entries=entries), launch.grid)
             with self._lock:
                 self._held.append(dispatch)
                 if self._timed is None:
                     self._submit()
 
-        return launch
+        return enqueue
 
     def _compile(self, source: str, entry: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
         kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable), "storage"]

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from anygemm.generators.family import Workspace
 from anygemm.interop.dlpack import host_array
-from anygemm.kernels.family import Workspace
 from anygemm.planning.program import Executor, Program
 from anygemm.problem.problem import Matrix, Problem, alignment_of
 from anygemm.problem.views import View

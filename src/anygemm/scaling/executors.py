@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from anygemm.forking import unforkable
-from anygemm.kernels.family import Device, Workspace
-from anygemm.kernels.gpu import GpuDevice
+from anygemm.generators.family import Device, Workspace
+from anygemm.generators.gpu import GpuDevice
 from anygemm.planning.choice import candidates
 from anygemm.planning.program import Executor, Program
 from anygemm.planning.recipe import Recipe

@@ -7,7 +7,7 @@ from ctypes import byref, c_double, c_float, c_size_t, c_void_p
 from typing import Any, cast
 
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route
 from anygemm.profiler.pools import DevicePool

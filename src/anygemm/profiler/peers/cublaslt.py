@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.problem import dtypes
 from anygemm.profiler.cuda import CudaPool
 from anygemm.profiler.operands import Operands

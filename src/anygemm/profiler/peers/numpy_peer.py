@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.problem import dtypes
 from anygemm.profiler.cases import ACTIVATIONS
 from anygemm.profiler.check import Values

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from anygemm.errors import UnsupportedError
-from anygemm.kernels.family import Device
+from anygemm.generators.family import Device
 from anygemm.problem import dtypes
 from anygemm.profiler.cases import Case
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Function, Route, cast_type, host_routes, rotating
-from anygemm.profiler.pools import Pool
+from anygemm.profiler.pools import OperandPool
 
 
 def absence(device: Device) -> str | None:
@@ -26,7 +26,7 @@ def absence(device: Device) -> str | None:
     return None
 
 
-def tensors(pool: Pool) -> list[Any]:
+def tensors(pool: OperandPool) -> list[Any]:
     """Each copy in a CPU or CUDA pool as a tensor, in place."""
     import torch
 

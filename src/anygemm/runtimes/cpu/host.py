@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from anygemm.kernels.cpu.isa import INSTRUCTION_SETS, CpuDevice, InstructionSet
+from anygemm.generators.cpu.isa import INSTRUCTION_SETS, CpuDevice, InstructionSet
 from anygemm.runtimes.cpu.threads import allowed_cores
 
 

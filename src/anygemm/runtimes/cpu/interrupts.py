@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from anygemm.kernels.cpu.code import I32, I64, Code, Record, Value
-from anygemm.kernels.cpu.isa import GENERIC
-from anygemm.kernels.cpu.step import Job, Routine
+from anygemm.generators.cpu.code import I32, I64, Code, Record, Value
+from anygemm.generators.cpu.isa import GENERIC
+from anygemm.generators.cpu.launch import Job, Routine
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.pool import for_ever, python_function

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from llvmlite import binding
 
 from anygemm.forking import unforkable
-from anygemm.kernels.cpu import step
-from anygemm.kernels.cpu.isa import InstructionSet
-from anygemm.kernels.cpu.step import Routine
+from anygemm.generators.cpu import launch
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import Routine
 from anygemm.problem import dtypes
 from anygemm.runtimes.cache import cached_binary
 from anygemm.runtimes.cpu.headroom import COMPILING_BYTES, LOADING_BYTES, require_memory
@@ -33,7 +33,7 @@ def compiled(routine: Routine) -> Compiled:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(routine: Routine, _epilogue: str) -> Compiled:
-    sources = map(_digest, (dtypes.__name__, step.__name__, type(routine).__module__))
+    sources = map(_digest, (dtypes.__name__, launch.__name__, type(routine).__module__))
     key = (repr(routine), *sources, str(binding.llvm_version_info), binding.get_process_triple(), *routine.isa.features)
     with unforkable(), compiling:
         binary = cached_binary(key, lambda: object_code(routine))

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.kernels.cpu.code import I32, I64, WORD, Code, Operand, Record, Value
-from anygemm.kernels.cpu.isa import GENERIC
-from anygemm.kernels.cpu.step import Routine
+from anygemm.generators.cpu.code import I32, I64, WORD, Code, Operand, Record, Value
+from anygemm.generators.cpu.isa import GENERIC
+from anygemm.generators.cpu.launch import Routine
 from anygemm.problem.problem import MAX_ALIGNMENT
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.pool import for_ever, python_function
@@ -26,7 +26,7 @@ _METH_FASTCALL = 0x80
 _WRITABLE, _WARN_ON_WRITE = 0x400, -(1 << 31)  # among an array's flags
 
 
-class Entry(NamedTuple):
+class NativeEntry(NamedTuple):
     """What the dictionary holds for a key."""
 
     numbers: bytes  # a packed `Numbers`
@@ -153,7 +153,7 @@ class _Generator:
         self.give_up_if(entry.equals(self.context.none), key)
 
         def item(name: str) -> Value:
-            return self.call("PyTuple_GetItem", entry, Entry._fields.index(name))
+            return self.call("PyTuple_GetItem", entry, NativeEntry._fields.index(name))
 
         def fixed_or_made(is_fixed: Value, fixed: Value, maker: Value) -> Value:
             chosen = code.variable(0)
@@ -205,7 +205,9 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def native_call(table: dict[bytes, Entry], missed: Callable[[Any, Any, Any, bytes | None], Any]) -> Callable[..., Any]:
+def native_call(
+    table: dict[bytes, NativeEntry], missed: Callable[[Any, Any, Any, bytes | None], Any]
+) -> Callable[..., Any]:
     """A function of exactly (a, b, out). What it cannot run it passes to `missed`, with the key if one would help."""
     pool, objects = the_pool(), for_ever((table.get, missed, None, (), np.ndarray))
     functions = [python_function(name) for name in _Context._fields if name.startswith("Py")]

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from llvmlite import binding, ir
 
 from anygemm.forking import unforkable
-from anygemm.kernels.cpu.code import I32, I64, VOID, Code, Record, Value
-from anygemm.kernels.cpu.isa import GENERIC
+from anygemm.generators.cpu.code import I32, I64, VOID, Code, Record, Value
+from anygemm.generators.cpu.isa import GENERIC
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
-from anygemm.runtimes.cpu.pool import Launch, Seat, Work, claim_tasks, for_ever, run_task
+from anygemm.runtimes.cpu.pool import PoolLaunch, Seat, SharedWork, claim_tasks, for_ever, run_task
 from anygemm.runtimes.cpu.threads import FIRST_PROCESS
 
 # GNU's, Intel's and LLVM's runtimes all export these.
@@ -33,8 +33,8 @@ class _Region(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TeamLaunch(Launch):
-    """A `Launch` whose helpers are OpenMP's. They borrow the scratch buffers of the workers, who sleep meanwhile."""
+class TeamLaunch(PoolLaunch):
+    """A `PoolLaunch` whose helpers are OpenMP's. They borrow the scratch of the workers, who sleep meanwhile."""
 
     def share(self, code: Code, pool: Record, work: Record, first: Value, helpers: Value, own: Value) -> None:
         work.update(next_task=first + helpers + 1)
@@ -47,7 +47,7 @@ class TeamLaunch(Launch):
     def _member(self, module: ir.Module) -> Code:
         with self.helper(module, "member", "region") as code:
             region = Record(code.arguments[0], _Region)
-            work = Record(region.work, Work)
+            work = Record(region.work, SharedWork)
             number, size = (code.intrinsic(name, I32).resized(I64) for name in _FUNCTIONS[1:])
             with code.when(number < region.threads), machine.ieee_mode(code):
                 seat, following = code.variable(region.own_seat), code.variable(region.other_seats)

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.kernels.cpu.code import I32, I64, Code, Operand, Record, Value
-from anygemm.kernels.cpu.isa import GENERIC
-from anygemm.kernels.cpu.step import SCRATCH_BYTES, Job, JobReader, Routine, Schedule, round_up
+from anygemm.generators.cpu.code import I32, I64, Code, Operand, Record, Value
+from anygemm.generators.cpu.isa import GENERIC
+from anygemm.generators.cpu.launch import SCRATCH_BYTES, Job, JobReader, RecordHead, Routine, round_up
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
 
@@ -33,7 +33,7 @@ _MOST_CORES = 1024  # in the C library's set of cores
 _HUGE_PAGE = 2 << 20
 NO_SCRATCH = 1  # a launch's result when it has done nothing, and needs `add_scratch` first
 
-NativeLaunch = Callable[[int, Any, bytes, bytes], int]  # of a `Launch`'s first four arguments
+NativeLaunch = Callable[[int, Any, bytes, bytes], int]  # of a `PoolLaunch`'s first four arguments
 
 
 class _Pool(NamedTuple):
@@ -64,7 +64,7 @@ class Seat(NamedTuple):
 
 _SEAT_BYTES = 128
 
-Work = NamedTuple("Work", [*((name, int) for name in Job._fields), ("next_task", int)])  # type: ignore[misc]
+SharedWork = NamedTuple("SharedWork", [*((name, int) for name in Job._fields), ("next_task", int)])  # type: ignore[misc]
 
 
 def _swap_if(address: Value, expected: int, new: int) -> Value:
@@ -86,13 +86,13 @@ def _observe(address: Value) -> Value:
 def run_task(work: Record, index: Value, seat: Value) -> None:
     code, scratch = index.code, seat + _SEAT_BYTES
     with code.when(JobReader(work.address).is_stopped(scratch).equals(0)):
-        code.call(Record(work.record, Schedule).task, work.address, index, scratch)
+        code.call(Record(work.record, RecordHead).task, work.address, index, scratch)
 
 
 def claim_tasks(work: Record, seat: Value) -> None:
     with seat.code.repeat() as only_while:
         index = _atomic("add", work.field("next_task"), 1)
-        only_while(index < Record(work.record, Schedule).tasks)
+        only_while(index < Record(work.record, RecordHead).tasks)
         run_task(work, index, seat)
 
 
@@ -123,7 +123,7 @@ class Worker(Routine):
                 machine.pause(code)
                 spins.add(1)
             with code.when(_swap_if(state, _POSTED, _RUNNING)):
-                work = Record(seat.work, Work)
+                work = Record(seat.work, SharedWork)
                 run_task(work, seat.first_task, seat.address)
                 claim_tasks(work, seat.address)
                 _atomic("xchg", state, _IDLE)
@@ -132,21 +132,23 @@ class Worker(Routine):
 
 
 @dataclass(frozen=True)
-class Launch(Routine):
+class PoolLaunch(Routine):
     """(pool, record, addresses, scalars, watch): runs a record's tasks, and returns 0 or NO_SCRATCH."""
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "pool record addresses scalars watch") as code:
             pool = Record(code.arguments[0], _Pool)
             own = self._borrow_scratch(code, pool)
-            work = code.record(Work, record=code.arguments[1], addresses=code.arguments[2], scalars=code.arguments[3])
+            work = code.record(
+                SharedWork, record=code.arguments[1], addresses=code.arguments[2], scalars=code.arguments[3]
+            )
             work.update(shared=own + _SEAT_BYTES, watch=code.arguments[4])
             with machine.ieee_mode(code):
                 self._run_tasks(code, pool, work, own)
             _atomic("xchg", Record(own, Seat).field("state"), _IDLE)
 
     def _run_tasks(self, code: Code, pool: Record, work: Record, own: Value) -> None:
-        schedule = Record(work.record, Schedule)
+        schedule = Record(work.record, RecordHead)
         # While another caller has the workers this one works alone, and asks again after each task.
         index = code.variable(0)
         with code.repeat() as only_while:
@@ -252,7 +254,7 @@ class Pool:
     def __init__(self) -> None:
         self._fields = for_ever((ctypes.c_int64 * len(_Pool._fields))())
         self.address = ctypes.addressof(self._fields)
-        self.launch_address = for_ever(compiled(Launch(GENERIC))).address
+        self.launch_address = for_ever(compiled(PoolLaunch(GENERIC))).address
         self._launch = native_launch(self.launch_address)
         self._start_afresh()
         if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads

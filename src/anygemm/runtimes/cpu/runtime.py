@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.forking import unforkable
-from anygemm.kernels.cpu.code import CACHE_LINE
-from anygemm.kernels.cpu.isa import CpuDevice
-from anygemm.kernels.cpu.step import SCALAR_BYTES, CpuStep, Routine, round_up
+from anygemm.generators.cpu.code import CACHE_LINE
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.launch import SCALAR_BYTES, CpuLaunch, Routine, round_up
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
 from anygemm.runtimes.cpu.openmp import team_launch
@@ -40,11 +40,11 @@ def the_pool() -> Pool:
 
 
 class CpuLauncher:
-    """Runs a step to the end, without the GIL, on as many threads as are allowed and useful at that moment."""
+    """Runs a launch to the end, without the GIL, on as many threads as are allowed and useful at that moment."""
 
-    def __init__(self, step: CpuStep) -> None:
-        self.pool, self.useful_threads, self._step = the_pool(), step.useful_threads, step
-        self.is_long = step.cycles > _LONG_CYCLES
+    def __init__(self, launch: CpuLaunch) -> None:
+        self.pool, self.useful_threads, self._launch = the_pool(), launch.useful_threads, launch
+        self.is_long = launch.cycles > _LONG_CYCLES
         self._code: dict[Routine, Compiled] = {}
         self._records: dict[int, bytes] = {}
         self.record()
@@ -65,7 +65,7 @@ class CpuLauncher:
         """The record for this many threads, which the pool must already have."""
         words = [
             self._code.setdefault(word, compiled(word)).address if isinstance(word, Routine) else word
-            for word in self._step.record(threads)
+            for word in self._launch.record(threads)
         ]
         return struct.pack(f"{len(words)}q", *words)
 
@@ -82,7 +82,7 @@ class CpuLauncher:
         pool.launch(record, _address_packer(len(addresses))(*addresses), values, entry)
 
     def _is_brief_for_a_team(self) -> bool:
-        return not self.is_long or self._step.cycles < _MOST_TEAM_CYCLES * thread_count()
+        return not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()
 
 
 @functools.cache
@@ -95,8 +95,8 @@ class CpuRuntime(Runtime):
         self.device = device
         thread_count()  # a bad setting is reported even if the first product is too small for threads
 
-    def load(self, step: CpuStep) -> CpuLauncher:
-        return CpuLauncher(step)
+    def load(self, launch: CpuLaunch) -> CpuLauncher:
+        return CpuLauncher(launch)
 
     def allocate(self, byte_count: int, stream: Any) -> HostMemory:
         owner = np.empty(byte_count + CACHE_LINE, np.uint8)

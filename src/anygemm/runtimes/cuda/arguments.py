@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.kernels.gpu import Argument, Pointer, Scalar, TensorMap
+from anygemm.generators.gpu import Argument, Pointer, Scalar, TensorMap
 from anygemm.runtimes.cuda.driver import as_argument, call, check, cu, entry_point
 
 _TENSOR_MAP_SIZE = 128  # and its alignment

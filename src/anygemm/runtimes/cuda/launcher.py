@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.kernels.gpu import CudaDevice, Launch
+from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda.arguments import ArgumentBlock
 from anygemm.runtimes.cuda.driver import Context, as_argument, call, check, cu, entry_point
 from anygemm.runtimes.runtime import Launcher
@@ -15,18 +15,18 @@ from anygemm.runtimes.runtime import Launcher
 _STREAM_FIELD = 32  # the offset of hStream in a CUlaunchConfig
 
 
-def _launch_config(step: Launch, grid_x: int, may_start_early: bool) -> Any:
+def _launch_config(launch: GpuLaunch, grid_x: int, may_start_early: bool) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid_x, *step.grid[1:]
-    config.blockDimX, config.blockDimY, config.blockDimZ = step.block
-    config.sharedMemBytes = step.shared_memory
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid_x, *launch.grid[1:]
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes = launch.shared_memory
     attributes = []
-    if step.cluster > 1:
+    if launch.cluster > 1:
         cluster = cu.CUlaunchAttribute()
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = step.cluster, 1, 1
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
         attributes.append(cluster)
-    if step.starts_early and may_start_early:
+    if launch.starts_early and may_start_early:
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -35,33 +35,35 @@ def _launch_config(step: Launch, grid_x: int, may_start_early: bool) -> Any:
     return config
 
 
-def _resident_blocks(step: Launch, function: Any, device: CudaDevice) -> int:
+def _resident_blocks(launch: GpuLaunch, function: Any, device: CudaDevice) -> int:
     """How many of the kernel's blocks the device runs at once."""
-    if step.cluster > 1:
-        return step.cluster * call(cu.cuOccupancyMaxActiveClusters, function, _launch_config(step, step.grid[0], False))
-    threads = step.block[0] * step.block[1] * step.block[2]
-    return device.cores * call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, step.shared_memory)
+    if launch.cluster > 1:
+        return launch.cluster * call(
+            cu.cuOccupancyMaxActiveClusters, function, _launch_config(launch, launch.grid[0], False)
+        )
+    threads = launch.block[0] * launch.block[1] * launch.block[2]
+    return device.cores * call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, launch.shared_memory)
 
 
-def launcher(step: Launch, function: Any, device: CudaDevice, context: Context) -> Launcher:
+def launcher(launch: GpuLaunch, function: Any, device: CudaDevice, context: Context) -> Launcher:
     """The device's context must be current."""
-    grid_x = step.grid[0]
-    if step.persistent:
-        grid_x = max(step.cluster, min(grid_x, _resident_blocks(step, function, device)))
+    grid_x = launch.grid[0]
+    if launch.persistent:
+        grid_x = max(launch.cluster, min(grid_x, _resident_blocks(launch, function, device)))
     launch_kernel, get_context = entry_point("cuLaunchKernelEx", may_block=True), entry_point("cuCtxGetCurrent")
     handle, wanted = as_argument(int(function)), context.value
     local = threading.local()
 
     def new_state(addresses: Sequence[int]) -> tuple[Any, ...]:
         """What one thread rewrites for each launch."""
-        config, current = _launch_config(step, grid_x, device.capability >= 90), ctypes.c_size_t()
+        config, current = _launch_config(launch, grid_x, device.capability >= 90), ctypes.c_size_t()
         stream_field = ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD)
         with context:
-            block = ArgumentBlock(step.arguments, addresses)
+            block = ArgumentBlock(launch.arguments, addresses)
         arguments = as_argument(config.getPtr()), handle, as_argument(block.table), None
         return block, stream_field, current, ctypes.byref(current), arguments, config
 
-    def launch(addresses: Sequence[int], scalars: Sequence[np.generic], stream: int) -> None:
+    def enqueue(addresses: Sequence[int], scalars: Sequence[np.generic], stream: int) -> None:
         try:
             block, stream_field, current, to_current, arguments, _ = local.state
         except AttributeError:
@@ -69,11 +71,11 @@ def launcher(step: Launch, function: Any, device: CudaDevice, context: Context) 
         get_context(to_current)
         if current.value != wanted:
             with context:
-                return launch(addresses, scalars, stream)
+                return enqueue(addresses, scalars, stream)
         if scalars or addresses != block.addresses:
             block.update(addresses, scalars)
         stream_field.value = stream
         if status := launch_kernel(*arguments):
             check(status)
 
-    return launch
+    return enqueue

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anygemm.kernels.gpu import CudaDevice
+from anygemm.generators.gpu import CudaDevice
 from anygemm.runtimes.cuda import streams
 from anygemm.runtimes.cuda.driver import Context, call, cu
 

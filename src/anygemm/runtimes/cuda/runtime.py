@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.errors import UnavailableError
-from anygemm.kernels.gpu import CudaDevice, Launch
+from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda import streams
 from anygemm.runtimes.cuda.compiler import check_driver, compile_cubin
 from anygemm.runtimes.cuda.driver import Context, call, cu
@@ -114,13 +114,13 @@ class CudaRuntime(Runtime):
     def stream(self) -> int:
         return self._resources.stream
 
-    def load(self, step: Launch) -> Launcher:
-        key = step.source, step.entry
+    def load(self, launch: GpuLaunch) -> Launcher:
+        key = launch.source, launch.entry
         if key not in self._functions:
             # Never unloaded, as a captured graph may still refer to it.
             self._functions[key] = self._load_function(*key)
         with self.context:
-            return launcher(step, self._functions[key], self.device, self.context)
+            return launcher(launch, self._functions[key], self.device, self.context)
 
     def _load_function(self, source: str, entry: str) -> Any:
         image = compile_cubin(source, self.device.capability)

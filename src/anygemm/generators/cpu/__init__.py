@@ -1,0 +1,18 @@
+"""CPU kernels, generated as LLVM IR."""
+
+from typing import Any
+
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.family import Family
+
+
+def families(device: CpuDevice) -> list[Family[Any]]:
+    from anygemm.generators.cpu import (  # they import llvmlite, which `isa` alone must not
+        blocked,
+        few_rows,
+        ladder,
+        tiny,
+    )
+
+    rungs = (ladder.Naive, ladder.Threads, ladder.Transposed, ladder.Simd, blocked.CpuBlocked)
+    return [family(device) for family in (*rungs, few_rows.Dot, few_rows.Axpy, tiny.Tiny)]

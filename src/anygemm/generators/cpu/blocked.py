@@ -1,0 +1,146 @@
+"""The production kernel: chooses the micro-kernel, the blocks and what to pack."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygemm.generators.cpu import amx, cost, micro
+from anygemm.generators.cpu.arithmetic import Arithmetic, candidates
+from anygemm.generators.cpu.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as, runs_along_k
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import ceil_div, round_up
+from anygemm.generators.cpu.loop_family import (
+    LEVEL1_BYTES,
+    LoopConfig,
+    LoopFamily,
+    even_blocks,
+    orientations,
+    slice_count,
+)
+from anygemm.generators.cpu.packers import Panels
+from anygemm.problem.problem import Problem
+
+
+@dataclass(frozen=True)
+class BlockedConfig(LoopConfig):
+    columns: int = 256  # of a block, before rounding up to whole panels
+    vectors: int = 2  # in a panel of B
+    arithmetic: int = 0  # among those that suit the types, from the fastest
+    pack_a: bool = True
+    pack_b: bool = True
+
+
+@functools.cache
+def tile_shapes(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
+    """The rows of a tile, by its width in vectors."""
+    return {2: 2 * amx.TILE} if arithmetic.unit == "amx" else micro.tile_rows(isa, arithmetic)
+
+
+class CpuBlocked(LoopFamily[BlockedConfig]):
+    name = "cpu.blocked"
+    idea = "blocks packed to fit the caches, and a tile of sums held in registers"
+    config_type = BlockedConfig
+    rung = 4
+
+    def refusal(self, problem: Problem) -> str | None:
+        return None
+
+    def _reads_a(self, problem: Problem, arithmetic: Arithmetic) -> bool:
+        """Whether the micro-kernel can read A where it lies."""
+        whole_words = arithmetic.group == 1 or (problem.a.row_major and problem.k % arithmetic.group == 0)
+        return arithmetic.unit != "amx" and is_stored_as(problem.a, arithmetic.a) and whole_words
+
+    def _reads_b(self, problem: Problem, arithmetic: Arithmetic, vectors: int) -> bool:
+        b, lanes = problem.b, arithmetic.lanes(self.isa)
+        if not is_stored_as(b, arithmetic.b):
+            return False
+        if b.packing:
+            return b.packing == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
+        return arithmetic.group == 1 and b.row_major and (self.isa.has_masks or problem.n % lanes == 0)
+
+    def _mismatch(self, problem: Problem, config: BlockedConfig) -> str | None:
+        choices = candidates(problem, self.isa)
+        if not 0 <= config.arithmetic < len(choices):
+            return f"arithmetic must be from 0 to {len(choices) - 1} for these types"
+        arithmetic = choices[config.arithmetic]
+        if config.vectors not in (widths := tile_shapes(self.isa, arithmetic)):
+            return f"vectors must be one of {list(widths)}"
+        if not 0 < config.columns <= 1 << 20:
+            return "columns must be from 1 to 2^20"
+        if arithmetic.unit == "amx" and config.depth % DEPTH_UNIT:
+            return f"depth must be a multiple of {DEPTH_UNIT} for AMX"
+        if not (config.pack_a or self._reads_a(problem, arithmetic)):
+            return "an A of this type and layout must be packed"
+        if not (config.pack_b or self._reads_b(problem, arithmetic, config.vectors)):
+            return "a B of this type and layout must be packed"
+        return None
+
+    def _blocking(self, problem: Problem, config: BlockedConfig) -> CacheBlocking:
+        arithmetic = candidates(problem, self.isa)[config.arithmetic]
+        width = config.vectors * arithmetic.lanes(self.isa)
+        panels = problem.b.packing
+        return CacheBlocking(
+            problem,
+            self.isa,
+            arithmetic,
+            kernel=(amx.TileProducts if arithmetic.unit == "amx" else micro.OuterProducts)(self.isa, arithmetic),
+            tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
+            width=width,
+            block_depth=config.depth,
+            block_columns=round_up(
+                config.columns, math.lcm(width, panels.width) if isinstance(panels, Panels) else width
+            ),
+            slices=config.slices,
+            pack_a=config.pack_a,
+            pack_b=config.pack_b,
+        )
+
+    def configs(self, problem: Problem) -> Iterator[BlockedConfig]:
+        choices = candidates(problem, self.isa)
+        # AMX loses on small problems, and widening instructions on a lone row; the others are never better.
+        count = 1 if problem.batch_invariant else min(len(choices), 2)
+        for transposed, oriented in orientations(problem, problem.n <= 128 or not problem.out.row_major):
+            for number, arithmetic in enumerate(choices[:count]):
+                widths = list(tile_shapes(self.isa, arithmetic))
+                needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
+                narrowed = [min(max(needed, widths[0]), widths[-1])]
+                is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.packing
+                for vectors in widths[-2:] if is_uneven else narrowed:
+                    yield self._config(oriented, transposed, number, arithmetic, vectors)
+
+    def _config(
+        self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
+    ) -> BlockedConfig:
+        a, b, word, is_amx = problem.a, problem.b, arithmetic.accumulator.itemsize, arithmetic.unit == "amx"
+        width, level2 = vectors * arithmetic.lanes(self.isa), self.device.level2_bytes
+        slices = slice_count(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
+        strips = ceil_div(cost.average_rows(problem), tile_shapes(self.isa, arithmetic)[vectors])
+        # Read across its rows, A depends on the micro-kernel's prefetching, and is fetched again for each block of B.
+        a_bytes = problem.m * problem.k * word
+        is_brief = problem.n <= 256 or (a.strides[3] % 1024 and a_bytes <= 8 * level2)
+        is_handy = a.row_major or a_bytes <= level2 // 4 or (a.column_major and self.isa.has_masks and is_brief)
+        pack_a = not (self._reads_a(problem, arithmetic) and is_handy)
+        pack_b = not self._reads_b(problem, arithmetic, vectors)
+
+        # A block of B takes half of the second cache. Only the columns may change if the rows' bits must not.
+        room, steps = (level2 // 2, 1024) if is_amx else (min(level2 // 2, 1 << 19), max(2048 // word, 256))
+        b_bytes, pitch = problem.n * problem.k * word, abs(b.strides[2])
+        # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
+        is_spread = (pitch % 1024 and strips <= 16) or min(problem.k, steps) * pitch <= level2
+        # From memory, only short rows arrive fast enough when they are read a panel at a time.
+        stays_cached = is_spread and (pitch <= 1024 or problem.batch_count * b_bytes <= 8 * level2)
+        if not (problem.batch_invariant or is_amx):
+            if pack_b and strips <= 2 and (b.packing or runs_along_k(b.transposed())):
+                steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
+            elif not pack_a and a.row_major and (problem.n <= width or (b.packing and strips <= 4)):
+                steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
+            elif strips <= 4 and not stays_cached and not (b.packing or runs_along_k(b.transposed())):
+                # B streams by in long rows, a few at a time.
+                steps, room, stays_cached = max(16, LEVEL1_BYTES // 2 // (problem.n * word)), level2 // 4, True
+        if not b.packing and b_bytes > LEVEL1_BYTES:
+            pack_b |= strips > 24 or not stays_cached
+
+        depth = even_blocks(ceil_div(problem.k, slices), steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)
+        columns = even_blocks(problem.n, min(room // (depth // arithmetic.group * word), 4096), width)
+        return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)

@@ -1,0 +1,54 @@
+"""The instruction sets that code is generated for, and the description of a CPU."""
+
+from dataclasses import dataclass, field
+
+from anygemm.generators.family import Device
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: tuple[str, ...] = field(repr=False)  # in LLVM's spelling: all that generated code may use
+    vector_bytes: int = field(repr=False)
+    registers: int = field(repr=False)
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or self.has("neon")
+
+    @property
+    def has_float16(self) -> bool:
+        """Whether an instruction converts between float16 and float32."""
+        return self.has("f16c") or self.has("neon")
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether loading or storing part of a vector costs no more than the whole."""
+        return self.has("avx512bw")
+
+
+GENERIC = InstructionSet("generic", (), 16, 16)
+AVX2 = InstructionSet("avx2", ("avx2", "fma", "f16c"), 32, 16)
+AVX512 = InstructionSet("avx512", (*AVX2.features, "avx512f", "avx512vl", "avx512bw", "avx512dq"), 64, 32)
+AVX512_VNNI = InstructionSet("avx512_vnni", (*AVX512.features, "avx512vnni"), 64, 32)
+AVX512_BF16 = InstructionSet("avx512_bf16", (*AVX512_VNNI.features, "avx512bf16"), 64, 32)
+AMX = InstructionSet("amx", (*AVX512_BF16.features, "amx-tile", "amx-int8", "amx-bf16"), 64, 32)
+NEON = InstructionSet("neon", ("neon",), 16, 32)
+NEON_DOT = InstructionSet("neon_dot", ("neon", "dotprod"), 16, 32)
+
+# Within an architecture, each includes those before it.
+INSTRUCTION_SETS = {isa.name: isa for isa in (GENERIC, AVX2, AVX512, AVX512_VNNI, AVX512_BF16, AMX, NEON, NEON_DOT)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuDevice(Device):
+    """`architecture` names the instruction set."""
+
+    level2_bytes: int  # one core's share
+
+    @property
+    def isa(self) -> InstructionSet:
+        return INSTRUCTION_SETS[self.architecture]

@@ -1,0 +1,92 @@
+"""What the families that run the blocked loops have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from anygemm.generators.cpu import cost
+from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, slice_bytes
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, ceil_div, round_up, with_traffic
+from anygemm.generators.family import Family, Workspace
+from anygemm.problem.problem import Problem
+
+LEVEL1_BYTES = 32 << 10
+_MAX_SLICES = 64
+
+
+@dataclass(frozen=True)
+class LoopConfig:
+    depth: int  # of a block, in elements
+    slices: int = 1  # of K, summed apart
+    transposed: bool = False  # computes out.T = b.T @ a.T
+
+
+ConfigT = TypeVar("ConfigT", bound=LoopConfig)
+
+
+def even_blocks(size: int, most: int, unit: int) -> int:
+    """A multiple of `unit` that cuts a length into blocks of much the same size, none much over `most`."""
+    return round_up(ceil_div(max(size, 1), ceil_div(max(size, 1), max(most, unit))), unit)
+
+
+def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int:
+    """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
+    if problem.batch_count > 1 or problem.batch_invariant or problem.groups:
+        return 1
+    deep_enough = max(least_depth, (1 << 17) // (problem.m + problem.n))
+    most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem, is_amx), _MAX_SLICES)
+    return 1 << max(most.bit_length() - 1, 0)
+
+
+def _may_transpose(problem: Problem) -> bool:
+    return not (problem.groups or problem.b.packing or problem.batch_invariant)
+
+
+def orientations(problem: Problem, is_promising: bool) -> Iterator[tuple[bool, Problem]]:
+    """The problem as it is, and transposed if that is allowed and promising."""
+    yield False, problem
+    if is_promising and _may_transpose(problem):
+        yield True, problem.transposed()
+
+
+class LoopFamily(Family[ConfigT]):
+    def __init__(self, device: CpuDevice) -> None:
+        self.device, self.isa = device, device.isa
+
+    @abstractmethod
+    def _blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
+        """For a problem that is already transposed if the configuration says so."""
+
+    @abstractmethod
+    def _mismatch(self, problem: Problem, config: ConfigT) -> str | None:
+        """The family's own part of `config_refusal`, for a problem likewise."""
+
+    def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
+        if config.transposed and not _may_transpose(problem):
+            return "a grouped, packed or batch-invariant product cannot be transposed"
+        if not 0 < config.depth <= 1 << 20 or config.depth % 4:
+            return "depth must be a multiple of 4, up to 2^20"
+        if not 0 < config.slices <= _MAX_SLICES:
+            return f"slices must be from 1 to {_MAX_SLICES}"
+        if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
+            return "a batched, grouped or batch-invariant product cannot be sliced"
+        oriented = problem.transposed() if config.transposed else problem
+        return self._mismatch(oriented, config) or self._blocking(oriented, config).overflow()
+
+    def _oriented_blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
+        return self._blocking(problem.transposed() if config.transposed else problem, config)
+
+    def estimate(self, problem: Problem, config: ConfigT) -> float:
+        return cost.cycles(self._oriented_blocking(problem, config)) / CYCLES_PER_SECOND
+
+    def emit(self, problem: Problem, config: ConfigT, workspace: Workspace) -> Sequence[CpuLaunch]:
+        blocking = self._oriented_blocking(problem, config)
+        arithmetic = blocking.arithmetic
+        unit = arithmetic.accumulator.name if arithmetic.unit == "plain" else arithmetic.unit
+        packed = " and ".join(name for name, packs in (("A", blocking.pack_a), ("B", blocking.pack_b)) if packs)
+        summary = (
+            f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"
+        )
+        return [CpuLaunch(summary, blocking.record, with_traffic(cost.cycles(blocking), blocking.problem))]

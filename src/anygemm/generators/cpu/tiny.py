@@ -1,0 +1,242 @@
+"""Batches of tiny matrices: one fully unrolled kernel for each shape.
+
+A matrix of the result is taken as one flat run of elements, cut into vectors whatever its rows are. For each k, the
+lanes' factors are picked from A and B by shuffles known at compile time. A 3 x 3 product is three multiply-adds.
+A tall matrix with short rows, such as points to be rotated, is taken as a batch of bands that share their B.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.generators.cpu import elements, epilogue
+from anygemm.generators.cpu.code import CACHE_LINE, Value
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.launch import (
+    CYCLES_PER_SECOND,
+    CpuLaunch,
+    JobReader,
+    RecordHead,
+    Routine,
+    Words,
+    ceil_div,
+    make_record,
+    round_up,
+    with_traffic,
+)
+from anygemm.generators.family import Family, NoConfig, Workspace
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import Matrix, Problem
+
+_MAX_SIZE = 16
+_MAX_INSTRUCTIONS = 800  # more would take long to compile
+_WORTH_COMPILING = 8  # matrices, or bands
+_BYTES_AHEAD = 2048
+_MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+class Compact(NamedTuple):
+    """A matrix whose elements fill a run of memory."""
+
+    dtype: DType
+    conjugate: bool
+    size: int  # elements in the run
+    row: int  # strides, in elements
+    column: int
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Compact | None":
+        extent = matrix.dtype.itemsize
+        for stride, count in sorted(zip(matrix.strides[2:], matrix.shape[2:], strict=True)):
+            if stride not in (0, extent):
+                return None
+            extent *= count if stride else 1
+        return cls(matrix.dtype, matrix.conjugate, extent // matrix.dtype.itemsize, *matrix.steps[2:])
+
+
+class _Picker:
+    """Picks elements of one matrix, from as small a window of it as holds them all. Each window is loaded once."""
+
+    def __init__(self, address: Value, matrix: Compact, dtype: DType) -> None:
+        self._address, self._matrix, self._dtype = address, matrix, dtype
+        self._window = functools.cache(self._load)
+        self._shuffled = functools.cache(self._shuffle)
+
+    def pick(self, cells: Iterable[tuple[int, int]]) -> Value:
+        return self._shuffled(tuple(row * self._matrix.row + column * self._matrix.column for row, column in cells))
+
+    def _shuffle(self, positions: tuple[int, ...]) -> Value:
+        low, high = min(positions), max(positions)
+        size = _power_of_two(high - low + 1)
+        start = low // size * size if low // size == high // size else max(0, min(low, self._matrix.size - size))
+        picks = [position - start for position in positions]
+        return self._window(start, size).shuffle(picks, parts=elements.parts_of(self._dtype))
+
+    def _load(self, start: int, size: int) -> Value:
+        dtype, left = self._matrix.dtype, self._matrix.size - start
+        value = elements.load(self._address + start * dtype.itemsize, dtype, size, left if left < size else None)
+        return elements.convert(elements.conjugate(value) if self._matrix.conjugate else value, dtype, self._dtype)
+
+
+class _Shares(NamedTuple):
+    outer: int
+    inner: int
+    rows: int
+    task_outer: int
+    task_inner: int
+    task_rows: int
+    inner_tasks: int
+    row_tasks: int
+
+
+@dataclass(frozen=True)
+class Unrolled(Routine):
+    """(job, task, scratch)"""
+
+    sizes: tuple[int, int, int]
+    lanes: int
+    accumulator: DType
+    expression: Expression
+    matrices: tuple[Compact, ...]
+    is_tall: bool  # the sizes are those of a band of rows
+    a_in_columns: bool  # A's entry in `matrices` stands for each of its columns, which are a run-time stride apart
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            reader, task = JobReader(code.arguments[0]), code.arguments[1]
+            shares, scalars = reader.fields(_Shares), epilogue.load_scalars(self.expression, reader, self.lanes)
+            places = [reader.place(number) for number in range(len(self.matrices))]
+            first_row, task = task % shares.row_tasks * shares.task_rows, task // shares.row_tasks
+            top, left = task // shares.inner_tasks * shares.task_outer, task % shares.inner_tasks * shares.task_inner
+            strides, row_strides = [place.inner for place in places], [place.row for place in places]
+            a_column, band = places[0].column, self.sizes[0]
+            last_band, stop = shares.rows - band, (first_row + shares.task_rows).at_most(shares.rows)
+            with code.loop(top, (top + shares.task_outer).at_most(shares.outer)) as outer:
+                origins = [reader.origin(place, outer, 0).pointer() for place in places]
+                with code.loop(left, (left + shares.task_inner).at_most(shares.inner)) as inner:
+                    corners = [origin + inner * stride for origin, stride in zip(origins, strides, strict=True)]
+                    if self.is_tall:
+                        with code.loop(first_row, stop, band) as row:
+                            start = row.at_most(last_band)  # the last band overlaps the one before
+                            bands = [at + start * stride for at, stride in zip(corners, row_strides, strict=True)]
+                            self._product([bands[0], corners[1], *bands[2:]], a_column, scalars)
+                    else:
+                        for corner, matrix in zip(corners, self.matrices, strict=True):
+                            for offset in range(0, matrix.size * matrix.dtype.itemsize, CACHE_LINE):
+                                (corner + (_BYTES_AHEAD + offset)).prefetch()
+                        self._product(corners, a_column, scalars)
+
+    def _product(self, addresses: list[Value], a_column: Value, scalars: dict[int, Value]) -> None:
+        (m, n, k), lanes, out = self.sizes, self.lanes, self.matrices[epilogue.OUT].dtype
+        types = [self.accumulator] * 3 + [dtypes.working(operand.dtype) for operand in self.matrices[3:]]
+        a, b, _, *operands = map(_Picker, addresses, self.matrices, types)
+        a_by_step = [a] * k
+        if self.a_in_columns:
+            a_by_step = [_Picker(addresses[0] + a_column * step, self.matrices[0], types[0]) for step in range(k)]
+        for first in range(0, m * n, lanes):
+            cells = [divmod(min(first + lane, m * n - 1), n) for lane in range(lanes)]
+            total = addresses[0].code.constant(0, elements.vector_type(self.accumulator, lanes))
+            for step, a in enumerate(a_by_step):
+                x, y = a.pick((row, step) for row, _ in cells), b.pick((step, column) for _, column in cells)
+                is_complex = self.accumulator.kind == "c"
+                total = total + epilogue.complex_multiply(x, y) if is_complex else x.multiply_add(y, total)
+            result = epilogue.evaluate(self.expression, total, [each.pick(cells) for each in operands], scalars, lanes)
+            count = m * n - first if first + lanes > m * n else None
+            address = addresses[epilogue.OUT] + first * out.itemsize
+            elements.store(address, elements.convert(result, self.expression.dtype, out), out, count)
+
+
+def _oriented(problem: Problem) -> Problem:
+    """One long row is the same as one long column."""
+    return problem.transposed() if problem.m == 1 and problem.n > _MAX_SIZE else problem
+
+
+class Tiny(Family[NoConfig]):
+    name = "cpu.tiny"
+    idea = "batches of tiny matrices, or many short rows: each shape unrolled into shuffles and multiply-adds"
+    config_type = NoConfig
+
+    def __init__(self, device: CpuDevice) -> None:
+        self.isa = device.isa
+
+    def _routine(self, problem: Problem) -> Unrolled | None:
+        """None if some matrix, or some band of a tall one, is not compact."""
+        lanes, is_tall = self.isa.vector_bytes // problem.accumulator.itemsize, problem.m > _MAX_SIZE
+        rows = lanes if is_tall else problem.m
+        a_in_columns = is_tall and not problem.a.row_major
+        shapes = [(rows, 1 if a_in_columns else problem.k), (problem.k, problem.n)]
+        shapes += [(rows, problem.n)] * (1 + len(problem.operands))
+        parts = [
+            each.window((0, 0, 0, 0), (1, 1, *shape)) for each, shape in zip(problem.matrices, shapes, strict=True)
+        ]
+        matrices = tuple(filter(None, map(Compact.of, parts)))
+        if len(matrices) < len(parts):
+            return None
+        lanes, sizes = min(lanes, _power_of_two(rows * problem.n)), (rows, problem.n, problem.k)
+        return Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_in_columns)
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.groups or problem.b.packing or problem.batch_invariant:
+            return "it takes no grouped, packed or batch-invariant product"
+        problem = _oriented(problem)
+        if not 0 < problem.k <= _MAX_SIZE or problem.n > 4 * _MAX_SIZE:
+            return f"K must be from 1 to {_MAX_SIZE}, and N at most {4 * _MAX_SIZE}"
+        if not (problem.out.row_major and (routine := self._routine(problem))):
+            return "each matrix must fill a run of memory, and the result be row-major"
+        if routine.is_tall and any(operand.strides == problem.out.strides for operand in problem.operands):
+            return "some rows of a tall result are computed twice, which an update in place would not survive"
+        return "the matrices are too large to unroll" if _instructions(routine) > _MAX_INSTRUCTIONS else None
+
+    def configs(self, problem: Problem) -> Iterable[NoConfig]:
+        return [NoConfig()]
+
+    def estimate(self, problem: Problem, config: NoConfig) -> float:
+        problem = _oriented(problem)
+        routine = self._routine(problem)
+        assert routine
+        compiling = 1e-3 * (_repeats(problem, routine) < _WORTH_COMPILING)
+        return compiling + _cycles(problem, routine) / CYCLES_PER_SECOND
+
+    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        problem = _oriented(problem)
+        routine, (outer, inner) = self._routine(problem), problem.batch
+        assert routine
+        cycles, band = _cycles(problem, routine), routine.sizes[0]
+
+        def record(threads: int) -> Words:
+            pieces = threads * (1 if cycles < 1e6 else 8 + int(cycles / _MOST_TASK_CYCLES))
+            share = ceil_div(problem.batch_count, pieces)
+            rows = round_up(ceil_div(problem.m, ceil_div(pieces, problem.batch_count)), band)
+            counts = ceil_div(inner, share), ceil_div(problem.m, rows)
+            shares = _Shares(outer, inner, problem.m, max(1, share // inner), share, rows, *counts)
+            tasks = ceil_div(outer, shares.task_outer) * shares.inner_tasks * shares.row_tasks
+            return make_record(RecordHead(routine, tasks, threads), shares, problem.matrices)
+
+        summary = f"{self.isa.name}, {'x'.join(map(str, routine.sizes))} unrolled"
+        return [CpuLaunch(summary, record, with_traffic(cycles, problem))]
+
+
+def _repeats(problem: Problem, routine: Unrolled) -> int:
+    return problem.batch_count * ceil_div(problem.m, routine.sizes[0])
+
+
+def _instructions(routine: Unrolled) -> float:
+    """Roughly. Each multiply-add needs a shuffle for every vector that its factors are spread over."""
+    (m, n, k), lanes, (a, b, *_) = routine.sizes, routine.lanes, routine.matrices
+    a_span = (min(m, ceil_div(lanes, n) + (lanes % n > 0)) - 1) * a.row + 1
+    b_span = (min(n, lanes) - 1) * b.column + 1 if lanes % n == 0 or n % lanes == 0 else n * b.column
+    per_step = elements.parts_of(routine.accumulator) ** 3 + ceil_div(a_span, lanes) + ceil_div(b_span, lanes) / 2
+    return ceil_div(m * n, lanes) * (k * per_step + 4 * len(routine.expression.nodes))
+
+
+def _cycles(problem: Problem, routine: Unrolled) -> float:
+    return _repeats(problem, routine) * (4 + (0.75 if routine.is_tall else 0.5) * _instructions(routine))

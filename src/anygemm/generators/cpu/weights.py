@@ -1,0 +1,60 @@
+"""Lays a whole B out ahead of time, for `pack`."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.generators.cpu.arithmetic import for_types
+from anygemm.generators.cpu.blocked import tile_shapes
+from anygemm.generators.cpu.blocking import DEPTH_UNIT, padded
+from anygemm.generators.cpu.code import CACHE_LINE
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import ceil_div, round_up
+from anygemm.generators.cpu.packers import Panels
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+
+_LEAST_SIDE = 16  # of a matrix in panels: a smaller one would be mostly padding
+
+
+class Weights(NamedTuple):
+    memory: NDArray[Any]
+    strides: tuple[int, ...]
+    panels: Panels | None
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + CACHE_LINE, np.uint8)  # unlike np.zeros, it always asks for huge pages
+    raw.fill(0)
+    return raw[-raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
+def lay_out(b: NDArray[Any], isa: InstructionSet) -> Weights:
+    """In the panels that the micro-kernel reads for an A of the same type.
+
+    A type that would have to be widened for that keeps its size and gets contiguous columns, which `cpu.dot` reads.
+    """
+    dtype, (*batch, k, n) = dtypes.native(b.dtype), b.shape
+    arithmetic = for_types(dtype, dtype, dtypes.working(dtypes.INT32 if dtype == dtypes.BOOL else dtype), isa)[0]
+    is_read_as_it_is = dtype == arithmetic.b or (dtype.kind == "u" and dtype.itemsize == arithmetic.b.itemsize)
+    if not is_read_as_it_is or min(k, n) < _LEAST_SIDE:
+        pitch = padded(k * dtype.itemsize) // dtype.itemsize if k >= 4 * CACHE_LINE else k
+        columns = _aligned_zeros((*batch, n, pitch), dtype)
+        columns[..., :k] = b.mT
+        return Weights(columns, columns.mT.strides, None)
+
+    lanes, group, widths = arithmetic.lanes(isa), arithmetic.group, list(tile_shapes(isa, arithmetic))
+    width = lanes * min(max(ceil_div(n, lanes), widths[0]), widths[-1])
+    depth = round_up(k, DEPTH_UNIT if group > 1 else 4)
+    panels = _aligned_zeros((*batch, ceil_div(n, width), depth // group, width, group), dtype)
+    for number, first in enumerate(range(0, n, width)):
+        for member in range(group):
+            part = b[..., member::group, first : first + width]
+            panels[..., number, : part.shape[-2], : part.shape[-1], member] = part
+    if arithmetic.flips_b:
+        panels.view(np.uint8)[...] ^= 0x80
+    strides = (*panels.strides[:-4], width * dtype.itemsize, depth * dtype.itemsize)
+    return Weights(panels, strides, Panels(width, group, arithmetic.flips_b))

@@ -1,0 +1,167 @@
+"""Prints a problem's epilogue as one pure device function."""
+
+from typing import Any
+
+import numpy as np
+
+from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, type_name
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.expression import Node
+from anygemm.problem.problem import Problem
+
+# In these formats {0}, {1} and {2} are the inputs, {T} is the node's type and {U} is its unsigned twin.
+_ANY_TYPE = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "negative": "-{0}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "where": "select({2}, {1}, {0})",
+}
+_BOOL = {"bitwise_xor": "{0} != {1}"}
+_INTEGER = {  # signed overflow is undefined in C, so arithmetic goes through the unsigned type
+    "add": "{T}({U}({0}) + {U}({1}))",
+    "subtract": "{T}({U}({0}) - {U}({1}))",
+    "multiply": "{T}({U}({0}) * {U}({1}))",
+    "negative": "{T}({U}(0) - {U}({0}))",
+    "absolute": "select({T}({U}(0) - {U}({0})), {0}, {0} > {T}(0))",
+    "minimum": "min({0}, {1})",
+    "maximum": "max({0}, {1})",
+    "left_shift": "{T}({U}({0}) << u32({1}))",
+    "right_shift": "{0} >> u32({1})",
+}
+_REAL = {
+    "absolute": "fabs({0})",
+    "minimum": "select({1}, {0}, {0} < {1} || is_nan({0}))",
+    "maximum": "select({1}, {0}, {0} > {1} || is_nan({0}))",
+} | {name: name + "({0})" for name in ("exp", "log", "sqrt", "tanh", "erf", "rint", "floor")}
+_COMPLEX = {
+    "add": "{T}({0}.x + {1}.x, {0}.y + {1}.y)",
+    "subtract": "{T}({0}.x - {1}.x, {0}.y - {1}.y)",
+    "multiply": "{T}(fma({0}.x, {1}.x, -{0}.y * {1}.y), fma({0}.x, {1}.y, {0}.y * {1}.x))",
+    "divide": "divide_{T}({0}, {1})",
+    "negative": "{T}(-{0}.x, -{0}.y)",
+    "conjugate": "{T}({0}.x, -{0}.y)",
+}
+_BY_RANK = (_BOOL, _INTEGER, _REAL, _COMPLEX)
+
+_OVERRIDES = {
+    # These multiplications are never fused with a later addition, so they round as NumPy's do.
+    (CUDA, dtypes.FLOAT32): {
+        "multiply": "__fmul_rn({0}, {1})",
+        "minimum": "minimum({0}, {1})",
+        "maximum": "maximum({0}, {1})",
+    },
+    (CUDA, dtypes.FLOAT64): {"multiply": "__dmul_rn({0}, {1})"},
+    # WGSL lets a compiler assume that there is no NaN, and promises little of some functions.
+    (WGSL, dtypes.FLOAT32): {
+        "not_equal": "{0} != {1} || is_nan({0}) || is_nan({1})",
+        "tanh": "accurate_tanh({0})",
+        "log": "accurate_log({0})",
+    },
+}
+_QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}
+_STEP_FUNCTIONS = {"rint", "floor", "equal", "not_equal", "less", "less_equal", "cast"}
+
+
+def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool = True) -> str:
+    """The function `epilogue(sum, operand0, ..., scalar0, ...)`, which needs the dialect's prelude ahead of it.
+
+    It takes every operand of the problem and then the scalars that are read, by ascending number. The arguments and
+    the result have working types. Only CUDA can be told not to inline it.
+    """
+    nodes = problem.epilogue.nodes
+    parameters = [(problem.accumulator, "sum")]
+    parameters += [(dtypes.working(each.dtype), f"operand{index}") for index, each in enumerate(problem.operands)]
+    parameters += [(dtype, f"scalar{index}") for index, dtype in sorted(problem.epilogue.scalars.items())]
+    signature = ", ".join(f"{type_name(dtype)} {name}" for dtype, name in parameters)
+    quick, sensitive = _quick_formats(problem, dialect), _feeding_step_functions(nodes)
+    qualifier = "__device__ __noinline__" if dialect is CUDA and not inline else "inline"
+    lines = [f"{qualifier} {type_name(problem.epilogue.dtype)} epilogue({signature}) {{"]
+    for position, node in enumerate(nodes):
+        value = _value(node, nodes, dialect, {} if position in sensitive or node.dtype != dtypes.FLOAT32 else quick)
+        lines.append(f"    const {type_name(node.dtype)} v{position} = {value};")
+    return dialect.translate("\n".join([*lines, f"    return v{len(nodes) - 1};", "}", ""]))
+
+
+def _quick_formats(problem: Problem, dialect: Dialect) -> dict[str, str]:
+    """Approximations whose error is lost when the result is rounded to a narrow float."""
+    stored = problem.out.dtype
+    if dialect is not CUDA or stored not in dtypes.FLOATS or stored.itemsize > 2:
+        return {}
+    formats = dict(_QUICK)
+    if stored != dtypes.FLOAT16:  # the hardware's tanh is good to 11 bits, which float16 would show
+        formats["tanh"] = "quick_tanh({0})"
+    if not problem.batch_invariant:  # two kernels might fuse different multiplications
+        formats["multiply"] = _ANY_TYPE["multiply"]
+    return formats
+
+
+def _feeding_step_functions(nodes: tuple[Node, ...]) -> set[int]:
+    """The nodes in which an error of one bit could become a whole step, as in floor(6 / 3)."""
+    found: set[int] = set()
+    for position, node in reversed(list(enumerate(nodes))):
+        if position in found or node.op in _STEP_FUNCTIONS:
+            found.update(node.inputs)
+    return found
+
+
+def _value(node: Node, nodes: tuple[Node, ...], dialect: Dialect, quick: dict[str, str]) -> str:
+    inputs = [f"v{position}" for position in node.inputs]
+    match node.op:
+        case "sum":
+            return "sum"
+        case "operand" | "scalar":
+            return f"{node.op}{node.detail}"
+        case "constant":
+            return literal(node.detail, node.dtype)
+        case "cast":
+            return cast(inputs[0], nodes[node.inputs[0]].dtype, node.dtype, dialect)
+        case "round_to":
+            return f"decode_{type_name(node.detail)}(encode_{type_name(node.detail)}({inputs[0]}))"
+    dtype = nodes[node.inputs[-1]].dtype
+    formats = _ANY_TYPE | _BY_RANK[dtypes.rank(dtype)] | _OVERRIDES.get((dialect, dtype), {}) | quick
+    return formats[node.op].format(*inputs, T=type_name(dtype), U=f"u{8 * dtype.itemsize}")
+
+
+def literal(number: Any, dtype: DType) -> str:
+    value: Any = np.asarray(number).astype(dtype)[()]
+    if dtype == dtypes.BOOL:
+        return str(value).lower()
+    if dtype in dtypes.COMPLEXES:
+        return f"{type_name(dtype)}({literal(value.real, value.real.dtype)}, {literal(value.imag, value.real.dtype)})"
+    if dtype in dtypes.FLOATS:
+        return repr(float(value)) + "f" * (dtype == dtypes.FLOAT32)
+    return f"{type_name(dtype)}({int(value) % 2**64:#x}ul)" if dtype.itemsize == 8 else f"{type_name(dtype)}({value})"
+
+
+def cast(value: str, source: DType, target: DType, dialect: Dialect) -> str:
+    """Converts between working types, as the `cast` operation does. `value` may be printed more than once."""
+    name = type_name(target)
+    if source == target:
+        return value
+    if target in dtypes.COMPLEXES:
+        part = np.finfo(target).dtype
+        if source in dtypes.COMPLEXES:
+            return f"{name}({type_name(part)}({value}.x), {type_name(part)}({value}.y))"
+        return f"{name}({cast(value, source, part, dialect)}, {literal(0, part)})"
+    if target == dtypes.BOOL:
+        if source in dtypes.COMPLEXES:
+            return f"({value}.x != 0 || {value}.y != 0)"
+        return f"({value} != {literal(0, source)}" + (f" || is_nan({value}))" if source in dtypes.FLOATS else ")")
+    if source not in dtypes.FLOATS or target in dtypes.FLOATS:
+        return f"{name}({value})"
+    if dialect is CUDA and source.itemsize == target.itemsize == 4:  # the instruction has these very rules
+        return f"__float2{'u' * (target.kind == 'u')}int_rz({value})"
+    limits = np.iinfo(target)
+    inside = f"select({name}({value}), {literal(limits.min, target)}, {value} <= {literal(limits.min, source)})"
+    clamped = f"select({inside}, {literal(limits.max, target)}, {value} >= {literal(float(limits.max), source)})"
+    return f"select({clamped}, {name}(0), is_nan({value}))"

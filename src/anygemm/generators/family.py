@@ -1,0 +1,110 @@
+"""The interface between the planner and a kernel generator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, Protocol, TypeVar
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix, Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """A device's capabilities, as data. Each kind of device extends it with what its generators read."""
+
+    kind: str  # "cpu", "cuda", "opencl", "webgpu" or "rocm"
+    index: int = 0
+    name: str  # as its maker calls it
+    architecture: str  # what code is generated for, such as "avx512" or "sm_90"
+    cores: int  # CPU cores, or a GPU's multiprocessors
+    has_float64: bool = True
+    has_int64: bool = True
+
+    @property
+    def lacking(self) -> list[DType]:
+        """The 64-bit types that it cannot compute in."""
+        reals, integers = [dtypes.FLOAT64, dtypes.COMPLEX128], [dtypes.INT64, dtypes.UINT64]
+        return reals * (not self.has_float64) + integers * (not self.has_int64)
+
+    def __str__(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+
+class Launch(Protocol):
+    """One launch. The rest of it is between the family that emits it and the runtime that loads it."""
+
+    @property
+    def summary(self) -> str:
+        """One line for `str(plan)`."""
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+
+
+@dataclass
+class Workspace:
+    """The scratch buffers of one plan. Each call gets them afresh: uninitialised, 256-byte aligned on a GPU."""
+
+    first_slot: int
+    sizes: list[int] = field(default_factory=list)
+
+    def reserve(self, byte_count: int) -> int:
+        """Adds a buffer and returns its slot."""
+        self.sizes.append(byte_count)
+        return self.first_slot + len(self.sizes) - 1
+
+    def matrix(self, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> Matrix:
+        """Adds a buffer that holds `Matrix.dense` of these arguments."""
+        layout = Matrix.dense(0, dtype, shape, pitch)
+        return replace(layout, slot=self.reserve(-(-layout.span[1] // pitch) * pitch))
+
+
+@dataclass(frozen=True)
+class NoConfig:
+    """The configuration of a kernel that has no parameters."""
+
+
+ConfigT = TypeVar("ConfigT")
+
+
+class Family(ABC, Generic[ConfigT]):
+    """A kernel with parameters, made for one device.
+
+    A configuration is a frozen dataclass of ints and bools. With the family's name it prints as
+    `cuda.wgmma:tile_m=128:tile_n=256` and parses back, so any values at all may reach `config_refusal`.
+    """
+
+    name: str  # such as "cuda.wgmma"
+    idea: str  # one line on how it works
+    config_type: type[ConfigT]
+    automatic = True  # whether it may be chosen when the caller names no kernel
+    rung: int | None = None  # its place on the device's teaching ladder, from 0
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}: {self.idea}>"
+
+    @abstractmethod
+    def refusal(self, problem: Problem) -> str | None:
+        """Why the family cannot take the problem, or None if it can."""
+
+    def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
+        """Why a configuration that a user typed or stored cannot run a problem that the family takes, or None."""
+        return None
+
+    @abstractmethod
+    def configs(self, problem: Problem) -> Iterable[ConfigT]:
+        """The configurations worth considering for a problem that the family takes: at least one, and all valid."""
+
+    @abstractmethod
+    def estimate(self, problem: Problem, config: ConfigT) -> float:
+        """Expected seconds for all of its launches, comparable between the families of one device."""
+
+    @abstractmethod
+    def emit(self, problem: Problem, config: ConfigT, workspace: Workspace) -> Sequence[Launch]:
+        """The launches that compute the problem, in order."""

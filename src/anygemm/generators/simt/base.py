@@ -1,0 +1,148 @@
+"""What the families share: the device's limits, split-K, and the parts of a cost model."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from anygemm.errors import UnsupportedError
+from anygemm.generators.family import Family, Workspace
+from anygemm.generators.gpu import GpuDevice, GpuLaunch
+from anygemm.generators.simt.limits import brief_pieces, pieces, type_refusal
+from anygemm.generators.simt.source import Kernel, ceil_div
+from anygemm.problem import dtypes
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import Matrix, Problem
+
+ConfigT = TypeVar("ConfigT")
+
+MAX_SPLITS = 4096
+CORE_REGISTERS = 65536
+LATENCY_CYCLES = 700  # from a load's issue to its use, when it misses the caches
+_LAUNCH_SECONDS = {"cuda": 1.4e-6, "opencl": 6e-6, "webgpu": 5e-6}
+_EMULATED_LAUNCH_SECONDS = 50e-6
+_SHARE_MULTIPLE = 32  # elements of K: every split starts as aligned as the first
+_REDUCE_THREADS = 64
+_REDUCE_LOADS_IN_FLIGHT = 8
+
+# Issue slots that a warp's multiply-add takes.
+MULTIPLY_ADD_SLOTS = {
+    dtypes.FLOAT32: 1,
+    dtypes.INT32: 2,
+    dtypes.UINT32: 2,
+    dtypes.FLOAT64: 2,
+    dtypes.COMPLEX64: 4,
+    dtypes.INT64: 8,
+    dtypes.UINT64: 8,
+    dtypes.COMPLEX128: 8,
+}
+
+
+def power_of_two_above(value: int) -> int:
+    """The smallest that is at least `value`."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def k_share(problem: Problem, splits: int) -> int:
+    """How much of K each split takes."""
+    return problem.k if splits == 1 else ceil_div(problem.k, splits * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
+
+
+def _distinct_bytes(matrix: Matrix) -> int:
+    (outer, inner, rows, columns), strides = matrix.shape, matrix.strides
+    batch = (outer if strides[0] else 1) * (inner if strides[1] else 1)
+    return batch * (rows if strides[2] else 1) * (columns if strides[3] else 1) * matrix.dtype.itemsize
+
+
+class SimtFamily(Family[ConfigT]):
+    """A family whose product is one launch, and one more if its configuration has `splits` above 1."""
+
+    def __init__(self, device: GpuDevice, name: str) -> None:
+        self.device, self.name = device, f"{device.kind}.{name}"
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, config: ConfigT) -> GpuLaunch: ...
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.b.packing is not None:
+            return "b is packed for another kernel"
+        if self.device.kind == "webgpu" and problem.k >= 2**30:
+            return "K is past the 2^30 that WGSL's 32-bit indices allow"
+        try:
+            list(pieces(self.device, problem, Workspace(0)))
+        except UnsupportedError as error:
+            return str(error)
+        return type_refusal(self.device, problem)
+
+    def split_refusal(self, problem: Problem, splits: int, k_step: int) -> str | None:
+        """`k_step` is how far one trip of the kernel's loop takes it along K."""
+        if not 1 <= splits <= MAX_SPLITS:
+            return f"splits must be from 1 to {MAX_SPLITS}"
+        if splits > 1 and (problem.batch_invariant or problem.groups):
+            return "a batch-invariant or grouped product cannot split K"
+        if splits > 1 and splits * self._sum_bytes(problem) > (limit := self.device.max_binding or self.device.memory):
+            return f"the partial sums of {splits} splits are past the {limit} bytes that {self.device} can bind"
+        if splits < self.fewest_splits(problem, k_step):
+            return f"K needs more than the {self.device.max_loop_trips} trips that {self.device} lets a loop make"
+        return None
+
+    def fewest_splits(self, problem: Problem, k_step: int) -> int:
+        trips = self.device.max_loop_trips
+        # Some of the trips are left for a kernel's other loops.
+        return max(ceil_div(problem.k, k_step * (trips - trips // 16)), 1) if trips else 1
+
+    def splits_to_try(self, problem: Problem, group_count: int, k_step: int) -> list[int]:
+        """No more than are needed, and enough to give each core one, two or four workgroups. All are allowed."""
+        fewest = self.fewest_splits(problem, k_step)
+        most = min(problem.k // (4 * k_step), MAX_SPLITS)
+        filling = {max(min(depth * self.device.cores // group_count, most), fewest) for depth in (1, 2, 4)}
+        return [
+            each for each in sorted({fewest, *filling}) if each == 1 or not self.split_refusal(problem, each, k_step)
+        ]
+
+    def seconds(self, problem: Problem, splits: int, cycles: float) -> float:
+        """The time of all launches, given the cycles for which the product keeps the busiest core busy."""
+        device = self.device
+        touched = problem.matrices if problem.k else (problem.out, *problem.operands)
+        computing, moving = cycles / device.clock, sum(map(_distinct_bytes, touched)) / (0.9 * device.bandwidth)
+        # Computing and moving overlap, but not perfectly.
+        seconds = _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
+        if splits > 1:
+            rounds = ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT) * LATENCY_CYCLES / 2 / device.clock
+            seconds += _LAUNCH_SECONDS[device.kind] + rounds + 2 * splits * self._sum_bytes(problem) / device.bandwidth
+        return seconds
+
+    def emulated_seconds(self, problem: Problem, splits: int, group_count: int, cycles_each: float) -> float:
+        """On a CPU driver, given the cycles of one multiply-add. A core runs one workgroup at a time."""
+        cycles = problem.flops / 2 * cycles_each / min(group_count * splits, self.device.cores)
+        return self.seconds(problem, splits, cycles) + _EMULATED_LAUNCH_SECONDS * (1 + (splits > 1))
+
+    def emit(self, problem: Problem, config: Any, workspace: Workspace) -> Sequence[GpuLaunch]:
+        launches = []
+        for piece in self._pieces(problem, config, workspace):
+            share = k_share(piece, getattr(config, "splits", 1))
+            if share >= piece.k:
+                launches.append(self.launch(Kernel(self.device, piece), config))
+                continue
+            splits = ceil_div(piece.k, share)
+            partial = workspace.matrix(piece.accumulator, (splits * piece.batch[0], *piece.out.shape[1:]))
+            partials = replace(piece, out=partial, epilogue=Expression.plain(piece.accumulator), operands=())
+            launches += [self.launch(Kernel(self.device, partials, share), config), self._reduction(piece, partial)]
+        return launches
+
+    def _pieces(self, problem: Problem, config: Any, workspace: Workspace) -> Iterator[Problem]:
+        for piece in pieces(self.device, problem, workspace):
+            yield from brief_pieces(self.device, piece, workspace, lambda part: self.estimate(part, config))
+
+    def _reduction(self, problem: Problem, partial: Matrix) -> GpuLaunch:
+        splits, count = partial.shape[0] // problem.batch[0], problem.batch_count * problem.m * problem.n
+        kernel = Kernel(self.device, problem, sizes={"split_count": splits, "result_count": count})
+        kernel.bind("partial", Matrix.dense(partial.slot, partial.dtype, (1, 1, splits, count)), partial.dtype, None)
+        kernel.bind_result(None)
+        summary = f"add {splits} partial sums in order, and apply the epilogue"
+        group_count = ceil_div(count, _REDUCE_THREADS)
+        return kernel.launch("reduce.c", summary, group_count, _REDUCE_THREADS, in_flight=_REDUCE_LOADS_IN_FLIGHT)
+
+    @staticmethod
+    def _sum_bytes(problem: Problem) -> int:
+        return problem.batch_count * problem.m * problem.n * problem.accumulator.itemsize

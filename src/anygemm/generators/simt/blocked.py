@@ -1,0 +1,276 @@
+"""The production tiled kernel, templates/warptile.c, on plain values and on packed bytes."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from anygemm.generators.gpu import GpuDevice, GpuLaunch
+from anygemm.generators.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
+from anygemm.generators.simt.limits import GroupRange, workgroup_refusal
+from anygemm.generators.simt.source import Kernel, ceil_div
+from anygemm.generators.simt.views import KernelView, runs_along_rows, widest_chunk
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix, Problem, alignment_of
+
+_MAX_REGISTERS = 255
+_CORE_SHARED_MEMORY = 192 << 10
+
+
+@dataclass(frozen=True)
+class Tile:
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    thread_m: int
+    thread_n: int
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.tile_m // self.thread_m * (self.tile_n // self.thread_n)
+
+
+class Footprint(NamedTuple):
+    """What one workgroup takes of a core."""
+
+    registers: int  # for each thread
+    shared_memory: int
+    slots: float  # cycles for which one step of one warp keeps its scheduler busy
+
+
+@functools.lru_cache(maxsize=1024)
+def _footprint(tile: Tile, k_per_term: int, accumulator: DType) -> Footprint:
+    depth, words, cost = tile.tile_k // k_per_term, accumulator.itemsize // 4, MULTIPLY_ADD_SLOTS[accumulator]
+    sums, fragments = tile.thread_m * tile.thread_n, tile.thread_m + tile.thread_n
+    staged = ceil_div((tile.tile_m + tile.tile_n) * depth, tile.threads)
+    reads = depth * fragments / 4 * words
+    issuing = (depth * sums * cost + (2.7 * reads + 2 * staged + 4 * depth + 48) / cost) * (1 + 1 / sums)
+    return Footprint(
+        registers=(sums + 2 * fragments + staged + 16) * words + 16,  # the constants are for the epilogue and addresses
+        shared_memory=2 * depth * (tile.tile_m + tile.tile_n + 8) * accumulator.itemsize,
+        slots=max(issuing, 12 * reads + 8 * staged),  # four schedulers share one workgroup memory
+    )
+
+
+class Staging(NamedTuple):
+    """How a workgroup's threads share the loading of one tile, in blocks of `height` rows by `run` elements of K."""
+
+    along_k: bool  # whether neighbouring threads are neighbours along K
+    height: int
+    run: int
+    k_lanes: int
+    row_lanes: int
+    rows: int  # of each thread's patch
+    columns: int
+
+    @classmethod
+    def of(cls, matrix: Matrix, view: KernelView, k_per_term: int, tile_rows: int, tile: Tile) -> "Staging":
+        run, along_k = max(view.chunk[1], k_per_term), runs_along_rows(matrix)
+        height = (
+            1 if view.chunk[1] > 1 and view.dtype.itemsize == 4 else 4
+        )  # a whole vector along K is scattered; else quads are built
+        blocks, runs = tile_rows // height, tile.tile_k // run
+        # Eight lanes cover a 32-byte sector. More would need more rows' addresses in registers.
+        k_lanes = min(runs, max(tile.threads // blocks, max(8, runs // 2) if along_k else 1), tile.threads)
+        row_lanes = min(blocks, tile.threads // k_lanes)
+        return cls(along_k, height, run, k_lanes, row_lanes, tile_rows // row_lanes, tile.tile_k // k_lanes)
+
+    @property
+    def threads(self) -> int:
+        return self.k_lanes * self.row_lanes
+
+
+class GpuBlocked(SimtFamily[Tile]):
+    idea = "double-buffered tiles in workgroup memory, warp tiles and register tiles, with split-K for deep products"
+    config_type = Tile
+    k_per_term = 1
+    tiles: tuple[Tile, ...] = (
+        Tile(128, 256, 8, 8, 16),
+        Tile(64, 128, 16, 8, 8),
+        Tile(128, 64, 8, 8, 8),
+        Tile(64, 64, 16, 8, 4),
+        Tile(128, 16, 32, 4, 4),
+        Tile(16, 128, 32, 4, 4),
+        Tile(32, 32, 16, 4, 4),
+        Tile(32, 32, 8, 4, 4),
+    )
+    emulated_tile = Tile(32, 32, 8, 4, 4)  # a CPU runs larger ones no faster, and takes seconds to compile them
+
+    def __init__(self, device: GpuDevice, name: str = "blocked") -> None:
+        super().__init__(device, name)
+        self._suitable_tiles = functools.cache(self._find_suitable_tiles)
+
+    def refusal(self, problem: Problem) -> str | None:
+        if refusal := super().refusal(problem):
+            return refusal
+        return None if any(self.configs(problem)) else self.config_refusal(problem, self.tiles[-1])
+
+    def config_refusal(self, problem: Problem, config: Tile) -> str | None:
+        sides = (config.tile_m, config.tile_n, config.tile_k, config.thread_m, config.thread_n)
+        if any(side < 4 or side > 512 or side & (side - 1) for side in sides):
+            return "every side of a tile must be a power of two from 4 to 512"
+        if config.tile_m < 2 * config.thread_m or config.tile_n < config.thread_n:
+            return "a tile must be at least two threads high and one wide"
+        if not 2 <= config.tile_k // self.k_per_term <= 64:
+            return f"tile_k must be from {2 * self.k_per_term} to {64 * self.k_per_term}"
+        return self._size_refusal(config, problem.accumulator) or self.split_refusal(
+            problem, config.splits, config.tile_k
+        )
+
+    def configs(self, problem: Problem) -> Iterator[Tile]:
+        tiles = self._tiles_for(problem)
+        areas = [self._tile_count(problem, tile) * tile.tile_m * tile.tile_n for tile in tiles]
+        for tile, area in zip(tiles, areas, strict=True):
+            if area <= 2 * min(areas):  # else it is mostly padding
+                for splits in self.splits_to_try(problem, area // (tile.tile_m * tile.tile_n), tile.tile_k):
+                    yield Tile(tile.tile_m, tile.tile_n, tile.tile_k, tile.thread_m, tile.thread_n, splits)
+
+    def estimate(self, problem: Problem, config: Tile) -> float:
+        if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
+            return self.emulated_seconds(problem, config.splits, self._tile_count(problem, config), 2)
+        registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator)
+        ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
+        steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)
+        per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)
+        resident = min(CORE_REGISTERS // (registers * config.threads), _CORE_SHARED_MEMORY // shared_memory)
+        issuing = per_core * ceil_div(config.threads, 32) / 4 * (steps * slots + ending)
+        step_alone = max(1.13 * slots, LATENCY_CYCLES + slots / 2)
+        waiting = ceil_div(per_core, resident) * (steps * step_alone + ending + LATENCY_CYCLES)
+        cycles = max(issuing, waiting) + 2.5 * LATENCY_CYCLES
+        return self.seconds(problem, config.splits, cycles) + (config.splits == 1) * self._narrow_stores(problem)
+
+    def _narrow_stores(self, problem: Problem) -> float:
+        """The extra seconds if a run of four results is stored in pieces, each of which writes part of a sector."""
+        out = problem.out
+        pieces = 4 * out.dtype.itemsize // max(out.line_alignment, out.dtype.itemsize) if problem.n > 4 else 1
+        out_bytes = problem.batch_count * problem.m * problem.n * out.dtype.itemsize
+        return max(pieces - 1, 0) * 2 * out_bytes / self.device.bandwidth
+
+    def launch(self, kernel: Kernel, config: Tile) -> GpuLaunch:
+        problem, dtype = kernel.problem, kernel.problem.accumulator
+        a, b, b_span, row_limit = problem.a, problem.b.transposed(), None, 4
+        if problem.groups:
+            groups = GroupRange.of(problem.groups)
+            b, b_span = replace(b, alignment=alignment_of(b.alignment, groups.b_stride)), groups.span(b)
+            row_limit = 1  # a group may start at any row
+            self._bind_groups(kernel, groups)
+        a_view = kernel.bind("a", a, dtype, (row_limit, self._k_run(a, config)))
+        b_view = kernel.bind("b", b, dtype, (4, self._k_run(b, config)), b_span)
+        kernel.bind_result((row_limit, 4))
+        threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
+        lanes_n = min(threads_n, max(8, 32 // threads_m))
+        group_count = self._tile_count(problem, config)
+        return kernel.launch(
+            "warptile.c",
+            f"{group_count} tiles of {config.tile_m}x{config.tile_n}x{config.tile_k}, {config.threads} threads each",
+            group_count,
+            config.threads,
+            tile_m=config.tile_m,
+            tile_n=config.tile_n,
+            tile_k=config.tile_k,
+            thread_m=config.thread_m,
+            thread_n=config.thread_n,
+            lanes_m=min(threads_m, 32 // lanes_n),
+            lanes_n=lanes_n,
+            a_staging=Staging.of(a, a_view, self.k_per_term, config.tile_m, config),
+            b_staging=Staging.of(b, b_view, self.k_per_term, config.tile_n, config),
+            loads_last=self.device.kind == "cuda",  # NVRTC does best with them after the barrier, Vulkan before
+            packed=self.k_per_term > 1,
+            grouped=problem.groups is not None,
+            wide_ends=problem.groups is not None and problem.groups.ends.dtype == dtypes.INT64,
+        )
+
+    def _k_run(self, matrix: Matrix, tile: Tile) -> int:
+        """The most elements along K in one load: a word, since quads made of more would need shuffling.
+
+        CUDA gains by whole vectors, stored one element at a time. In a deep tile those stores would share banks.
+        """
+        if self.device.kind == "cuda" and matrix.dtype.itemsize == 4 and tile.tile_k <= 16:
+            return _whole_run(matrix)
+        return max(4 // matrix.dtype.itemsize, 1)
+
+    def _tiles_for(self, problem: Problem) -> list[Tile]:
+        return self._suitable_tiles(problem.accumulator)
+
+    def _size_refusal(self, tile: Tile, accumulator: DType) -> str | None:
+        registers, shared_memory, _ = _footprint(tile, self.k_per_term, accumulator)
+        if refusal := workgroup_refusal(self.device, tile.threads, shared_memory):
+            return refusal
+        if registers > min(_MAX_REGISTERS, CORE_REGISTERS // tile.threads):
+            return f"each of its {tile.threads} threads would need {registers} registers for {accumulator}"
+        return None
+
+    def _find_suitable_tiles(self, accumulator: DType) -> list[Tile]:
+        *larger, smallest = (self.emulated_tile,) if self.device.emulated else self.tiles
+        if self.device.kind == "webgpu":  # a large register tile that is also deep runs at half speed there
+            larger = [tile for tile in larger if tile.thread_n < 8 or tile.tile_k <= 8 * self.k_per_term]
+        quick = [each for each in larger if _footprint(each, self.k_per_term, accumulator)[0] <= self.device.registers]
+        return [tile for tile in (*quick, smallest) if not self._size_refusal(tile, accumulator)]
+
+    @staticmethod
+    def _tile_count(problem: Problem, tile: Tile) -> int:
+        row_tiles = ceil_div(problem.m, tile.tile_m) + (problem.groups.count if problem.groups else 0)
+        return problem.batch_count * row_tiles * ceil_div(problem.n, tile.tile_n)
+
+    @staticmethod
+    def _bind_groups(kernel: Kernel, groups: GroupRange) -> None:
+        words = groups.ends.dtype.itemsize // 4
+        strides = (0, 0, 4, groups.ends.strides[3])
+        ends = replace(groups.ends, dtype=dtypes.INT32, shape=(1, 1, words, groups.count), strides=strides)
+        kernel.bind("ends", ends, dtypes.INT32, None)
+        kernel.sizes |= {
+            "part_count": groups.count,
+            "first_part": groups.first,
+            "last_part": groups.last,
+            "rows_skipped": groups.rows_skipped,
+            "b_part_step": groups.b_stride // kernel.problem.b.dtype.itemsize,
+        }
+
+
+class Dot4(GpuBlocked):
+    idea = "the blocked kernel on 8-bit integers, four products to an instruction"
+    k_per_term = 4
+    tiles = (
+        Tile(128, 128, 32, 8, 16),
+        Tile(128, 64, 32, 8, 8),
+        Tile(64, 64, 64, 8, 4),
+        Tile(32, 32, 128, 4, 4),
+        Tile(32, 32, 32, 4, 4),
+    )
+    emulated_tile = Tile(32, 32, 16, 4, 4)
+
+    def __init__(self, device: GpuDevice) -> None:
+        super().__init__(device, "dot4")
+
+    def refusal(self, problem: Problem) -> str | None:
+        if any(matrix.dtype not in (dtypes.INT8, dtypes.UINT8) for matrix in (problem.a, problem.b)):
+            return "it multiplies only int8 and uint8"
+        if problem.accumulator not in (dtypes.INT32, dtypes.UINT32):
+            return f"it sums in 32-bit integers, and this product needs {problem.accumulator}"
+        if getattr(self.device, "capability", 61) < 61:
+            return "dp4a needs compute capability 6.1"
+        return super().refusal(problem)
+
+    def _tiles_for(self, problem: Problem) -> list[Tile]:
+        """Where a factor is not read in words, every byte in flight takes a register, and some need addresses."""
+        a_bytewise, b_bytewise = (
+            _whole_run(matrix) == 1 and widest_chunk(matrix, (4, 1)) != (4, 1)
+            for matrix in (problem.a, problem.b.transposed())
+        )
+
+        def registers(tile: Tile) -> float:
+            byte_count = (tile.tile_m * a_bytewise + tile.tile_n * b_bytewise) * tile.tile_k / tile.threads
+            return _footprint(tile, self.k_per_term, problem.accumulator).registers + 1.25 * byte_count
+
+        tiles = super()._tiles_for(problem)
+        return [tile for tile in tiles if registers(tile) <= self.device.registers] or tiles[-1:]
+
+    def _k_run(self, matrix: Matrix, tile: Tile) -> int:
+        return _whole_run(matrix)
+
+
+def _whole_run(matrix: Matrix) -> int:
+    """Four elements along K if they can be loaded together, or else one."""
+    return 4 if widest_chunk(matrix, (1, 4)) == (1, 4) else 1

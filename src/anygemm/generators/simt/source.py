@@ -1,0 +1,145 @@
+"""Turns a template, its matrices and its sizes into a launch."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from anygemm.generators.dialects import DIALECTS, WGSL, Dialect, epilogue_function, type_name
+from anygemm.generators.dialects.dialect import templates
+from anygemm.generators.dialects.epilogue import literal
+from anygemm.generators.gpu import Argument, GpuDevice, GpuLaunch, Pointer, Scalar
+from anygemm.generators.simt.views import Chunk, KernelView
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix, Problem
+
+_AXES = ("outer", "inner", "row", "column")
+_TARGET_FILES = {"cuda": "targets/cuda.cu", "opencl": "targets/opencl.cl", "webgpu": "targets/webgpu.wgsl"}
+_MAX_INLINED_NODES = 40  # a tile holds 128 copies of the epilogue, and long ones take many seconds to compile
+_NARROW_INDEX_LIMIT = 2**30  # leaves an index room to pass the edge by a tile
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@dataclass
+class Kernel:
+    """A launch in the making. Sizes and strides become run-time parameters; views and constants are compiled in."""
+
+    device: GpuDevice
+    problem: Problem
+    k_share: int | None = None  # if K is split, each split's part of it; `out` then has an outer index for each
+    views: dict[str, KernelView] = field(default_factory=dict)
+    pointers: list[Pointer] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def bind(
+        self, name: str, matrix: Matrix, dtype: DType, limit: Chunk | None, span: tuple[int, int] | None = None
+    ) -> KernelView:
+        """Makes a matrix visible to the template, read as `dtype` in chunks of at most `limit`."""
+        view = self.views[name] = KernelView.of(name, matrix, dtype, limit)
+        self.pointers.append(Pointer(matrix.slot, matrix.offset, span or matrix.span, view.written))
+        for axis, step, fixed in zip(_AXES, matrix.steps, (None, None, *view.fixed_steps), strict=True):
+            if fixed is None:
+                self.sizes[f"{name}_{axis}"] = step
+        return view
+
+    def bind_factors(self, a_limit: Chunk | None, b_limit: Chunk | None) -> tuple[KernelView, KernelView]:
+        a, b, dtype = self.problem.a, self.problem.b.transposed(), self.problem.accumulator
+        return self.bind("a", a, dtype, a_limit), self.bind("b", b, dtype, b_limit)
+
+    def bind_result(self, limit: Chunk | None) -> list[KernelView]:
+        """Binds `out` and the epilogue's operands."""
+        out = self.problem.out
+        return [self.bind("out", out, dtypes.working(out.dtype), limit and (1, limit[1]))] + [
+            self.bind(f"operand{index}", operand, dtypes.working(operand.dtype), limit)
+            for index, operand in enumerate(self.problem.operands)
+        ]
+
+    def launch(self, template: str, summary: str, group_count: int, threads: int, **constants: Hashable) -> GpuLaunch:
+        problem, dialect = self.problem, DIALECTS[self.device.kind]
+        grid_height = ceil_div(group_count, self.device.max_grid[0])
+        grid_width = ceil_div(group_count, grid_height)
+        sizes = {"m": problem.m, "n": problem.n, "k_size": problem.k, "k_share": self.k_share or problem.k}
+        sizes |= {"outer_count": problem.a.shape[0], "inner_count": problem.batch[1]} | self.sizes
+        if dialect is WGSL:  # a dispatch is narrow, so long ones are folded
+            sizes |= {"grid_width": grid_width, "group_count": group_count}
+        reaches = [pointer.span[1] - pointer.span[0] for pointer in self.pointers]
+        wide = dialect is not WGSL and max(*reaches, *map(abs, sizes.values())) >= _NARROW_INDEX_LIMIT
+        index = dtypes.INT64 if wide else dtypes.INT32
+        scalars = {
+            f"scalar{number}": Scalar(number, dtype) for number, dtype in sorted(problem.epilogue.scalars.items())
+        }
+        arguments: list[Argument] = [*self.pointers, *map(index.type, sizes.values())]
+        entry = f"anygemm_{Path(template).stem}"
+        source = _render(
+            dialect,
+            template,
+            entry=entry,
+            threads=threads,
+            views=tuple(self.views.values()),
+            parameters=(
+                *((name, "Index") for name in sizes),
+                *((name, _passed_type(scalar.dtype)) for name, scalar in scalars.items()),
+            ),
+            scalars=tuple(f"({name} != 0u)" if each.dtype == dtypes.BOOL else name for name, each in scalars.items()),
+            epilogue=epilogue_function(problem, dialect, inline=len(problem.epilogue.nodes) <= _MAX_INLINED_NODES),
+            index_type=type_name(index),
+            offset_type="u64" if self.device.has_int64 else "u32",
+            sum_type=type_name(problem.accumulator),
+            zero=literal(0, problem.accumulator),
+            **({"packed": False} | constants),
+        )
+        return GpuLaunch(
+            summary=summary,
+            source=source,
+            entry=entry,
+            grid=(grid_width, grid_height, 1),
+            block=(threads, 1, 1),
+            arguments=(*arguments, *scalars.values()),
+        )
+
+
+def _passed_type(dtype: DType) -> str:
+    """Neither OpenCL nor WGSL lets a kernel take a bool."""
+    return "Flag" if dtype == dtypes.BOOL else type_name(dtype)
+
+
+def _spread(first: str, count: int, run: int = 1, gap: int | str = 1) -> list[str]:
+    """`count` coordinates from `first`, as C expressions: runs of neighbours that start `gap` apart."""
+
+    def coordinate(repeat: int, place: int) -> str:
+        jump = repeat * gap if isinstance(gap, int) else repeat and f"{repeat} * {gap}"
+        return " + ".join(str(part) for part in (first, jump, place) if part)
+
+    return [coordinate(*divmod(index, run)) for index in range(count)]
+
+
+@functools.lru_cache(maxsize=256)
+def _render(dialect: Dialect, template: str, **context: Any) -> str:
+    views = context["views"]
+    loaded = templates(Path(__file__).with_name("templates")).get_template(template)
+    body = loaded.render(
+        context | {view.name: view for view in views},
+        dialect=dialect,
+        target_file=_TARGET_FILES[dialect.name],
+        term_type="u32" if context["packed"] else context["sum_type"],
+        operands=[view for view in views if view.name.startswith("operand")],
+        spread=_spread,
+    )
+    return dialect.prelude + _indented(dialect.translate(body))
+
+
+def _indented(source: str) -> str:
+    """Macros do not know how deep they are called, so the finished source is indented by its brackets."""
+    lines: list[str] = []
+    depth = 0
+    for line in map(str.strip, source.splitlines()):
+        depth -= line.startswith(("}", ")"))
+        if line or (lines and lines[-1]):
+            lines.append(line and "    " * depth + line)
+        depth += line.endswith(("{", "("))
+    return "\n".join(lines) + "\n"

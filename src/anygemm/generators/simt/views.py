@@ -1,0 +1,146 @@
+"""How a kernel sees one matrix: the facts about it that are compiled in."""
+
+import math
+from dataclasses import dataclass
+
+from anygemm.generators.dialects import Dialect, type_name
+from anygemm.generators.dialects.epilogue import cast, literal
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix, alignment_of
+
+Chunk = tuple[int, int]
+
+
+def runs_along_rows(matrix: Matrix) -> bool:
+    """Whether the next element of a row is nearer in memory than the next of a column."""
+    row_stride, column_stride = (abs(stride) or math.inf for stride in matrix.strides[2:])
+    return column_stride <= row_stride
+
+
+def widest_chunk(matrix: Matrix, limit: Chunk) -> Chunk:
+    """The longest aligned vector, down a column or along a row, whose sides divide both the matrix's and the limit's.
+
+    A chunk is then wholly inside the matrix or wholly outside it. Types wider than a word are read singly.
+    """
+    itemsize = matrix.dtype.itemsize
+    for axis in (3, 2):
+        if itemsize <= 4 and matrix.strides[axis] == itemsize:
+            aligned = alignment_of(matrix.alignment, *matrix.strides[:axis], *matrix.strides[axis + 1 :]) // itemsize
+            width = math.gcd(aligned, matrix.shape[axis], limit[axis - 2])
+            return (1, width) if axis == 3 else (width, 1)
+    return 1, 1
+
+
+@dataclass(frozen=True)
+class KernelView:
+    """Elements of up to 32 bits travel as raw words, one, two or four to a chunk, and are decoded when used."""
+
+    name: str
+    dtype: DType
+    value_dtype: DType  # what an element is converted to when it is read
+    chunk: Chunk  # the elements that one access moves
+    fixed_steps: tuple[int | None, int | None]  # between rows and between columns, where they are compiled in
+    conjugate: bool
+
+    @classmethod
+    def of(cls, name: str, matrix: Matrix, value_dtype: DType, limit: Chunk | None) -> "KernelView":
+        """With no limit on the chunk, a view that reads single elements and serves every layout."""
+        if limit is None:
+            return cls(name, matrix.dtype, value_dtype, (1, 1), (None, None), matrix.conjugate)
+        # Knowing that an operand is broadcast lets the compiler load it once for a whole row or column.
+        known = (0, 1) if name.startswith("operand") else (1,)
+        row, column = (step if step in known else None for step in matrix.steps[2:])
+        return cls(name, matrix.dtype, value_dtype, widest_chunk(matrix, limit), (row, column), matrix.conjugate)
+
+    @property
+    def written(self) -> bool:
+        return self.name == "out"
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype.kind == "i"
+
+    @property
+    def width(self) -> int:
+        return self.chunk[0] * self.chunk[1]
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def row_step(self) -> str:
+        return f"{self.name}_row" if self.fixed_steps[0] is None else str(self.fixed_steps[0])
+
+    @property
+    def column_step(self) -> str:
+        return f"{self.name}_column" if self.fixed_steps[1] is None else str(self.fixed_steps[1])
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype)
+
+    @property
+    def working_type(self) -> str:
+        return type_name(dtypes.working(self.dtype))
+
+    @property
+    def value_type(self) -> str:
+        return type_name(self.value_dtype)
+
+    @property
+    def word_type(self) -> str:
+        return "u32" if self.dtype.itemsize <= 4 else self.type
+
+    @property
+    def stored_type(self) -> str:
+        """One element in memory."""
+        return f"u{8 * self.dtype.itemsize}" if self.dtype.itemsize <= 4 else self.type
+
+    @property
+    def chunk_type(self) -> str:
+        """One chunk in memory."""
+        return f"u{8 * self.chunk_bytes}" if self.chunk_bytes < 4 else self.raw_type
+
+    @property
+    def raw_type(self) -> str:
+        """One chunk in registers."""
+        return f"u32x{self._word_count}" if self._word_count > 1 else self.word_type
+
+    @property
+    def raw_zero(self) -> str:
+        return self._from_words(["0u" if self.dtype.itemsize <= 4 else literal(0, self.dtype)] * self._word_count)
+
+    def word(self, row: int, column: int) -> str:
+        """The variable, or the part of one, that holds this element of a loaded patch."""
+        chunk = f"{self.name}_{row - row % self.chunk[0]}_{column - column % self.chunk[1]}"
+        return chunk if self._word_count == 1 else f"{chunk}.{'xyzw'[self._position(row, column) // self._per_word]}"
+
+    def place(self, row: int, column: int) -> int:
+        """Which of its word's elements it is."""
+        return self._position(row, column) % self._per_word
+
+    def joined(self, prefix: str) -> str:
+        """A chunk made of the encoded elements in the variables `prefix`0, `prefix`1 and so on."""
+        shifts = [8 * self.dtype.itemsize * (position % self._per_word) for position in range(self.width)]
+        fields = [f"({prefix}{at} << {shift}u)" if shift else f"{prefix}{at}" for at, shift in enumerate(shifts)]
+        starts = range(0, self.width, self._per_word)
+        return self._from_words([" | ".join(fields[start : start + self._per_word]) for start in starts])
+
+    def converted(self, value: str, dialect: Dialect) -> str:
+        return cast(value, dtypes.working(self.dtype), self.value_dtype, dialect)
+
+    @property
+    def _per_word(self) -> int:
+        return max(4 // self.dtype.itemsize, 1)
+
+    @property
+    def _word_count(self) -> int:
+        return max(self.width // self._per_word, 1)
+
+    def _position(self, row: int, column: int) -> int:
+        return row % self.chunk[0] + column % self.chunk[1]
+
+    def _from_words(self, words: list[str]) -> str:
+        return words[0] if len(words) == 1 else f"{self.raw_type}({', '.join(words)})"

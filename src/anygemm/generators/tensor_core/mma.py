@@ -1,0 +1,177 @@
+"""The family for every GPU from Ampere on: mma.sync fed by cp.async. The kernel is `cuda/mma.cu`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from anygemm.generators.family import Family, Workspace
+from anygemm.generators.gpu import CudaDevice, GpuLaunch
+from anygemm.generators.tensor_core import results, staging
+from anygemm.generators.tensor_core.operands import (
+    STEP_BYTES,
+    TensorArithmetic,
+    TensorOperand,
+    arithmetic_of,
+    operands_of,
+    per_problem,
+    size_refusal,
+    type_refusal,
+)
+from anygemm.generators.tensor_core.schedule import Jobs
+from anygemm.generators.tensor_core.source import assemble, ceil_div, ints, read, render, view
+from anygemm.problem import dtypes
+from anygemm.problem.problem import Problem
+
+# Each tile's part for one warp.
+_WARP_TILES = {(32, 64): (32, 16), (64, 32): (16, 32), (64, 64): (32, 32), (128, 64): (64, 32), (128, 128): (64, 64)}
+
+# Multiply-adds a cycle on one multiprocessor, for 16-bit and for float64 operands, by compute capability. The H100's
+# are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card.
+_RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
+_CONSUMER_RATES = (256, 2)
+_FLOAT32_RATE = 128
+
+
+@dataclass(frozen=True)
+class MmaConfig:
+    tile_m: int
+    tile_n: int
+    stages: int
+    slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+
+    @property
+    def shared_memory(self) -> int:
+        return self.stages * (self.tile_m + self.tile_n) * STEP_BYTES
+
+
+def _arithmetic(problem: Problem) -> TensorArithmetic | None:
+    arithmetic = arithmetic_of(problem)
+    if arithmetic and arithmetic.split:
+        return TensorArithmetic(dtypes.FLOAT32, dtypes.FLOAT32, dtypes.FLOAT64)
+    if arithmetic and arithmetic.a in dtypes.FLOAT8S:
+        return TensorArithmetic(dtypes.FLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
+    return arithmetic
+
+
+def _tiles(arithmetic: TensorArithmetic) -> list[tuple[int, int]]:
+    """float64 sums and fragments take twice the registers, and their products are slow enough for small tiles."""
+    return [tile for tile in _WARP_TILES if tile[0] <= 64 or arithmetic.sum != dtypes.FLOAT64]
+
+
+@per_problem
+def _inputs(problem: Problem) -> tuple[TensorArithmetic, TensorOperand, TensorOperand]:
+    arithmetic = _arithmetic(problem)
+    assert arithmetic is not None
+    return arithmetic, *operands_of(problem, arithmetic, transposes=(arithmetic.a.itemsize > 1,) * 2)
+
+
+class Mma(Family[MmaConfig]):
+    name = "cuda.mma"
+    idea = "warps multiply on tensor cores with mma.sync, from a ring of stages that cp.async fills"
+    config_type = MmaConfig
+
+    def __init__(self, device: CudaDevice) -> None:
+        self.device = device
+        self.half_rate, self.double_rate = _RATES.get(device.capability, _CONSUMER_RATES)
+        if device.float64_ratio > 2:  # an H20 or an H800 has an H100's architecture, with its float64 units cut down
+            self.double_rate = min(self.double_rate, max(_FLOAT32_RATE // device.float64_ratio, 1))
+
+    def refusal(self, problem: Problem) -> str | None:
+        arithmetic = _arithmetic(problem)
+        if arithmetic is None:
+            return type_refusal(problem)
+        if arithmetic.sum == dtypes.FLOAT64 != problem.accumulator and self.double_rate < 128:
+            return "exact float32 products need float64 tensor cores, which are slower here than ordinary ones"
+        return size_refusal(problem)
+
+    def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
+        arithmetic = _inputs(problem)[0]
+        if (config.tile_m, config.tile_n) not in (tiles := _tiles(arithmetic)):
+            return "for these types the tile must be one of " + ", ".join(
+                f"{rows}x{columns}" for rows, columns in tiles
+            )
+        if config.stages < 2 or config.slices < 1:
+            return "it needs at least two stages and one slice"
+        if config.shared_memory > self.device.shared_memory:
+            return (
+                f"it needs {config.shared_memory} bytes of shared memory and the device has {self.device.shared_memory}"
+            )
+        return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))
+
+    def configs(self, problem: Problem) -> Iterable[MmaConfig]:
+        arithmetic = _inputs(problem)[0]
+        steps = arithmetic.steps(problem.k)
+        for tile_m, tile_n in _tiles(arithmetic):
+            stages = 3 if tile_m == 128 else 4
+            yield MmaConfig(tile_m, tile_n, stages)
+            tiles = Jobs(problem, tile_m, tile_n).count
+            for slices in sorted({min(waves * self.device.cores // tiles, steps // 4) for waves in (1, 2)}):
+                if slices > 1 and results.slices_refusal(problem, slices, steps) is None:
+                    yield MmaConfig(tile_m, tile_n, stages, slices)
+
+    def estimate(self, problem: Problem, config: MmaConfig) -> float:
+        device = self.device
+        arithmetic, a, b = _inputs(problem)
+        step = STEP_BYTES // arithmetic.a.itemsize
+        products = config.tile_m * config.tile_n * step
+        if arithmetic.sum == dtypes.FLOAT64:  # slow enough to hide the loads, and to run at the full clock
+            step_cycles = products / self.double_rate * 1.04 + 24
+        else:
+            rate = self.half_rate * 2 / arithmetic.a.itemsize
+            lines = config.tile_m * (1 + (a.alignment < 128)) + config.tile_n * (1 + (b.alignment < 128))
+            step_cycles = max(products / rate * 1.05 + (config.tile_m + config.tile_n) * 1.25, 4 * lines)
+        steps = ceil_div(arithmetic.steps(problem.k), config.slices)
+        waves = ceil_div(Jobs(problem, config.tile_m, config.tile_n, config.slices).count, device.cores)
+        cycles = max(waves * step_cycles, 450) * steps + waves * config.tile_m * config.tile_n / 6
+        results_count = problem.batch_count * problem.m * problem.n
+        traffic = (a.count + b.count) * arithmetic.a.itemsize + results_count * problem.out.dtype.itemsize
+        extra_traffic = a.staging_bytes + b.staging_bytes + (config.slices > 1) * config.slices * results_count * 8
+        launches = 1 + (a.staged or b.staged) + (config.slices > 1)
+        bandwidth = 0.85 * device.bandwidth
+        return 2.5e-6 * launches + extra_traffic / bandwidth + max(cycles / device.clock, traffic / bandwidth)
+
+    def emit(self, problem: Problem, config: MmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
+        arithmetic, a, b = _inputs(problem)
+        early = self.device.capability >= 90
+        matrices, before = staging.stage((a, b), workspace, early)
+        stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
+        jobs = Jobs(problem, config.tile_m, config.tile_n, config.slices)
+        warp_m, warp_n = _WARP_TILES[config.tile_m, config.tile_n]
+        if arithmetic.a.itemsize != 2 or problem.groups:  # these need more registers than the widest part leaves
+            warp_n = min(warp_n, 32)
+        parameters = {
+            **results.result_parameters(stored, arithmetic.sum),
+            **jobs.parameters,
+            "Item": arithmetic.a,
+            "TILE_M": config.tile_m,
+            "TILE_N": config.tile_n,
+            "WARP_M": warp_m,
+            "WARP_N": warp_n,
+            "STAGES": config.stages,
+            "A_K_MAJOR": a.k_major,
+            "B_K_MAJOR": b.k_major,
+            "ROUNDS_TO_TF32": arithmetic.is_tf32,
+        }
+        instruction = render(
+            "mma_instruction.cuh.j2",
+            depth=32 // arithmetic.a.itemsize,
+            types=arithmetic.ptx,
+            constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
+        )
+        source = assemble(parameters, results.result_source(stored), instruction, read("schedule.cuh"), read("mma.cu"))
+        launch = GpuLaunch(
+            summary=f"mma.sync on {arithmetic.ptx.partition('.')[2]} in {config.tile_m}x{config.tile_n} tiles, "
+            f"{config.stages} stages",
+            source=source,
+            entry="mma",
+            grid=(jobs.count, 1, 1),
+            block=(32 * (config.tile_m // warp_m) * (config.tile_n // warp_n), 1, 1),
+            arguments=(
+                *map(view, matrices),
+                *ints(problem.k),
+                jobs.argument(arithmetic.steps(problem.k)),
+                results.result_argument(stored),
+            ),
+            shared_memory=config.shared_memory,
+            starts_early=early,
+        )
+        return [*before, launch, *after]

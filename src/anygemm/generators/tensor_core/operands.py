@@ -1,0 +1,196 @@
+"""Which types tensor cores multiply for a problem, and how each operand reaches them."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix, Problem
+
+_BYTES = {dtypes.BOOL: dtypes.UINT8, dtypes.UINT8: dtypes.UINT8, dtypes.INT8: dtypes.INT8}
+_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
+_PTX_NAMES = {
+    dtypes.INT8: "s8",
+    dtypes.UINT8: "u8",
+    dtypes.INT32: "s32",
+    dtypes.FLOAT8_E4M3: "e4m3",
+    dtypes.FLOAT8_E5M2: "e5m2",
+    dtypes.FLOAT16: "f16",
+    dtypes.BFLOAT16: "bf16",
+}
+STEP_BYTES = 128  # of K, in one stage of either kernel
+MAX_SIZE = 2**30  # of any axis, and of the number of tiles: the kernels count in 32 bits
+
+Options = ParamSpec("Options")
+ResultT = TypeVar("ResultT")
+
+
+def per_problem(
+    function: Callable[Concatenate[Problem, Options], ResultT],
+) -> Callable[Concatenate[Problem, Options], ResultT]:
+    """Remembers results for the last few problems, by identity: a plan asks hundreds of times, and hashing is slow."""
+    recent: dict[tuple[object, ...], tuple[Problem, ResultT]] = {}  # holding a problem keeps its id from being reused
+
+    @functools.wraps(function)
+    def remembered(problem: Problem, /, *options: Options.args, **named: Options.kwargs) -> ResultT:
+        key = id(problem), *options, *named.items()
+        if (found := recent.get(key)) is None:
+            if len(recent) >= 32:
+                recent.clear()
+            found = recent[key] = problem, function(problem, *options, **named)
+        return found[1]
+
+    return remembered
+
+
+class TensorArithmetic(NamedTuple):
+    """The types that A and B have in shared memory, and the type of their sums."""
+
+    a: DType
+    b: DType
+    sum: DType
+    split: bool = False  # float32 operands, each as two float16 halves
+
+    @property
+    def is_tf32(self) -> bool:
+        return self.a == self.sum == dtypes.FLOAT32
+
+    @property
+    def ptx(self) -> str:
+        """The types as a matrix instruction spells them: the sum's, A's and B's."""
+        if self.sum == dtypes.FLOAT64:
+            return "f64.f64.f64"
+        return ".".join([_PTX_NAMES.get(self.sum, "f32"), *(_PTX_NAMES.get(each, "tf32") for each in (self.a, self.b))])
+
+    def steps(self, k: int) -> int:
+        return -(-k * self.a.itemsize // STEP_BYTES)
+
+
+def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
+    """How tensor cores can compute the problem at the precision that it asks for, if they can."""
+    a, b, accumulator = problem.a.dtype, problem.b.dtype, problem.accumulator
+    wide, narrow = (a, b) if a.itemsize >= b.itemsize else (b, a)
+    if accumulator in dtypes.COMPLEXES or problem.out.dtype in dtypes.COMPLEXES:
+        return None
+    if a in _BYTES and b in _BYTES:
+        exact = accumulator in (dtypes.INT32, dtypes.UINT32) or problem.k * 255 * 255 < 2**31
+        return TensorArithmetic(_BYTES[a], _BYTES[b], dtypes.INT32) if exact else None
+    if accumulator == dtypes.FLOAT64 and wide.itemsize >= 4 and {a, b} <= set(dtypes.FLOATS):
+        return TensorArithmetic(wide, wide, dtypes.FLOAT64)
+    if accumulator != dtypes.FLOAT32:
+        return None
+    if a in dtypes.FLOAT8S and b in dtypes.FLOAT8S:
+        return TensorArithmetic(a, b, dtypes.FLOAT32)
+    if wide in _HALVES and (narrow == wide or narrow.itemsize == 1):  # either half holds every one-byte value
+        return TensorArithmetic(wide, wide, dtypes.FLOAT32)
+    if a == b == dtypes.FLOAT32:
+        return {
+            "ieee": TensorArithmetic(a, b, dtypes.FLOAT64),
+            "tf32": TensorArithmetic(a, b, dtypes.FLOAT32),
+            "split": TensorArithmetic(dtypes.FLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, split=True),
+        }[problem.precision]
+    return None
+
+
+def size_refusal(problem: Problem) -> str | None:
+    if problem.k == 0:
+        return "K is 0, so there is nothing to multiply"
+    tiles = problem.batch_count * -(-problem.m // 32) * -(-problem.n // 16)
+    if problem.groups:
+        tiles += problem.groups.count * -(-problem.n // 16)
+    if max(problem.m, problem.n, problem.k, tiles) > MAX_SIZE:
+        return "M, N, K and the number of tiles must each be at most 2**30"
+    if problem.groups and problem.groups.count == 0:
+        return "there are no groups"
+    return None
+
+
+def type_refusal(problem: Problem) -> str:
+    return (
+        f"its instructions cannot multiply {problem.a.dtype} by {problem.b.dtype} into {problem.accumulator} sums "
+        f"with precision={problem.precision!r}"
+    )
+
+
+@dataclass(frozen=True)
+class TensorOperand:
+    """A, or B transposed: lines by K, with each batch axis that is broadcast cut to length 1."""
+
+    name: str
+    lines: Matrix
+    dtype: DType  # as the kernel reads it
+    k_major: bool  # whether K is contiguous as the kernel reads it
+    staged: bool  # whether it is copied first
+
+    @property
+    def stored(self) -> Matrix:
+        """The operand with the axis that the kernel wants contiguous last."""
+        return self.lines if self.k_major else self.lines.transposed()
+
+    @functools.cached_property
+    def count(self) -> int:
+        return math.prod(self.lines.shape)
+
+    @functools.cached_property
+    def pitch(self) -> int:
+        """What a copy's rows are padded to. They load faster if they start on a cache line."""
+        return 128 if self.stored.shape[3] * self.dtype.itemsize > 256 else 16
+
+    @functools.cached_property
+    def alignment(self) -> int:
+        """Of one row to the next as the kernel reads them, up to a cache line."""
+        return self.pitch if self.staged else math.gcd(128, self.stored.strides[2])
+
+    @property
+    def straddles_lines(self) -> bool:
+        """Whether its rows are long and do not start on a cache line, as a copy's would."""
+        return self.alignment < self.pitch
+
+    @functools.cached_property
+    def crowding(self) -> float:
+        """How many rows share a cache line, or 0 if each has its own."""
+        stride = abs(self.stored.strides[2])
+        return 128 / max(stride, 16) if 0 < stride < 128 and not self.staged else 0
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.staged * self.count * (self.lines.dtype.itemsize + self.dtype.itemsize)
+
+
+def operands_of(
+    problem: Problem, arithmetic: TensorArithmetic, transposes: tuple[bool, bool]
+) -> tuple[TensorOperand, TensorOperand]:
+    """A and B for a kernel that reads aligned rows along K, and also along the lines of those that it `transposes`."""
+    b = problem.b.transposed()
+    if problem.groups:
+        transposes = False, transposes[1]  # a group may start at any row, which along a column is not aligned
+        b = replace(
+            b, shape=(1, problem.groups.count, *b.shape[2:]), strides=(0, problem.groups.b_stride, *b.strides[2:])
+        )
+    return _operand("A", problem.a, arithmetic.a, transposes[0]), _operand("B", b, arithmetic.b, transposes[1])
+
+
+def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool) -> TensorOperand:
+    outer, inner = (size if stride else 1 for size, stride in zip(lines.shape[:2], lines.strides[:2], strict=True))
+    lines = lines.window((0, 0, 0, 0), (outer, inner, *lines.shape[2:]))
+    if _BYTES.get(lines.dtype, lines.dtype) == dtype:
+        if _has_aligned_rows(lines):
+            return TensorOperand(name, lines, dtype, k_major=True, staged=False)
+        if transposes and _has_aligned_rows(lines.transposed()):
+            return TensorOperand(name, lines, dtype, k_major=False, staged=False)
+    # A copy is quickest when it keeps the layout, unless that would leave it very short rows.
+    keeps_columns = transposes and abs(lines.strides[2]) < abs(lines.strides[3]) and lines.shape[2] >= 32
+    return TensorOperand(name, lines, dtype, k_major=not keeps_columns, staged=True)
+
+
+def _has_aligned_rows(matrix: Matrix) -> bool:
+    """Whether TMA and cp.async can read the matrix by rows."""
+    return (
+        matrix.row_major
+        and matrix.alignment == 16
+        and all(stride % 16 == 0 and 0 <= stride < 2**40 for stride in matrix.strides[:3])
+        and (matrix.shape[2] == 1 or matrix.strides[2] >= matrix.shape[3] * matrix.dtype.itemsize)
+    )

@@ -1,0 +1,85 @@
+"""Where a kernel's sums go: through the epilogue to the result, or to slices that a second launch adds up."""
+
+import math
+from dataclasses import replace
+
+from anygemm.generators.dialects import epilogue_function, type_name
+from anygemm.generators.family import Workspace
+from anygemm.generators.gpu import Argument, GpuLaunch, Scalar
+from anygemm.generators.tensor_core.source import Parameters, assemble, ceil_div, divisor, ints, read, render, view
+from anygemm.problem.dtypes import DType
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import Matrix, Problem
+
+_REDUCE_THREADS = 256
+
+
+def access_bytes(matrix: Matrix) -> int:
+    """The widest aligned access, up to 16 bytes, that divides every row exactly."""
+    if not matrix.row_major:
+        return matrix.dtype.itemsize
+    return math.gcd(matrix.alignment, *matrix.strides[:3], matrix.shape[3] * matrix.dtype.itemsize)
+
+
+def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
+    return {
+        "Sum": sum_type,
+        "Accumulator": problem.accumulator,
+        "Work": problem.epilogue.dtype,
+        "Out": problem.out.dtype,
+        "OUT_ROW_MAJOR": problem.out.row_major,
+        "STORE_BYTES": access_bytes(problem.out),
+    }
+
+
+def result_source(problem: Problem) -> str:
+    operands = tuple((type_name(each.dtype), _spacing(each), each.strides[2] != 0) for each in problem.operands)
+    scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
+    return epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
+
+
+def _spacing(operand: Matrix) -> str:
+    if operand.strides[3] == 0:
+        return "BROADCAST"
+    return "PAIRED" if access_bytes(operand) >= 2 * operand.dtype.itemsize else "STRIDED"
+
+
+def result_argument(problem: Problem) -> Argument:
+    scalars = (Scalar(index, dtype) for index, dtype in sorted(problem.epilogue.scalars.items()))
+    return (view(problem.out), *(view(operand) for operand in problem.operands), *scalars)
+
+
+def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
+    """Why K cannot be cut in so many parts, or None."""
+    if parts > 1 and (problem.batch_invariant or problem.groups):
+        return "K cannot be split in a batch-invariant or grouped product"
+    if parts > steps:
+        return f"K is only {steps} steps deep, so it cannot be split in {parts}"
+    if parts > 1 and parts * problem.batch_count * problem.m * (problem.n + 3) >= 2**31:
+        return "the partial sums would number more than 2**31"
+    return None
+
+
+def in_slices(
+    problem: Problem, sum_type: DType, slices: int, workspace: Workspace, early: bool
+) -> tuple[Problem, list[GpuLaunch]]:
+    """The problem whose result the main kernel stores, and the launch, if any, that finishes the real one from it."""
+    if slices == 1:
+        return problem, []
+    outer, inner = problem.batch
+    sums = workspace.matrix(sum_type, (outer * slices, inner, problem.m, ceil_div(problem.n, 4) * 4))
+    pairs_in_row = ceil_div(problem.n, 2)
+    pairs = outer * inner * problem.m * pairs_in_row
+    depth = min(16, 1 << (ceil_div(slices, 8) - 1).bit_length())
+    sizes = (*ints(slices, problem.n, pairs), divisor(pairs_in_row), divisor(problem.m), divisor(inner))
+    parameters = {**result_parameters(problem, sum_type), "THREADS": _REDUCE_THREADS}
+    launch = GpuLaunch(
+        summary=f"add up {slices} slices of K",
+        source=assemble(parameters, result_source(problem), read("reduce.cu")),
+        entry="reduce",
+        grid=(ceil_div(pairs * depth, _REDUCE_THREADS), 1, 1),
+        block=(_REDUCE_THREADS // depth, depth, 1),
+        arguments=((view(sums), *sizes), result_argument(problem)),
+        starts_early=early,
+    )
+    return replace(problem, out=sums, accumulator=sum_type, epilogue=Expression.plain(sum_type), operands=()), [launch]

@@ -1,0 +1,101 @@
+"""The launches that prepare operands which tensor cores cannot read where they lie."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anygemm.generators.family import Workspace
+from anygemm.generators.gpu import Argument, GpuLaunch
+from anygemm.generators.tensor_core.operands import TensorOperand
+from anygemm.generators.tensor_core.source import assemble, ceil_div, divisor, ints, read, view
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix
+
+_COPY_THREADS = 256
+
+
+def _reserve_copy(operand: TensorOperand, workspace: Workspace) -> Matrix:
+    return workspace.matrix(operand.dtype, operand.stored.shape, operand.pitch)
+
+
+def _shift_for(count: int, limit: int) -> int:
+    """The exponent of the least power of two that covers `count`, up to `limit`."""
+    return (min(count, limit) - 1).bit_length()
+
+
+def stage(operands: Sequence[TensorOperand], workspace: Workspace, early: bool) -> tuple[list[Matrix], list[GpuLaunch]]:
+    """Each operand as the kernel reads it, contiguous along its last axis, and the launch that makes the copies."""
+    matrices = [_reserve_copy(each, workspace) if each.staged else each.stored for each in operands]
+    copies = [(operand, target) for operand, target in zip(operands, matrices, strict=True) if operand.staged]
+    if not copies:
+        return matrices, []
+    parameters: dict[str, int | DType] = {"THREADS": _COPY_THREADS}
+    jobs: list[Argument] = []
+    blocks = []
+    for position, (operand, target) in (("First", copies[0]), ("Second", copies[-1])):
+        source = operand.stored
+        parameters |= {
+            f"{position}Source": source.dtype,
+            f"{position}Target": target.dtype,
+            f"{position}Work": dtypes.working(target.dtype),
+            f"{position.upper()}_CONTIGUOUS": source.row_major and source.dtype == target.dtype,
+        }
+        outer, inner, rows, columns = source.shape
+        chunks = ceil_div(columns * target.dtype.itemsize, 16)
+        row_shift = _shift_for(chunks, 2 if 0 < abs(source.strides[2]) < abs(source.strides[3]) else 32)
+        across, down = ceil_div(chunks, 1 << row_shift), ceil_div(rows, _COPY_THREADS >> row_shift)
+        sizes = (*ints(rows, columns, row_shift), divisor(across), divisor(down), divisor(inner))
+        jobs.append((view(source), view(target), *sizes))
+        blocks.append(outer * inner * down * across)
+    launch = GpuLaunch(
+        summary="copy " + " and ".join(_describe_copy(operand) for operand, _ in copies),
+        source=assemble(parameters, read("copy.cu")),
+        entry="copy",
+        grid=(sum(blocks[: len(copies)]), 1, 1),
+        block=(_COPY_THREADS, 1, 1),
+        arguments=(*jobs, *ints(blocks[0])),
+        starts_early=early,
+    )
+    return matrices, [launch]
+
+
+def _describe_copy(operand: TensorOperand) -> str:
+    if operand.lines.dtype != operand.dtype:
+        return f"{operand.name} as {operand.dtype}"
+    return f"{operand.name} to align its rows" if operand.stored.row_major else f"{operand.name} to make K contiguous"
+
+
+class Halves(NamedTuple):
+    high: Matrix
+    low: Matrix
+    scales: Matrix
+    launch: GpuLaunch
+
+
+def split(operand: TensorOperand, workspace: Workspace) -> Halves:
+    """Splits a float32 operand into two float16 halves and a scale for each line."""
+    source = operand.stored
+    outer, inner, lines, k = operand.lines.shape
+    high, low = _reserve_copy(operand, workspace), _reserve_copy(operand, workspace)
+    scales = workspace.matrix(dtypes.INT32, (outer, inner, lines, 1))
+    aligned = source.row_major and math.gcd(source.alignment, *source.strides[:3], 4 * source.shape[3]) == 16
+    width = 4 if aligned else 1
+    if operand.k_major:
+        threads, row_shift = 256, _shift_for(ceil_div(k, 8 * width), 256)
+        lines_in_block = threads >> row_shift
+    else:
+        threads, lines_in_block = 1024, 32
+        row_shift = _shift_for(lines_in_block // width, threads)
+    blocks = ceil_div(lines, lines_in_block)
+    views = (view(matrix) for matrix in (source, high, low, scales))
+    launch = GpuLaunch(
+        summary=f"split {operand.name} into two float16 halves",
+        source=assemble({"THREADS": threads, "K_MAJOR": operand.k_major, "WIDTH": width}, read("split.cu")),
+        entry="split",
+        grid=(outer * inner * blocks, 1, 1),
+        block=(threads, 1, 1),
+        arguments=((*views, *ints(lines, k, row_shift), divisor(blocks), divisor(inner)),),
+        starts_early=True,
+    )
+    return Halves(high, low, scales, launch)

@@ -1,0 +1,168 @@
+"""What a configuration of the Hopper kernel comes to in threads, registers and shared memory."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.operands import (
+    STEP_BYTES,
+    TensorArithmetic,
+    TensorOperand,
+    arithmetic_of,
+    operands_of,
+    per_problem,
+)
+from anygemm.generators.tensor_core.results import access_bytes
+from anygemm.generators.tensor_core.source import ceil_div
+from anygemm.problem import dtypes
+from anygemm.problem.problem import Problem
+
+BARRIER_BYTES = 1024
+MAX_STAGES = 32
+MAX_CLUSTER = 8
+_BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
+_MANY_READERS = 1024  # lines of the other operand. With fewer, a copy costs more than aligned loads can save
+
+
+@dataclass(frozen=True)
+class WgmmaConfig:
+    tile_m: int
+    tile_n: int
+    stages: int
+    cluster_m: int = 1  # blocks, one above another, that share their loads of B
+    cluster_n: int = 1  # blocks, side by side, that share their loads of A
+    cluster_k: int = 1  # blocks that divide K, and add up their sums through shared memory
+    slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+    swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
+    tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
+    alternate: bool = False  # each warpgroup takes whole tiles, and runs its epilogue while the other multiplies
+    realign: bool = False  # first copies the much-read operands whose rows straddle cache lines
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n * self.cluster_k
+
+
+class Inputs(NamedTuple):
+    """A problem as the kernel sees it, with its operands swapped or not."""
+
+    problem: Problem
+    arithmetic: TensorArithmetic
+    a: TensorOperand
+    b: TensorOperand
+    stores_by_tma: bool
+    epilogue_cost: int  # in simple operations for each result; 0 if it is trivial
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.a.staging_bytes + self.b.staging_bytes
+
+
+def half_of(device: CudaDevice) -> int:
+    """The shared memory of a block that leaves room for another. The driver keeps 1 KiB of each block's."""
+    return device.shared_memory_per_core // 2 - 1024
+
+
+@per_problem
+def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
+    out = problem.out
+    stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
+    problem = problem.transposed() if swap else problem
+    arithmetic = arithmetic_of(problem)
+    assert arithmetic is not None
+    halves = arithmetic.a.itemsize == 2
+    a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves))
+    if realign and not problem.groups:
+        a, b = _realigned(a, readers=problem.n), _realigned(b, readers=problem.m)
+    if swap:
+        a, b = replace(a, name="B"), replace(b, name="A")
+    cost = 0
+    if problem.operands or len(problem.epilogue.nodes) > 4:
+        cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)
+    return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
+
+
+def _realigned(operand: TensorOperand, readers: int) -> TensorOperand:
+    """TMA makes two requests of a box's row that straddles cache lines, and makes them again for each tile."""
+    return replace(operand, staged=True) if operand.straddles_lines and readers >= _MANY_READERS else operand
+
+
+def may_alternate(inputs: Inputs) -> bool:
+    """Whether the loop over K is the plain one, and the same length for every tile."""
+    arithmetic = inputs.arithmetic
+    is_plain = arithmetic.sum == dtypes.INT32 or (arithmetic.a.itemsize == 2 and not arithmetic.split)
+    return is_plain and not inputs.problem.groups
+
+
+def layout_of(problem: Problem, config: WgmmaConfig) -> "Layout":
+    return Layout(config, inputs_of(problem, config.swap, config.realign))
+
+
+class Layout:
+    """Mirrors the constants of `cuda/wgmma_pipeline.cuh` and `cuda/wgmma_store.cuh`."""
+
+    def __init__(self, config: WgmmaConfig, inputs: Inputs) -> None:
+        self.config, self.inputs = config, inputs
+        problem, arithmetic, a, b, _, epilogue_cost = inputs
+        tile_m, tile_n = config.tile_m, config.tile_n
+        out_bytes = problem.out.dtype.itemsize
+        if config.slices > 1:
+            out_bytes, epilogue_cost = 4, 0
+        self.warps = tile_m // 16
+        self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
+        # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
+        self.may_divide_k = config.cluster_k > 1 or (tile_m * tile_n <= 128 * 128 and not config.alternate)
+
+        # Sums that are added up step by step need a second set of registers, and a split product a third.
+        self.partial_n = 0
+        if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
+            self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
+        self.a_in_registers = arithmetic.is_tf32 and not a.k_major
+        sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
+        sum_registers = sum_columns // 2 + 16 * self.a_in_registers
+        self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
+        self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 1
+        self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)
+        self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers
+
+        self.b_swizzle = STEP_BYTES if b.k_major else math.gcd(128, tile_n * arithmetic.b.itemsize)
+        self.a_rows = tile_m
+        if a.k_major and not arithmetic.split:
+            self.a_rows = min(tile_m, ceil_div(problem.m, 8 * config.cluster_n) * 8 * config.cluster_n)
+        self.stage_bytes = (1 + arithmetic.split) * (self.a_rows + tile_n) * STEP_BYTES
+        self.overrun = max(0, tile_m * STEP_BYTES - self.stage_bytes)  # read past a shortened A in the last stage
+
+        # A patch's operands are all loaded at once.
+        operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.slices == 1)
+        self.patch_n = math.gcd(tile_n, 32 if operand_bytes > (2 if config.alternate else 4) else 64, 128 // out_bytes)
+        self.patches = tile_n // self.patch_n
+        self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # of one patch for each warp
+
+        self.holds_finished = out_bytes == 2
+        self.held_patches = 0
+        is_busy = self.partial_n or self.may_divide_k or config.alternate or epilogue_cost or problem.groups
+        if self.resident_blocks == 1 and not is_busy:
+            room = max(0, self.spare_registers - 40 * (not self.stores_by_tma) - 24 * self.a_in_registers)
+            self.held_patches = min(self.patches, room // (self.patch_n // (4 if self.holds_finished else 2)))
+
+    def _stages_bytes(self) -> int:
+        """With room for the sums that other blocks post."""
+        config = self.config
+        letters = ceil_div(self.warps * self.patches, config.cluster_k) * (config.cluster_k - 1)
+        return max(config.stages * self.stage_bytes + self.overrun, letters * 16 * self.patch_n * 4)
+
+    def patch_buffers(self, limit: int) -> int:
+        """For each warp: two, if there is room."""
+        return 2 if self.patches > 1 and BARRIER_BYTES + 2 * self.buffer_bytes + self._stages_bytes() <= limit else 1
+
+    def shared_memory(self, limit: int) -> int:
+        return BARRIER_BYTES + self.patch_buffers(limit) * self.buffer_bytes + self._stages_bytes()
+
+    def most_stages(self, limit: int) -> int:
+        """How many fit in `limit` bytes. A fourth stage is worth more than a second patch buffer."""
+        one, two = (
+            (limit - BARRIER_BYTES - buffers * self.buffer_bytes - self.overrun) // self.stage_bytes
+            for buffers in (1, min(2, self.patches))
+        )
+        return min(MAX_STAGES, max(two, min(one, 4) if self.resident_blocks == 1 else 0))

@@ -1,0 +1,52 @@
+"""Cuts a thin last wave of tiles off a product, for a second launch to spread over the device in smaller tiles."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.schedule import band_height
+from anygemm.generators.tensor_core.source import ceil_div
+from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig, inputs_of
+from anygemm.problem.problem import Matrix, Problem
+
+_THIN = 0.7  # of a wave
+
+
+class Cut(NamedTuple):
+    body: Problem
+    skipped_jobs: int  # of the body's, because they lie in the tail
+    tail: Problem
+
+
+def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut | None:
+    """The tail is the last rows of jobs, or the corner in which the schedule ends: whichever is smaller."""
+    problem, arithmetic, a, b, *_ = inputs_of(problem, config.swap, config.realign)
+    if problem.batch_count > 1 or problem.groups or a.staged or b.staged or arithmetic.split:
+        return None
+    height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+    down, across, wave = ceil_div(problem.m, height), ceil_div(problem.n, width), device.cores // config.cluster
+    waves, excess = divmod(down * across, wave)
+    band = band_height(down, height)
+    last_band = (down - 1) // band
+    top = last_band * band
+    rows, columns = ceil_div(excess, across), ceil_div(excess, down - top)
+    corner_jobs = columns * (down - top) if columns < across else wave
+    if not waves or not 0 < min(rows * across, corner_jobs) <= _THIN * wave or config.cluster_k * config.slices > 1:
+        return None
+
+    if rows * across <= corner_jobs:
+        end = (down - rows) * height
+        body, skipped = _window(problem, range(end), range(problem.n)), 0
+        tail = _window(problem, range(end, problem.m), range(problem.n))
+    else:
+        side = range(columns * width) if last_band % 2 else range((across - columns) * width, problem.n)
+        body, skipped, tail = problem, corner_jobs, _window(problem, range(top * height, problem.m), side)
+    return Cut(body.transposed(), skipped, tail.transposed()) if config.swap else Cut(body, skipped, tail)
+
+
+def _window(problem: Problem, rows: range, columns: range) -> Problem:
+    def part(matrix: Matrix, rows: range = rows, columns: range = columns) -> Matrix:
+        return matrix.window((0, 0, rows.start, columns.start), (1, 1, len(rows), len(columns)))
+
+    a, b = part(problem.a, columns=range(problem.k)), part(problem.b, rows=range(problem.k))
+    return replace(problem, a=a, b=b, out=part(problem.out), operands=tuple(map(part, problem.operands)))

@@ -1,0 +1,209 @@
+"""The two Triton kernel families: which problems they take, and in which configurations."""
+
+import functools
+import importlib.util
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from anygemm.generators.family import Family, Launch, Workspace
+from anygemm.generators.triton import cost, interpreting
+from anygemm.generators.triton.config import Config, Tiling, TmaConfig, ceil_div, has_aligned_rows, stores_blocks
+from anygemm.generators.triton.emit import launches
+from anygemm.generators.triton.target import Target
+from anygemm.problem import dtypes
+from anygemm.problem.problem import Problem
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+# Triton's int8 sum on mma.sync saturates where it should wrap. This many products cannot reach the limit.
+INT8_TERMS = 2**17 - 1
+MAX_SPLITS = 2**16
+MAX_PARTIAL_BYTES = 2**26  # of a split that is chosen for speed
+
+# Tiles for 16-bit operands. Other types keep the bytes of tile_k.
+POINTER_TILES = (
+    Config(128, 128, 64, warps=8, stages=4),
+    Config(64, 128, 64, warps=4, stages=4),
+    Config(64, 64, 64, warps=4, stages=6),
+    Config(64, 32, 64, warps=4, stages=8),
+    Config(64, 16, 128, warps=4, stages=5),
+    Config(16, 32, 128, warps=4, stages=6),
+    Config(16, 16, 256, warps=4, stages=5),
+)
+TMA_TILES = (
+    TmaConfig(128, 256, 64, warps=8, stages=4, persistent=True, halves=True),
+    TmaConfig(128, 256, 64, warps=8, stages=4),
+    TmaConfig(128, 128, 64, warps=8, stages=6),
+    TmaConfig(64, 256, 64, warps=4, stages=5),
+    TmaConfig(64, 128, 128, warps=4, stages=4),
+    TmaConfig(64, 128, 64, warps=4, stages=4),
+    TmaConfig(64, 64, 128, warps=4, stages=6),
+    TmaConfig(64, 16, 128, warps=4, stages=5),
+)
+# Without matrix instructions, each thread holds its own rows of A and columns of B in registers.
+SCALAR_TILES = (
+    Config(128, 128, 16, warps=8, stages=3),  # too large for 64-bit sums
+    Config(64, 64, 16, warps=4, stages=3),
+    Config(64, 16, 32, warps=4, stages=3),
+    Config(16, 16, 32, warps=2, stages=3),
+)
+
+
+@functools.cache
+def _missing_module() -> str | None:
+    return next((name for name in ("triton", "torch") if importlib.util.find_spec(name) is None), None)
+
+
+class _TritonFamily(Family[ConfigT]):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.automatic = target.backend == "hip"
+
+    @abstractmethod
+    def _tiles(self, problem: Problem) -> Sequence[ConfigT]:
+        """The tilings to choose among, before `swap` and `split_k`."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        if module := _missing_module():
+            return f"it needs the module {module!r}: install the extra, anygemm[triton]"
+        if interpreting() != (self.target.backend == "interpreter"):
+            return "Triton runs on the CPU if TRITON_INTERPRET=1 is set, and on a GPU only if it is not"
+        if problem.b.packing is not None:
+            return "B is packed for another kernel"
+        types = [matrix.dtype for matrix in problem.matrices] + [node.dtype for node in problem.epilogue.nodes]
+        if any(dtype.kind == "c" for dtype in types):
+            return "Triton has no complex types"
+        for matrix in problem.matrices:
+            if not matrix.dtype.isnative or any(n % matrix.dtype.itemsize for n in (matrix.alignment, *matrix.strides)):
+                return "it needs aligned elements in native byte order"
+        return None
+
+    def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
+        dot_types = self.target.dot_types(problem)
+        least_k, most_k = (max(16, 32 // dot_types[0].itemsize), 256) if dot_types else (1, 1)
+        for name, least, most in (
+            ("tile_m", 16, 256),
+            ("tile_n", 16, 256),
+            ("tile_k", least_k, most_k),
+            ("warps", 1, 16),
+        ):
+            value = getattr(config, name)
+            if not least <= value <= most or value.bit_count() != 1:
+                return f"{name} must be a power of two from {least} to {most} for these types"
+        if not 1 <= config.stages <= 16 or not 1 <= config.split_k <= MAX_SPLITS:
+            return f"stages must be from 1 to 16, and split_k from 1 to {MAX_SPLITS}"
+        if config.tile_m * config.tile_n * problem.accumulator.itemsize > 512 * config.warps * self.target.warp_size:
+            return "a thread's share of the tile does not fit in its registers: use more warps"
+        needed = cost.shared_memory(self.target, problem, config)
+        if needed > self.target.shared_memory:
+            return f"it needs {needed} bytes of shared memory, and the device has {self.target.shared_memory}"
+        if config.swap and problem.groups:
+            return "a grouped product cannot be swapped"
+        if config.split_k < self._fewest_splits(problem, config):
+            return f"split_k must be at least {self._fewest_splits(problem, config)}, or the int8 sums could saturate"
+        tiling = Tiling.of(problem, config)
+        if max(tiling.jobs, tiling.steps) >= 2**31:
+            return "it has more tiles than one launch holds"
+        return None
+
+    def configs(self, problem: Problem) -> Iterator[ConfigT]:
+        for tile in self._tiles(problem):
+            swaps = tile.tile_m != tile.tile_n and problem.m < min(problem.n, 256) and not problem.groups
+            for oriented in (tile, replace(tile, swap=True))[: 1 + swaps]:
+                for split_k in self._splits(problem, oriented):
+                    config = replace(oriented, split_k=split_k)
+                    if self.config_refusal(problem, config) is None:
+                        yield config
+
+    def estimate(self, problem: Problem, config: ConfigT) -> float:
+        return cost.seconds(self.target, problem, config)
+
+    def emit(self, problem: Problem, config: ConfigT, workspace: Workspace) -> Sequence[Launch]:
+        return launches(self.target, problem, config, workspace)
+
+    def _fewest_splits(self, problem: Problem, config: Config) -> int:
+        if self.target.dot_types(problem) != (dtypes.INT8, dtypes.INT8):
+            return 1
+        return max(1, ceil_div(problem.k, INT8_TERMS // config.tile_k * config.tile_k))
+
+    def _splits(self, problem: Problem, config: Config) -> list[int]:
+        """No more splits than needed, and those that give each core half a job, one, two or three."""
+        fewest = self._fewest_splits(problem, config)
+        whole = Tiling.of(problem, config)
+        result_bytes = problem.batch_count * problem.m * problem.n * problem.accumulator.itemsize
+        most = min(whole.steps // 2, MAX_PARTIAL_BYTES // result_bytes)
+        filling = (min(most, self.target.cores * halves // (2 * whole.jobs)) for halves in (1, 2, 4, 6))
+        return sorted({fewest, *(max(fewest, splits) for splits in filling)})
+
+    def _fitted(self, problem: Problem, tiles: Sequence[ConfigT]) -> list[ConfigT]:
+        """Tiles for 16-bit operands, adapted to the problem's type and the device's shared memory."""
+        itemsize = cost.operand_size(self.target, problem)
+        deepest = min(256, max(64, 1 << (problem.k - 1).bit_length()))
+        if min(problem.a.line_alignment, problem.b.line_alignment) < 4 and not problem.batch_invariant:
+            deepest = 32  # such tiles are copied through registers, one for each element
+        if problem.a.dtype in dtypes.FLOAT8S:  # a second, narrow sum takes as many registers again
+            tiles = [tile for tile in tiles if tile.tile_m * tile.tile_n <= 2048 * tile.warps]
+        return [self._with_room(problem, replace(t, tile_k=min(deepest, t.tile_k * 2 // itemsize))) for t in tiles]
+
+    def _with_room(self, problem: Problem, config: ConfigT) -> ConfigT:
+        if self.target.backend == "hip":  # it stages through registers, where more than two only cost occupancy
+            return replace(config, stages=2)
+        if problem.batch_invariant:  # the room depends on the strides
+            return replace(config, stages=3)
+        while config.stages > 2 and cost.shared_memory(self.target, problem, config) > self.target.shared_memory:
+            config = replace(config, stages=config.stages - 1)
+        return config
+
+
+class PointerFamily(_TritonFamily[Config]):
+    name = "triton.pointer"
+    idea = "masked loads through pointers: any strides, batches and groups, on any GPU that Triton knows"
+    config_type = Config
+
+    def _tiles(self, problem: Problem) -> Sequence[Config]:
+        if cost.uses_matrix_cores(self.target, problem):
+            return self._fitted(problem, POINTER_TILES)
+        tiles = SCALAR_TILES[problem.accumulator.itemsize == 8 :]
+        if self.target.dot_types(problem) is None:
+            return [replace(tile, tile_k=1, stages=1) for tile in tiles]
+        return [self._with_room(problem, tile) for tile in tiles]
+
+    def configs(self, problem: Problem) -> Iterator[Config]:
+        return iter([self._invariant(problem)]) if problem.batch_invariant else super().configs(problem)
+
+    def config_refusal(self, problem: Problem, config: Config) -> str | None:
+        if problem.batch_invariant and config != self._invariant(problem):
+            return "a batch-invariant product has one configuration: name the kernel without parameters"
+        return super().config_refusal(problem, config)
+
+    def _invariant(self, problem: Problem) -> Config:
+        """Tiles of one shape are summed in one order, so this depends on K and the types alone."""
+        tile = next(tile for tile in self._tiles(problem) if tile.tile_m == tile.tile_n == 64)
+        return replace(tile, split_k=self._fewest_splits(problem, tile))
+
+
+class TmaFamily(_TritonFamily[TmaConfig]):
+    name = "triton.tma"
+    idea = "the tensor memory accelerator moves the tiles; large products run one persistent program a core"
+    config_type = TmaConfig
+
+    def _tiles(self, problem: Problem) -> Sequence[TmaConfig]:
+        # A persistent program gains by storing in the background, which only the accelerator can do.
+        return self._fitted(
+            problem, [tile for tile in TMA_TILES if not tile.persistent or stores_blocks(problem, tile)]
+        )
+
+    def refusal(self, problem: Problem) -> str | None:
+        if reason := super().refusal(problem):
+            return reason
+        if problem.groups or problem.batch_invariant:
+            return "grouped and batch-invariant products are for triton.pointer"
+        if not cost.uses_matrix_cores(self.target, problem) or problem.a.dtype.itemsize != problem.b.dtype.itemsize:
+            return "it needs A and B of one width, in a type that the tensor cores take"
+        if problem.k == 0 or max(*problem.out.shape, problem.k) >= 2**30:
+            return "it needs M, N and K from 1 to 2**30"
+        if not all(has_aligned_rows(x) or has_aligned_rows(x.transposed()) for x in (problem.a, problem.b)):
+            return "it needs the rows or the columns of A and B to be contiguous, each starting on 16 bytes"
+        return None

@@ -1,6 +1,0 @@
-"""One small subset of C, printed as CUDA C++, OpenCL C or WGSL, and the epilogue printed in it."""
-
-from anygemm.kernels.dialects.dialect import CUDA, DIALECTS, OPENCL, WGSL, Dialect, type_name
-from anygemm.kernels.dialects.epilogue import epilogue_function
-
-__all__ = ["CUDA", "DIALECTS", "OPENCL", "WGSL", "Dialect", "epilogue_function", "type_name"]
