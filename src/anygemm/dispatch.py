@@ -92,7 +92,7 @@ def forget_plans() -> None:
 
 
 def _executor(home: Runtime, runtime: Runtime, problem: Problem, slot_count: int, recipe: Recipe) -> Executor:
-    if problem.b.packing:  # in the CPU's panels, which only its own kernels read; they need no workspace
+    if problem.b.panels:  # in the CPU's panels, which only its own kernels read; they need no workspace
         if home is runtime and any(not each.refusal(problem) for each in eligible_families(home.device, recipe.kernel)):
             return Program(runtime, problem, slot_count, recipe.kernel)
         return Unpacking(home, problem, slot_count, lambda plain, slots: _executor(home, runtime, plain, slots, recipe))

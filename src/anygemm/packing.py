@@ -15,6 +15,7 @@ from anygemm.interop.meaning import labels_of
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.formula import COPY
+from anygemm.problem.sizes import round_up
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime
 
@@ -29,7 +30,7 @@ class Packed:
     def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
         self._anygemm_labels: list[Any] = []
         self._runtime, self._owner, self._address, self._view = runtime, owner, address, replace(view, writable=False)
-        self._signature = runtime, view.dtype, view.shape, view.strides, view.packing
+        self._signature = runtime, view.dtype, view.shape, view.strides, view.panels
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -110,7 +111,7 @@ def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
     memory, strides, panels = lay_out(distinct if b.ndim > 1 else distinct[:, np.newaxis], runtime.device.isa)
     batch_strides = (new * (old != 0) for new, old in zip(strides, b.strides[:-2], strict=False))
     all_strides = (*batch_strides, *strides[-2:])[: b.ndim]
-    return Packed(runtime, memory, memory.ctypes.data, View(memory.dtype, b.shape, all_strides, packing=panels))
+    return Packed(runtime, memory, memory.ctypes.data, View(memory.dtype, b.shape, all_strides, panels=panels))
 
 
 def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
@@ -118,7 +119,7 @@ def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
     dtype, (*batch, k, n) = view.dtype, view.shape if len(view.shape) > 1 else (*view.shape, 1)
     by_columns = n == 1 or view.strides[-2] == dtype.itemsize or (dtype.itemsize == 1 and runtime.device.kind == "cuda")
     lines, length = (n, k) if by_columns else (k, n)
-    stored = View.dense(dtype, (*batch, lines, length + -length % max(_LINE_BYTES // dtype.itemsize, 1)))
+    stored = View.dense(dtype, (*batch, lines, round_up(length, max(_LINE_BYTES // dtype.itemsize, 1))))
     strides = (*stored.strides[:-2], *stored.strides[-2:][:: -1 if by_columns else 1])
     target = View(dtype, view.shape, strides[: len(view.shape)])
     # From b's own library, so that it is freed as safely as b would be.

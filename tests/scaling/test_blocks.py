@@ -7,16 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anygemm.scaling.blocks import (
-    A_AXES,
-    B_AXES,
-    DEPTH,
-    RESULT_AXES,
-    BudgetError,
-    Demand,
-    Part,
-    plan_blocks,
-)
+from anygemm.problem.problem import A_AXES, B_AXES, DEPTH, RESULT_AXES
+from anygemm.scaling.blocks import BudgetError, Demand, Part, plan_blocks
 
 
 def demand_of(sizes, itemsize=4, **options):

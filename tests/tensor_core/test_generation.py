@@ -20,7 +20,7 @@ from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.planning.choice import candidates
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import Groups, Matrix, Problem
@@ -72,6 +72,11 @@ def product(m, n, k, dtype=FLOAT16, precision="ieee", layout="rr", batch=(1, 1),
     return Problem(a, b, out, accumulator, Expression.plain(accumulator), precision=precision, **others)
 
 
+def in_groups(problem, count):
+    groups = Groups(count, Matrix.dense(3, INT32, (1, 1, 1, count)), problem.b.span[1])
+    return replace(problem, b=replace(problem.b, groups=groups))
+
+
 def best_launches(family, problem, workspace=None):
     config = min(family.configs(problem), key=lambda config: family.estimate(problem, config))
     return family.emit(problem, config, workspace or Workspace(8))
@@ -118,7 +123,7 @@ def test_epilogues_and_groups_compile(family):
     nodes = [Node("sum", FLOAT32), Node("operand", FLOAT32, detail=0), Node("operand", FLOAT32, detail=1)]
     nodes += [Node("add", FLOAT32, (0, 1)), Node("tanh", FLOAT32, (3,)), Node("multiply", FLOAT32, (4, 2))]
     fused = replace(plain, epilogue=Expression(tuple(nodes)), operands=(bias, gate))
-    grouped = replace(plain, groups=Groups(64, Matrix.dense(3, INT32, (1, 1, 1, 64)), 768 * 3072 * 2))
+    grouped = in_groups(plain, 64)
     for problem in (fused, grouped):
         launches = best_launches(family, problem)
         assert len(launches) == 1
@@ -183,8 +188,7 @@ def test_realigning_copies_only_much_read_rows_that_straddle_cache_lines(shape, 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)
 def test_a_grouped_a_is_always_read_along_k(family):
-    groups = Groups(4, Matrix.dense(3, INT32, (1, 1, 1, 4)), 256 * 256 * 2)
-    assert best_launches(family, product(256, 256, 256, layout="cr", groups=groups))[0].entry == "copy"
+    assert best_launches(family, in_groups(product(256, 256, 256, layout="cr"), 4))[0].entry == "copy"
 
 
 def test_batch_invariant_products_never_split_k():
@@ -229,7 +233,7 @@ def test_body_and_tail_cover_the_result_once(swap):
         covered = np.zeros((-(-m // 256), -(-n // 256)), int)
         top, left = divmod(cut.tail.out.offset // 2, n)
         covered[top // 256 : -(-(top + cut.tail.m) // 256), left // 256 : -(-(left + cut.tail.n) // 256)] += 1
-        body = cut.body.transposed() if swap else cut.body
+        body = rewrite.transposed(cut.body) if swap else cut.body
         down, across = -(-body.m // 256), -(-body.n // 256)
         height = band_height(down, 256)
         order = [

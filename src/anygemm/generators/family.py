@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import round_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,7 @@ class Workspace:
     def matrix(self, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> Matrix:
         """Adds a buffer that holds `Matrix.dense` of these arguments."""
         layout = Matrix.dense(0, dtype, shape, pitch)
-        return replace(layout, slot=self.reserve(-(-layout.span[1] // pitch) * pitch))
+        return replace(layout, slot=self.reserve(round_up(layout.span[1], pitch)))
 
 
 @dataclass(frozen=True)

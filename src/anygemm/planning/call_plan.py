@@ -37,7 +37,7 @@ class CallPlan:
         self.recipe, self._make_executor = recipe, make_executor
         self.views: list[Any] = [None if array is None else adapter_of(array).view(array) for array in arrays]
         for name, view in zip(recipe.array_names, self.views, strict=True):
-            if view and view.packing and name != "b":
+            if view and view.panels and name != "b":
                 raise TypeError(f"{name} is packed, and only b may be")
         self.home = _home_of(arrays, recipe)
         self.runtime = self._runtime_asked_for()

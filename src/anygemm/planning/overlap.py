@@ -26,7 +26,7 @@ class Overlap:
         if (problem := product.problem) is None or views[OUT_SLOT] is None:
             return
         out_start, out_end = product.result.span
-        for matrix in (problem.a, problem.b, *problem.operands, *([problem.groups.ends] if problem.groups else [])):
+        for matrix in (problem.a, problem.b, *problem.arrays[3:]):
             start, end = views[matrix.slot].span
             is_twin = (
                 matrix in problem.operands

@@ -76,7 +76,7 @@ def bucket(size: int) -> int:
 
 
 def _matrix_key(matrix: Matrix) -> str:
-    layout = "packed" if matrix.packing else "row" if matrix.row_major else "col" if matrix.column_major else "strided"
+    layout = "packed" if matrix.panels else "row" if matrix.row_major else "col" if matrix.column_major else "strided"
     return f"{matrix.dtype.name}:{layout}:{matrix.line_alignment}"
 
 

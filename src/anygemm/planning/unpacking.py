@@ -20,16 +20,10 @@ class Unpacking:
     ) -> None:
         from anygemm.generators.cpu.ladder import copy_launch, room_for
 
-        packed, groups, workspace = problem.b, problem.groups, Workspace(slot_count)
-        if groups:
-            packed = replace(packed, shape=(1, groups.count, *packed.shape[2:]))
-            packed = replace(packed, strides=(0, groups.b_stride, *packed.strides[2:]))
+        packed, workspace = problem.b.stacked(), Workspace(slot_count)
         plain = room_for(packed, packed.dtype, workspace)
         self._home, self._copy = home, copy_launch(packed, plain)
-        b = replace(plain, shape=problem.b.shape)
-        if groups:
-            b, groups = b.window((0, 0, 0, 0), b.shape), replace(groups, b_stride=plain.strides[1])
-        self._inner = make_executor(replace(problem, b=b, groups=groups), slot_count + 1)
+        self._inner = make_executor(replace(problem, b=problem.b.read_from(plain)), slot_count + 1)
         self.kernel, self.steps = self._inner.kernel, [self._copy, *self._inner.steps]
         self.workspaces = [*workspace.sizes, *self._inner.workspaces]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import COPY, Formula
 from anygemm.problem.problem import Groups, Matrix, Precision, Problem, alignment_of
@@ -47,6 +47,7 @@ def normalise(
     batch_invariant: bool = False,
     has_float64: bool = True,
     types: Types | None = None,
+    groups: Groups | None = None,
 ) -> Product:
     """`types` are given for a part of a larger product, which has decided them."""
     types = types or decide_types(a, b, out, operands, formula, dtype, has_float64)
@@ -70,7 +71,7 @@ def normalise(
 
     batch = _merged(batch)
     rows = _folded(rows, batch, shared=B_SLOT)
-    if b.packing is None:
+    if b.panels is None:
         columns = _folded(columns, batch, shared=A_SLOT)
     batch.sort(key=lambda axis: axis.size)
     *looped, outer, inner = [Axis(1, (0,) * len(views))] * (2 - len(batch)) + batch
@@ -89,13 +90,23 @@ def normalise(
         shape, strides = zip(*axes, strict=True)
         alignment = alignment_of(view.alignment, *(axis.strides[index] for axis in looped))
         conjugate = view.conjugate and index < OUT_SLOT and view.dtype.kind == "c"
-        return Matrix(slots[index], view.dtype, shape, strides, alignment, 0, conjugate, view.packing)
+        return Matrix(
+            slots[index],
+            view.dtype,
+            shape,
+            strides,
+            alignment,
+            0,
+            conjugate,
+            view.panels,
+            groups if index == B_SLOT else None,
+        )
 
     lhs, rhs, target, *read = map(matrix, range(len(views)))
     problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(read), precision, batch_invariant)
     row_stride, column_stride = map(abs, target.strides[2:])
-    if b.packing is None and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
-        problem = problem.transposed()
+    if rhs.is_strided and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
+        problem = rewrite.transposed(problem)
     loops = tuple(Loop(axis.size, dict(zip(slots, axis.strides, strict=True))) for axis in looped)
     return Product(result, problem, loops)
 
@@ -138,18 +149,13 @@ def normalise_grouped(a: View, b: View, out: View | None, ends: View, formula: F
         raise ValueError(f"out has shape {out.shape}, but the result's is {(a.shape[0], b.shape[2])}")
     alignment = alignment_of(b.alignment, b.strides[0] * (count > 1))
     first = replace(b, shape=b.shape[1:], strides=b.strides[1:], alignment=alignment)
-    product = normalise(a, first, out, (), formula, **options)
-    if (problem := product.problem) is None:
-        return product
-    if problem.a.slot != A_SLOT:
-        problem = problem.transposed()
-    if count == 0 or problem.k == 0:  # all zeros, which is what K = 0 gives
-        lhs = problem.a.window((0, 0, 0, 0), (1, 1, problem.m, 0))
-        rhs = problem.b.window((0, 0, 0, 0), (1, 1, 0, problem.n))
-        return replace(product, problem=replace(problem, a=lhs, b=rhs))
-    stride = ends.strides[0] * (count > 1)
-    row = Matrix(FIRST_OPERAND_SLOT, ends.dtype, (1, 1, 1, count), (0, 0, 0, stride), ends.alignment)
-    return replace(product, problem=replace(problem, groups=Groups(count, row, b.strides[0] * (count > 1))))
+    row = Matrix(
+        FIRST_OPERAND_SLOT, ends.dtype, (1, 1, 1, count), (0, 0, 0, ends.strides[0] * (count > 1)), ends.alignment
+    )
+    product = normalise(a, first, out, (), formula, groups=Groups(count, row, b.strides[0] * (count > 1)), **options)
+    if product.problem and not count * product.problem.k:  # all zeros, which is what K = 0 gives
+        return replace(product, problem=rewrite.epilogue_only(product.problem))
+    return product
 
 
 def normalise_copy(source: View, target: View) -> Product:

@@ -1,20 +1,65 @@
 """The normalised problem: all that a kernel family needs to know about a call, and nothing that it must re-check."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, cast
 
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
+from anygemm.problem.sizes import round_up
 
 Precision = Literal["ieee", "split", "tf32"]
 
 MAX_ALIGNMENT = 16  # no kernel profits from more, and plans are keyed by it
 
+OUTER, INNER, ROWS, COLUMNS, DEPTH = AXES = range(5)  # of a product: two of its batch, and M, N and K
+A_AXES, B_AXES, RESULT_AXES = (OUTER, INNER, ROWS, DEPTH), (OUTER, INNER, DEPTH, COLUMNS), (OUTER, INNER, ROWS, COLUMNS)
+Extent = tuple[int, ...]  # a number for each of AXES
+
 
 def alignment_of(*byte_counts: int) -> int:
     """The largest power of two, up to MAX_ALIGNMENT, that divides every argument."""
     return math.gcd(MAX_ALIGNMENT, *byte_counts)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """How `pack` lays a B out for the CPU: in panels of its own type, padded with zeros in both directions.
+
+    The matrix's strides are then averages, which hold for the first column of a panel and the first row of a group.
+    """
+
+    width: int  # columns in a panel
+    group: int  # rows that are interleaved
+    flipped: bool  # the top bit of each byte is inverted
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Makes B a stack of matrices: the rows of A from one end to the next meet their own.
+
+    The ends are read on the device and may hold anything, so a kernel clamps each between the end before it and M.
+    Rows past the last end count as one more group, and are stored as zeros. Such a product has no batch and no
+    epilogue operands.
+    """
+
+    count: int  # at least 1
+    ends: "Matrix"  # one row of `count` int32 or int64 values
+    stride: int  # bytes from one group's matrix to the next
+    # A part of such a product leaves rows and groups out.
+    rows_skipped: int = 0  # ahead of its first, as the ends count rows
+    first: int = 0  # the group whose matrix is the first in the stack
+    omitted: int = 0  # groups at the far end
+
+    @property
+    def last(self) -> int:
+        """Exclusive."""
+        return self.count + 1 - self.omitted
+
+    @property
+    def matrix_count(self) -> int:
+        return min(self.last, self.count) - self.first
 
 
 @dataclass(frozen=True)
@@ -32,12 +77,13 @@ class Matrix:
     alignment: int = MAX_ALIGNMENT  # of the first element's address
     offset: int = 0
     conjugate: bool = False  # only ever set on a complex A or B: conjugate it on loading
-    packing: object = None  # set on a B from `pack` that strides cannot describe; its family knows what it means
+    panels: Panels | None = None  # only B has these two
+    groups: Groups | None = None
 
     @classmethod
     def dense(cls, slot: int, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> "Matrix":
         """Row-major and compact, with each row padded to a multiple of `pitch` bytes."""
-        row = -(-shape[3] * dtype.itemsize // pitch) * pitch
+        row = round_up(shape[3] * dtype.itemsize, pitch)
         strides = (shape[1] * shape[2] * row, shape[2] * row, row, dtype.itemsize)
         outer, inner, row, column = (stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
         return cls(slot, dtype, shape, (outer, inner, row, column))
@@ -47,6 +93,11 @@ class Matrix:
         """The strides in elements."""
         outer, inner, row, column = (stride // self.dtype.itemsize for stride in self.strides)
         return outer, inner, row, column
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether its strides alone lead to every element."""
+        return self.panels is None and self.groups is None
 
     @property
     def row_major(self) -> bool:
@@ -64,19 +115,54 @@ class Matrix:
         return alignment_of(self.alignment, *(stride for axis, stride in enumerate(self.strides) if axis != contiguous))
 
     @property
+    def has_aligned_rows(self) -> bool:
+        """Whether a GPU can copy it in the background: contiguous rows that ascend, each starting on 16 bytes."""
+        ascends = self.shape[2] == 1 or self.strides[2] >= self.shape[3] * self.dtype.itemsize
+        is_aligned = alignment_of(self.alignment, *self.strides[:3]) == 16
+        return self.row_major and ascends and is_aligned and all(0 <= stride < 2**40 for stride in self.strides)
+
+    @property
+    def byte_count(self) -> int:
+        """Of its distinct elements, or of one group's."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(sizes, start=self.dtype.itemsize)
+
+    @property
     def span(self) -> tuple[int, int]:
         """The bytes touched, as a half-open range around the first element."""
-        return byte_span(self.shape, self.strides, self.dtype.itemsize)
+        whole = self.stacked()
+        return byte_span(whole.shape, whole.strides, self.dtype.itemsize)
+
+    def stacked(self) -> "Matrix":
+        """With its groups, if it has any, as the inner batch axis."""
+        if not (groups := self.groups):
+            return self
+        shape, strides = (1, groups.matrix_count, *self.shape[2:]), (0, groups.stride, *self.strides[2:])
+        return replace(self, shape=shape, strides=strides, groups=None)
+
+    def distinct(self) -> "Matrix":
+        """What a copy has to hold: every group, and no repeat along a broadcast axis."""
+        whole = self.stacked()
+        sizes = zip(whole.shape, whole.strides, strict=True)
+        return whole.window((0, 0, 0, 0), [size if stride else min(size, 1) for size, stride in sizes])
+
+    def read_from(self, copy: "Matrix") -> "Matrix":
+        """The same values, where `copy` holds those of `distinct`."""
+        moved = replace(copy, shape=self.shape, conjugate=self.conjugate)
+        if not self.groups:
+            return moved
+        return replace(moved, strides=(0, 0, *copy.strides[2:]), groups=replace(self.groups, stride=copy.strides[1]))
 
     def transposed(self) -> "Matrix":
         shape, strides = _swap_last(self.shape), _swap_last(self.strides)
-        return Matrix(self.slot, self.dtype, shape, strides, self.alignment, self.offset, self.conjugate, self.packing)
+        others = self.alignment, self.offset, self.conjugate, self.panels, self.groups
+        return Matrix(self.slot, self.dtype, shape, strides, *others)
 
-    def window(self, start: tuple[int, int, int, int], shape: tuple[int, int, int, int]) -> "Matrix":
+    def window(self, start: Sequence[int], shape: Sequence[int]) -> "Matrix":
         """The part of the given shape whose first element has index `start`."""
         shift = sum(index * stride for index, stride in zip(start, self.strides, strict=True))
-        outer, inner, row, column = (stride * (size != 1) for size, stride in zip(shape, self.strides, strict=True))
-        return replace(self.shifted(shift), shape=shape, strides=(outer, inner, row, column))
+        strides: Any = tuple([stride * (size != 1) for size, stride in zip(shape, self.strides, strict=True)])
+        return replace(self.shifted(shift), shape=cast(Any, tuple(shape)), strides=strides)
 
     def shifted(self, byte_count: int) -> "Matrix":
         return replace(self, offset=self.offset + byte_count, alignment=alignment_of(self.alignment, byte_count))
@@ -95,19 +181,6 @@ def byte_span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
 
 
 @dataclass(frozen=True)
-class Groups:
-    """Makes a product grouped: the rows of A from one end to the next meet their own B.
-
-    The ends are read on the device and may hold anything, so a kernel clamps each between the end before it and M.
-    Rows past the last end are stored as zeros. A grouped problem has no batch and no epilogue operands.
-    """
-
-    count: int
-    ends: Matrix  # one row of `count` int32 or int64 values
-    b_stride: int  # bytes from one group's B to the next
-
-
-@dataclass(frozen=True)
 class Problem:
     """out = epilogue(a @ b), with the products summed in `accumulator`.
 
@@ -118,14 +191,21 @@ class Problem:
 
     a: Matrix  # M x K
     b: Matrix  # K x N
-    out: Matrix  # M x N, and row-major if it is contiguous either way, unless B is packed or the product is grouped
+    out: Matrix  # M x N, and row-major if it is contiguous either way, unless B has panels or groups
     accumulator: DType  # a working type other than bool
     epilogue: Expression
     operands: tuple[Matrix, ...] = ()  # what the epilogue reads, each broadcast to M x N
     precision: Precision = "ieee"
     # Each element's bits may then depend on K and the types, but not on M, N, the batch, strides or thread count.
     batch_invariant: bool = False
-    groups: Groups | None = None
+
+    @property
+    def groups(self) -> Groups | None:
+        return self.b.groups
+
+    @property
+    def sizes(self) -> Extent:
+        return (*self.out.shape, self.a.shape[3])
 
     @property
     def batch(self) -> tuple[int, int]:
@@ -156,23 +236,21 @@ class Problem:
         return (self.a, self.b, self.out, *self.operands)
 
     @property
+    def axes(self) -> tuple[tuple[int, ...], ...]:
+        """For each of `matrices`, those of the product that its own run along."""
+        return (A_AXES, B_AXES, *[RESULT_AXES] * (1 + len(self.operands)))
+
+    @property
+    def arrays(self) -> tuple[Matrix, ...]:
+        """All that a kernel reads or writes: the matrices, and the ends of any groups."""
+        return (*self.matrices, self.b.groups.ends) if self.b.groups else self.matrices
+
+    @property
     def needs_wide_index(self) -> bool:
         """Whether some size, or some byte's distance from a first element, is past what 32 signed bits hold."""
-        grouped = self.groups.count * abs(self.groups.b_stride) if self.groups else 0
+        last_group = abs(self.groups.stride) if self.groups else 0  # that of the rows past the last end
         reach = max(max(matrix.span[1] - matrix.span[0], *matrix.shape) for matrix in self.matrices)
-        return reach + grouped >= 2**31
+        return reach + last_group >= 2**31
 
-    def transposed(self) -> "Problem":
-        """The same work as out.T = b.T @ a.T."""
-        a, b, out, *operands = (matrix.transposed() for matrix in self.matrices)
-        return replace(self, a=b, b=a, out=out, operands=tuple(operands))
-
-    def storing_sums(self, sums: Matrix) -> "Problem":
-        """Stores its sums as they are, with no epilogue."""
-        return replace(self, out=sums, epilogue=Expression.plain(self.accumulator), operands=())
-
-    def resuming(self, sums: Matrix) -> "Problem":
-        """Adds earlier sums to its own, ahead of the epilogue."""
-        if not self.epilogue.reads_sum:
-            return self
-        return replace(self, epilogue=self.epilogue.resuming(len(self.operands)), operands=(*self.operands, sums))
+    def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix) -> "Problem":
+        return Problem(a, b, out, self.accumulator, self.epilogue, operands, self.precision, self.batch_invariant)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import MAX_ALIGNMENT, byte_span
+from anygemm.problem.problem import MAX_ALIGNMENT, Panels, byte_span
 
 Shape = tuple[int, ...]
 
@@ -28,7 +28,7 @@ class View:
     writable: bool = True
     conjugate: bool = False  # PyTorch's lazy forms: the values are the memory's, conjugated or negated
     negate: bool = False
-    packing: object = None  # as Matrix.packing
+    panels: Panels | None = None
 
     @classmethod
     def dense(cls, dtype: DType, shape: Shape) -> "View":

@@ -15,6 +15,7 @@ from anygemm.generators.gpu import CudaDevice, GpuLaunch, Pointer, Scalar
 from anygemm.interop.array import Array
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.sizes import round_up
 from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.data import Distribution
@@ -84,7 +85,7 @@ class CudaPool(OperandPool):
 
     def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
         super().__init__(runtime, operand, shape)
-        self.pitch = -(-self.byte_count // 256) * 256
+        self.pitch = round_up(self.byte_count, 256)
         self.copies = self._copies_to_fill(_rotation_bytes(runtime), LONGEST_SERIES)
         self._memory = runtime.allocate(self.copies * self.pitch, runtime.stream)
 

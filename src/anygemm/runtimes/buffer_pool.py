@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from anygemm.problem.sizes import round_up
 from anygemm.runtimes.runtime import Region
 
 _GRAIN = 16  # bytes; the widest access, and never an empty buffer
@@ -36,7 +37,7 @@ class BufferPool:
         self._spares: list[_Spare] = []
 
     def lend(self, byte_count: int) -> Loan:
-        size = max(-(-byte_count // _GRAIN), 1) * _GRAIN
+        size = round_up(max(byte_count, 1), _GRAIN)
         for spare in self._spares[::-1]:
             if spare.size == size:
                 with contextlib.suppress(ValueError):  # another thread took it first

@@ -16,6 +16,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from anygemm.errors import UnavailableError
 from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
+from anygemm.problem.sizes import round_up
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 
@@ -119,7 +120,7 @@ class WebGpuRuntime(Runtime):
                     buffer, offset, high = self._placeholder, -pointer.offset, 16
                 offset += pointer.offset
                 start = (offset + low) // alignment * alignment
-                ranges.append({"buffer": buffer, "offset": start, "size": -(-(offset + high - start) // 4) * 4})
+                ranges.append({"buffer": buffer, "offset": start, "size": round_up(offset + high - start, 4)})
                 offsets.append(offset - start)
             # One dispatch may not both read a buffer through one binding and write it through another.
             targets = [each["buffer"] for each, is_written in zip(ranges, written, strict=True) if is_written]
@@ -179,7 +180,7 @@ class WebGpuRuntime(Runtime):
 
     def _create_uniforms(self, content: bytes) -> Any:
         buffer = self._gpu.create_buffer(
-            size=-(-len(content) // 16) * 16, usage=wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+            size=round_up(len(content), 16), usage=wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         )
         self._gpu.queue.write_buffer(buffer, 0, content)
         return buffer
@@ -220,7 +221,7 @@ class WebGpuRuntime(Runtime):
             self._submit()
             for start in range(0, target.size, _TRANSFER_BYTES):
                 piece, skipped = target[start : start + _TRANSFER_BYTES], (address.offset + start) % 4
-                size = -(-(skipped + piece.size) // 4) * 4
+                size = round_up(skipped + piece.size, 4)
                 words = self._gpu.queue.read_buffer(address.buffer, address.offset + start - skipped, size)
                 piece[:] = np.frombuffer(words, np.uint8, piece.size, skipped)
 

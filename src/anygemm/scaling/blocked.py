@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from anygemm.planning.program import Program
-from anygemm.problem.problem import Groups, Matrix, Problem
+from anygemm.problem import rewrite
+from anygemm.problem.problem import DEPTH, Groups, Matrix, Problem
 from anygemm.runtimes.runtime import Address, Runtime, Stream
-from anygemm.scaling.blocks import DEPTH, Block, Blocking
+from anygemm.scaling.blocks import Block, Blocking
 from anygemm.scaling.movers import LEAST_PIECE, OVERLAPPING, Mover, Pending
 from anygemm.scaling.windows import Source
 
@@ -84,12 +85,12 @@ class Blocked:
         )
         if problem.groups:
             first = b.window((0, 0, 0, 0), (1, 1, *b.shape[2:]))
-            return replace(problem, a=a, b=first, out=out, groups=Groups(problem.groups.count, rest[0], b.strides[1]))
+            return problem.with_matrices(
+                a, replace(first, groups=Groups(problem.groups.count, rest[0], b.strides[1])), out
+            )
         problem = replace(problem, a=a, b=b, out=out, operands=tuple(rest))
         sums = out if self._sums_in_result else Matrix.dense(len(self._sources), problem.accumulator, out.shape)
-        if not block.is_last:
-            problem = problem.storing_sums(sums)
-        return problem if block.is_first else problem.resuming(sums)
+        return rewrite.chained(problem, sums, block.is_first, block.is_last)
 
     def describe(self) -> list[str]:
         blocking = self.blocking

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-OUTER, INNER, ROWS, COLUMNS, DEPTH = AXES = range(5)
-Extent = tuple[int, ...]  # a number for each of AXES
+from anygemm.problem.problem import AXES, COLUMNS, DEPTH, INNER, OUTER, ROWS, Extent
+from anygemm.problem.sizes import ceil_div, round_up
 
-A_AXES, B_AXES, RESULT_AXES = (OUTER, INNER, ROWS, DEPTH), (OUTER, INNER, DEPTH, COLUMNS), (OUTER, INNER, ROWS, COLUMNS)
 # Loop orders, outermost first. K is always innermost, so that only one block of partial sums exists at a time.
 _ORDERS = ((OUTER, INNER, ROWS, COLUMNS, DEPTH), (OUTER, INNER, COLUMNS, ROWS, DEPTH))
 
@@ -72,7 +71,7 @@ class Blocking:
     @cached_property
     def counts(self) -> Extent:
         return tuple(
-            [-(-size // side) if size else 1 for size, side in zip(self.demand.sizes, self.shape, strict=True)]
+            [ceil_div(size, side) if size else 1 for size, side in zip(self.demand.sizes, self.shape, strict=True)]
         )
 
     @property
@@ -178,9 +177,9 @@ def _sides(demand: Demand, axis: int) -> list[int]:
     # With K whole, one row may be all that fits.
     least = size if axis in demand.whole else min(size, 1 if axis < ROWS or demand.whole else _LEAST_SIDE)
     sides, count = {size, least}, 2
-    while (side := -(-size // count)) > least:
+    while (side := ceil_div(size, count)) > least:
         unit = 1 if axis < ROWS or side < _LEAST_SIDE else _TILE if side > 4 * _TILE else _LEAST_SIDE
-        sides.add(min(side + -side % unit, size))
+        sides.add(min(round_up(side, unit), size))
         count += 1 + count // 5
     return sorted(sides)
 

@@ -2,22 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from anygemm.generators.family import Workspace
 from anygemm.interop.dlpack import host_array
 from anygemm.planning.program import Executor, Program
-from anygemm.problem.problem import Matrix, Problem, alignment_of
+from anygemm.problem import rewrite
+from anygemm.problem.problem import Problem
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime, Stream
-
-
-def _without_depth(problem: Problem) -> Problem:
-    a, b = problem.a, problem.b
-    origin = (0, 0, 0, 0)
-    return replace(problem, a=a.window(origin, (*a.shape[:3], 0)), b=b.window(origin, (*b.shape[:2], 0, problem.n)))
 
 
 class GroupByGroup:
@@ -33,12 +27,9 @@ class GroupByGroup:
         self.kernel, self.steps = self._largest.kernel, self._largest.steps
 
     def _plan(self, rows: int, has_b: bool) -> Executor:
-        def some_rows(matrix: Matrix) -> Matrix:
-            window = matrix.window((0, 0, 0, 0), (1, 1, rows, matrix.shape[3]))
-            return replace(window, alignment=alignment_of(matrix.alignment, matrix.strides[2]))
-
-        problem = replace(self._problem, a=some_rows(self._problem.a), out=some_rows(self._problem.out), groups=None)
-        return self._make_executor(problem if has_b else _without_depth(problem))
+        problem = self._problem
+        part = rewrite.moving_window(problem, (1, 1, rows, problem.n, problem.k), (0, 0, 1, 0, 0))
+        return self._make_executor(rewrite.first_group(part) if has_b else rewrite.epilogue_only(part))
 
     def describe(self) -> list[str]:
         return [*self._largest.describe(), f"planned anew for each of {self._groups.count} groups"]
@@ -52,7 +43,7 @@ class GroupByGroup:
             if (end := min(end, problem.m)) > start:
                 moved = list(addresses)
                 moved[problem.a.slot] += start * problem.a.strides[2]
-                moved[problem.b.slot] += group * groups.b_stride
+                moved[problem.b.slot] += group * groups.stride
                 moved[problem.out.slot] += start * problem.out.strides[2]
                 self._run_group(self._executor_for(end - start, group < groups.count), moved, scalars)
                 start = end
@@ -70,8 +61,8 @@ class HostEpilogue:
     ) -> None:
         workspace = Workspace(slot_count)
         sums = workspace.matrix(problem.accumulator, problem.out.shape)
-        self._multiply = make_executor(problem.storing_sums(sums))
-        rest = _without_depth(replace(problem, groups=None)).resuming(sums)
+        self._multiply = make_executor(rewrite.sums_only(problem, sums))
+        rest = rewrite.resumed(rewrite.epilogue_only(problem), sums)
         self._finish = Program(home, rest, slot_count + 1)
         self.kernel, self.steps = self._multiply.kernel, [*self._multiply.steps, *self._finish.steps]
         self.workspaces = [*workspace.sizes, *self._finish.workspaces]

@@ -15,10 +15,11 @@ from anygemm.planning.choice import eligible_families
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import A_AXES, B_AXES, DEPTH, RESULT_AXES
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.views import Geometry, View
 from anygemm.runtimes.registry import KINDS, runtime_for
-from anygemm.scaling.blocks import A_AXES, B_AXES, DEPTH, RESULT_AXES, Blocking, Demand, Part, plan_blocks
+from anygemm.scaling.blocks import Blocking, Demand, Part, plan_blocks
 from anygemm.scaling.tasks import ChunkProduct, Run
 
 Chunks = tuple[int, ...]  # along one axis

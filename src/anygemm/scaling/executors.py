@@ -13,22 +13,11 @@ from anygemm.planning.program import Executor, Program
 from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Problem
+from anygemm.problem.problem import A_AXES, B_AXES, COLUMNS, DEPTH, RESULT_AXES, ROWS, Problem
 from anygemm.runtimes.runtime import Runtime
 from anygemm.scaling import epilogues
 from anygemm.scaling.blocked import Blocked, Progress
-from anygemm.scaling.blocks import (
-    A_AXES,
-    B_AXES,
-    COLUMNS,
-    DEPTH,
-    RESULT_AXES,
-    ROWS,
-    Blocking,
-    BudgetError,
-    Demand,
-    plan_blocks,
-)
+from anygemm.scaling.blocks import Blocking, BudgetError, Demand, plan_blocks
 from anygemm.scaling.detours import GroupByGroup, HostEpilogue
 from anygemm.scaling.movers import OVERLAPPING
 from anygemm.scaling.windows import Source
@@ -122,7 +111,7 @@ def _sources(problem: Problem, operand_types: list[DType]) -> list[Source]:
     b_axes: tuple[int | None, ...] = B_AXES
     others = [Source.of(each, RESULT_AXES, dtype) for each, dtype in zip(problem.operands, operand_types, strict=True)]
     if groups := problem.groups:
-        b = replace(b, shape=(1, groups.count, *b.shape[2:]), strides=(0, groups.b_stride, *b.strides[2:]))
+        b = b.stacked()
         b_axes = (None, None, DEPTH, COLUMNS)
         others = [Source.of(groups.ends, (None,) * 4, groups.ends.dtype)]
     return [

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from anygemm.interop.dlpack import host_array
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, alignment_of
+from anygemm.problem.problem import Extent, Matrix, alignment_of
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, shifted
-from anygemm.scaling.blocks import Block, Blocking, Extent, Part
+from anygemm.scaling.blocks import Block, Blocking, Part
 
 
 @dataclass(frozen=True)

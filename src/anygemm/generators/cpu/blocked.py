@@ -9,7 +9,6 @@ from anygemm.generators.cpu import amx, cost, micro
 from anygemm.generators.cpu.arithmetic import Arithmetic, candidates
 from anygemm.generators.cpu.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as, runs_along_k
 from anygemm.generators.cpu.isa import InstructionSet
-from anygemm.generators.cpu.launch import ceil_div, round_up
 from anygemm.generators.cpu.loop_family import (
     LEVEL1_BYTES,
     LoopConfig,
@@ -18,8 +17,8 @@ from anygemm.generators.cpu.loop_family import (
     orientations,
     slice_count,
 )
-from anygemm.generators.cpu.packers import Panels
-from anygemm.problem.problem import Problem
+from anygemm.problem.problem import Panels, Problem
+from anygemm.problem.sizes import ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         b, lanes = problem.b, arithmetic.lanes(self.isa)
         if not is_stored_as(b, arithmetic.b):
             return False
-        if b.packing:
-            return b.packing == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
+        if b.panels:
+            return b.panels == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
         return arithmetic.group == 1 and b.row_major and (self.isa.has_masks or problem.n % lanes == 0)
 
     def _mismatch(self, problem: Problem, config: BlockedConfig) -> str | None:
@@ -79,7 +78,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     def _blocking(self, problem: Problem, config: BlockedConfig) -> CacheBlocking:
         arithmetic = candidates(problem, self.isa)[config.arithmetic]
         width = config.vectors * arithmetic.lanes(self.isa)
-        panels = problem.b.packing
+        panels = problem.b.panels
         return CacheBlocking(
             problem,
             self.isa,
@@ -88,9 +87,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
             width=width,
             block_depth=config.depth,
-            block_columns=round_up(
-                config.columns, math.lcm(width, panels.width) if isinstance(panels, Panels) else width
-            ),
+            block_columns=round_up(config.columns, math.lcm(width, panels.width) if panels else width),
             slices=config.slices,
             pack_a=config.pack_a,
             pack_b=config.pack_b,
@@ -105,7 +102,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 widths = list(tile_shapes(self.isa, arithmetic))
                 needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
                 narrowed = [min(max(needed, widths[0]), widths[-1])]
-                is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.packing
+                is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.panels
                 for vectors in widths[-2:] if is_uneven else narrowed:
                     yield self._config(oriented, transposed, number, arithmetic, vectors)
 
@@ -131,14 +128,14 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         # From memory, only short rows arrive fast enough when they are read a panel at a time.
         stays_cached = is_spread and (pitch <= 1024 or problem.batch_count * b_bytes <= 8 * level2)
         if not (problem.batch_invariant or is_amx):
-            if pack_b and strips <= 2 and (b.packing or runs_along_k(b.transposed())):
+            if pack_b and strips <= 2 and (b.panels or runs_along_k(b.transposed())):
                 steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
-            elif not pack_a and a.row_major and (problem.n <= width or (b.packing and strips <= 4)):
+            elif not pack_a and a.row_major and (problem.n <= width or (b.panels and strips <= 4)):
                 steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
-            elif strips <= 4 and not stays_cached and not (b.packing or runs_along_k(b.transposed())):
+            elif strips <= 4 and not stays_cached and not (b.panels or runs_along_k(b.transposed())):
                 # B streams by in long rows, a few at a time.
                 steps, room, stays_cached = max(16, LEVEL1_BYTES // 2 // (problem.n * word)), level2 // 4, True
-        if not b.packing and b_bytes > LEVEL1_BYTES:
+        if not b.panels and b_bytes > LEVEL1_BYTES:
             pack_b |= strips > 24 or not stays_cached
 
         depth = even_blocks(ceil_div(problem.k, slices), steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)

@@ -10,12 +10,13 @@ from anygemm.generators.cpu.arithmetic import Arithmetic
 from anygemm.generators.cpu.code import CACHE_LINE
 from anygemm.generators.cpu.epilogue import Store
 from anygemm.generators.cpu.isa import GENERIC, InstructionSet
-from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, ceil_div, make_record, round_up
+from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
 from anygemm.generators.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
-from anygemm.generators.cpu.packers import Packer, Packing, Panels
+from anygemm.generators.cpu.packers import Packer, Packing
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
 # How the scratch is divided. Only what a product needs is touched.
 PACKED_B_BYTES = 2 << 20
@@ -99,7 +100,7 @@ class CacheBlocking:
     @cached_property
     def a_lanes(self) -> int:
         lanes = self.arithmetic.lanes(self.isa)
-        return min(lanes, 1 << (self.tile_rows - 1).bit_length()) if self.a_in_panels else lanes
+        return min(lanes, power_of_two_above(self.tile_rows)) if self.a_in_panels else lanes
 
     @cached_property
     def a_packing(self) -> Packing:
@@ -157,8 +158,8 @@ class CacheBlocking:
 
     def _share(self, threads: int) -> tuple[int, int]:
         """The rows and columns of a task: those that let the last thread finish first."""
-        problem, panels = self.problem, self.problem.b.packing
-        column_unit = math.lcm(self.width, panels.width) if isinstance(panels, Panels) else max(self.width, 16)
+        problem, panels = self.problem, self.problem.b.panels
+        column_unit = math.lcm(self.width, panels.width) if panels else max(self.width, 16)
         others = problem.batch_count * self.slices
         # The cost of fetching one more line of each operand, in units of one more sum.
         per_sum = 8 if self.is_amx else 1
@@ -194,7 +195,7 @@ class CacheBlocking:
 
     def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
         """Into panels of this width, or into lines if it is 0."""
-        along_k, panels = runs_along_k(lines), lines.packing if isinstance(lines.packing, Panels) else None
+        along_k, panels = runs_along_k(lines), lines.panels
         return Packer(
             self.isa,
             source=lines.dtype,
@@ -291,7 +292,7 @@ class CacheBlocking:
             slice_bytes=slice_bytes(problem, self.is_amx),
             groups=groups.count if groups else 0,
             ends_size=groups.ends.dtype.itemsize if groups else dtypes.INT64.itemsize,
-            group_stride=groups.b_stride if groups else 0,
+            group_stride=groups.stride if groups else 0,
         )
         finish = AddSlices(GENERIC) if self.sums_in == IN_SHARED else 0
         is_one_block = (
@@ -299,5 +300,4 @@ class CacheBlocking:
         )
         is_short = is_one_block and self.sums_in == IN_RESULT and not (self.pack_a or groups)
         head = RecordHead((ShortLoops if is_short else Loops)(GENERIC), tasks, min(threads, tasks), finish)
-        matrices = (*problem.matrices, groups.ends) if groups else problem.matrices
-        return make_record(head, (*nest, *self.a_packing, *self.b_packing), matrices)
+        return make_record(head, (*nest, *self.a_packing, *self.b_packing), problem.arrays)

@@ -2,10 +2,10 @@
 
 from anygemm.generators.cpu import amx, axpy
 from anygemm.generators.cpu.blocking import CacheBlocking, runs_along_k
-from anygemm.generators.cpu.launch import ceil_div, round_up
 from anygemm.generators.cpu.loops import IN_RESULT
 from anygemm.generators.cpu.packers import SHALLOW_STEPS
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div, round_up
 
 _LATENCY = 4  # of a multiply-add
 _CALL = 40  # of a micro-kernel or a packer, with the loops around it
@@ -62,8 +62,8 @@ def _axpy_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, blo
 def _packing(blocking: CacheBlocking, lines: Matrix, count: int, steps: int, transposes: bool) -> float:
     lanes = blocking.arithmetic.lanes(blocking.isa)
     along_k = runs_along_k(lines)
-    gathered = 0 if lines.row_major or lines.column_major or lines.packing else 2 * count * lines.shape[3]
-    if transposes and not lines.packing:
+    gathered = 0 if lines.row_major or lines.column_major or lines.panels else 2 * count * lines.shape[3]
+    if transposes and not lines.panels:
         if steps <= SHALLOW_STEPS:
             return gathered + round_up(count, lanes) * 1.5
         return gathered + ceil_div(count, lanes) * ceil_div(steps, lanes) * lanes * 4

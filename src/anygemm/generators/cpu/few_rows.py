@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from anygemm.generators.cpu import axpy, cost, dot
 from anygemm.generators.cpu.arithmetic import candidates, plain
 from anygemm.generators.cpu.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as
-from anygemm.generators.cpu.launch import ceil_div, round_up
 from anygemm.generators.cpu.loop_family import (
     LEVEL1_BYTES,
     LoopConfig,
@@ -15,6 +14,7 @@ from anygemm.generators.cpu.loop_family import (
     slice_count,
 )
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div, round_up
 
 
 class Dot(LoopFamily[LoopConfig]):
@@ -34,7 +34,7 @@ class Dot(LoopFamily[LoopConfig]):
     def refusal(self, problem: Problem) -> str | None:
         if problem.batch_invariant:
             return "it adds in another order than the kernel for many rows, so it is not batch-invariant"
-        if problem.b.packing:
+        if problem.b.panels:
             return "it cannot read a packed B"
         return None if self._readable(problem) else "it needs a row-major B or a column-major A"
 

@@ -21,10 +21,9 @@ from anygemm.generators.cpu.launch import (
     Routine,
     make_record,
 )
-from anygemm.generators.cpu.packers import Panels
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.problem import Matrix, Panels, Problem
 
 _COLUMNS_AT_ONCE = 1024  # whose sums go to the epilogue together
 
@@ -46,7 +45,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Source":
-        return cls(matrix.dtype, matrix.conjugate, matrix.packing if isinstance(matrix.packing, Panels) else None)
+        return cls(matrix.dtype, matrix.conjugate, matrix.panels)
 
     def offset(self, row: Value, column: Value, row_stride: Value, column_stride: Value) -> Value:
         if not self.panels:
@@ -173,7 +172,7 @@ def _by_rows(
 
 def room_for(lines: Matrix, dtype: DType, workspace: Workspace) -> Matrix:
     """For a row-major copy, in which a broadcast batch is not expanded."""
-    outer, inner = (size if stride else 1 for size, stride in zip(lines.shape[:2], lines.strides, strict=False))
+    outer, inner, *_ = lines.distinct().shape
     return workspace.matrix(dtype, (outer, inner, *lines.shape[2:]), pitch=64)
 
 

@@ -4,7 +4,6 @@ Routines are compiled and cached one by one and call each other through addresse
 compiles only a store, a new operand type only a packer, and a new size nothing at all.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -137,19 +136,6 @@ class CpuLaunch:
         return "\n".join(routine.llvm_ir() for routine in routines)
 
 
-def _bytes_held(matrix: Matrix) -> int:
-    sizes = (size for size, stride in zip(matrix.shape, matrix.strides, strict=True) if stride)
-    return math.prod(sizes) * matrix.dtype.itemsize
-
-
 def with_traffic(cycles: float, problem: Problem) -> float:
     """The cycles of its arithmetic, or those of moving its matrices if they are more."""
-    return max(cycles, sum(map(_bytes_held, problem.matrices)) / _BYTES_PER_CYCLE)
-
-
-def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
-
-
-def round_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
+    return max(cycles, sum(matrix.byte_count for matrix in problem.matrices) / _BYTES_PER_CYCLE)

@@ -8,9 +8,11 @@ from typing import TypeVar
 from anygemm.generators.cpu import cost
 from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, slice_bytes
 from anygemm.generators.cpu.isa import CpuDevice
-from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, ceil_div, round_up, with_traffic
+from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
 from anygemm.generators.family import Family, Workspace
+from anygemm.problem import rewrite
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div, round_up
 
 LEVEL1_BYTES = 32 << 10
 _MAX_SLICES = 64
@@ -41,14 +43,14 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
 
 
 def _may_transpose(problem: Problem) -> bool:
-    return not (problem.groups or problem.b.packing or problem.batch_invariant)
+    return problem.b.is_strided and not problem.batch_invariant
 
 
 def orientations(problem: Problem, is_promising: bool) -> Iterator[tuple[bool, Problem]]:
     """The problem as it is, and transposed if that is allowed and promising."""
     yield False, problem
     if is_promising and _may_transpose(problem):
-        yield True, problem.transposed()
+        yield True, rewrite.transposed(problem)
 
 
 class LoopFamily(Family[ConfigT]):
@@ -72,11 +74,11 @@ class LoopFamily(Family[ConfigT]):
             return f"slices must be from 1 to {_MAX_SLICES}"
         if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
             return "a batched, grouped or batch-invariant product cannot be sliced"
-        oriented = problem.transposed() if config.transposed else problem
+        oriented = rewrite.transposed(problem) if config.transposed else problem
         return self._mismatch(oriented, config) or self._blocking(oriented, config).overflow()
 
     def _oriented_blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
-        return self._blocking(problem.transposed() if config.transposed else problem, config)
+        return self._blocking(rewrite.transposed(problem) if config.transposed else problem, config)
 
     def estimate(self, problem: Problem, config: ConfigT) -> float:
         return cost.cycles(self._oriented_blocking(problem, config)) / CYCLES_PER_SECOND

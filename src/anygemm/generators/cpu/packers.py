@@ -17,6 +17,7 @@ from anygemm.generators.cpu import elements
 from anygemm.generators.cpu.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of, concatenate
 from anygemm.generators.cpu.launch import Routine
 from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Panels
 
 SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
 _SHORT_LINE = 1024  # bytes
@@ -31,18 +32,6 @@ class Packing(NamedTuple):
     width: int  # lines in a panel
     step_bytes: int  # in a panel
     pitch: int  # from one of the target's lines, or panels, to the next
-
-
-@dataclass(frozen=True)
-class Panels:
-    """The `Matrix.packing` of a B from `pack`: panels of its own type, padded with zeros in both directions.
-
-    The matrix's strides are then averages, which hold for the first column of a panel and the first row of a group.
-    """
-
-    width: int
-    group: int
-    flipped: bool  # as in `Arithmetic.flips_b`
 
 
 @dataclass(frozen=True)

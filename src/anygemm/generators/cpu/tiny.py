@@ -22,26 +22,21 @@ from anygemm.generators.cpu.launch import (
     RecordHead,
     Routine,
     Words,
-    ceil_div,
     make_record,
-    round_up,
     with_traffic,
 )
 from anygemm.generators.family import Family, NoConfig, Workspace
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
 _MAX_SIZE = 16
 _MAX_INSTRUCTIONS = 800  # more would take long to compile
 _WORTH_COMPILING = 8  # matrices, or bands
 _BYTES_AHEAD = 2048
 _MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 class Compact(NamedTuple):
@@ -76,7 +71,7 @@ class _Picker:
 
     def _shuffle(self, positions: tuple[int, ...]) -> Value:
         low, high = min(positions), max(positions)
-        size = _power_of_two(high - low + 1)
+        size = power_of_two_above(high - low + 1)
         start = low // size * size if low // size == high // size else max(0, min(low, self._matrix.size - size))
         picks = [position - start for position in positions]
         return self._window(start, size).shuffle(picks, parts=elements.parts_of(self._dtype))
@@ -157,7 +152,7 @@ class Unrolled(Routine):
 
 def _oriented(problem: Problem) -> Problem:
     """One long row is the same as one long column."""
-    return problem.transposed() if problem.m == 1 and problem.n > _MAX_SIZE else problem
+    return rewrite.transposed(problem) if problem.m == 1 and problem.n > _MAX_SIZE else problem
 
 
 class Tiny(Family[NoConfig]):
@@ -181,11 +176,11 @@ class Tiny(Family[NoConfig]):
         matrices = tuple(filter(None, map(Compact.of, parts)))
         if len(matrices) < len(parts):
             return None
-        lanes, sizes = min(lanes, _power_of_two(rows * problem.n)), (rows, problem.n, problem.k)
+        lanes, sizes = min(lanes, power_of_two_above(rows * problem.n)), (rows, problem.n, problem.k)
         return Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_in_columns)
 
     def refusal(self, problem: Problem) -> str | None:
-        if problem.groups or problem.b.packing or problem.batch_invariant:
+        if problem.groups or problem.b.panels or problem.batch_invariant:
             return "it takes no grouped, packed or batch-invariant product"
         problem = _oriented(problem)
         if not 0 < problem.k <= _MAX_SIZE or problem.n > 4 * _MAX_SIZE:

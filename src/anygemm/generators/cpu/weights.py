@@ -11,10 +11,10 @@ from anygemm.generators.cpu.blocked import tile_shapes
 from anygemm.generators.cpu.blocking import DEPTH_UNIT, padded
 from anygemm.generators.cpu.code import CACHE_LINE
 from anygemm.generators.cpu.isa import InstructionSet
-from anygemm.generators.cpu.launch import ceil_div, round_up
-from anygemm.generators.cpu.packers import Panels
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Panels
+from anygemm.problem.sizes import ceil_div, round_up
 
 _LEAST_SIDE = 16  # of a matrix in panels: a smaller one would be mostly padding
 

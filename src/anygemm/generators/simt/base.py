@@ -2,17 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Family, Workspace
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.limits import brief_pieces, pieces, type_refusal
-from anygemm.generators.simt.source import Kernel, ceil_div
-from anygemm.problem import dtypes
-from anygemm.problem.expression import Expression
+from anygemm.generators.simt.source import Kernel
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 
 ConfigT = TypeVar("ConfigT")
 
@@ -38,20 +37,9 @@ MULTIPLY_ADD_SLOTS = {
 }
 
 
-def power_of_two_above(value: int) -> int:
-    """The smallest that is at least `value`."""
-    return 1 << max(value - 1, 0).bit_length()
-
-
 def k_share(problem: Problem, splits: int) -> int:
     """How much of K each split takes."""
     return problem.k if splits == 1 else ceil_div(problem.k, splits * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
-
-
-def _distinct_bytes(matrix: Matrix) -> int:
-    (outer, inner, rows, columns), strides = matrix.shape, matrix.strides
-    batch = (outer if strides[0] else 1) * (inner if strides[1] else 1)
-    return batch * (rows if strides[2] else 1) * (columns if strides[3] else 1) * matrix.dtype.itemsize
 
 
 class SimtFamily(Family[ConfigT]):
@@ -64,7 +52,7 @@ class SimtFamily(Family[ConfigT]):
     def launch(self, kernel: Kernel, config: ConfigT) -> GpuLaunch: ...
 
     def refusal(self, problem: Problem) -> str | None:
-        if problem.b.packing is not None:
+        if problem.b.panels is not None:
             return "b is packed for another kernel"
         if self.device.kind == "webgpu" and problem.k >= 2**30:
             return "K is past the 2^30 that WGSL's 32-bit indices allow"
@@ -104,7 +92,8 @@ class SimtFamily(Family[ConfigT]):
         """The time of all launches, given the cycles for which the product keeps the busiest core busy."""
         device = self.device
         touched = problem.matrices if problem.k else (problem.out, *problem.operands)
-        computing, moving = cycles / device.clock, sum(map(_distinct_bytes, touched)) / (0.9 * device.bandwidth)
+        computing = cycles / device.clock
+        moving = sum(matrix.byte_count for matrix in touched) / (0.9 * device.bandwidth)
         # Computing and moving overlap, but not perfectly.
         seconds = _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
         if splits > 1:
@@ -126,7 +115,7 @@ class SimtFamily(Family[ConfigT]):
                 continue
             splits = ceil_div(piece.k, share)
             partial = workspace.matrix(piece.accumulator, (splits * piece.batch[0], *piece.out.shape[1:]))
-            partials = replace(piece, out=partial, epilogue=Expression.plain(piece.accumulator), operands=())
+            partials = rewrite.sums_only(piece, partial)
             launches += [self.launch(Kernel(self.device, partials, share), config), self._reduction(piece, partial)]
         return launches
 

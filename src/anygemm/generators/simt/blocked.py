@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
-from anygemm.generators.simt.limits import GroupRange, workgroup_refusal
-from anygemm.generators.simt.source import Kernel, ceil_div
+from anygemm.generators.simt.limits import workgroup_refusal
+from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import KernelView, runs_along_rows, widest_chunk
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem, alignment_of
+from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
+from anygemm.problem.sizes import ceil_div
 
 _MAX_REGISTERS = 255
 _CORE_SHARED_MEMORY = 192 << 10
@@ -150,14 +151,13 @@ class GpuBlocked(SimtFamily[Tile]):
 
     def launch(self, kernel: Kernel, config: Tile) -> GpuLaunch:
         problem, dtype = kernel.problem, kernel.problem.accumulator
-        a, b, b_span, row_limit = problem.a, problem.b.transposed(), None, 4
-        if problem.groups:
-            groups = GroupRange.of(problem.groups)
-            b, b_span = replace(b, alignment=alignment_of(b.alignment, groups.b_stride)), groups.span(b)
+        a, b, row_limit = problem.a, problem.b.transposed(), 4
+        if groups := problem.groups:
+            b = replace(b, alignment=alignment_of(b.alignment, groups.stride))
             row_limit = 1  # a group may start at any row
             self._bind_groups(kernel, groups)
         a_view = kernel.bind("a", a, dtype, (row_limit, self._k_run(a, config)))
-        b_view = kernel.bind("b", b, dtype, (4, self._k_run(b, config)), b_span)
+        b_view = kernel.bind("b", b, dtype, (4, self._k_run(b, config)))
         kernel.bind_result((row_limit, 4))
         threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
         lanes_n = min(threads_n, max(8, 32 // threads_m))
@@ -215,7 +215,7 @@ class GpuBlocked(SimtFamily[Tile]):
         return problem.batch_count * row_tiles * ceil_div(problem.n, tile.tile_n)
 
     @staticmethod
-    def _bind_groups(kernel: Kernel, groups: GroupRange) -> None:
+    def _bind_groups(kernel: Kernel, groups: Groups) -> None:
         words = groups.ends.dtype.itemsize // 4
         strides = (0, 0, 4, groups.ends.strides[3])
         ends = replace(groups.ends, dtype=dtypes.INT32, shape=(1, 1, words, groups.count), strides=strides)
@@ -225,7 +225,7 @@ class GpuBlocked(SimtFamily[Tile]):
             "first_part": groups.first,
             "last_part": groups.last,
             "rows_skipped": groups.rows_skipped,
-            "b_part_step": groups.b_stride // kernel.problem.b.dtype.itemsize,
+            "b_part_step": groups.stride // kernel.problem.b.dtype.itemsize,
         }
 
 

@@ -5,18 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import (
-    CORE_REGISTERS,
-    LATENCY_CYCLES,
-    MULTIPLY_ADD_SLOTS,
-    SimtFamily,
-    k_share,
-    power_of_two_above,
-)
+from anygemm.generators.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
-from anygemm.generators.simt.source import Kernel, ceil_div
+from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import runs_along_rows, widest_chunk
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div, power_of_two_above
 
 _LINE = 128  # bytes: the cache serves a warp one of these in a cycle
 _THIN = 32  # a side up to this leaves tiles too little to share

@@ -8,8 +8,9 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily
 from anygemm.generators.simt.blocked import GpuBlocked, Tile
 from anygemm.generators.simt.limits import workgroup_refusal
-from anygemm.generators.simt.source import Kernel, ceil_div
+from anygemm.generators.simt.source import Kernel
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 
 class RungTile(NamedTuple):

@@ -14,15 +14,12 @@ from anygemm.generators.simt.views import Chunk, KernelView
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 
 _AXES = ("outer", "inner", "row", "column")
 _TARGET_FILES = {"cuda": "targets/cuda.cu", "opencl": "targets/opencl.cl", "webgpu": "targets/webgpu.wgsl"}
 _MAX_INLINED_NODES = 40  # a tile holds 128 copies of the epilogue, and long ones take many seconds to compile
 _NARROW_INDEX_LIMIT = 2**30  # leaves an index room to pass the edge by a tile
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 @dataclass
@@ -36,12 +33,10 @@ class Kernel:
     pointers: list[Pointer] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
 
-    def bind(
-        self, name: str, matrix: Matrix, dtype: DType, limit: Chunk | None, span: tuple[int, int] | None = None
-    ) -> KernelView:
+    def bind(self, name: str, matrix: Matrix, dtype: DType, limit: Chunk | None) -> KernelView:
         """Makes a matrix visible to the template, read as `dtype` in chunks of at most `limit`."""
         view = self.views[name] = KernelView.of(name, matrix, dtype, limit)
-        self.pointers.append(Pointer(matrix.slot, matrix.offset, span or matrix.span, view.written))
+        self.pointers.append(Pointer(matrix.slot, matrix.offset, matrix.span, view.written))
         for axis, step, fixed in zip(_AXES, matrix.steps, (None, None, *view.fixed_steps), strict=True):
             if fixed is None:
                 self.sizes[f"{name}_{axis}"] = step

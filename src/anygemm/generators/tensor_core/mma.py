@@ -17,9 +17,10 @@ from anygemm.generators.tensor_core.operands import (
     type_refusal,
 )
 from anygemm.generators.tensor_core.schedule import Jobs
-from anygemm.generators.tensor_core.source import assemble, ceil_div, ints, read, render, view
+from anygemm.generators.tensor_core.source import assemble, ints, read, render, view
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 # Each tile's part for one warp.
 _WARP_TILES = {(32, 64): (32, 16), (64, 32): (16, 32), (64, 64): (32, 32), (128, 64): (64, 32), (128, 128): (64, 64)}

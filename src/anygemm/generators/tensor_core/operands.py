@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 
 _BYTES = {dtypes.BOOL: dtypes.UINT8, dtypes.UINT8: dtypes.UINT8, dtypes.INT8: dtypes.INT8}
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
@@ -66,7 +67,7 @@ class TensorArithmetic(NamedTuple):
         return ".".join([_PTX_NAMES.get(self.sum, "f32"), *(_PTX_NAMES.get(each, "tf32") for each in (self.a, self.b))])
 
     def steps(self, k: int) -> int:
-        return -(-k * self.a.itemsize // STEP_BYTES)
+        return ceil_div(k * self.a.itemsize, STEP_BYTES)
 
 
 def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
@@ -98,13 +99,11 @@ def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
 def size_refusal(problem: Problem) -> str | None:
     if problem.k == 0:
         return "K is 0, so there is nothing to multiply"
-    tiles = problem.batch_count * -(-problem.m // 32) * -(-problem.n // 16)
+    tiles = problem.batch_count * ceil_div(problem.m, 32) * ceil_div(problem.n, 16)
     if problem.groups:
-        tiles += problem.groups.count * -(-problem.n // 16)
+        tiles += problem.groups.count * ceil_div(problem.n, 16)
     if max(problem.m, problem.n, problem.k, tiles) > MAX_SIZE:
         return "M, N, K and the number of tiles must each be at most 2**30"
-    if problem.groups and problem.groups.count == 0:
-        return "there are no groups"
     return None
 
 
@@ -164,12 +163,9 @@ def operands_of(
     problem: Problem, arithmetic: TensorArithmetic, transposes: tuple[bool, bool]
 ) -> tuple[TensorOperand, TensorOperand]:
     """A and B for a kernel that reads aligned rows along K, and also along the lines of those that it `transposes`."""
-    b = problem.b.transposed()
+    b = problem.b.stacked().transposed()
     if problem.groups:
         transposes = False, transposes[1]  # a group may start at any row, which along a column is not aligned
-        b = replace(
-            b, shape=(1, problem.groups.count, *b.shape[2:]), strides=(0, problem.groups.b_stride, *b.strides[2:])
-        )
     return _operand("A", problem.a, arithmetic.a, transposes[0]), _operand("B", b, arithmetic.b, transposes[1])
 
 
@@ -177,20 +173,10 @@ def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool) -> Tensor
     outer, inner = (size if stride else 1 for size, stride in zip(lines.shape[:2], lines.strides[:2], strict=True))
     lines = lines.window((0, 0, 0, 0), (outer, inner, *lines.shape[2:]))
     if _BYTES.get(lines.dtype, lines.dtype) == dtype:
-        if _has_aligned_rows(lines):
+        if lines.has_aligned_rows:
             return TensorOperand(name, lines, dtype, k_major=True, staged=False)
-        if transposes and _has_aligned_rows(lines.transposed()):
+        if transposes and lines.transposed().has_aligned_rows:
             return TensorOperand(name, lines, dtype, k_major=False, staged=False)
     # A copy is quickest when it keeps the layout, unless that would leave it very short rows.
     keeps_columns = transposes and abs(lines.strides[2]) < abs(lines.strides[3]) and lines.shape[2] >= 32
     return TensorOperand(name, lines, dtype, k_major=not keeps_columns, staged=True)
-
-
-def _has_aligned_rows(matrix: Matrix) -> bool:
-    """Whether TMA and cp.async can read the matrix by rows."""
-    return (
-        matrix.row_major
-        and matrix.alignment == 16
-        and all(stride % 16 == 0 and 0 <= stride < 2**40 for stride in matrix.strides[:3])
-        and (matrix.shape[2] == 1 or matrix.strides[2] >= matrix.shape[3] * matrix.dtype.itemsize)
-    )

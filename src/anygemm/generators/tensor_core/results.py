@@ -1,15 +1,15 @@
 """Where a kernel's sums go: through the epilogue to the result, or to slices that a second launch adds up."""
 
 import math
-from dataclasses import replace
 
 from anygemm.generators.dialects import epilogue_function, type_name
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch, Scalar
-from anygemm.generators.tensor_core.source import Parameters, assemble, ceil_div, divisor, ints, read, render, view
+from anygemm.generators.tensor_core.source import Parameters, assemble, divisor, ints, read, render, view
+from anygemm.problem import rewrite
 from anygemm.problem.dtypes import DType
-from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
 _REDUCE_THREADS = 256
 
@@ -67,10 +67,10 @@ def in_slices(
     if slices == 1:
         return problem, []
     outer, inner = problem.batch
-    sums = workspace.matrix(sum_type, (outer * slices, inner, problem.m, ceil_div(problem.n, 4) * 4))
+    sums = workspace.matrix(sum_type, (outer * slices, inner, problem.m, round_up(problem.n, 4)))
     pairs_in_row = ceil_div(problem.n, 2)
     pairs = outer * inner * problem.m * pairs_in_row
-    depth = min(16, 1 << (ceil_div(slices, 8) - 1).bit_length())
+    depth = min(16, power_of_two_above(ceil_div(slices, 8)))
     sizes = (*ints(slices, problem.n, pairs), divisor(pairs_in_row), divisor(problem.m), divisor(inner))
     parameters = {**result_parameters(problem, sum_type), "THREADS": _REDUCE_THREADS}
     launch = GpuLaunch(
@@ -82,4 +82,4 @@ def in_slices(
         arguments=((view(sums), *sizes), result_argument(problem)),
         starts_early=early,
     )
-    return replace(problem, out=sums, accumulator=sum_type, epilogue=Expression.plain(sum_type), operands=()), [launch]
+    return rewrite.sums_only(problem, sums), [launch]

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from anygemm.generators.gpu import Argument
-from anygemm.generators.tensor_core.source import Parameters, ceil_div, divisor, ints, view
+from anygemm.generators.tensor_core.source import Parameters, divisor, ints, view
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 _BAND_ROWS = 2048  # with this many, the tiles that a large GPU has in flight cover about a square
 

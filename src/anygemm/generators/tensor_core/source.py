@@ -36,10 +36,6 @@ def assemble(parameters: Parameters, *parts: str) -> str:
     return "".join([CUDA.prelude, *lines, "\n", read("common.cuh"), *parts])
 
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
 def ints(*values: int) -> tuple[Argument, ...]:
     return tuple(np.int32(value) for value in values)
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch
 from anygemm.generators.tensor_core.operands import TensorOperand
-from anygemm.generators.tensor_core.source import assemble, ceil_div, divisor, ints, read, view
+from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, view
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix
+from anygemm.problem.sizes import ceil_div
 
 _COPY_THREADS = 256
 

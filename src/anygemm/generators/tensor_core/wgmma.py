@@ -9,7 +9,7 @@ from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch, Pointer, Ten
 from anygemm.generators.tensor_core import results, staging, wgmma_cost
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand, arithmetic_of, size_refusal, type_refusal
 from anygemm.generators.tensor_core.schedule import Jobs
-from anygemm.generators.tensor_core.source import assemble, ceil_div, divisor, ints, read, render, view
+from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, render, view
 from anygemm.generators.tensor_core.wgmma_choices import choices
 from anygemm.generators.tensor_core.wgmma_layout import (
     MAX_CLUSTER,
@@ -20,8 +20,9 @@ from anygemm.generators.tensor_core.wgmma_layout import (
     may_alternate,
 )
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 
 _WARM_STEPS = 4
 
@@ -49,10 +50,10 @@ class Wgmma(Family[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2 or 4, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.slices < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
+        if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):
+            return "swap needs a result with aligned rows, and no groups"
         layout = layout_of(problem, config)
         arithmetic = layout.inputs.arithmetic
-        if config.swap and (problem.groups or not layout.stores_by_tma):
-            return "swap needs a result with aligned rows, and no groups"
         if config.alternate and not (
             may_alternate(layout.inputs) and config.tile_m == 128 and config.cluster_k * config.slices == 1
         ):
@@ -113,7 +114,7 @@ class Wgmma(Family[WgmmaConfig]):
         a_map, b_map = maps(*matrices)
         patch = (16, layout.patch_n) if config.swap else (layout.patch_n, 16)
         out_map = _tensor_map(stored.out, patch) if layout.stores_by_tma else a_map
-        stored = stored.transposed() if config.swap else stored
+        stored = rewrite.transposed(stored) if config.swap else stored
         # Warming L2 takes TMA as long as loading does, which only pays where stages are small and latency rules.
         warm_steps = _WARM_STEPS if layout.stage_bytes <= 20 * 1024 and not before else 0
         height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n

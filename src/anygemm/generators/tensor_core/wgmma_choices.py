@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from anygemm.generators.gpu import CudaDevice
-from anygemm.generators.tensor_core.source import ceil_div
 from anygemm.generators.tensor_core.wgmma_layout import Inputs, Layout, WgmmaConfig, half_of, inputs_of, may_alternate
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
 _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to divide K

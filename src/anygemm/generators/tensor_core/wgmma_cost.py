@@ -6,8 +6,8 @@ from typing import NamedTuple
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.operands import STEP_BYTES
 from anygemm.generators.tensor_core.schedule import band_height
-from anygemm.generators.tensor_core.source import ceil_div
 from anygemm.generators.tensor_core.wgmma_layout import Layout, half_of
+from anygemm.problem.sizes import ceil_div
 
 
 class Demands(NamedTuple):

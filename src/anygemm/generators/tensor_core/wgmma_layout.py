@@ -14,9 +14,9 @@ from anygemm.generators.tensor_core.operands import (
     per_problem,
 )
 from anygemm.generators.tensor_core.results import access_bytes
-from anygemm.generators.tensor_core.source import ceil_div
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 BARRIER_BYTES = 1024
 MAX_STAGES = 32
@@ -68,7 +68,7 @@ def half_of(device: CudaDevice) -> int:
 def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
     out = problem.out
     stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
-    problem = problem.transposed() if swap else problem
+    problem = rewrite.transposed(problem) if swap else problem
     arithmetic = arithmetic_of(problem)
     assert arithmetic is not None
     halves = arithmetic.a.itemsize == 2

@@ -1,13 +1,13 @@
 """Cuts a thin last wave of tiles off a product, for a second launch to spread over the device in smaller tiles."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.schedule import band_height
-from anygemm.generators.tensor_core.source import ceil_div
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig, inputs_of
-from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem import rewrite
+from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 _THIN = 0.7  # of a wave
 
@@ -41,12 +41,8 @@ def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut |
     else:
         side = range(columns * width) if last_band % 2 else range((across - columns) * width, problem.n)
         body, skipped, tail = problem, corner_jobs, _window(problem, range(top * height, problem.m), side)
-    return Cut(body.transposed(), skipped, tail.transposed()) if config.swap else Cut(body, skipped, tail)
+    return Cut(rewrite.transposed(body), skipped, rewrite.transposed(tail)) if config.swap else Cut(body, skipped, tail)
 
 
 def _window(problem: Problem, rows: range, columns: range) -> Problem:
-    def part(matrix: Matrix, rows: range = rows, columns: range = columns) -> Matrix:
-        return matrix.window((0, 0, rows.start, columns.start), (1, 1, len(rows), len(columns)))
-
-    a, b = part(problem.a, columns=range(problem.k)), part(problem.b, rows=range(problem.k))
-    return replace(problem, a=a, b=b, out=part(problem.out), operands=tuple(map(part, problem.operands)))
+    return rewrite.window(problem, (0, 0, rows.start, columns.start, 0), (1, 1, len(rows), len(columns), problem.k))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from anygemm.problem.problem import Matrix, Problem, alignment_of
+from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,6 @@ class Tiling:
         return cls(row_tiles, column_tiles, splits, steps, row_tiles * column_tiles * splits * problem.batch_count)
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def has_aligned_rows(matrix: Matrix) -> bool:
-    """Whether a descriptor can express the matrix: contiguous rows that ascend, each starting on 16 bytes."""
-    rows, columns = matrix.shape[2:]
-    ascends = rows == 1 or columns * matrix.dtype.itemsize <= matrix.strides[2]
-    in_range = all(0 <= stride < 2**40 for stride in matrix.strides)
-    return matrix.row_major and ascends and in_range and alignment_of(matrix.alignment, *matrix.strides[:3]) == 16
-
-
 def stores_blocks(problem: Problem, config: TmaConfig) -> bool:
     """Whether the accelerator stores the result too. The problem is as the kernel sees it, after any swap."""
     out = problem.out
@@ -63,4 +52,4 @@ def stores_blocks(problem: Problem, config: TmaConfig) -> bool:
     has_room = config.persistent or out.dtype.itemsize < problem.accumulator.itemsize
     # The accelerator writes whole 16-byte words, even at the end of a row.
     in_words = all(width * out.dtype.itemsize % 16 == 0 for width in (problem.n, config.tile_n // 2))
-    return config.split_k == 1 and has_room and in_words and has_aligned_rows(out)
+    return config.split_k == 1 and has_room and in_words and out.has_aligned_rows

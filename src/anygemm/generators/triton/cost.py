@@ -1,9 +1,10 @@
 """What a configuration of the Triton kernels costs, in shared memory and in time."""
 
-from anygemm.generators.triton.config import Config, Tiling, TmaConfig, ceil_div, stores_blocks
+from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.target import Target
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 
 # Fitted to an H100's times for float16. Latencies are in cycles; bytes and products are for one core in one cycle.
 GROUP_PRODUCTS = 1610
@@ -56,7 +57,7 @@ def shared_memory(target: Target, problem: Problem, config: Config) -> int:
     if not isinstance(config, TmaConfig):
         return max(pipeline, shuffle)
     store = shuffle
-    if stores_blocks(problem.transposed() if config.swap else problem, config):
+    if stores_blocks(rewrite.transposed(problem) if config.swap else problem, config):
         widths = [operand.dtype.itemsize for operand in problem.operands if all(operand.strides[2:])]
         store = (
             config.tile_m * config.tile_n // (1 + config.halves) * (problem.out.dtype.itemsize + max(widths, default=0))
@@ -67,7 +68,7 @@ def shared_memory(target: Target, problem: Problem, config: Config) -> int:
 def seconds(target: Target, problem: Problem, config: Config) -> float:
     """A core's time for its jobs, or the memory's for the bytes, whichever is longer, and then the reduction's."""
     tiling = Tiling.of(problem, config)
-    oriented = problem.transposed() if config.swap else problem
+    oriented = rewrite.transposed(problem) if config.swap else problem
     tile_elements = config.tile_m * config.tile_n
     is_persistent = isinstance(config, TmaConfig) and config.persistent
     jobs = ceil_div(tiling.jobs, target.cores)  # of the busiest core

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Pointer, Scalar
-from anygemm.generators.triton.config import Config, Tiling, TmaConfig, ceil_div, has_aligned_rows, stores_blocks
+from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.launch import Descriptor, Elements, Integer, TritonArgument, TritonLaunch
 from anygemm.generators.triton.printer import Printer, type_name
 from anygemm.generators.triton.target import Target
-from anygemm.problem import dtypes
+from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import DType
-from anygemm.problem.expression import Expression
 from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 
 if TYPE_CHECKING:
     import jinja2
@@ -32,7 +32,7 @@ def launches(target: Target, problem: Problem, config: Config, workspace: Worksp
         return [_product(target, problem, config, tiling)]
     partials = Matrix.dense(0, problem.accumulator, problem.out.shape)
     partials = replace(partials, slot=workspace.reserve(tiling.splits * partials.span[1]))
-    sums = replace(problem, out=partials, epilogue=Expression.plain(problem.accumulator), operands=())
+    sums = rewrite.sums_only(problem, partials)
     return [_product(target, sums, config, tiling), _reduction(target, problem, partials, tiling.splits)]
 
 
@@ -99,7 +99,7 @@ class _Kernel:
 
     def descriptor(self, name: str, matrix: Matrix, block: tuple[int, int], held_as: DType) -> None:
         """Describes the matrix, or its transpose if only that has aligned rows."""
-        is_upright = has_aligned_rows(matrix)
+        is_upright = matrix.has_aligned_rows
         if not is_upright:
             matrix, block = matrix.transposed(), block[::-1]
         rows, columns = matrix.shape[2:]
@@ -137,7 +137,7 @@ class _Kernel:
 
 
 def _product(target: Target, problem: Problem, config: Config, tiling: Tiling) -> TritonLaunch:
-    problem = problem.transposed() if config.swap else problem
+    problem = rewrite.transposed(problem) if config.swap else problem
     kernel = _Kernel(target, problem, tiling.splits)
     kernel.constants |= {"TILE_M": config.tile_m, "TILE_N": config.tile_n, "TILE_K": config.tile_k, "BAND": BAND}
     kernel.count(row_tiles=tiling.row_tiles, column_tiles=tiling.column_tiles, steps=tiling.steps)
@@ -179,7 +179,7 @@ def _bind_pointer(kernel: _Kernel) -> None:
     if groups:
         kernel.count(group_count=groups.count)
         kernel.step("ends_step", groups.ends.steps[3], groups.ends.dtype)
-        kernel.step("b_group", groups.b_stride // problem.b.dtype.itemsize, problem.b.dtype)
+        kernel.step("b_group", groups.stride // problem.b.dtype.itemsize, problem.b.dtype)
         kernel.arguments["ends"] = Elements(Pointer.to(groups.ends), groups.ends.dtype, groups.ends.alignment)
 
 

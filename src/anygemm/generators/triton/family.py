@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from anygemm.generators.family import Family, Launch, Workspace
 from anygemm.generators.triton import cost, interpreting
-from anygemm.generators.triton.config import Config, Tiling, TmaConfig, ceil_div, has_aligned_rows, stores_blocks
+from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.emit import launches
 from anygemm.generators.triton.target import Target
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div, power_of_two_above
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -70,7 +71,7 @@ class _TritonFamily(Family[ConfigT]):
             return f"it needs the module {module!r}: install the extra, anygemm[triton]"
         if interpreting() != (self.target.backend == "interpreter"):
             return "Triton runs on the CPU if TRITON_INTERPRET=1 is set, and on a GPU only if it is not"
-        if problem.b.packing is not None:
+        if problem.b.panels is not None:
             return "B is packed for another kernel"
         types = [matrix.dtype for matrix in problem.matrices] + [node.dtype for node in problem.epilogue.nodes]
         if any(dtype.kind == "c" for dtype in types):
@@ -140,7 +141,7 @@ class _TritonFamily(Family[ConfigT]):
     def _fitted(self, problem: Problem, tiles: Sequence[ConfigT]) -> list[ConfigT]:
         """Tiles for 16-bit operands, adapted to the problem's type and the device's shared memory."""
         itemsize = cost.operand_size(self.target, problem)
-        deepest = min(256, max(64, 1 << (problem.k - 1).bit_length()))
+        deepest = min(256, max(64, power_of_two_above(problem.k)))
         if min(problem.a.line_alignment, problem.b.line_alignment) < 4 and not problem.batch_invariant:
             deepest = 32  # such tiles are copied through registers, one for each element
         if problem.a.dtype in dtypes.FLOAT8S:  # a second, narrow sum takes as many registers again
@@ -204,6 +205,6 @@ class TmaFamily(_TritonFamily[TmaConfig]):
             return "it needs A and B of one width, in a type that the tensor cores take"
         if problem.k == 0 or max(*problem.out.shape, problem.k) >= 2**30:
             return "it needs M, N and K from 1 to 2**30"
-        if not all(has_aligned_rows(x) or has_aligned_rows(x.transposed()) for x in (problem.a, problem.b)):
+        if not all(x.has_aligned_rows or x.transposed().has_aligned_rows for x in (problem.a, problem.b)):
             return "it needs the rows or the columns of A and B to be contiguous, each starting on 16 bytes"
         return None

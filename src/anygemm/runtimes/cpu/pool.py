@@ -22,7 +22,8 @@ from llvmlite import ir
 
 from anygemm.generators.cpu.code import I32, I64, Code, Operand, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
-from anygemm.generators.cpu.launch import SCRATCH_BYTES, Job, JobReader, RecordHead, Routine, round_up
+from anygemm.generators.cpu.launch import SCRATCH_BYTES, Job, JobReader, RecordHead, Routine
+from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
 

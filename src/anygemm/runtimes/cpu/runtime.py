@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from anygemm.forking import unforkable
 from anygemm.generators.cpu.code import CACHE_LINE
 from anygemm.generators.cpu.isa import CpuDevice
-from anygemm.generators.cpu.launch import SCALAR_BYTES, CpuLaunch, Routine, round_up
+from anygemm.generators.cpu.launch import SCALAR_BYTES, CpuLaunch, Routine
+from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
 from anygemm.runtimes.cpu.openmp import team_launch

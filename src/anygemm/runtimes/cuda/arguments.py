@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from anygemm.generators.gpu import Argument, Pointer, Scalar, TensorMap
+from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cuda.driver import as_argument, call, check, cu, entry_point
 
 _TENSOR_MAP_SIZE = 128  # and its alignment
-
-
-def _align(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
 
 
 def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
@@ -21,10 +18,10 @@ def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
     if isinstance(argument, tuple):
         size, alignment, leaves = 0, 1, []
         for item_size, item_alignment, item_leaves in map(_layout, argument):
-            start = _align(size, item_alignment)
+            start = round_up(size, item_alignment)
             leaves += [(start + offset, leaf) for offset, leaf in item_leaves]
             size, alignment = start + item_size, max(alignment, item_alignment)
-        return _align(max(size, 1), alignment), alignment, leaves
+        return round_up(max(size, 1), alignment), alignment, leaves
     if isinstance(argument, Pointer | TensorMap):
         size = 8 if isinstance(argument, Pointer) else _TENSOR_MAP_SIZE
         return size, size, [(0, argument)]
@@ -57,12 +54,12 @@ class ArgumentBlock:
     def __init__(self, arguments: tuple[Argument, ...], addresses: Sequence[int]) -> None:
         size, _, leaves = _layout(arguments)
         self._storage = ctypes.create_string_buffer(size + _TENSOR_MAP_SIZE)
-        base = _align(ctypes.addressof(self._storage), _TENSOR_MAP_SIZE)
+        base = round_up(ctypes.addressof(self._storage), _TENSOR_MAP_SIZE)
         self._bytes = memoryview((ctypes.c_ubyte * size).from_address(base)).cast("B")
 
         starts, end = [], 0
         for item_size, alignment, _ in map(_layout, arguments):
-            starts.append(_align(end, alignment))
+            starts.append(round_up(end, alignment))
             end = starts[-1] + item_size
         self._table = (ctypes.c_size_t * len(starts))(*(base + start for start in starts))
         self.table = ctypes.addressof(self._table)

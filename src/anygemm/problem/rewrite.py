@@ -1,0 +1,90 @@
+"""Operations on a problem. Each gives problems that kernels take as they would any other."""
+
+from dataclasses import replace
+
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
+
+ORIGIN = (0,) * len(AXES)
+
+
+def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
+    """The product of a part of A and a part of B, stored through the epilogue to their part of the result."""
+    panels, groups = problem.b.panels, problem.b.groups
+    assert not panels or start[DEPTH] % panels.group == start[COLUMNS] % panels.width == 0
+    a, b, *results = (
+        matrix.window(tuple(start[axis] for axis in axes), tuple(shape[axis] for axis in axes))
+        for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
+    )
+    if groups:
+        b = replace(b, groups=replace(groups, rows_skipped=groups.rows_skipped + start[ROWS]))
+    return problem.with_matrices(a, b, *results)
+
+
+def along(problem: Problem, axis: int, start: int, length: int) -> Problem:
+    """A window that is whole along every other axis."""
+    sizes = problem.sizes
+    return window(problem, (*ORIGIN[:axis], start, *ORIGIN[axis + 1 :]), (*sizes[:axis], length, *sizes[axis + 1 :]))
+
+
+def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
+    """A window at the origin that claims only the alignment which it keeps when moved by multiples of `hops`."""
+    moving = []
+    for whole, part, axes in zip(problem.matrices, window(problem, ORIGIN, shape).matrices, problem.axes, strict=True):
+        distances = (hops[axis] * stride for axis, stride in zip(axes, whole.strides, strict=True))
+        moving.append(replace(part, alignment=alignment_of(part.alignment, *distances)))
+    return problem.with_matrices(*moving)
+
+
+def transposed(problem: Problem) -> Problem:
+    """The same work as out.T = b.T @ a.T."""
+    assert problem.b.is_strided
+    a, b, *results = (matrix.transposed() for matrix in problem.matrices)
+    return problem.with_matrices(b, a, *results)
+
+
+def first_group(problem: Problem) -> Problem:
+    """The plain product of every row with the first group's B."""
+    return replace(problem, b=replace(problem.b, groups=None))
+
+
+def split_groups(problem: Problem, count: int) -> list[Problem]:
+    """One problem for the rows of the first `count` groups, and one for all other rows."""
+    b, groups = problem.b, problem.b.groups
+    assert groups and 0 < count < groups.matrix_count
+    near = replace(b, groups=replace(groups, omitted=groups.count + 1 - groups.first - count))
+    far = replace(b.shifted(count * groups.stride), groups=replace(groups, first=groups.first + count))
+    return [replace(problem, b=near), replace(problem, b=far)]
+
+
+def epilogue_only(problem: Problem) -> Problem:
+    """With nothing to sum, so that neither A nor B is read."""
+    return along(first_group(problem), DEPTH, 0, 0)
+
+
+def sums_only(problem: Problem, sums: Matrix) -> Problem:
+    """Stores its sums as they are, with no epilogue."""
+    return replace(problem, out=sums, accumulator=sums.dtype, epilogue=Expression.plain(sums.dtype), operands=())
+
+
+def resumed(problem: Problem, sums: Matrix) -> Problem:
+    """Adds earlier sums to its own, ahead of the epilogue."""
+    if not problem.epilogue.reads_sum:
+        return problem
+    epilogue = problem.epilogue.resuming(len(problem.operands))
+    return replace(problem, epilogue=epilogue, operands=(*problem.operands, sums))
+
+
+def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool) -> Problem:
+    """One of several windows along K that add to one running sum. Only the last applies the epilogue."""
+    part = part if is_last else sums_only(part, sums)
+    return part if is_first else resumed(part, sums)
+
+
+def split_k(problem: Problem, length: int, sums: Matrix) -> list[Problem]:
+    """A chain of problems, none deeper than `length`, that compute this one in order."""
+    k = problem.k
+    return [
+        chained(along(problem, DEPTH, start, min(length, k - start)), sums, start == 0, start + length >= k)
+        for start in range(0, max(k, 1), length)
+    ]
