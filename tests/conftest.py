@@ -1,8 +1,13 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from anygemm import dispatch
+from anygemm.runtimes.registry import runtime_for
+from tests.support import require
 
 # Triton reads this on import. Without a GPU, its interpreter is the only way to run its kernels.
 if not shutil.which("nvidia-smi") and not shutil.which("rocminfo"):
@@ -28,6 +33,22 @@ def pytest_configure(config):
 
 @pytest.fixture(params=["cpu", "cuda", "opencl", "webgpu"])
 def device(request):
-    from support import require
-
     return require(request.param)
+
+
+@pytest.fixture(params=["cuda", "opencl", "webgpu"])
+def gpu(request):
+    return require(request.param)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Gives a device other limits for one test."""
+
+    def change(device, **limits):
+        runtime = runtime_for(require(device))
+        monkeypatch.setattr(runtime, "device", replace(runtime.device, **limits))
+        dispatch.forget_plans()
+
+    yield change
+    dispatch.forget_plans()

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import Guarded, assert_product, guarded_product, random_values, small_integers
 
 import anygemm as ag
 from anygemm.errors import UnsupportedError
 from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
+from tests.support import Guarded, assert_product, guarded_product, random_values, small_integers
 
 f16, f32, s8, u8, s32 = np.float16, np.float32, np.int8, np.uint8, np.int32
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import assert_product, guarded_product, random_values, small_integers
+
+from tests.support import assert_product, guarded_product, random_values, small_integers
 
 f16, f32, s8, s32 = np.float16, np.float32, np.int8, np.int32
 M, N, K = 70, 45, 24

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import (
+
+import anygemm as ag
+from anygemm import dispatch
+from anygemm.errors import UnsupportedError
+from anygemm.planning.choice import candidates
+from anygemm.planning.recipe import Recipe
+from anygemm.problem import dtypes
+from tests.support import (
     LAYOUTS,
     Guarded,
     assert_product,
@@ -17,13 +24,6 @@ from support import (
     random_values,
     small_integers,
 )
-
-import anygemm as ag
-from anygemm import dispatch
-from anygemm.errors import UnsupportedError
-from anygemm.planning.choice import candidates
-from anygemm.planning.recipe import Recipe
-from anygemm.problem import dtypes
 
 DEVICES = {device.kind: device for device in reversed(ag.devices())}
 KERNELS = {f"{kind}-{kernel}": (kind, kernel) for kind in reversed(DEVICES) for kernel in ag.kernels(kind)}

@@ -6,11 +6,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from ml_dtypes import bfloat16
-from support import Guarded, assert_product, exact_product, guarded_product, random_values, small_integers
 
 import anygemm as ag
 from anygemm.errors import UnsupportedError
 from anygemm.problem import dtypes
+from tests.support import Guarded, assert_product, exact_product, guarded_product, random_values, small_integers
 
 # What every device must take. The others may be refused, by name, on OpenCL and WebGPU.
 PORTABLE = (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.INT32, dtypes.INT8, dtypes.UINT8)

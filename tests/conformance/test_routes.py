@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Guarded, on_device, random_values, require, small_integers
 
 import anygemm as ag
 from anygemm.errors import UnsupportedError
 from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
+from tests.support import Guarded, on_device, random_values, require, small_integers
 
 pytestmark = pytest.mark.filterwarnings("ignore:a product of integers")
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import require
 
 import anygemm
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.suites import SUITES, Suite
 from anygemm.runtimes.registry import runtime_for
+from tests.support import require
 
 SMALL = "--m=33 --n=20 --k=50"
 CUTLASS_COLUMNS = (

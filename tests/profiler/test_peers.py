@@ -4,7 +4,6 @@ import os
 
 import pytest
 import threadpoolctl
-from support import require
 
 from anygemm.errors import UnavailableError
 from anygemm.profiler import peers
@@ -14,6 +13,7 @@ from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import cast_type
 from anygemm.profiler.timing import Schedule
 from anygemm.runtimes.registry import runtime_for
+from tests.support import require
 
 FLOAT_CASES = [
     Case.of(48, 32, 64, "f32", "f32:col", "f32:col", alpha=0.5, beta=0.7),

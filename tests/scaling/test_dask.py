@@ -3,10 +3,10 @@ import signal
 
 import numpy as np
 import pytest
-from support import exact_product, random_values, require, small_integers
 
 import anygemm as ag
 from anygemm.runtimes.cpu.threads import thread_count
+from tests.support import exact_product, random_values, require, small_integers
 
 da = pytest.importorskip("dask.array")
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Guarded, assert_product, exact_product, random_values, require, small_integers
 
 import anygemm as ag
 from anygemm.runtimes.registry import runtime_for
 from anygemm.scaling import blocked, movers
+from tests.support import Guarded, assert_product, exact_product, random_values, require, small_integers
 
 SMALL = 24_000  # a budget that cuts all three axes of the products below
 BUDGETS = pytest.mark.parametrize("memory", [None, SMALL])

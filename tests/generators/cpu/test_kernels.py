@@ -1,0 +1,127 @@
+"""Every micro-kernel and packer, for each instruction set that this CPU has, in every configuration on offer."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from anygemm.generators.cpu.arithmetic import for_types
+from anygemm.generators.cpu.blocking import SHARED_BYTES
+from anygemm.generators.cpu.isa import INSTRUCTION_SETS
+from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead
+from anygemm.generators.cpu.loops import IN_SCRATCH, Nest
+from anygemm.problem import dtypes
+from tests.support import exact_product, random_values, small_integers
+from tests.support.cpu import USABLE, at_page_edge, choices, launch, problem_of
+
+TYPES = [
+    ("float32", "float32", "float32"),
+    ("float64", ">f4", ">f8"),
+    ("complex64", "complex64", "complex64"),
+    ("complex128", "int16", "complex128"),
+    ("float16", "float16", "float16"),
+    ("bfloat16", "bfloat16", "float32"),
+    ("float8_e4m3fn", "float8_e5m2", "bfloat16"),
+    ("int8", "int8", "int32"),
+    ("uint8", "int8", "int32"),
+    ("int8", "uint8", "int32"),
+    ("uint8", "uint8", "uint32"),
+    ("uint16", "uint16", "uint16"),
+    ("bool", "bool", "int32"),
+    ("int32", "uint32", "int64"),
+]
+# Past one tile and one panel, with tails in every direction; a row; a column; deep enough for slices; K = 0.
+SHAPES = [(35, 83, 70), (1, 131, 37), (150, 1, 20), (3, 5, 40_000), (9, 17, 0)]
+
+
+def distinct_cases():
+    """Leaves out an instruction set where the one below it has the same vectors and the same multiply-adds."""
+    for names in TYPES:
+        a, b, out = (dtypes.native(np.dtype(name)) for name in names)
+        a, b = (dtypes.INT16 if out.itemsize == 2 and each == dtypes.UINT16 else each for each in (a, b))
+        distinct = {}
+        for isa in map(INSTRUCTION_SETS.get, reversed(USABLE)):
+            best = for_types(a, b, dtypes.working(out), isa)[0]
+            is_fused = best.unit == "int16 pairs" and isa.has("avx512vnni")
+            distinct.setdefault((isa.vector_bytes, isa.registers, best, is_fused), isa.name)
+        yield from (pytest.param(isa, names, id="-".join((isa, *names))) for isa in distinct.values())
+
+
+def operands(shape, names, batch=()):
+    (m, n, k), is_exact = shape, np.dtype(names[2]).kind in "iu"
+    make = random_values if is_exact else small_integers
+    a, b = make((*batch, m, k), names[0], seed=1), make((*batch, k, n), names[1], seed=2)
+    return a, b, (a.astype(np.int64) @ b.astype(np.int64) if is_exact else exact_product(a, b)).astype(names[2])
+
+
+def check(family, config, a, b, expected, threads=None):
+    arrays = [a, b, at_page_edge(np.full_like(expected, 77))]
+    launch(family, config, problem_of(arrays, dtypes.working(expected.dtype)), arrays, threads)
+    np.testing.assert_array_equal(arrays[2], expected, err_msg=f"{family} {config} {a.strides} {b.strides}")
+
+
+@pytest.mark.parametrize(("isa", "names"), list(distinct_cases()))
+def test_every_configuration_stays_inside_its_operands(isa, names):
+    for shape, layout in itertools.product(SHAPES, "CF"):
+        a, b, expected = operands(shape, names)
+        a, b = at_page_edge(a, layout), at_page_edge(b, layout)
+        for family, config in choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), isa):
+            check(family, config, a, b, expected)
+
+
+@pytest.mark.parametrize("names", [TYPES[index] for index in (0, 2, 5, 7)], ids="-".join)
+def test_any_blocks_strides_and_thread_counts(names):
+    choose = random.Random(0).choice
+    for _ in range(60):
+        shape = [choose([2, 7, 33, 64, 150]), choose([5, 48, 100, 300]), choose([1, 6, 64, 200])]
+        a, b, expected = operands(shape, names, batch=choose([(), (), (2, 3)]))
+        a, b = (
+            choose([x, np.repeat(x, 2, -1)[..., ::2], x[..., ::-1, :].copy()[..., ::-1, :], x.mT.copy().mT])
+            for x in (a, b)
+        )
+        problem = problem_of([a, b, expected], dtypes.working(expected.dtype))
+        family, config = choose([pair for pair in choices(problem, USABLE[-1]) if pair[0].name == "cpu.blocked"])
+        changes = {"depth": [64, 128], "columns": [1, 100], "slices": [1, 3], "pack_a": [0, 1], "pack_b": [0, 1]}
+        for name, values in changes.items():
+            changed = replace(config, **{name: choose(values)})
+            config = config if family.config_refusal(problem, changed) else changed
+        check(family, config, a, b, expected, threads=choose([1, 2, 3, 5]))
+
+
+@pytest.mark.parametrize("isa", sorted({USABLE[0], *USABLE[1:2], USABLE[-1]}))
+@pytest.mark.parametrize("names", [TYPES[index] for index in (0, 1, 2, 4, 7)], ids="-".join)
+def test_tiny_and_tall_shapes(isa, names):
+    for shape, layout in [((3, 3, 3), "C"), ((2, 5, 4), "F"), ((37, 3, 2), "C"), ((41, 2, 3), "F"), ((1, 50, 3), "F")]:
+        a, b, expected = operands(shape, names, batch=(2, 9))
+        a, b = at_page_edge(a, layout), at_page_edge(b, layout)
+        found = choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), isa)
+        check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=3)
+
+
+def test_a_tiny_matrix_that_is_picked_from_across_many_vectors():
+    a, b, expected = operands((4, 15, 15), TYPES[0])
+    found = choices(problem_of([a, b := at_page_edge(b, "F"), expected], dtypes.FLOAT32), USABLE[-1])
+    for family, config in found:
+        check(family, config, a, b, expected)
+
+
+def test_scratch_holds_any_problem():
+    """Plans huge products without running them."""
+    sizes = [1, 30, 1000, 100_000]
+    for isa, names, (m, n, k) in itertools.product(["avx2", "amx"], TYPES[3:8:2], itertools.product(sizes, repeat=3)):
+        shapes = [(m, k), (k, n), (m, n)]
+        arrays = [
+            np.lib.stride_tricks.as_strided(np.empty(1, t), s, (s[1] * np.dtype(t).itemsize, np.dtype(t).itemsize))
+            for t, s in zip(names, shapes, strict=True)
+        ]
+        problem = problem_of(arrays, dtypes.working(arrays[2].dtype))
+        for family, config in choices(problem, isa):
+            if family.name != "cpu.tiny":
+                assert family.config_refusal(problem, config) is None
+                nest = Nest(
+                    *family.emit(problem, config, None)[0].record(3)[len(RecordHead._fields) :][: len(Nest._fields)]
+                )
+                rows = min(nest.task_rows, nest.m) if nest.sums_row else nest.chunk_rows
+                assert nest.sums_in != IN_SCRATCH or nest.sums + rows * nest.sums_pitch <= SCRATCH_BYTES - SHARED_BYTES

@@ -1,0 +1,255 @@
+"""What can be checked of the tensor-core kernels with no GPU: that they compile cleanly and keep to the limits."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from anygemm.generators.family import Workspace
+from anygemm.generators.gpu import CudaDevice, TensorMap
+from anygemm.generators.tensor_core import families
+from anygemm.generators.tensor_core.mma import Mma, MmaConfig
+from anygemm.generators.tensor_core.schedule import band_height
+from anygemm.generators.tensor_core.source import divisor
+from anygemm.generators.tensor_core.wgmma import Wgmma
+from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
+from anygemm.generators.tensor_core.wgmma_tail import cut_tail
+from anygemm.planning.choice import candidates
+from anygemm.problem import dtypes, rewrite
+from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
+from anygemm.problem.expression import Expression, Node
+from anygemm.problem.problem import Groups, Matrix, Problem
+from tests.support import cuda_compiler
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most for one block, by compute capability
+TYPES = [
+    (FLOAT16, "ieee"),
+    (BFLOAT16, "ieee"),
+    (INT8, "ieee"),
+    (FLOAT8_E4M3, "ieee"),
+    (FLOAT32, "tf32"),
+    (FLOAT32, "split"),
+    (FLOAT64, "ieee"),
+]
+
+
+def gpu(capability):
+    return CudaDevice(
+        kind="cuda",
+        name="imaginary",
+        architecture=f"sm_{capability}",
+        capability=capability,
+        cores=132,
+        memory=80 << 30,
+        shared_memory=SHARED_KIB.get(capability, 64) << 10,
+        shared_memory_per_core=SHARED_KIB.get(capability, 63) + 1 << 10,
+        l2_cache=50 << 20,
+        max_threads=1024,
+        max_grid=(2**31 - 1, 65535, 65535),
+        warp_size=32,
+        bandwidth=3.0e12,
+        clock=1.98e9,
+    )
+
+
+H100 = gpu(90)
+
+
+def product(m, n, k, dtype=FLOAT16, precision="ieee", layout="rr", batch=(1, 1), **others):
+    def matrix(slot, dtype, rows, columns, order):
+        if order == "r":
+            return Matrix.dense(slot, dtype, (*batch, rows, columns))
+        return Matrix.dense(slot, dtype, (*batch, columns, rows)).transposed()
+
+    accumulator = dtypes.working(dtype)
+    result = {INT8: INT32, FLOAT8_E4M3: BFLOAT16}.get(dtype, dtype)
+    a, b = matrix(0, dtype, m, k, layout[0]), matrix(1, dtype, k, n, layout[1])
+    out = matrix(2, result, m, n, "r")
+    return Problem(a, b, out, accumulator, Expression.plain(accumulator), precision=precision, **others)
+
+
+def in_groups(problem, count):
+    groups = Groups(count, Matrix.dense(3, INT32, (1, 1, 1, count)), problem.b.span[1])
+    return replace(problem, b=replace(problem.b, groups=groups))
+
+
+def best_launches(family, problem, workspace=None):
+    config = min(family.configs(problem), key=lambda config: family.estimate(problem, config))
+    return family.emit(problem, config, workspace or Workspace(8))
+
+
+def assert_compiles_cleanly(launches, device):
+    compiler = cuda_compiler()
+    for launch in launches:
+        report = compiler.resource_report(launch.source, device.capability)
+        assert " 0 bytes spill stores" in report, report
+        # ptxas numbers its notes C75xx when it serialises wgmma or ignores setmaxnreg.
+        assert not re.search(r"warning|C75\d\d", report), report
+        assert launch.shared_memory <= device.shared_memory
+
+
+@pytest.mark.parametrize(("dtype", "precision"), TYPES[:-1])
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (4095, 4095, 4095), (16, 4096, 4096), (64, 64, 131072)])
+def test_wgmma_compiles(shape, dtype, precision):
+    assert_compiles_cleanly(best_launches(Wgmma(H100), product(*shape, dtype, precision)), H100)
+
+
+@pytest.mark.parametrize("layout", ["rc", "cr"])
+def test_every_wgmma_tile_compiles(layout):
+    family, tiles = Wgmma(H100), {}
+    for shape in ((4096, 4096, 4096), (64, 16, 4096), (1500, 1024, 4096), (64, 4096, 4096)):
+        problem = product(*shape, layout=layout)
+        tiles |= {(config.tile_m, config.tile_n): (problem, config) for config in family.configs(problem)}
+    assert len(tiles) >= 8
+    for problem, config in tiles.values():
+        assert_compiles_cleanly(family.emit(problem, config, Workspace(8)), H100)
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize(("dtype", "precision"), [TYPES[0], TYPES[2], TYPES[4], TYPES[6]])
+def test_mma_compiles_for_each_gpu(capability, dtype, precision):
+    device = gpu(capability)
+    assert_compiles_cleanly(best_launches(Mma(device), product(4096, 4096, 4096, dtype, precision)), device)
+
+
+@pytest.mark.parametrize("family", families(H100), ids=str)
+def test_epilogues_and_groups_compile(family):
+    plain = product(8192, 3072, 768, BFLOAT16)
+    bias, gate = replace(plain.out, slot=3, strides=(0, 0, 0, 2)), replace(plain.out, slot=4)
+    nodes = [Node("sum", FLOAT32), Node("operand", FLOAT32, detail=0), Node("operand", FLOAT32, detail=1)]
+    nodes += [Node("add", FLOAT32, (0, 1)), Node("tanh", FLOAT32, (3,)), Node("multiply", FLOAT32, (4, 2))]
+    fused = replace(plain, epilogue=Expression(tuple(nodes)), operands=(bias, gate))
+    grouped = in_groups(plain, 64)
+    for problem in (fused, grouped):
+        launches = best_launches(family, problem)
+        assert len(launches) == 1
+        assert_compiles_cleanly(launches, H100)
+
+
+def test_families_by_generation():
+    names = {capability: list(map(str, families(gpu(capability)))) for capability in (75, 86, 90, 100)}
+    assert names == {75: [], 86: ["cuda.mma"], 90: ["cuda.wgmma", "cuda.mma"], 100: ["cuda.mma"]}
+
+
+@pytest.mark.parametrize(
+    ("n", "k"), [(4096, 4096), (256, 7168), (14336, 4096), (7168, 2048), (1000, 1001), (5000, 3000)]
+)
+def test_any_number_of_rows_needs_at_most_a_dozen_kernels(n, k):
+    rows = [*range(1, 129, 3), *range(130, 4097, 41), 4096]
+    launches = (best_launches(Wgmma(H100), product(m, n, k, BFLOAT16, layout="rc")) for m in rows)
+    assert len({launch.source for each in launches for launch in each}) <= 12
+
+
+def tensor_maps(argument):
+    if isinstance(argument, tuple):
+        return [found for item in argument for found in tensor_maps(item)]
+    return [argument] if isinstance(argument, TensorMap) else []
+
+
+sizes = st.integers(0, 14).flatmap(lambda bits: st.integers(1, 1 << bits))
+
+
+@settings(max_examples=120, derandomize=True, deadline=None)
+@given(sizes, sizes, sizes, st.sampled_from(TYPES), st.sampled_from(["rr", "rc", "cr", "cc"]), st.booleans())
+def test_launches_keep_to_the_limits_of_tma_and_the_device(m, n, k, types, layout, batched):
+    problem = product(m, n, k, *types, layout, (2, 3) if batched else (1, 1))
+    for family in (family for family in families(H100) if family.refusal(problem) is None):
+        configs = list(family.configs(problem))
+        assert configs and all(family.config_refusal(problem, config) is None for config in configs)
+        for launch in family.emit(problem, configs[(m + n + k) % len(configs)], Workspace(8)):
+            assert launch.shared_memory <= H100.shared_memory and launch.grid[0] % launch.cluster == 0
+            for each in tensor_maps(launch.arguments):
+                row_bytes = each.box[0] * each.itemsize
+                assert row_bytes == (each.swizzle or 16) and all(1 <= size <= 256 for size in each.box)
+                assert each.base.offset % 16 == 0 and all(0 < s < 2**40 and s % 16 == 0 for s in each.strides)
+
+
+@pytest.mark.parametrize("family", families(H100), ids=str)
+def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
+    aligned, odd = Workspace(8), Workspace(8)
+    best_launches(family, product(4096, 50257, 768, layout="rc"), aligned)
+    best_launches(family, product(4095, 4095, 4095), odd)
+    assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((5000, 5000, 5000), [5000 * 5056 * 2] * 2), ((5000, 512, 5000), []), ((5000, 4096, 4096), [])],
+)
+def test_realigning_copies_only_much_read_rows_that_straddle_cache_lines(shape, sizes):
+    workspace = Workspace(8)
+    Wgmma(H100).emit(product(*shape), WgmmaConfig(128, 256, 4, realign=True), workspace)
+    assert workspace.sizes == sizes
+
+
+@pytest.mark.parametrize("family", families(H100), ids=str)
+def test_a_grouped_a_is_always_read_along_k(family):
+    assert best_launches(family, in_groups(product(256, 256, 256, layout="cr"), 4))[0].entry == "copy"
+
+
+def test_batch_invariant_products_never_split_k():
+    problem = product(1, 64, 131072, batch_invariant=True)
+    for family in families(H100):
+        assert {config.slices * getattr(config, "cluster_k", 1) for config in family.configs(problem)} == {1}
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (WgmmaConfig(100, 128, 3), "tile_m"),
+        (WgmmaConfig(128, 256, 5), "shared memory"),
+        (WgmmaConfig(192, 256, 2), "registers"),
+        (WgmmaConfig(64, 64, 0), "stages"),
+        (WgmmaConfig(64, 64, 4, cluster_k=0), "cluster"),
+        (WgmmaConfig(64, 64, 4, cluster_m=2, cluster_k=2), "either"),
+        (WgmmaConfig(64, 64, 4, slices=9), "8 steps deep"),
+        (MmaConfig(128, 128, 8), "shared memory"),
+        (MmaConfig(0, 0, 3), "tile"),
+    ],
+)
+def test_a_bad_configuration_is_refused_with_its_reason(config, reason):
+    family = Wgmma(H100) if isinstance(config, WgmmaConfig) else Mma(H100)
+    assert reason in family.config_refusal(product(512, 512, 512), config)
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+@settings(derandomize=True)
+def test_division_by_multiplication_is_exact(value, number):
+    _, multiplier, shift = map(int, divisor(value))
+    for each in (number, number // value * value, max(number // value * value - 1, 0)):
+        assert int(np.uint32((each * multiplier >> 32) + each)) >> shift == each // value
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_body_and_tail_cover_the_result_once(swap):
+    config, kinds = WgmmaConfig(128, 256, 4, cluster_m=2, swap=swap, tail=True), set()
+    for m, n in itertools.product(range(2100, 9000, 760), range(1000, 9000, 1128)):
+        if not (cut := cut_tail(H100, product(m, n, 64), config)):
+            continue
+        covered = np.zeros((-(-m // 256), -(-n // 256)), int)
+        top, left = divmod(cut.tail.out.offset // 2, n)
+        covered[top // 256 : -(-(top + cut.tail.m) // 256), left // 256 : -(-(left + cut.tail.n) // 256)] += 1
+        body = rewrite.transposed(cut.body) if swap else cut.body
+        down, across = -(-body.m // 256), -(-body.n // 256)
+        height = band_height(down, 256)
+        order = [
+            (row, column)
+            for band, first in enumerate(range(0, down, height))
+            for column in range(across)[:: -1 if band % 2 else 1]
+            for row in range(first, min(first + height, down))
+        ]
+        for job in order[: len(order) - cut.skipped_jobs]:
+            covered[job[::-1] if swap else job] += 1
+        assert (covered == 1).all()
+        kinds.add(cut.skipped_jobs > 0)
+    assert kinds == {False, True}
+
+
+@pytest.mark.parametrize(("ratio", "family"), [(2, "cuda.mma"), (64, "cuda.blocked")], ids=["H100", "H20"])
+def test_float32_goes_to_the_float64_units_only_where_they_are_fast(ratio, family):
+    device = replace(H100, float64_ratio=ratio)
+    assert candidates(product(4096, 4096, 4096, FLOAT32), device)[0].family.name == family
