@@ -1,12 +1,13 @@
 """The interface between the planner and a kernel generator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, final
 
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import round_up
 
@@ -81,6 +82,7 @@ class Family(ABC, Generic[ConfigT]):
     name: str  # such as "cuda.wgmma"
     idea: str  # one line on how it works
     config_type: type[ConfigT]
+    features: Set[Feature] = frozenset()  # those that it implements
     automatic = True  # whether it may be chosen when the caller names no kernel
     rung: int | None = None  # its place on the device's teaching ladder, from 0
 
@@ -90,9 +92,15 @@ class Family(ABC, Generic[ConfigT]):
     def __repr__(self) -> str:
         return f"<kernel {self.name}: {self.idea}>"
 
-    @abstractmethod
+    @final
     def refusal(self, problem: Problem) -> str | None:
         """Why the family cannot take the problem, or None if it can."""
+        lacking = [feature.value for feature in problem.features if feature not in self.features]
+        return f"it does not take {' or '.join(lacking)}" if lacking else self.limitation(problem)
+
+    def limitation(self, problem: Problem) -> str | None:
+        """Why it cannot take the types, sizes or layouts of a problem whose features it implements, or None."""
+        return None
 
     def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
         """Why a configuration that a user typed or stored cannot run a problem that the family takes, or None."""

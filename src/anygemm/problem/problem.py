@@ -1,5 +1,6 @@
 """The normalised problem: all that a kernel family needs to know about a call, and nothing that it must re-check."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any, Literal, cast
 
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
+from anygemm.problem.features import Feature
 from anygemm.problem.sizes import round_up
 
 Precision = Literal["ieee", "split", "tf32"]
@@ -67,7 +69,7 @@ class Matrix:
     """A batch of matrices, `offset` bytes past the address that a launch is given for `slot`.
 
     Both tuples run (outer batch, inner batch, row, column). Strides are in bytes and may be negative. A broadcast axis
-    and an axis of length 1 have stride 0. On a GPU the type is in native byte order and every element is aligned.
+    and an axis of length 1 have stride 0.
     """
 
     slot: int
@@ -98,6 +100,12 @@ class Matrix:
     def is_strided(self) -> bool:
         """Whether its strides alone lead to every element."""
         return self.panels is None and self.groups is None
+
+    @property
+    def has_loose_elements(self) -> bool:
+        """Whether they are unaligned, or in the other byte order."""
+        dtype = self.dtype
+        return bool(self.alignment % dtype.alignment or math.gcd(*self.strides) % dtype.itemsize or not dtype.isnative)
 
     @property
     def row_major(self) -> bool:
@@ -198,6 +206,20 @@ class Problem:
     precision: Precision = "ieee"
     # Each element's bits may then depend on K and the types, but not on M, N, the batch, strides or thread count.
     batch_invariant: bool = False
+
+    @functools.cached_property
+    def features(self) -> list[Feature]:
+        groups = self.groups
+        present = {
+            Feature.GROUPS: groups,
+            Feature.SOME_GROUPS: groups and (groups.rows_skipped or groups.first or groups.omitted),
+            Feature.PANELS: self.b.panels,
+            Feature.BATCH_INVARIANCE: self.batch_invariant and self.k,  # with no sums, there is no order to keep
+            Feature.NO_DEPTH: self.k == 0,
+            Feature.COMPLEX: "c" in [each.dtype.kind for each in self.matrices + self.epilogue.nodes],
+            Feature.LOOSE_ELEMENTS: any(matrix.has_loose_elements for matrix in self.arrays),
+        }
+        return [feature for feature, is_present in present.items() if is_present]
 
     @property
     def groups(self) -> Groups | None:

@@ -17,6 +17,7 @@ from anygemm.generators.cpu.loop_family import (
     orientations,
     slice_count,
 )
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Panels, Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
@@ -40,10 +41,17 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     name = "cpu.blocked"
     idea = "blocks packed to fit the caches, and a tile of sums held in registers"
     config_type = BlockedConfig
+    features = frozenset(
+        {
+            Feature.GROUPS,
+            Feature.PANELS,
+            Feature.BATCH_INVARIANCE,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.LOOSE_ELEMENTS,
+        }
+    )
     rung = 4
-
-    def refusal(self, problem: Problem) -> str | None:
-        return None
 
     def _reads_a(self, problem: Problem, arithmetic: Arithmetic) -> bool:
         """Whether the micro-kernel can read A where it lies."""

@@ -13,6 +13,7 @@ from anygemm.generators.cpu.loop_family import (
     orientations,
     slice_count,
 )
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
@@ -21,6 +22,7 @@ class Dot(LoopFamily[LoopConfig]):
     name = "cpu.dot"
     idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
     config_type = LoopConfig
+    features = frozenset({Feature.GROUPS, Feature.NO_DEPTH, Feature.COMPLEX, Feature.LOOSE_ELEMENTS})
     most_rows = 64  # for which it can be the fastest
 
     def _can_read(self, problem: Problem) -> bool:
@@ -31,11 +33,7 @@ class Dot(LoopFamily[LoopConfig]):
         is_promising = problem.n <= self.most_rows or not self._can_read(problem)
         return [pair for pair in orientations(problem, is_promising) if self._can_read(pair[1])]
 
-    def refusal(self, problem: Problem) -> str | None:
-        if problem.batch_invariant:
-            return "it adds in another order than the kernel for many rows, so it is not batch-invariant"
-        if problem.b.panels:
-            return "it cannot read a packed B"
+    def limitation(self, problem: Problem) -> str | None:
         return None if self._readable(problem) else "it needs a row-major B or a column-major A"
 
     def estimate(self, problem: Problem, config: LoopConfig) -> float:

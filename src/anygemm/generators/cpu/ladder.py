@@ -23,6 +23,7 @@ from anygemm.generators.cpu.launch import (
 )
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.problem.dtypes import DType
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Panels, Problem
 
 _COLUMNS_AT_ONCE = 1024  # whose sums go to the epilogue together
@@ -133,14 +134,14 @@ class Naive(Family[NoConfig]):
     name = "cpu.naive"
     idea = "three nested loops on one core"
     config_type = NoConfig
+    features = frozenset(
+        {Feature.PANELS, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX, Feature.LOOSE_ELEMENTS}
+    )
     automatic = False
     rung = 0
 
     def __init__(self, device: CpuDevice) -> None:
         self.isa = device.isa
-
-    def refusal(self, problem: Problem) -> str | None:
-        return "of the ladder, only cpu.blocked takes grouped products" if problem.groups else None
 
     def configs(self, problem: Problem) -> Iterable[NoConfig]:
         return [NoConfig()]

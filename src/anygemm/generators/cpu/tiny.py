@@ -29,6 +29,7 @@ from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
@@ -159,6 +160,7 @@ class Tiny(Family[NoConfig]):
     name = "cpu.tiny"
     idea = "batches of tiny matrices, or many short rows: each shape unrolled into shuffles and multiply-adds"
     config_type = NoConfig
+    features = frozenset({Feature.COMPLEX, Feature.LOOSE_ELEMENTS})
 
     def __init__(self, device: CpuDevice) -> None:
         self.isa = device.isa
@@ -179,12 +181,10 @@ class Tiny(Family[NoConfig]):
         lanes, sizes = min(lanes, power_of_two_above(rows * problem.n)), (rows, problem.n, problem.k)
         return Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_in_columns)
 
-    def refusal(self, problem: Problem) -> str | None:
-        if problem.groups or problem.b.panels or problem.batch_invariant:
-            return "it takes no grouped, packed or batch-invariant product"
+    def limitation(self, problem: Problem) -> str | None:
         problem = _oriented(problem)
-        if not 0 < problem.k <= _MAX_SIZE or problem.n > 4 * _MAX_SIZE:
-            return f"K must be from 1 to {_MAX_SIZE}, and N at most {4 * _MAX_SIZE}"
+        if problem.k > _MAX_SIZE or problem.n > 4 * _MAX_SIZE:
+            return f"K must be at most {_MAX_SIZE}, and N at most {4 * _MAX_SIZE}"
         if not (problem.out.row_major and (routine := self._routine(problem))):
             return "each matrix must fill a run of memory, and the result be row-major"
         if routine.is_tall and any(operand.strides == problem.out.strides for operand in problem.operands):

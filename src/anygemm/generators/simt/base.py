@@ -51,9 +51,7 @@ class SimtFamily(Family[ConfigT]):
     @abstractmethod
     def launch(self, kernel: Kernel, config: ConfigT) -> GpuLaunch: ...
 
-    def refusal(self, problem: Problem) -> str | None:
-        if problem.b.panels is not None:
-            return "b is packed for another kernel"
+    def limitation(self, problem: Problem) -> str | None:
         if self.device.kind == "webgpu" and problem.k >= 2**30:
             return "K is past the 2^30 that WGSL's 32-bit indices allow"
         try:

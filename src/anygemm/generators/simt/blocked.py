@@ -12,6 +12,7 @@ from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import KernelView, runs_along_rows, widest_chunk
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
 from anygemm.problem.sizes import ceil_div
 
@@ -86,6 +87,9 @@ class Staging(NamedTuple):
 class GpuBlocked(SimtFamily[Tile]):
     idea = "double-buffered tiles in workgroup memory, warp tiles and register tiles, with split-K for deep products"
     config_type = Tile
+    features = frozenset(
+        {Feature.GROUPS, Feature.SOME_GROUPS, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX}
+    )
     k_per_term = 1
     tiles: tuple[Tile, ...] = (
         Tile(128, 256, 8, 8, 16),
@@ -103,8 +107,8 @@ class GpuBlocked(SimtFamily[Tile]):
         super().__init__(device, name)
         self._suitable_tiles = functools.cache(self._find_suitable_tiles)
 
-    def refusal(self, problem: Problem) -> str | None:
-        if refusal := super().refusal(problem):
+    def limitation(self, problem: Problem) -> str | None:
+        if refusal := super().limitation(problem):
             return refusal
         return None if any(self.configs(problem)) else self.config_refusal(problem, self.tiles[-1])
 
@@ -244,14 +248,14 @@ class Dot4(GpuBlocked):
     def __init__(self, device: GpuDevice) -> None:
         super().__init__(device, "dot4")
 
-    def refusal(self, problem: Problem) -> str | None:
+    def limitation(self, problem: Problem) -> str | None:
         if any(matrix.dtype not in (dtypes.INT8, dtypes.UINT8) for matrix in (problem.a, problem.b)):
             return "it multiplies only int8 and uint8"
         if problem.accumulator not in (dtypes.INT32, dtypes.UINT32):
             return f"it sums in 32-bit integers, and this product needs {problem.accumulator}"
         if getattr(self.device, "capability", 61) < 61:
             return "dp4a needs compute capability 6.1"
-        return super().refusal(problem)
+        return super().limitation(problem)
 
     def _tiles_for(self, problem: Problem) -> list[Tile]:
         """Where a factor is not read in words, every byte in flight takes a register, and some need addresses."""

@@ -9,6 +9,7 @@ from anygemm.generators.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPL
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import runs_along_rows, widest_chunk
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above
 
@@ -33,16 +34,13 @@ class Patch:
 class Direct(SimtFamily[Patch]):
     idea = "register patches straight from global memory, for few rows or columns, tiny matrices and copies"
     config_type = Patch
+    features = frozenset({Feature.NO_DEPTH, Feature.COMPLEX})
 
     def __init__(self, device: GpuDevice) -> None:
         super().__init__(device, "direct")
 
-    def refusal(self, problem: Problem) -> str | None:
-        if problem.groups:
-            return "it does not take grouped products"
-        if problem.batch_invariant and problem.k:
-            return "its order of summation depends on the shape"
-        if refusal := super().refusal(problem):
+    def limitation(self, problem: Problem) -> str | None:
+        if refusal := super().limitation(problem):
             return refusal
         return None if any(self.configs(problem)) else self.config_refusal(problem, Patch(1, 1, 1))
 

@@ -9,6 +9,7 @@ from anygemm.generators.simt.base import LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, Sim
 from anygemm.generators.simt.blocked import GpuBlocked, Tile
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
 
@@ -50,18 +51,17 @@ class Rung(SimtFamily[NoConfig]):
     """Like every rung, it takes any type, layout, batch and epilogue. It never splits K."""
 
     config_type = NoConfig
+    features = frozenset({Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX})
     automatic = False
 
     def __init__(self, device: GpuDevice, rung: int, design: Design) -> None:
         super().__init__(device, design.name)
         self.rung, self.idea, self.design = rung, design.idea, design
 
-    def refusal(self, problem: Problem) -> str | None:
-        if problem.groups:
-            return "the ladder does not take grouped products"
+    def limitation(self, problem: Problem) -> str | None:
         shape = self._shape(problem)
         return (
-            super().refusal(problem)
+            super().limitation(problem)
             or self._shape_refusal(problem, shape)
             or self.split_refusal(problem, 1, 1)  # the loop within a tile counts too
         )

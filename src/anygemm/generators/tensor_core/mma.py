@@ -19,6 +19,7 @@ from anygemm.generators.tensor_core.operands import (
 from anygemm.generators.tensor_core.schedule import Jobs
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, view
 from anygemm.problem import dtypes
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
 
@@ -69,6 +70,7 @@ class Mma(Family[MmaConfig]):
     name = "cuda.mma"
     idea = "warps multiply on tensor cores with mma.sync, from a ring of stages that cp.async fills"
     config_type = MmaConfig
+    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE})
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
@@ -76,7 +78,7 @@ class Mma(Family[MmaConfig]):
         if device.float64_ratio > 2:  # an H20 or an H800 has an H100's architecture, with its float64 units cut down
             self.double_rate = min(self.double_rate, max(_FLOAT32_RATE // device.float64_ratio, 1))
 
-    def refusal(self, problem: Problem) -> str | None:
+    def limitation(self, problem: Problem) -> str | None:
         arithmetic = _arithmetic(problem)
         if arithmetic is None:
             return type_refusal(problem)

@@ -74,8 +74,6 @@ def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
     """How tensor cores can compute the problem at the precision that it asks for, if they can."""
     a, b, accumulator = problem.a.dtype, problem.b.dtype, problem.accumulator
     wide, narrow = (a, b) if a.itemsize >= b.itemsize else (b, a)
-    if accumulator in dtypes.COMPLEXES or problem.out.dtype in dtypes.COMPLEXES:
-        return None
     if a in _BYTES and b in _BYTES:
         exact = accumulator in (dtypes.INT32, dtypes.UINT32) or problem.k * 255 * 255 < 2**31
         return TensorArithmetic(_BYTES[a], _BYTES[b], dtypes.INT32) if exact else None
@@ -97,8 +95,6 @@ def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
 
 
 def size_refusal(problem: Problem) -> str | None:
-    if problem.k == 0:
-        return "K is 0, so there is nothing to multiply"
     tiles = problem.batch_count * ceil_div(problem.m, 32) * ceil_div(problem.n, 16)
     if problem.groups:
         tiles += problem.groups.count * ceil_div(problem.n, 16)

@@ -21,6 +21,7 @@ from anygemm.generators.tensor_core.wgmma_layout import (
 )
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
 
@@ -31,11 +32,12 @@ class Wgmma(Family[WgmmaConfig]):
     name = "cuda.wgmma"
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
+    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE})
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
 
-    def refusal(self, problem: Problem) -> str | None:
+    def limitation(self, problem: Problem) -> str | None:
         arithmetic = arithmetic_of(problem)
         if arithmetic is None or arithmetic.sum == dtypes.FLOAT64:
             return type_refusal(problem)

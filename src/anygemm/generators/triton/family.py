@@ -13,6 +13,7 @@ from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_b
 from anygemm.generators.triton.emit import launches
 from anygemm.generators.triton.target import Target
 from anygemm.problem import dtypes
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above
 
@@ -66,19 +67,11 @@ class _TritonFamily(Family[ConfigT]):
     def _tiles(self, problem: Problem) -> Sequence[ConfigT]:
         """The tilings to choose among, before `swap` and `split_k`."""
 
-    def refusal(self, problem: Problem) -> str | None:
+    def limitation(self, problem: Problem) -> str | None:
         if module := _missing_module():
             return f"it needs the module {module!r}: install the extra, anygemm[triton]"
         if interpreting() != (self.target.backend == "interpreter"):
             return "Triton runs on the CPU if TRITON_INTERPRET=1 is set, and on a GPU only if it is not"
-        if problem.b.panels is not None:
-            return "B is packed for another kernel"
-        types = [matrix.dtype for matrix in problem.matrices] + [node.dtype for node in problem.epilogue.nodes]
-        if any(dtype.kind == "c" for dtype in types):
-            return "Triton has no complex types"
-        for matrix in problem.matrices:
-            if not matrix.dtype.isnative or any(n % matrix.dtype.itemsize for n in (matrix.alignment, *matrix.strides)):
-                return "it needs aligned elements in native byte order"
         return None
 
     def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
@@ -162,6 +155,7 @@ class PointerFamily(_TritonFamily[Config]):
     name = "triton.pointer"
     idea = "masked loads through pointers: any strides, batches and groups, on any GPU that Triton knows"
     config_type = Config
+    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH})
 
     def _tiles(self, problem: Problem) -> Sequence[Config]:
         if cost.uses_matrix_cores(self.target, problem):
@@ -196,15 +190,13 @@ class TmaFamily(_TritonFamily[TmaConfig]):
             problem, [tile for tile in TMA_TILES if not tile.persistent or stores_blocks(problem, tile)]
         )
 
-    def refusal(self, problem: Problem) -> str | None:
-        if reason := super().refusal(problem):
+    def limitation(self, problem: Problem) -> str | None:
+        if reason := super().limitation(problem):
             return reason
-        if problem.groups or problem.batch_invariant:
-            return "grouped and batch-invariant products are for triton.pointer"
         if not cost.uses_matrix_cores(self.target, problem) or problem.a.dtype.itemsize != problem.b.dtype.itemsize:
             return "it needs A and B of one width, in a type that the tensor cores take"
-        if problem.k == 0 or max(*problem.out.shape, problem.k) >= 2**30:
-            return "it needs M, N and K from 1 to 2**30"
+        if max(problem.sizes) >= 2**30:
+            return "it needs M, N and K under 2**30"
         if not all(x.has_aligned_rows or x.transposed().has_aligned_rows for x in (problem.a, problem.b)):
             return "it needs the rows or the columns of A and B to be contiguous, each starting on 16 bytes"
         return None

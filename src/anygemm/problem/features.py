@@ -1,0 +1,15 @@
+"""What a problem may ask of a kernel beyond a plain, strided product of real numbers."""
+
+from enum import Enum
+
+
+class Feature(Enum):
+    """A family lists those that it implements, so a new one is refused until some family takes it on."""
+
+    GROUPS = "grouped products"
+    SOME_GROUPS = "a part of a grouped product"
+    PANELS = "a B that was packed for the CPU"
+    BATCH_INVARIANCE = "batch-invariant products"
+    NO_DEPTH = "a K of 0"
+    COMPLEX = "complex numbers"
+    LOOSE_ELEMENTS = "elements that are unaligned or in the other byte order"

@@ -1,0 +1,51 @@
+"""A family takes a feature only by listing it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm.errors import UnsupportedError
+from anygemm.generators.family import Family, NoConfig
+from anygemm.problem import rewrite
+from anygemm.problem.dtypes import COMPLEX64, FLOAT32, INT32
+from anygemm.problem.expression import Expression
+from anygemm.problem.features import Feature
+from anygemm.problem.problem import ROWS, Groups, Matrix, Panels, Problem
+from anygemm.runtimes.runtime import shifted
+
+A, B, OUT = (Matrix.dense(slot, FLOAT32, (1, 1, 32, 32)) for slot in range(3))
+PLAIN = Problem(A, B, OUT, FLOAT32, Expression.plain(FLOAT32))
+GROUPED = replace(PLAIN, b=replace(B, groups=Groups(2, Matrix.dense(3, INT32, (1, 1, 1, 2)), 4096)))
+PROBLEMS = {
+    Feature.GROUPS: GROUPED,
+    Feature.SOME_GROUPS: rewrite.along(GROUPED, ROWS, 16, 16),
+    Feature.PANELS: replace(PLAIN, b=replace(B, panels=Panels(16, 1, False))),
+    Feature.BATCH_INVARIANCE: replace(PLAIN, batch_invariant=True),
+    Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),
+    Feature.COMPLEX: replace(PLAIN, out=Matrix.dense(2, COMPLEX64, OUT.shape)),
+    Feature.LOOSE_ELEMENTS: replace(PLAIN, a=A.shifted(2)),
+}
+
+
+class Newcomer(Family[NoConfig]):
+    name = "newcomer"
+    configs = estimate = emit = None
+
+
+@pytest.mark.parametrize("feature", Feature)
+def test_a_feature_is_refused_until_it_is_listed(feature):
+    family = Newcomer()
+    assert family.refusal(PLAIN) is None
+    family.features = set(Feature) - {feature}
+    assert family.refusal(PROBLEMS[feature]) == f"it does not take {feature.value}"
+    family.features = set(Feature)
+    assert family.refusal(PROBLEMS[feature]) is None
+
+
+def test_a_gpu_refuses_unaligned_elements(gpu):
+    x = ag.to_device(np.ones((5, 4), "f4"), gpu)
+    unaligned = ag.Array(x._runtime, x, shifted(x._address, 2), replace(x._view, shape=(4, 4), alignment=2))
+    with pytest.raises(UnsupportedError, match="unaligned"):
+        ag.matmul(x, unaligned)
