@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import anygemm as ag
-from anygemm import dispatch
+from anygemm.planning import cache
 from anygemm.runtimes.cache import cache_dir
 
 
@@ -24,7 +24,7 @@ def main(device="cpu", calls="100000"):
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             binaries = len(list(cache_dir().glob("binaries/*")))
             elapsed = time.perf_counter() - start
-            print(f"{call:7} calls {elapsed:6.1f} s: {peak:.0f} MiB, {len(dispatch._plans)} plans, {binaries} binaries")
+            print(f"{call:7} calls {elapsed:6.1f} s: {peak:.0f} MiB, {len(cache.plans)} plans, {binaries} binaries")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ import sys
 import numpy as np
 from scipy.optimize import least_squares
 
+from anygemm.generators.names import format_name
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_cost import Demands, Rates, demands, nanoseconds
 from anygemm.generators.tensor_core.wgmma_layout import layout_of
-from anygemm.planning.names import format_name
 from anygemm.problem.dtypes import FLOAT16, FLOAT32
 from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem

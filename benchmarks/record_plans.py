@@ -96,7 +96,6 @@ class Trace:
     def transfer(self, verb, address, array, dtype):
         host = f"{self.name(array.ctypes.data)} {array.dtype}{array.squeeze().shape} {array.squeeze().strides}"
         self.events.append(f"{verb} {host} as {dtype} at {self.name(address)}")
-        return []
 
 
 def digest(text):

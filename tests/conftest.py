@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from anygemm import dispatch
+from anygemm.planning.cache import forget_plans
 from anygemm.runtimes.registry import runtime_for
 from tests.support import require
 
@@ -48,7 +48,7 @@ def pretend(monkeypatch):
     def change(device, **limits):
         runtime = runtime_for(require(device))
         monkeypatch.setattr(runtime, "device", replace(runtime.device, **limits))
-        dispatch.forget_plans()
+        forget_plans()
 
     yield change
-    dispatch.forget_plans()
+    forget_plans()

@@ -7,15 +7,15 @@ import pytest
 
 import anygemm as ag
 from anygemm import dispatch
-from anygemm.planning import shortcut
+from anygemm.planning import cache
 from tests.support import random_values
 
 
 @pytest.fixture
 def planned_calls(monkeypatch):
-    calls, run = [], dispatch.shortcut._run
-    dispatch.shortcut.forget()
-    monkeypatch.setattr(dispatch.shortcut, "_run", lambda arrays: calls.append(arrays) or run(arrays))
+    calls, run = [], dispatch.run
+    cache.forget_plans()
+    monkeypatch.setattr(dispatch, "run", lambda *call: calls.append(call) or run(*call))
     return calls
 
 
@@ -54,7 +54,7 @@ def test_no_reference_is_leaked_or_lost():
         return ag.matmul(x, x), ag.matmul(x, x, out), ag.matmul(vector, vector), ag.matmul(out, x, out)
 
     def counts():
-        entries = list(dispatch.shortcut._table.values())
+        entries = list(cache.shortcuts.values())
         return [sys.getrefcount(each) for each in (x, vector, out, *entries, *(entry.record for entry in entries))]
 
     products(), products()
@@ -67,7 +67,7 @@ def test_no_reference_is_leaked_or_lost():
 
 
 def test_the_table_is_bounded(monkeypatch):
-    monkeypatch.setattr(shortcut, "MAX_ENTRIES", 5)
+    monkeypatch.setattr(cache, "MAX_PLANS", 5)
     for size in range(17, 30):
         assert ag.matmul(np.ones(size), np.ones(size)) == size
-    assert len(dispatch.shortcut._table) == 5
+    assert len(cache.shortcuts) == 5

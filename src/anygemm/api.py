@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from numpy import ndarray
 
-from anygemm import dispatch, interop, packing
+from anygemm import dispatch, interop, packing, shortcut
 from anygemm.arguments import checked_offsets, epilogue_arguments, single_out
 from anygemm.errors import UnavailableError
 from anygemm.forking import import_whole
@@ -15,9 +15,9 @@ from anygemm.generators.family import Device, Family
 from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
-from anygemm.planning.recipe import Recipe
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
+from anygemm.problem.recipe import Recipe
 from anygemm.reusable import Plan
 from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 
@@ -52,7 +52,7 @@ def matmul(
     """
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
-        return dispatch.shortcut.matmul(a, b, out)
+        return shortcut.matmul(a, b, out)
     if needs_operator(a, b, out):
         return _routing().matmul(
             a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,

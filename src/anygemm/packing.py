@@ -12,9 +12,9 @@ from anygemm.forking import unforkable
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.interop.array import Array
 from anygemm.interop.meaning import labels_of
-from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
-from anygemm.problem.formula import COPY
+from anygemm.problem.normalise import copying
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.sizes import round_up
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime
@@ -124,11 +124,6 @@ def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
     target = View(dtype, view.shape, strides[: len(view.shape)])
     # From b's own library, so that it is freed as safely as b would be.
     owner, address = interop.adapter_of(b).allocator(b, View.dense(dtypes.UINT8, (stored.span[1],)))(b)
-
-    def over_owner(layout: View) -> Array:
-        return Array(runtime, owner, address, layout)
-
-    # The copy is a product with K = 0 whose epilogue returns its operand.
-    lhs, rhs = View.dense(dtype, (*view.shape[:-1], 0)), View.dense(dtype, (0, view.shape[-1]))
-    dispatch.run(Recipe(COPY, dtype), (over_owner(lhs), over_owner(rhs), over_owner(target), b))
+    recipe, *factors = copying(target)
+    dispatch.run(recipe, (*(Array(runtime, owner, address, each) for each in (*factors, target)), b))
     return Packed(runtime, owner, address, target)

@@ -6,9 +6,11 @@ from typing import Any
 
 from anygemm import dispatch, interop
 from anygemm.interop.autograd import needs_operator
-from anygemm.planning.call_plan import CallPlan
-from anygemm.planning.recipe import Recipe
+from anygemm.planning.cache import plan_for
+from anygemm.planning.plan import CallPlan
+from anygemm.planning.steps import computes_in
 from anygemm.problem.normalise import OUT_SLOT
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import NUMBERS
 from anygemm.problem.views import View
 
@@ -31,9 +33,8 @@ class Plan:
         if any(map(interop.is_lazy, arrays)):
             raise TypeError("Dask arrays cannot be planned: their product is a graph, which is its own plan")
         natives, _ = interop.naturalise(arrays, recipe.array_names)
-        self._planned, addresses = dispatch.plan_for(recipe, natives)
-        self._text = "\n".join(self._planned.describe(addresses))
-        self._executor = self._planned.executor_at(addresses) if isinstance(self._planned, CallPlan) else None
+        self._planned, self._views = plan_for(recipe, natives)[0], interop.views_of(natives)
+        self._program = self._planned.program if self._planned else None
         self._recipe, self._scalars = recipe, scalars
         given = {name: value for name, value in _by_name(named, operands).items() if value is not None}
         self._numbers = {name: value for name, value in given.items() if isinstance(value, NUMBERS)}
@@ -42,20 +43,25 @@ class Plan:
     @property
     def kernel(self) -> str:
         """The kernel's name with its parameters, as `kernel=` takes it."""
-        return self._executor.kernel if self._executor else "numpy.matmul"
+        if not self._program:
+            return "numpy.matmul"
+        return self._program.choice.name if self._program.choice else "none"
 
     @property
     def source(self) -> str:
         """The generated code of every step."""
-        return "\n\n".join(dict.fromkeys(step.source for step in self._executor.steps)) if self._executor else ""
+        steps = computes_in(self._program.steps if self._program else ())
+        return "\n\n".join(dict.fromkeys(step.launch.source for step in steps))
 
     @property
     def workspace(self) -> int:
         """The bytes of scratch memory that each call takes, where its arrays are."""
-        return sum(self._executor.workspaces) if self._executor else 0
+        return sum(self._program.workspace.sizes) if self._program else 0
 
     def __str__(self) -> str:
-        return self._text
+        if not self._planned:
+            return "kernel: numpy.matmul\nwhy: object and longdouble products go to NumPy"
+        return "\n".join(self._planned.describe())
 
     def __repr__(self) -> str:
         return f"<anygemm.Plan {self.kernel}>"
@@ -83,23 +89,22 @@ class Plan:
         return [named[name] for name in names]
 
     def _run(self, arrays: Sequence[Any]) -> Any:
-        recipe, planned = self._recipe, self._planned
-        if arrays[OUT_SLOT] is None and (planned_out := planned.views[OUT_SLOT]) and recipe.dtype is None:
+        recipe = self._recipe
+        if arrays[OUT_SLOT] is None and (planned_out := self._views[OUT_SLOT]) and recipe.dtype is None:
             recipe = recipe._replace(dtype=planned_out.dtype)
-        # Another alignment, say, needs another kernel, and that is no concern of the caller's.
-        plan, addresses = dispatch.plan_for(recipe, arrays)
-        if plan is not planned:
-            self._compare(plan)
-        return plan.run(arrays, addresses, self._scalars)
+        plan, addresses = plan_for(recipe, arrays)
+        if plan is not self._planned or not plan:  # another alignment, say, is no concern of the caller's
+            self._compare(plan, plan.views if plan else interop.views_of(arrays))
+        return plan.run(arrays, addresses, self._scalars) if plan else dispatch.run(recipe, arrays, self._scalars)
 
-    def _compare(self, plan: dispatch.AnyPlan) -> None:
+    def _compare(self, plan: CallPlan | None, views: Sequence[View]) -> None:
         planned = self._planned
-        for name, old, new in zip(self._recipe.array_names, planned.views, plan.views, strict=True):
-            if name == "out" and new and not old and isinstance(planned, CallPlan):
+        for name, old, new in zip(self._recipe.array_names, self._views, views, strict=True):
+            if name == "out" and new and not old and planned:
                 old = replace(planned.product.result, strides=new.strides)
             if old and new and _layout(old) != _layout(new):
                 raise ValueError(f"{name} was planned as {_layout(old)}, but is {_layout(new)}")
-        if isinstance(plan, CallPlan) and isinstance(planned, CallPlan) and plan.home is not planned.home:
+        if plan and planned and plan.home is not planned.home:
             raise ValueError(f"the plan is for arrays on {planned.home.device}, but these are on {plan.home.device}")
 
 

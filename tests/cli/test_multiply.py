@@ -211,6 +211,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (used + (48 << 20),) * 2)"""
     np.save("b.npy", b)
     environment = {**os.environ, "ANYGEMM_NUM_THREADS": "2"}
     assert "MemoryError" in in_child(setup + "\nnumpy.load('a.npy')", env=environment).stderr
+    in_child("", "--memory=8MiB", env=environment)  # compiling takes more room than the cap leaves
+    os.remove("c.npy")
     done = in_child(setup, "--memory=8MiB", env=environment)
     assert done.returncode == 0, done.stderr
     assert_product(np.load("c.npy"), a, b)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import dispatch
 from anygemm.errors import UnsupportedError
+from anygemm.planning.cache import plan_for
 from anygemm.planning.choice import candidates
-from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
+from anygemm.problem.recipe import Recipe
 from tests.support import (
     LAYOUTS,
     Guarded,
@@ -176,7 +176,7 @@ def test_configurations_by_their_printed_names(device, kernel):
         Guarded(x, device, layout).array
         for x, layout in zip(factors(small_integers, shape, dtype), LAYOUTS[1], strict=True)
     )
-    plan, _ = dispatch.plan_for(Recipe(dtype=natural_result(dtype), precision=precision), (a, b, None))
+    plan, _ = plan_for(Recipe(dtype=natural_result(dtype), precision=precision), (a, b, None))
     names = [choice.name for choice in candidates(plan.product.problem, DEVICES[device], str(kernel))]
     most = 12 if device == "cuda" else 4
     for name in names[:: -(-len(names) // most)]:

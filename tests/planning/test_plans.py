@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm import dispatch
+from anygemm.planning import cache
 from tests.support import Guarded, small_integers
 
 A, B = small_integers((30, 20), np.float32, 1), small_integers((20, 40), np.float32, 2)
@@ -86,7 +86,7 @@ def test_any_kernel_name_runs_or_is_refused_for_a_reason(name):
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 8)
+    monkeypatch.setattr(cache, "MAX_PLANS", 8)
     for m in range(1, 30):
         ag.plan(A[:m], B, alpha=7)
-    assert len(dispatch._plans) == 8
+    assert len(cache.plans) == 8

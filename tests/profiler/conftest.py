@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import pytest
 
-from anygemm import dispatch
 from anygemm.cli import main
 from anygemm.generators.registry import families
 from anygemm.planning import tuning
+from anygemm.planning.cache import forget_plans
 from anygemm.runtimes.registry import runtime_for
 
 
@@ -23,9 +23,9 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
     monkeypatch.setattr(tuning, "cache_dir", lambda: tmp_path)
-    dispatch.forget_plans()
+    forget_plans()
     yield
-    dispatch.forget_plans()
+    forget_plans()
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import anygemm
-from anygemm import dispatch
 from anygemm.planning import choice, tuning
+from anygemm.planning.cache import forget_plans
 from anygemm.profiler.cases import Case
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.plans import CasePlan
@@ -40,7 +40,7 @@ def rig(monkeypatch):
 
 
 def chosen(m=60, dtype=np.float32, order="C", **options):
-    dispatch.forget_plans()
+    forget_plans()
     return anygemm.plan(np.ones((m, 60), dtype), np.ones((60, 60), dtype, order), **options).kernel.partition(":")[0]
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import dispatch
 from anygemm.cli import main
 from anygemm.planning import tuning
+from anygemm.planning.cache import forget_plans
 from anygemm.profiler import results
 from anygemm.runtimes.registry import runtime_for
 
@@ -71,7 +71,7 @@ def test_a_tuning_file_is_imported_and_each_entry_applies(tmp_path, monkeypatch)
     assert tuning.device_key(device) == f"cpu {device.architecture} {device.name}"
     monkeypatch.setattr(tuning, "device_key", lambda _: written[0]["device"])
     calls = [("f4", None, "C"), ("i1", "i4", "F"), ("f4", "i1", "C"), ("i1", "f4", "C"), ("?", None, "C")]
-    dispatch.forget_plans()
+    forget_plans()
     chosen = [ag.plan(np.ones((60, 60), t), np.ones((60, 60), t, order), dtype=r).kernel for t, r, order in calls]
-    dispatch.forget_plans()
+    forget_plans()
     assert chosen == [entry["kernel"] for entry in written]

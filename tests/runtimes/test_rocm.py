@@ -6,8 +6,8 @@ import pytest
 from anygemm.errors import UnavailableError
 from anygemm.generators.family import Workspace
 from anygemm.planning.choice import choose
-from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import normalise
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
 from tests.support import exact_product, small_integers
@@ -36,7 +36,7 @@ def test_a_product_from_upload_to_download(runtime, on_side_stream):
     side = torch.cuda.Stream()
     stream = side.cuda_stream if on_side_stream else runtime.stream
     a, b, out = small_integers((20, 24), np.float16, 1), small_integers((24, 8), np.float16, 2), np.ones((20, 8), "f2")
-    problem = normalise(View.dense(a.dtype, a.shape), View.dense(b.dtype, b.shape), None, (), PLAIN).problem
+    problem = normalise(Recipe(), (View.dense(a.dtype, a.shape), View.dense(b.dtype, b.shape), None)).problem
     choice = choose(problem, runtime.device, "triton.pointer")
     (launch,) = map(runtime.load, choice.family.emit(problem, choice.config, Workspace(3)))
     memory = [runtime.allocate(x.nbytes, stream) for x in (a, b, out)]

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
+from anygemm.planning import blockwise
 from anygemm.runtimes.registry import runtime_for
-from anygemm.scaling import blocked, movers
+from anygemm.scaling import movers
 from tests.support import Guarded, assert_product, exact_product, random_values, require, small_integers
 
 SMALL = 24_000  # a budget that cuts all three axes of the products below
@@ -126,7 +127,7 @@ def test_a_budget_too_small_writes_nothing(device):
 
 
 def test_copies_in_many_pieces_on_threads(device, monkeypatch):
-    for module in (movers, blocked):
+    for module in (movers, blockwise):
         monkeypatch.setattr(module, "LEAST_PIECE", 200)
     monkeypatch.setattr(movers, "MOST_PIECE", 200)
     a, b = small_integers((2, 96, 320), "f4"), small_integers((2, 320, 96), "f4", 1)

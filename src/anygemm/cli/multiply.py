@@ -1,7 +1,9 @@
 """`anygemm multiply`."""
 
+import math
 import re
 import time
+from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +14,14 @@ from typer import Argument, Option
 
 from anygemm.cli import options
 from anygemm.cli.terminal import say
-from anygemm.planning.recipe import Recipe
+from anygemm.interop.numpy import address_of
+from anygemm.planning.plan import CallPlan
 from anygemm.problem import dtypes
-from anygemm.scaling.files import multiply_files
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.views import View
+from anygemm.scaling import files
+
+_NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
 
 
 def parse_bytes(text: str) -> int:
@@ -50,9 +57,29 @@ def multiply(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("multiplying", total=1)
         try:
-            result = multiply_files(
+            result = _multiply_files(
                 a, b, output, Recipe(dtype=dtype, device=device, memory=budget), lambda share: bar.advance(task, share)
             )
         except TypeError as error:  # types that do not go together are bad input like any other
             raise ValueError(error) from None
     say(f"wrote {result.dtype}{list(result.shape)} to {output} in {time.perf_counter() - began:.1f} s")
+
+
+def _multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Callable[[float], None]) -> View:
+    """Writes `a @ b` to `output`, which is replaced whole or not at all. `report` gets each block's share of it."""
+    recipe, lhs, rhs = recipe.checked(), files.map_array(a), files.map_array(b)
+    result = CallPlan(recipe, (lhs, rhs, None)).product.result
+    if result.dtype in _NOT_IN_NPY:
+        raise ValueError(f"a .npy file cannot hold {result.dtype}; choose another type")
+    work = max(math.prod(result.shape) * lhs.shape[-1], 1)
+    with files.new_array(output, result) as (out, write_behind):
+
+        def progress(done: int, frontier: int) -> None:
+            report(done / work)
+            write_behind(frontier - address_of(out))
+
+        arrays = lhs, rhs, out
+        plan = CallPlan(recipe, arrays, progress)
+        plan.run(arrays, [address_of(array) for array in arrays], ())
+        del arrays, lhs, rhs  # the output may be one of them, and Windows replaces no file that is mapped
+    return result

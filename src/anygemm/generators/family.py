@@ -53,10 +53,14 @@ class Workspace:
     first_slot: int
     sizes: list[int] = field(default_factory=list)
 
+    @property
+    def next_slot(self) -> int:
+        return self.first_slot + len(self.sizes)
+
     def reserve(self, byte_count: int) -> int:
         """Adds a buffer and returns its slot."""
         self.sizes.append(byte_count)
-        return self.first_slot + len(self.sizes) - 1
+        return self.next_slot - 1
 
     def matrix(self, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> Matrix:
         """Adds a buffer that holds `Matrix.dense` of these arguments."""

@@ -2,10 +2,13 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 from anygemm.forking import unforkable
 from anygemm.generators.family import Device, Family
+from anygemm.generators.names import parse_name
 
 # Each package has a `families(device)`, and is imported only when a device of its kind is used.
 PACKAGES = {
@@ -22,3 +25,17 @@ PACKAGES = {
 def families(device: Device) -> tuple[Family[Any], ...]:
     packages = [importlib.import_module(f"anygemm.generators.{name}") for name in PACKAGES[device.kind]]
     return tuple(family for package in packages for family in package.families(device))
+
+
+def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:
+    """The families that `kernel=` leaves to choose among."""
+    if kernel is None:
+        return [family for family in families(device) if family.automatic]
+    pattern = parse_name(kernel).pattern
+    if matches := [family for family in families(device) if fnmatchcase(family.name, pattern)]:
+        return [family for family in matches if family.automatic] or matches
+    hint = "another device's kernel needs device= as well"
+    if pattern.startswith("triton"):
+        hint = "Triton's need anygemm[triton], and a CUDA or ROCm GPU or else TRITON_INTERPRET=1"
+    known = ", ".join(map(str, families(device)))
+    raise ValueError(f"unknown kernel {kernel!r} on device {device}, which has {known}; {hint}")

@@ -13,6 +13,7 @@ from anygemm.interop.guests import Guest, admit
 from anygemm.interop.meaning import check_labels, has_own_product
 from anygemm.interop.numpy import NumpyAdapter
 from anygemm.problem.normalise import OUT_SLOT
+from anygemm.runtimes.runtime import Runtime
 
 # An array class, by its library and its name, and its adapter, by its module here and its name.
 _LIBRARIES = {
@@ -61,6 +62,22 @@ def leader_of(arrays: Sequence[Any]) -> int:
     if arrays[OUT_SLOT] is not None and adapter_of(arrays[OUT_SLOT]).precedence > ArrayAdapter.precedence:
         return OUT_SLOT
     return max((0, 1), key=lambda slot: adapter_of(arrays[slot]).precedence)
+
+
+def views_of(arrays: Sequence[Any]) -> list[Any]:
+    """A `View` of each, and None for None."""
+    return [None if array is None else adapter_of(array).view(array) for array in arrays]
+
+
+def home_of(arrays: Sequence[Any], names: Sequence[str]) -> Runtime:
+    """The one device that a call's arrays are on."""
+    home = adapter_of(arrays[0]).runtime(arrays[0])
+    for name, array in zip(names, arrays, strict=True):
+        if array is not None and (other := adapter_of(array).runtime(array)) is not home:
+            if other.device == home.device:
+                raise ValueError(f"a and {name} are in different contexts of {home.device}; all must share one")
+            raise ValueError(f"a is on {home.device} but {name} is on {other.device}; all must be on one device")
+    return home
 
 
 def native(array: Any, name: str) -> Any:

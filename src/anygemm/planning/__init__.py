@@ -1,1 +1,1 @@
-"""From a call to its launches: choose a kernel, build the plan and remember it."""
+"""From a problem to its steps: choose a kernel, lower the problem, and remember the plan."""

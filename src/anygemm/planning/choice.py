@@ -1,16 +1,15 @@
 """Chooses a kernel: the one named, else a tuned one, else the one that the cost models expect to be fastest."""
 
 import contextlib
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device, Family
-from anygemm.generators.registry import families
+from anygemm.generators.names import format_name, parse_name, with_parameters
+from anygemm.generators.registry import eligible_families
 from anygemm.planning import tuning
-from anygemm.planning.names import format_name, parse_name, with_parameters
 from anygemm.problem.problem import Problem
 
 # A shipped entry was measured at one size of its bucket. Where the estimate says that its tiles fit worse than this,
@@ -27,20 +26,6 @@ class Choice(NamedTuple):
     @property
     def name(self) -> str:
         return format_name(self.family, self.config)
-
-
-def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:
-    """The families that `kernel=` leaves to choose among."""
-    if kernel is None:
-        return [family for family in families(device) if family.automatic]
-    pattern = parse_name(kernel).pattern
-    if matches := [family for family in families(device) if fnmatchcase(family.name, pattern)]:
-        return [family for family in matches if family.automatic] or matches
-    hint = "another device's kernel needs device= as well"
-    if pattern.startswith("triton"):
-        hint = "Triton's need anygemm[triton], and a CUDA or ROCm GPU or else TRITON_INTERPRET=1"
-    known = ", ".join(map(str, families(device)))
-    raise ValueError(f"unknown kernel {kernel!r} on device {device}, which has {known}; {hint}")
 
 
 def candidates(problem: Problem, device: Device, kernel: str | None = None) -> list[Choice]:

@@ -1,99 +1,87 @@
-"""A problem's launches on one device, ready to run on any addresses."""
+"""A list of steps over one workspace. Lowerings add to it, and it runs on any addresses."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-
-from anygemm.generators.family import Launch, Workspace
-from anygemm.planning.choice import choose
-from anygemm.problem.normalise import Loop
+from anygemm.generators.family import Workspace
+from anygemm.planning.choice import Choice, choose
+from anygemm.planning.steps import Compute, Step, computes_in
 from anygemm.problem.problem import Problem
-from anygemm.runtimes import registry
-from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream, shifted
+from anygemm.problem.recipe import Recipe
+from anygemm.runtimes.runtime import Address, Runtime, Stream
+from anygemm.scaling.movers import Mover
+
+# Is told, after each block, its multiply-adds and the address below which a compact result is finished.
+Progress = Callable[[int, Address], None]
 
 
-class Executor(Protocol):
-    """Whatever computes a problem: a Program, or something made of Programs."""
+class Program(Step):
+    """The arrays lie on `home`, and `runtime` multiplies them. Nothing is compiled until it first runs."""
+
+    def __init__(
+        self, recipe: Recipe, home: Runtime, runtime: Runtime, first_slot: int, progress: Progress | None = None
+    ) -> None:
+        self.recipe, self.home, self.runtime, self.progress = recipe, home, runtime, progress
+        self.steps: list[Step] = []
+        self.workspace = Workspace(first_slot)  # which the caller allocates, beside the arrays
+        self.remote: dict[int, int] = {}  # the bytes of those of its slots that lie on `runtime` instead
+        self.mover: type[Mover] | None = None
+        self.choice: Choice | None = None  # of the kernel that multiplies
+        self.notes: list[str] = []
+        self._is_loaded = False
+
+    def emit(self, problem: Problem, runtime: Runtime, kernel: str | None = None) -> None:
+        """Adds the launches of the best kernel for a problem that the device can take as it stands."""
+        choice = choose(problem, runtime.device, kernel)
+        launches = choice.family.emit(problem, choice.config, self.workspace)
+        self.steps += [Compute(runtime, launch, runtime is not self.home) for launch in launches]
+        self.choice = self.choice or choice
+
+    def reserve(self, byte_count: int) -> int:
+        """Adds a buffer on the device that multiplies, and returns its slot."""
+        if self.runtime is self.home:
+            return self.workspace.reserve(byte_count)
+        self.remote[slot := self.workspace.reserve(0)] = byte_count
+        return slot
 
     @property
-    def kernel(self) -> str:
-        """The name of the kernel that does the multiplying."""
+    def memory(self) -> int:
+        return sum(self.workspace.sizes) + sum(self.remote.values())
 
-    @property
-    def steps(self) -> Sequence[Launch]: ...
+    def branch(self) -> "Program":
+        """An empty one whose slots follow these: to try a lowering, or to make the body of a loop."""
+        return Program(self.recipe, self.home, self.runtime, self.workspace.next_slot, self.progress)
 
-    @property
-    def workspaces(self) -> Sequence[int]:
-        """The sizes of the scratch buffers whose addresses must follow those of the call's arrays."""
+    def extend(self, branch: "Program") -> None:
+        assert branch.workspace.first_slot == self.workspace.next_slot
+        self.steps += branch.steps
+        self.workspace.sizes += branch.workspace.sizes
+        self.remote |= branch.remote
+        self.notes += branch.notes
+        self.mover, self.choice = self.mover or branch.mover, self.choice or branch.choice
 
-    def describe(self) -> list[str]:
-        """Lines for `str(plan)`."""
+    def load(self) -> None:
+        for step in computes_in(self.steps):
+            step.load()
+        self._is_loaded = True
 
-    def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None: ...
-
-
-class Program:
-    """One kernel's steps for one problem. Nothing is compiled until they first run."""
-
-    def __init__(self, runtime: Runtime, problem: Problem, slot_count: int, kernel: str | None = None) -> None:
-        self.runtime = runtime
-        self.choice = choose(problem, runtime.device, kernel)
-        self.kernel = self.choice.name
-        workspace = Workspace(slot_count)
-        self.steps = self.choice.family.emit(problem, self.choice.config, workspace)
-        self.workspaces = workspace.sizes
-        self._launchers: list[Launcher] = []
-
-    @property
-    def launchers(self) -> list[Launcher]:
-        self._launchers = self._launchers or [registry.load(self.runtime, step) for step in self.steps]
-        return self._launchers
-
-    def describe(self) -> list[str]:
-        return [
-            f"kernel: {self.kernel}",
-            f"why: {self.choice.reason}",
-            f"estimate: {self.choice.estimate * 1e6:.1f} us",
-            *(f"step: {step.summary}" for step in self.steps),
-        ]
-
-    def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
-        for launch in self._launchers or self.launchers:
-            launch(addresses, scalars, stream)
-
-
-class Looped:
-    """Repeats an executor along the batch axes that did not fit in its problem."""
-
-    def __init__(self, inner: Executor, loops: Sequence[Loop]) -> None:
-        self.inner, self.loops = inner, loops
-        self.kernel, self.steps, self.workspaces = inner.kernel, inner.steps, inner.workspaces
+    def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any = None) -> None:
+        """`addresses` are those of the arrays, and then those of the workspace."""
+        if not self._is_loaded:
+            self.load()
+        if self.mover:
+            memory = {slot: self.runtime.allocate(size, self.runtime.stream) for slot, size in self.remote.items()}
+            addresses = [memory[slot].address if slot in memory else given for slot, given in enumerate(addresses)]
+            mover = self.mover(self.runtime)
+        try:
+            for step in self.steps:
+                step.run(addresses, scalars, stream, mover)
+        finally:
+            if self.mover:
+                mover.close()
 
     def describe(self) -> list[str]:
-        repeats = math.prod(loop.size for loop in self.loops)
-        return [*self.inner.describe(), f"repeated {repeats} times, over batch axes that do not merge"]
-
-    def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
-        for indices in itertools.product(*(range(loop.size) for loop in self.loops)):
-            moved = list(addresses)
-            for index, loop in zip(indices, self.loops, strict=True):
-                for slot, stride in loop.strides.items():
-                    moved[slot] = shifted(moved[slot], index * stride)
-            self.inner.run(moved, scalars, stream)
-
-
-class Nothing:
-    """For an empty result."""
-
-    kernel = "none"
-    steps: Sequence[Launch] = ()
-    workspaces: Sequence[int] = ()
-
-    def describe(self) -> list[str]:
-        return ["kernel: none, as the result is empty"]
-
-    def run(self, addresses: Sequence[Address], scalars: Sequence[np.generic], stream: Stream) -> None:
-        pass
+        if not (choice := self.choice):
+            return ["kernel: none, as the result is empty"]
+        lines = [f"kernel: {choice.name}", f"why: {choice.reason}", f"estimate: {choice.estimate * 1e6:.1f} us"]
+        return [*lines, *self.notes, *(line for step in self.steps for line in step.describe())]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from anygemm import storage
 from anygemm.generators.family import Device
 from anygemm.problem import dtypes
-from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.problem import Problem
 from anygemm.runtimes.cache import cache_dir
 
 FORMAT = 1
@@ -47,7 +47,7 @@ def device_key(device: Device) -> str:
 
 def problem_key(problem: Problem) -> str:
     """Types, layouts, alignments and bucketed sizes, such as `float16:row:16 ... ieee 1x4096x96x4096`."""
-    matrices = " ".join(_matrix_key(matrix) for matrix in (problem.a, problem.b, problem.out))
+    matrices = " ".join(f"{each.dtype.name}:{each.layout}:{each.line_alignment}" for each in problem.matrices[:3])
     sizes = "x".join(str(bucket(size)) for size in (problem.batch_count, problem.m, problem.n, problem.k))
     return f"{matrices} {problem.precision} {sizes}{_epilogue_key(problem)}"
 
@@ -73,11 +73,6 @@ def bucket(size: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... from `size` on."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power
-
-
-def _matrix_key(matrix: Matrix) -> str:
-    layout = "packed" if matrix.panels else "row" if matrix.row_major else "col" if matrix.column_major else "strided"
-    return f"{matrix.dtype.name}:{layout}:{matrix.line_alignment}"
 
 
 def read(path: Path) -> list[Entry]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anygemm.problem import dtypes, rewrite
-from anygemm.problem.dtypes import DType
-from anygemm.problem.formula import COPY, Formula
-from anygemm.problem.problem import Groups, Matrix, Precision, Problem, alignment_of
-from anygemm.problem.promotion import Types, decide_types
+from anygemm.problem.formula import COPY
+from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
+from anygemm.problem.promotion import decide_types
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.views import Geometry, View
 
 # A call's arrays, and so a launch's addresses, come in this order. The formula's operands, or a grouped product's
@@ -21,7 +21,7 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one for each of a problem's matrices
 
 
-class Loop(NamedTuple):
+class BatchLoop(NamedTuple):
     """A batch axis beyond the two that kernels take. The plan repeats its launches along it."""
 
     size: int
@@ -32,38 +32,31 @@ class Loop(NamedTuple):
 class Product:
     result: View
     problem: Problem | None  # None if the result is empty
-    loops: tuple[Loop, ...] = ()
+    loops: tuple[BatchLoop, ...] = ()
 
 
-def normalise(
-    a: View,
-    b: View,
-    out: View | None,
-    operands: Sequence[View],
-    formula: Formula,
-    *,
-    dtype: DType | None = None,
-    precision: Precision = "ieee",
-    batch_invariant: bool = False,
-    has_float64: bool = True,
-    types: Types | None = None,
-    groups: Groups | None = None,
-) -> Product:
-    """`types` are given for a part of a larger product, which has decided them."""
-    types = types or decide_types(a, b, out, operands, formula, dtype, has_float64)
+def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, slots: Sequence[int] = ()) -> Product:
+    """`arrays` holds a view of each of the call's, and `slots` says where they are if that is not in their order."""
+    (a, b, out, *operands), names, formula = arrays, recipe.array_names, recipe.formula
+    for name, view in zip(names, arrays, strict=True):
+        if view and view.panels and name != "b":
+            raise TypeError(f"{name} is packed, and only b may be")
+    b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
+    types = recipe.types or decide_types(a, b, out, operands, formula, recipe.dtype, has_float64)
     geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
     if out and not out.writable:
         raise ValueError("out is read-only")
     if out and out.may_overlap_itself:
         raise ValueError(f"out overlaps itself: it has shape {out.shape} and strides {out.strides}")
     result = out or View.dense(types.result, geometry.shape)
-    stretched = [geometry.like_result(*named) for named in zip(operands, formula.operand_names, strict=True)]
+    stretched = [geometry.like_result(*named) for named in zip(operands, names[FIRST_OPERAND_SLOT:], strict=False)]
     if 0 in result.shape:
         return Product(result, None)
 
-    slots = [A_SLOT, B_SLOT, OUT_SLOT, *(FIRST_OPERAND_SLOT + index for index in types.operands_read)]
-    views = [geometry.lhs(a), geometry.rhs(b), geometry.like_result(result, "out")]
-    views += [stretched[index] for index in types.operands_read]
+    read = [*types.operands_read, *[len(operands) - 1] * recipe.resumes]
+    views = [geometry.lhs(a), geometry.rhs(b), geometry.like_result(result, "out"), *(stretched[at] for at in read)]
+    positions = [A_SLOT, B_SLOT, OUT_SLOT, *(FIRST_OPERAND_SLOT + at for at in read)]
+    slots = [slots[position] for position in positions] if slots else positions
     *batch, rows, columns = map(Axis, views[OUT_SLOT].shape, zip(*(view.strides for view in views), strict=True))
     # A has no stride along the result's columns, nor B along its rows: what stood there is their stride along K.
     rows = Axis(rows.size, (rows.strides[0], 0, *rows.strides[2:]))
@@ -102,12 +95,19 @@ def normalise(
             groups if index == B_SLOT else None,
         )
 
-    lhs, rhs, target, *read = map(matrix, range(len(views)))
-    problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(read), precision, batch_invariant)
+    lhs, rhs, target, *others = map(matrix, range(len(views)))
+    options = recipe.precision, recipe.batch_invariant
+    problem = Problem(
+        lhs, rhs, target, types.accumulator, types.epilogue, tuple(others[: len(types.operands_read)]), *options
+    )
+    if recipe.resumes:
+        problem = rewrite.resumed(problem, others[-1])
     row_stride, column_stride = map(abs, target.strides[2:])
-    if rhs.is_strided and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
+    if groups and not groups.count * depth:  # all zeros
+        problem = rewrite.epilogue_only(problem)
+    elif rhs.is_strided and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
         problem = rewrite.transposed(problem)
-    loops = tuple(Loop(axis.size, dict(zip(slots, axis.strides, strict=True))) for axis in looped)
+    loops = tuple(BatchLoop(axis.size, dict(zip(slots, axis.strides, strict=True))) for axis in looped)
     return Product(result, problem, loops)
 
 
@@ -136,8 +136,8 @@ def _folded(side: Axis, batch: list[Axis], shared: int) -> Axis:
     return side
 
 
-def normalise_grouped(a: View, b: View, out: View | None, ends: View, formula: Formula, **options: Any) -> Product:
-    """A grouped product is the product with the first B, plus the way to the others."""
+def _first_of_groups(a: View, b: View, out: View | None, ends: View) -> tuple[View, Groups]:
+    """The first of B's matrices, and the way to the others."""
     if len(a.shape) != 2 or len(b.shape) != 3:
         raise ValueError(f"a grouped product takes a (rows, K) and b (groups, K, N), not {a.shape} and {b.shape}")
     count = b.shape[0]
@@ -147,20 +147,13 @@ def normalise_grouped(a: View, b: View, out: View | None, ends: View, formula: F
         raise TypeError(f"offsets must be int32 or int64, not {ends.dtype}")
     if out and len(out.shape) != 2:
         raise ValueError(f"out has shape {out.shape}, but the result's is {(a.shape[0], b.shape[2])}")
-    alignment = alignment_of(b.alignment, b.strides[0] * (count > 1))
-    first = replace(b, shape=b.shape[1:], strides=b.strides[1:], alignment=alignment)
-    row = Matrix(
-        FIRST_OPERAND_SLOT, ends.dtype, (1, 1, 1, count), (0, 0, 0, ends.strides[0] * (count > 1)), ends.alignment
-    )
-    product = normalise(a, first, out, (), formula, groups=Groups(count, row, b.strides[0] * (count > 1)), **options)
-    if product.problem and not count * product.problem.k:  # all zeros, which is what K = 0 gives
-        return replace(product, problem=rewrite.epilogue_only(product.problem))
-    return product
+    b_stride, ends_stride = (view.strides[0] * (count > 1) for view in (b, ends))
+    first = replace(b, shape=b.shape[1:], strides=b.strides[1:], alignment=alignment_of(b.alignment, b_stride))
+    row = Matrix(FIRST_OPERAND_SLOT, ends.dtype, (1, 1, 1, count), (0, 0, 0, ends_stride), ends.alignment)
+    return first, Groups(count, row, b_stride)
 
 
-def normalise_copy(source: View, target: View) -> Product:
-    """A strided copy, as a product with K = 0 whose epilogue returns its one operand. A and B are never read."""
-    *batch, rows, columns = (1, 1, *target.shape)[-max(2, len(target.shape)) :]
+def copying(target: View) -> tuple[Recipe, View, View]:
+    """A strided copy is a product with K = 0 whose epilogue returns its operand. Gives its recipe, A and B."""
     dtype = dtypes.native(target.dtype)
-    a, b = View.dense(dtype, (*batch, rows, 0)), View.dense(dtype, (0, columns))
-    return normalise(a, b, target.broadcast((*batch, rows, columns), "out"), [source], COPY, dtype=dtype)
+    return Recipe(COPY, dtype), View.dense(dtype, (*target.shape[:-1], 0)), View.dense(dtype, (0, *target.shape[-1:]))

@@ -117,6 +117,10 @@ class Matrix:
         return self.shape[2] == 1 or self.strides[2] == self.dtype.itemsize
 
     @property
+    def layout(self) -> str:
+        return "packed" if self.panels else "row" if self.row_major else "col" if self.column_major else "strided"
+
+    @property
     def line_alignment(self) -> int:
         """The alignment of the start of every row, or of every column if only those are contiguous."""
         contiguous = 2 if self.strides[2] == self.dtype.itemsize != self.strides[3] else 3

@@ -13,7 +13,7 @@ from anygemm.problem.builder import Symbol
 from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import Formula
-from anygemm.problem.lowering import build_formula
+from anygemm.problem.typed_formula import build_formula
 from anygemm.problem.views import Element, View
 
 
@@ -26,13 +26,6 @@ class Types(NamedTuple):
     def sums_only(self) -> "Types":
         """For a part of the product that stores its sums as they are."""
         return Types(self.accumulator, self.accumulator, Expression.plain(self.accumulator), ())
-
-    def resuming(self, operand: int) -> "Types":
-        """For a part that starts from the sums in this one of the formula's operands."""
-        if not self.epilogue.reads_sum:
-            return self
-        epilogue = self.epilogue.resuming(len(self.operands_read))
-        return self._replace(epilogue=epilogue, operands_read=(*self.operands_read, operand))
 
 
 def decide_types(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import MAX_ALIGNMENT, Panels, byte_span
+from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Panels, byte_span
 
 Shape = tuple[int, ...]
 
@@ -37,6 +37,10 @@ class View:
         for axis in reversed(range(len(shape) - 1)):
             strides[axis] = strides[axis + 1] * shape[axis + 1]
         return cls(dtype, shape, tuple(strides))
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "View":
+        return cls(matrix.dtype, matrix.shape, matrix.strides)
 
     @property
     def element(self) -> Element:

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import anygemm
-from anygemm import dispatch
 from anygemm.arguments import epilogue_arguments
 from anygemm.errors import UnsupportedError
 from anygemm.interop.array import Array
-from anygemm.planning.call_plan import CallPlan
-from anygemm.planning.choice import candidates
-from anygemm.planning.program import Program
-from anygemm.planning.recipe import Recipe
+from anygemm.planning.cache import plan_for
+from anygemm.planning.choice import Choice, candidates
+from anygemm.planning.plan import CallPlan
 from anygemm.problem.problem import Problem
+from anygemm.problem.recipe import Recipe
 from anygemm.profiler.cases import Case, default_result
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import rotating
@@ -34,15 +33,16 @@ class CasePlan:
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
         given = self._stand_ins | self._numbers
         named = {name: given.get(name) for name in ("alpha", "scale_a", "scale_b", "beta", "c", "bias")}
-        formula, addends, self._scalars = epilogue_arguments(named, case.activation, None, ())
+        formula, addends, scalars = epilogue_arguments(named, case.activation, None, ())
         self._recipe = Recipe(formula, case.c.dtype, kernel=kernel, precision=case.precision)
         arrays = [*(self._stand_ins[name] for name in ("a", "b", "out")), *addends]
-        plan = cast(CallPlan, dispatch.plan_for(self._recipe, arrays)[0])
-        self.problem, self._program = cast(Problem, plan.product.problem), cast(Program, plan.executor)
-        self.kernel = self._program.kernel
+        plan = cast(CallPlan, plan_for(self._recipe, arrays)[0])
+        self.problem, self._program = cast(Problem, plan.product.problem), plan.program
+        self.kernel = cast(Choice, self._program.choice).name
+        self._scalars = [convert(value) for convert, value in zip(plan.scalar_types, scalars, strict=False)]
 
-    def compile(self) -> object:
-        return self._program.launchers
+    def compile(self) -> None:
+        self._program.load()
 
     def candidates(self) -> list[str]:
         """The full name of each configuration of the kernels asked for, the most promising first."""
@@ -66,14 +66,13 @@ class CasePlan:
 
     def _launches(self, operands: Operands) -> Work:
         """Every launch of the call. As with cuBLASLt, the workspace is allocated once, outside the graph."""
-        runtime, types = self._runtime, self.problem.epilogue.scalars
+        runtime = self._runtime
         pools: Sequence[Any] = [operands.pools[name] for name in self._recipe.array_names]
-        scratch = [runtime.allocate(size, runtime.stream) for size in self._program.workspaces]
-        scalars = [types[index].type(value) if index in types else value for index, value in enumerate(self._scalars)]
+        scratch = [runtime.allocate(size, runtime.stream) for size in self._program.workspace.sizes]
 
         def launch(turn: int) -> None:
             addresses = [pool.address(turn) for pool in pools] + [memory.address for memory in scratch]
-            self._program.run(addresses, scalars, runtime.stream)
+            self._program.run(addresses, self._scalars, runtime.stream)
 
         return launch
 

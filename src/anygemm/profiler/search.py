@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from anygemm import dispatch
 from anygemm.planning import tuning
+from anygemm.planning.cache import forget_plans
 from anygemm.profiler.cases import Case
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.plans import CasePlan
@@ -64,7 +64,7 @@ class Tuner:
         if winner:
             entry = tuning.Entry(tuning.device_key(self._bench.runtime.device), key, winner.kernel)
             tuning.append(self._path, [entry])
-            dispatch.forget_plans()
+            forget_plans()
         wrong = "".join(f"; {row.kernel} is {row.disposition}" for row in finalists if row.is_wrong)
         return Outcome(f"tried {len(raced)} of {len(rivals)} others{wrong}", default, winner)
 

@@ -7,9 +7,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from anygemm.generators.family import Device
-from anygemm.generators.registry import families
-from anygemm.planning.choice import eligible_families
-from anygemm.planning.names import parse_name
+from anygemm.generators.names import parse_name
+from anygemm.generators.registry import eligible_families, families
 from anygemm.profiler.cases import OperandFormat, parse_layout
 
 _BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}

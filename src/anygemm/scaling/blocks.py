@@ -61,6 +61,10 @@ class Block(NamedTuple):
     is_first: bool  # along K
     is_last: bool
 
+    @property
+    def kind(self) -> tuple[Extent, bool, bool]:
+        return self.shape, self.is_first, self.is_last
+
 
 @dataclass(frozen=True)
 class Blocking:

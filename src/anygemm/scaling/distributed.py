@@ -10,13 +10,13 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from anygemm import interop
+from anygemm.generators.registry import eligible_families
 from anygemm.interop.meaning import check_labels, refuse_own_product
-from anygemm.planning.choice import eligible_families
-from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import A_AXES, B_AXES, DEPTH, RESULT_AXES
 from anygemm.problem.promotion import decide_types
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.views import Geometry, View
 from anygemm.runtimes.registry import KINDS, runtime_for
 from anygemm.scaling.blocks import Blocking, Demand, Part, plan_blocks

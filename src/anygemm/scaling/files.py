@@ -1,8 +1,7 @@
-"""Products of .npy files, which are mapped and never loaded."""
+""".npy files, which are mapped and never loaded."""
 
 import contextlib
 import errno
-import functools
 import io
 import math
 import mmap
@@ -20,35 +19,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from anygemm import storage
-from anygemm.interop.numpy import address_of
-from anygemm.planning.call_plan import CallPlan
-from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.views import View
-from anygemm.scaling.executors import blocked_executor
 
-_NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
 _WRITE_BYTES = 8 << 20
-
-
-def multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Callable[[float], None]) -> View:
-    """Writes `a @ b` to `output`, which is replaced whole or not at all. `report` gets each block's share of it."""
-    recipe, lhs, rhs = recipe.checked(), map_array(a), map_array(b)
-    result = CallPlan(recipe, (lhs, rhs, None), blocked_executor).product.result
-    if result.dtype in _NOT_IN_NPY:
-        raise ValueError(f"a .npy file cannot hold {result.dtype}; choose another type")
-    work = max(math.prod(result.shape) * lhs.shape[-1], 1)
-    with _new_array(output, result) as (out, write_behind):
-
-        def progress(done: int, frontier: int) -> None:
-            report(done / work)
-            write_behind(frontier - address_of(out))
-
-        arrays = lhs, rhs, out
-        plan = CallPlan(recipe, arrays, functools.partial(blocked_executor, progress=progress))
-        plan.run(arrays, [address_of(array) for array in arrays], ())
-        del arrays, lhs, rhs  # the output may be one of them, and Windows replaces no file that is mapped
-    return result
 
 
 def map_array(path: Path) -> NDArray[Any]:
@@ -79,7 +53,7 @@ def map_array(path: Path) -> NDArray[Any]:
 
 
 @contextlib.contextmanager
-def _new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[[int], None]]]:
+def new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[[int], None]]]:
     """An array over a new .npy file, and a function to tell how many of its bytes are final.
 
     Those go to the disk while the rest is computed. Earlier, each page would be written again for every block in it.

@@ -18,8 +18,6 @@ from anygemm.runtimes.runtime import Address, Runtime
 LEAST_PIECE, MOST_PIECE = 2 << 20, 8 << 20
 _MOST_THREADS = 12
 
-Pending = list[Future[None]]
-
 
 def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
     if target.dtype == source.dtype:  # as plain bytes, which NumPy moves faster than the types that it does not know
@@ -44,19 +42,20 @@ class Mover:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def send(self, address: Address, source: NDArray[Any], dtype: DType) -> Pending:
+    def send(self, address: Address, source: NDArray[Any], dtype: DType) -> None:
         if not _is_compact(source, dtype):
             source, strided = np.empty(source.shape, dtype), source
             copy(source, strided)
         self.runtime.upload(address, _bytes_of(source), self.runtime.stream)
-        return []
 
-    def fetch(self, address: Address, target: NDArray[Any], dtype: DType) -> Pending:
+    def fetch(self, address: Address, target: NDArray[Any], dtype: DType) -> None:
         compact = target if _is_compact(target, dtype) else np.empty(target.shape, dtype)
         self.runtime.download(_bytes_of(compact), address, self.runtime.stream)
         if compact is not target:
             copy(target, compact)
-        return []
+
+    def wait(self, address: Address) -> None:
+        """For the copies to or from a buffer."""
 
     def settle(self) -> None:
         """Makes later copies follow the work that is queued on the device."""
@@ -75,38 +74,39 @@ class ThreadedMover(Mover):
         super().__init__(runtime)
         self._thread_count = min(thread_count(), _MOST_THREADS)
         self._threads = ThreadPoolExecutor(self._thread_count, "anygemm-copy", self._prepare_thread)
+        self._pending: dict[int, list[Future[None]]] = {}  # by buffer
 
-    def _submit(self, move: Callable[..., None], *arguments: Any) -> Pending:
+    def _submit(self, buffer: int, move: Callable[..., None], *arguments: Any) -> None:
         try:
-            return [self._threads.submit(move, *arguments)]
+            self._pending.setdefault(buffer, []).append(self._threads.submit(move, *arguments))
         except RuntimeError:  # no thread could be started. The copy may be queued all the same, so that ends first.
             self._threads.shutdown()
             move(*arguments)
-            return []
 
     def _prepare_thread(self) -> None:
         pass
 
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
-        return self._start(self._send_piece, address, source, dtype)
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
+        self._start(self._send_piece, address, source, dtype)
 
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> Pending:
-        return self._start(self._fetch_piece, address, target, dtype)
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
+        self._start(self._fetch_piece, address, target, dtype)
+
+    def wait(self, address: int) -> None:
+        for piece in self._pending.pop(address, ()):
+            piece.result()
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> Pending:
+    def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> None:
         size = array.size * dtype.itemsize
         if size <= LEAST_PIECE // 4:  # quicker than waking a thread
-            move(address, array, dtype)
-            return []
-        pending: Pending = []
-        share = min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE)
+            return move(address, array, dtype)
+        share, start = min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE), address
         for piece in _pieces(array, share // dtype.itemsize):
-            pending += self._submit(move, address, piece, dtype)
-            address += piece.size * dtype.itemsize
-        return pending
+            self._submit(address, move, start, piece, dtype)
+            start += piece.size * dtype.itemsize
 
     def _send_piece(self, address: int, source: NDArray[Any], dtype: DType) -> None:
         copy(host_array(address, View.dense(dtype, source.shape), None), source)
@@ -124,15 +124,15 @@ class CudaMover(ThreadedMover):
         super().__init__(runtime)
         self._lanes = lanes_of(runtime, MOST_PIECE)
 
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> Pending:
+    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
         if source.dtype == dtype and self._lanes.reach(source):
-            return self._submit(self._send_pinned, address, source)
-        return super().send(address, source, dtype)
+            return self._submit(address, self._send_pinned, address, source)
+        super().send(address, source, dtype)
 
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> Pending:
+    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
         if target.dtype == dtype and self._lanes.reach(target):
-            return self._submit(self._fetch_pinned, address, target)
-        return super().fetch(address, target, dtype)
+            return self._submit(address, self._fetch_pinned, address, target)
+        super().fetch(address, target, dtype)
 
     def settle(self) -> None:
         self._lanes.wait_for_kernels()

@@ -1,30 +1,24 @@
 """What a Dask worker runs: the product for one chunk of the result."""
 
-import functools
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import dask
 import numpy as np
 from dask.system import CPU_COUNT
 
-from anygemm.planning.recipe import Recipe
 from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import PLAIN, Formula
 from anygemm.problem.promotion import Types
+from anygemm.problem.recipe import Recipe
 from anygemm.runtimes.cpu.threads import limit_threads, thread_count
 
 Run = Callable[[Recipe, Sequence[Any], Sequence[Any]], Any]
-
-
-@functools.lru_cache(maxsize=256)
-def _with_sums(formula: Formula) -> Formula:
-    return replace(formula, operand_names=(*formula.operand_names, "the partial sums"))
 
 
 @dataclass(frozen=True)
@@ -66,10 +60,9 @@ class ChunkProduct:
         return self._call(self.recipe.formula, self.types, (a, b, out, *typed), sums)
 
     def _call(self, formula: Formula, types: Types, arrays: Sequence[Any], sums: Any) -> Any:
-        if sums is not None:
-            types, formula, arrays = types.resuming(len(formula.operand_names)), _with_sums(formula), (*arrays, sums)
+        recipe = self.recipe._replace(formula=formula, types=types, resumes=sums is not None)
         with limit_threads(threads_for_a_task(self.task_count)):
-            return self.run(self.recipe._replace(formula=formula, types=types), arrays, self.scalars)
+            return self.run(recipe, (*arrays, sums) if recipe.resumes else arrays, self.scalars)
 
 
 def threads_for_a_task(task_count: int) -> int:

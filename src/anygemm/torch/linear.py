@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 
 from anygemm import api
 from anygemm.errors import warn_once
-from anygemm.planning.recipe import Recipe
 from anygemm.problem.problem import Precision
+from anygemm.problem.recipe import Recipe
 from anygemm.torch import int8 as in_int8
 from anygemm.torch.routing import is_foreign
 

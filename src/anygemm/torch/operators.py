@@ -10,10 +10,10 @@ from torch import Tensor
 
 from anygemm import dispatch
 from anygemm.arguments import checked_offsets, epilogue_arguments
-from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN, Formula
 from anygemm.problem.promotion import decide_types
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
 from anygemm.torch.arguments import OPTIONS_SCHEMA, TERM_NAMES, Options, Terms, registered_epilogue, torch_dtype

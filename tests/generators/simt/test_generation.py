@@ -12,8 +12,8 @@ from anygemm.generators.gpu import CudaDevice, GpuDevice
 from anygemm.generators.simt import families
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
-from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import normalise
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
 from tests.support import cuda_compiler
@@ -43,7 +43,7 @@ def cuda_device(capability=90, **changes):
 
 def product(m, n, k, dtype="float32", result=None, batch=(), **options):
     a, b = (View.dense(np.dtype(dtype), (*batch, *shape)) for shape in ((m, k), (k, n)))
-    return normalise(a, b, None, (), PLAIN, dtype=result and np.dtype(result), **options).problem
+    return normalise(Recipe(dtype=result and np.dtype(result), **options), (a, b, None)).problem
 
 
 def steps_of(problem, kernel, device):
@@ -144,7 +144,7 @@ def test_the_quick_tanh_is_used_only_where_it_exists(capability):
     compiler = cuda_compiler()
     formula, _, _ = gemm_formula(1, None, None, 1, None, None, None, np.tanh, ())
     view = View.dense(dtypes.BFLOAT16, (64, 64))
-    [step] = steps_of(normalise(view, view, None, (), formula).problem, "cuda.naive", cuda_device(capability))
+    [step] = steps_of(normalise(Recipe(formula), (view, view, None)).problem, "cuda.naive", cuda_device(capability))
     # CUDA 13 has no target so old, so its preprocessor is told that it has.
     source = step.source.replace("__CUDA_ARCH__", str(capability * 10))
     marked = source.replace("tanh.approx", "no.such.instruction")

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.generators.names import format_name
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
-from anygemm.planning.names import format_name
 from tests.support import LAYOUTS, Guarded, assert_product, guarded_product, random_values, require
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2

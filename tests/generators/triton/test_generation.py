@@ -17,7 +17,8 @@ from anygemm.generators.triton.launch import Integer
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
-from anygemm.problem.normalise import normalise, normalise_grouped
+from anygemm.problem.normalise import normalise
+from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
 
@@ -42,7 +43,7 @@ MATRIX_INSTRUCTIONS = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05
 def problem_of(m, n, k, stored=dtypes.FLOAT16, batch=(), formula=PLAIN, operands=(), **options):
     a, b = View.dense(stored, (*batch, m, k)), View.dense(stored, (*batch, n, k))
     b = replace(b, shape=(*batch, k, n), strides=(*b.strides[:-2], *b.strides[:-3:-1]))
-    return normalise(a, b, None, operands, formula, **options).problem
+    return normalise(Recipe(formula, **options), (a, b, None, *operands)).problem
 
 
 def steps_of(problem, device):
@@ -78,7 +79,7 @@ def compile_samples(architecture):
         (problem_of(2048, 2048, 2048, dtypes.FLOAT32, precision="tf32"), True),
         (problem_of(255, 255, 31, dtypes.FLOAT32), False),
         (problem_of(2**31, 16, 16, dtypes.INT64), False),
-        (normalise_grouped(a, b, None, View.dense(ends.dtype, ends.shape), PLAIN).problem, False),
+        (normalise(Recipe(is_grouped=True), (a, b, None, View.dense(ends.dtype, ends.shape))).problem, False),
     ]:
         product, *_ = (compile_launch(step, device) for step in steps_of(problem, device))
         assembly = product.asm["amdgcn" if device is AMD else "ptx"]

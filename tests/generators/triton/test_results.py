@@ -11,8 +11,8 @@ import anygemm as ag
 from anygemm import dispatch
 from anygemm.errors import UnsupportedError
 from anygemm.generators.triton import interpreting
-from anygemm.planning.recipe import Recipe
 from anygemm.problem import dtypes
+from anygemm.problem.recipe import Recipe
 from tests.support import (
     LAYOUTS,
     Guarded,

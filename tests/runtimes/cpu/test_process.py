@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import dispatch
+from anygemm.planning import cache
 from tests.support import IS_EMULATED, natively
 from tests.support.cpu import run_python
 
@@ -172,9 +172,9 @@ def test_sums_round_to_nearest_whatever_the_caller_does():
 
 def test_the_native_call_neither_keeps_nor_loses_a_reference_to_its_entry():
     x = np.ones((3, 3), np.float32)
-    dispatch.shortcut.forget()
+    cache.forget_plans()
     ag.matmul(x, x), ag.matmul(x, x)
-    [entry] = dispatch.shortcut._table.values()
+    [entry] = cache.shortcuts.values()
     before = sys.getrefcount(entry)
     for _ in range(100):
         ag.matmul(x, x)

@@ -168,7 +168,9 @@ def _by_rows(
     outer, inner, rows, columns = result.shape
     sizes, tasks = _Sizes(inner, rows, columns, depth, store), outer * inner * rows
     cycles = tasks * columns * depth
-    return CpuLaunch(summary, lambda count: make_record(RecordHead(task, tasks, count), sizes, matrices), cycles)
+    return CpuLaunch(
+        summary, lambda count: make_record(RecordHead(task, tasks, count), sizes, matrices), cycles, matrices
+    )
 
 
 def room_for(lines: Matrix, dtype: DType, workspace: Workspace) -> Matrix:

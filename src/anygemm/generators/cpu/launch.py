@@ -124,6 +124,7 @@ class CpuLaunch:
     summary: str
     record: Callable[[int], Words]  # for a number of threads. The result's bits do not depend on it.
     cycles: float  # that one core would take
+    matrices: Sequence[Matrix] = ()  # those whose places are in the record
     is_serial: bool = False
 
     @property

@@ -91,4 +91,6 @@ class LoopFamily(Family[ConfigT]):
         summary = (
             f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"
         )
-        return [CpuLaunch(summary, blocking.record, with_traffic(cost.cycles(blocking), blocking.problem))]
+        return [
+            CpuLaunch(summary, blocking.record, with_traffic(cost.cycles(blocking), blocking.problem), problem.arrays)
+        ]

@@ -217,7 +217,7 @@ class Tiny(Family[NoConfig]):
             return make_record(RecordHead(routine, tasks, threads), shares, problem.matrices)
 
         summary = f"{self.isa.name}, {'x'.join(map(str, routine.sizes))} unrolled"
-        return [CpuLaunch(summary, record, with_traffic(cycles, problem))]
+        return [CpuLaunch(summary, record, with_traffic(cycles, problem), problem.matrices)]
 
 
 def _repeats(problem: Problem, routine: Unrolled) -> int:

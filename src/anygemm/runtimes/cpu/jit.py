@@ -33,6 +33,7 @@ def compiled(routine: Routine) -> Compiled:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(routine: Routine, _epilogue: str) -> Compiled:
+    require_memory(LOADING_BYTES, "find a kernel")
     sources = map(_digest, (dtypes.__name__, launch.__name__, type(routine).__module__))
     key = (repr(routine), *sources, str(binding.llvm_version_info), binding.get_process_triple(), *routine.isa.features)
     with unforkable(), compiling:

@@ -48,6 +48,9 @@ class CpuLauncher:
         self.is_long = launch.cycles > _LONG_CYCLES
         self._code: dict[Routine, Compiled] = {}
         self._records: dict[int, bytes] = {}
+        self._slots = slots = sorted({matrix.slot for matrix in launch.matrices})  # others may be another device's
+        fields = ("Q" if slot in slots else "8x" for slot in range(max(slots, default=0) + 1))
+        self._pack_addresses = struct.Struct("".join(fields)).pack
         self.record()
 
     def record(self) -> bytes:
@@ -80,15 +83,10 @@ class CpuLauncher:
         if self.is_long and threading.current_thread() is threading.main_thread():
             entry = functools.partial(watched_launch(), team or pool.launch_address)
         values = b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars]) if scalars else b""
-        pool.launch(record, _address_packer(len(addresses))(*addresses), values, entry)
+        pool.launch(record, self._pack_addresses(*[addresses[slot] for slot in self._slots]), values, entry)
 
     def _is_brief_for_a_team(self) -> bool:
         return not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()
-
-
-@functools.cache
-def _address_packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}Q").pack
 
 
 class CpuRuntime(Runtime):

@@ -21,6 +21,8 @@ class Recipe(NamedTuple):
     batch_invariant: bool = False
     is_grouped: bool = False  # the array after `out` then holds the groups' ends
     types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
+    resumes: bool = False  # the last array then holds the sums of the parts before it
+    out_overlaps: bool = False  # with an input, as the addresses of this call have shown
 
     def checked(self) -> "Recipe":
         """With every option valid and in one spelling: a NumPy dtype, names as strings."""
@@ -42,7 +44,8 @@ class Recipe(NamedTuple):
 
     @property
     def array_names(self) -> tuple[str, ...]:
-        return ("a", "b", "out", *(("offsets",) if self.is_grouped else self.formula.operand_names))
+        others = ("offsets",) * self.is_grouped + ("the partial sums",) * self.resumes
+        return ("a", "b", "out", *self.formula.operand_names, *others)
 
 
 DEFAULTS = Recipe()

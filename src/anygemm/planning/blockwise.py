@@ -1,0 +1,106 @@
+"""Lowers a problem to a loop over its blocks. While one is multiplied, the next is sent and the last fetched."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from anygemm.planning.program import Program
+from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
+from anygemm.problem import rewrite
+from anygemm.problem.problem import DEPTH, Matrix, Problem
+from anygemm.runtimes.runtime import Address, shifted
+from anygemm.scaling.blocks import Block, Blocking
+from anygemm.scaling.movers import LEAST_PIECE, OVERLAPPING, Mover
+from anygemm.scaling.sources import RESULT, Source
+
+
+def emit_blocks(program: Program, problem: Problem, sources: Sequence[Source], blocking: Blocking) -> None:
+    """Adds the buffers and the steps to an empty program."""
+    device, is_remote = program.runtime.device, program.runtime is not program.home
+    blocks = _Blocks(program, problem, sources, blocking)
+    bodies = [[*sends.values(), *work] for sends, work in blocks.kinds.values()]
+    needs_loop = blocking.count > 1 or program.progress
+    program.steps += [Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0]
+    if any(blocks.buffers):
+        program.steps.append(Wait(blocks.buffers[RESULT]))
+        is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
+        program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
+
+    outer, inner, m, n, k = blocking.shape
+    parts = f", K in {blocking.counts[DEPTH]} parts summed in {problem.accumulator}" * (blocking.counts[DEPTH] > 1)
+    program.notes.append(f"blocks: {blocking.count} of {outer * inner} x {m}x{n}x{k}{parts}")
+    if is_remote:
+        program.notes.append(f"copies: {blocking.traffic} bytes to and from {device}, which holds {program.memory}")
+
+
+class _Blocks:
+    """Steps are made once for each kind of block, at the origin and in first buffers. A turn moves their addresses."""
+
+    def __init__(self, program: Program, problem: Problem, sources: Sequence[Source], blocking: Blocking) -> None:
+        self._program, self._problem, self._sources, self._blocking = program, problem, sources, blocking
+        self.buffers: list[list[int]] = []  # the slots of none, one or two for each source
+        for source, matrix in zip(sources, self._window(blocking.shape).arrays, strict=True):
+            size, (start, end) = source.part.size(blocking.shape), matrix.span
+            # The CPU gathers scattered blocks. In a file, the pages read ahead of them would overflow the budget.
+            travels = program.runtime is not program.home or (program.home.device.kind == "cpu" and end - start > size)
+            self.buffers.append([program.reserve(size) for _ in range(blocking.buffers(source.part) * travels)])
+        is_in_result = blocking.demand.sums_in_result and self.buffers[RESULT]
+        self._sums = program.reserve(blocking.sums_size) if blocking.sums_size and not is_in_result else None
+
+        blocks = {block.kind: block for block in blocking.kinds()}
+        branches = [program.branch() for _ in blocks]
+        self.kinds = {kind: self._steps(blocks[kind], branch) for kind, branch in zip(blocks, branches, strict=True)}
+        for sizes in itertools.zip_longest(*(branch.workspace.sizes for branch in branches), fillvalue=0):
+            program.reserve(max(sizes))  # the kernels take turns in one workspace
+        program.choice = branches[0].choice
+
+    def _window(self, shape: tuple[int, ...]) -> Problem:
+        hops = [side * (count > 1) for side, count in zip(self._blocking.shape, self._blocking.counts, strict=True)]
+        return rewrite.moving_window(self._problem, shape, tuple(hops))
+
+    def _steps(self, block: Block, branch: Program) -> tuple[dict[int, Transfer], list[Step]]:
+        """The transfers that send each source's part of a block, and the steps that follow those."""
+        transfers, arrays = {}, list(self._window(block.shape).arrays)
+        for number, (source, slots) in enumerate(zip(self._sources, self.buffers, strict=True)):
+            if slots:
+                host, arrays[number] = source.buffered(arrays[number], slots[0])
+                if 0 not in host.shape:
+                    transfers[number] = Transfer(host, slots[0], source.dtype, is_fetch=number == RESULT)
+        if groups := arrays[1].groups:
+            arrays[1] = replace(arrays[1], groups=replace(groups, ends=arrays.pop()))
+        part = self._problem.with_matrices(*arrays)
+        sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
+        branch.emit(rewrite.chained(part, sums, block.is_first, block.is_last), branch.runtime, branch.recipe.kernel)
+        fetch = [transfers.pop(RESULT)] if RESULT in transfers else []
+        return transfers, [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, *fetch * block.is_last]
+
+    def turns(self, addresses: list[Address]) -> Iterator[Turn]:
+        sources, result = self._sources, self._sources[RESULT]
+        # For each source that has buffers, the one filled last comes first.
+        buffers = {number: [addresses[slot] for slot in slots] for number, slots in enumerate(self.buffers) if slots}
+        doubled = [number for number in buffers if len(buffers[number]) > 1]
+        held: dict[int, list[int]] = {}
+
+        def sending(block: Block, numbers: Iterable[int]) -> Turn:
+            stale = [number for number in numbers if held.get(number) != sources[number].start(block)]
+            for number in stale:
+                held[number] = sources[number].start(block)
+                buffers[number].reverse()
+            moved, sends = list(addresses), self.kinds[block.kind][0]
+            for source in sources:
+                moved[source.slot] = shifted(moved[source.slot], source.offset(block))
+            for number, (latest, *_) in buffers.items():
+                moved[self.buffers[number][0]] = latest
+            return [sends[number] for number in stale if number in sends], moved
+
+        for block, following in itertools.pairwise(itertools.chain(self._blocking, [None])):
+            assert block
+            sends, moved = sending(block, buffers)
+            yield sends, moved
+            if following and doubled:
+                yield sending(following, doubled)
+            yield self.kinds[block.kind][1], moved
+            if progress := self._program.progress:
+                band = self._blocking.first_of_band(block)
+                progress(math.prod(block.shape), addresses[result.slot] + result.offset(band))

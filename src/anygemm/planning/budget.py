@@ -1,0 +1,94 @@
+"""Keeps a problem within the memory that it may use, by finding blocks that fit."""
+
+import math
+from dataclasses import replace
+
+from anygemm.generators.family import Device, Workspace
+from anygemm.generators.gpu import GpuDevice
+from anygemm.planning.blockwise import emit_blocks
+from anygemm.planning.choice import candidates
+from anygemm.planning.program import Program
+from anygemm.problem import dtypes
+from anygemm.problem.problem import COLUMNS, DEPTH, ROWS, Problem
+from anygemm.scaling.blocks import Blocking, BudgetError, Demand, plan_blocks
+from anygemm.scaling.epilogues import narrowed
+from anygemm.scaling.movers import OVERLAPPING
+from anygemm.scaling.sources import Source, sources_of
+
+_DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
+_WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
+_LAUNCH_SECONDS = 20e-6  # the host's time for one block
+
+
+def stream_blocks(program: Program, problem: Problem) -> None:
+    """For arrays on the host, whose blocks pass through buffers on the device."""
+    device = program.runtime.device
+    epilogue, operand_types = narrowed(problem, device.lacking)
+    sources = sources_of(problem, operand_types)
+    demand = replace(
+        _demand(problem, sources, device, whole_groups=(ROWS, COLUMNS, DEPTH)),
+        sums_in_result=dtypes.native(problem.out.dtype) == problem.accumulator,
+        overlaps=device.kind in OVERLAPPING,
+        most_work=_WATCHED_WORK * device.cores if program.progress and device.kind == "cpu" else math.inf,
+    )
+    budget = _budget(device, program.recipe.memory)
+    program.extend(_fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget)[0])
+
+
+def bound_workspace(program: Program, problem: Problem) -> None:
+    """For arrays on their GPU. The workspace shrinks with smaller blocks or a leaner kernel, whichever is faster."""
+    runtime, kernel, budget = program.runtime, program.recipe.kernel, program.recipe.memory or 0
+    (best := program.branch()).emit(problem, runtime, kernel)
+    if best.memory <= budget:
+        return program.extend(best)
+    options: list[tuple[float, Program]] = []
+    for choice in candidates(problem, runtime.device, kernel):
+        choice.family.emit(problem, choice.config, workspace := Workspace(0))
+        if sum(workspace.sizes) <= budget:
+            (leaner := program.branch()).emit(problem, runtime, choice.name)
+            options.append((choice.estimate, leaner))
+            break
+    sources = sources_of(problem, [operand.dtype for operand in problem.operands])
+    demand = _demand(problem, sources, runtime.device, whole_groups=(ROWS, DEPTH))
+    try:
+        blocked, count = _fitted(program, problem, sources, demand, Blocking(demand, demand.sizes).memory, budget)
+        assert blocked.choice
+        options.append((count * max(blocked.choice.estimate, _LAUNCH_SECONDS), blocked))
+    except BudgetError:
+        if not options:
+            raise
+    program.extend(min(options, key=lambda option: option[0])[1])
+
+
+def _fitted(
+    program: Program, problem: Problem, sources: list[Source], demand: Demand, room: int, budget: int
+) -> tuple[Program, int]:
+    """A branch, and its number of blocks. They shrink from `room` until their kernels' workspace fits as well."""
+    least = None
+    while True:
+        try:
+            blocking = plan_blocks(demand, room)
+        except BudgetError as error:
+            raise BudgetError(budget, least or error.least) from None
+        emit_blocks(trial := program.branch(), problem, sources, blocking)
+        if (least := trial.memory) <= budget:
+            return trial, blocking.count
+        room = int(blocking.memory * min(max(budget / least, 0.25), 0.9)) - 1
+
+
+def _budget(device: Device, memory: int | None) -> int:
+    if not isinstance(device, GpuDevice):
+        return memory or _DEFAULT_BUDGET
+    return min(memory, device.memory * 9 // 10) if memory else min(_DEFAULT_BUDGET, device.memory // 2)
+
+
+def _demand(problem: Problem, sources: list[Source], device: Device, whole_groups: tuple[int, ...]) -> Demand:
+    """`whole_groups` are the axes that a grouped product is not cut along."""
+    return Demand(
+        sizes=problem.sizes,
+        parts=tuple(source.part for source in sources),
+        sum_size=problem.accumulator.itemsize,
+        whole=whole_groups if problem.groups else (DEPTH,) * problem.batch_invariant,
+        reread_cost=0.25 if device.kind == "cpu" else 0.05,
+        most_buffer=getattr(device, "max_binding", None) or math.inf,
+    )

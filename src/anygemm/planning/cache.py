@@ -1,0 +1,59 @@
+"""The plans that are kept in memory. A warm call is one look-up here."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from anygemm.forking import unforkable
+from anygemm.interop import ADAPTERS
+from anygemm.planning import fallback
+from anygemm.planning.overlap import overlaps
+from anygemm.planning.plan import CallPlan
+from anygemm.problem.recipe import Recipe
+from anygemm.runtimes.runtime import Address
+
+MAX_PLANS = 2048
+
+plans: dict[tuple[Any, ...], CallPlan | None] = {}  # by the recipe and the arrays' signatures
+shortcuts: dict[bytes, Any] = {}  # some of the same, by a key that generated code can make
+
+
+def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[CallPlan | None, list[Address]]:
+    """The plan for arrays that all have adapters, or None if their product is NumPy's, and their addresses."""
+    signatures: list[Any] = [recipe]
+    addresses = []
+    for array in arrays:
+        signature, address = ADAPTERS[type(array)].describe(array)
+        signatures.append(signature)
+        addresses.append(address)
+    key = tuple(signatures)
+    try:
+        plan, is_known = plans[key], True
+    except (KeyError, TypeError):  # an option that cannot be hashed gets its own error from `checked`
+        is_known = False
+    if not is_known:
+        remember(plans, key, plan := _new_plan(recipe, arrays))
+    if plan and plan.hazards and overlaps(plan.hazards, addresses):
+        return plan_for(recipe._replace(out_overlaps=True), arrays)
+    return plan, addresses
+
+
+def _new_plan(recipe: Recipe, arrays: Sequence[Any]) -> CallPlan | None:
+    if arrays[0] is None or arrays[1] is None:
+        raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
+    recipe = recipe.checked()
+    with unforkable():
+        return None if fallback.takes(recipe, arrays) else CallPlan(recipe, arrays)
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room as well
+        while len(table) >= MAX_PLANS:
+            del table[next(iter(table))]
+    table[key] = value
+
+
+def forget_plans() -> None:
+    """For when the tuning has changed."""
+    plans.clear()
+    shortcuts.clear()

@@ -1,0 +1,71 @@
+"""Products of `object` and `longdouble` arrays, which no kernel takes and which go to NumPy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anygemm.errors import UnsupportedError
+from anygemm.interop import views_of
+from anygemm.problem import dtypes
+from anygemm.problem.formula import PLAIN, Term
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.views import Geometry
+
+# Not `np.matmul`, which users replace with ours.
+MATMUL = np._core.umath.matmul  # type: ignore[attr-defined]
+
+
+def takes(recipe: Recipe, arrays: Sequence[Any]) -> bool:
+    """Whether the product is NumPy's. If it is, the call has been checked."""
+    if not all(type(array) is np.ndarray for array in arrays if array is not None):
+        return False
+    types = [array.dtype for array in arrays[:3] if array is not None] + [recipe.dtype] * (recipe.dtype is not None)
+    if not any(dtype.char in "OgG" and dtypes.native(dtype) not in dtypes.ALL for dtype in types):
+        return False
+    if recipe.kernel or recipe.device not in (None, "cpu") or recipe.is_grouped:
+        raise UnsupportedError("object and longdouble products go to NumPy: they take no kernel, GPU or groups")
+    geometry = Geometry.of(*(array.shape for array in arrays[:3] if array is not None))
+    for view, name in zip(views_of(arrays[3:]), recipe.formula.operand_names, strict=True):
+        geometry.like_result(view, name)
+    return True
+
+
+def product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    (a, b, out, *operands), formula = arrays, recipe.formula
+    if formula is PLAIN:
+        return MATMUL(a, b, out=out, dtype=recipe.dtype)
+    if formula.skips_product:
+        a, b = a[..., :0], b[:0] if b.ndim == 1 else b[..., :0, :]
+    total = MATMUL(a, b, dtype=recipe.dtype)
+    if b.ndim == 1:  # scale_a has an axis for the column that the result lacks
+        names = formula.operand_names
+        operands = [x[..., 0] if name == "scale_a" else x for x, name in zip(operands, names, strict=True)]
+    values: list[Any] = []
+    for term in formula.terms:
+        values.append(_evaluate(term, [values[position] for position in term.inputs], total, operands, scalars))
+    if out is None:
+        return np.broadcast_to(values[formula.result], np.shape(total)).astype(np.asarray(total).dtype)[()]
+    np.copyto(out, values[formula.result])
+    return out
+
+
+def _evaluate(term: Term, inputs: list[Any], total: Any, operands: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    match term.op:
+        case "sum":
+            return total
+        case "operand":
+            return operands[term.detail]
+        case "scalar":
+            return scalars[term.detail[0]]
+        case "astype":
+            return inputs[0].astype(term.detail)
+        case "raise_to":
+            return inputs[0] ** term.detail
+        case "weigh":
+            return np.where(inputs[1], inputs[0] * inputs[1], 0)
+        case "relu":
+            return np.maximum(inputs[0], 0)
+    if not hasattr(np, term.op):
+        raise UnsupportedError(f"object and longdouble products go to NumPy, which has no {term.op}")
+    return getattr(np, term.op)(*inputs)

@@ -1,0 +1,150 @@
+"""Lowers a call to steps. Each rule adds steps, and hands what is left of the problem to those after it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from anygemm.forking import unforkable
+from anygemm.generators.registry import eligible_families
+from anygemm.interop.dlpack import host_array
+from anygemm.planning import budget
+from anygemm.planning.program import Program
+from anygemm.planning.steps import Compute, Loop, Turn
+from anygemm.problem import dtypes, rewrite
+from anygemm.problem.normalise import OUT_SLOT, Product, copying, normalise
+from anygemm.problem.problem import Problem
+from anygemm.problem.views import View
+from anygemm.runtimes.runtime import Address, shifted
+from anygemm.scaling.blocks import BudgetError
+from anygemm.scaling.epilogues import narrowed
+
+
+def lower_call(program: Program, product: Product, views: Sequence[View | None]) -> None:
+    device, problem = program.runtime.device, product.problem
+    if problem is None:
+        eligible_families(device, program.recipe.kernel)  # a wrong name is still an error
+        return
+    if program.runtime is not program.home and _has_only_sums_too_wide(problem, device.lacking):
+        program.notes.append(f"on the CPU: the sums need {problem.accumulator}, which {device} lacks")
+        program.runtime, program.recipe = program.home, program.recipe._replace(kernel=None)
+    if program.recipe.out_overlaps:
+        _by_way_of_scratch(program, product.result, views)
+    else:
+        _over_batch(program, product, _lower)
+
+
+def _has_only_sums_too_wide(problem: Problem, lacking: Sequence[dtypes.DType]) -> bool:
+    """Whether a device takes these integers, but not their sums. Narrower ones would be wrong."""
+    stored = [dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b, problem.out)]
+    return all(map(dtypes.is_exact, stored[:2])) and set(lacking).isdisjoint(stored) and problem.accumulator in lacking
+
+
+def _by_way_of_scratch(program: Program, out: View, views: Sequence[View | None]) -> None:
+    program.notes.append("out overlaps an input, so the result is copied to it at the end")
+    scratch = View.dense(dtypes.native(out.dtype), out.shape)
+    views, slots = list(views), list(range(len(views)))
+    views[OUT_SLOT], slots[OUT_SLOT] = scratch, program.workspace.reserve(scratch.span[1])
+    _over_batch(program, normalise(program.recipe, views, program.home.device.has_float64, slots), _lower)
+    (recipe, a, b), source = copying(out), slots[OUT_SLOT]
+    copy = normalise(recipe, (a, b, out, scratch), slots=(source, source, OUT_SLOT, source))
+    _over_batch(program, copy, lambda body, problem: body.emit(problem, body.home))
+
+
+def _over_batch(program: Program, product: Product, lower: Callable[[Program, Problem], None]) -> None:
+    """Repeats a problem's steps along the batch axes that did not fit in it."""
+    assert product.problem
+    lower(body := program.branch(), product.problem)
+    steps, loops = body.steps, product.loops
+
+    def turns(addresses: list[Address]) -> Iterator[Turn]:
+        for indices in itertools.product(*(range(loop.size) for loop in loops)):
+            moved = list(addresses)
+            for index, loop in zip(indices, loops, strict=True):
+                for slot, stride in loop.strides.items():
+                    moved[slot] = shifted(moved[slot], index * stride)
+            yield steps, moved
+
+    if loops:
+        count = math.prod(loop.size for loop in loops)
+        body.steps = [Loop(f"repeated {count} times, over batch axes that do not merge:", [steps], turns)]
+    program.extend(body)
+
+
+def _lower(program: Program, problem: Problem) -> None:
+    home, runtime, recipe = program.home, program.runtime, program.recipe
+    if problem.b.panels and not _reads_panels(program, problem):
+        _unpacked(program, problem)
+    elif problem.b.panels or (home is runtime and recipe.memory is None):  # what reads panels needs no budget
+        program.emit(problem, runtime, recipe.kernel)
+    elif home.device.kind != "cpu":
+        budget.bound_workspace(program, problem)
+    elif _lacks_only_epilogue_types(problem, runtime.device.lacking):
+        _finished_on_host(program, problem)
+    elif problem.groups and problem.batch_invariant:  # the number of rows must not decide between two routes
+        _group_by_group(program, problem)
+    else:
+        try:
+            budget.stream_blocks(program, problem)
+        except BudgetError:
+            if not problem.groups:
+                raise
+            _group_by_group(program, problem)
+
+
+def _reads_panels(program: Program, problem: Problem) -> bool:
+    if program.runtime is not program.home:
+        return False
+    return any(not family.refusal(problem) for family in eligible_families(program.home.device, program.recipe.kernel))
+
+
+def _unpacked(program: Program, problem: Problem) -> None:
+    from anygemm.generators.cpu.ladder import copy_launch, room_for
+
+    program.notes.append("B was packed for the CPU's own kernels, so it is unpacked first")
+    packed = problem.b.stacked()
+    plain = room_for(packed, packed.dtype, program.workspace)
+    program.steps.append(Compute(program.home, copy_launch(packed, plain)))
+    _lower(program, replace(problem, b=problem.b.read_from(plain)))
+
+
+def _lacks_only_epilogue_types(problem: Problem, lacking: Sequence[dtypes.DType]) -> bool:
+    nodes = narrowed(problem, lacking)[0].nodes
+    return problem.accumulator not in lacking and any(node.dtype in lacking for node in nodes)
+
+
+def _finished_on_host(program: Program, problem: Problem) -> None:
+    program.notes.append("the epilogue runs on the CPU, as it needs a type that the device lacks")
+    sums = program.workspace.matrix(problem.accumulator, problem.out.shape)
+    _lower(program, rewrite.sums_only(problem, sums))
+    program.emit(rewrite.resumed(rewrite.epilogue_only(problem), sums), program.home)
+
+
+def _group_by_group(program: Program, problem: Problem) -> None:
+    """One plain product for each group. The ends are on the host, so each call reads them, and plans for its rows."""
+    a, b, out, groups, start_of_plan = problem.a, problem.b, problem.out, problem.groups, program.branch()
+    assert groups
+
+    @functools.lru_cache(maxsize=256)
+    @unforkable()
+    def planned(rows: int, has_b: bool) -> Program:
+        part = rewrite.moving_window(problem, (1, 1, rows, problem.n, problem.k), hops=(0, 0, 1, 0, 0))
+        _lower(body := start_of_plan.branch(), rewrite.first_group(part) if has_b else rewrite.epilogue_only(part))
+        return body
+
+    def turns(addresses: list[Address]) -> Iterator[Turn]:
+        start, ends = 0, host_array(addresses[groups.ends.slot], View.of(groups.ends), None).ravel().tolist()
+        for group, end in enumerate([*ends, problem.m]):
+            if (end := min(end, problem.m)) > start:
+                body = planned(end - start, group < groups.count)
+                scratch = [program.home.allocate(size, None) for size in body.workspace.sizes]
+                moved = addresses[: body.workspace.first_slot] + [memory.address for memory in scratch]
+                moved[a.slot] += start * a.strides[2]
+                moved[b.slot] += group * groups.stride
+                moved[out.slot] += start * out.strides[2]
+                yield [body], moved
+                start = end
+
+    program.choice = planned(problem.m, True).choice  # so any refusal comes before anything is written
+    program.steps.append(Loop(f"planned anew for each of {groups.count} groups", [], turns))

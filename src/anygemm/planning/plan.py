@@ -1,0 +1,86 @@
+"""What one kind of call does each time: allocate the result and the workspace, find the stream, and run its steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anygemm.interop import adapter_of, home_of, leader_of, views_of
+from anygemm.planning.lowering import lower_call
+from anygemm.planning.overlap import hazards_of
+from anygemm.planning.program import Program, Progress
+from anygemm.problem import dtypes
+from anygemm.problem.normalise import OUT_SLOT, normalise
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.views import View
+from anygemm.runtimes.registry import runtime_for
+from anygemm.runtimes.runtime import Address, Runtime
+
+
+class CallPlan:
+    """Serves every call with the same recipe and array signatures. It holds no array."""
+
+    def __init__(self, recipe: Recipe, arrays: Sequence[Any], progress: Progress | None = None) -> None:
+        self.views, self.home = views_of(arrays), home_of(arrays, recipe.array_names)
+        self.program = Program(recipe, self.home, _asked_for(recipe.device, self.home), len(arrays), progress)
+        # The types are the plain call's, wherever the work goes.
+        self.product = normalise(recipe, self.views, self.home.device.has_float64)
+        lower_call(self.program, self.product, self.views)
+        self.hazards = {} if recipe.out_overlaps else hazards_of(self.product, self.views)
+
+        self._leader = leader_of(arrays)
+        like = arrays[self._leader]
+        self._adapter = adapter = adapter_of(like)
+        self._new_result = adapter.allocator(like, self.product.result) if arrays[OUT_SLOT] is None else None
+        sizes = self.program.workspace.sizes
+        self._new_scratch = [adapter.allocator(like, View.dense(dtypes.UINT8, (size,))) for size in sizes]
+        # Arrays of another library, which may have work pending on another stream.
+        others = {adapter_of(array): slot for slot, array in enumerate(arrays) if array is not None}
+        self._visitors = [pair for pair in others.items() if pair[0] is not adapter and self.home.device.kind != "cpu"]
+        scalars = self.product.problem.epilogue.scalars if self.product.problem else {}
+        self.scalar_types = [
+            scalars[index].type if index in scalars else np.bool_ for index in range(max(scalars, default=-1) + 1)
+        ]
+
+    def run(self, arrays: Sequence[Any], addresses: list[Address], scalars: Sequence[Any]) -> Any:
+        like, result = arrays[self._leader], arrays[OUT_SLOT]
+        if self._new_result:
+            result, addresses[OUT_SLOT] = self._new_result(like)
+        if scalars:
+            scalars = [convert(value) for convert, value in zip(self.scalar_types, scalars, strict=False)]
+        if self._new_scratch:
+            scratch = [allocate(like) for allocate in self._new_scratch]  # kept until the launches are queued
+            addresses += [address for _, address in scratch]
+        stream = self._adapter.stream(like, arrays)
+        if not self._visitors:
+            self.program.run(addresses, scalars, stream)
+        else:
+            others = [adapter.stream(arrays[slot], arrays) for adapter, slot in self._visitors]
+            for other in others:
+                self.home.order(other, stream)
+            self.program.run(addresses, scalars, stream)
+            for (adapter, slot), other in zip(self._visitors, others, strict=True):
+                self.home.order(stream, other)
+                adapter.release(arrays[slot], arrays, other)
+        return self._adapter.finish(result, arrays, stream)
+
+    def describe(self) -> list[str]:
+        a, b, out = (f"{view.dtype}{list(view.shape)}" for view in (*self.views[:2], self.product.result))
+        lines = [f"{a} @ {b} -> {out} on {self.program.runtime.device}"]
+        if problem := self.product.problem:
+            lines.append(
+                f"problem: {problem.batch_count} x {problem.m}x{problem.n}x{problem.k}, "
+                f"{problem.a.layout},{problem.b.layout}, summed in {problem.accumulator}"
+                + ", as b.T @ a.T"
+                * (problem.a.slot != 0)
+            )
+        return [*lines, *self.program.describe(), f"workspace: {sum(self.program.workspace.sizes)} bytes"]
+
+
+def _asked_for(device: str | None, home: Runtime) -> Runtime:
+    if device in (None, home.device.kind, str(home.device)):  # "cuda" means whichever GPU the operands are on
+        return home
+    runtime = runtime_for(device)
+    if runtime is not home and home.device.kind != "cpu":
+        raise ValueError(f"the operands are on {home.device}, but device={device!r}; move them first")
+    return runtime

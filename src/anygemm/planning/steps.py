@@ -1,0 +1,98 @@
+"""The kinds of step that a plan is a list of. Each finds its arrays by slot, among the addresses that it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anygemm.generators.family import Launch
+from anygemm.interop.dlpack import host_array
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix
+from anygemm.problem.views import View
+from anygemm.runtimes import registry
+from anygemm.runtimes.runtime import Address, Runtime, Stream
+
+
+class Step(ABC):
+    @abstractmethod
+    def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
+        """`mover` carries the call's transfers, if it has any."""
+
+    def describe(self) -> list[str]:
+        return []
+
+
+@dataclass
+class Compute(Step):
+    """One launch: a product, or a copy."""
+
+    runtime: Runtime
+    launch: Launch
+    is_remote: bool = False  # the call's arrays are elsewhere, so their stream means nothing here
+
+    def load(self) -> None:
+        self.launcher = registry.load(self.runtime, self.launch)
+
+    def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
+        self.launcher(addresses, scalars, self.runtime.stream if self.is_remote else stream)
+
+    def describe(self) -> list[str]:
+        return [f"step: {self.launch.summary}"]
+
+
+@dataclass
+class Transfer(Step):
+    """Starts a host matrix on its way to or from a compact buffer, after the launches that are queued."""
+
+    host: Matrix
+    buffer: int  # its slot
+    dtype: DType  # there
+    is_fetch: bool
+
+    def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
+        array = host_array(addresses[self.host.slot] + self.host.offset, View.of(self.host), None)
+        mover.settle()
+        (mover.fetch if self.is_fetch else mover.send)(addresses[self.buffer], array, self.dtype)
+
+    def describe(self) -> list[str]:
+        return [f"step: {'fetch' if self.is_fetch else 'send'} {self.dtype}{list(self.host.shape[2:])}"]
+
+
+@dataclass
+class Wait(Step):
+    """For the transfers of some buffers."""
+
+    buffers: Sequence[int]
+
+    def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
+        for slot in self.buffers:
+            mover.wait(addresses[slot])
+
+
+Turn = tuple[Sequence[Step], list[Address]]
+
+
+@dataclass
+class Loop(Step):
+    """The same few steps at many addresses. They are listed as they run, since there may be millions."""
+
+    summary: str
+    bodies: Sequence[Sequence[Step]]  # the steps of each kind of turn, as far as they are known ahead
+    turns: Callable[[list[Address]], Iterable[Turn]]
+
+    def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
+        for steps, moved in self.turns(addresses):
+            for step in steps:
+                step.run(moved, scalars, stream, mover)
+
+    def describe(self) -> list[str]:
+        return [self.summary, *(f"  {line}" for body in self.bodies[:1] for step in body for line in step.describe())]
+
+
+def computes_in(steps: Iterable[Step]) -> Iterator[Compute]:
+    for step in steps:
+        if isinstance(step, Compute):
+            yield step
+        elif isinstance(step, Loop):
+            yield from computes_in(each for body in step.bodies for each in body)

@@ -1,0 +1,47 @@
+"""How the blocks of a product see each of its arrays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import Matrix, Problem
+from anygemm.scaling.blocks import Block, Part
+
+RESULT = 2  # its place among a problem's arrays
+
+
+class Source(NamedTuple):
+    slot: int
+    strides: dict[int, int]  # along each of the product's axes that it is not broadcast along
+    part: Part
+    dtype: DType  # in a buffer
+    by_columns: bool = False  # a buffer keeps the matrix's own orientation, so that filling it never transposes
+
+    def start(self, block: Block) -> list[int]:
+        return [block.start[axis] for axis in self.strides]
+
+    def offset(self, block: Block) -> int:
+        return sum([block.start[axis] * stride for axis, stride in self.strides.items()])
+
+    def buffered(self, matrix: Matrix, slot: int) -> tuple[Matrix, Matrix]:
+        """What to copy of a block's matrix, in the order of a buffer, and the matrix as it is then read there."""
+        host = matrix.distinct().transposed() if self.by_columns else matrix.distinct()
+        copy = Matrix.dense(slot, self.dtype, host.shape)
+        return host, matrix.read_from(copy.transposed() if self.by_columns else copy)
+
+
+def sources_of(problem: Problem, operand_types: Sequence[DType]) -> list[Source]:
+    """One for each of `problem.arrays`."""
+    types = [dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b, problem.out)] + list(operand_types)
+    sources: list[Source] = []
+    for matrix, axes, dtype in zip(problem.matrices, problem.axes, types, strict=True):
+        lengths = zip(axes, matrix.shape, matrix.strides, strict=True)
+        strides = {axis: stride for axis, size, stride in lengths if stride or not size}
+        by_columns = len(sources) != RESULT and 0 < abs(matrix.strides[2]) < abs(matrix.strides[3])
+        order = (*list(strides)[:-2], axes[3], axes[2]) if by_columns else tuple(strides)
+        stack = matrix.distinct().shape[1] if matrix.groups else 1  # every block takes all of the groups
+        sources.append(Source(matrix.slot, strides, Part(order, stack * dtype.itemsize), dtype, by_columns))
+    if groups := problem.groups:
+        sources.append(Source(groups.ends.slot, {}, Part((), groups.ends.byte_count), groups.ends.dtype))
+    return sources
