@@ -21,7 +21,8 @@ import numpy as np
 import anygemm as ag
 from anygemm.generators.cpu.code import F32, vector
 from anygemm.generators.cpu.launch import CpuLaunch, RecordHead, Routine
-from anygemm.profiler.timing import Schedule, compare
+from anygemm.profiler.clock import Schedule
+from anygemm.profiler.timing import compare
 from anygemm.runtimes.registry import runtime_for
 
 FIRST_PRODUCT = """

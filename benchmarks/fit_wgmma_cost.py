@@ -18,8 +18,8 @@ from anygemm.problem.dtypes import FLOAT16, FLOAT32
 from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.profiler.cases import Case
+from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
-from anygemm.profiler.timing import Schedule
 
 
 def matrix(rows, columns, layout):

@@ -6,7 +6,8 @@ import copy
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from anygemm.profiler.timing import Schedule, compare
+from anygemm.profiler.clock import Schedule
+from anygemm.profiler.timing import compare
 from anygemm.torch import swap_linears
 
 NAME = "google/flan-t5-small"

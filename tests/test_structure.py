@@ -1,6 +1,8 @@
-"""Imports flow one way, and importing the package costs little."""
+"""One name has one meaning, and importing the package costs little. `lint-imports` checks the direction of imports."""
 
 import ast
+import collections
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,35 +10,18 @@ from pathlib import Path
 import anygemm
 
 PACKAGE = Path(anygemm.__file__).parent
-LAYERS = """errors forking storage problem kernels runtimes interop planning scaling dispatch arguments reusable
-    packing api torch profiler cli"""
-# PyTorch has to see a call that it compiles or differentiates, so the public functions hand those up.
-UPWARD = {("api", "torch")}
 DRIVERS = {"cuda", "pyopencl", "wgpu", "torch", "cupy", "jax"}
 
 
-def imports():
-    """(the importing layer, the dotted name imported, the file) for every import, lazy ones too."""
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom) and not layer.startswith("__"):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((layer, (prefix + alias.name).split("."), path.name) for alias in node.names)
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")]
+    counts = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert counts["Problem"] == 1
+    assert not [name for name, count in counts.items() if count > 1 and not name.startswith("_")]
 
 
-def test_imports_flow_one_way():
-    order = LAYERS.split()
-    edges = {(layer, name[1], file) for layer, name, file in imports() if name[0] == "anygemm" and name[1:]}
-    assert len(edges) > 100
-    upward = [edge for edge in edges if order.index(edge[1]) > order.index(edge[0]) and edge[:2] not in UPWARD]
-    assert not upward
-
-
-def test_generators_import_no_driver():
-    assert not [
-        (file, name) for layer, name, file in imports() if layer in ("problem", "kernels") and name[0] in DRIVERS
-    ]
+def test_no_public_name_hides_a_module():
+    assert not {module.name for module in pkgutil.iter_modules([str(PACKAGE)])} & set(anygemm.__all__)
 
 
 def test_importing_loads_nothing_heavy_and_starts_no_thread():

@@ -1,6 +1,7 @@
 """The public functions. docs/api.md gives their rules in full."""
 
 import contextlib
+import copyreg
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -192,9 +193,14 @@ def synchronize(device: str | Device = "cpu") -> None:
     runtime_for(device).synchronize()
 
 
+Array.__matmul__ = lambda a, b: matmul(a, b)
+Array.__rmatmul__ = lambda b, a: matmul(a, b)
+copyreg.pickle(Array, lambda array: (to_device, (array.numpy(), array.device)))
+
+
 def _routing() -> Any:
-    if not sys.modules["torch"].compiler.is_compiling() and "anygemm.torch" not in sys.modules:
-        import_whole("anygemm.torch")  # the compiler could not follow this
-    from anygemm.torch import routing
+    if not sys.modules["torch"].compiler.is_compiling() and "anygemm.torch_ops.routing" not in sys.modules:
+        import_whole("anygemm.torch_ops.routing")  # the compiler could not follow this
+    from anygemm.torch_ops import routing
 
     return routing

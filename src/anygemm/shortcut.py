@@ -36,7 +36,7 @@ def _first(a: Any, b: Any, out: Any) -> Any:
 matmul: Callable[[Any, Any, Any], Any] = _first  # of a, b and out, with the default options
 
 
-def _missed(a: Any, b: Any, out: Any, key: bytes | None = None) -> Any:
+def _missed(a: Any, b: Any, out: Any, key: bytes | None) -> Any:
     result = dispatch.run(DEFAULTS, (a, b, out))
     if key and (plan := cache.plan_for(DEFAULTS, (a, b, out))[0]):
         _remember(key, plan, has_out=out is not None, dtypes=[x.dtype for x in (a, b, out) if x is not None])

@@ -8,10 +8,10 @@ import threadpoolctl
 from anygemm.errors import UnavailableError
 from anygemm.profiler import peers
 from anygemm.profiler.cases import Case
+from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import cast_type
-from anygemm.profiler.timing import Schedule
 from anygemm.runtimes.registry import runtime_for
 from tests.support import require
 

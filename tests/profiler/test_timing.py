@@ -2,7 +2,8 @@
 
 import pytest
 
-from anygemm.profiler.timing import Clock, Runner, Schedule, Timing, interleave
+from anygemm.profiler.clock import Clock, Schedule
+from anygemm.profiler.timing import Runner, Timing, interleave
 
 
 class Counter:

@@ -82,10 +82,10 @@ def apply_epilogue(expression, operands, dtype, isa):
     return out
 
 
-def run_python(script, launcher=(), **environment):
-    """What a new interpreter prints, with `np` and `ag` imported. Raises RuntimeError with its errors if it fails."""
+def run_python(script, launcher=(), imports="import numpy as np, anygemm as ag", **environment):
+    """What a new interpreter prints, after its `imports`. Raises RuntimeError with its errors if it fails."""
     inherited = {name: value for name, value in os.environ.items() if not re.match("OPENBLAS_|.*_NUM_THREADS", name)}
-    command = [*launcher, sys.executable, "-c", "import numpy as np, anygemm as ag\n" + script]
+    command = [*launcher, sys.executable, "-c", f"{imports}\n{script}"]
     done = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=300)
     if done.returncode:
         raise RuntimeError(f"exit status {done.returncode}: {done.stderr}")

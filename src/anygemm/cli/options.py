@@ -13,10 +13,10 @@ from anygemm.generators.family import Device
 from anygemm.problem.problem import Precision
 from anygemm.profiler import sweep
 from anygemm.profiler.cases import ACTIVATIONS, Case, OperandFormat
+from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.shapes import read_shapes
 from anygemm.profiler.suites import SUITES, Suite
-from anygemm.profiler.timing import Schedule
 
 _OPERAND = "TYPE[:LAYOUT],..."
 

@@ -1,13 +1,12 @@
 """anygemm's own device array, for devices and programs that have no array library."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-import anygemm
 from anygemm.interop import dlpack
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem import dtypes
@@ -27,6 +26,9 @@ class Array:
     """An array on a device. `to_device` makes one, and a product of them is one."""
 
     __array_ufunc__ = None  # so that `ndarray @ Array` reaches __rmatmul__
+    # `api.py` sets these two, as a product is made above this layer.
+    __matmul__: ClassVar[Callable[["Array", Any], Any]]
+    __rmatmul__: ClassVar[Callable[["Array", Any], Any]]
 
     def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
         self._runtime, self._owner, self._address, self._view = runtime, owner, address, view
@@ -68,12 +70,6 @@ class Array:
             raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
         return np.asarray(self.numpy(), dtype)
 
-    def __matmul__(self, other: Any) -> Any:
-        return anygemm.matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return anygemm.matmul(other, self)
-
     def __dlpack_device__(self) -> tuple[int, int]:
         device = self._runtime.device
         if device.kind not in ("cpu", "cuda"):
@@ -90,9 +86,6 @@ class Array:
         if stream != -1:  # the consumer's way of asking for no ordering
             self._runtime.order(self._runtime.stream, stream or 0)
         return dlpack.write(self._address, self._view, self._owner, device)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return anygemm.to_device, (self.numpy(), self.device)
 
     def __repr__(self) -> str:
         return f"anygemm.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

@@ -1,12 +1,14 @@
 """NumPy arrays."""
 
 import ctypes
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm import probing
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of
@@ -19,9 +21,17 @@ _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer straight
 _WRITEABLE = 0x400  # the flag itself, as `flags.writeable` warns on what np.broadcast_arrays returns
 
 
-def address_of(array: NDArray[Any]) -> int:
-    """`array.ctypes.data`, ten times faster."""
+def _address_by_layout(array: NDArray[Any]) -> int:
     return _read_pointer(id(array) + _DATA_FIELD).value
+
+
+def _layout_holds() -> bool:
+    sample = np.empty(3)[1:]
+    return sys.implementation.name == "cpython" and _address_by_layout(sample) == sample.ctypes.data
+
+
+# Ten times faster than asking.
+address_of = _address_by_layout if probing.holds(_layout_holds) else lambda array: array.ctypes.data
 
 
 class NumpyAdapter(Adapter):

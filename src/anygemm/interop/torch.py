@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from anygemm import probing
 from anygemm.errors import UnsupportedError
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem import dtypes
@@ -14,17 +15,23 @@ from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of, byte_span
 from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
+from anygemm.runtimes.torch_stream import stream_reader
 
-# torch.cuda.current_stream() takes a third of a whole call's time. This is what it and Triton call; CPU builds lack it.
-_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # On the CPU, work is queued on PyTorch's own threads: they spin after its operators, and ours would fight them.
 _OPENMP_LIBRARY = torch._C.__file__ if torch.backends.openmp.is_available() else None
 
 
+@functools.cache
 def _empty_function(device: Any) -> Any:
     """Where it can, what torch.compile's code calls: three times faster than torch.empty, but on the current GPU."""
-    if device.type == "cpu" or torch.cuda.device_count() == 1:
-        return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    name = f"_empty_strided_{device.type}"
+
+    def probe() -> bool:
+        made = getattr(torch._C._dynamo.guards, name)((2, 3), (1, 2), torch.int16)
+        return (made.shape, made.stride(), made.dtype, made.device) == ((2, 3), (1, 2), torch.int16, device)
+
+    if (device.type == "cpu" or torch.cuda.device_count() == 1) and probing.holds(probe):
+        return getattr(torch._C._dynamo.guards, name)
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
@@ -107,7 +114,7 @@ class TorchAdapter(Adapter):
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> int | str | None:
         index = like.get_device()
-        return _current_stream(index) if _current_stream and index >= 0 else _OPENMP_LIBRARY
+        return stream_reader(index)() if index >= 0 else _OPENMP_LIBRARY
 
     def finish(self, result: Any, arrays: Sequence[Any], stream: Any) -> Any:
         if result is arrays[OUT_SLOT] and isinstance(result, torch.Tensor):

@@ -12,10 +12,10 @@ from anygemm.problem.problem import DEPTH, Matrix, Problem
 from anygemm.runtimes.runtime import Address, shifted
 from anygemm.scaling.blocks import Block, Blocking
 from anygemm.scaling.movers import LEAST_PIECE, OVERLAPPING, Mover
-from anygemm.scaling.sources import RESULT, Source
+from anygemm.scaling.sources import RESULT, BlockSource
 
 
-def emit_blocks(program: Program, problem: Problem, sources: Sequence[Source], blocking: Blocking) -> None:
+def emit_blocks(program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking) -> None:
     """Adds the buffers and the steps to an empty program."""
     device, is_remote = program.runtime.device, program.runtime is not program.home
     blocks = _Blocks(program, problem, sources, blocking)
@@ -37,7 +37,7 @@ def emit_blocks(program: Program, problem: Problem, sources: Sequence[Source], b
 class _Blocks:
     """Steps are made once for each kind of block, at the origin and in first buffers. A turn moves their addresses."""
 
-    def __init__(self, program: Program, problem: Problem, sources: Sequence[Source], blocking: Blocking) -> None:
+    def __init__(self, program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking) -> None:
         self._program, self._problem, self._sources, self._blocking = program, problem, sources, blocking
         self.buffers: list[list[int]] = []  # the slots of none, one or two for each source
         for source, matrix in zip(sources, self._window(blocking.shape).arrays, strict=True):

@@ -13,7 +13,7 @@ from anygemm.problem.problem import COLUMNS, DEPTH, ROWS, Problem
 from anygemm.scaling.blocks import Blocking, BudgetError, Demand, plan_blocks
 from anygemm.scaling.epilogues import narrowed
 from anygemm.scaling.movers import OVERLAPPING
-from anygemm.scaling.sources import Source, sources_of
+from anygemm.scaling.sources import BlockSource, sources_of
 
 _DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
 _WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
@@ -61,7 +61,7 @@ def bound_workspace(program: Program, problem: Problem) -> None:
 
 
 def _fitted(
-    program: Program, problem: Problem, sources: list[Source], demand: Demand, room: int, budget: int
+    program: Program, problem: Problem, sources: list[BlockSource], demand: Demand, room: int, budget: int
 ) -> tuple[Program, int]:
     """A branch, and its number of blocks. They shrink from `room` until their kernels' workspace fits as well."""
     least = None
@@ -82,7 +82,7 @@ def _budget(device: Device, memory: int | None) -> int:
     return min(memory, device.memory * 9 // 10) if memory else min(_DEFAULT_BUDGET, device.memory // 2)
 
 
-def _demand(problem: Problem, sources: list[Source], device: Device, whole_groups: tuple[int, ...]) -> Demand:
+def _demand(problem: Problem, sources: list[BlockSource], device: Device, whole_groups: tuple[int, ...]) -> Demand:
     """`whole_groups` are the axes that a grouped product is not cut along."""
     return Demand(
         sizes=problem.sizes,

@@ -1,12 +1,12 @@
 """Builds a typed expression, one operation at a time, with NumPy's rules of promotion."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anygemm.problem import dtypes
-from anygemm.problem.composites import COMPOSITES
 from anygemm.problem.dtypes import BOOL, FLOAT32, INT32, UINT64, DType
 from anygemm.problem.expression import Expression, Node
 
@@ -51,8 +51,8 @@ def _rank(value: Symbol | Weak | float) -> int:
 class Builder:
     """Builds one expression. `real` is the float type that integers become, and the widest that arrays are read as."""
 
-    def __init__(self, real: DType) -> None:
-        self.real = real
+    def __init__(self, real: DType, composites: Mapping[str, Callable[..., Symbol]]) -> None:
+        self.real, self._composites = real, composites
         self.positions: dict[Node, int] = {}
 
     def node(self, op: str, dtype: DType, *inputs: Symbol, detail: Any = None) -> Symbol:
@@ -134,7 +134,7 @@ class Builder:
             case "where":
                 return self.where(*values)
             case _:
-                return COMPOSITES[op](self, *(self.common(*values) if len(values) == 1 else values))
+                return self._composites[op](self, *(self.common(*values) if len(values) == 1 else values))
         return self.node(op, inputs[0].dtype, *inputs)
 
     def where(self, condition: Any, chosen: Any, other: Any) -> Symbol:

@@ -1,17 +1,13 @@
 """Activations and ufuncs that are written in the few operations that every printer knows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from anygemm.problem.builder import Builder, Symbol
 from anygemm.problem.dtypes import BOOL
-
-if TYPE_CHECKING:
-    from anygemm.problem.builder import Builder, Symbol
 
 
 def _logistic_weighted(build: Builder, weight: Any, x: Symbol) -> Symbol:

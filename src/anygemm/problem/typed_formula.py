@@ -5,6 +5,7 @@ from typing import Any
 
 from anygemm.problem import dtypes
 from anygemm.problem.builder import Builder, Symbol, Weak
+from anygemm.problem.composites import COMPOSITES
 from anygemm.problem.dtypes import FLOAT64, DType
 from anygemm.problem.formula import Formula, Term
 from anygemm.problem.views import Element
@@ -24,7 +25,7 @@ def build_formula(
 
     `whole_is_int` reads alpha=2.0 as an integer. `in_floats` converts integers as they are read, so that none wraps.
     """
-    build = Builder(real)
+    build = Builder(real, COMPOSITES)
     values: list[Any] = []
 
     def leaf(term: Term) -> Symbol | Weak:

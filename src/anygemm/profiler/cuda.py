@@ -18,9 +18,9 @@ from anygemm.problem.dtypes import DType
 from anygemm.problem.sizes import round_up
 from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.check import Positions, Sums, Values
+from anygemm.profiler.clock import Clock, Timer, Work
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.pools import POISON, OperandPool
-from anygemm.profiler.timing import Clock, Timer, Work
 from anygemm.runtimes.cuda.driver import call, cu
 from anygemm.runtimes.cuda.runtime import CudaRuntime
 from anygemm.runtimes.runtime import Memory, Runtime

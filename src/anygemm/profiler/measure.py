@@ -15,13 +15,14 @@ from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.problem import dtypes
 from anygemm.profiler import peers
 from anygemm.profiler.cases import Case
+from anygemm.profiler.clock import Schedule
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import REFUSALS, Route
 from anygemm.profiler.plans import CasePlan
 from anygemm.profiler.results import OURS, Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
-from anygemm.profiler.timing import Runner, Schedule, clock_for, interleave
+from anygemm.profiler.timing import Runner, clock_for, interleave
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
 

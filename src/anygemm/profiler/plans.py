@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-import anygemm
+from anygemm import api
 from anygemm.arguments import epilogue_arguments
 from anygemm.errors import UnsupportedError
 from anygemm.interop.array import Array
@@ -13,10 +13,10 @@ from anygemm.planning.plan import CallPlan
 from anygemm.problem.problem import Problem
 from anygemm.problem.recipe import Recipe
 from anygemm.profiler.cases import Case, default_result
+from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import rotating
 from anygemm.profiler.pools import view_of
-from anygemm.profiler.timing import Work
 from anygemm.runtimes.runtime import Runtime
 
 
@@ -51,7 +51,7 @@ class CasePlan:
     def public(self, arrays: dict[str, Any] | None = None) -> Any:
         """What `anygemm.plan` returns for the case."""
         options: dict[str, Any] = {"activation": self._case.activation, "precision": self._case.precision}
-        return anygemm.plan(
+        return api.plan(
             **(arrays or self._stand_ins), **self._numbers, **options, dtype=self._case.c.dtype, kernel=self._asked
         )
 
@@ -87,4 +87,4 @@ def _require_meaning(case: Case) -> None:
 
 
 def _matmul(a: Any, b: Any, out: Any) -> None:
-    anygemm.matmul(a, b, out=out)
+    api.matmul(a, b, out=out)

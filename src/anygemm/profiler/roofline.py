@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from anygemm.profiler.cases import Case, OperandFormat, default_result
+from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.results import OURS, Roof
 from anygemm.profiler.selection import DEFAULT
-from anygemm.profiler.timing import Schedule
 
 _TRIAL_SIDE, _SIDES = 512, (4096, 2048, 1024)
 _LONGEST_CALL = 0.06  # seconds

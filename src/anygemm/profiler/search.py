@@ -10,11 +10,12 @@ from typing import NamedTuple
 from anygemm.planning import tuning
 from anygemm.planning.cache import forget_plans
 from anygemm.profiler.cases import Case
+from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.plans import CasePlan
 from anygemm.profiler.results import Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
-from anygemm.profiler.timing import Schedule, clock_for
+from anygemm.profiler.timing import clock_for
 
 _FINALISTS = 3
 _LEAST_GAIN = 0.02  # however small the spread: the winner will also run the other sizes of its bucket

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native import lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+from anygemm import probing
 from anygemm.errors import UnavailableError
 from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
 from anygemm.problem.sizes import round_up
@@ -231,7 +232,7 @@ class WebGpuRuntime(Runtime):
 
     def time(self, work: Callable[[], object]) -> float:
         """Launches are held back and sent together, so that the host's pace does not count."""
-        if not self._has_timestamps:
+        if not (self._has_timestamps and self._tick_seconds):
             self.synchronize()
             began = time.perf_counter()
             work()
@@ -249,5 +250,9 @@ class WebGpuRuntime(Runtime):
 
     @functools.cached_property
     def _tick_seconds(self) -> float:
-        """wgpu has no wrapper for this call."""
-        return lib.wgpuQueueGetTimestampPeriod(self._gpu.queue._internal) * 1e-9
+        """0 if it is not known. wgpu has no wrapper for this call."""
+
+        def period() -> float:
+            return lib.wgpuQueueGetTimestampPeriod(self._gpu.queue._internal)
+
+        return period() * 1e-9 if probing.holds(period) else 0

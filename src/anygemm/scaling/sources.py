@@ -11,7 +11,7 @@ from anygemm.scaling.blocks import Block, Part
 RESULT = 2  # its place among a problem's arrays
 
 
-class Source(NamedTuple):
+class BlockSource(NamedTuple):
     slot: int
     strides: dict[int, int]  # along each of the product's axes that it is not broadcast along
     part: Part
@@ -31,17 +31,17 @@ class Source(NamedTuple):
         return host, matrix.read_from(copy.transposed() if self.by_columns else copy)
 
 
-def sources_of(problem: Problem, operand_types: Sequence[DType]) -> list[Source]:
+def sources_of(problem: Problem, operand_types: Sequence[DType]) -> list[BlockSource]:
     """One for each of `problem.arrays`."""
     types = [dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b, problem.out)] + list(operand_types)
-    sources: list[Source] = []
+    sources: list[BlockSource] = []
     for matrix, axes, dtype in zip(problem.matrices, problem.axes, types, strict=True):
         lengths = zip(axes, matrix.shape, matrix.strides, strict=True)
         strides = {axis: stride for axis, size, stride in lengths if stride or not size}
         by_columns = len(sources) != RESULT and 0 < abs(matrix.strides[2]) < abs(matrix.strides[3])
         order = (*list(strides)[:-2], axes[3], axes[2]) if by_columns else tuple(strides)
         stack = matrix.distinct().shape[1] if matrix.groups else 1  # every block takes all of the groups
-        sources.append(Source(matrix.slot, strides, Part(order, stack * dtype.itemsize), dtype, by_columns))
+        sources.append(BlockSource(matrix.slot, strides, Part(order, stack * dtype.itemsize), dtype, by_columns))
     if groups := problem.groups:
-        sources.append(Source(groups.ends.slot, {}, Part((), groups.ends.byte_count), groups.ends.dtype))
+        sources.append(BlockSource(groups.ends.slot, {}, Part((), groups.ends.byte_count), groups.ends.dtype))
     return sources

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm import api
+from anygemm import api, probing
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.torch import require_storage
-from anygemm.torch.autocast import autocast_type
+from anygemm.torch_ops.autocast import autocast_type
 
 
 @dataclass
@@ -28,6 +28,21 @@ class _Copy:
 
 
 _copies: weakref.WeakKeyDictionary[Any, dict[Any, _Copy]] = weakref.WeakKeyDictionary()  # by storage, then by view
+
+
+@torch.inference_mode(False)
+def _a_write_clears_a_mark() -> bool:
+    torch._lazy_clone(sample := torch.zeros(1, device="cpu"))
+    was_marked = torch._C._is_cow_tensor(sample)
+    sample.data += 1
+    return was_marked and not torch._C._is_cow_tensor(sample)
+
+
+_MARKS_WORK = probing.holds(_a_write_clears_a_mark)
+
+
+def _is_marked(weight: Tensor) -> bool:
+    return _MARKS_WORK and torch._C._is_cow_tensor(weight)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Tensor:
@@ -90,11 +105,11 @@ def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
 def _copy_of(weight: Tensor) -> _Copy:
     storage, key = weight.untyped_storage(), (weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
     copies = _copies.setdefault(storage, {})
-    if torch._C._is_cow_tensor(weight) and (copy := copies.get(key)) and copy.is_current:
+    if _is_marked(weight) and (copy := copies.get(key)) and copy.is_current:
         return copy
     require_storage(weight)
     with torch.inference_mode(False), torch.no_grad():
-        if not torch._C._is_cow_tensor(weight):
+        if not _is_marked(weight):
             for each in list(copies.values()):
                 each.is_current = False
         if key not in copies:
@@ -117,11 +132,11 @@ def _refresh(copy: _Copy, weight: Tensor) -> None:
 
 def _mark(weight: Tensor) -> bool:
     """A storage that NumPy can write is no longer resizable, and one in shared memory refuses the mark."""
-    if (storage := weight.untyped_storage()).resizable():
+    if _MARKS_WORK and (storage := weight.untyped_storage()).resizable():
         with contextlib.suppress(RuntimeError):
             torch._lazy_clone(weight)
             storage.resize_ = functools.partial(_resize_unmarked, weakref.ref(storage))
-    return torch._C._is_cow_tensor(weight)
+    return _is_marked(weight)
 
 
 def _resize_unmarked(reference: Any, size: int) -> Any:

@@ -12,7 +12,7 @@ from anygemm.errors import warn_once
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import Recipe
 from anygemm.torch import int8 as in_int8
-from anygemm.torch.routing import is_foreign
+from anygemm.torch_ops.routing import is_foreign
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 

@@ -12,7 +12,7 @@ import threadpoolctl
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.profiler.cases import Case
-from anygemm.profiler.timing import Work
+from anygemm.profiler.clock import Work
 
 Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
 

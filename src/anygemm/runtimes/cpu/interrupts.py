@@ -67,7 +67,7 @@ class WatchedLaunch(Routine):
 
 @functools.cache
 def watched_launch() -> Callable[[int, int, Any, bytes, bytes], int]:
-    """A function of a `Launch`'s address and its first four arguments."""
+    """A function of a `PoolLaunch`'s address and its first four arguments."""
     python = for_ever((ctypes.c_int64 * len(_Python._fields))(*map(python_function, _Python._fields)))
     entry = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 6)(
         for_ever(compiled(WatchedLaunch(GENERIC))).address

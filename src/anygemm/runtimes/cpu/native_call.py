@@ -5,6 +5,7 @@ a dictionary. Python's interpreter would take longer over this than NumPy does o
 """
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from anygemm import probing
 from anygemm.generators.cpu.code import I32, I64, WORD, Code, Operand, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
@@ -205,10 +207,23 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def native_call(
-    table: dict[bytes, NativeEntry], missed: Callable[[Any, Any, Any, bytes | None], Any]
-) -> Callable[..., Any]:
-    """A function of exactly (a, b, out). What it cannot run it passes to `missed`, with the key if one would help."""
+def _layouts_hold() -> bool:
+    """Whether an array and a bytes object lie as the code reads them. No pointer is followed until the rest agree."""
+    array, text = np.empty((5, 7), np.int16)[1:, ::2], b"sample"
+    kind, *words = (ctypes.c_size_t * (1 + len(_Array._fields))).from_address(id(array) + object.__basicsize__ - WORD)
+    fields = _Array(*words)
+    found = kind, fields.data, fields.dimensions % 2**32, fields.base, fields.dtype, fields.flags % 2**32
+    if found != (id(np.ndarray), array.ctypes.data, array.ndim, id(array.base), id(array.dtype), array.flags.num):
+        return False
+    shape, strides = (tuple((ctypes.c_ssize_t * 2).from_address(at)) for at in (fields.shape, fields.strides))
+    content = ctypes.string_at(id(text) + bytes.__basicsize__ - 1, len(text))
+    return (shape, strides, content) == (array.shape, array.strides, text)
+
+
+def native_call(table: dict[bytes, NativeEntry], missed: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of exactly (a, b, out). What it cannot run it passes to `missed`, with a `key` if one would help."""
+    if not probing.holds(_layouts_hold):
+        return functools.partial(missed, key=None)
     pool, objects = the_pool(), for_ever((table.get, missed, None, (), np.ndarray))
     functions = [python_function(name) for name in _Context._fields if name.startswith("Py")]
     context = _Context._make([*map(id, objects), pool.address, pool.launch_address, *functions])

@@ -7,11 +7,13 @@ each would take the cores from the other.
 import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from llvmlite import binding, ir
 
+from anygemm import probing
 from anygemm.forking import unforkable
 from anygemm.generators.cpu.code import I32, I64, VOID, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
@@ -69,10 +71,18 @@ def team_launch(library: str) -> int | None:
 @functools.cache
 @unforkable()
 def _team_launch(library: str) -> int | None:
-    try:
-        functions = [getattr(ctypes.CDLL(library), name) for name in _FUNCTIONS]
-    except AttributeError:
+    loaded = ctypes.PyDLL(library)
+    if not probing.holds(lambda: _runs_a_region(loaded)):
         return None
-    for name, function in zip(_FUNCTIONS, functions, strict=True):
-        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    for name in _FUNCTIONS:
+        binding.add_symbol(name, ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value)
     return for_ever(compiled(TeamLaunch(GENERIC))).address
+
+
+def _runs_a_region(library: ctypes.PyDLL) -> bool:
+    """A team of one, which starts no thread, is to take a reference to an object."""
+    parallel, number, size = (getattr(library, name) for name in _FUNCTIONS)
+    sample = object()
+    before = sys.getrefcount(sample)
+    parallel(ctypes.pythonapi.Py_IncRef, ctypes.py_object(sample), 1, 0)
+    return sys.getrefcount(sample) == before + 1 and 0 <= number() < size()

@@ -1,12 +1,14 @@
 """Queues one kernel, in as little host time as Python allows."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from anygemm import probing
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda.arguments import ArgumentBlock
 from anygemm.runtimes.cuda.driver import Context, as_argument, call, check, cu, entry_point
@@ -35,6 +37,27 @@ def _launch_config(launch: GpuLaunch, grid_x: int, may_start_early: bool) -> Any
     return config
 
 
+class _StreamAttribute:
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    value = property(fset=lambda self, stream: setattr(self._config, "hStream", cu.CUstream(stream)))
+
+
+@functools.cache
+def _knows_stream_field() -> bool:
+    config = cu.CUlaunchConfig()
+    _StreamAttribute(config).value = 0x5EED
+    return probing.holds(lambda: ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD).value == 0x5EED)
+
+
+def _stream_field(config: Any) -> Any:
+    """Setting its `value` sets the configuration's stream: in place if it can, which is faster."""
+    if _knows_stream_field():
+        return ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD)
+    return _StreamAttribute(config)
+
+
 def _resident_blocks(launch: GpuLaunch, function: Any, device: CudaDevice) -> int:
     """How many of the kernel's blocks the device runs at once."""
     if launch.cluster > 1:
@@ -57,7 +80,7 @@ def launcher(launch: GpuLaunch, function: Any, device: CudaDevice, context: Cont
     def new_state(addresses: Sequence[int]) -> tuple[Any, ...]:
         """What one thread rewrites for each launch."""
         config, current = _launch_config(launch, grid_x, device.capability >= 90), ctypes.c_size_t()
-        stream_field = ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD)
+        stream_field = _stream_field(config)
         with context:
             block = ArgumentBlock(launch.arguments, addresses)
         arguments = as_argument(config.getPtr()), handle, as_argument(block.table), None

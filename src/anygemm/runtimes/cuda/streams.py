@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anygemm.runtimes.cuda.driver import call, check, cu, entry_point
+from anygemm.runtimes.torch_stream import stream_reader
 
 
 @contextlib.contextmanager
@@ -60,7 +61,7 @@ def callers_streams(index: int) -> list[int]:
     torch: Any = sys.modules.get("torch")
     cupy = getattr(sys.modules.get("cupy"), "cuda", None)
     found = []
-    if hasattr(torch, "cuda") and torch.cuda.is_initialized() and (stream := torch._C._cuda_getCurrentRawStream(index)):
+    if hasattr(torch, "cuda") and torch.cuda.is_initialized() and (stream := stream_reader(index)()):
         found.append(stream)
     if cupy and (stream := cupy.get_current_stream(index).ptr):
         found.append(stream)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from anygemm.interop.autograd import is_recording
-from anygemm.torch import operators
-from anygemm.torch.arguments import TERM_NAMES, Options, Terms
+from anygemm.torch_ops import operators
+from anygemm.torch_ops.arguments import TERM_NAMES, Options, Terms
 
 FACTORS = ("alpha", "scale_a", "scale_b")
 

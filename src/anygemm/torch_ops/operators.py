@@ -16,7 +16,7 @@ from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
-from anygemm.torch.arguments import OPTIONS_SCHEMA, TERM_NAMES, Options, Terms, registered_epilogue, torch_dtype
+from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, TERM_NAMES, Options, Terms, registered_epilogue, torch_dtype
 
 
 def run_gemm(

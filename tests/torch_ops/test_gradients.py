@@ -229,7 +229,7 @@ def test_alpha_of_zero_hides_the_other_operand_from_a_gradient(random, alpha):
     ],
 )
 def test_backward_through_a_broadcast_operand_stays_small(random, left, right, monkeypatch):
-    from anygemm.torch import operators
+    from anygemm.torch_ops import operators
 
     a, b = random(*left), random(*right)
     result, sizes, run_gemm = ag.matmul(a, b), [], operators.run_gemm
@@ -266,7 +266,7 @@ def test_autocast_casts_a_weight_once_in_a_region(random, place):
 
 
 def test_autocast_lets_its_copies_go_and_sees_updates(random, place):
-    from anygemm.torch.autocast import autocast
+    from anygemm.torch_ops.autocast import autocast
 
     weight = random(4, 4, dtype=torch.float32)
     with torch.autocast(place, torch.bfloat16):

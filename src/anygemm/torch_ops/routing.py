@@ -14,10 +14,10 @@ from torch.autograd import forward_ad
 
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.meaning import defers_in_torch
-from anygemm.torch import operators
-from anygemm.torch.arguments import TERM_NAMES, Options, Terms, as_term, epilogue_key
-from anygemm.torch.autocast import autocast
-from anygemm.torch.gradients import EagerGemm
+from anygemm.torch_ops import operators
+from anygemm.torch_ops.arguments import TERM_NAMES, Options, Terms, as_term, epilogue_key
+from anygemm.torch_ops.autocast import autocast
+from anygemm.torch_ops.gradients import EagerGemm
 
 
 def matmul(a: Any, b: Any, /, out: Any, **options: Any) -> Any:
