@@ -93,9 +93,9 @@ class Trace:
             arguments = self.plain(launch, addresses)
         self.events.append(f"launch on {runtime.device}: {arguments} {list(scalars)}")
 
-    def transfer(self, verb, address, array, dtype):
+    def transfer(self, address, array, dtype, is_fetch):
         host = f"{self.name(array.ctypes.data)} {array.dtype}{array.squeeze().shape} {array.squeeze().strides}"
-        self.events.append(f"{verb} {host} as {dtype} at {self.name(address)}")
+        self.events.append(f"{'fetch' if is_fetch else 'send'} {host} as {dtype} at {self.name(address)}")
 
 
 def digest(text):
@@ -123,8 +123,7 @@ def pretend(device):
     registry._discover = lambda kind: (found[kind],)
     registry._runtime_named.cache_clear()
     registry.load = lambda runtime, launch: lambda places, scalars, _: trace.launch(runtime, launch, places, scalars)
-    movers.Mover.send = lambda _, *arguments: trace.transfer("send", *arguments)
-    movers.Mover.fetch = lambda _, *arguments: trace.transfer("fetch", *arguments)
+    movers.Mover.move = lambda _, *arguments: trace.transfer(*arguments)
     movers.OVERLAPPING.update(dict.fromkeys(movers.OVERLAPPING, movers.Mover))
     return found[device.kind], found["cpu"]
 

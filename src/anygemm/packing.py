@@ -1,6 +1,6 @@
 """`pack`: a snapshot of B, laid out as its device's kernels like to read it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -9,40 +9,23 @@ from numpy.typing import NDArray
 
 from anygemm import dispatch, interop
 from anygemm.forking import unforkable
-from anygemm.interop.adapter import Adapter, Allocator
-from anygemm.interop.array import Array
+from anygemm.interop.adapter import Allocator
+from anygemm.interop.array import Array, OwnAdapter, OwnArray
 from anygemm.interop.meaning import labels_of
 from anygemm.problem import dtypes
 from anygemm.problem.normalise import copying
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.sizes import round_up
 from anygemm.problem.views import View
-from anygemm.runtimes.runtime import Address, Runtime
+from anygemm.runtimes.runtime import Runtime
 
 _LINE_BYTES = 16  # what a GPU's widest loads need of the start of each row or column
 
 
-class Packed:
+class Packed(OwnArray):
     """What `pack` returns. It never changes, and stands for `b` in any product on its device."""
 
-    __array_ufunc__ = None  # so that `ndarray @ Packed` reaches __rmatmul__
-
-    def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
-        self._anygemm_labels: list[Any] = []
-        self._runtime, self._owner, self._address, self._view = runtime, owner, address, replace(view, writable=False)
-        self._signature = runtime, view.dtype, view.shape, view.strides, view.panels
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._view.shape
-
-    @property
-    def dtype(self) -> dtypes.DType:
-        return self._view.dtype
-
-    @property
-    def device(self) -> str:
-        return str(self._runtime.device)
+    _anygemm_labels: list[Any]
 
     def __rmatmul__(self, other: Any) -> Any:
         return dispatch.run(Recipe(), (other, self, None))
@@ -53,21 +36,9 @@ class Packed:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a packed array is laid out for this machine and cannot be saved; save b, and pack it again")
 
-    def __repr__(self) -> str:
-        return f"anygemm.Packed(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 
-
-class _PackedAdapter(Adapter):
+class _PackedAdapter(OwnAdapter):
     precedence = -1  # the result is always of A's kind
-
-    def describe(self, array: Packed) -> tuple[Hashable, Address]:
-        return array._signature, array._address
-
-    def view(self, array: Packed) -> View:
-        return array._view
-
-    def runtime(self, array: Packed) -> Runtime:
-        return array._runtime
 
     def allocator(self, like: Packed, view: View) -> Allocator:
         raise TypeError("a is packed, and only b may be")
@@ -89,8 +60,6 @@ def pack(b: Any) -> Packed:
     if interop.is_lazy(b):
         raise TypeError("a Dask array cannot be packed; compute it first")
     array = interop.native(b, "b")
-    if array is None:
-        raise TypeError("b is None, and must be an array")
     adapter = interop.adapter_of(array)
     view, runtime = adapter.view(array), adapter.runtime(array)
     if dtypes.native(view.dtype) not in dtypes.ALL:
@@ -111,7 +80,8 @@ def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
     memory, strides, panels = lay_out(distinct if b.ndim > 1 else distinct[:, np.newaxis], runtime.device.isa)
     batch_strides = (new * (old != 0) for new, old in zip(strides, b.strides[:-2], strict=False))
     all_strides = (*batch_strides, *strides[-2:])[: b.ndim]
-    return Packed(runtime, memory, memory.ctypes.data, View(memory.dtype, b.shape, all_strides, panels=panels))
+    view = View(memory.dtype, b.shape, all_strides, writable=False, panels=panels)
+    return Packed(runtime, memory, memory.ctypes.data, view)
 
 
 def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
@@ -126,4 +96,4 @@ def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
     owner, address = interop.adapter_of(b).allocator(b, View.dense(dtypes.UINT8, (stored.span[1],)))(b)
     recipe, *factors = copying(target)
     dispatch.run(recipe, (*(Array(runtime, owner, address, each) for each in (*factors, target)), b))
-    return Packed(runtime, owner, address, target)
+    return Packed(runtime, owner, address, replace(target, writable=False))

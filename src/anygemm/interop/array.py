@@ -22,16 +22,14 @@ class Borrowed(NamedTuple):
     is_exposed: bool = True  # as `Memory`'s
 
 
-class Array:
-    """An array on a device. `to_device` makes one, and a product of them is one."""
+class OwnArray:
+    """What our two kinds of array have in common."""
 
-    __array_ufunc__ = None  # so that `ndarray @ Array` reaches __rmatmul__
-    # `api.py` sets these two, as a product is made above this layer.
-    __matmul__: ClassVar[Callable[["Array", Any], Any]]
-    __rmatmul__: ClassVar[Callable[["Array", Any], Any]]
+    __array_ufunc__ = None  # so that `ndarray @ ours` reaches __rmatmul__
 
     def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
         self._runtime, self._owner, self._address, self._view = runtime, owner, address, view
+        self._signature = type(self), runtime, *vars(view).values()  # quicker to hash than the view
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,12 +40,23 @@ class Array:
         return self._view.dtype
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def device(self) -> str:
         return str(self._runtime.device)
+
+    def __repr__(self) -> str:
+        return f"anygemm.{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+class Array(OwnArray):
+    """An array on a device. `to_device` makes one, and a product of them is one."""
+
+    # `api.py` sets these two, as a product is made above this layer.
+    __matmul__: ClassVar[Callable[["Array", Any], Any]]
+    __rmatmul__: ClassVar[Callable[["Array", Any], Any]]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def T(self) -> "Array":
@@ -87,9 +96,6 @@ class Array:
             self._runtime.order(self._runtime.stream, stream or 0)
         return dlpack.write(self._address, self._view, self._owner, device)
 
-    def __repr__(self) -> str:
-        return f"anygemm.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
-
 
 def empty(runtime: Runtime, view: View) -> Array:
     memory = runtime.allocate(view.span[1], runtime.stream)
@@ -112,17 +118,19 @@ def upload(runtime: Runtime, host: NDArray[Any]) -> Array:
     return array
 
 
-class ArrayAdapter(Adapter):
-    precedence = 1
+class OwnAdapter(Adapter):
+    def describe(self, array: OwnArray) -> tuple[Hashable, Address]:
+        return array._signature, array._address
 
-    def describe(self, array: Array) -> tuple[Hashable, Address]:
-        return (array._runtime, array._view), array._address
-
-    def view(self, array: Array) -> View:
+    def view(self, array: OwnArray) -> View:
         return array._view
 
-    def runtime(self, array: Array) -> Runtime:
+    def runtime(self, array: OwnArray) -> Runtime:
         return array._runtime
+
+
+class ArrayAdapter(OwnAdapter):
+    precedence = 1
 
     def allocator(self, like: Array, view: View) -> Allocator:
         def allocate(like: Array) -> tuple[Array, Address]:

@@ -53,7 +53,7 @@ class Transfer(Step):
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
         array = host_array(addresses[self.host.slot] + self.host.offset, View.of(self.host), None)
         mover.settle()
-        (mover.fetch if self.is_fetch else mover.send)(addresses[self.buffer], array, self.dtype)
+        mover.move(addresses[self.buffer], array, self.dtype, self.is_fetch)
 
     def describe(self) -> list[str]:
         return [f"step: {'fetch' if self.is_fetch else 'send'} {self.dtype}{list(self.host.shape[2:])}"]

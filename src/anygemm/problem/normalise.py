@@ -12,7 +12,7 @@ from anygemm.problem.recipe import Recipe
 from anygemm.problem.views import Geometry, View
 
 # A call's arrays, and so a launch's addresses, come in this order. The formula's operands, or a grouped product's
-# offsets, follow the result, and a plan's workspaces follow those.
+# offsets, follow the result, and the buffers of a plan's workspace follow those.
 A_SLOT, B_SLOT, OUT_SLOT, FIRST_OPERAND_SLOT = range(4)
 
 
@@ -56,7 +56,26 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     read = [*types.operands_read, *[len(operands) - 1] * recipe.resumes]
     views = [geometry.lhs(a), geometry.rhs(b), geometry.like_result(result, "out"), *(stretched[at] for at in read)]
     positions = [A_SLOT, B_SLOT, OUT_SLOT, *(FIRST_OPERAND_SLOT + at for at in read)]
-    slots = [slots[position] for position in positions] if slots else positions
+    depth = 0 if formula.skips_product else geometry.k
+    (lhs, rhs, target, *others), loops = _matrices(
+        views, [slots[at] for at in positions] if slots else positions, depth
+    )
+    earlier_sums = others.pop() if recipe.resumes else None
+    rhs = replace(rhs, groups=groups) if groups else rhs
+    options = recipe.precision, recipe.batch_invariant
+    problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(others), *options)
+    if earlier_sums:
+        problem = rewrite.resumed(problem, earlier_sums)
+    row_stride, column_stride = map(abs, target.strides[2:])
+    if groups and not groups.count * depth:  # all zeros
+        problem = rewrite.epilogue_only(problem)
+    elif rhs.is_strided and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
+        problem = rewrite.transposed(problem)
+    return Product(result, problem, loops)
+
+
+def _matrices(views: list[View], slots: list[int], depth: int) -> tuple[list[Matrix], tuple[BatchLoop, ...]]:
+    """Views that have been broadcast together, each with two batch axes, and the axes that are left over."""
     *batch, rows, columns = map(Axis, views[OUT_SLOT].shape, zip(*(view.strides for view in views), strict=True))
     # A has no stride along the result's columns, nor B along its rows: what stood there is their stride along K.
     rows = Axis(rows.size, (rows.strides[0], 0, *rows.strides[2:]))
@@ -64,17 +83,14 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
 
     batch = _merged(batch)
     rows = _folded(rows, batch, shared=B_SLOT)
-    if b.panels is None:
+    if views[B_SLOT].panels is None:
         columns = _folded(columns, batch, shared=A_SLOT)
     batch.sort(key=lambda axis: axis.size)
     *looped, outer, inner = [Axis(1, (0,) * len(views))] * (2 - len(batch)) + batch
     if outer.size > 1 and abs(outer.strides[OUT_SLOT]) < abs(inner.strides[OUT_SLOT]):
         outer, inner = inner, outer
 
-    depth = 0 if formula.skips_product else geometry.k
-
-    def matrix(index: int) -> Matrix:
-        view = views[index]
+    def matrix(index: int, view: View) -> Matrix:
         axes = [(axis.size, axis.strides[index]) for axis in (outer, inner, rows, columns)]
         if index == A_SLOT:
             axes[3] = depth, view.strides[-1]
@@ -83,32 +99,10 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
         shape, strides = zip(*axes, strict=True)
         alignment = alignment_of(view.alignment, *(axis.strides[index] for axis in looped))
         conjugate = view.conjugate and index < OUT_SLOT and view.dtype.kind == "c"
-        return Matrix(
-            slots[index],
-            view.dtype,
-            shape,
-            strides,
-            alignment,
-            0,
-            conjugate,
-            view.panels,
-            groups if index == B_SLOT else None,
-        )
+        return Matrix(slots[index], view.dtype, shape, strides, alignment, 0, conjugate, view.panels)
 
-    lhs, rhs, target, *others = map(matrix, range(len(views)))
-    options = recipe.precision, recipe.batch_invariant
-    problem = Problem(
-        lhs, rhs, target, types.accumulator, types.epilogue, tuple(others[: len(types.operands_read)]), *options
-    )
-    if recipe.resumes:
-        problem = rewrite.resumed(problem, others[-1])
-    row_stride, column_stride = map(abs, target.strides[2:])
-    if groups and not groups.count * depth:  # all zeros
-        problem = rewrite.epilogue_only(problem)
-    elif rhs.is_strided and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
-        problem = rewrite.transposed(problem)
     loops = tuple(BatchLoop(axis.size, dict(zip(slots, axis.strides, strict=True))) for axis in looped)
-    return Product(result, problem, loops)
+    return [matrix(index, view) for index, view in enumerate(views)], loops
 
 
 def _continues(outer: Axis, inner: Axis) -> bool:

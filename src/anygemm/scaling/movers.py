@@ -1,5 +1,6 @@
 """Copies blocks between host arrays and compact buffers on the computing device."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,7 @@ LEAST_PIECE, MOST_PIECE = 2 << 20, 8 << 20
 _MOST_THREADS = 12
 
 
-def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
+def _copy(target: NDArray[Any], source: NDArray[Any]) -> None:
     if target.dtype == source.dtype:  # as plain bytes, which NumPy moves faster than the types that it does not know
         raw = f"V{target.itemsize}"
         np.copyto(target.view(raw), source.view(raw))
@@ -28,31 +29,31 @@ def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
             np.copyto(target, source, casting="unsafe")
 
 
-def _bytes_of(compact: NDArray[Any]) -> NDArray[np.uint8]:
-    return compact.reshape(-1).view(np.uint8)
-
-
-def _is_compact(array: NDArray[Any], dtype: DType) -> bool:
-    return array.flags.c_contiguous and array.dtype == dtype
+@contextlib.contextmanager
+def _standing_in(compact: NDArray[Any], array: NDArray[Any], is_fetch: bool) -> Iterator[None]:
+    """For a compact array that travels in place of another."""
+    if compact is not array and not is_fetch:
+        _copy(compact, array)
+    yield
+    if compact is not array and is_fetch:
+        _copy(array, compact)
 
 
 class Mover:
-    """Copies at once, by the runtime's own means. A buffer holds a row-major array of `dtype`."""
+    """Copies at once, by the runtime's own means."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def send(self, address: Address, source: NDArray[Any], dtype: DType) -> None:
-        if not _is_compact(source, dtype):
-            source, strided = np.empty(source.shape, dtype), source
-            copy(source, strided)
-        self.runtime.upload(address, _bytes_of(source), self.runtime.stream)
-
-    def fetch(self, address: Address, target: NDArray[Any], dtype: DType) -> None:
-        compact = target if _is_compact(target, dtype) else np.empty(target.shape, dtype)
-        self.runtime.download(_bytes_of(compact), address, self.runtime.stream)
-        if compact is not target:
-            copy(target, compact)
+    def move(self, address: Address, array: NDArray[Any], dtype: DType, is_fetch: bool) -> None:
+        """Sends a host array to a buffer, which holds it row-major in `dtype`, or fetches it from there."""
+        compact = array if array.flags.c_contiguous and array.dtype == dtype else np.empty(array.shape, dtype)
+        runtime, content = self.runtime, compact.reshape(-1).view(np.uint8)
+        with _standing_in(compact, array, is_fetch):
+            if is_fetch:
+                runtime.download(content, address, runtime.stream)
+            else:
+                runtime.upload(address, content, runtime.stream)
 
     def wait(self, address: Address) -> None:
         """For the copies to or from a buffer."""
@@ -70,27 +71,20 @@ class ThreadedMover(Mover):
     As it stands, it serves buffers on the host.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, prepare_thread: Callable[[], None] | None = None) -> None:
         super().__init__(runtime)
         self._thread_count = min(thread_count(), _MOST_THREADS)
-        self._threads = ThreadPoolExecutor(self._thread_count, "anygemm-copy", self._prepare_thread)
+        self._threads = ThreadPoolExecutor(self._thread_count, "anygemm-copy", prepare_thread)
         self._pending: dict[int, list[Future[None]]] = {}  # by buffer
 
-    def _submit(self, buffer: int, move: Callable[..., None], *arguments: Any) -> None:
-        try:
-            self._pending.setdefault(buffer, []).append(self._threads.submit(move, *arguments))
-        except RuntimeError:  # no thread could be started. The copy may be queued all the same, so that ends first.
-            self._threads.shutdown()
-            move(*arguments)
-
-    def _prepare_thread(self) -> None:
-        pass
-
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
-        self._start(self._send_piece, address, source, dtype)
-
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
-        self._start(self._fetch_piece, address, target, dtype)
+    def move(self, address: int, array: NDArray[Any], dtype: DType, is_fetch: bool) -> None:
+        size = array.size * dtype.itemsize
+        if size <= LEAST_PIECE // 4:  # quicker than waking a thread
+            return self._move_piece(address, array, dtype, is_fetch)
+        share, start = min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE), address
+        for piece in _pieces(array, share // dtype.itemsize):
+            self._submit(address, start, piece, dtype, is_fetch)
+            start += piece.size * dtype.itemsize
 
     def wait(self, address: int) -> None:
         for piece in self._pending.pop(address, ()):
@@ -99,20 +93,16 @@ class ThreadedMover(Mover):
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _start(self, move: Callable[..., None], address: int, array: NDArray[Any], dtype: DType) -> None:
-        size = array.size * dtype.itemsize
-        if size <= LEAST_PIECE // 4:  # quicker than waking a thread
-            return move(address, array, dtype)
-        share, start = min(max(size // self._thread_count, LEAST_PIECE), MOST_PIECE), address
-        for piece in _pieces(array, share // dtype.itemsize):
-            self._submit(address, move, start, piece, dtype)
-            start += piece.size * dtype.itemsize
+    def _submit(self, buffer: int, *piece: Any) -> None:
+        try:
+            self._pending.setdefault(buffer, []).append(self._threads.submit(self._move_piece, *piece))
+        except RuntimeError:  # no thread could be started. The copy may be queued all the same, so that ends first.
+            self._threads.shutdown()
+            self._move_piece(*piece)
 
-    def _send_piece(self, address: int, source: NDArray[Any], dtype: DType) -> None:
-        copy(host_array(address, View.dense(dtype, source.shape), None), source)
-
-    def _fetch_piece(self, address: int, target: NDArray[Any], dtype: DType) -> None:
-        copy(target, host_array(address, View.dense(dtype, target.shape), None))
+    def _move_piece(self, address: int, array: NDArray[Any], dtype: DType, is_fetch: bool) -> None:
+        buffer = host_array(address, View.dense(dtype, array.shape), None)
+        _copy(array, buffer) if is_fetch else _copy(buffer, array)
 
 
 class CudaMover(ThreadedMover):
@@ -121,42 +111,24 @@ class CudaMover(ThreadedMover):
     def __init__(self, runtime: Runtime) -> None:
         from anygemm.runtimes.cuda.transfers import lanes_of
 
-        super().__init__(runtime)
         self._lanes = lanes_of(runtime, MOST_PIECE)
+        super().__init__(runtime, self._lanes.adopt_thread)
 
-    def send(self, address: int, source: NDArray[Any], dtype: DType) -> None:
-        if source.dtype == dtype and self._lanes.reach(source):
-            return self._submit(address, self._send_pinned, address, source)
-        super().send(address, source, dtype)
-
-    def fetch(self, address: int, target: NDArray[Any], dtype: DType) -> None:
-        if target.dtype == dtype and self._lanes.reach(target):
-            return self._submit(address, self._fetch_pinned, address, target)
-        super().fetch(address, target, dtype)
+    def move(self, address: int, array: NDArray[Any], dtype: DType, is_fetch: bool) -> None:
+        if array.dtype == dtype and self._lanes.reach(array):
+            return self._submit(address, address, array, dtype, is_fetch, True)
+        super().move(address, array, dtype, is_fetch)
 
     def settle(self) -> None:
         self._lanes.wait_for_kernels()
 
-    def _prepare_thread(self) -> None:
-        self._lanes.adopt_thread()
-
-    def _send_pinned(self, address: int, source: NDArray[Any]) -> None:
+    def _move_piece(
+        self, address: int, array: NDArray[Any], dtype: DType, is_fetch: bool, is_pinned: bool = False
+    ) -> None:
         with self._lanes.borrow() as lane:
-            lane.upload(address, source)
-
-    def _fetch_pinned(self, address: int, target: NDArray[Any]) -> None:
-        with self._lanes.borrow() as lane:
-            lane.download(target, address)
-
-    def _send_piece(self, address: int, source: NDArray[Any], dtype: DType) -> None:
-        with self._lanes.borrow() as lane:
-            copy(pinned := lane.staging(source.shape, dtype), source)
-            lane.upload(address, pinned)
-
-    def _fetch_piece(self, address: int, target: NDArray[Any], dtype: DType) -> None:
-        with self._lanes.borrow() as lane:
-            lane.download(pinned := lane.staging(target.shape, dtype), address)
-            copy(target, pinned)
+            pinned = array if is_pinned else lane.staging(array.shape, dtype)
+            with _standing_in(pinned, array, is_fetch):
+                lane.download(pinned, address) if is_fetch else lane.upload(address, pinned)
 
 
 OVERLAPPING: dict[str, type[Mover]] = {"cpu": ThreadedMover, "cuda": CudaMover}  # by the kind of device
