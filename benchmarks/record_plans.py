@@ -160,7 +160,7 @@ def draw_call(draw, runtime, host):
     k *= draw.choice([1] * 16 + [0, 20, 20])
     if draw.random() < 0.25:  # as a network's layers are
         dtype = other = draw.choice([dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.INT8])
-        m, n, k = (side + -side % 32 for side in (m, n, k))
+        m, n, k = (32 * draw.randint(1, max(most // 32, 1)) for _ in range(3))
     if is_bounded:
         options["memory"] = max((m * n + m * k + k * n) * dtype.itemsize // draw.choice([1, 2, 4, 8]), 4000)
     if draw.random() < 0.3:

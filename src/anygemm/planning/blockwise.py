@@ -82,24 +82,30 @@ class _Blocks:
         doubled = [number for number in buffers if len(buffers[number]) > 1]
         held: dict[int, list[int]] = {}
 
-        def sending(block: Block, numbers: Iterable[int]) -> Turn:
-            stale = [number for number in numbers if held.get(number) != sources[number].start(block)]
-            for number in stale:
-                held[number] = sources[number].start(block)
-                buffers[number].reverse()
-            moved, sends = list(addresses), self.kinds[block.kind][0]
-            for source in sources:
-                moved[source.slot] = shifted(moved[source.slot], source.offset(block))
-            for number, (latest, *_) in buffers.items():
-                moved[self.buffers[number][0]] = latest
-            return [sends[number] for number in stale if number in sends], moved
+        def moved_to(block: Block, numbers: Iterable[int]) -> list[Address]:
+            moved = list(addresses)
+            for number in numbers:
+                source = sources[number]
+                moved[source.slot] = shifted(addresses[source.slot], source.offset(block))
+                if number in buffers:
+                    moved[self.buffers[number][0]] = buffers[number][0]
+            return moved
+
+        def sends(block: Block, numbers: Iterable[int]) -> Iterator[Turn]:
+            transfers = self.kinds[block.kind][0]
+            for number in numbers:
+                if held.get(number) != (start := sources[number].start(block)):
+                    held[number] = start
+                    buffers[number].reverse()
+                    if number in transfers:
+                        yield [transfers[number]], moved_to(block, [number])
 
         for block, following in itertools.pairwise(itertools.chain(self._blocking, [None])):
             assert block
-            sends, moved = sending(block, buffers)
-            yield sends, moved
-            if following and doubled:
-                yield sending(following, doubled)
+            yield from sends(block, buffers)
+            moved = moved_to(block, range(len(sources)))
+            if following:
+                yield from sends(following, doubled)
             yield self.kinds[block.kind][1], moved
             if progress := self._program.progress:
                 band = self._blocking.first_of_band(block)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import struct
 import threading
 import time
@@ -48,9 +49,11 @@ class CpuLauncher:
         self.is_long = launch.cycles > _LONG_CYCLES
         self._code: dict[Routine, Compiled] = {}
         self._records: dict[int, bytes] = {}
-        self._slots = slots = sorted({matrix.slot for matrix in launch.matrices})  # others may be another device's
-        fields = ("Q" if slot in slots else "8x" for slot in range(max(slots, default=0) + 1))
-        self._pack_addresses = struct.Struct("".join(fields)).pack
+        slots = sorted({matrix.slot for matrix in launch.matrices})  # the others may hold another device's addresses
+        self._pick: Any = operator.itemgetter(*slots) if slots else tuple
+        self._pack = struct.Struct(
+            "".join("Q" if at in slots else "8x" for at in range(max(slots, default=0) + 1))
+        ).pack
         self.record()
 
     def record(self) -> bytes:
@@ -83,7 +86,7 @@ class CpuLauncher:
         if self.is_long and threading.current_thread() is threading.main_thread():
             entry = functools.partial(watched_launch(), team or pool.launch_address)
         values = b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars]) if scalars else b""
-        pool.launch(record, self._pack_addresses(*[addresses[slot] for slot in self._slots]), values, entry)
+        pool.launch(record, self._pack(*self._pick(addresses)), values, entry)
 
     def _is_brief_for_a_team(self) -> bool:
         return not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()
