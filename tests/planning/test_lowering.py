@@ -24,7 +24,7 @@ def test_unpacking_transfers_a_host_epilogue_and_overlap_are_one_flat_list():
     a, b, bias = small_integers((32, 32), "i4"), small_integers((32, 32), "i4", 1), (np.arange(32) - 16) << 32
     expected = np.maximum(a @ b + bias, 0).astype("i4")
     plan = ag.plan(a, packed := ag.pack(b), bias=bias, activation="relu", out=a, device="webgpu")
-    on_device = ["Transfer", "Transfer", "Wait", "webgpu", "Transfer", "Wait"]
+    on_device = ["Transfer", "Transfer", "Wait", "webgpu", "Wait", "Transfer", "Wait"]
     assert steps_of(plan) == ["cpu", *on_device, "cpu", "cpu"]
     assert plan.workspace == 3 * a.nbytes  # B unpacked, the sums, and the result
     np.testing.assert_array_equal(plan(a, packed, bias=bias, out=a), expected)

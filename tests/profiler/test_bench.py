@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import anygemm
+from anygemm.problem import rewrite
+from anygemm.problem.problem import ROWS
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.suites import SUITES, Suite
 from anygemm.runtimes.registry import runtime_for
@@ -66,10 +68,7 @@ def test_a_planted_fault_is_incorrect_and_its_operands_are_kept(bench, plant):
 
 def test_a_kernel_cannot_pass_on_the_result_of_the_one_before(bench, plant):
     def skip_last_row(problem):
-        rows = {name: getattr(problem, name) for name in ("a", "out")}
-        return type(problem)(
-            **vars(problem) | {name: x.window((0,) * 4, (1, 1, 32, x.shape[3])) for name, x in rows.items()}
-        )
+        return rewrite.along(problem, ROWS, 0, 32)
 
     plant("cpu.blocked", skip_last_row)
     _, rows = bench(f"{SMALL} --kernels=cpu.naive,cpu.blocked")

@@ -72,8 +72,12 @@ class _Blocks:
         part = self._problem.with_matrices(*arrays)
         sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
         branch.emit(rewrite.chained(part, sums, block.is_first, block.is_last), branch.runtime, branch.recipe.kernel)
-        fetch = [transfers.pop(RESULT)] if RESULT in transfers else []
-        return transfers, [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, *fetch * block.is_last]
+        if not any(self.buffers):
+            return {}, branch.steps
+        work = [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, Wait(for_launches=True)]
+        if (fetch := transfers.pop(RESULT, None)) and block.is_last:
+            work.append(fetch)
+        return transfers, work
 
     def turns(self, addresses: list[Address]) -> Iterator[Turn]:
         sources, result = self._sources, self._sources[RESULT]

@@ -1,5 +1,6 @@
 """A list of steps over one workspace. Lowerings add to it, and it runs on any addresses."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,15 +71,19 @@ class Program(Step):
         if not self._is_loaded:
             self.load()
         if self.mover:
-            memory = {slot: self.runtime.allocate(size, self.runtime.stream) for slot, size in self.remote.items()}
-            addresses = [memory[slot].address if slot in memory else given for slot, given in enumerate(addresses)]
-            mover = self.mover(self.runtime)
-        try:
+            return self._run_with_transfers(addresses, scalars, stream, self.mover(self.runtime))
+        for step in self.steps:
+            step.run(addresses, scalars, stream, None)
+
+    def _run_with_transfers(
+        self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Mover
+    ) -> None:
+        memory = {slot: self.runtime.allocate(size, self.runtime.stream) for slot, size in self.remote.items()}
+        addresses = [memory[slot].address if slot in memory else given for slot, given in enumerate(addresses)]
+        with contextlib.closing(mover):
+            mover.settle()  # the buffers were allocated in the order of the kernels' stream
             for step in self.steps:
                 step.run(addresses, scalars, stream, mover)
-        finally:
-            if self.mover:
-                mover.close()
 
     def describe(self) -> list[str]:
         if not (choice := self.choice):

@@ -43,7 +43,7 @@ class Compute(Step):
 
 @dataclass
 class Transfer(Step):
-    """Starts a host matrix on its way to or from a compact buffer, after the launches that are queued."""
+    """Starts a host matrix on its way to or from a compact buffer."""
 
     host: Matrix
     buffer: int  # its slot
@@ -52,7 +52,6 @@ class Transfer(Step):
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
         array = host_array(addresses[self.host.slot] + self.host.offset, View.of(self.host), None)
-        mover.settle()
         mover.move(addresses[self.buffer], array, self.dtype, self.is_fetch)
 
     def describe(self) -> list[str]:
@@ -61,13 +60,16 @@ class Transfer(Step):
 
 @dataclass
 class Wait(Step):
-    """For the transfers of some buffers."""
+    """For the transfers of some buffers, or for the launches that are queued."""
 
-    buffers: Sequence[int]
+    buffers: Sequence[int] = ()
+    for_launches: bool = False
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
         for slot in self.buffers:
             mover.wait(addresses[slot])
+        if self.for_launches:
+            mover.settle()
 
 
 Turn = tuple[Sequence[Step], list[Address]]

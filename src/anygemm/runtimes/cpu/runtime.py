@@ -51,9 +51,8 @@ class CpuLauncher:
         self._records: dict[int, bytes] = {}
         slots = sorted({matrix.slot for matrix in launch.matrices})  # the others may hold another device's addresses
         self._pick: Any = operator.itemgetter(*slots) if slots else tuple
-        self._pack = struct.Struct(
-            "".join("Q" if at in slots else "8x" for at in range(max(slots, default=0) + 1))
-        ).pack
+        fields = ["Q" if slot in slots else "8x" for slot in range(max(slots, default=0) + 1)]
+        self._pack = struct.Struct("".join(fields)).pack
         self.record()
 
     def record(self) -> bytes:
