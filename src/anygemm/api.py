@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from numpy import ndarray
 
-from anygemm import dispatch, interop, packing, shortcut
-from anygemm.arguments import checked_offsets, epilogue_arguments, single_out
+from anygemm import dispatch, interop, packing
+from anygemm.arguments import checked_offsets, record_arguments, single_out, sort_arguments, terms_of
 from anygemm.errors import UnavailableError
 from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
@@ -18,7 +18,7 @@ from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
-from anygemm.problem.recipe import Recipe
+from anygemm.problem.recipe import DEFAULTS, Recipe
 from anygemm.reusable import Plan
 from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 
@@ -53,16 +53,11 @@ def matmul(
     """
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
-        return shortcut.matmul(a, b, out)
+        return dispatch.run(DEFAULTS, (a, b, out))
+    options = dtype, device, kernel, precision, memory, batch_invariant
     if needs_operator(a, b, out):
-        return _routing().matmul(
-            a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
-            batch_invariant=batch_invariant,
-        )  # fmt: skip
-    if is_default and out is None:
-        return dispatch.multiply(a, b)
-    recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant)
-    return dispatch.run(recipe, (a, b, single_out(out)))
+        return _routing().matmul(a, b, single_out(out), options)
+    return dispatch.run(DEFAULTS if is_default else Recipe(PLAIN, *options), (a, b, single_out(out)))
 
 
 def gemm(
@@ -96,15 +91,12 @@ def gemm(
         scale_b: A scalar, or one factor for each column: (N,) or (..., 1, N).
         epilogue: An element-wise function written with operators and NumPy ufuncs.
     """
-    named = {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "beta": beta, "c": c, "bias": bias}
-    if needs_operator(a, b, out, *named.values(), *(operands if isinstance(operands, tuple | list) else ())):
-        return _routing().gemm(
-            a, b, **named, activation=activation, epilogue=epilogue, operands=operands, out=out, dtype=dtype,
-            device=device, kernel=kernel, precision=precision, memory=memory, batch_invariant=batch_invariant,
-        )  # fmt: skip
-    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands)
-    recipe = Recipe(formula, dtype, device, kernel, precision, memory, batch_invariant)
-    return dispatch.run(recipe, (a, b, single_out(out), *arrays), scalars)
+    terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
+    options = dtype, device, kernel, precision, memory, batch_invariant
+    if needs_operator(a, b, out, *terms):
+        return _routing().gemm(a, b, single_out(out), terms, activation, epilogue, options)
+    recipe, positions, scalars = sort_arguments(terms, activation, epilogue, options)
+    return dispatch.run(recipe, (a, b, single_out(out), *map(terms.__getitem__, positions)), scalars)
 
 
 def grouped_matmul(
@@ -124,12 +116,10 @@ def grouped_matmul(
 
     `a` is (rows, K), `b` is (groups, K, N), and `offsets` holds each group's end. The options are those of `matmul`.
     """
+    options = dtype, device, kernel, precision, memory, batch_invariant
     if needs_operator(a, b, out):
-        return _routing().grouped_matmul(
-            a, b, offsets, out=out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
-            batch_invariant=batch_invariant,
-        )  # fmt: skip
-    recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, batch_invariant, is_grouped=True)
+        return _routing().grouped_matmul(a, b, offsets, single_out(out), options)
+    recipe = Recipe(PLAIN, *options, is_grouped=True)
     return dispatch.run(recipe, (a, b, single_out(out), checked_offsets(offsets, a)))
 
 
@@ -155,10 +145,10 @@ def plan(
     batch_invariant: bool = False,
 ) -> Plan:
     """Plans a call to `gemm` without running it. `print` the plan to see what would run, and why."""
-    named = {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "beta": beta, "c": c, "bias": bias}
-    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, operands, keep_arrays=True)
-    recipe = Recipe(formula, dtype, device, kernel, precision, memory, batch_invariant)
-    return Plan(recipe, (a, b, single_out(out), *arrays), scalars, named, operands)
+    terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
+    options = dtype, device, kernel, precision, memory, batch_invariant
+    recipe, positions, scalars = record_arguments(terms, activation, epilogue, options)
+    return Plan(recipe, (a, b, single_out(out), *map(terms.__getitem__, positions)), scalars, terms)
 
 
 def pack(b: Any) -> packing.Packed:

@@ -1,6 +1,5 @@
 """Sorts the arguments of the public functions into a recipe, arrays and scalars."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +7,17 @@ import numpy as np
 
 from anygemm import interop
 from anygemm.interop.array import upload
+from anygemm.planning.cache import remember
 from anygemm.problem import dtypes
-from anygemm.problem.formula import Formula
-from anygemm.problem.tracing import ACTIVATIONS, gemm_formula
+from anygemm.problem.fingerprints import UnknowableError, fingerprint, number_key
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.tracing import NUMBERS, gemm_formula
 
-_terms = operator.itemgetter("alpha", "scale_a", "scale_b", "beta", "c", "bias")
-# A linear layer's formulas, made ahead: recording one would take longer than a small layer's product.
-_LAYERS = {name: gemm_formula(1, None, None, 1, None, [], name, None, ())[0] for name in (None, *ACTIVATIONS)}
+# What gemm's epilogue reads, in the order of a call's `terms`. The operands of the caller's own function follow.
+TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
+MAX_OPERANDS = 16
+
+_recorded: dict[tuple[Any, ...], tuple[Recipe, list[int], list[Any]]] = {}
 
 
 def single_out(out: Any) -> Any:
@@ -24,42 +27,68 @@ def single_out(out: Any) -> Any:
 
 def _as_number(value: Any, name: str) -> Any:
     """A host array of no dimensions is a number, which may go with operands on any device."""
-    if getattr(value, "ndim", 1) != 0 or isinstance(value, np.generic) or interop.is_lazy(value):
+    if getattr(value, "ndim", 1) != 0 or isinstance(value, np.generic) or interop.is_deferred(value):
         return value
     array = interop.native(value, name)
     return interop.to_numpy(array)[()] if interop.adapter_of(array).runtime(array).device.kind == "cpu" else value
 
 
-def epilogue_arguments(
-    named: dict[str, Any],
-    activation: str | None,
-    epilogue: Callable[..., Any] | None,
-    operands: Sequence[Any],
-    keep_arrays: bool = False,
-) -> tuple[Formula, list[Any], list[Any]]:
-    """`named` holds gemm's alpha, scale_a, scale_b, beta, c and bias. A plan keeps arrays, to be given them anew."""
-    alpha, scale_a, scale_b, beta, c, bias = _terms(named)
-    is_layer = scale_a is scale_b is c is epilogue is None and type(alpha) is type(beta) is int and alpha == 1
-    if (
-        is_layer
-        and type(operands) is tuple
-        and not operands
-        and getattr(bias, "ndim", 0) > 0
-        and activation in (None, *ACTIVATIONS)
-    ):
-        return _LAYERS[activation], [bias], []
-    if not isinstance(operands, tuple | list):
+def _form(term: Any) -> Any:
+    """All that recording a term depends on. An array of no dimensions may have to be read, as a number."""
+    if isinstance(term, NUMBERS):
+        return number_key(term)
+    if getattr(term, "ndim", 0) == 0:
+        raise UnknowableError
+    return ...
+
+
+def terms_of(alpha: Any, scale_a: Any, scale_b: Any, beta: Any, c: Any, bias: Any, operands: Any) -> tuple[Any, ...]:
+    if not isinstance(operands, (tuple, list)):
         raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(f"{len(operands)} operands were given; the limit is {MAX_OPERANDS}")
+    return alpha, scale_a, scale_b, beta, c, bias, *operands
+
+
+def sort_arguments(
+    terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
+) -> tuple[Recipe, list[int], list[Any]]:
+    """The recipe, which of the terms are its arrays, and its scalars. `options` follow the formula in a recipe.
+
+    Recording takes longer than a small product, so it is not repeated while the function and the numbers are the same.
+    """
+    try:
+        forms = [term if term is None or type(term) is int else _form(term) for term in terms]
+        key = (activation, None if epilogue is None else fingerprint(epilogue), options, *forms)
+        return _recorded[key]
+    except KeyError:
+        is_repeatable = True
+    except (UnknowableError, TypeError):  # an option that cannot be hashed gets its own error later
+        is_repeatable = False
+    if not is_repeatable:
+        terms = list(map(_as_number, terms, term_names(len(terms) - len(TERM_NAMES))))
+    recorded = record_arguments(terms, activation, epilogue, options)
+    if is_repeatable:
+        remember(_recorded, key, recorded)
+    return recorded
+
+
+def record_arguments(
+    terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
+) -> tuple[Recipe, list[int], list[Any]]:
+    """As `sort_arguments`, but afresh, and every array stays one."""
+    alpha, scale_a, scale_b, beta, c, bias, *operands = terms
     if alpha is None or beta is None:
         raise TypeError(f"{'alpha' if alpha is None else 'beta'} is None, and must be a number")
-    if operands and any(operand is None for operand in operands):
+    if any(operand is None for operand in operands):
         raise TypeError("one of the operands is None; each must be a number or an array")
-    if not keep_arrays:
-        for name, value in named.items():
-            if value is not None and type(value) is not int:
-                named[name] = _as_number(value, name)
-        operands = operands and [_as_number(operand, "operands") for operand in operands]
-    return gemm_formula(**named, activation=activation, epilogue=epilogue, operands=operands)
+    formula, _, scalars = gemm_formula(alpha, scale_a, scale_b, beta, c, bias, activation, epilogue, operands)
+    names = term_names(len(operands))
+    return Recipe(formula, *options), [names.index(name) for name in formula.operand_names], scalars
+
+
+def term_names(operand_count: int) -> list[str]:
+    return [*TERM_NAMES, *(f"operands[{index}]" for index in range(operand_count))]
 
 
 def checked_offsets(offsets: Any, a: Any) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from anygemm import dispatch, interop
+from anygemm import dispatch, interop, shortcut
+from anygemm.arguments import TERM_NAMES, term_names
 from anygemm.interop.autograd import needs_operator
 from anygemm.planning.cache import plan_for
 from anygemm.planning.plan import CallPlan
@@ -22,23 +23,16 @@ class Plan:
     `str(plan)` say what runs and why; their text may change between releases.
     """
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        arrays: Sequence[Any],
-        scalars: Sequence[Any],
-        named: dict[str, Any],
-        operands: Sequence[Any],
-    ) -> None:
+    def __init__(self, recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], terms: Sequence[Any]) -> None:
         if any(map(interop.is_lazy, arrays)):
             raise TypeError("Dask arrays cannot be planned: their product is a graph, which is its own plan")
         natives, _ = interop.naturalise(arrays, recipe.array_names)
         self._planned, self._views = plan_for(recipe, natives)[0], interop.views_of(natives)
         self._program = self._planned.program if self._planned else None
         self._recipe, self._scalars = recipe, scalars
-        given = {name: value for name, value in _by_name(named, operands).items() if value is not None}
-        self._numbers = {name: value for name, value in given.items() if isinstance(value, NUMBERS)}
-        self._array_names = given.keys() - self._numbers.keys()
+        named = zip(term_names(len(terms) - len(TERM_NAMES)), terms, strict=True)
+        self._numbers = {name: value for name, value in named if isinstance(value, NUMBERS)}
+        self._names = recipe.formula.operand_names  # of the arrays
 
     @property
     def kernel(self) -> str:
@@ -70,32 +64,42 @@ class Plan:
         self, a: Any, b: Any, c: Any = None, *, operands: Sequence[Any] = (), out: Any = None, **arrays: Any
     ) -> Any:
         """`arrays` are those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays."""
-        given = (a, b, out, *self._epilogue_arrays(_by_name({"c": c, **arrays}, operands)))
+        if c is not None or operands:
+            arrays |= {f"operands[{index}]": operand for index, operand in enumerate(operands)}
+            arrays |= {} if c is None else {"c": c}
+        given = (a, b, out, *map(arrays.get, self._names)) if self._names else (a, b, out)
         if needs_operator(*given, casts=False):
             raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")
+        if len(arrays) != len(self._names):
+            self._check_names(arrays)
+        if type(outcome := shortcut.call(self, given, self._scalars)) is not tuple:
+            return outcome
+        self._check_names(arrays)
         if all(type(array) in interop.ADAPTERS for array in given):
-            return self._run(given)
+            return self._run(given, outcome)
         natives, restore = interop.naturalise(given, self._recipe.array_names)
-        return restore(self._run(natives))
+        return restore(self._run(tuple(natives), None))
 
-    def _epilogue_arrays(self, named: dict[str, Any]) -> list[Any]:
-        names = self._recipe.formula.operand_names
+    def _check_names(self, named: dict[str, Any]) -> None:
         for name, value in named.items():
             is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
-            if value is not None and name not in self._array_names and not is_unchanged:
+            if value is not None and name not in self._names and not is_unchanged:
                 raise TypeError(f"{name} was not planned as an array; a plan keeps the numbers that it was made with")
-        if missing := [name for name in names if named.get(name) is None]:
+        if missing := [name for name in self._names if named.get(name) is None]:
             raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")
-        return [named[name] for name in names]
 
-    def _run(self, arrays: Sequence[Any]) -> Any:
+    def _run(self, arrays: tuple[Any, ...], keys: shortcut.Keys | None) -> Any:
         recipe = self._recipe
         if arrays[OUT_SLOT] is None and (planned_out := self._views[OUT_SLOT]) and recipe.dtype is None:
             recipe = recipe._replace(dtype=planned_out.dtype)
         plan, addresses = plan_for(recipe, arrays)
         if plan is not self._planned or not plan:  # another alignment, say, is no concern of the caller's
             self._compare(plan, plan.views if plan else interop.views_of(arrays))
-        return plan.run(arrays, addresses, self._scalars) if plan else dispatch.run(recipe, arrays, self._scalars)
+        if not plan:
+            return dispatch.run(recipe, arrays, self._scalars)
+        if keys and plan.is_one_cpu_launch:
+            shortcut.learn(self, plan, arrays, keys)
+        return plan.run(arrays, addresses, self._scalars)
 
     def _compare(self, plan: CallPlan | None, views: Sequence[View]) -> None:
         planned = self._planned
@@ -106,10 +110,6 @@ class Plan:
                 raise ValueError(f"{name} was planned as {_layout(old)}, but is {_layout(new)}")
         if plan and planned and plan.home is not planned.home:
             raise ValueError(f"the plan is for arrays on {planned.home.device}, but these are on {plan.home.device}")
-
-
-def _by_name(named: dict[str, Any], operands: Sequence[Any]) -> dict[str, Any]:
-    return named | {f"operands[{index}]": operand for index, operand in enumerate(operands)}
 
 
 def _layout(view: View) -> str:

@@ -110,6 +110,10 @@ class Family(ABC, Generic[ConfigT]):
         """Why a configuration that a user typed or stored cannot run a problem that the family takes, or None."""
         return None
 
+    def is_default(self, problem: Problem, config: ConfigT) -> bool:
+        """Whether it may be chosen, for a problem that it can run, ahead of those that are slower."""
+        return True
+
     @abstractmethod
     def configs(self, problem: Problem) -> Iterable[ConfigT]:
         """The configurations worth considering for a problem that the family takes: at least one, and all valid."""

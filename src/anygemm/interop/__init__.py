@@ -1,5 +1,6 @@
 """One small adapter for each array library. A library is imported only after one of its arrays has been seen."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,6 +56,16 @@ def has_adapter(array: Any) -> bool:
 
 def is_lazy(array: Any) -> bool:
     return _library_of(type(array)) == "dask"
+
+
+def is_traced(array: Any) -> bool:
+    """By JAX, inside `jit`, `grad` or `vmap`."""
+    return _library_of(type(array)) == "jax" and isinstance(array, sys.modules["jax"].core.Tracer)
+
+
+def is_deferred(array: Any) -> bool:
+    """Whether it has no values yet."""
+    return is_lazy(array) or is_traced(array)
 
 
 def leader_of(arrays: Sequence[Any]) -> int:

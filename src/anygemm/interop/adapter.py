@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from anygemm.problem.dtypes import DType
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime, Stream
 
@@ -40,3 +41,16 @@ class Adapter(ABC):
     def finish(self, result: Any, arrays: Sequence[Any], stream: Stream) -> Any:
         """What the caller gets, once the work is queued."""
         return result
+
+
+class HostAdapter(Adapter):
+    """For a library whose arrays on the host generated code can read."""
+
+    @staticmethod
+    @abstractmethod
+    def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+        """A compact row-major array on the host."""
+
+    def own_type(self, dtype: DType) -> Any:
+        """As `empty` takes it."""
+        return dtype

@@ -3,11 +3,17 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from anygemm.interop.meaning import defers_in_torch
+
+_NO_TENSORS = frozenset({np.ndarray, int, float, type(None)})
 
 
 def needs_operator(*values: Any, casts: bool = True) -> bool:
     """Whether PyTorch has to see the call: to record, cast or differentiate it, or to hand it to a subclass."""
+    if type(values[0]) is np.ndarray and _NO_TENSORS.issuperset(map(type, values)):
+        return False
     torch = sys.modules.get("torch")
     tensor_type = getattr(torch, "Tensor", None)  # another thread may be importing it
     if torch is None or tensor_type is None:

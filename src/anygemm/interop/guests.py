@@ -67,7 +67,7 @@ def _jax(array: Any, name: str) -> Guest:
     import jax
 
     if isinstance(array, jax.core.Tracer):
-        raise TypeError(f"{name} is being traced by JAX; call anygemm outside jit, grad and vmap")
+        raise TypeError(f"{name} is being traced by JAX; only matmul and gemm work inside jit, grad and vmap")
     if name == "out":
         raise ValueError("out is read-only, as every JAX array is")
     device, *others = array.devices()

@@ -53,7 +53,7 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
             by_reason.setdefault(refusal, []).append(name)
         reasons = "; ".join(f"{', '.join(names)}: {refusal}" for refusal, names in by_reason.items())
         raise UnsupportedError(f"no kernel can take this {types} product on {device}. {reasons}")
-    return sorted(found, key=lambda choice: choice.estimate)
+    return sorted(found, key=lambda choice: (not choice.family.is_default(problem, choice.config), choice.estimate))
 
 
 def _tuned(path: Path, problem: Problem, device: Device, pattern: str) -> Choice | None:
@@ -74,6 +74,7 @@ def choose(problem: Problem, device: Device, kernel: str | None = None) -> Choic
     shipped = _tuned(tuning.SHIPPED_PATH, problem, device, named.pattern)
     if shipped and shipped.estimate <= _SHIPPED_MARGIN * best.estimate:
         return shipped._replace(reason="found by the shipped tuning")
+    others = [other for other in others if other.family.is_default(problem, other.config)]
     reason = f"the lowest estimate of {len(others) + 1}" if others else "the only candidate"
     if rival := next((other for other in others if other.family is not best.family), None):
         reason += f"; {rival.family} would take {rival.estimate * 1e6:.1f} us"

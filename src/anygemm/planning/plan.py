@@ -9,6 +9,7 @@ from anygemm.interop import adapter_of, home_of, leader_of, views_of
 from anygemm.planning.lowering import lower_call
 from anygemm.planning.overlap import hazards_of
 from anygemm.planning.program import Program, Progress
+from anygemm.planning.steps import Compute, computes_in
 from anygemm.problem import dtypes
 from anygemm.problem.normalise import OUT_SLOT, normalise
 from anygemm.problem.recipe import Recipe
@@ -28,9 +29,9 @@ class CallPlan:
         lower_call(self.program, self.product, self.views)
         self.hazards = {} if recipe.out_overlaps else hazards_of(self.product, self.views)
 
-        self._leader = leader_of(arrays)
-        like = arrays[self._leader]
-        self._adapter = adapter = adapter_of(like)
+        self.leader = leader_of(arrays)
+        like = arrays[self.leader]
+        self.adapter = adapter = adapter_of(like)
         self._new_result = adapter.allocator(like, self.product.result) if arrays[OUT_SLOT] is None else None
         sizes = self.program.workspace.sizes
         self._new_scratch = [adapter.allocator(like, View.dense(dtypes.UINT8, (size,))) for size in sizes]
@@ -41,9 +42,15 @@ class CallPlan:
         self.scalar_types = [
             scalars[index].type if index in scalars else np.bool_ for index in range(max(scalars, default=-1) + 1)
         ]
+        steps, is_on_cpu = self.program.steps, self.program.runtime is self.home and self.home.device.kind == "cpu"
+        self.is_one_cpu_launch = is_on_cpu and not sizes and len(steps) == 1 and isinstance(steps[0], Compute)
+
+    def sole_launcher(self) -> Any:
+        self.program.load()
+        return next(computes_in(self.program.steps)).launcher
 
     def run(self, arrays: Sequence[Any], addresses: list[Address], scalars: Sequence[Any]) -> Any:
-        like, result = arrays[self._leader], arrays[OUT_SLOT]
+        like, result = arrays[self.leader], arrays[OUT_SLOT]
         if self._new_result:
             result, addresses[OUT_SLOT] = self._new_result(like)
         if scalars:
@@ -51,7 +58,7 @@ class CallPlan:
         if self._new_scratch:
             scratch = [allocate(like) for allocate in self._new_scratch]  # kept until the launches are queued
             addresses += [address for _, address in scratch]
-        stream = self._adapter.stream(like, arrays)
+        stream = self.adapter.stream(like, arrays)
         if not self._visitors:
             self.program.run(addresses, scalars, stream)
         else:
@@ -62,7 +69,7 @@ class CallPlan:
             for (adapter, slot), other in zip(self._visitors, others, strict=True):
                 self.home.order(stream, other)
                 adapter.release(arrays[slot], arrays, other)
-        return self._adapter.finish(result, arrays, stream)
+        return self.adapter.finish(result, arrays, stream)
 
     def describe(self) -> list[str]:
         a, b, out = (f"{view.dtype}{list(view.shape)}" for view in (*self.views[:2], self.product.result))

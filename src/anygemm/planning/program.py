@@ -62,7 +62,7 @@ class Program(Step):
         self.mover, self.choice = self.mover or branch.mover, self.choice or branch.choice
 
     def load(self) -> None:
-        for step in computes_in(self.steps):
+        for step in () if self._is_loaded else computes_in(self.steps):
             step.load()
         self._is_loaded = True
 

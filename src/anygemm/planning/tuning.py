@@ -6,7 +6,9 @@ under a lock, so several tuners may run at once and an interrupted one keeps wha
 
 import functools
 import json
+import math
 import os
+import re
 import time
 import warnings
 from collections.abc import Iterable
@@ -35,6 +37,13 @@ def tuned_kernel(path: Path, problem: Problem, device: Device) -> str | None:
         return None
     tuned = _table(path).get(device_key(device))
     return tuned.get(problem_key(problem)) if tuned else None
+
+
+def covers_work_under(multiply_adds: int, device: Device) -> bool:
+    """Whether the user has tuned a bucket that may hold so small a problem."""
+    keys = _table(user_path()).get(device_key(device), ())
+    buckets = [found.groups() for key in keys if (found := re.search(r" (\d+)x(\d+)x(\d+)x(\d+)", key))]
+    return any(math.prod(float(size) * 2 / 3 for size in sizes) <= multiply_adds for sizes in buckets)
 
 
 def user_path() -> Path:

@@ -113,7 +113,7 @@ class Builder:
                 inputs = self.common(*values, least_rank=2)
             case "absolute" | "minimum" | "maximum":
                 inputs = self.ordered(op, *values)
-            case "exp" | "log" | "sqrt" | "tanh" | "erf":
+            case "exp" | "log" | "sqrt" | "tanh" | "erf" | "sin" | "cos":
                 inputs = self.ordered(op, *values, least_rank=2)
             case "rint" | "floor":
                 inputs = self.ordered(op, *values)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from anygemm.problem.builder import Builder, Symbol
-from anygemm.problem.dtypes import BOOL
+from anygemm.problem.dtypes import BOOL, is_exact
+from anygemm.problem.trigonometry import TRIGONOMETRY, copysign, is_negative
 
 
 def _logistic_weighted(build: Builder, weight: Any, x: Symbol) -> Symbol:
@@ -53,7 +54,62 @@ def _logical(op: str) -> Callable[[Builder, Symbol, Any], Symbol]:
     return lambda build, x, y: build.apply(op, build.cast(x, BOOL), build.cast(y, BOOL))
 
 
+def _cbrt(build: Builder, x: Symbol) -> Symbol:
+    size = build.apply("absolute", x)
+    rough = build.apply("exp", build.apply("log", size) / 3)
+    root = rough + (size / (rough * rough) - rough) / 3  # one of Newton's steps
+    return build.where(build.apply("less", 0, size) * build.apply("isfinite", size), copysign(build, root, x), x)
+
+
+def _log_of_sum(unit: float) -> Callable[[Builder, Symbol, Symbol], Symbol]:
+    def log_of_sum(build: Builder, x: Symbol, y: Symbol) -> Symbol:
+        gap = build.where(build.apply("equal", x, y), 0, build.apply("absolute", x - y))  # they may be infinite
+        return build.apply("maximum", x, y) + build.apply("log1p", build.apply("exp", gap * -unit)) / unit
+
+    return log_of_sum
+
+
+def _logit(build: Builder, x: Symbol) -> Symbol:
+    near_zero = build.apply("log1p", (x * 2 - 1) / (-x + 1))
+    return build.where(build.apply("less", 0.25, x), near_zero, build.apply("log", x / (-x + 1)))
+
+
+def _power(build: Builder, *values: Any) -> Symbol:
+    x, y = build.ordered("power", *values)
+    if is_exact(x.dtype):
+        raise TypeError("an epilogue cannot raise an integer to a computed power; use .astype(np.float32) first")
+    size = build.apply("absolute", x)
+    is_one = build.apply("equal", y, 0) + build.apply("equal", size, 1) * (
+        build.apply("equal", x, 1) + build.apply("equal", y, y)
+    )
+    result = build.where(is_one, 1, build.apply("exp", y * build.apply("log", size)))
+    is_whole, is_even = (build.apply("equal", build.apply("floor", each), each) for each in (y, y * 0.5))
+    is_odd, is_fraction = build.apply("bitwise_xor", is_whole, is_even), build.apply("logical_not", is_whole)
+    is_complex = is_fraction * build.apply("less", x, 0) * build.apply("isfinite", x)
+    return build.where(is_complex, build.apply("sqrt", x), build.where(is_odd * is_negative(build, x), -result, result))
+
+
+def _of_reals(name: str, function: Callable[..., Symbol]) -> Callable[..., Symbol]:
+    return lambda build, *values: function(build, *build.ordered(name, *values, least_rank=2))
+
+
+_OF_REALS: dict[str, Callable[..., Symbol]] = {
+    **TRIGONOMETRY,
+    "cbrt": _cbrt,
+    "copysign": copysign,
+    "signbit": is_negative,
+    "heaviside": lambda build, x, y: build.where(build.apply("equal", x, 0), y, (build.apply("sign", x) + 1) * 0.5),
+    "logaddexp": _log_of_sum(1.0),
+    "logaddexp2": _log_of_sum(math.log(2)),
+    "logit": _logit,
+}
+
 COMPOSITES: dict[str, Callable[..., Symbol]] = {
+    **{name: _of_reals(name, function) for name, function in _OF_REALS.items()},
+    "power": _power,
+    # These differ from maximum and minimum only in their gradients at a tie.
+    "at_least": lambda build, x, limit: build.apply("maximum", x, limit),
+    "at_most": lambda build, x, limit: build.apply("minimum", x, limit),
     "relu": lambda build, x: build.apply("maximum", x, 0),
     "gelu": lambda build, x: x * 0.5 * (build.apply("erf", x * math.sqrt(0.5)) + 1),
     "gelu_tanh": _gelu_tanh,

@@ -15,7 +15,7 @@ even, integers wrap.
 | add, subtract, multiply, negative | any number; integers wrap |
 | divide | any number; integers truncate, and the divisor is then never 0 or -1 |
 | absolute, minimum, maximum | integers and reals; NaN propagates |
-| exp, log, sqrt, tanh, erf, rint, floor | reals |
+| exp, log, sqrt, tanh, erf, sin, cos, rint, floor | reals |
 | equal, not_equal, less, less_equal | integers and reals, giving bool |
 | bitwise_and, bitwise_or, bitwise_xor | integers and bool |
 | left_shift, right_shift | integers, by 0 to width - 1; signed values shift arithmetically |

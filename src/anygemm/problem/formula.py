@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 
 class Term(NamedTuple):
-    op: str  # "sum", "operand", "scalar", "astype", "where", "raise_to", "weigh", an activation, or a ufunc's name
+    op: str  # "sum", "operand", "scalar", "astype", "where", "raise_to", a composite, or a ufunc's name
     inputs: tuple[int, ...] = ()
     detail: Any = None
 

@@ -9,16 +9,17 @@ from anygemm.problem import dtypes
 from anygemm.problem.formula import Formula, Term, interned
 
 MAX_TERMS = 256
-MAX_OPERANDS = 16
 MAX_EXPONENT = 64
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 UFUNCS = frozenset(
     """add subtract multiply divide floor_divide remainder power negative positive absolute fabs sign square reciprocal
     conjugate minimum maximum fmin fmax exp exp2 expm1 log log2 log10 log1p sqrt tanh erf expit rint floor ceil trunc
     equal not_equal less less_equal greater greater_equal isnan isinf isfinite logical_and logical_or logical_xor
-    logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift""".split()  # noqa: SIM905
+    logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift sin cos tan arcsin arccos arctan
+    arctan2 sinh cosh arcsinh arccosh arctanh hypot deg2rad radians rad2deg degrees cbrt copysign signbit heaviside
+    logaddexp logaddexp2 logit""".split()  # noqa: SIM905
 )
-_FUNCTIONS = ("where", "clip", "round", "around", "astype", "zeros_like", "ones_like")  # of NumPy's that are no ufuncs
+FUNCTIONS = ("where", "clip", "round", "around", "astype", "zeros_like", "ones_like")  # of NumPy's that are no ufuncs
 NUMBERS = (bool, int, float, complex, np.generic)
 _REALS = (int, float, np.integer, np.floating)
 
@@ -44,9 +45,10 @@ class Tape:
         self.operands: list[Any] = []
         self.operand_names: list[str] = []
         self.scalars: list[Any] = []
+        self.most_terms = MAX_TERMS
 
     def record(self, op: str, inputs: tuple[int, ...] = (), detail: Any = None) -> int:
-        if len(self.terms) >= MAX_TERMS:
+        if len(self.terms) >= self.most_terms:
             raise ValueError(f"the epilogue is too large: the limit is {MAX_TERMS} operations and numbers")
         self.terms.append(Term(op, inputs, detail))
         return len(self.terms) - 1
@@ -85,8 +87,6 @@ class Tape:
 
     def trace(self, function: Callable[..., Any], value: int, operands: Sequence[Any]) -> int:
         """Runs the caller's function on stand-ins for one element."""
-        if len(operands) > MAX_OPERANDS:
-            raise ValueError(f"{len(operands)} operands were given; the limit is {MAX_OPERANDS}")
         stand_ins = [
             operand if isinstance(operand, NUMBERS) else Traced(self, self.argument(f"operands[{index}]", operand))
             for index, operand in enumerate(operands)
@@ -121,7 +121,7 @@ _IN_NUMPY = {
     "silu": "x / (1 + np.exp(-x))",
     "gelu": "activation='gelu'",
     **dict.fromkeys(("to", "float", "half", "int"), ".astype"),
-    **{name: f"np.{name}" for name in (*UFUNCS, *_FUNCTIONS) if hasattr(np, name)},
+    **{name: f"np.{name}" for name in (*UFUNCS, *FUNCTIONS) if hasattr(np, name)},
 }
 
 
@@ -162,8 +162,10 @@ class Traced:
     __invert__, conj, conjugate = _operator("invert"), _operator("conjugate"), _operator("conjugate")
 
     def __pow__(self, exponent: Any) -> "Traced":
+        if type(exponent) is Traced:
+            return self._tape.apply("power", self, exponent)
         if not isinstance(exponent, _REALS) or not abs(float(exponent)) <= MAX_EXPONENT:
-            _refuse(f"raise to a power other than a number within ±{MAX_EXPONENT}", _POWER)
+            _refuse(f"raise to a number that is not within ±{MAX_EXPONENT}", _POWER)
         if isinstance(exponent, int | np.integer):
             return self._tape.apply("raise_to", self, detail=int(exponent))
         real = self * 1.0
@@ -174,7 +176,7 @@ class Traced:
 
     def __rpow__(self, base: Any) -> "Traced":
         if not isinstance(base, _REALS) or base <= 0:
-            _refuse("raise anything but a positive number to a computed power", _POWER)
+            return self._tape.apply("power", base, self)
         return self._tape.apply("exp", self * float(np.log(base)))
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced":
@@ -184,8 +186,8 @@ class Traced:
         return self._tape.apply("astype", self, detail=target.name)
 
     def clip(self, min: Any = None, max: Any = None) -> "Traced":
-        raised = self if min is None else self._tape.apply("maximum", self, min)
-        return raised if max is None else self._tape.apply("minimum", raised, max)
+        raised = self if min is None else self._tape.apply("at_least", self, min)
+        return raised if max is None else self._tape.apply("at_most", raised, max)
 
     def round(self, decimals: int = 0) -> "Traced":
         if decimals == 0:
@@ -216,7 +218,7 @@ class Traced:
             value = self._tape.apply("positive", args[0])
             keywords = {keyword.removeprefix("a_"): argument for keyword, argument in keywords.items()}
             return getattr(value, name.replace("around", "round"))(*args[1:], **keywords)
-        _refuse(f"call np.{name}" + " in this form" * (name in _FUNCTIONS), _UNFUSED)
+        _refuse(f"call np.{name}" + " in this form" * (name in FUNCTIONS), _UNFUSED)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> NoReturn:

@@ -8,6 +8,7 @@ from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Panels, byte_span
 
 Shape = tuple[int, ...]
+FACTORS = ("alpha", "beta", "scale_a", "scale_b")  # the arguments whose shapes have rules of their own
 
 
 class Element(NamedTuple):
@@ -126,7 +127,7 @@ class Geometry:
 
     def like_result(self, view: View, name: str) -> View:
         """`out` or an operand of the epilogue, as a batch of M x N matrices."""
-        if name in ("alpha", "beta", "scale_a", "scale_b"):
+        if name in FACTORS:
             return self._factor(view, name)
         view = view.broadcast(self.shape, name)
         view = view.with_axis(0) if self.b_is_vector else view

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from anygemm import api
-from anygemm.arguments import epilogue_arguments
+from anygemm.arguments import TERM_NAMES, record_arguments
 from anygemm.errors import UnsupportedError
 from anygemm.interop.array import Array
 from anygemm.planning.cache import plan_for
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.plan import CallPlan
 from anygemm.problem.problem import Problem
-from anygemm.problem.recipe import Recipe
 from anygemm.profiler.cases import Case, default_result
 from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
@@ -32,10 +31,10 @@ class CasePlan:
         }
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
         given = self._stand_ins | self._numbers
-        named = {name: given.get(name) for name in ("alpha", "scale_a", "scale_b", "beta", "c", "bias")}
-        formula, addends, scalars = epilogue_arguments(named, case.activation, None, ())
-        self._recipe = Recipe(formula, case.c.dtype, kernel=kernel, precision=case.precision)
-        arrays = [*(self._stand_ins[name] for name in ("a", "b", "out")), *addends]
+        terms = list(map(given.get, TERM_NAMES))
+        options = case.c.dtype, None, kernel, case.precision
+        self._recipe, _, scalars = record_arguments(terms, case.activation, None, options)
+        arrays = [self._stand_ins[name] for name in self._recipe.array_names]
         plan = cast(CallPlan, plan_for(self._recipe, arrays)[0])
         self.problem, self._program = cast(Problem, plan.product.problem), plan.program
         self.kernel = cast(Choice, self._program.choice).name

@@ -62,7 +62,7 @@ class ChunkProduct:
     def _call(self, formula: Formula, types: Types, arrays: Sequence[Any], sums: Any) -> Any:
         recipe = self.recipe._replace(formula=formula, types=types, resumes=sums is not None)
         with limit_threads(threads_for_a_task(self.task_count)):
-            return self.run(recipe, (*arrays, sums) if recipe.resumes else arrays, self.scalars)
+            return self.run(recipe, (*arrays, *[sums] * recipe.resumes), self.scalars)
 
 
 def threads_for_a_task(task_count: int) -> int:

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 
+from anygemm.arguments import sort_arguments
 from anygemm.interop.meaning import refuse_own_product
 from anygemm.problem import dtypes
+from anygemm.problem.derivatives import Pullback
 
-# What gemm's epilogue reads, in the order of `Terms`. The operands of the caller's own function follow.
-TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
-
+_ARRAY = np.empty(1)
+_NUMBERS = (bool, int, float, complex)  # NumPy's own stand for tensors of no dimensions
 _epilogues: dict[str, Callable[..., Any]] = {}
 
 
@@ -106,4 +107,20 @@ def _register(function: Callable[..., Any]) -> str:
 
 
 def registered_epilogue(key: str | None) -> Callable[..., Any] | None:
-    return None if key is None else _epilogues[key]
+    """A key followed by "/" and an argument's position stands for that argument's gradient."""
+    if key is None or "/" not in key:
+        return None if key is None else _epilogues[key]
+    origin, _, argument = key.rpartition("/")
+
+    def gradient(total: Any, *others: Any) -> Any:
+        arrays = [other for other in others[:-1] if type(other) not in _NUMBERS]
+        return pullback(registered_epilogue(origin), others[:-1], int(argument))(total, *arrays, others[-1])
+
+    return gradient
+
+
+def pullback(function: Any, operands: Sequence[Any], argument: int) -> Callable[..., Any]:
+    """For an epilogue function as it stands now. It takes those of the operands that are not numbers."""
+    stand_ins = [operand if type(operand) in _NUMBERS else _ARRAY for operand in operands]
+    recipe, _, scalars = sort_arguments((1, None, None, 1, None, None, *stand_ins), None, function, ())
+    return Pullback(recipe.formula, tuple(scalars), argument)

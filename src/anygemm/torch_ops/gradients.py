@@ -1,15 +1,18 @@
 """The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anygemm.arguments import TERM_NAMES
 from anygemm.interop.autograd import is_recording
-from anygemm.torch_ops import operators
-from anygemm.torch_ops.arguments import TERM_NAMES, Options, Terms
+from anygemm.torch_ops import operators, stages
+from anygemm.torch_ops.arguments import Options, Terms, epilogue_key, pullback
 
 FACTORS = ("alpha", "scale_a", "scale_b")
+_NO_TERMS = (1, None, None, 1, None, None)
 
 
 def _backward_options(options: Options, dtype: torch.dtype) -> Options:
@@ -17,12 +20,24 @@ def _backward_options(options: Options, dtype: torch.dtype) -> Options:
     return options._replace(dtype=dtype, kernel=None)
 
 
+def _fused(a: Tensor, b: Tensor, terms: Sequence[Any], activation: str | None, epilogue: Any, options: Any) -> Tensor:
+    """`epilogue` is a function, or its key if the forward product was an operator."""
+    if isinstance(epilogue, str) or is_recording(torch):
+        key = epilogue if epilogue is None or isinstance(epilogue, str) else epilogue_key(epilogue)
+        return operators.gemm(a, b, *Terms.of(terms), activation, key, *Options(*options).for_operator())
+    if torch.is_grad_enabled():
+        packed = Terms.of(terms)
+        return EagerGemm.apply(a, b, (packed, activation, epilogue, Options(*options)), *packed.tensors)
+    return operators.run_gemm(a, b, terms, activation, epilogue, options)
+
+
+def plain_product(a: Tensor, b: Tensor, options: tuple[Any, ...]) -> Tensor:
+    return _fused(a, b, _NO_TERMS, None, None, options)
+
+
 def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
     terms = list(map(({"alpha": 1, "beta": 1} | named).get, TERM_NAMES))
-    options = _backward_options(options, dtype)
-    if torch.is_grad_enabled() or is_recording(torch):
-        return operators.gemm(a, b, *Terms.of(terms), None, None, *options)
-    return operators.run_gemm(a, b, terms, None, None, options)
+    return _fused(a, b, terms, None, None, _backward_options(options, dtype))
 
 
 def _widened(value: Tensor) -> Tensor:
@@ -30,7 +45,7 @@ def _widened(value: Tensor) -> Tensor:
     return value.float() if value.dtype == torch.float16 else value
 
 
-def _reduced(gradient: Tensor, like: Tensor) -> Tensor:
+def reduced(gradient: Tensor, like: Tensor) -> Tensor:
     """The gradient of a tensor that was broadcast and promoted on its way in."""
     if gradient.shape != like.shape:
         gradient = gradient if gradient.dtype == like.dtype else _widened(gradient)  # its sum may fit only `like`
@@ -39,7 +54,7 @@ def _reduced(gradient: Tensor, like: Tensor) -> Tensor:
 
 
 def _gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
-    """A complex product stays complex until `_reduced` takes its real part."""
+    """A complex product stays complex until `reduced` takes its real part."""
     return torch.promote_types(like.dtype, torch.complex64) if left.is_complex() or right.is_complex() else like.dtype
 
 
@@ -61,10 +76,11 @@ def _through_activation(activation: str, gradient: Tensor, x: Tensor) -> Tensor:
     return torch.ops.aten.gelu_backward(gradient, x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, tensors, ctx.numbers, ctx.forms, ctx.activation, _, *options = inputs
+def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor, linear_part: Tensor | None = None) -> None:
+    a, b, tensors, ctx.numbers, ctx.forms, ctx.activation, ctx.epilogue, *options = inputs
     ctx.options = Options(*options)
-    ctx.save_for_backward(a, b, output if ctx.activation == "relu" else None, *tensors)
+    kept = output if ctx.activation == "relu" and ctx.epilogue is None else linear_part
+    ctx.save_for_backward(a, b, kept, *tensors)
 
 
 def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
@@ -77,10 +93,18 @@ class EagerGemm(torch.autograd.Function):
     """`operators.gemm` for when nothing is recording. PyTorch's wrappers of an operator take over 100 us a call."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Terms, str | None, Options], *tensors: Tensor) -> Tensor:
-        terms, activation, options = rest
-        result = operators.run_gemm(a, b, terms.joined(), activation, None, options)
-        _save_gemm(ctx, (a, b, *terms, activation, None, *options), result)
+    def forward(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Terms, str | None, Any, Options], *tensors: Tensor) -> Any:
+        packed, activation, epilogue, options = rest
+        terms, linear_part = packed.joined(), None
+        if epilogue is not None or activation not in (None, "relu"):
+            linear_part = stages.linear_part(a, b, terms, activation, epilogue, options)
+        if linear_part is None:
+            result = operators.run_gemm(a, b, terms, activation, epilogue, options)
+        else:
+            result = stages.finished(linear_part, terms[len(TERM_NAMES) :], activation, epilogue, options)
+        # Recorded now, as what the function captures may have changed by the time of the backward pass.
+        recorded = None if epilogue is None else pullback(epilogue, terms[len(TERM_NAMES) :], 0)
+        _save_gemm(ctx, (a, b, *packed, activation, recorded, *options), result, linear_part)
         return result
 
     @staticmethod
@@ -93,19 +117,29 @@ class EagerGemm(torch.autograd.Function):
 def _gemm_gradients(
     ctx: Any, gradient: Tensor, wants_a: bool, wants_b: bool, wants_tensors: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
-    a, b, result, *tensors = ctx.saved_tensors
-    terms = dict(zip(TERM_NAMES, Terms(tensors, ctx.numbers, ctx.forms).joined(), strict=True))
+    a, b, kept, *tensors = ctx.saved_tensors
+    joined = Terms(tensors, ctx.numbers, ctx.forms).joined()
+    terms = dict(zip(TERM_NAMES, joined, strict=False))
+    tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
+    if torch.is_grad_enabled() and (ctx.activation != "relu" or ctx.epilogue is not None):
+        kept = None  # it has no gradient of its own
     if gradient._is_zerotensor():  # it has no memory to read
         gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
         gradient = gradient.float()
     factors = {name: terms[name] for name in FACTORS if terms[name] is not None}
-    if ctx.activation not in (None, "relu") and any(_may_scale(terms[name]) for name in (*factors, "beta")):
+    is_curved = ctx.activation not in (None, "relu") or ctx.epilogue is not None
+    if is_curved and any(_may_scale(terms[name]) for name in (*factors, "beta")):
         gradient = _widened(gradient)
+    operand_gradients: list[Tensor | None] = []
+    if ctx.epilogue is not None:
+        wanted = [wants_a or wants_b or any(wants_tensors[: len(tensor_names)]), *wants_tensors[len(tensor_names) :]]
+        inner, *operand_gradients = _through_epilogue(ctx, gradient, (a, b, kept), joined, wanted)
+        if inner is None:
+            return None, None, [*[None] * len(tensor_names), *operand_gradients]
+        gradient = inner
     if ctx.activation:
-        # The fused kernel never stored the activation's input. Computing it again keeps a model's bits the same in
-        # training as in inference, and keeps nothing of the result's size alive in between.
-        x = _gemm(a, b, ctx.options, gradient.dtype, **terms) if result is None else result.to(gradient.dtype)
+        x = _gemm(a, b, ctx.options, gradient.dtype, **terms) if kept is None else kept.to(gradient.dtype)
         gradient = _through_activation(ctx.activation, gradient, x)
 
     # From here on a vector is a matrix of one row or column.
@@ -124,10 +158,9 @@ def _gemm_gradients(
             return _widened(gradient) * _conjugate(0 if terms["c"] is None else terms["c"])
         return _widened(gradient) * _conjugate(terms["beta"]) if name == "c" and _may_scale(terms["beta"]) else gradient
 
-    tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
     term_gradients = [
-        _reduced(term_gradient(name), terms[name]) if wanted else None
-        for name, wanted in zip(tensor_names, wants_tensors, strict=True)
+        reduced(term_gradient(name), terms[name]) if wanted else None
+        for name, wanted in zip(tensor_names, wants_tensors, strict=False)
     ]
 
     # A single number is applied to the wide sums, in the store. One for each row or column may lie along the sum.
@@ -142,7 +175,32 @@ def _gemm_gradients(
         a_gradient = _summed_product(scaled, rhs.mH, lhs, numbers, ctx.options).reshape(a.shape)
     if wants_b:
         b_gradient = _summed_product(lhs.mH, scaled, rhs, numbers, ctx.options).reshape(b.shape)
-    return a_gradient, b_gradient, term_gradients
+    return a_gradient, b_gradient, term_gradients + operand_gradients
+
+
+def _through_epilogue(
+    ctx: Any, gradient: Tensor, saved: tuple[Tensor, Tensor, Tensor | None], terms: list[Any], wanted: list[bool]
+) -> list[Tensor | None]:
+    """The gradients of the epilogue function's first argument, and of those of its operands that are tensors."""
+    (a, b, kept), head, operands = saved, terms[: len(TERM_NAMES)], terms[len(TERM_NAMES) :]
+    arrays = [operand for operand in operands if isinstance(operand, Tensor)]
+
+    def of(argument: int, like: Tensor) -> Tensor:
+        is_key = isinstance(ctx.epilogue, str)
+        function = f"{ctx.epilogue}/{argument}" if is_key else ctx.epilogue._replace(argument=argument)
+        inputs = [*(operands if is_key else arrays), gradient]
+        # What is still to be summed must not be rounded first.
+        dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
+        options = _backward_options(ctx.options, dtype)
+        if kept is None:
+            return _fused(a, b, [*head, *inputs], ctx.activation, function, options)
+        return stages.finished(kept, inputs, ctx.activation, function, options)
+
+    inner = of(0, gradient) if wanted[0] else None
+    if inner is not None and ctx.activation and inner.is_complex():
+        inner = inner.real
+    pairs = enumerate(zip(arrays, wanted[1:], strict=True), 1)
+    return [inner, *(reduced(of(argument, like), like) if wants else None for argument, (like, wants) in pairs)]
 
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str, Any], options: Options) -> Tensor:
@@ -154,7 +212,7 @@ def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str
         product = _gemm(right.mT, left.mT, options, dtype, **factors).mT
     else:
         product = _gemm(left, right, options, dtype, **factors)
-    return _reduced(product.reshape(like.shape), like)
+    return reduced(product.reshape(like.shape), like)
 
 
 def _summing_along_k(left: Tensor, right: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,7 +237,7 @@ def _grouped_gradients(ctx: Any, saved: tuple[Tensor, ...], *recipes: tuple[Any,
     for position, (like, (operator, left, right)) in enumerate(zip(inputs, recipes, strict=True)):
         if ctx.needs_input_grad[position]:
             options = _backward_options(ctx.options, _gradient_type(left, right, like))
-            gradients[position] = _reduced(operator(left, right, offsets, *options), like)
+            gradients[position] = reduced(operator(left, right, offsets, *options), like)
     return tuple(gradients)
 
 

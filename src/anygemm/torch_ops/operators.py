@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from anygemm import dispatch
-from anygemm.arguments import checked_offsets, epilogue_arguments
+from anygemm.arguments import TERM_NAMES, checked_offsets, sort_arguments
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN, Formula
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
-from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, TERM_NAMES, Options, Terms, registered_epilogue, torch_dtype
+from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, Options, Terms, registered_epilogue, torch_dtype
 
 
 def run_gemm(
@@ -25,17 +25,16 @@ def run_gemm(
     terms: Sequence[Any],
     activation: str | None,
     epilogue: Callable[..., Any] | None,
-    options: Options,
+    options: tuple[Any, ...],
     out: Any = None,
 ) -> Any:
     """The product itself, unseen by PyTorch."""
-    named = dict(zip(TERM_NAMES, terms, strict=False))
-    formula, arrays, scalars = epilogue_arguments(named, activation, epilogue, terms[len(TERM_NAMES) :])
-    return dispatch.run(Recipe(formula, *options), (a, b, out, *arrays), scalars)
+    recipe, positions, scalars = sort_arguments(terms, activation, epilogue, options)
+    return dispatch.run(recipe, (a, b, out, *map(terms.__getitem__, positions)), scalars)
 
 
-def run_grouped(a: Any, b: Any, offsets: Any, options: Options, out: Any = None) -> Any:
-    return dispatch.run(Recipe(PLAIN, *options, True), (a, b, out, checked_offsets(offsets, a)))
+def run_grouped(a: Any, b: Any, offsets: Any, options: tuple[Any, ...], out: Any = None) -> Any:
+    return dispatch.run(Recipe(PLAIN, *options, is_grouped=True), (a, b, out, checked_offsets(offsets, a)))
 
 
 def _operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:

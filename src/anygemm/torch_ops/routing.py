@@ -12,37 +12,35 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from anygemm.arguments import TERM_NAMES
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.meaning import defers_in_torch
 from anygemm.torch_ops import operators
-from anygemm.torch_ops.arguments import TERM_NAMES, Options, Terms, as_term, epilogue_key
+from anygemm.torch_ops.arguments import Options, Terms, as_term, epilogue_key
 from anygemm.torch_ops.autocast import autocast
 from anygemm.torch_ops.gradients import EagerGemm
 
 
-def matmul(a: Any, b: Any, /, out: Any, **options: Any) -> Any:
-    if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and Options(**options) == Options():
+def matmul(a: Any, b: Any, out: Any, options: tuple[Any, ...]) -> Any:
+    if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and Options(*options) == Options():
         return torch.matmul(a, b, out=out)
-    return gemm(a, b, None, None, (), out, alpha=1, beta=1, **options)
+    return gemm(a, b, out, (1, None, None, 1, None, None), None, None, options)
 
 
 def gemm(
-    a: Any, b: Any, activation: Any, epilogue: Callable[..., Any] | None, operands: Any, out: Any, **options: Any
+    a: Any,
+    b: Any,
+    out: Any,
+    terms: tuple[Any, ...],
+    activation: Any,
+    epilogue: Callable[..., Any] | None,
+    options: tuple[Any, ...],
 ) -> Any:
-    """`options` also holds the terms of TERM_NAMES."""
-    if not isinstance(operands, (tuple, list)):
-        raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
-    terms = [*[options.pop(name, None) for name in TERM_NAMES], *operands]
     records = is_recording(torch)
-    a, b, out, differentiates = _prepared(a, b, out, terms)
+    a, b, differentiates = _prepared(a, b, out, terms)
     if not differentiates and not records:
-        return operators.run_gemm(a, b, terms, activation, epilogue, Options(**options), out)
-    if differentiates and epilogue is not None:
-        raise NotImplementedError(
-            "gemm has no gradient through epilogue=; use activation=, apply the function to the result, "
-            "or call it under torch.no_grad()"
-        )
-    names = [*TERM_NAMES, *["an operand"] * len(operands)]
+        return operators.run_gemm(a, b, terms, activation, epilogue, options, out)
+    names = [*TERM_NAMES, *["an operand"] * (len(terms) - len(TERM_NAMES))]
     packed = Terms.of([as_term(term, name) for term, name in zip(terms, names, strict=True)])
     a, b = as_term(a, "a"), as_term(b, "b")
     if records:
@@ -50,31 +48,30 @@ def gemm(
         key = None if epilogue is None else epilogue_key(epilogue)
         result = operators.gemm(a, b, *packed, activation, key, *_options(options, out))
     else:
-        result = EagerGemm.apply(a, b, (packed, activation, Options(**options)), *packed.tensors)
+        result = EagerGemm.apply(a, b, (packed, activation, epilogue, Options(*options)), *packed.tensors)
     return _delivered(result, out, differentiates)
 
 
-def grouped_matmul(a: Any, b: Any, offsets: Any, *, out: Any = None, **options: Any) -> Any:
-    a, b, out, differentiates = _prepared(a, b, out, [])
+def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any, options: tuple[Any, ...]) -> Any:
+    a, b, differentiates = _prepared(a, b, out, ())
     if not differentiates and not is_recording(torch):
-        return operators.run_grouped(a, b, offsets, Options(**options), out)
+        return operators.run_grouped(a, b, offsets, options, out)
     ends = as_term(offsets, "offsets")
     result = operators.grouped_matmul(as_term(a, "a"), as_term(b, "b"), ends, *_options(options, out))
     return _delivered(result, out, differentiates)
 
 
-def _prepared(a: Any, b: Any, out: Any, terms: list[Any]) -> tuple[Any, Any, Any, bool]:
-    """A and B after autocast, `out`, and whether the call needs gradients."""
-    out = out[0] if type(out) is tuple and len(out) == 1 else out
+def _prepared(a: Any, b: Any, out: Any, terms: tuple[Any, ...]) -> tuple[Any, Any, bool]:
+    """A and B after autocast, and whether the call needs gradients."""
     tensors = [value for value in (a, b, out, *terms) if isinstance(value, Tensor)]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError("anygemm has no forward-mode gradients; use backward(), or detach the tensors")
     differentiates = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if out is None:
-        return autocast(a), autocast(b), None, differentiates
+        return autocast(a), autocast(b), differentiates
     if differentiates:
         raise RuntimeError("out= has no gradient, but an argument requires one; use the result, or torch.no_grad()")
-    return a, b, out, False  # as in PyTorch, autocast leaves a call with out= alone
+    return a, b, False  # as in PyTorch, autocast leaves a call with out= alone
 
 
 def is_foreign(value: Any) -> bool:
@@ -84,8 +81,8 @@ def is_foreign(value: Any) -> bool:
     return not (isinstance(value, (FakeTensor, FunctionalTensor)) and is_recording(torch)) and defers_in_torch(value)
 
 
-def _options(options: dict[str, Any], out: Any) -> Options:
-    chosen = Options(**options)
+def _options(options: tuple[Any, ...], out: Any) -> Options:
+    chosen = Options(*options)
     return (chosen if out is None or chosen.dtype is not None else chosen._replace(dtype=out.dtype)).for_operator()
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anygemm.generators.cpu import amx, cost, micro
+from anygemm.generators.cpu import amx, cost, micro, small
 from anygemm.generators.cpu.arithmetic import Arithmetic, candidates
 from anygemm.generators.cpu.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as, runs_along_k
 from anygemm.generators.cpu.isa import InstructionSet
@@ -51,6 +51,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             Feature.LOOSE_ELEMENTS,
         }
     )
+    style = "outer"
     rung = 4
 
     def _reads_a(self, problem: Problem, arithmetic: Arithmetic) -> bool:
@@ -114,6 +115,13 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 for vectors in widths[-2:] if is_uneven else narrowed:
                     yield self._config(oriented, transposed, number, arithmetic, vectors)
 
+    def one_block(self, problem: Problem) -> BlockedConfig:
+        """The widest tiles, with no cut along N or K, and nothing packed that can be read where it lies."""
+        number, arithmetic = next(pair for pair in enumerate(candidates(problem, self.isa)) if pair[1].unit != "amx")
+        vectors = max(tile_shapes(self.isa, arithmetic))
+        pack_a, pack_b = not self._reads_a(problem, arithmetic), not self._reads_b(problem, arithmetic, vectors)
+        return BlockedConfig(round_up(problem.k, 16), 1, False, problem.n, vectors, number, pack_a, pack_b)
+
     def _config(
         self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
     ) -> BlockedConfig:
@@ -135,7 +143,9 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         is_spread = (pitch % 1024 and strips <= 16) or min(problem.k, steps) * pitch <= level2
         # From memory, only short rows arrive fast enough when they are read a panel at a time.
         stays_cached = is_spread and (pitch <= 1024 or problem.batch_count * b_bytes <= 8 * level2)
-        if not (problem.batch_invariant or is_amx):
+        if small.has_fixed_order(problem, self.isa):
+            steps = small.MOST_SIDE
+        elif not (problem.batch_invariant or is_amx):
             if pack_b and strips <= 2 and (b.panels or runs_along_k(b.transposed())):
                 steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
             elif not pack_a and a.row_major and (problem.n <= width or (b.panels and strips <= 4)):

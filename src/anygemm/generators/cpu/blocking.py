@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from anygemm.generators.cpu import amx
 from anygemm.generators.cpu.arithmetic import Arithmetic
@@ -13,6 +12,7 @@ from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
 from anygemm.generators.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
 from anygemm.generators.cpu.packers import Packer, Packing
+from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
@@ -65,7 +65,7 @@ class CacheBlocking:
     slices: int
     pack_a: bool
     pack_b: bool
-    style: Literal["outer", "dot", "axpy"] = "outer"  # the last two want A as lines, and read any B where it lies
+    style: Style = "outer"
 
     @property
     def is_amx(self) -> bool:

@@ -281,9 +281,18 @@ class Code:
         slot.type = POINTER
         return Value(self, slot)
 
+    def room(self, byte_count: int) -> Value:
+        """The address of whole words on the stack."""
+        return self.reserve(ir.ArrayType(I64, byte_count // WORD)).cast("ptrtoint", I64)
+
+    def copy(self, target: Value, source: Value, byte_count: Operand) -> None:
+        """Whole words."""
+        with self.loop(0, byte_count, WORD) as offset:
+            (target + offset).store((source + offset).load())
+
     def record(self, layout: Any, **values: Operand) -> Record:
         """A new record on the stack."""
-        record = Record(self.reserve(ir.ArrayType(I64, len(layout._fields))).cast("ptrtoint", I64), layout)
+        record = Record(self.room(WORD * len(layout._fields)), layout)
         record.update(**values)
         return record
 

@@ -56,7 +56,9 @@ class DotProducts(Routine):
             self._tiles(tiles[0], 1, 1)
         with self.entry(module, "strip") as code:
             strip = Record(code.arguments[0], Strip)
-            code.dispatch((strip.rows * strip.columns).equals(1).select(0, strip.rows), tiles, strip.address)
+            # Not for a last column that is left over, as its bits would then depend on how the work was shared out.
+            is_lone = (strip.rows * strip.columns).equals(1) & strip.b_panel.equals(0)
+            code.dispatch(is_lone.select(0, strip.rows), tiles, strip.address)
 
     def _tiles(self, code: Code, rows: int, width: int) -> None:
         arithmetic, strip = self.arithmetic, Record(code.arguments[0], Strip)

@@ -13,6 +13,7 @@ from anygemm.generators.cpu.loop_family import (
     orientations,
     slice_count,
 )
+from anygemm.generators.cpu.small import Style
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div, round_up
@@ -22,6 +23,7 @@ class Dot(LoopFamily[LoopConfig]):
     name = "cpu.dot"
     idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
     config_type = LoopConfig
+    style: Style = "dot"
     features = frozenset({Feature.GROUPS, Feature.NO_DEPTH, Feature.COMPLEX, Feature.LOOSE_ELEMENTS})
     most_rows = 64  # for which it can be the fastest
 
@@ -63,7 +65,7 @@ class Dot(LoopFamily[LoopConfig]):
             slices=config.slices,
             pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
             pack_b=False,
-            style="dot",
+            style=self.style,
         )
 
     def configs(self, problem: Problem) -> Iterator[LoopConfig]:
@@ -76,6 +78,7 @@ class Dot(LoopFamily[LoopConfig]):
 class Axpy(Dot):
     name = "cpu.axpy"
     idea = "one or two rows or columns: multiples of the large operand's rows are added up as it streams by"
+    style = "axpy"
     most_rows = 8
 
     def _can_read(self, problem: Problem) -> bool:
@@ -95,7 +98,7 @@ class Axpy(Dot):
             slices=config.slices,
             pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
             pack_b=False,
-            style="axpy",
+            style=self.style,
         )
 
     def configs(self, problem: Problem) -> Iterator[LoopConfig]:

@@ -1,12 +1,14 @@
-"""Elementary functions of float32 and float64 vectors, accurate to a few ulp, with no branches and no library calls."""
+"""Elementary functions of float32 and float64 vectors, accurate to a few ulp, with no library calls."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
-from anygemm.generators.cpu.code import F32, I32, I64, Value
+from anygemm.generators.cpu.code import F32, F64, I32, I64, WORD, Value
 
 
 class _Format(NamedTuple):
@@ -18,14 +20,16 @@ class _Format(NamedTuple):
     log_terms: int
     erf_terms: int
     erfc_terms: int
+    sine_terms: int
     erf_is_one: float  # from here on
 
 
-_SINGLE = _Format(I32, 23, 127, exp_terms=7, log_terms=4, erf_terms=11, erfc_terms=6, erf_is_one=4)
-_DOUBLE = _Format(I64, 52, 1023, exp_terms=13, log_terms=10, erf_terms=19, erfc_terms=17, erf_is_one=6)
+_SINGLE = _Format(I32, 23, 127, exp_terms=7, log_terms=4, erf_terms=11, erfc_terms=6, sine_terms=5, erf_is_one=4)
+_DOUBLE = _Format(I64, 52, 1023, exp_terms=13, log_terms=10, erf_terms=19, erfc_terms=17, sine_terms=8, erf_is_one=6)
 
 # log(2) in two parts. The first has 9 bits, so that its product with any exponent is exact.
 _LOG2_HIGH, _LOG2_LOW = 355 / 512, -2.1219444005469058e-4
+_PI_BITS = 1196  # enough to find what is left of the largest float64 after its whole turns
 
 
 def _format(x: Value) -> _Format:
@@ -110,6 +114,74 @@ def erf(x: Value) -> Value:
     return (size < 1).select(near, far).apply("copysign", x)
 
 
+@functools.cache
+def _pi(bits: int) -> int:
+    """Times 2^bits, by Machin's formula. The last few bits are wrong."""
+
+    def arctan_of_inverse(n: int) -> int:
+        return sum((-1) ** term * ((1 << bits) // ((2 * term + 1) * n ** (2 * term + 1))) for term in range(bits // 4))
+
+    return 16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239)
+
+
+def _quarter_turns(x: Value) -> tuple[Value, Value]:
+    """Returns a whole n and a small r such that x = r + n pi / 2, modulo a turn. All are float64."""
+    code, pi, quarter = x.code, _pi(_PI_BITS), _pi(_PI_BITS) >> _PI_BITS - 127  # the last is pi / 2 times 2^128
+    parts = quarter >> 96 << 96, quarter % 2**96 >> 63 << 63, quarter % 2**63  # two are so short that n times is exact
+    n, r = rint(x * (2 / math.pi)), x
+    for part in parts:
+        r = n.multiply_add(-part / 2**128, r)
+    turns, rest, is_huge = code.variable(n), code.variable(r), abs(x) > 2**19
+    with code.when(Value(code, code.builder.bitcast(is_huge.ir, ir.IntType(x.lanes))).differs(0)):
+        n, r = _quarter_turns_of_huge(x, (2 << 2 * _PI_BITS) // pi)
+        turns.set(is_huge.select(n, turns.get()))
+        rest.set(is_huge.select(r, rest.get()))
+    return turns.get(), rest.get()
+
+
+def _quarter_turns_of_huge(x: Value, inverse: int) -> tuple[Value, Value]:
+    """Payne and Hanek's idea. Each half of x times each 26 bits of 2 / pi is exact, and so is that modulo 4."""
+    code, count = x.code, _PI_BITS // 26 - 1
+    table = code.room(count * WORD)
+    for index in range(count):
+        (table + index * WORD).store(code.constant((inverse >> _PI_BITS - 26 * (index + 1)) % 2**26 / 2**26, F64))
+    upper = (x.viewed(I64) & -(1 << 27)).viewed(F64)
+    halves = [code.variable(upper), code.variable(x - upper)]
+    n, high, low = (code.variable(x.like(0)) for _ in range(3))
+    with code.loop(table, table + count * WORD, WORD) as address:
+        for half in halves:
+            product = half.get() * address.load(F64).splat(x.lanes)
+            term = product - rint(product * 0.25) * 4
+            total = high.get() + term
+            taken = total - high.get()
+            low.add((high.get() - (total - taken)) + (term - taken))  # what that sum rounded off
+            n.add(rint(total))
+            high.set(total - rint(total))
+            half.set(half.get() * 2.0**-26)
+    return n.get(), (high.get() + low.get()) * (math.pi / 2)
+
+
+def _sine(x: Value, quarters_ahead: int) -> Value:
+    form, is_single = _format(x), x.element == F32
+    n, r = _quarter_turns(x.cast("fpext", F64) if is_single else x)
+    quadrant = (n + (1.5 * 2.0**52 + quarters_ahead)).viewed(I64).resized(form.integer)
+    r = r.cast("fptrunc", F32) if is_single else r
+    odd, even = (
+        r * r * _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + extra) for n in range(1, form.sine_terms + 1)])
+        for extra in (1, 0)
+    )
+    value = (quadrant & 1).equals(0).select(r.multiply_add(odd, r), even + 1)
+    return (quadrant & 2).equals(0).select(value, -value)
+
+
+def sin(x: Value) -> Value:
+    return x.equals(0).select(x, _sine(x, 0))
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1)
+
+
 def sqrt(x: Value) -> Value:
     return x.apply("sqrt")
 
@@ -126,4 +198,4 @@ def floor(x: Value) -> Value:
     return (nearest > x).select(nearest - 1, nearest)
 
 
-BY_NAME = {function.__name__: function for function in (exp, log, sqrt, tanh, erf, rint, floor)}
+BY_NAME = {function.__name__: function for function in (exp, log, sqrt, tanh, erf, sin, cos, rint, floor)}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from anygemm.generators.cpu.code import WORD, Code, Operand, Record, Value
@@ -135,6 +136,11 @@ class CpuLaunch:
     def source(self) -> str:
         routines = dict.fromkeys(word for word in self.record(1) if isinstance(word, Routine))
         return "\n".join(routine.llvm_ir() for routine in routines)
+
+
+def packed_scalars(scalars: Sequence[np.generic]) -> bytes:
+    """As `Job.scalars` points to them."""
+    return b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars])
 
 
 def with_traffic(cycles: float, problem: Problem) -> float:

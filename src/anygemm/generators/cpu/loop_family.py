@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from anygemm.generators.cpu import cost
+from anygemm.generators.cpu import cost, small
 from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, slice_bytes
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
@@ -54,6 +54,8 @@ def orientations(problem: Problem, is_promising: bool) -> Iterator[tuple[bool, P
 
 
 class LoopFamily(Family[ConfigT]):
+    style: small.Style
+
     def __init__(self, device: CpuDevice) -> None:
         self.device, self.isa = device, device.isa
 
@@ -76,6 +78,11 @@ class LoopFamily(Family[ConfigT]):
             return "a batched, grouped or batch-invariant product cannot be sliced"
         oriented = rewrite.transposed(problem) if config.transposed else problem
         return self._mismatch(oriented, config) or self._blocking(oriented, config).overflow()
+
+    def is_default(self, problem: Problem, config: ConfigT) -> bool:
+        if not small.has_fixed_order(problem, self.isa):
+            return True
+        return self.style == small.style_of(problem) and (self.style == "outer" or not config.transposed)
 
     def _oriented_blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
         return self._blocking(rewrite.transposed(problem) if config.transposed else problem, config)

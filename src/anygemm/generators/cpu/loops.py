@@ -76,7 +76,7 @@ class Nest(NamedTuple):
     group_stride: int
 
 
-def _packing(nest: Record, operand: int) -> Value:
+def packing_of(nest: Record, operand: int) -> Value:
     return nest.address + 8 * (len(Nest._fields) + operand * len(Packing._fields))
 
 
@@ -121,7 +121,7 @@ class ShortLoops(Routine):
                 with code.loop(0, count) as index:
                     a, b, out = (origin + index * place.inner for origin, place in zip(origins, places, strict=True))
                     with code.when(nest.pack_b.differs(0)):
-                        code.call(nest.pack_b, _packing(nest, 1), b, scratch, nest.n, nest.k)
+                        code.call(nest.pack_b, packing_of(nest, 1), b, scratch, nest.n, nest.k)
                     strips.run(a, nest.pack_b.differs(0).select(scratch, b), out, nest.m, nest.n)
                 item.add(count)
                 only_while(item.get() < stop)
@@ -208,7 +208,7 @@ class _Block:
                 width = (columns[1] - column).at_most(nest.block_columns)
                 b = code.variable(self.element(1, k, column) + self.group * nest.group_stride)
                 with code.when(nest.pack_b.differs(0)):
-                    code.call(nest.pack_b, _packing(nest, 1), b.get(), self.scratch, width, depth)
+                    code.call(nest.pack_b, packing_of(nest, 1), b.get(), self.scratch, width, depth)
                     b.set(self.scratch)
                 packed_a = code.variable(self.scratch + nest.packed_a)
                 with code.loop(*rows, nest.chunk_rows) as row:
@@ -216,7 +216,7 @@ class _Block:
                     a = code.variable(self.element(0, row, k))
                     with code.when(nest.pack_a.differs(0)):
                         with code.when(column.equals(columns[0])):
-                            code.call(nest.pack_a, _packing(nest, 0), a.get(), packed_a.get(), height, depth)
+                            code.call(nest.pack_a, packing_of(nest, 0), a.get(), packed_a.get(), height, depth)
                         a.set(packed_a.get())
                         packed_a.add(nest.packed_a_chunk)
                     sums = corner + (row - rows[0]) * nest.sums_row + (column - columns[0]) * nest.sums_column

@@ -25,6 +25,7 @@ from anygemm.generators.cpu.launch import (
     make_record,
     with_traffic,
 )
+from anygemm.generators.cpu.micro import complex_sums
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import DType
@@ -140,11 +141,13 @@ class Unrolled(Routine):
             a_by_step = [_Picker(addresses[0] + a_column * step, self.matrices[0], types[0]) for step in range(k)]
         for first in range(0, m * n, lanes):
             cells = [divmod(min(first + lane, m * n - 1), n) for lane in range(lanes)]
-            total = addresses[0].code.constant(0, elements.vector_type(self.accumulator, lanes))
+            zeros = addresses[0].code.constant(0, elements.vector_type(self.accumulator, lanes))
+            totals = [zeros] * elements.parts_of(self.accumulator)  # as the micro-kernel keeps them, for the same bits
             for step, a in enumerate(a_by_step):
                 x, y = a.pick((row, step) for row, _ in cells), b.pick((step, column) for _, column in cells)
-                is_complex = self.accumulator.kind == "c"
-                total = total + epilogue.complex_multiply(x, y) if is_complex else x.multiply_add(y, total)
+                factors = [x] if len(totals) == 1 else [x.shuffle(sorted(2 * [*range(p, x.lanes, 2)])) for p in (0, 1)]
+                totals = [factor.multiply_add(y, total) for factor, total in zip(factors, totals, strict=True)]
+            total = totals[0] if len(totals) == 1 else complex_sums(*totals)
             result = epilogue.evaluate(self.expression, total, [each.pick(cells) for each in operands], scalars, lanes)
             count = m * n - first if first + lanes > m * n else None
             address = addresses[epilogue.OUT] + first * out.itemsize

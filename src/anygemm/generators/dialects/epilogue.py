@@ -42,7 +42,7 @@ _REAL = {
     "absolute": "fabs({0})",
     "minimum": "select({1}, {0}, {0} < {1} || is_nan({0}))",
     "maximum": "select({1}, {0}, {0} > {1} || is_nan({0}))",
-} | {name: name + "({0})" for name in ("exp", "log", "sqrt", "tanh", "erf", "rint", "floor")}
+} | {name: name + "({0})" for name in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "rint", "floor")}
 _COMPLEX = {
     "add": "{T}({0}.x + {1}.x, {0}.y + {1}.y)",
     "subtract": "{T}({0}.x - {1}.x, {0}.y - {1}.y)",
@@ -66,6 +66,8 @@ _OVERRIDES = {
         "not_equal": "{0} != {1} || is_nan({0}) || is_nan({1})",
         "tanh": "accurate_tanh({0})",
         "log": "accurate_log({0})",
+        "sin": "accurate_sin({0})",
+        "cos": "accurate_cos({0})",
     },
 }
 _QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}

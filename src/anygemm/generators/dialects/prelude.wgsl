@@ -35,3 +35,27 @@ inline f32 erf(f32 x) {
     const f32 tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
     return select(select(sign(x) * (1.0 - tail * exp(-size * size)), near_zero, size < 0.7), x, is_nan(x));
 }
+// The built-in sin and cos are bounded only within half a turn. This gives |x| in units of 2^-32 turns, modulo a turn:
+// the sum of its mantissa's products with each byte of 1 / (2 pi), shifted into place.
+inline u32 shifted_by(u32 value, i32 places) {
+    return select(select(value >> u32(-places), value << u32(places), places > 0), 0u, abs(places) > 31);
+}
+inline u32 turns(f32 x) {
+    const u32 mantissa = (bits_of(x) & 0x7fffffu) | 0x800000u;
+    const i32 places = i32((bits_of(x) >> 23u) & 0xffu) - 118;
+    u32 total = 0u;
+% for byte in "28be60db9391054a7f09d5f47d4d377036d8a5664f"|batch(2)
+    total += shifted_by(mantissa * 0x{{byte|join}}u, places - {{8 * loop.index}});
+% endfor
+    return total;
+}
+inline f32 sine_of_turns(u32 angle, f32 x) {
+    const u32 mirrored = select(angle, 0x80000000u - angle, angle + 0x40000000u >= 0x80000000u);
+    const f32 r = select(f32(bitcast<i32>(mirrored)) * 1.46291808e-9, x, abs(x) < 1.5);
+    return {{ odd_series("r", [1, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880, -1 / 39916800, 1 / 6227020800]) }};
+}
+inline f32 unless_infinite(f32 value, f32 x) {
+    return select(value, from_bits(bits_of(x) | 0x400000u), (bits_of(x) & 0x7f800000u) == 0x7f800000u);
+}
+inline f32 accurate_sin(f32 x) { return unless_infinite(sine_of_turns(select(turns(x), 0u - turns(x), x < 0.0), x), x); }
+inline f32 accurate_cos(f32 x) { return unless_infinite(sine_of_turns(turns(x) + 0x40000000u, 2.0), x); }

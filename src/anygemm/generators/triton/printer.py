@@ -36,7 +36,7 @@ _FLOAT64_FORMS = _FORMS | {
     "rint": "nearest_whole({})",
     "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
-    **{name: f"libdevice.{name}({{}})" for name in ("exp", "log", "tanh", "erf", "floor")},
+    **{name: f"libdevice.{name}({{}})" for name in ("exp", "log", "tanh", "erf", "sin", "cos", "floor")},
 }
 _FLOAT32_FORMS = _FLOAT64_FORMS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # the others approximate
 _FORMS_BY_TYPE = {dtypes.FLOAT32: _FLOAT32_FORMS, dtypes.FLOAT64: _FLOAT64_FORMS}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I32, I64, Code, Operand, Record, Value
+from anygemm.generators.cpu.code import I32, Code, Operand, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, Job, JobReader, RecordHead, Routine
 from anygemm.problem.sizes import round_up
@@ -104,7 +104,7 @@ def _keep_off_this_core(pool: Record, seat: Record) -> None:
         core = code.call(pool.sched_getcpu) % _MOST_CORES
         with code.when(core.differs(seat.avoided_core)):
             seat.update(avoided_core=core)
-            cores = code.reserve(ir.ArrayType(I64, _MOST_CORES // 64)).cast("ptrtoint", I64)
+            cores = code.room(_MOST_CORES // 8)
             with code.when(code.call(pool.sched_getaffinity, 0, _MOST_CORES // 8, cores).resized(I32).equals(0)):
                 word = cores + core // 64 * 8
                 word.store(word.load() & ((code.integer(1) << core % 64) ^ -1))

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.forking import unforkable
-from anygemm.generators.cpu.code import CACHE_LINE
+from anygemm.generators.cpu.code import CACHE_LINE, WORD
 from anygemm.generators.cpu.isa import CpuDevice
-from anygemm.generators.cpu.launch import SCALAR_BYTES, CpuLaunch, Routine
+from anygemm.generators.cpu.launch import CpuLaunch, Routine, packed_scalars
 from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
@@ -77,15 +78,21 @@ class CpuLauncher:
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: str | None = None) -> None:
         """`stream` is the path of a library whose OpenMP threads are to do the work."""
-        record, pool = self.record(), self.pool
-        # OpenMP ends the process if it cannot start a thread.
-        joins_team = self.useful_threads > 1 and not pool.is_short_of_threads
-        team = team_launch(stream) if stream and joins_team and self._is_brief_for_a_team() else None
+        record, pool, team = self.record(), self.pool, self._team(stream)
         entry = native_launch(team) if team else None
         if self.is_long and threading.current_thread() is threading.main_thread():
             entry = functools.partial(watched_launch(), team or pool.launch_address)
-        values = b"".join([scalar.tobytes().ljust(SCALAR_BYTES) for scalar in scalars]) if scalars else b""
-        pool.launch(record, self._pack(*self._pick(addresses)), values, entry)
+        pool.launch(record, self._pack(*self._pick(addresses)), packed_scalars(scalars) if scalars else b"", entry)
+
+    def native(self, stream: str | None) -> bytes:
+        """For generated code to do the same: the address of a `PoolLaunch`, and then the record."""
+        record = self.record()
+        return (self._team(stream) or self.pool.launch_address).to_bytes(WORD, sys.byteorder) + record
+
+    def _team(self, stream: str | None) -> int | None:
+        # OpenMP ends the process if it cannot start a thread.
+        joins_team = self.useful_threads > 1 and not self.pool.is_short_of_threads
+        return team_launch(stream) if stream and joins_team and self._is_brief_for_a_team() else None
 
     def _is_brief_for_a_team(self) -> bool:
         return not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()

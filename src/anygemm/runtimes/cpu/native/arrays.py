@@ -1,0 +1,170 @@
+"""Describes arrays in generated code: NumPy's from their own structure, and others through DLPack's C interface."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm import probing
+from anygemm.generators.cpu.code import I8, I32, I64, WORD, Code, Record, Value
+from anygemm.problem.problem import MAX_ALIGNMENT
+from anygemm.runtimes.cpu.native.python import Interpreter
+from anygemm.runtimes.cpu.pool import python_function
+
+MOST_DIMENSIONS = 8
+WRITABLE, _WARN_ON_WRITE = 0x400, -(1 << 31)  # among a NumPy array's flags
+_DLPACK_CPU = 1
+
+
+class Described(NamedTuple):
+    """All that a plan depends on. A size and a stride in bytes follow for each axis."""
+
+    kind: int  # the array's class
+    element: int  # stands for its type
+    itemsize: int
+    flags: int
+    alignment: int
+    dimensions: int
+
+
+HEAD_BYTES, AXIS_BYTES = WORD * len(Described._fields), 2 * WORD
+MOST_BYTES = HEAD_BYTES + MOST_DIMENSIONS * AXIS_BYTES
+
+
+class Reader(NamedTuple):
+    """For the arrays of one class that has DLPack's C interface."""
+
+    fill: int  # the address of its function (array, DLTensor)
+    room: Callable[[Any], int]  # the bytes that may be read from an array's first element on, as they stand
+
+
+class _Array(NamedTuple):
+    """NumPy's ABI: the fields that follow an array's object header."""
+
+    data: int
+    dimensions: int  # 32 bits
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: int  # 32 bits
+
+
+class _DType(NamedTuple):
+    scalar_class: int
+    element: int  # its kind, byte order and number
+    flags: int
+    itemsize: int
+
+
+class _DLTensor(NamedTuple):
+    data: int
+    device: int  # its kind in the low half
+    dimensions: int  # 32 bits, followed by the element's code, bits and lanes
+    shape: int
+    strides: int  # in elements
+    byte_offset: int
+
+
+def axes_of(described: Record) -> Value:
+    return described.address + HEAD_BYTES
+
+
+def end_of(described: Record) -> Value:
+    return axes_of(described) + described.dimensions * AXIS_BYTES
+
+
+def span(described: Record) -> tuple[Value, Value]:
+    """As `byte_span`, for an array that is not empty."""
+    code = described.address.code
+    low, high = code.variable(0), code.variable(described.itemsize)
+    with code.loop(axes_of(described), end_of(described), AXIS_BYTES) as axis:
+        reach = (axis.load() - 1) * (axis + WORD).load()
+        low.add(reach.at_most(0))
+        high.add(reach.at_least(0))
+    return low.get(), high.get()
+
+
+def define_describe(code: Code) -> None:
+    """(surroundings, array, described, is_new): returns the array's address, or 0 if Python must see to it."""
+    surroundings, array, address, is_new = code.arguments
+    python, described = Interpreter(surroundings, code.integer(0)), Record(address, Described)
+    described.update(kind=(kind := (array + (object.__basicsize__ - WORD)).load()))
+
+    def decline_if(condition: Value) -> None:
+        with code.when(condition):
+            python.call("PyErr_Clear")
+            code.leave(0)
+
+    def copy_axes(source: Record, data: Value, stride_unit: Value | int) -> None:
+        dimensions = source.field("dimensions").load(I32).resized(I64)
+        decline_if(dimensions > MOST_DIMENSIONS)
+        described.update(alignment=data % MAX_ALIGNMENT, dimensions=dimensions)
+        with code.loop(0, dimensions * WORD, WORD) as offset:
+            axis = axes_of(described) + 2 * offset
+            axis.store((source.shape + offset).load())
+            (axis + WORD).store((source.strides + offset).load() * stride_unit)
+
+    with code.when(kind.equals(python.known.ndarray)):
+        fields = Record(array + object.__basicsize__, _Array)
+        dtype, flags = Record(fields.dtype + object.__basicsize__, _DType), fields.field("flags").load(I32)
+        described.update(element=dtype.element, itemsize=dtype.itemsize)
+        described.update(flags=flags.resized(I64) & (WRITABLE | _WARN_ON_WRITE))
+        copy_axes(fields, fields.data, 1)
+        code.leave(fields.data)
+
+    decline_if((reader := python.call("PyDict_GetItem", python.known.readers, kind)).equals(0))  # none is ever dropped
+    tensor, fill = code.record(_DLTensor), python.call("PyLong_AsSsize_t", python.field(reader, Reader, "fill"))
+    decline_if(code.call(fill, array, tensor.address).resized(I32).differs(0))
+    decline_if(tensor.field("device").load(I32).differs(_DLPACK_CPU) | tensor.data.equals(0))
+    itemsize = (tensor.field("dimensions") + 5).load(I8).with_sign(False).resized(I64) // 8
+    described.update(element=tensor.dimensions >> 32, itemsize=itemsize, flags=WRITABLE)
+    copy_axes(tensor, data := tensor.data + tensor.byte_offset, itemsize)
+    with code.when(is_new.equals(0)):
+        decline_if((room := python.call_object(python.field(reader, Reader, "room"), array)).equals(0))
+        byte_count = python.call("PyLong_AsSsize_t", room)
+        python.call("Py_DecRef", room)
+        decline_if(byte_count < span(described)[1])
+    code.leave(data)
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(address))
+
+
+def layouts_hold() -> bool:
+    """Whether an array and a bytes object lie as the code reads them. No pointer is followed until the rest agree."""
+    array, text = np.empty((5, 7), ">i2")[1:, ::2], b"sample"
+    kind, *words = _words(id(array) + object.__basicsize__ - WORD, 1 + len(_Array._fields))
+    fields = _Array(*words)
+    found = kind, fields.data, fields.dimensions % 2**32, fields.base, fields.dtype, fields.flags % 2**32
+    if found != (id(np.ndarray), array.ctypes.data, array.ndim, id(array.base), id(array.dtype), array.flags.num):
+        return False
+    dtype = _DType(*_words(fields.dtype + object.__basicsize__, len(_DType._fields)))
+    return (
+        (*_words(fields.shape, 2), *_words(fields.strides, 2)) == array.shape + array.strides
+        and (dtype.itemsize, dtype.element >> 32, dtype.element >> 16 & 0xFF) == (2, array.dtype.num, ord(">"))
+        and ctypes.string_at(id(text) + bytes.__basicsize__ - 1, len(text)) == text
+    )
+
+
+def reader_for(array: Any, room: Callable[[Any], int]) -> Reader | None:
+    """None if its class lacks the interface, or that describes this array otherwise than its own attributes do."""
+    found: list[Reader] = []
+
+    def probe() -> bool:
+        open_capsule = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+        table = open_capsule(python_function("PyCapsule_GetPointer"))(
+            type(array).__dlpack_c_exchange_api__, b"dlpack_exchange_api"
+        )
+        version, *_, fill = _words(table, 6)
+        if version % 2**32 != 1 or not fill:
+            return False
+        found.append(Reader(fill, room))
+        words = (ctypes.c_size_t * len(_DLTensor._fields))()
+        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(fill)(array, words)
+        tensor = _DLTensor(*words)
+        return bool(tensor.strides) and tuple(_words(tensor.shape, tensor.dimensions % 2**32)) == array.shape
+
+    return found[0] if probing.holds(probe) else None

@@ -1,0 +1,89 @@
+"""CPython's C API, as generated code calls it."""
+
+from typing import Any, NamedTuple
+
+from anygemm.generators.cpu.code import WORD, Operand, Record, Value
+
+MOST_OWNED = 16
+
+
+class Surroundings(NamedTuple):
+    """The addresses that the code needs. Those named as in CPython's C API are its functions."""
+
+    look_up: int  # the table's `get`, whose result is ours even if another thread drops the entry at once
+    readers: int
+    none: int
+    declined: int
+    ndarray: int
+    pool: int
+    spent: int
+    Py_IncRef: int
+    Py_DecRef: int
+    PyBytes_FromStringAndSize: int
+    PyDict_GetItem: int
+    PyErr_Clear: int
+    PyEval_RestoreThread: int
+    PyEval_SaveThread: int
+    PyLong_AsSsize_t: int
+    PyLong_FromSsize_t: int
+    PyObject_Hash: int
+    PyObject_Vectorcall: int
+    PyTuple_GetItem: int
+    PyTuple_New: int
+    PyTuple_SetItem: int
+    PyTuple_Size: int
+
+
+def content(text: Value) -> Value:
+    """Of a bytes object."""
+    return text + (bytes.__basicsize__ - 1)
+
+
+class Interpreter:
+    """For a function that returns a new reference, or null with an exception set."""
+
+    def __init__(self, surroundings: Value, owned: Value) -> None:
+        """`owned` holds a count, and has room for the references that the function's caller is then to drop."""
+        self.code, self.known, self.owned = surroundings.code, Record(surroundings, Surroundings), owned
+
+    def call(self, function: str, *inputs: Operand) -> Value:
+        return self.code.call(getattr(self.known, function), *inputs)
+
+    def call_object(self, function: Value, *inputs: Value) -> Value:
+        arguments = self.code.room(WORD * (len(inputs) + 1))
+        for position, argument in enumerate(inputs):
+            (arguments + WORD * position).store(argument)
+        return self.call("PyObject_Vectorcall", function, arguments, len(inputs), 0)
+
+    def checked(self, reference: Value) -> Value:
+        with self.code.when(reference.equals(0)):
+            self.code.leave(0)
+        return reference
+
+    def own(self, reference: Value) -> Value:
+        self.checked(reference)
+        self.owned.store(count := self.owned.load() + 1)
+        (self.owned + count * WORD).store(reference)
+        return reference
+
+    def shared(self, reference: Value) -> Value:
+        self.call("Py_IncRef", reference)
+        return reference
+
+    def give(self, reference: Value) -> None:
+        self.code.leave(self.shared(reference))
+
+    def text(self, start: Value, end: Value) -> Value:
+        return self.own(self.call("PyBytes_FromStringAndSize", start, end - start))
+
+    def pair(self, first: Value, second: Value) -> Value:
+        pair = self.own(self.call("PyTuple_New", 2))
+        for position, item in enumerate((first, second)):
+            self.call("PyTuple_SetItem", pair, position, self.shared(item))
+        return pair
+
+    def field(self, named_tuple: Value, layout: Any, name: str) -> Value:
+        return self.call("PyTuple_GetItem", named_tuple, layout._fields.index(name))
+
+    def is_given(self, reference: Value) -> Value:
+        return reference.differs(self.known.none)

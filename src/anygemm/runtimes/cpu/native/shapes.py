@@ -1,0 +1,151 @@
+"""`normalise` for a small product, in generated code. Whatever is unusual or wrong it leaves to Python."""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from anygemm.generators.cpu import small
+from anygemm.generators.cpu.code import WORD, Code, Record, Value
+from anygemm.generators.cpu.launch import Place
+from anygemm.generators.cpu.unplanned import PLACE_BYTES, Kind, Lie, Sizes
+from anygemm.problem.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.runtimes.cpu.native.arrays import AXIS_BYTES, WRITABLE, Described, axes_of
+
+MOST_ARRAYS = 32
+_MOST_SIZE = 1 << 15  # of any axis, so that the product of all five cannot overflow
+_AXES = ("outer", "inner", "row", "column")
+
+
+def kind_of(key: bytes) -> Kind:
+    """Reads what `Shapes.write_key` wrote."""
+    has_vector, is_transposed, *words = struct.unpack(f"{len(key) // WORD}q", key)
+    return Kind(bool(has_vector), bool(is_transposed), tuple(words[2::3]))
+
+
+def _axis(array: Record, from_end: Value | int, is_there: Value | None = None) -> tuple[Value, Value]:
+    """Its size and stride. One that the array lacks has size 1, and one of size 1 has stride 0."""
+    index = array.dimensions - 1 - from_end
+    address = axes_of(array) + index.at_least(0) * AXIS_BYTES
+    size = ((index >= 0) if is_there is None else (index >= 0) & is_there).select(address.load(), 1)
+    return size, size.equals(1).select(0, (address + WORD).load())
+
+
+class Shapes:
+    """Generates the checks of a call's shapes, and a `Place` for each of its arrays."""
+
+    def __init__(self, described: Value, count: Value, require: Callable[[Value], None]) -> None:
+        """`described` holds the address of each array's description."""
+        self.code: Code = described.code
+        self._described, self._count, self._require = described, count, require
+        self.places = self.code.room(MOST_ARRAYS * PLACE_BYTES)
+        self.sizes = self._read_factors()
+        self._result = self.sizes[:4]
+        self._read_operands()
+        self._fold()
+        self._orient()
+
+    def _array(self, slot: Value | int) -> Record:
+        return Record((self._described + slot * WORD).load(), Described)
+
+    def _place(self, slot: Value | int) -> Record:
+        return Record(self.places + slot * PLACE_BYTES, Place)
+
+    def _set_place(self, slot: Value | int, *strides: Value) -> None:
+        self._place(slot).update(slot=slot, offset=0, **dict(zip(_AXES, strides, strict=True)))
+
+    @contextmanager
+    def _inputs(self) -> Iterator[Value]:
+        with self.code.loop(0, self._count) as slot, self.code.when(slot.differs(OUT_SLOT)):
+            yield slot
+
+    def _read_factors(self) -> Sizes:
+        a, b = self._array(A_SLOT), self._array(B_SLOT)
+        most = a.dimensions.at_least(b.dimensions)
+        self._require((a.dimensions > 0) & (b.dimensions > 0) & (most <= 4))
+        self._has_rows, self._has_columns = a.dimensions > 1, b.dimensions > 1
+        self._has_axis = [most > 3, most > 2, self._has_rows, self._has_columns]
+        a_axes = [_axis(a, from_end) for from_end in (3, 2, 1, 0)]
+        b_axes = [_axis(b, 3), _axis(b, 2), _axis(b, self._has_columns.select(1, 0)), _axis(b, 0, self._has_columns)]
+        batch = []
+        for (a_size, _), (b_size, _) in zip(a_axes[:2], b_axes[:2], strict=True):
+            self._require(a_size.equals(b_size) | a_size.equals(1) | b_size.equals(1))
+            batch.append(a_size.equals(1).select(b_size, a_size))
+        sizes = Sizes(batch[0], batch[1], a_axes[2][0], b_axes[3][0], a_axes[3][0])
+        self._require(sizes.k.equals(b_axes[2][0]))
+        for size in sizes:
+            self._require(size <= _MOST_SIZE)
+        self._set_place(A_SLOT, *(stride for _, stride in a_axes))
+        self._set_place(B_SLOT, *(stride for _, stride in b_axes))
+        return sizes
+
+    def _read_operands(self) -> None:
+        """They broadcast against the result. `out`, if there is one, must be as a new result would."""
+        self.rank, positions = self.code.integer(0), []
+        for is_there in reversed(self._has_axis):
+            positions.insert(0, self.rank)
+            self.rank += is_there.select(1, 0)
+        with self.code.loop(OUT_SLOT, self._count) as slot:
+            array = self._array(slot)
+            self._require(array.dimensions <= self.rank)
+            axes = [_axis(array, *where) for where in zip(positions, self._has_axis, strict=True)]
+            is_dense, pitch = array.dimensions.equals(self.rank) & array.flags.equals(WRITABLE), array.itemsize
+            for (size, stride), whole in zip(reversed(axes), reversed(self._result), strict=True):
+                self._require(size.equals(whole) | size.equals(1))
+                is_dense &= size.equals(whole) & (stride.equals(pitch) | size.equals(1))
+                pitch *= whole
+            self._require(is_dense | slot.differs(OUT_SLOT) | array.itemsize.equals(0))
+            self._set_place(slot, *(stride for _, stride in axes))
+
+    def _fold(self) -> None:
+        """The inner batch axis extends the rows, if B stays put along it."""
+        outer, inner, m, n, k = self.sizes
+        folds = self.code.variable(self._place(B_SLOT).inner.equals(0) & (inner > 1))
+        with self._inputs() as slot:
+            place = self._place(slot)
+            folds.set(folds.get() & (slot.equals(B_SLOT) | m.equals(1) | place.inner.equals(place.row * m)))
+        with self.code.when(folds.get() & m.equals(1)), self._inputs() as slot, self.code.when(slot.differs(B_SLOT)):
+            self._place(slot).update(row=self._place(slot).inner)
+        self.sizes = Sizes(outer, folds.get().select(1, inner), folds.get().select(m * inner, m), n, k)
+
+    def _orient(self) -> None:
+        outer, inner, m, n, k = self.sizes
+        self._has_vector = small.has_vector(m, n, k)
+        self._is_transposed = self._has_vector & (m > 1)
+        a, b = self._place(A_SLOT), self._place(B_SLOT)
+        # A plan might fold such an axis, and then have no vector.
+        is_shared = ((outer > 1) & (a.outer.equals(0) | b.outer.equals(0))) | (
+            (inner > 1) & (a.inner.equals(0) | b.inner.equals(0))
+        )
+        self._require(small.is_small(outer * inner, m, n, k) & (self._has_vector & is_shared).equals(0))
+        with self.code.when(self._is_transposed), self._inputs() as slot:
+            place = self._place(slot)
+            place.update(row=place.column, column=place.row)
+        self.sizes = Sizes(outer, inner, self._is_transposed.select(n, m), self._is_transposed.select(m, n), k)
+        self._require(self.sizes.n <= small.MOST_SIDE)
+
+    def write_key(self, start: Value) -> Value:
+        """The `Kind`, with each array's class and type. Returns its end."""
+        start.store(self._has_vector.select(1, 0))
+        (start + WORD).store(self._is_transposed.select(1, 0))
+        with self.code.loop(0, self._count) as slot:
+            array, place = self._array(slot), self._place(slot)
+            other = (slot < FIRST_OPERAND_SLOT).select(
+                place.row.equals(array.itemsize).select(Lie.IN_COLUMNS, Lie.STRIDED),
+                place.column.equals(0).select(Lie.CONSTANT, Lie.STRIDED),
+            )
+            lie = (place.column.equals(array.itemsize) | slot.equals(OUT_SLOT)).select(Lie.IN_ROWS, other)
+            for position, word in enumerate((array.kind, array.element, lie)):
+                (start + (2 + 3 * slot + position) * WORD).store(word)
+        return start + (2 + 3 * self._count) * WORD
+
+    def place_result(self, itemsize: Value) -> None:
+        _, inner, m, n, _ = self.sizes
+        self._set_place(OUT_SLOT, inner * m * n * itemsize, m * n * itemsize, n * itemsize, itemsize)
+
+    def each_result_size(self, use: Callable[[Value, Value], None]) -> None:
+        """`use` gets an axis's position and size."""
+        position = self.code.integer(0)
+        for is_there, size in zip(self._has_axis, self._result, strict=True):
+            with self.code.when(is_there):
+                use(position, size)
+            position += is_there.select(1, 0)
