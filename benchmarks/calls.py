@@ -69,7 +69,11 @@ def small():
         ("4^3 matmul", lambda: ag.matmul(x, x), lambda: x @ x),
         ("16^3 gemm with a bias", lambda: ag.gemm(a, b, bias=bias), lambda: a @ b + bias),
         ("16^3 gemm with alpha", lambda: ag.gemm(a, b, alpha=0.5), lambda: 0.5 * (a @ b)),
-        ("16^3 gemm with a tanh epilogue", lambda: ag.gemm(a, b, epilogue=lambda x: np.tanh(x)), lambda: np.tanh(a @ b)),
+        (
+            "16^3 gemm with a tanh epilogue",
+            lambda: ag.gemm(a, b, epilogue=lambda x: np.tanh(x)),
+            lambda: np.tanh(a @ b),
+        ),
         ("16^3 through a plan", lambda: plain(a, b), lambda: a @ b),
         ("16^3 through a plan, with a bias", lambda: biased(a, b, bias=bias), lambda: a @ b + bias),
     ]:

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from numpy import ndarray
 
-from anygemm import dispatch, interop, packing
-from anygemm.arguments import checked_offsets, record_arguments, single_out, sort_arguments, terms_of
+from anygemm import dispatch, interop, packing, shortcut
+from anygemm.arguments import LAYERS, checked_offsets, record_arguments, single_out, sort_arguments, terms_of
 from anygemm.errors import UnavailableError
 from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
@@ -25,6 +25,8 @@ from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 DeviceLike = str | Device | None
 KernelLike = str | Family[Any] | None
+
+_NONE = ()
 
 
 def matmul(
@@ -53,9 +55,10 @@ def matmul(
     """
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
-        return dispatch.run(DEFAULTS, (a, b, out))
+        outcome = shortcut.call(DEFAULTS, (a, b, out), ())
+        return outcome if type(outcome) is not tuple else dispatch.run(DEFAULTS, (a, b, out))
     options = dtype, device, kernel, precision, memory, batch_invariant
-    if needs_operator(a, b, out):
+    if needs_operator((a, b, out)):
         return _routing().matmul(a, b, single_out(out), options)
     return dispatch.run(DEFAULTS if is_default else Recipe(PLAIN, *options), (a, b, single_out(out)))
 
@@ -91,12 +94,18 @@ def gemm(
         scale_b: A scalar, or one factor for each column: (N,) or (..., 1, N).
         epilogue: An element-wise function written with operators and NumPy ufuncs.
     """
+    is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
+    is_layer = scale_a is scale_b is c is epilogue is out is None and type(alpha) is type(beta) is int and alpha == 1
+    if is_default and is_layer and type(a) is type(b) is type(bias) is ndarray and bias.ndim and operands is _NONE:
+        recipe = LAYERS.get(activation) if activation is None or type(activation) is str else None
+        if recipe:
+            return dispatch.run(recipe, (a, b, None, bias))
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant
-    if needs_operator(a, b, out, *terms):
-        return _routing().gemm(a, b, single_out(out), terms, activation, epilogue, options)
-    recipe, positions, scalars = sort_arguments(terms, activation, epilogue, options)
-    return dispatch.run(recipe, (a, b, single_out(out), *map(terms.__getitem__, positions)), scalars)
+    if needs_operator(values := (a, b, single_out(out)) + terms):  # noqa: RUF005  (this is quicker)
+        return _routing().gemm(a, b, values[2], terms, activation, epilogue, options)
+    recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
+    return dispatch.run(recipe, pick(values), scalars)
 
 
 def grouped_matmul(
@@ -117,7 +126,7 @@ def grouped_matmul(
     `a` is (rows, K), `b` is (groups, K, N), and `offsets` holds each group's end. The options are those of `matmul`.
     """
     options = dtype, device, kernel, precision, memory, batch_invariant
-    if needs_operator(a, b, out):
+    if needs_operator((a, b, out)):
         return _routing().grouped_matmul(a, b, offsets, single_out(out), options)
     recipe = Recipe(PLAIN, *options, is_grouped=True)
     return dispatch.run(recipe, (a, b, single_out(out), checked_offsets(offsets, a)))
@@ -147,8 +156,8 @@ def plan(
     """Plans a call to `gemm` without running it. `print` the plan to see what would run, and why."""
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant
-    recipe, positions, scalars = record_arguments(terms, activation, epilogue, options)
-    return Plan(recipe, (a, b, single_out(out), *map(terms.__getitem__, positions)), scalars, terms)
+    recipe, pick, scalars = record_arguments(terms, activation, epilogue, options)
+    return Plan(recipe, pick((a, b, single_out(out), *terms)), scalars, terms)
 
 
 def pack(b: Any) -> packing.Packed:

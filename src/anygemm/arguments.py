@@ -1,5 +1,6 @@
 """Sorts the arguments of the public functions into a recipe, arrays and scalars."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +11,18 @@ from anygemm.interop.array import upload
 from anygemm.planning.cache import remember
 from anygemm.problem import dtypes
 from anygemm.problem.fingerprints import UnknowableError, fingerprint, number_key
-from anygemm.problem.recipe import Recipe
-from anygemm.problem.tracing import NUMBERS, gemm_formula
+from anygemm.problem.normalise import FIRST_OPERAND_SLOT
+from anygemm.problem.recipe import Recipe, first_equal
+from anygemm.problem.tracing import ACTIVATIONS, NUMBERS, gemm_formula
 
 # What gemm's epilogue reads, in the order of a call's `terms`. The operands of the caller's own function follow.
 TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
 MAX_OPERANDS = 16
 
-_recorded: dict[tuple[Any, ...], tuple[Recipe, list[int], list[Any]]] = {}
+# A recipe; what picks its arrays out of (a, b, out, *terms); and its scalars.
+Sorted = tuple[Recipe, Callable[[tuple[Any, ...]], tuple[Any, ...]], list[Any]]
+
+_recorded: dict[tuple[Any, ...], Sorted] = {}
 
 
 def single_out(out: Any) -> Any:
@@ -42,6 +47,10 @@ def _form(term: Any) -> Any:
     return ...
 
 
+def layer_terms(bias: Any) -> tuple[Any, ...]:
+    return 1, None, None, 1, None, bias
+
+
 def terms_of(alpha: Any, scale_a: Any, scale_b: Any, beta: Any, c: Any, bias: Any, operands: Any) -> tuple[Any, ...]:
     if not isinstance(operands, (tuple, list)):
         raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
@@ -52,8 +61,8 @@ def terms_of(alpha: Any, scale_a: Any, scale_b: Any, beta: Any, c: Any, bias: An
 
 def sort_arguments(
     terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
-) -> tuple[Recipe, list[int], list[Any]]:
-    """The recipe, which of the terms are its arrays, and its scalars. `options` follow the formula in a recipe.
+) -> Sorted:
+    """`options` follow the formula in a recipe.
 
     Recording takes longer than a small product, so it is not repeated while the function and the numbers are the same.
     """
@@ -75,7 +84,7 @@ def sort_arguments(
 
 def record_arguments(
     terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
-) -> tuple[Recipe, list[int], list[Any]]:
+) -> Sorted:
     """As `sort_arguments`, but afresh, and every array stays one."""
     alpha, scale_a, scale_b, beta, c, bias, *operands = terms
     if alpha is None or beta is None:
@@ -83,12 +92,15 @@ def record_arguments(
     if any(operand is None for operand in operands):
         raise TypeError("one of the operands is None; each must be a number or an array")
     formula, _, scalars = gemm_formula(alpha, scale_a, scale_b, beta, c, bias, activation, epilogue, operands)
-    names = term_names(len(operands))
-    return Recipe(formula, *options), [names.index(name) for name in formula.operand_names], scalars
+    positions = [FIRST_OPERAND_SLOT + term_names(len(operands)).index(name) for name in formula.operand_names]
+    return first_equal(Recipe(formula, *options)), operator.itemgetter(*range(FIRST_OPERAND_SLOT), *positions), scalars
 
 
 def term_names(operand_count: int) -> list[str]:
     return [*TERM_NAMES, *(f"operands[{index}]" for index in range(operand_count))]
+
+
+LAYERS = {name: record_arguments(layer_terms(...), name, None, ())[0] for name in (None, *ACTIVATIONS)}  # with a bias
 
 
 def checked_offsets(offsets: Any, a: Any) -> Any:

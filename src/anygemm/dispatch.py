@@ -10,7 +10,7 @@ from anygemm.interop.meaning import defers_in_numpy
 from anygemm.planning import fallback
 from anygemm.planning.cache import plan_for
 from anygemm.problem.normalise import OUT_SLOT
-from anygemm.problem.recipe import DEFAULTS, Recipe
+from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
 
 
 def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
@@ -18,6 +18,8 @@ def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) ->
     outcome = shortcut.call(recipe, arrays, scalars)
     if type(outcome) is not tuple:
         return outcome
+    if outcome[0] and (first := first_equal(recipe)) is not recipe:  # the shortcut knows a recipe by its identity
+        return run(first, arrays, scalars)
     for array in arrays:
         if type(array) not in ADAPTERS:
             return _run_guests(recipe, arrays, scalars)

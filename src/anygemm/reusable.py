@@ -68,7 +68,7 @@ class Plan:
             arrays |= {f"operands[{index}]": operand for index, operand in enumerate(operands)}
             arrays |= {} if c is None else {"c": c}
         given = (a, b, out, *map(arrays.get, self._names)) if self._names else (a, b, out)
-        if needs_operator(*given, casts=False):
+        if needs_operator(given, casts=False):
             raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")
         if len(arrays) != len(self._names):
             self._check_names(arrays)

@@ -11,7 +11,6 @@ from typing import Any
 
 from anygemm import interop, probing
 from anygemm.forking import unforkable
-from anygemm.interop.adapter import HostAdapter
 from anygemm.planning import cache, tuning
 from anygemm.planning.plan import CallPlan
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT
@@ -25,15 +24,11 @@ _DECLINED: Keys = (None, None)
 _BRIEF_SECONDS = 1e-6  # a product that takes less keeps the GIL
 
 _readers: dict[type, Any] = {}
-_met: set[type] = {type(None)}
+_met: set[type] = set()
 
 
-def _declining(caller: Any, arrays: tuple[Any, ...], scalars: Sequence[Any]) -> Any:
-    return _DECLINED
-
-
-# Gives the result, or `Keys`. Nothing is generated until some product has been planned for the CPU.
-call: Callable[[Any, tuple[Any, ...], Sequence[Any]], Any] = _declining
+# As `native_call` gives it. Nothing is generated until some product has been planned for the CPU.
+call: Callable[..., Any] = lambda *_: _DECLINED  # noqa: E731
 
 
 def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> bool:
@@ -41,13 +36,12 @@ def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> boo
     exact, general = keys
     if not exact:
         return not _met.issuperset(map(type, arrays)) and _meet(arrays)
+    key = general if general and isinstance(caller, Recipe) else exact
     with unforkable():
-        if is_general := general and isinstance(caller, Recipe):
-            entry = _general_entry(plan, arrays, general)
-        elif not (entry := _exact_entry(plan, arrays)):
-            return False
-    cache.remember(cache.shortcuts, (caller, general if is_general else exact), entry)
-    return True
+        entry = _exact_entry(plan, arrays) if key is exact else _general_entry(plan, key)
+    if entry:
+        cache.remember(cache.shortcuts, key, entry._replace(kept=(entry.kept, caller)))
+    return bool(entry)
 
 
 @unforkable()
@@ -56,13 +50,13 @@ def _meet(arrays: Sequence[Any]) -> bool:
     from anygemm.runtimes.cpu.native.call import native_call
 
     global call
-    if call is _declining and probing.holds(layouts_hold):
+    if not _met and probing.holds(layouts_hold):
         call = native_call(cache.shortcuts, _readers, _DECLINED)
     for array in arrays:
-        room = getattr(interop.adapter_of(array), "room", None)
-        if room and type(array) not in _met and (reader := reader_for(array, room)):
+        questions = array is not None and type(array) not in _met and interop.adapter_of(array).questions
+        if questions and (reader := reader_for(array, questions)):
             _readers[type(array)] = reader
-        _met.add(type(array))
+    _met.update(map(type, arrays))
     return True
 
 
@@ -72,19 +66,19 @@ def _exact_entry(plan: CallPlan, arrays: Sequence[Any]) -> Any:
         return None
     launch = functools.partial(launcher.native, plan.adapter.stream(arrays[plan.leader], arrays))
     fixed = launch() if launcher.useful_threads == 1 else b""
-    return _entry(plan, arrays, fixed or launch, len(fixed), program.choice.estimate > _BRIEF_SECONDS, launcher)
+    return _entry(plan, fixed or launch, len(fixed), program.choice.estimate > _BRIEF_SECONDS, launcher)
 
 
-def _general_entry(plan: CallPlan, arrays: Sequence[Any], key: bytes) -> Any:
+def _general_entry(plan: CallPlan, key: bytes) -> Any:
     from anygemm.generators.cpu.unplanned import largest_launch
     from anygemm.runtimes.cpu.native.shapes import kind_of
 
     problem, runtime = plan.product.problem, plan.home
     if not (problem and _needs_no_plan(plan, problem)):
-        return _entry(plan, arrays, b"", -1, False, None)
+        return _entry(plan, b"", -1, False, None)
     launcher: Any = runtime.load(largest_launch(problem, kind_of(key), runtime.device))  # type: ignore[arg-type]
     launch = launcher.native(None)
-    return _entry(plan, arrays, launch, len(launch), False, launcher)
+    return _entry(plan, launch, len(launch), False, launcher)
 
 
 def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
@@ -105,24 +99,27 @@ def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
     )
 
 
-def _entry(plan: CallPlan, arrays: Sequence[Any], launch: Any, launch_bytes: int, releases_gil: bool, kept: Any) -> Any:
-    from anygemm.generators.cpu.launch import packed_scalars
+def _entry(plan: CallPlan, launch: Any, launch_bytes: int, releases_gil: bool, kept: Any) -> Any:
     from anygemm.runtimes.cpu.native.call import NativeEntry, Numbers
 
-    adapter, result, types = plan.adapter, plan.product.result, plan.scalar_types
-    assert isinstance(adapter, HostAdapter)
+    adapter, result = plan.adapter, plan.product.result
+    numbers = *Numbers(launch_bytes, releases_gil, result.dtype.itemsize, len(result.shape)), *result.shape
+    pack_scalars = _packer(plan.scalar_types) if plan.scalar_types else None
+    packed = struct.pack(f"{len(numbers)}q", *numbers)
+    return NativeEntry(packed, launch, pack_scalars, *adapter.maker(result), adapter.finish, kept)
 
-    def pack_scalars(scalars: Sequence[Any]) -> bytes:
-        return packed_scalars([convert(value) for convert, value in zip(types, scalars, strict=False)])
 
-    numbers = Numbers(launch_bytes, releases_gil, result.dtype.itemsize)
-    return NativeEntry(
-        struct.pack(f"{len(numbers)}q", *numbers),
-        launch,
-        pack_scalars if types else None,
-        adapter.empty,
-        result.shape,
-        adapter.own_type(result.dtype),
-        adapter.finish,
-        kept=(kept, *map(type, arrays)),
-    )
+def _packer(types: Sequence[Any]) -> Callable[[Sequence[Any]], bytes]:
+    from anygemm.generators.cpu.launch import packed_scalars
+
+    latest: tuple[Any, bytes] = None, b""
+
+    def pack(scalars: Sequence[Any]) -> bytes:
+        """A repeated call brings the very same sequence."""
+        nonlocal latest
+        if (known := latest)[0] is not scalars:
+            converted = [convert(value) for convert, value in zip(types, scalars, strict=False)]
+            known = latest = scalars, packed_scalars(converted)
+        return known[1]
+
+    return pack

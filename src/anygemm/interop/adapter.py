@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from anygemm.problem.dtypes import DType
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime, Stream
 
@@ -15,6 +14,7 @@ Allocator = Callable[[Any], tuple[Any, Address]]
 class Adapter(ABC):
     # The result is of the kind of the operand whose adapter has the highest precedence.
     precedence = 2
+    questions: Sequence[Any] = ()  # the rest of a `Reader`, if generated code may read the arrays through DLPack
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[Hashable, Address]:
@@ -31,6 +31,10 @@ class Adapter(ABC):
     def allocator(self, like: Any, view: View) -> Allocator:
         """For compact row-major arrays of the view's shape and type, from the library's own allocator."""
 
+    def maker(self, view: View) -> tuple[Any, Any]:
+        """How generated code makes a result on the host: a function of a shape, strides and a type, and that type."""
+        return None, view.dtype  # NumPy's C API
+
     def stream(self, like: Any, arrays: Sequence[Any]) -> Stream:
         """Where the library would queue work on the call's arrays."""
         return None
@@ -41,16 +45,3 @@ class Adapter(ABC):
     def finish(self, result: Any, arrays: Sequence[Any], stream: Stream) -> Any:
         """What the caller gets, once the work is queued."""
         return result
-
-
-class HostAdapter(Adapter):
-    """For a library whose arrays on the host generated code can read."""
-
-    @staticmethod
-    @abstractmethod
-    def empty(shape: tuple[int, ...], dtype: Any) -> Any:
-        """A compact row-major array on the host."""
-
-    def own_type(self, dtype: DType) -> Any:
-        """As `empty` takes it."""
-        return dtype

@@ -7,20 +7,18 @@ import numpy as np
 
 from anygemm.interop.meaning import defers_in_torch
 
-_NO_TENSORS = frozenset({np.ndarray, int, float, type(None)})
+_NO_TENSORS = frozenset({np.ndarray, int, float})  # these are quicker to look up than to ask about
 
 
-def needs_operator(*values: Any, casts: bool = True) -> bool:
+def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
     """Whether PyTorch has to see the call: to record, cast or differentiate it, or to hand it to a subclass."""
-    if type(values[0]) is np.ndarray and _NO_TENSORS.issuperset(map(type, values)):
-        return False
     torch = sys.modules.get("torch")
     tensor_type = getattr(torch, "Tensor", None)  # another thread may be importing it
     if torch is None or tensor_type is None:
         return False
     has_tensor, subclassed = False, []
     for value in values:
-        if value is not None and isinstance(value, tensor_type):
+        if value is not None and type(value) not in _NO_TENSORS and isinstance(value, tensor_type):
             if value.requires_grad and torch.is_grad_enabled():
                 return True
             has_tensor = True

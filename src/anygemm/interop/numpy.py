@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm import probing
-from anygemm.interop.adapter import Allocator, HostAdapter
+from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of
 from anygemm.problem.views import View
@@ -34,9 +34,8 @@ def _layout_holds() -> bool:
 address_of = _address_by_layout if probing.holds(_layout_holds) else lambda array: array.ctypes.data
 
 
-class NumpyAdapter(HostAdapter):
+class NumpyAdapter(Adapter):
     precedence = 0
-    empty = staticmethod(np.empty)
 
     def describe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
         address, dtype, writable = address_of(array), array.dtype, array.flags.num & _WRITEABLE

@@ -1,7 +1,6 @@
 """PyTorch tensors, on the CPU, CUDA and ROCm."""
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,9 +8,8 @@ import torch
 
 from anygemm import probing
 from anygemm.errors import UnsupportedError
-from anygemm.interop.adapter import Allocator, HostAdapter
+from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.problem import MAX_ALIGNMENT, alignment_of, byte_span
 from anygemm.problem.views import View
@@ -21,7 +19,6 @@ from anygemm.runtimes.torch_stream import stream_reader
 
 # On the CPU, work is queued on PyTorch's own threads: they spin after its operators, and ours would fight them.
 _OPENMP_LIBRARY = torch._C.__file__ if torch.backends.openmp.is_available() else None
-_CPU = torch.device("cpu")
 
 
 @functools.cache
@@ -38,28 +35,11 @@ def _empty_function(device: Any) -> Any:
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _allocated(empty: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
-    try:
-        return empty(shape, strides, dtype)
-    except RuntimeError as error:
-        if "memory" not in str(error):  # the CPU allocator's failure has no class of its own
-            raise
-        raise MemoryError(str(error)) from None
-
-
-@functools.lru_cache(maxsize=4096)
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple([math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape))])
-
-
-def _bytes_held(tensor: Any) -> int:
-    return tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-
-
 def require_storage(tensor: Any) -> None:
     """A storage can be shrunk or freed under its tensors, as FSDP does."""
+    held = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     needed = tensor.nbytes if tensor.is_contiguous() else _reach(tensor.shape, tensor.stride()) * tensor.itemsize
-    if _bytes_held(tensor) < needed and needed:
+    if held < needed and needed:
         raise _no_storage(tensor)
 
 
@@ -83,7 +63,12 @@ def _kind_of(tensor: Any) -> str:
     return "one inside a torch.func transform; use torch.matmul there"
 
 
-class TorchAdapter(HostAdapter):
+class TorchAdapter(Adapter):
+    questions = (
+        torch.Tensor.is_neg, torch.Tensor.is_conj, torch.Tensor.storage_offset, torch.Tensor.untyped_storage,
+        torch.UntypedStorage.nbytes,
+    )  # fmt: skip
+
     def describe(self, tensor: Any) -> tuple[Hashable, int]:
         try:
             address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -115,21 +100,25 @@ class TorchAdapter(HostAdapter):
             )
         return runtime_for("cpu")
 
-    @staticmethod
-    def room(tensor: Any) -> int:
-        """The bytes that may be read from its first element on, as they stand."""
-        return -1 if tensor.is_neg() or tensor.is_conj() else _bytes_held(tensor)
-
-    @staticmethod
-    def empty(shape: tuple[int, ...], dtype: Any) -> Any:
-        return _allocated(_empty_function(_CPU), shape, _dense_strides(shape), dtype)
-
-    def own_type(self, dtype: DType) -> Any:
-        return getattr(torch, dtype.name)
-
     def allocator(self, like: Any, view: View) -> Allocator:
-        arguments = _empty_function(like.device), view.shape, _dense_strides(view.shape), self.own_type(view.dtype)
-        return lambda _: (tensor := _allocated(*arguments), tensor.data_ptr())
+        dtype, device, shape = getattr(torch, view.dtype.name), like.device, view.shape
+        strides = tuple(max(stride // view.dtype.itemsize, 1) for stride in view.strides)
+
+        empty = _empty_function(device)
+
+        def allocate(_: Any) -> tuple[Any, int]:
+            try:
+                tensor = empty(shape, strides, dtype)
+            except RuntimeError as error:
+                if "memory" not in str(error):  # the CPU allocator's failure has no class of its own
+                    raise
+                raise MemoryError(str(error)) from None
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def maker(self, view: View) -> tuple[Any, Any]:
+        return _empty_function(torch.device("cpu")), getattr(torch, view.dtype.name)
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> int | str | None:
         index = like.get_device()

@@ -15,7 +15,7 @@ from anygemm.runtimes.runtime import Address
 MAX_PLANS = 2048
 
 plans: dict[tuple[Any, ...], CallPlan | None] = {}  # by the recipe and the arrays' signatures
-shortcuts: dict[tuple[Any, bytes], Any] = {}  # what generated code runs, by a key that it can make
+shortcuts: dict[bytes, Any] = {}  # what generated code runs, by a key that it can make
 
 
 def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[CallPlan | None, list[Address]]:

@@ -1,5 +1,6 @@
 """Everything about a call except its arrays and its numbers."""
 
+import functools
 import numbers
 from typing import Any, NamedTuple, get_args
 
@@ -49,3 +50,15 @@ class Recipe(NamedTuple):
 
 
 DEFAULTS = Recipe()
+
+
+def first_equal(recipe: Recipe) -> Recipe:
+    try:
+        return _first_equal(recipe)
+    except TypeError:  # an option that cannot be hashed gets its own error from `checked`
+        return recipe
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_equal(recipe: Recipe) -> Recipe:
+    return DEFAULTS if recipe == DEFAULTS else recipe

@@ -8,11 +8,9 @@ from torch.autograd import forward_ad
 
 from anygemm import api
 from anygemm.errors import warn_once
-from anygemm.interop.autograd import is_recording
 from anygemm.problem.problem import Precision
 from anygemm.torch import int8 as in_int8
-from anygemm.torch_ops.linear import trained
-from anygemm.torch_ops.operators import run_gemm
+from anygemm.torch_ops.linear import eager_linear
 from anygemm.torch_ops.routing import is_foreign
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -30,6 +28,10 @@ class Layer:
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if not self.int8 and type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
+            options = None, None, None, self.precision, None, self.batch_invariant
+            if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:
+                return result
         if _belongs_to_pytorch(x, weight, bias):
             if (self.int8 or self.batch_invariant) and not torch.compiler.is_compiling() and not weight.is_meta:
                 warn_once(
@@ -41,15 +43,7 @@ class Layer:
             return self._forward_nested(x)
         if self.int8:
             return in_int8.linear(x, weight if self._has_inputs_last else weight.T, bias, self.batch_invariant)
-        # The two commonest calls skip what `gemm` would ask again.
-        is_eager = type(x) in _PLAIN and (bias is None or type(bias) in _PLAIN) and not is_recording(torch)
-        options = None, None, None, self.precision, None, self.batch_invariant
-        learns = torch.is_grad_enabled() and is_eager and _requires_gradient(x, weight, bias)
-        if learns and (result := trained(x, weight, bias, self._has_inputs_last, options)) is not None:
-            return result
         b = weight.T if self._has_inputs_last else weight
-        if is_eager and not (learns or torch._C._is_any_autocast_enabled()):
-            return run_gemm(x, b, (1, None, None, 1, None, bias), None, None, options)
         return api.gemm(x, b, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
 
     def _forward_nested(self, x: Tensor) -> Tensor:
@@ -62,10 +56,6 @@ class Layer:
 
     def _options_text(self) -> str:
         return f"int8={self.int8}, precision={self.precision!r}, batch_invariant={self.batch_invariant}"
-
-
-def _requires_gradient(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
 
 
 def is_readable(tensor: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 
-from anygemm.arguments import sort_arguments
+from anygemm.arguments import layer_terms, sort_arguments
 from anygemm.interop.meaning import refuse_own_product
 from anygemm.problem import dtypes
 from anygemm.problem.derivatives import Pullback
@@ -122,5 +122,5 @@ def registered_epilogue(key: str | None) -> Callable[..., Any] | None:
 def pullback(function: Any, operands: Sequence[Any], argument: int) -> Callable[..., Any]:
     """For an epilogue function as it stands now. It takes those of the operands that are not numbers."""
     stand_ins = [operand if type(operand) in _NUMBERS else _ARRAY for operand in operands]
-    recipe, _, scalars = sort_arguments((1, None, None, 1, None, None, *stand_ins), None, function, ())
+    recipe, _, scalars = sort_arguments((*layer_terms(None), *stand_ins), None, function, ())
     return Pullback(recipe.formula, tuple(scalars), argument)

@@ -12,7 +12,6 @@ from anygemm.torch_ops import operators, stages
 from anygemm.torch_ops.arguments import Options, Terms, epilogue_key, pullback
 
 FACTORS = ("alpha", "scale_a", "scale_b")
-_NO_TERMS = (1, None, None, 1, None, None)
 
 
 def _backward_options(options: Options, dtype: torch.dtype) -> Options:
@@ -20,7 +19,7 @@ def _backward_options(options: Options, dtype: torch.dtype) -> Options:
     return options._replace(dtype=dtype, kernel=None)
 
 
-def _fused(a: Tensor, b: Tensor, terms: Sequence[Any], activation: str | None, epilogue: Any, options: Any) -> Tensor:
+def fused(a: Tensor, b: Tensor, terms: Sequence[Any], activation: str | None, epilogue: Any, options: Any) -> Tensor:
     """`epilogue` is a function, or its key if the forward product was an operator."""
     if isinstance(epilogue, str) or is_recording(torch):
         key = epilogue if epilogue is None or isinstance(epilogue, str) else epilogue_key(epilogue)
@@ -31,13 +30,15 @@ def _fused(a: Tensor, b: Tensor, terms: Sequence[Any], activation: str | None, e
     return operators.run_gemm(a, b, terms, activation, epilogue, options)
 
 
-def plain_product(a: Tensor, b: Tensor, options: tuple[Any, ...]) -> Tensor:
-    return _fused(a, b, _NO_TERMS, None, None, options)
-
-
 def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
     terms = list(map(({"alpha": 1, "beta": 1} | named).get, TERM_NAMES))
-    return _fused(a, b, terms, None, None, _backward_options(options, dtype))
+    return fused(a, b, terms, None, None, _backward_options(options, dtype))
+
+
+def readable(gradient: Tensor) -> Tensor:
+    if gradient._is_zerotensor():  # it has no memory
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
 def _widened(value: Tensor) -> Tensor:
@@ -123,8 +124,7 @@ def _gemm_gradients(
     tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
     if torch.is_grad_enabled() and (ctx.activation != "relu" or ctx.epilogue is not None):
         kept = None  # it has no gradient of its own
-    if gradient._is_zerotensor():  # it has no memory to read
-        gradient = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    gradient = readable(gradient)
     if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
         gradient = gradient.float()
     factors = {name: terms[name] for name in FACTORS if terms[name] is not None}
@@ -193,7 +193,7 @@ def _through_epilogue(
         dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
         options = _backward_options(ctx.options, dtype)
         if kept is None:
-            return _fused(a, b, [*head, *inputs], ctx.activation, function, options)
+            return fused(a, b, [*head, *inputs], ctx.activation, function, options)
         return stages.finished(kept, inputs, ctx.activation, function, options)
 
     inner = of(0, gradient) if wanted[0] else None

@@ -29,8 +29,8 @@ def run_gemm(
     out: Any = None,
 ) -> Any:
     """The product itself, unseen by PyTorch."""
-    recipe, positions, scalars = sort_arguments(terms, activation, epilogue, options)
-    return dispatch.run(recipe, (a, b, out, *map(terms.__getitem__, positions)), scalars)
+    recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
+    return dispatch.run(recipe, pick((a, b, out, *terms)), scalars)
 
 
 def run_grouped(a: Any, b: Any, offsets: Any, options: tuple[Any, ...], out: Any = None) -> Any:

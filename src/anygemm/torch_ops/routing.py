@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from anygemm.arguments import TERM_NAMES
+from anygemm.arguments import TERM_NAMES, layer_terms
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.meaning import defers_in_torch
 from anygemm.torch_ops import operators
@@ -24,7 +24,7 @@ from anygemm.torch_ops.gradients import EagerGemm
 def matmul(a: Any, b: Any, out: Any, options: tuple[Any, ...]) -> Any:
     if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and Options(*options) == Options():
         return torch.matmul(a, b, out=out)
-    return gemm(a, b, out, (1, None, None, 1, None, None), None, None, options)
+    return gemm(a, b, out, layer_terms(None), None, None, options)
 
 
 def gemm(

@@ -27,8 +27,8 @@ def linear_part(
         return None
     if a.shape[-1] < _LEAST_DEPTH or a.numel() * b.shape[-1] < _LEAST_SUMS * a.shape[-1] or options.memory:
         return None
-    recipe, positions, _ = sort_arguments(terms, activation, epilogue, options)
-    arrays = a, b, None, *map(terms.__getitem__, positions)
+    recipe, pick, _ = sort_arguments(terms, activation, epilogue, options)
+    arrays = pick((a, b, None, *terms))
     plan = plan_for(recipe, arrays)[0] if all(map(interop.has_adapter, arrays)) else None
     if not (
         plan and plan.is_one_cpu_launch and plan.program.choice and plan.product.result.dtype == plan.views[0].dtype

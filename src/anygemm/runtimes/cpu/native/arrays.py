@@ -1,7 +1,7 @@
 """Describes arrays in generated code: NumPy's from their own structure, and others through DLPack's C interface."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,15 @@ from anygemm.runtimes.cpu.pool import python_function
 
 MOST_DIMENSIONS = 8
 WRITABLE, _WARN_ON_WRITE = 0x400, -(1 << 31)  # among a NumPy array's flags
-_DLPACK_CPU = 1
+NEW_FROM_DESCR = 94  # its place in NumPy's C API
+_NUMPY_ABI = 2
+_DLPACK_CPU, _DLPACK_COMPLEX = 1, 5
 
 
 class Described(NamedTuple):
     """All that a plan depends on. A size and a stride in bytes follow for each axis."""
 
-    kind: int  # the array's class
+    library: int  # stands for its adapter
     element: int  # stands for its type
     itemsize: int
     flags: int
@@ -36,7 +38,12 @@ class Reader(NamedTuple):
     """For the arrays of one class that has DLPack's C interface."""
 
     fill: int  # the address of its function (array, DLTensor)
-    room: Callable[[Any], int]  # the bytes that may be read from an array's first element on, as they stand
+    # What that does not tell, as functions of the array.
+    is_negated: Any
+    is_conjugated: Any
+    offset: Any  # in elements, within its storage
+    storage: Any  # which may have been shrunk or freed
+    storage_bytes: Any  # a function of that
 
 
 class _Array(NamedTuple):
@@ -87,14 +94,13 @@ def span(described: Record) -> tuple[Value, Value]:
 
 
 def define_describe(code: Code) -> None:
-    """(surroundings, array, described, is_new): returns the array's address, or 0 if Python must see to it."""
+    """(surroundings, array, described, is_new): returns the array's address, or 0, perhaps with an error set."""
     surroundings, array, address, is_new = code.arguments
     python, described = Interpreter(surroundings, code.integer(0)), Record(address, Described)
-    described.update(kind=(kind := (array + (object.__basicsize__ - WORD)).load()))
+    kind = (array + (object.__basicsize__ - WORD)).load()
 
     def decline_if(condition: Value) -> None:
         with code.when(condition):
-            python.call("PyErr_Clear")
             code.leave(0)
 
     def copy_axes(source: Record, data: Value, stride_unit: Value | int) -> None:
@@ -109,7 +115,7 @@ def define_describe(code: Code) -> None:
     with code.when(kind.equals(python.known.ndarray)):
         fields = Record(array + object.__basicsize__, _Array)
         dtype, flags = Record(fields.dtype + object.__basicsize__, _DType), fields.field("flags").load(I32)
-        described.update(element=dtype.element, itemsize=dtype.itemsize)
+        described.update(library=kind, element=dtype.element, itemsize=dtype.itemsize)
         described.update(flags=flags.resized(I64) & (WRITABLE | _WARN_ON_WRITE))
         copy_axes(fields, fields.data, 1)
         code.leave(fields.data)
@@ -119,18 +125,72 @@ def define_describe(code: Code) -> None:
     decline_if(code.call(fill, array, tensor.address).resized(I32).differs(0))
     decline_if(tensor.field("device").load(I32).differs(_DLPACK_CPU) | tensor.data.equals(0))
     itemsize = (tensor.field("dimensions") + 5).load(I8).with_sign(False).resized(I64) // 8
-    described.update(element=tensor.dimensions >> 32, itemsize=itemsize, flags=WRITABLE)
+    described.update(library=fill, element=tensor.dimensions >> 32, itemsize=itemsize, flags=WRITABLE)
     copy_axes(tensor, data := tensor.data + tensor.byte_offset, itemsize)
+
+    def ask(question: str, subject: Value) -> Value:
+        decline_if((answer := python.call_object(python.field(reader, Reader, question), subject)).equals(0))
+        return answer
+
+    def number(answer: Value) -> Value:
+        value = python.call("PyLong_AsSsize_t", answer)
+        python.call("Py_DecRef", answer)
+        return value
+
     with code.when(is_new.equals(0)):
-        decline_if((room := python.call_object(python.field(reader, Reader, "room"), array)).equals(0))
-        byte_count = python.call("PyLong_AsSsize_t", room)
-        python.call("Py_DecRef", room)
-        decline_if(byte_count < span(described)[1])
+        decline_if(number(ask("is_negated", array)).differs(0))
+        with code.when((described.element & 0xFF).equals(_DLPACK_COMPLEX)):
+            decline_if(number(ask("is_conjugated", array)).differs(0))
+        needed, storage = number(ask("offset", array)) * itemsize + span(described)[1], ask("storage", array)
+        held = python.call_object(python.field(reader, Reader, "storage_bytes"), storage)
+        python.call("Py_DecRef", storage)
+        decline_if(held.equals(0))
+        decline_if(number(held) < needed)
     code.leave(data)
 
 
 def _words(address: int, count: int) -> list[int]:
     return list((ctypes.c_size_t * count).from_address(address))
+
+
+def new_array(python: Interpreter, empty: Value, dtype: Value, rank: Value, sizes: Value) -> Value:
+    """A compact row-major one, or null. `empty` takes a shape, strides and a type; if it is None, NumPy makes it."""
+    code, array = python.code, python.code.variable(0)
+    with code.either(python.is_given(empty)) as (foreign, own):
+        with own:
+            array.set(python.call("new_ndarray", python.known.ndarray, python.shared(dtype), rank, sizes, 0, 0, 0, 0))
+        with foreign:
+            step = code.variable(1)
+
+            def size(axis: Value) -> Value:
+                return python.call("PyLong_FromSsize_t", (sizes + axis * WORD).load())
+
+            def stride(axis: Value) -> Value:
+                before = step.get()
+                step.set(before * (sizes + axis * WORD).load())
+                return python.call("PyLong_FromSsize_t", before)
+
+            array.set(python.call_object(empty, python.new_tuple(rank, size), python.new_tuple(rank, stride), dtype))
+    return array.get()
+
+
+def reverse_last_axes(described: Record) -> None:
+    with described.address.code.when(described.dimensions > 1):
+        last = end_of(described) - AXIS_BYTES
+        for address in (last, last + WORD):
+            later, earlier = address.load(), (address - AXIS_BYTES).load()
+            address.store(earlier)
+            (address - AXIS_BYTES).store(later)
+
+
+def _open(capsule: Any, name: bytes | None) -> int:
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+    return get_pointer(python_function("PyCapsule_GetPointer"))(capsule, name)
+
+
+def numpy_interface() -> list[int]:
+    """The first entries of NumPy's C API."""
+    return _words(_open(np._core._multiarray_umath._ARRAY_API, None), NEW_FROM_DESCR + 1)  # type: ignore[attr-defined]
 
 
 def layouts_hold() -> bool:
@@ -145,23 +205,20 @@ def layouts_hold() -> bool:
     return (
         (*_words(fields.shape, 2), *_words(fields.strides, 2)) == array.shape + array.strides
         and (dtype.itemsize, dtype.element >> 32, dtype.element >> 16 & 0xFF) == (2, array.dtype.num, ord(">"))
+        and ctypes.PYFUNCTYPE(ctypes.c_uint)(numpy_interface()[0])() >> 24 == _NUMPY_ABI
         and ctypes.string_at(id(text) + bytes.__basicsize__ - 1, len(text)) == text
     )
 
 
-def reader_for(array: Any, room: Callable[[Any], int]) -> Reader | None:
+def reader_for(array: Any, questions: Sequence[Any]) -> Reader | None:
     """None if its class lacks the interface, or that describes this array otherwise than its own attributes do."""
     found: list[Reader] = []
 
     def probe() -> bool:
-        open_capsule = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
-        table = open_capsule(python_function("PyCapsule_GetPointer"))(
-            type(array).__dlpack_c_exchange_api__, b"dlpack_exchange_api"
-        )
-        version, *_, fill = _words(table, 6)
+        version, *_, fill = _words(_open(type(array).__dlpack_c_exchange_api__, b"dlpack_exchange_api"), 6)
         if version % 2**32 != 1 or not fill:
             return False
-        found.append(Reader(fill, room))
+        found.append(Reader(fill, *questions))
         words = (ctypes.c_size_t * len(_DLTensor._fields))()
         ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(fill)(array, words)
         tensor = _DLTensor(*words)

@@ -29,21 +29,22 @@ from anygemm.runtimes.cpu.runtime import the_pool
 _METH_FASTCALL = 0x80
 _MOST_RECORD_BYTES = 1024 + MOST_ARRAYS * unplanned.PLACE_BYTES
 _ACCOUNTS = 1 << 12
-# Work is counted in multiply-adds, with some more for each row and each matrix.
+# Work is counted in multiply-adds. A product asks for a plan when it has done as much without one as that would cost.
+_WORK_OF_A_MATRIX = 1 << 10
+_WORK_OF_FITTING = 1 << 14
 _BRIEF_WORK = 1 << 16  # a product that takes less keeps the GIL, as getting it back could take far longer
 _WORK_OF_PLANNING = 1 << 27
-_WORK_OF_COMPILING = 1 << 32  # as a plan for a shallow product may
+_WORK_OF_COMPILING = 1 << 32  # as a plan for many shallow rows may
 
 
 class NativeEntry(NamedTuple):
     """What the table holds for a key."""
 
-    numbers: bytes  # a packed `Numbers`
+    numbers: bytes  # a packed `Numbers`, and then the result's sizes
     # The address of a `PoolLaunch`, then its record. If they depend on the thread count, a function gives them.
     launch: bytes | Callable[[], bytes]
     pack_scalars: Callable[[Any], bytes] | None
-    empty: Callable[[Any, Any], Any]  # makes a result of a shape and a type
-    shape: tuple[int, ...]
+    empty: Callable[..., Any] | None  # with `dtype`, as `new_array` takes them
     dtype: Any
     finish: Callable[[Any, Any, None], Any]  # as an adapter's. It is called for `out` and for a result with no axes.
     kept: Any  # whatever the key and the record point to
@@ -53,6 +54,7 @@ class Numbers(NamedTuple):
     launch_bytes: int  # 0 if a function gives them, and -1 if Python is to run such products
     releases_gil: bool
     itemsize: int  # of the result
+    rank: int
 
 
 class _Account(NamedTuple):
@@ -62,36 +64,38 @@ class _Account(NamedTuple):
     work: int
 
 
+class _Prepared(NamedTuple):
+    entry: Value
+    launch: Value  # the address of what `NativeEntry.launch` holds
+    releases_gil: Value
+    rank: Value
+    sizes: Value  # the address of the result's
+
+
 class _Generator:
-    """(surroundings, owned, caller, arrays, scalars)"""
+    """(surroundings, owned, caller, arrays, scalars, transposed)"""
 
     def __init__(self, code: Code, describe: Code) -> None:
         self.code, self.describe, self.python = code, describe, Interpreter(*code.arguments[:2])
-        self.caller, self.arrays, self.scalars = code.arguments[2:]
+        self.caller, self.arrays, self.scalars, self.transposed = code.arguments[2:]
         self.known, self.count = self.python.known, self.python.call("PyTuple_Size", self.arrays)
         self.addresses, self.described = code.room(MOST_ARRAYS * WORD), code.room(MOST_ARRAYS * WORD)
-        self.buffer = code.room(MOST_ARRAYS * arrays.MOST_BYTES)
+        self.buffer = code.room(WORD + MOST_ARRAYS * arrays.MOST_BYTES)
 
     def run(self) -> None:
         code, python = self.code, self.python
-        self.decline_if(self.count > MOST_ARRAYS)
+        python.decline_if((self.count <= OUT_SLOT) | (self.count > MOST_ARRAYS))
         self.out = python.call("PyTuple_GetItem", self.arrays, OUT_SLOT)
         key = self.describe_arrays()
         with code.when(python.is_given(self.out)):
             self.decline_overlap()
-        entry = code.variable(self.look_up(key))
-        launch, shape, releases_gil = code.variable(0), code.variable(0), code.variable(0)
-        with code.either(python.is_given(entry.get())) as (planned, unplanned):
-            for branch, prepare in ((planned, self.planned), (unplanned, self.unplanned)):
-                with branch:
-                    prepared = prepare(entry.get(), key)
-                    for variable, value in zip((entry, launch, shape, releases_gil), prepared, strict=True):
-                        variable.set(value)
-        self.multiply(entry.get(), launch.get(), shape.get(), releases_gil.get())
-
-    def decline_if(self, condition: Value) -> None:
-        with self.code.when(condition):
-            self.python.give(self.known.declined)
+        entry, prepared = self.look_up(key), code.record(_Prepared)
+        with code.either(python.is_given(entry)) as (planned, unplanned):
+            with planned:
+                prepared.update(**self.planned(entry)._asdict())
+            with unplanned:
+                prepared.update(**self.unplanned(key)._asdict())
+        self.multiply(prepared)
 
     def field(self, entry: Value, name: str) -> Value:
         return self.python.field(entry, NativeEntry, name)
@@ -100,15 +104,19 @@ class _Generator:
         return Record(content(self.field(entry, "numbers")), Numbers)
 
     def describe_arrays(self) -> Value:
-        code, end = self.code, self.code.variable(self.buffer)
+        """Returns the exact key."""
+        code, end = self.code, self.code.variable(self.buffer + WORD)
+        self.buffer.store(self.caller)
         with code.loop(0, self.count) as slot:
             array, described = self.python.call("PyTuple_GetItem", self.arrays, slot), Record(end.get(), Described)
             (self.described + slot * WORD).store(end.get())
             described.update(**dict.fromkeys(Described._fields, 0))
             with code.when(self.python.is_given(array) | slot.differs(OUT_SLOT)):
                 address = code.call(self.describe, code.arguments[0], array, end.get(), 0)
-                self.decline_if(address.equals(0))
+                self.python.decline_if(address.equals(0))
                 (self.addresses + slot * WORD).store(address)
+            with code.when(slot.equals(self.transposed)):
+                arrays.reverse_last_axes(described)
             end.set(arrays.end_of(described))
         return self.python.text(self.buffer, end.get())
 
@@ -124,24 +132,20 @@ class _Generator:
         out_low, out_high, _ = extent(OUT_SLOT)
         with code.loop(0, self.count) as slot, code.when(slot.differs(OUT_SLOT)):
             low, high, array = extent(slot)
-            self.decline_if(
-                (low < out_high) & (out_low < high) & (array.differs(self.out) | (slot < FIRST_OPERAND_SLOT))
-            )
+            is_twin = array.equals(self.out) & (slot >= FIRST_OPERAND_SLOT)
+            self.python.decline_if((low < out_high) & (out_low < high) & is_twin.equals(0))
 
     def look_up(self, key: Value) -> Value:
-        entry = self.python.call_object(self.known.look_up, self.python.pair(self.caller, key))
-        with self.code.when(entry.equals(0)):  # an option cannot be hashed, of which Python will say more
-            self.python.call("PyErr_Clear")
-            self.python.give(self.known.declined)
-        return self.python.own(entry)
+        return self.python.own(self.python.call_object(self.known.look_up, key))
 
-    def planned(self, entry: Value, key: Value) -> tuple[Value, ...]:
+    def planned(self, entry: Value) -> _Prepared:
         numbers, launch = self.numbers(entry), self.code.variable(self.field(entry, "launch"))
         with self.code.when(numbers.launch_bytes.equals(0)):
             launch.set(self.python.own(self.python.call_object(launch.get())))
-        return entry, content(launch.get()), self.field(entry, "shape"), numbers.releases_gil
+        sizes = numbers.address + WORD * len(Numbers._fields)
+        return _Prepared(entry, content(launch.get()), numbers.releases_gil, numbers.rank, sizes)
 
-    def unplanned(self, _: Value, key: Value) -> tuple[Value, ...]:
+    def unplanned(self, key: Value) -> _Prepared:
         code, python = self.code, self.python
         general_key, wants_plan = code.variable(self.known.none), code.builder.append_basic_block("wants_plan")
 
@@ -150,28 +154,25 @@ class _Generator:
             code.builder.cbranch(condition.ir, onward, wants_plan)
             code.builder.position_at_end(onward)
 
-        shapes, start = Shapes(self.described, self.count, require), code.room((2 + 3 * MOST_ARRAYS) * WORD)
-        general_key.set(python.text(start, shapes.write_key(start)))
+        shapes, start = Shapes(self.described, self.count, require), code.room((3 + 3 * MOST_ARRAYS) * WORD)
+        start.store(self.caller)
+        general_key.set(python.text(start, shapes.write_key(start + WORD)))
         require(python.is_given(entry := self.look_up(general_key.get())))
         general_key.set(self.known.none)
         numbers, (outer, inner, m, n, k) = self.numbers(entry), shapes.sizes
-        work = outer * inner * (m * (n + 16) * k + 1024)
-        limit = (k <= small.SHALLOW).select(_WORK_OF_COMPILING, _WORK_OF_PLANNING)
-        require((numbers.launch_bytes > 0) & (self.charge(key, work) < limit))
+        work = outer * inner * (m * (n + 16) * k + _WORK_OF_A_MATRIX)
+        may_unroll = (k <= small.SHALLOW) & (outer * inner * m > small.SHALLOW)
+        limit = may_unroll.select(_WORK_OF_COMPILING, _WORK_OF_PLANNING)
+        require((numbers.launch_bytes > 0) & (self.charge(key, work + _WORK_OF_FITTING) < limit))
         with code.builder.goto_block(wants_plan):
-            python.give(python.pair(key, general_key.get()))
+            keys = python.new_tuple(2, lambda at: python.shared(at.equals(0).select(key, general_key.get())))
+            python.give(keys)
 
         launch = code.room(_MOST_RECORD_BYTES)
         code.copy(launch, content(self.field(entry, "launch")), numbers.launch_bytes)
         shapes.place_result(numbers.itemsize)
         unplanned.fit(launch + WORD, launch + numbers.launch_bytes, shapes.sizes, shapes.places)
-        shape = python.own(python.call("PyTuple_New", shapes.rank))
-
-        def set_size(position: Value, size: Value) -> None:
-            python.call("PyTuple_SetItem", shape, position, python.checked(python.call("PyLong_FromSsize_t", size)))
-
-        shapes.each_result_size(set_size)
-        return entry, launch, shape, (work > _BRIEF_WORK).select(1, 0)
+        return _Prepared(entry, launch, (work > _BRIEF_WORK).select(1, 0), shapes.rank, shapes.result_sizes())
 
     def charge(self, key: Value, work: Value) -> Value:
         """Returns the work that earlier calls with this key have done."""
@@ -181,23 +182,25 @@ class _Generator:
         account.update(key_hash=key_hash, work=before + work)
         return before
 
-    def multiply(self, entry: Value, launch: Value, shape: Value, releases_gil: Value) -> None:
-        code, python = self.code, self.python
+    def multiply(self, prepared: Record) -> None:
+        code, python, entry, launch = self.code, self.python, prepared.entry, prepared.launch
         result, scalars, thread = code.variable(self.out), code.variable(0), code.variable(0)
         with code.when(python.is_given(pack := self.field(entry, "pack_scalars"))):
             scalars.set(content(python.own(python.call_object(pack, self.scalars))))
         with code.when(self.out.equals(self.known.none)):
-            result.set(python.own(python.call_object(self.field(entry, "empty"), shape, self.field(entry, "dtype"))))
-            address = code.call(self.describe, code.arguments[0], result.get(), self.buffer, 1)
-            self.decline_if(address.equals(0))
+            maker = self.field(entry, "empty"), self.field(entry, "dtype")
+            python.decline_if((made := arrays.new_array(python, *maker, prepared.rank, prepared.sizes)).equals(0))
+            result.set(python.own(made))
+            address = code.call(self.describe, code.arguments[0], made, self.buffer, 1)
+            python.decline_if(address.equals(0))
             (self.addresses + OUT_SLOT * WORD).store(address)
-        with code.when(releases_gil.differs(0)):
+        with code.when(prepared.releases_gil.differs(0)):
             thread.set(python.call("PyEval_SaveThread"))
         failed = code.call(launch.load(), self.known.pool, launch + WORD, self.addresses, scalars.get(), 0)
         with code.when(thread.get().differs(0)):
             python.call("PyEval_RestoreThread", thread.get())
-        self.decline_if(failed.differs(0))
-        with code.when(python.is_given(self.out) | python.call("PyTuple_Size", shape).equals(0)):
+        python.decline_if(failed.differs(0))
+        with code.when(python.is_given(self.out) | prepared.rank.equals(0)):
             code.leave(python.call_object(self.field(entry, "finish"), result.get(), self.arrays, self.known.none))
         python.give(result.get())
 
@@ -211,15 +214,18 @@ class NativeCall(Routine):
     def define(self, module: ir.Module) -> None:
         with self.helper(module, "describe", "surroundings array described is_new") as describe:
             arrays.define_describe(describe)
-        with self.helper(module, "run", "surroundings owned caller arrays scalars") as run:
+        with self.helper(module, "run", "surroundings owned caller arrays scalars transposed") as run:
             _Generator(run, describe).run()
         with self.entry(module, "surroundings arguments count") as code:
             surroundings, owned = content(code.arguments[0]), code.room((1 + MOST_OWNED) * WORD)
             owned.store(0)
             given = [(code.arguments[1] + position * WORD).load() for position in range(3)]
-            result = code.call(run, surroundings, owned, *given)
+            python, transposed = Interpreter(surroundings, owned), code.variable(-1)
+            with code.when(code.arguments[2] > len(given)):
+                transposed.set(python.call("PyLong_AsSsize_t", (code.arguments[1] + len(given) * WORD).load()))
+            result = code.call(run, surroundings, owned, *given, transposed.get())
             with code.loop(1, owned.load() + 1) as number:
-                Interpreter(surroundings, owned).call("Py_DecRef", (owned + number * WORD).load())
+                python.call("Py_DecRef", (owned + number * WORD).load())
             code.leave(result)
 
 
@@ -228,17 +234,18 @@ class _MethodDefinition(ctypes.Structure):
 
 
 def native_call(
-    table: dict[tuple[Any, bytes], NativeEntry], readers: dict[type, Reader], declined: tuple[None, None]
-) -> Callable[[Any, tuple[Any, ...], Any], Any]:
-    """A function of exactly (caller, arrays, scalars), where `arrays` is a tuple: a, b, out or None, and the others.
+    table: dict[bytes, NativeEntry], readers: dict[type, Reader], declined: tuple[None, None]
+) -> Callable[..., Any]:
+    """A function of (caller, arrays, scalars), and perhaps of the slot of an array that is to be read transposed.
 
-    It looks for (caller, key) in the table, and returns the result. If it cannot, it returns the exact key and the
-    general one that would help, either of which may be None.
+    `arrays` is a tuple: a, b, out or None, and the others. Every key starts with the caller's `id`. The function
+    returns the result, or else the exact key and the general one that it lacks, either of which may be None.
     """
-    spent = (ctypes.c_int64 * (_ACCOUNTS * len(_Account._fields)))()
+    spent = for_ever((ctypes.c_int64 * (_ACCOUNTS * len(_Account._fields)))())
     objects = for_ever((table.get, readers, None, declined, np.ndarray))
+    others = arrays.numpy_interface()[arrays.NEW_FROM_DESCR], id(Exception), the_pool().address, ctypes.addressof(spent)
     functions = [python_function(name) for name in Surroundings._fields if name.startswith("Py")]
-    known = Surroundings._make([*map(id, objects), the_pool().address, ctypes.addressof(for_ever(spent)), *functions])
+    known = Surroundings._make([*map(id, objects), *others, *functions])
     definition = for_ever(_MethodDefinition(b"gemm", for_ever(compiled(NativeCall(GENERIC))).address, _METH_FASTCALL))
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     packed = struct.pack(f"{len(known)}Q", *known)

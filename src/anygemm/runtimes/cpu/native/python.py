@@ -1,8 +1,9 @@
 """CPython's C API, as generated code calls it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anygemm.generators.cpu.code import WORD, Operand, Record, Value
+from anygemm.generators.cpu.code import I32, WORD, Operand, Record, Value
 
 MOST_OWNED = 16
 
@@ -15,6 +16,8 @@ class Surroundings(NamedTuple):
     none: int
     declined: int
     ndarray: int
+    new_ndarray: int  # PyArray_NewFromDescr
+    exception: int
     pool: int
     spent: int
     Py_IncRef: int
@@ -22,6 +25,8 @@ class Surroundings(NamedTuple):
     PyBytes_FromStringAndSize: int
     PyDict_GetItem: int
     PyErr_Clear: int
+    PyErr_ExceptionMatches: int
+    PyErr_Occurred: int
     PyEval_RestoreThread: int
     PyEval_SaveThread: int
     PyLong_AsSsize_t: int
@@ -76,11 +81,21 @@ class Interpreter:
     def text(self, start: Value, end: Value) -> Value:
         return self.own(self.call("PyBytes_FromStringAndSize", start, end - start))
 
-    def pair(self, first: Value, second: Value) -> Value:
-        pair = self.own(self.call("PyTuple_New", 2))
-        for position, item in enumerate((first, second)):
-            self.call("PyTuple_SetItem", pair, position, self.shared(item))
-        return pair
+    def decline_if(self, condition: Value) -> None:
+        """Leaves the call to Python, which will meet any error again and say more of it. Ctrl-C is passed on."""
+        with self.code.when(condition):
+            with self.code.when(self.call("PyErr_Occurred").differs(0)):
+                self.checked(self.call("PyErr_ExceptionMatches", self.known.exception).resized(I32))
+                self.call("PyErr_Clear")
+            self.give(self.known.declined)
+
+    def new_tuple(self, length: Operand, item: Callable[[Value], Value]) -> Value:
+        """`item` gives a new reference for each position. It is asked from the last to the first."""
+        made = self.own(self.call("PyTuple_New", length))
+        with self.code.loop(0, length) as done:
+            position = length - 1 - done
+            self.call("PyTuple_SetItem", made, position, self.checked(item(position)))
+        return made
 
     def field(self, named_tuple: Value, layout: Any, name: str) -> Value:
         return self.call("PyTuple_GetItem", named_tuple, layout._fields.index(name))

@@ -18,7 +18,7 @@ _AXES = ("outer", "inner", "row", "column")
 
 def kind_of(key: bytes) -> Kind:
     """Reads what `Shapes.write_key` wrote."""
-    has_vector, is_transposed, *words = struct.unpack(f"{len(key) // WORD}q", key)
+    _, has_vector, is_transposed, *words = struct.unpack(f"{len(key) // WORD}q", key)
     return Kind(bool(has_vector), bool(is_transposed), tuple(words[2::3]))
 
 
@@ -124,7 +124,7 @@ class Shapes:
         self._require(self.sizes.n <= small.MOST_SIDE)
 
     def write_key(self, start: Value) -> Value:
-        """The `Kind`, with each array's class and type. Returns its end."""
+        """What follows a key's first word: the `Kind`, with each array's library and type. Returns its end."""
         start.store(self._has_vector.select(1, 0))
         (start + WORD).store(self._is_transposed.select(1, 0))
         with self.code.loop(0, self._count) as slot:
@@ -134,7 +134,7 @@ class Shapes:
                 place.column.equals(0).select(Lie.CONSTANT, Lie.STRIDED),
             )
             lie = (place.column.equals(array.itemsize) | slot.equals(OUT_SLOT)).select(Lie.IN_ROWS, other)
-            for position, word in enumerate((array.kind, array.element, lie)):
+            for position, word in enumerate((array.library, array.element, lie)):
                 (start + (2 + 3 * slot + position) * WORD).store(word)
         return start + (2 + 3 * self._count) * WORD
 
@@ -142,10 +142,10 @@ class Shapes:
         _, inner, m, n, _ = self.sizes
         self._set_place(OUT_SLOT, inner * m * n * itemsize, m * n * itemsize, n * itemsize, itemsize)
 
-    def each_result_size(self, use: Callable[[Value, Value], None]) -> None:
-        """`use` gets an axis's position and size."""
-        position = self.code.integer(0)
+    def result_sizes(self) -> Value:
+        """The address of `rank` of them."""
+        end = first = self.code.room(len(self._result) * WORD)
         for is_there, size in zip(self._has_axis, self._result, strict=True):
-            with self.code.when(is_there):
-                use(position, size)
-            position += is_there.select(1, 0)
+            end.store(size)
+            end += is_there.select(WORD, 0)
+        return first
