@@ -6,7 +6,8 @@ import pytest
 
 from anygemm import probing
 from anygemm.interop import numpy as numpy_adapter
-from anygemm.runtimes.cpu import native_call, openmp
+from anygemm.runtimes.cpu import openmp
+from anygemm.runtimes.cpu.native import arrays
 from tests.support import require
 from tests.support.cpu import run_python
 
@@ -23,7 +24,8 @@ REPORT = """
 bits = b"".join(np.asarray(each).tobytes() for each in results)
 print(len(verdicts), all(verdicts), hashlib.sha256(bits).hexdigest())
 """
-NUMPY = "results += [ag.matmul(x[1:], x), ag.matmul(x[1:], x), ag.matmul(x[0], x[1]), ag.matmul(x, x, x)]"
+NUMPY = "results += [ag.matmul(x[1:], x), ag.matmul(x[1:], x), ag.matmul(x[0], x[1]), ag.matmul(x, x, x)]\n"
+NUMPY += "results += [ag.matmul(x[:rows, :50], x[:40, :50].T) for rows in (1, 2, 30)]"
 TORCH = """
 import torch, anygemm.torch
 t, layer = torch.from_numpy(x).to("{place}"), anygemm.torch.Linear(300, 300, bias=False, device="{place}", int8=True)
@@ -55,7 +57,7 @@ def test_numpy_arrays():
 
 
 def test_tensors(place):
-    compare_paths(TORCH.format(place=place), 4 if place == "cpu" else 5)
+    compare_paths(TORCH.format(place=place), 6 if place == "cpu" else 5)
 
 
 def test_webgpu_timestamps():
@@ -67,8 +69,8 @@ def test_a_probe_notices_a_field_that_has_moved(monkeypatch):
     monkeypatch.setattr(numpy_adapter, "_DATA_FIELD", numpy_adapter._DATA_FIELD + 8)
     assert not probing.holds(numpy_adapter._layout_holds)
     fields = ["data", "dimensions", "strides", "shape", "base", "dtype", "flags"]
-    monkeypatch.setattr(native_call, "_Array", NamedTuple("Swapped", [(name, int) for name in fields]))
-    assert not probing.holds(native_call._layouts_hold)
+    monkeypatch.setattr(arrays, "_Array", NamedTuple("Swapped", [(name, int) for name in fields]))
+    assert not probing.holds(arrays.layouts_hold)
 
 
 @pytest.mark.parametrize("library", [object(), type("Idle", (), {"__getattr__": lambda *_: lambda *_: 1})()])

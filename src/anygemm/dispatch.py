@@ -9,6 +9,7 @@ from anygemm.interop import ADAPTERS
 from anygemm.interop.meaning import defers_in_numpy
 from anygemm.planning import fallback
 from anygemm.planning.cache import plan_for
+from anygemm.planning.foresight import anticipate
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
 
@@ -28,6 +29,8 @@ def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) ->
         return fallback.product(recipe.checked(), arrays, scalars)
     if plan.is_one_cpu_launch and shortcut.learn(recipe, plan, arrays, outcome):
         return run(recipe, arrays, scalars)
+    if not plan.program.is_loaded:
+        anticipate(plan)
     return plan.run(arrays, addresses, scalars)
 
 

@@ -21,6 +21,7 @@ FLOAT_FUNCTIONS = {
     "gated": lambda x, g: x / (1 + np.exp(-x)) * g,
     "selection": lambda x, g: np.where((x > 0) & (g <= 1), np.clip(x, -2, 5), np.minimum(abs(x), g) - (x == g)),
     "functions": lambda x, g: np.log(1 + x**2) + np.sqrt(abs(g)) * np.tanh(x / 8),
+    "trigonometry": lambda x, g: np.sin(x) + np.arctan2(x, g) * np.arcsinh(g) + np.hypot(x, g) ** np.tanh(g),
     "rounding": lambda x, g: np.rint(x / 4) + np.floor(x / 8) * 3 - np.ceil(g) + np.trunc(x / 2),
     "casts": lambda x, g: (x * 100.03125).astype(f16).astype(f32) + (x / 4).astype(s8) + g.astype(bfloat16).astype(f32),
 }
@@ -45,6 +46,21 @@ def test_traced_functions(device, function):
     a, b, g = small_integers((M, K), f16, 1), small_integers((K, N), f16, 2), random_values((M, N), f32)
     result = guarded_product(a, b, device, dtype=f32, epilogue=function, operands=(g,))
     np.testing.assert_allclose(result, function(a.astype(f32) @ b.astype(f32), g), rtol=1e-5, atol=1e-5)
+
+
+def test_sines_of_any_size(device):
+    x = np.concatenate([[0, 1e-20, np.inf, np.nan], np.geomspace(-1e-3, -3e38, 300), np.arange(100) * 0.11]).astype(f32)
+    which = np.array([[True], [False]])
+    result = guarded_product(
+        np.ones((2, 1), f32),
+        x[None],
+        device,
+        epilogue=lambda x, s: np.where(s, np.sin(x), np.cos(x)),
+        operands=(which,),
+    )
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(result, [np.sin(x.astype(float)), np.cos(x.astype(float))], rtol=1e-6, atol=2e-7)
+    assert result[0, 1] == x[1]
 
 
 def test_integer_functions_are_exact(device):

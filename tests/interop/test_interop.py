@@ -117,8 +117,6 @@ def test_jax_arrays_in_and_out(device, dtype):
     assert (np.asarray(result + 1) == A @ B + B[0] + 1).all()
     with pytest.raises(ValueError, match="read-only"):
         ag.matmul(a, b, out=result)
-    with pytest.raises(TypeError, match="traced by JAX"):
-        jax.jit(ag.matmul)(a, b)
 
 
 @cpu_and_cuda

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 
 import anygemm as ag
 from anygemm.problem.promotion import decide_types
@@ -34,9 +35,9 @@ def lowered(function, x, y):
     return expression.evaluate(x, [y], scalars)
 
 
-@pytest.mark.parametrize("name", sorted(UFUNCS - {"erf", "expit", "power"}))
+@pytest.mark.parametrize("name", sorted(UFUNCS))
 def test_each_ufunc_means_what_it_does_in_numpy(name):
-    ufunc = getattr(np, name)
+    ufunc = getattr(np, name, None) or getattr(scipy.special, name)
 
     def function(x, y):
         return ufunc(*(x, y)[: ufunc.nin])
@@ -73,7 +74,7 @@ def test_compound_forms(function):
         (r"use \.sum.*gemm's result", lambda x: x.sum()),
         ("np.mean.*gemm's result", lambda x: x - np.mean(x)),
         ("reduce with np.add.reduce", lambda x: np.add.reduce(x)),
-        ("np.sin.*gemm's result", lambda x: np.sin(x)),
+        ("np.spacing.*gemm's result", lambda x: np.spacing(x)),
         (r"use \.tanh; use np.tanh$", lambda x: x.tanh()),
         (r"x - y \* np.floor", lambda x: x % 2),
         ("np.where in this form", lambda x: np.where(x)),
@@ -85,7 +86,8 @@ def test_compound_forms(function):
         ("return one value.*NoneType", lambda x: None),
         ("left_shift to float32", lambda x: x << 1),
         ("np.floor", lambda x: x // 2),
-        ("power", lambda x: x**x),
+        ("integer to a computed power", lambda x: x.astype(int) ** x.astype(int)),
+        ("sin to complex64", lambda x: np.sin(x * 1j)),
         ("out=", lambda x: np.exp(x, out=x)),
     ],
 )
@@ -100,7 +102,7 @@ def test_pytorch_in_an_epilogue_is_told_what_to_write():
     for message, function in [
         ("call torch.tanh; use np.tanh$", torch.tanh),
         (r"use 1 / \(1 \+ np.exp\(-x\)\)", torch.sigmoid),
-        ("torch.sin; apply it to gemm's result", torch.sin),
+        ("torch.lgamma; apply it to gemm's result", torch.lgamma),
         ("operands=", lambda x: torch.ones(1) * x),
         ("operands=", lambda x: torch.add(x, torch.ones(1))),
     ]:

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from anygemm import api, errors  # noqa: E402
+from anygemm import errors  # noqa: E402
 from anygemm.torch import Linear, swap_linears  # noqa: E402
 
 
@@ -213,10 +213,13 @@ def test_an_encoder_in_eval_mode_calls_its_swapped_layers(x, place, is_padded, m
         with pytest.warns(UserWarning, match="still run layers.0.self_attn, layers.1.self_attn"):
             swap_linears(encoder)
     assert len(encoder.layers[0]._forward_pre_hooks) == 1
-    gemm = api.gemm
-    monkeypatch.setattr(api, "gemm", lambda *arguments, **options: calls.append(1) or gemm(*arguments, **options))
+    from anygemm.torch_ops.linear import eager_linear
+
+    monkeypatch.setattr(
+        "anygemm.torch.layer.eager_linear", lambda *call: calls.append(call[0].is_nested) or eager_linear(*call)
+    )
     assert_close(pickle.loads(pickle.dumps(encoder))(x, src_key_padding_mask=padding), expected, rtol=1e-3, atol=1e-3)
-    assert len(calls) == 4
+    assert calls.count(False) == 4
 
 
 def test_a_layer_whose_forward_was_replaced_is_named(model):

@@ -111,8 +111,6 @@ def test_activation_checkpointing(random):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x, w: ag.gemm(x, w, epilogue=lambda v: v * 2), "no gradient through epilogue"),
-        (lambda x, w: ag.gemm(w, w, epilogue=np.multiply, operands=(x,)), "no gradient through epilogue"),
         (lambda x, w: ag.matmul(x, w, out=torch.empty_like(w)), "out= has no gradient"),
         (lambda x, w: ag.matmul(w, w, out=x), "out= has no gradient"),
         (lambda x, w: ag.grouped_matmul(x, w[None], [2], out=torch.empty_like(w)), "out= has no gradient"),

@@ -29,7 +29,7 @@ class Program(Step):
         self.mover: type[Mover] | None = None
         self.choice: Choice | None = None  # of the kernel that multiplies
         self.notes: list[str] = []
-        self._is_loaded = False
+        self.is_loaded = False
 
     def emit(self, problem: Problem, runtime: Runtime, kernel: str | None = None) -> None:
         """Adds the launches of the best kernel for a problem that the device can take as it stands."""
@@ -62,13 +62,13 @@ class Program(Step):
         self.mover, self.choice = self.mover or branch.mover, self.choice or branch.choice
 
     def load(self) -> None:
-        for step in () if self._is_loaded else computes_in(self.steps):
+        for step in () if self.is_loaded else computes_in(self.steps):
             step.load()
-        self._is_loaded = True
+        self.is_loaded = True
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any = None) -> None:
         """`addresses` are those of the arrays, and then those of the workspace."""
-        if not self._is_loaded:
+        if not self.is_loaded:
             self.load()
         if self.mover:
             return self._run_with_transfers(addresses, scalars, stream, self.mover(self.runtime))

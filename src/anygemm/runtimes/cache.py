@@ -29,14 +29,21 @@ def _users_cache_dir() -> Path:
     return platformdirs.user_cache_path("anygemm", appauthor=False)
 
 
+def _path(key: Sequence[str]) -> Path:
+    return cache_dir() / "binaries" / hashlib.sha256(repr(tuple(key)).encode()).hexdigest()
+
+
+def is_cached(key: Sequence[str]) -> bool:
+    return os.path.exists(_path(key))
+
+
 def cached_binary(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from disk if it is there. The key names the source, compiler version, flags and target."""
-    name = hashlib.sha256(repr(tuple(key)).encode()).hexdigest()
-    path = cache_dir() / "binaries" / name
+    path = _path(key)
 
     # A loader may crash on a damaged binary, so each entry starts with a checksum of its name and content.
     def checksum(binary: bytes) -> bytes:
-        return hashlib.sha256(name.encode() + binary).digest()
+        return hashlib.sha256(path.name.encode() + binary).digest()
 
     with contextlib.suppress(OSError):
         entry = path.read_bytes()

@@ -60,6 +60,10 @@ class Runtime(ABC):
     def load(self, launch: Any) -> Launcher:
         """Compiles a launch, or takes it from a cache."""
 
+    def compilation(self, launch: Any) -> Callable[[], object] | None:
+        """What any thread can do now to make `load` quick, if that is worth a thread."""
+        return None
+
     @abstractmethod
     def allocate(self, byte_count: int, stream: Stream) -> Memory:
         """Uninitialised memory. `byte_count` may be 0."""

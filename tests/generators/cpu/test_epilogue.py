@@ -94,12 +94,13 @@ def test_narrow_floats_widen_exactly_and_round_to_nearest_even(dtype, isa):
 
 @every_path
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT32, dtypes.FLOAT64], ids=str)
-@pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf"])
+@pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf", "sin", "cos"])
 def test_functions_are_within_three_ulp(op, dtype, isa):
     rng, info = np.random.default_rng(1), np.finfo(dtype)
     magnitudes = 2.0 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 1, 200)
     x = np.concatenate([rng.uniform(-7, 7, 1500), rng.uniform(-1.1, 1, 300) * math.log(info.max), magnitudes])
-    x = (np.abs(x) if op == "log" else x[x < math.log(info.max)]).astype(dtype)
+    x = np.concatenate([x, rng.integers(1, 2 ** np.arange(2, 40)) * (math.pi / 2)])
+    x = (np.abs(x) if op == "log" else x if op in ("sin", "cos") else x[x < math.log(info.max)]).astype(dtype)
     result = apply_epilogue(operation(op, dtype, dtype), [x], dtype, isa)
     with mpmath.workprec(80):
         exact = [getattr(mpmath, op)(float(each)) for each in x]
@@ -109,4 +110,4 @@ def test_functions_are_within_three_ulp(op, dtype, isa):
         ]
     assert max(ulps) <= 3
     special = np.array([0, -0.0, np.inf, -np.inf, np.nan, info.max, -info.max], dtype)
-    assert_matches(operation(op, dtype, dtype), [special], isa, rtol=info.eps)
+    assert_matches(operation(op, dtype, dtype), [special], isa, rtol=2 * info.eps if op in ("sin", "cos") else info.eps)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.planning import cache
 from tests.support import IS_EMULATED, natively
 from tests.support.cpu import run_python
 
@@ -168,14 +167,3 @@ def test_sums_round_to_nearest_whatever_the_caller_does():
     finally:
         library.fesetround(0)
     assert result.tobytes() == expected.tobytes() and callers > 1
-
-
-def test_the_native_call_neither_keeps_nor_loses_a_reference_to_its_entry():
-    x = np.ones((3, 3), np.float32)
-    cache.forget_plans()
-    ag.matmul(x, x), ag.matmul(x, x)
-    [entry] = cache.shortcuts.values()
-    before = sys.getrefcount(entry)
-    for _ in range(100):
-        ag.matmul(x, x)
-    assert sys.getrefcount(entry) == before

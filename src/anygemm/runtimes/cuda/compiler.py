@@ -2,16 +2,19 @@
 
 import functools
 import io
+import threading
 
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from anygemm.errors import UnavailableError
-from anygemm.runtimes.cache import cached_binary
+from anygemm.runtimes.cache import cached_binary, is_cached
 from anygemm.runtimes.cuda.driver import cu
 
 _STANDARD = "c++20"
 _FOR_CUDA_12 = "uninstall nvidia-cuda-nvrtc and install anygemm[cuda12]"
+
+_compiling: dict[int, threading.Lock] = {}
 
 
 @functools.cache
@@ -64,9 +67,17 @@ def _compile(source: str, target: str, log: io.StringIO | None = None) -> bytes:
     return bytes(program.compile("cubin" if target.startswith("sm_") else "ptx", logs=log).code)
 
 
+def _key(source: str, capability: int) -> tuple[str, ...]:
+    return source, "nvrtc", _nvrtc_facts()[0], _target(capability), _STANDARD
+
+
+def is_compiled(source: str, capability: int) -> bool:
+    return is_cached(_key(source, capability))
+
+
 def compile_cubin(source: str, capability: int) -> bytes:
-    target = _target(capability)
-    return cached_binary((source, "nvrtc", _nvrtc_facts()[0], target, _STANDARD), lambda: _compile(source, target))
+    with _compiling.setdefault(hash(source), threading.Lock()):  # the second thread to ask finds it on disk
+        return cached_binary(_key(source, capability), lambda: _compile(source, _target(capability)))
 
 
 def resource_report(source: str, capability: int) -> str:

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.errors import UnavailableError
+from anygemm.generators.family import Launch
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda import streams
-from anygemm.runtimes.cuda.compiler import check_driver, compile_cubin
+from anygemm.runtimes.cuda.compiler import check_driver, compile_cubin, is_compiled
 from anygemm.runtimes.cuda.driver import Context, call, cu
 from anygemm.runtimes.cuda.launcher import launcher
 from anygemm.runtimes.cuda.memory import CudaMemory, Heap
@@ -121,6 +122,12 @@ class CudaRuntime(Runtime):
             self._functions[key] = self._load_function(*key)
         with self.context:
             return launcher(launch, self._functions[key], self.device, self.context)
+
+    def compilation(self, launch: Launch) -> Callable[[], object] | None:
+        if not isinstance(launch, GpuLaunch) or (launch.source, launch.entry) in self._functions:
+            return None
+        arguments = launch.source, self.device.capability
+        return None if is_compiled(*arguments) else functools.partial(compile_cubin, *arguments)
 
     def _load_function(self, source: str, entry: str) -> Any:
         image = compile_cubin(source, self.device.capability)
