@@ -185,6 +185,7 @@ def test_no_reference_is_leaked_or_lost():
     cache.forget_plans()
 
     def products():
+        out[:] = 1
         ag.matmul(x, x), ag.matmul(x, x, out), ag.matmul(vector, vector), ag.matmul(out, x, out)
         ag.gemm(x, x, alpha=2.0), ag.matmul(large, large.T)
 
@@ -192,10 +193,10 @@ def test_no_reference_is_leaked_or_lost():
         entries = list(cache.shortcuts.values())
         return [sys.getrefcount(each) for each in (x, vector, out, x.dtype, *entries, *(e.launch for e in entries))]
 
-    products(), products()
+    for _ in range(2500):  # which fills Python's lists of free objects
+        products()
     before, blocks = counts(), sys.getallocatedblocks()
     for _ in range(200):
-        out[:] = 1
         products()
     assert counts() == before and sys.getallocatedblocks() < blocks + 100
     result, fresh = ag.matmul(x, x), np.empty(1)

@@ -53,12 +53,14 @@ _COMPLEX = {
 }
 _BY_RANK = (_BOOL, _INTEGER, _REAL, _COMPLEX)
 
+_PORTABLE_SINES = {"sin": "accurate_sin({0})", "cos": "accurate_cos({0})"}
 _OVERRIDES = {
     # These multiplications are never fused with a later addition, so they round as NumPy's do.
     (CUDA, dtypes.FLOAT32): {
         "multiply": "__fmul_rn({0}, {1})",
         "minimum": "minimum({0}, {1})",
         "maximum": "maximum({0}, {1})",
+        **_PORTABLE_SINES,
     },
     (CUDA, dtypes.FLOAT64): {"multiply": "__dmul_rn({0}, {1})"},
     # WGSL lets a compiler assume that there is no NaN, and promises little of some functions.
@@ -66,8 +68,7 @@ _OVERRIDES = {
         "not_equal": "{0} != {1} || is_nan({0}) || is_nan({1})",
         "tanh": "accurate_tanh({0})",
         "log": "accurate_log({0})",
-        "sin": "accurate_sin({0})",
-        "cos": "accurate_cos({0})",
+        **_PORTABLE_SINES,
     },
 }
 _QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}

@@ -54,3 +54,38 @@ inline {{complex}} divide_{{complex}}({{complex}} a, {{complex}} b) {
     return {{complex}}((a.x * ratio + a.y) * scale, (a.y * ratio - a.x) * scale);
 }
 % endmacro
+
+{# x times a polynomial in x * x, by Horner's rule. #}
+% macro odd_series(x, coefficients)
+{{x}} * {% for each in coefficients[:-1] %}({{"%.9ef" % each}} + {{x}} * {{x}} * {% endfor %}{{"%.9ef" % coefficients[-1]}}{{")" * (coefficients|length - 1)}}
+%- endmacro
+
+{# WGSL bounds the error of its own only within half a turn, and CUDA's have long branches that a tile cannot afford. #}
+% macro sine_and_cosine()
+inline u32 word_of_inverse_turn(u32 index) {  // of 1 / (2 pi), after two of zeros
+    u32 word = 0u;
+%   for word in [0x28be60db, 0x9391054a, 0x7f09d5f4, 0x7d4d3770, 0x36d8a566, 0x4f10e410]
+    word = select(word, {{"%#x" % word}}u, index == {{loop.index + 1}}u);
+%   endfor
+    return word;
+}
+// |x| in units of 2^-32 turns, modulo a turn. Only 64 bits of 1 / (2 pi), picked by the exponent, affect that.
+inline u32 angle_of(f32 x) {
+    const u32 mantissa = (bits_of(x) & 0x7fffffu) | 0x800000u;
+    const u32 place = max((bits_of(x) >> 23u) & 0xffu, 86u) - 86u;
+    const u32 up = place & 31u;
+    const u32 middle = word_of_inverse_turn(place / 32u + 1u);
+    const u32 high = (word_of_inverse_turn(place / 32u) << up) | ((middle >> 1u) >> (31u - up));
+    const u32 low = (middle << up) | ((word_of_inverse_turn(place / 32u + 2u) >> 1u) >> (31u - up));
+    return mantissa * high + ((mantissa * (low >> 24u)) >> 8u) + u32(f32(mantissa) * f32(low & 0xffffffu) * {{2.0 ** -32}}f);
+}
+inline f32 sine_of(u32 angle, f32 x, bool is_small) {
+    const u32 mirrored = select(angle, 0x80000000u - angle, angle + 0x40000000u >= 0x80000000u);
+    const f32 r = select(f32(i32(mirrored)) * 1.46291808e-9f, x, is_small);
+    const f32 sine = {{ odd_series("r", [1, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880, -1 / 39916800, 1 / 6227020800]) }};
+    const f32 bounded = min(max(sine, -1.0f), 1.0f);
+    return select(bounded, from_bits(bits_of(x) | 0x400000u), (bits_of(x) & 0x7f800000u) == 0x7f800000u);
+}
+inline f32 accurate_sin(f32 x) { return sine_of(select(angle_of(x), 0u - angle_of(x), x < 0.0f), x, fabs(x) < 1.5f); }
+inline f32 accurate_cos(f32 x) { return select(sine_of(angle_of(x) + 0x40000000u, x, false), 1.0f, x == 0.0f); }
+% endmacro

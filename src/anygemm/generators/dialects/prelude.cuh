@@ -107,5 +107,6 @@ inline f32 quick_tanh(f32 x) { return tanhf(x); }
 #endif
 inline f32 quick_exp(f32 x) { return quick_ex2(x * 1.44269504f); }
 
+{{ portable.sine_and_cosine() -}}
 {{ portable.complex_divide("c64", "f32") -}}
 {{ portable.complex_divide("c128", "f64") -}}
