@@ -9,7 +9,7 @@ from typing import Any, Literal
 from numpy import ndarray
 
 from anygemm import dispatch, interop, packing, shortcut
-from anygemm.arguments import LAYERS, checked_offsets, record_arguments, single_out, sort_arguments, terms_of
+from anygemm.arguments import checked_offsets, record_arguments, single_out, sort_arguments, sort_layer, terms_of
 from anygemm.errors import UnavailableError
 from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
@@ -25,8 +25,6 @@ from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 DeviceLike = str | Device | None
 KernelLike = str | Family[Any] | None
-
-_NONE = ()
 
 
 def matmul(
@@ -95,11 +93,11 @@ def gemm(
         epilogue: An element-wise function written with operators and NumPy ufuncs.
     """
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
-    is_layer = scale_a is scale_b is c is epilogue is out is None and type(alpha) is type(beta) is int and alpha == 1
-    if is_default and is_layer and type(a) is type(b) is type(bias) is ndarray and bias.ndim and operands is _NONE:
-        recipe = LAYERS.get(activation) if activation is None or type(activation) is str else None
-        if recipe:
-            return dispatch.run(recipe, (a, b, None, bias))
+    is_layer = is_default and scale_a is scale_b is c is out is None and type(alpha) is type(beta) is int and alpha == 1
+    is_numpy = type(a) is type(b) is ndarray and (bias is None or (type(bias) is ndarray and bias.ndim))
+    if is_layer and is_numpy and type(operands) is tuple and not operands:
+        recipe, _, scalars = sort_layer(bias, activation, epilogue)
+        return dispatch.run(recipe, (a, b, None) if bias is None else (a, b, None, bias), scalars)
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant
     if needs_operator(values := (a, b, single_out(out)) + terms):  # noqa: RUF005  (this is quicker)

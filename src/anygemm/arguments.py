@@ -1,5 +1,6 @@
 """Sorts the arguments of the public functions into a recipe, arrays and scalars."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from anygemm.problem import dtypes
 from anygemm.problem.fingerprints import UnknowableError, fingerprint, number_key
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT
 from anygemm.problem.recipe import Recipe, first_equal
-from anygemm.problem.tracing import ACTIVATIONS, NUMBERS, gemm_formula
+from anygemm.problem.tracing import NUMBERS, gemm_formula
 
 # What gemm's epilogue reads, in the order of a call's `terms`. The operands of the caller's own function follow.
 TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
@@ -82,6 +83,18 @@ def sort_arguments(
     return recorded
 
 
+def sort_layer(bias: Any, activation: str | None, epilogue: Callable[..., Any] | None) -> Sorted:
+    """`sort_arguments`, but quicker, for default options and no term other than an array for the bias."""
+    try:
+        return _recorded[bias is None, activation, None if epilogue is None else fingerprint(epilogue)]
+    except (KeyError, UnknowableError, TypeError):
+        pass
+    recorded = record_arguments(layer_terms(bias), activation, epilogue, ())
+    with contextlib.suppress(UnknowableError, TypeError):
+        remember(_recorded, (bias is None, activation, None if epilogue is None else fingerprint(epilogue)), recorded)
+    return recorded
+
+
 def record_arguments(
     terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
 ) -> Sorted:
@@ -98,9 +111,6 @@ def record_arguments(
 
 def term_names(operand_count: int) -> list[str]:
     return [*TERM_NAMES, *(f"operands[{index}]" for index in range(operand_count))]
-
-
-LAYERS = {name: record_arguments(layer_terms(...), name, None, ())[0] for name in (None, *ACTIVATIONS)}  # with a bias
 
 
 def checked_offsets(offsets: Any, a: Any) -> Any:

@@ -1,37 +1,34 @@
-"""Kernels for other numbers of rows are compiled ahead once a layer has needed two."""
+"""A layer's kernels for other numbers of rows are compiled beside its first."""
 
 import threading
 
 import numpy as np
+import pytest
 
 import anygemm as ag
 from anygemm.planning import foresight
-from anygemm.planning.cache import forget_plans
 from anygemm.runtimes.registry import runtime_for
 from tests.support import require
 
 
-def test_a_second_kernel_brings_the_others(monkeypatch):
-    runtime, compiled = runtime_for(require("opencl")), []
+@pytest.mark.parametrize("first_rows", [1, 700])
+def test_the_first_kernel_brings_the_others(gpu, monkeypatch, first_rows):
+    compiled, weights = [], ag.to_device(np.ones((512, 512), np.float16), require(gpu))
 
-    def compilation(launch):
-        return None if launch.source in compiled else lambda: compiled.append(launch.source)
-
-    def meet(rows):
-        plan = ag.plan(ag.to_device(np.ones((rows, 512), np.float32), "opencl"), weights)
-        foresight.anticipate(plan._planned)
-        while busy := [thread for thread in threading.enumerate() if thread.name == "anygemm compiler"]:
+    def sources(rows, anticipates=False):
+        plan = ag.plan(ag.to_device(np.ones((rows, 512), np.float16), gpu), weights)._planned
+        if anticipates:
+            foresight.anticipate(plan)
+        while busy := [thread for thread in threading.enumerate() if thread.name == foresight.THREAD_NAME]:
             busy[0].join()
-        return plan._planned.program.steps[0].launch.source
+        return [step.launch.source for step in plan.program.steps]
 
-    monkeypatch.setattr(runtime, "compilation", compilation)
+    monkeypatch.setattr(runtime_for(gpu), "compilation", lambda launch: lambda: compiled.append(launch.source))
+    monkeypatch.setattr(foresight, "allowed_cores", lambda: 2)
+    sources(first_rows, anticipates=True)
+    assert len(compiled) == 1
+    compiled.clear()
     monkeypatch.setattr(foresight, "allowed_cores", lambda: 64)
-    monkeypatch.setattr(foresight, "_latest", {})
-    forget_plans()
-    weights = ag.to_device(np.ones((512, 512), np.float32), "opencl")
-    meet(1), meet(1)
-    assert not compiled
-    second = meet(4096)
-    assert len(compiled) == len(set(compiled)) > 0 and second not in compiled
-    count = len(compiled)
-    assert {meet(rows) for rows in (1, 2, 8, 64, 512)} <= {*compiled, second} and len(compiled) == count
+    own = sources(first_rows, anticipates=True)[0]
+    assert own not in compiled and len(compiled) == len(set(compiled))
+    assert {source for rows in (1, 8, 64, 512, 4096) for source in sources(rows)} <= {own, *compiled}

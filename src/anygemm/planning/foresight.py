@@ -1,67 +1,61 @@
-"""Compiles, on idle cores, the kernels that a layer would choose for other numbers of rows.
+"""While a layer's kernel compiles, idle cores compile those that the same weights would need for other rows.
 
-It starts when the same weights need a second kernel, as that shows that M varies. It changes no choice.
+It changes no choice: a later call only finds its kernel ready.
 """
 
 import contextlib
-import math
+import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from anygemm.forking import unforkable
-from anygemm.generators.family import Workspace
-from anygemm.planning.cache import remember
+from anygemm.generators.family import Launch, Workspace
 from anygemm.planning.choice import choose
 from anygemm.planning.plan import CallPlan
 from anygemm.planning.steps import computes_in
 from anygemm.problem import rewrite
-from anygemm.problem.problem import ROWS, Problem
+from anygemm.problem.problem import ROWS, Matrix, Problem
 from anygemm.runtimes.cpu.threads import allowed_cores
 from anygemm.runtimes.runtime import Runtime
 
-_ROW_COUNTS = {round(2 ** (step / 6)) for step in range(6 * 14)}
-
-_latest: dict[tuple[Runtime, Problem], Problem | None] = {}  # by its first row. None once the others have been seen to.
+THREAD_NAME = "anygemm compiler"
+_LEAST_WEIGHTS = 1 << 18
+# A choice changes where M passes a whole number of tiles. Round numbers come first, as they find most kernels.
+_ROW_COUNTS = sorted([*range(64, 4097, 64), 1, 2, 4, 8, 16, 32, 6144, 8192, 16384], key=lambda m: (m // (m & -m), -m))
 
 
 def anticipate(plan: CallPlan) -> None:
     """For a plan that is about to run for the first time."""
     problem, program, runtime = plan.product.problem, plan.program, plan.home
-    if (
-        not problem
-        or problem.groups
-        or program.recipe.kernel
-        or program.recipe.memory
-        or program.runtime is not runtime
-    ):
+    if not problem or program.runtime is not runtime or program.recipe.kernel or program.recipe.memory:
         return
-    own = {step.launch.source for step in computes_in(program.steps) if runtime.compilation(step.launch)}
-    if not own:
+    if problem.batch_count > 1 or problem.groups or not problem.a.row_major or problem.n * problem.k < _LEAST_WEIGHTS:
         return
-    key = runtime, rewrite.along(problem, ROWS, 0, 1)
-    earlier = _latest.get(key, problem)
-    if earlier and earlier.m != problem.m:
-        tallest = max(earlier, problem, key=lambda each: each.m)  # a single row has no stride
-        _start(lambda: _compile_others(tallest, runtime, own, program.workspace.first_slot))
-    remember(_latest, key, problem if earlier and earlier.m == problem.m else None)
+    own, others = (step.launch for step in computes_in(program.steps)), _launches_for_other_rows(problem, plan)
+    if needed := list(_compilations(runtime, own, known := set[str]())):
+        work = itertools.chain(needed[1:], _compilations(runtime, others, known))  # the caller does the first
+        _start(lambda: list(map(_start, itertools.islice(work, allowed_cores() - 1))))
 
 
-def _compile_others(problem: Problem, runtime: Runtime, known: set[str], first_slot: int) -> None:
-    spare_cores = range(allowed_cores() - len(known))
-    for _, compilation in zip(spare_cores, _compilations(problem, runtime, known, first_slot), strict=False):
-        _start(compilation)
-
-
-def _compilations(
-    problem: Problem, runtime: Runtime, known: set[str], first_slot: int
-) -> Iterator[Callable[[], object]]:
-    for rows in sorted(_ROW_COUNTS, key=lambda rows: abs(math.log(rows / problem.m))):
+def _launches_for_other_rows(problem: Problem, plan: CallPlan) -> Iterator[Launch]:
+    if problem.m == 1:
+        problem = replace(problem, a=_with_row_stride(problem.a), out=_with_row_stride(problem.out))
+    for rows in _ROW_COUNTS:
         other = rewrite.along(problem, ROWS, 0, rows)
-        choice = choose(other, runtime.device)
-        for launch in choice.family.emit(other, choice.config, Workspace(first_slot)):
-            if launch.source not in known and (compilation := runtime.compilation(launch)):
-                known.add(launch.source)
-                yield compilation
+        choice = choose(other, plan.home.device)
+        yield from choice.family.emit(other, choice.config, Workspace(len(plan.views)))
+
+
+def _with_row_stride(row: Matrix) -> Matrix:
+    return replace(row, strides=(0, 0, row.shape[3] * row.dtype.itemsize, row.strides[3]))
+
+
+def _compilations(runtime: Runtime, launches: Iterable[Launch], known: set[str]) -> Iterator[Callable[[], object]]:
+    for launch in launches:
+        if (compilation := runtime.compilation(launch)) and launch.source not in known:
+            known.add(launch.source)
+            yield compilation
 
 
 def _start(work: Callable[[], object]) -> None:
@@ -71,5 +65,5 @@ def _start(work: Callable[[], object]) -> None:
         with unforkable(), contextlib.suppress(ValueError, RuntimeError, MemoryError):
             work()
 
-    with contextlib.suppress(RuntimeError):  # no more threads
-        threading.Thread(target=run, name="anygemm compiler", daemon=False).start()
+    with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is ending
+        threading.Thread(target=run, name=THREAD_NAME, daemon=False).start()

@@ -39,10 +39,10 @@ def number_key(number: Any) -> Hashable:
 def fingerprint(value: Any, nesting: int = 0) -> Hashable:
     """Equal for values that behave alike."""
     kind = type(value)
-    if kind is np.ufunc:
-        return value
     if kind is FunctionType and nesting < _MOST_NESTING:
         return _of_function(value, nesting + 1, None)
+    if kind is np.ufunc:
+        return value
     if isinstance(value, NUMBERS):
         return number_key(value)
     if kind is MethodType and type(value.__func__) is FunctionType and nesting < _MOST_NESTING:

@@ -38,7 +38,7 @@ def eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last
         or not weight.numel()
     ):
         return None
-    return EagerLinear.apply(x, weight, bias, (has_inputs_last, options))
+    return _apply(x, weight, bias, (has_inputs_last, options))
 
 
 def _are_dense(a: Tensor, b: Tensor) -> bool:
@@ -90,3 +90,6 @@ class EagerLinear(torch.autograd.Function):
         if wants_bias:  # autograd sums it to size, but in its own type
             bias_gradient = gradient if other_bias is None else reduced(gradient, other_bias)
         return x_gradient, weight_gradient, bias_gradient, None
+
+
+_apply = super(torch.autograd.Function, EagerLinear).apply  # the wrapper only serves torch.func, which is not running
