@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -121,7 +122,8 @@ def _input_gradients(term: Term, gradient: Traced, result: Traced, inputs: list[
     return [None] * len(inputs)
 
 
-class Pullback(NamedTuple):
+@dataclass(frozen=True)
+class Pullback:
     """A function of the sum, the formula's arrays and the result's gradient, that gives the gradient of one of those.
 
     Complex gradients are PyTorch's. That of a real value is the real part of what this gives.

@@ -31,12 +31,12 @@ class _Read(NamedTuple):
     attributes: list[str]
 
 
-def number_key(number: Any) -> Hashable:
+def number_key(number: Any) -> object:
     """Tells 1 from 1.0, and 0.0 from -0.0."""
     return type(number), number if number and not isinstance(number, complex) else repr(number)
 
 
-def fingerprint(value: Any, nesting: int = 0) -> Hashable:
+def fingerprint(value: Any, nesting: int = 0) -> object:
     """Equal for values that behave alike."""
     kind = type(value)
     if kind is FunctionType and nesting < _MOST_NESTING:
@@ -56,11 +56,11 @@ def fingerprint(value: Any, nesting: int = 0) -> Hashable:
     raise UnknowableError
 
 
-def _of_function(function: Any, nesting: int, owner: Any) -> Hashable:
+def _of_function(function: Any, nesting: int, owner: Any) -> object:
     code = function.__code__
     if (reads := _reads(code, owner is not None)) is None:
         raise UnknowableError
-    parts: list[Hashable] = [code]
+    parts: list[object] = [code]
     for name, cell, attributes in reads:
         try:
             if cell is None:

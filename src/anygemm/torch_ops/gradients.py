@@ -1,6 +1,7 @@
 """The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -187,7 +188,7 @@ def _through_epilogue(
 
     def of(argument: int, like: Tensor) -> Tensor:
         is_key = isinstance(ctx.epilogue, str)
-        function = f"{ctx.epilogue}/{argument}" if is_key else ctx.epilogue._replace(argument=argument)
+        function = f"{ctx.epilogue}/{argument}" if is_key else replace(ctx.epilogue, argument=argument)
         inputs = [*(operands if is_key else arrays), gradient]
         # What is still to be summed must not be rounded first.
         dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)

@@ -34,7 +34,7 @@ def run_gemm(
 
 
 def run_grouped(a: Any, b: Any, offsets: Any, options: tuple[Any, ...], out: Any = None) -> Any:
-    return dispatch.run(Recipe(PLAIN, *options, is_grouped=True), (a, b, out, checked_offsets(offsets, a)))
+    return dispatch.run(Recipe(PLAIN, *options)._replace(is_grouped=True), (a, b, out, checked_offsets(offsets, a)))
 
 
 def _operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:

@@ -16,11 +16,16 @@ Style = Literal["outer", "dot", "axpy"]  # of a micro-kernel. The last two want 
 
 MOST_SIDE = 257  # of K, and of N if there is no plan. It is odd, so that what suits it assumes no whole vector.
 MOST_WORK = 1 << 24  # multiply-adds
-SHALLOW = 16
+_SHALLOW = 16
 
 
-def has_vector(m: Any, n: Any, k: Any) -> Any:
-    return ((m < 2) | (n < 2)) & (k > SHALLOW)
+def has_long_vector(m: Any, n: Any, k: Any) -> Any:
+    return ((m < 2) | (n < 2)) & (k > _SHALLOW)
+
+
+def streams_b(m: Any, n: Any, k: Any, b_is_in_rows: Any) -> Any:
+    """Whether A is a vector that one of the kernels for few rows takes. B's rows may be too short for those."""
+    return (m < 2) & (k > _SHALLOW) & ((n > 32) | (b_is_in_rows < 1))
 
 
 def is_small(count: Any, m: Any, n: Any, k: Any) -> Any:
@@ -30,8 +35,9 @@ def is_small(count: Any, m: Any, n: Any, k: Any) -> Any:
     def reads_at_most(elements: int) -> Any:
         return (work <= m * elements) & (work <= n * elements)
 
-    # With a few rows or columns and a deep K, dot products would be quicker, and must be allowed if that matters.
-    is_order_best = (k <= SHALLOW) | has_vector(m, n, k) | ((m >= 16) & (n >= 16))
+    # With a few rows or columns, dot products may be quicker, and must be allowed where that matters.
+    is_shallow = (k <= _SHALLOW) & (((m > 1) & (n > 1)) | (m * n <= _SHALLOW))
+    is_order_best = is_shallow | has_long_vector(m, n, k) | ((m >= 16) & (n >= 16))
     is_brief = reads_at_most(1 << 12) | (reads_at_most(1 << 17) & is_order_best)
     return (work > 0) & (work <= MOST_WORK) & (k <= MOST_SIDE) & is_brief
 
@@ -43,9 +49,8 @@ def has_one_rounding(problem: Problem, isa: InstructionSet) -> bool:
 
 def style_of(problem: Problem) -> Style:
     """For a problem whose vector, if it has one, is A."""
-    if not has_vector(problem.m, problem.n, problem.k):
-        return "outer"
-    return "axpy" if problem.b.strides[3] == problem.b.dtype.itemsize else "dot"
+    is_in_rows = problem.b.strides[3] == problem.b.dtype.itemsize
+    return ("axpy" if is_in_rows else "dot") if streams_b(problem.m, problem.n, problem.k, is_in_rows) else "outer"
 
 
 def has_fixed_order(problem: Problem, isa: InstructionSet) -> bool:

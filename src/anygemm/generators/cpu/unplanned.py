@@ -32,8 +32,8 @@ class Lie(IntEnum):
 class Kind(NamedTuple):
     """All that the routines of a small product depend on, besides its types and its epilogue."""
 
-    has_vector: bool
-    is_transposed: bool  # so that the vector is A
+    streams_b: bool
+    is_transposed: bool  # so that a long vector is A
     lies: tuple[int, ...]  # by slot, after that
 
 
@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
 def largest_launch(problem: Problem, kind: Kind, device: CpuDevice) -> CpuLaunch:
     """For the largest product of this kind with the problem's types and epilogue."""
     side = small.MOST_SIDE
-    rows, by_slot = 1 if kind.has_vector else side, {matrix.slot: matrix for matrix in problem.matrices}
+    rows, by_slot = 1 if kind.streams_b else side, {matrix.slot: matrix for matrix in problem.matrices}
     a, b = (B_SLOT, A_SLOT) if kind.is_transposed else (A_SLOT, B_SLOT)
     results = [_largest(matrix, rows, kind) for matrix in problem.matrices[2:]]
     largest = problem.with_matrices(_largest(by_slot[a], rows, kind), _largest(by_slot[b], side, kind), *results)
@@ -73,7 +73,7 @@ def _largest(matrix: Matrix, rows: int, kind: Kind) -> Matrix:
     return Matrix(matrix.slot, matrix.dtype, (1, 1, rows, side), (0, 0, row * size * (rows > 1), column * size))
 
 
-def fit(record: Value, end: Value, sizes: Sizes, places: Value) -> None:
+def fit(record: Value, end: Value, sizes: Sizes, places: Value, streams_b: Value) -> None:
     """Generates the rewriting of a copy of that launch's record. `places` holds a `Place` for each slot."""
     code, first = record.code, record + Record(record, RecordHead).places
     with code.loop(first, end, PLACE_BYTES) as address:
@@ -87,6 +87,6 @@ def fit(record: Value, end: Value, sizes: Sizes, places: Value) -> None:
     with code.when(nest.pack_a.equals(0)):
         nest.update(a_row=a.row, a_step=a.column, a_tile=a.row * nest.tile_rows)
     with code.when(nest.pack_b.equals(0)):
-        nest.update(b_step=b.row, b_panel=small.has_vector(*sizes[2:]).select(b.column, nest.b_panel))
+        nest.update(b_step=b.row, b_panel=streams_b.select(b.column, nest.b_panel))
     with code.when(nest.sums_in.equals(IN_RESULT)):
         nest.update(sums_pitch=out.row, sums_row=out.row)

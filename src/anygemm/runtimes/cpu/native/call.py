@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu import small, unplanned
+from anygemm.generators.cpu import unplanned
 from anygemm.generators.cpu.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
@@ -34,7 +34,6 @@ _WORK_OF_A_MATRIX = 1 << 10
 _WORK_OF_FITTING = 1 << 14
 _BRIEF_WORK = 1 << 16  # a product that takes less keeps the GIL, as getting it back could take far longer
 _WORK_OF_PLANNING = 1 << 27
-_WORK_OF_COMPILING = 1 << 32  # as a plan for many shallow rows may
 
 
 class NativeEntry(NamedTuple):
@@ -161,9 +160,7 @@ class _Generator:
         general_key.set(self.known.none)
         numbers, (outer, inner, m, n, k) = self.numbers(entry), shapes.sizes
         work = outer * inner * (m * (n + 16) * k + _WORK_OF_A_MATRIX)
-        may_unroll = (k <= small.SHALLOW) & (outer * inner * m > small.SHALLOW)
-        limit = may_unroll.select(_WORK_OF_COMPILING, _WORK_OF_PLANNING)
-        require((numbers.launch_bytes > 0) & (self.charge(key, work + _WORK_OF_FITTING) < limit))
+        require((numbers.launch_bytes > 0) & (self.charge(key, work + _WORK_OF_FITTING) < _WORK_OF_PLANNING))
         with code.builder.goto_block(wants_plan):
             keys = python.new_tuple(2, lambda at: python.shared(at.equals(0).select(key, general_key.get())))
             python.give(keys)
@@ -171,7 +168,7 @@ class _Generator:
         launch = code.room(_MOST_RECORD_BYTES)
         code.copy(launch, content(self.field(entry, "launch")), numbers.launch_bytes)
         shapes.place_result(numbers.itemsize)
-        unplanned.fit(launch + WORD, launch + numbers.launch_bytes, shapes.sizes, shapes.places)
+        unplanned.fit(launch + WORD, launch + numbers.launch_bytes, shapes.sizes, shapes.places, shapes.streams_b)
         return _Prepared(entry, launch, (work > _BRIEF_WORK).select(1, 0), shapes.rank, shapes.result_sizes())
 
     def charge(self, key: Value, work: Value) -> Value:
@@ -233,9 +230,7 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def native_call(
-    table: dict[bytes, NativeEntry], readers: dict[type, Reader], declined: tuple[None, None]
-) -> Callable[..., Any]:
+def native_call(table: dict[bytes, NativeEntry], readers: dict[type, Reader], declined: object) -> Callable[..., Any]:
     """A function of (caller, arrays, scalars), and perhaps of the slot of an array that is to be read transposed.
 
     `arrays` is a tuple: a, b, out or None, and the others. Every key starts with the caller's `id`. The function

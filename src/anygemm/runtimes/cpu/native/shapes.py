@@ -18,8 +18,8 @@ _AXES = ("outer", "inner", "row", "column")
 
 def kind_of(key: bytes) -> Kind:
     """Reads what `Shapes.write_key` wrote."""
-    _, has_vector, is_transposed, *words = struct.unpack(f"{len(key) // WORD}q", key)
-    return Kind(bool(has_vector), bool(is_transposed), tuple(words[2::3]))
+    _, streams_b, is_transposed, *words = struct.unpack(f"{len(key) // WORD}q", key)
+    return Kind(bool(streams_b), bool(is_transposed), tuple(words[2::3]))
 
 
 def _axis(array: Record, from_end: Value | int, is_there: Value | None = None) -> tuple[Value, Value]:
@@ -80,7 +80,7 @@ class Shapes:
 
     def _read_operands(self) -> None:
         """They broadcast against the result. `out`, if there is one, must be as a new result would."""
-        self.rank, positions = self.code.integer(0), []
+        self.rank, positions = self.code.integer(0), list[Value]()
         for is_there in reversed(self._has_axis):
             positions.insert(0, self.rank)
             self.rank += is_there.select(1, 0)
@@ -109,23 +109,24 @@ class Shapes:
 
     def _orient(self) -> None:
         outer, inner, m, n, k = self.sizes
-        self._has_vector = small.has_vector(m, n, k)
-        self._is_transposed = self._has_vector & (m > 1)
+        self._is_transposed = small.has_long_vector(m, n, k) & (m > 1)
         a, b = self._place(A_SLOT), self._place(B_SLOT)
-        # A plan might fold such an axis, and then have no vector.
-        is_shared = ((outer > 1) & (a.outer.equals(0) | b.outer.equals(0))) | (
-            (inner > 1) & (a.inner.equals(0) | b.inner.equals(0))
-        )
-        self._require(small.is_small(outer * inner, m, n, k) & (self._has_vector & is_shared).equals(0))
+        # A plan might fold an axis along which an operand stays put, and then have no vector.
+        is_shared = [(outer > 1) & place.outer.equals(0) | (inner > 1) & place.inner.equals(0) for place in (a, b)]
+        may_lose_vector = ((m < 2) | (n < 2)) & (is_shared[0] | is_shared[1])
+        self._require(small.is_small(outer * inner, m, n, k) & may_lose_vector.equals(0))
         with self.code.when(self._is_transposed), self._inputs() as slot:
             place = self._place(slot)
             place.update(row=place.column, column=place.row)
         self.sizes = Sizes(outer, inner, self._is_transposed.select(n, m), self._is_transposed.select(m, n), k)
         self._require(self.sizes.n <= small.MOST_SIDE)
+        b_slot = self._is_transposed.select(A_SLOT, B_SLOT)
+        is_in_rows = self._place(b_slot).column.equals(self._array(b_slot).itemsize)
+        self.streams_b = small.streams_b(*self.sizes[2:], is_in_rows)
 
     def write_key(self, start: Value) -> Value:
         """What follows a key's first word: the `Kind`, with each array's library and type. Returns its end."""
-        start.store(self._has_vector.select(1, 0))
+        start.store(self.streams_b.select(1, 0))
         (start + WORD).store(self._is_transposed.select(1, 0))
         with self.code.loop(0, self._count) as slot:
             array, place = self._array(slot), self._place(slot)
