@@ -1,7 +1,6 @@
 """The CPU figures that `anygemm bench` cannot express: whole calls of `matmul`, as a user would make them.
 
 python benchmarks/cpu.py start                  the first product in a new process, with an empty and a warm cache
-python benchmarks/cpu.py call                   a warm 4 x 4 call
 python benchmarks/cpu.py peak                   float32 1024^3 beside a loop of nothing but multiply-adds
 python benchmarks/cpu.py random [--count N]     float32 and float64, with random sizes, layouts and batches
 """
@@ -44,12 +43,6 @@ def start(_):
                 samples.append(float(subprocess.check_output([sys.executable, "-c", FIRST_PRODUCT], env=environment)))
     for name, samples in seconds.items():
         print(f"{name}: {statistics.median(samples):.3f} s beyond importing NumPy")
-
-
-def call(_):
-    a = operand(1, (4, 4), "float32", "row")
-    for name, timing in compare({"ours": lambda _: ag.matmul(a, a), "NumPy": lambda _: np.matmul(a, a)}).items():
-        print(f"{name}: {timing.seconds * 1e6:.2f} us, spread {timing.spread:.0%}")
 
 
 class MultiplyAdds(Routine):
@@ -121,7 +114,7 @@ def sweep(options):
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x, {behind} under 0.95x")
 
 
-BENCHMARKS = {"start": start, "call": call, "peak": peak, "random": sweep}
+BENCHMARKS = {"start": start, "peak": peak, "random": sweep}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("what", choices=BENCHMARKS)

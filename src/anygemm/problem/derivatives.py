@@ -114,7 +114,7 @@ def _input_gradients(term: Term, gradient: Traced, result: Traced, inputs: list[
     if term.op in _RULES:
         return _RULES[term.op](gradient, result, *inputs)
     if term.op in _SLOPES:
-        return [gradient * np.conjugate(_SLOPES[term.op](*inputs, result))]
+        return [gradient * np.conjugate(_SLOPES[term.op](inputs[0], result))]
     if term.op == "raise_to" and term.detail:
         return [gradient * (term.detail * gradient._tape.apply("raise_to", *inputs, detail=term.detail - 1)).conj()]
     if term.op == "astype" and not dtypes.is_exact(dtypes.BY_NAME[term.detail]):
