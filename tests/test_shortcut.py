@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import anygemm as ag
 from anygemm.planning import cache, tuning
 from anygemm.runtimes.registry import runtime_for
-from tests.support import Guarded, random_values, small_integers
+from tests.support import Guarded, random_values, require, small_integers
 
 
 @pytest.fixture
@@ -208,3 +208,20 @@ def test_the_table_is_bounded(monkeypatch):
     for size in range(300, 310):
         assert ag.matmul(np.ones(size), np.ones(size)) == size
     assert len(cache.shortcuts) == 5
+
+
+def test_a_repeated_call_on_cuda_keeps_its_bits_its_stream_and_its_numbers(plans_made):
+    torch = pytest.importorskip("torch")
+    require("cuda")
+    for dtype, (m, n, k) in [(torch.bfloat16, (200, 264, 128)), (torch.float32, (9, 33, 70)), (torch.int32, (64,) * 3)]:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            kept = []
+            for turn in range(2, 7):
+                a, b, bias = (torch.full(s, turn, dtype=dtype, device="cuda") for s in ((m, k), (k, n), (n,)))
+                torch.cuda._sleep(10**6)
+                a -= 1
+                if turn > 4:
+                    cache.plans.clear()  # only generated code knows the call now
+                kept += [a, b, result := ag.gemm(a, b, bias=bias, alpha=turn)]
+                assert (result == torch.tensor(turn * (k * turn * (turn - 1) + 1)).to(dtype).item()).all()
+    assert len(plans_made) == 3

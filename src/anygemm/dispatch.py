@@ -27,7 +27,7 @@ def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) ->
     plan, addresses = plan_for(recipe, arrays)
     if not plan:
         return fallback.product(recipe.checked(), arrays, scalars)
-    if plan.is_one_cpu_launch and shortcut.learn(recipe, plan, arrays, outcome):
+    if plan.is_one_launch and shortcut.learn(recipe, plan, arrays, outcome):
         return run(recipe, arrays, scalars)
     if not plan.program.is_loaded:
         anticipate(plan)

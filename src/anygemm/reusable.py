@@ -97,7 +97,7 @@ class Plan:
             self._compare(plan, plan.views if plan else interop.views_of(arrays))
         if not plan:
             return dispatch.run(recipe, arrays, self._scalars)
-        if keys and plan.is_one_cpu_launch:
+        if keys and plan.is_one_launch:
             shortcut.learn(self, plan, arrays, keys)
         return plan.run(arrays, addresses, self._scalars)
 

@@ -1,4 +1,4 @@
-"""The shortest way for a product on the CPU: one call of generated code, which finds what to run in a table.
+"""The shortest way for a product: one call of generated code, which finds what to run in a table.
 
 A call that it does not find goes by the planner, and the table then learns from its plan.
 """
@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygemm import interop, probing
 from anygemm.forking import unforkable
@@ -18,6 +18,7 @@ from anygemm.problem.problem import Problem
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.views import FACTORS
+from anygemm.runtimes.torch_stream import stream_reader
 
 Keys = tuple[bytes | None, bytes | None]  # exact and general: what the call looked for in vain
 _DECLINED: Keys = (None, None)
@@ -27,21 +28,23 @@ _readers: dict[type, Any] = {}
 _met: set[type] = set()
 
 
-# As `native_call` gives it. Nothing is generated until some product has been planned for the CPU.
+# As `native_call` gives it. Nothing is generated until `learn` finds a use for it.
 call: Callable[..., Any] = lambda *_: _DECLINED  # noqa: E731
 
 
 def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> bool:
     """Returns whether the same `call` would now get further. `caller` is the recipe, or a holder of this one plan."""
     exact, general = keys
+    if plan.home.device.kind != "cpu" and not (plan.adapter.questions and plan.program.is_loaded):
+        return False  # on a GPU, only a call that is repeated is worth loading LLVM for
     if not exact:
         return not _met.issuperset(map(type, arrays)) and _meet(arrays)
     key = general if general and isinstance(caller, Recipe) else exact
     with unforkable():
-        entry = _exact_entry(plan, arrays) if key is exact else _general_entry(plan, key)
-    if entry:
-        cache.remember(cache.shortcuts, key, entry._replace(kept=(entry.kept, caller)))
-    return bool(entry)
+        launch = _planned_launch(plan, arrays) if key is exact else _general_launch(plan, key)
+    if launch:
+        cache.remember(cache.shortcuts, key, _entry(caller, plan, arrays[plan.leader], launch))
+    return bool(launch)
 
 
 @unforkable()
@@ -60,25 +63,34 @@ def _meet(arrays: Sequence[Any]) -> bool:
     return True
 
 
-def _exact_entry(plan: CallPlan, arrays: Sequence[Any]) -> Any:
-    program, launcher = plan.program, plan.sole_launcher()
-    if launcher.is_long or not program.choice:
+class _Launch(NamedTuple):
+    content: bytes | Callable[[], bytes] | None  # as `NativeEntry.launch`. None if such products need their plans.
+    launcher: Any = None
+    releases_gil: bool = True
+    stream: Callable[[], int] | None = None
+
+
+def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
+    launcher, choice, device = plan.sole_launcher(), plan.program.choice, plan.home.device
+    if not (choice and hasattr(launcher, "native")):
         return None
-    launch = functools.partial(launcher.native, plan.adapter.stream(arrays[plan.leader], arrays))
-    fixed = launch() if launcher.useful_threads == 1 else b""
-    return _entry(plan, fixed or launch, len(fixed), program.choice.estimate > _BRIEF_SECONDS, launcher)
+    if device.kind != "cpu":
+        return (content := launcher.native()) and _Launch(content, launcher, stream=stream_reader(device.index))
+    if launcher.is_long:
+        return None
+    content = functools.partial(launcher.native, plan.adapter.stream(arrays[plan.leader], arrays))
+    return _Launch(content() if launcher.useful_threads == 1 else content, launcher, choice.estimate > _BRIEF_SECONDS)
 
 
-def _general_entry(plan: CallPlan, key: bytes) -> Any:
+def _general_launch(plan: CallPlan, key: bytes) -> _Launch:
     from anygemm.generators.cpu.unplanned import largest_launch
     from anygemm.runtimes.cpu.native.shapes import kind_of
 
     problem, runtime = plan.product.problem, plan.home
     if not (problem and _needs_no_plan(plan, problem)):
-        return _entry(plan, b"", -1, False, None)
+        return _Launch(None)
     launcher: Any = runtime.load(largest_launch(problem, kind_of(key), runtime.device))  # type: ignore[arg-type]
-    launch = launcher.native(None)
-    return _entry(plan, launch, len(launch), False, launcher)
+    return _Launch(launcher.native(None), launcher)
 
 
 def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
@@ -99,14 +111,21 @@ def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
     )
 
 
-def _entry(plan: CallPlan, launch: Any, launch_bytes: int, releases_gil: bool, kept: Any) -> Any:
+def _entry(caller: Any, plan: CallPlan, like: Any, launch: _Launch) -> Any:
     from anygemm.runtimes.cpu.native.call import NativeEntry, Numbers
 
-    adapter, result = plan.adapter, plan.product.result
-    numbers = *Numbers(launch_bytes, releases_gil, result.dtype.itemsize, len(result.shape)), *result.shape
-    pack_scalars = _packer(plan.scalar_types) if plan.scalar_types else None
-    packed = struct.pack(f"{len(numbers)}q", *numbers)
-    return NativeEntry(packed, launch, pack_scalars, *adapter.maker(result), adapter.finish, kept)
+    adapter, result, content = plan.adapter, plan.product.result, launch.content
+    byte_count = -1 if content is None else 0 if callable(content) else len(content)
+    numbers = *Numbers(byte_count, launch.releases_gil, result.dtype.itemsize, len(result.shape)), *result.shape
+    return NativeEntry(
+        struct.pack(f"{len(numbers)}q", *numbers),
+        content or b"",
+        launch.stream,
+        _packer(plan.scalar_types) if plan.scalar_types else None,
+        *adapter.maker(like, result),
+        adapter.finish,
+        kept=(caller, launch.launcher),
+    )
 
 
 def _packer(types: Sequence[Any]) -> Callable[[Sequence[Any]], bytes]:

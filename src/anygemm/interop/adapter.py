@@ -31,8 +31,8 @@ class Adapter(ABC):
     def allocator(self, like: Any, view: View) -> Allocator:
         """For compact row-major arrays of the view's shape and type, from the library's own allocator."""
 
-    def maker(self, view: View) -> tuple[Any, Any]:
-        """How generated code makes a result on the host: a function of a shape, strides and a type, and that type."""
+    def maker(self, like: Any, view: View) -> tuple[Any, Any]:
+        """How generated code makes a result: a function of a shape, strides and a type, and that type."""
         return None, view.dtype  # NumPy's C API
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> Stream:

@@ -117,8 +117,8 @@ class TorchAdapter(Adapter):
 
         return allocate
 
-    def maker(self, view: View) -> tuple[Any, Any]:
-        return _empty_function(torch.device("cpu")), getattr(torch, view.dtype.name)
+    def maker(self, like: Any, view: View) -> tuple[Any, Any]:
+        return _empty_function(like.device), getattr(torch, view.dtype.name)
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> int | str | None:
         index = like.get_device()

@@ -42,8 +42,8 @@ class CallPlan:
         self.scalar_types = [
             scalars[index].type if index in scalars else np.bool_ for index in range(max(scalars, default=-1) + 1)
         ]
-        steps, is_on_cpu = self.program.steps, self.program.runtime is self.home and self.home.device.kind == "cpu"
-        self.is_one_cpu_launch = is_on_cpu and not sizes and len(steps) == 1 and isinstance(steps[0], Compute)
+        steps, is_at_home = self.program.steps, self.program.runtime is self.home
+        self.is_one_launch = is_at_home and not sizes and len(steps) == 1 and isinstance(steps[0], Compute)
 
     def sole_launcher(self) -> Any:
         self.program.load()

@@ -30,9 +30,7 @@ def linear_part(
     recipe, pick, _ = sort_arguments(terms, activation, epilogue, options)
     arrays = pick((a, b, None, *terms))
     plan = plan_for(recipe, arrays)[0] if all(map(interop.has_adapter, arrays)) else None
-    if not (
-        plan and plan.is_one_cpu_launch and plan.program.choice and plan.product.result.dtype == plan.views[0].dtype
-    ):
+    if not (plan and plan.is_one_launch and plan.program.choice and plan.product.result.dtype == plan.views[0].dtype):
         return None
     return run_gemm(a, b, terms[: len(TERM_NAMES)], None, None, options._replace(kernel=plan.program.choice.name))
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,17 @@ from anygemm.generators.gpu import Argument, Pointer, Scalar, TensorMap
 from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cuda.driver import as_argument, call, check, cu, entry_point
 
-_TENSOR_MAP_SIZE = 128  # and its alignment
+TENSOR_MAP_SIZE = 128  # and its alignment
+POINTER, TENSOR_MAP, SCALAR = range(3)
+
+
+class Patch(NamedTuple):
+    """A place in the block that changes from call to call."""
+
+    kind: int
+    offset: int
+    source: int  # a slot, or a scalar's number
+    extent: int  # the bytes past that slot's address, or the scalar's size
 
 
 def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
@@ -23,7 +33,7 @@ def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
             size, alignment = start + item_size, max(alignment, item_alignment)
         return round_up(max(size, 1), alignment), alignment, leaves
     if isinstance(argument, Pointer | TensorMap):
-        size = 8 if isinstance(argument, Pointer) else _TENSOR_MAP_SIZE
+        size = 8 if isinstance(argument, Pointer) else TENSOR_MAP_SIZE
         return size, size, [(0, argument)]
     return argument.dtype.itemsize, argument.dtype.alignment, [(0, argument)]
 
@@ -45,7 +55,7 @@ def _encode(tensor_map: TensorMap, base: int) -> bytes:
         cu.CUtensorMapL2promotion((0, 64, 128, 256).index(tensor_map.l2_promotion)),
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_SIZE)
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_SIZE)
 
 
 class ArgumentBlock:
@@ -53,34 +63,35 @@ class ArgumentBlock:
 
     def __init__(self, arguments: tuple[Argument, ...], addresses: Sequence[int]) -> None:
         size, _, leaves = _layout(arguments)
-        self._storage = ctypes.create_string_buffer(size + _TENSOR_MAP_SIZE)
-        base = round_up(ctypes.addressof(self._storage), _TENSOR_MAP_SIZE)
-        self._bytes = memoryview((ctypes.c_ubyte * size).from_address(base)).cast("B")
+        self._storage = ctypes.create_string_buffer(size + TENSOR_MAP_SIZE)
+        base = round_up(ctypes.addressof(self._storage), TENSOR_MAP_SIZE)
+        self.content = memoryview((ctypes.c_ubyte * size).from_address(base)).cast("B")
 
         starts, end = [], 0
         for item_size, alignment, _ in map(_layout, arguments):
             starts.append(round_up(end, alignment))
             end = starts[-1] + item_size
+        self.starts = starts
         self._table = (ctypes.c_size_t * len(starts))(*(base + start for start in starts))
         self.table = ctypes.addressof(self._table)
 
-        self._pointers: list[tuple[ctypes.c_size_t, int, int]] = []
-        self._maps: list[tuple[Any, int, int]] = []
-        self._scalars: list[tuple[slice, int]] = []
+        self.patches: list[Patch] = []
         for offset, leaf in leaves:
             if isinstance(leaf, Pointer):
-                field = ctypes.c_size_t.from_address(base + offset)
-                field.value = addresses[leaf.slot] + leaf.offset
-                self._pointers.append((field, leaf.slot, leaf.offset))
+                self.patches.append(Patch(POINTER, offset, leaf.slot, leaf.offset))
+                ctypes.c_size_t.from_address(base + offset).value = addresses[leaf.slot] + leaf.offset
             elif isinstance(leaf, TensorMap):
-                self._bytes[offset : offset + _TENSOR_MAP_SIZE] = _encode(
-                    leaf, addresses[leaf.base.slot] + leaf.base.offset
-                )
-                self._maps.append((as_argument(base + offset), leaf.base.slot, leaf.base.offset))
+                self.patches.append(Patch(TENSOR_MAP, offset, leaf.base.slot, leaf.base.offset))
+                encoded = _encode(leaf, addresses[leaf.base.slot] + leaf.base.offset)
+                self.content[offset : offset + TENSOR_MAP_SIZE] = encoded
             elif isinstance(leaf, Scalar):
-                self._scalars.append((slice(offset, offset + leaf.dtype.itemsize), leaf.index))
+                self.patches.append(Patch(SCALAR, offset, leaf.index, leaf.dtype.itemsize))
             elif isinstance(leaf, np.generic):
-                self._bytes[offset : offset + leaf.itemsize] = leaf.tobytes()
+                self.content[offset : offset + leaf.itemsize] = leaf.tobytes()
+        pointers, maps, scalars = ([each[1:] for each in self.patches if each.kind == kind] for kind in range(3))
+        self._pointers = [(ctypes.c_size_t.from_address(base + at), slot, past) for at, slot, past in pointers]
+        self._maps = [(as_argument(base + at), slot, past) for at, slot, past in maps]
+        self._scalars = [(slice(at, at + size), index) for at, index, size in scalars]
         self.addresses = list(addresses)
         self._replace_address = entry_point("cuTensorMapReplaceAddress")
         self._new_base = ctypes.c_void_p()
@@ -95,5 +106,5 @@ class ArgumentBlock:
                 if status := self._replace_address(tensor_map, self._new_base):
                     check(status)
         for place, index in self._scalars:
-            self._bytes[place] = scalars[index].tobytes()
+            self.content[place] = scalars[index].tobytes()
         self.addresses = list(addresses)

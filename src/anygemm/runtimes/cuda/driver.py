@@ -9,6 +9,7 @@ from cuda.bindings import driver as cu
 
 __all__ = ["Context", "as_argument", "call", "check", "cu", "entry_point"]
 
+CONFIG_BYTES, STREAM_FIELD = 56, 32  # the size of a CUlaunchConfig, and where its hStream is
 _RELAXED = int(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
 
 
@@ -26,11 +27,14 @@ def call(function: Any, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def address_of(name: str) -> int:
+    return int(call(cu.cuGetProcAddress, name.encode(), 12000, 0)[0])
+
+
 @functools.cache
 def entry_point(name: str, may_block: bool = False) -> Any:
     """A driver function for the launch path, where converting arguments costs too much: pass it ctypes values."""
-    address, _ = call(cu.cuGetProcAddress, name.encode(), 12000, 0)
-    return (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int)(int(address))
+    return (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int)(address_of(name))
 
 
 def as_argument(address: int) -> Any:

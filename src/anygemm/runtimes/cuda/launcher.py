@@ -11,10 +11,7 @@ import numpy as np
 from anygemm import probing
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda.arguments import ArgumentBlock
-from anygemm.runtimes.cuda.driver import Context, as_argument, call, check, cu, entry_point
-from anygemm.runtimes.runtime import Launcher
-
-_STREAM_FIELD = 32  # the offset of hStream in a CUlaunchConfig
+from anygemm.runtimes.cuda.driver import CONFIG_BYTES, STREAM_FIELD, Context, as_argument, call, check, cu, entry_point
 
 
 def _launch_config(launch: GpuLaunch, grid_x: int, may_start_early: bool) -> Any:
@@ -48,13 +45,13 @@ class _StreamAttribute:
 def _knows_stream_field() -> bool:
     config = cu.CUlaunchConfig()
     _StreamAttribute(config).value = 0x5EED
-    return probing.holds(lambda: ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD).value == 0x5EED)
+    return probing.holds(lambda: ctypes.c_size_t.from_address(config.getPtr() + STREAM_FIELD).value == 0x5EED)
 
 
 def _stream_field(config: Any) -> Any:
     """Setting its `value` sets the configuration's stream: in place if it can, which is faster."""
     if _knows_stream_field():
-        return ctypes.c_size_t.from_address(config.getPtr() + _STREAM_FIELD)
+        return ctypes.c_size_t.from_address(config.getPtr() + STREAM_FIELD)
     return _StreamAttribute(config)
 
 
@@ -68,37 +65,52 @@ def _resident_blocks(launch: GpuLaunch, function: Any, device: CudaDevice) -> in
     return device.cores * call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, launch.shared_memory)
 
 
-def launcher(launch: GpuLaunch, function: Any, device: CudaDevice, context: Context) -> Launcher:
-    """The device's context must be current."""
-    grid_x = launch.grid[0]
-    if launch.persistent:
-        grid_x = max(launch.cluster, min(grid_x, _resident_blocks(launch, function, device)))
-    launch_kernel, get_context = entry_point("cuLaunchKernelEx", may_block=True), entry_point("cuCtxGetCurrent")
-    handle, wanted = as_argument(int(function)), context.value
-    local = threading.local()
+class CudaLauncher:
+    def __init__(self, launch: GpuLaunch, function: Any, device: CudaDevice, context: Context) -> None:
+        """The device's context must be current."""
+        grid_x = launch.grid[0]
+        if launch.persistent:
+            grid_x = max(launch.cluster, min(grid_x, _resident_blocks(launch, function, device)))
+        self._new_config = functools.partial(_launch_config, launch, grid_x, device.capability >= 90)
+        self._arguments, self._function, self._context = launch.arguments, int(function), context
+        self._launch_kernel = entry_point("cuLaunchKernelEx", may_block=True)
+        self._get_context = entry_point("cuCtxGetCurrent")
+        self._local = threading.local()
+        self._latest: ArgumentBlock | None = None
 
-    def new_state(addresses: Sequence[int]) -> tuple[Any, ...]:
+    def _new_state(self, addresses: Sequence[int]) -> tuple[Any, ...]:
         """What one thread rewrites for each launch."""
-        config, current = _launch_config(launch, grid_x, device.capability >= 90), ctypes.c_size_t()
-        stream_field = _stream_field(config)
-        with context:
-            block = ArgumentBlock(launch.arguments, addresses)
-        arguments = as_argument(config.getPtr()), handle, as_argument(block.table), None
-        return block, stream_field, current, ctypes.byref(current), arguments, config
+        config, current = self._new_config(), ctypes.c_size_t()
+        with self._context:
+            block = ArgumentBlock(self._arguments, addresses)
+        self._latest = block
+        arguments = as_argument(config.getPtr()), as_argument(self._function), as_argument(block.table), None
+        return block, _stream_field(config), current, ctypes.byref(current), arguments, config
 
-    def enqueue(addresses: Sequence[int], scalars: Sequence[np.generic], stream: int) -> None:
+    def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: int) -> None:
         try:
-            block, stream_field, current, to_current, arguments, _ = local.state
+            block, stream_field, current, to_current, arguments, _ = self._local.state
         except AttributeError:
-            block, stream_field, current, to_current, arguments, _ = local.state = new_state(addresses)
-        get_context(to_current)
-        if current.value != wanted:
-            with context:
-                return enqueue(addresses, scalars, stream)
+            block, stream_field, current, to_current, arguments, _ = self._local.state = self._new_state(addresses)
+        self._get_context(to_current)
+        if current.value != self._context.value:
+            with self._context:
+                return self(addresses, scalars, stream)
         if scalars or addresses != block.addresses:
             block.update(addresses, scalars)
         stream_field.value = stream
-        if status := launch_kernel(*arguments):
+        if status := self._launch_kernel(*arguments):
             check(status)
 
-    return enqueue
+    def native(self) -> bytes | None:
+        """For generated code to do the same, once it has been called. The result lives as long as the launcher."""
+        if not (self._latest and _knows_stream_field()):
+            return None
+        from anygemm.runtimes.cuda.native import native_launch
+
+        config = ctypes.string_at(self._shared_config.getPtr(), CONFIG_BYTES)
+        return native_launch(self._context.value, self._function, config, self._latest)
+
+    @functools.cached_property
+    def _shared_config(self) -> Any:
+        return self._new_config()

@@ -16,7 +16,7 @@ from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda import streams
 from anygemm.runtimes.cuda.compiler import check_driver, compile_cubin, is_compiled
 from anygemm.runtimes.cuda.driver import Context, call, cu
-from anygemm.runtimes.cuda.launcher import launcher
+from anygemm.runtimes.cuda.launcher import CudaLauncher
 from anygemm.runtimes.cuda.memory import CudaMemory, Heap
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Launcher, Runtime
@@ -121,7 +121,7 @@ class CudaRuntime(Runtime):
             # Never unloaded, as a captured graph may still refer to it.
             self._functions[key] = self._load_function(*key)
         with self.context:
-            return launcher(launch, self._functions[key], self.device, self.context)
+            return CudaLauncher(launch, self._functions[key], self.device, self.context)
 
     def compilation(self, launch: Launch) -> Callable[[], object] | None:
         if not isinstance(launch, GpuLaunch) or (launch.source, launch.entry) in self._functions:

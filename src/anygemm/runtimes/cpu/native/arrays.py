@@ -16,13 +16,14 @@ MOST_DIMENSIONS = 8
 WRITABLE, _WARN_ON_WRITE = 0x400, -(1 << 31)  # among a NumPy array's flags
 NEW_FROM_DESCR = 94  # its place in NumPy's C API
 _NUMPY_ABI = 2
-_DLPACK_CPU, _DLPACK_COMPLEX = 1, 5
+HOST, _DLPACK_COMPLEX = 1, 5  # DLPack's device, and its code for a type
 
 
 class Described(NamedTuple):
     """All that a plan depends on. A size and a stride in bytes follow for each axis."""
 
     library: int  # stands for its adapter
+    device: int
     element: int  # stands for its type
     itemsize: int
     flags: int
@@ -115,7 +116,7 @@ def define_describe(code: Code) -> None:
     with code.when(kind.equals(python.known.ndarray)):
         fields = Record(array + object.__basicsize__, _Array)
         dtype, flags = Record(fields.dtype + object.__basicsize__, _DType), fields.field("flags").load(I32)
-        described.update(library=kind, element=dtype.element, itemsize=dtype.itemsize)
+        described.update(library=kind, device=HOST, element=dtype.element, itemsize=dtype.itemsize)
         described.update(flags=flags.resized(I64) & (WRITABLE | _WARN_ON_WRITE))
         copy_axes(fields, fields.data, 1)
         code.leave(fields.data)
@@ -123,9 +124,11 @@ def define_describe(code: Code) -> None:
     decline_if((reader := python.call("PyDict_GetItem", python.known.readers, kind)).equals(0))  # none is ever dropped
     tensor, fill = code.record(_DLTensor), python.call("PyLong_AsSsize_t", python.field(reader, Reader, "fill"))
     decline_if(code.call(fill, array, tensor.address).resized(I32).differs(0))
-    decline_if(tensor.field("device").load(I32).differs(_DLPACK_CPU) | tensor.data.equals(0))
+    decline_if(tensor.data.equals(0))
     itemsize = (tensor.field("dimensions") + 5).load(I8).with_sign(False).resized(I64) // 8
-    described.update(library=fill, element=tensor.dimensions >> 32, itemsize=itemsize, flags=WRITABLE)
+    described.update(
+        library=fill, device=tensor.device, element=tensor.dimensions >> 32, itemsize=itemsize, flags=WRITABLE
+    )
     copy_axes(tensor, data := tensor.data + tensor.byte_offset, itemsize)
 
     def ask(question: str, subject: Value) -> Value:

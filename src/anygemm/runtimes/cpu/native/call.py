@@ -33,6 +33,7 @@ _ACCOUNTS = 1 << 12
 _WORK_OF_A_MATRIX = 1 << 10
 _WORK_OF_FITTING = 1 << 14
 _BRIEF_WORK = 1 << 16  # a product that takes less keeps the GIL, as getting it back could take far longer
+_WORK_FOR_THREADS = 1 << 20
 _WORK_OF_PLANNING = 1 << 27
 
 
@@ -42,6 +43,7 @@ class NativeEntry(NamedTuple):
     numbers: bytes  # a packed `Numbers`, and then the result's sizes
     # The address of a `PoolLaunch`, then its record. If they depend on the thread count, a function gives them.
     launch: bytes | Callable[[], bytes]
+    stream: Callable[[], int] | None  # for a GPU's launch
     pack_scalars: Callable[[Any], bytes] | None
     empty: Callable[..., Any] | None  # with `dtype`, as `new_array` takes them
     dtype: Any
@@ -160,7 +162,9 @@ class _Generator:
         general_key.set(self.known.none)
         numbers, (outer, inner, m, n, k) = self.numbers(entry), shapes.sizes
         work = outer * inner * (m * (n + 16) * k + _WORK_OF_A_MATRIX)
-        require((numbers.launch_bytes > 0) & (self.charge(key, work + _WORK_OF_FITTING) < _WORK_OF_PLANNING))
+        would_share = (work > _WORK_FOR_THREADS) & (k > 16)  # so a plan would save most of its time
+        loss = would_share.select(4 * work, work + _WORK_OF_FITTING)
+        require((numbers.launch_bytes > 0) & (self.charge(key, loss) < _WORK_OF_PLANNING))
         with code.builder.goto_block(wants_plan):
             keys = python.new_tuple(2, lambda at: python.shared(at.equals(0).select(key, general_key.get())))
             python.give(keys)
@@ -181,7 +185,9 @@ class _Generator:
 
     def multiply(self, prepared: Record) -> None:
         code, python, entry, launch = self.code, self.python, prepared.entry, prepared.launch
-        result, scalars, thread = code.variable(self.out), code.variable(0), code.variable(0)
+        result, scalars, stream, thread = code.variable(self.out), *(code.variable(0) for _ in range(3))
+        with code.when(python.is_given(find_stream := self.field(entry, "stream"))):
+            stream.set(python.call("PyLong_AsVoidPtr", python.own(python.call_object(find_stream))))
         with code.when(python.is_given(pack := self.field(entry, "pack_scalars"))):
             scalars.set(content(python.own(python.call_object(pack, self.scalars))))
         with code.when(self.out.equals(self.known.none)):
@@ -193,7 +199,7 @@ class _Generator:
             (self.addresses + OUT_SLOT * WORD).store(address)
         with code.when(prepared.releases_gil.differs(0)):
             thread.set(python.call("PyEval_SaveThread"))
-        failed = code.call(launch.load(), self.known.pool, launch + WORD, self.addresses, scalars.get(), 0)
+        failed = code.call(launch.load(), self.known.pool, launch + WORD, self.addresses, scalars.get(), stream.get())
         with code.when(thread.get().differs(0)):
             python.call("PyEval_RestoreThread", thread.get())
         python.decline_if(failed.differs(0))

@@ -30,6 +30,7 @@ class Surroundings(NamedTuple):
     PyEval_RestoreThread: int
     PyEval_SaveThread: int
     PyLong_AsSsize_t: int
+    PyLong_AsVoidPtr: int
     PyLong_FromSsize_t: int
     PyObject_Hash: int
     PyObject_Vectorcall: int

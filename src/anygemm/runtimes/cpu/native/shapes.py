@@ -9,7 +9,7 @@ from anygemm.generators.cpu.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.launch import Place
 from anygemm.generators.cpu.unplanned import PLACE_BYTES, Kind, Lie, Sizes
 from anygemm.problem.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
-from anygemm.runtimes.cpu.native.arrays import AXIS_BYTES, WRITABLE, Described, axes_of
+from anygemm.runtimes.cpu.native.arrays import AXIS_BYTES, HOST, WRITABLE, Described, axes_of
 
 MOST_ARRAYS = 32
 _MOST_SIZE = 1 << 15  # of any axis, so that the product of all five cannot overflow
@@ -38,6 +38,8 @@ class Shapes:
         self.code: Code = described.code
         self._described, self._count, self._require = described, count, require
         self.places = self.code.room(MOST_ARRAYS * PLACE_BYTES)
+        with self.code.loop(0, count) as slot:
+            require(self._array(slot).device.equals(HOST) | self._array(slot).library.equals(0))
         self.sizes = self._read_factors()
         self._result = self.sizes[:4]
         self._read_operands()

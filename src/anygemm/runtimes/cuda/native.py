@@ -1,0 +1,89 @@
+"""`CudaLauncher`'s work as host code, for the generated call of `runtimes/cpu/native`."""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.generators.cpu.code import I8, I32, WORD, Code, Record, Value
+from anygemm.generators.cpu.isa import GENERIC
+from anygemm.generators.cpu.launch import SCALAR_BYTES, Routine
+from anygemm.problem.sizes import round_up
+from anygemm.runtimes.cpu.jit import compiled
+from anygemm.runtimes.cpu.pool import for_ever
+from anygemm.runtimes.cuda.arguments import POINTER, SCALAR, TENSOR_MAP_SIZE, ArgumentBlock, Patch
+from anygemm.runtimes.cuda.driver import CONFIG_BYTES, STREAM_FIELD, address_of
+
+_MOST_ARGUMENT_BYTES = 4096
+
+
+class _Head(NamedTuple):
+    """Of a record. The launch's configuration follows, then its arguments' offsets, its patches and its arguments."""
+
+    cuCtxGetCurrent: int
+    cuTensorMapReplaceAddress: int
+    cuLaunchKernelEx: int
+    context: int
+    function: int
+    argument_count: int
+    patch_count: int
+    argument_bytes: int
+
+
+@dataclass(frozen=True)
+class Enqueue(Routine):
+    """(pool, record, addresses, scalars, stream): as a `PoolLaunch`, returns 0 unless it has done nothing."""
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "pool record addresses scalars stream") as code:
+            _, record, addresses, scalars, stream = code.arguments
+            head, current, config = Record(record, _Head), code.room(WORD), code.room(CONFIG_BYTES)
+            _succeed(code.call(head.cuCtxGetCurrent, current))
+            with code.when(current.load().differs(head.context)):
+                code.leave(1)
+            code.copy(config, given := record + WORD * len(_Head._fields), CONFIG_BYTES)
+            (config + STREAM_FIELD).store(stream)
+
+            offsets, patch_bytes = given + CONFIG_BYTES, WORD * len(Patch._fields)
+            patches = offsets + head.argument_count * WORD
+            template = patches + head.patch_count * patch_bytes
+            block = (code.room(_MOST_ARGUMENT_BYTES + TENSOR_MAP_SIZE) + (TENSOR_MAP_SIZE - 1)) & -TENSOR_MAP_SIZE
+            code.copy(block, template, head.argument_bytes)
+            with code.loop(patches, template, patch_bytes) as address:
+                _apply(code, Record(address, Patch), block, addresses, scalars, head)
+            table = code.room(_MOST_ARGUMENT_BYTES)
+            with code.loop(0, head.argument_count * WORD, WORD) as offset:
+                (table + offset).store(block + (offsets + offset).load())
+            _succeed(code.call(head.cuLaunchKernelEx, config, head.function, table, 0))
+
+
+def _succeed(status: Value) -> None:
+    with status.code.when(status.resized(I32).differs(0)):
+        status.code.leave(1)
+
+
+def _apply(code: Code, patch: Record, block: Value, addresses: Value, scalars: Value, head: Record) -> None:
+    target = block + patch.offset
+    with code.either(patch.kind.equals(SCALAR)) as (scalar, array):
+        with scalar, code.loop(0, patch.extent) as byte:
+            (target + byte).store((scalars + patch.source * SCALAR_BYTES + byte).load(I8))
+        with array:
+            address = (addresses + patch.source * WORD).load() + patch.extent
+            with code.either(patch.kind.equals(POINTER)) as (pointer, tensor_map):
+                with pointer:
+                    target.store(address)
+                with tensor_map:
+                    _succeed(code.call(head.cuTensorMapReplaceAddress, target, address))
+
+
+def native_launch(context: int, function: int, config: bytes, block: ArgumentBlock) -> bytes | None:
+    """The routine's address, and then its record. None if the arguments are too many."""
+    content = bytes(block.content).ljust(round_up(len(block.content), WORD), b"\0")
+    if max(len(content), len(block.starts) * WORD) > _MOST_ARGUMENT_BYTES:
+        return None
+    functions = [address_of(name) for name in _Head._fields if name.startswith("cu")]
+    head = _Head._make([*functions, context, function, len(block.starts), len(block.patches), len(content)])
+    before = for_ever(compiled(Enqueue(GENERIC))).address, *head
+    after = *block.starts, *(word for patch in block.patches for word in patch)
+    return struct.pack(f"{len(before)}Q", *before) + config + struct.pack(f"{len(after)}q", *after) + content
