@@ -13,7 +13,7 @@ from anygemm import dispatch
 from anygemm.arguments import record_arguments
 from anygemm.interop import xla
 from anygemm.interop.array import OwnArray
-from anygemm.problem.derivatives import Pullback
+from anygemm.problem.derivatives import Pullback, Recording
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT, OUT_SLOT, normalise
 from anygemm.problem.recipe import Recipe
@@ -64,7 +64,7 @@ def _backward(call: Call, arrays: tuple[Any, ...], cotangent: Any) -> tuple[Any,
     ]
 
     def through_formula(argument: int, is_summed: bool) -> Any:
-        function = Pullback(recipe.formula, scalars, argument)
+        function = Pullback(Recording(recipe.formula, scalars), argument)
         reads_sum, is_unchanged = function.reach()
         if is_unchanged:
             return cotangent

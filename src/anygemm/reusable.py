@@ -30,9 +30,10 @@ class Plan:
         self._planned, self._views = plan_for(recipe, natives)[0], interop.views_of(natives)
         self._program = self._planned.program if self._planned else None
         self._recipe, self._scalars = recipe, scalars
-        named = zip(term_names(len(terms) - len(TERM_NAMES)), terms, strict=True)
-        self._numbers = {name: value for name, value in named if isinstance(value, NUMBERS)}
-        self._names = recipe.formula.operand_names  # of the arrays
+        named = dict(zip(term_names(len(terms) - len(TERM_NAMES)), terms, strict=True))
+        self._numbers = {name: value for name, value in named.items() if isinstance(value, NUMBERS)}
+        self._array_names = {name for name, value in named.items() if value is not None} - self._numbers.keys()
+        self._names = recipe.formula.operand_names  # of the arrays that are read
 
     @property
     def kernel(self) -> str:
@@ -83,7 +84,7 @@ class Plan:
     def _check_names(self, named: dict[str, Any]) -> None:
         for name, value in named.items():
             is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
-            if value is not None and name not in self._names and not is_unchanged:
+            if value is not None and name not in self._array_names and not is_unchanged:
                 raise TypeError(f"{name} was not planned as an array; a plan keeps the numbers that it was made with")
         if missing := [name for name in self._names if named.get(name) is None]:
             raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")

@@ -40,8 +40,7 @@ def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> boo
     if not exact:
         return not _met.issuperset(map(type, arrays)) and _meet(arrays)
     key = general if general and isinstance(caller, Recipe) else exact
-    with unforkable():
-        launch = _planned_launch(plan, arrays) if key is exact else _general_launch(plan, key)
+    launch = _planned_launch(plan, arrays) if key is exact else _general_launch(plan, key)
     if launch:
         cache.remember(cache.shortcuts, key, _entry(caller, plan, arrays[plan.leader], launch))
     return bool(launch)
@@ -75,13 +74,16 @@ def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     if not (choice and hasattr(launcher, "native")):
         return None
     if device.kind != "cpu":
-        return (content := launcher.native()) and _Launch(content, launcher, stream=stream_reader(device.index))
+        with unforkable():
+            content = launcher.native()
+        return _Launch(content, launcher, stream=stream_reader(device.index)) if content else None
     if launcher.is_long:
         return None
     content = functools.partial(launcher.native, plan.adapter.stream(arrays[plan.leader], arrays))
     return _Launch(content() if launcher.useful_threads == 1 else content, launcher, choice.estimate > _BRIEF_SECONDS)
 
 
+@unforkable()
 def _general_launch(plan: CallPlan, key: bytes) -> _Launch:
     from anygemm.generators.cpu.unplanned import largest_launch
     from anygemm.runtimes.cpu.native.shapes import kind_of

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 from anygemm.arguments import record_arguments
-from anygemm.problem.derivatives import Pullback
+from anygemm.problem.derivatives import Pullback, Recording
 from anygemm.problem.tracing import ACTIVATIONS, UFUNCS
 from tests.problem.test_tracing import INTEGER_ONLY, lowered
 
@@ -19,7 +19,7 @@ def check(function=None, activation=None):
     )
     forward = function or (lambda x, y: x._tape.apply(activation, x))
     for argument, (dx, dy) in enumerate([(STEP, 0), (0, STEP)][: 1 + bool(function)]):
-        pullback = Pullback(recipe.formula, tuple(scalars), argument)
+        pullback = Pullback(Recording(recipe.formula, tuple(scalars)), argument)
         expected = (lowered(forward, X + dx, Y + dy) - lowered(forward, X - dx, Y - dy)) / (2 * STEP)
         found = lowered(lambda x, y: pullback(x, *[y] * bool(function), 3.0), X, Y)  # noqa: B023
         is_defined = np.isfinite(expected)

@@ -42,7 +42,10 @@ def test_captured_values_are_those_of_the_forward_pass(random):
     a, b, results = random(3, 4), random(4, 2, grad=False), []
     for factor in (2.0, 5.0):
         results.append(ag.gemm(a, b, epilogue=lambda x: x * factor))  # noqa: B023
-    assert_close(grad(sum(results).sum(), a), grad((7 * a @ b).sum(), a))
+    factors = iter([10.0, 100.0, 1000.0])
+    results.append(ag.gemm(a, b, epilogue=lambda x: x * next(factors)))
+    assert_close(sum(results), 17 * a @ b)
+    assert_close(grad(sum(results).sum(), a), grad((17 * a @ b).sum(), a))
 
 
 def test_clip_passes_the_gradient_at_its_limits(place):

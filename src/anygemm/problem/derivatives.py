@@ -123,34 +123,52 @@ def _input_gradients(term: Term, gradient: Traced, result: Traced, inputs: list[
 
 
 @dataclass(frozen=True)
+class Recording:
+    """A formula with its numbers, as a function of the sum and the formula's arrays."""
+
+    formula: Formula
+    scalars: tuple[Any, ...]
+
+    def __call__(self, total: Traced, *arrays: Any) -> Traced:
+        return self.replay(total, *arrays)[self.formula.result]
+
+    def replay(self, total: Traced, *arrays: Any) -> list[Traced]:
+        """The value of each term."""
+        tape, values = total._tape, list[Traced]()
+        tape.most_terms *= _GROWTH
+        for term in self.formula.terms:
+            if term.op == "scalar":
+                values.append(Traced(tape, tape.scalar(self.scalars[term.detail[0]], term.detail[1])))
+            elif term.inputs:
+                values.append(tape.apply(term.op, *(values[each] for each in term.inputs), detail=term.detail))
+            else:
+                values.append(total if term.op == "sum" else _traced(tape, arrays[term.detail]))
+        return values
+
+
+def _traced(tape: Tape, array: Any) -> Traced:
+    """An array of no dimensions arrives as a number."""
+    return tape.apply("positive", array) if isinstance(array, NUMBERS) else array
+
+
+@dataclass(frozen=True)
 class Pullback:
-    """A function of the sum, the formula's arrays and the result's gradient, that gives the gradient of one of those.
+    """A function of a recording's arguments and its result's gradient, that gives the gradient of one argument.
 
     Complex gradients are PyTorch's. That of a real value is the real part of what this gives.
     """
 
-    formula: Formula
-    scalars: tuple[Any, ...]
+    recording: Recording
     argument: int  # 0 for the sum, and from 1 on the arrays
 
     def __call__(self, total: Traced, *others: Any) -> Any:
-        tape, terms = total._tape, self.formula.terms
-        tape.most_terms *= _GROWTH
-        # An array of no dimensions arrives as a number.
-        *arguments, seed = [tape.apply("positive", x) if isinstance(x, NUMBERS) else x for x in (total, *others)]
-        values: list[Traced] = []
-        depends: set[int] = set()
+        formula, values = self.recording.formula, self.recording.replay(total, *others[:-1])
+        terms, seed = formula.terms, _traced(total._tape, others[-1])
+        depends = {terms.index(Term("operand", (), self.argument - 1)) if self.argument else 0}
         for position, term in enumerate(terms):
-            if term.op in ("sum", "operand"):
-                argument = 0 if term.op == "sum" else 1 + term.detail
-                values.append(arguments[argument])
-                depends.update([position] * (argument == self.argument))
-            elif term.op == "scalar":
-                values.append(Traced(tape, tape.scalar(self.scalars[term.detail[0]], term.detail[1])))
-            else:
-                values.append(tape.apply(term.op, *(values[each] for each in term.inputs), detail=term.detail))
-                depends.update([position] * (not depends.isdisjoint(term.inputs)))
-        gradients = {self.formula.result: seed}
+            if not depends.isdisjoint(term.inputs):
+                depends.add(position)
+        gradients = {formula.result: seed}
         for position in sorted(depends, reverse=True):
             if position in gradients and (sources := terms[position].inputs):
                 inputs = [values[source] for source in sources]
@@ -163,7 +181,7 @@ class Pullback:
     def reach(self) -> tuple[bool, bool]:
         """Whether the gradient depends on the sum, and whether it is just the result's."""
         tape = Tape()
-        stand_ins = [Traced(tape, tape.argument("", ...)) for _ in range(len(self.formula.operand_names) + 1)]
+        stand_ins = [Traced(tape, tape.argument("", ...)) for _ in range(len(self.recording.formula.operand_names) + 1)]
         result = self(Traced(tape, 0), *stand_ins)
         needed = {getattr(result, "_position", -1)}
         for position in reversed(range(len(tape.terms))):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.problem.derivatives import Pullback
+from anygemm.problem.derivatives import Pullback, Recording
 from anygemm.problem.tracing import FUNCTIONS, NUMBERS
 
 _MOST_NESTING = 4
@@ -50,7 +50,9 @@ def fingerprint(value: Any, nesting: int = 0) -> object:
     if kind is tuple:
         return tuple([fingerprint(item, nesting) for item in value])
     if kind is Pullback:
-        return value.formula, fingerprint(value.scalars), value.argument
+        return fingerprint(value.recording), value.argument
+    if kind is Recording:
+        return value.formula, fingerprint(value.scalars)
     if kind is str or isinstance(value, np.dtype) or (isinstance(value, Hashable) and value in _PURE):
         return kind, value
     raise UnknowableError

@@ -15,7 +15,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from anygemm.arguments import layer_terms, sort_arguments
 from anygemm.interop.meaning import refuse_own_product
 from anygemm.problem import dtypes
-from anygemm.problem.derivatives import Pullback
+from anygemm.problem.derivatives import Pullback, Recording
 
 _ARRAY = np.empty(1)
 _NUMBERS = (bool, int, float, complex)  # NumPy's own stand for tensors of no dimensions
@@ -113,14 +113,14 @@ def registered_epilogue(key: str | None) -> Callable[..., Any] | None:
     origin, _, argument = key.rpartition("/")
 
     def gradient(total: Any, *others: Any) -> Any:
-        arrays = [other for other in others[:-1] if type(other) not in _NUMBERS]
-        return pullback(registered_epilogue(origin), others[:-1], int(argument))(total, *arrays, others[-1])
+        recording, arrays = recorded(registered_epilogue(origin), others[:-1])
+        return Pullback(recording, int(argument))(total, *arrays, others[-1])
 
     return gradient
 
 
-def pullback(function: Any, operands: Sequence[Any], argument: int) -> Callable[..., Any]:
-    """For an epilogue function as it stands now. It takes those of the operands that are not numbers."""
+def recorded(function: Any, operands: Sequence[Any]) -> tuple[Recording, list[Any]]:
+    """An epilogue function as it stands now, and those of its operands that are not numbers."""
     stand_ins = [operand if type(operand) in _NUMBERS else _ARRAY for operand in operands]
     recipe, _, scalars = sort_arguments((*layer_terms(None), *stand_ins), None, function, ())
-    return Pullback(recipe.formula, tuple(scalars), argument)
+    return Recording(recipe.formula, tuple(scalars)), [each for each in operands if type(each) not in _NUMBERS]

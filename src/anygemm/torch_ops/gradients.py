@@ -1,7 +1,6 @@
 """The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 
 from anygemm.arguments import TERM_NAMES
 from anygemm.interop.autograd import is_recording
+from anygemm.problem.derivatives import Pullback
 from anygemm.torch_ops import operators, stages
-from anygemm.torch_ops.arguments import Options, Terms, epilogue_key, pullback
+from anygemm.torch_ops.arguments import Options, Terms, epilogue_key, recorded
 
 FACTORS = ("alpha", "scale_a", "scale_b")
 
@@ -98,15 +98,16 @@ class EagerGemm(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Terms, str | None, Any, Options], *tensors: Tensor) -> Any:
         packed, activation, epilogue, options = rest
         terms, linear_part = packed.joined(), None
+        if epilogue is not None:  # once for both passes, as what the function reads may change in between
+            epilogue, arrays = recorded(epilogue, terms[len(TERM_NAMES) :])
+            packed = Terms.of(terms := [*terms[: len(TERM_NAMES)], *arrays])
         if epilogue is not None or activation not in (None, "relu"):
             linear_part = stages.linear_part(a, b, terms, activation, epilogue, options)
         if linear_part is None:
             result = operators.run_gemm(a, b, terms, activation, epilogue, options)
         else:
             result = stages.finished(linear_part, terms[len(TERM_NAMES) :], activation, epilogue, options)
-        # Recorded now, as what the function captures may have changed by the time of the backward pass.
-        recorded = None if epilogue is None else pullback(epilogue, terms[len(TERM_NAMES) :], 0)
-        _save_gemm(ctx, (a, b, *packed, activation, recorded, *options), result, linear_part)
+        _save_gemm(ctx, (a, b, *packed, activation, epilogue, *options), result, linear_part)
         return result
 
     @staticmethod
@@ -188,8 +189,8 @@ def _through_epilogue(
 
     def of(argument: int, like: Tensor) -> Tensor:
         is_key = isinstance(ctx.epilogue, str)
-        function = f"{ctx.epilogue}/{argument}" if is_key else replace(ctx.epilogue, argument=argument)
-        inputs = [*(operands if is_key else arrays), gradient]
+        function = f"{ctx.epilogue}/{argument}" if is_key else Pullback(ctx.epilogue, argument)
+        inputs = [*operands, gradient]
         # What is still to be summed must not be rounded first.
         dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
         options = _backward_options(ctx.options, dtype)

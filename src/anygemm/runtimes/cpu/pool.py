@@ -271,8 +271,15 @@ class Pool:
 
     def launch(self, record: Any, addresses: bytes, scalars: bytes, entry: NativeLaunch | None = None) -> None:
         while (entry or self._launch)(self.address, record, addresses, scalars) == NO_SCRATCH:
-            with self._growing:
-                self._append("scratches", self._new_seat())
+            self.add_scratch()
+
+    def add_scratch(self) -> None:
+        with self._growing:
+            self._append("scratches", self._new_seat())
+
+    @property
+    def has_scratch(self) -> bool:
+        return self._fields[_Pool._fields.index("scratches")] != 0
 
     def hire(self, threads: int) -> int:
         """Makes sure of workers for this many threads, counting the caller, and returns how many can be had."""

@@ -87,6 +87,8 @@ class CpuLauncher:
     def native(self, stream: str | None) -> bytes:
         """For generated code to do the same: the address of a `PoolLaunch`, and then the record."""
         record = self.record()
+        if not self.pool.has_scratch:
+            self.pool.add_scratch()
         return (self._team(stream) or self.pool.launch_address).to_bytes(WORD, sys.byteorder) + record
 
     def _team(self, stream: str | None) -> int | None:

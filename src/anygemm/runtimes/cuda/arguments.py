@@ -14,7 +14,7 @@ TENSOR_MAP_SIZE = 128  # and its alignment
 POINTER, TENSOR_MAP, SCALAR = range(3)
 
 
-class Patch(NamedTuple):
+class ArgumentPatch(NamedTuple):
     """A place in the block that changes from call to call."""
 
     kind: int
@@ -75,17 +75,17 @@ class ArgumentBlock:
         self._table = (ctypes.c_size_t * len(starts))(*(base + start for start in starts))
         self.table = ctypes.addressof(self._table)
 
-        self.patches: list[Patch] = []
+        self.patches: list[ArgumentPatch] = []
         for offset, leaf in leaves:
             if isinstance(leaf, Pointer):
-                self.patches.append(Patch(POINTER, offset, leaf.slot, leaf.offset))
+                self.patches.append(ArgumentPatch(POINTER, offset, leaf.slot, leaf.offset))
                 ctypes.c_size_t.from_address(base + offset).value = addresses[leaf.slot] + leaf.offset
             elif isinstance(leaf, TensorMap):
-                self.patches.append(Patch(TENSOR_MAP, offset, leaf.base.slot, leaf.base.offset))
+                self.patches.append(ArgumentPatch(TENSOR_MAP, offset, leaf.base.slot, leaf.base.offset))
                 encoded = _encode(leaf, addresses[leaf.base.slot] + leaf.base.offset)
                 self.content[offset : offset + TENSOR_MAP_SIZE] = encoded
             elif isinstance(leaf, Scalar):
-                self.patches.append(Patch(SCALAR, offset, leaf.index, leaf.dtype.itemsize))
+                self.patches.append(ArgumentPatch(SCALAR, offset, leaf.index, leaf.dtype.itemsize))
             elif isinstance(leaf, np.generic):
                 self.content[offset : offset + leaf.itemsize] = leaf.tobytes()
         pointers, maps, scalars = ([each[1:] for each in self.patches if each.kind == kind] for kind in range(3))

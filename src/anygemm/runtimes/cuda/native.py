@@ -12,7 +12,7 @@ from anygemm.generators.cpu.launch import SCALAR_BYTES, Routine
 from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.pool import for_ever
-from anygemm.runtimes.cuda.arguments import POINTER, SCALAR, TENSOR_MAP_SIZE, ArgumentBlock, Patch
+from anygemm.runtimes.cuda.arguments import POINTER, SCALAR, TENSOR_MAP_SIZE, ArgumentBlock, ArgumentPatch
 from anygemm.runtimes.cuda.driver import CONFIG_BYTES, STREAM_FIELD, address_of
 
 _MOST_ARGUMENT_BYTES = 4096
@@ -45,13 +45,13 @@ class Enqueue(Routine):
             code.copy(config, given := record + WORD * len(_Head._fields), CONFIG_BYTES)
             (config + STREAM_FIELD).store(stream)
 
-            offsets, patch_bytes = given + CONFIG_BYTES, WORD * len(Patch._fields)
+            offsets, patch_bytes = given + CONFIG_BYTES, WORD * len(ArgumentPatch._fields)
             patches = offsets + head.argument_count * WORD
             template = patches + head.patch_count * patch_bytes
             block = (code.room(_MOST_ARGUMENT_BYTES + TENSOR_MAP_SIZE) + (TENSOR_MAP_SIZE - 1)) & -TENSOR_MAP_SIZE
             code.copy(block, template, head.argument_bytes)
             with code.loop(patches, template, patch_bytes) as address:
-                _apply(code, Record(address, Patch), block, addresses, scalars, head)
+                _apply(code, Record(address, ArgumentPatch), block, addresses, scalars, head)
             table = code.room(_MOST_ARGUMENT_BYTES)
             with code.loop(0, head.argument_count * WORD, WORD) as offset:
                 (table + offset).store(block + (offsets + offset).load())
