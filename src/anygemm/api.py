@@ -9,7 +9,7 @@ from typing import Any, Literal
 from numpy import ndarray
 
 from anygemm import dispatch, interop, packing, shortcut
-from anygemm.arguments import checked_offsets, record_arguments, single_out, sort_arguments, sort_layer, terms_of
+from anygemm.arguments import checked_offsets, layer_terms, record_arguments, single_out, sort_arguments, terms_of
 from anygemm.errors import UnavailableError
 from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
@@ -96,7 +96,7 @@ def gemm(
     is_layer = is_default and scale_a is scale_b is c is out is None and type(alpha) is type(beta) is int and alpha == 1
     is_numpy = type(a) is type(b) is ndarray and (bias is None or (type(bias) is ndarray and bias.ndim))
     if is_layer and is_numpy and type(operands) is tuple and not operands:
-        recipe, _, scalars = sort_layer(bias, activation, epilogue)
+        recipe, _, scalars = sort_arguments(layer_terms(bias), activation, epilogue, (), (bias is None,))
         return dispatch.run(recipe, (a, b, None) if bias is None else (a, b, None, bias), scalars)
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant

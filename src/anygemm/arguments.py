@@ -1,6 +1,5 @@
 """Sorts the arguments of the public functions into a recipe, arrays and scalars."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,14 +60,18 @@ def terms_of(alpha: Any, scale_a: Any, scale_b: Any, beta: Any, c: Any, bias: An
 
 
 def sort_arguments(
-    terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
+    terms: Sequence[Any],
+    activation: str | None,
+    epilogue: Callable[..., Any] | None,
+    options: tuple[Any, ...],
+    forms: Sequence[Any] = (),
 ) -> Sorted:
-    """`options` follow the formula in a recipe.
+    """`options` follow the formula in a recipe. `forms` tell the terms apart, if the caller knows a quicker way to.
 
     Recording takes longer than a small product, so it is not repeated while the function and the numbers are the same.
     """
     try:
-        forms = [term if term is None or type(term) is int else _form(term) for term in terms]
+        forms = forms or [term if term is None or type(term) is int else _form(term) for term in terms]
         key = (activation, None if epilogue is None else fingerprint(epilogue), options, *forms)
         return _recorded[key]
     except KeyError:
@@ -80,18 +83,6 @@ def sort_arguments(
     recorded = record_arguments(terms, activation, epilogue, options)
     if is_repeatable:
         remember(_recorded, key, recorded)
-    return recorded
-
-
-def sort_layer(bias: Any, activation: str | None, epilogue: Callable[..., Any] | None) -> Sorted:
-    """`sort_arguments`, but quicker, for default options and no term other than an array for the bias."""
-    try:
-        return _recorded[bias is None, activation, None if epilogue is None else fingerprint(epilogue)]
-    except (KeyError, UnknowableError, TypeError):
-        pass
-    recorded = record_arguments(layer_terms(bias), activation, epilogue, ())
-    with contextlib.suppress(UnknowableError, TypeError):
-        remember(_recorded, (bias is None, activation, None if epilogue is None else fingerprint(epilogue)), recorded)
     return recorded
 
 

@@ -30,6 +30,14 @@ def test_operands_of_no_dimensions_and_of_integers(random):
     assert_close(found, grad(torch.tanh(a @ b) * gate, (a, b, gate)))
 
 
+def test_integer_sums_and_whole_numbers(random):
+    gate = random(4, dtype=torch.float32)
+    a = torch.arange(-16, 16, dtype=torch.int8, device=gate.device).reshape(4, 8)
+    found = ag.gemm(a, a.T, epilogue=lambda x, g: np.arctan2(3 * g / 50, x * 1000), operands=(gate,))
+    expected = torch.atan2(3 * gate / 50, a.float() @ a.T.float() * 1000)
+    assert_close(grad(found.sum(), gate), grad(expected.sum(), gate), rtol=1e-4, atol=0)
+
+
 def test_complex_values(random):
     def layer(a, b, real, z):
         return ag.gemm(a, b, epilogue=lambda x, r, z: x.conj() * x / z + np.exp(r) * x**2, operands=(real, z))
@@ -48,10 +56,12 @@ def test_captured_values_are_those_of_the_forward_pass(random):
     assert_close(grad(sum(results).sum(), a), grad((17 * a @ b).sum(), a))
 
 
-def test_clip_passes_the_gradient_at_its_limits(place):
+def test_gradients_at_corners(place):
     a = torch.tensor([[-1.0], [0], [1], [2]], device=place, requires_grad=True)
     result = ag.gemm(a, torch.ones(1, 1, device=place), epilogue=lambda x: np.clip(x, 0, 1))
     assert grad(result.sum(), a)[0].ravel().tolist() == [0, 1, 1, 0]
+    result = ag.gemm(a, torch.ones(1, 1, device=place), epilogue=lambda x: abs(x) ** 1.5)
+    assert_close(grad(result.sum(), a), grad((abs(a) ** 1.5).sum(), a))
 
 
 @pytest.mark.parametrize("epilogue", [None, gated])

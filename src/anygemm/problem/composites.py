@@ -117,6 +117,7 @@ COMPOSITES: dict[str, Callable[..., Symbol]] = {
     "expit": lambda build, x: _logistic_weighted(build, 1, build.real_of(x)),
     "weigh": _weigh,
     "positive": lambda build, x: x,
+    "as_real": lambda build, x: build.real_of(x),
     "fabs": lambda build, x: build.apply("absolute", build.real_of(x)),
     "sign": lambda build, x: build.where(build.apply("less", 0, x), 1, build.where(build.apply("less", x, 0), -1, x)),
     "square": lambda build, x: x * x,

@@ -83,7 +83,7 @@ def _of_power(g: Traced, result: Traced, x: Traced, y: Traced) -> Any:
 
 # From the result's gradient, the result and the inputs, to the inputs' gradients.
 _RULES: dict[str, Callable[..., Any]] = {
-    "positive": lambda g, _, x: [g],
+    **dict.fromkeys(("positive", "as_real"), lambda g, _, x: [g]),
     "negative": lambda g, _, x: [-g],
     "conjugate": lambda g, _, x: [g.conj()],
     "add": lambda g, _, x, y: (g, g),
@@ -168,10 +168,17 @@ class Pullback:
         for position, term in enumerate(terms):
             if not depends.isdisjoint(term.inputs):
                 depends.add(position)
+
+        def real_input(position: int) -> Traced:
+            """A number is recorded again, as each use of one decides its type. Integers might wrap."""
+            tape, term = total._tape, terms[position]
+            is_number = term.op == "scalar"
+            return tape.apply("as_real", self.recording.scalars[term.detail[0]] if is_number else values[position])
+
         gradients = {formula.result: seed}
         for position in sorted(depends, reverse=True):
             if position in gradients and (sources := terms[position].inputs):
-                inputs = [values[source] for source in sources]
+                inputs = [real_input(source) for source in sources]
                 parts = _input_gradients(terms[position], gradients[position], values[position], inputs)
                 for source, part in zip(sources, parts, strict=True):
                     if part is not None and source in depends:

@@ -171,8 +171,7 @@ class Traced:
         real = self * 1.0
         if exponent == int(exponent):
             return real ** int(exponent)
-        apply = self._tape.apply
-        return apply("sqrt", real) if exponent == 0.5 else apply("exp", apply("log", real) * float(exponent))
+        return self._tape.apply("sqrt", real) if exponent == 0.5 else self._tape.apply("power", real, float(exponent))
 
     def __rpow__(self, base: Any) -> "Traced":
         if not isinstance(base, _REALS) or base <= 0:
