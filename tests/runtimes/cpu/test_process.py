@@ -71,9 +71,9 @@ print(np.unique(result), np.unique(seen))
 def test_forks_at_every_stage_of_another_threads_first_product(tmp_path):
     script = """
 import os, signal, sys, threading, time
-x, children = np.ones((200, 200), np.float32), []
+x, children = np.ones((300, 300), np.float32), []
 def products():
-    return (ag.matmul(x, x) == 200).all() and (ag.gemm(x, ag.pack(x), alpha=2, memory=1 << 17) == 400).all()
+    return (ag.matmul(x, x) == 300).all() and (ag.gemm(x, ag.pack(x), alpha=2, memory=1 << 17) == 600).all()
 def import_slowly(event, arguments):
     if event == "import" and threading.current_thread() is first and arguments[0].startswith("anygemm."):
         importing.set()
@@ -159,7 +159,7 @@ print(is_exact(), is_exact(torch.from_numpy))
 @on_linux
 def test_sums_round_to_nearest_whatever_the_caller_does():
     library, upward = ctypes.CDLL("libm.so.6"), {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
-    x = np.random.default_rng(0).standard_normal((200, 200), np.float32)
+    x = np.random.default_rng(0).standard_normal((300, 300), np.float32)
     expected, one, speck = ag.matmul(x, x), np.float32(1), np.float32(1e-20)
     library.fesetround(upward)
     try:

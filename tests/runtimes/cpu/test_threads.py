@@ -23,7 +23,7 @@ print(the_pool().workers)
 """
 
 
-def workers(size=200, before="", **environment):
+def workers(size=300, before="", **environment):
     return int(run_python(before + WORKERS_AFTER_A_PRODUCT.replace("SIZE", str(size)), **environment))
 
 

@@ -26,6 +26,7 @@ SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 
 DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
 _NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
+_PAGE = 4096
 _TILES_IN_CHUNK = 16  # of an A that is read across its rows, so that whole cache lines are used
 
 
@@ -252,6 +253,7 @@ class CacheBlocking:
         spread = self.keeps_sums or self.sums_in != IN_SCRATCH
 
         result_bytes = problem.batch_count * problem.m * problem.n * self.word
+        has_slow_rows = problem.out.row_major and result_bytes > _NEAR_BYTES and columns * problem.k >= 1 << 16
         nest = Nest(
             kernel=self.kernel,
             pack_a=pack_a,
@@ -275,6 +277,7 @@ class CacheBlocking:
             tile_rows=self.tile_rows,
             width=self.width,
             far=spread and self.padded_steps >= 128 and result_bytes > _NEAR_BYTES,
+            page_sharers=min(_PAGE // (columns * problem.out.dtype.itemsize), column_tasks, threads) * has_slow_rows,
             a_row=a_row,
             a_step=a_step,
             a_tile=a_tile,

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I32, I64, Code, Operand, Record, Value
+from anygemm.generators.cpu.code import I8, I32, I64, Code, Operand, Record, Value
 from anygemm.generators.cpu.epilogue import OUT, BlockOfSums
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.micro import Strip
@@ -53,6 +53,7 @@ class Nest(NamedTuple):
     tile_rows: int
     width: int
     far: int
+    page_sharers: int  # the tasks, side by side, that write to one page of the result. 0 if that does not matter.
     # The operands as the micro-kernel sees them.
     a_row: int
     a_step: int
@@ -148,6 +149,7 @@ class Loops(Routine):
             first_item = task * nest.task_batch
             outer, inner = code.variable(first_item // nest.inner_batch), code.variable(first_item % nest.inner_batch)
             with code.loop(first_item, (first_item + nest.task_batch).at_most(nest.batch)):
+                self._touch_pages(reader, outer.get(), inner.get(), (row, last_row), column)
                 # An ordinary product is the one group that follows the last end.
                 start = code.variable(row)
                 with code.loop(0, nest.groups + 1) as group:
@@ -162,6 +164,16 @@ class Loops(Routine):
                 with code.when(inner.get().equals(nest.inner_batch)):
                     inner.set(0)
                     outer.add(1)
+
+    @staticmethod
+    def _touch_pages(reader: JobReader, outer: Value, inner: Value, rows: tuple[Value, Value], column: Value) -> None:
+        """A new result's pages are mapped on first use. Tasks that share them divide that, or each waits for all."""
+        code, nest, out = column.code, reader.fields(Nest), reader.place(OUT)
+        with code.when(nest.page_sharers > 1):
+            zero = code.integer(0).opaque().resized(I8)  # so that it stays a write
+            corner, turn = reader.origin(out, outer, inner) + column * out.column, column // nest.task_columns
+            with code.loop(rows[0] + turn % nest.page_sharers, rows[1], nest.page_sharers) as row:
+                code.builder.atomic_rmw("xor", (corner + row * out.row).pointer().ir, zero.ir, "monotonic")
 
     @staticmethod
     def _end(code: Code, reader: JobReader, group: Value) -> Value:
