@@ -22,7 +22,9 @@ from anygemm.runtimes.runtime import Runtime
 THREAD_NAME = "anygemm compiler"
 _LEAST_WEIGHTS = 1 << 18
 # A choice changes where M passes a whole number of tiles. Round numbers come first, as they find most kernels.
-_ROW_COUNTS = sorted([*range(64, 4097, 64), 1, 2, 4, 8, 16, 32, 96, 160, 6144, 8192, 16384], key=lambda m: (m // (m & -m), -m))
+_ROW_COUNTS = sorted(
+    [*range(64, 4097, 64), 1, 2, 4, 8, 16, 32, 96, 160, 6144, 8192, 16384], key=lambda m: (m // (m & -m), -m)
+)
 
 
 def anticipate(plan: CallPlan) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+import os
 import struct
 import sys
 import threading
@@ -50,6 +51,7 @@ class CpuLauncher:
         self.is_long = launch.cycles > _LONG_CYCLES
         self._code: dict[Routine, Compiled] = {}
         self._records: dict[int, bytes] = {}
+        self._natives: dict[tuple[Any, ...], bytes] = {}
         slots = sorted({matrix.slot for matrix in launch.matrices})  # the others may hold another device's addresses
         self._pick: Any = operator.itemgetter(*slots) if slots else tuple
         fields = ["Q" if slot in slots else "8x" for slot in range(max(slots, default=0) + 1)]
@@ -86,10 +88,13 @@ class CpuLauncher:
 
     def native(self, stream: str | None) -> bytes:
         """For generated code to do the same: the address of a `PoolLaunch`, and then the record."""
-        record = self.record()
-        if not self.pool.has_scratch:
-            self.pool.add_scratch()
-        return (self._team(stream) or self.pool.launch_address).to_bytes(WORD, sys.byteorder) + record
+        conditions = stream, thread_count(), self.pool.workers, os.getpid()
+        if not (launch := self._natives.get(conditions)):
+            record, address = self.record(), self._team(stream) or self.pool.launch_address
+            launch = self._natives[conditions] = address.to_bytes(WORD, sys.byteorder) + record
+            if not self.pool.has_scratch:
+                self.pool.add_scratch()
+        return launch
 
     def _team(self, stream: str | None) -> int | None:
         # OpenMP ends the process if it cannot start a thread.
