@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-import scipy.special
 
 from anygemm.arguments import record_arguments
 from anygemm.problem.derivatives import Pullback, Recording
 from anygemm.problem.tracing import ACTIVATIONS, UFUNCS
-from tests.problem.test_tracing import INTEGER_ONLY, lowered
+from tests.problem.test_tracing import INTEGER_ONLY, lowered, ufunc_named
 
 X, Y = np.meshgrid([-2.3, -0.7, 0.4, 0.9, 1.6], [-1.2, 0.3, 2.1])
 STEP = 1e-6
@@ -29,7 +28,7 @@ def check(function=None, activation=None):
 
 @pytest.mark.parametrize("name", sorted(UFUNCS - INTEGER_ONLY))
 def test_each_ufunc(name):
-    ufunc = getattr(np, name, None) or getattr(scipy.special, name)
+    ufunc = ufunc_named(name)
     check(lambda x, y: ufunc(*(x, y)[: ufunc.nin]))
 
 

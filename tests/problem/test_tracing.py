@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import scipy.special
 
 import anygemm as ag
 from anygemm.problem.promotion import decide_types
@@ -27,6 +26,10 @@ INTEGER_ONLY = {
 INTEGER_TOO = {"absolute", "sign", "square", "minimum", "fmax", "ceil", "trunc", "less", "logical_xor", "negative"}
 
 
+def ufunc_named(name):
+    return getattr(np, name, None) or getattr(pytest.importorskip("scipy.special"), name)
+
+
 def lowered(function, x, y):
     """The function's value after lowering, with `x` as the sums and `y` as the operand."""
     formula, _, scalars = gemm_formula(1, None, None, 1, None, None, None, function, (y,))
@@ -37,7 +40,7 @@ def lowered(function, x, y):
 
 @pytest.mark.parametrize("name", sorted(UFUNCS))
 def test_each_ufunc_means_what_it_does_in_numpy(name):
-    ufunc = getattr(np, name, None) or getattr(scipy.special, name)
+    ufunc = ufunc_named(name)
 
     def function(x, y):
         return ufunc(*(x, y)[: ufunc.nin])
