@@ -91,7 +91,9 @@ class CpuLauncher:
         conditions = stream, thread_count(), self.pool.workers, os.getpid()
         if not (launch := self._natives.get(conditions)):
             record, address = self.record(), self._team(stream) or self.pool.launch_address
-            launch = self._natives[conditions] = address.to_bytes(WORD, sys.byteorder) + record
+            launch = address.to_bytes(WORD, sys.byteorder) + record
+            if not self.pool.is_short_of_threads:  # else the next call asks for them again
+                self._natives[conditions] = launch
             if not self.pool.has_scratch:
                 self.pool.add_scratch()
         return launch
