@@ -65,9 +65,10 @@ class Plan:
         self, a: Any, b: Any, c: Any = None, *, operands: Sequence[Any] = (), out: Any = None, **arrays: Any
     ) -> Any:
         """`arrays` are those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays."""
-        if c is not None or operands:
+        if c is not None:
+            arrays["c"] = c
+        if type(operands) is not tuple or operands:  # an array of them has no truth value
             arrays |= {f"operands[{index}]": operand for index, operand in enumerate(operands)}
-            arrays |= {} if c is None else {"c": c}
         given = (a, b, out, *map(arrays.get, self._names)) if self._names else (a, b, out)
         if needs_operator(given, casts=False):
             raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")

@@ -33,6 +33,12 @@ def test_a_plan_takes_a_new_scale_of_no_dimensions():
     assert (ag.plan(A, B, alpha=2, scale_a=np.array(2.0))(A, B, alpha=2, scale_a=np.array(3.0)) == 6 * A @ B).all()
 
 
+def test_a_plan_takes_its_operands_from_any_sequence():
+    plan = ag.plan(A, B, epilogue=lambda x, g, h: x * g + h, operands=(BIAS, BIAS))
+    for operands in ([BIAS, -BIAS], np.stack([BIAS, -BIAS])):
+        assert (plan(A, B, operands=operands) == A @ B * BIAS - BIAS).all()
+
+
 def test_a_plan_may_gain_or_lose_its_out():
     out = np.empty((30, 40), np.float64)
     assert ag.plan(A, B, out=out)(A, B).dtype == np.float64
