@@ -151,8 +151,8 @@ def test_a_tuned_kernel_is_not_bypassed(plans_made, tmp_path, monkeypatch):
     cache.forget_plans()
 
 
-@pytest.mark.parametrize("shapes", [((9,), (9,)), ((30, 3, 3), (3,)), ((200, 300), (300, 100))])
-@pytest.mark.parametrize("dtype", ["float32", ">f8"])
+@pytest.mark.parametrize("shapes", [((4, 4), (4, 4)), ((9,), (9,)), ((30, 3, 3), (3,)), ((200, 300), (300, 100))])
+@pytest.mark.parametrize("dtype", ["float32", ">f8", "int16"])
 def test_a_repeat_runs_no_python_but_the_function_that_was_called(shapes, dtype):
     a, b = (random_values(shape, dtype) for shape in shapes)
     first, a, b, called = ag.matmul(a, b), a.copy(), b.copy(), []
@@ -171,13 +171,24 @@ def test_types_strides_and_subclasses_are_told_apart():
         np.testing.assert_allclose(result, expected, rtol=1e-6)
 
 
-def test_a_remembered_out_is_still_checked():
+@pytest.mark.parametrize("size", [50, 300])
+def test_a_remembered_out_is_still_checked(plans_made, size):
+    x, out = np.ones((size, size)), np.empty((size, size))
+    assert ag.matmul(x, x, out) is out
+    cache.plans.clear()
+    assert ag.matmul(x, x, out) is out and len(plans_made) == 1
+    assert (ag.matmul(x, x, x) == size).all()
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        ag.matmul(x, x, out)
+
+
+def test_an_operand_that_partly_overlaps_a_remembered_out_is_noticed():
     x, memory = np.ones((50, 50)), np.ones((51, 50))
     assert ag.matmul(x, x, memory[1:]).base is memory
     for _ in range(2):
         memory[:] = np.arange(51)[:, None]
         assert (ag.gemm(x, x, memory[:-1], out=memory[1:])[:, 0] == 50 + np.arange(50)).all()
-    assert (ag.matmul(x, x, x) == 50).all()
 
 
 def test_no_reference_is_leaked_or_lost():

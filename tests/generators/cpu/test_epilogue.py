@@ -110,4 +110,4 @@ def test_functions_are_within_three_ulp(op, dtype, isa):
         ]
     assert max(ulps) <= 3
     special = np.array([0, -0.0, np.inf, -np.inf, np.nan, info.max, -info.max], dtype)
-    assert_matches(operation(op, dtype, dtype), [special], isa, rtol=2 * info.eps if op in ("sin", "cos") else info.eps)
+    assert_matches(operation(op, dtype, dtype), [special], isa, rtol=info.eps)

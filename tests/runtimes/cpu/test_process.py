@@ -95,15 +95,16 @@ print(*{os.waitpid(child, 0)[1] for child in children})
 
 @on_linux
 @natively
-def test_products_run_on_the_threads_there_are_and_leak_nothing():
+@pytest.mark.parametrize("side", [400, 700])
+def test_products_run_on_the_threads_there_are_and_leak_nothing(side):
     """A stack larger than any address space makes every thread fail to start, even for root."""
-    script = """
+    script = f"""
 import os, threading
 threading.stack_size(1 << 60)
-x = np.ones((400, 400), np.float32)
+x = np.ones(({side}, {side}), np.float32)
 def size():
     return int(open("/proc/self/statm").read().split()[0]) * 4096
-assert (ag.matmul(x, x) == 400).all() and (ag.matmul(x[:, ::2], x[::2], memory=1 << 21) == 200).all()
+assert (ag.matmul(x, x) == {side}).all() and (ag.matmul(x[:, ::2], x[::2], memory=1 << 21) == {side // 2}).all()
 before = size()
 for _ in range(20):
     ag.matmul(x, x)
@@ -112,7 +113,7 @@ print(the_pool().workers, size() - before < 10 << 20)
 threading.stack_size(0)
 print(ag.matmul(x, x).min(), the_pool().workers == min(len(os.sched_getaffinity(0)), 2) - 1)
 """
-    assert run_python(script, ANYGEMM_NUM_THREADS="2").split() == ["0", "True", "400.0", "True"]
+    assert run_python(script, ANYGEMM_NUM_THREADS="2").split() == ["0", "True", f"{side}.0", "True"]
 
 
 @on_linux
