@@ -1,8 +1,9 @@
 """`anygemm bench`."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -16,10 +17,12 @@ from anygemm.generators.registry import families
 from anygemm.profiler import sweep
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.measure import Bench, Job
+from anygemm.profiler.random_cases import random_shapes
 from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.suites import Suite
 
 _KERNELS_HELP = "Names or globs; best:GLOB for the planner's pick; sgemm_nn, igemm_nt and so on.  [default: default]"
+_DRAWN = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision", "shapes", "suite")
 _TRUTH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 
@@ -35,10 +38,14 @@ def bench(
     alpha: options.Alpha = None,
     beta: options.Beta = None,
     bias: options.Bias = False,
+    symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
     shapes: options.Shapes = None,
     suite: options.SuiteName = None,
+    random: Annotated[
+        int | None, Option(metavar="N", min=1, max=sweep.MOST_ROWS, help="Search for slow cases among N random ones.")
+    ] = None,
     kernels: Annotated[str | None, Option(metavar="GLOB,...", help=_KERNELS_HELP)] = None,
     ignore_kernels: Annotated[str | None, Option(metavar="GLOB,...", help="Kernels to leave out.")] = None,
     all_configs: Annotated[bool, Option("--all-configs", help="Measure each configuration of each kernel.")] = False,
@@ -52,10 +59,11 @@ def bench(
         int | None, Option("--profiling-iterations", "--iterations", metavar="N", min=0, help="Timed calls.")
     ] = None,
     duration: options.Duration = None,
+    back_to_back: Annotated[bool, Option("--back-to-back", help="On CUDA, run no other kernel between calls.")] = False,
     dist: Annotated[
         str, Option(metavar="KIND,...", help="uniform,min:a,max:b; gaussian,mean:m,stddev:s; sequential; identity.")
     ] = "random",
-    seed: Annotated[int, Option(metavar="N", min=0, help="Of the random data.")] = 0,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Of the random data, and of the cases of --random.")] = 0,
     verification_enabled: Annotated[str, Option(metavar="true|false", help="Check each result.")] = "true",
     save_workspace: Annotated[str, Option(metavar="WHEN", help="Keep operands: never, incorrect or always.")] = "never",
     output: options.Output = None,
@@ -78,7 +86,7 @@ def bench(
     if output and shapes and output.exists() and output.samefile(shapes):
         raise ValueError(f"--output would overwrite the shapes file {shapes}")
     options.limit_threads(threads)
-    schedule = options.schedule_of(duration, iterations, warmup_iterations)
+    schedule = options.schedule_of(duration, iterations, warmup_iterations, back_to_back)
     setup = Bench.on(
         device, [], schedule=schedule, distribution=Distribution.parse(dist, seed), verify=verify, save=save
     )
@@ -86,11 +94,14 @@ def bench(
     if mode == "enumerate":
         return _enumerate(target, _selections(target, kernels or "*", ignore_kernels, None))
 
-    if all(value is None for value in (m, n, k, batch, a, b, shapes, suite, kernels)):
+    if all(value is None for value in (m, n, k, batch, a, b, shapes, suite, random, kernels)) and not symmetric:
         suite = "quick"
     chosen = options.suite_of(target, suite, shapes)
     selections = _selections(target, kernels, ignore_kernels, chosen)
-    sweeps = _sweeps(options.sweep_of(typed, chosen), selections)
+    if random and (fixed := [name for name in _DRAWN if typed[name.lower()]]):
+        raise ValueError(f"--random draws its own cases, so it takes no --{fixed[0]}")
+    drawn = sweep.Sweep(list(random_shapes(target, random, seed))) if random else None
+    sweeps = _sweeps(drawn or options.sweep_of(typed, chosen), selections)
     total = sum(cases.count(len(selections)) for cases, _ in sweeps)
     limit = Threshold(threshold, perf_margin) if threshold and mode == "profile" else None
     if mode == "profile":
@@ -114,8 +125,18 @@ def bench(
                     if limit:
                         limit.check(rows, records)
         table.print_summary()
+        if random:
+            table.print_slow_cases(_command(typed))
     if not ((limit is None or limit.conclude()) and is_right):
         raise typer.Exit(1)
+
+
+def _command(typed: dict[str, Any]) -> str:
+    """That measures any one case as this run does."""
+    settings = {name: typed[name] for name in ("device", "threads", "peers", "kernels") if typed[name]}
+    settings |= {"dist": typed["dist"]} if typed["dist"] != "random" else {}
+    words = [f"--{name}={value}" for name, value in settings.items()] + ["--back-to-back"] * typed["back_to_back"]
+    return shlex.join(["anygemm", "bench", *words])
 
 
 def _selections(device: Device, kernels: str | None, ignored: str | None, suite: Suite | None) -> list[Selection]:

@@ -21,6 +21,7 @@ def explain(
     alpha: options.Alpha = None,
     beta: options.Beta = None,
     bias: options.Bias = False,
+    symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
     kernel: Annotated[

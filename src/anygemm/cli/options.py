@@ -19,6 +19,7 @@ from anygemm.profiler.shapes import read_shapes
 from anygemm.profiler.suites import SUITES, Suite
 
 _OPERAND = "TYPE[:LAYOUT],..."
+_OPERAND_HELP = "Such as f16:row, s8:col, or bf16:* for both layouts. Then :ld=N, :step=N, or :shared by a batch."
 
 DeviceName = Annotated[
     str, Option("--device", metavar="NAME", help="cpu, cuda, opencl or webgpu, with an optional :N.")
@@ -27,12 +28,13 @@ M = Annotated[str | None, Option("--m", metavar="SIZES", help="Rows of A: 512, 1
 N = Annotated[str | None, Option("--n", metavar="SIZES", help="Columns of B.")]
 K = Annotated[str | None, Option("--k", metavar="SIZES", help="Columns of A, and rows of B.")]
 Batch = Annotated[str | None, Option("--batch_count", "--batch", metavar="SIZES", help="Products in a batch.")]
-A = Annotated[str | None, Option("--A", metavar=_OPERAND, help="Such as f16:row, s8:col, or bf16:* for both layouts.")]
+A = Annotated[str | None, Option("--A", metavar=_OPERAND, help=_OPERAND_HELP)]
 B = Annotated[str | None, Option("--B", metavar=_OPERAND, help="By default A's type, row-major.")]
 C = Annotated[str | None, Option("--C", "--D", metavar=_OPERAND, help="The result. By default the factors' type.")]
 Alpha = Annotated[str | None, Option("--alpha", metavar="NUMBERS", help="Scales A @ B.  [default: 1]")]
 Beta = Annotated[str | None, Option("--beta", metavar="NUMBERS", help="Scales C.  [default: 0]")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias to each row.")]
+Symmetric = Annotated[bool, Option("--symmetric", help="B is A itself, transposed, so N is M.")]
 Activations = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
 Precisions = Annotated[str | None, Option("--precision", metavar="NAMES", help="For float32: ieee, split or tf32.")]
 Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="A CSV file with the columns m, n and k.")]
@@ -71,7 +73,8 @@ def _activations(text: str) -> list[str | None]:
 
 
 _PARSERS: dict[str, Callable[[str], Sequence[Any]]] = {
-    **dict.fromkeys(("A", "B", "C"), sweep.parse_operands),
+    **dict.fromkeys(("A", "B"), sweep.parse_operands),
+    "C": sweep.parse_results,
     "precision": lambda text: [choice(name, get_args(Precision)) for name in sweep.items(text)],
     **dict.fromkeys(("m", "n", "k", "batch"), sweep.parse_sizes),
     **dict.fromkeys(("alpha", "beta"), sweep.parse_scalars),
@@ -97,8 +100,9 @@ def sweep_of(typed: dict[str, Any], suite: Suite | None = None, size: int = 1024
                 options[option.lower()] = parse(text)
         elif option in ("m", "n", "k") and not suite:
             options[option] = [size]
-    if typed.get("bias"):
-        options["bias"] = [True]
+    options |= {flag: [True] for flag in ("bias", "symmetric") if typed.get(flag)}
+    if "symmetric" in options and (suite or typed.get("n") is not None or "b" in options):
+        raise ValueError("--symmetric makes B from A, so it takes no --n, --B, --shapes or --suite")
     if not suite:
         return sweep.Sweep(options=options)
     for name in options:
@@ -116,10 +120,12 @@ def single_case(typed: dict[str, Any], size: int = 1024) -> Case:
     return next(iter(cases))
 
 
-def schedule_of(duration: float | None, iterations: int | None = None, warmup: int = 0) -> Schedule:
+def schedule_of(
+    duration: float | None, iterations: int | None = None, warmup: int = 0, back_to_back: bool = False
+) -> Schedule:
     if duration is not None and not 0 <= duration <= 3_600_000:
         raise ValueError(f"--profiling-duration: {duration} is not from 0 to 3600000 ms")
-    return Schedule(duration / 1000 if duration else None, iterations, warmup)
+    return Schedule(duration / 1000 if duration else None, iterations, warmup, back_to_back=back_to_back)
 
 
 def limit_threads(threads: int | None) -> None:

@@ -1,16 +1,18 @@
 """The table of a sweep, printed line by line as it is measured."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from anygemm.cli.terminal import say
+from anygemm.profiler.cases import Case
 from anygemm.profiler.figures import duration, figure
-from anygemm.profiler.results import OURS, Row
-from anygemm.profiler.timing import NOISY
+from anygemm.profiler.results import OURS, Row, geometric_mean
+from anygemm.profiler.timing import NOISY, too_noisy
 
 _PROBLEM_WIDTH = 36
+_SLOW, _VERY_SLOW = 0.9, 0.75
+_WORST_SHOWN = 10
 
 
 def speed(row: Row) -> str:
@@ -44,11 +46,10 @@ def _remark(row: Row) -> tuple[str, str]:
     return ": ".join(filter(None, remarks)).replace(" :", ":"), "bold red" if row.is_wrong else "dim"
 
 
-@dataclass
-class _Tally:
-    count: int = 0
-    logarithms: float = 0
-    worst: tuple[float, str] = (math.inf, "")
+class _Outcome(NamedTuple):
+    ratio: float
+    spread: float
+    case: Case
 
 
 class Table:
@@ -57,8 +58,7 @@ class Table:
     def __init__(self, side_by_side: Sequence[str] = (), show_peers: bool = False) -> None:
         self._side_by_side, self._show_peers = side_by_side, show_peers
         self._dispositions = Counter[str]()
-        self._noisy = 0
-        self._tallies = defaultdict[str, _Tally](_Tally)
+        self._outcomes = defaultdict[str, list[_Outcome]](list)  # by operation
 
     def print_heading(self) -> None:
         if self._side_by_side:
@@ -86,26 +86,41 @@ class Table:
             say(problem, speed(row), " ", _ratio(row), "  ", _peer(row), "  ", _remark(row), labels)
             problem, labels = " " * len(problem), ""
         for row in ours:
-            self._count(row)
-
-    def _count(self, row: Row) -> None:
-        self._dispositions[row.disposition] += 1
-        self._noisy += (row.ratio_spread or 0) > NOISY
-        if row.ratio:
-            tally = self._tallies[row.operation]
-            tally.count += 1
-            tally.logarithms += math.log(row.ratio)
-            tally.worst = min(tally.worst, (row.ratio, str(row.case)))
+            self._dispositions[row.disposition] += 1
+            if row.ratio:
+                self._outcomes[row.operation].append(_Outcome(row.ratio, row.ratio_spread or 0, row.case))
 
     def print_summary(self) -> None:
         say()
-        for operation, tally in self._tallies.items():
-            if tally.count > 1:
-                mean, (ratio, case) = math.exp(tally.logarithms / tally.count), tally.worst
+        for operation, outcomes in self._outcomes.items():
+            if _is_too_noisy(outcomes):
+                say((f"{operation}: the machine is too noisy for a ratio", "bold yellow"))
+            elif len(outcomes) > 1:
+                mean, worst = geometric_mean(each.ratio for each in outcomes), _worst_first(outcomes)[0]
                 say(
                     (f"{operation}: {mean:.3f}x the best peer", "bold"),
-                    f" (geometric mean of {tally.count}); worst {ratio:.2f}x, at {case}",
+                    f" (geometric mean of {len(outcomes)}); worst {worst.ratio:.2f}x, at {worst.case}",
                 )
         say(", ".join(f"{count} {disposition}" for disposition, count in self._dispositions.items()))
-        if self._noisy:
-            say((f"{self._noisy} with a spread over {NOISY:.0%}: is another program using the device?", "yellow"))
+        if noisy := sum(each.spread > NOISY for outcomes in self._outcomes.values() for each in outcomes):
+            say((f"{noisy} with a spread over {NOISY:.0%}: is another program using the device?", "yellow"))
+
+    def print_slow_cases(self, command: str) -> None:
+        """Their share, and the worst as commands. `command` lacks only the options of a case."""
+        for operation, outcomes in self._outcomes.items():
+            say()
+            if not _is_too_noisy(outcomes):
+                slow, very_slow = (sum(each.ratio < limit for each in outcomes) for limit in (_SLOW, _VERY_SLOW))
+                share = f"{operation}: {slow} of {len(outcomes)} ({slow / len(outcomes):.1%}) under {_SLOW}x"
+                say((share, "bold"), f", {very_slow} under {_VERY_SLOW}x")
+            say(f"The worst for {operation}:")
+            for ratio, spread, case in _worst_first(outcomes)[:_WORST_SHOWN]:
+                say(f"{command} {case.options}", (f"  # {ratio:.2f}x, spread {spread:.0%}", "dim"))
+
+
+def _is_too_noisy(outcomes: Sequence[_Outcome]) -> bool:
+    return too_noisy([each.spread for each in outcomes])
+
+
+def _worst_first(outcomes: Sequence[_Outcome]) -> list[_Outcome]:
+    return sorted(outcomes, key=lambda each: each.ratio)

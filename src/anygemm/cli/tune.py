@@ -26,6 +26,7 @@ def tune(
     alpha: options.Alpha = None,
     beta: options.Beta = None,
     bias: options.Bias = False,
+    symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
     shapes: options.Shapes = None,

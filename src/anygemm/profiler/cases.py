@@ -1,14 +1,17 @@
 """A benchmark's problem, and the names that people type for its types and layouts."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from anygemm.errors import UnsupportedError
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Precision
+from anygemm.problem.views import View
 from anygemm.profiler.check import Values
 
 SHORT_TYPES = {
@@ -53,19 +56,44 @@ def parse_layout(text: str) -> str:
 class OperandFormat(NamedTuple):
     type: str  # a key of SHORT_TYPES
     layout: str = "row"
+    ld: int = 0  # elements from one row, or column, to the next; 0 if it follows at once
+    step: int = 1  # elements from one to the next within it
+    shared: bool = False  # one matrix serves the whole batch
 
     @classmethod
     def parse(cls, text: str) -> "OperandFormat":
-        """From `f16` or `f16:col`."""
-        name, colon, layout = text.partition(":")
-        return cls(parse_type(name), parse_layout(layout) if colon else "row")
+        """From `f16`, `f16:col` or `f16:col:ld=4096:step=2:shared`."""
+        name, *others = text.split(":")
+        parsed = cls(parse_type(name), parse_layout(others[0]) if others else "row")
+        for setting in others[1:]:
+            if not (parts := re.fullmatch(r"shared|(ld|step)=([1-9][0-9]{0,11})", setting.strip().lower())):
+                raise ValueError(f"unknown setting {setting!r} in {text!r}; write ld=N, step=N or shared")
+            parsed = parsed._replace(**{parts[1] or "shared": int(parts[2]) if parts[1] else True})  # type: ignore[arg-type]
+        return parsed
 
     @property
     def dtype(self) -> DType:
         return SHORT_TYPES[self.type]
 
+    @property
+    def arrangement(self) -> str:
+        settings = f":ld={self.ld}" * (self.ld > 0), f":step={self.step}" * (self.step > 1), ":shared" * self.shared
+        return self.layout + "".join(settings)
+
+    def transposed(self) -> "OperandFormat":
+        return self._replace(layout="col" if self.layout == "row" else "row")
+
+    def view(self, batch: int, rows: int, columns: int) -> View:
+        lines, length = (rows, columns) if self.layout == "row" else (columns, rows)
+        if (pitch := self.ld or length * self.step) <= (length - 1) * self.step:
+            raise UnsupportedError(f"ld={pitch} is too short for {length} elements at step={self.step}")
+        steps = (pitch, self.step) if self.layout == "row" else (self.step, pitch)
+        axes = 3 if batch > 1 and not self.shared else 2
+        strides = tuple(step * self.dtype.itemsize for step in (lines * pitch, *steps))
+        return View(self.dtype, (batch, rows, columns)[-axes:], strides[-axes:])
+
     def __str__(self) -> str:
-        return f"{self.type}:{self.layout}"
+        return f"{self.type}:{self.arrangement}"
 
 
 def default_result(a: OperandFormat, b: OperandFormat) -> OperandFormat:
@@ -91,6 +119,7 @@ class Case:
     bias: bool = False
     activation: str | None = None
     precision: Precision = "ieee"
+    symmetric: bool = False  # B is A's own memory, transposed
     labels: tuple[tuple[str, str], ...] = ()
 
     @classmethod
@@ -99,7 +128,7 @@ class Case:
     ) -> "Case":
         """From operands as they are typed, such as `Case.of(64, 64, 4096, "f16:row", "f16:col", beta=1)`."""
         left = OperandFormat.parse(a)
-        right = OperandFormat.parse(b or left.type)
+        right = left.transposed() if others.get("symmetric") else OperandFormat.parse(b or left.type)
         if "tf32" in (left.type, right.type):
             others["precision"] = "tf32"
         return cls(m, n, k, left, right, OperandFormat.parse(c) if c else default_result(left, right), **others)
@@ -109,15 +138,16 @@ class Case:
         return (self.alpha, self.beta, self.bias, self.activation) == (1, 0, False, None)
 
     @property
-    def arrays(self) -> dict[str, tuple[OperandFormat, tuple[int, ...]]]:
-        """The type, layout and shape of each array that the case needs, by gemm's name for it."""
-        batch = (self.batch,) * (self.batch > 1)
-        result = (self.c, (*batch, self.m, self.n))
+    def arrays(self) -> dict[str, View]:
+        """Each array that the case needs, by gemm's name for it."""
+        if self.a.shared and self.b.shared and self.batch > 1:
+            raise UnsupportedError("a batch may share A or B, but not both")
+        result = self.c.view(self.batch, self.m, self.n)
         return {
-            "a": (self.a, (*batch, self.m, self.k)),
-            "b": (self.b, (*batch, self.k, self.n)),
+            "a": self.a.view(self.batch, self.m, self.k),
+            "b": self.b.view(self.batch, self.k, self.n),
             **({"c": result} if self.beta else {}),
-            **({"bias": (OperandFormat(self.c.type), (1, self.n))} if self.bias else {}),
+            **({"bias": OperandFormat(self.c.type).view(1, 1, self.n)} if self.bias else {}),
             "out": result,
         }
 
@@ -128,9 +158,31 @@ class Case:
     @property
     def byte_count(self) -> int:
         """The traffic of reading each input and writing the result once."""
-        factors = self.m * self.k * self.a.dtype.itemsize + self.k * self.n * self.b.dtype.itemsize
+        a, b = (
+            (1 if each.shared else self.batch) * side * self.k * each.dtype.itemsize
+            for each, side in ((self.a, self.m), (self.b, self.n))
+        )
         results = self.batch * self.m * self.n * (2 if self.beta else 1) + self.n * self.bias
-        return self.batch * factors + results * self.c.dtype.itemsize
+        return a + b * (not self.symmetric) + results * self.c.dtype.itemsize
+
+    @property
+    def options(self) -> str:
+        """Those of `anygemm bench` that describe it."""
+        parts = [
+            f"--m={self.m}",
+            "--symmetric" if self.symmetric else f"--n={self.n}",
+            f"--k={self.k}",
+            f"--batch={self.batch}" * (self.batch > 1),
+            f"--A={self.a}",
+            f"--B={self.b}" * (not self.symmetric),
+            f"--C={self.c}" * (self.c != default_result(self.a, self.b)),
+            f"--precision={self.precision}" * (self.precision not in ("ieee", self.a.type)),
+            f"--alpha={self.alpha}" * (self.alpha != 1),
+            f"--beta={self.beta}" * (self.beta != 0),
+            "--bias" * self.bias,
+            self.activation and f"--activation={self.activation}",
+        ]
+        return " ".join(filter(None, parts))
 
     def epilogue(self, total: Values, *addends: Values) -> Values:
         """The reference for D. The addends are C if beta is not 0, then the bias if there is one."""
@@ -145,7 +197,7 @@ class Case:
         parts = [
             f"{self.batch}*" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}",
             self.a.type if self.a.type == self.b.type else f"{self.a.type},{self.b.type}",
-            f"{self.a.layout},{self.b.layout}",
+            f"{self.a.arrangement},{'A.T' if self.symmetric else self.b.arrangement}",
             f"-> {self.c}" * (self.c != default_result(self.a, self.b)),
             self.precision * (self.precision not in ("ieee", self.a.type)),
             f"alpha={self.alpha}" * (self.alpha != 1),

@@ -149,7 +149,8 @@ def _ratio_points(series: Sequence[Series], axes: Axes) -> None:
     entries = []
     for each, colour in zip((each for each in series if each.ratios), itertools.cycle(_COLOURS)):
         sizes = [_size(row) for row in each.rows if row["Ratio"]]
-        entries.append((_points(axes, sizes, each.ratios, colour), f"{each.name}: mean {each.mean_ratio:.2f}x"))
+        headline = "too noisy for a mean" if each.is_too_noisy else f"mean {each.mean_ratio:.2f}x"
+        entries.append((_points(axes, sizes, each.ratios, colour), f"{each.name}: {headline}"))
     axes.axhline(1, color=_PEER)
     axes.set(xlabel="size (side of a cube of equal work)", ylabel="our speed over the best peer's")
     _plain_ticks(axes.xaxis)

@@ -19,6 +19,7 @@ class Schedule:
     iterations: int | None = None  # if given, the number of timed calls, in place of a duration
     warmup: int = 0  # untimed calls, beyond the first one
     rounds: int = 9
+    back_to_back: bool = False  # on CUDA, with no other kernel between calls
 
 
 class Clock:
@@ -43,7 +44,7 @@ class Clock:
         while time.perf_counter() < deadline:
             self.run(work)
 
-    def timer(self, work: Work, calls: int) -> Timer:
+    def timer(self, work: Work, calls: int, back_to_back: bool = False) -> Timer:
         turns = itertools.count()
 
         def series(count: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import statistics
 import sys
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from anygemm.interop.array import Array
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.sizes import round_up
-from anygemm.profiler.cases import OperandFormat
+from anygemm.problem.views import View
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.clock import Clock, Timer, Work
 from anygemm.profiler.data import Distribution
@@ -36,19 +37,20 @@ def _rotation_bytes(runtime: Runtime) -> int:
 
 
 @functools.cache
-def _probe(runtime: Runtime, entry: str, pointers: int, numbers: int) -> Callable[..., None]:
+def _probe(runtime: Runtime, entry: str, pointers: int, numbers: int, blocks: int) -> Callable[..., None]:
     source = resources.files(__package__).joinpath("probes.cu").read_text()
     arguments: tuple[Any, ...] = (
         *map(Pointer, range(pointers)),
         *(Scalar(index, dtypes.UINT64) for index in range(numbers)),
     )
-    grid = (8 * runtime.device.cores, 1, 1)
+    grid = (blocks or 8 * runtime.device.cores, 1, 1)
     launch = GpuLaunch(summary=entry, source=source, entry=entry, grid=grid, block=(256, 1, 1), arguments=arguments)
     return runtime.load(launch)
 
 
-def _launch(runtime: Runtime, entry: str, addresses: list[int], *numbers: int) -> None:
-    _probe(runtime, entry, len(addresses), len(numbers))(addresses, list(map(np.uint64, numbers)), runtime.stream)
+def _launch(runtime: Runtime, entry: str, addresses: list[int], *numbers: int, blocks: int = 0) -> None:
+    probe = _probe(runtime, entry, len(addresses), len(numbers), blocks)
+    probe(addresses, list(map(np.uint64, numbers)), runtime.stream)
 
 
 def _upload(runtime: Runtime, values: Values) -> Memory:
@@ -83,8 +85,8 @@ def _decoder(runtime: Runtime, dtype: DType) -> tuple[int, Memory]:
 class CudaPool(OperandPool):
     """All copies in one allocation. Only samples ever travel to the host."""
 
-    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
-        super().__init__(runtime, operand, shape)
+    def __init__(self, runtime: Runtime, view: View) -> None:
+        super().__init__(runtime, view)
         self.pitch = round_up(self.byte_count, 256)
         self.copies = self._copies_to_fill(_rotation_bytes(runtime), LONGEST_SERIES)
         self._memory = runtime.allocate(self.copies * self.pitch, runtime.stream)
@@ -92,7 +94,7 @@ class CudaPool(OperandPool):
     def address(self, turn: int) -> int:
         return int(self._memory.address) + turn % self.copies * self.pitch
 
-    @functools.cached_property
+    @property
     def arrays(self) -> list[Any]:
         return [Array(self.runtime, self._memory, self.address(turn), self.view) for turn in range(self.copies)]
 
@@ -105,7 +107,7 @@ class CudaPool(OperandPool):
         if distribution.is_periodic:
             pattern, words = _pattern(self.runtime, distribution, self.dtype, role)
         else:
-            content = distribution.elements(self.dtype, self.shape, self.layout, role).view(np.uint8)
+            content = distribution.memory(self.view, role)
             pattern, words = _upload(self.runtime, np.resize(content, self.pitch)), self.pitch // 16
         _launch(self.runtime, "repeat", [self.address(0), pattern.address], self.copies * self.pitch // 16, words)
 
@@ -144,7 +146,11 @@ class CudaPool(OperandPool):
 
 
 class GraphClock(Clock):
-    """Times replays of a graph, which leaves out the host. Before each replay the L2 cache is emptied."""
+    """Times replays of a graph, which leaves out the host. Before each replay the L2 cache is emptied.
+
+    As in a program, another kernel precedes each call, so that no call starts while the last is ending. The time that
+    those kernels take alone is subtracted.
+    """
 
     runtime: CudaRuntime
     default_duration = 0.012
@@ -154,6 +160,7 @@ class GraphClock(Clock):
         super().__init__(runtime)
         self._ballast = runtime.allocate(_rotation_bytes(runtime), runtime.stream)
         self._events: list[tuple[Any, Any]] = []
+        self._interludes: dict[int, float] = {}  # the seconds of one, by their number in a graph
 
     def _torch_stream(self) -> contextlib.AbstractContextManager[Any]:
         torch = sys.modules.get("torch")
@@ -166,7 +173,25 @@ class GraphClock(Clock):
         with self._torch_stream():
             super().run(work, calls)
 
-    def timer(self, work: Work, calls: int) -> Timer:
+    def timer(self, work: Work, calls: int, back_to_back: bool = False) -> Timer:
+        if back_to_back:
+            return self._graph_timer(work, calls)
+        if calls not in self._interludes:
+            self.run(self._interlude)
+            alone = self._graph_timer(self._interlude, calls)
+            self._interludes[calls] = statistics.median(alone(1) for _ in range(5))
+
+        def after_interlude(turn: int) -> None:
+            self._interlude(turn)
+            work(turn)
+
+        both = self._graph_timer(after_interlude, calls)
+        return lambda repeats: both(repeats) - self._interludes[calls]
+
+    def _interlude(self, turn: int) -> None:
+        _launch(self.runtime, "evict", [self._ballast.address], 1, blocks=1)
+
+    def _graph_timer(self, work: Work, calls: int) -> Timer:
         graph = self._capture(work, calls)
 
         def replay(repeats: int) -> float:

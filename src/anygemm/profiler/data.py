@@ -8,6 +8,7 @@ import numpy as np
 
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.views import View
 from anygemm.profiler.check import Values
 
 # Random operands repeat a pattern, which costs far less than drawing every element. Its length is a prime, so no
@@ -51,15 +52,18 @@ class Distribution:
     def is_periodic(self) -> bool:
         return self.kind not in ("sequential", "identity")
 
-    def elements(self, dtype: DType, shape: tuple[int, ...], layout: str, role: int) -> Values:
-        """An operand's elements in memory order. `role` tells the operands of one problem apart."""
+    def memory(self, view: View, role: int) -> Values:
+        """An operand's bytes, gaps included. `role` tells the operands of one problem apart."""
+        dtype, shape, count = view.dtype, view.shape, view.span[1] // view.dtype.itemsize
         if self.is_periodic:
-            return np.resize(self.pattern(dtype, role), math.prod(shape))
+            return np.resize(self.pattern(dtype, role), count).view(np.uint8)
         if self.kind == "identity":
-            values = np.broadcast_to(np.eye(shape[-2], shape[-1], dtype=np.bool_), shape)
+            values = np.eye(shape[-2], shape[-1], dtype=np.bool_)
         else:
             values = self.parameters[0] + self.parameters[1] * np.arange(math.prod(shape)).reshape(shape)
-        return _convert(values.mT if layout == "col" else values, dtype).flatten()
+        content = np.zeros(view.span[1], np.uint8)
+        np.ndarray(shape, dtype, content, strides=view.strides)[...] = _convert(values, dtype)
+        return content
 
     def pattern(self, dtype: DType, role: int) -> Values:
         """One period of a periodic distribution."""

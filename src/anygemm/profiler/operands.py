@@ -27,11 +27,17 @@ class Operands:
     def __init__(self, case: Case, runtime: Runtime, distribution: Distribution | None = None) -> None:
         self.case, self.runtime = case, runtime
         _require_memory(case, runtime)
-        self.pools = {name: _pool_type(runtime)(runtime, *description) for name, description in case.arrays.items()}
+        views = case.arrays
+        a = _pool_type(runtime)(runtime, views.pop("a"))
+        self.pools = {"a": a} | {
+            name: a.seen_as(view) if name == "b" and case.symmetric else _pool_type(runtime)(runtime, view)
+            for name, view in views.items()
+        }
         self.a, self.b, self.out = (self.pools[name] for name in ("a", "b", "out"))
         self.addends = {name: self.pools[name] for name in ("c", "bias") if name in self.pools}
         for role, pool in enumerate([self.a, self.b, *self.addends.values()]):
-            pool.fill(distribution or Distribution(), role)
+            if not (pool is self.b and case.symmetric):
+                pool.fill(distribution or Distribution(), role)
 
     def rotation(self, copies: dict[str, list[Any]] | None = None) -> list[dict[str, Any]]:
         """The arguments of each turn, which then repeat: our own arrays, or another library's view of each copy."""
@@ -78,10 +84,8 @@ def _require_memory(case: Case, runtime: Runtime) -> None:
     limits = [getattr(runtime.device, "memory", math.inf)]
     if runtime.device.kind != "cuda":
         limits.append(_host_memory() / 3)  # filling, checking and the peers' casts make copies
-    if case.byte_count > min(limits):
-        raise MemoryError(
-            f"its operands take {case.byte_count / 1e9:.3g} GB; there is room for {min(limits) / 1e9:.3g}"
-        )
+    if (needed := sum(view.span[1] for view in case.arrays.values())) > min(limits):
+        raise MemoryError(f"its operands take {needed / 1e9:.3g} GB; there is room for {min(limits) / 1e9:.3g}")
 
 
 @functools.cache

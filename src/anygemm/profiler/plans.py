@@ -15,7 +15,6 @@ from anygemm.profiler.cases import Case, default_result
 from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import rotating
-from anygemm.profiler.pools import view_of
 from anygemm.runtimes.runtime import Runtime
 
 
@@ -25,9 +24,9 @@ class CasePlan:
     def __init__(self, case: Case, runtime: Runtime, kernel: str | None = None) -> None:
         _require_meaning(case)
         self._case, self._runtime, self._asked = case, runtime, kernel
-        self._stand_ins = {
-            name: Array(runtime, None, slot << 128, view_of(*description))  # so far apart that none overlap
-            for slot, (name, description) in enumerate(case.arrays.items())
+        self._stand_ins = {  # so far apart that none overlap
+            name: Array(runtime, None, (0 if name == "b" and case.symmetric else slot) << 128, view)
+            for slot, (name, view) in enumerate(case.arrays.items())
         }
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
         given = self._stand_ins | self._numbers

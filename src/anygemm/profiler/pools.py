@@ -1,16 +1,15 @@
 """Copies of one benchmark operand on a device. Calls rotate through them, so that none finds its data in a cache."""
 
-import functools
-import math
+import copy
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
+from anygemm.errors import UnsupportedError
 from anygemm.interop.array import Array
 from anygemm.problem.views import View
 from anygemm.profiler import check
-from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.data import Distribution
 from anygemm.runtimes.runtime import Address, Runtime
@@ -18,21 +17,38 @@ from anygemm.runtimes.runtime import Address, Runtime
 POISON = 0xFF  # as every byte of a float, a NaN
 
 
-def view_of(operand: OperandFormat, shape: tuple[int, ...]) -> View:
-    rows, columns = shape[-2:]
-    steps = (rows * columns, *((columns, 1) if operand.layout == "row" else (1, rows)))[-len(shape) :]
-    return View(operand.dtype, shape, tuple(step * operand.dtype.itemsize for step in steps))
-
-
 class OperandPool(ABC):
     copies = 1
 
-    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
-        self.runtime, self.dtype, self.layout, self.shape = runtime, operand.dtype, operand.layout, shape
-        self.view = view_of(operand, shape)
-        self.strides, self.byte_count = self.view.strides, math.prod(shape) * self.dtype.itemsize
+    def __init__(self, runtime: Runtime, view: View) -> None:
+        self.runtime, self.view, self.dtype, self.byte_count = runtime, view, view.dtype, view.span[1]
 
-    @functools.cached_property
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.view.strides
+
+    def seen_as(self, view: View) -> "OperandPool":
+        """Another view of the same memory."""
+        twin = copy.copy(self)
+        twin.view = view
+        return twin
+
+    def leading_dimension(self, layout: str) -> int:
+        """As BLAS takes it."""
+        pitch, step = self.strides[-2:] if layout == "row" else self.strides[:-3:-1]
+        if step != self.dtype.itemsize:
+            raise UnsupportedError("it takes no step within a row or a column")
+        return pitch // step
+
+    @property
+    def batch_step(self) -> int:
+        return self.strides[0] // self.dtype.itemsize if len(self.shape) > 2 else 0
+
+    @property
     @abstractmethod
     def arrays(self) -> list[Any]:
         """Each copy, as anygemm takes it."""
@@ -66,19 +82,19 @@ class OperandPool(ABC):
 
 
 class HostPool(OperandPool):
-    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
-        super().__init__(runtime, operand, shape)
-        self._content = np.empty(self.byte_count, np.uint8)
+    def __init__(self, runtime: Runtime, view: View) -> None:
+        super().__init__(runtime, view)
+        self.content = np.empty(self.byte_count, np.uint8)
 
-    @functools.cached_property
+    @property
     def arrays(self) -> list[Any]:
-        return [self._shaped(self._content)]
+        return [self._shaped(self.content)]
 
     def fill(self, distribution: Distribution, role: int) -> None:
-        self._content.view(self.dtype)[:] = distribution.elements(self.dtype, self.shape, self.layout, role)
+        self.content[:] = distribution.memory(self.view, role)
 
     def poison(self) -> None:
-        self._content.fill(POISON)
+        self.content.fill(POISON)
 
     def numpy(self) -> Values:
         return self.arrays[0]
@@ -89,20 +105,20 @@ class DevicePool(OperandPool):
 
     _CACHE_SIZE, _MOST_COPIES = 64 << 20, 16  # OpenCL and WebGPU do not tell the size of the last cache
 
-    def __init__(self, runtime: Runtime, operand: OperandFormat, shape: tuple[int, ...]) -> None:
-        super().__init__(runtime, operand, shape)
+    def __init__(self, runtime: Runtime, view: View) -> None:
+        super().__init__(runtime, view)
         self.copies = self._copies_to_fill(self._CACHE_SIZE, self._MOST_COPIES)
         self._memories = [runtime.allocate(self.byte_count, runtime.stream) for _ in range(self.copies)]
 
     def address(self, turn: int) -> Address:
         return self._memories[turn % self.copies].address
 
-    @functools.cached_property
+    @property
     def arrays(self) -> list[Any]:
         return [Array(self.runtime, memory, memory.address, self.view) for memory in self._memories]
 
     def fill(self, distribution: Distribution, role: int) -> None:
-        content = distribution.elements(self.dtype, self.shape, self.layout, role).view(np.uint8)
+        content = distribution.memory(self.view, role)
         for memory in self._memories:
             self.runtime.upload(memory.address, content, self.runtime.stream)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from anygemm.profiler import results
 from anygemm.profiler.results import OURS, Record
+from anygemm.profiler.timing import too_noisy
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Series(NamedTuple):
     @property
     def mean_ratio(self) -> float:
         return results.geometric_mean(self.ratios)
+
+    @property
+    def is_too_noisy(self) -> bool:
+        return too_noisy([row["RatioSpread"] or 0 for row in self.rows if row["Ratio"]])
 
 
 class Change(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anygemm.profiler.cases import Case, OperandFormat, default_result, parse_type
+from anygemm.profiler.cases import Case, OperandFormat, default_result
 
 MOST_ROWS = 1_000_000
 LARGEST_SIZE = 2**40
@@ -61,15 +61,20 @@ def parse_scalars(text: str) -> list[float]:
 
 
 def parse_operands(text: str) -> list[OperandFormat]:
-    """A comma list of `TYPE[:LAYOUT]`, where the layout `*` stands for both."""
+    """A comma list of what `OperandFormat.parse` takes, where the layout `*` stands for both."""
     operands = []
     for item in items(text):
-        name, _, layout = item.partition(":")
-        every = layout.strip() == "*"
-        operands += (
-            [OperandFormat(parse_type(name), each) for each in ("row", "col")] if every else [OperandFormat.parse(item)]
-        )
+        name, *others = item.split(":")
+        forms = [[each, *others[1:]] for each in ("row", "col")] if others and others[0].strip() == "*" else [others]
+        operands += [OperandFormat.parse(":".join([name, *form])) for form in forms]
     return operands
+
+
+def parse_results(text: str) -> list[OperandFormat]:
+    results = parse_operands(text)
+    if any(each.arrangement != each.layout for each in results):
+        raise ValueError("the result is always compact; ld, step and shared are for A and B")
+    return results
 
 
 def parse_tags(text: str) -> dict[str, str]:
@@ -122,16 +127,18 @@ class Sweep:
         for shape in self.shapes:
             axes = self._axes(shape)
             for values in itertools.product(*axes.values()):
-                yield _case({**dict(zip(axes, values, strict=True)), **shape})
+                yield case_of({**dict(zip(axes, values, strict=True)), **shape})
 
 
 def _overridden(operand: OperandFormat, shape: ShapeRow, name: str) -> OperandFormat:
-    return OperandFormat(shape.get("type", operand.type), shape.get(f"{name}_layout", operand.layout))
+    return operand._replace(type=shape.get("type", operand.type), layout=shape.get(f"{name}_layout", operand.layout))
 
 
-def _case(fields: dict[str, Any]) -> Case:
+def case_of(fields: dict[str, Any]) -> Case:
     given = fields.get("a") or fields.get("b") or OperandFormat("f32")
     a, b = (_overridden(fields.get(name, OperandFormat(given.type)), fields, name) for name in ("a", "b"))
+    if fields.get("symmetric"):
+        b, fields["n"] = a.transposed(), fields["m"]
     fields |= {"a": a, "b": b, "c": fields.get("c") or default_result(a, b)}
     if "tf32" in (a.type, b.type):
         fields["precision"] = "tf32"

@@ -24,6 +24,11 @@ class Timing(NamedTuple):
         return cls(median, (high - low) / median)
 
 
+def too_noisy(spreads: Sequence[float]) -> bool:
+    """Whether a summary of ratios with these spreads would say more about the machine than about the kernels."""
+    return statistics.median(spreads) > NOISY
+
+
 @functools.cache
 def clock_for(runtime: Runtime) -> Clock:
     if runtime.device.kind == "cuda":
@@ -40,7 +45,7 @@ class Runner:
         self.work, self.clock, self.schedule, self.samples = work, clock, schedule, list[float]()
         clock.run(work, schedule.warmup)
         duration = schedule.duration or clock.default_duration
-        self.estimate = max(clock.timer(work, 1)(1), 1e-7)
+        self.estimate = max(clock.timer(work, 1, schedule.back_to_back)(1), 1e-7)
         if schedule.iterations:
             self.rounds = min(schedule.rounds, schedule.iterations)
             calls = math.ceil(schedule.iterations / self.rounds)
@@ -51,11 +56,11 @@ class Runner:
         else:
             self.rounds = schedule.rounds
             if self.estimate < duration / 200:  # a lone short call is mostly overhead
-                self.estimate = max(clock.timer(work, 10)(1), 1e-7)
+                self.estimate = max(clock.timer(work, 10, schedule.back_to_back)(1), 1e-7)
             calls = math.ceil(duration / self.rounds / self.estimate)
         self.may_go_on = not schedule.iterations and self.estimate <= duration < 1
         self.repeats = max(1, round(calls / clock.longest_series))
-        self.timer = clock.timer(work, min(calls, clock.longest_series))
+        self.timer = clock.timer(work, min(calls, clock.longest_series), schedule.back_to_back)
 
     def run_round(self) -> None:
         if len(self.samples) < self.rounds:

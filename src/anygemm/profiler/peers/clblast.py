@@ -39,13 +39,13 @@ def routes(operands: Operands) -> list[Route]:
     letter, scalar = _ROUTINES[a.dtype.name]
     name = f"CLBlast{letter}gemm" + "StridedBatched" * (case.batch > 1)
     routine = getattr(_library(), name)
-    forms = [_LAYOUTS[out.layout], *(_AS_IT_IS if pool.layout == out.layout else _TRANSPOSED for pool in (a, b))]
+    order = case.c.layout
+    forms = [_LAYOUTS[order], *(_AS_IT_IS if each.layout == order else _TRANSPOSED for each in (case.a, case.b))]
     sizes = [c_size_t(size) for size in (case.m, case.n, case.k)]
     ending = [c_size_t(case.batch)] * (case.batch > 1) + [byref(c_void_p(queue.int_ptr)), None]
 
-    def matrix(pool: DevicePool, turn: int) -> list[Any]:
-        rows, columns = pool.shape[-2:]
-        numbers = [0, columns if pool.layout == "row" else rows] + [rows * columns] * (case.batch > 1)
+    def matrix(pool: DevicePool, layout: str, turn: int) -> list[Any]:
+        numbers = [0, pool.leading_dimension(layout)] + [pool.batch_step] * (case.batch > 1)
         return [c_void_p(pool.address(turn).buffer.int_ptr), *map(c_size_t, numbers)]
 
     def multiply(turn: int) -> None:
@@ -55,9 +55,9 @@ def routes(operands: Operands) -> list[Route]:
             for copy in range(out.copies):
                 pyopencl.enqueue_copy(queue, out.address(copy).buffer, c.address(copy).buffer)
             started.append(True)
-        factors = (*matrix(a, turn), *matrix(b, turn))
+        factors = (*matrix(a, case.a.layout, turn), *matrix(b, case.b.layout, turn))
         if status := routine(
-            *forms, *sizes, scalar(case.alpha), *factors, scalar(case.beta), *matrix(out, turn), *ending
+            *forms, *sizes, scalar(case.alpha), *factors, scalar(case.beta), *matrix(out, order, turn), *ending
         ):
             raise UnsupportedError(f"CLBlast refuses it (status {status})")
 

@@ -11,6 +11,7 @@ import numpy as np
 from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device
 from anygemm.problem import dtypes
+from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.cuda import CudaPool
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route
@@ -74,21 +75,23 @@ def _session(runtime: Runtime) -> tuple[_Object, _Object, Memory]:
     return _Object(""), preference, runtime.allocate(_WORKSPACE, runtime.stream)
 
 
-def _layout(pool: CudaPool) -> _Object:
+def _layout(pool: CudaPool, order: str, batch: int) -> _Object:
     """The library is column-major, so it sees a row-major matrix as its transpose."""
     if pool.dtype.name not in _TYPES:
         raise UnsupportedError(f"cuBLASLt has no {pool.dtype.name} product")
-    rows, columns = pool.shape[-2:] if pool.layout == "col" else pool.shape[:-3:-1]
-    layout = _Object("MatrixLayout", _TYPES[pool.dtype.name], c_uint64(rows), c_uint64(columns), c_int64(rows))
-    if len(pool.shape) > 2:
-        layout.set(_BATCH_COUNT, c_int(pool.shape[0]))
-        layout.set(_BATCH_STRIDE, c_int64(rows * columns))
+    sizes = map(c_uint64, pool.shape[-2:] if order == "col" else pool.shape[:-3:-1])
+    layout = _Object("MatrixLayout", _TYPES[pool.dtype.name], *sizes, c_int64(pool.leading_dimension(order)))
+    if batch > 1:
+        layout.set(_BATCH_COUNT, c_int(batch))
+        layout.set(_BATCH_STRIDE, c_int64(pool.batch_step))
     return layout
 
 
-def _operation(operands: Operands, first: CudaPool, second: CudaPool) -> tuple[_Object, list[ctypes.Array[Any]]]:
+def _operation(
+    operands: Operands, first: OperandFormat, second: OperandFormat
+) -> tuple[_Object, list[ctypes.Array[Any]]]:
     """The operation's descriptor, and alpha and beta in the type that it expects."""
-    case, out = operands.case, operands.out
+    case, out = operands.case, operands.case.c
     scale = dtypes.working(out.dtype)
     if case.activation not in _ACTIVATIONS or (case.bias and out.layout == "col"):
         raise UnsupportedError("cuBLASLt has no such epilogue")
@@ -109,9 +112,12 @@ def _operation(operands: Operands, first: CudaPool, second: CudaPool) -> tuple[_
 def routes(operands: Operands) -> list[Route]:
     runtime, pools = cast(CudaRuntime, operands.runtime), cast(dict[str, CudaPool], operands.pools)
     out, c = pools["out"], pools.get("c", pools["out"])
-    first, second = (pools[name] for name in ("ba" if out.layout == "row" else "ab"))
-    layouts = [_layout(pool) for pool in (first, second, c, out)]
-    operation, (alpha, beta) = _operation(operands, first, second)
+    case, names = operands.case, "ba" if operands.case.c.layout == "row" else "ab"
+    (first, second), formats = (pools[name] for name in names), [getattr(case, name) for name in names + "cc"]
+    layouts = [
+        _layout(pool, each.layout, case.batch) for pool, each in zip((first, second, c, out), formats, strict=True)
+    ]
+    operation, (alpha, beta) = _operation(operands, *formats[:2])
     candidates, found = (_Candidate * _CANDIDATES)(), c_int()
     with runtime.context:
         handle, preference, workspace = _session(runtime)

@@ -1,6 +1,6 @@
 """NumPy as a peer."""
 
-from typing import Any
+import functools
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from anygemm.problem import dtypes
 from anygemm.profiler.cases import ACTIVATIONS
 from anygemm.profiler.check import Values
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import Route, cast_type, host_routes, too_slow
+from anygemm.profiler.peers.routes import Product, Route, cast_type, host_routes, too_slow, ways_to_multiply
 
 _LONGEST_WAIT = 2**33  # flops, for a type that has neither BLAS nor an exact cast
 
@@ -20,10 +20,17 @@ def absence(device: Device) -> str | None:
 
 
 def routes(operands: Operands) -> list[Route]:
-    case, wide = operands.case, cast_type(operands.case)
+    case = operands.case
     if case.activation == "gelu":
         raise UnsupportedError("NumPy has no erf")
-    widening: dict[str, Any] = {} if case.a.dtype == case.b.dtype == case.c.dtype else {"dtype": case.c.dtype}
+    is_uniform = case.a.dtype == case.b.dtype == case.c.dtype
+    own = ways_to_multiply(np.matmul if is_uniform else functools.partial(np.matmul, dtype=case.c.dtype), case)
+    plain = ways_to_multiply(np.matmul, case)
+    return [route for way in own for route in _routes(operands, way, own[way], plain[way])]
+
+
+def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[Route]:
+    case, wide = operands.case, cast_type(operands.case)
 
     def finish(total: Values, c: Values | None = None, bias: Values | None = None) -> Values:
         if case.alpha != 1:
@@ -39,18 +46,19 @@ def routes(operands: Operands) -> list[Route]:
         return total
 
     def direct(a: Values, b: Values, out: Values, **addends: Values) -> None:
-        finish(np.matmul(a, b, out=out, **widening), **addends)
+        finish(own(a, b, out=out), **addends)
 
     def cast(a: Values, b: Values, out: Values, **addends: Values) -> None:
-        total = finish(a.astype(wide, copy=False) @ b.astype(wide, copy=False), **addends)
+        a = a.astype(wide, copy=False)
+        total = finish(plain(a, a.mT if case.symmetric else b.astype(wide, copy=False)), **addends)
         # A float past the range of a narrow integer does not wrap, as an integer does.
         out[...] = total.astype(np.int64) if dtypes.is_exact(out.dtype) and out.itemsize < 4 else total
 
     arguments = operands.rotation()[0]
     if wide is None and case.flops > _LONGEST_WAIT and too_slow(direct, arguments, case):
         raise UnsupportedError("it has no BLAS for the type, and would take many seconds")
-    bare = case.is_plain and not widening
-    return host_routes(_matmul if bare else direct, cast if wide else None, case, arguments)
+    bare = case.is_plain and own is np.matmul
+    return host_routes(_matmul if bare else direct, cast if wide else None, case, arguments, way)
 
 
 def _matmul(a: Values, b: Values, out: Values) -> None:

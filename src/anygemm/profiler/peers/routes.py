@@ -15,6 +15,7 @@ from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Work
 
 Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
+Product = Callable[..., Any]  # as `matmul`: takes a, b and perhaps `out`, and returns the result
 
 REFUSALS = (RuntimeError, TypeError, ValueError, OverflowError)  # how libraries say that they have no such product
 _CORNER = 128
@@ -65,12 +66,33 @@ def _corner(array: Any) -> Any:
     return part.copy("K") if isinstance(part, np.ndarray) else part.clone()
 
 
-def host_routes(direct: Function, cast: Function | None, case: Case, arguments: dict[str, Any]) -> list[Route]:
+def ways_to_multiply(matmul: Product, case: Case) -> dict[str, Product]:
+    """The library's own product and, for a batch that shares an operand, folding the batch by hand as well."""
+
+    def folded(a: Any, b: Any, out: Any = None) -> Any:
+        if b.ndim == 2 and out is not None and case.c.layout == "row":
+            matmul(a.reshape(-1, a.shape[-1]), b, out=out.reshape(-1, b.shape[-1]))
+            return out
+        if b.ndim == 2:
+            total = matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:2], -1)
+        else:
+            total = matmul(a, b.swapaxes(0, 1).reshape(a.shape[-1], -1)).reshape(len(a), len(b), -1).swapaxes(0, 1)
+        if out is None:
+            return total
+        out[...] = total
+        return out
+
+    return {"": matmul} | ({", folded": folded} if case.batch > 1 and (case.a.shared or case.b.shared) else {})
+
+
+def host_routes(
+    direct: Function, cast: Function | None, case: Case, arguments: dict[str, Any], way: str = ""
+) -> list[Route]:
     """The library's own call, and casting to a BLAS type and back where that loses nothing."""
-    routes = [Route("matmul", rotating(direct, [arguments]))]
+    routes = [Route(f"matmul{way}", rotating(direct, [arguments]))]
     if cast is None:
         return routes
     with contextlib.suppress(*REFUSALS):  # whether it refuses the case itself is for the race to find
         if too_slow(direct, arguments, case):
             routes = []
-    return [*routes, Route(f"cast to {cast_type(case)}", rotating(cast, [arguments]))]
+    return [*routes, Route(f"cast to {cast_type(case)}{way}", rotating(cast, [arguments]))]

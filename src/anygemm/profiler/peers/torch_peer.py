@@ -3,15 +3,13 @@
 import importlib.util
 from typing import Any
 
-import numpy as np
-
 from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device
 from anygemm.problem import dtypes
 from anygemm.profiler.cases import Case
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import Function, Route, cast_type, host_routes, rotating
-from anygemm.profiler.pools import OperandPool
+from anygemm.profiler.peers.routes import Function, Product, Route, cast_type, host_routes, rotating, ways_to_multiply
+from anygemm.profiler.pools import HostPool, OperandPool
 
 
 def absence(device: Device) -> str | None:
@@ -31,8 +29,8 @@ def tensors(pool: OperandPool) -> list[Any]:
     import torch
 
     dtype, steps = getattr(torch, pool.dtype.name), [stride // pool.dtype.itemsize for stride in pool.strides]
-    if pool.runtime.device.kind == "cpu":
-        rows = torch.from_numpy(pool.numpy().ravel("K").view(np.uint8))[None].view(dtype)
+    if isinstance(pool, HostPool):
+        rows = torch.from_numpy(pool.content)[None].view(dtype)
     else:
         rows = torch.as_tensor(pool, device=str(pool.runtime.device)).view(dtype)
     return list(rows.as_strided((len(rows), *pool.shape), (rows.shape[1], *steps)).unbind())
@@ -41,20 +39,28 @@ def tensors(pool: OperandPool) -> list[Any]:
 def routes(operands: Operands) -> list[Route]:
     import torch
 
-    case, wide = operands.case, cast_type(operands.case)
     rotation = operands.rotation({name: tensors(pool) for name, pool in operands.pools.items()})
-    if operands.runtime.device.kind == "cuda":
-        return [Route("matmul", rotating(_with_precision(_direct(case, "cuda"), case), rotation))]
+    ways = ways_to_multiply(torch.matmul, operands.case)
+    return [route for way, matmul in ways.items() for route in _routes(operands, rotation, way, matmul)]
+
+
+def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul: Product) -> list[Route]:
+    import torch
+
+    case, wide, kind = operands.case, cast_type(operands.case), operands.runtime.device.kind
+    if kind == "cuda":
+        return [Route(f"matmul{way}", rotating(_with_precision(_direct(case, kind, matmul), case), rotation))]
 
     def cast(a: Any, b: Any, out: Any, **addends: Any) -> None:
         dtype = getattr(torch, str(wide))
-        total = _finish(case, a.to(dtype) @ b.to(dtype), **addends)
+        a = a.to(dtype)
+        total = _finish(case, matmul(a, a.mT if case.symmetric else b.to(dtype)), **addends)
         out.copy_(total.long() if out.element_size() < 4 and not out.is_floating_point() else total)
 
-    return host_routes(_direct(case, "cpu"), cast if wide else None, case, rotation[0])
+    return host_routes(_direct(case, kind, matmul), cast if wide else None, case, rotation[0], way)
 
 
-def _direct(case: Case, kind: str) -> Function:
+def _direct(case: Case, kind: str, matmul: Product) -> Function:
     """The fewest calls that compute the case without casting the factors."""
     import torch
 
@@ -63,10 +69,15 @@ def _direct(case: Case, kind: str) -> Function:
     one = torch.ones((), device=kind)
 
     def plain(a: Any, b: Any, out: Any) -> None:
-        torch.matmul(a, b, out=out)
+        matmul(a, b, out=out)
+
+    def unfused(a: Any, b: Any, out: Any, **addends: Any) -> None:
+        _finish(case, matmul(a, b, out=out), **addends)
 
     def fused(a: Any, b: Any, out: Any, c: Any = None, bias: Any = None) -> None:
-        multiply_add = torch.baddbmm if a.ndim > 2 else torch.addmm
+        multiply_add = torch.baddbmm if out.ndim > 2 else torch.addmm
+        if a.ndim != b.ndim:
+            a, b = a.expand(len(out), -1, -1), b.expand(len(out), -1, -1)
         if c is None and bias is not None:
             multiply_add(bias[0], a, b, alpha=case.alpha, out=out)
             _activate(case, out)
@@ -75,7 +86,9 @@ def _direct(case: Case, kind: str) -> Function:
             _activate(case, out if bias is None else out.add_(bias))
 
     def widening(a: Any, b: Any, out: Any, **addends: Any) -> None:
-        if a_type in dtypes.FLOAT8S:
+        if a.ndim > b.ndim and matmul is not torch.matmul and case.is_plain and case.c.layout == "row":
+            widening(a.flatten(0, 1), b, out.flatten(0, 1))
+        elif a_type in dtypes.FLOAT8S:
             torch._scaled_mm(a, b, one, one, out_dtype=out.dtype, out=out)
         elif b_type == dtypes.INT8 and out_type == dtypes.INT32:
             torch._int_mm(a, b, out=out)
@@ -90,7 +103,7 @@ def _direct(case: Case, kind: str) -> Function:
 
     if not uniform or a_type in dtypes.FLOAT8S:
         return widening
-    return plain if case.is_plain else fused
+    return plain if case.is_plain else fused if matmul is torch.matmul else unfused
 
 
 def _finish(case: Case, total: Any, c: Any = None, bias: Any = None) -> Any:
