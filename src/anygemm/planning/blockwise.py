@@ -61,7 +61,8 @@ class _Blocks:
 
     def _steps(self, block: Block, branch: Program) -> tuple[dict[int, Transfer], list[Step]]:
         """The transfers that send each source's part of a block, and the steps that follow those."""
-        transfers, arrays = {}, list(self._window(block.shape).arrays)
+        window = self._window(block.shape)
+        transfers, arrays = {}, list(window.arrays)
         for number, (source, slots) in enumerate(zip(self._sources, self.buffers, strict=True)):
             if slots:
                 host, arrays[number] = source.buffered(arrays[number], slots[0])
@@ -69,7 +70,7 @@ class _Blocks:
                     transfers[number] = Transfer(host, slots[0], source.dtype, is_fetch=number == RESULT)
         if groups := arrays[1].groups:
             arrays[1] = replace(arrays[1], groups=replace(groups, ends=arrays.pop()))
-        part = self._problem.with_matrices(*arrays)
+        part = window.with_matrices(*arrays, is_gram=window.is_gram)
         sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
         branch.emit(rewrite.chained(part, sums, block.is_first, block.is_last), branch.runtime, branch.recipe.kernel)
         if not any(self.buffers):

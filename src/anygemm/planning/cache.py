@@ -9,12 +9,13 @@ from anygemm.interop import ADAPTERS
 from anygemm.planning import fallback
 from anygemm.planning.overlap import overlaps
 from anygemm.planning.plan import CallPlan
+from anygemm.problem.normalise import A_SLOT, B_SLOT
 from anygemm.problem.recipe import Recipe
 from anygemm.runtimes.runtime import Address
 
 MAX_PLANS = 2048
 
-plans: dict[tuple[Any, ...], CallPlan | None] = {}  # by the recipe and the arrays' signatures
+plans: dict[tuple[Any, ...], CallPlan | None] = {}  # by the recipe, the signatures, and whether A starts where B does
 shortcuts: dict[bytes, Any] = {}  # what generated code runs, by a key that it can make
 
 
@@ -26,13 +27,15 @@ def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[CallPlan | None, li
         signature, address = ADAPTERS[type(array)].describe(array)
         signatures.append(signature)
         addresses.append(address)
-    key = tuple(signatures)
+    factors_coincide = addresses[A_SLOT] == addresses[B_SLOT]
+    key = (*signatures, factors_coincide)
     try:
         plan, is_known = plans[key], True
     except (KeyError, TypeError):  # an option that cannot be hashed gets its own error from `checked`
         is_known = False
     if not is_known:
-        remember(plans, key, plan := _new_plan(recipe, arrays))
+        plan = _new_plan(recipe._replace(factors_coincide=True) if factors_coincide else recipe, arrays)
+        remember(plans, key, plan)
     if plan and plan.hazards and overlaps(plan.hazards, addresses):
         return plan_for(recipe._replace(out_overlaps=True), arrays)
     return plan, addresses

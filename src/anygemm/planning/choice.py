@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     config: Any
     estimate: float  # seconds
     reason: str = ""
+    is_tuned: bool = False  # by the user
 
     @property
     def name(self) -> str:
@@ -69,7 +70,7 @@ def choose(problem: Problem, device: Device, kernel: str | None = None) -> Choic
     if named.parameters:
         return candidates(problem, device, kernel)[0]._replace(reason="named by the caller")
     if own := _tuned(tuning.user_path(), problem, device, named.pattern):
-        return own._replace(reason="found by tuning")
+        return own._replace(reason="found by tuning", is_tuned=True)
     best, *others = candidates(problem, device, kernel)
     shipped = _tuned(tuning.SHIPPED_PATH, problem, device, named.pattern)
     if shipped and shipped.estimate <= _SHIPPED_MARGIN * best.estimate:

@@ -10,9 +10,11 @@ from anygemm.forking import unforkable
 from anygemm.generators.registry import eligible_families
 from anygemm.interop.dlpack import host_array
 from anygemm.planning import budget
+from anygemm.planning.alternatives import emit_quickest
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Compute, Loop, Turn
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.features import Feature
 from anygemm.problem.normalise import OUT_SLOT, Product, copying, normalise
 from anygemm.problem.problem import Problem
 from anygemm.problem.views import View
@@ -76,8 +78,10 @@ def _lower(program: Program, problem: Problem) -> None:
     home, runtime, recipe = program.home, program.runtime, program.recipe
     if problem.b.panels and not _reads_panels(program, problem):
         _unpacked(program, problem)
+    elif problem.is_gram and not _keeps_symmetry(program):
+        _lower(program, replace(problem, is_gram=False))
     elif problem.b.panels or (home is runtime and recipe.memory is None):  # what reads panels needs no budget
-        program.emit(problem, runtime, recipe.kernel)
+        emit_quickest(program, problem)
     elif home.device.kind != "cpu":
         budget.bound_workspace(program, problem)
     elif _lacks_only_epilogue_types(problem, runtime.device.lacking):
@@ -97,6 +101,11 @@ def _reads_panels(program: Program, problem: Problem) -> bool:
     if program.runtime is not program.home:
         return False
     return any(not family.refusal(problem) for family in eligible_families(program.home.device, program.recipe.kernel))
+
+
+def _keeps_symmetry(program: Program) -> bool:
+    families = eligible_families(program.runtime.device, program.recipe.kernel)
+    return any(Feature.SYMMETRY in family.features for family in families)
 
 
 def _unpacked(program: Program, problem: Problem) -> None:

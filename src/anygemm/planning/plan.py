@@ -78,8 +78,8 @@ class CallPlan:
             lines.append(
                 f"problem: {problem.batch_count} x {problem.m}x{problem.n}x{problem.k}, "
                 f"{problem.a.layout},{problem.b.layout}, summed in {problem.accumulator}"
-                + ", as b.T @ a.T"
-                * (problem.a.slot != 0)
+                + ", as b.T @ a.T" * (problem.a.slot != 0)
+                + ", symmetric" * problem.is_gram
             )
         return [*lines, *self.program.describe(), f"workspace: {sum(self.program.workspace.sizes)} bytes"]
 

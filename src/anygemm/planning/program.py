@@ -33,7 +33,9 @@ class Program(Step):
 
     def emit(self, problem: Problem, runtime: Runtime, kernel: str | None = None) -> None:
         """Adds the launches of the best kernel for a problem that the device can take as it stands."""
-        choice = choose(problem, runtime.device, kernel)
+        self.add(problem, runtime, choose(problem, runtime.device, kernel))
+
+    def add(self, problem: Problem, runtime: Runtime, choice: Choice) -> None:
         launches = choice.family.emit(problem, choice.config, self.workspace)
         self.steps += [Compute(runtime, launch, runtime is not self.home) for launch in launches]
         self.choice = self.choice or choice

@@ -55,6 +55,11 @@ def working(dtype: DType) -> DType:
     return INT32 if is_exact(dtype) else FLOAT32
 
 
+def part_of(dtype: DType) -> DType:
+    """That of a complex type's two parts. Any other type is its own."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
 def promote(first: DType, second: DType) -> DType:
     """NumPy's promotion, extended to the types that it does not know. float8 counts as bfloat16."""
     first, second = (BFLOAT16 if dtype in FLOAT8S else native(dtype) for dtype in (first, second))

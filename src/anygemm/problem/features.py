@@ -12,4 +12,5 @@ class Feature(Enum):
     BATCH_INVARIANCE = "batch-invariant products"
     NO_DEPTH = "a K of 0"
     COMPLEX = "complex numbers"
+    SYMMETRY = "a result that must be exactly symmetric"
     LOOSE_ELEMENTS = "elements that are unaligned or in the other byte order"

@@ -62,16 +62,19 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     )
     earlier_sums = others.pop() if recipe.resumes else None
     rhs = replace(rhs, groups=groups) if groups else rhs
-    options = recipe.precision, recipe.batch_invariant
+    is_gram = recipe.factors_coincide and not recipe.batch_invariant and _is_transpose(lhs, rhs, loops)
+    options = recipe.precision, recipe.batch_invariant, is_gram
     problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(others), *options)
     if earlier_sums:
         problem = rewrite.resumed(problem, earlier_sums)
-    row_stride, column_stride = map(abs, target.strides[2:])
-    if groups and not groups.count * depth:  # all zeros
-        problem = rewrite.epilogue_only(problem)
-    elif rhs.is_strided and problem.m > 1 and (problem.n == 1 or row_stride < column_stride):
-        problem = rewrite.transposed(problem)
-    return Product(result, problem, loops)
+    is_all_zeros = groups and not groups.count * depth
+    return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
+
+
+def _is_transpose(a: Matrix, b: Matrix, loops: Sequence[BatchLoop]) -> bool:
+    """Whether B would be A transposed, if both began at one address."""
+    move_together = all(loop.strides[a.slot] == loop.strides[b.slot] for loop in loops)
+    return a.shape[2] > 1 and move_together and replace(a, slot=b.slot).transposed() == b
 
 
 def _matrices(views: list[View], slots: list[int], depth: int) -> tuple[list[Matrix], tuple[BatchLoop, ...]]:

@@ -210,6 +210,7 @@ class Problem:
     precision: Precision = "ieee"
     # Each element's bits may then depend on K and the types, but not on M, N, the batch, strides or thread count.
     batch_invariant: bool = False
+    is_gram: bool = False  # B holds the values of A, transposed
 
     @functools.cached_property
     def features(self) -> list[Feature]:
@@ -221,9 +222,15 @@ class Problem:
             Feature.BATCH_INVARIANCE: self.batch_invariant and self.k,  # with no sums, there is no order to keep
             Feature.NO_DEPTH: self.k == 0,
             Feature.COMPLEX: "c" in [each.dtype.kind for each in self.matrices + self.epilogue.nodes],
+            Feature.SYMMETRY: self.is_symmetric,
             Feature.LOOSE_ELEMENTS: any(matrix.has_loose_elements for matrix in self.arrays),
         }
         return [feature for feature, is_present in present.items() if is_present]
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the result is. A kernel then mirrors one triangle, or adds both in the very same order."""
+        return self.is_gram and not self.operands
 
     @property
     def groups(self) -> Groups | None:
@@ -278,5 +285,6 @@ class Problem:
         reach = max(max(matrix.span[1] - matrix.span[0], *matrix.shape) for matrix in self.matrices)
         return reach + last_group >= 2**31
 
-    def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix) -> "Problem":
-        return Problem(a, b, out, self.accumulator, self.epilogue, operands, self.precision, self.batch_invariant)
+    def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix, is_gram: bool = False) -> "Problem":
+        options = self.precision, self.batch_invariant, is_gram
+        return Problem(a, b, out, self.accumulator, self.epilogue, operands, *options)

@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
     resumes: bool = False  # the last array then holds the sums of the parts before it
     out_overlaps: bool = False  # with an input, as the addresses of this call have shown
+    factors_coincide: bool = False  # A and B start at one address, likewise
 
     def checked(self) -> "Recipe":
         """With every option valid and in one spelling: a NumPy dtype, names as strings."""

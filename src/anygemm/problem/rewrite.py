@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from anygemm.problem.expression import Expression
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
 
 ORIGIN = (0,) * len(AXES)
@@ -18,7 +21,8 @@ def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
     )
     if groups:
         b = replace(b, groups=replace(groups, rows_skipped=groups.rows_skipped + start[ROWS]))
-    return problem.with_matrices(a, b, *results)
+    is_on_diagonal = (start[ROWS], shape[ROWS]) == (start[COLUMNS], shape[COLUMNS])
+    return problem.with_matrices(a, b, *results, is_gram=problem.is_gram and is_on_diagonal)
 
 
 def along(problem: Problem, axis: int, start: int, length: int) -> Problem:
@@ -29,18 +33,25 @@ def along(problem: Problem, axis: int, start: int, length: int) -> Problem:
 
 def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
     """A window at the origin that claims only the alignment which it keeps when moved by multiples of `hops`."""
-    moving = []
-    for whole, part, axes in zip(problem.matrices, window(problem, ORIGIN, shape).matrices, problem.axes, strict=True):
+    moving, first = [], window(problem, ORIGIN, shape)
+    for whole, part, axes in zip(problem.matrices, first.matrices, problem.axes, strict=True):
         distances = (hops[axis] * stride for axis, stride in zip(axes, whole.strides, strict=True))
         moving.append(replace(part, alignment=alignment_of(part.alignment, *distances)))
-    return problem.with_matrices(*moving)
+    return problem.with_matrices(*moving, is_gram=first.is_gram and not (hops[ROWS] or hops[COLUMNS]))
 
 
 def transposed(problem: Problem) -> Problem:
     """The same work as out.T = b.T @ a.T."""
     assert problem.b.is_strided
     a, b, *results = (matrix.transposed() for matrix in problem.matrices)
-    return problem.with_matrices(b, a, *results)
+    return problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
+
+
+def upright(problem: Problem) -> Problem:
+    """Transposed, if that makes the result row-major."""
+    row_stride, column_stride = map(abs, problem.out.strides[2:])
+    is_on_its_side = problem.m > 1 and (problem.n == 1 or row_stride < column_stride)
+    return transposed(problem) if is_on_its_side and problem.b.is_strided else problem
 
 
 def first_group(problem: Problem) -> Problem:
@@ -73,6 +84,16 @@ def resumed(problem: Problem, sums: Matrix) -> Problem:
         return problem
     epilogue = problem.epilogue.resuming(len(problem.operands))
     return replace(problem, epilogue=epilogue, operands=(*problem.operands, sums))
+
+
+def copy(source: Matrix, target: Matrix) -> Problem:
+    """Moves elements of one type, as an epilogue with nothing to sum."""
+    dtype = source.dtype if source.dtype.itemsize > 4 else np.dtype(f"u{source.dtype.itemsize}")
+    source, target = (replace(each, dtype=dtype, conjugate=False) for each in (source, target))
+    outer, inner, m, n = target.shape
+    a, b = (replace(source, shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
+    working = dtypes.working(dtype)
+    return Problem(a, b, target, working, Expression((Node("operand", working, detail=0),)), (source,))
 
 
 def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool) -> Problem:

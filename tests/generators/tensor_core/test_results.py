@@ -8,7 +8,7 @@ import anygemm as ag
 from anygemm.generators.names import format_name
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
-from tests.support import LAYOUTS, Guarded, assert_product, guarded_product, random_values, require
+from tests.support import LAYOUTS, Guarded, assert_product, guarded_product, natural_result, random_values, require
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 FAMILIES = ("cuda.wgmma", "cuda.mma")
@@ -232,3 +232,70 @@ def test_edges_of_exact_allocations(kernel, dtype, precision):
         a, result = np.asfortranarray(a), np.int32 if dtype == np.int8 else dtype
         on_gpu = (ag.to_device(each, "cuda") for each in (a, b))
         assert_product(ag.matmul(*on_gpu, dtype=result, kernel=kernel, precision=precision), a, b, precision=precision)
+
+
+@pytest.mark.parametrize(
+    "kernel", [mma(64, 64), mma(64, 32, slices=2), mma(16, 64), mma(64, 16, stages=2), mma(32, 32)]
+)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_numbers(kernel, layout, dtype):
+    check(kernel, *factors(131, 75, 77, dtype), layout)
+
+
+@pytest.mark.parametrize("kernel", ["cuda.mma"])
+@pytest.mark.parametrize(("a_type", "b_type"), [("f4", "c8"), ("c16", "f8"), ("c8", "c16"), ("c8", "i1")])
+def test_complex_beside_another_type(kernel, a_type, b_type):
+    check(kernel, *factors(70, 75, 77, a_type, b_type), dtype=np.result_type(a_type, b_type))
+
+
+@pytest.mark.parametrize("kernel", [mma(64, 32)])
+@pytest.mark.parametrize("conjugated", [(True, False), (False, True), (True, True)])
+def test_lazy_conjugates(kernel, conjugated):
+    torch = pytest.importorskip("torch")
+    values = factors(70, 75, 77, np.complex64)
+    tensors = [torch.from_numpy(each).cuda() for each in values]
+    result = ag.matmul(*(x.conj() if flag else x for x, flag in zip(tensors, conjugated, strict=True)), kernel=kernel)
+    assert_product(result.cpu(), *(x.conj() if flag else x for x, flag in zip(values, conjugated, strict=True)))
+
+
+@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 16, slices=2), mma(16, 64, stages=2), mma(32, 32)])
+@pytest.mark.parametrize("layout", LAYOUTS[1:3])
+@pytest.mark.parametrize(
+    ("dtype", "pad", "step"), [(BF16, 0, 1), (BF16, 1, 1), (BF16, 0, -2), ("f4", 0, 1), ("f8", 0, 3)]
+)
+def test_unaligned_and_strided_operands_are_read_in_place(kernel, layout, dtype, pad, step):
+    a, b = factors(131, 75, 333, dtype)
+    lhs, rhs = (Guarded(x, "cuda", order, pad=pad, steps=(step, step)) for x, order in zip((a, b), layout, strict=True))
+    plan = ag.plan(lhs.array, rhs.array, kernel=f"{kernel}:realign=0")
+    assert "copy" not in str(plan)
+    assert_product(plan(lhs.array, rhs.array), a, b)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "precision"),
+    [
+        (wgmma(128, 256, cluster_m=2), BF16, "ieee"),
+        (wgmma(128, 128), np.int8, "ieee"),
+        (wgmma(128, 128, alternate=1), BF16, "ieee"),
+        (wgmma(192, 192), np.float32, "tf32"),
+        (wgmma(64, 64, cluster_k=2), np.float16, "ieee"),
+        (wgmma(64, 64, slices=3), E4M3, "ieee"),
+        (wgmma(64, 32), np.float16, "ieee"),
+        (wgmma(128, 64), np.float32, "split"),
+        (mma(128, 128), np.float16, "ieee"),
+        (mma(64, 64, slices=2), np.float64, "ieee"),
+        (mma(64, 32), np.complex64, "ieee"),
+        (mma(64, 64), np.complex128, "ieee"),
+    ],
+)
+@pytest.mark.parametrize(("shape", "layout"), [((2, 301, 1100), "row"), ((1, 1416, 1032), "col")])
+def test_one_triangle_is_mirrored(kernel, dtype, precision, shape, layout):
+    values = random_values(shape, dtype)
+    x, result_type = Guarded(values, "cuda", layout), natural_result(dtype)
+    out = Guarded(np.empty((*shape[:2], shape[1]), result_type), "cuda", poisoned=True)
+    ag.matmul(
+        x.array, x.view(lambda host: host.mT), out=out.array, dtype=result_type, kernel=kernel, precision=precision
+    )
+    assert_product(result := out.read(), values, values.mT, precision=precision)
+    assert (result == result.mT).all()

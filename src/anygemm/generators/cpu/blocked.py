@@ -13,6 +13,7 @@ from anygemm.generators.cpu.loop_family import (
     LEVEL1_BYTES,
     LoopConfig,
     LoopFamily,
+    block_depth,
     even_blocks,
     orientations,
     slice_count,
@@ -48,6 +49,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             Feature.BATCH_INVARIANCE,
             Feature.NO_DEPTH,
             Feature.COMPLEX,
+            Feature.SYMMETRY,
             Feature.LOOSE_ELEMENTS,
         }
     )
@@ -65,7 +67,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             return False
         if b.panels:
             return b.panels == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
-        return arithmetic.group == 1 and b.row_major and (self.isa.has_masks or problem.n % lanes == 0)
+        return arithmetic.group == 1 and b.row_major
 
     def _mismatch(self, problem: Problem, config: BlockedConfig) -> str | None:
         choices = candidates(problem, self.isa)
@@ -88,11 +90,16 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         arithmetic = candidates(problem, self.isa)[config.arithmetic]
         width = config.vectors * arithmetic.lanes(self.isa)
         panels = problem.b.panels
+        import os
+
+        level = int(os.environ.get("LEVEL", 1))
         return CacheBlocking(
             problem,
             self.isa,
             arithmetic,
-            kernel=(amx.TileProducts if arithmetic.unit == "amx" else micro.OuterProducts)(self.isa, arithmetic),
+            kernel=amx.TileProducts(self.isa, arithmetic)
+            if arithmetic.unit == "amx"
+            else micro.OuterProducts(self.isa, arithmetic, level),
             tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
             width=width,
             block_depth=config.depth,
@@ -156,6 +163,6 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         if not b.panels and b_bytes > LEVEL1_BYTES:
             pack_b |= strips > 24 or not stays_cached
 
-        depth = even_blocks(ceil_div(problem.k, slices), steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)
+        depth = block_depth(problem, slices, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)
         columns = even_blocks(problem.n, min(room // (depth // arithmetic.group * word), 4096), width)
         return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)

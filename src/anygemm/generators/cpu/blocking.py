@@ -1,5 +1,6 @@
 """From a micro-kernel and block sizes to the record that drives the loops: scratch layout and shares for threads."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from anygemm.generators.cpu.epilogue import Store
 from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
 from anygemm.generators.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
+from anygemm.generators.cpu.mirror import Mirror
 from anygemm.generators.cpu.packers import Packer, Packing
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
@@ -26,6 +28,8 @@ SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 
 DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
 _NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
+_SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}  # settle most tiles of bools that are half true
+_MIRRORING_VECTORS = 4  # multiply-adds of whole vectors that take as long as mirroring one element
 _PAGE = 4096
 _TILES_IN_CHUNK = 16  # of an A that is read across its rows, so that whole cache lines are used
 
@@ -45,6 +49,14 @@ def runs_along_k(lines: Matrix) -> bool:
 def padded(byte_count: int) -> int:
     """An odd number of cache lines, so that rows this far apart do not compete for the same sets of a cache."""
     return (ceil_div(byte_count, CACHE_LINE) | 1) * CACHE_LINE
+
+
+def settles_early(problem: Problem) -> bool:
+    """Whether a sum is settled by its first true term: the factors are bools, and only its truth is asked for."""
+    nodes = problem.epilogue.nodes
+    readers = [node for node in nodes if any(nodes[position].op == "sum" for position in node.inputs)]
+    asks_truth = readers and all((node.op, node.dtype) == ("cast", dtypes.BOOL) for node in readers)
+    return bool(asks_truth) and problem.a.dtype == problem.b.dtype == dtypes.BOOL and problem.accumulator.itemsize == 4
 
 
 def slice_bytes(problem: Problem, is_amx: bool) -> int:
@@ -75,6 +87,19 @@ class CacheBlocking:
     @property
     def word(self) -> int:
         return self.arithmetic.accumulator.itemsize
+
+    @cached_property
+    def settles(self) -> bool:
+        return self.problem.k > self.block_depth and self.slices == 1 and settles_early(self.problem)
+
+    @cached_property
+    def is_triangle(self) -> bool:
+        """Whether only the lower triangle is computed, and then mirrored."""
+        problem, lanes = self.problem, self.arithmetic.lanes(self.isa)
+        if not problem.is_symmetric or self.style != "outer" or self.settles:
+            return False
+        vectors = problem.k * self.arithmetic.parts / (lanes * self.arithmetic.group * (8 if self.is_amx else 1))
+        return problem.n > 16 + self.tile_rows and vectors * (problem.n - 16) / problem.n >= _MIRRORING_VECTORS
 
     @property
     def task_depth(self) -> int:
@@ -113,9 +138,16 @@ class CacheBlocking:
         step = self.width * self.word
         return Packing(*self.problem.b.strides[:1:-1], self.width, step, padded(self.padded_steps * step))
 
+    @cached_property
+    def packs_edge(self) -> bool:
+        """Whether B is read where it lies, but for a last panel that ends within a vector."""
+        is_in_place = self.style == "outer" and not (self.pack_b or self.problem.b.panels)
+        return is_in_place and not self.isa.has_masks and self.problem.n % self.arithmetic.lanes(self.isa) > 0
+
     @property
     def packed_b_bytes(self) -> int:
-        return self.pack_b * ceil_div(min(self.block_columns, self.problem.n), self.width) * self.b_packing.pitch
+        panels = ceil_div(min(self.block_columns, self.problem.n), self.width) if self.pack_b else self.packs_edge
+        return panels * self.b_packing.pitch
 
     @property
     def chunk_bytes(self) -> int:
@@ -156,6 +188,16 @@ class CacheBlocking:
         if self.keeps_sums:
             most = min(most, SUMS_BYTES // self.sums_pitch(columns) // self.chunk_rows * self.chunk_rows)
         return most
+
+    def _square_share(self, threads: int) -> tuple[int, int]:
+        """For a triangle. An even number of tasks along each side makes whole ones of the halves on the diagonal."""
+        n, unit = self.problem.n, max(self.width, 16)
+        wanted = ceil_div(threads * (1 if threads <= 2 else 2), self.problem.batch_count * self.slices)
+        for count in itertools.count(1 if wanted == 1 else round_up(math.ceil(math.sqrt(2 * wanted)), 2)):
+            side = round_up(ceil_div(n, count), unit)
+            if side == unit or self._most_rows(min(side, n)) >= min(side, n):
+                break
+        return side, side
 
     def _share(self, threads: int) -> tuple[int, int]:
         """The rows and columns of a task: those that let the last thread finish first."""
@@ -215,7 +257,7 @@ class CacheBlocking:
 
     def record(self, threads: int) -> Words:
         problem, arithmetic, groups = self.problem, self.arithmetic, self.problem.groups
-        rows, columns = self._share(threads)
+        rows, columns = self._square_share(threads) if self.is_triangle else self._share(threads)
         row_tasks, column_tasks = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
         slices = ceil_div(max(problem.k, 1), self.task_depth)
         task_batch = max(1, problem.batch_count // (8 * threads)) if threads > 1 else problem.batch_count
@@ -228,18 +270,30 @@ class CacheBlocking:
             pack_a = self._packer(problem.a, arithmetic.a, width=self.tile_rows * self.a_in_panels, lanes=self.a_lanes)
             a_row, a_step = self.word if self.a_in_panels else self.a_packing.pitch, self.a_packing.step_bytes
             a_tile = self.a_packing.pitch if self.a_in_panels else a_row * self.tile_rows
-        pack_b: Routine | int = 0
+        b_packer: Routine | int = 0
+        if self.pack_b or self.packs_edge:
+            lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
+            b_packer = self._packer(lines, arithmetic.b, width=self.width, lanes=lanes, flip=arithmetic.flips_b)
         b_step, b_panel = problem.b.strides[2] * arithmetic.group, problem.b.strides[3] * self.width
         if self.style != "outer":
             b_step, b_panel = problem.b.strides[2:]
         elif self.pack_b:
-            lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
-            pack_b = self._packer(lines, arithmetic.b, width=self.width, lanes=lanes, flip=arithmetic.flips_b)
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
 
         # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
-        b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 32 else 8 * b_step
+        import os
 
+        b_ahead = (
+            int(os.environ.get("AHEAD", 4)) * b_panel
+            if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64
+            else 8 * b_step
+        )
+
+        import os
+
+        streams = ceil_div(min(rows, problem.m), self.tile_rows) * (
+            not self.pack_b and self.style == "outer" and bool(os.environ.get("STREAM"))
+        )
         a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
         is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= _NEAR_BYTES
 
@@ -257,8 +311,10 @@ class CacheBlocking:
         nest = Nest(
             kernel=self.kernel,
             pack_a=pack_a,
-            pack_b=pack_b,
+            pack_b=b_packer if self.pack_b else 0,
+            pack_edge=b_packer if self.packs_edge else 0,
             store=0 if self.sums_in == IN_RESULT else Store.of(problem, self.isa),
+            mirror=Mirror(self.isa, problem.out.dtype.itemsize, problem.out.row_major) if self.is_triangle else 0,
             m=problem.m,
             n=problem.n,
             k=problem.k,
@@ -272,6 +328,10 @@ class CacheBlocking:
             row_tasks=row_tasks,
             column_tasks=column_tasks,
             block_depth=self.block_depth,
+            first_depth=(DEPTH_UNIT if self.is_amx else _SETTLING_DEPTHS[self.style])
+            if self.settles
+            else self.block_depth,
+            settles=self.settles,
             block_columns=self.block_columns,
             chunk_rows=self.chunk_rows,
             tile_rows=self.tile_rows,
@@ -283,8 +343,11 @@ class CacheBlocking:
             a_tile=a_tile,
             b_step=b_step,
             b_panel=b_panel,
+            b_tile=b_panel * (1 if self.style == "outer" else self.width),
             a_ahead=0 if is_near else a_ahead,
             b_ahead=0 if is_near else b_ahead,
+            b_drift=b_panel // streams - b_panel if streams else 0,
+            streams=streams,
             packed_a=self.packed_b_bytes,
             packed_a_chunk=self.chunk_bytes * reuses_a,
             sums_in=self.sums_in,
@@ -301,6 +364,6 @@ class CacheBlocking:
         is_one_block = (
             row_tasks == column_tasks == 1 and problem.n <= self.block_columns and problem.k <= self.block_depth
         )
-        is_short = is_one_block and self.sums_in == IN_RESULT and not (self.pack_a or groups)
+        is_short = is_one_block and self.sums_in == IN_RESULT and not (self.pack_a or groups or self.is_triangle)
         head = RecordHead((ShortLoops if is_short else Loops)(GENERIC), tasks, min(threads, tasks), finish)
         return make_record(head, (*nest, *self.a_packing, *self.b_packing), problem.arrays)

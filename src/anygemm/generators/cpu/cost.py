@@ -81,6 +81,7 @@ def cycles(blocking: CacheBlocking) -> float:
         for rows, down in _pieces(m, blocking.tile_rows)
         for columns, across in _pieces(n, blocking.width)
     )
+    total *= min(0.55 + 12 / n, 1) if blocking.is_triangle else 1
     strips, b = ceil_div(m, blocking.tile_rows), problem.b.transposed()
     total += (
         _CALL * blocks * ceil_div(n, blocking.block_columns) * (strips * (1 + blocking.pack_a) + 1 + blocking.pack_b)
@@ -90,6 +91,8 @@ def cycles(blocking: CacheBlocking) -> float:
         total += _packing(blocking, problem.a, m, steps, transposes)
     if blocking.pack_b:
         total += _packing(blocking, b, n, steps, runs_along_k(b))
+    elif blocking.packs_edge:
+        total += _packing(blocking, b, blocking.width, steps, transposes=False)
     elif blocking.style == "dot" and not b.row_major:
         total += 2 * strips * n * k
     # An operand that is read in bursts comes from memory while the arithmetic waits.

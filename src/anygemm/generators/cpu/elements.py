@@ -93,7 +93,21 @@ def store(
             with whole:
                 address.store(value)
             with part:
-                masked() if _has_word_masks(address, dtype) else one_by_one(dtype.itemsize)
+                _store_in_halves(address, value, dtype, wanted.at_least(0))
+
+
+def _store_in_halves(address: Value, value: Value, dtype: DType, count: Value) -> None:
+    """Less than the whole vector, as one piece for each bit of `count`. AMD's masked stores take far longer."""
+    code, parts = address.code, parts_of(dtype)
+    place = code.variable(address.pointer())
+    while (half := value.lanes // parts // 2) > 0:
+        low, high = (value.shuffle(range(start, start + half), parts=parts) for start in (0, half))
+        rest = code.variable(low)
+        with code.when((count & half).differs(0)):
+            place.get().store(low)
+            place.add(half * dtype.itemsize)
+            rest.set(high)
+        value = rest.get()
 
 
 def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None", stride: Value | None) -> Value:
@@ -133,18 +147,23 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
     if isinstance(count, int):
         part = address.load(vector_type(dtype, count))
         return part.shuffle([min(lane, count) for lane in range(lanes)], part.like(0), parts_of(dtype))
-    return whole_or_part(
-        lambda: address.load(kind), masked if _has_word_masks(address, dtype) else lambda: one_by_one(dtype.itemsize)
-    )
+    return whole_or_part(lambda: address.load(kind), lambda: _load_in_halves(address, dtype, lanes, wanted.at_least(0)))
+
+
+def _load_in_halves(address: Value, dtype: DType, lanes: int, count: Value) -> Value:
+    """As `_store_in_halves`, from the last piece to the first."""
+    code, value = address.code, address.code.constant(0, vector_type(dtype, 1))
+    for half in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        longer = code.variable(concatenate([value, value.like(0)]))
+        with code.when((count & half).differs(0)):
+            longer.set(concatenate([(address + (count & -2 * half) * dtype.itemsize).load(value.type), value]))
+        value = longer.get()
+    return value
 
 
 def _can_unroll(dtype: DType, lanes: int) -> bool:
     """Whether to move strided elements straight to or from their lanes. A loop by way of memory is less code."""
     return dtype.itemsize >= 4 and lanes <= 16
-
-
-def _has_word_masks(address: Value, dtype: DType) -> bool:
-    return address.code.isa.has("avx2") and dtype.itemsize >= 4
 
 
 class MaskedCount(Value):

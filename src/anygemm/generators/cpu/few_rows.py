@@ -9,6 +9,7 @@ from anygemm.generators.cpu.loop_family import (
     LEVEL1_BYTES,
     LoopConfig,
     LoopFamily,
+    block_depth,
     even_blocks,
     orientations,
     slice_count,
@@ -16,7 +17,7 @@ from anygemm.generators.cpu.loop_family import (
 from anygemm.generators.cpu.small import Style
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.problem.sizes import round_up
 
 
 class Dot(LoopFamily[LoopConfig]):
@@ -24,7 +25,7 @@ class Dot(LoopFamily[LoopConfig]):
     idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
     config_type = LoopConfig
     style: Style = "dot"
-    features = frozenset({Feature.GROUPS, Feature.NO_DEPTH, Feature.COMPLEX, Feature.LOOSE_ELEMENTS})
+    features = frozenset({Feature.GROUPS, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY, Feature.LOOSE_ELEMENTS})
     most_rows = 64  # for which it can be the fastest
 
     def _can_read(self, problem: Problem) -> bool:
@@ -72,7 +73,7 @@ class Dot(LoopFamily[LoopConfig]):
         for transposed, oriented in self._readable(problem):
             slices = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
-            yield LoopConfig(even_blocks(ceil_div(problem.k, slices), most, DEPTH_UNIT), slices, transposed)
+            yield LoopConfig(block_depth(problem, slices, most, DEPTH_UNIT), slices, transposed)
 
 
 class Axpy(Dot):
@@ -105,4 +106,4 @@ class Axpy(Dot):
         for transposed, oriented in self._readable(problem):
             slices = slice_count(oriented, 128 * oriented.m)  # threads take slices of K, so each still reads long runs
             most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
-            yield LoopConfig(even_blocks(ceil_div(problem.k, slices), most, 16), slices, transposed)
+            yield LoopConfig(block_depth(problem, slices, most, 16), slices, transposed)

@@ -135,7 +135,14 @@ class Naive(Family[NoConfig]):
     idea = "three nested loops on one core"
     config_type = NoConfig
     features = frozenset(
-        {Feature.PANELS, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX, Feature.LOOSE_ELEMENTS}
+        {
+            Feature.PANELS,
+            Feature.BATCH_INVARIANCE,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+            Feature.LOOSE_ELEMENTS,
+        }
     )
     automatic = False
     rung = 0

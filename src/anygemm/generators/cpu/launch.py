@@ -19,7 +19,7 @@ from anygemm.problem.problem import Matrix, Problem
 SCRATCH_BYTES = 13 << 20  # each thread's, for packed blocks and sums
 SCALAR_BYTES = 16  # the room for each of the epilogue's scalars
 CYCLES_PER_SECOND = 3.5e9  # cost models count cycles
-_CYCLES_FOR_TWO = 40_000  # less work than this does not pay for calling a worker
+_CYCLES_FOR_TWO = 20_000  # less work than this does not pay for calling a worker
 _CYCLES_PER_THREAD = 8_000
 _BYTES_PER_CYCLE = 20  # that one core gets from beyond its own caches
 

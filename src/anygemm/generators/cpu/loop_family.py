@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from anygemm.generators.cpu import cost, small
-from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, slice_bytes
+from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, settles_early, slice_bytes
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
 from anygemm.generators.family import Family, Workspace
@@ -33,9 +33,15 @@ def even_blocks(size: int, most: int, unit: int) -> int:
     return round_up(ceil_div(max(size, 1), ceil_div(max(size, 1), max(most, unit))), unit)
 
 
+def block_depth(problem: Problem, slices: int, most: int, unit: int) -> int:
+    """Sums that can be settled early need more than one block."""
+    most = min(most, ceil_div(problem.k, 2)) if problem.k > 64 and settles_early(problem) else most
+    return even_blocks(ceil_div(problem.k, slices), most, unit)
+
+
 def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int:
     """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
-    if problem.batch_count > 1 or problem.batch_invariant or problem.groups:
+    if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
         return 1
     deep_enough = max(least_depth, (1 << 17) // (problem.m + problem.n))
     most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem, is_amx), _MAX_SLICES)

@@ -10,14 +10,19 @@ other. Within a task:
                 after K's last block, store    epilogue and conversion, unless the sums are the result
 
 The order in which a sum is added up depends only on the blocks and slices of K, and so never on the thread count.
+
+Of a symmetric result, the tasks are square. Those above the diagonal do nothing, those on it stop each strip there, and
+each mirrors its own block. Sums of bools are settled by their first true term, so the blocks of K start short, and a
+tile that is all true is left alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I8, I32, I64, Code, Operand, Record, Value
+from anygemm.generators.cpu.code import I1, I8, I32, I64, Code, Operand, Record, Value
 from anygemm.generators.cpu.epilogue import OUT, BlockOfSums
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.micro import Strip
@@ -33,7 +38,9 @@ class Nest(NamedTuple):
     kernel: Routine
     pack_a: Routine | int  # 0 to read the operand where it lies
     pack_b: Routine | int
+    pack_edge: Routine | int  # in place of that, for the last panel alone
     store: Routine | int
+    mirror: Routine | int
     m: int
     n: int
     k: int
@@ -48,6 +55,8 @@ class Nest(NamedTuple):
     row_tasks: int
     column_tasks: int
     block_depth: int
+    first_depth: int  # of the first block. No later one is deeper than all before it.
+    settles: int  # whether a sum that is not 0 needs no more terms
     block_columns: int
     chunk_rows: int
     tile_rows: int
@@ -60,8 +69,11 @@ class Nest(NamedTuple):
     a_tile: int
     b_step: int
     b_panel: int
+    b_tile: int  # from one tile's columns to the next's
     a_ahead: int
     b_ahead: int
+    b_drift: int
+    streams: int  # the strips that share the prefetching of B's next block, or 0
     # Packed B is at the start of the scratch.
     packed_a: int
     packed_a_chunk: int  # 0 if no chunk is used twice
@@ -86,21 +98,75 @@ class _Strips:
 
     def __init__(self, reader: JobReader, scratch: Value) -> None:
         self._reader, self._scratch, self._nest = reader, scratch, reader.fields(Nest)
-        fixed = ("a_row", "a_step", "b_step", "b_panel", "b_ahead", "sums_pitch", "width", "far")
-        self.strip = scratch.code.record(Strip, **{name: getattr(self._nest, name) for name in fixed})
+        fixed = ("a_row", "a_step", "b_step", "b_panel", "b_drift", "sums_pitch", "width", "far")
+        self.strip = scratch.code.record(Strip, b_edge=0, **{name: getattr(self._nest, name) for name in fixed})
         self._count = scratch.code.variable(0)
+        self.b_ahead, self.b_share = scratch.code.variable(self._nest.b_ahead), scratch.code.variable(0)
 
-    def run(self, a: Value, b: Value, sums: Value, rows: Value, columns: Value) -> None:
+    def packed_b(self, b: Value, columns: Value, depth: Value) -> Value:
+        """A block of B, as the micro-kernel is to read it."""
+        code, nest, scratch = b.code, self._nest, self._scratch
+        with code.when(nest.pack_b.differs(0)):
+            code.call(nest.pack_b, packing_of(nest, 1), b, scratch, columns, depth)
+        with code.when(nest.pack_edge.differs(0)):
+            panels, left = columns // nest.width, columns % nest.width
+            with code.when(left > 0):
+                code.call(nest.pack_edge, packing_of(nest, 1), b + panels * nest.b_panel, scratch, left, depth)
+            self.strip.update(b_edge=scratch)
+        return nest.pack_b.differs(0).select(scratch, b)
+
+    def run(self, a: Value, b: Value, sums: Value, rows: Value, columns: Value, diagonal: Value | None = None) -> None:
+        """`diagonal` is the first row's last column that is needed, if each row needs one more."""
         code, tile, nest, strip = a.code, a.code.variable(a), self._nest, self.strip
-        with code.loop(0, rows, nest.tile_rows) as done:
-            strip.update(a=tile.get(), a_ahead=nest.a_ahead, b=b, sums=sums + done * nest.sums_pitch)
-            strip.update(rows=(rows - done).at_most(nest.tile_rows), columns=columns)
+
+        def multiply(b: Value, sums: Value, columns: Value) -> None:
+            strip.update(
+                a=tile.get(), a_ahead=nest.a_ahead, b_ahead=self.b_ahead.get(), b=b, sums=sums, columns=columns
+            )
             code.call(nest.kernel, strip.address)
+
+        with code.loop(0, rows, nest.tile_rows) as done:
+            first, height = sums + done * nest.sums_pitch, (rows - done).at_most(nest.tile_rows)
+            strip.update(rows=height)
+            if diagonal is None:
+                multiply(b, first, columns)
+            else:
+                width = columns.at_most((diagonal + done + height + 15) & -16)
+                with code.either(strip.accumulate.differs(0) & nest.settles.differs(0)) as (may_skip, whole):
+                    with may_skip:
+                        self._where_unsettled(multiply, b, first, height, width)
+                    with whole, code.when(width > 0):
+                        multiply(b, first, width)
             tile.add(nest.a_tile)
+            self.b_ahead.add(self.b_share.get())
             self._count.add(1)
             is_due = (self._count.get() % _STRIPS_UNWATCHED).equals(0)
             with code.when(is_due), code.when(self._reader.is_stopped(self._scratch)):
                 code.leave()
+
+    def _where_unsettled(
+        self, multiply: Callable[..., None], b: Value, sums: Value, rows: Value, columns: Value
+    ) -> None:
+        """Multiplies each run of tiles that hold a zero."""
+        code, nest, start = b.code, self._nest, b.code.variable(0)
+        with code.loop(0, columns + nest.width, nest.width) as column:
+            width = (columns - column).at_most(nest.width)
+            with code.when(_has_zero(sums + 4 * column, nest.sums_pitch, rows, width).equals(0)):
+                with code.when((count := column.at_most(columns) - start.get()) > 0):
+                    multiply(b + start.get() // nest.width * nest.b_tile, sums + 4 * start.get(), count)
+                start.set(column + nest.width)
+
+
+def _has_zero(sums: Value, pitch: Value, rows: Value, columns: Value) -> Value:
+    """Of int32 sums."""
+    code = sums.code
+    row, found = code.variable(0), code.variable(code.constant(0, I1))
+    with code.repeat() as only_while:
+        with code.loop(0, columns) as column:
+            found.set(found.get() | (sums + row.get() * pitch + 4 * column).load(I32).equals(0))
+        row.add(1)
+        only_while(found.get().equals(0) & (row.get() < rows))
+    return found.get()
 
 
 @dataclass(frozen=True)
@@ -121,9 +187,7 @@ class ShortLoops(Routine):
                 origins = [reader.origin(place, outer, first) for place in places]
                 with code.loop(0, count) as index:
                     a, b, out = (origin + index * place.inner for origin, place in zip(origins, places, strict=True))
-                    with code.when(nest.pack_b.differs(0)):
-                        code.call(nest.pack_b, packing_of(nest, 1), b, scratch, nest.n, nest.k)
-                    strips.run(a, nest.pack_b.differs(0).select(scratch, b), out, nest.m, nest.n)
+                    strips.run(a, strips.packed_b(b, nest.n, nest.k), out, nest.m, nest.n)
                 item.add(count)
                 only_while(item.get() < stop)
 
@@ -146,6 +210,8 @@ class Loops(Routine):
             last_row = (row + nest.task_rows).at_most(nest.m)
             k = part * nest.task_depth
             last_k = (k + nest.task_depth).at_most(nest.k)
+            with code.when(nest.mirror.differs(0) & (column > row)):
+                code.leave()
             first_item = task * nest.task_batch
             outer, inner = code.variable(first_item // nest.inner_batch), code.variable(first_item % nest.inner_batch)
             with code.loop(first_item, (first_item + nest.task_batch).at_most(nest.batch)):
@@ -160,6 +226,8 @@ class Loops(Routine):
                         block = _Block(code, reader, scratch, outer.get(), inner.get(), part, group)
                         block.compute(strips, (start.get(), stop), columns, depths)
                         start.set(stop)
+                with code.when(nest.sums_in.differs(IN_SHARED)):
+                    _mirror(reader, outer.get(), inner.get(), (row, last_row), columns)
                 inner.add(1)
                 with code.when(inner.get().equals(nest.inner_batch)):
                     inner.set(0)
@@ -211,33 +279,72 @@ class _Block:
     def compute(
         self, strips: _Strips, rows: tuple[Value, Value], columns: tuple[Value, Value], depths: tuple[Value, Value]
     ) -> None:
-        code, nest = self.code, self.nest
+        code, nest, k = self.code, self.nest, self.code.variable(depths[0])
         corner = self.sums_corner(rows[0], columns[0])
-        with code.loop(depths[0], depths[1].at_least(depths[0] + 1), nest.block_depth) as k:  # once even if K is 0
-            depth = (depths[1] - k).at_most(nest.block_depth)
-            strips.strip.update(depth=depth, accumulate=k - depths[0])
-            with code.loop(*columns, nest.block_columns) as column:
-                width = (columns[1] - column).at_most(nest.block_columns)
-                b = code.variable(self.element(1, k, column) + self.group * nest.group_stride)
-                with code.when(nest.pack_b.differs(0)):
-                    code.call(nest.pack_b, packing_of(nest, 1), b.get(), self.scratch, width, depth)
-                    b.set(self.scratch)
-                packed_a = code.variable(self.scratch + nest.packed_a)
-                with code.loop(*rows, nest.chunk_rows) as row:
-                    height = (rows[1] - row).at_most(nest.chunk_rows)
-                    a = code.variable(self.element(0, row, k))
-                    with code.when(nest.pack_a.differs(0)):
-                        with code.when(column.equals(columns[0])):
-                            code.call(nest.pack_a, packing_of(nest, 0), a.get(), packed_a.get(), height, depth)
-                        a.set(packed_a.get())
-                        packed_a.add(nest.packed_a_chunk)
-                    sums = corner + (row - rows[0]) * nest.sums_row + (column - columns[0]) * nest.sums_column
-                    strips.run(a.get(), b.get(), sums, height, width)
-                    with code.when(nest.sums_in.equals(IN_SCRATCH) & (k + depth >= depths[1])):
-                        where = {"outer": self.outer, "inner": self.inner, "row": row, "column": column}
-                        finished = code.record(BlockOfSums, first=sums, pitch=nest.sums_pitch, slices=1, slice_bytes=0)
-                        finished.update(rows=height, columns=width, **where)
-                        code.call(nest.store, self.reader.job.address, finished.address)
+        with code.repeat() as only_while:  # once even if K is 0
+            done = k.get() - depths[0]
+            depth = (depths[1] - k.get()).at_most(nest.block_depth).at_most(done.at_least(nest.first_depth))
+            strips.strip.update(depth=depth, accumulate=done)
+            self._add_block(strips, corner, rows, columns, k.get(), depth, is_last=k.get() + depth >= depths[1])
+            k.add(depth)
+            only_while(k.get() < depths[1])
+            height, width = rows[1] - rows[0], columns[1] - columns[0]
+            with (
+                code.when(nest.settles.differs(0)),
+                code.when(_has_zero(corner, nest.sums_pitch, height, width).equals(0)),
+            ):
+                self._store(corner, rows[0], columns[0], height, width)
+                k.set(depths[1])
+            only_while(k.get() < depths[1])
+
+    def _add_block(
+        self,
+        strips: _Strips,
+        corner: Value,
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+        k: Value,
+        depth: Value,
+        is_last: Value,
+    ) -> None:
+        code, nest = self.code, self.nest
+        with code.loop(*columns, nest.block_columns) as column:
+            width = (columns[1] - column).at_most(nest.block_columns)
+            b = strips.packed_b(self.element(1, k, column) + self.group * nest.group_stride, width, depth)
+            with code.when(nest.streams.differs(0)):
+                is_at_edge = column + width >= columns[1]
+                following = self.element(
+                    1, is_at_edge.select(k + depth, k), is_at_edge.select(columns[0], column + width)
+                )
+                strips.b_ahead.set(following - self.element(1, k, column))
+                strips.b_share.set(width * self.reader.place(1).column // nest.streams)
+            packed_a = code.variable(self.scratch + nest.packed_a)
+            with code.loop(*rows, nest.chunk_rows) as row:
+                height = (rows[1] - row).at_most(nest.chunk_rows)
+                a = code.variable(self.element(0, row, k))
+                with code.when(nest.pack_a.differs(0)):
+                    with code.when(column.equals(columns[0])):
+                        code.call(nest.pack_a, packing_of(nest, 0), a.get(), packed_a.get(), height, depth)
+                    a.set(packed_a.get())
+                    packed_a.add(nest.packed_a_chunk)
+                sums = corner + (row - rows[0]) * nest.sums_row + (column - columns[0]) * nest.sums_column
+                diagonal = nest.mirror.differs(0).select(row - column, width)
+                strips.run(a.get(), b, sums, height, width, diagonal)
+                with code.when(nest.sums_in.equals(IN_SCRATCH) & is_last):
+                    self._store(sums, row, column, height, width.at_most(diagonal + height).at_least(0))
+
+    def _store(self, sums: Value, row: Value, column: Value, rows: Value, columns: Value) -> None:
+        finished = self.code.record(BlockOfSums, first=sums, pitch=self.nest.sums_pitch, slices=1, slice_bytes=0)
+        finished.update(outer=self.outer, inner=self.inner, row=row, column=column, rows=rows, columns=columns)
+        self.code.call(self.nest.store, self.reader.job.address, finished.address)
+
+
+def _mirror(
+    reader: JobReader, outer: Operand, inner: Operand, rows: tuple[Operand, Operand], columns: tuple[Operand, Operand]
+) -> None:
+    mirror, out = reader.fields(Nest).mirror, reader.place(OUT)
+    with mirror.code.when(mirror.differs(0)):
+        mirror.code.call(mirror, reader.origin(out, outer, inner), out.row, out.column, *rows, *columns)
 
 
 @dataclass(frozen=True)
@@ -252,3 +359,4 @@ class AddSlices(Routine):
             sums.update(first=reader.job.shared + nest.sums, pitch=nest.sums_pitch)
             sums.update(slices=nest.slices, slice_bytes=nest.slice_bytes)
             code.call(nest.store, reader.job.address, sums.address)
+            _mirror(reader, 0, 0, (0, nest.m), (0, nest.n))

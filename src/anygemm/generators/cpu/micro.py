@@ -31,6 +31,7 @@ class Strip(NamedTuple):
     b: int
     b_step: int
     b_panel: int
+    b_edge: int  # 0, or a packed copy of the last panel, for a CPU that cannot load part of a vector for free
     sums: int
     sums_pitch: int
     rows: int
@@ -41,6 +42,7 @@ class Strip(NamedTuple):
     far: int  # whether the sums are likely to be outside the caches
     a_ahead: int  # from a word of A, or of B, to one that will be needed soon
     b_ahead: int
+    b_drift: int  # what each tile adds to that
 
 
 def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
@@ -63,6 +65,7 @@ class OuterProducts(Routine):
     """(strip)"""
 
     arithmetic: Arithmetic
+    level: int = 1
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -94,6 +97,7 @@ class OuterProducts(Routine):
             self._store(code, strip, sums, in_last)
             strip.update(
                 a_ahead=strip.a_ahead + 2 * strip.a_row,
+                b_ahead=strip.b_ahead + strip.b_drift,
                 b=strip.b + strip.b_panel,
                 sums=strip.sums + vectors * self.isa.vector_bytes,
                 columns=strip.columns - vectors * lanes,
@@ -112,11 +116,14 @@ class OuterProducts(Routine):
         arithmetic, lanes, parts = self.arithmetic, self.arithmetic.lanes(self.isa), self.arithmetic.parts
         words = vector(arithmetic.word_lane, lanes * parts)
         sums = [[code.variable(start) for _ in range(vectors)] for start in starts]
-        a, b = code.variable(strip.a.pointer()), code.variable(strip.b.pointer())
-        a_row, a_step, b_step = strip.a_row, strip.a_step, strip.b_step
+        a_row, a_step, first_b, b_step = strip.a_row, strip.a_step, strip.b, strip.b_step
+        if not self.isa.has_masks and arithmetic.group == 1:
+            is_edge = (in_last < lanes) & strip.b_edge.differs(0)
+            first_b = is_edge.select(strip.b_edge, first_b)
+            b_step = is_edge.select(strip.width * arithmetic.b.itemsize, b_step)
+        a, b = code.variable(strip.a.pointer()), code.variable(first_b.pointer())
         # Left to itself, LLVM reaches each row from the one before, in a chain of additions that outlasts a thin tile.
         offsets = [(a_row * row).opaque() if row else 0 for row in range(len(starts) // parts)]
-        # Without free masks, a B whose last vector is partial is always packed.
         masked = self.isa.has_masks and arithmetic.group == 1
         a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
         with code.loop(0, steps):
@@ -125,7 +132,7 @@ class OuterProducts(Routine):
                 for distance in a_ahead[: 2 if vectors > 2 else 1]:
                     (here_a + distance).prefetch(level=2)
             for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
-                (here_b + b_ahead + offset).prefetch()
+                (here_b + b_ahead + offset).prefetch(self.level)
             columns = [(here_b + index * self.isa.vector_bytes).load(words) for index in range(vectors - masked)]
             if masked:
                 last = here_b + (vectors - 1) * self.isa.vector_bytes

@@ -163,7 +163,7 @@ class Tiny(Family[NoConfig]):
     name = "cpu.tiny"
     idea = "batches of tiny matrices, or many short rows: each shape unrolled into shuffles and multiply-adds"
     config_type = NoConfig
-    features = frozenset({Feature.COMPLEX, Feature.LOOSE_ELEMENTS})
+    features = frozenset({Feature.COMPLEX, Feature.SYMMETRY, Feature.LOOSE_ELEMENTS})
 
     def __init__(self, device: CpuDevice) -> None:
         self.isa = device.isa

@@ -152,7 +152,7 @@ def cast(value: str, source: DType, target: DType, dialect: Dialect) -> str:
     if source == target:
         return value
     if target in dtypes.COMPLEXES:
-        part = np.finfo(target).dtype
+        part = dtypes.part_of(target)
         if source in dtypes.COMPLEXES:
             return f"{name}({type_name(part)}({value}.x), {type_name(part)}({value}.y))"
         return f"{name}({cast(value, source, part, dialect)}, {literal(0, part)})"

@@ -26,6 +26,7 @@ typedef {{native}}2 {{name}};
 #undef select
 #define select(no, yes, condition) ((condition) ? (yes) : (no))
 #define is_nan(x) ((x) != (x))
+#define unfused(a, b) ((a) * (b))
 #define bits_of as_uint
 #define from_bits as_float
 

@@ -17,6 +17,8 @@ template <class Real> struct alignas(2 * sizeof(Real)) Complex {
     Real x, y;
     Complex() = default;
     __device__ Complex(Real real, Real imaginary = 0) : x(real), y(imaginary) {}
+    template <class Other>
+    __device__ explicit Complex(Complex<Other> other) : x(other.x), y(other.y) {}
 };
 typedef Complex<f32> c64;
 typedef Complex<f64> c128;
@@ -25,6 +27,8 @@ template <class T>
 inline T select(T no, T yes, bool condition) { return condition ? yes : no; }
 template <class T>
 inline bool is_nan(T value) { return value != value; }
+inline f32 unfused(f32 a, f32 b) { return __fmul_rn(a, b); }
+inline f64 unfused(f64 a, f64 b) { return __dmul_rn(a, b); }
 inline u32 bits_of(f32 value) { return __float_as_uint(value); }
 inline f32 from_bits(u32 bits) { return __uint_as_float(bits); }
 

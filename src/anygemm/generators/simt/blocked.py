@@ -88,7 +88,14 @@ class GpuBlocked(SimtFamily[Tile]):
     idea = "double-buffered tiles in workgroup memory, warp tiles and register tiles, with split-K for deep products"
     config_type = Tile
     features = frozenset(
-        {Feature.GROUPS, Feature.SOME_GROUPS, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX}
+        {
+            Feature.GROUPS,
+            Feature.SOME_GROUPS,
+            Feature.BATCH_INVARIANCE,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+        }
     )
     k_per_term = 1
     tiles: tuple[Tile, ...] = (

@@ -51,7 +51,7 @@ class Rung(SimtFamily[NoConfig]):
     """Like every rung, it takes any type, layout, batch and epilogue. It never splits K."""
 
     config_type = NoConfig
-    features = frozenset({Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX})
+    features = frozenset({Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY})
     automatic = False
 
     def __init__(self, device: GpuDevice, rung: int, design: Design) -> None:

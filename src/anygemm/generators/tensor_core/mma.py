@@ -1,7 +1,7 @@
 """The family for every GPU from Ampere on: mma.sync fed by cp.async. The kernel is `cuda/mma.cu`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygemm.generators.family import Family, Workspace
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
@@ -16,15 +16,24 @@ from anygemm.generators.tensor_core.operands import (
     size_refusal,
     type_refusal,
 )
-from anygemm.generators.tensor_core.schedule import Jobs
+from anygemm.generators.tensor_core.schedule import Jobs, is_worth_halving
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, view
 from anygemm.problem import dtypes
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.problem.sizes import ceil_div, round_up
 
-# Each tile's part for one warp.
-_WARP_TILES = {(32, 64): (32, 16), (64, 32): (16, 32), (64, 64): (32, 32), (128, 64): (64, 32), (128, 128): (64, 64)}
+# Each tile's part for one warp, at most.
+_WARP_TILES = {
+    (16, 64): (16, 16),
+    (64, 16): (16, 16),
+    (32, 32): (16, 16),
+    (32, 64): (32, 16),
+    (64, 32): (16, 32),
+    (64, 64): (32, 32),
+    (128, 64): (64, 32),
+    (128, 128): (64, 64),
+}
 
 # Multiply-adds a cycle on one multiprocessor, for 16-bit and for float64 operands, by compute capability. The H100's
 # are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card.
@@ -39,6 +48,7 @@ class MmaConfig:
     tile_n: int
     stages: int
     slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+    realign: bool = False  # first copies the operands that cannot be read 16 bytes at a time
 
     @property
     def shared_memory(self) -> int:
@@ -55,22 +65,45 @@ def _arithmetic(problem: Problem) -> TensorArithmetic | None:
 
 
 def _tiles(arithmetic: TensorArithmetic) -> list[tuple[int, int]]:
-    """float64 sums and fragments take twice the registers, and their products are slow enough for small tiles."""
-    return [tile for tile in _WARP_TILES if tile[0] <= 64 or arithmetic.sum != dtypes.FLOAT64]
+    """Complex sums and fragments take too many registers for the largest."""
+    return [tile for tile in _WARP_TILES if tile[0] <= 64 or arithmetic.sum != dtypes.COMPLEX128]
+
+
+def _warp_tile(problem: Problem, arithmetic: TensorArithmetic, config: MmaConfig) -> tuple[int, int]:
+    rows, columns = _WARP_TILES[config.tile_m, config.tile_n]
+    if arithmetic.sum == dtypes.COMPLEX128:
+        return (32, 16) if columns == 32 else (rows, columns)
+    if arithmetic.is_double and config.tile_n == 64:
+        rows = min(rows, 32)
+    is_lean = arithmetic.a.itemsize == 2 and not problem.groups  # others need more registers than the widest leaves
+    return rows, columns if is_lean else min(columns, 32)
 
 
 @per_problem
-def _inputs(problem: Problem) -> tuple[TensorArithmetic, TensorOperand, TensorOperand]:
+def _inputs(problem: Problem, in_place: bool) -> tuple[TensorArithmetic, TensorOperand, TensorOperand]:
     arithmetic = _arithmetic(problem)
     assert arithmetic is not None
-    return arithmetic, *operands_of(problem, arithmetic, transposes=(arithmetic.a.itemsize > 1,) * 2)
+    is_wide = arithmetic.a.itemsize > 1
+    return arithmetic, *operands_of(problem, arithmetic, (is_wide, is_wide), any_strides=is_wide and in_place)
+
+
+def _inputs_for(problem: Problem, config: MmaConfig) -> tuple[TensorArithmetic, TensorOperand, TensorOperand]:
+    """The largest tiles have no registers for the many addresses of small chunks."""
+    return _inputs(problem, not config.realign and config.tile_m <= 64)
+
+
+def _jobs(problem: Problem, config: MmaConfig) -> Jobs:
+    """A complex sum's cross terms are added in another order on each side of the diagonal."""
+    tile = config.tile_m, config.tile_n
+    mirrors = problem.is_symmetric and (problem.accumulator.kind == "c" or is_worth_halving(problem, *tile))
+    return Jobs(problem, *tile, config.slices, mirrors=mirrors)
 
 
 class Mma(Family[MmaConfig]):
     name = "cuda.mma"
     idea = "warps multiply on tensor cores with mma.sync, from a ring of stages that cp.async fills"
     config_type = MmaConfig
-    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE})
+    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.COMPLEX, Feature.SYMMETRY})
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
@@ -82,12 +115,12 @@ class Mma(Family[MmaConfig]):
         arithmetic = _arithmetic(problem)
         if arithmetic is None:
             return type_refusal(problem)
-        if arithmetic.sum == dtypes.FLOAT64 != problem.accumulator and self.double_rate < 128:
+        if arithmetic.is_double and arithmetic.sum != problem.accumulator and self.double_rate < 128:
             return "exact float32 products need float64 tensor cores, which are slower here than ordinary ones"
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
-        arithmetic = _inputs(problem)[0]
+        arithmetic = _inputs(problem, False)[0]
         if (config.tile_m, config.tile_n) not in (tiles := _tiles(arithmetic)):
             return "for these types the tile must be one of " + ", ".join(
                 f"{rows}x{columns}" for rows, columns in tiles
@@ -101,29 +134,36 @@ class Mma(Family[MmaConfig]):
         return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
-        arithmetic = _inputs(problem)[0]
-        steps = arithmetic.steps(problem.k)
-        for tile_m, tile_n in _tiles(arithmetic):
-            stages = 3 if tile_m == 128 else 4
-            yield MmaConfig(tile_m, tile_n, stages)
-            tiles = Jobs(problem, tile_m, tile_n).count
-            for slices in sorted({min(waves * self.device.cores // tiles, steps // 4) for waves in (1, 2)}):
-                if slices > 1 and results.slices_refusal(problem, slices, steps) is None:
-                    yield MmaConfig(tile_m, tile_n, stages, slices)
+        arithmetic, *operands = _inputs(problem, False)
+        may_choose = [each.staged for each in operands] != [each.staged for each in _inputs(problem, True)[1:]]
+        steps, tiles = arithmetic.steps(problem.k), _tiles(arithmetic)
+        areas = [round_up(problem.m, rows) * round_up(problem.n, columns) for rows, columns in tiles]
+        for (tile_m, tile_n), area in zip(tiles, areas, strict=True):
+            if area > 2 * min(areas):  # mostly padding
+                continue
+            whole = MmaConfig(tile_m, tile_n, stages=3 if tile_m == 128 else 4)
+            count = _jobs(problem, whole).count
+            filling = {min(depth * self.device.cores // count, steps // 4) for depth in (1, 2, 3)}
+            evening = {2, 3} if count < 4 * self.device.cores and steps >= 32 else set()  # a last wave
+            for slices in sorted({1, *filling, *evening} - {0}):
+                if results.slices_refusal(problem, slices, steps) is None:
+                    for realign in (False, True)[: 1 + (may_choose and tile_m <= 64)]:
+                        yield replace(whole, slices=slices, realign=realign)
 
     def estimate(self, problem: Problem, config: MmaConfig) -> float:
         device = self.device
-        arithmetic, a, b = _inputs(problem)
+        arithmetic, a, b = _inputs_for(problem, config)
         step = STEP_BYTES // arithmetic.a.itemsize
         products = config.tile_m * config.tile_n * step
-        if arithmetic.sum == dtypes.FLOAT64:  # slow enough to hide the loads, and to run at the full clock
+        products *= 4 if arithmetic.sum == dtypes.COMPLEX128 else 1
+        if arithmetic.is_double:  # slow enough to hide the loads, and to run at the full clock
             step_cycles = products / self.double_rate * 1.04 + 24
         else:
             rate = self.half_rate * 2 / arithmetic.a.itemsize
             lines = config.tile_m * (1 + (a.alignment < 128)) + config.tile_n * (1 + (b.alignment < 128))
             step_cycles = max(products / rate * 1.05 + (config.tile_m + config.tile_n) * 1.25, 4 * lines)
         steps = ceil_div(arithmetic.steps(problem.k), config.slices)
-        waves = ceil_div(Jobs(problem, config.tile_m, config.tile_n, config.slices).count, device.cores)
+        waves = ceil_div(_jobs(problem, config).count, device.cores)
         cycles = max(waves * step_cycles, 450) * steps + waves * config.tile_m * config.tile_n / 6
         results_count = problem.batch_count * problem.m * problem.n
         traffic = (a.count + b.count) * arithmetic.a.itemsize + results_count * problem.out.dtype.itemsize
@@ -132,19 +172,30 @@ class Mma(Family[MmaConfig]):
         bandwidth = 0.85 * device.bandwidth
         return 2.5e-6 * launches + extra_traffic / bandwidth + max(cycles / device.clock, traffic / bandwidth)
 
+    def _resident_blocks(self, problem: Problem, config: MmaConfig) -> int:
+        arithmetic, a, b = _inputs_for(problem, config)
+        rows, columns = _warp_tile(problem, arithmetic, config)
+        threads = 32 * config.tile_m * config.tile_n // (rows * columns)
+        fragments = (rows + columns * (1 + (arithmetic.sum.kind == "c"))) // 2 * (1 + arithmetic.is_double)
+        held = (config.tile_m * (a.chunk < 4) + config.tile_n * (b.chunk < 4)) * 64 // threads
+        others = 40 + 24 * bool(problem.operands or problem.groups or min(a.chunk, b.chunk) < 16)
+        others += 8 * (arithmetic.a == dtypes.COMPLEX64)
+        registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held + others
+        by_memory = self.device.shared_memory_per_core // (config.shared_memory + 1024)
+        return max(1, min(by_memory, 65536 // (threads * registers), 4))
+
     def emit(self, problem: Problem, config: MmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
-        arithmetic, a, b = _inputs(problem)
+        arithmetic, a, b = _inputs_for(problem, config)
         early = self.device.capability >= 90
         matrices, before = staging.stage((a, b), workspace, early)
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
-        jobs = Jobs(problem, config.tile_m, config.tile_n, config.slices)
-        warp_m, warp_n = _WARP_TILES[config.tile_m, config.tile_n]
-        if arithmetic.a.itemsize != 2 or problem.groups:  # these need more registers than the widest part leaves
-            warp_n = min(warp_n, 32)
+        jobs, (warp_m, warp_n) = _jobs(problem, config), _warp_tile(problem, arithmetic, config)
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
             "Item": arithmetic.a,
+            "Part": dtypes.part_of(arithmetic.a),
+            "PartSum": dtypes.part_of(arithmetic.sum),
             "TILE_M": config.tile_m,
             "TILE_N": config.tile_n,
             "WARP_M": warp_m,
@@ -152,6 +203,11 @@ class Mma(Family[MmaConfig]):
             "STAGES": config.stages,
             "A_K_MAJOR": a.k_major,
             "B_K_MAJOR": b.k_major,
+            "RESIDENT_BLOCKS": self._resident_blocks(problem, config),
+            "A_CHUNK": a.chunk,
+            "B_CHUNK": b.chunk,
+            "A_CONJUGATE": a.lines.conjugate,
+            "B_CONJUGATE": b.lines.conjugate,
             "ROUNDS_TO_TF32": arithmetic.is_tf32,
         }
         instruction = render(
@@ -163,7 +219,7 @@ class Mma(Family[MmaConfig]):
         source = assemble(parameters, results.result_source(stored), instruction, read("schedule.cuh"), read("mma.cu"))
         launch = GpuLaunch(
             summary=f"mma.sync on {arithmetic.ptx.partition('.')[2]} in {config.tile_m}x{config.tile_n} tiles, "
-            f"{config.stages} stages",
+            f"{config.stages} stages{', one triangle, mirrored' * jobs.mirrors}",
             source=source,
             entry="mma",
             grid=(jobs.count, 1, 1),

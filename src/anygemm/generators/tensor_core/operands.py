@@ -8,7 +8,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.problem import Matrix, Problem, alignment_of
 from anygemm.problem.sizes import ceil_div
 
 _BYTES = {dtypes.BOOL: dtypes.UINT8, dtypes.UINT8: dtypes.UINT8, dtypes.INT8: dtypes.INT8}
@@ -60,9 +60,14 @@ class TensorArithmetic(NamedTuple):
         return self.a == self.sum == dtypes.FLOAT32
 
     @property
+    def is_double(self) -> bool:
+        """Whether the float64 tensor cores multiply."""
+        return self.sum in (dtypes.FLOAT64, dtypes.COMPLEX128)
+
+    @property
     def ptx(self) -> str:
         """The types as a matrix instruction spells them: the sum's, A's and B's."""
-        if self.sum == dtypes.FLOAT64:
+        if self.is_double:
             return "f64.f64.f64"
         return ".".join([_PTX_NAMES.get(self.sum, "f32"), *(_PTX_NAMES.get(each, "tf32") for each in (self.a, self.b))])
 
@@ -74,6 +79,9 @@ def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
     """How tensor cores can compute the problem at the precision that it asks for, if they can."""
     a, b, accumulator = problem.a.dtype, problem.b.dtype, problem.accumulator
     wide, narrow = (a, b) if a.itemsize >= b.itemsize else (b, a)
+    if accumulator.kind == "c":
+        item = wide if a == b and a.kind == "c" else accumulator
+        return TensorArithmetic(item, item, dtypes.COMPLEX128)
     if a in _BYTES and b in _BYTES:
         exact = accumulator in (dtypes.INT32, dtypes.UINT32) or problem.k * 255 * 255 < 2**31
         return TensorArithmetic(_BYTES[a], _BYTES[b], dtypes.INT32) if exact else None
@@ -140,6 +148,14 @@ class TensorOperand:
         return self.pitch if self.staged else math.gcd(128, self.stored.strides[2])
 
     @property
+    def chunk(self) -> int:
+        """The most bytes of a row that can be read at once."""
+        stored = self.stored
+        if self.staged or not stored.row_major:
+            return 16 if self.staged else self.dtype.itemsize
+        return alignment_of(stored.alignment, *stored.strides[:3])
+
+    @property
     def straddles_lines(self) -> bool:
         """Whether its rows are long and do not start on a cache line, as a copy's would."""
         return self.alignment < self.pitch
@@ -156,16 +172,20 @@ class TensorOperand:
 
 
 def operands_of(
-    problem: Problem, arithmetic: TensorArithmetic, transposes: tuple[bool, bool]
+    problem: Problem, arithmetic: TensorArithmetic, transposes: tuple[bool, bool], any_strides: bool = False
 ) -> tuple[TensorOperand, TensorOperand]:
-    """A and B for a kernel that reads aligned rows along K, and also along the lines of those that it `transposes`."""
+    """A and B for a kernel that reads rows along K, and also along the lines of those that it `transposes`.
+
+    The rows must be aligned and contiguous, unless it takes `any_strides`.
+    """
     b = problem.b.stacked().transposed()
     if problem.groups:
         transposes = False, transposes[1]  # a group may start at any row, which along a column is not aligned
-    return _operand("A", problem.a, arithmetic.a, transposes[0]), _operand("B", b, arithmetic.b, transposes[1])
+    a = _operand("A", problem.a, arithmetic.a, transposes[0], any_strides)
+    return a, _operand("B", b, arithmetic.b, transposes[1], any_strides)
 
 
-def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool) -> TensorOperand:
+def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool, any_strides: bool) -> TensorOperand:
     outer, inner = (size if stride else 1 for size, stride in zip(lines.shape[:2], lines.strides[:2], strict=True))
     lines = lines.window((0, 0, 0, 0), (outer, inner, *lines.shape[2:]))
     if _BYTES.get(lines.dtype, lines.dtype) == dtype:
@@ -173,6 +193,11 @@ def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool) -> Tensor
             return TensorOperand(name, lines, dtype, k_major=True, staged=False)
         if transposes and lines.transposed().has_aligned_rows:
             return TensorOperand(name, lines, dtype, k_major=False, staged=False)
+        if any_strides:
+            line, k = map(abs, lines.strides[2:])
+            return TensorOperand(
+                name, lines, dtype, k_major=not (transposes and line and not 0 < k <= line), staged=False
+            )
     # A copy is quickest when it keeps the layout, unless that would leave it very short rows.
     keeps_columns = transposes and abs(lines.strides[2]) < abs(lines.strides[3]) and lines.shape[2] >= 32
     return TensorOperand(name, lines, dtype, k_major=not keeps_columns, staged=True)

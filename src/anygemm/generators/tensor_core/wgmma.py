@@ -32,14 +32,14 @@ class Wgmma(Family[WgmmaConfig]):
     name = "cuda.wgmma"
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
-    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE})
+    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
 
     def limitation(self, problem: Problem) -> str | None:
         arithmetic = arithmetic_of(problem)
-        if arithmetic is None or arithmetic.sum == dtypes.FLOAT64:
+        if arithmetic is None or arithmetic.is_double:
             return type_refusal(problem)
         return size_refusal(problem)
 
@@ -119,13 +119,12 @@ class Wgmma(Family[WgmmaConfig]):
         stored = rewrite.transposed(stored) if config.swap else stored
         # Warming L2 takes TMA as long as loading does, which only pays where stages are small and latency rules.
         warm_steps = _WARM_STEPS if layout.stage_bytes <= 20 * 1024 and not before else 0
-        height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-        jobs = Jobs(oriented, height, width, config.slices, config.cluster_k, skipped)
+        jobs = layout.jobs(skipped)
         pipeline = (
             *ints(config.stages, layout.a_rows * STEP_BYTES),
-            self._feed(a, config.cluster_n, a_box, readers=ceil_div(oriented.n, width) * oriented.batch_count),
-            self._feed(b, config.cluster_m, b_box, readers=ceil_div(oriented.m, height) * oriented.batch_count),
-            *ints(warm_steps, 1 if problem.batch_invariant else -1),
+            self._feed(a, config.cluster_n, a_box, readers=ceil_div(oriented.n, jobs.width) * oriented.batch_count),
+            self._feed(b, config.cluster_m, b_box, readers=ceil_div(oriented.m, jobs.height) * oriented.batch_count),
+            *ints(warm_steps, 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1),
         )
         arguments = (
             *(a_map, b_map, out_map, *unsplit),
@@ -219,4 +218,4 @@ def _summary(layout: Layout) -> str:
         parts.append(f"clusters of {config.cluster_k} that divide K")
     elif config.cluster > 1:
         parts.append(f"{config.cluster_m}x{config.cluster_n} clusters that share loads")
-    return ", ".join(parts + ["A and B swapped"] * config.swap)
+    return ", ".join(parts + ["A and B swapped"] * config.swap + ["one triangle, mirrored"] * layout.mirrors)

@@ -130,6 +130,8 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         matrices = min(problem.groups.count, m)
         m = ceil_div(m, matrices)
     down, across = ceil_div(m, tile_m * config.cluster_m), ceil_div(n, tile_n * config.cluster_n)
+    if layout.mirrors:
+        down, across = layout.jobs().grid
     blocks = (matrices * down * across * config.slices - skipped_jobs) * cluster
     paired = layout.resident_blocks == 2 and layout.shared_memory(device.shared_memory) <= half_of(device)
     cores = int(device.cores * _FILL.get(cluster, (1, 1))[paired])
@@ -164,6 +166,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     if config.slices == 1:
         stores *= _lines_touched(math.gcd(128, max(out.strides[2:])), line_bytes) if layout.stores_by_tma else 3
         stores *= 1.3 if max(problem.out.strides[2:]) % 32 else 1
+    stores *= 1 + 4 * layout.mirrors
     hidden = config.alternate or min(layout.held_patches, steps) / layout.patches
     results = problem.batch_count * problem.m * n
     moved = (a.count + b.count) * arithmetic.a.itemsize * halves + results * out.dtype.itemsize

@@ -14,6 +14,7 @@ from anygemm.generators.tensor_core.operands import (
     per_problem,
 )
 from anygemm.generators.tensor_core.results import access_bytes
+from anygemm.generators.tensor_core.schedule import Jobs, is_worth_halving
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
@@ -110,6 +111,9 @@ class Layout:
         if config.slices > 1:
             out_bytes, epilogue_cost = 4, 0
         self.warps = tile_m // 16
+        self.height, self.width = tile_m * config.cluster_m, tile_n * config.cluster_n  # of a job
+        # The cross terms of a split product are added in another order on each side of the diagonal.
+        self.mirrors = problem.is_symmetric and (arithmetic.split or is_worth_halving(problem, self.height, self.width))
         self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
         # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
         self.may_divide_k = config.cluster_k > 1 or (tile_m * tile_n <= 128 * 128 and not config.alternate)
@@ -145,6 +149,12 @@ class Layout:
         if self.resident_blocks == 1 and not is_busy:
             room = max(0, self.spare_registers - 40 * (not self.stores_by_tma) - 24 * self.a_in_registers)
             self.held_patches = min(self.patches, room // (self.patch_n // (4 if self.holds_finished else 2)))
+
+    def jobs(self, skipped: int = 0) -> Jobs:
+        config = self.config
+        return Jobs(
+            self.inputs.problem, self.height, self.width, config.slices, config.cluster_k, skipped, self.mirrors
+        )
 
     def _stages_bytes(self) -> int:
         """With room for the sums that other blocks post."""

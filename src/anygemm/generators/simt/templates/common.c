@@ -35,6 +35,9 @@ inline Sum multiply_add(Term a, Term b, Sum sum) {
     return Sum(add_dot4(a, b, u32(sum)));
 %   elif sum_type[0] == "f"
     return fma(a, b, sum);
+%   elif sum_type[0] == "c" and symmetric
+    // Both cross terms are rounded, so that swapping a and b changes no bit.
+    return {{sum_type}}(fma(-a.y, b.y, fma(a.x, b.x, sum.x)), sum.y + (unfused(a.x, b.y) + unfused(a.y, b.x)));
 %   elif sum_type[0] == "c"
     return {{sum_type}}(fma(-a.y, b.y, fma(a.x, b.x, sum.x)), fma(a.y, b.x, fma(a.x, b.y, sum.y)));
 %   else

@@ -10,6 +10,10 @@ struct View {
     DEVICE char* row(int outer, int inner, int index) const {
         return base + outer * outer_stride + inner * inner_stride + index * row_stride;
     }
+
+    DEVICE char* element(int outer, int inner, int index, int column) const {
+        return row(outer, inner, index) + column * column_stride;
+    }
 };
 
 // Divides a non-negative int by one multiplication, with constants that the host worked out.
@@ -53,3 +57,4 @@ DEVICE void let_next_launch_start() {
 template <class T>
 DEVICE void add_to(T& sum, T term) { sum += term; }
 DEVICE void add_to(i32& sum, i32 term) { sum = u32(sum) + u32(term); }
+DEVICE void add_to(c128& sum, c128 term) { sum.x += term.x, sum.y += term.y; }

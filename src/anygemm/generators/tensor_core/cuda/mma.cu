@@ -3,58 +3,93 @@
 // A block computes a TILE_M x TILE_N tile, and each of its warps a WARP_M x WARP_N part. All threads fill a ring of
 // STAGES stages with cp.async, each holding 128 bytes of K, and one barrier a step both publishes the oldest stage and
 // frees the one before it. Fragments are read one instruction's depth ahead of the products that use them.
+//
+// A complex product is a real one that is twice as deep and twice as wide. A's parts lie side by side along K, and each
+// element of B is read as the block [re, im; -im, re], so that the result's parts come out side by side as well.
 
+constexpr int PARTS = sizeof(Item) / sizeof(Part);
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / sizeof(Item);
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP_BYTES;
 constexpr int WARPS_ACROSS = TILE_N / WARP_N, THREADS = 32 * TILE_M / WARP_M * WARPS_ACROSS;
+constexpr int B_FRAGMENTS = WARP_N * PARTS / 16;
 extern __shared__ __align__(128) char shared[];
 
-// An operand's tile of LINES lines (rows of A, columns of B), in a stage just as it lies in memory.
-template <int LINES, bool K_MAJOR, bool IS_B>
+// An operand's tile of LINES lines (rows of A, columns of B), in a stage just as it lies in memory. A thread moves
+// CHUNK bytes at a time. Two are too few for cp.async, so such chunks wait in registers for one step.
+template <int LINES, bool K_MAJOR, int CHUNK, bool IS_B>
 struct OperandTile {
     static constexpr int ROWS = K_MAJOR ? LINES : STEP, ROW_BYTES = K_MAJOR ? STEP_BYTES : LINES * sizeof(Item);
-    static constexpr int ROW_THREADS = ROW_BYTES / 16, ROWS_AT_ONCE = THREADS / ROW_THREADS;
-    static constexpr bool BY_LDMATRIX = sizeof(Register) == 4 && (K_MAJOR || sizeof(Item) == 2);
+    static constexpr int ROW_THREADS = ROW_BYTES / CHUNK, ROWS_AT_ONCE = THREADS / ROW_THREADS;
+    static constexpr int CHUNK_ITEMS = CHUNK / sizeof(Item), OFFSET = IS_B ? TILE_M * STEP_BYTES : 0;
+    static constexpr bool BY_LDMATRIX = sizeof(Register) == 4 && (K_MAJOR || sizeof(Item) == 2), IS_HELD = CHUNK < 4;
+    static_assert(ROWS_AT_ONCE >= 1 && ROWS % ROWS_AT_ONCE == 0);
 
-    // Rows are swizzled, so that a read of eight rows by 16 bytes, or of four by 32, meets no bank twice.
+    // Rows are swizzled, so that a read of SPAN bytes from each of 128 / SPAN rows meets no bank twice.
     static DEVICE int swizzled(int row, int byte) {
-        constexpr bool FOUR_ROWS = sizeof(Item) == 8 || (sizeof(Item) == 4 && !K_MAJOR);
-        return row * ROW_BYTES + (byte ^ (FOUR_ROWS ? row % 4u * 32 : row % 8u * 16) % ROW_BYTES);
+        constexpr u32 SPAN = sizeof(Part) < 4 ? 16 : K_MAJOR ? 4 * sizeof(Part) : 32 * PARTS;
+        return OFFSET + row * ROW_BYTES + (byte ^ row % (128 / SPAN) * SPAN % ROW_BYTES);
     }
 
     const char* source;  // this thread's first chunk of the next step
-    i64 row_stride;
+    i64 row_stride, step_stride;
     int rows_left, items_left;  // from there to the operand's edges
+    u16 held[IS_HELD ? ROWS / ROWS_AT_ONCE : 1];
 
     DEVICE OperandTile(const View& view, const Tile& tile, int line, int lines, int k) : row_stride(view.row_stride) {
         const int first_k = tile.first_step * STEP;
         const int row = (K_MAJOR ? line : first_k) + threadIdx.x / ROW_THREADS;
-        const int item = (K_MAJOR ? first_k : line) + threadIdx.x % ROW_THREADS * (16 / sizeof(Item));
-        source = view.row(tile.outer, tile.inner, row) + i64(item) * sizeof(Item);
+        const int item = (K_MAJOR ? first_k : line) + threadIdx.x % ROW_THREADS * CHUNK_ITEMS;
+        const i64 item_stride = CHUNK_ITEMS > 1 ? sizeof(Item) : view.column_stride;
+        source = view.row(tile.outer, tile.inner, row) + item * item_stride;
+        step_stride = STEP * (K_MAJOR ? item_stride : row_stride);
         rows_left = (K_MAJOR ? lines : k) - row;
         items_left = (K_MAJOR ? k : lines) - item;
     }
 
+    static DEVICE char* chunk_in(char* stage, int row) {
+        const int offset = swizzled(row % 8 + threadIdx.x / ROW_THREADS, threadIdx.x % ROW_THREADS * CHUNK);
+        return stage + offset + row / 8 * 8 * ROW_BYTES;  // the swizzle repeats, so a few offsets serve all rows
+    }
+
     // Starts the copy of the next step. What lies past an edge is not read, and arrives as zeros.
-    DEVICE void fetch(const char* start) {
-        const int bytes = min(max(items_left, 0), int(16 / sizeof(Item))) * sizeof(Item);
+    DEVICE void fetch(char* stage) {
+        const int bytes = min(max(items_left, 0), CHUNK_ITEMS) * sizeof(Item), rows = bytes ? rows_left : 0;
+        const char* chunk = source;
 #pragma unroll
-        for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) {
-            const int offset = swizzled(row + threadIdx.x / ROW_THREADS, threadIdx.x % ROW_THREADS * 16);
-            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                         ::"r"(shared_address(start) + offset), "l"(source + row * row_stride),
-                           "r"(row < rows_left ? bytes : 0) : "memory");
+        for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, chunk += ROWS_AT_ONCE * row_stride) {
+            if (CHUNK < 16) asm volatile("" : "+l"(chunk));  // or each row's address gets registers of its own
+            if constexpr (IS_HELD) {
+                held[row / ROWS_AT_ONCE] = row < rows ? __ldg((const u16*)chunk) : 0;
+            } else if constexpr (CHUNK == 16) {
+                asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                             ::"r"(shared_address(chunk_in(stage, row))), "l"(source + row * row_stride),
+                               "r"(row < rows_left ? bytes : 0) : "memory");
+            } else {
+                asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;"
+                             ::"r"(shared_address(chunk_in(stage, row))), "l"(chunk), "r"(row < rows_left ? bytes : 0),
+                               "n"(CHUNK) : "memory");
+            }
         }
-        source += K_MAJOR ? STEP_BYTES : STEP * row_stride;
+        source += step_stride;
         (K_MAJOR ? items_left : rows_left) -= STEP;
     }
 
+    // Hands the chunks that are held to their stage, and asks for the next ones.
+    DEVICE void pass_on(char* stage) {
+        if constexpr (IS_HELD) {
+#pragma unroll
+            for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) *(u16*)chunk_in(stage, row) = held[row / ROWS_AT_ONCE];
+            fetch(nullptr);
+        }
+    }
+
     // Reads 16 lines by DEPTH as four quarters. A wants the two halves of the lines side by side, B those of K.
-    static DEVICE void read(Register (&quarters)[4], const char* start, int line, int k, int lane) {
+    // A complex B has 8 lines, the even ones in one half and the odd ones in the other: a lane then sums two neighbours.
+    static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane) {
         const auto line_of = [&](int quarter) { return line + 8 * (IS_B ? quarter / 2 : quarter % 2); };
         const auto k_of = [&](int quarter) { return k + DEPTH / 2 * (IS_B ? quarter % 2 : quarter / 2); };
         const auto place = [&](int line, int k) {
-            return start + (K_MAJOR ? swizzled(line, k * sizeof(Item)) : swizzled(k, line * sizeof(Item)));
+            return stage + (K_MAJOR ? swizzled(line, k * sizeof(Item)) : swizzled(k, line * sizeof(Item)));
         };
         u32* words = (u32*)quarters;
         if constexpr (BY_LDMATRIX && K_MAJOR) {
@@ -66,10 +101,18 @@ struct OperandTile {
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                          : "r"(shared_address(place(line_of(lane / 8), k_of(lane / 8) + lane % 8))) : "memory");
         } else {
+            constexpr bool IS_BLOCK = IS_B && PARTS == 2;
+            const int of_a = lane % PARTS, of_sum = IS_BLOCK ? lane / 4 % 2 : 0, part = of_a ^ of_sum;
+            const bool negates = (of_a > of_sum) ^ (A_CONJUGATE && of_a) ^ (B_CONJUGATE && part);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                const char* item = place(line_of(i) + lane / 4, k_of(i) + lane % 4);
-                quarters[i] = sizeof(Item) == sizeof(Register) ? *(const Register*)item : Register(*(const f32*)item);
+                const int own_line = IS_BLOCK ? line + lane / 8 * 2 + i / 2 : line_of(i) + lane / 4;
+                const char* item = place(own_line, k_of(i) / PARTS + lane % 4 / PARTS) + part * sizeof(Part);
+                quarters[i] = sizeof(Part) == sizeof(Register) ? *(const Register*)item : Register(*(const f32*)item);
+                if constexpr (IS_BLOCK) {
+                    const int high = __double2hiint(quarters[i]) ^ negates << 31;
+                    quarters[i] = __hiloint2double(high, __double2loint(quarters[i]));
+                }
             }
         }
 #pragma unroll
@@ -79,21 +122,44 @@ struct OperandTile {
     }
 };
 
-using TileOfA = OperandTile<TILE_M, A_K_MAJOR, false>;
-using TileOfB = OperandTile<TILE_N, B_K_MAJOR, true>;
+using TileOfA = OperandTile<TILE_M, A_K_MAJOR, A_CHUNK, false>;
+using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_CHUNK, true>;
 
 struct Fragments {
-    Register a[WARP_M / 16][4], b[WARP_N / 16][4];
+    Register a[WARP_M / 16][4], b[B_FRAGMENTS][4];
 
     DEVICE void read(const char* stage, int row, int column, int k, int lane) {
 #pragma unroll
         for (int i = 0; i < WARP_M / 16; ++i) TileOfA::read(a[i], stage, row + 16 * i, k, lane);
 #pragma unroll
-        for (int j = 0; j < WARP_N / 16; ++j) {
-            TileOfB::read(b[j], stage + TILE_M * STEP_BYTES, column + 16 * j, k, lane);
-        }
+        for (int j = 0; j < B_FRAGMENTS; ++j) TileOfB::read(b[j], stage, column + 16 / PARTS * j, k, lane);
     }
 };
+
+using Sums = PartSum[WARP_M / 16][2 * B_FRAGMENTS][4];
+
+// `row` and `column` are those of the lane's first sum.
+DEVICE void store(const Sums& sums, const Tile& tile, int row, int column, int n, const Result& result) {
+#pragma unroll
+    for (int i = 0; i < WARP_M / 8; ++i) {
+#pragma unroll
+        for (int j = 0; j < WARP_N / 8; ++j) {
+            const int outer = tile.result_outer, inner = tile.result_inner, y = row + 8 * i, x = column + 8 * j;
+            Vector<Sum, 2> pair;
+#pragma unroll
+            for (int part = 0; part < 2 * PARTS; ++part) {
+                ((PartSum*)pair.items)[part] = sums[i / 2][PARTS * j + part / 2][i % 2 * 2 + part % 2];
+            }
+            if (y >= tile.row_end || x >= n) continue;
+            if constexpr (MIRRORS) {
+                result.store_mirrored(pair.items[0], outer, inner, y, x);
+                result.store_mirrored(pair.items[1], outer, inner, y, x + 1);
+            } else {
+                result.store_pair(pair.items[0], pair.items[1], outer, inner, y, x, n);
+            }
+        }
+    }
+}
 
 DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, int k, int n, const Result& result) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -101,21 +167,23 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     k = min(k, (tile.first_step + tile.steps) * STEP);  // so that the last fetches read nothing, and need no branch
     TileOfA a(a_view, tile, tile.row, tile.row_end, k);
     TileOfB b(b_view, tile, tile.column, n, k);
-    const auto fetch = [&](int stage) {
-        a.fetch(shared + stage * STAGE_BYTES);
-        b.fetch(shared + stage * STAGE_BYTES + TILE_M * STEP_BYTES);
+    const auto fetch = [&](int stage, bool is_first) {
+        if (is_first || !a.IS_HELD) a.fetch(shared + stage * STAGE_BYTES);
+        if (is_first || !b.IS_HELD) b.fetch(shared + stage * STAGE_BYTES);
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
-    const auto await_oldest = [] {
+    const auto await_oldest = [&](int stage) {
+        a.pass_on(shared + stage * STAGE_BYTES), b.pass_on(shared + stage * STAGE_BYTES);
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
     };
+    wait_for_earlier_launch();
 #pragma unroll
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
-    await_oldest();
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage == 0);
+    await_oldest(0);
 
-    constexpr int TURNS = STEP / DEPTH;
-    Sum sums[WARP_M / 16][WARP_N / 8][4] = {};
+    constexpr int TURNS = STEP * PARTS / DEPTH;
+    Sums sums = {};
     Fragments fragments[2];
     fragments[0].read(shared, row, column, 0, lane);
 #pragma unroll 1
@@ -123,9 +191,9 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
             if (turn == TURNS - 1) {
-                await_oldest();
                 spare = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
+                await_oldest(stage);
             }
             const int next_k = (turn + 1) % TURNS * DEPTH;
             fragments[1 - turn % 2].read(shared + stage * STAGE_BYTES, row, column, next_k, lane);
@@ -133,33 +201,22 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
 #pragma unroll
             for (int i = 0; i < WARP_M / 16; ++i) {
 #pragma unroll
-                for (int j = 0; j < WARP_N / 8; ++j) {
+                for (int j = 0; j < 2 * B_FRAGMENTS; ++j) {
                     multiply(sums[i][j], ready.a[i], ready.b[j / 2][j % 2 * 2], ready.b[j / 2][j % 2 * 2 + 1]);
                 }
             }
-            if (turn == 0) fetch(spare);
+            if (turn == 0) fetch(spare, false);
         }
     }
     asm volatile("cp.async.wait_group 0;" ::: "memory");
-
-#pragma unroll
-    for (int i = 0; i < WARP_M / 8; ++i) {
-        const int result_row = tile.row + row + 8 * i + lane / 4;
-#pragma unroll
-        for (int j = 0; j < WARP_N / 8; ++j) {
-            const int result_column = tile.column + column + 8 * j + lane % 4 * 2;
-            const Sum* pair = sums[i / 2][j] + i % 2 * 2;
-            if (result_row < tile.row_end && result_column < n) {
-                result.store_pair(pair[0], pair[1], tile.result_outer, tile.result_inner, result_row, result_column, n);
-            }
-        }
-    }
+    let_next_launch_start();
+    store(sums, tile, tile.row + row + lane / 4, tile.column + column + lane % 4 * 2, n, result);
 }
 
-// sm_120 has shared memory for two blocks at most. Unless told so, ptxas spills to leave registers for four.
-extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 1200)
+// Unless it is told how many blocks are to share a multiprocessor, ptxas spills to make room for one more.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 mma(const View a, const View b, int k, const __grid_constant__ Jobs jobs, const __grid_constant__ Result result) {
-    wait_for_earlier_launch();
+    if (GROUPED) wait_for_earlier_launch();
     Schedule schedule{int(blockIdx.x)};
     Tile tile;
     if (schedule.next(jobs, tile)) compute(tile, a, b, k, jobs.n, result);

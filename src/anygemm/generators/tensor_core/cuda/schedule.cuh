@@ -2,6 +2,9 @@
 //
 // A job is one tile for each block of a cluster, over one slice of K. Jobs run down a band of tile rows before moving
 // across, and every other band runs backwards, so that those in flight share their operands in L2.
+//
+// A symmetric result may have only the jobs of its lower triangle. Those are folded into a rectangle: each of the long
+// rows, from the bottom up, is completed by one of the short ones.
 
 struct Jobs {
     int m, n;
@@ -11,6 +14,7 @@ struct Jobs {
     int across;  // jobs along N
     Divisor per_matrix, per_band, band_height, last_band_height;
     int full_bands;
+    int side;  // of the triangle, in jobs, or 0 if all are done
     Divisor slices, inner;  // each slice of K has its own result, along the outer batch axis
     int parts;  // blocks of a cluster that divide a slice between them
     int steps, longer_parts;  // K steps in a part; the first few parts take one more
@@ -46,9 +50,15 @@ struct Schedule {
         int rest = job, band = jobs.per_matrix.peel(rest);
         int across = jobs.per_band.peel(band);
         const Divisor height = band < jobs.full_bands ? jobs.band_height : jobs.last_band_height;
-        const int down = band * jobs.band_height.value + height.peel(across);
+        int down = band * jobs.band_height.value + height.peel(across);
+        if (band % 2) across = jobs.across - 1 - across;
+        if (MIRRORS && jobs.side) {
+            const bool is_long = across < jobs.side - down;
+            down = is_long ? jobs.side - 1 - down : down - jobs.side % 2;
+            if (!is_long) across = jobs.across - 1 - across;
+        }
         tile.row = down * jobs.height.value + row_shift;
-        tile.column = (band % 2 ? jobs.across - 1 - across : across) * jobs.width + column_shift;
+        tile.column = across * jobs.width + column_shift;
         tile.row_end = jobs.m;
         const int slice = jobs.slices.peel(rest);
         take_steps(jobs, slice * jobs.parts + part, tile);

@@ -71,6 +71,21 @@ DEVICE void copy_patch(const char* buffer, const View& out, char* target, int ro
     }
 }
 
+// Stores the part of a patch that is not above the diagonal, in the mirror image of its place. Neighbouring lanes take
+// neighbouring rows, and so neighbouring addresses there.
+DEVICE void mirror_patch(const char* buffer, const View& out, int outer, int inner, int first_row, int first_column,
+                         int n, int lane) {
+    pin(lane);
+    const int row = first_row + lane % 16;
+    char* target = out.element(outer, inner, first_column + lane / 16, row);
+    const int columns = row < n ? row + 1 - first_column : 0;
+#pragma unroll 8
+    for (int column = lane / 16; column < PATCH_N; column += 2, target += 2 * out.row_stride) {
+        const Out value = *(const Out*)(buffer + swizzled(lane % 16, column));
+        if (column < columns) *(Out*)target = value;
+    }
+}
+
 // Adds up the sums of the blocks of a cluster that divide K. The patches are dealt out among the blocks. Every other
 // block posts its sums for a patch into the owner's stages, and the owner adds them to its own in rank order.
 struct Mail {
@@ -140,7 +155,9 @@ struct Writer {
     Vector<Sum, PATCH_SUMS> held[HELD_PATCHES + 1];
 #endif
 
-    DEVICE bool stores(int patch) const { return first_column + patch * PATCH_N < n && owned >> patch & 1; }
+    DEVICE bool stores(int patch) const {
+        return first_column + patch * PATCH_N < (MIRRORS ? min(n, row + 16) : n) && owned >> patch & 1;
+    }
 
     DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
         OperandPairs operands[PATCH_SUMS / 2];
@@ -167,8 +184,13 @@ struct Writer {
         finished.write(buffer, lane);
         if (STORES_BY_TMA) publish_shared();
         __syncwarp();
-        if (!STORES_BY_TMA || (GROUPED && rows < 16)) {  // TMA clips at the result's edge, but not at a group's end
-            char* target = result.out.row(outer, inner, row) + column * result.out.column_stride;
+        if (MIRRORS) mirror_patch(buffer, result.out, outer, inner, row, column, n, lane);
+        if (MIRRORS && column + PATCH_N > row) {  // on the diagonal: mirrored into a transposed view, it is in place
+            const View& out = result.out;
+            const View transposed{out.base, out.outer_stride, out.inner_stride, out.column_stride, out.row_stride};
+            mirror_patch(buffer, transposed, outer, inner, row, column, n, lane);
+        } else if (!STORES_BY_TMA || (GROUPED && rows < 16)) {  // TMA clips at the result's edge, not at a group's end
+            char* target = result.out.element(outer, inner, row, column);
             copy_patch(buffer, result.out, target, rows, n - column, lane);
         } else if (is_leader()) {
             const int4 at = SWAPPED ? make_int4(row, column, inner, outer) : make_int4(column, row, inner, outer);

@@ -1,7 +1,8 @@
 """The function itself. It describes the arrays, joins that into a key, and finds in a table what to run.
 
-An *exact* key holds the shapes and strides, and leads to a plan's record. Failing that, a small product has a *general*
-key, which holds only its types and its `Kind`, and leads to a record that is fitted to the call.
+An *exact* key holds the shapes and strides, and whether A starts where B does. It leads to a plan's record. Failing
+that, a small product has a *general* key, which holds only its types and its `Kind`, and leads to a record that is
+fitted to the call.
 """
 
 import ctypes
@@ -17,7 +18,7 @@ from anygemm.generators.cpu import unplanned
 from anygemm.generators.cpu.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
-from anygemm.problem.normalise import FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.problem.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.native import arrays
 from anygemm.runtimes.cpu.native.arrays import Described, Reader
@@ -107,7 +108,6 @@ class _Generator:
     def describe_arrays(self) -> Value:
         """Returns the exact key."""
         code, end = self.code, self.code.variable(self.buffer + WORD)
-        self.buffer.store(self.caller)
         with code.loop(0, self.count) as slot:
             array, described = self.python.call("PyTuple_GetItem", self.arrays, slot), Record(end.get(), Described)
             (self.described + slot * WORD).store(end.get())
@@ -119,6 +119,8 @@ class _Generator:
             with code.when(slot.equals(self.transposed)):
                 arrays.reverse_last_axes(described)
             end.set(arrays.end_of(described))
+        a, b = ((self.addresses + slot * WORD).load() for slot in (A_SLOT, B_SLOT))
+        self.buffer.store(self.caller + a.equals(b).select(1, 0))  # an `id` is even
         return self.python.text(self.buffer, end.get())
 
     def decline_overlap(self) -> None:
