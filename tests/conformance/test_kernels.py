@@ -56,7 +56,7 @@ REFUSALS = {
     "triton.pointer": Refusals(types=2),
     "triton.tma": Refusals(types=12),
     "cuda.wgmma": Refusals(types=10),
-    "cuda.mma": Refusals(types=8),
+    "cuda.mma": Refusals(types=6),
     **{f"{kind}.dot4": Refusals(types=17) for kind in ("cuda", "opencl", "webgpu")},
     **{f"webgpu.{name}": Refusals(types=5) for name in ("direct", "blocked")},
 }

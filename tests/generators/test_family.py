@@ -25,6 +25,7 @@ PROBLEMS = {
     Feature.BATCH_INVARIANCE: replace(PLAIN, batch_invariant=True),
     Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),
     Feature.COMPLEX: replace(PLAIN, out=Matrix.dense(2, COMPLEX64, OUT.shape)),
+    Feature.SYMMETRY: replace(PLAIN, is_gram=True),
     Feature.LOOSE_ELEMENTS: replace(PLAIN, a=A.shifted(2)),
 }
 

@@ -18,6 +18,9 @@ from tests.support import require
 FLOAT_CASES = [
     Case.of(48, 32, 64, "f32", "f32:col", "f32:col", alpha=0.5, beta=0.7),
     Case.of(8, 16, 24, "f32", batch=3),
+    Case.of(8, 4, 24, "f32:col:ld=12:shared", "f32:row:ld=8", batch=3),
+    Case.of(8, 16, 24, "f32:col", "f32:col:shared", batch=3),
+    Case.of(8, 8, 24, "f32:col", symmetric=True),
 ]
 OTHER_CASES = [
     Case.of(48, 32, 64, "f32:col"),
@@ -56,6 +59,20 @@ def test_we_and_the_peer_pass(device, peer):
     assert [(str(row.case), row.provider, row.status) for row in rows if row.disposition != "passed"] == []
     assert all(row.timing for row in rows)
     assert {row.provider for row in rows} == {"anygemm", peer} - {""}
+
+
+@pytest.mark.parametrize("peer", ["numpy", "pytorch"])
+@pytest.mark.parametrize(("a", "b"), [("f16:row:shared", "f16"), ("f16:col", "f16:row:shared")])
+@pytest.mark.parametrize("bias", [False, True])
+def test_folding_by_hand_is_in_the_race_and_is_right(peer, a, b, bias):
+    pytest.importorskip("torch")
+    operands = Operands(Case.of(8, 4, 24, a, b, batch=3, bias=bias), runtime_for("cpu"))
+    routes = peers.module(peer).routes(operands)
+    assert sum("folded" in route.name for route in routes) == 2
+    for route in routes:
+        operands.out.poison()
+        route.work(0)
+        assert operands.verify().error < 0.002, route.name
 
 
 def test_a_route_that_refuses_slices_stays_in_the_race(monkeypatch):

@@ -11,7 +11,8 @@ from anygemm.problem import rewrite
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import INNER, Matrix, Problem
 
-_STEP_SECONDS = {"cpu": 25e-6}  # for scratch and one more launch from Python. A GPU's estimates count their launches.
+# A GPU's estimates count its launches and its traffic. A CPU's leave out the launch, and the mapping of new pages.
+_HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.5e-9
 _LEAST_GAIN = 1.1
 _NARROW_BYTES = 32  # shorter rows are quicker to transpose than to move one by one
 
@@ -34,7 +35,9 @@ def emit_quickest(program: Program, problem: Problem) -> None:
             continue
         parts = [rewrite.upright(part) for part in (*chain.before, chain.product, *chain.after)]
         choices = [choose(part, device) for part in parts]
-        seconds = sum(choice.estimate + _STEP_SECONDS.get(device.kind, 0) for choice in choices)
+        seconds = sum(choice.estimate for choice in choices)
+        if device.kind == "cpu":
+            seconds += len(parts) * _HOST_STEP_SECONDS + sum(branch.workspace.sizes) * _HOST_BYTE_SECONDS
         if _LEAST_GAIN * seconds < direct.estimate:
             branch.notes.append(chain.note)
             branch.choice = choices[len(chain.before)]

@@ -13,8 +13,9 @@ from anygemm.generators.cpu.isa import INSTRUCTION_SETS
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead
 from anygemm.generators.cpu.loops import IN_SCRATCH, Nest
 from anygemm.problem import dtypes
-from tests.support import exact_product, random_values, small_integers
-from tests.support.cpu import USABLE, at_page_edge, choices, launch, problem_of
+from anygemm.problem.expression import Expression, Node
+from tests.support import assert_product, exact_product, natural_result, random_values, small_integers
+from tests.support.cpu import CODE_PATHS, USABLE, at_page_edge, choices, launch, problem_of
 
 TYPES = [
     ("float32", "float32", "float32"),
@@ -125,3 +126,48 @@ def test_scratch_holds_any_problem():
                 )
                 rows = min(nest.task_rows, nest.m) if nest.sums_row else nest.chunk_rows
                 assert nest.sums_in != IN_SCRATCH or nest.sums + rows * nest.sums_pitch <= SCRATCH_BYTES - SHARED_BYTES
+
+
+@pytest.mark.parametrize("isa", CODE_PATHS)
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "bfloat16", "int8"])
+def test_a_symmetric_result_has_the_same_bits_on_any_number_of_threads(isa, dtype):
+    for shape, layout in [((203, 300), "F"), ((2, 77, 530), "C"), ((40, 9000), "F"), ((7, 300), "F")]:
+        x = at_page_edge(random_values(shape, dtype), layout)
+        arrays = [x, x.mT, at_page_edge(np.empty((*shape[:-1], shape[-2]), natural_result(dtype)))]
+        problem = problem_of(arrays, dtypes.working(arrays[2].dtype), is_gram=True)
+        for family, config in choices(problem, isa):
+            results = set()
+            for threads in (1, 2, 5):
+                arrays[2][...] = 77
+                launch(family, config, problem, arrays, threads)
+                results.add(arrays[2].tobytes())
+            assert_product(arrays[2], x, x.mT, config)
+            assert len(results) == 1 and (arrays[2] == arrays[2].mT).all(), config
+
+
+@pytest.mark.parametrize("isa", CODE_PATHS)
+@pytest.mark.parametrize("density", [0, 0.03, 0.2, 0.5, 1])
+def test_sums_of_bools_stop_only_when_they_are_true(isa, density):
+    generator = np.random.default_rng(0)
+    truth = Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,))))
+    for (m, n, k), layout in itertools.product([(45, 150, 700), (1, 333, 200), (2, 70, 3000)], "CF"):
+        a, b = generator.random((m, k)) < density, generator.random((k, n)) < density
+        if density < 1:  # one sum that only its last term settles, and a column that nothing does
+            b[:, [5, n - 20]], a[-1, -1], b[-1, 5] = False, True, True
+        arrays = [at_page_edge(a, layout), at_page_edge(b, layout), at_page_edge(expected := a @ b)]
+        problem = problem_of(arrays, dtypes.INT32, truth)
+        for (family, config), threads in itertools.product(choices(problem, isa), (1, 3)):
+            arrays[2][...] = ~expected
+            launch(family, config, problem, arrays, threads)
+            np.testing.assert_array_equal(arrays[2], expected, err_msg=str(config))
+
+
+def test_settled_sums_read_no_further_terms():
+    """All but the first rows of B lie on a page that it is fatal to read."""
+    a, first_rows = np.ones((20, 300), bool), at_page_edge(np.ones((64, 12), bool))
+    arrays = [a, np.lib.stride_tricks.as_strided(first_rows, (300, 12)), np.zeros((20, 12), bool)]
+    truth = Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,))))
+    problem = problem_of(arrays, dtypes.INT32, truth)
+    for family, config in choices(problem, USABLE[-1]):
+        launch(family, config, problem, arrays)
+        assert arrays[2].all()

@@ -188,7 +188,11 @@ def test_realigning_copies_only_much_read_rows_that_straddle_cache_lines(shape, 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)
 def test_a_grouped_a_is_always_read_along_k(family):
-    assert best_launches(family, in_groups(product(256, 256, 256, layout="cr"), 4))[0].entry == "copy"
+    problem = in_groups(product(256, 256, 256, layout="cr"), 4)
+    for config in family.configs(problem):
+        *copies, launch = family.emit(problem, config, Workspace(8))
+        assert "#define A_K_MAJOR 1" in launch.source
+        assert [each.entry for each in copies] == ["copy"] or "#define A_CHUNK 2" in launch.source
 
 
 def test_batch_invariant_products_never_split_k():

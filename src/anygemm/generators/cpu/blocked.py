@@ -22,6 +22,8 @@ from anygemm.problem.features import Feature
 from anygemm.problem.problem import Panels, Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
+_FEW_STRIPS = 4
+
 
 @dataclass(frozen=True)
 class BlockedConfig(LoopConfig):
@@ -90,16 +92,15 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         arithmetic = candidates(problem, self.isa)[config.arithmetic]
         width = config.vectors * arithmetic.lanes(self.isa)
         panels = problem.b.panels
-        import os
-
-        level = int(os.environ.get("LEVEL", 1))
+        streams = self._streams(problem, config, tile_shapes(self.isa, arithmetic)[config.vectors])
+        is_amx = arithmetic.unit == "amx"
         return CacheBlocking(
             problem,
             self.isa,
             arithmetic,
             kernel=amx.TileProducts(self.isa, arithmetic)
-            if arithmetic.unit == "amx"
-            else micro.OuterProducts(self.isa, arithmetic, level),
+            if is_amx
+            else micro.OuterProducts(self.isa, arithmetic, streams),
             tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
             width=width,
             block_depth=config.depth,
@@ -107,7 +108,13 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             slices=config.slices,
             pack_a=config.pack_a,
             pack_b=config.pack_b,
+            streams=streams,
         )
+
+    def _streams(self, problem: Problem, config: BlockedConfig, tile_rows: int) -> bool:
+        """Whether each block of B is asked for during the one before. A small second cache cannot hold both."""
+        is_shallow = not (config.pack_b or problem.b.panels) and 4 * config.depth <= min(problem.k, 256)
+        return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= 1 << 20
 
     def configs(self, problem: Problem) -> Iterator[BlockedConfig]:
         choices = candidates(problem, self.isa)
@@ -135,10 +142,11 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         a, b, word, is_amx = problem.a, problem.b, arithmetic.accumulator.itemsize, arithmetic.unit == "amx"
         width, level2 = vectors * arithmetic.lanes(self.isa), self.device.level2_bytes
         slices = slice_count(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
-        strips = ceil_div(cost.average_rows(problem), tile_shapes(self.isa, arithmetic)[vectors])
+        tile_rows = tile_shapes(self.isa, arithmetic)
+        strips = ceil_div(cost.average_rows(problem), tile_rows[vectors])
         # Read across its rows, A depends on the micro-kernel's prefetching, and is fetched again for each block of B.
         a_bytes = problem.m * problem.k * word
-        is_brief = problem.n <= 256 or (a.strides[3] % 1024 and a_bytes <= 8 * level2)
+        is_brief = a.strides[3] % 1024 and (problem.n <= 256 or a_bytes <= 8 * level2)
         is_handy = a.row_major or a_bytes <= level2 // 4 or (a.column_major and self.isa.has_masks and is_brief)
         pack_a = not (self._reads_a(problem, arithmetic) and is_handy)
         pack_b = not self._reads_b(problem, arithmetic, vectors)
@@ -157,9 +165,12 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
             elif not pack_a and a.row_major and (problem.n <= width or (b.panels and strips <= 4)):
                 steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
-            elif strips <= 4 and not stays_cached and not (b.panels or runs_along_k(b.transposed())):
-                # B streams by in long rows, a few at a time.
-                steps, room, stays_cached = max(16, LEVEL1_BYTES // 2 // (problem.n * word)), level2 // 4, True
+            elif strips <= _FEW_STRIPS and not stays_cached and not (b.panels or runs_along_k(b.transposed())):
+                # B streams by in long rows, a few at a time, and is read again by each strip.
+                if vectors > 2 and ceil_div(cost.average_rows(problem), tile_rows[vectors - 1]) < strips:
+                    return self._config(problem, transposed, number, arithmetic, vectors - 1)
+                steps = max(64 if pitch % 4096 else 32, LEVEL1_BYTES // 2 // (problem.n * word))
+                room, stays_cached = 4 * LEVEL1_BYTES, True
         if not b.panels and b_bytes > LEVEL1_BYTES:
             pack_b |= strips > 24 or not stays_cached
 

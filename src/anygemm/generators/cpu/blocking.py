@@ -79,6 +79,7 @@ class CacheBlocking:
     pack_a: bool
     pack_b: bool
     style: Style = "outer"
+    streams: bool = False  # as `OuterProducts`
 
     @property
     def is_amx(self) -> bool:
@@ -160,7 +161,9 @@ class CacheBlocking:
         if self.slices > 1:
             return IN_SHARED
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
-        return IN_RESULT if is_result and problem.out.row_major and not self.is_amx else IN_SCRATCH
+        # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
+        is_busy = self.block_depth <= 128 and problem.k >= 8 * self.block_depth
+        return IN_RESULT if is_result and problem.out.row_major and not (self.is_amx or is_busy) else IN_SCRATCH
 
     @property
     def keeps_sums(self) -> bool:
@@ -281,19 +284,9 @@ class CacheBlocking:
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
 
         # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
-        import os
+        b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
 
-        b_ahead = (
-            int(os.environ.get("AHEAD", 4)) * b_panel
-            if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64
-            else 8 * b_step
-        )
-
-        import os
-
-        streams = ceil_div(min(rows, problem.m), self.tile_rows) * (
-            not self.pack_b and self.style == "outer" and bool(os.environ.get("STREAM"))
-        )
+        streams = ceil_div(min(rows, problem.m), self.tile_rows) * self.streams
         a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
         is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= _NEAR_BYTES
 

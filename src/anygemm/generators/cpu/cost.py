@@ -99,10 +99,12 @@ def cycles(blocking: CacheBlocking) -> float:
     is_b_in_bursts = blocking.pack_b or (blocking.style == "dot" and strips > 1)
     for byte_count in (m * k * problem.a.dtype.itemsize * blocking.pack_a, n * k * b.dtype.itemsize * is_b_in_bursts):
         total += byte_count / 16 if byte_count * problem.batch_count > 1 << 22 else 0
+    for matrix in (problem.a, b) if problem.batch[1] > 1 else ():  # a large one that is shared is fetched each time
+        total += matrix.byte_count / 16 if not matrix.strides[1] and matrix.byte_count > 1 << 19 else 0
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
         is_large = problem.batch_count * problem.m * n * blocking.word > 1 << 20
-        scatter = 0 if problem.out.row_major else n * (1 + is_large) + 4 * vectors
+        scatter = 0 if problem.out.row_major else n * (2 + is_large) + 4 * vectors
         per_row = 8 + vectors * len(problem.epilogue.nodes) + scatter
         total += m * per_row + strips * _CALL
     return total * problem.batch_count * problem.m / m

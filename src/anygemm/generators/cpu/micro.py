@@ -42,7 +42,7 @@ class Strip(NamedTuple):
     far: int  # whether the sums are likely to be outside the caches
     a_ahead: int  # from a word of A, or of B, to one that will be needed soon
     b_ahead: int
-    b_drift: int  # what each tile adds to that
+    b_drift: int  # what each tile adds to that, if B streams
 
 
 def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
@@ -65,7 +65,7 @@ class OuterProducts(Routine):
     """(strip)"""
 
     arithmetic: Arithmetic
-    level: int = 1
+    streams: bool  # the strips of a block each ask for their share of B's next block, into the second cache
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -97,11 +97,12 @@ class OuterProducts(Routine):
             self._store(code, strip, sums, in_last)
             strip.update(
                 a_ahead=strip.a_ahead + 2 * strip.a_row,
-                b_ahead=strip.b_ahead + strip.b_drift,
                 b=strip.b + strip.b_panel,
                 sums=strip.sums + vectors * self.isa.vector_bytes,
                 columns=strip.columns - vectors * lanes,
             )
+            if self.streams:
+                strip.update(b_ahead=strip.b_ahead + strip.b_drift)
             only_while(strip.columns > (vectors - 1) * lanes)
 
     def _prefetch_sums(self, code: Code, strip: Record, vectors: int) -> None:
@@ -132,7 +133,7 @@ class OuterProducts(Routine):
                 for distance in a_ahead[: 2 if vectors > 2 else 1]:
                     (here_a + distance).prefetch(level=2)
             for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
-                (here_b + b_ahead + offset).prefetch(self.level)
+                (here_b + b_ahead + offset).prefetch(level=2 if self.streams else 1)
             columns = [(here_b + index * self.isa.vector_bytes).load(words) for index in range(vectors - masked)]
             if masked:
                 last = here_b + (vectors - 1) * self.isa.vector_bytes

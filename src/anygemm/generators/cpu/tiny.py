@@ -237,4 +237,4 @@ def _instructions(routine: Unrolled) -> float:
 
 
 def _cycles(problem: Problem, routine: Unrolled) -> float:
-    return _repeats(problem, routine) * (4 + (0.75 if routine.is_tall else 0.5) * _instructions(routine))
+    return _repeats(problem, routine) * (4 + 0.5 * _instructions(routine))

@@ -85,6 +85,7 @@ class Kernel:
             index_type=type_name(index),
             offset_type="u64" if self.device.has_int64 else "u32",
             sum_type=type_name(problem.accumulator),
+            is_lone=problem.batch_count == 1,
             symmetric=problem.is_symmetric,
             zero=literal(0, problem.accumulator),
             **({"packed": False} | constants),

@@ -1,5 +1,6 @@
 """The family for every GPU from Ampere on: mma.sync fed by cp.async. The kernel is `cuda/mma.cu`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -40,6 +41,7 @@ _WARP_TILES = {
 _RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
 _CONSUMER_RATES = (256, 2)
 _FLOAT32_RATE = 128
+_FEW_STEPS = 4  # with so few, skipping the padding of the last one is worth a branch in each
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,6 @@ class MmaConfig:
     stages: int
     slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
     realign: bool = False  # first copies the operands that cannot be read 16 bytes at a time
-
-    @property
-    def shared_memory(self) -> int:
-        return self.stages * (self.tile_m + self.tile_n) * STEP_BYTES
 
 
 def _arithmetic(problem: Problem) -> TensorArithmetic | None:
@@ -65,15 +63,23 @@ def _arithmetic(problem: Problem) -> TensorArithmetic | None:
 
 
 def _tiles(arithmetic: TensorArithmetic) -> list[tuple[int, int]]:
-    """Complex sums and fragments take too many registers for the largest."""
-    return [tile for tile in _WARP_TILES if tile[0] <= 64 or arithmetic.sum != dtypes.COMPLEX128]
+    """No block has registers for more than 64 KiB of sums, with their fragments."""
+    return [tile for tile in _WARP_TILES if math.prod(tile) * arithmetic.sum.itemsize <= 64 << 10]
+
+
+def _shared_memory(problem: Problem, config: MmaConfig) -> int:
+    """The stages, which later hold each warp's patch of sums."""
+    arithmetic = _inputs(problem, False)[0]
+    rows, columns = _warp_tile(problem, arithmetic, config)
+    patches = config.tile_m * config.tile_n // (rows * columns) * 16 * (columns + 2) * arithmetic.sum.itemsize
+    return max(config.stages * (config.tile_m + config.tile_n) * STEP_BYTES, patches)
 
 
 def _warp_tile(problem: Problem, arithmetic: TensorArithmetic, config: MmaConfig) -> tuple[int, int]:
     rows, columns = _WARP_TILES[config.tile_m, config.tile_n]
     if arithmetic.sum == dtypes.COMPLEX128:
         return (32, 16) if columns == 32 else (rows, columns)
-    if arithmetic.is_double and config.tile_n == 64:
+    if arithmetic.is_double:
         rows = min(rows, 32)
     is_lean = arithmetic.a.itemsize == 2 and not problem.groups  # others need more registers than the widest leaves
     return rows, columns if is_lean else min(columns, 32)
@@ -127,10 +133,8 @@ class Mma(Family[MmaConfig]):
             )
         if config.stages < 2 or config.slices < 1:
             return "it needs at least two stages and one slice"
-        if config.shared_memory > self.device.shared_memory:
-            return (
-                f"it needs {config.shared_memory} bytes of shared memory and the device has {self.device.shared_memory}"
-            )
+        if (needed := _shared_memory(problem, config)) > self.device.shared_memory:
+            return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
@@ -141,10 +145,11 @@ class Mma(Family[MmaConfig]):
         for (tile_m, tile_n), area in zip(tiles, areas, strict=True):
             if area > 2 * min(areas):  # mostly padding
                 continue
-            whole = MmaConfig(tile_m, tile_n, stages=3 if tile_m == 128 else 4)
+            whole = MmaConfig(tile_m, tile_n, stages=3 if tile_m == 128 and not arithmetic.is_double else 4)
             count = _jobs(problem, whole).count
-            filling = {min(depth * self.device.cores // count, steps // 4) for depth in (1, 2, 3)}
-            evening = {2, 3} if count < 4 * self.device.cores and steps >= 32 else set()  # a last wave
+            resident = self._resident_blocks(problem, whole)
+            filling = {min(depth * self.device.cores // count, steps // 4) for depth in (1, resident, 2 * resident)}
+            evening = {2, 3, 4} if count < 4 * self.device.cores < 16 * count and steps >= 32 else set()  # a last wave
             for slices in sorted({1, *filling, *evening} - {0}):
                 if results.slices_refusal(problem, slices, steps) is None:
                     for realign in (False, True)[: 1 + (may_choose and tile_m <= 64)]:
@@ -179,9 +184,9 @@ class Mma(Family[MmaConfig]):
         fragments = (rows + columns * (1 + (arithmetic.sum.kind == "c"))) // 2 * (1 + arithmetic.is_double)
         held = (config.tile_m * (a.chunk < 4) + config.tile_n * (b.chunk < 4)) * 64 // threads
         others = 40 + 24 * bool(problem.operands or problem.groups or min(a.chunk, b.chunk) < 16)
-        others += 8 * (arithmetic.a == dtypes.COMPLEX64)
+        others += 24 * (arithmetic.sum.kind == "c")
         registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held + others
-        by_memory = self.device.shared_memory_per_core // (config.shared_memory + 1024)
+        by_memory = self.device.shared_memory_per_core // (_shared_memory(problem, config) + 1024)
         return max(1, min(by_memory, 65536 // (threads * registers), 4))
 
     def emit(self, problem: Problem, config: MmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
@@ -204,6 +209,7 @@ class Mma(Family[MmaConfig]):
             "A_K_MAJOR": a.k_major,
             "B_K_MAJOR": b.k_major,
             "RESIDENT_BLOCKS": self._resident_blocks(problem, config),
+            "STOPS_AT_K": arithmetic.is_double and arithmetic.steps(problem.k) <= _FEW_STEPS,
             "A_CHUNK": a.chunk,
             "B_CHUNK": b.chunk,
             "A_CONJUGATE": a.lines.conjugate,
@@ -230,7 +236,7 @@ class Mma(Family[MmaConfig]):
                 jobs.argument(arithmetic.steps(problem.k)),
                 results.result_argument(stored),
             ),
-            shared_memory=config.shared_memory,
-            starts_early=early,
+            shared_memory=_shared_memory(problem, config),
+            starts_early=early and (bool(before) or bool(__import__("os").environ.get("MMA_EARLY"))),
         )
         return [*before, launch, *after]

@@ -141,7 +141,7 @@ class Wgmma(Family[WgmmaConfig]):
             shared_memory=layout.shared_memory(self.device.shared_memory),
             cluster=config.cluster,
             persistent=config.cluster_k == 1,  # adding up the parts takes over the stages, so such a block has one tile
-            starts_early=True,
+            starts_early=bool(before) or not __import__("os").environ.get("WG_LATE"),
         )
         return [*before, launch, *after]
 

@@ -46,7 +46,7 @@ def _tilings(device: CudaDevice, problem: Problem, common_only: bool) -> Iterato
     for tile_m, tile_n, swapped in tiles:
         inputs = inputs_of(problem, swapped)
         if _suits(device, inputs.problem, tile_m, tile_n):
-            divides = tile_m * tile_n <= 128 * 128 or (tile_n == tile_m and is_spare and steps < 4 * _DEEP_STEPS)
+            divides = tile_m * tile_n <= 128 * 128 or (tile_m + tile_n == 384 and is_spare and steps < 4 * _DEEP_STEPS)
             yield from _with_clusters(device, inputs, WgmmaConfig(tile_m, tile_n, 0, swap=swapped), divides)
     has_waves = min(problem.m, problem.n) > 128 and _count(problem, 128, 192) > device.cores
     if plain.epilogue_cost and may_alternate(plain) and has_waves and not common_only:

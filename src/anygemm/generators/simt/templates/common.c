@@ -84,11 +84,14 @@ inline {{view.word_type}} {{view.name}}_field({{view.working_type}} value) {
 }
 %- endmacro
 
-{# Finds the matrices of one product, and its share of K. Products count through the batch, then through the splits. #}
+{#
+Finds the matrices of one product, and its share of K. Products count through the batch, then through the splits.
+A lone product skips the divisions, which a small launch would wait for.
+#}
 % macro locate(product)
-const Index outer = {{product}} / inner_count;
-const Index inner = {{product}} - outer * inner_count;
-const Index k_split = outer / outer_count;
+const Index outer = {{0 if is_lone else product ~ " / inner_count"}};
+const Index inner = {{0 if is_lone else product ~ " - outer * inner_count"}};
+const Index k_split = {{0 if is_lone else "outer / outer_count"}};
 const Index k_begin = k_split * k_share;
 Index k_end = min(k_begin + k_share, k_size);
 %   for view in views
@@ -152,12 +155,7 @@ Sum sum_{{i}}_{{j}} = {{zero}};
 %   endfor
 %- endmacro
 
-{#
-Applies the epilogue to a patch and stores it. `sums` names a sum, given its place in the patch plus `origin`.
-All operands are loaded first: one may be `out` itself, so no load could move past a store.
-#}
-% macro finish(rows, columns, sums="sum_{}_{}", origin=(0, 0), row_end="m")
-{
+% macro load_operands(rows, columns)
 %   for view in operands
 %     set clamped = []
 %     for column in columns
@@ -167,6 +165,15 @@ All operands are loaded first: one may be `out` itself, so no load could move pa
 {{ declare(view, rows|length, columns|length) -}}
 {{ load(view, rows|length, clamped) -}}
 %   endfor
+%- endmacro
+
+{#
+Applies the epilogue to a patch and stores it. `sums` names a sum, given its place in the patch plus `origin`.
+All operands are loaded first, unless they have been: one may be `out` itself, so no load could move past a store.
+#}
+% macro finish(rows, columns, sums="sum_{}_{}", origin=(0, 0), row_end="m", has_operands=False)
+{
+{{ load_operands(rows, columns) if not has_operands -}}
 %   for i in range(rows|length)
 %     for j in range(0, columns|length, out.width)
 if ({{rows[i]}} < {{row_end}} && {{columns[j]}} < n) {

@@ -1,4 +1,4 @@
-% from "common.c" import kernel, locate, find_rows, declare, load, value, declare_sums, finish with context
+% from "common.c" import kernel, locate, find_rows, declare, load, load_operands, value, declare_sums, finish with context
 % set patches = threads // k_lanes
 // Each thread computes {{rows}} x {{columns}} results straight from global memory: the caches do the sharing that tiles would.
 // Patches are numbered through the whole batch, so a workgroup may hold many small products. A patch's rows and
@@ -15,7 +15,7 @@ const Index row_end = select(Index(0), m, claimed < patch_count);
 
 // Patches run down a band of {{band}}, then along the rows, then on to the next band.
 const Index band_number = patch_number / {{band}} / column_lanes;
-const Index product = band_number / band_count;
+const Index product = {{0 if is_lone else "band_number / band_count"}};
 const Index row = ((band_number - product * band_count) * {{band}} + patch_number % {{band}}) * {{row_run}};
 const Index column = (patch_number / {{band}} - band_number * column_lanes) * {{column_run}};
 const Index row_gap = band_count * {{band * row_run}};
@@ -24,6 +24,8 @@ const Index column_gap = column_lanes * {{column_run}};
 %   set patch_columns = spread("column", columns, column_run, "column_gap")
 {{ locate("product") }}
 {{ declare_sums(rows, columns) }}
+%   set loads_early = k_lanes == 1 and rows * columns * operands|length <= 16
+{{ load_operands(patch_rows, patch_columns) if loads_early -}}
 
 %   if depth
 %     set stride = depth * k_lanes
@@ -54,7 +56,7 @@ while (k < k_end) {
 %   endif
 
 %   if k_lanes == 1
-{{ finish(patch_rows, patch_columns, row_end="row_end") }}
+{{ finish(patch_rows, patch_columns, row_end="row_end", has_operands=loads_early) }}
 %   else
 %     for i in range(rows)
 %       for j in range(columns)

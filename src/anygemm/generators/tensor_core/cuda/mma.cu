@@ -4,8 +4,8 @@
 // STAGES stages with cp.async, each holding 128 bytes of K, and one barrier a step both publishes the oldest stage and
 // frees the one before it. Fragments are read one instruction's depth ahead of the products that use them.
 //
-// A complex product is a real one that is twice as deep and twice as wide. A's parts lie side by side along K, and each
-// element of B is read as the block [re, im; -im, re], so that the result's parts come out side by side as well.
+// A complex product is a real one that is twice as deep and twice as wide. An instruction takes four real parts of A
+// and then their imaginary parts. Against (re, -im) of B it gives real parts, and against (im, re) imaginary ones.
 
 constexpr int PARTS = sizeof(Item) / sizeof(Part);
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / sizeof(Item);
@@ -13,6 +13,18 @@ constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP_BYTES;
 constexpr int WARPS_ACROSS = TILE_N / WARP_N, THREADS = 32 * TILE_M / WARP_M * WARPS_ACROSS;
 constexpr int B_FRAGMENTS = WARP_N * PARTS / 16;
 extern __shared__ __align__(128) char shared[];
+
+template <class T>
+DEVICE Register widened(T part) {
+    if constexpr (sizeof(T) == sizeof(Register)) return reinterpret_cast<const Register&>(part);
+    else return Register(widen(part));
+}
+
+// By its bit, as a subtraction would compete with the products.
+template <bool NEGATED, class T>
+DEVICE T signed_as(T value) {
+    return NEGATED ? T(__longlong_as_double(__double_as_longlong(value) ^ 1ll << 63)) : value;
+}
 
 // An operand's tile of LINES lines (rows of A, columns of B), in a stage just as it lies in memory. A thread moves
 // CHUNK bytes at a time. Two are too few for cp.async, so such chunks wait in registers for one step.
@@ -26,7 +38,7 @@ struct OperandTile {
 
     // Rows are swizzled, so that a read of SPAN bytes from each of 128 / SPAN rows meets no bank twice.
     static DEVICE int swizzled(int row, int byte) {
-        constexpr u32 SPAN = sizeof(Part) < 4 ? 16 : K_MAJOR ? 4 * sizeof(Part) : 32 * PARTS;
+        constexpr u32 SPAN = sizeof(Part) < 4 ? 16 : K_MAJOR ? 4 * sizeof(Item) : 32;
         return OFFSET + row * ROW_BYTES + (byte ^ row % (128 / SPAN) * SPAN % ROW_BYTES);
     }
 
@@ -59,7 +71,8 @@ struct OperandTile {
         for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, chunk += ROWS_AT_ONCE * row_stride) {
             if (CHUNK < 16) asm volatile("" : "+l"(chunk));  // or each row's address gets registers of its own
             if constexpr (IS_HELD) {
-                held[row / ROWS_AT_ONCE] = row < rows ? __ldg((const u16*)chunk) : 0;
+                u16& item = held[row / ROWS_AT_ONCE] = 0;
+                if (row < rows) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=h"(item) : "l"(chunk));
             } else if constexpr (CHUNK == 16) {
                 asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                              ::"r"(shared_address(chunk_in(stage, row))), "l"(source + row * row_stride),
@@ -84,7 +97,7 @@ struct OperandTile {
     }
 
     // Reads 16 lines by DEPTH as four quarters. A wants the two halves of the lines side by side, B those of K.
-    // A complex B has 8 lines, the even ones in one half and the odd ones in the other: a lane then sums two neighbours.
+    // A complex B has 8 lines, and each serves both halves.
     static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane) {
         const auto line_of = [&](int quarter) { return line + 8 * (IS_B ? quarter / 2 : quarter % 2); };
         const auto k_of = [&](int quarter) { return k + DEPTH / 2 * (IS_B ? quarter % 2 : quarter / 2); };
@@ -100,19 +113,22 @@ struct OperandTile {
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                          : "r"(shared_address(place(line_of(lane / 8), k_of(lane / 8) + lane % 8))) : "memory");
+        } else if constexpr (PARTS == 2) {
+#pragma unroll
+            for (int i = 0; i < (IS_B ? 1 : 2); ++i) {
+                const auto item = *(const Vector<Part, 2>*)place(line + 8 * i + lane / 4, k / 2 + lane % 4);
+                const Register real = widened(item.items[0]), imaginary = widened(item.items[1]);
+                if (!IS_B) {
+                    quarters[i] = real, quarters[i + 2] = imaginary;
+                } else {
+                    quarters[0] = real, quarters[1] = signed_as<A_CONJUGATE == B_CONJUGATE>(imaginary);
+                    quarters[2] = signed_as<B_CONJUGATE>(imaginary), quarters[3] = signed_as<A_CONJUGATE>(real);
+                }
+            }
         } else {
-            constexpr bool IS_BLOCK = IS_B && PARTS == 2;
-            const int of_a = lane % PARTS, of_sum = IS_BLOCK ? lane / 4 % 2 : 0, part = of_a ^ of_sum;
-            const bool negates = (of_a > of_sum) ^ (A_CONJUGATE && of_a) ^ (B_CONJUGATE && part);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                const int own_line = IS_BLOCK ? line + lane / 8 * 2 + i / 2 : line_of(i) + lane / 4;
-                const char* item = place(own_line, k_of(i) / PARTS + lane % 4 / PARTS) + part * sizeof(Part);
-                quarters[i] = sizeof(Part) == sizeof(Register) ? *(const Register*)item : Register(*(const f32*)item);
-                if constexpr (IS_BLOCK) {
-                    const int high = __double2hiint(quarters[i]) ^ negates << 31;
-                    quarters[i] = __hiloint2double(high, __double2loint(quarters[i]));
-                }
+                quarters[i] = widened(*(const Part*)place(line_of(i) + lane / 4, k_of(i) + lane % 4));
             }
         }
 #pragma unroll
@@ -128,9 +144,7 @@ using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_CHUNK, true>;
 struct Fragments {
     Register a[WARP_M / 16][4], b[B_FRAGMENTS][4];
 
-    DEVICE void read(const char* stage, int row, int column, int k, int lane) {
-#pragma unroll
-        for (int i = 0; i < WARP_M / 16; ++i) TileOfA::read(a[i], stage, row + 16 * i, k, lane);
+    DEVICE void read_b(const char* stage, int column, int k, int lane) {
 #pragma unroll
         for (int j = 0; j < B_FRAGMENTS; ++j) TileOfB::read(b[j], stage, column + 16 / PARTS * j, k, lane);
     }
@@ -138,28 +152,75 @@ struct Fragments {
 
 using Sums = PartSum[WARP_M / 16][2 * B_FRAGMENTS][4];
 
-// `row` and `column` are those of the lane's first sum.
-DEVICE void store(const Sums& sums, const Tile& tile, int row, int column, int n, const Result& result) {
+// A warp's sums leave 16 rows at a time through its own patch of the stages, so that its lanes store neighbours.
+struct Writer {
+    static constexpr int UNIT = !MIRRORS && STORE_BYTES >= 2 * sizeof(Out) ? 2 : 1;  // results in one store
+    static constexpr int ROW_LANES = WARP_N / UNIT < 32 ? WARP_N / UNIT : 32, ROWS_AT_ONCE = 32 / ROW_LANES;
+    static constexpr int BATCH = 4;  // rows whose operands are loaded together
+    const Result& result;
+    int outer, inner, first_row, first_column, row_end, n;
+    int lane = threadIdx.x % 32;
+    Sum (*patch)[WARP_N + 2] = (Sum(*)[WARP_N + 2])shared + threadIdx.x / 32 * 16;
+
+    DEVICE void take(const PartSum (&sums)[2 * B_FRAGMENTS][4]) const {
 #pragma unroll
-    for (int i = 0; i < WARP_M / 8; ++i) {
+        for (int j = 0; j < WARP_N / 4; ++j) {
+            Vector<PartSum, 2 * PARTS> pair;
 #pragma unroll
-        for (int j = 0; j < WARP_N / 8; ++j) {
-            const int outer = tile.result_outer, inner = tile.result_inner, y = row + 8 * i, x = column + 8 * j;
-            Vector<Sum, 2> pair;
+            for (int i = 0; i < 2 * PARTS; ++i) pair.items[i] = sums[j / 2 * PARTS + i % PARTS][j % 2 * 2 + i / PARTS];
+            *(decltype(pair)*)&patch[lane / 4 + j % 2 * 8][j / 2 * 8 + lane % 4 * 2] = pair;
+        }
+    }
+
+    DEVICE void store_column(int x) const {
+        const int column = first_column + x, top = lane / ROW_LANES;
+        const int rows = column < n ? row_end - first_row - top : 0, above = MIRRORS ? column - first_row - top : 0;
+        char* target = result.out.element(outer, inner, first_row + top, column);
 #pragma unroll
-            for (int part = 0; part < 2 * PARTS; ++part) {
-                ((PartSum*)pair.items)[part] = sums[i / 2][PARTS * j + part / 2][i % 2 * 2 + part % 2];
+        for (int first = 0; first < 16; first += BATCH * ROWS_AT_ONCE) {
+            OperandPairs operands[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                const int row = min(first_row + top + first + i * ROWS_AT_ONCE, row_end - 1);
+                operands[i] = result.load(outer, inner, row, column & ~1, n);
             }
-            if (y >= tile.row_end || x >= n) continue;
-            if constexpr (MIRRORS) {
-                result.store_mirrored(pair.items[0], outer, inner, y, x);
-                result.store_mirrored(pair.items[1], outer, inner, y, x + 1);
-            } else {
-                result.store_pair(pair.items[0], pair.items[1], outer, inner, y, x, n);
+#pragma unroll
+            for (int i = 0, y = first; i < BATCH; ++i, y += ROWS_AT_ONCE, target += ROWS_AT_ONCE * result.out.row_stride) {
+                auto sums = *(const Vector<Sum, UNIT>*)&patch[top + y][x];
+                Vector<Out, UNIT> values;
+#pragma unroll
+                for (int j = 0; j < UNIT; ++j) {
+                    values.items[j] = narrow<Out>(result.finish(sums.items[j], operands[i], UNIT == 2 ? j : x % 2));
+                }
+                if (y < rows && y >= above) *(decltype(values)*)target = values;
             }
         }
     }
-}
+
+    // Stores what is under the diagonal in its mirror image's place. Such an epilogue has no operands.
+    DEVICE void mirror() const {
+        const int row = first_row + lane % 16, columns = row < n ? row - first_column : 0;
+        char* target = result.out.element(outer, inner, first_column + lane / 16, row);
+#pragma unroll
+        for (int x = lane / 16, i = 0; i < WARP_N / 2; ++i, x += 2, target += 2 * result.out.row_stride) {
+            const Out value = narrow<Out>(result.finish(patch[lane % 16][x], {}, 0));
+            if (x < columns) *(Out*)target = value;
+        }
+    }
+
+    DEVICE void store(const Sums& sums) {
+#pragma unroll
+        for (int i = 0; i < WARP_M / 16; ++i, first_row += 16) {
+            if (first_row >= row_end || first_column >= n) return;
+            __syncwarp();
+            take(sums[i]);
+            __syncwarp();
+#pragma unroll 1
+            for (int x = 0; x < WARP_N; x += ROW_LANES * UNIT) store_column(x + lane % ROW_LANES * UNIT);
+            if (MIRRORS) mirror();
+        }
+    }
+};
 
 DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, int k, int n, const Result& result) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -180,26 +241,34 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     wait_for_earlier_launch();
 #pragma unroll
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage == 0);
+    if (threadIdx.x < TILE_M) {
+        const int own_row = min(tile.row + int(threadIdx.x), tile.row_end - 1);
+        result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, own_row, tile.column, n);
+    }
     await_oldest(0);
 
     constexpr int TURNS = STEP * PARTS / DEPTH;
     Sums sums = {};
     Fragments fragments[2];
-    fragments[0].read(shared, row, column, 0, lane);
+    fragments[0].read_b(shared, column, 0, lane);
+#pragma unroll
+    for (int i = 0; i < WARP_M / 16; ++i) TileOfA::read(fragments[0].a[i], shared, row + 16 * i, 0, lane);
 #pragma unroll 1
     for (int step = 0, stage = 0, spare = STAGES - 1; step < tile.steps; ++step) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
+            if (STOPS_AT_K && turn && (tile.first_step + step) * STEP + turn * DEPTH / PARTS >= k) break;
             if (turn == TURNS - 1) {
                 spare = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
                 await_oldest(stage);
             }
             const int next_k = (turn + 1) % TURNS * DEPTH;
-            fragments[1 - turn % 2].read(shared + stage * STAGE_BYTES, row, column, next_k, lane);
-            const Fragments& ready = fragments[turn % 2];
+            Fragments &ready = fragments[turn % 2], &next = fragments[1 - turn % 2];
+            next.read_b(shared + stage * STAGE_BYTES, column, next_k, lane);
 #pragma unroll
-            for (int i = 0; i < WARP_M / 16; ++i) {
+            for (int i = 0; i < WARP_M / 16; ++i) {  // each of A's can take the registers of the one before
+                TileOfA::read(next.a[i], shared + stage * STAGE_BYTES, row + 16 * i, next_k, lane);
 #pragma unroll
                 for (int j = 0; j < 2 * B_FRAGMENTS; ++j) {
                     multiply(sums[i][j], ready.a[i], ready.b[j / 2][j % 2 * 2], ready.b[j / 2][j % 2 * 2 + 1]);
@@ -210,7 +279,9 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     }
     asm volatile("cp.async.wait_group 0;" ::: "memory");
     let_next_launch_start();
-    store(sums, tile, tile.row + row + lane / 4, tile.column + column + lane % 4 * 2, n, result);
+    __syncthreads();
+    Writer{result, tile.result_outer, tile.result_inner, tile.row + row, tile.column + column, tile.row_end, n}
+        .store(sums);
 }
 
 // Unless it is told how many blocks are to share a multiprocessor, ptxas spills to make room for one more.

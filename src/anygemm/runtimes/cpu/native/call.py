@@ -163,8 +163,8 @@ class _Generator:
         require(python.is_given(entry := self.look_up(general_key.get())))
         general_key.set(self.known.none)
         numbers, (outer, inner, m, n, k) = self.numbers(entry), shapes.sizes
-        work = outer * inner * (m * (n + 16) * k + _WORK_OF_A_MATRIX)
-        would_share = (work > _WORK_FOR_THREADS) & (k > 16)  # so a plan would save most of its time
+        work = outer * inner * (m * (n + 16) * (k + 8) + _WORK_OF_A_MATRIX)
+        would_share = work > _WORK_FOR_THREADS  # so a plan would save most of its time
         loss = would_share.select(4 * work, work + _WORK_OF_FITTING)
         require((numbers.launch_bytes > 0) & (self.charge(key, loss) < _WORK_OF_PLANNING))
         with code.builder.goto_block(wants_plan):
