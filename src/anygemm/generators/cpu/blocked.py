@@ -22,7 +22,8 @@ from anygemm.problem.features import Feature
 from anygemm.problem.problem import Panels, Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
-_FEW_STRIPS = 4
+_FEW_STRIPS = 6
+_LARGE_LEVEL2 = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     def _streams(self, problem: Problem, config: BlockedConfig, tile_rows: int) -> bool:
         """Whether each block of B is asked for during the one before. A small second cache cannot hold both."""
         is_shallow = not (config.pack_b or problem.b.panels) and 4 * config.depth <= min(problem.k, 256)
-        return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= 1 << 20
+        return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= _LARGE_LEVEL2
 
     def configs(self, problem: Problem) -> Iterator[BlockedConfig]:
         choices = candidates(problem, self.isa)
@@ -152,12 +153,13 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         pack_b = not self._reads_b(problem, arithmetic, vectors)
 
         # A block of B takes half of the second cache. Only the columns may change if the rows' bits must not.
-        room, steps = (level2 // 2, 1024) if is_amx else (min(level2 // 2, 1 << 19), max(2048 // word, 256))
+        room, steps = (level2 // 2, 1024) if is_amx else (min(level2 // 2, 1 << 20), max(2048 // word, 256))
         b_bytes, pitch = problem.n * problem.k * word, abs(b.strides[2])
         # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
         is_spread = (pitch % 1024 and strips <= 16) or min(problem.k, steps) * pitch <= level2
         # From memory, only short rows arrive fast enough when they are read a panel at a time.
         stays_cached = is_spread and (pitch <= 1024 or problem.batch_count * b_bytes <= 8 * level2)
+        has_few_strips = strips <= (_FEW_STRIPS if level2 >= _LARGE_LEVEL2 else 3)
         if small.has_fixed_order(problem, self.isa):
             steps = small.MOST_SIDE
         elif not (problem.batch_invariant or is_amx):
@@ -165,12 +167,16 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
             elif not pack_a and a.row_major and (problem.n <= width or (b.panels and strips <= 4)):
                 steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
-            elif strips <= _FEW_STRIPS and not stays_cached and not (b.panels or runs_along_k(b.transposed())):
+            elif has_few_strips and not stays_cached and not (b.panels or runs_along_k(b.transposed())):
                 # B streams by in long rows, a few at a time, and is read again by each strip.
                 if vectors > 2 and ceil_div(cost.average_rows(problem), tile_rows[vectors - 1]) < strips:
                     return self._config(problem, transposed, number, arithmetic, vectors - 1)
-                steps = max(64 if pitch % 4096 else 32, LEVEL1_BYTES // 2 // (problem.n * word))
+                unaliased_rows = level2 // math.gcd(pitch, level2)
+                steps = max(min(unaliased_rows // 4, 64), 16, LEVEL1_BYTES // 2 // (problem.n * word))
                 room, stays_cached = 4 * LEVEL1_BYTES, True
+            elif pack_a and not runs_along_k(a):
+                # Packed A comes back from afar for each block of B, so those are wide and few, at some cost in depth.
+                steps, room = 128 if problem.n <= 256 else 256, 1 << 20
         if not b.panels and b_bytes > LEVEL1_BYTES:
             pack_b |= strips > 24 or not stays_cached
 

@@ -31,7 +31,7 @@ _NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, a
 _SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}  # settle most tiles of bools that are half true
 _MIRRORING_VECTORS = 4  # multiply-adds of whole vectors that take as long as mirroring one element
 _PAGE = 4096
-_TILES_IN_CHUNK = 16  # of an A that is read across its rows, so that whole cache lines are used
+_TILES_IN_CHUNK = 32  # of an A that is read across its rows, so that whole cache lines are used
 
 
 def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
@@ -162,7 +162,7 @@ class CacheBlocking:
             return IN_SHARED
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
         # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
-        is_busy = self.block_depth <= 128 and problem.k >= 8 * self.block_depth
+        is_busy = self.block_depth <= min(128, problem.k // 8)
         return IN_RESULT if is_result and problem.out.row_major and not (self.is_amx or is_busy) else IN_SCRATCH
 
     @property

@@ -49,7 +49,8 @@ def _dot_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, bloc
     if rows * columns == 1 == blocking.problem.n:
         return vectors + blocks * 20
     sums = rows * blocking.arithmetic.parts * blocking.width
-    return vectors * (max(sums * _instruction(blocking), _LATENCY) + 0.5 * rows) + blocks * (16 + 8 * rows)
+    fetching = blocking.width * blocking.isa.vector_bytes / 24  # B comes from the second cache at best
+    return vectors * (max(sums * _instruction(blocking), _LATENCY, fetching) + 0.5 * rows) + blocks * (16 + 8 * rows)
 
 
 def _axpy_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, blocks: int) -> float:

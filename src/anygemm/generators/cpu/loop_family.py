@@ -16,6 +16,7 @@ from anygemm.problem.sizes import ceil_div, round_up
 
 LEVEL1_BYTES = 32 << 10
 _MAX_SLICES = 64
+_SUMS_FOR_THREADS = 2048  # of bools. Fewer may be settled before a worker has woken.
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,6 @@ class LoopFamily(Family[ConfigT]):
         summary = (
             f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"
         )
-        return [
-            CpuLaunch(summary, blocking.record, with_traffic(cost.cycles(blocking), blocking.problem), problem.arrays)
-        ]
+        cycles = with_traffic(cost.cycles(blocking), blocking.problem)
+        may_be_brief = blocking.settles and problem.batch_count * problem.m * problem.n < _SUMS_FOR_THREADS
+        return [CpuLaunch(summary, blocking.record, cycles, problem.arrays, is_serial=may_be_brief)]

@@ -21,8 +21,7 @@ from anygemm.problem.problem import Panels
 
 SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
 _SHORT_LINE = 1024  # bytes
-_LEVEL = 1
-_ROWS_AHEAD = 8  # the hardware does not foresee the jump from one short run of a strided block to the next
+_ROWS_AHEAD = 24  # the hardware does not foresee the jump from one short run of a strided block to the next
 
 
 class Packing(NamedTuple):
@@ -131,7 +130,7 @@ class _Block:
                         line = first + offset
                         for member in range(group if offset * self.packer.source.itemsize % CACHE_LINE == 0 else 0):
                             k = step * group + (member + _ROWS_AHEAD)
-                            (self.source + (line * self.line_stride + k * self.k_stride)).prefetch(_LEVEL)
+                            (self.source + (line * self.line_stride + k * self.k_stride)).prefetch(level=2)
                         words = self.read_step(line, step, self.lines - line if is_edge else None)
                         (panel.get() + offset * self.word).store(words)
                     panel.add(self.pitch)

@@ -1,11 +1,13 @@
 """What the families share: the device's limits, split-K, and the parts of a cost model."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from anygemm.errors import UnsupportedError
-from anygemm.generators.family import Family, Workspace
+from anygemm.generators.cost_model import CostModel, Demands, ModelledFamily, traffic
+from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.limits import brief_pieces, pieces, type_refusal
 from anygemm.generators.simt.source import Kernel
@@ -17,9 +19,8 @@ ConfigT = TypeVar("ConfigT")
 
 MAX_SPLITS = 4096
 CORE_REGISTERS = 65536
-LATENCY_CYCLES = 700  # from a load's issue to its use, when it misses the caches
-_LAUNCH_SECONDS = {"cuda": 1.4e-6, "opencl": 6e-6, "webgpu": 5e-6}
-_EMULATED_LAUNCH_SECONDS = 50e-6
+_LAUNCH_COSTS = {"cuda": 1, "opencl": 4.3, "webgpu": 3.6}  # relative to CUDA's
+_EMULATED_LAUNCH_COST = 40
 _SHARE_MULTIPLE = 32  # elements of K: every split starts as aligned as the first
 _REDUCE_THREADS = 64
 _REDUCE_LOADS_IN_FLIGHT = 8
@@ -36,14 +37,40 @@ MULTIPLY_ADD_SLOTS = {
     dtypes.COMPLEX128: 8,
 }
 
+MODEL = CostModel(
+    {
+        "launch": 785,
+        "batched": 151,
+        "operands": 109,
+        "share_sums": 0.175,
+        "gathering": 2.16,
+        "shares": 227,
+        "code": 1.69,
+        "first_ending": 0.978,
+        "reduction": 1160,
+        "rounds": 177,
+        "slice_sums": 2.16,
+        "narrow_stores": 0.571,
+    },
+    (
+        {"issue": 1.08, "ending": 0.642},
+        {"lines": 0.47, "stores": 8.71},
+        {"fetched": 0.208},
+        {"reads": 1.15, "writes": 1.06},
+        {"steps": 551, "lone_issue": 0.307, "lone_lines": 0.142},
+    ),
+)
+
 
 def k_share(problem: Problem, splits: int) -> int:
     """How much of K each split takes."""
     return problem.k if splits == 1 else ceil_div(problem.k, splits * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
 
 
-class SimtFamily(Family[ConfigT]):
+class SimtFamily(ModelledFamily[ConfigT]):
     """A family whose product is one launch, and one more if its configuration has `splits` above 1."""
+
+    model = MODEL
 
     def __init__(self, device: GpuDevice, name: str) -> None:
         self.device, self.name = device, f"{device.kind}.{name}"
@@ -86,23 +113,29 @@ class SimtFamily(Family[ConfigT]):
             each for each in sorted({fewest, *filling}) if each == 1 or not self.split_refusal(problem, each, k_step)
         ]
 
-    def seconds(self, problem: Problem, splits: int, cycles: float) -> float:
-        """The time of all launches, given the cycles for which the product keeps the busiest core busy."""
-        device = self.device
-        touched = problem.matrices if problem.k else (problem.out, *problem.operands)
-        computing = cycles / device.clock
-        moving = sum(matrix.byte_count for matrix in touched) / (0.9 * device.bandwidth)
-        # Computing and moving overlap, but not perfectly.
-        seconds = _LAUNCH_SECONDS[device.kind] + (computing**4 + moving**4) ** 0.25
-        if splits > 1:
-            rounds = ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT) * LATENCY_CYCLES / 2 / device.clock
-            seconds += _LAUNCH_SECONDS[device.kind] + rounds + 2 * splits * self._sum_bytes(problem) / device.bandwidth
-        return seconds
+    @abstractmethod
+    def work(self, problem: Problem, config: ConfigT) -> Demands:
+        """The family's own demands, on the busiest core. A `lone` one is that of one warp in each wave."""
 
-    def emulated_seconds(self, problem: Problem, splits: int, group_count: int, cycles_each: float) -> float:
+    def demands(self, problem: Problem, config: ConfigT) -> Demands:
+        device, splits = self.device, getattr(config, "splits", 1)
+        launch = _EMULATED_LAUNCH_COST if device.emulated else _LAUNCH_COSTS[device.kind]
+        common = {"launch": launch, "batched": problem.batch_count > 1, "operands": bool(problem.operands)}
+        reduction = {
+            "reduction": launch,
+            "rounds": ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT),
+            "slice_sums": splits * self._sum_bytes(problem) * 1e9 / device.bandwidth,
+        }
+        return defaultdict(
+            float,
+            {**common, **traffic(device, problem), **(reduction if splits > 1 else {}), **self.work(problem, config)},
+        )
+
+    def emulated_work(self, problem: Problem, group_count: int, cycles_each: float) -> Demands:
         """On a CPU driver, given the cycles of one multiply-add. A core runs one workgroup at a time."""
-        cycles = problem.flops / 2 * cycles_each / min(group_count * splits, self.device.cores)
-        return self.seconds(problem, splits, cycles) + _EMULATED_LAUNCH_SECONDS * (1 + (splits > 1))
+        return {
+            "issue": problem.flops / 2 * cycles_each / min(group_count, self.device.cores) * 1e9 / self.device.clock
+        }
 
     def emit(self, problem: Problem, config: Any, workspace: Workspace) -> Sequence[GpuLaunch]:
         launches = []

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
+from anygemm.generators.simt.base import CORE_REGISTERS, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import KernelView, runs_along_rows, widest_chunk
@@ -139,26 +140,32 @@ class GpuBlocked(SimtFamily[Tile]):
                 for splits in self.splits_to_try(problem, area // (tile.tile_m * tile.tile_n), tile.tile_k):
                     yield Tile(tile.tile_m, tile.tile_n, tile.tile_k, tile.thread_m, tile.thread_n, splits)
 
-    def estimate(self, problem: Problem, config: Tile) -> float:
+    def work(self, problem: Problem, config: Tile) -> Demands:
         if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
-            return self.emulated_seconds(problem, config.splits, self._tile_count(problem, config), 2)
+            return self.emulated_work(problem, self._tile_count(problem, config) * config.splits, 2)
         registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator)
         ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
         steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)
         per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)
         resident = min(CORE_REGISTERS // (registers * config.threads), _CORE_SHARED_MEMORY // shared_memory)
-        issuing = per_core * ceil_div(config.threads, 32) / 4 * (steps * slots + ending)
-        step_alone = max(1.13 * slots, LATENCY_CYCLES + slots / 2)
-        waiting = ceil_div(per_core, resident) * (steps * step_alone + ending + LATENCY_CYCLES)
-        cycles = max(issuing, waiting) + 2.5 * LATENCY_CYCLES
-        return self.seconds(problem, config.splits, cycles) + (config.splits == 1) * self._narrow_stores(problem)
+        cycle, lone_steps = 1e9 / self.device.clock, ceil_div(per_core, resident) * steps
+        each_scheduler = per_core * ceil_div(config.threads, 32) / 4 * cycle
+        return {
+            "code": slots * cycle,  # which the first step has to fetch
+            "first_ending": ending * cycle,
+            "narrow_stores": (config.splits == 1) * self._narrow_stores(problem),
+            "issue": each_scheduler * steps * slots,
+            "ending": each_scheduler * ending,
+            "steps": lone_steps,
+            "lone_issue": lone_steps * slots * cycle / 2,  # its loads are under way meanwhile
+        }
 
     def _narrow_stores(self, problem: Problem) -> float:
-        """The extra seconds if a run of four results is stored in pieces, each of which writes part of a sector."""
+        """The extra nanoseconds if a run of four results is stored in pieces, each of which writes part of a sector."""
         out = problem.out
         pieces = 4 * out.dtype.itemsize // max(out.line_alignment, out.dtype.itemsize) if problem.n > 4 else 1
         out_bytes = problem.batch_count * problem.m * problem.n * out.dtype.itemsize
-        return max(pieces - 1, 0) * 2 * out_bytes / self.device.bandwidth
+        return max(pieces - 1, 0) * 2e9 * out_bytes / self.device.bandwidth
 
     def launch(self, kernel: Kernel, config: Tile) -> GpuLaunch:
         problem, dtype = kernel.problem, kernel.problem.accumulator

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import CORE_REGISTERS, LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
+from anygemm.generators.simt.base import CORE_REGISTERS, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import runs_along_rows, widest_chunk
@@ -14,6 +15,7 @@ from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above
 
 _LINE = 128  # bytes: the cache serves a warp one of these in a cycle
+_GATHERERS = 32  # lanes that add up the shares of very many, before one adds up theirs
 _THIN = 32  # a side up to this leaves tiles too little to share
 
 
@@ -48,8 +50,8 @@ class Direct(SimtFamily[Patch]):
         sides = (config.rows, config.columns, config.depth)
         if any(not 1 <= side <= 32 or side & (side - 1) for side in sides):
             return "rows, columns and depth must be powers of two from 1 to 32"
-        if config.k_lanes not in (1, 4, 8, 16, 32, 64, 128):
-            return "k_lanes must be 1, or a power of two from 4 to 128"
+        if config.k_lanes not in (1, 4, 8, 16, 32, 64, 128, 256, 512):
+            return "k_lanes must be 1, or a power of two from 4 to 512"
         return self._size_refusal(problem, config) or self.split_refusal(problem, config.splits, config.step)
 
     def _size_refusal(self, problem: Problem, config: Patch) -> str | None:
@@ -73,10 +75,9 @@ class Direct(SimtFamily[Patch]):
                 for splits in options if patch.k_lanes >= 32 or self.device.emulated else options[:1]:
                     yield Patch(patch.rows, patch.columns, patch.depth, patch.k_lanes, splits)
 
-    def estimate(self, problem: Problem, config: Patch) -> float:
-        """The worst of issuing, the L1 cache's turns, the L2 cache's bandwidth, and waiting for loads."""
+    def work(self, problem: Problem, config: Patch) -> Demands:
         if self.device.emulated:
-            return self.emulated_seconds(problem, config.splits, self._group_count(problem, config), 0.5)
+            return self.emulated_work(problem, self._group_count(problem, config) * config.splits, 0.5)
         sums, threads = config.rows * config.columns, self._threads(problem, config)
         per_core = ceil_div(self._group_count(problem, config) * config.splits, self.device.cores)
         warps = per_core * threads // 32
@@ -85,16 +86,31 @@ class Direct(SimtFamily[Patch]):
         loads, lines, fetched = map(sum, zip(*self._traffic(problem, config), strict=True))
         decoded = sum(side * config.depth * (matrix.dtype.itemsize < 4) for side, matrix in _sides(problem, config))
         slots = config.depth * sums * MULTIPLY_ADD_SLOTS[problem.accumulator] + decoded + 5 * loads + 10
-        ending = 150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, config.k_lanes)
-        registers = sums * problem.accumulator.itemsize // 4 + sum(staged) + 40
-        rounds = ceil_div(per_core, max(min(CORE_REGISTERS // registers, 2048) // threads, 1))
-        cycles = max(
-            warps * (steps * slots + ending) / 4 * 1.2,
-            warps * steps * lines,
-            per_core * steps * fetched * self.device.cores * self.device.clock / (1.8 * self.device.bandwidth),
-            rounds * ((1.4 * steps + 1) * LATENCY_CYCLES + 2 * (steps * slots + ending)),
+        ending = (
+            150
+            + sums * (3 + len(problem.epilogue.nodes))
+            + (config.k_lanes > 1) * 3 * max(sums, min(config.k_lanes, 128))
         )
-        return self.seconds(problem, config.splits, cycles)
+        registers = sums * problem.accumulator.itemsize // 4 + sum(staged) + 40
+        lone_steps = steps * ceil_div(per_core, max(min(CORE_REGISTERS // registers, 2048) // threads, 1))
+        stores = sums / (widest_chunk(problem.out, (1, config.columns))[1] if config.k_lanes == 1 else config.k_lanes)
+        cycle = 1e9 / self.device.clock
+        return {
+            "shares": config.k_lanes > 1,
+            "code": slots * cycle,
+            "first_ending": ending * cycle,
+            "issue": warps / 4 * steps * slots * cycle,
+            "ending": warps / 4 * ending * cycle,
+            "lines": warps * steps * lines * cycle,  # the L1 cache's turns
+            "stores": warps * stores * cycle,
+            "fetched": per_core * steps * fetched * self.device.cores * 1e9 / self.device.bandwidth,
+            "last_fetched": per_core * fetched * self.device.cores * 1e9 / self.device.bandwidth,
+            "share_sums": (config.k_lanes > 1) * sums * warps * cycle,
+            "gathering": (config.k_lanes > 1) * min(config.k_lanes, 128) * ceil_div(sums, config.k_lanes),
+            "steps": lone_steps,
+            "lone_issue": lone_steps * slots * cycle,
+            "lone_lines": lone_steps * lines * cycle,
+        }
 
     def launch(self, kernel: Kernel, config: Patch) -> GpuLaunch:
         problem, rows, columns = kernel.problem, config.rows, config.columns
@@ -120,6 +136,7 @@ class Direct(SimtFamily[Patch]):
             columns=columns,
             depth=config.depth if problem.k else 0,
             k_lanes=config.k_lanes,
+            gatherers=_GATHERERS if config.k_lanes > 128 else config.k_lanes,
             along_k=_lanes_follow_k(problem),
             band=band,
             row_run=row_run,
@@ -134,6 +151,9 @@ class Direct(SimtFamily[Patch]):
             return
         most_lanes = power_of_two_above(problem.k) // 8
         lane_counts = [1, *(count for count in (8, 32, 128) if count <= most_lanes)]
+        lane_counts += [512] * (
+            most_lanes >= 512 and problem.batch_count * problem.m * problem.n <= 4 * self.device.cores
+        )
         for rows, columns in itertools.product(_patch_sides(problem.a), _patch_sides(problem.b.transposed())):
             for k_lanes in lane_counts * (rows * columns * words <= 32):
                 patch = Patch(rows, columns, min(power_of_two_above(ceil_div(problem.k, k_lanes)), 32), k_lanes)
@@ -156,7 +176,7 @@ class Direct(SimtFamily[Patch]):
 
     def _threads(self, problem: Problem, config: Patch) -> int:
         wide = config.k_lanes > 16 and not _lanes_follow_k(problem)  # then it takes more to span a cache line
-        return min(256 if wide else 128, power_of_two_above(self.device.max_threads + 1) // 2)
+        return min(max(256 if wide else 128, config.k_lanes), power_of_two_above(self.device.max_threads + 1) // 2)
 
     @staticmethod
     def _band(problem: Problem, config: Patch) -> int:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from anygemm.generators.cost_model import Demands
 from anygemm.generators.family import Family, NoConfig
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import LATENCY_CYCLES, MULTIPLY_ADD_SLOTS, SimtFamily
+from anygemm.generators.simt.base import MULTIPLY_ADD_SLOTS, SimtFamily
 from anygemm.generators.simt.blocked import GpuBlocked, Tile
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
@@ -69,9 +70,9 @@ class Rung(SimtFamily[NoConfig]):
     def configs(self, problem: Problem) -> Iterable[NoConfig]:
         return (NoConfig(),)
 
-    def estimate(self, problem: Problem, config: NoConfig) -> float:
+    def work(self, problem: Problem, config: NoConfig) -> Demands:
         slots = problem.flops / 2 / 32 * (self.design.slots + MULTIPLY_ADD_SLOTS[problem.accumulator] - 1)
-        return self.seconds(problem, 1, slots / 4 / self.device.cores + problem.k * LATENCY_CYCLES / 8)
+        return {"issue": slots / 4 / self.device.cores * 1e9 / self.device.clock, "steps": problem.k / 8}
 
     def launch(self, kernel: Kernel, config: NoConfig) -> GpuLaunch:
         problem, shape, vector = kernel.problem, self._shape(kernel.problem), self.design.vector

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from anygemm.generators.family import Family, Workspace
+from anygemm.generators.cost_model import Demands, ModelledFamily
+from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch, Pointer, TensorMap
 from anygemm.generators.tensor_core import results, staging, wgmma_cost
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand, arithmetic_of, size_refusal, type_refusal
@@ -28,11 +29,12 @@ from anygemm.problem.sizes import ceil_div
 _WARM_STEPS = 4
 
 
-class Wgmma(Family[WgmmaConfig]):
+class Wgmma(ModelledFamily[WgmmaConfig]):
     name = "cuda.wgmma"
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
     features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
+    model = wgmma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
@@ -86,9 +88,12 @@ class Wgmma(Family[WgmmaConfig]):
         best = min(options, key=lambda option: self.estimate(cut.tail, option))
         return [(cut.body, config, cut.skipped_jobs), (cut.tail, best, 0)]
 
+    def demands(self, problem: Problem, config: WgmmaConfig, skipped_jobs: int = 0) -> Demands:
+        """Of one launch, so with no tail."""
+        return wgmma_cost.demands(self.device, layout_of(problem, config), skipped_jobs)
+
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
-        parts = self._parts(problem, config)
-        return sum(wgmma_cost.seconds(self.device, layout_of(part, each), skipped) for part, each, skipped in parts)
+        return sum(self.model.nanoseconds(self.demands(*part)) for part in self._parts(problem, config)) * 1e-9
 
     def emit(self, problem: Problem, config: WgmmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
         return [launch for part in self._parts(problem, config) for launch in self._launches(*part, workspace)]
@@ -141,7 +146,7 @@ class Wgmma(Family[WgmmaConfig]):
             shared_memory=layout.shared_memory(self.device.shared_memory),
             cluster=config.cluster,
             persistent=config.cluster_k == 1,  # adding up the parts takes over the stages, so such a block has one tile
-            starts_early=bool(before) or not __import__("os").environ.get("WG_LATE"),
+            starts_early=True,
         )
         return [*before, launch, *after]
 

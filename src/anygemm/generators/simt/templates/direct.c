@@ -4,7 +4,7 @@
 // Patches are numbered through the whole batch, so a workgroup may hold many small products. A patch's rows and
 // columns are spread over the matrix in runs of one vector, which puts neighbouring threads on neighbouring addresses.
 % if k_lanes > 1
-// {{k_lanes}} threads share a patch and take turns along K. They meet once, at a barrier, and add their sums in a fixed order.
+// {{k_lanes}} threads share a patch and take turns along K. They meet at a barrier, and add their sums in a fixed order.
 % endif
 % call kernel(*(["Sum shares[{}][{}]".format(rows * columns, threads + 1)] if k_lanes > 1 else []))
 % set lane_step, patch_step = (1, k_lanes) if along_k else (patches, 1)
@@ -65,9 +65,20 @@ shares[{{i * columns + j}}][thread] = sum_{{i}}_{{j}};
 %     endfor
 barrier();
 const i32 first_share = thread - k_lane * {{lane_step}};
+%     if gatherers < k_lanes
+for (i32 task = k_lane; task < {{rows * columns * gatherers}}; task += {{k_lanes}}) {
+    const i32 own_share = first_share + task % {{gatherers}} * {{lane_step}};
+    Sum subtotal = {{zero}};
+%       for lane in range(0, k_lanes, gatherers)
+    subtotal = add(subtotal, shares[task / {{gatherers}}][own_share + {{lane * lane_step}}]);
+%       endfor
+    shares[task / {{gatherers}}][own_share] = subtotal;
+}
+barrier();
+%     endif
 for (i32 result = k_lane; result < {{rows * columns}}; result += {{k_lanes}}) {
     Sum total = {{zero}};
-    for (i32 lane = 0; lane < {{k_lanes}}; lane += 4) {
+    for (i32 lane = 0; lane < {{gatherers}}; lane += 4) {
 %     for next in range(4)
         const Sum share_{{next}} = shares[result][first_share + (lane + {{next}}) * {{lane_step}}];
 %     endfor

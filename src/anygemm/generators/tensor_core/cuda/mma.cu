@@ -3,6 +3,7 @@
 // A block computes a TILE_M x TILE_N tile, and each of its warps a WARP_M x WARP_N part. All threads fill a ring of
 // STAGES stages with cp.async, each holding 128 bytes of K, and one barrier a step both publishes the oldest stage and
 // frees the one before it. Fragments are read one instruction's depth ahead of the products that use them.
+// A SHALLOW kernel branches around whatever lies past the end of K; others multiply zeros there.
 //
 // A complex product is a real one that is twice as deep and twice as wide. An instruction takes four real parts of A
 // and then their imaginary parts. Against (re, -im) of B it gives real parts, and against (im, re) imaginary ones.
@@ -88,11 +89,11 @@ struct OperandTile {
     }
 
     // Hands the chunks that are held to their stage, and asks for the next ones.
-    DEVICE void pass_on(char* stage) {
+    DEVICE void pass_on(char* stage, bool has_next) {
         if constexpr (IS_HELD) {
 #pragma unroll
             for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) *(u16*)chunk_in(stage, row) = held[row / ROWS_AT_ONCE];
-            fetch(nullptr);
+            if (has_next) fetch(nullptr);
         }
     }
 
@@ -228,24 +229,27 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     k = min(k, (tile.first_step + tile.steps) * STEP);  // so that the last fetches read nothing, and need no branch
     TileOfA a(a_view, tile, tile.row, tile.row_end, k);
     TileOfB b(b_view, tile, tile.column, n, k);
-    const auto fetch = [&](int stage, bool is_first) {
-        if (is_first || !a.IS_HELD) a.fetch(shared + stage * STAGE_BYTES);
-        if (is_first || !b.IS_HELD) b.fetch(shared + stage * STAGE_BYTES);
+    const auto fetch = [&](int stage, int step, bool is_first) {
+        if (!SHALLOW || is_first || step < tile.steps) {
+            if (is_first || !a.IS_HELD) a.fetch(shared + stage * STAGE_BYTES);
+            if (is_first || !b.IS_HELD) b.fetch(shared + stage * STAGE_BYTES);
+        }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
-    const auto await_oldest = [&](int stage) {
-        a.pass_on(shared + stage * STAGE_BYTES), b.pass_on(shared + stage * STAGE_BYTES);
+    const auto await_oldest = [&](int stage, int step) {
+        const bool has_next = !SHALLOW || step + 1 < tile.steps;
+        a.pass_on(shared + stage * STAGE_BYTES, has_next), b.pass_on(shared + stage * STAGE_BYTES, has_next);
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
     };
     wait_for_earlier_launch();
 #pragma unroll
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage == 0);
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage, stage == 0);
     if (threadIdx.x < TILE_M) {
         const int own_row = min(tile.row + int(threadIdx.x), tile.row_end - 1);
         result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, own_row, tile.column, n);
     }
-    await_oldest(0);
+    await_oldest(0, 0);
 
     constexpr int TURNS = STEP * PARTS / DEPTH;
     Sums sums = {};
@@ -257,11 +261,11 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
     for (int step = 0, stage = 0, spare = STAGES - 1; step < tile.steps; ++step) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
-            if (STOPS_AT_K && turn && (tile.first_step + step) * STEP + turn * DEPTH / PARTS >= k) break;
+            if (SHALLOW && turn && (tile.first_step + step) * STEP + turn * DEPTH / PARTS >= k) break;
             if (turn == TURNS - 1) {
                 spare = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
-                await_oldest(stage);
+                if (!SHALLOW || step + 1 < tile.steps) await_oldest(stage, step + 1);
             }
             const int next_k = (turn + 1) % TURNS * DEPTH;
             Fragments &ready = fragments[turn % 2], &next = fragments[1 - turn % 2];
@@ -274,7 +278,7 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
                     multiply(sums[i][j], ready.a[i], ready.b[j / 2][j % 2 * 2], ready.b[j / 2][j % 2 * 2 + 1]);
                 }
             }
-            if (turn == 0) fetch(spare, false);
+            if (turn == 0) fetch(spare, step + STAGES - 1, false);
         }
     }
     asm volatile("cp.async.wait_group 0;" ::: "memory");

@@ -1,0 +1,40 @@
+"""How long a GPU kernel takes, from what it demands of each resource. `benchmarks/fit_costs.py` fits the rates."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from anygemm.generators.family import ConfigT, Family
+from anygemm.generators.gpu import GpuDevice
+from anygemm.problem.problem import Problem
+
+Demands = Mapping[str, Any]  # by name: counts, or nanoseconds at the device's nominal speed. The fit passes arrays.
+Rates = Mapping[str, float]  # the nanoseconds that one unit of each demand was found to take
+
+
+class CostModel(NamedTuple):
+    in_turn: Rates
+    side_by_side: tuple[Rates, ...]  # for each resource. The busiest sets the pace, but they never overlap perfectly.
+
+    def nanoseconds(self, demands: Demands) -> Any:
+        serial, *parallel = (
+            sum([rate * demands[name] for name, rate in rates.items()]) for rates in (self.in_turn, *self.side_by_side)
+        )
+        return serial + sum([time**2.5 for time in parallel]) ** 0.4
+
+
+class ModelledFamily(Family[ConfigT]):
+    model: CostModel
+
+    @abstractmethod
+    def demands(self, problem: Problem, config: ConfigT) -> Demands: ...
+
+    def estimate(self, problem: Problem, config: ConfigT) -> float:
+        return self.model.nanoseconds(self.demands(problem, config)) * 1e-9
+
+
+def traffic(device: GpuDevice, problem: Problem) -> Demands:
+    """Moving each matrix once."""
+    factors = (problem.a, problem.b)[: 2 - problem.is_gram] if problem.k else ()
+    reads = sum(matrix.stacked().byte_count for matrix in (*factors, *problem.operands))
+    return {"reads": reads * 1e9 / device.bandwidth, "writes": problem.out.byte_count * 1e9 / device.bandwidth}

@@ -1,0 +1,79 @@
+"""What a launch of the mma.sync kernel demands, and the rates that were fitted on an H100 SXM."""
+
+from anygemm.generators.cost_model import CostModel, Demands, traffic
+from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.mma_layout import MmaLayout
+from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
+from anygemm.generators.tensor_core.results import access_bytes
+from anygemm.problem.sizes import ceil_div, round_up
+
+MODEL = CostModel(
+    {"launch": 1430, "copies": 1370, "copying": 1.45, "reduction": 2260, "slice_sums": 1.07},
+    (
+        {"products": 0.942, "small_chunks": 1.41, "held_chunks": 2.03, "stores": 12.5, "warps": 180},
+        {"requests": 2.91},
+        {"reads": 0.9, "writes": 1.1},
+        {"steps": 153, "held_steps": 110, "lone_products": 0.534, "lone_chunks": 9.96, "lone_stores": 56.8},
+    ),
+)
+
+# Multiply-adds a cycle on one multiprocessor, for 16-bit and for float64 operands, by compute capability. The H100's
+# are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card.
+_RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
+_CONSUMER_RATES = (256, 2)
+_FLOAT32_RATE = 128
+
+
+def peak_rates(device: CudaDevice) -> tuple[int, int]:
+    """For 16-bit and for float64 operands."""
+    half_rate, double_rate = _RATES.get(device.capability, _CONSUMER_RATES)
+    if device.float64_ratio > 2:  # an H20 or an H800 has an H100's architecture, with its float64 units cut down
+        double_rate = min(double_rate, max(_FLOAT32_RATE // device.float64_ratio, 1))
+    return half_rate, double_rate
+
+
+def _requests(operand: TensorOperand, tile: int) -> float:
+    """The cache lines that one step of a tile meets, on average."""
+    itemsize, (*_, lines, k) = operand.dtype.itemsize, operand.lines.shape
+    lines, depth = min(tile, lines), min(STEP_BYTES // itemsize, k)
+    rows, length = (lines, depth) if operand.k_major else (depth, lines)
+    row_bytes = length * (itemsize if operand.staged else min(max(abs(operand.stored.strides[3]), itemsize), 128))
+    return rows * (ceil_div(row_bytes, 128) + max(min(row_bytes, 128) - operand.alignment, 0) / 128)
+
+
+def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
+    """Those of the busiest multiprocessor. A `lone` demand is that of one warp in each wave, which nothing hides."""
+    problem, config, arithmetic, a, b = layout.problem, layout.config, layout.arithmetic, layout.a, layout.b
+    blocks, cycle, area = ceil_div(layout.jobs.count, device.cores), 1e9 / device.clock, config.tile_m * config.tile_n
+    waves, steps = ceil_div(blocks, layout.resident_blocks), ceil_div(arithmetic.steps(problem.k), config.slices)
+    busiest, lone = blocks * cycle, waves * cycle / layout.warps
+
+    step, (half_rate, double_rate) = STEP_BYTES // arithmetic.a.itemsize, peak_rates(device)
+    rate = double_rate / layout.parts**2 if arithmetic.is_double else half_rate * 2 / arithmetic.a.itemsize
+    depth = round_up(problem.k, max(step // 4, 8 // layout.parts)) if layout.is_shallow else steps * step
+    products = area * depth / rate
+    # Instructions of a warp that each move one chunk to a lane, in one step.
+    chunks = [(4 * lines / each.chunk, each.chunk) for lines, each in ((config.tile_m, a), (config.tile_n, b))]
+    held, small = (sum(count for count, size in chunks if size in sizes) for sizes in ((2,), (4, 8)))
+    in_pairs = config.slices > 1 or access_bytes(problem.out) > problem.out.dtype.itemsize
+    stores = area / 32 * (2 if layout.jobs.mirrors else 0.5 if in_pairs else 1)
+    slice_bytes = config.slices * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
+    return {
+        **traffic(device, problem),
+        "launch": 1,
+        "copies": a.staged or b.staged,
+        "copying": (a.staging_bytes + b.staging_bytes) * 1e9 / device.bandwidth,
+        "reduction": config.slices > 1,
+        "slice_sums": (config.slices > 1) * slice_bytes * 1e9 / device.bandwidth,
+        "products": busiest * products,
+        "small_chunks": busiest * (steps + 3) * small,
+        "held_chunks": busiest * (steps + 1) * held,
+        "stores": busiest * stores,
+        "warps": busiest * layout.warps,
+        "requests": busiest * steps * (_requests(a, config.tile_m) + _requests(b, config.tile_n)),
+        "steps": waves * steps,
+        "held_steps": waves * steps * (held > 0),
+        "lone_products": lone * 4 * products,
+        "lone_chunks": lone * (steps + 3) * sum(count for count, _ in chunks),
+        "lone_stores": lone * stores,
+    }

@@ -1,0 +1,99 @@
+"""What a configuration of the mma.sync kernel comes to in warps, registers and shared memory."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.operands import (
+    STEP_BYTES,
+    TensorArithmetic,
+    TensorOperand,
+    arithmetic_of,
+    operands_of,
+    per_problem,
+)
+from anygemm.generators.tensor_core.schedule import Jobs, is_worth_halving
+from anygemm.problem import dtypes
+from anygemm.problem.problem import Problem
+
+# Each tile's part for one warp, with sums of four bytes.
+_WARP_TILES = {
+    (16, 64): (16, 16),
+    (64, 16): (16, 16),
+    (32, 32): (16, 16),
+    (32, 64): (32, 16),
+    (64, 32): (16, 32),
+    (64, 64): (32, 32),
+    (128, 64): (64, 32),
+    (128, 128): (64, 64),
+}
+_FEW_STEPS = 4
+
+
+@dataclass(frozen=True)
+class MmaConfig:
+    tile_m: int
+    tile_n: int
+    stages: int
+    slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+    realign: bool = False  # first copies the operands that cannot be read 16 bytes at a time
+
+
+def mma_arithmetic(problem: Problem) -> TensorArithmetic | None:
+    arithmetic = arithmetic_of(problem)
+    if arithmetic and arithmetic.split:
+        return TensorArithmetic(dtypes.FLOAT32, dtypes.FLOAT32, dtypes.FLOAT64)
+    if arithmetic and arithmetic.a in dtypes.FLOAT8S:
+        return TensorArithmetic(dtypes.FLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
+    return arithmetic
+
+
+def tiles_for(arithmetic: TensorArithmetic) -> list[tuple[int, int]]:
+    """No block has registers for more than 64 KiB of sums, with their fragments."""
+    return [tile for tile in _WARP_TILES if math.prod(tile) * arithmetic.sum.itemsize <= 64 << 10]
+
+
+class MmaInputs(NamedTuple):
+    arithmetic: TensorArithmetic
+    a: TensorOperand
+    b: TensorOperand
+
+
+@per_problem
+def mma_inputs(problem: Problem, in_place: bool) -> MmaInputs:
+    arithmetic = mma_arithmetic(problem)
+    assert arithmetic is not None
+    is_wide = arithmetic.a.itemsize > 1
+    return MmaInputs(arithmetic, *operands_of(problem, arithmetic, (is_wide, is_wide), is_wide and in_place))
+
+
+class MmaLayout:
+    """Mirrors the constants of `cuda/mma.cu`."""
+
+    def __init__(self, device: CudaDevice, problem: Problem, config: MmaConfig) -> None:
+        self.problem, self.config, tile = problem, config, (config.tile_m, config.tile_n)
+        # The largest tiles have no registers for the many addresses of small chunks.
+        self.arithmetic, self.a, self.b = arithmetic, a, b = mma_inputs(problem, not config.realign and tile[0] <= 64)
+        self.parts = 2 if arithmetic.sum.kind == "c" else 1
+        self.is_shallow = arithmetic.steps(problem.k) <= _FEW_STEPS  # so that skipping what lies past K repays a branch
+        # A complex sum's cross terms are added in another order on each side of the diagonal.
+        mirrors = problem.is_symmetric and (self.parts == 2 or is_worth_halving(problem, *tile))
+        self.jobs = Jobs(problem, *tile, config.slices, mirrors=mirrors)
+
+        rows, columns = _WARP_TILES[tile]
+        if arithmetic.is_double:
+            rows, columns = (32, 16) if self.parts == 2 and columns == 32 else (min(rows, 32), columns)
+        elif arithmetic.a.itemsize != 2 or problem.groups:  # these need more registers than the widest part leaves
+            columns = min(columns, 32)
+        self.warp_m, self.warp_n, self.warps = rows, columns, math.prod(tile) // (rows * columns)
+        patch_bytes = self.warps * 16 * (columns + 2) * arithmetic.sum.itemsize  # they take over the stages
+        self.shared_memory = max(config.stages * sum(tile) * STEP_BYTES, patch_bytes)
+
+        fragments = (rows + columns * self.parts) // 2 * (1 + arithmetic.is_double)
+        held = 2 * (config.tile_m * (a.chunk < 4) + config.tile_n * (b.chunk < 4)) // self.warps
+        has_more_addresses = bool(problem.operands or problem.groups or min(a.chunk, b.chunk) < 16)
+        registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
+        registers += 16 + 24 * (self.parts + has_more_addresses)
+        by_memory = device.shared_memory_per_core // (self.shared_memory + 1024)
+        self.resident_blocks = max(1, min(by_memory, 2048 // (self.warps * registers), 4))
