@@ -155,7 +155,7 @@ def fit(timings, models):
 
 
 def unseen_losses(folds, models):
-    """The root mean square regret, and the mean error of the kernels in contention, each case judged by a fit that left it out."""
+    """The regret, and the error for kernels in contention. Each case is judged by a fit that left it out."""
     regrets, errors = [], []
     for seen, unseen in folds:
         estimates = unseen.estimates(fit(seen, models))

@@ -56,6 +56,8 @@ def test_packed_products_of_either_sign_in_the_small_tile(gpu, a_type, b_type, l
     [
         ((1, 72, 1000), "float32", ("row", "row"), "rows=1:columns=4:depth=8:k_lanes=32:splits=1"),
         ((3, 37, 1304), "float16", ("row", "col"), "rows=4:columns=2:depth=8:k_lanes=128:splits=1"),
+        ((2, 7, 5003), "float32", ("row", "row"), "rows=2:columns=8:depth=2:k_lanes=256:splits=1"),
+        ((1, 3, 9001), "float32", ("row", "col"), "rows=1:columns=1:depth=8:k_lanes=256:splits=2"),
         ((72, 2, 301), "int8", ("col", "row"), "rows=8:columns=2:depth=2:k_lanes=8:splits=3"),
         ((16, 16, 16), "float16", ("row", "row"), "rows=4:columns=8:depth=8:k_lanes=1:splits=1"),
         ((3, 3, 3), "int32", ("col", "col"), "rows=1:columns=4:depth=4:k_lanes=1:splits=1"),

@@ -223,6 +223,9 @@ def test_split_precision_survives_bad_scales_and_special_values(kernel):
         (wgmma(128, 128, alternate=1), BF16, "ieee"),
         (mma(64, 64), np.float16, "ieee"),
         (mma(32, 64, slices=2), np.float64, "ieee"),
+        (mma(64, 16), np.float32, "ieee"),
+        (mma(32, 32), np.complex64, "ieee"),
+        (mma(64, 32), np.complex128, "ieee"),
     ],
 )
 def test_edges_of_exact_allocations(kernel, dtype, precision):
@@ -232,6 +235,9 @@ def test_edges_of_exact_allocations(kernel, dtype, precision):
         a, result = np.asfortranarray(a), np.int32 if dtype == np.int8 else dtype
         on_gpu = (ag.to_device(each, "cuda") for each in (a, b))
         assert_product(ag.matmul(*on_gpu, dtype=result, kernel=kernel, precision=precision), a, b, precision=precision)
+    x = Guarded(values := random_values((331, 1100), dtype), "cuda")
+    mirrored = ag.matmul(x.array, x.view(np.transpose), dtype=result, kernel=kernel, precision=precision)
+    assert_product(mirrored, values, values.T, precision=precision)
 
 
 @pytest.mark.parametrize(

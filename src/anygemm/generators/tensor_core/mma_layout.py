@@ -94,6 +94,7 @@ class MmaLayout:
         held = 2 * (config.tile_m * (a.chunk < 4) + config.tile_n * (b.chunk < 4)) // self.warps
         has_more_addresses = bool(problem.operands or problem.groups or min(a.chunk, b.chunk) < 16)
         registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
-        registers += 16 + 24 * (self.parts + has_more_addresses)
+        in_quarters = arithmetic.is_double and device.capability > 90  # its instruction is then four smaller ones
+        registers += 16 + 24 * (self.parts + has_more_addresses + in_quarters)
         by_memory = device.shared_memory_per_core // (self.shared_memory + 1024)
         self.resident_blocks = max(1, min(by_memory, 2048 // (self.warps * registers), 4))
