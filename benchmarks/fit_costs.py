@@ -141,7 +141,7 @@ def scaled(models, factors):
     return [CostModel(first, tuple(others)) for first, *others in groups]
 
 
-def fit(timings, models):
+def fit(timings, models, most_steps=30):
     """What matters is the choice, so the errors of kernels far behind their case's fastest count for little."""
 
     def residuals(logarithms):
@@ -151,17 +151,17 @@ def fit(timings, models):
         return np.concatenate([errors, 4 * timings.regrets(estimates, softness=0.03), 0.05 * logarithms])
 
     start = np.zeros(sum(len(rates_of(model)) for model in models))
-    return scaled(models, np.exp(least_squares(residuals, start, ftol=1e-4).x))
+    return scaled(models, np.exp(least_squares(residuals, start, ftol=1e-4, max_nfev=most_steps).x))
 
 
 def unseen_losses(folds, models):
     """The regret, and the error for kernels in contention. Each case is judged by a fit that left it out."""
     regrets, errors = [], []
     for seen, unseen in folds:
-        estimates = unseen.estimates(fit(seen, models))
+        estimates = unseen.estimates(fit(seen, models, most_steps=4))
         regrets += list(unseen.regrets(estimates))
         errors += list(abs(np.log(estimates / unseen.times))[unseen.slowness < 1.25])
-    return np.array([np.sqrt(np.mean(np.square(regrets))), np.mean(errors)])
+    return np.array([np.mean(regrets), np.mean(errors)])
 
 
 if __name__ == "__main__":
@@ -183,9 +183,7 @@ if __name__ == "__main__":
     ]
     losses = unseen_losses(folds, models)
     print(f"{len(timings.rows)} timings of {timings.cases.max() + 1} cases")
-    print(
-        "on unseen cases the choice is {:.1%} slower than the best (rms), and estimates are {:.1%} off".format(*losses)
-    )
+    print("on unseen cases the choice is {:.1%} slower than the best, and estimates are {:.1%} off".format(*losses))
     names = [f"{index}: {name}" for index, model in enumerate(models) for name in rates_of(model)]
     for name, factors in zip(names * options.worth, 1 - np.eye(len(names)), strict=False):
         regret, error = unseen_losses(folds, scaled(models, factors)) - losses

@@ -15,7 +15,6 @@ from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above
 
 _LINE = 128  # bytes: the cache serves a warp one of these in a cycle
-_GATHERERS = 32  # lanes that add up the shares of very many, before one adds up theirs
 _THIN = 32  # a side up to this leaves tiles too little to share
 
 
@@ -87,13 +86,13 @@ class Direct(SimtFamily[Patch]):
         decoded = sum(side * config.depth * (matrix.dtype.itemsize < 4) for side, matrix in _sides(problem, config))
         slots = config.depth * sums * MULTIPLY_ADD_SLOTS[problem.accumulator] + decoded + 5 * loads + 10
         ending = (
-            150
-            + sums * (3 + len(problem.epilogue.nodes))
-            + (config.k_lanes > 1) * 3 * max(sums, min(config.k_lanes, 128))
+            150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, _gatherers(config))
         )
         registers = sums * problem.accumulator.itemsize // 4 + sum(staged) + 40
         lone_steps = steps * ceil_div(per_core, max(min(CORE_REGISTERS // registers, 2048) // threads, 1))
-        stores = sums / (widest_chunk(problem.out, (1, config.columns))[1] if config.k_lanes == 1 else config.k_lanes)
+        run = widest_chunk(problem.out, (1, config.columns))[1] if config.k_lanes == 1 else 1
+        side_by_side = min(ceil_div(problem.n, config.columns), 32) * run * problem.out.dtype.itemsize
+        stores = sums / run / config.k_lanes * max(32 / side_by_side, 1) ** 0.5  # dearer if they fill no sector
         cycle = 1e9 / self.device.clock
         return {
             "shares": config.k_lanes > 1,
@@ -104,12 +103,8 @@ class Direct(SimtFamily[Patch]):
             "lines": warps * steps * lines * cycle,  # the L1 cache's turns
             "stores": warps * stores * cycle,
             "fetched": per_core * steps * fetched * self.device.cores * 1e9 / self.device.bandwidth,
-            "last_fetched": per_core * fetched * self.device.cores * 1e9 / self.device.bandwidth,
-            "share_sums": (config.k_lanes > 1) * sums * warps * cycle,
-            "gathering": (config.k_lanes > 1) * min(config.k_lanes, 128) * ceil_div(sums, config.k_lanes),
             "steps": lone_steps,
             "lone_issue": lone_steps * slots * cycle,
-            "lone_lines": lone_steps * lines * cycle,
         }
 
     def launch(self, kernel: Kernel, config: Patch) -> GpuLaunch:
@@ -136,7 +131,7 @@ class Direct(SimtFamily[Patch]):
             columns=columns,
             depth=config.depth if problem.k else 0,
             k_lanes=config.k_lanes,
-            gatherers=_GATHERERS if config.k_lanes > 128 else config.k_lanes,
+            gatherers=_gatherers(config),
             along_k=_lanes_follow_k(problem),
             band=band,
             row_run=row_run,
@@ -224,6 +219,11 @@ class Direct(SimtFamily[Patch]):
         columns = min(patches, ceil_div(problem.n, config.columns))
         rows = min(ceil_div(patches, columns), ceil_div(problem.m, config.rows))
         return rows, columns, threads // patches, min(ceil_div(patches, rows * columns), problem.batch_count)
+
+
+def _gatherers(config: Patch) -> int:
+    """The lanes whose shares one thread adds up. Of very many, these first add up those of the others."""
+    return 32 if config.k_lanes > 128 else config.k_lanes
 
 
 def _sides(problem: Problem, config: Patch) -> tuple[tuple[int, Matrix], ...]:

@@ -70,7 +70,7 @@ class Mma(ModelledFamily[MmaConfig]):
     def emit(self, problem: Problem, config: MmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
         layout, early = MmaLayout(self.device, problem, config), self.device.capability >= 90
         arithmetic, a, b, jobs = layout.arithmetic, layout.a, layout.b, layout.jobs
-        matrices, before = staging.stage((a, b), workspace, early)
+        matrices, before = staging.stage((a, b), problem.is_gram, workspace, early)
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
@@ -114,6 +114,5 @@ class Mma(ModelledFamily[MmaConfig]):
                 results.result_argument(stored),
             ),
             shared_memory=layout.shared_memory,
-            starts_early=early and bool(before),  # with no set-up to overlap, it loses after other kernels
         )
         return [*before, launch, *after]

@@ -8,12 +8,20 @@ from anygemm.generators.tensor_core.results import access_bytes
 from anygemm.problem.sizes import ceil_div, round_up
 
 MODEL = CostModel(
-    {"launch": 1430, "copies": 1370, "copying": 1.45, "reduction": 2260, "slice_sums": 1.07},
+    {
+        "lone_stores": 34.4,
+        "unshared_writes": 0.378,
+        "launch": 1510,
+        "copies": 1340,
+        "copying": 1.61,
+        "reduction": 2080,
+        "slice_sums": 1.15,
+    },
     (
-        {"products": 0.942, "small_chunks": 1.41, "held_chunks": 2.03, "stores": 12.5, "warps": 180},
-        {"requests": 2.91},
-        {"reads": 0.9, "writes": 1.1},
-        {"steps": 153, "held_steps": 110, "lone_products": 0.534, "lone_chunks": 9.96, "lone_stores": 56.8},
+        {"products": 0.966, "small_chunks": 1.29, "held_chunks": 1.43, "stores": 7.71, "warps": 143},
+        {"requests": 2.95},
+        {"reads": 0.897, "writes": 0.977},
+        {"steps": 186, "held_steps": 167, "lone_products": 0.429, "lone_chunks": 7.37},
     ),
 )
 
@@ -58,8 +66,10 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     in_pairs = config.slices > 1 or access_bytes(problem.out) > problem.out.dtype.itemsize
     stores = area / 32 * (2 if layout.jobs.mirrors else 0.5 if in_pairs else 1)
     slice_bytes = config.slices * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
+    moved = traffic(device, problem)
     return {
-        **traffic(device, problem),
+        **moved,
+        "unshared_writes": moved["writes"] / layout.resident_blocks**2,  # that no other block's products hide
         "launch": 1,
         "copies": a.staged or b.staged,
         "copying": (a.staging_bytes + b.staging_bytes) * 1e9 / device.bandwidth,

@@ -25,8 +25,13 @@ def _shift_for(count: int, limit: int) -> int:
     return (min(count, limit) - 1).bit_length()
 
 
-def stage(operands: Sequence[TensorOperand], workspace: Workspace, early: bool) -> tuple[list[Matrix], list[GpuLaunch]]:
+def stage(
+    operands: Sequence[TensorOperand], is_gram: bool, workspace: Workspace, early: bool
+) -> tuple[list[Matrix], list[GpuLaunch]]:
     """Each operand as the kernel reads it, contiguous along its last axis, and the launch that makes the copies."""
+    if is_gram and all(each.staged for each in operands) and len({each.k_major for each in operands}) == 1:
+        copy, launches = stage(operands[:1], False, workspace, early)
+        return 2 * copy, launches
     matrices = [_reserve_copy(each, workspace) if each.staged else each.stored for each in operands]
     copies = [(operand, target) for operand, target in zip(operands, matrices, strict=True) if operand.staged]
     if not copies:

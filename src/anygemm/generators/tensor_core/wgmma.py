@@ -115,7 +115,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             views = (view(matrix) for matrix in (a.lines, b.lines, a_halves.scales, b_halves.scales))
             unsplit = ((*maps(a_halves.low, b_halves.low), *views, *ints(problem.k)),)
         else:
-            matrices, before = staging.stage((a, b), workspace, early=True)
+            matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early=True)
 
         a_map, b_map = maps(*matrices)

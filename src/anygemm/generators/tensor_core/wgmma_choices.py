@@ -17,15 +17,7 @@ _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to div
 
 
 def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> Iterator[WgmmaConfig]:
-    """Some may be too large for the types; the family leaves those out."""
-    copies_more = inputs_of(problem, False, True).staging_bytes > inputs_of(problem, False).staging_bytes
-    for config in _tilings(device, problem, common_only):
-        yield config
-        if copies_more and not common_only and config.tile_m > 64 and config.cluster <= 2:
-            yield replace(config, realign=True)
-
-
-def _tilings(device: CudaDevice, problem: Problem, common_only: bool) -> Iterator[WgmmaConfig]:
+    """Some may be too large for the types; the family leaves those out. None realigns, as that seldom gains."""
     plain = inputs_of(problem, False)
     may_swap = plain.stores_by_tma and not problem.groups
     # Only A can be read across K as tf32, so a swap may save a copy of B.
@@ -40,8 +32,7 @@ def _tilings(device: CudaDevice, problem: Problem, common_only: bool) -> Iterato
     if problem.n <= 32 and not common_only:
         tiles += [(64, 16, False), (128, 16 if problem.n <= 16 else 32, False)]
     elif is_spare and not is_deep:
-        may_realign = plain.a.straddles_lines or plain.b.straddles_lines
-        tiles += _odd_tiles(plain, may_swap)[: 3 - may_realign - (plain.epilogue_cost > 0)]
+        tiles += _odd_tiles(plain, may_swap)[: 3 - (plain.epilogue_cost > 0)]
 
     for tile_m, tile_n, swapped in tiles:
         inputs = inputs_of(problem, swapped)

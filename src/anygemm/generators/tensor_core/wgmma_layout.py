@@ -112,8 +112,9 @@ class Layout:
             out_bytes, epilogue_cost = 4, 0
         self.warps = tile_m // 16
         self.height, self.width = tile_m * config.cluster_m, tile_n * config.cluster_n  # of a job
-        # The cross terms of a split product are added in another order on each side of the diagonal.
-        self.mirrors = problem.is_symmetric and (arithmetic.split or is_worth_halving(problem, self.height, self.width))
+        # A split product's cross terms, and a cluster's parts of K, are added in an order that depends on the place.
+        is_uneven = arithmetic.split or config.cluster_k > 1
+        self.mirrors = problem.is_symmetric and (is_uneven or is_worth_halving(problem, self.height, self.width))
         self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
         # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
         self.may_divide_k = config.cluster_k > 1 or (tile_m * tile_n <= 128 * 128 and not config.alternate)

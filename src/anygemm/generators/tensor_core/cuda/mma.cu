@@ -242,7 +242,6 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
     };
-    wait_for_earlier_launch();
 #pragma unroll
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, stage, stage == 0);
     if (threadIdx.x < TILE_M) {
@@ -288,10 +287,10 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
         .store(sums);
 }
 
+// It does not start early: it has no set-up to overlap, and its blocks would crowd on the multiprocessors that are free.
 // Unless it is told how many blocks are to share a multiprocessor, ptxas spills to make room for one more.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 mma(const View a, const View b, int k, const __grid_constant__ Jobs jobs, const __grid_constant__ Result result) {
-    if (GROUPED) wait_for_earlier_launch();
     Schedule schedule{int(blockIdx.x)};
     Tile tile;
     if (schedule.next(jobs, tile)) compute(tile, a, b, k, jobs.n, result);
