@@ -24,8 +24,8 @@ USABLE = [name for name, isa in INSTRUCTION_SETS.items() if set(isa.features) <=
 CODE_PATHS = list({(isa.vector_bytes, isa.registers): isa.name for isa in map(INSTRUCTION_SETS.get, USABLE)}.values())
 
 
-def device_for(isa):
-    return dataclasses.replace(RUNTIME.device, architecture=isa)
+def device_for(isa, **limits):
+    return dataclasses.replace(RUNTIME.device, architecture=isa, **limits)
 
 
 def problem_of(arrays, accumulator, epilogue=None, **options):
@@ -40,9 +40,10 @@ def problem_of(arrays, accumulator, epilogue=None, **options):
     )
 
 
-def choices(problem, isa):
+def choices(problem, isa, **limits):
     """Each automatic family with each of its configurations."""
-    automatic = [family for family in families(device_for(isa)) if family.automatic and not family.refusal(problem)]
+    every = families(device_for(isa, **limits))
+    automatic = [family for family in every if family.automatic and not family.refusal(problem)]
     found = [(family, config) for family in automatic for config in family.configs(problem)]
     assert "cpu.blocked" in [family.name for family, _ in found]  # or a loop over them would check nothing
     return found

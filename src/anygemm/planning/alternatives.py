@@ -12,7 +12,7 @@ from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import INNER, Matrix, Problem
 
 # A GPU's estimates count its launches and its traffic. A CPU's leave out the launch, and the mapping of new pages.
-_HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.5e-9
+_HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.25e-9
 _LEAST_GAIN = 1.1
 _NARROW_BYTES = 32  # shorter rows are quicker to transpose than to move one by one
 

@@ -108,17 +108,19 @@ def test_a_tiny_matrix_that_is_picked_from_across_many_vectors():
         check(family, config, a, b, expected)
 
 
-def test_scratch_holds_any_problem():
+@pytest.mark.parametrize(("isa", "level2_bytes"), [("avx2", 1 << 19), ("amx", 2 << 20)])
+@pytest.mark.parametrize("names", [("f8",) * 3, *TYPES[3:8:2]], ids="-".join)
+def test_scratch_holds_any_problem(isa, level2_bytes, names):
     """Plans huge products without running them."""
-    sizes = [1, 30, 1000, 100_000]
-    for isa, names, (m, n, k) in itertools.product(["avx2", "amx"], TYPES[3:8:2], itertools.product(sizes, repeat=3)):
-        shapes = [(m, k), (k, n), (m, n)]
-        arrays = [
+    for (m, n, k), layout in itertools.product(itertools.product([1, 30, 1000, 100_000], repeat=3), "CF"):
+        shapes = [(m, k) if layout == "C" else (k, m), (k, n), (m, n)]
+        a, *others = [
             np.lib.stride_tricks.as_strided(np.empty(1, t), s, (s[1] * np.dtype(t).itemsize, np.dtype(t).itemsize))
             for t, s in zip(names, shapes, strict=True)
         ]
-        problem = problem_of(arrays, dtypes.working(arrays[2].dtype))
-        for family, config in choices(problem, isa):
+        is_gram = layout == "F" and m == n
+        problem = problem_of([a if layout == "C" else a.T, *others], dtypes.working(others[1].dtype), is_gram=is_gram)
+        for family, config in choices(problem, isa, level2_bytes=level2_bytes):
             if family.name != "cpu.tiny":
                 assert family.config_refusal(problem, config) is None
                 nest = Nest(
@@ -143,6 +145,16 @@ def test_a_symmetric_result_has_the_same_bits_on_any_number_of_threads(isa, dtyp
                 results.add(arrays[2].tobytes())
             assert_product(arrays[2], x, x.mT, config)
             assert len(results) == 1 and (arrays[2] == arrays[2].mT).all(), config
+
+
+@pytest.mark.parametrize("level2_bytes", [1 << 19, 2 << 20])
+def test_few_rows_against_a_b_that_streams_by(level2_bytes):
+    a, b, expected = operands((13, 4101, 1100), TYPES[0])
+    problem = problem_of([a, b := at_page_edge(b), expected], dtypes.FLOAT32)
+    family, config = choices(problem, USABLE[-1], level2_bytes=level2_bytes)[0]
+    assert config.depth <= 64 and not config.pack_b
+    for threads in (1, 5):
+        check(family, config, a, b, expected, threads)
 
 
 @pytest.mark.parametrize("isa", CODE_PATHS)

@@ -22,6 +22,7 @@ from anygemm.problem.features import Feature
 from anygemm.problem.problem import Panels, Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
+_MOST_ROW_BYTES = 16 << 10  # of a block, so that the sums of a chunk of rows fit in the scratch
 _FEW_STRIPS = 6
 _LARGE_LEVEL2 = 1 << 20
 
@@ -181,5 +182,5 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             pack_b |= strips > 24 or not stays_cached
 
         depth = block_depth(problem, slices, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)
-        columns = even_blocks(problem.n, min(room // (depth // arithmetic.group * word), 4096), width)
+        columns = even_blocks(problem.n, min(room // (depth // arithmetic.group), _MOST_ROW_BYTES) // word, width)
         return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)

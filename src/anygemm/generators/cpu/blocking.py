@@ -28,6 +28,7 @@ SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 
 DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
 _NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
+_FAR_BYTES = 1 << 23
 _SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}  # settle most tiles of bools that are half true
 _MIRRORING_VECTORS = 4  # multiply-adds of whole vectors that take as long as mirroring one element
 _PAGE = 4096
@@ -209,7 +210,7 @@ class CacheBlocking:
         others = problem.batch_count * self.slices
         # The cost of fetching one more line of each operand, in units of one more sum.
         per_sum = 8 if self.is_amx else 1
-        row_cost = per_sum * (16 if self.pack_a else 4)
+        row_cost = per_sum * (16 if self.pack_a else 12 if problem.a.byte_count > _FAR_BYTES else 4)
         column_cost = per_sum * (16 if self.pack_b else 6)
         reread_cost = per_sum * (12 if self.pack_a else 4)
         # Where two tasks meet in a row of the result, their cores fight over one cache line.
