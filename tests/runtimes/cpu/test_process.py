@@ -132,6 +132,8 @@ for spare in range(0, 2000, 2 if {is_loaded} else 16):
         break
     except MemoryError:
         refusals += 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))  # this script needs memory too
 print(result.real.min(), refusals > 0)
 """
     assert run_python(script, ANYGEMM_CACHE_DIR=str(tmp_path)) == "40.0 True"
