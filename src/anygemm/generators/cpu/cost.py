@@ -55,9 +55,9 @@ def _dot_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, bloc
 
 def _axpy_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, blocks: int) -> float:
     sweeps = steps // axpy.SWEEP + steps % axpy.SWEEP + 1
-    return steps * (0.4 + _instruction(blocking) * rows * blocking.arithmetic.parts) + sweeps * (
-        rows + 50 * blocking.width / blocking.problem.n
-    )
+    step = 0.55 + _instruction(blocking) * rows * blocking.arithmetic.parts
+    vectors = max(blocking.problem.n / blocking.width, 1.5)  # that share the cost of starting a sweep
+    return steps * step + sweeps * (rows + 55 / vectors)
 
 
 def _packing(blocking: CacheBlocking, lines: Matrix, count: int, steps: int, transposes: bool) -> float:
@@ -93,9 +93,9 @@ def cycles(blocking: CacheBlocking) -> float:
     if blocking.pack_b:
         total += _packing(blocking, b, n, steps, runs_along_k(b))
     elif blocking.packs_edge:
-        total += _packing(blocking, b, blocking.width, steps, transposes=False)
+        total += _packing(blocking, b, blocking.width, steps, transposes=False) + 8 * steps  # each read in pieces
     elif blocking.style == "dot" and not b.row_major:
-        total += 2 * strips * n * k
+        total += strips * n * k * (1 if b.dtype.itemsize >= 4 else 3)  # narrow ones are gathered by way of memory
     # An operand that is read in bursts comes from memory while the arithmetic waits.
     is_b_in_bursts = blocking.pack_b or (blocking.style == "dot" and strips > 1)
     for byte_count in (m * k * problem.a.dtype.itemsize * blocking.pack_a, n * k * b.dtype.itemsize * is_b_in_bursts):
