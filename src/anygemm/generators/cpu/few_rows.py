@@ -104,6 +104,6 @@ class Axpy(Dot):
 
     def configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
-            slices = slice_count(oriented, 128 * oriented.m)  # threads take slices of K, so each still reads long runs
+            slices = slice_count(oriented, 96 * oriented.m)  # threads take slices of K, so each still reads long runs
             most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
             yield LoopConfig(block_depth(problem, slices, most, 16), slices, transposed)

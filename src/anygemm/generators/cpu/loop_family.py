@@ -44,7 +44,9 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
     """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
     if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
         return 1
-    deep_enough = max(least_depth, (1 << 17) // (problem.m + problem.n))
+    if small.is_small(1, problem.m, problem.n, problem.k):
+        return 1
+    deep_enough = max(least_depth, (1 << 16) // (problem.m + problem.n))
     most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem, is_amx), _MAX_SLICES)
     return 1 << max(most.bit_length() - 1, 0)
 
