@@ -210,9 +210,10 @@ class CacheBlocking:
         others = problem.batch_count * self.slices
         # The cost of fetching one more line of each operand, in units of one more sum.
         per_sum = 8 if self.is_amx else 1
-        row_cost = per_sum * (16 if self.pack_a else 12 if problem.a.byte_count > _FAR_BYTES else 4)
         if self.style == "axpy":
-            row_cost = 4096 // self.word  # B arrives at full speed only in long runs
+            row_cost = _PAGE // self.word  # B arrives at full speed only in long runs
+        else:
+            row_cost = per_sum * (16 if self.pack_a else 12 if problem.a.byte_count > _FAR_BYTES else 4)
         column_cost = per_sum * (16 if self.pack_b else 6)
         reread_cost = per_sum * (12 if self.pack_a else 4)
         # Where two tasks meet in a row of the result, their cores fight over one cache line.

@@ -1,6 +1,6 @@
 """The cycles that one core is expected to spend on a blocked product. Only the order of the estimates matters."""
 
-from anygemm.generators.cpu import amx, axpy
+from anygemm.generators.cpu import amx, axpy, elements
 from anygemm.generators.cpu.blocking import CacheBlocking, runs_along_k
 from anygemm.generators.cpu.loops import IN_RESULT
 from anygemm.generators.cpu.packers import SHALLOW_STEPS
@@ -95,7 +95,7 @@ def cycles(blocking: CacheBlocking) -> float:
     elif blocking.packs_edge:
         total += _packing(blocking, b, blocking.width, steps, transposes=False) + 8 * steps  # each read in pieces
     elif blocking.style == "dot" and not b.row_major:
-        total += strips * n * k * (1 if b.dtype.itemsize >= 4 else 3)  # narrow ones are gathered by way of memory
+        total += strips * n * k * (1 if elements.can_unroll(b.dtype, arithmetic.lanes(blocking.isa)) else 3)
     # An operand that is read in bursts comes from memory while the arithmetic waits.
     is_b_in_bursts = blocking.pack_b or (blocking.style == "dot" and strips > 1)
     for byte_count in (m * k * problem.a.dtype.itemsize * blocking.pack_a, n * k * b.dtype.itemsize * is_b_in_bursts):

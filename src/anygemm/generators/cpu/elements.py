@@ -73,7 +73,7 @@ def store(
         name = f"llvm.masked.store.{mangled(value.type)}.p0"
         code.intrinsic(name, VOID, value, address.pointer(), code.constant(1, I32), _mask(wanted, dtype, lanes))
 
-    if stride is not None and _can_unroll(dtype, lanes):
+    if stride is not None and can_unroll(dtype, lanes):
         with code.either(wanted >= lanes) as (whole, part):
             with whole:
                 for lane in range(lanes):
@@ -133,7 +133,7 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
                 result.set(load_part())
         return result.get()
 
-    if stride is not None and _can_unroll(dtype, lanes):
+    if stride is not None and can_unroll(dtype, lanes):
         return whole_or_part(
             lambda: concatenate([(address + stride * lane).load(vector_type(dtype, 1)) for lane in range(lanes)]),
             lambda: one_by_one(stride),
@@ -161,7 +161,7 @@ def _load_in_halves(address: Value, dtype: DType, lanes: int, count: Value) -> V
     return value
 
 
-def _can_unroll(dtype: DType, lanes: int) -> bool:
+def can_unroll(dtype: DType, lanes: int) -> bool:
     """Whether to move strided elements straight to or from their lanes. A loop by way of memory is less code."""
     return dtype.itemsize >= 4 and lanes <= 16
 

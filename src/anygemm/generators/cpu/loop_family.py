@@ -45,7 +45,7 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
     if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
         return 1
     if small.is_small(1, problem.m, problem.n, problem.k):
-        return 1
+        return 1  # its order of summation is fixed by rule
     deep_enough = max(least_depth, (1 << 16) // (problem.m + problem.n))
     most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem, is_amx), _MAX_SLICES)
     return 1 << max(most.bit_length() - 1, 0)
