@@ -39,23 +39,23 @@ MULTIPLY_ADD_SLOTS = {
 
 MODEL = CostModel(
     {
-        "launch": 797,
-        "batched": 211,
-        "operands": 69.1,
-        "shares": 150,
-        "code": 1.55,
-        "first_ending": 1.49,
-        "reduction": 1460,
-        "rounds": 119,
-        "slice_sums": 2.18,
-        "narrow_stores": 0.571,
+        "launch": 823,
+        "batched": 221,
+        "operands": 115,
+        "shares": 171,
+        "code": 1.52,
+        "first_ending": 1.33,
+        "reduction": 1470,
+        "rounds": 123,
+        "slice_sums": 2.62,
+        "narrow_stores": 0.512,
     },
     (
-        {"issue": 1.09, "ending": 0.699},
-        {"lines": 0.535, "stores": 9.26},
-        {"fetched": 0.155},
-        {"reads": 1.16, "writes": 1.03},
-        {"steps": 535, "lone_issue": 0.395},
+        {"issue": 1.03, "ending": 0.886},
+        {"lines": 0.504, "stores": 9.8},
+        {"fetched": 0.159},
+        {"reads": 1.14, "writes": 1.03},
+        {"steps": 511, "lone_issue": 0.616},
     ),
 )
 

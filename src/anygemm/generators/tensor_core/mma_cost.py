@@ -9,19 +9,19 @@ from anygemm.problem.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {
-        "lone_stores": 34.4,
-        "unshared_writes": 0.378,
-        "launch": 1510,
-        "copies": 1340,
-        "copying": 1.61,
-        "reduction": 2080,
-        "slice_sums": 1.15,
+        "lone_stores": 38,
+        "unshared_writes": 0.411,
+        "launch": 1470,
+        "copies": 1550,
+        "copying": 1.45,
+        "reduction": 2040,
+        "slice_sums": 1.19,
     },
     (
-        {"products": 0.966, "small_chunks": 1.29, "held_chunks": 1.43, "stores": 7.71, "warps": 143},
-        {"requests": 2.95},
-        {"reads": 0.897, "writes": 0.977},
-        {"steps": 186, "held_steps": 167, "lone_products": 0.429, "lone_chunks": 7.37},
+        {"products": 0.942, "small_chunks": 1.28, "held_chunks": 0.746, "stores": 5.48, "warps": 156},
+        {"requests": 3.05},
+        {"reads": 0.938, "writes": 0.965},
+        {"steps": 183, "held_steps": 151, "lone_products": 0.423, "lone_chunks": 9.23},
     ),
 )
 

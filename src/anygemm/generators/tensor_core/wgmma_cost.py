@@ -8,23 +8,23 @@ from anygemm.problem.sizes import ceil_div
 
 MODEL = CostModel(
     {
-        "launch": 2550,
-        "tile": 0.0316,
-        "exchange": 307,
-        "reduction": 2220,
-        "multicast": 260,
-        "posted_sums": 0.09,
-        "letters": 15.6,
-        "copies": 983,
-        "copying": 0.93,
+        "launch": 2540,
+        "tile": 0.0306,
+        "exchange": 296,
+        "reduction": 2180,
+        "multicast": 263,
+        "posted_sums": 0.0879,
+        "letters": 15.9,
+        "copies": 940,
+        "copying": 0.941,
     },
     (
-        {"stores": 1.21, "products": 0.508, "epilogue": 0.00511},
-        {"unpaired_requests": 1.76, "crowd": 6.77},
-        {"own_requests": 0.568},
-        {"steps": 90.8},
-        {"laps": 611},
-        {"memory": 0.838, "ragged_writes": 1.35},
+        {"stores": 1.06, "products": 0.497, "epilogue": 0.00632},
+        {"unpaired_requests": 1.72, "crowd": 7.85},
+        {"own_requests": 0.614},
+        {"steps": 91.9},
+        {"laps": 641},
+        {"memory": 0.865, "ragged_writes": 1.6},
     ),
 )
 
