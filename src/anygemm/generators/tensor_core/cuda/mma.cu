@@ -70,14 +70,15 @@ struct OperandTile {
         const char* chunk = source;
 #pragma unroll
         for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, chunk += ROWS_AT_ONCE * row_stride) {
-            if (CHUNK < 16) asm volatile("" : "+l"(chunk));  // or each row's address gets registers of its own
+            // Or each row's address gets registers of its own. Only float64's few, whole chunks gain by that.
+            if (CHUNK < 16 || sizeof(Register) == 4) asm volatile("" : "+l"(chunk));
             if constexpr (IS_HELD) {
                 u16& item = held[row / ROWS_AT_ONCE] = 0;
                 if (row < rows) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=h"(item) : "l"(chunk));
             } else if constexpr (CHUNK == 16) {
                 asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                             ::"r"(shared_address(chunk_in(stage, row))), "l"(source + row * row_stride),
-                               "r"(row < rows_left ? bytes : 0) : "memory");
+                             ::"r"(shared_address(chunk_in(stage, row))), "l"(chunk), "r"(row < rows_left ? bytes : 0)
+                             : "memory");
             } else {
                 asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;"
                              ::"r"(shared_address(chunk_in(stage, row))), "l"(chunk), "r"(row < rows_left ? bytes : 0),
