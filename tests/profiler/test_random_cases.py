@@ -62,6 +62,7 @@ def test_the_worst_cases_are_commands_that_repeat_them(bench, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "a", "b"),
     [
+        ("--A=f32:ld=64 --B=f32:step=2", "f32:row:ld=64", "f32:row:step=2"),
         ("--symmetric --A=f32:col:ld=64", "f32:col:ld=64", "f32:row:ld=64:A.T"),
         ("--n=3 --batch=4 --A=f32:row:shared --B=f32:col:STEP=2 --dist=sequential", "f32:row:shared", "f32:col:step=2"),
     ],

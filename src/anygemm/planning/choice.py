@@ -14,7 +14,7 @@ from anygemm.problem.problem import Problem
 
 # A shipped entry was measured at one size of its bucket. Where the estimate says that its tiles fit worse than this,
 # relative to the best candidate's, the cost model knows better.
-_SHIPPED_MARGIN = 1.1
+_SHIPPED_MARGIN = 1.2
 
 
 class Choice(NamedTuple):

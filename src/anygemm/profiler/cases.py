@@ -64,8 +64,9 @@ class OperandFormat(NamedTuple):
     def parse(cls, text: str) -> "OperandFormat":
         """From `f16`, `f16:col` or `f16:col:ld=4096:step=2:shared`."""
         name, *others = text.split(":")
-        parsed = cls(parse_type(name), parse_layout(others[0]) if others else "row")
-        for setting in others[1:]:
+        has_layout = others and "=" not in others[0] and others[0].strip().lower() != "shared"
+        parsed = cls(parse_type(name), parse_layout(others.pop(0)) if has_layout else "row")
+        for setting in others:
             if not (parts := re.fullmatch(r"shared|(ld|step)=([1-9][0-9]{0,11})", setting.strip().lower())):
                 raise ValueError(f"unknown setting {setting!r} in {text!r}; write ld=N, step=N or shared")
             parsed = parsed._replace(**{parts[1] or "shared": int(parts[2]) if parts[1] else True})  # type: ignore[arg-type]

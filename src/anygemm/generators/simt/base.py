@@ -39,23 +39,23 @@ MULTIPLY_ADD_SLOTS = {
 
 MODEL = CostModel(
     {
-        "launch": 823,
-        "batched": 221,
-        "operands": 115,
-        "shares": 171,
-        "code": 1.52,
-        "first_ending": 1.33,
+        "launch": 795,
+        "batched": 226,
+        "operands": 111,
+        "shares": 155,
+        "code": 1.56,
+        "first_ending": 1.63,
         "reduction": 1470,
-        "rounds": 123,
-        "slice_sums": 2.62,
-        "narrow_stores": 0.512,
+        "rounds": 124,
+        "slice_sums": 2.65,
+        "narrow_stores": 0.506,
     },
     (
-        {"issue": 1.03, "ending": 0.886},
-        {"lines": 0.504, "stores": 9.8},
-        {"fetched": 0.159},
-        {"reads": 1.14, "writes": 1.03},
-        {"steps": 511, "lone_issue": 0.616},
+        {"issue": 1.03, "ending": 0.885},
+        {"lines": 0.496, "stores": 9.77},
+        {"fetched": 0.16},
+        {"reads": 1.14, "writes": 1.02},
+        {"steps": 515, "lone_issue": 0.557},
     ),
 )
 

@@ -202,8 +202,11 @@ class Direct(SimtFamily[Patch]):
             together = min(_LINE // (rows * run * itemsize), 32)  # a warp's wide load is served in parts
             part = self._extents(problem, config, together)
             if runs_along_rows(matrix):
+                spacing = min(abs(matrix.strides[3]), _LINE)
                 lines = part[index] * min(abs(matrix.strides[2]) / _LINE, 1)
-                fetched = group[index] * side * max(group[2] * config.depth * itemsize, min(32, problem.k * itemsize))
+                lines = max(lines, part[2] * spacing / _LINE)
+                row_bytes = group[2] * config.depth * max(min(spacing, 32), itemsize)
+                fetched = group[index] * side * max(row_bytes, min(32, problem.k * itemsize))
             else:
                 lines = part[2]
                 line_bytes = max(group[index] * side * itemsize, min(64, abs(matrix.strides[3])))

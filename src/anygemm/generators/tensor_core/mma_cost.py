@@ -9,19 +9,19 @@ from anygemm.problem.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {
-        "lone_stores": 38,
-        "unshared_writes": 0.411,
-        "launch": 1470,
+        "lone_stores": 38.4,
+        "unshared_writes": 0.412,
+        "launch": 1460,
         "copies": 1550,
-        "copying": 1.45,
-        "reduction": 2040,
-        "slice_sums": 1.19,
+        "copying": 1.44,
+        "reduction": 2050,
+        "slice_sums": 1.18,
     },
     (
-        {"products": 0.942, "small_chunks": 1.28, "held_chunks": 0.746, "stores": 5.48, "warps": 156},
-        {"requests": 3.05},
-        {"reads": 0.938, "writes": 0.965},
-        {"steps": 183, "held_steps": 151, "lone_products": 0.423, "lone_chunks": 9.23},
+        {"products": 0.94, "small_chunks": 1.25, "held_chunks": 0.465, "stores": 5.41, "warps": 159},
+        {"requests": 3.06},
+        {"reads": 0.94, "writes": 0.959},
+        {"steps": 181, "held_steps": 157, "lone_products": 0.427, "lone_chunks": 9.56},
     ),
 )
 
