@@ -12,6 +12,8 @@ from tests.support import require
 # Triton reads this on import. Without a GPU, its interpreter is the only way to run its kernels.
 if not shutil.which("nvidia-smi") and not shutil.which("rocminfo"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Else the worker that imports JAX takes three quarters of the GPU's memory from the others.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(
     "seeded",
