@@ -1,6 +1,7 @@
 """Matrix multiplication with no slow cases."""
 
 from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, pack, plan, synchronize, to_device
+from anygemm.contractions import dot, einsum, tensordot, transpose  # noqa: F401  (the last is for opt_einsum)
 from anygemm.interop.array import Array
 from anygemm.packing import Packed
 from anygemm.reusable import Plan
@@ -11,6 +12,8 @@ __all__ = [
     "Packed",
     "Plan",
     "devices",
+    "dot",
+    "einsum",
     "gemm",
     "grouped_matmul",
     "kernels",
@@ -18,5 +21,6 @@ __all__ = [
     "pack",
     "plan",
     "synchronize",
+    "tensordot",
     "to_device",
 ]

@@ -57,7 +57,7 @@ def matmul(
         return outcome if type(outcome) is not tuple else dispatch.run(DEFAULTS, (a, b, out))
     options = dtype, device, kernel, precision, memory, batch_invariant
     if needs_operator((a, b, out)):
-        return _routing().matmul(a, b, single_out(out), options)
+        return torch_routing().matmul(a, b, single_out(out), options)
     return dispatch.run(DEFAULTS if is_default else Recipe(PLAIN, *options), (a, b, single_out(out)))
 
 
@@ -101,7 +101,7 @@ def gemm(
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant
     if needs_operator(values := (a, b, single_out(out)) + terms):  # noqa: RUF005  (this is quicker)
-        return _routing().gemm(a, b, values[2], terms, activation, epilogue, options)
+        return torch_routing().gemm(a, b, values[2], terms, activation, epilogue, options)
     recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
     return dispatch.run(recipe, pick(values), scalars)
 
@@ -125,7 +125,7 @@ def grouped_matmul(
     """
     options = dtype, device, kernel, precision, memory, batch_invariant
     if needs_operator((a, b, out)):
-        return _routing().grouped_matmul(a, b, offsets, single_out(out), options)
+        return torch_routing().grouped_matmul(a, b, offsets, single_out(out), options)
     recipe = Recipe(PLAIN, *options, is_grouped=True)
     return dispatch.run(recipe, (a, b, single_out(out), checked_offsets(offsets, a)))
 
@@ -195,7 +195,7 @@ Array.__rmatmul__ = lambda b, a: matmul(a, b)
 copyreg.pickle(Array, lambda array: (to_device, (array.numpy(), array.device)))
 
 
-def _routing() -> Any:
+def torch_routing() -> Any:
     if not sys.modules["torch"].compiler.is_compiling() and "anygemm.torch_ops.routing" not in sys.modules:
         import_whole("anygemm.torch_ops.routing")  # the compiler could not follow this
     from anygemm.torch_ops import routing

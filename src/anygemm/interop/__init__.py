@@ -91,20 +91,25 @@ def home_of(arrays: Sequence[Any], names: Sequence[str]) -> Runtime:
     return home
 
 
-def native(array: Any, name: str) -> Any:
-    """The array itself if it has an adapter, else a view of it that has one."""
+def guest_of(array: Any, name: str, call: Sequence[Any] = ()) -> Guest:
+    """`call` as for `admit`."""
     if array is None:
         raise TypeError(f"{name} is None, and must be an array")
-    return array if has_adapter(array) else admit(array, name, ()).native
+    if not has_adapter(array):
+        return admit(array, name, call)
+    return Guest(array, precedence=0.5 if type(array) is np.ndarray else adapter_of(array).precedence)
+
+
+def native(array: Any, name: str) -> Any:
+    """The array itself if it has an adapter, else a view of it that has one."""
+    return guest_of(array, name).native
 
 
 def naturalise(arrays: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], Callable[[Any], Any]]:
     """A call's arrays as ones that have adapters, and the function that turns their result into the caller's kind."""
     check_labels(arrays, names)
     guests = [
-        Guest(array, precedence=0.5 if type(array) is np.ndarray else getattr(adapter_of(array), "precedence", 0))
-        if has_adapter(array)
-        else admit(array, name, arrays[:OUT_SLOT])
+        Guest(None) if array is None else guest_of(array, name, arrays[:OUT_SLOT])
         for array, name in zip(arrays, names, strict=True)
     ]
 

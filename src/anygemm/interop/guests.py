@@ -45,7 +45,12 @@ def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
         numbers = np.asarray(array)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
-    if name in ("a", "b") and numbers.shape == () and numbers.dtype == object and not isinstance(array, Number):
+    if (
+        name.partition(" ")[0] in ("a", "b", "operand")
+        and numbers.shape == ()
+        and numbers.dtype == object
+        and not isinstance(array, Number)
+    ):
         raise UnsupportedError(f"{name} is a {type(array).__name__}, which is not an array of numbers")
     return Guest(numbers)
 
@@ -67,7 +72,9 @@ def _jax(array: Any, name: str) -> Guest:
     import jax
 
     if isinstance(array, jax.core.Tracer):
-        raise TypeError(f"{name} is being traced by JAX; only matmul and gemm work inside jit, grad and vmap")
+        raise TypeError(
+            f"{name} is being traced by JAX; only matmul, gemm and the contractions work inside jit, grad and vmap"
+        )
     if name == "out":
         raise ValueError("out is read-only, as every JAX array is")
     device, *others = array.devices()

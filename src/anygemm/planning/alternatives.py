@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from anygemm.generators.family import Workspace
+from anygemm.generators.family import Device, Workspace
 from anygemm.planning.choice import choose
 from anygemm.planning.program import Program
 from anygemm.problem import rewrite
@@ -28,16 +28,14 @@ def emit_quickest(program: Program, problem: Problem) -> None:
     """For a problem that the device can take as it stands."""
     runtime, device = program.runtime, program.runtime.device
     direct = choose(problem, device, program.recipe.kernel)
-    is_free = not (program.recipe.kernel or direct.is_tuned or problem.batch_invariant) and problem.b.is_strided
-    for alternative in _ALTERNATIVES if is_free and problem.k else ():
+    is_free = not (program.recipe.kernel or direct.is_tuned or problem.batch_invariant or problem.is_scattered)
+    for alternative in _ALTERNATIVES if is_free and problem.k and problem.b.is_strided else ():
         branch = program.branch()
         if not (chain := alternative(problem, branch.workspace)):
             continue
         parts = [rewrite.upright(part) for part in (*chain.before, chain.product, *chain.after)]
         choices = [choose(part, device) for part in parts]
-        seconds = sum(choice.estimate for choice in choices)
-        if device.kind == "cpu":
-            seconds += len(parts) * _HOST_STEP_SECONDS + sum(branch.workspace.sizes) * _HOST_BYTE_SECONDS
+        seconds = sum(choice.estimate for choice in choices) + overhead(device, len(parts), branch.memory)
         if _LEAST_GAIN * seconds < direct.estimate:
             branch.notes.append(chain.note)
             branch.choice = choices[len(chain.before)]
@@ -45,6 +43,11 @@ def emit_quickest(program: Program, problem: Problem) -> None:
                 branch.add(part, runtime, choice)
             return program.extend(branch)
     program.add(problem, runtime, direct)
+
+
+def overhead(device: Device, launches: int, scratch_bytes: int) -> float:
+    """The seconds that a device's estimates leave out."""
+    return (launches * _HOST_STEP_SECONDS + scratch_bytes * _HOST_BYTE_SECONDS) * (device.kind == "cpu")
 
 
 def _sums_first(problem: Problem, workspace: Workspace) -> Chain | None:

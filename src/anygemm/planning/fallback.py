@@ -8,12 +8,34 @@ import numpy as np
 from anygemm.errors import UnsupportedError
 from anygemm.interop import views_of
 from anygemm.problem import dtypes
+from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import PLAIN, Term
 from anygemm.problem.recipe import Recipe
+from anygemm.problem.subscripts import parse
 from anygemm.problem.views import Geometry
 
-# Not `np.matmul`, which users replace with ours.
-MATMUL = np._core.umath.matmul  # type: ignore[attr-defined]
+# Not `np.matmul` and `np.einsum`, which users replace with ours.
+MATMUL, EINSUM = np._core.umath.matmul, np._core.einsumfunc.einsum  # type: ignore[attr-defined]
+
+
+def has_its_types(types: Sequence[DType]) -> bool:
+    return any(dtype.char in "OgG" and dtypes.native(dtype) not in dtypes.ALL for dtype in types)
+
+
+def _check_options(recipe: Recipe) -> None:
+    if recipe.kernel or recipe.device not in (None, "cpu") or recipe.is_grouped:
+        raise UnsupportedError("object and longdouble products go to NumPy: they take no kernel, GPU or groups")
+
+
+def contraction(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, recipe: Recipe) -> Any:
+    _check_options(recipe)
+    equation = parse(subscripts, [operand.shape for operand in operands])
+    numbers = [[list(equation.sizes).index(index) for index in term] for term in (*equation.inputs, equation.output)]
+    arguments = [each for pair in zip(operands, numbers, strict=False) for each in pair]
+    result = EINSUM(*arguments, numbers[-1], dtype=recipe.dtype, casting="same_kind", optimize=optimize)
+    if out is not None:
+        np.copyto(out, result)
+    return out if out is not None else np.array(result, order="C") if equation.output else result
 
 
 def takes(recipe: Recipe, arrays: Sequence[Any]) -> bool:
@@ -21,10 +43,9 @@ def takes(recipe: Recipe, arrays: Sequence[Any]) -> bool:
     if not all(type(array) is np.ndarray for array in arrays if array is not None):
         return False
     types = [array.dtype for array in arrays[:3] if array is not None] + [recipe.dtype] * (recipe.dtype is not None)
-    if not any(dtype.char in "OgG" and dtypes.native(dtype) not in dtypes.ALL for dtype in types):
+    if not has_its_types(types):
         return False
-    if recipe.kernel or recipe.device not in (None, "cpu") or recipe.is_grouped:
-        raise UnsupportedError("object and longdouble products go to NumPy: they take no kernel, GPU or groups")
+    _check_options(recipe)
     geometry = Geometry.of(*(array.shape for array in arrays[:3] if array is not None))
     for view, name in zip(views_of(arrays[3:]), recipe.formula.operand_names, strict=True):
         geometry.like_result(view, name)

@@ -30,7 +30,13 @@ _ROW_COUNTS = sorted(
 def anticipate(plan: CallPlan) -> None:
     """For a plan that is about to run for the first time."""
     problem, program, runtime = plan.product.problem, plan.program, plan.home
-    if not problem or program.runtime is not runtime or program.recipe.kernel or program.recipe.memory:
+    if (
+        not problem
+        or plan.product.contraction
+        or program.runtime is not runtime
+        or program.recipe.kernel
+        or program.recipe.memory
+    ):
         return
     if problem.batch_count > 1 or problem.groups or not problem.a.row_major or problem.n * problem.k < _LEAST_WEIGHTS:
         return

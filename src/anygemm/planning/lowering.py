@@ -1,24 +1,22 @@
 """Lowers a call to steps. Each rule adds steps, and hands what is left of the problem to those after it."""
 
 import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anygemm.forking import unforkable
 from anygemm.generators.registry import eligible_families
 from anygemm.interop.dlpack import host_array
-from anygemm.planning import budget
+from anygemm.planning import budget, contracting
 from anygemm.planning.alternatives import emit_quickest
-from anygemm.planning.program import Program
+from anygemm.planning.program import Program, repeated
 from anygemm.planning.steps import Compute, Loop, Turn
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.features import Feature
 from anygemm.problem.normalise import OUT_SLOT, Product, copying, normalise
 from anygemm.problem.problem import Problem
 from anygemm.problem.views import View
-from anygemm.runtimes.runtime import Address, shifted
+from anygemm.runtimes.runtime import Address
 from anygemm.scaling.blocks import BudgetError
 from anygemm.scaling.epilogues import narrowed
 
@@ -34,7 +32,7 @@ def lower_call(program: Program, product: Product, views: Sequence[View | None])
     if program.recipe.out_overlaps:
         _by_way_of_scratch(program, product.result, views)
     else:
-        _over_batch(program, product, _lower)
+        _whole(program, product)
 
 
 def _has_only_sums_too_wide(problem: Problem, lacking: Sequence[dtypes.DType]) -> bool:
@@ -48,30 +46,20 @@ def _by_way_of_scratch(program: Program, out: View, views: Sequence[View | None]
     scratch = View.dense(dtypes.native(out.dtype), out.shape)
     views, slots = list(views), list(range(len(views)))
     views[OUT_SLOT], slots[OUT_SLOT] = scratch, program.workspace.reserve(scratch.span[1])
-    _over_batch(program, normalise(program.recipe, views, program.home.device.has_float64, slots), _lower)
+    _whole(program, normalise(program.recipe, views, program.home.device.has_float64, slots))
     (recipe, a, b), source = copying(out), slots[OUT_SLOT]
     copy = normalise(recipe, (a, b, out, scratch), slots=(source, source, OUT_SLOT, source))
-    _over_batch(program, copy, lambda body, problem: body.emit(problem, body.home))
+    assert copy.problem
+    with repeated(program, copy.loops) as body:
+        body.emit(copy.problem, body.home)
 
 
-def _over_batch(program: Program, product: Product, lower: Callable[[Program, Problem], None]) -> None:
-    """Repeats a problem's steps along the batch axes that did not fit in it."""
+def _whole(program: Program, product: Product) -> None:
+    if product.contraction:
+        return contracting.lower(program, product.contraction, _lower)
     assert product.problem
-    lower(body := program.branch(), product.problem)
-    steps, loops = body.steps, product.loops
-
-    def turns(addresses: list[Address]) -> Iterator[Turn]:
-        for indices in itertools.product(*(range(loop.size) for loop in loops)):
-            moved = list(addresses)
-            for index, loop in zip(indices, loops, strict=True):
-                for slot, stride in loop.strides.items():
-                    moved[slot] = shifted(moved[slot], index * stride)
-            yield steps, moved
-
-    if loops:
-        count = math.prod(loop.size for loop in loops)
-        body.steps = [Loop(f"repeated {count} times, over batch axes that do not merge:", [steps], turns)]
-    program.extend(body)
+    with repeated(program, product.loops) as body:
+        _lower(body, product.problem)
 
 
 def _lower(program: Program, problem: Problem) -> None:

@@ -73,14 +73,9 @@ class CallPlan:
 
     def describe(self) -> list[str]:
         a, b, out = (f"{view.dtype}{list(view.shape)}" for view in (*self.views[:2], self.product.result))
-        lines = [f"{a} @ {b} -> {out} on {self.program.runtime.device}"]
-        if problem := self.product.problem:
-            lines.append(
-                f"problem: {problem.batch_count} x {problem.m}x{problem.n}x{problem.k}, "
-                f"{problem.a.layout},{problem.b.layout}, summed in {problem.accumulator}"
-                + ", as b.T @ a.T" * (problem.a.slot != 0)
-                + ", symmetric" * problem.is_gram
-            )
+        lines = [f"{self.program.recipe.indices or ''} {a} @ {b} -> {out} on {self.program.runtime.device}".lstrip()]
+        if (problem := self.product.problem) and not self.product.contraction:
+            lines.append(problem.summary + ", as b.T @ a.T" * (problem.a.slot != 0) + ", symmetric" * problem.is_gram)
         return [*lines, *self.program.describe(), f"workspace: {sum(self.program.workspace.sizes)} bytes"]
 
 

@@ -1,15 +1,18 @@
 """A list of steps over one workspace. Lowerings add to it, and it runs on any addresses."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anygemm.generators.family import Workspace
 from anygemm.planning.choice import Choice, choose
-from anygemm.planning.steps import Compute, Step, computes_in
+from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
+from anygemm.problem.axes import BatchLoop
 from anygemm.problem.problem import Problem
 from anygemm.problem.recipe import Recipe
-from anygemm.runtimes.runtime import Address, Runtime, Stream
+from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
 from anygemm.scaling.movers import Mover
 
 # Is told, after each block, its multiply-adds and the address below which a compact result is finished.
@@ -92,3 +95,26 @@ class Program(Step):
             return ["kernel: none, as the result is empty"]
         lines = [f"kernel: {choice.name}", f"why: {choice.reason}", f"estimate: {choice.estimate * 1e6:.1f} us"]
         return [*lines, *self.notes, *(line for step in self.steps for line in step.describe())]
+
+
+@contextlib.contextmanager
+def repeated(program: Program, loops: Sequence[BatchLoop]) -> Iterator[Program]:
+    """Gives a branch, whose steps the program then repeats along some axes."""
+    yield (body := program.branch())
+    steps = body.steps
+
+    def turns(addresses: list[Address]) -> Iterator[Turn]:
+        for indices in itertools.product(*(range(loop.turns) for loop in loops)):
+            moved = list(addresses)
+            for index, loop in zip(indices, loops, strict=True):
+                for slot, stride in loop.strides.items():
+                    moved[slot] = shifted(moved[slot], loop.start(index) * stride)
+            yield steps, moved
+
+    if loops:
+        count = math.prod(loop.turns for loop in loops)
+        reason = (
+            "to keep the copies small" if any(loop.piece > 1 for loop in loops) else "over batch axes that do not merge"
+        )
+        body.steps = [Loop(f"repeated {count} times, {reason}:", [steps], turns)]
+    program.extend(body)

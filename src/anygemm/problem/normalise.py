@@ -1,14 +1,18 @@
 """Turns a call's views into one Problem: checks them, merges and folds batch axes, and makes the output row-major."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.axes import Axis, BatchLoop, in_result_order, two_longest
+from anygemm.problem.contraction import Contraction
 from anygemm.problem.formula import COPY
 from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
+from anygemm.problem.subscripts import Indices
 from anygemm.problem.views import Geometry, View
 
 # A call's arrays, and so a launch's addresses, come in this order. The formula's operands, or a grouped product's
@@ -16,23 +20,12 @@ from anygemm.problem.views import Geometry, View
 A_SLOT, B_SLOT, OUT_SLOT, FIRST_OPERAND_SLOT = range(4)
 
 
-class Axis(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # one for each of a problem's matrices
-
-
-class BatchLoop(NamedTuple):
-    """A batch axis beyond the two that kernels take. The plan repeats its launches along it."""
-
-    size: int
-    strides: dict[int, int]  # by slot
-
-
 @dataclass(frozen=True)
 class Product:
     result: View
     problem: Problem | None  # None if the result is empty
     loops: tuple[BatchLoop, ...] = ()
+    contraction: Contraction | None = None  # `problem` is then only its outline
 
 
 def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, slots: Sequence[int] = ()) -> Product:
@@ -41,13 +34,12 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     for name, view in zip(names, arrays, strict=True):
         if view and view.panels and name != "b":
             raise TypeError(f"{name} is packed, and only b may be")
+    _check_writable(out)
+    if recipe.indices:
+        return _contraction(recipe, recipe.indices, arrays, has_float64, slots)
     b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
     types = recipe.types or decide_types(a, b, out, operands, formula, recipe.dtype, has_float64)
     geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
-    if out and not out.writable:
-        raise ValueError("out is read-only")
-    if out and out.may_overlap_itself:
-        raise ValueError(f"out overlaps itself: it has shape {out.shape} and strides {out.strides}")
     result = out or View.dense(types.result, geometry.shape)
     stretched = [geometry.like_result(*named) for named in zip(operands, names[FIRST_OPERAND_SLOT:], strict=False)]
     if 0 in result.shape:
@@ -62,7 +54,7 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     )
     earlier_sums = others.pop() if recipe.resumes else None
     rhs = replace(rhs, groups=groups) if groups else rhs
-    is_gram = recipe.factors_coincide and not recipe.batch_invariant and _is_transpose(lhs, rhs, loops)
+    is_gram = recipe.factors_coincide and not recipe.batch_invariant and rewrite.are_transposes(lhs, rhs, loops)
     options = recipe.precision, recipe.batch_invariant, is_gram
     problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(others), *options)
     if earlier_sums:
@@ -71,10 +63,48 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
 
 
-def _is_transpose(a: Matrix, b: Matrix, loops: Sequence[BatchLoop]) -> bool:
-    """Whether B would be A transposed, if both began at one address."""
-    move_together = all(loop.strides[a.slot] == loop.strides[b.slot] for loop in loops)
-    return a.shape[2] > 1 and move_together and replace(a, slot=b.slot).transposed() == b
+def _check_writable(out: View | None) -> None:
+    if out and not out.writable:
+        raise ValueError("out is read-only")
+    if out and out.may_overlap_itself:
+        raise ValueError(f"out overlaps itself: it has shape {out.shape} and strides {out.strides}")
+
+
+def _contraction(
+    recipe: Recipe, indices: Indices, arrays: Sequence[Any], has_float64: bool, slots: Sequence[int]
+) -> Product:
+    """The sizes have been checked. A repeated index walks a diagonal, and a missing one has stride 0."""
+    (a, b, out), terms = arrays, (indices.a, indices.b or "", indices.out)
+    if b.panels:
+        raise TypeError("a packed array can only be the b of matmul, gemm or dot")
+    sizes = dict.fromkeys(terms[0] + terms[1], 1)
+    sizes |= {index: size for index, size in zip(terms[0] + terms[1], a.shape + b.shape, strict=True) if size != 1}
+    summed = [index for index in reversed(sizes) if index not in indices.out and sizes[index] != 1]
+    depth = math.prod(sizes[index] for index in summed)
+    types = decide_types(replace(a, shape=(depth,)), b, out, (), recipe.formula, recipe.dtype, has_float64)
+    result = out or View.dense(types.result, tuple(sizes[index] for index in indices.out))
+    if 0 in result.shape:
+        return Product(result, None)
+
+    def axis(index: str) -> Axis:
+        found = (zip(term, view.shape, view.strides, strict=True) for term, view in zip(terms, views, strict=True))
+        strides = (sum(stride for name, size, stride in each if name == index and size > 1) for each in found)
+        return Axis(sizes[index], tuple(stride * bool(depth or at == OUT_SLOT) for at, stride in enumerate(strides)))
+
+    views, shapes = (a, b, result), ((1, 1, 1, min(depth, 1)), (1, 1, min(depth, 1), 1), (1, 1, 1, 1))
+    lhs, rhs, target = map(_matrix, views, range(3), slots or range(3), shapes, [(0, 0, 0, 0)] * 3)
+    options = recipe.precision, recipe.batch_invariant, recipe.factors_coincide and not recipe.batch_invariant
+    outline = Problem(lhs, rhs, target, types.accumulator, types.epilogue, (), *options)
+    kept = tuple(axis(index) for index in indices.out if sizes[index] > 1)
+    contraction = Contraction(outline, kept, tuple(map(axis, summed)) if depth else ())
+    is_copy = indices.b is None and depth == 1
+    return Product(result, outline, contraction=contraction.elementwise(factors=1) if is_copy else contraction)
+
+
+def _matrix(view: View, position: int, slot: int, shape: Any, strides: Any, hops: Sequence[int] = ()) -> Matrix:
+    """`hops` are the strides along which a loop moves it."""
+    conjugate = view.conjugate and position < OUT_SLOT and view.dtype.kind == "c"
+    return Matrix(slot, view.dtype, shape, strides, alignment_of(view.alignment, *hops), 0, conjugate, view.panels)
 
 
 def _matrices(views: list[View], slots: list[int], depth: int) -> tuple[list[Matrix], tuple[BatchLoop, ...]]:
@@ -84,14 +114,11 @@ def _matrices(views: list[View], slots: list[int], depth: int) -> tuple[list[Mat
     rows = Axis(rows.size, (rows.strides[0], 0, *rows.strides[2:]))
     columns = Axis(columns.size, (0, *columns.strides[1:]))
 
-    batch = _merged(batch)
+    batch = in_result_order(batch)
     rows = _folded(rows, batch, shared=B_SLOT)
     if views[B_SLOT].panels is None:
         columns = _folded(columns, batch, shared=A_SLOT)
-    batch.sort(key=lambda axis: axis.size)
-    *looped, outer, inner = [Axis(1, (0,) * len(views))] * (2 - len(batch)) + batch
-    if outer.size > 1 and abs(outer.strides[OUT_SLOT]) < abs(inner.strides[OUT_SLOT]):
-        outer, inner = inner, outer
+    looped, outer, inner = two_longest(batch, len(views))
 
     def matrix(index: int, view: View) -> Matrix:
         axes = [(axis.size, axis.strides[index]) for axis in (outer, inner, rows, columns)]
@@ -100,34 +127,16 @@ def _matrices(views: list[View], slots: list[int], depth: int) -> tuple[list[Mat
         elif index == B_SLOT:
             axes[2] = depth, view.strides[-2]
         shape, strides = zip(*axes, strict=True)
-        alignment = alignment_of(view.alignment, *(axis.strides[index] for axis in looped))
-        conjugate = view.conjugate and index < OUT_SLOT and view.dtype.kind == "c"
-        return Matrix(slots[index], view.dtype, shape, strides, alignment, 0, conjugate, view.panels)
+        return _matrix(view, index, slots[index], shape, strides, [axis.strides[index] for axis in looped])
 
     loops = tuple(BatchLoop(axis.size, dict(zip(slots, axis.strides, strict=True))) for axis in looped)
     return [matrix(index, view) for index, view in enumerate(views)], loops
 
 
-def _continues(outer: Axis, inner: Axis) -> bool:
-    """Whether the two axes are one longer axis, in every matrix."""
-    return outer.strides == tuple(stride * inner.size for stride in inner.strides)
-
-
-def _merged(batch: Sequence[Axis]) -> list[Axis]:
-    """The fewest axes that visit the same matrices, innermost first."""
-    merged: list[Axis] = []
-    for axis in sorted((axis for axis in batch if axis.size > 1), key=lambda axis: abs(axis.strides[OUT_SLOT])):
-        if merged and _continues(axis, merged[-1]):
-            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
-        else:
-            merged.append(axis)
-    return merged
-
-
 def _folded(side: Axis, batch: list[Axis], shared: int) -> Axis:
     """The rows or columns, extended by each batch axis along which the other operand stays put. Takes those out."""
     for axis in list(batch):
-        if axis.strides[shared] == 0 and (side.size == 1 or _continues(axis, side)):
+        if axis.strides[shared] == 0 and (side.size == 1 or axis.continues(side)):
             side = axis if side.size == 1 else Axis(side.size * axis.size, side.strides)
             batch.remove(axis)
     return side

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
-from anygemm.problem.sizes import round_up
+from anygemm.problem.sizes import ceil_div, round_up
 
 Precision = Literal["ieee", "split", "tf32"]
 
@@ -64,6 +64,13 @@ class Groups:
         return min(self.last, self.count) - self.first
 
 
+class Run(NamedTuple):
+    """One of the axes of an array that a matrix's rows, or its columns, count through."""
+
+    size: int
+    stride: int
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A batch of matrices, `offset` bytes past the address that a launch is given for `slot`.
@@ -81,6 +88,8 @@ class Matrix:
     conjugate: bool = False  # only ever set on a complex A or B: conjugate it on loading
     panels: Panels | None = None  # only B has these two
     groups: Groups | None = None
+    # The runs of its rows and of its columns, innermost first, if either has several. `strides` are the first runs'.
+    scatter: tuple[tuple[Run, ...], tuple[Run, ...]] | None = None
 
     @classmethod
     def dense(cls, slot: int, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> "Matrix":
@@ -96,20 +105,32 @@ class Matrix:
         outer, inner, row, column = (stride // self.dtype.itemsize for stride in self.strides)
         return outer, inner, row, column
 
+    def runs(self, axis: int) -> tuple[Run, ...]:
+        return self.scatter[axis - 2] if self.scatter and axis >= 2 else (Run(self.shape[axis], self.strides[axis]),)
+
+    @property
+    def all_runs(self) -> tuple[Run, ...]:
+        return self.runs(0) + self.runs(1) + self.runs(2) + self.runs(3)
+
+    @property
+    def far_strides(self) -> list[int]:
+        """Those of the runs after the first."""
+        return [run.stride for runs in self.scatter or () for run in runs[1:]]
+
     @property
     def is_strided(self) -> bool:
-        """Whether its strides alone lead to every element."""
+        """Whether strides alone lead to every element."""
         return self.panels is None and self.groups is None
 
     @property
     def has_loose_elements(self) -> bool:
         """Whether they are unaligned, or in the other byte order."""
-        dtype = self.dtype
-        return bool(self.alignment % dtype.alignment or math.gcd(*self.strides) % dtype.itemsize or not dtype.isnative)
+        dtype, unit = self.dtype, math.gcd(*self.strides, *self.far_strides)
+        return bool(self.alignment % dtype.alignment or unit % dtype.itemsize or not dtype.isnative)
 
     @property
     def row_major(self) -> bool:
-        """Whether neighbours in a row are neighbours in memory."""
+        """Whether neighbours in a row, or in a run of one, are neighbours in memory."""
         return self.shape[3] == 1 or self.strides[3] == self.dtype.itemsize
 
     @property
@@ -118,32 +139,51 @@ class Matrix:
 
     @property
     def layout(self) -> str:
-        return "packed" if self.panels else "row" if self.row_major else "col" if self.column_major else "strided"
+        if self.panels or self.scatter:
+            return "packed" if self.panels else "scattered"
+        return "row" if self.row_major else "col" if self.column_major else "strided"
 
     @property
     def line_alignment(self) -> int:
         """The alignment of the start of every row, or of every column if only those are contiguous."""
         contiguous = 2 if self.strides[2] == self.dtype.itemsize != self.strides[3] else 3
-        return alignment_of(self.alignment, *(stride for axis, stride in enumerate(self.strides) if axis != contiguous))
+        return self.alignment_along(contiguous)
+
+    def alignment_along(self, axis: int) -> int:
+        """That of the start of every run along an axis."""
+        return alignment_of(self.alignment, *self.strides[:axis], *self.strides[axis + 1 :], *self.far_strides)
 
     @property
     def has_aligned_rows(self) -> bool:
         """Whether a GPU can copy it in the background: contiguous rows that ascend, each starting on 16 bytes."""
         ascends = self.shape[2] == 1 or self.strides[2] >= self.shape[3] * self.dtype.itemsize
-        is_aligned = alignment_of(self.alignment, *self.strides[:3]) == 16
+        is_aligned = self.alignment_along(3) == 16 and not self.scatter
         return self.row_major and ascends and is_aligned and all(0 <= stride < 2**40 for stride in self.strides)
 
     @property
     def byte_count(self) -> int:
         """Of its distinct elements, or of one group's."""
-        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
-        return math.prod(sizes, start=self.dtype.itemsize)
+        runs = self.all_runs if self.scatter else zip(self.shape, self.strides, strict=True)
+        return math.prod((size for size, stride in runs if stride), start=self.dtype.itemsize)
 
     @property
     def span(self) -> tuple[int, int]:
         """The bytes touched, as a half-open range around the first element."""
         whole = self.stacked()
-        return byte_span(whole.shape, whole.strides, self.dtype.itemsize)
+        shape, strides = zip(*self.all_runs, strict=True) if self.scatter else (whole.shape, whole.strides)
+        return byte_span(shape, strides, self.dtype.itemsize)
+
+    def piece_bytes(self, block: Sequence[int]) -> int:
+        """The length of the pieces of memory that a block of this shape lies in."""
+        parts = []
+        for axis, length in enumerate(block):
+            for size, stride in self.runs(axis):
+                parts.append((abs(stride), min(size, length)))
+                length = ceil_div(length, max(size, 1))
+        piece = self.dtype.itemsize
+        for stride, size in sorted(parts):
+            piece *= size if stride == piece else 1
+        return piece
 
     def stacked(self) -> "Matrix":
         """With its groups, if it has any, as the inner batch axis."""
@@ -168,10 +208,11 @@ class Matrix:
     def transposed(self) -> "Matrix":
         shape, strides = _swap_last(self.shape), _swap_last(self.strides)
         others = self.alignment, self.offset, self.conjugate, self.panels, self.groups
-        return Matrix(self.slot, self.dtype, shape, strides, *others)
+        return Matrix(self.slot, self.dtype, shape, strides, *others, self.scatter and self.scatter[::-1])
 
     def window(self, start: Sequence[int], shape: Sequence[int]) -> "Matrix":
-        """The part of the given shape whose first element has index `start`."""
+        """The part of the given shape whose first element has index `start`. No scattered axis may be cut."""
+        assert not self.scatter or tuple(shape[2:]) == self.shape[2:]
         shift = sum(index * stride for index, stride in zip(start, self.strides, strict=True))
         strides: Any = tuple([stride * (size != 1) for size, stride in zip(shape, self.strides, strict=True)])
         return replace(self.shifted(shift), shape=cast(Any, tuple(shape)), strides=strides)
@@ -219,6 +260,7 @@ class Problem:
             Feature.GROUPS: groups,
             Feature.SOME_GROUPS: groups and (groups.rows_skipped or groups.first or groups.omitted),
             Feature.PANELS: self.b.panels,
+            Feature.SCATTER: self.is_scattered,
             Feature.BATCH_INVARIANCE: self.batch_invariant and self.k,  # with no sums, there is no order to keep
             Feature.NO_DEPTH: self.k == 0,
             Feature.COMPLEX: "c" in [each.dtype.kind for each in self.matrices + self.epilogue.nodes],
@@ -226,6 +268,10 @@ class Problem:
             Feature.LOOSE_ELEMENTS: any(matrix.has_loose_elements for matrix in self.arrays),
         }
         return [feature for feature, is_present in present.items() if is_present]
+
+    @property
+    def is_scattered(self) -> bool:
+        return any(matrix.scatter for matrix in self.matrices)
 
     @property
     def is_symmetric(self) -> bool:
@@ -284,6 +330,11 @@ class Problem:
         last_group = abs(self.groups.stride) if self.groups else 0  # that of the rows past the last end
         reach = max(max(matrix.span[1] - matrix.span[0], *matrix.shape) for matrix in self.matrices)
         return reach + last_group >= 2**31
+
+    @property
+    def summary(self) -> str:
+        sizes, layouts = f"{self.batch_count} x {self.m}x{self.n}x{self.k}", f"{self.a.layout},{self.b.layout}"
+        return f"problem: {sizes}, {layouts}{' to scattered' * bool(self.out.scatter)}, summed in {self.accumulator}"
 
     def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix, is_gram: bool = False) -> "Problem":
         options = self.precision, self.batch_invariant, is_gram

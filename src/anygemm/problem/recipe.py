@@ -8,6 +8,7 @@ from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN, Formula
 from anygemm.problem.problem import Precision
 from anygemm.problem.promotion import Types
+from anygemm.problem.subscripts import Indices
 
 
 class Recipe(NamedTuple):
@@ -21,6 +22,7 @@ class Recipe(NamedTuple):
     memory: int | None = None
     batch_invariant: bool = False
     is_grouped: bool = False  # the array after `out` then holds the groups' ends
+    indices: Indices | None = None  # of a contraction. They stand in for the rules of `numpy.matmul`.
     types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
     resumes: bool = False  # the last array then holds the sums of the parts before it
     out_overlaps: bool = False  # with an input, as the addresses of this call have shown

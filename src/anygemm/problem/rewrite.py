@@ -1,10 +1,12 @@
 """Operations on a problem. Each gives problems that kernels take as they would any other."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from anygemm.problem import dtypes
+from anygemm.problem.axes import BatchLoop
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
 
@@ -45,6 +47,12 @@ def transposed(problem: Problem) -> Problem:
     assert problem.b.is_strided
     a, b, *results = (matrix.transposed() for matrix in problem.matrices)
     return problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
+
+
+def are_transposes(a: Matrix, b: Matrix, loops: Sequence[BatchLoop]) -> bool:
+    """Whether B would be A transposed, if both began at one address."""
+    move_together = all(loop.strides.get(a.slot) == loop.strides.get(b.slot) for loop in loops)
+    return a.shape[2] > 1 and move_together and replace(a, slot=b.slot).transposed() == b
 
 
 def upright(problem: Problem) -> Problem:
@@ -94,6 +102,28 @@ def copy(source: Matrix, target: Matrix) -> Problem:
     a, b = (replace(source, shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
     working = dtypes.working(dtype)
     return Problem(a, b, target, working, Expression((Node("operand", working, detail=0),)), (source,))
+
+
+def elementwise(problem: Problem, factors: int = 2) -> Problem:
+    """For a K of 1: an epilogue that reads A and B as its operands, and multiplies them. It may leave B out."""
+    matrices, sum_type = problem.matrices[:factors], problem.accumulator
+    assert problem.k == 1 and not problem.operands
+
+    def rule(node: Node, append: Callable[[Node], int]) -> int:
+        if node.op != "sum":
+            return append(node)
+        terms = []
+        for number, matrix in enumerate(matrices):
+            term = append(Node("operand", working := dtypes.working(matrix.dtype), detail=number))
+            term = append(Node("conjugate", working, (term,))) if matrix.conjugate else term
+            terms.append(term if working == sum_type else append(Node("cast", sum_type, (term,))))
+        return append(Node("multiply", sum_type, tuple(terms))) if factors > 1 else terms[0]
+
+    shape = problem.out.shape
+    a, b = (replace(matrix, shape=shape, conjugate=False) for matrix in (problem.a, problem.b))
+    operands = replace(a, strides=(*a.strides[:3], 0)), replace(b, strides=(*b.strides[:2], 0, b.strides[3]))
+    epilogue = problem.epilogue.rewritten(rule)
+    return replace(epilogue_only(problem), epilogue=epilogue, operands=operands[:factors], is_gram=False)
 
 
 def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool) -> Problem:

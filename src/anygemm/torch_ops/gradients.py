@@ -55,7 +55,7 @@ def reduced(gradient: Tensor, like: Tensor) -> Tensor:
     return (gradient.real if gradient.is_complex() and not like.is_complex() else gradient).to(like)
 
 
-def _gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
+def gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
     """A complex product stays complex until `reduced` takes its real part."""
     return torch.promote_types(like.dtype, torch.complex64) if left.is_complex() or right.is_complex() else like.dtype
 
@@ -207,7 +207,7 @@ def _through_epilogue(
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str, Any], options: Options) -> Tensor:
     """`left @ right` with the factors, summed over the batch axes that `like` was broadcast along."""
-    dtype = _gradient_type(left, right, like)
+    dtype = gradient_type(left, right, like)
     if max(left.ndim, right.ndim) > 2:
         left, right = _summing_along_k(left, right, like)
     if like.mT.is_contiguous() and not like.is_contiguous():  # as a layer's weight.T is: its gradient needs no copy
@@ -238,7 +238,7 @@ def _grouped_gradients(ctx: Any, saved: tuple[Tensor, ...], *recipes: tuple[Any,
     gradients = [None] * len(ctx.needs_input_grad)
     for position, (like, (operator, left, right)) in enumerate(zip(inputs, recipes, strict=True)):
         if ctx.needs_input_grad[position]:
-            options = _backward_options(ctx.options, _gradient_type(left, right, like))
+            options = _backward_options(ctx.options, gradient_type(left, right, like))
             gradients[position] = reduced(operator(left, right, offsets, *options), like)
     return tuple(gradients)
 

@@ -12,12 +12,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from anygemm import pairwise
 from anygemm.arguments import TERM_NAMES, layer_terms
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.meaning import defers_in_torch
 from anygemm.torch_ops import operators
 from anygemm.torch_ops.arguments import Options, Terms, as_term, epilogue_key
 from anygemm.torch_ops.autocast import autocast
+from anygemm.torch_ops.einsum import eager as eager_einsum
 from anygemm.torch_ops.gradients import EagerGemm
 
 
@@ -37,7 +39,7 @@ def gemm(
     options: tuple[Any, ...],
 ) -> Any:
     records = is_recording(torch)
-    a, b, differentiates = _prepared(a, b, out, terms)
+    (a, b), differentiates = _prepared((a, b), out, terms)
     if not differentiates and not records:
         return operators.run_gemm(a, b, terms, activation, epilogue, options, out)
     names = [*TERM_NAMES, *["an operand"] * (len(terms) - len(TERM_NAMES))]
@@ -53,7 +55,7 @@ def gemm(
 
 
 def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any, options: tuple[Any, ...]) -> Any:
-    a, b, differentiates = _prepared(a, b, out, ())
+    (a, b), differentiates = _prepared((a, b), out, ())
     if not differentiates and not is_recording(torch):
         return operators.run_grouped(a, b, offsets, options, out)
     ends = as_term(offsets, "offsets")
@@ -61,17 +63,39 @@ def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any, options: tuple[Any, .
     return _delivered(result, out, differentiates)
 
 
-def _prepared(a: Any, b: Any, out: Any, terms: tuple[Any, ...]) -> tuple[Any, Any, bool]:
-    """A and B after autocast, and whether the call needs gradients."""
-    tensors = [value for value in (a, b, out, *terms) if isinstance(value, Tensor)]
+def einsum(subscripts: str, operands: tuple[Any, ...], out: Any, optimize: Any, options: tuple[Any, ...]) -> Any:
+    factors, differentiates = _prepared(operands, out, ())
+    if not differentiates and not is_recording(torch):
+        return pairwise.run(subscripts, factors, out, optimize, options)
+    given = [each for each in (*factors, out) if isinstance(each, Tensor)]
+    like = ([each for each in given if not each.is_cpu] or given)[0]
+    tensors = [_as_tensor(each, f"operand {number}", like) for number, each in enumerate(factors)]
+    if is_recording(torch):
+        result = torch.ops.anygemm.einsum(subscripts, tensors, repr(optimize), *_options(options, out))
+    else:
+        result = eager_einsum(subscripts, tensors, optimize, options)
+    return _delivered(result, out, differentiates)
+
+
+def _as_tensor(value: Any, name: str, like: Tensor) -> Tensor:
+    """A number has the type that NumPy would give it, and goes where the tensors are."""
+    tensor = as_term(value, name)
+    if not isinstance(tensor, Tensor):
+        tensor = torch.tensor(tensor, dtype={float: torch.float64, complex: torch.complex128}.get(type(tensor)))
+    return tensor.to(like.device) if tensor.ndim == 0 else tensor
+
+
+def _prepared(factors: tuple[Any, ...], out: Any, terms: tuple[Any, ...]) -> tuple[list[Any], bool]:
+    """The factors after autocast, and whether the call needs gradients."""
+    tensors = [value for value in (*factors, out, *terms) if isinstance(value, Tensor)]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError("anygemm has no forward-mode gradients; use backward(), or detach the tensors")
     differentiates = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if out is None:
-        return autocast(a), autocast(b), differentiates
+        return [autocast(factor) for factor in factors], differentiates
     if differentiates:
         raise RuntimeError("out= has no gradient, but an argument requires one; use the result, or torch.no_grad()")
-    return a, b, False  # as in PyTorch, autocast leaves a call with out= alone
+    return list(factors), False  # as in PyTorch, autocast leaves a call with out= alone
 
 
 def is_foreign(value: Any) -> bool:

@@ -50,6 +50,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         {
             Feature.GROUPS,
             Feature.PANELS,
+            Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
             Feature.NO_DEPTH,
             Feature.COMPLEX,
@@ -118,7 +119,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         is_shallow = not (config.pack_b or problem.b.panels) and 4 * config.depth <= min(problem.k, 256)
         return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= _LARGE_LEVEL2
 
-    def configs(self, problem: Problem) -> Iterator[BlockedConfig]:
+    def _configs(self, problem: Problem) -> Iterator[BlockedConfig]:
         choices = candidates(problem, self.isa)
         # AMX loses on small problems, and widening instructions on a lone row; the others are never better.
         count = 1 if problem.batch_invariant else min(len(choices), 2)

@@ -7,13 +7,14 @@ from functools import cached_property
 
 from anygemm.generators.cpu import amx
 from anygemm.generators.cpu.arithmetic import Arithmetic
-from anygemm.generators.cpu.code import CACHE_LINE
-from anygemm.generators.cpu.epilogue import Store
+from anygemm.generators.cpu.code import CACHE_LINE, padded
+from anygemm.generators.cpu.epilogue import STAGED_BYTES, Store
 from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
 from anygemm.generators.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
 from anygemm.generators.cpu.mirror import Mirror
 from anygemm.generators.cpu.packers import Packer, Packing
+from anygemm.generators.cpu.scatter import LIST_BYTES, GatheredBlock, words_of_runs
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
@@ -47,11 +48,6 @@ def runs_along_k(lines: Matrix) -> bool:
     return lines.shape[2] == 1 or (lines.shape[3] > 1 and (line == 0 or (k != 0 and abs(k) <= abs(line))))
 
 
-def padded(byte_count: int) -> int:
-    """An odd number of cache lines, so that rows this far apart do not compete for the same sets of a cache."""
-    return (ceil_div(byte_count, CACHE_LINE) | 1) * CACHE_LINE
-
-
 def settles_early(problem: Problem) -> bool:
     """Whether a sum is settled by its first true term: the factors are bools, and only its truth is asked for."""
     nodes = problem.epilogue.nodes
@@ -81,6 +77,7 @@ class CacheBlocking:
     pack_b: bool
     style: Style = "outer"
     streams: bool = False  # as `OuterProducts`
+    scattered: Problem | None = None  # if it is: `problem` then has A and B as they are gathered
 
     @property
     def is_amx(self) -> bool:
@@ -119,11 +116,31 @@ class CacheBlocking:
 
     @cached_property
     def chunk_rows(self) -> int:
+        if self.scattered and not self.a_in_panels:  # many rows repay the listing of their moves
+            tiles = _TILES_IN_CHUNK // (8 if runs_along_k(self.problem.a) and self.block_depth > 32 else 2)
+            return math.lcm(self.tile_rows * tiles, amx.TILE if self.pack_a else 1)
         if not self.pack_a or runs_along_k(self.problem.a):
             return self.tile_rows
         return self.tile_rows * (
             _TILES_IN_CHUNK if self.a_in_panels else amx.TILE // math.gcd(amx.TILE, self.tile_rows)
         )
+
+    @cached_property
+    def buffers(self) -> list[GatheredBlock]:
+        """For A and for B."""
+        problem, depth = self.scattered or self.problem, min(self.block_depth, self.problem.k)
+        shapes = (min(self.chunk_rows, problem.m), depth), (depth, min(self.block_columns, problem.n))
+        return [
+            GatheredBlock.of(matrix, shape, self.isa) for matrix, shape in zip(problem.matrices, shapes, strict=False)
+        ]
+
+    @property
+    def room_bytes(self) -> int:
+        """For all that scattered matrices need, just below the shared part of the scratch."""
+        if not self.scattered:
+            return 0
+        staged = (1 + len(self.problem.operands)) * STAGED_BYTES
+        return LIST_BYTES + staged + sum(buffer.byte_count for buffer in self.buffers)
 
     @cached_property
     def a_lanes(self) -> int:
@@ -133,12 +150,14 @@ class CacheBlocking:
     @cached_property
     def a_packing(self) -> Packing:
         step = round_up(self.tile_rows, self.a_lanes) * self.word if self.a_in_panels else self.word
-        return Packing(*self.problem.a.strides[2:], self.tile_rows, step, padded(self.padded_steps * step))
+        return Packing(*self.buffers[0].strides, self.tile_rows, step, padded(self.padded_steps * step))
 
     @cached_property
     def b_packing(self) -> Packing:
         step = self.width * self.word
-        return Packing(*self.problem.b.strides[:1:-1], self.width, step, padded(self.padded_steps * step))
+        return Packing(
+            self.buffers[1].strides[1], self.buffers[1].strides[0], self.width, step, padded(self.padded_steps * step)
+        )
 
     @cached_property
     def packs_edge(self) -> bool:
@@ -164,7 +183,8 @@ class CacheBlocking:
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
         # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
         is_busy = self.block_depth <= min(128, problem.k // 8)
-        return IN_RESULT if is_result and problem.out.row_major and not (self.is_amx or is_busy) else IN_SCRATCH
+        is_in_rows = problem.out.row_major and not problem.out.scatter
+        return IN_RESULT if is_result and is_in_rows and not (self.is_amx or is_busy) else IN_SCRATCH
 
     @property
     def keeps_sums(self) -> bool:
@@ -178,7 +198,7 @@ class CacheBlocking:
         """Why the blocks do not fit in the scratch, or None."""
         if self.packed_b_bytes > PACKED_B_BYTES or self.chunk_bytes > PACKED_A_BYTES:
             return f"a packed block of B may take {PACKED_B_BYTES} bytes, and one of A {PACKED_A_BYTES}"
-        if self.chunk_rows * self.sums_pitch(min(self.block_columns, self.problem.n)) > SUMS_BYTES:
+        if self.chunk_rows * self.sums_pitch(min(self.block_columns, self.problem.n)) + self.room_bytes > SUMS_BYTES:
             return f"a block's sums may take {SUMS_BYTES} bytes"
         if self.slices > 1 and self.slices * slice_bytes(self.problem, self.is_amx) > SHARED_BYTES:
             return f"the sums of all slices may take {SHARED_BYTES} bytes"
@@ -190,7 +210,9 @@ class CacheBlocking:
         if self.pack_a and columns > self.block_columns:
             most = min(most, PACKED_A_BYTES // self.chunk_bytes * self.chunk_rows)
         if self.keeps_sums:
-            most = min(most, SUMS_BYTES // self.sums_pitch(columns) // self.chunk_rows * self.chunk_rows)
+            most = min(
+                most, (SUMS_BYTES - self.room_bytes) // self.sums_pitch(columns) // self.chunk_rows * self.chunk_rows
+            )
         return most
 
     def _square_share(self, threads: int) -> tuple[int, int]:
@@ -271,7 +293,8 @@ class CacheBlocking:
         tasks = ceil_div(problem.batch_count, task_batch) * slices * row_tasks * column_tasks
 
         pack_a: Routine | int = 0
-        a_row, a_step = problem.a.strides[2], problem.a.strides[3] * arithmetic.group
+        a, b = self.buffers
+        a_row, a_step = a.strides[0], a.strides[1] * arithmetic.group
         a_tile = a_row * self.tile_rows
         if self.pack_a:
             pack_a = self._packer(problem.a, arithmetic.a, width=self.tile_rows * self.a_in_panels, lanes=self.a_lanes)
@@ -281,9 +304,9 @@ class CacheBlocking:
         if self.pack_b or self.packs_edge:
             lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
             b_packer = self._packer(lines, arithmetic.b, width=self.width, lanes=lanes, flip=arithmetic.flips_b)
-        b_step, b_panel = problem.b.strides[2] * arithmetic.group, problem.b.strides[3] * self.width
+        b_step, b_panel = b.strides[0] * arithmetic.group, b.strides[1] * self.width
         if self.style != "outer":
-            b_step, b_panel = problem.b.strides[2:]
+            b_step, b_panel = b.strides
         elif self.pack_b:
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
 
@@ -304,7 +327,7 @@ class CacheBlocking:
         spread = self.keeps_sums or self.sums_in != IN_SCRATCH
 
         result_bytes = problem.batch_count * problem.m * problem.n * self.word
-        has_slow_rows = problem.out.row_major and result_bytes > _NEAR_BYTES and columns * problem.k >= 1 << 16
+        has_slow_rows = problem.out.layout == "row" and result_bytes > _NEAR_BYTES and columns * problem.k >= 1 << 16
         nest = Nest(
             kernel=self.kernel,
             pack_a=pack_a,
@@ -356,11 +379,20 @@ class CacheBlocking:
             groups=groups.count if groups else 0,
             ends_size=groups.ends.dtype.itemsize if groups else dtypes.INT64.itemsize,
             group_stride=groups.stride if groups else 0,
+            gather_a=a.shuttle or 0,
+            gather_b=b.shuttle or 0,
+            a_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count,
+            b_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count - b.byte_count,
+            a_pitch=a.pitch,
+            b_pitch=b.pitch,
+            room=SCRATCH_BYTES - SHARED_BYTES - self.room_bytes,
         )
         finish = AddSlices(GENERIC) if self.sums_in == IN_SHARED else 0
         is_one_block = (
             row_tasks == column_tasks == 1 and problem.n <= self.block_columns and problem.k <= self.block_depth
         )
-        is_short = is_one_block and self.sums_in == IN_RESULT and not (self.pack_a or groups or self.is_triangle)
+        is_plain = not (self.pack_a or groups or self.is_triangle or self.scattered)
+        is_short = is_one_block and self.sums_in == IN_RESULT and is_plain
         head = RecordHead((ShortLoops if is_short else Loops)(GENERIC), tasks, min(threads, tasks), finish)
-        return make_record(head, (*nest, *self.a_packing, *self.b_packing), problem.arrays)
+        runs = words_of_runs(self.scattered.matrices) if self.scattered else []
+        return make_record(head, (*nest, *self.a_packing, *self.b_packing, *runs), problem.arrays)

@@ -22,6 +22,11 @@ CACHE_LINE = 64
 Operand: TypeAlias = "Value | int | float"
 
 
+def padded(byte_count: int) -> int:
+    """An odd number of cache lines, so that rows this far apart do not compete for the same sets of a cache."""
+    return (-(-byte_count // CACHE_LINE) | 1) * CACHE_LINE
+
+
 def vector(element: ir.Type, lanes: int) -> ir.Type:
     return ir.VectorType(element, lanes)
 

@@ -2,8 +2,10 @@
 
 from anygemm.generators.cpu import amx, axpy, elements
 from anygemm.generators.cpu.blocking import CacheBlocking, runs_along_k
+from anygemm.generators.cpu.epilogue import Access
 from anygemm.generators.cpu.loops import IN_RESULT
 from anygemm.generators.cpu.packers import SHALLOW_STEPS
+from anygemm.problem.axes import OUT
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
@@ -72,6 +74,15 @@ def _packing(blocking: CacheBlocking, lines: Matrix, count: int, steps: int, tra
     return gathered + vectors * 2 + 2 * (count if along_k else steps)
 
 
+def _shuttling(blocking: CacheBlocking, problem: Problem) -> float:
+    (a, b), (m, n, k) = blocking.buffers, problem.sizes[2:]
+    total = m * k * a.cycles * (1 if blocking.pack_a else ceil_div(n, blocking.block_columns)) + n * k * b.cycles
+    for matrix in problem.matrices[OUT:]:
+        if shuttle := Access.of(matrix, blocking.isa, is_read=True).shuttle:
+            total += m * n * shuttle.cycles(matrix, min(blocking.chunk_rows, m), min(blocking.block_columns, n))
+    return total
+
+
 def cycles(blocking: CacheBlocking) -> float:
     problem, arithmetic = blocking.problem, blocking.arithmetic
     m, n, k = average_rows(problem), problem.n, max(problem.k, 1)
@@ -105,7 +116,8 @@ def cycles(blocking: CacheBlocking) -> float:
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
         is_large = problem.batch_count * problem.m * n * blocking.word > 1 << 20
-        scatter = 0 if problem.out.row_major else n * (2 + is_large) + 4 * vectors
+        scatter = 0 if problem.out.row_major or problem.out.scatter else n * (2 + is_large) + 4 * vectors
         per_row = 8 + vectors * len(problem.epilogue.nodes) + scatter
         total += m * per_row + strips * _CALL
+    total += _shuttling(blocking, blocking.scattered) if blocking.scattered else 0
     return total * problem.batch_count * problem.m / m

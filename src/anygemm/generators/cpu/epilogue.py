@@ -8,15 +8,18 @@ from typing import Literal, NamedTuple
 from llvmlite import ir
 
 from anygemm.generators.cpu import elements, functions
-from anygemm.generators.cpu.code import I1, Code, Record, Value, vector
+from anygemm.generators.cpu.code import I1, Code, Operand, Record, Value, vector
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import SCALAR_BYTES, JobReader, Routine
+from anygemm.generators.cpu.scatter import LIST_BYTES, Block, Shuttle
 from anygemm.problem import dtypes
+from anygemm.problem.axes import OUT
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import Matrix, Problem
 
-OUT = 2  # the result's position in `Problem.matrices`; the operands follow
+STAGED_BYTES = 1 << 15  # the room for a part of each scattered matrix, on its way to or from the epilogue
+_STAGED_COLUMNS = 256
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -119,9 +122,12 @@ class Access(NamedTuple):
 
     dtype: DType
     pattern: Literal["contiguous", "constant", "strided"]
+    shuttle: Shuttle | None = None  # to or from a buffer, if it is scattered
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "Access":
+    def of(cls, matrix: Matrix, isa: InstructionSet, is_read: bool) -> "Access":
+        if matrix.scatter:
+            return cls(matrix.dtype, "contiguous", Shuttle.of(matrix, isa, in_rows=True, gathers=is_read))
         return cls(matrix.dtype, "contiguous" if matrix.row_major else "strided" if matrix.strides[3] else "constant")
 
 
@@ -138,6 +144,14 @@ class BlockOfSums(NamedTuple):
     column: int
     rows: int
     columns: int
+    runs: int  # these two are only read if a matrix is scattered: `words_of_runs`, and room for its lists and buffers
+    room: int
+
+
+class _Corner(NamedTuple):
+    address: Value
+    row: Value  # strides
+    column: Value
 
 
 @dataclass(frozen=True)
@@ -150,40 +164,85 @@ class Store(Routine):
 
     @classmethod
     def of(cls, problem: Problem, isa: InstructionSet) -> "Store":
-        return cls(isa, problem.accumulator, problem.epilogue, tuple(map(Access.of, problem.matrices[OUT:])))
+        accesses = (Access.of(matrix, isa, number > 0) for number, matrix in enumerate(problem.matrices[OUT:]))
+        return cls(isa, problem.accumulator, problem.epilogue, tuple(accesses))
 
     def define(self, module: ir.Module) -> None:
-        lanes = self.isa.vector_bytes // self.accumulator.itemsize
         with self.entry(module, "job sums") as code:
             reader, sums = JobReader(code.arguments[0]), Record(code.arguments[1], BlockOfSums)
-            scalars = load_scalars(self.expression, reader, lanes)
-            places = [reader.place(OUT + number) for number in range(len(self.accesses))]
-            strides = [place.column for place in places]
+            if not any(access.shuttle for access in self.accesses):
+                corners = [self._corner(reader, sums, number, 0, 0) for number in range(len(self.accesses))]
+                return self._finish_rows(reader, sums, sums.first, corners, sums.rows, sums.columns)
+            with code.either(sums.slices.equals(1) & self._is_copy(code)) as (as_they_are, in_parts):
+                with as_they_are:
+                    self._move(reader, sums, 0, (0, 0, sums.rows, sums.columns), sums.first, sums.pitch)
+                with in_parts:
+                    self._finish_in_parts(reader, sums)
+
+    def _is_copy(self, code: Code) -> Value:
+        return code.constant(self.expression.is_plain and self.accesses[0].dtype == self.accumulator, I1)
+
+    def _corner(self, reader: JobReader, sums: Record, number: int, row: Operand, column: Operand) -> _Corner:
+        place = reader.place(OUT + number)
+        offset = (sums.row + row) * place.row + (sums.column + column) * place.column
+        return _Corner(reader.origin(place, sums.outer, sums.inner) + offset, place.row, place.column)
+
+    def _move(
+        self, reader: JobReader, sums: Record, number: int, part: Sequence[Operand], buffer: Value, pitch: Value
+    ) -> None:
+        """`part` is a row, a column and the counts of both, within the block."""
+        if shuttle := self.accesses[number].shuttle:
+            block = buffer.code.record(Block, runs=sums.runs, matrix=OUT + number, lists=sums.room)
+            block.update(origin=reader.origin(reader.place(OUT + number), sums.outer, sums.inner), buffer=buffer)
+            block.update(
+                row=sums.row + part[0], column=sums.column + part[1], rows=part[2], columns=part[3], pitch=pitch
+            )
+            shuttle.move(block)
+
+    def _finish_in_parts(self, reader: JobReader, sums: Record) -> None:
+        code, itemsize = sums.address.code, max(access.dtype.itemsize for access in self.accesses)
+        pitch = sums.columns.at_most(_STAGED_COLUMNS) * itemsize
+        height = code.integer(STAGED_BYTES) // pitch.at_least(1)
+        with code.loop(0, sums.rows, height) as row, code.loop(0, sums.columns, _STAGED_COLUMNS) as column:
+            rows, columns = (sums.rows - row).at_most(height), (sums.columns - column).at_most(_STAGED_COLUMNS)
             corners = [
-                reader.origin(place, sums.outer, sums.inner) + sums.row * place.row + sums.column * place.column
-                for place in places
+                _Corner(sums.room + (LIST_BYTES + number * STAGED_BYTES), pitch, code.integer(access.dtype.itemsize))
+                if access.shuttle
+                else self._corner(reader, sums, number, row, column)
+                for number, access in enumerate(self.accesses)
             ]
-            columns, slices, slice_bytes = sums.columns, sums.slices, sums.slice_bytes
-            with code.loop(0, sums.rows) as row:
-                source = (sums.first + row * sums.pitch).pointer()
-                starts = [(corner + row * place.row).pointer() for corner, place in zip(corners, places, strict=True)]
+            for number in range(1, len(corners)):
+                self._move(reader, sums, number, (row, column, rows, columns), corners[number].address, pitch)
+            first = sums.first + row * sums.pitch + column * self.accumulator.itemsize
+            self._finish_rows(reader, sums, first, corners, rows, columns)
+            self._move(reader, sums, 0, (row, column, rows, columns), corners[0].address, pitch)
 
-                def finish_vector(column: Value, count: Value | None) -> None:
-                    # Rows of sums are padded to whole vectors.
-                    first = source + column * self.accumulator.itemsize
-                    total = code.variable(elements.load(first, self.accumulator, lanes))
-                    with code.loop(1, slices) as part:
-                        total.add(elements.load(first + part * slice_bytes, self.accumulator, lanes))
-                    addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
-                    self._finish(total.get(), addresses, strides, scalars, lanes, count)
+    def _finish_rows(
+        self, reader: JobReader, sums: Record, first_sum: Value, corners: list[_Corner], rows: Value, columns: Value
+    ) -> None:
+        code, lanes = rows.code, self.isa.vector_bytes // self.accumulator.itemsize
+        scalars, strides = load_scalars(self.expression, reader, lanes), [corner.column for corner in corners]
+        slices, slice_bytes = sums.slices, sums.slice_bytes
+        with code.loop(0, rows) as row:
+            source = (first_sum + row * sums.pitch).pointer()
+            starts = [(corner.address + row * corner.row).pointer() for corner in corners]
 
-                whole = code.integer(0)
-                if len(self.expression.nodes) < 4:  # so short that masks would be most of the work
-                    whole = columns & -lanes
-                    with code.loop(0, whole, lanes) as column:
-                        finish_vector(column, None)
-                with code.loop(whole, columns, lanes) as column:
-                    finish_vector(column, columns - column)
+            def finish_vector(column: Value, count: Value | None) -> None:
+                # Rows of sums are padded to whole vectors.
+                first = source + column * self.accumulator.itemsize
+                total = code.variable(elements.load(first, self.accumulator, lanes))
+                with code.loop(1, slices) as part:
+                    total.add(elements.load(first + part * slice_bytes, self.accumulator, lanes))
+                addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
+                self._finish(total.get(), addresses, strides, scalars, lanes, count)
+
+            whole = code.integer(0)
+            if len(self.expression.nodes) < 4:  # so short that masks would be most of the work
+                whole = columns & -lanes
+                with code.loop(0, whole, lanes) as column:
+                    finish_vector(column, None)
+            with code.loop(whole, columns, lanes) as column:
+                finish_vector(column, columns - column)
 
     def _finish(
         self,
@@ -195,13 +254,13 @@ class Store(Routine):
         count: Value | None,
     ) -> None:
         operands = []
-        for (dtype, pattern), address, stride in list(zip(self.accesses, addresses, strides, strict=True))[1:]:
+        for (dtype, pattern, _), address, stride in list(zip(self.accesses, addresses, strides, strict=True))[1:]:
             if pattern == "constant":
                 value = broadcast(address, dtype, lanes)
             else:
                 value = elements.load(address, dtype, lanes, count, stride if pattern == "strided" else None)
             operands.append(elements.convert(value, dtype, dtypes.working(dtype)))
-        dtype, pattern = self.accesses[0]
+        dtype, pattern, _ = self.accesses[0]
         result = elements.convert(
             evaluate(self.expression, total, operands, scalars, lanes), self.expression.dtype, dtype
         )

@@ -14,6 +14,7 @@ from anygemm.generators.cpu.loop_family import (
     orientations,
     slice_count,
 )
+from anygemm.generators.cpu.scatter import with_gathered_factors
 from anygemm.generators.cpu.small import Style
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
@@ -25,7 +26,9 @@ class Dot(LoopFamily[LoopConfig]):
     idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
     config_type = LoopConfig
     style: Style = "dot"
-    features = frozenset({Feature.GROUPS, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY, Feature.LOOSE_ELEMENTS})
+    features = frozenset(
+        {Feature.GROUPS, Feature.SCATTER, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY, Feature.LOOSE_ELEMENTS}
+    )
     most_rows = 64  # for which it can be the fastest
 
     def _can_read(self, problem: Problem) -> bool:
@@ -37,7 +40,7 @@ class Dot(LoopFamily[LoopConfig]):
         return [pair for pair in orientations(problem, is_promising) if self._can_read(pair[1])]
 
     def limitation(self, problem: Problem) -> str | None:
-        return None if self._readable(problem) else "it needs a row-major B or a column-major A"
+        return None if self._readable(with_gathered_factors(problem)) else "it needs a row-major B or a column-major A"
 
     def estimate(self, problem: Problem, config: LoopConfig) -> float:
         if (problem.n if config.transposed else cost.average_rows(problem)) > self.most_rows:
@@ -69,7 +72,7 @@ class Dot(LoopFamily[LoopConfig]):
             style=self.style,
         )
 
-    def configs(self, problem: Problem) -> Iterator[LoopConfig]:
+    def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
             slices = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
@@ -102,7 +105,7 @@ class Axpy(Dot):
             style=self.style,
         )
 
-    def configs(self, problem: Problem) -> Iterator[LoopConfig]:
+    def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
             slices = slice_count(oriented, 96 * oriented.m)  # threads take slices of K, so each still reads long runs
             most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16

@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from anygemm.generators.cpu import cost, small
 from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, settles_early, slice_bytes
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
+from anygemm.generators.cpu.scatter import with_gathered_factors
 from anygemm.generators.family import Family, Workspace
 from anygemm.problem import rewrite
 from anygemm.problem.problem import Problem
@@ -55,6 +56,10 @@ def _may_transpose(problem: Problem) -> bool:
     return problem.b.is_strided and not problem.batch_invariant
 
 
+def _oriented(problem: Problem, config: LoopConfig) -> Problem:
+    return rewrite.transposed(problem) if config.transposed else problem
+
+
 def orientations(problem: Problem, is_promising: bool) -> Iterator[tuple[bool, Problem]]:
     """The problem as it is, and transposed if that is allowed and promising."""
     yield False, problem
@@ -69,8 +74,12 @@ class LoopFamily(Family[ConfigT]):
         self.device, self.isa = device, device.isa
 
     @abstractmethod
+    def _configs(self, problem: Problem) -> Iterator[ConfigT]:
+        """For a problem whose scattered factors are as they will be gathered."""
+
+    @abstractmethod
     def _blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
-        """For a problem that is already transposed if the configuration says so."""
+        """Likewise, and it is already transposed if the configuration says so."""
 
     @abstractmethod
     def _mismatch(self, problem: Problem, config: ConfigT) -> str | None:
@@ -85,8 +94,11 @@ class LoopFamily(Family[ConfigT]):
             return f"slices must be from 1 to {_MAX_SLICES}"
         if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
             return "a batched, grouped or batch-invariant product cannot be sliced"
-        oriented = rewrite.transposed(problem) if config.transposed else problem
-        return self._mismatch(oriented, config) or self._blocking(oriented, config).overflow()
+        oriented = with_gathered_factors(_oriented(problem, config))
+        return self._mismatch(oriented, config) or self._oriented_blocking(problem, config).overflow()
+
+    def configs(self, problem: Problem) -> Iterator[ConfigT]:
+        return self._configs(with_gathered_factors(problem))
 
     def is_default(self, problem: Problem, config: ConfigT) -> bool:
         if not small.has_fixed_order(problem, self.isa):
@@ -94,7 +106,14 @@ class LoopFamily(Family[ConfigT]):
         return self.style == small.style_of(problem) and (self.style == "outer" or not config.transposed)
 
     def _oriented_blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
-        return self._blocking(rewrite.transposed(problem) if config.transposed else problem, config)
+        problem = _oriented(problem, config)
+        blocking = self._blocking(with_gathered_factors(problem), config)
+        if not problem.is_scattered:
+            return blocking
+        # A gathered block of B, and the sums on their way to a scattered result, must stay in the second cache.
+        column_bytes = max(min(config.depth, problem.k) * problem.b.dtype.itemsize * bool(problem.b.scatter), 256)
+        columns = even_blocks(problem.n, self.device.level2_bytes // 2 // column_bytes, max(blocking.width, 16))
+        return replace(blocking, scattered=problem, block_columns=min(blocking.block_columns, columns))
 
     def estimate(self, problem: Problem, config: ConfigT) -> float:
         return cost.cycles(self._oriented_blocking(problem, config)) / CYCLES_PER_SECOND

@@ -9,6 +9,8 @@ other. Within a task:
                 for each tile's rows           the micro-kernel runs across the block of columns
                 after K's last block, store    epilogue and conversion, unless the sums are the result
 
+A block of a scattered operand is first gathered into the scratch, and then packed or read there.
+
 The order in which a sum is added up depends only on the blocks and slices of K, and so never on the thread count.
 
 Of a symmetric result, the tasks are square. Those above the diagonal do nothing, those on it stop each strip there, and
@@ -23,17 +25,19 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.generators.cpu.code import I1, I8, I32, I64, Code, Operand, Record, Value
-from anygemm.generators.cpu.epilogue import OUT, BlockOfSums
+from anygemm.generators.cpu.epilogue import BlockOfSums
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.micro import Strip
 from anygemm.generators.cpu.packers import Packing
+from anygemm.generators.cpu.scatter import Block
+from anygemm.problem.axes import OUT
 
 IN_RESULT, IN_SCRATCH, IN_SHARED = range(3)  # where the sums are kept
 _STRIPS_UNWATCHED = 16  # the longest take a few milliseconds each
 
 
 class Nest(NamedTuple):
-    """The loops' parameters. `Packing`s for A and B follow. Distances are in bytes."""
+    """The loops' parameters. `Packing`s for A and B follow, then any `words_of_runs`. Distances are in bytes."""
 
     kernel: Routine
     pack_a: Routine | int  # 0 to read the operand where it lies
@@ -87,10 +91,22 @@ class Nest(NamedTuple):
     groups: int
     ends_size: int
     group_stride: int
+    # For scattered matrices: the routines or 0, each one's buffer in the scratch, and the room for `BlockOfSums`.
+    gather_a: Routine | int
+    gather_b: Routine | int
+    a_buffer: int
+    b_buffer: int
+    a_pitch: int
+    b_pitch: int
+    room: int
 
 
 def packing_of(nest: Record, operand: int) -> Value:
     return nest.address + 8 * (len(Nest._fields) + operand * len(Packing._fields))
+
+
+def _runs_of(nest: Record) -> Value:
+    return packing_of(nest, 2)
 
 
 class _Strips:
@@ -270,6 +286,19 @@ class _Block:
         place = self.reader.place(matrix)
         return self.reader.origin(place, self.outer, self.inner) + place.row * row + place.column * column
 
+    def readable(self, matrix: int, row: Value, column: Value, rows: Value, columns: Value) -> Value:
+        """The first element of a block of A or B."""
+        code, nest, first = self.code, self.nest, self.code.variable(self.element(matrix, row, column))
+        sides = (nest.gather_a, nest.a_buffer, nest.a_pitch), (nest.gather_b, nest.b_buffer, nest.b_pitch)
+        gather, buffer, pitch = sides[matrix]
+        with code.when(gather.differs(0)):
+            first.set(self.scratch + buffer)
+            block = code.record(Block, runs=_runs_of(nest), matrix=matrix, origin=self.element(matrix, 0, 0))
+            block.update(row=row, column=column, rows=rows, columns=columns)
+            block.update(buffer=first.get(), pitch=pitch, lists=self.scratch + nest.room)
+            code.call(gather, block.address)
+        return first.get()
+
     def sums_corner(self, row: Value, column: Value) -> Value:
         nest = self.nest
         shared = self.reader.job.shared + self.part * nest.slice_bytes + row * nest.sums_row + column * nest.sums_column
@@ -310,7 +339,9 @@ class _Block:
         code, nest = self.code, self.nest
         with code.loop(*columns, nest.block_columns) as column:
             width = (columns[1] - column).at_most(nest.block_columns)
-            b = strips.packed_b(self.element(1, k, column) + self.group * nest.group_stride, width, depth)
+            b = strips.packed_b(
+                self.readable(1, k, column, depth, width) + self.group * nest.group_stride, width, depth
+            )
             with code.when(nest.streams.differs(0)):
                 is_at_edge = column + width >= columns[1]
                 following = self.element(
@@ -321,12 +352,15 @@ class _Block:
             packed_a = code.variable(self.scratch + nest.packed_a)
             with code.loop(*rows, nest.chunk_rows) as row:
                 height = (rows[1] - row).at_most(nest.chunk_rows)
-                a = code.variable(self.element(0, row, k))
-                with code.when(nest.pack_a.differs(0)):
-                    with code.when(column.equals(columns[0])):
-                        code.call(nest.pack_a, packing_of(nest, 0), a.get(), packed_a.get(), height, depth)
-                    a.set(packed_a.get())
-                    packed_a.add(nest.packed_a_chunk)
+                a = code.variable(packed_a.get())
+                with code.when(nest.pack_a.equals(0) | column.equals(columns[0])):
+                    source = self.readable(0, row, k, height, depth)
+                    with code.either(nest.pack_a.differs(0)) as (packed, in_place):
+                        with packed:
+                            code.call(nest.pack_a, packing_of(nest, 0), source, a.get(), height, depth)
+                        with in_place:
+                            a.set(source)
+                packed_a.add(nest.packed_a_chunk)
                 sums = corner + (row - rows[0]) * nest.sums_row + (column - columns[0]) * nest.sums_column
                 diagonal = nest.mirror.differs(0).select(row - column, width)
                 strips.run(a.get(), b, sums, height, width, diagonal)
@@ -336,6 +370,7 @@ class _Block:
     def _store(self, sums: Value, row: Value, column: Value, rows: Value, columns: Value) -> None:
         finished = self.code.record(BlockOfSums, first=sums, pitch=self.nest.sums_pitch, slices=1, slice_bytes=0)
         finished.update(outer=self.outer, inner=self.inner, row=row, column=column, rows=rows, columns=columns)
+        finished.update(runs=_runs_of(self.nest), room=self.scratch + self.nest.room)
         self.code.call(self.nest.store, self.reader.job.address, finished.address)
 
 
@@ -358,5 +393,6 @@ class AddSlices(Routine):
             sums = code.record(BlockOfSums, outer=0, inner=0, row=0, column=0, rows=nest.m, columns=nest.n)
             sums.update(first=reader.job.shared + nest.sums, pitch=nest.sums_pitch)
             sums.update(slices=nest.slices, slice_bytes=nest.slice_bytes)
+            sums.update(runs=_runs_of(nest), room=reader.job.shared + nest.room)
             code.call(nest.store, reader.job.address, sums.address)
             _mirror(reader, 0, 0, (0, nest.m), (0, nest.n))

@@ -28,6 +28,7 @@ from anygemm.generators.cpu.launch import (
 from anygemm.generators.cpu.micro import complex_sums
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.axes import OUT
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
@@ -133,7 +134,7 @@ class Unrolled(Routine):
                         self._product(corners, a_column, scalars)
 
     def _product(self, addresses: list[Value], a_column: Value, scalars: dict[int, Value]) -> None:
-        (m, n, k), lanes, out = self.sizes, self.lanes, self.matrices[epilogue.OUT].dtype
+        (m, n, k), lanes, out = self.sizes, self.lanes, self.matrices[OUT].dtype
         types = [self.accumulator] * 3 + [dtypes.working(operand.dtype) for operand in self.matrices[3:]]
         a, b, _, *operands = map(_Picker, addresses, self.matrices, types)
         a_by_step = [a] * k
@@ -150,7 +151,7 @@ class Unrolled(Routine):
             total = totals[0] if len(totals) == 1 else complex_sums(*totals)
             result = epilogue.evaluate(self.expression, total, [each.pick(cells) for each in operands], scalars, lanes)
             count = m * n - first if first + lanes > m * n else None
-            address = addresses[epilogue.OUT] + first * out.itemsize
+            address = addresses[OUT] + first * out.itemsize
             elements.store(address, elements.convert(result, self.expression.dtype, out), out, count)
 
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from anygemm.generators.cpu.arithmetic import for_types
 from anygemm.generators.cpu.blocked import tile_shapes
-from anygemm.generators.cpu.blocking import DEPTH_UNIT, padded
-from anygemm.generators.cpu.code import CACHE_LINE
+from anygemm.generators.cpu.blocking import DEPTH_UNIT
+from anygemm.generators.cpu.code import CACHE_LINE, padded
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType

@@ -9,7 +9,7 @@ from anygemm.errors import UnsupportedError
 from anygemm.generators.cost_model import CostModel, Demands, ModelledFamily, traffic
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.limits import brief_pieces, pieces, type_refusal
+from anygemm.generators.simt.limits import brief_pieces, pieces, scatter_refusal, type_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.problem import Matrix, Problem
@@ -79,6 +79,8 @@ class SimtFamily(ModelledFamily[ConfigT]):
     def limitation(self, problem: Problem) -> str | None:
         if self.device.kind == "webgpu" and problem.k >= 2**30:
             return "K is past the 2^30 that WGSL's 32-bit indices allow"
+        if problem.is_scattered and (refusal := scatter_refusal(self.device, problem)):
+            return refusal
         try:
             list(pieces(self.device, problem, Workspace(0)))
         except UnsupportedError as error:

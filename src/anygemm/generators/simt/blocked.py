@@ -92,6 +92,7 @@ class GpuBlocked(SimtFamily[Tile]):
         {
             Feature.GROUPS,
             Feature.SOME_GROUPS,
+            Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
             Feature.NO_DEPTH,
             Feature.COMPLEX,

@@ -15,6 +15,7 @@ _OPTIONAL_TYPES = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64, *dtypes.COMPLEXE
 _CUT_MULTIPLE = 16  # elements; cutting at one keeps every piece as aligned as the whole
 # Windows resets a GPU that spends 2 s on one launch. A weak GPU may take 50 times the estimate; a CPU's is about right.
 _MOST_SECONDS, _MOST_EMULATED_SECONDS = 0.02, 1.0
+_MOST_UNCUT_FLOPS = 1 << 32
 _INVARIANT_DEPTH = 1 << 20  # where a batch-invariant K is cut, whatever the other sizes are
 
 
@@ -33,6 +34,19 @@ def workgroup_refusal(device: GpuDevice, threads: int, shared_memory: int) -> st
     if shared_memory > (available := min(device.shared_memory, _STATIC_SHARED_MEMORY)):
         return f"it needs {shared_memory} bytes of workgroup memory, and {device} allows {available}"
     return None
+
+
+def scatter_refusal(device: GpuDevice, problem: Problem) -> str | None:
+    """A scattered problem cannot be cut."""
+    if device.max_binding and max(map(_length, problem.matrices)) > device.max_binding:
+        return f"a scattered matrix is past the {device.max_binding} bytes that {device} can bind"
+    if _has_watchdog(device) and problem.flops > _MOST_UNCUT_FLOPS:
+        return "a scattered product this large might outlast the system's limit on one launch"
+    return None
+
+
+def _has_watchdog(device: GpuDevice) -> bool:
+    return device.kind == "webgpu" or (device.kind == "opencl" and sys.platform in ("win32", "darwin"))
 
 
 def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterator[Problem]:
@@ -67,7 +81,7 @@ def brief_pieces(
     device: GpuDevice, problem: Problem, workspace: Workspace, seconds: Callable[[Problem], float]
 ) -> Iterator[Problem]:
     """Problems that compute this one, in order, none of which is expected to outlast the system's watchdog."""
-    if device.kind != "webgpu" and not (device.kind == "opencl" and sys.platform in ("win32", "darwin")):
+    if not _has_watchdog(device) or problem.is_scattered:
         yield problem
         return
     parts, whole = [], seconds(problem)

@@ -1,6 +1,8 @@
 """Turns a template, its matrices and its sizes into a launch."""
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +12,13 @@ from anygemm.generators.dialects import DIALECTS, WGSL, Dialect, epilogue_functi
 from anygemm.generators.dialects.dialect import templates
 from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.gpu import Argument, GpuDevice, GpuLaunch, Pointer, Scalar
-from anygemm.generators.simt.views import Chunk, KernelView
+from anygemm.generators.simt.views import SIDES, Chunk, KernelView
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
 
-_AXES = ("outer", "inner", "row", "column")
+_AXES = ("outer", "inner", *SIDES)
 _TARGET_FILES = {"cuda": "targets/cuda.cu", "opencl": "targets/opencl.cl", "webgpu": "targets/webgpu.wgsl"}
 _MAX_INLINED_NODES = 40  # a tile holds 128 copies of the epilogue, and long ones take many seconds to compile
 _NARROW_INDEX_LIMIT = 2**30  # leaves an index room to pass the edge by a tile
@@ -40,6 +42,11 @@ class Kernel:
         for axis, step, fixed in zip(_AXES, matrix.steps, (None, None, *view.fixed_steps), strict=True):
             if fixed is None:
                 self.sizes[f"{name}_{axis}"] = step
+        for side, runs in zip(SIDES, matrix.scatter or (), strict=False):
+            for level, (below, run) in enumerate(itertools.pairwise(runs), 1):
+                self.sizes[f"{name}_{side}_{level}"] = run.stride // matrix.dtype.itemsize
+                self.sizes[f"{name}_{side}_size_{level - 1}"] = below.size
+                self.sizes[f"{name}_{side}_span_{level}"] = math.prod(each.size for each in runs[:level])
         return view
 
     def bind_factors(self, a_limit: Chunk | None, b_limit: Chunk | None) -> tuple[KernelView, KernelView]:

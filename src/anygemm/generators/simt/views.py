@@ -7,9 +7,10 @@ from anygemm.generators.dialects import Dialect, type_name
 from anygemm.generators.dialects.epilogue import cast, literal
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, alignment_of
+from anygemm.problem.problem import Matrix
 
 Chunk = tuple[int, int]
+SIDES = ("row", "column")
 
 
 def runs_along_rows(matrix: Matrix) -> bool:
@@ -26,8 +27,7 @@ def widest_chunk(matrix: Matrix, limit: Chunk) -> Chunk:
     itemsize = matrix.dtype.itemsize
     for axis in (3, 2):
         if itemsize <= 4 and matrix.strides[axis] == itemsize:
-            aligned = alignment_of(matrix.alignment, *matrix.strides[:axis], *matrix.strides[axis + 1 :]) // itemsize
-            width = math.gcd(aligned, matrix.shape[axis], limit[axis - 2])
+            width = math.gcd(matrix.alignment_along(axis) // itemsize, matrix.runs(axis)[0].size, limit[axis - 2])
             return (1, width) if axis == 3 else (width, 1)
     return 1, 1
 
@@ -42,16 +42,18 @@ class KernelView:
     chunk: Chunk  # the elements that one access moves
     fixed_steps: tuple[int | None, int | None]  # between rows and between columns, where they are compiled in
     conjugate: bool
+    runs: tuple[int, int]  # how many its rows and its columns count through
 
     @classmethod
     def of(cls, name: str, matrix: Matrix, value_dtype: DType, limit: Chunk | None) -> "KernelView":
         """With no limit on the chunk, a view that reads single elements and serves every layout."""
+        others = matrix.conjugate, (len(matrix.runs(2)), len(matrix.runs(3)))
         if limit is None:
-            return cls(name, matrix.dtype, value_dtype, (1, 1), (None, None), matrix.conjugate)
+            return cls(name, matrix.dtype, value_dtype, (1, 1), (None, None), *others)
         # Knowing that an operand is broadcast lets the compiler load it once for a whole row or column.
         known = (0, 1) if name.startswith("operand") else (1,)
         row, column = (step if step in known else None for step in matrix.steps[2:])
-        return cls(name, matrix.dtype, value_dtype, widest_chunk(matrix, limit), (row, column), matrix.conjugate)
+        return cls(name, matrix.dtype, value_dtype, widest_chunk(matrix, limit), (row, column), *others)
 
     @property
     def written(self) -> bool:
@@ -69,13 +71,14 @@ class KernelView:
     def chunk_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
-    @property
-    def row_step(self) -> str:
-        return f"{self.name}_row" if self.fixed_steps[0] is None else str(self.fixed_steps[0])
-
-    @property
-    def column_step(self) -> str:
-        return f"{self.name}_column" if self.fixed_steps[1] is None else str(self.fixed_steps[1])
+    def offset(self, side: str, index: str) -> str:
+        """The elements from the first "row" or "column" to this one. Each run takes a digit of its index."""
+        position, name = SIDES.index(side), f"{self.name}_{side}"
+        steps = [name if self.fixed_steps[position] is None else self.fixed_steps[position]]
+        steps += [f"{name}_{level}" for level in range(1, self.runs[position])]
+        quotients = [index, *(f"({index} / {name}_span_{level})" for level in range(1, len(steps)))]
+        digits = [f"({quotients[at - 1]} - {quotients[at]} * {name}_size_{at - 1})" for at in range(1, len(steps))]
+        return " + ".join(f"{digit} * {step}" for digit, step in zip([*digits, quotients[-1]], steps, strict=True))
 
     @property
     def type(self) -> str:

@@ -102,7 +102,7 @@ Index {{view.name}}_base = {{target.start(view)}} + {{"outer" if view.written el
 {# Where a patch's rows start. Rows past the edge repeat the last ones, so loads need no test; they are never stored. #}
 % macro find_rows(view, rows, extent)
 %   for i in range(0, rows|length, view.chunk[0])
-const Index {{view.name}}_at_{{i}} = {{view.name}}_base + min({{rows[i]}}, {{extent}} - {{view.chunk[0]}}) * {{view.row_step}};
+const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", "min({}, {} - {})".format(rows[i], extent, view.chunk[0]))}};
 %   endfor
 %- endmacro
 
@@ -122,7 +122,7 @@ const Index {{view.name}}_at_{{i}} = {{view.name}}_base + min({{rows[i]}}, {{ext
 if ({{guard.format(columns[j])}}) {
 %     endif
 %     for i in range(0, row_count, view.chunk[0])
-{{view.name}}_{{i}}_{{j}} = {{ target.load(view, "{}_at_{} + ({}) * {}".format(view.name, i, columns[j], view.column_step)) }};
+{{view.name}}_{{i}}_{{j}} = {{ target.load(view, "{}_at_{} + {}".format(view.name, i, view.offset("column", "({})".format(columns[j])))) }};
 %     endfor
 %     if guard
 }
@@ -142,9 +142,13 @@ if ({{guard.format(columns[j])}}) {
 {{view.name}}_value({{view.word(i, j)}}, {{view.place(i, j)}}u)
 %- endmacro
 
+% macro address(view, row, column)
+{{view.name}}_base + {{view.offset("row", "({})".format(row))}} + {{view.offset("column", "({})".format(column))}}
+%- endmacro
+
 {# One element straight from memory, of a view whose chunk is one element. #}
 % macro read(view, row, column)
-{{view.name}}_value({{ target.load(view, "{}_base + ({}) * {} + ({}) * {}".format(view.name, row, view.row_step, column, view.column_step)) }}, 0u)
+{{view.name}}_value({{ target.load(view, address(view, row, column)) }}, 0u)
 %- endmacro
 
 % macro declare_sums(row_count, column_count)
@@ -181,7 +185,7 @@ if ({{rows[i]}} < {{row_end}} && {{columns[j]}} < n) {
 const {{out.word_type}} field_{{place}} = out_field(epilogue({{sums.format(origin[0] + i, origin[1] + j + place)}}
 {%- for view in operands %}, {{ value(view, i, j + place) }}{% endfor %}{% for scalar in scalars %}, {{scalar}}{% endfor %}));
 %       endfor
-{{ target.store(out, "out_base + ({}) * {} + ({}) * {}".format(rows[i], out.row_step, columns[j], out.column_step), out.joined("field_")) }}
+{{ target.store(out, address(out, rows[i], columns[j]), out.joined("field_")) }}
 }
 %     endfor
 %   endfor

@@ -1,0 +1,70 @@
+"""An einsum that PyTorch has to see. Each of its products has a gradient, which is another such product."""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygemm import dispatch, pairwise
+from anygemm.arguments import layer_terms
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.subscripts import Indices
+from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, Options
+from anygemm.torch_ops.gradients import fused, gradient_type, readable, reduced
+
+
+def eager(subscripts: str, tensors: Sequence[Tensor], optimize: Any, options: Sequence[Any]) -> Tensor:
+    steps = pairwise.steps_for(subscripts, [(x.shape, x.dtype) for x in tensors], False, optimize, tuple(options))
+    return pairwise.run_steps(steps, tensors, _differentiable)
+
+
+def _differentiable(recipe: Recipe, a: Tensor, b: Tensor | None) -> Tensor:
+    indices: Indices = recipe.indices  # type: ignore[assignment]
+    a, left = pairwise.diagonals(torch, a, indices.a)
+    b, right = (a.new_ones(()), None) if b is None else pairwise.diagonals(torch, b, indices.b or "")
+    return _Pair.apply(a, b, recipe._replace(indices=Indices(left, right, indices.out)))
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, recipe: Recipe) -> Tensor:
+        ctx.recipe = recipe
+        ctx.save_for_backward(a, b)
+        return dispatch.run(recipe, (a, b, None))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), (left, right, out), gradient = ctx.saved_tensors, ctx.recipe.indices, readable(gradient)
+        sides = (a, left, b, right or ""), (b, right or "", a, left)
+        found = (
+            _gradient(ctx.recipe, gradient, out, *side) if is_wanted else None
+            for side, is_wanted in zip(sides, ctx.needs_input_grad, strict=False)
+        )
+        return *found, None
+
+
+def _gradient(recipe: Recipe, gradient: Tensor, out: str, own: Tensor, term: str, other: Tensor, others: str) -> Tensor:
+    """It is summed along the axes that `own` was broadcast along, and constant along those that nothing else has."""
+    kept = "".join(index for index, size in zip(term, own.shape, strict=True) if size != 1 and index in out + others)
+    recipe = recipe._replace(dtype=gradient_type(gradient, other, own), kernel=None, indices=Indices(out, others, kept))
+    found = _Pair.apply(gradient, other.conj(), recipe)
+    sizes = dict(zip(kept, found.shape, strict=True))
+    return reduced(found.reshape([sizes.get(index, 1) for index in term]).expand(own.shape), own)
+
+
+torch.library.define("anygemm::einsum", f"(str subscripts, Tensor[] tensors, str optimize, {OPTIONS_SCHEMA}) -> Tensor")
+
+
+@torch.library.impl("anygemm::einsum", "CompositeImplicitAutograd")
+def _traced(subscripts: str, tensors: list[Tensor], optimize: str, *options: Any) -> Tensor:
+    """A compiler sees through this, to reshapes and plain products. The steps hold for any sizes, so none is fixed."""
+    forms = [(tuple(getattr(getattr(n, "node", n), "hint", n) for n in x.shape), x.dtype) for x in tensors]
+    steps = pairwise.steps_for(subscripts, forms, False, ast.literal_eval(optimize), options)
+    return pairwise.run_steps(steps, tensors, functools.partial(pairwise.as_matmul, torch, _matmul)).contiguous()
+
+
+def _matmul(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:
+    return fused(a, b, layer_terms(None), None, None, Options(*(getattr(recipe, name) for name in Options._fields)))
