@@ -9,7 +9,6 @@ from anygemm.arguments import TERM_NAMES, term_names
 from anygemm.interop.autograd import needs_operator
 from anygemm.planning.cache import plan_for
 from anygemm.planning.plan import CallPlan
-from anygemm.planning.steps import computes_in
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import NUMBERS
@@ -45,8 +44,7 @@ class Plan:
     @property
     def source(self) -> str:
         """The generated code of every step."""
-        steps = computes_in(self._program.steps if self._program else ())
-        return "\n\n".join(dict.fromkeys(step.launch.source for step in steps))
+        return self._program.source if self._program else ""
 
     @property
     def workspace(self) -> int:

@@ -22,7 +22,8 @@ from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.suites import Suite
 
 _KERNELS_HELP = "Names or globs; best:GLOB for the planner's pick; sgemm_nn, igemm_nt and so on.  [default: default]"
-_DRAWN = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision", "shapes", "suite")
+_DRAWN = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision")
+_DRAWN += ("einsum", "sizes", "shapes", "suite")
 _TRUTH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 
@@ -41,6 +42,8 @@ def bench(
     symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
+    einsum: options.Einsum = None,
+    sizes: options.Sizes = None,
     shapes: options.Shapes = None,
     suite: options.SuiteName = None,
     random: Annotated[
@@ -94,7 +97,10 @@ def bench(
     if mode == "enumerate":
         return _enumerate(target, _selections(target, kernels or "*", ignore_kernels, None))
 
-    if all(value is None for value in (m, n, k, batch, a, b, shapes, suite, random, kernels)) and not symmetric:
+    if (
+        all(value is None for value in (m, n, k, batch, a, b, einsum, sizes, shapes, suite, random, kernels))
+        and not symmetric
+    ):
         suite = "quick"
     chosen = options.suite_of(target, suite, shapes)
     selections = _selections(target, kernels, ignore_kernels, chosen)

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from anygemm.cli import options
-from anygemm.profiler.plans import CasePlan
+from anygemm.profiler.plans import plan_of
 from anygemm.runtimes.registry import runtime_for
 
 
@@ -24,6 +24,8 @@ def explain(
     symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
+    einsum: options.Einsum = None,
+    sizes: options.Sizes = None,
     kernel: Annotated[
         str | None, Option("--kernel", "--kernels", metavar="GLOB", help="Choose among these kernels only.")
     ] = None,
@@ -33,5 +35,4 @@ def explain(
     """Say which kernel runs a problem and why, with its steps and workspace. A size that is not given is 1024."""
     case = options.single_case(dict(locals()))
     options.limit_threads(threads)
-    plan = CasePlan(case, runtime_for(device), kernel).public()
-    print(plan.source if source else plan)
+    print(plan_of(case, runtime_for(device), kernel).describe(source))

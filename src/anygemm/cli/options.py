@@ -37,10 +37,16 @@ Bias = Annotated[bool, Option("--bias", help="Add a bias to each row.")]
 Symmetric = Annotated[bool, Option("--symmetric", help="B is A itself, transposed, so N is M.")]
 Activations = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
 Precisions = Annotated[str | None, Option("--precision", metavar="NAMES", help="For float32: ieee, split or tf32.")]
+Einsum = Annotated[str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Such as 'ikac,kbcj->ijab'.")]
+Sizes = Annotated[
+    str | None,
+    Option("--sizes", metavar="[INDICES=]N,...", help="Of the einsum's indices, such as 54,ijk=18.  [default: 32]"),
+]
 Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="A CSV file with the columns m, n and k.")]
 SuiteName = Annotated[str | None, Option("--suite", metavar="NAME", help=f"{', '.join(SUITES)}.")]
 Peers = Annotated[
-    str | None, Option("--peers", metavar="NAMES", help="numpy, pytorch, cublaslt, clblast or none.  [default: all]")
+    str | None,
+    Option("--peers", metavar="NAMES", help="numpy, pytorch, tblis, cublaslt, clblast or none.  [default: all]"),
 ]
 Duration = Annotated[
     float | None,
@@ -91,8 +97,20 @@ def suite_of(device: Device, name: str | None, shapes: Path | None = None) -> Su
     return Suite(read_shapes(shapes)) if shapes else None
 
 
+def _einsum_suite(typed: dict[str, Any], suite: Suite | None) -> Suite | None:
+    if typed.get("einsum") is None:
+        if typed.get("sizes") is not None:
+            raise ValueError("--sizes are those of an einsum's indices; give --einsum too")
+        return suite
+    if suite:
+        raise ValueError("--einsum takes no --shapes or --suite")
+    with blaming("einsum"):
+        return Suite([sweep.einsum_shape(typed["einsum"], "32" if typed["sizes"] is None else typed["sizes"])])
+
+
 def sweep_of(typed: dict[str, Any], suite: Suite | None = None, size: int = 1024) -> sweep.Sweep:
     """The sweep that a command's arguments, by name, describe. Without a suite, a size that is not given is `size`."""
+    suite = _einsum_suite(typed, suite)
     options: dict[str, Sequence[Any]] = {}
     for option, parse in _PARSERS.items():
         if (text := typed.get(option.lower())) is not None:
@@ -102,7 +120,7 @@ def sweep_of(typed: dict[str, Any], suite: Suite | None = None, size: int = 1024
             options[option] = [size]
     options |= {flag: [True] for flag in ("bias", "symmetric") if typed.get(flag)}
     if "symmetric" in options and (suite or typed.get("n") is not None or "b" in options):
-        raise ValueError("--symmetric makes B from A, so it takes no --n, --B, --shapes or --suite")
+        raise ValueError("--symmetric makes B from A, so it takes no --n, --B, --einsum, --shapes or --suite")
     if not suite:
         return sweep.Sweep(options=options)
     for name in options:

@@ -53,6 +53,8 @@ def tune(
     options.limit_threads(threads)
     bench = Bench.on(device, [], schedule=options.schedule_of(duration))
     cases = options.sweep_of(typed, options.suite_of(bench.runtime.device, suite, shapes))
+    if any("einsum" in shape for shape in cases.shapes):
+        raise ValueError("einsums are not tuned; tune the products that `anygemm explain` shows for them")
     total, path, saved = cases.count(), output or tuning.user_path(), 0
     tuner = Tuner(bench, path, budget, total, items(kernels) if kernels else [])
     with progress(total) as step:

@@ -90,6 +90,10 @@ class Program(Step):
             for step in self.steps:
                 step.run(addresses, scalars, stream, mover)
 
+    @property
+    def source(self) -> str:
+        return "\n\n".join(dict.fromkeys(step.launch.source for step in computes_in(self.steps)))
+
     def describe(self) -> list[str]:
         if not (choice := self.choice):
             return ["kernel: none, as the result is empty"]

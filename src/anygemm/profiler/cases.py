@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Precision
 from anygemm.problem.views import View
 from anygemm.profiler.check import Values
+from anygemm.profiler.einsums import Einsum
 
 SHORT_TYPES = {
     "f16": dtypes.FLOAT16,
@@ -153,6 +155,11 @@ class Case:
         }
 
     @property
+    def columns(self) -> dict[str, str]:
+        """Those of a result file that describe its arrays."""
+        return {"OperationKind": "gemm", "A": str(self.a), "B": str(self.b) + ":A.T" * self.symmetric, "C": str(self.c)}
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -207,3 +214,52 @@ class Case:
             self.activation,
         ]
         return " ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class EinsumCase(Case):
+    """The sizes are those of its largest product. A is its first operand, and B stands for each of the others."""
+
+    einsum: Einsum = field(kw_only=True)
+
+    @property
+    def _formats(self) -> list[OperandFormat]:
+        return [self.a, *[self.b] * (len(self.einsum.shapes) - 1)]
+
+    @property
+    def arrays(self) -> dict[str, View]:
+        if (
+            not self.is_plain
+            or self.c.layout != "row"
+            or any(each.arrangement != each.layout for each in self._formats)
+        ):
+            raise UnsupportedError("an einsum takes compact operands, has a C-ordered result, and has no epilogue")
+        views = {}
+        for number, (each, shape) in enumerate(zip(self._formats, self.einsum.shapes, strict=True)):
+            reverse = View.dense(each.dtype, shape[::-1])
+            fortran = replace(reverse, shape=shape, strides=reverse.strides[::-1])
+            views[f"operand{number}"] = fortran if each.layout == "col" else View.dense(each.dtype, shape)
+        return views | {"out": View.dense(self.c.dtype, self.einsum.equation.shape)}
+
+    @property
+    def columns(self) -> dict[str, str]:
+        described = {"A": f"{self.a}:{self.einsum.subscripts}", "B": f"{self.b}:{self.einsum.typed_sizes}"}
+        return super().columns | described | {"OperationKind": "einsum"}
+
+    @property
+    def flops(self) -> int:
+        return 2 * sum(map(math.prod, self.einsum.products))
+
+    @property
+    def byte_count(self) -> int:
+        arrays = zip([*self._formats, self.c], [*self.einsum.shapes, self.einsum.equation.shape], strict=True)
+        return sum(math.prod(shape, start=each.dtype.itemsize) for each, shape in arrays)
+
+    @property
+    def options(self) -> str:
+        types = [word for word in super().options.split() if not word.startswith(("--m=", "--n=", "--k=", "--batch="))]
+        return shlex.join([f"--einsum={self.einsum.subscripts}", f"--sizes={self.einsum.typed_sizes}", *types])
+
+    def __str__(self) -> str:
+        types = super().__str__().partition(" ")[2].replace(" row,row", "")
+        return f"{self.einsum.subscripts} {self.einsum.typed_sizes} {types}"

@@ -76,7 +76,7 @@ def sample_positions(shape: tuple[int, ...], least: int = 2048, most: int = 2**1
 
 def reference_sums(a: Values, b: Values, positions: Positions | None = None) -> Sums:
     """The whole of `a @ b`, or its elements at `positions`."""
-    wide, k = np.result_type(_wide_type(a.dtype), _wide_type(b.dtype)), a.shape[-1]
+    wide, k = np.result_type(wide_type(a.dtype), wide_type(b.dtype)), a.shape[-1]
     with np.errstate(all="ignore"):
         if positions is None:
             total, magnitude = _multiply(a.astype(wide), b.astype(wide))
@@ -101,7 +101,7 @@ def _multiply(a: Values, b: Values) -> tuple[Values, Values]:
     return total.astype(a.dtype) if magnitude.max(initial=0) < 2**53 else a @ b, magnitude
 
 
-def _wide_type(dtype: DType) -> DType:
+def wide_type(dtype: DType) -> DType:
     return (dtypes.INT64, dtypes.INT64, dtypes.FLOAT64, dtypes.COMPLEX128)[dtypes.rank(dtype)]
 
 
@@ -114,7 +114,7 @@ def judge(
     positions: Positions | None = None,
 ) -> Verdict:
     """Compares some elements of a result with the sums and the epilogue's operands at the same places."""
-    operands = [operand.astype(_wide_type(operand.dtype)) for operand in operands]
+    operands = [operand.astype(wide_type(operand.dtype)) for operand in operands]
 
     def finish(total: Values) -> Values:
         return np.asarray(epilogue(total, *operands)) if epilogue else total

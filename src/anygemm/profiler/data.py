@@ -58,7 +58,7 @@ class Distribution:
         if self.is_periodic:
             return np.resize(self.pattern(dtype, role), count).view(np.uint8)
         if self.kind == "identity":
-            values = np.eye(shape[-2], shape[-1], dtype=np.bool_)
+            values = np.eye(*(1, 1, *shape)[-2:], dtype=np.bool_).reshape(shape[-2:])
         else:
             values = self.parameters[0] + self.parameters[1] * np.arange(math.prod(shape)).reshape(shape)
         content = np.zeros(view.span[1], np.uint8)

@@ -19,7 +19,7 @@ from anygemm.profiler.clock import Schedule
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import REFUSALS, Route
-from anygemm.profiler.plans import CasePlan
+from anygemm.profiler.plans import plan_of
 from anygemm.profiler.results import OURS, Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.timing import Runner, clock_for, interleave
@@ -70,7 +70,7 @@ class Bench:
 
         def compile_one(task: tuple[Case, Selection]) -> None:
             with contextlib.suppress(Exception):  # it fails again when it is measured, and is reported then
-                CasePlan(task[0], self.runtime, task[1].kernel).compile()
+                plan_of(task[0], self.runtime, task[1].kernel).compile()
 
         if self.runtime.device.kind == "cuda":
             pool = ThreadPoolExecutor(os.cpu_count())
@@ -85,7 +85,7 @@ class Bench:
         for selection in selections:
             try:
                 expanded += [
-                    Selection(name, name) for name in CasePlan(case, self.runtime, selection.kernel).candidates()
+                    Selection(name, name) for name in plan_of(case, self.runtime, selection.kernel).candidates()
                 ]
             except ValueError:
                 expanded.append(selection)
@@ -96,7 +96,7 @@ class Bench:
         rows = [Row(case, OURS, selection.name) for selection in selections]
         for row, selection in zip(rows, selections, strict=True):
             with _recording_failure(row):
-                row.kernel = CasePlan(case, self.runtime, selection.kernel).kernel
+                row.kernel = plan_of(case, self.runtime, selection.kernel).kernel
                 row.status = "dry run"
         return rows
 
@@ -115,12 +115,12 @@ class Bench:
         entrants: list[tuple[Row, Runner]] = []
         for row, selection in zip(ours, selections, strict=True):
             with _recording_failure(row):
-                plan, operands = CasePlan(case, self.runtime, selection.kernel), operands_on(self.runtime)
-                entrants += self._enter(row, operands, Route(plan.kernel, plan.work(operands)))
+                plan, operands = plan_of(case, self.runtime, selection.kernel), operands_on(self.runtime)
+                entrants += self._enter(row, operands, plan.route(operands))
         for row, (name, runtime) in zip(theirs, self.rivals, strict=True):
             with _recording_failure(row, refusals=REFUSALS):
                 operands = operands_on(runtime)
-                entrants += self._enter(row, operands, self._fastest(operands, peers.module(name).routes(operands)))
+                entrants += self._enter(row, operands, self._fastest(operands, peers.routes_of(name, operands)))
         with _recording_failure(*(row for row, _ in entrants)):
             for (row, _), timing in zip(entrants, interleave([runner for _, runner in entrants]), strict=True):
                 row.timing = timing
@@ -150,7 +150,7 @@ class Bench:
         """Runs a route once and checks its result. Unless that is wrong, the route is made ready for timing."""
         clock, row.kernel = clock_for(operands.runtime), route.name
         operands.out.poison()
-        clock.run(route.work)
+        clock.run(route.checked_work or route.work)
         row.disposition = "not_verified"
         if self.verify:
             verdict = operands.verify()

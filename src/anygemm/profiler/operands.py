@@ -11,7 +11,7 @@ import numpy as np
 
 from anygemm import storage
 from anygemm.profiler import check
-from anygemm.profiler.cases import Case
+from anygemm.profiler.cases import Case, EinsumCase
 from anygemm.profiler.check import Positions, Sums, Values, Verdict
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.pools import DevicePool, HostPool, OperandPool
@@ -27,17 +27,22 @@ class Operands:
     def __init__(self, case: Case, runtime: Runtime, distribution: Distribution | None = None) -> None:
         self.case, self.runtime = case, runtime
         _require_memory(case, runtime)
-        views = case.arrays
-        a = _pool_type(runtime)(runtime, views.pop("a"))
-        self.pools = {"a": a} | {
-            name: a.seen_as(view) if name == "b" and case.symmetric else _pool_type(runtime)(runtime, view)
-            for name, view in views.items()
-        }
-        self.a, self.b, self.out = (self.pools[name] for name in ("a", "b", "out"))
+        self.pools: dict[str, OperandPool] = {}
+        for role, (name, view) in enumerate(case.arrays.items()):
+            is_twin = name == "b" and case.symmetric
+            self.pools[name] = self.a.seen_as(view) if is_twin else _pool_type(runtime)(runtime, view)
+            if name != "out" and not is_twin:
+                self.pools[name].fill(distribution or Distribution(), role)
+        self.out = self.pools["out"]
         self.addends = {name: self.pools[name] for name in ("c", "bias") if name in self.pools}
-        for role, pool in enumerate([self.a, self.b, *self.addends.values()]):
-            if not (pool is self.b and case.symmetric):
-                pool.fill(distribution or Distribution(), role)
+
+    @property
+    def a(self) -> OperandPool:
+        return self.pools["a"]
+
+    @property
+    def b(self) -> OperandPool:
+        return self.pools["b"]
 
     def rotation(self, copies: dict[str, list[Any]] | None = None) -> list[dict[str, Any]]:
         """The arguments of each turn, which then repeat: our own arrays, or another library's view of each copy."""
@@ -49,11 +54,14 @@ class Operands:
         """Checks the result of turn 0."""
         positions, sums, addends = self._reference
         epilogue = None if self.case.is_plain else self.case.epilogue
-        return check.judge(_take(self.out, positions), sums, self.case.precision, epilogue, addends, positions)
+        result = self.out.numpy()[None][positions] if isinstance(self.case, EinsumCase) else _take(self.out, positions)
+        return check.judge(result, sums, self.case.precision, epilogue, addends, positions)
 
     @functools.cached_property
     def _reference(self) -> tuple[Positions | None, Sums, list[Values]]:
         case, kind, positions = self.case, self.runtime.device.kind, None
+        if isinstance(case, EinsumCase):
+            return *case.einsum.reference([pool.numpy() for pool in self.pools.values() if pool is not self.out]), []
         if kind == "cuda" or math.prod(self.out.shape) > _WHOLE_RESULT or case.flops > 2 * check.WHOLE_LIMIT:
             most = min(max(_SAMPLED_TERMS.get(kind, 2**25) // case.k, 64), 2**14)
             positions = check.sample_positions(self.out.shape, min(most, 2048), most)

@@ -1,20 +1,24 @@
 """How anygemm would compute a case. Planning needs no memory, so it works on stand-ins for the arrays."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from anygemm import api
+import numpy as np
+
+from anygemm import api, contractions, pairwise
 from anygemm.arguments import TERM_NAMES, record_arguments
 from anygemm.errors import UnsupportedError
-from anygemm.interop.array import Array
+from anygemm.interop.array import Array, upload
 from anygemm.planning.cache import plan_for
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.plan import CallPlan
 from anygemm.problem.problem import Problem
-from anygemm.profiler.cases import Case, default_result
+from anygemm.problem.views import View
+from anygemm.profiler.cases import Case, EinsumCase, default_result
 from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import rotating
+from anygemm.profiler.peers.routes import Route, einsum_route, rotating
 from anygemm.runtimes.runtime import Runtime
 
 
@@ -24,10 +28,7 @@ class CasePlan:
     def __init__(self, case: Case, runtime: Runtime, kernel: str | None = None) -> None:
         _require_meaning(case)
         self._case, self._runtime, self._asked = case, runtime, kernel
-        self._stand_ins = {  # so far apart that none overlap
-            name: Array(runtime, None, (0 if name == "b" and case.symmetric else slot) << 128, view)
-            for slot, (name, view) in enumerate(case.arrays.items())
-        }
+        self._stand_ins = _stand_ins(case, runtime)
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
         given = self._stand_ins | self._numbers
         terms = list(map(given.get, TERM_NAMES))
@@ -53,6 +54,12 @@ class CasePlan:
             **(arrays or self._stand_ins), **self._numbers, **options, dtype=self._case.c.dtype, kernel=self._asked
         )
 
+    def describe(self, as_source: bool) -> str:
+        return self.public().source if as_source else str(self.public())
+
+    def route(self, operands: Operands) -> Route:
+        return Route(self.kernel, self.work(operands))
+
     def work(self, operands: Operands) -> Work:
         if self._runtime.device.kind == "cuda":
             return self._launches(operands)
@@ -73,6 +80,79 @@ class CasePlan:
             self._program.run(addresses, self._scalars, runtime.stream)
 
         return launch
+
+
+class EinsumPlan:
+    """As `CasePlan`, with a plan for each of an einsum's products."""
+
+    def __init__(self, case: EinsumCase, runtime: Runtime, kernel: str | None = None) -> None:
+        _require_meaning(case)
+        self._case, self._runtime = case, runtime
+        *arrays, _ = _stand_ins(case, runtime).values()
+        self._options: dict[str, Any] = {
+            "dtype": case.c.dtype,
+            "device": None,
+            "kernel": kernel,
+            "precision": case.precision,
+        }
+        forms = [(array.shape, array.dtype) for array in arrays]
+        self._steps = pairwise.steps_for(case.einsum.subscripts, forms, False, True, tuple(self._options.values()))
+        self._plans: list[CallPlan] = []
+        for a, b, recipe, shape in self._steps:
+            one = Array(runtime, None, -1 << 128, View.dense(arrays[a].dtype, ()))
+            self._plans.append(cast(CallPlan, plan_for(recipe, (arrays[a], one if b is None else arrays[b], None))[0]))
+            arrays.append(Array(runtime, None, len(arrays) << 128, View.dense(recipe.dtype, shape)))
+        self.kernel = " ".join(dict.fromkeys(cast(Choice, plan.program.choice).name for plan in self._plans))
+
+    def compile(self) -> None:
+        for plan in self._plans:
+            plan.program.load()
+
+    def candidates(self) -> list[str]:
+        raise UnsupportedError("an einsum's kernels depend on how it is arranged")
+
+    def describe(self, as_source: bool) -> str:
+        return "\n\n".join(plan.program.source if as_source else "\n".join(plan.describe()) for plan in self._plans)
+
+    def route(self, operands: Operands) -> Route:
+        if self._runtime.device.kind == "cuda":
+            return Route(self.kernel, self._launches(operands))
+        einsum: Any = functools.partial(contractions.einsum, **self._options)
+        rotation = operands.rotation()
+        *arrays, out = rotation[0].values()
+        work = einsum_route(einsum, self._case, rotation).work
+        return Route(self.kernel, work, lambda _: einsum(self._case.einsum.subscripts, *arrays, out=out))
+
+    def _launches(self, operands: Operands) -> Work:
+        """The intermediates are allocated once, outside the graph, as the workspaces are."""
+        runtime, pools = self._runtime, cast(list[Any], list(operands.pools.values()))
+        sizes = [plan.product.result.span[1] for plan in self._plans[:-1]]
+        results = [runtime.allocate(size, runtime.stream) for size in sizes]
+        scratch = [
+            [runtime.allocate(size, runtime.stream) for size in plan.program.workspace.sizes] for plan in self._plans
+        ]
+        ones = [upload(runtime, np.ones((), plan.views[0].dtype)) for plan in self._plans]
+
+        def launch(turn: int) -> None:
+            *addresses, out = (pool.address(turn) for pool in pools)
+            addresses += [*(memory.address for memory in results), out]
+            for at, ((a, b, *_), plan) in enumerate(zip(self._steps, self._plans, strict=True)):
+                own = addresses[a], ones[at]._address if b is None else addresses[b], addresses[len(pools) - 1 + at]
+                plan.program.run([*own, *(memory.address for memory in scratch[at])], (), runtime.stream)
+
+        return launch
+
+
+def plan_of(case: Case, runtime: Runtime, kernel: str | None = None) -> CasePlan | EinsumPlan:
+    return EinsumPlan(case, runtime, kernel) if isinstance(case, EinsumCase) else CasePlan(case, runtime, kernel)
+
+
+def _stand_ins(case: Case, runtime: Runtime) -> dict[str, Array]:
+    """So far apart that none overlap."""
+    return {
+        name: Array(runtime, None, (0 if name == "b" and case.symmetric else slot) << 128, view)
+        for slot, (name, view) in enumerate(case.arrays.items())
+    }
 
 
 def _require_meaning(case: Case) -> None:

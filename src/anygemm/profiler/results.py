@@ -78,10 +78,10 @@ class Row:
     def record(self, problem: int, device: Device, roof: Roof | None = None, rung: int | None = None) -> Record:
         case = self.case
         record: Record = dict.fromkeys(COLUMNS) | dict(case.labels)
-        record |= {"Problem": problem, "Provider": self.provider, "OperationKind": "gemm", "Operation": self.operation}
+        record |= {"Problem": problem, "Provider": self.provider, "Operation": self.operation}
         record |= {"Disposition": self.disposition, "Status": self.status or "success", "Kernel": self.kernel or None}
         record |= {"m": case.m, "n": case.n, "k": case.k, "batch_count": case.batch}
-        record |= {"A": str(case.a), "B": str(case.b) + ":A.T" * case.symmetric, "C": str(case.c), "D": str(case.c)}
+        record |= case.columns | {"D": str(case.c)}
         record |= {"alpha": float(case.alpha), "beta": float(case.beta), "Precision": case.precision}
         record |= {"Epilogue": "+".join(filter(None, ["bias" * case.bias, case.activation])) or None}
         record |= {"Bytes": case.byte_count, "Flops": case.flops, "Flops/Byte": case.flops / case.byte_count}

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from anygemm.generators.family import Device
-from anygemm.profiler.sweep import ShapeRow
+from anygemm.profiler.contraction_suite import ATTENTION, CHEMISTRY, NETWORKS
+from anygemm.profiler.sweep import ShapeRow, einsum_shape
 
 _LAYOUTS = list(itertools.product(("row", "col"), repeat=2))
 
@@ -83,4 +84,21 @@ def _llm(device: Device) -> Suite:
     return Suite(shapes, "bf16")
 
 
-SUITES: dict[str, Callable[[Device], Suite]] = {"quick": _quick, "dot": _dot, "cliffs": _cliffs, "llm": _llm}
+def _einsum(device: Device) -> Suite:
+    """Each field in the type that it uses most."""
+    fields = (CHEMISTRY, "f64"), (NETWORKS, "cf32"), (ATTENTION, "bf16" if _is_fast(device) else "f32")
+    shapes: list[ShapeRow] = []
+    for field, type in fields:
+        for subscripts, *sizes in field:
+            own = "".join(each for each in sizes[_is_fast(device)] if not each.isalpha() or each in subscripts)
+            shapes.append({**einsum_shape(subscripts, own), "type": type})
+    return Suite(shapes)
+
+
+SUITES: dict[str, Callable[[Device], Suite]] = {
+    "quick": _quick,
+    "dot": _dot,
+    "cliffs": _cliffs,
+    "llm": _llm,
+    "einsum": _einsum,
+}

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anygemm.profiler.cases import Case, OperandFormat, default_result
+from anygemm.profiler.cases import Case, EinsumCase, OperandFormat, default_result
+from anygemm.profiler.einsums import Einsum
 
 MOST_ROWS = 1_000_000
 LARGEST_SIZE = 2**40
@@ -87,6 +88,11 @@ def parse_tags(text: str) -> dict[str, str]:
     return tags
 
 
+def einsum_shape(subscripts: str, sizes: str) -> ShapeRow:
+    einsum = Einsum.of(subscripts, sizes)
+    return dict(zip(("batch", "m", "n", "k"), max(einsum.products, key=math.prod), strict=True), einsum=einsum)
+
+
 def _require_few(count: int) -> None:
     if count > MOST_ROWS:
         raise ValueError(f"the sweep has {count:,} rows or more, and the limit is {MOST_ROWS:,}; take larger steps")
@@ -142,4 +148,5 @@ def case_of(fields: dict[str, Any]) -> Case:
     fields |= {"a": a, "b": b, "c": fields.get("c") or default_result(a, b)}
     if "tf32" in (a.type, b.type):
         fields["precision"] = "tf32"
-    return Case(**{name: value for name, value in fields.items() if name not in _PARTS})
+    kind = EinsumCase if "einsum" in fields else Case
+    return kind(**{name: value for name, value in fields.items() if name not in _PARTS})

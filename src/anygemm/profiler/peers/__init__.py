@@ -1,4 +1,4 @@
-"""The libraries that anygemm is timed against. Each module has `absence(device)` and `routes(operands)`."""
+"""The libraries that anygemm is timed against. Each module has `absence`, and `routes` or `einsum_routes` or both."""
 
 import contextlib
 import functools
@@ -9,7 +9,10 @@ from types import ModuleType
 
 import threadpoolctl
 
-from anygemm.errors import UnavailableError
+from anygemm.errors import UnavailableError, UnsupportedError
+from anygemm.profiler.cases import EinsumCase
+from anygemm.profiler.operands import Operands
+from anygemm.profiler.peers.routes import Route
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Runtime
@@ -18,6 +21,7 @@ from anygemm.runtimes.runtime import Runtime
 PEERS = {
     "numpy": (("cpu",), "numpy_peer"),
     "pytorch": (("cpu", "cuda"), "torch_peer"),
+    "tblis": (("cpu",), "tblis"),
     "cublaslt": (("cuda",), "cublaslt"),
     "clblast": (("opencl",), "clblast"),
 }
@@ -25,6 +29,13 @@ PEERS = {
 
 def module(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{PEERS[name][1]}")
+
+
+def routes_of(name: str, operands: Operands) -> list[Route]:
+    is_einsum = isinstance(operands.case, EinsumCase)
+    if not (find := getattr(module(name), "einsum_routes" if is_einsum else "routes", None)):
+        raise UnsupportedError("it has no einsum" if is_einsum else "it is timed on einsums alone")
+    return find(operands)
 
 
 def choose(runtime: Runtime, names: Sequence[str] | None = None) -> list[tuple[str, Runtime]]:

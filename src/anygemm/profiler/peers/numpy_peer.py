@@ -10,7 +10,15 @@ from anygemm.problem import dtypes
 from anygemm.profiler.cases import ACTIVATIONS
 from anygemm.profiler.check import Values
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import Product, Route, cast_type, host_routes, too_slow, ways_to_multiply
+from anygemm.profiler.peers.routes import (
+    Product,
+    Route,
+    cast_type,
+    einsum_route,
+    host_routes,
+    too_slow,
+    ways_to_multiply,
+)
 
 _LONGEST_WAIT = 2**33  # flops, for a type that has neither BLAS nor an exact cast
 
@@ -27,6 +35,17 @@ def routes(operands: Operands) -> list[Route]:
     own = ways_to_multiply(np.matmul if is_uniform else functools.partial(np.matmul, dtype=case.c.dtype), case)
     plain = ways_to_multiply(np.matmul, case)
     return [route for way in own for route in _routes(operands, way, own[way], plain[way])]
+
+
+def einsum_routes(operands: Operands) -> list[Route]:
+    dtype = operands.case.c.dtype
+
+    def einsum(subscripts: str, *arrays: Values) -> Values:
+        return np.asarray(
+            np.einsum(subscripts, *(x.astype(dtype, copy=False) for x in arrays), optimize=True), order="C"
+        )
+
+    return [einsum_route(einsum, operands.case, operands.rotation())]
 
 
 def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[Route]:

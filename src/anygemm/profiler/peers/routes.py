@@ -25,12 +25,26 @@ _SLOWEST_BLAS = 8e9  # operations a second
 class Route(NamedTuple):
     name: str
     work: Work
+    checked_work: Work | None = None  # leaves its result in `out`, if `work` makes a new one
 
 
 def rotating(function: Function, rotation: Sequence[dict[str, Any]]) -> Work:
     """Work that calls a function on each set of arguments in turn."""
     count = len(rotation)
     return lambda turn: function(**rotation[turn % count])
+
+
+def einsum_route(einsum: Callable[..., Any], case: Any, rotation: Sequence[dict[str, Any]]) -> Route:
+    """`einsum` makes a new C-ordered result, as people call it. For the check, that is copied to `out`."""
+    turns = [[array for name, array in arrays.items() if name != "out"] for arrays in rotation]
+
+    def work(turn: int) -> Any:
+        return einsum(case.einsum.subscripts, *turns[turn % len(turns)])
+
+    def checked_work(turn: int) -> None:
+        rotation[turn % len(turns)]["out"][...] = work(turn)
+
+    return Route("einsum", work, checked_work)
 
 
 def cast_type(case: Case) -> DType | None:

@@ -8,7 +8,16 @@ from anygemm.generators.family import Device
 from anygemm.problem import dtypes
 from anygemm.profiler.cases import Case
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import Function, Product, Route, cast_type, host_routes, rotating, ways_to_multiply
+from anygemm.profiler.peers.routes import (
+    Function,
+    Product,
+    Route,
+    cast_type,
+    einsum_route,
+    host_routes,
+    rotating,
+    ways_to_multiply,
+)
 from anygemm.profiler.pools import HostPool, OperandPool
 
 
@@ -42,6 +51,17 @@ def routes(operands: Operands) -> list[Route]:
     rotation = operands.rotation({name: tensors(pool) for name, pool in operands.pools.items()})
     ways = ways_to_multiply(torch.matmul, operands.case)
     return [route for way, matmul in ways.items() for route in _routes(operands, rotation, way, matmul)]
+
+
+def einsum_routes(operands: Operands) -> list[Route]:
+    import torch
+
+    def einsum(subscripts: str, *arrays: Any) -> Any:
+        return torch.einsum(subscripts, *(array.to(dtype) for array in arrays)).contiguous()
+
+    dtype = getattr(torch, operands.case.c.dtype.name)
+    rotation = operands.rotation({name: tensors(pool) for name, pool in operands.pools.items()})
+    return [einsum_route(_with_precision(einsum, operands.case), operands.case, rotation)]
 
 
 def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul: Product) -> list[Route]:
@@ -125,11 +145,11 @@ def _activate(case: Case, total: Any) -> Any:
 def _with_precision(function: Function, case: Case) -> Function:
     import torch
 
-    def permitting_tf32(**arguments: Any) -> None:
+    def permitting_tf32(*arguments: Any, **named: Any) -> Any:
         before = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("high")
         try:
-            function(**arguments)
+            return function(*arguments, **named)
         finally:
             torch.set_float32_matmul_precision(before)
 
