@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anygemm import api, interop, pairwise
+from numpy import ndarray
+
+from anygemm import api, interop, pairwise, shortcut
 from anygemm.api import DeviceLike, KernelLike
 from anygemm.arguments import single_out
 from anygemm.interop.array import Array
 from anygemm.interop.autograd import needs_operator
+from anygemm.interop.constants import one_beside
 from anygemm.problem.problem import Precision
 from anygemm.problem.subscripts import from_lists, of_tensordot
 from anygemm.problem.views import Shape
@@ -33,6 +36,14 @@ def einsum(
     """
     if not isinstance(subscripts, str):
         subscripts, operands = from_lists((subscripts, *operands))
+    is_default = dtype is device is kernel is memory is out is None and precision == "ieee" and not batch_invariant
+    if is_default and optimize is True and (recipe := pairwise.sole_products.get(subscripts)):
+        # The shortcut only finds shapes that this recipe has run with, so they have been checked.
+        a, is_pair = operands[0] if operands else None, recipe.indices.b is not None  # type: ignore[union-attr]
+        if len(operands) == 1 + is_pair and type(a) is type(operands[-1]) is ndarray:
+            outcome = shortcut.call(recipe, (a, operands[1] if is_pair else one_beside(a), None), ())
+            if type(outcome) is not tuple:
+                return outcome
     return _contract(subscripts, operands, out, optimize, (dtype, device, kernel, precision, memory, batch_invariant))
 
 

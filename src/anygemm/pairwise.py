@@ -18,7 +18,7 @@ from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.pairing import Pair, pairs_of
-from anygemm.problem.recipe import Recipe, first_equal
+from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
 from anygemm.problem.subscripts import Indices, parse
 from anygemm.problem.views import Shape
 
@@ -35,6 +35,7 @@ class PairStep(NamedTuple):
 
 
 _known: dict[tuple[Any, ...], list[PairStep]] = {}
+sole_products: dict[str, Recipe] = {}  # by subscripts: the latest that was all of a call with no options
 
 
 def run(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, options: tuple[Any, ...]) -> Any:
@@ -47,6 +48,8 @@ def run(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, optio
         has_numbers = has_numbers or not shape
     if not (steps := steps_for(subscripts, forms, out is not None, optimize, options)):
         return fallback.contraction(subscripts, operands, out, optimize, Recipe(PLAIN, *options).checked())
+    if len(steps) == 1 and options == DEFAULTS[1 : len(options) + 1]:
+        remember(sole_products, subscripts, steps[0].recipe)
     return run_steps(steps, beside(operands) if has_numbers else operands, _multiply, out)
 
 

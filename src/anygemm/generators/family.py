@@ -88,6 +88,7 @@ class Family(ABC, Generic[ConfigT]):
     config_type: type[ConfigT]
     features: Set[Feature] = frozenset()  # those that it implements
     automatic = True  # whether it may be chosen when the caller names no kernel
+    runs_along_batch = False  # whether it reads and writes neighbouring products together
     rung: int | None = None  # its place on the device's teaching ladder, from 0
 
     def __str__(self) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.interop import adapter_of, native, to_numpy
+from anygemm.interop import adapter_of, to_numpy
 from anygemm.problem import dtypes
 from anygemm.problem.views import View
 
-_ones: dict[tuple[Any, ...], Any] = {}
+_ones: dict[Any, Any] = {}
 
 
 def _uploaded(number: NDArray[Any], like: Any) -> Any:
@@ -36,8 +36,7 @@ def beside(arrays: Sequence[Any]) -> Sequence[Any]:
 
 def one_beside(like: Any) -> Any:
     """Of its type too."""
-    like = like if type(like) is np.ndarray else native(like, "an operand")
-    key = type(like), like.dtype, None if type(like) is np.ndarray else adapter_of(like).runtime(like)
+    key = like.dtype if type(like) is np.ndarray else (type(like), like.dtype, adapter_of(like).runtime(like))
     if (one := _ones.get(key)) is None:
         one = np.ones((), dtypes.parse(like.dtype))
         if type(like) is not np.ndarray:

@@ -20,6 +20,7 @@ _COPIES = [set(chosen) for count in range(4) for chosen in itertools.combination
 _NAMES = {A: "a", B: "b", OUT: "the result"}
 _HOST_SHARE, _LEAST_HOST_ROOM = 16, 2 << 20  # on the CPU, copies take this part of the operands' bytes, or this many
 _TURN_SECONDS = 4e-6  # the host's time for one more launch
+_INDEXING = 1.1  # what a GPU's estimates leave out: the divisions that find a scattered element
 _LAST_RESORT = 1e6  # seconds
 _BLOCK = 64  # about the side of what a kernel reads or writes at once
 _HOST_LINE, _HOST_BANDWIDTH, _GPU_SECTOR = 64, 30e9, 32
@@ -107,12 +108,14 @@ def _quickest_arrangement(program: Program, contraction: Contraction, is_product
         if is_cut and arrangement.problem.is_scattered:
             continue
         try:
-            seconds = choose(arrangement.problem, device, kernel).estimate
+            choice = choose(arrangement.problem, device, kernel)
+            seconds = choice.estimate * (_INDEXING if device.kind != "cpu" and arrangement.problem.is_scattered else 1)
+            seconds += _waste(arrangement.problem, device, choice.family.runs_along_batch)
         except UnsupportedError as error:
             refusal, seconds = error, _LAST_RESORT
             if device is program.home.device:  # else the transfers, or a later rule, may yet find a way
                 continue
-        seconds += _waste(arrangement.problem, device) + overhead(device, 1, 0)
+        seconds += overhead(device, 1, 0)
         options.append((seconds + (arrangement.turns - 1) * max(seconds, _TURN_SECONDS), arrangement))
     if not options:
         raise refusal
@@ -128,10 +131,11 @@ def _bandwidth(device: Device) -> float:
     return getattr(device, "bandwidth", _HOST_BANDWIDTH)
 
 
-def _waste(problem: Problem, device: Device) -> float:
+def _waste(problem: Problem, device: Device, runs_along_batch: bool) -> float:
     """The seconds spent on the rest of each line of memory, where a block of a matrix lies in shorter pieces."""
     line, is_host = (_HOST_LINE, True) if device.kind == "cpu" else (_GPU_SECTOR, False)
-    block = (1, max(_BLOCK // (problem.m * problem.n), 1), _BLOCK, _BLOCK)
+    products = _BLOCK if runs_along_batch else max(_BLOCK // (problem.m * problem.n), 1)
+    block = (products if runs_along_batch else 1, products, _BLOCK, _BLOCK)
     weights = (1, 1, 2 if is_host else 3, *[1] * len(problem.operands))  # part of a line is read before it is written
     wasted = (matrix.byte_count * max(line / matrix.piece_bytes(block) - 1, 0) for matrix in problem.matrices)
     return sum(weight * count for weight, count in zip(weights, wasted, strict=True)) / _bandwidth(device)

@@ -182,7 +182,9 @@ class Contraction:
             scatter = (runs[2], runs[3]) if len(runs[2] + runs[3]) > 2 else None
             matrices.append(replace(_moving(matrix, loops), shape=shape, strides=strides, scatter=scatter))
         a, b = matrices[:OUT]
-        is_gram = outline.is_gram and not a.scatter and rewrite.are_transposes(a, b, loops)
+        is_gram = (
+            outline.is_gram and not any(matrix.scatter for matrix in matrices) and rewrite.are_transposes(a, b, loops)
+        )
         return Arrangement(rewrite.upright(outline.with_matrices(*matrices, is_gram=is_gram)), loops)
 
 

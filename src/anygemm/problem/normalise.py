@@ -94,7 +94,7 @@ def _contraction(
     views, shapes = (a, b, result), ((1, 1, 1, min(depth, 1)), (1, 1, min(depth, 1), 1), (1, 1, 1, 1))
     lhs, rhs, target = map(_matrix, views, range(3), slots or range(3), shapes, [(0, 0, 0, 0)] * 3)
     options = recipe.precision, recipe.batch_invariant, recipe.factors_coincide and not recipe.batch_invariant
-    outline = Problem(lhs, rhs, target, types.accumulator, types.epilogue, (), *options)
+    outline = Problem(lhs, rhs, target, types.accumulator, types.epilogue, (), *options, is_contraction=True)
     kept = tuple(axis(index) for index in indices.out if sizes[index] > 1)
     contraction = Contraction(outline, kept, tuple(map(axis, summed)) if depth else ())
     is_copy = indices.b is None and depth == 1

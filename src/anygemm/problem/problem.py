@@ -252,6 +252,7 @@ class Problem:
     # Each element's bits may then depend on K and the types, but not on M, N, the batch, strides or thread count.
     batch_invariant: bool = False
     is_gram: bool = False  # B holds the values of A, transposed
+    is_contraction: bool = False  # it never runs without a plan, so no rule need fix the order of its sums
 
     @functools.cached_property
     def features(self) -> list[Feature]:
@@ -337,5 +338,5 @@ class Problem:
         return f"problem: {sizes}, {layouts}{' to scattered' * bool(self.out.scatter)}, summed in {self.accumulator}"
 
     def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix, is_gram: bool = False) -> "Problem":
-        options = self.precision, self.batch_invariant, is_gram
+        options = self.precision, self.batch_invariant, is_gram, self.is_contraction
         return Problem(a, b, out, self.accumulator, self.epilogue, operands, *options)

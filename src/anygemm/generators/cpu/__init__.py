@@ -8,6 +8,7 @@ from anygemm.generators.family import Family
 
 def families(device: CpuDevice) -> list[Family[Any]]:
     from anygemm.generators.cpu import (  # they import llvmlite, which `isa` alone must not
+        abreast,
         blocked,
         few_rows,
         ladder,
@@ -15,4 +16,4 @@ def families(device: CpuDevice) -> list[Family[Any]]:
     )
 
     rungs = (ladder.Naive, ladder.Threads, ladder.Transposed, ladder.Simd, blocked.CpuBlocked)
-    return [family(device) for family in (*rungs, few_rows.Dot, few_rows.Axpy, tiny.Tiny)]
+    return [family(device) for family in (*rungs, few_rows.Dot, few_rows.Axpy, tiny.Tiny, abreast.Abreast)]

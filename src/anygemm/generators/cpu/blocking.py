@@ -14,7 +14,7 @@ from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Wo
 from anygemm.generators.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
 from anygemm.generators.cpu.mirror import Mirror
 from anygemm.generators.cpu.packers import Packer, Packing
-from anygemm.generators.cpu.scatter import LIST_BYTES, GatheredBlock, words_of_runs
+from anygemm.generators.cpu.scatter import LIST_BYTES, GatheredBlock, run_in_place, words_of_runs
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
@@ -77,7 +77,8 @@ class CacheBlocking:
     pack_b: bool
     style: Style = "outer"
     streams: bool = False  # as `OuterProducts`
-    scattered: Problem | None = None  # if it is: `problem` then has A and B as they are gathered
+    scattered: Problem | None = None  # if it is: `problem` then has A and B as they are read
+    run: int = 0  # if not 0: blocks of K end at its multiples, so that factors can be read in place
 
     @property
     def is_amx(self) -> bool:
@@ -131,7 +132,8 @@ class CacheBlocking:
         problem, depth = self.scattered or self.problem, min(self.block_depth, self.problem.k)
         shapes = (min(self.chunk_rows, problem.m), depth), (depth, min(self.block_columns, problem.n))
         return [
-            GatheredBlock.of(matrix, shape, self.isa) for matrix, shape in zip(problem.matrices, shapes, strict=False)
+            GatheredBlock.of(matrix, shape, self.isa, in_place=bool(self.run and run_in_place(matrix, k_axis)))
+            for matrix, shape, k_axis in zip(problem.matrices, shapes, (3, 2), strict=False)
         ]
 
     @property
@@ -312,6 +314,9 @@ class CacheBlocking:
 
         # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
         b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
+        if self.style == "dot":  # later columns, if each ends before the hardware has seen a pattern in it
+            column_bytes = min(self.block_depth, problem.k) * abs(b_step)
+            b_ahead = 16 * b_panel * (column_bytes <= _PAGE // 4 and 2 * column_bytes <= abs(b_panel))
 
         streams = ceil_div(min(rows, problem.m), self.tile_rows) * self.streams
         a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
@@ -348,6 +353,7 @@ class CacheBlocking:
             row_tasks=row_tasks,
             column_tasks=column_tasks,
             block_depth=self.block_depth,
+            run=self.run,
             first_depth=(DEPTH_UNIT if self.is_amx else _SETTLING_DEPTHS[self.style])
             if self.settles
             else self.block_depth,
@@ -379,8 +385,8 @@ class CacheBlocking:
             groups=groups.count if groups else 0,
             ends_size=groups.ends.dtype.itemsize if groups else dtypes.INT64.itemsize,
             group_stride=groups.stride if groups else 0,
-            gather_a=a.shuttle or 0,
-            gather_b=b.shuttle or 0,
+            gather_a=a.routine,
+            gather_b=b.routine,
             a_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count,
             b_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count - b.byte_count,
             a_pitch=a.pitch,

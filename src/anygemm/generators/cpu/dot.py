@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from anygemm.generators.cpu import elements
 from anygemm.generators.cpu.arithmetic import Arithmetic
-from anygemm.generators.cpu.code import Code, Record, Value, concatenate
+from anygemm.generators.cpu.code import CACHE_LINE, Code, Record, Value, concatenate
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.generators.cpu.micro import Strip
@@ -72,6 +72,9 @@ class DotProducts(Routine):
             # Columns past the edge repeat the last one.
             numbers = [(column + offset).at_most(strip.columns - 1) for offset in range(width)]
             b_columns = [(strip.b + number * strip.b_panel).pointer() for number in numbers]
+            with code.when(strip.b_ahead.differs(0)), code.loop(0, depth * self.b.itemsize, CACHE_LINE) as offset:
+                for start in b_columns:
+                    (start + (strip.b_ahead + offset)).prefetch(level=2)
             sums = [[[code.variable(zeros) for _ in range(parts)] for _ in range(WIDTH)] for _ in range(rows)]
 
             def add_products(k: Value, count: Value | None, chain: int = 0) -> None:

@@ -1,5 +1,6 @@
 """Two families for products with very few rows or columns, whose time goes in reading the large operand once."""
 
+import math
 from collections.abc import Iterator
 
 from anygemm.generators.cpu import axpy, cost, dot
@@ -14,7 +15,6 @@ from anygemm.generators.cpu.loop_family import (
     orientations,
     slice_count,
 )
-from anygemm.generators.cpu.scatter import with_gathered_factors
 from anygemm.generators.cpu.small import Style
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
@@ -40,11 +40,11 @@ class Dot(LoopFamily[LoopConfig]):
         return [pair for pair in orientations(problem, is_promising) if self._can_read(pair[1])]
 
     def limitation(self, problem: Problem) -> str | None:
-        return None if self._readable(with_gathered_factors(problem)) else "it needs a row-major B or a column-major A"
+        return None if any(self.configs(problem)) else "it needs a row-major B or a column-major A"
 
     def estimate(self, problem: Problem, config: LoopConfig) -> float:
         if (problem.n if config.transposed else cost.average_rows(problem)) > self.most_rows:
-            return 1e-3 + 1e-9 * problem.flops  # not worth working out
+            return 1e-3 + 2e-9 * math.prod(problem.out.shape) * (problem.k + 1)  # not worth working out
         return super().estimate(problem, config)
 
     def _mismatch(self, problem: Problem, config: LoopConfig) -> str | None:

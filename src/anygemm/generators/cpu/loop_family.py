@@ -9,7 +9,7 @@ from anygemm.generators.cpu import cost, small
 from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, settles_early, slice_bytes
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
-from anygemm.generators.cpu.scatter import with_gathered_factors
+from anygemm.generators.cpu.scatter import as_read, common_run
 from anygemm.generators.family import Family, Workspace
 from anygemm.problem import rewrite
 from anygemm.problem.problem import Problem
@@ -56,6 +56,12 @@ def _may_transpose(problem: Problem) -> bool:
     return problem.b.is_strided and not problem.batch_invariant
 
 
+def _run_taken(problem: Problem, config: LoopConfig) -> int:
+    """Blocks that are no deeper than a run of a scattered K are read in place. Gives its length then, and else 0."""
+    run = common_run(problem) if problem.a.scatter or problem.b.scatter else 0
+    return run if config.depth <= round_up(run, 4) else 0
+
+
 def _oriented(problem: Problem, config: LoopConfig) -> Problem:
     return rewrite.transposed(problem) if config.transposed else problem
 
@@ -75,7 +81,7 @@ class LoopFamily(Family[ConfigT]):
 
     @abstractmethod
     def _configs(self, problem: Problem) -> Iterator[ConfigT]:
-        """For a problem whose scattered factors are as they will be gathered."""
+        """For a problem whose scattered factors are as they will be read."""
 
     @abstractmethod
     def _blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
@@ -94,11 +100,13 @@ class LoopFamily(Family[ConfigT]):
             return f"slices must be from 1 to {_MAX_SLICES}"
         if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
             return "a batched, grouped or batch-invariant product cannot be sliced"
-        oriented = with_gathered_factors(_oriented(problem, config))
+        oriented = as_read(_oriented(problem, config), bool(_run_taken(problem, config)))
         return self._mismatch(oriented, config) or self._oriented_blocking(problem, config).overflow()
 
     def configs(self, problem: Problem) -> Iterator[ConfigT]:
-        return self._configs(with_gathered_factors(problem))
+        yield from (each for each in self._configs(as_read(problem, False)) if not _run_taken(problem, each))
+        for config in self._configs(as_read(problem, True)) if (run := common_run(problem)) else ():
+            yield replace(config, depth=even_blocks(run, config.depth, 64 if config.depth % 64 == run % 64 == 0 else 4))
 
     def is_default(self, problem: Problem, config: ConfigT) -> bool:
         if not small.has_fixed_order(problem, self.isa):
@@ -106,14 +114,14 @@ class LoopFamily(Family[ConfigT]):
         return self.style == small.style_of(problem) and (self.style == "outer" or not config.transposed)
 
     def _oriented_blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
-        problem = _oriented(problem, config)
-        blocking = self._blocking(with_gathered_factors(problem), config)
+        problem, run = _oriented(problem, config), _run_taken(problem, config)
+        blocking = self._blocking(as_read(problem, bool(run)), config)
         if not problem.is_scattered:
             return blocking
         # A gathered block of B, and the sums on their way to a scattered result, must stay in the second cache.
         column_bytes = max(min(config.depth, problem.k) * problem.b.dtype.itemsize * bool(problem.b.scatter), 256)
         columns = even_blocks(problem.n, self.device.level2_bytes // 2 // column_bytes, max(blocking.width, 16))
-        return replace(blocking, scattered=problem, block_columns=min(blocking.block_columns, columns))
+        return replace(blocking, scattered=problem, run=run, block_columns=min(blocking.block_columns, columns))
 
     def estimate(self, problem: Problem, config: ConfigT) -> float:
         return cost.cycles(self._oriented_blocking(problem, config)) / CYCLES_PER_SECOND

@@ -59,6 +59,7 @@ class Nest(NamedTuple):
     row_tasks: int
     column_tasks: int
     block_depth: int
+    run: int  # 0, or a length whose multiples no block of K crosses
     first_depth: int  # of the first block. No later one is deeper than all before it.
     settles: int  # whether a sum that is not 0 needs no more terms
     block_columns: int
@@ -292,11 +293,10 @@ class _Block:
         sides = (nest.gather_a, nest.a_buffer, nest.a_pitch), (nest.gather_b, nest.b_buffer, nest.b_pitch)
         gather, buffer, pitch = sides[matrix]
         with code.when(gather.differs(0)):
-            first.set(self.scratch + buffer)
             block = code.record(Block, runs=_runs_of(nest), matrix=matrix, origin=self.element(matrix, 0, 0))
             block.update(row=row, column=column, rows=rows, columns=columns)
-            block.update(buffer=first.get(), pitch=pitch, lists=self.scratch + nest.room)
-            code.call(gather, block.address)
+            block.update(buffer=self.scratch + buffer, pitch=pitch, lists=self.scratch + nest.room)
+            first.set(code.call(gather, block.address))
         return first.get()
 
     def sums_corner(self, row: Value, column: Value) -> Value:
@@ -312,7 +312,10 @@ class _Block:
         corner = self.sums_corner(rows[0], columns[0])
         with code.repeat() as only_while:  # once even if K is 0
             done = k.get() - depths[0]
-            depth = (depths[1] - k.get()).at_most(nest.block_depth).at_most(done.at_least(nest.first_depth))
+            left = code.variable(depths[1] - k.get())
+            with code.when(nest.run.differs(0)):
+                left.set(left.get().at_most(nest.run - k.get() % nest.run))
+            depth = left.get().at_most(nest.block_depth).at_most(done.at_least(nest.first_depth))
             strips.strip.update(depth=depth, accumulate=done)
             self._add_block(strips, corner, rows, columns, k.get(), depth, is_last=k.get() + depth >= depths[1])
             k.add(depth)

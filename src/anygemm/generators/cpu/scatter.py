@@ -5,6 +5,7 @@ each, so they are listed once. Most are `width` bytes wide, and a run's last ove
 edges leave of a run may be shorter than that, and goes element by element.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.generators.cpu.code import CACHE_LINE, I8, WORD, Code, Operand, Record, Value, padded, vector
-from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
@@ -21,6 +22,7 @@ from anygemm.problem.subscripts import MAX_DIMENSIONS
 _WIDTHS_LISTED = 256  # a line is taken in parts this many moves long
 _WIDE_BYTES = (2 * _WIDTHS_LISTED + 2) * 2 * WORD  # each is listed as its two offsets
 LIST_BYTES = _WIDE_BYTES + 2 * CACHE_LINE * 2 * WORD + 32
+_SHORTEST_BLOCK = 16
 _LINES_AHEAD = 4
 _NOMINAL_PITCH = 3 * CACHE_LINE
 
@@ -34,6 +36,19 @@ def _lies_in_rows(matrix: Matrix) -> bool:
     return matrix.shape[2] == 1 or (matrix.shape[3] > 1 and columns <= rows)
 
 
+def run_in_place(matrix: Matrix, k_axis: int) -> int:
+    """If only K is scattered, and in runs so long that each could be a block of its own: their length. Else 0."""
+    length = matrix.runs(k_axis)[0].size
+    fills_words = length >= _SHORTEST_BLOCK if matrix.dtype.itemsize >= 4 else length % 64 == 0
+    return length if matrix.scatter and len(matrix.runs(5 - k_axis)) == 1 and fills_words else 0
+
+
+def common_run(problem: Problem) -> int:
+    """Of K, in the factors that could be read in place. 0 if there are none."""
+    length = math.gcd(run_in_place(problem.a, 3), run_in_place(problem.b, 2))
+    return length * (length >= _SHORTEST_BLOCK)
+
+
 def gathered(matrix: Matrix, pitch: int = _NOMINAL_PITCH) -> Matrix:
     """A block of it, as it lies in the buffer. Any other matrix is read where it is."""
     if not matrix.scatter:
@@ -43,9 +58,15 @@ def gathered(matrix: Matrix, pitch: int = _NOMINAL_PITCH) -> Matrix:
     return replace(matrix, strides=strides, scatter=None)
 
 
-def with_gathered_factors(problem: Problem) -> Problem:
-    has_any = problem.a.scatter or problem.b.scatter
-    return replace(problem, a=gathered(problem.a), b=gathered(problem.b)) if has_any else problem
+def as_read(problem: Problem, in_place: bool) -> Problem:
+    """With a block of each factor as the kernel finds it: gathered, or else `in_place` if that can be."""
+    if not (problem.a.scatter or problem.b.scatter):
+        return problem
+    a, b = (
+        replace(matrix, scatter=None) if in_place and run_in_place(matrix, k_axis) else gathered(matrix)
+        for matrix, k_axis in ((problem.a, 3), (problem.b, 2))
+    )
+    return replace(problem, a=a, b=b)
 
 
 def words_of_runs(matrices: Sequence[Matrix]) -> list[int]:
@@ -115,7 +136,7 @@ class _Walk:
 
 @dataclass(frozen=True)
 class Shuttle(Routine):
-    """(block)"""
+    """(block): returns its buffer."""
 
     itemsize: int
     width: int
@@ -130,7 +151,8 @@ class Shuttle(Routine):
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "block") as code:
-            self.move(Record(code.arguments[0], Block))
+            self.move(block := Record(code.arguments[0], Block))
+            code.leave(block.buffer)
 
     def move(self, block: Record) -> None:
         code, sides = block.address.code, ((block.row, block.rows), (block.column, block.columns))
@@ -178,19 +200,33 @@ class Shuttle(Routine):
         return (150 + lines * (10 + 1.3 * moves) + 2 * moves + 8 * length / run) / (lines * length)
 
 
+@dataclass(frozen=True)
+class Locator(Routine):
+    """(block): returns where it starts. It serves in place of a `Shuttle` for a block that lies within one run."""
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "block") as code:
+            block = Record(code.arguments[0], Block)
+            code.leave(
+                block.origin + _Walk(block, 0, block.row).offset.get() + _Walk(block, 1, block.column).offset.get()
+            )
+
+
 class GatheredBlock(NamedTuple):
     """How a kernel or a packer finds a block of A or B. One that is not scattered stays where it is."""
 
     strides: tuple[int, int]  # of its rows and columns
-    shuttle: Shuttle | None = None
+    routine: Routine | int = 0
     pitch: int = 0
     byte_count: int = 0
     cycles: float = 0  # for each element
 
     @classmethod
-    def of(cls, matrix: Matrix, shape: tuple[int, int], isa: InstructionSet) -> "GatheredBlock":
+    def of(cls, matrix: Matrix, shape: tuple[int, int], isa: InstructionSet, in_place: bool) -> "GatheredBlock":
         if not matrix.scatter:
             return cls(matrix.strides[2:])
+        if in_place:
+            return cls(matrix.strides[2:], Locator(GENERIC), cycles=60 / math.prod(shape))
         shuttle = Shuttle.of(matrix, isa, _lies_in_rows(matrix), gathers=True)
         lines, length = shape if shuttle.in_rows else shape[::-1]
         pitch, cycles = padded(length * matrix.dtype.itemsize), shuttle.cycles(matrix, lines, length)

@@ -9,7 +9,7 @@ from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.generators.tensor_core import mma_cost, results, staging
 from anygemm.generators.tensor_core.mma_layout import MmaConfig, MmaLayout, mma_arithmetic, mma_inputs, tiles_for
 from anygemm.generators.tensor_core.operands import size_refusal, type_refusal
-from anygemm.generators.tensor_core.source import assemble, ints, read, render, view
+from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
 from anygemm.problem import dtypes
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
@@ -20,7 +20,7 @@ class Mma(ModelledFamily[MmaConfig]):
     name = "cuda.mma"
     idea = "warps multiply on tensor cores with mma.sync, from a ring of stages that cp.async fills"
     config_type = MmaConfig
-    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.COMPLEX, Feature.SYMMETRY})
+    features = frozenset({Feature.GROUPS, Feature.SCATTER, Feature.BATCH_INVARIANCE, Feature.COMPLEX, Feature.SYMMETRY})
     model = mma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:
@@ -32,6 +32,8 @@ class Mma(ModelledFamily[MmaConfig]):
             return type_refusal(problem)
         if arithmetic.is_double and arithmetic.sum != problem.accumulator and mma_cost.peak_rates(self.device)[1] < 128:
             return "exact float32 products need float64 tensor cores, which are slower here than ordinary ones"
+        if any(each.staged and each.lines.scatter for each in mma_inputs(problem, True)[1:]):
+            return "it reads a scattered operand only in place, so not one that must be converted or transposed"
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
@@ -42,13 +44,16 @@ class Mma(ModelledFamily[MmaConfig]):
             )
         if config.stages < 2 or config.slices < 1:
             return "it needs at least two stages and one slice"
-        if (needed := MmaLayout(self.device, problem, config).shared_memory) > self.device.shared_memory:
+        if not (layout := MmaLayout(self.device, problem, config)).is_readable:
+            return "a scattered operand cannot be realigned, and this tile needs that"
+        if (needed := layout.shared_memory) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
         (arithmetic, *aligned), (_, *in_place) = mma_inputs(problem, False), mma_inputs(problem, True)
         may_realign = [each.staged for each in aligned] != [each.staged for each in in_place]
+        may_realign &= not (problem.a.scatter or problem.b.scatter)
         steps, tiles, cores = arithmetic.steps(problem.k), tiles_for(arithmetic), self.device.cores
         areas = [round_up(problem.m, rows) * round_up(problem.n, columns) for rows, columns in tiles]
         for (tile_m, tile_n), area in zip(tiles, areas, strict=True):
@@ -56,6 +61,8 @@ class Mma(ModelledFamily[MmaConfig]):
                 continue
             whole = MmaConfig(tile_m, tile_n, stages=3 if tile_m == 128 and not arithmetic.is_double else 4)
             layout = MmaLayout(self.device, problem, whole)
+            if not layout.is_readable:
+                continue
             count, resident = layout.jobs.count, layout.resident_blocks
             filling = {min(depth * cores // count, steps // 4) for depth in (1, resident, 2 * resident)}
             evening = {2, 3, 4} if count < 4 * cores < 16 * count and steps >= 32 else set()  # of a last wave
@@ -75,6 +82,8 @@ class Mma(ModelledFamily[MmaConfig]):
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
+            **run_counts("A", matrices[0]),
+            **run_counts("B", matrices[1]),
             "Item": arithmetic.a,
             "Part": dtypes.part_of(arithmetic.a),
             "PartSum": dtypes.part_of(arithmetic.sum),

@@ -74,7 +74,10 @@ class MmaLayout:
     def __init__(self, device: CudaDevice, problem: Problem, config: MmaConfig) -> None:
         self.problem, self.config, tile = problem, config, (config.tile_m, config.tile_n)
         # The largest tiles have no registers for the many addresses of small chunks.
-        self.arithmetic, self.a, self.b = arithmetic, a, b = mma_inputs(problem, not config.realign and tile[0] <= 64)
+        in_place = not config.realign and (tile[0] <= 64 or bool(problem.a.scatter or problem.b.scatter))
+        self.arithmetic, self.a, self.b = arithmetic, a, b = mma_inputs(problem, in_place)
+        is_narrow = tile[0] > 64 and min(a.chunk, b.chunk) < 16
+        self.is_readable = not (is_narrow or any(each.staged and each.lines.scatter for each in (a, b)))
         self.parts = 2 if arithmetic.sum.kind == "c" else 1
         self.is_shallow = arithmetic.steps(problem.k) <= _FEW_STEPS  # so that skipping what lies past K repays a branch
         # A complex sum's cross terms are added in another order on each side of the diagonal.
@@ -84,7 +87,9 @@ class MmaLayout:
         rows, columns = _WARP_TILES[tile]
         if arithmetic.is_double:
             rows, columns = (32, 16) if self.parts == 2 and columns == 32 else (min(rows, 32), columns)
-        elif arithmetic.a.itemsize != 2 or problem.groups:  # these need more registers than the widest part leaves
+        elif (
+            arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered
+        ):  # these need more registers than the widest part leaves
             columns = min(columns, 32)
         self.warp_m, self.warp_n, self.warps = rows, columns, math.prod(tile) // (rows * columns)
         patch_bytes = self.warps * 16 * (columns + 2) * arithmetic.sum.itemsize  # they take over the stages
@@ -92,7 +97,9 @@ class MmaLayout:
 
         fragments = (rows + columns * self.parts) // 2 * (1 + arithmetic.is_double)
         held = 2 * (config.tile_m * (a.chunk < 4) + config.tile_n * (b.chunk < 4)) // self.warps
-        has_more_addresses = bool(problem.operands or problem.groups or min(a.chunk, b.chunk) < 16)
+        has_more_addresses = bool(
+            problem.operands or problem.groups or problem.is_scattered or min(a.chunk, b.chunk) < 16
+        )
         registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
         in_quarters = arithmetic.is_double and device.capability > 90  # its instruction is then four smaller ones
         registers += 16 + 24 * (self.parts + has_more_addresses + in_quarters)

@@ -153,7 +153,8 @@ class TensorOperand:
         stored = self.stored
         if self.staged or not stored.row_major:
             return 16 if self.staged else self.dtype.itemsize
-        return alignment_of(stored.alignment, *stored.strides[:3])
+        run_bytes = stored.runs(3)[0].size * self.dtype.itemsize  # no chunk may span two
+        return alignment_of(stored.alignment_along(3), run_bytes * (len(stored.runs(3)) > 1))
 
     @property
     def straddles_lines(self) -> bool:

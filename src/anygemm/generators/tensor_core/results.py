@@ -5,7 +5,7 @@ import math
 from anygemm.generators.dialects import epilogue_function, type_name
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch, Scalar
-from anygemm.generators.tensor_core.source import Parameters, assemble, divisor, ints, read, render, view
+from anygemm.generators.tensor_core.source import Parameters, assemble, divisor, ints, read, render, run_counts, view
 from anygemm.problem import rewrite
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
@@ -15,10 +15,10 @@ _REDUCE_THREADS = 256
 
 
 def access_bytes(matrix: Matrix) -> int:
-    """The widest aligned access, up to 16 bytes, that divides every row exactly."""
+    """The widest aligned access, up to 16 bytes, that divides every row, or run of one, exactly."""
     if not matrix.row_major:
         return matrix.dtype.itemsize
-    return math.gcd(matrix.alignment, *matrix.strides[:3], matrix.shape[3] * matrix.dtype.itemsize)
+    return math.gcd(matrix.alignment_along(3), matrix.runs(3)[0].size * matrix.dtype.itemsize)
 
 
 def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
@@ -29,6 +29,7 @@ def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
         "Out": problem.out.dtype,
         "OUT_ROW_MAJOR": problem.out.row_major,
         "STORE_BYTES": access_bytes(problem.out),
+        **run_counts("OUT", problem.out),
     }
 
 

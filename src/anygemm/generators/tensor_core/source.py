@@ -41,7 +41,18 @@ def ints(*values: int) -> tuple[Argument, ...]:
 
 
 def view(matrix: Matrix) -> Argument:
-    return (Pointer.to(matrix), *(np.int64(stride) for stride in matrix.strides))
+    """A `View`, or a `Scattered` if it is."""
+    plain: Argument = (Pointer.to(matrix), *(np.int64(stride) for stride in matrix.strides))
+    sides: list[Argument] = [
+        tuple((divisor(size), np.int64(stride)) for size, stride in runs) for runs in matrix.scatter or ()
+    ]
+    return (plain, *sides) if sides else plain
+
+
+def run_counts(name: str, matrix: Matrix) -> Parameters:
+    """The arguments of its `Scattered`."""
+    rows, columns = matrix.scatter or ((), ())
+    return {f"{name}_ROW_RUNS": len(rows), f"{name}_COLUMN_RUNS": len(columns)}
 
 
 def divisor(value: int) -> Argument:

@@ -31,6 +31,34 @@ struct Divisor {
     }
 };
 
+// Rows, or columns, that count through several axes of an array, innermost first.
+template <int COUNT>
+struct Runs {
+    struct { Divisor size; i64 stride; } runs[COUNT];
+
+    DEVICE i64 offset(int index) const {
+        i64 total = 0;
+#pragma unroll
+        for (int level = 0; level < COUNT - 1; ++level) total += runs[level].size.peel(index) * runs[level].stride;
+        return total + index * runs[COUNT - 1].stride;
+    }
+};
+
+// With no runs, it is a plain view.
+template <int ROW_RUNS, int COLUMN_RUNS>
+struct Scattered {
+    View view;
+    Runs<ROW_RUNS> rows;
+    Runs<COLUMN_RUNS> columns;
+
+    DEVICE char* element(int outer, int inner, int row, int column) const {
+        return view.row(outer, inner, 0) + rows.offset(row) + columns.offset(column);
+    }
+};
+
+template <>
+struct Scattered<0, 0> : View {};
+
 // COUNT neighbours that move as one access.
 template <class T, int COUNT>
 struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {

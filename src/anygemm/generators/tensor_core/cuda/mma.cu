@@ -29,8 +29,9 @@ DEVICE T signed_as(T value) {
 
 // An operand's tile of LINES lines (rows of A, columns of B), in a stage just as it lies in memory. A thread moves
 // CHUNK bytes at a time. Two are too few for cp.async, so such chunks wait in registers for one step.
-template <int LINES, bool K_MAJOR, int CHUNK, bool IS_B>
+template <int LINES, bool K_MAJOR, int CHUNK, bool IS_B, int ROW_RUNS, int COLUMN_RUNS>
 struct OperandTile {
+    using Source = Scattered<ROW_RUNS, COLUMN_RUNS>;
     static constexpr int ROWS = K_MAJOR ? LINES : STEP, ROW_BYTES = K_MAJOR ? STEP_BYTES : LINES * sizeof(Item);
     static constexpr int ROW_THREADS = ROW_BYTES / CHUNK, ROWS_AT_ONCE = THREADS / ROW_THREADS;
     static constexpr int CHUNK_ITEMS = CHUNK / sizeof(Item), OFFSET = IS_B ? TILE_M * STEP_BYTES : 0;
@@ -43,20 +44,27 @@ struct OperandTile {
         return OFFSET + row * ROW_BYTES + (byte ^ row % (128 / SPAN) * SPAN % ROW_BYTES);
     }
 
-    const char* source;  // this thread's first chunk of the next step
+    const Source& view;
+    const char* source;  // this thread's first chunk of the next step; if the operand is scattered, its first element
     i64 row_stride, step_stride;
+    int first_row, first_item;  // of that chunk
     int rows_left, items_left;  // from there to the operand's edges
     u16 held[IS_HELD ? ROWS / ROWS_AT_ONCE : 1];
 
-    DEVICE OperandTile(const View& view, const Tile& tile, int line, int lines, int k) : row_stride(view.row_stride) {
+    DEVICE OperandTile(const Source& view, const Tile& tile, int line, int lines, int k) : view(view) {
         const int first_k = tile.first_step * STEP;
-        const int row = (K_MAJOR ? line : first_k) + threadIdx.x / ROW_THREADS;
-        const int item = (K_MAJOR ? first_k : line) + threadIdx.x % ROW_THREADS * CHUNK_ITEMS;
-        const i64 item_stride = CHUNK_ITEMS > 1 ? sizeof(Item) : view.column_stride;
-        source = view.row(tile.outer, tile.inner, row) + item * item_stride;
-        step_stride = STEP * (K_MAJOR ? item_stride : row_stride);
-        rows_left = (K_MAJOR ? lines : k) - row;
-        items_left = (K_MAJOR ? k : lines) - item;
+        first_row = (K_MAJOR ? line : first_k) + threadIdx.x / ROW_THREADS;
+        first_item = (K_MAJOR ? first_k : line) + threadIdx.x % ROW_THREADS * CHUNK_ITEMS;
+        if constexpr (ROW_RUNS) {
+            source = view.element(tile.outer, tile.inner, 0, 0);
+        } else {
+            const i64 item_stride = CHUNK_ITEMS > 1 ? sizeof(Item) : view.column_stride;
+            row_stride = view.row_stride;
+            source = view.row(tile.outer, tile.inner, first_row) + first_item * item_stride;
+            step_stride = STEP * (K_MAJOR ? item_stride : row_stride);
+        }
+        rows_left = (K_MAJOR ? lines : k) - first_row;
+        items_left = (K_MAJOR ? k : lines) - first_item;
     }
 
     static DEVICE char* chunk_in(char* stage, int row) {
@@ -67,9 +75,16 @@ struct OperandTile {
     // Starts the copy of the next step. What lies past an edge is not read, and arrives as zeros.
     DEVICE void fetch(char* stage) {
         const int bytes = min(max(items_left, 0), CHUNK_ITEMS) * sizeof(Item), rows = bytes ? rows_left : 0;
-        const char* chunk = source;
+        const char *chunk = source, *column = source;
+        if constexpr (ROW_RUNS) column += view.columns.offset(first_item);
 #pragma unroll
-        for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, chunk += ROWS_AT_ONCE * row_stride) {
+        for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) {
+            if constexpr (ROW_RUNS) {
+                asm volatile("" : "+r"(first_row));  // to work a row's offset out again costs less than to keep it
+                chunk = column + view.rows.offset(first_row + row);
+            } else if (row) {
+                chunk += ROWS_AT_ONCE * row_stride;
+            }
             // Or each row's address gets registers of its own. Only float64's few, whole chunks gain by that.
             if (CHUNK < 16 || sizeof(Register) == 4) asm volatile("" : "+l"(chunk));
             if constexpr (IS_HELD) {
@@ -85,7 +100,8 @@ struct OperandTile {
                                "n"(CHUNK) : "memory");
             }
         }
-        source += step_stride;
+        if constexpr (ROW_RUNS) (K_MAJOR ? first_item : first_row) += STEP;
+        else source += step_stride;
         (K_MAJOR ? items_left : rows_left) -= STEP;
     }
 
@@ -140,8 +156,8 @@ struct OperandTile {
     }
 };
 
-using TileOfA = OperandTile<TILE_M, A_K_MAJOR, A_CHUNK, false>;
-using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_CHUNK, true>;
+using TileOfA = OperandTile<TILE_M, A_K_MAJOR, A_CHUNK, false, A_ROW_RUNS, A_COLUMN_RUNS>;
+using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_CHUNK, true, B_ROW_RUNS, B_COLUMN_RUNS>;
 
 struct Fragments {
     Register a[WARP_M / 16][4], b[B_FRAGMENTS][4];
@@ -178,6 +194,9 @@ struct Writer {
         const int column = first_column + x, top = lane / ROW_LANES;
         const int rows = column < n ? row_end - first_row - top : 0, above = MIRRORS ? column - first_row - top : 0;
         char* target = result.out.element(outer, inner, first_row + top, column);
+#if OUT_ROW_RUNS
+        char* const top_of_column = result.out.element(outer, inner, 0, column);
+#endif
 #pragma unroll
         for (int first = 0; first < 16; first += BATCH * ROWS_AT_ONCE) {
             OperandPairs operands[BATCH];
@@ -187,7 +206,7 @@ struct Writer {
                 operands[i] = result.load(outer, inner, row, column & ~1, n);
             }
 #pragma unroll
-            for (int i = 0, y = first; i < BATCH; ++i, y += ROWS_AT_ONCE, target += ROWS_AT_ONCE * result.out.row_stride) {
+            for (int i = 0, y = first; i < BATCH; ++i, y += ROWS_AT_ONCE) {
                 auto sums = *(const Vector<Sum, UNIT>*)&patch[top + y][x];
                 Vector<Out, UNIT> values;
 #pragma unroll
@@ -195,12 +214,18 @@ struct Writer {
                     values.items[j] = narrow<Out>(result.finish(sums.items[j], operands[i], UNIT == 2 ? j : x % 2));
                 }
                 if (y < rows && y >= above) *(decltype(values)*)target = values;
+#if OUT_ROW_RUNS
+                target = top_of_column + result.out.rows.offset(first_row + top + y + ROWS_AT_ONCE);
+#else
+                target += ROWS_AT_ONCE * result.out.row_stride;
+#endif
             }
         }
     }
 
     // Stores what is under the diagonal in its mirror image's place. Such an epilogue has no operands.
     DEVICE void mirror() const {
+#if MIRRORS
         const int row = first_row + lane % 16, columns = row < n ? row - first_column : 0;
         char* target = result.out.element(outer, inner, first_column + lane / 16, row);
 #pragma unroll
@@ -208,6 +233,7 @@ struct Writer {
             const Out value = narrow<Out>(result.finish(patch[lane % 16][x], {}, 0));
             if (x < columns) *(Out*)target = value;
         }
+#endif
     }
 
     DEVICE void store(const Sums& sums) {
@@ -219,12 +245,13 @@ struct Writer {
             __syncwarp();
 #pragma unroll 1
             for (int x = 0; x < WARP_N; x += ROW_LANES * UNIT) store_column(x + lane % ROW_LANES * UNIT);
-            if (MIRRORS) mirror();
+            mirror();
         }
     }
 };
 
-DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, int k, int n, const Result& result) {
+DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileOfB::Source& b_view, int k, int n,
+                    const Result& result) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int row = warp / WARPS_ACROSS * WARP_M, column = warp % WARPS_ACROSS * WARP_N;
     k = min(k, (tile.first_step + tile.steps) * STEP);  // so that the last fetches read nothing, and need no branch
@@ -291,7 +318,8 @@ DEVICE void compute(const Tile& tile, const View& a_view, const View& b_view, in
 // It does not start early: it has no set-up to overlap, and its blocks would crowd on the multiprocessors that are free.
 // Unless it is told how many blocks are to share a multiprocessor, ptxas spills to make room for one more.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-mma(const View a, const View b, int k, const __grid_constant__ Jobs jobs, const __grid_constant__ Result result) {
+mma(const __grid_constant__ TileOfA::Source a, const __grid_constant__ TileOfB::Source b, int k,
+    const __grid_constant__ Jobs jobs, const __grid_constant__ Result result) {
     Schedule schedule{int(blockIdx.x)};
     Tile tile;
     if (schedule.next(jobs, tile)) compute(tile, a, b, k, jobs.n, result);
