@@ -1,6 +1,7 @@
 """Recycles the buffers of a device with one in-order queue, where making one costs more than a small product."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +26,9 @@ class Loan:
     def __init__(self, spare: _Spare, pool: "BufferPool") -> None:
         self.address, self._spare, self._pool = Region(spare.buffer, 0), spare, pool
 
-    def __del__(self) -> None:
-        self._pool.take_back(self._spare)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # this module's names may be gone by then
+            self._pool.take_back(self._spare)
 
 
 class BufferPool:

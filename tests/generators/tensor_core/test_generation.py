@@ -22,7 +22,7 @@ from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from anygemm.problem.expression import Expression, Node
-from anygemm.problem.problem import Groups, Matrix, Problem
+from anygemm.problem.problem import Groups, Matrix, Problem, Run
 from tests.support import cuda_compiler
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most for one block, by compute capability
@@ -257,3 +257,17 @@ def test_body_and_tail_cover_the_result_once(swap):
 def test_float32_goes_to_the_float64_units_only_where_they_are_fast(ratio, family):
     device = replace(H100, float64_ratio=ratio)
     assert candidates(product(4096, 4096, 4096, FLOAT32), device)[0].family.name == family
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT64, dtypes.COMPLEX64])
+@pytest.mark.parametrize(("run", "slices"), [(64, 1), (21, 4)])
+def test_scattered_products_compile(dtype, run, slices):
+    def scattered(matrix):
+        item = dtype.itemsize
+        rows, columns = (Run(run, item * run), Run(16, item * run**2 * 16)), (Run(run, item), Run(16, item * run**2))
+        return replace(matrix, strides=(0, 0, item * run, item), scatter=(rows, columns))
+
+    plain = product(16 * run, 16 * run, 16 * run, dtype)
+    problem = plain.with_matrices(*map(scattered, plain.matrices))
+    assert Wgmma(H100).refusal(problem)
+    assert_compiles_cleanly(Mma(H100).emit(problem, MmaConfig(32, 32, 4, slices), Workspace(8)), H100)

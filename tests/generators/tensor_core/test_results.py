@@ -9,6 +9,7 @@ from anygemm.generators.names import format_name
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from tests.support import LAYOUTS, Guarded, assert_product, guarded_product, natural_result, random_values, require
+from tests.support.einsum import exact_einsum, operands_of
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 FAMILIES = ("cuda.wgmma", "cuda.mma")
@@ -238,6 +239,18 @@ def test_edges_of_exact_allocations(kernel, dtype, precision):
     x = Guarded(values := random_values((331, 1100), dtype), "cuda")
     mirrored = ag.matmul(x.array, x.view(np.transpose), dtype=result, kernel=kernel, precision=precision)
     assert_product(mirrored, values, values.T, precision=precision)
+
+
+@pytest.mark.parametrize("kernel", ["cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.blocked"])
+@pytest.mark.parametrize("dtype", [np.float16, np.complex64])
+def test_scattered_edges_of_exact_allocations(kernel, dtype):
+    for sizes in (
+        {"i": 5, "j": 7, "k": 9, "a": 21, "b": 19, "c": 35},
+        {"i": 3, "j": 16, "k": 5, "a": 24, "b": 9, "c": 40},
+    ):
+        operands = operands_of(subscripts := "ikac,kbcj->iabj", sizes, dtype)
+        result = ag.einsum(subscripts, *(ag.to_device(each, "cuda") for each in operands), kernel=kernel)
+        np.testing.assert_array_equal(result, exact_einsum(subscripts, operands, dtype))
 
 
 @pytest.mark.parametrize(

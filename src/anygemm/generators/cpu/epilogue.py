@@ -11,7 +11,7 @@ from anygemm.generators.cpu import elements, functions
 from anygemm.generators.cpu.code import I1, Code, Operand, Record, Value, vector
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import SCALAR_BYTES, JobReader, Routine
-from anygemm.generators.cpu.scatter import LIST_BYTES, Block, Shuttle
+from anygemm.generators.cpu.scatter import LIST_BYTES, Shuttle, ShuttledBlock
 from anygemm.problem import dtypes
 from anygemm.problem.axes import OUT
 from anygemm.problem.dtypes import DType
@@ -192,7 +192,7 @@ class Store(Routine):
     ) -> None:
         """`part` is a row, a column and the counts of both, within the block."""
         if shuttle := self.accesses[number].shuttle:
-            block = buffer.code.record(Block, runs=sums.runs, matrix=OUT + number, lists=sums.room)
+            block = buffer.code.record(ShuttledBlock, runs=sums.runs, matrix=OUT + number, lists=sums.room)
             block.update(origin=reader.origin(reader.place(OUT + number), sums.outer, sums.inner), buffer=buffer)
             block.update(
                 row=sums.row + part[0], column=sums.column + part[1], rows=part[2], columns=part[3], pitch=pitch

@@ -29,7 +29,7 @@ from anygemm.generators.cpu.epilogue import BlockOfSums
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.micro import Strip
 from anygemm.generators.cpu.packers import Packing
-from anygemm.generators.cpu.scatter import Block
+from anygemm.generators.cpu.scatter import ShuttledBlock
 from anygemm.problem.axes import OUT
 
 IN_RESULT, IN_SCRATCH, IN_SHARED = range(3)  # where the sums are kept
@@ -293,7 +293,7 @@ class _Block:
         sides = (nest.gather_a, nest.a_buffer, nest.a_pitch), (nest.gather_b, nest.b_buffer, nest.b_pitch)
         gather, buffer, pitch = sides[matrix]
         with code.when(gather.differs(0)):
-            block = code.record(Block, runs=_runs_of(nest), matrix=matrix, origin=self.element(matrix, 0, 0))
+            block = code.record(ShuttledBlock, runs=_runs_of(nest), matrix=matrix, origin=self.element(matrix, 0, 0))
             block.update(row=row, column=column, rows=rows, columns=columns)
             block.update(buffer=self.scratch + buffer, pitch=pitch, lists=self.scratch + nest.room)
             first.set(code.call(gather, block.address))

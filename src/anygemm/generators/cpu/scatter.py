@@ -79,7 +79,7 @@ def words_of_runs(matrices: Sequence[Matrix]) -> list[int]:
     return starts + words
 
 
-class Block(NamedTuple):
+class ShuttledBlock(NamedTuple):
     """What is moved."""
 
     runs: int  # the address of `words_of_runs`
@@ -151,7 +151,7 @@ class Shuttle(Routine):
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "block") as code:
-            self.move(block := Record(code.arguments[0], Block))
+            self.move(block := Record(code.arguments[0], ShuttledBlock))
             code.leave(block.buffer)
 
     def move(self, block: Record) -> None:
@@ -206,7 +206,7 @@ class Locator(Routine):
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "block") as code:
-            block = Record(code.arguments[0], Block)
+            block = Record(code.arguments[0], ShuttledBlock)
             code.leave(
                 block.origin + _Walk(block, 0, block.row).offset.get() + _Walk(block, 1, block.column).offset.get()
             )

@@ -32,8 +32,8 @@ class Mma(ModelledFamily[MmaConfig]):
             return type_refusal(problem)
         if arithmetic.is_double and arithmetic.sum != problem.accumulator and mma_cost.peak_rates(self.device)[1] < 128:
             return "exact float32 products need float64 tensor cores, which are slower here than ordinary ones"
-        if any(each.staged and each.lines.scatter for each in mma_inputs(problem, True)[1:]):
-            return "it reads a scattered operand only in place, so not one that must be converted or transposed"
+        if problem.is_scattered and not any(self.configs(problem)):
+            return "it reads a scattered operand only in place, so not one of bytes, of another type or with odd runs"
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
@@ -45,7 +45,7 @@ class Mma(ModelledFamily[MmaConfig]):
         if config.stages < 2 or config.slices < 1:
             return "it needs at least two stages and one slice"
         if not (layout := MmaLayout(self.device, problem, config)).is_readable:
-            return "a scattered operand cannot be realigned, and this tile needs that"
+            return "this tile cannot read a scattered operand in place"
         if (needed := layout.shared_memory) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))

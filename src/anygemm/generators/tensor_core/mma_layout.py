@@ -76,8 +76,6 @@ class MmaLayout:
         # The largest tiles have no registers for the many addresses of small chunks.
         in_place = not config.realign and (tile[0] <= 64 or bool(problem.a.scatter or problem.b.scatter))
         self.arithmetic, self.a, self.b = arithmetic, a, b = mma_inputs(problem, in_place)
-        is_narrow = tile[0] > 64 and min(a.chunk, b.chunk) < 16
-        self.is_readable = not (is_narrow or any(each.staged and each.lines.scatter for each in (a, b)))
         self.parts = 2 if arithmetic.sum.kind == "c" else 1
         self.is_shallow = arithmetic.steps(problem.k) <= _FEW_STEPS  # so that skipping what lies past K repays a branch
         # A complex sum's cross terms are added in another order on each side of the diagonal.
@@ -103,5 +101,10 @@ class MmaLayout:
         registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
         in_quarters = arithmetic.is_double and device.capability > 90  # its instruction is then four smaller ones
         registers += 16 + 24 * (self.parts + has_more_addresses + in_quarters)
+        # Each chunk of a scattered operand has an address of its own.
+        scattered = [(lines, each) for lines, each in zip(tile, (a, b), strict=True) if each.lines.scatter]
+        registers += sum(4 * lines * STEP_BYTES // (each.chunk * 32 * self.warps) for lines, each in scattered)
+        is_narrow = (tile[0] > 64 and min(a.chunk, b.chunk) < 16) or registers > 255
+        self.is_readable = not scattered or not (is_narrow or any(each.staged for _, each in scattered))
         by_memory = device.shared_memory_per_core // (self.shared_memory + 1024)
         self.resident_blocks = max(1, min(by_memory, 2048 // (self.warps * registers), 4))
