@@ -240,7 +240,7 @@ class Abreast(Family[AbreastConfig]):
     def _blocks(self, problem: Problem, routine: LaneProducts, threads: int) -> _Blocks:
         (outer, batch, m, n, k), word, (tile_m, tile_n) = problem.sizes, routine.sum.itemsize, routine.tile
         if routine.packs:
-            side = math.isqrt(self.device.level2_bytes // 2 // CACHE_LINE)
+            side = math.isqrt(min(self.device.level2_bytes // 2, 1 << 20) // CACHE_LINE)
             span, depth = CACHE_LINE // word, even_blocks(k, _PACKED_DEPTH, 1)
         else:
             side, depth = 16 if min(m, n) == 1 else 4, even_blocks(k, _STREAMS // (tile_m + tile_n), 1)

@@ -67,7 +67,9 @@ class Direct(SimtFamily[Patch]):
         if problem.k == 0:
             yield self._copying_patch(problem)
             return
-        for patch in dict.fromkeys(self._patches(problem)):
+        words = problem.accumulator.itemsize // 4
+        general = Patch(4 if problem.m > 1 else 1, max(8 // words, 4) if problem.n > 1 else 1, 2)
+        for patch in dict.fromkeys(self._thin_patches(problem)) or [general]:
             if not self._size_refusal(problem, patch):
                 options = self.splits_to_try(problem, self._group_count(problem, patch), patch.step)
                 # Sharing K within a workgroup is cheaper than a second launch, so that comes first.
@@ -139,10 +141,9 @@ class Direct(SimtFamily[Patch]):
             k_run=k_run,
         )
 
-    def _patches(self, problem: Problem) -> Iterator[Patch]:
+    def _thin_patches(self, problem: Problem) -> Iterator[Patch]:
         words = problem.accumulator.itemsize // 4
         if self.device.emulated or min(problem.m, problem.n, problem.k) > _THIN:
-            yield Patch(4 if problem.m > 1 else 1, max(8 // words, 4) if problem.n > 1 else 1, 2)
             return
         most_lanes = power_of_two_above(problem.k) // 8
         lane_counts = [1, *(count for count in (8, 32, 128) if count <= most_lanes)]
