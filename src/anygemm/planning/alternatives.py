@@ -13,7 +13,7 @@ from anygemm.problem.problem import INNER, Matrix, Problem
 
 # A GPU's estimates count its launches and its traffic. A CPU's leave out the launch, and the mapping of new pages.
 _HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.25e-9
-_LEAST_GAIN = 1.1
+LEAST_GAIN = 1.1  # that a way through scratch must promise
 _NARROW_BYTES = 32  # shorter rows are quicker to transpose than to move one by one
 
 
@@ -36,7 +36,7 @@ def emit_quickest(program: Program, problem: Problem) -> None:
         parts = [rewrite.upright(part) for part in (*chain.before, chain.product, *chain.after)]
         choices = [choose(part, device) for part in parts]
         seconds = sum(choice.estimate for choice in choices) + overhead(device, len(parts), branch.memory)
-        if _LEAST_GAIN * seconds < direct.estimate:
+        if LEAST_GAIN * seconds < direct.estimate:
             branch.notes.append(chain.note)
             branch.choice = choices[len(chain.before)]
             for part, choice in zip(parts, choices, strict=True):

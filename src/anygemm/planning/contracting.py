@@ -1,5 +1,6 @@
 """Lowers a contraction: as one problem that follows its axes, or by way of copies if those should be quicker."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Set
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device, Workspace
-from anygemm.planning.alternatives import overhead
+from anygemm.planning.alternatives import LEAST_GAIN, overhead
 from anygemm.planning.choice import choose
 from anygemm.planning.program import Program, repeated
 from anygemm.problem.axes import OUT, BatchLoop
@@ -54,38 +55,49 @@ def lower(program: Program, contraction: Contraction, lower_problem: Callable[[P
 
 
 def _quickest_route(program: Program, contraction: Contraction) -> _Route:
+    if _is_plain(first := next(contraction.arrangements())):
+        return _Route(0, set(), (), [], [(first, True)])
     forms = [(contraction, copied) for copied in (_COPIES if contraction.outline.k else _COPIES[:1])]
     if contraction.outline.k and not contraction.summed:
         forms.insert(0, (contraction.elementwise(), set()))
-    best, refusal = None, None
+    best, refusal, home = None, None, program.home.device
+
+    @functools.cache
+    def compact_seconds() -> float:
+        _, compact, _ = contraction.by_way_of({A, B, OUT}, Workspace(program.workspace.next_slot).reserve)
+        return _quickest_arrangement(program, compact, is_product=True)[0]
+
+    def may_beat(copied: Set[int], seconds: float) -> bool:
+        """By the least that a route with these copies could take. This spares most of the estimates."""
+        copying = sum(2 * contraction.byte_count(index) / _bandwidth(home) + _TURN_SECONDS / 2 for index in copied)
+        left = seconds / LEAST_GAIN - copying - overhead(home, 2 * len(copied), 0)
+        return not copied or (left > 0 and left > compact_seconds())
+
     for form, copied in forms:
         try:
-            best = _route(program, form, copied, best.seconds if best else math.inf) or best
+            if not best or may_beat(copied, best.seconds):
+                best = _route(program, form, copied, best.seconds if best else math.inf) or best
         except (UnsupportedError, BudgetError) as error:
             refusal = error
-        if best and _is_plain(best) and best.steps[0][0].problem.k:
-            break
     if not best:
         assert refusal
         raise refusal
     return best
 
 
-def _is_plain(route: _Route) -> bool:
-    """Whether it is a product of ordinary matrices, on which no copy could improve."""
-    (problem, loops), _ = route.steps[0]
+def _is_plain(arrangement: Arrangement) -> bool:
+    """Whether it is a product of ordinary matrices, on which no other route could improve."""
+    problem, loops = arrangement
     return (
-        not (route.copied or loops)
-        and problem.batch_count == 1
+        problem.k > 1
+        and not loops
         and all(matrix.layout in ("row", "col") for matrix in problem.matrices)
+        and (problem.batch_count == 1 or min(problem.sizes[2:]) > 1)
     )
 
 
 def _route(program: Program, whole: Contraction, copied: Set[int], to_beat: float) -> _Route | None:
     home, workspace = program.home.device, Workspace(program.workspace.next_slot)
-    # The least that the copies could cost spares most of the estimates.
-    if 2 * sum(map(whole.byte_count, copied)) / _bandwidth(home) + len(copied) * _TURN_SECONDS / 2 >= to_beat:
-        return None
     part, loops = whole.cut(_pieces(program, whole, copied))
     before, product, after = part.by_way_of(copied, workspace.reserve) if copied else ([], part, [])
     if sum(workspace.sizes) >= _budget(program):
@@ -117,6 +129,8 @@ def _quickest_arrangement(program: Program, contraction: Contraction, is_product
                 continue
         seconds += overhead(device, 1, 0)
         options.append((seconds + (arrangement.turns - 1) * max(seconds, _TURN_SECONDS), arrangement))
+        if options[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
+            break
     if not options:
         raise refusal
     return min(options, key=lambda option: option[0])

@@ -68,8 +68,10 @@ class Contraction:
         groups, matrices = self._ordered(ignored=copied), list(self.outline.matrices)
         axes, copies = [axis for group in groups for axis in group], {}
         strides = [list(axis.strides) for axis in axes]
+        staying = max({A, B, OUT} - copied, key=self.byte_count, default=None)
+        interleaves = staying is not None and any(axis in groups.batch for axis in self._axes_of(staying)[:1])
         for index in sorted(copied):
-            layout, byte_count = self._compact(index, groups)
+            layout, byte_count = self._compact(index, groups, interleaves)
             own, room = matrices[index], replace(matrices[index], slot=reserve(byte_count), alignment=MAX_ALIGNMENT)
             moves = [(axis.size, axis.strides[index], layout[id(axis)]) for axis in axes if id(axis) in layout]
             if index == OUT:
@@ -152,14 +154,14 @@ class Contraction:
             position = 0 if is_near else max(range(len(side)), key=lambda at: side[at].size)
             yield [side[position]], side[:position] + side[position + 1 :]
 
-    def _compact(self, index: int, groups: _Groups) -> tuple[dict[int, int], int]:
+    def _compact(self, index: int, groups: _Groups, interleaves: bool) -> tuple[dict[int, int], int]:
         """A copy's strides, by each axis's identity, and its bytes. Its lines are aligned, and it is not transposed."""
         batch, rows, columns, depth = groups
         minor, major = {A: (depth, rows), B: (depth, columns), OUT: (columns, rows)}[index]
         if not minor or any(axis.strides == near.strides for axis in major for near in self._axes_of(index)[:1]):
             minor, major = major, minor
         layout, stride = {}, self._itemsize(index)
-        for group in (minor, major, batch):
+        for group in (batch, minor, major) if interleaves else (minor, major, batch):
             for axis in group:
                 layout[id(axis)], stride = stride, stride * axis.size
             stride = round_up(stride, MAX_ALIGNMENT) if stride > MAX_ALIGNMENT else stride

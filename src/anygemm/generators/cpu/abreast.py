@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu import elements, small
+from anygemm.generators.cpu import cost, elements, small
 from anygemm.generators.cpu.arithmetic import plain
 from anygemm.generators.cpu.code import CACHE_LINE, Record, Value, padded
 from anygemm.generators.cpu.epilogue import BlockOfSums, Store, complex_multiply
@@ -139,14 +140,8 @@ class LaneProducts(Routine):
     def _packed(self, lines: _Lines, room: Value, blocks: Record, depth: Value, span: Value) -> _Lines:
         """For each vector of the span, a line's steps are neighbours."""
         code, step = room.code, room.code.integer(self.isa.vector_bytes)
-        packed = _Lines(
-            _Factor(self.sum, False, True),
-            room,
-            lines.length,
-            blocks.packed_line,
-            step,
-            blocks.depth * self.sum.itemsize,
-        )
+        form, item = _Factor(self.sum, False, True), blocks.depth * self.sum.itemsize
+        packed = _Lines(form, room, lines.length, blocks.packed_line, step, item)
         with code.loop(0, lines.length) as line, code.loop(0, depth) as k:
             source, target = lines.start(line) + k * lines.step, packed.start(line) + k * step
             for item, count in self._vectors(span):
@@ -158,38 +153,28 @@ class LaneProducts(Routine):
         self, sides: Sequence[_Lines], corner: Sequence[Value], sums: Value, blocks: Record, *extent: Value
     ) -> None:
         (depth, span, resumes), code, (left, right) = extent, sums.code, sides
+        is_complex = self.sum.kind == "c"
         starts = [
             [lines.start(first + offset) for offset in range(count)]
             for lines, first, count in zip(sides, corner, self.tile, strict=True)
         ]
-        cells = [
-            [sums + i * blocks.sums_row + j * blocks.sums_column for j in range(self.tile[1])]
-            for i in range(self.tile[0])
-        ]
+        cells = {(i, j): sums + i * blocks.sums_row + j * blocks.sums_column for i, j in np.ndindex(self.tile)}
         zeros = code.constant(0, elements.vector_type(self.sum, self._lanes))
         for item, count in self._vectors(span, self.packs):
-            totals = [[code.variable(zeros) for _ in row] for row in cells]
-            places = [
-                (total, cell + item * self.sum.itemsize)
-                for pair in zip(totals, cells, strict=True)
-                for total, cell in zip(*pair, strict=True)
-            ]
+            totals, offset = {cell: code.variable(zeros) for cell in cells}, item * self.sum.itemsize
             with code.when(resumes):
-                for total, address in places:
-                    total.set(address.load(zeros.type))
+                for cell, total in totals.items():
+                    total.set((cells[cell] + offset).load(zeros.type))
             with code.loop(0, depth) as k:
                 a_offset, b_offset = (item * lines.item + k * lines.step for lines in sides)
                 ys = [self._read(right, start + b_offset, count) for start in starts[1]]
-                for start, row in zip(starts[0], totals, strict=True):
+                for i, start in enumerate(starts[0]):
                     x = self._read(left, start + a_offset, count)
-                    for total, y in zip(row, ys, strict=True):
-                        total.set(
-                            total.get() + complex_multiply(x, y)
-                            if self.sum.kind == "c"
-                            else x.multiply_add(y, total.get())
-                        )
-            for total, address in places:
-                address.store(total.get())
+                    for j, y in enumerate(ys):
+                        total = totals[i, j].get()
+                        totals[i, j].set(total + complex_multiply(x, y) if is_complex else x.multiply_add(y, total))
+            for cell, total in totals.items():
+                (cells[cell] + offset).store(total.get())
 
 
 @dataclass(frozen=True)
@@ -200,9 +185,8 @@ class AbreastConfig:
 def _oriented(problem: Problem) -> Problem:
     """With the batch axis along which A's matrices lie closest as the inner one."""
     outer, inner = (abs(stride) or math.inf for stride in problem.a.strides[:2])
-    return (
-        problem.with_matrices(*(_permuted(each, 1, 0, 2, 3) for each in problem.matrices)) if outer < inner else problem
-    )
+    order = (1, 0, 2, 3) if outer < inner else range(4)
+    return problem.with_matrices(*(_permuted(matrix, *order) for matrix in problem.matrices))
 
 
 def _permuted(matrix: Matrix, *order: int) -> Matrix:
@@ -243,8 +227,10 @@ class Abreast(Family[AbreastConfig]):
             side = math.isqrt(min(self.device.level2_bytes // 2, 1 << 20) // CACHE_LINE)
             span, depth = CACHE_LINE // word, even_blocks(k, _PACKED_DEPTH, 1)
         else:
-            side, depth = 16 if min(m, n) == 1 else 4, even_blocks(k, _STREAMS // (tile_m + tile_n), 1)
             span = even_blocks(batch, min(_SPAN_BYTES // word, ceil_div(outer * batch, threads)), CACHE_LINE // word)
+            spans = _SPAN_BYTES // (span * word)  # short ones need not stream
+            side = max(16 if min(m, n) == 1 else 4, min(spans, 32))
+            depth = even_blocks(k, max(_STREAMS // (tile_m + tile_n), min(spans, 32)), 1)
         rows, columns = even_blocks(m, side, tile_m), even_blocks(n, side, tile_n)
         pitch, line = padded(span * word), padded(depth * span * word)
         row_pitch = padded(columns * pitch)
@@ -257,9 +243,9 @@ class Abreast(Family[AbreastConfig]):
         return [_permuted(matrix, 0, 2, 3, 1) for matrix in problem.matrices[2:]]
 
     def estimate(self, problem: Problem, config: AbreastConfig) -> float:
-        problem, lanes = _oriented(problem), self.isa.vector_bytes // problem.accumulator.itemsize
         if not self._is_interleaved(problem):
-            return 1e-3 + 1e-9 * problem.flops  # not worth working out
+            return cost.hopeless(problem)
+        problem, lanes = _oriented(problem), self.isa.vector_bytes // problem.accumulator.itemsize
         routine, (outer, batch, m, n, k) = self._routine(problem, config), problem.sizes
         blocks, (rows, columns) = self._blocks(problem, routine, 1), routine.tile
         a_read, b_read = (2 if factor.contiguous else 2 * lanes for factor in routine.factors)
@@ -271,7 +257,8 @@ class Abreast(Family[AbreastConfig]):
         if config.pack:
             cycles += k * (m * ceil_div(n, blocks.columns) * (a_read + 4) + n * ceil_div(m, blocks.rows) * (b_read + 4))
         cycles += m * n * (4 if problem.out.strides[1] == problem.out.dtype.itemsize else 2 * lanes)
-        return outer * (ceil_div(batch, lanes) * cycles + 100 * m * ceil_div(batch, blocks.span)) / CYCLES_PER_SECOND
+        vectors = batch // lanes + (batch % lanes > 0) * (1 if self.isa.has_masks else 3)
+        return outer * (vectors * cycles + 100 * m * ceil_div(batch, blocks.span)) / CYCLES_PER_SECOND
 
     def emit(self, problem: Problem, config: AbreastConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
         cycles, problem = with_traffic(self.estimate(problem, config) * CYCLES_PER_SECOND, problem), _oriented(problem)

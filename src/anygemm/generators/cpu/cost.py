@@ -18,6 +18,11 @@ def average_rows(problem: Problem) -> int:
     return ceil_div(problem.m, max(problem.groups.count, 1)) if problem.groups else problem.m
 
 
+def hopeless(problem: Problem) -> float:
+    """Seconds that lose to any real estimate, for a kernel whose own is not worth working out."""
+    return 1e-3 + 2e-9 * problem.batch_count * problem.m * problem.n * (problem.k + 4)
+
+
 def _pieces(size: int, unit: int) -> list[tuple[int, int]]:
     """The sizes into which a length is cut, each with its count."""
     return [(piece, count) for piece, count in ((unit, size // unit), (size % unit, 1)) if piece and count]

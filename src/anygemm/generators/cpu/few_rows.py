@@ -1,6 +1,5 @@
 """Two families for products with very few rows or columns, whose time goes in reading the large operand once."""
 
-import math
 from collections.abc import Iterator
 
 from anygemm.generators.cpu import axpy, cost, dot
@@ -44,7 +43,7 @@ class Dot(LoopFamily[LoopConfig]):
 
     def estimate(self, problem: Problem, config: LoopConfig) -> float:
         if (problem.n if config.transposed else cost.average_rows(problem)) > self.most_rows:
-            return 1e-3 + 2e-9 * math.prod(problem.out.shape) * (problem.k + 1)  # not worth working out
+            return cost.hopeless(problem)
         return super().estimate(problem, config)
 
     def _mismatch(self, problem: Problem, config: LoopConfig) -> str | None:

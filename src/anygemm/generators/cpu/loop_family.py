@@ -9,6 +9,7 @@ from anygemm.generators.cpu import cost, small
 from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, settles_early, slice_bytes
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
+from anygemm.generators.cpu.loops import IN_RESULT
 from anygemm.generators.cpu.scatter import as_read, common_run
 from anygemm.generators.family import Family, Workspace
 from anygemm.problem import rewrite
@@ -119,9 +120,13 @@ class LoopFamily(Family[ConfigT]):
         if not problem.is_scattered:
             return blocking
         # A gathered block of B, and the sums on their way to a scattered result, must stay in the second cache.
-        column_bytes = max(min(config.depth, problem.k) * problem.b.dtype.itemsize * bool(problem.b.scatter), 256)
-        columns = even_blocks(problem.n, self.device.level2_bytes // 2 // column_bytes, max(blocking.width, 16))
-        return replace(blocking, scattered=problem, run=run, block_columns=min(blocking.block_columns, columns))
+        blocking = replace(blocking, scattered=problem, run=run)
+        b_bytes = min(config.depth, problem.k) * problem.b.dtype.itemsize * bool(problem.b.scatter)
+        sums_bytes = 2 * min(blocking.chunk_rows, problem.m) * blocking.word * (blocking.sums_in != IN_RESULT)
+        most = self.device.level2_bytes // 2 // max(b_bytes, sums_bytes, 64)
+        return replace(
+            blocking, block_columns=min(blocking.block_columns, even_blocks(problem.n, most, max(blocking.width, 16)))
+        )
 
     def estimate(self, problem: Problem, config: ConfigT) -> float:
         return cost.cycles(self._oriented_blocking(problem, config)) / CYCLES_PER_SECOND
