@@ -1,7 +1,7 @@
 """What a call costs a program, beside the unfused NumPy or PyTorch code: python benchmarks/calls.py [GROUP...]
 
-The groups are shapes, small, layers and cuda. Each figure is a median of interleaved rounds, with the spread of the
-rounds' ratios. Kernels are compiled beforehand.
+The groups are shapes, small, einsum, layers and cuda. Each figure is a median of interleaved rounds, with the
+spread of the rounds' ratios. Kernels are compiled beforehand.
 """
 
 import copy
@@ -81,6 +81,13 @@ def small():
         report(name, ours, theirs, calls=5000)
 
 
+def einsum():
+    for subscripts in ("ij,jk->ik", "ij,ij->", "ij,jk,kl->il", "ii->", "ij->ji"):
+        arguments = subscripts, *(values(4, 4) for _ in subscripts.split(","))
+        np.testing.assert_allclose(ag.einsum(*arguments), np.einsum(*arguments), rtol=1e-4, atol=1e-4)
+        report(f"4x4 {subscripts}", lambda x=arguments: ag.einsum(*x), lambda x=arguments: np.einsum(*x), calls=5000)
+
+
 def compare_models(name, model, x, trains, forward=None, **schedule):
     import torch
 
@@ -149,6 +156,6 @@ def cuda():
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (shapes, small, layers, cuda)}
-    for name in sys.argv[1:] or ["shapes", "small", "layers"]:
+    groups = {group.__name__: group for group in (shapes, small, einsum, layers, cuda)}
+    for name in sys.argv[1:] or ["shapes", "small", "einsum", "layers"]:
         groups[name]()

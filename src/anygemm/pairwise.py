@@ -59,18 +59,18 @@ def _multiply(recipe: Recipe, a: Any, b: Any, out: Any = None) -> Any:
 
 def run_steps(steps: Sequence[PairStep], operands: Sequence[Any], multiply: Callable[..., Any], out: Any = None) -> Any:
     """`multiply` is a `Multiply` that, if there is an `out`, also takes that."""
-    values = list(operands)
+    values, last = list(operands), steps[-1]
     for step in steps:
-        a, b, recipe, _ = step
-        factors, values[a] = (values[a], None if b is None else values[b]), None
-        if b is not None:
-            values[b] = None  # so that an intermediate is freed as soon as it has been used
-        if step is steps[-1]:
-            return multiply(recipe, *factors) if out is None else multiply(recipe, *factors, out)
-        try:
-            values.append(multiply(recipe, *factors))
-        except MemoryError:
-            raise _too_large(step) from None
+        first, second, recipe, _ = step
+        a, b, values[first] = values[first], None, None  # so that an intermediate is freed once it has been used
+        if second is not None:
+            b, values[second] = values[second], None
+        if step is not last:
+            try:
+                values.append(multiply(recipe, a, b))
+            except MemoryError:
+                raise _too_large(step) from None
+    return multiply(recipe, a, b) if out is None else multiply(recipe, a, b, out)
 
 
 def _too_large(step: PairStep) -> MemoryError:

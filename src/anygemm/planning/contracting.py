@@ -112,7 +112,8 @@ def _route(program: Program, whole: Contraction, copied: Set[int], to_beat: floa
 
 
 def _quickest_arrangement(program: Program, contraction: Contraction, is_product: bool) -> tuple[float, Arrangement]:
-    recipe, options, refusal = program.recipe, [], UnsupportedError("no kernel follows these axes")
+    recipe, refusal = program.recipe, UnsupportedError("no kernel follows these axes")
+    options: list[tuple[float, Arrangement]] = []
     device, kernel = (program.runtime.device, recipe.kernel) if is_product else (program.home.device, None)
     # Other lowerings cut a problem into blocks, which a scattered one cannot be. Nor may sizes decide its kernel.
     is_cut = is_product and (program.runtime is not program.home or recipe.memory or recipe.batch_invariant)
@@ -127,7 +128,8 @@ def _quickest_arrangement(program: Program, contraction: Contraction, is_product
             refusal, seconds = error, _LAST_RESORT
             if device is program.home.device:  # else the transfers, or a later rule, may yet find a way
                 continue
-        seconds += overhead(device, 1, 0)
+        # A CPU's estimates flatter a batch that reads one operand again and again.
+        seconds = seconds * (LEAST_GAIN if options and device.kind == "cpu" else 1) + overhead(device, 1, 0)
         options.append((seconds + (arrangement.turns - 1) * max(seconds, _TURN_SECONDS), arrangement))
         if options[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
             break

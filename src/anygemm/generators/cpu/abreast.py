@@ -171,8 +171,8 @@ class LaneProducts(Routine):
                 for i, start in enumerate(starts[0]):
                     x = self._read(left, start + a_offset, count)
                     for j, y in enumerate(ys):
-                        total = totals[i, j].get()
-                        totals[i, j].set(total + complex_multiply(x, y) if is_complex else x.multiply_add(y, total))
+                        old = totals[i, j].get()
+                        totals[i, j].set(old + complex_multiply(x, y) if is_complex else x.multiply_add(y, old))
             for cell, total in totals.items():
                 (cells[cell] + offset).store(total.get())
 
