@@ -1,5 +1,6 @@
 """Every kernel that follows scattered axes, at sizes that cross its blocks."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -29,7 +30,7 @@ CASES = [
 def as_one_problem(monkeypatch):
     """Leaves the planner no way around the scatter."""
     arrangements = Contraction.arrangements
-    monkeypatch.setattr(Contraction, "arrangements", lambda self: [next(arrangements(self))])
+    monkeypatch.setattr(Contraction, "arrangements", lambda self: itertools.islice(arrangements(self), 1))
     monkeypatch.setattr(contracting, "_COPIES", [set()])
     forget_plans()
     yield

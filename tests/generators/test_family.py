@@ -12,7 +12,7 @@ from anygemm.problem import rewrite
 from anygemm.problem.dtypes import COMPLEX64, FLOAT32, INT32
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
-from anygemm.problem.problem import ROWS, Groups, Matrix, Panels, Problem
+from anygemm.problem.problem import ROWS, Groups, Matrix, Panels, Problem, Run
 from anygemm.runtimes.runtime import shifted
 
 A, B, OUT = (Matrix.dense(slot, FLOAT32, (1, 1, 32, 32)) for slot in range(3))
@@ -22,6 +22,7 @@ PROBLEMS = {
     Feature.GROUPS: GROUPED,
     Feature.SOME_GROUPS: rewrite.along(GROUPED, ROWS, 16, 16),
     Feature.PANELS: replace(PLAIN, b=replace(B, panels=Panels(16, 1, False))),
+    Feature.SCATTER: replace(PLAIN, a=replace(A, scatter=((Run(32, 128),), (Run(8, 4), Run(4, 4096))))),
     Feature.BATCH_INVARIANCE: replace(PLAIN, batch_invariant=True),
     Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),
     Feature.COMPLEX: replace(PLAIN, out=Matrix.dense(2, COMPLEX64, OUT.shape)),

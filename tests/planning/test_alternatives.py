@@ -13,7 +13,7 @@ from tests.support import LAYOUTS, Guarded, exact_product, guarded_product, natu
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(alternatives, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(alternatives, "LEAST_GAIN", 0)
     forget_plans()
     yield
     forget_plans()

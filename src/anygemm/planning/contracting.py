@@ -58,7 +58,7 @@ def _quickest_route(program: Program, contraction: Contraction) -> _Route:
     if _is_plain(first := next(contraction.arrangements())):
         return _Route(0, set(), (), [], [(first, True)])
     forms = [(contraction, copied) for copied in (_COPIES if contraction.outline.k else _COPIES[:1])]
-    if contraction.outline.k and not contraction.summed:
+    if contraction.outline.k and not (contraction.summed or program.recipe.batch_invariant):
         forms.insert(0, (contraction.elementwise(), set()))
     best, refusal, home = None, None, program.home.device
 

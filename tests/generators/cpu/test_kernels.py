@@ -11,9 +11,14 @@ from anygemm.generators.cpu.arithmetic import for_types
 from anygemm.generators.cpu.blocking import SHARED_BYTES
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead
+from anygemm.generators.cpu.loop_family import LoopFamily
 from anygemm.generators.cpu.loops import IN_SCRATCH, Nest
 from anygemm.problem import dtypes
 from anygemm.problem.expression import Expression, Node
+from anygemm.problem.normalise import normalise
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.subscripts import Indices
+from anygemm.problem.views import View
 from tests.support import assert_product, exact_product, natural_result, random_values, small_integers
 from tests.support.cpu import CODE_PATHS, USABLE, at_page_edge, choices, launch, problem_of
 
@@ -121,13 +126,26 @@ def test_scratch_holds_any_problem(isa, level2_bytes, names):
         is_gram = layout == "F" and m == n
         problem = problem_of([a if layout == "C" else a.T, *others], dtypes.working(others[1].dtype), is_gram=is_gram)
         for family, config in choices(problem, isa, level2_bytes=level2_bytes):
-            if family.name != "cpu.tiny":
+            if isinstance(family, LoopFamily):
                 assert family.config_refusal(problem, config) is None
                 nest = Nest(
                     *family.emit(problem, config, None)[0].record(3)[len(RecordHead._fields) :][: len(Nest._fields)]
                 )
                 rows = min(nest.task_rows, nest.m) if nest.sums_row else nest.chunk_rows
                 assert nest.sums_in != IN_SCRATCH or nest.sums + rows * nest.sums_pitch <= SCRATCH_BYTES - SHARED_BYTES
+
+
+@pytest.mark.parametrize(("isa", "level2_bytes"), [("avx2", 1 << 19), ("amx", 2 << 20)])
+@pytest.mark.parametrize("dtype", ["complex128", "bfloat16", "int8"])
+def test_scratch_holds_any_scattered_problem(isa, level2_bytes, dtype):
+    for i, a, j, k in itertools.product([1, 300], [2, 320], [1, 300], [3, 320]):
+        sizes = {"i": i, "a": a, "j": j, "b": a, "k": k, "c": 64}
+        for terms in (("ikac", "kbcj", "ijab"), ("cika", "jkbc", "iajb")):
+            views = [View.dense(np.dtype(dtype), tuple(map(sizes.get, term))) for term in terms]
+            problem, _ = next(normalise(Recipe(indices=Indices(*terms)), views).contraction.arrangements())
+            for family, config in choices(problem, isa, level2_bytes=level2_bytes):
+                assert family.config_refusal(problem, config) is None
+                assert family.emit(problem, config, None)[0].record(3)
 
 
 @pytest.mark.parametrize("isa", CODE_PATHS)
@@ -181,5 +199,6 @@ def test_settled_sums_read_no_further_terms():
     truth = Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,))))
     problem = problem_of(arrays, dtypes.INT32, truth)
     for family, config in choices(problem, USABLE[-1]):
-        launch(family, config, problem, arrays)
-        assert arrays[2].all()
+        if isinstance(family, LoopFamily):
+            launch(family, config, problem, arrays)
+            assert arrays[2].all()
