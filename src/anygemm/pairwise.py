@@ -12,6 +12,7 @@ from anygemm.errors import UnsupportedError
 from anygemm.forking import import_whole, unforkable
 from anygemm.interop import ADAPTERS
 from anygemm.interop.constants import beside, one_beside
+from anygemm.interop.rearranging import as_matmul
 from anygemm.planning import fallback
 from anygemm.planning.cache import remember
 from anygemm.problem import dtypes
@@ -19,11 +20,10 @@ from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.pairing import Pair, pairs_of
 from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
-from anygemm.problem.subscripts import Indices, parse
+from anygemm.problem.subscripts import parse
 from anygemm.problem.views import Shape
 
 Form = tuple[Shape, Any]  # of an array: its shape and its type
-Multiply = Callable[[Recipe, Any, Any], Any]  # of A, and B or None
 _MOST_BYTES = 1 << 56  # more than any machine can address
 
 
@@ -58,7 +58,7 @@ def _multiply(recipe: Recipe, a: Any, b: Any, out: Any = None) -> Any:
 
 
 def run_steps(steps: Sequence[PairStep], operands: Sequence[Any], multiply: Callable[..., Any], out: Any = None) -> Any:
-    """`multiply` is a `Multiply` that, if there is an `out`, also takes that."""
+    """`multiply` takes a recipe, A, and B or None; and then `out`, if there is one."""
     values, last = list(operands), steps[-1]
     for step in steps:
         first, second, recipe, _ = step
@@ -104,10 +104,7 @@ def _new_steps(subscripts: str, forms: Sequence[Form], has_out: bool, optimize: 
     if fallback.has_its_types(types + [recipe.dtype] * (recipe.dtype is not None)):
         return []
     for number, dtype in enumerate(types[:count]):
-        if dtype not in dtypes.ALL:
-            raise TypeError(
-                f"operand {number} has type {dtype}, which is not one of the numbers {', '.join(dtypes.BY_NAME)}"
-            )
+        dtypes.require_number(dtype, f"operand {number}")
     is_fixed = recipe.batch_invariant and not isinstance(optimize, (list, tuple))  # sizes must not decide the order
     *earlier, last = pairs_of(equation, shapes[:count], False if is_fixed else optimize)
 
@@ -144,42 +141,4 @@ def _run_guests(subscripts: str, operands: Sequence[Any], out: Any, optimize: An
     result = run(subscripts, [guest.native for guest in guests], target, optimize, options)
     # As in NumPy, a subclass of its arrays does not wrap the result.
     kinds = [guest for guest, each in zip(guests, operands, strict=True) if not isinstance(each, np.ndarray)]
-    leader = max(kinds, key=lambda guest: (guest.precedence, guest.convert is not None), default=None)
-    return out if out is not None else leader.convert(result) if leader and leader.convert else result
-
-
-def diagonals(library: Any, array: Any, term: str) -> tuple[Any, str]:
-    """A view in which no index is repeated, and its indices."""
-    while repeated := [index for index in term if term.count(index) > 1]:
-        first, last = term.index(index := repeated[0]), term.rindex(index)
-        array, term = library.diagonal(array, 0, first, last), term[:first] + term[first + 1 : last] + term[last + 1 :]
-        term += index
-    return array, term
-
-
-def as_matmul(library: Any, matmul: Multiply, recipe: Recipe, a: Any, b: Any) -> Any:
-    """For arrays that are only being traced. Their library moves the axes, where its compiler can see that."""
-    indices: Indices = recipe.indices  # type: ignore[assignment]
-    if b is None:
-        b = library.ones((), dtype=a.dtype) if not hasattr(a, "new_ones") else a.new_ones(())
-    (a, left), (b, right) = diagonals(library, a, indices.a), diagonals(library, b, indices.b or "")
-    sizes = dict(zip(left, a.shape, strict=True))
-    sizes |= {index: size for index, size in zip(right, b.shape, strict=True) if sizes.get(index, 1) == 1}
-    batch, rows, columns = (
-        [index for index in indices.out if (index in left, index in right) == owners]
-        for owners in ((True, True), (True, False), (False, True))
-    )
-    depth = [index for index in sizes if index not in indices.out]
-
-    def moved(array: Any, term: Sequence[str], order: Sequence[str]) -> Any:
-        return library.moveaxis(array, tuple(map(term.index, order)), tuple(range(len(order))))
-
-    def matrices(array: Any, term: str, *groups: list[str]) -> Any:
-        order = [index for group in groups for index in group]
-        whole = [index for index in order if index not in term] + list(term)
-        array = library.broadcast_to(array, tuple(sizes[index] for index in whole))
-        return moved(array, whole, order).reshape([math.prod(sizes[index] for index in group) for group in groups])
-
-    lhs, rhs = matrices(a, left, batch, rows, depth), matrices(b, right, batch, depth, columns)
-    result, order = matmul(recipe._replace(indices=None), lhs, rhs), batch + rows + columns
-    return moved(result.reshape([sizes[index] for index in order]), order, indices.out)
+    return interop.in_leading_kind(result, kinds) if out is None else out

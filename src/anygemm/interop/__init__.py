@@ -114,12 +114,15 @@ def naturalise(arrays: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], 
     ]
 
     def restore(result: Any) -> Any:
-        if arrays[OUT_SLOT] is not None:
-            return arrays[OUT_SLOT]
-        leader = max(guests[:OUT_SLOT], key=lambda guest: (guest.precedence, guest.convert is not None))
-        return leader.convert(result) if leader.convert else result
+        return in_leading_kind(result, guests[:OUT_SLOT]) if arrays[OUT_SLOT] is None else arrays[OUT_SLOT]
 
     return [guest.native for guest in guests], restore
+
+
+def in_leading_kind(result: Any, guests: Sequence[Guest]) -> Any:
+    """A native result, as the kind of the guest with the highest precedence."""
+    leader = max(guests, key=lambda guest: (guest.precedence, guest.convert is not None), default=Guest(None))
+    return leader.convert(result) if leader.convert else result
 
 
 def as_array(array: Any) -> Array:

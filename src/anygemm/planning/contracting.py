@@ -11,7 +11,7 @@ from anygemm.generators.family import Device, Workspace
 from anygemm.planning.alternatives import LEAST_GAIN, overhead
 from anygemm.planning.choice import choose
 from anygemm.planning.program import Program, repeated
-from anygemm.problem.axes import OUT, BatchLoop
+from anygemm.problem.axes import OUT, BatchLoop, turn_count
 from anygemm.problem.contraction import A, Arrangement, B, Contraction
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
@@ -102,7 +102,7 @@ def _route(program: Program, whole: Contraction, copied: Set[int], to_beat: floa
     before, product, after = part.by_way_of(copied, workspace.reserve) if copied else ([], part, [])
     if sum(workspace.sizes) >= _budget(program):
         raise BudgetError(int(_budget(program)), 2 * sum(workspace.sizes))
-    turns, seconds, steps = math.prod(loop.turns for loop in loops), overhead(home, 0, sum(workspace.sizes)), []
+    turns, seconds, steps = turn_count(loops), overhead(home, 0, sum(workspace.sizes)), []
     for each in (*before, product, *after):
         each_seconds, arrangement = _quickest_arrangement(program, each, is_product=each is product)
         steps.append((arrangement, each is product))
@@ -130,7 +130,7 @@ def _quickest_arrangement(program: Program, contraction: Contraction, is_product
                 continue
         # A CPU's estimates flatter a batch that reads one operand again and again.
         seconds = seconds * (LEAST_GAIN if options and device.kind == "cpu" else 1) + overhead(device, 1, 0)
-        options.append((seconds + (arrangement.turns - 1) * max(seconds, _TURN_SECONDS), arrangement))
+        options.append((seconds + (turn_count(arrangement.loops) - 1) * max(seconds, _TURN_SECONDS), arrangement))
         if options[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
             break
     if not options:

@@ -2,14 +2,13 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anygemm.generators.family import Workspace
 from anygemm.planning.choice import Choice, choose
 from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
-from anygemm.problem.axes import BatchLoop
+from anygemm.problem.axes import BatchLoop, turn_count
 from anygemm.problem.problem import Problem
 from anygemm.problem.recipe import Recipe
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
@@ -116,9 +115,7 @@ def repeated(program: Program, loops: Sequence[BatchLoop]) -> Iterator[Program]:
             yield steps, moved
 
     if loops:
-        count = math.prod(loop.turns for loop in loops)
-        reason = (
-            "to keep the copies small" if any(loop.piece > 1 for loop in loops) else "over batch axes that do not merge"
-        )
-        body.steps = [Loop(f"repeated {count} times, {reason}:", [steps], turns)]
+        is_cut = any(loop.piece > 1 for loop in loops)
+        reason = "to keep the copies small" if is_cut else "over batch axes that do not merge"
+        body.steps = [Loop(f"repeated {turn_count(loops)} times, {reason}:", [steps], turns)]
     program.extend(body)

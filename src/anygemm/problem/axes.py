@@ -1,5 +1,6 @@
 """Axes that several matrices share, and how any number of them become the few that a problem has."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,10 @@ class BatchLoop(NamedTuple):
 
     def start(self, turn: int) -> int:
         return min(turn * self.piece, self.size - self.piece)
+
+
+def turn_count(loops: Iterable[BatchLoop]) -> int:
+    return math.prod(loop.turns for loop in loops)
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:

@@ -19,10 +19,6 @@ class Arrangement(NamedTuple):
     problem: Problem
     loops: tuple[BatchLoop, ...]
 
-    @property
-    def turns(self) -> int:
-        return math.prod(loop.turns for loop in self.loops)
-
 
 class _Groups(NamedTuple):
     """Each starts with its innermost axis."""
@@ -40,11 +36,6 @@ class Contraction:
     outline: Problem  # all but its matrices' shapes and strides
     kept: tuple[Axis, ...]  # the result's. None has length 1.
     summed: tuple[Axis, ...]  # likewise, and the innermost first if the sums must be batch-invariant
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The batch, M, N and K."""
-        return tuple(math.prod(axis.size for axis in group) for group in self._grouped())
 
     def byte_count(self, index: int) -> int:
         """Of the distinct elements of one of the outline's matrices."""

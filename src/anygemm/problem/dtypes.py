@@ -69,6 +69,11 @@ def promote(first: DType, second: DType) -> DType:
     return BFLOAT16 if other == BFLOAT16 or other.itemsize == 1 else np.promote_types(FLOAT32, other)
 
 
+def require_number(dtype: DType, name: str) -> None:
+    if native(dtype) not in ALL:
+        raise TypeError(f"{name} has type {dtype}, which is not one of the numbers {', '.join(BY_NAME)}")
+
+
 def parse(spelling: Any) -> DType:
     """The type that a caller means by a NumPy, PyTorch, CuPy or JAX dtype, or by its name."""
     if type(spelling).__module__ == "torch":

@@ -12,7 +12,7 @@ from anygemm.problem.formula import COPY
 from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
-from anygemm.problem.subscripts import Indices
+from anygemm.problem.subscripts import Indices, broadcast_sizes
 from anygemm.problem.views import Geometry, View
 
 # A call's arrays, and so a launch's addresses, come in this order. The formula's operands, or a grouped product's
@@ -77,8 +77,7 @@ def _contraction(
     (a, b, out), terms = arrays, (indices.a, indices.b or "", indices.out)
     if b.panels:
         raise TypeError("a packed array can only be the b of matmul, gemm or dot")
-    sizes = dict.fromkeys(terms[0] + terms[1], 1)
-    sizes |= {index: size for index, size in zip(terms[0] + terms[1], a.shape + b.shape, strict=True) if size != 1}
+    sizes = broadcast_sizes(terms[0] + terms[1], a.shape + b.shape)
     summed = [index for index in reversed(sizes) if index not in indices.out and sizes[index] != 1]
     depth = math.prod(sizes[index] for index in summed)
     types = decide_types(replace(a, shape=(depth,)), b, out, (), recipe.formula, recipe.dtype, has_float64)

@@ -71,8 +71,7 @@ def _decide(
     for name, given in [(name, view.dtype) for name, view in named if view] + [
         ("dtype", BOOL if dtype is None else dtype)
     ]:
-        if dtypes.native(given) not in dtypes.ALL:
-            raise TypeError(f"{name} has type {given}, which is not one of the numbers {', '.join(dtypes.BY_NAME)}")
+        dtypes.require_number(given, name)
     stored = dtypes.native(out.dtype) if out else dtype
     requested = dtype if dtype is not None else stored
     promoted = dtypes.promote(a.dtype, b.dtype)

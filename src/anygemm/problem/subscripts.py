@@ -32,6 +32,11 @@ class Equation(NamedTuple):
         return tuple(self.sizes[index] for index in self.output)
 
 
+def broadcast_sizes(indices: str, sizes: Sequence[int]) -> dict[str, int]:
+    """Of each index, in the order of their first appearance. The sizes are known to agree, unless they are 1."""
+    return dict.fromkeys(indices, 1) | {index: size for index, size in zip(indices, sizes, strict=True) if size != 1}
+
+
 def from_lists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
     """The subscripts and the operands of `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
     if len(arguments) < 2:

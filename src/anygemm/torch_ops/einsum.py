@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anygemm import dispatch, pairwise
 from anygemm.arguments import layer_terms
+from anygemm.interop.rearranging import as_matmul, diagonals
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.subscripts import Indices
 from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, Options
@@ -23,8 +24,8 @@ def eager(subscripts: str, tensors: Sequence[Tensor], optimize: Any, options: Se
 
 def _differentiable(recipe: Recipe, a: Tensor, b: Tensor | None) -> Tensor:
     indices: Indices = recipe.indices  # type: ignore[assignment]
-    a, left = pairwise.diagonals(torch, a, indices.a)
-    b, right = (a.new_ones(()), None) if b is None else pairwise.diagonals(torch, b, indices.b or "")
+    a, left = diagonals(torch, a, indices.a)
+    b, right = (a.new_ones(()), None) if b is None else diagonals(torch, b, indices.b or "")
     return _Pair.apply(a, b, recipe._replace(indices=Indices(left, right, indices.out)))
 
 
@@ -63,7 +64,7 @@ def _traced(subscripts: str, tensors: list[Tensor], optimize: str, *options: Any
     """A compiler sees through this, to reshapes and plain products. The steps hold for any sizes, so none is fixed."""
     forms = [(tuple(getattr(getattr(n, "node", n), "hint", n) for n in x.shape), x.dtype) for x in tensors]
     steps = pairwise.steps_for(subscripts, forms, False, ast.literal_eval(optimize), options)
-    return pairwise.run_steps(steps, tensors, functools.partial(pairwise.as_matmul, torch, _matmul)).contiguous()
+    return pairwise.run_steps(steps, tensors, functools.partial(as_matmul, torch, _matmul)).contiguous()
 
 
 def _matmul(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.problem.sizes import ceil_div
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -24,7 +25,7 @@ Operand: TypeAlias = "Value | int | float"
 
 def padded(byte_count: int) -> int:
     """An odd number of cache lines, so that rows this far apart do not compete for the same sets of a cache."""
-    return (-(-byte_count // CACHE_LINE) | 1) * CACHE_LINE
+    return (ceil_div(byte_count, CACHE_LINE) | 1) * CACHE_LINE
 
 
 def vector(element: ir.Type, lanes: int) -> ir.Type:

@@ -59,7 +59,7 @@ def _may_transpose(problem: Problem) -> bool:
 
 def _run_taken(problem: Problem, config: LoopConfig) -> int:
     """Blocks that are no deeper than a run of a scattered K are read in place. Gives its length then, and else 0."""
-    run = common_run(problem) if problem.a.scatter or problem.b.scatter else 0
+    run = common_run(problem)
     return run if config.depth <= round_up(run, 4) else 0
 
 

@@ -45,6 +45,8 @@ def run_in_place(matrix: Matrix, k_axis: int) -> int:
 
 def common_run(problem: Problem) -> int:
     """Of K, in the factors that could be read in place. 0 if there are none."""
+    if not (problem.a.scatter or problem.b.scatter):
+        return 0
     length = math.gcd(run_in_place(problem.a, 3), run_in_place(problem.b, 2))
     return length * (length >= _SHORTEST_BLOCK)
 

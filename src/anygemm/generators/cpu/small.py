@@ -57,11 +57,6 @@ def has_fixed_order(problem: Problem, isa: InstructionSet) -> bool:
     return (
         is_small(problem.batch_count, problem.m, problem.n, problem.k)
         and problem.b.is_strided
-        and not (
-            problem.is_contraction
-            or problem.is_scattered
-            or problem.batch_invariant
-            or dtypes.is_exact(problem.accumulator)
-        )
+        and not (problem.is_contraction or problem.batch_invariant or dtypes.is_exact(problem.accumulator))
         and has_one_rounding(problem, isa)
     )

@@ -47,12 +47,8 @@ def _requests(operand: TensorOperand, tile: int) -> float:
     rows, length = (lines, depth) if operand.k_major else (depth, lines)
     row_bytes = length * (itemsize if operand.staged else min(max(abs(operand.stored.strides[3]), itemsize), 128))
     run_bytes = min(row_bytes, operand.stored.runs(3)[0].size * row_bytes // length)  # each starts another line
-    return (
-        rows
-        * row_bytes
-        / run_bytes
-        * (ceil_div(run_bytes, 128) + max(min(run_bytes, 128) - operand.alignment, 0) / 128)
-    )
+    lines_in_run = ceil_div(run_bytes, 128) + max(min(run_bytes, 128) - operand.alignment, 0) / 128
+    return rows * row_bytes / run_bytes * lines_in_run
 
 
 def demands(device: CudaDevice, layout: MmaLayout) -> Demands:

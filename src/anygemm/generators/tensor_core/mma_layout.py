@@ -85,10 +85,8 @@ class MmaLayout:
         rows, columns = _WARP_TILES[tile]
         if arithmetic.is_double:
             rows, columns = (32, 16) if self.parts == 2 and columns == 32 else (min(rows, 32), columns)
-        elif (
-            arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered
-        ):  # these need more registers than the widest part leaves
-            columns = min(columns, 32)
+        elif arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered:
+            columns = min(columns, 32)  # these need more registers than the widest part leaves
         self.warp_m, self.warp_n, self.warps = rows, columns, math.prod(tile) // (rows * columns)
         patch_bytes = self.warps * 16 * (columns + 2) * arithmetic.sum.itemsize  # they take over the stages
         self.shared_memory = max(config.stages * sum(tile) * STEP_BYTES, patch_bytes)
