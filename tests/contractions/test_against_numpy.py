@@ -158,7 +158,8 @@ def test_batch_invariance(device):
 
 def test_a_gram_matrix_is_exactly_symmetric():
     x = random_values((7, 50, 70), "f4")
-    assert ((gram := ag.einsum("bti,btj->ij", x, x)) == gram.T).all()
+    gram = ag.einsum("bti,btj->ij", x, x)
+    assert (gram == gram.T).all()
 
 
 @pytest.mark.parametrize(
