@@ -69,7 +69,7 @@ def test_a_probe_notices_a_field_that_has_moved(monkeypatch):
     monkeypatch.setattr(numpy_adapter, "_DATA_FIELD", numpy_adapter._DATA_FIELD + 8)
     assert not probing.holds(numpy_adapter._layout_holds)
     fields = ["data", "dimensions", "strides", "shape", "base", "dtype", "flags"]
-    monkeypatch.setattr(arrays, "_Array", NamedTuple("Swapped", [(name, int) for name in fields]))
+    monkeypatch.setattr(arrays, "NumpyArray", NamedTuple("Swapped", [(name, int) for name in fields]))
     assert not probing.holds(arrays.layouts_hold)
 
 

@@ -1,5 +1,6 @@
 """Matrix multiplication with no slow cases."""
 
+from anygemm.accelerating.switch import accelerate
 from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, pack, plan, synchronize, to_device
 from anygemm.contractions import dot, einsum, tensordot, transpose  # noqa: F401  (the last is for opt_einsum)
 from anygemm.interop.array import Array
@@ -11,6 +12,7 @@ __all__ = [
     "Array",
     "Packed",
     "Plan",
+    "accelerate",
     "devices",
     "dot",
     "einsum",

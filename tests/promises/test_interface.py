@@ -9,7 +9,7 @@ import pytest
 import typer
 
 import anygemm as ag
-from anygemm.cli import app
+from anygemm.cli.commands import app
 
 OPTIONS = "dtype=None, device=None, kernel=None, precision='ieee', memory=None, batch_invariant=False"
 GEMM = (

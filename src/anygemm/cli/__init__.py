@@ -1,37 +1,19 @@
 """The `anygemm` command."""
 
-import importlib
-import io
 import sys
-import warnings
 
-import typer
-
-from anygemm.cli.terminal import complain
-
-# Each is a module with a function of its own name.
-COMMANDS = ("bench", "ladder", "tune", "report", "devices", "explain", "multiply")
-
-app = typer.Typer(
-    help="Matrix multiplication with no slow cases: check, time, tune and explain its kernels.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-for _name in COMMANDS:
-    app.command(_name)(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+from anygemm.cli.program import Invocation
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 0, with 1 for a wrong result or a regression, with 2 for bad input, or with 130 on Ctrl-C."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
-        try:
-            app(arguments, prog_name="anygemm")
-        except (ValueError, OSError, MemoryError) as error:
-            complain(f"error: {error}")
-            sys.exit(2)
+    """Exits with 0, with 1 for a wrong result or a regression, with 2 for bad input, or with 130 on Ctrl-C.
+
+    A program that is run gives its own status, and does not wait for the other commands to be imported.
+    """
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["run"] and (invocation := Invocation.of(arguments[1:])):
+        invocation.run()
+    else:
+        from anygemm.cli.commands import execute
+
+        execute(arguments)

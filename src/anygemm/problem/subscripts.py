@@ -1,6 +1,7 @@
 """The notation of `numpy.einsum`: which index each axis has, and whether the sizes agree. An index is a character."""
 
 import operator
+import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,11 @@ def _spelled(indices: Any) -> str:
 
 def numbered(numbers: Sequence[Any]) -> str:
     return "".join(["..." if number is ... else chr(_FIRST_NUMBERED + number) for number in numbers])
+
+
+def in_letters(subscripts: str) -> str:
+    """Those of `from_lists`, as NumPy spells them."""
+    return subscripts.translate(dict(enumerate(string.ascii_uppercase + string.ascii_lowercase, _FIRST_NUMBERED)))
 
 
 def parse(subscripts: str, shapes: Sequence[Shape]) -> Equation:

@@ -47,7 +47,7 @@ class Reader(NamedTuple):
     storage_bytes: Any  # a function of that
 
 
-class _Array(NamedTuple):
+class NumpyArray(NamedTuple):
     """NumPy's ABI: the fields that follow an array's object header."""
 
     data: int
@@ -59,7 +59,7 @@ class _Array(NamedTuple):
     flags: int  # 32 bits
 
 
-class _DType(NamedTuple):
+class NumpyType(NamedTuple):
     scalar_class: int
     element: int  # its kind, byte order and number
     flags: int
@@ -114,8 +114,8 @@ def define_describe(code: Code) -> None:
             (axis + WORD).store((source.strides + offset).load() * stride_unit)
 
     with code.when(kind.equals(python.known.ndarray)):
-        fields = Record(array + object.__basicsize__, _Array)
-        dtype, flags = Record(fields.dtype + object.__basicsize__, _DType), fields.field("flags").load(I32)
+        fields = Record(array + object.__basicsize__, NumpyArray)
+        dtype, flags = Record(fields.dtype + object.__basicsize__, NumpyType), fields.field("flags").load(I32)
         described.update(library=kind, device=HOST, element=dtype.element, itemsize=dtype.itemsize)
         described.update(flags=flags.resized(I64) & (WRITABLE | _WARN_ON_WRITE))
         copy_axes(fields, fields.data, 1)
@@ -152,7 +152,7 @@ def define_describe(code: Code) -> None:
     code.leave(data)
 
 
-def _words(address: int, count: int) -> list[int]:
+def words_at(address: int, count: int) -> list[int]:
     return list((ctypes.c_size_t * count).from_address(address))
 
 
@@ -193,20 +193,20 @@ def _open(capsule: Any, name: bytes | None) -> int:
 
 def numpy_interface() -> list[int]:
     """The first entries of NumPy's C API."""
-    return _words(_open(np._core._multiarray_umath._ARRAY_API, None), NEW_FROM_DESCR + 1)  # type: ignore[attr-defined]
+    return words_at(_open(np._core._multiarray_umath._ARRAY_API, None), NEW_FROM_DESCR + 1)  # type: ignore[attr-defined]
 
 
 def layouts_hold() -> bool:
     """Whether an array and a bytes object lie as the code reads them. No pointer is followed until the rest agree."""
     array, text = np.empty((5, 7), ">i2")[1:, ::2], b"sample"
-    kind, *words = _words(id(array) + object.__basicsize__ - WORD, 1 + len(_Array._fields))
-    fields = _Array(*words)
+    kind, *words = words_at(id(array) + object.__basicsize__ - WORD, 1 + len(NumpyArray._fields))
+    fields = NumpyArray(*words)
     found = kind, fields.data, fields.dimensions % 2**32, fields.base, fields.dtype, fields.flags % 2**32
     if found != (id(np.ndarray), array.ctypes.data, array.ndim, id(array.base), id(array.dtype), array.flags.num):
         return False
-    dtype = _DType(*_words(fields.dtype + object.__basicsize__, len(_DType._fields)))
+    dtype = NumpyType(*words_at(fields.dtype + object.__basicsize__, len(NumpyType._fields)))
     return (
-        (*_words(fields.shape, 2), *_words(fields.strides, 2)) == array.shape + array.strides
+        (*words_at(fields.shape, 2), *words_at(fields.strides, 2)) == array.shape + array.strides
         and (dtype.itemsize, dtype.element >> 32, dtype.element >> 16 & 0xFF) == (2, array.dtype.num, ord(">"))
         and ctypes.PYFUNCTYPE(ctypes.c_uint)(numpy_interface()[0])() >> 24 == _NUMPY_ABI
         and ctypes.string_at(id(text) + bytes.__basicsize__ - 1, len(text)) == text
@@ -218,13 +218,13 @@ def reader_for(array: Any, questions: Sequence[Any]) -> Reader | None:
     found: list[Reader] = []
 
     def probe() -> bool:
-        version, *_, fill = _words(_open(type(array).__dlpack_c_exchange_api__, b"dlpack_exchange_api"), 6)
+        version, *_, fill = words_at(_open(type(array).__dlpack_c_exchange_api__, b"dlpack_exchange_api"), 6)
         if version % 2**32 != 1 or not fill:
             return False
         found.append(Reader(fill, *questions))
         words = (ctypes.c_size_t * len(_DLTensor._fields))()
         ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(fill)(array, words)
         tensor = _DLTensor(*words)
-        return bool(tensor.strides) and tuple(_words(tensor.shape, tensor.dimensions % 2**32)) == array.shape
+        return bool(tensor.strides) and tuple(words_at(tensor.shape, tensor.dimensions % 2**32)) == array.shape
 
     return found[0] if probing.holds(probe) else None

@@ -1,0 +1,17 @@
+"""The help of `anygemm run`, and its complaints. A well-formed command goes straight to `program.py`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def run(
+    program: Annotated[
+        list[str] | None, Argument(metavar="SCRIPT [ARGS]...", help="A file, a folder or -, and its own arguments.")
+    ] = None,
+    report: Annotated[bool, Option("--report", help="At the end, tell standard error who ran what.")] = False,
+    module: Annotated[str | None, Option("-m", metavar="MODULE", help="Run a module in place of a script.")] = None,
+    code: Annotated[str | None, Option("-c", metavar="CODE", help="Run this text in place of a script.")] = None,
+) -> None:
+    """Run a Python program, with its NumPy and PyTorch products taken over where that is faster."""
+    raise ValueError("name a script, or give -m MODULE or -c CODE")
