@@ -85,7 +85,8 @@ def decide(call: Call) -> tuple[Ruling, Result | None]:
         return Ruling(False, "not all plain arrays"), None
     if not _BUILT_IN.issuperset(each.dtype for each in call.operands) or not _KEYWORDS.issuperset(call.keywords):
         return rules.UNUSUAL, None
-    if not isinstance(call.keywords.get("dtype"), (type, str, np.dtype, type(None))):
+    dtype, order = call.keywords.get("dtype"), call.keywords.get("order", "K")
+    if not isinstance(dtype, (type, str, np.dtype, type(None))) or order not in ("K", "C", "F"):
         return rules.UNUSUAL, None
     try:
         ruling = _by_rule(call)

@@ -15,7 +15,7 @@ import numpy as np
 
 from anygemm.accelerating import rules, tally
 from anygemm.accelerating.numpy_calls import FUNCTIONS, Call, Result, decide, multiply
-from anygemm.accelerating.tally import Heading, Account
+from anygemm.accelerating.tally import Account, Heading
 from anygemm.planning.cache import remember
 from anygemm.runtimes.cpu.native.arrays import layouts_hold, words_at
 from anygemm.runtimes.cpu.native.gate import Door, Gate

@@ -16,7 +16,6 @@ from anygemm.problem.subscripts import Equation
 from anygemm.problem.views import Shape
 from anygemm.runtimes.registry import runtime_for
 
-
 TOO_SMALL = Ruling(False, "too small to gain")
 TUNED = Ruling(False, "its own kernel is as fast")
 UNUSUAL = Ruling(False, "unusual arguments")
@@ -81,8 +80,8 @@ def numpy_einsum(equation: Equation, shapes: Sequence[Shape], dtype: DType, opti
         copies_much = any(len(shape) >= 4 and math.prod(shape) >= 1 << 20 for shape in arrays)
         return Ruling(True, "NumPy permutes large arrays") if copies_much else TUNED
     has_short_loops = work <= 8 * math.prod(equation.shape)  # each costs several multiply-adds to start
-    if not has_short_loops and dtype != dtypes.FLOAT16 and work < 4 * max(map(math.prod, arrays)):
-        return _if(work >= _WORK_FOR_A_CONTRACTION, TUNED)  # memory sets the pace
+    if len(shapes) > 2 and dtype != dtypes.FLOAT16 and work < 4 * max(map(math.prod, arrays)):
+        return TUNED  # its one pass beats ours through an intermediate
     return _if(work * (4 if has_short_loops else 1) >= _WORK_FOR_A_CONTRACTION, Ruling(True, "a plain loop in NumPy"))
 
 

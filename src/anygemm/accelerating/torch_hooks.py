@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anygemm.accelerating import rules, tally, torch_calls
-from anygemm.accelerating.tally import Heading, Account
+from anygemm.accelerating.tally import Account, Heading
 from anygemm.planning.cache import remember
 from anygemm.runtimes.cpu.pool import for_ever
 
