@@ -9,7 +9,6 @@ from anygemm.interop import ADAPTERS
 from anygemm.interop.meaning import defers_in_numpy
 from anygemm.planning import fallback
 from anygemm.planning.cache import plan_for
-from anygemm.planning.foresight import anticipate
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
 
@@ -30,7 +29,7 @@ def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) ->
     if plan.is_one_launch and shortcut.learn(recipe, plan, arrays, outcome):
         return run(recipe, arrays, scalars)
     if not plan.program.is_loaded:
-        anticipate(plan)
+        import_whole("anygemm.planning.foresight").anticipate(plan)
     return plan.run(arrays, addresses, scalars)
 
 

@@ -1,18 +1,22 @@
 """The object that `anygemm.plan` returns."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anygemm import dispatch, interop, shortcut
 from anygemm.arguments import TERM_NAMES, term_names
 from anygemm.interop.autograd import needs_operator
 from anygemm.planning.cache import plan_for
-from anygemm.planning.plan import CallPlan
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import NUMBERS
 from anygemm.problem.views import View
+
+if TYPE_CHECKING:
+    from anygemm.planning.plan import CallPlan
 
 
 class Plan:

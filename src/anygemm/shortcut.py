@@ -3,22 +3,26 @@
 A call that it does not find goes by the planner, and the table then learns from its plan.
 """
 
+from __future__ import annotations
+
 import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm import interop, probing
 from anygemm.forking import unforkable
-from anygemm.planning import cache, tuning
-from anygemm.planning.plan import CallPlan
+from anygemm.planning import cache
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT
 from anygemm.problem.problem import Problem
 from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.views import FACTORS
 from anygemm.runtimes.torch_stream import stream_reader
+
+if TYPE_CHECKING:
+    from anygemm.planning.plan import CallPlan
 
 Keys = tuple[bytes | None, bytes | None]  # exact and general: what the call looked for in vain
 _DECLINED: Keys = (None, None)
@@ -98,6 +102,7 @@ def _general_launch(plan: CallPlan, key: bytes) -> _Launch:
 def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
     """Whether every small product of these types would get the same checks and the same bits from a plan."""
     from anygemm.generators.cpu import small
+    from anygemm.planning import tuning
 
     recipe, device, (a, b, out) = plan.program.recipe, plan.home.device, plan.views[:FIRST_OPERAND_SLOT]
     if recipe.kernel or recipe.memory or recipe.batch_invariant or recipe.is_grouped or recipe.types or recipe.indices:

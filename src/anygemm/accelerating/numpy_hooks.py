@@ -22,7 +22,7 @@ from anygemm.runtimes.cpu.native.gate import Door, Gate
 from anygemm.runtimes.cpu.pool import python_function
 
 _SLIGHT_BULK = 1 << 16
-_SECONDS_OF_PASSES = 5e-3  # of calls that stay with NumPy, one in this long is timed and stands for the rest
+_SECONDS_OF_PASSES = 1e-2  # of calls that stay with NumPy, one in this long is timed and stands for the rest
 _FASTCALL_WITH_KEYWORDS = 0x82
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -134,7 +134,7 @@ def _pointers() -> dict[tuple[str, bool], ctypes.c_size_t]:
 def _doors() -> list[Door]:
     return [
         # Small operands can make an einsum of any length.
-        Door(pointer.value, functools.partial(_consider, name, is_method), _SLIGHT_BULK * (name != "einsum"))
+        Door(pointer.value, functools.partial(_consider, name, is_method), _SLIGHT_BULK * (name != "einsum"), is_method)
         for (name, is_method), pointer in _pointers().items()
     ]
 

@@ -1,21 +1,26 @@
 """The plans that are kept in memory. A warm call is one look-up here."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anygemm.forking import unforkable
 from anygemm.interop import ADAPTERS
 from anygemm.planning import fallback
 from anygemm.planning.overlap import overlaps
-from anygemm.planning.plan import CallPlan
 from anygemm.problem.normalise import A_SLOT, B_SLOT
 from anygemm.problem.recipe import Recipe
 from anygemm.runtimes.runtime import Address
 
+if TYPE_CHECKING:
+    from anygemm.planning.plan import CallPlan
+
 MAX_PLANS = 2048
 
-plans: dict[tuple[Any, ...], CallPlan | None] = {}  # by the recipe, the signatures, and whether A starts where B does
+# By the recipe, the signatures, and whether A starts where B does.
+plans: dict[tuple[Any, ...], CallPlan | None] = {}
 shortcuts: dict[bytes, Any] = {}  # what generated code runs, by a key that it can make
 
 
@@ -46,6 +51,8 @@ def _new_plan(recipe: Recipe, arrays: Sequence[Any]) -> CallPlan | None:
         raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
     recipe = recipe.checked()
     with unforkable():
+        from anygemm.planning.plan import CallPlan  # a program that leaves all its products to NumPy never needs it
+
         return None if fallback.takes(recipe, arrays) else CallPlan(recipe, arrays)
 
 

@@ -21,6 +21,7 @@ from anygemm.runtimes.cpu.pool import for_ever, python_function
 
 SLOTS = 1 << 16
 _MOST_ARGUMENTS = 72
+_WITHOUT_FLAG = 2**63 - 1
 _MIXER, _SIZE_MIXER = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
 _WEIGHT_WITHOUT_BLAS = 64  # of an element, in a call's bulk
 
@@ -31,6 +32,7 @@ class Door(NamedTuple):
     function: int
     consider: Any  # (ticket, is_slight, self, *arguments, **keywords) -> the result, or () or (after,) to leave it
     slight_bulk: int  # a call with less is slight
+    is_method: bool
 
 
 class _Shared(NamedTuple):
@@ -60,59 +62,83 @@ def _class_of(thing: Value) -> Value:
     return (thing + (object.__basicsize__ - WORD)).load()
 
 
-class _Ticket:
-    def __init__(self, shared: Record, door: Value) -> None:
-        self.code, self.shared = door.code, shared
-        self.hash, self.bulk = self.code.variable(door), self.code.variable(0)
+def _argument_count(shared: Record, flagged_count: Value, keywords: Value) -> Value:
+    """With those that are keywords."""
+    total = keywords.code.variable(flagged_count & _WITHOUT_FLAG)
+    with keywords.code.when(keywords.differs(0)):
+        total.add(keywords.code.call(shared.PyTuple_Size, keywords))
+    return total.get()
 
-    def mix(self, word: Value) -> None:
-        self.hash.set((self.hash.get() + word) * _MIXER)
 
-    def add(self, argument: Value) -> None:
-        code, shared, kind = self.code, self.shared, _class_of(argument)
-        with code.either(kind.equals(shared.ndarray)) as (array, other):
-            with array:
-                self._add_array(Record(argument + object.__basicsize__, NumpyArray))
+def _axes(argument: Value) -> tuple[Record, Value, Value]:
+    """An array's fields, what stands for its type, and the bytes of its shape."""
+    array = Record(argument + object.__basicsize__, NumpyArray)
+    element = Record(array.dtype + object.__basicsize__, NumpyType).element
+    return array, element, array.field("dimensions").load(I32).resized(I64) * WORD
+
+
+def _ticket(shared: Record, door: Value, call: Sequence[Value], is_method: bool) -> Value:
+    code, (receiver, arguments, flagged_count, keywords), hashed = door.code, call, door.code.variable(door)
+
+    def mix(word: Value) -> None:
+        hashed.set((hashed.get() + word) * _MIXER)
+
+    def add(argument: Value) -> None:
+        with code.either((kind := _class_of(argument)).equals(shared.ndarray)) as (plain, other):
+            with plain:
+                array, element, length = _axes(argument)
+                mix(element)
+                with code.loop(0, length, WORD) as offset:
+                    mix((array.shape + offset).load() * _SIZE_MIXER + (array.strides + offset).load())
             with other:
-                self.mix((kind.equals(shared.type) | kind.equals(shared.bool)).select(argument, kind))
+                mix((kind.equals(shared.type) | kind.equals(shared.bool)).select(argument, kind))
                 with code.when(kind.equals(shared.str)):
-                    self.mix(code.call(shared.PyObject_Hash, argument))
+                    mix(code.call(shared.PyObject_Hash, argument))
 
-    def _add_array(self, array: Record) -> None:
-        element = Record(array.dtype + object.__basicsize__, NumpyType).element
-        dimensions, letter = array.field("dimensions").load(I32).resized(I64), (element >> 8) & 0xFF | ord(" ")
-        suits_blas = (letter.equals(ord("f")) | letter.equals(ord("d"))) & (dimensions <= 2)
-        bulk = self.code.variable(suits_blas.select(1, _WEIGHT_WITHOUT_BLAS))
-        self.mix(element)
-        with self.code.loop(0, dimensions * WORD, WORD) as offset:
-            size = (array.shape + offset).load()
-            self.mix(size * _SIZE_MIXER + (array.strides + offset).load())
-            bulk.set((bulk.get() * size.at_most(1 << 30)).at_most(1 << 30))
-        self.bulk.add(bulk.get())
+    if is_method:
+        add(receiver)
+    with code.when(keywords.differs(0)):
+        mix(code.call(shared.PyObject_Hash, keywords))
+    with code.loop(0, _argument_count(shared, flagged_count, keywords) * WORD, WORD) as offset:
+        add((arguments + offset).load())
+    whole = hashed.get().with_sign(False)
+    return (whole ^ (whole >> 40)) & _WITHOUT_FLAG  # its high bits are the better mixed
 
 
-def _define_gate(code: Code) -> None:
-    address, door_address, *call = code.arguments
+def _bulk(shared: Record, argument: Value) -> Value:
+    code, bulk = argument.code, argument.code.variable(0)
+    with code.when(_class_of(argument).equals(shared.ndarray)):
+        array, element, length = _axes(argument)
+        letter = (element >> 8) & 0xFF | ord(" ")
+        suits_blas = (letter.equals(ord("f")) | letter.equals(ord("d"))) & (length <= 2 * WORD)
+        bulk.set(suits_blas.select(1, _WEIGHT_WITHOUT_BLAS))
+        with code.loop(0, length, WORD) as offset:
+            bulk.set((bulk.get() * (array.shape + offset).load().at_most(1 << 30)).at_most(1 << 30))
+    return bulk.get()
+
+
+def _leave_on_a_pass(shared: Record, door: Record, ticket: Value, call: Sequence[Value]) -> None:
+    code, slot = ticket.code, Record(shared.slots + ticket % SLOTS * (WORD * len(_Slot._fields)), _Slot)
+    with code.when(slot.ticket.equals(ticket) & (slot.passes > 0)):
+        slot.update(passes=slot.passes - 1)
+        result = code.call(door.function, *call)
+        result.ir.tail = True
+        code.leave(result)
+
+
+def _define_asking(code: Code) -> None:
+    """For a call whose own ticket has no pass."""
+    address, door_address, ticket, *call = code.arguments
     shared, door = Record(address, _Shared), Record(door_address, Door)
     receiver, arguments, flagged_count, keywords = call
-    ticket, count = _Ticket(shared, door_address), flagged_count & (2**63 - 1)
-    total = code.variable(count)
-    with code.when(keywords.differs(0)):
-        total.add(code.call(shared.PyTuple_Size, keywords))
-        ticket.mix(code.call(shared.PyObject_Hash, keywords))
-    with code.when(total.get() > _MOST_ARGUMENTS):
+    total, bulk = _argument_count(shared, flagged_count, keywords), code.variable(_bulk(shared, receiver))
+    with code.when(total > _MOST_ARGUMENTS):
         code.leave(code.call(door.function, *call))
-    ticket.add(receiver)
-    with code.loop(0, total.get() * WORD, WORD) as offset:
-        ticket.add((arguments + offset).load())
-    is_slight = ticket.bulk.get() < door.slight_bulk
-    hashed = ticket.hash.get().with_sign(False)
-    folded = (hashed ^ (hashed >> 40)) & (2**63 - 1)  # its high bits are the better mixed
-    number = (is_slight & shared.lumps_slight_calls.differs(0)).select(door_address, folded)
-    slot = Record(shared.slots + number % SLOTS * (WORD * len(_Slot._fields)), _Slot)
-    with code.when(slot.ticket.equals(number) & (slot.passes > 0)):
-        slot.update(passes=slot.passes - 1)
-        code.leave(code.call(door.function, *call))
+    with code.loop(0, total * WORD, WORD) as offset:
+        bulk.add(_bulk(shared, (arguments + offset).load()))
+    is_slight = bulk.get() < door.slight_bulk
+    number = (is_slight & shared.lumps_slight_calls.differs(0)).select(door_address, ticket)
+    _leave_on_a_pass(shared, door, number, call)
 
     asked = code.room((3 + _MOST_ARGUMENTS) * WORD)
     made = code.call(shared.PyLong_FromSsize_t, number), code.call(shared.PyBool_FromLong, is_slight.select(1, 0))
@@ -120,8 +146,8 @@ def _define_gate(code: Code) -> None:
         code.leave(0)
     for position, argument in enumerate((*made, receiver)):
         (asked + position * WORD).store(argument)
-    code.copy(asked + 3 * WORD, arguments, total.get() * WORD)
-    answer = code.call(shared.PyObject_Vectorcall, door.consider, asked, count + 3, keywords)
+    code.copy(asked + 3 * WORD, arguments, total * WORD)
+    answer = code.call(shared.PyObject_Vectorcall, door.consider, asked, (flagged_count & _WITHOUT_FLAG) + 3, keywords)
     for argument in made:
         code.call(shared.Py_DecRef, argument)
     with code.when(answer.equals(0)):
@@ -143,21 +169,23 @@ def _define_gate(code: Code) -> None:
 class GateCode(Routine):
     """(shared, gates): keeps the first address, where the doors follow `_Shared`, and lists each one's gate."""
 
-    doors: int
+    are_methods: tuple[bool, ...]
     header_bytes: int = object.__basicsize__  # differs between builds of Python
 
     def define(self, module: ir.Module) -> None:
         kept = ir.GlobalVariable(module, I64, "shared")
         kept.initializer, kept.linkage = I64(0), "internal"
-        with self.helper(module, "gate", "shared door receiver arguments count keywords") as gate:
-            _define_gate(gate)
+        with self.helper(module, "ask", "shared door ticket receiver arguments count keywords") as ask:
+            _define_asking(ask)
         with self.entry(module, "shared gates") as code:
             code.builder.store(code.arguments[0].ir, kept)
-            for number in range(self.doors):
+            for number, is_method in enumerate(self.are_methods):
                 with self.helper(module, f"gate_{number}", "receiver arguments count keywords") as own:
                     shared = Value(own, own.builder.load(kept))
                     door = shared + WORD * (len(_Shared._fields) + number * len(Door._fields))
-                    own.leave(own.call(gate, shared, door, *own.arguments))
+                    ticket = _ticket(Record(shared, _Shared), door, own.arguments, is_method)
+                    _leave_on_a_pass(Record(shared, _Shared), Record(door, Door), ticket, own.arguments)
+                    own.leave(own.call(ask, shared, door, ticket, *own.arguments))
                 (code.arguments[1] + number * WORD).store(Value(code, own.function).cast("ptrtoint", I64))
 
 
@@ -170,7 +198,7 @@ class Gate:
         words += [python_function(name) for name in _Shared._fields if name.startswith("Py")]
         words += [word for door in doors for word in door._replace(consider=id(door.consider))]
         self._shared, self.addresses = (ctypes.c_size_t * len(words))(*words), (ctypes.c_size_t * len(doors))()
-        routine = compiled(GateCode(GENERIC, len(doors)))
+        routine = compiled(GateCode(GENERIC, tuple(door.is_method for door in doors)))
         ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(routine.address)(
             self._shared, self.addresses
         )
