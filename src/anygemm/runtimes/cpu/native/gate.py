@@ -122,7 +122,7 @@ def _leave_on_a_pass(shared: Record, door: Record, ticket: Value, call: Sequence
     with code.when(slot.ticket.equals(ticket) & (slot.passes > 0)):
         slot.update(passes=slot.passes - 1)
         result = code.call(door.function, *call)
-        result.ir.tail = True
+        result.ir.tail = "tail"
         code.leave(result)
 
 
