@@ -152,7 +152,7 @@ def test_switching_while_other_threads_multiply():
 def test_unaligned_products_on_hopper_are_taken_and_can_be_captured(run):
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("no Hopper GPU")
-    a, b = torch.ones(2048, 256, dtype=torch.bfloat16, device="cuda"), torch.ones(5001, 256).to("cuda", torch.bfloat16)
+    a, b = torch.ones(4096, 256, dtype=torch.bfloat16, device="cuda"), torch.ones(5001, 256).to("cuda", torch.bfloat16)
     a @ b.T, a @ b[:5000].T
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = a @ b.T

@@ -107,8 +107,9 @@ def torch_cuda(extent: Extent, dtype: DType, is_aligned: bool, is_gram: bool, is
         return _TINY_MATRICES
     if capability != 90 or not (dtype in _HALVES or is_tf32):  # only Hopper's tensor cores have been timed
         return TUNED
-    if not is_aligned:
-        return _if(extent.work >= 1 << 31, Ruling(True, "cuBLAS is slow on unaligned rows"))
+    if not is_aligned and extent.work:
+        is_large = extent.work >= 1 << 32 or extent.work // min(extent.m, extent.n, extent.k) >= 1 << 24
+        return _if(is_large and min(extent[1:]) >= 32, Ruling(True, "cuBLAS is slow on unaligned rows"))
     if is_gram and extent.m >= 4096 and extent.k >= 1024:
         return Ruling(True, "the result is symmetric")
     return TUNED
