@@ -72,7 +72,7 @@ def test_types_that_pytorch_refuses_work(place, run, dtype):
 )
 @pytest.mark.parametrize("is_taken", [False, True])
 def test_errors_are_pytorchs(request, call, is_taken):
-    a = torch.ones(200, 200)
+    a = torch.ones(150, 150)
     with pytest.raises(RuntimeError) as expected:
         call(a)
     if is_taken:
@@ -84,11 +84,11 @@ def test_errors_are_pytorchs(request, call, is_taken):
 
 def test_a_call_that_is_left_keeps_its_bits(place):
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(200, 200, device=place), torch.randn(200, 200, device=place)
+    layer, x = torch.nn.Linear(150, 150, device=place), torch.randn(150, 150, device=place)
     expected = layer(x), layer(x[:5, :])
     with ag.accelerate() as run:
         assert all(map(torch.equal, (layer(x), layer(x[:5, :])), expected))
-    assert (run.taken, run.left) == (0, 2) and "float32[200, 200]" in str(run)
+    assert (run.taken, run.left) == (0, 2) and "float32[150, 150]" in str(run)
 
 
 def test_tf32_follows_pytorchs_switch(greedy, place, run, request):
@@ -115,8 +115,8 @@ def test_a_long_call_that_is_left_lets_other_threads_run(monkeypatch):
     """Only PyTorch's public function releases the GIL."""
     seen, mm = [], torch.mm
     monkeypatch.setattr(torch, "mm", lambda *tensors, **out: seen.append(list(out)) or mm(*tensors, **out))
-    with ag.accelerate():
-        torch.ones(200, 200) @ torch.ones(200, 200)
+    with ag.accelerate(), ThreadPoolExecutor() as pool:
+        pool.submit(torch.matmul, torch.ones(150, 150), torch.ones(150, 150))
     assert seen[-1] == ["out"]
 
 

@@ -95,8 +95,8 @@ def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
     cpu: Any = runtime_for("cpu").device
     if dtype in _HALVES:
         return TUNED if cpu.isa.has("amx-bf16") else _SLOW_TYPE
-    is_thin, is_wide = extent.m <= 4 and extent.n * extent.k >= 1 << 18, cpu.isa.vector_bytes == 64
-    if "AMD" in cpu.name and (is_thin or (is_wide and extent.work >= 1 << 24)):
+    is_thin, is_large = extent.m <= 4 and extent.n * extent.k >= 1 << 18, extent.work >= extent.matrices << 22
+    if "AMD" in cpu.name and (is_thin or (is_large and (dtype == dtypes.FLOAT32 or cpu.isa.vector_bytes == 64))):
         return Ruling(True, "MKL is not tuned for this CPU")
     return TUNED
 

@@ -1,6 +1,7 @@
 """Replaces the kernels of PyTorch's four products. Autograd, autocast and every other operator sit above those."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from time import perf_counter
@@ -51,7 +52,7 @@ def _cpu_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if not is_taken or (result := torch_calls.multiply(tensors, **factors)) is None:
             account = tally.account_for(heading._replace(ruling=rules.UNUSUAL)) if is_taken else account
             # `own` would hold the GIL. The form with `out` is the same kernel, and is not replaced.
-            if is_long and torch_calls.are_usual(tensors):
+            if is_long and threading.active_count() > 1 and torch_calls.are_usual(tensors):
                 result = function(*tensors, **factors, out=a.new_empty(0))
             else:
                 result = own(*tensors, **factors)
