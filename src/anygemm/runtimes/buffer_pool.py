@@ -25,6 +25,7 @@ class Loan:
 
     def __init__(self, spare: _Spare, pool: "BufferPool") -> None:
         self.address, self._spare, self._pool = Region(spare.buffer, 0), spare, pool
+        pool.lent.add(spare)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # this module's names may be gone by then
@@ -37,6 +38,8 @@ class BufferPool:
     def __init__(self, create: Callable[[int], Any]) -> None:
         self._create = create
         self._spares: list[_Spare] = []
+        # Or the collector, finding a loan in a cycle, would also finalise the buffer that is about to be taken back.
+        self.lent: set[_Spare] = set()
 
     def lend(self, byte_count: int) -> Loan:
         size = round_up(max(byte_count, 1), _GRAIN)
@@ -52,6 +55,7 @@ class BufferPool:
             return Loan(_Spare(size, self._create(size)), self)
 
     def take_back(self, spare: _Spare) -> None:
+        self.lent.discard(spare)
         if spare.size <= _MAX_SPARE_BYTES:
             self._spares.append(spare)
             while len(self._spares) > _MAX_SPARE_COUNT or sum(each.size for each in self._spares) > _MAX_SPARE_BYTES:
