@@ -16,6 +16,7 @@ import numpy as np
 from anygemm.accelerating import rules, tally
 from anygemm.accelerating.numpy_calls import FUNCTIONS, Call, Result, decide, multiply
 from anygemm.accelerating.tally import Account, Heading
+from anygemm.generators.cpu.code import WORD
 from anygemm.planning.cache import remember
 from anygemm.runtimes.cpu.native.arrays import layouts_hold, words_at
 from anygemm.runtimes.cpu.native.gate import Door, Gate
@@ -24,7 +25,6 @@ from anygemm.runtimes.cpu.pool import python_function
 _SLIGHT_BULK = 1 << 16
 _SECONDS_OF_PASSES = 1e-2  # of calls that stay with NumPy, one in this long is timed and stands for the rest
 _FASTCALL_WITH_KEYWORDS = 0x82
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 class _Decision(NamedTuple):
@@ -121,12 +121,12 @@ def _pointers() -> dict[tuple[str, bool], ctypes.c_size_t]:
     found = {}
     for name, function in FUNCTIONS.items():
         *_, offset = words_at(id(type(function)) + object.__basicsize__, 6)  # tp_vectorcall_offset
-        is_inside = 0 < offset <= type(function).__basicsize__ - _WORD
+        is_inside = 0 < offset <= type(function).__basicsize__ - WORD
         found[name, False] = pointer(id(function) + offset, ask("PyVectorcall_Function", function) * is_inside)
     method = np.empty(0).dot
     is_like_the_others = ask("PyCFunction_GetFlags", method, ctypes.c_int) == _FASTCALL_WITH_KEYWORDS
     [definition] = words_at(id(method) + object.__basicsize__, 1)
-    found["dot", True] = pointer(definition + _WORD, ask("PyCFunction_GetFunction", method) * is_like_the_others)
+    found["dot", True] = pointer(definition + WORD, ask("PyCFunction_GetFunction", method) * is_like_the_others)
     return found
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from anygemm import probing
 from anygemm.generators.cpu.code import I8, I32, I64, WORD, Code, Record, Value
 from anygemm.problem.problem import MAX_ALIGNMENT
-from anygemm.runtimes.cpu.native.python import Interpreter
+from anygemm.runtimes.cpu.native.python import Interpreter, class_of
 from anygemm.runtimes.cpu.pool import python_function
 
 MOST_DIMENSIONS = 8
@@ -75,6 +75,12 @@ class _DLTensor(NamedTuple):
     byte_offset: int
 
 
+def numpy_fields(array: Value) -> tuple[Record, Record]:
+    """Its own, and those of its type."""
+    fields = Record(array + object.__basicsize__, NumpyArray)
+    return fields, Record(fields.dtype + object.__basicsize__, NumpyType)
+
+
 def axes_of(described: Record) -> Value:
     return described.address + HEAD_BYTES
 
@@ -98,7 +104,7 @@ def define_describe(code: Code) -> None:
     """(surroundings, array, described, is_new): returns the array's address, or 0, perhaps with an error set."""
     surroundings, array, address, is_new = code.arguments
     python, described = Interpreter(surroundings, code.integer(0)), Record(address, Described)
-    kind = (array + (object.__basicsize__ - WORD)).load()
+    kind = class_of(array)
 
     def decline_if(condition: Value) -> None:
         with code.when(condition):
@@ -114,8 +120,8 @@ def define_describe(code: Code) -> None:
             (axis + WORD).store((source.strides + offset).load() * stride_unit)
 
     with code.when(kind.equals(python.known.ndarray)):
-        fields = Record(array + object.__basicsize__, NumpyArray)
-        dtype, flags = Record(fields.dtype + object.__basicsize__, NumpyType), fields.field("flags").load(I32)
+        fields, dtype = numpy_fields(array)
+        flags = fields.field("flags").load(I32)
         described.update(library=kind, device=HOST, element=dtype.element, itemsize=dtype.itemsize)
         described.update(flags=flags.resized(I64) & (WRITABLE | _WARN_ON_WRITE))
         copy_axes(fields, fields.data, 1)

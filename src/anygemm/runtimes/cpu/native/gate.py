@@ -16,7 +16,8 @@ from anygemm.generators.cpu.code import I32, I64, WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
 from anygemm.runtimes.cpu.jit import compiled
-from anygemm.runtimes.cpu.native.arrays import NumpyArray, NumpyType
+from anygemm.runtimes.cpu.native.arrays import numpy_fields
+from anygemm.runtimes.cpu.native.python import class_of
 from anygemm.runtimes.cpu.pool import for_ever, python_function
 
 SLOTS = 1 << 16
@@ -58,10 +59,6 @@ class _Slot(NamedTuple):
     passes: int
 
 
-def _class_of(thing: Value) -> Value:
-    return (thing + (object.__basicsize__ - WORD)).load()
-
-
 def _argument_count(shared: Record, flagged_count: Value, keywords: Value) -> Value:
     """With those that are keywords."""
     total = keywords.code.variable(flagged_count & _WITHOUT_FLAG)
@@ -72,9 +69,8 @@ def _argument_count(shared: Record, flagged_count: Value, keywords: Value) -> Va
 
 def _axes(argument: Value) -> tuple[Record, Value, Value]:
     """An array's fields, what stands for its type, and the bytes of its shape."""
-    array = Record(argument + object.__basicsize__, NumpyArray)
-    element = Record(array.dtype + object.__basicsize__, NumpyType).element
-    return array, element, array.field("dimensions").load(I32).resized(I64) * WORD
+    array, dtype = numpy_fields(argument)
+    return array, dtype.element, array.field("dimensions").load(I32).resized(I64) * WORD
 
 
 def _ticket(shared: Record, door: Value, call: Sequence[Value], is_method: bool) -> Value:
@@ -84,7 +80,7 @@ def _ticket(shared: Record, door: Value, call: Sequence[Value], is_method: bool)
         hashed.set((hashed.get() + word) * _MIXER)
 
     def add(argument: Value) -> None:
-        with code.either((kind := _class_of(argument)).equals(shared.ndarray)) as (plain, other):
+        with code.either((kind := class_of(argument)).equals(shared.ndarray)) as (plain, other):
             with plain:
                 array, element, length = _axes(argument)
                 mix(element)
@@ -107,7 +103,7 @@ def _ticket(shared: Record, door: Value, call: Sequence[Value], is_method: bool)
 
 def _bulk(shared: Record, argument: Value) -> Value:
     code, bulk = argument.code, argument.code.variable(0)
-    with code.when(_class_of(argument).equals(shared.ndarray)):
+    with code.when(class_of(argument).equals(shared.ndarray)):
         array, element, length = _axes(argument)
         letter = (element >> 8) & 0xFF | ord(" ")
         suits_blas = (letter.equals(ord("f")) | letter.equals(ord("d"))) & (length <= 2 * WORD)
@@ -152,7 +148,7 @@ def _define_asking(code: Code) -> None:
         code.call(shared.Py_DecRef, argument)
     with code.when(answer.equals(0)):
         code.leave(0)
-    with code.when(_class_of(answer).differs(shared.tuple)):
+    with code.when(class_of(answer).differs(shared.tuple)):
         code.leave(answer)
 
     # NumPy is called from here, so that its warnings and tracebacks name the caller's line.

@@ -40,6 +40,10 @@ class Surroundings(NamedTuple):
     PyTuple_Size: int
 
 
+def class_of(thing: Value) -> Value:
+    return (thing + (object.__basicsize__ - WORD)).load()
+
+
 def content(text: Value) -> Value:
     """Of a bytes object."""
     return text + (bytes.__basicsize__ - 1)
