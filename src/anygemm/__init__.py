@@ -5,6 +5,7 @@ from anygemm.api import devices, gemm, grouped_matmul, kernels, matmul, pack, pl
 from anygemm.contractions import dot, einsum, tensordot, transpose  # noqa: F401  (the last is for opt_einsum)
 from anygemm.interop.array import Array
 from anygemm.packing import Packed
+from anygemm.quantised.weights import Quantized, quantize
 from anygemm.reusable import Plan
 from anygemm.runtimes.cpu import threads as _threads  # noqa: F401  (threadpoolctl must know of us before any product)
 
@@ -12,6 +13,7 @@ __all__ = [
     "Array",
     "Packed",
     "Plan",
+    "Quantized",
     "accelerate",
     "devices",
     "dot",
@@ -22,6 +24,7 @@ __all__ = [
     "matmul",
     "pack",
     "plan",
+    "quantize",
     "synchronize",
     "tensordot",
     "to_device",

@@ -19,6 +19,7 @@ from anygemm.interop.autograd import needs_operator
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import DEFAULTS, Recipe
+from anygemm.quantised import weights
 from anygemm.reusable import Plan
 from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 
@@ -48,6 +49,7 @@ def matmul(
         device: "cpu", "cuda", "opencl" or "webgpu", with an optional ":N". Host operands are copied there and back.
         kernel: A kernel's name, or a glob to choose among.
         precision: For float32: "split" or "tf32" permit the tensor cores.
+            For quantised weights: "int8" permits rounding `a` to 8 bits.
         memory: A budget in bytes on the computing device. Larger problems are done in blocks.
         batch_invariant: Makes a row's bits independent of the other rows, their number and the thread count.
     """
@@ -158,9 +160,9 @@ def plan(
     return Plan(recipe, pick((a, b, single_out(out), *terms)), scalars, terms)
 
 
-def pack(b: Any) -> packing.Packed:
+def pack(b: Any) -> Any:
     """A snapshot of `b`, laid out once for its device's kernels. It is accepted wherever `b` is."""
-    return packing.pack(b)
+    return b if isinstance(b, weights.Quantized) else packing.pack(b)
 
 
 def devices() -> list[Device]:
@@ -177,8 +179,10 @@ def kernels(device: str | Device = "cpu") -> list[Family[Any]]:
     return list(families(runtime_for(device).device))
 
 
-def to_device(x: Any, device: str | Device) -> Array:
+def to_device(x: Any, device: str | Device) -> Any:
     """`x` on a device, where chains of products can stay. It is copied unless it is on that GPU already."""
+    if isinstance(x, weights.Quantized):
+        return weights.moved(x, runtime_for(device))
     runtime, array = runtime_for(device), interop.native(x, "x")
     if runtime.device.kind != "cpu" and interop.adapter_of(array).runtime(array) is runtime:
         return interop.as_array(array)
@@ -192,6 +196,7 @@ def synchronize(device: str | Device = "cpu") -> None:
 
 Array.__matmul__ = lambda a, b: matmul(a, b)
 Array.__rmatmul__ = lambda b, a: matmul(a, b)
+weights.Quantized.__rmatmul__ = lambda b, a: matmul(a, b)
 copyreg.pickle(Array, lambda array: (to_device, (array.numpy(), array.device)))
 
 

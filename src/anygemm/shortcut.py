@@ -6,6 +6,7 @@ A call that it does not find goes by the planner, and the table then learns from
 from __future__ import annotations
 
 import functools
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -52,7 +53,7 @@ def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> boo
 
 @unforkable()
 def _meet(arrays: Sequence[Any]) -> bool:
-    from anygemm.runtimes.cpu.native.arrays import layouts_hold, reader_for
+    from anygemm.runtimes.cpu.native.arrays import layouts_hold, own_reader, reader_for
     from anygemm.runtimes.cpu.native.call import native_call
 
     global call
@@ -62,6 +63,8 @@ def _meet(arrays: Sequence[Any]) -> bool:
         questions = array is not None and type(array) not in _met and interop.adapter_of(array).questions
         if questions and (reader := reader_for(array, questions)):
             _readers[type(array)] = reader
+        elif hasattr(type(array), "_summary"):
+            _readers[type(array)] = own_reader(operator.attrgetter("_summary"))
     _met.update(map(type, arrays))
     return True
 
@@ -75,7 +78,7 @@ class _Launch(NamedTuple):
 
 def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     launcher, choice, device = plan.sole_launcher(), plan.program.choice, plan.home.device
-    if not (choice and hasattr(launcher, "native")):
+    if not hasattr(launcher, "native"):
         return None
     if device.kind != "cpu":
         with unforkable():
@@ -84,7 +87,8 @@ def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     if launcher.is_long:
         return None
     content = functools.partial(launcher.native, plan.adapter.stream(arrays[plan.leader], arrays))
-    return _Launch(content() if launcher.useful_threads == 1 else content, launcher, choice.estimate > _BRIEF_SECONDS)
+    is_brief = choice and choice.estimate <= _BRIEF_SECONDS
+    return _Launch(content() if launcher.useful_threads == 1 else content, launcher, not is_brief)
 
 
 @unforkable()
@@ -106,6 +110,8 @@ def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
 
     recipe, device, (a, b, out) = plan.program.recipe, plan.home.device, plan.views[:FIRST_OPERAND_SLOT]
     if recipe.kernel or recipe.memory or recipe.batch_invariant or recipe.is_grouped or recipe.types or recipe.indices:
+        return False
+    if recipe.rounds_rows:
         return False
     others = out, plan.views[FIRST_OPERAND_SLOT:], recipe.formula, recipe.dtype, True
     shallow, deep = (decide_types(replace(a, shape=(k,)), b, *others) for k in (1, small.MOST_SIDE))

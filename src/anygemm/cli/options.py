@@ -29,14 +29,20 @@ N = Annotated[str | None, Option("--n", metavar="SIZES", help="Columns of B.")]
 K = Annotated[str | None, Option("--k", metavar="SIZES", help="Columns of A, and rows of B.")]
 Batch = Annotated[str | None, Option("--batch_count", "--batch", metavar="SIZES", help="Products in a batch.")]
 A = Annotated[str | None, Option("--A", metavar=_OPERAND, help=_OPERAND_HELP)]
-B = Annotated[str | None, Option("--B", metavar=_OPERAND, help="By default A's type, row-major.")]
+B = Annotated[
+    str | None,
+    Option("--B", metavar=_OPERAND, help="By default A's type, row-major. Quantised: int4, nf4 or q8, then :group=N."),
+]
 C = Annotated[str | None, Option("--C", "--D", metavar=_OPERAND, help="The result. By default the factors' type.")]
 Alpha = Annotated[str | None, Option("--alpha", metavar="NUMBERS", help="Scales A @ B.  [default: 1]")]
 Beta = Annotated[str | None, Option("--beta", metavar="NUMBERS", help="Scales C.  [default: 0]")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias to each row.")]
 Symmetric = Annotated[bool, Option("--symmetric", help="B is A itself, transposed, so N is M.")]
 Activations = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
-Precisions = Annotated[str | None, Option("--precision", metavar="NAMES", help="For float32: ieee, split or tf32.")]
+Precisions = Annotated[
+    str | None,
+    Option("--precision", metavar="NAMES", help="ieee; split or tf32 for float32; int8 for quantised weights."),
+]
 Einsum = Annotated[str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Such as 'ikac,kbcj->ijab'.")]
 Sizes = Annotated[
     str | None,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from anygemm.errors import UnsupportedError
 from anygemm.forking import unforkable
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import parse_name
@@ -25,6 +26,14 @@ PACKAGES = {
 def families(device: Device) -> tuple[Family[Any], ...]:
     packages = [importlib.import_module(f"anygemm.generators.{name}") for name in PACKAGES[device.kind]]
     return tuple(family for package in packages for family in package.families(device))
+
+
+@unforkable()
+def preparations(device: Device) -> Any:
+    """The module with the device's `decoding`, `gathering` and `rounding`."""
+    if device.kind == "rocm":
+        raise UnsupportedError("no kernel reads quantised weights on ROCm")
+    return importlib.import_module(f"anygemm.generators.{'cpu' if device.kind == 'cpu' else 'simt'}.preparations")
 
 
 def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:

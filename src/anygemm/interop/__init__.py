@@ -132,7 +132,7 @@ def as_array(array: Any) -> Array:
     adapter = adapter_of(array)
     view, runtime = adapter.view(array), adapter.runtime(array)
     if view.panels:
-        raise TypeError("a packed array can only be the b of a product")
+        raise TypeError("a packed or quantised array can only be the b of a product")
     if view.conjugate or view.negate:
         return as_array(array.resolve_conj().resolve_neg())
     runtime.order(adapter.stream(array, (array,)), runtime.stream)

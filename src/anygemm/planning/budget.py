@@ -88,7 +88,7 @@ def _demand(problem: Problem, sources: list[BlockSource], device: Device, whole_
         sizes=problem.sizes,
         parts=tuple(source.part for source in sources),
         sum_size=problem.accumulator.itemsize,
-        whole=whole_groups if problem.groups else (DEPTH,) * problem.batch_invariant,
+        whole=whole_groups if problem.groups else (DEPTH,) * bool(problem.batch_invariant or problem.b.coded),
         reread_cost=0.25 if device.kind == "cpu" else 0.05,
         most_buffer=getattr(device, "max_binding", None) or math.inf,
     )

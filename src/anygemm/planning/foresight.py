@@ -34,11 +34,14 @@ def anticipate(plan: CallPlan) -> None:
         not problem
         or plan.product.contraction
         or program.runtime is not runtime
+        or program.recipe.rounds_rows
         or program.recipe.kernel
         or program.recipe.memory
     ):
         return
     if problem.batch_count > 1 or problem.groups or not problem.a.row_major or problem.n * problem.k < _LEAST_WEIGHTS:
+        return
+    if (coded := problem.b.coded) and (coded.is_reordered or coded.is_sideways):
         return
     own, others = (step.launch for step in computes_in(program.steps)), _launches_for_other_rows(problem, plan)
     if needed := list(_compilations(runtime, own, known := set[str]())):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anygemm.forking import unforkable
-from anygemm.generators.registry import eligible_families
+from anygemm.generators.registry import eligible_families, preparations
 from anygemm.interop.dlpack import host_array
-from anygemm.planning import budget, contracting
+from anygemm.planning import budget, contracting, decoding
 from anygemm.planning.alternatives import emit_quickest
 from anygemm.planning.program import Program, repeated
 from anygemm.planning.steps import Compute, Loop, Turn
@@ -26,6 +26,9 @@ def lower_call(program: Program, product: Product, views: Sequence[View | None])
     if problem is None:
         eligible_families(device, program.recipe.kernel)  # a wrong name is still an error
         return
+    if program.recipe.rounds_rows:
+        launch = preparations(device).rounding(device, problem.a, problem.out, problem.b)
+        return program.steps.append(Compute(program.home, launch))
     if program.runtime is not program.home and _has_only_sums_too_wide(problem, device.lacking):
         program.notes.append(f"on the CPU: the sums need {problem.accumulator}, which {device} lacks")
         program.runtime, program.recipe = program.home, program.recipe._replace(kernel=None)
@@ -64,12 +67,14 @@ def _whole(program: Program, product: Product) -> None:
 
 def _lower(program: Program, problem: Problem) -> None:
     home, runtime, recipe = program.home, program.runtime, program.recipe
-    if problem.b.panels and not _reads_panels(program, problem):
+    if problem.b.coded and (readable := decoding.readable(program, problem)) is not problem:
+        _lower(program, readable)
+    elif Feature.PANELS in problem.features and not _reads_panels(program, problem):
         _unpacked(program, problem)
     elif problem.is_gram and not _keeps_symmetry(program):
         _lower(program, replace(problem, is_gram=False))
-    elif problem.b.panels or (home is runtime and recipe.memory is None):  # what reads panels needs no budget
-        emit_quickest(program, problem)
+    elif home is runtime and (recipe.memory is None or (problem.b.panels and home.device.kind == "cpu")):
+        emit_quickest(program, problem)  # what reads panels on the CPU needs no budget
     elif home.device.kind != "cpu":
         budget.bound_workspace(program, problem)
     elif _lacks_only_epilogue_types(problem, runtime.device.lacking):

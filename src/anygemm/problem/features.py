@@ -9,6 +9,7 @@ class Feature(Enum):
     GROUPS = "grouped products"
     SOME_GROUPS = "a part of a grouped product"
     PANELS = "a B that was packed for the CPU"
+    CODES = "quantised weights"
     SCATTER = "rows or columns that are several axes of an array"
     BATCH_INVARIANCE = "batch-invariant products"
     NO_DEPTH = "a K of 0"

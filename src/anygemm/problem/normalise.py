@@ -8,6 +8,7 @@ from typing import Any
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.axes import Axis, BatchLoop, in_result_order, two_longest
 from anygemm.problem.contraction import Contraction
+from anygemm.problem.expression import Expression
 from anygemm.problem.formula import COPY
 from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
 from anygemm.problem.promotion import decide_types
@@ -33,8 +34,11 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     (a, b, out, *operands), names, formula = arrays, recipe.array_names, recipe.formula
     for name, view in zip(names, arrays, strict=True):
         if view and view.panels and name != "b":
-            raise TypeError(f"{name} is packed, and only b may be")
+            raise TypeError(f"{name} is {'quantised' if view.panels.coded else 'packed'}, and only b may be")
+    b = _as_decoded(b, a, recipe)
     _check_writable(out)
+    if recipe.rounds_rows:
+        return _rounding(a)
     if recipe.indices:
         return _contraction(recipe, recipe.indices, arrays, has_float64, slots)
     b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
@@ -60,7 +64,28 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     if earlier_sums:
         problem = rewrite.resumed(problem, earlier_sums)
     is_all_zeros = groups and not groups.count * depth
+    if rhs.coded and not depth:
+        problem = replace(problem, b=replace(rhs, panels=None, strides=(0, 0, 0, 0)))
     return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
+
+
+def _rounding(a: View) -> Product:
+    """It and the scales are compact. The problem only carries the three matrices."""
+    rows, k = math.prod(a.shape[:-1]), a.shape[-1]
+    kinds = (a.dtype, k), (dtypes.FLOAT32, 1), (dtypes.INT8, k)
+    source, scales, target = (Matrix.dense(slot, dtype, (1, 1, rows, n)) for slot, (dtype, n) in enumerate(kinds))
+    problem = Problem(source, scales, target, dtypes.INT32, Expression.plain(dtypes.INT32))
+    return Product(View.dense(dtypes.INT8, a.shape), problem)
+
+
+def _as_decoded(b: View, a: View, recipe: Recipe) -> View:
+    if not (b.panels and b.panels.coded):
+        if recipe.precision == "int8":
+            raise ValueError("precision='int8' is for a b of quantised weights; see anygemm.quantize")
+        return b
+    if (dtype := dtypes.native(a.dtype)) not in dtypes.FLOATS or dtype in dtypes.FLOAT8S:
+        raise TypeError(f"a has type {a.dtype}, and quantised weights take float16, bfloat16, float32 or float64")
+    return replace(b, dtype=dtype)
 
 
 def _check_writable(out: View | None) -> None:
@@ -76,7 +101,7 @@ def _contraction(
     """The sizes have been checked. A repeated index walks a diagonal, and a missing one has stride 0."""
     (a, b, out), terms = arrays, (indices.a, indices.b or "", indices.out)
     if b.panels:
-        raise TypeError("a packed array can only be the b of matmul, gemm or dot")
+        raise TypeError("a packed or quantised array can only be the b of matmul, gemm or dot")
     sizes = broadcast_sizes(terms[0] + terms[1], a.shape + b.shape)
     summed = [index for index in reversed(sizes) if index not in indices.out and sizes[index] != 1]
     depth = math.prod(sizes[index] for index in summed)

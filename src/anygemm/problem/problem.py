@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, cast
 
+from anygemm.problem.coding import Coded
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
 from anygemm.problem.sizes import ceil_div, round_up
 
-Precision = Literal["ieee", "split", "tf32"]
+Precision = Literal["ieee", "split", "tf32", "int8"]
 
 MAX_ALIGNMENT = 16  # no kernel profits from more, and plans are keyed by it
 
@@ -35,6 +36,12 @@ class Panels:
     width: int  # columns in a panel
     group: int  # rows that are interleaved
     flipped: bool  # the top bit of each byte is inverted
+    # Quantised weights are in panels too, on any device. The matrix then has A's type: a kernel may round them to that.
+    coded: Coded | None = None
+
+    def of_any_size(self) -> "Panels":
+        """Only what generated code depends on."""
+        return replace(self, coded=self.coded and Coded(self.coded.coding, 0))
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,10 @@ class Matrix:
         return [run.stride for runs in self.scatter or () for run in runs[1:]]
 
     @property
+    def coded(self) -> Coded | None:
+        return self.panels.coded if self.panels else None
+
+    @property
     def is_strided(self) -> bool:
         """Whether strides alone lead to every element."""
         return self.panels is None and self.groups is None
@@ -126,7 +137,7 @@ class Matrix:
     def has_loose_elements(self) -> bool:
         """Whether they are unaligned, or in the other byte order."""
         dtype, unit = self.dtype, math.gcd(*self.strides, *self.far_strides)
-        return bool(self.alignment % dtype.alignment or unit % dtype.itemsize or not dtype.isnative)
+        return not self.coded and bool(self.alignment % dtype.alignment or unit % dtype.itemsize or not dtype.isnative)
 
     @property
     def row_major(self) -> bool:
@@ -140,7 +151,7 @@ class Matrix:
     @property
     def layout(self) -> str:
         if self.panels or self.scatter:
-            return "packed" if self.panels else "scattered"
+            return str(self.coded.coding) if self.coded else "packed" if self.panels else "scattered"
         return "row" if self.row_major else "col" if self.column_major else "strided"
 
     @property
@@ -163,12 +174,16 @@ class Matrix:
     @property
     def byte_count(self) -> int:
         """Of its distinct elements, or of one group's."""
+        if self.coded:
+            return self.span[1]
         runs = self.all_runs if self.scatter else zip(self.shape, self.strides, strict=True)
         return math.prod((size for size, stride in runs if stride), start=self.dtype.itemsize)
 
     @property
     def span(self) -> tuple[int, int]:
         """The bytes touched, as a half-open range around the first element."""
+        if self.coded:  # only its lines have a stride
+            return 0, self.coded.byte_count(max(size if stride else 1 for size, stride in self.all_runs))
         whole = self.stacked()
         shape, strides = zip(*self.all_runs, strict=True) if self.scatter else (whole.shape, whole.strides)
         return byte_span(shape, strides, self.dtype.itemsize)
@@ -260,7 +275,8 @@ class Problem:
         present = {
             Feature.GROUPS: groups,
             Feature.SOME_GROUPS: groups and (groups.rows_skipped or groups.first or groups.omitted),
-            Feature.PANELS: self.b.panels,
+            Feature.PANELS: self.b.panels and not self.b.coded,
+            Feature.CODES: self.b.coded,
             Feature.SCATTER: self.is_scattered,
             Feature.BATCH_INVARIANCE: self.batch_invariant and self.k,  # with no sums, there is no order to keep
             Feature.NO_DEPTH: self.k == 0,

@@ -23,6 +23,7 @@ class Recipe(NamedTuple):
     batch_invariant: bool = False
     is_grouped: bool = False  # the array after `out` then holds the groups' ends
     indices: Indices | None = None  # of a contraction. They stand in for the rules of `numpy.matmul`.
+    rounds_rows: bool = False  # it is no product: the result is A's rows as int8, and B receives their scales
     types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
     resumes: bool = False  # the last array then holds the sums of the parts before it
     out_overlaps: bool = False  # with an input, as the addresses of this call have shown

@@ -21,6 +21,9 @@ def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
         matrix.window(tuple(start[axis] for axis in axes), tuple(shape[axis] for axis in axes))
         for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
     )
+    if b.coded and shape[DEPTH] < problem.k:
+        assert shape[DEPTH] == 0  # no stride leads along K
+        b = replace(b, panels=None, strides=(0, 0, 0, 0))
     if groups:
         b = replace(b, groups=replace(groups, rows_skipped=groups.rows_skipped + start[ROWS]))
     is_on_diagonal = (start[ROWS], shape[ROWS]) == (start[COLUMNS], shape[COLUMNS])
@@ -44,7 +47,7 @@ def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
 
 def transposed(problem: Problem) -> Problem:
     """The same work as out.T = b.T @ a.T."""
-    assert problem.b.is_strided
+    assert problem.b.is_strided or problem.b.coded
     a, b, *results = (matrix.transposed() for matrix in problem.matrices)
     return problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
 

@@ -15,6 +15,7 @@ from anygemm.problem.problem import Precision
 from anygemm.problem.views import View
 from anygemm.profiler.check import Values
 from anygemm.profiler.einsums import Einsum
+from anygemm.profiler.weights import weights_view
 
 SHORT_TYPES = {
     "f16": dtypes.FLOAT16,
@@ -32,6 +33,7 @@ SHORT_TYPES = {
 _COMMON_NAMES = {"half": "f16", "fp16": "f16", "single": "f32", "fp32": "f32", "double": "f64", "fp64": "f64"}
 _TYPE_NAMES = {name: name for name in SHORT_TYPES} | _COMMON_NAMES
 _TYPE_NAMES |= {dtype.name: name for name, dtype in SHORT_TYPES.items() if name != "tf32"}
+_WEIGHTS = {"int4": "int4", "nf4": "nf4", "q8": "int8"}  # "int8" is a type
 _LAYOUT_NAMES = {"row": "row", "t": "row", "col": "col", "column": "col", "n": "col"}
 
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -61,11 +63,17 @@ class OperandFormat(NamedTuple):
     ld: int = 0  # elements from one row, or column, to the next; 0 if it follows at once
     step: int = 1  # elements from one to the next within it
     shared: bool = False  # one matrix serves the whole batch
+    weights: str = ""  # a key of _WEIGHTS, if it is quantised. Its type is then A's.
+    group: int = 128
 
     @classmethod
     def parse(cls, text: str) -> "OperandFormat":
-        """From `f16`, `f16:col` or `f16:col:ld=4096:step=2:shared`."""
+        """From `f16`, `f16:col` or `f16:col:ld=4096:step=2:shared`; or `int4:group=32`."""
         name, *others = text.split(":")
+        if (weights := name.strip().lower()) in _WEIGHTS:
+            if not (parts := re.fullmatch(r"(?:group=(16|32|64|128))?", ":".join(others).strip().lower())):
+                raise ValueError(f"unknown setting in {text!r}; write group=16, 32, 64 or 128")
+            return cls("f32", "col", shared=True, weights=weights, group=int(parts[1] or 128))
         has_layout = others and "=" not in others[0] and others[0].strip().lower() != "shared"
         parsed = cls(parse_type(name), parse_layout(others.pop(0)) if has_layout else "row")
         for setting in others:
@@ -96,7 +104,11 @@ class OperandFormat(NamedTuple):
         return View(self.dtype, (batch, rows, columns)[-axes:], strides[-axes:])
 
     def __str__(self) -> str:
-        return f"{self.type}:{self.arrangement}"
+        return f"{self.weights}:group={self.group}" if self.weights else f"{self.type}:{self.arrangement}"
+
+    @property
+    def quantised_as(self) -> tuple[str, int]:
+        return _WEIGHTS[self.weights], self.group
 
 
 def default_result(a: OperandFormat, b: OperandFormat) -> OperandFormat:
@@ -132,6 +144,7 @@ class Case:
         """From operands as they are typed, such as `Case.of(64, 64, 4096, "f16:row", "f16:col", beta=1)`."""
         left = OperandFormat.parse(a)
         right = left.transposed() if others.get("symmetric") else OperandFormat.parse(b or left.type)
+        right = right._replace(type=left.type) if right.weights else right
         if "tf32" in (left.type, right.type):
             others["precision"] = "tf32"
         return cls(m, n, k, left, right, OperandFormat.parse(c) if c else default_result(left, right), **others)
@@ -145,6 +158,8 @@ class Case:
         """Each array that the case needs, by gemm's name for it."""
         if self.a.shared and self.b.shared and self.batch > 1:
             raise UnsupportedError("a batch may share A or B, but not both")
+        if self.a.weights or self.c.weights or (self.precision == "int8" and not self.b.weights):
+            raise UnsupportedError("only B may be quantised, and the precision int8 needs it to be")
         result = self.c.view(self.batch, self.m, self.n)
         return {
             "a": self.a.view(self.batch, self.m, self.k),
@@ -152,7 +167,16 @@ class Case:
             **({"c": result} if self.beta else {}),
             **({"bias": OperandFormat(self.c.type).view(1, 1, self.n)} if self.bias else {}),
             "out": result,
+            **({"codes": View.dense(dtypes.UINT8, (1, self._weight_bytes))} if self.b.weights else {}),
         }
+
+    @property
+    def weights_view(self) -> View:
+        return weights_view(*self.b.quantised_as, self.n, self.k)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self.weights_view.panels.coded.byte_count(self.n)  # type: ignore[union-attr]
 
     @property
     def columns(self) -> dict[str, str]:
@@ -171,6 +195,7 @@ class Case:
             for each, side in ((self.a, self.m), (self.b, self.n))
         )
         results = self.batch * self.m * self.n * (2 if self.beta else 1) + self.n * self.bias
+        b = self._weight_bytes if self.b.weights else b
         return a + b * (not self.symmetric) + results * self.c.dtype.itemsize
 
     @property
@@ -205,7 +230,7 @@ class Case:
         parts = [
             f"{self.batch}*" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}",
             self.a.type if self.a.type == self.b.type else f"{self.a.type},{self.b.type}",
-            f"{self.a.arrangement},{'A.T' if self.symmetric else self.b.arrangement}",
+            f"{self.a.arrangement},{'A.T' if self.symmetric else self.b if self.b.weights else self.b.arrangement}",
             f"-> {self.c}" * (self.c != default_result(self.a, self.b)),
             self.precision * (self.precision not in ("ieee", self.a.type)),
             f"alpha={self.alpha}" * (self.alpha != 1),

@@ -37,6 +37,7 @@ class Sums(NamedTuple):
     magnitude: Values  # of |A| @ |B|
     k: int
     operand_types: tuple[DType, DType]
+    is_quantised: bool = False  # B, which may then be rounded to A's type
 
 
 def check_product(
@@ -48,6 +49,7 @@ def check_product(
     epilogue: Epilogue | None = None,
     operands: Sequence[Any] = (),
     whole_limit: float = WHOLE_LIMIT,
+    is_quantised: bool = False,
 ) -> Verdict:
     """Whether `result` is `epilogue(a @ b, *operands)`. Both factors have two axes or more; batches broadcast.
 
@@ -59,7 +61,8 @@ def check_product(
     positions = None if result.size * a.shape[-1] <= whole_limit else sample_positions(shape)
     chosen = ... if positions is None else positions
     operands = [np.broadcast_to(operand, shape)[chosen] for operand in operands]
-    return judge(result[chosen], reference_sums(a, b, positions), precision, epilogue, operands, positions)
+    sums = reference_sums(a, b, positions)._replace(is_quantised=is_quantised)
+    return judge(result[chosen], sums, precision, epilogue, operands, positions)
 
 
 def sample_positions(shape: tuple[int, ...], least: int = 2048, most: int = 2**17) -> Positions:
@@ -164,6 +167,9 @@ def _sum_bound(sums: Sums, result: DType, precision: str) -> Values:
         bound *= 2  # tensor cores truncate, and a complex term is two real ones
     if precision == "tf32":
         bound += 2.0**-9 * sums.magnitude
+    if sums.is_quantised:  # each term then has an error of its own, with either sign
+        roundoff = 2.0**-6 if precision == "int8" else float(ml_dtypes.finfo(sums.operand_types[0]).eps)
+        bound += roundoff * min(1, 8 / math.sqrt(sums.k or 1)) * sums.magnitude
     if any(dtype in dtypes.FLOAT8S for dtype in sums.operand_types):
         bound += 2.0**-10 * sums.magnitude + 2.0**-7 * size  # runs of 128 terms may be summed in 14 bits
     return bound

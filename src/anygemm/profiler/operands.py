@@ -15,6 +15,8 @@ from anygemm.profiler.cases import Case, EinsumCase
 from anygemm.profiler.check import Positions, Sums, Values, Verdict
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.pools import DevicePool, HostPool, OperandPool
+from anygemm.profiler.weights import contents
+from anygemm.quantised.weights import Quantized
 from anygemm.runtimes.runtime import Runtime
 
 _WHOLE_RESULT = 2**17  # the most elements that are all checked
@@ -28,11 +30,14 @@ class Operands:
         self.case, self.runtime = case, runtime
         _require_memory(case, runtime)
         self.pools: dict[str, OperandPool] = {}
+        distribution = distribution or Distribution()
+        given = contents(distribution, *case.b.quantised_as, case.arrays["b"]) if case.b.weights else {}
         for role, (name, view) in enumerate(case.arrays.items()):
             is_twin = name == "b" and case.symmetric
             self.pools[name] = self.a.seen_as(view) if is_twin else _pool_type(runtime)(runtime, view)
             if name != "out" and not is_twin:
-                self.pools[name].fill(distribution or Distribution(), role)
+                self.pools[name].fill(given.get(name, distribution), role)
+        self.codes = self.pools.pop("codes", None)  # ours read these, and the peers B
         self.out = self.pools["out"]
         self.addends = {name: self.pools[name] for name in ("c", "bias") if name in self.pools}
 
@@ -46,7 +51,10 @@ class Operands:
 
     def rotation(self, copies: dict[str, list[Any]] | None = None) -> list[dict[str, Any]]:
         """The arguments of each turn, which then repeat: our own arrays, or another library's view of each copy."""
-        copies = copies or {name: pool.arrays for name, pool in self.pools.items()}
+        if not copies:
+            copies = {name: pool.arrays for name, pool in self.pools.items()}
+            if self.codes:
+                copies["b"] = [Quantized(each, self.case.weights_view, np.asarray) for each in self.codes.arrays]
         turns = range(max(map(len, copies.values())))
         return [{name: arrays[turn % len(arrays)] for name, arrays in copies.items()} for turn in turns]
 
@@ -55,6 +63,7 @@ class Operands:
         positions, sums, addends = self._reference
         epilogue = None if self.case.is_plain else self.case.epilogue
         result = self.out.numpy()[None][positions] if isinstance(self.case, EinsumCase) else _take(self.out, positions)
+        sums = sums._replace(is_quantised=bool(self.codes))
         return check.judge(result, sums, self.case.precision, epilogue, addends, positions)
 
     @functools.cached_property

@@ -13,12 +13,14 @@ from anygemm.interop.array import Array, upload
 from anygemm.planning.cache import plan_for
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.plan import CallPlan
+from anygemm.problem import dtypes
 from anygemm.problem.problem import Problem
 from anygemm.problem.views import View
 from anygemm.profiler.cases import Case, EinsumCase, default_result
 from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route, einsum_route, rotating
+from anygemm.quantised.weights import Quantized
 from anygemm.runtimes.runtime import Runtime
 
 
@@ -72,7 +74,9 @@ class CasePlan:
     def _launches(self, operands: Operands) -> Work:
         """Every launch of the call. As with cuBLASLt, the workspace is allocated once, outside the graph."""
         runtime = self._runtime
-        pools: Sequence[Any] = [operands.pools[name] for name in self._recipe.array_names]
+        pools: Sequence[Any] = [
+            (name == "b" and operands.codes) or operands.pools[name] for name in self._recipe.array_names
+        ]
         scratch = [runtime.allocate(size, runtime.stream) for size in self._program.workspace.sizes]
 
         def launch(turn: int) -> None:
@@ -147,12 +151,15 @@ def plan_of(case: Case, runtime: Runtime, kernel: str | None = None) -> CasePlan
     return EinsumPlan(case, runtime, kernel) if isinstance(case, EinsumCase) else CasePlan(case, runtime, kernel)
 
 
-def _stand_ins(case: Case, runtime: Runtime) -> dict[str, Array]:
+def _stand_ins(case: Case, runtime: Runtime) -> dict[str, Any]:
     """So far apart that none overlap."""
-    return {
+    arrays: dict[str, Any] = {
         name: Array(runtime, None, (0 if name == "b" and case.symmetric else slot) << 128, view)
         for slot, (name, view) in enumerate(case.arrays.items())
     }
+    if case.b.weights:
+        arrays["b"] = Quantized(arrays.pop("codes"), case.weights_view, np.asarray)
+    return arrays
 
 
 def _require_meaning(case: Case) -> None:
@@ -160,6 +167,8 @@ def _require_meaning(case: Case) -> None:
     kinds, result = {case.a.dtype.kind, case.b.dtype.kind}, case.c.dtype.kind
     if ("c" in kinds and result != "c") or (result == "b" and kinds != {"b"}):
         raise UnsupportedError(f"a product of {case.a.type} and {case.b.type} has no {case.c.type} result")
+    if case.b.weights and (case.a.dtype not in dtypes.FLOATS or case.a.dtype.itemsize == 1):
+        raise UnsupportedError(f"quantised weights take no A of {case.a.type}")
     if case.activation and result == "c":
         raise UnsupportedError(f"{case.activation} is not defined for complex numbers")
 

@@ -143,6 +143,7 @@ def _overridden(operand: OperandFormat, shape: ShapeRow, name: str) -> OperandFo
 def case_of(fields: dict[str, Any]) -> Case:
     given = fields.get("a") or fields.get("b") or OperandFormat("f32")
     a, b = (_overridden(fields.get(name, OperandFormat(given.type)), fields, name) for name in ("a", "b"))
+    b = fields["b"]._replace(type=a.type) if b.weights else b
     if fields.get("symmetric"):
         b, fields["n"] = a.transposed(), fields["m"]
     fields |= {"a": a, "b": b, "c": fields.get("c") or default_result(a, b)}

@@ -35,9 +35,10 @@ class Part(NamedTuple):
 
     axes: tuple[int, ...]  # those along which it is not broadcast, the one with adjacent elements last
     itemsize: int
+    unit: int = 1  # it is cut, and copied, in multiples of this along each of them
 
     def size(self, extent: Extent) -> int:
-        return math.prod([extent[axis] for axis in self.axes], start=self.itemsize)
+        return math.prod([round_up(extent[axis], self.unit) for axis in self.axes], start=self.itemsize)
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,8 @@ def _sides(demand: Demand, axis: int) -> list[int]:
         unit = 1 if axis < ROWS or side < _LEAST_SIDE else _TILE if side > 4 * _TILE else _LEAST_SIDE
         sides.add(min(round_up(side, unit), size))
         count += 1 + count // 5
-    return sorted(sides)
+    unit = max([part.unit for part in demand.parts if axis in part.axes], default=1)
+    return sorted({min(round_up(side, unit), size) for side in sides})
 
 
 def _widest(smallest: Blocking, sides: Sequence[Sequence[int]], budget: int) -> Iterator[Blocking]:

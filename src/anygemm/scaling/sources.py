@@ -1,11 +1,14 @@
 """How the blocks of a product see each of its arrays."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.problem import dtypes
+from anygemm.problem.coding import LINES
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.problem import COLUMNS, Matrix, Problem
+from anygemm.problem.sizes import ceil_div
 from anygemm.scaling.blocks import Block, Part
 
 RESULT = 2  # its place among a problem's arrays
@@ -26,6 +29,9 @@ class BlockSource(NamedTuple):
 
     def buffered(self, matrix: Matrix, slot: int) -> tuple[Matrix, Matrix]:
         """What to copy of a block's matrix, in the order of a buffer, and the matrix as it is then read there."""
+        if coded := matrix.coded:
+            panels = Matrix.dense(matrix.slot, self.dtype, (1, 1, ceil_div(matrix.shape[3], LINES), coded.panel_bytes))
+            return replace(panels, offset=matrix.offset), replace(matrix, slot=slot, offset=0)
         host = matrix.distinct().transposed() if self.by_columns else matrix.distinct()
         copy = Matrix.dense(slot, self.dtype, host.shape)
         return host, matrix.read_from(copy.transposed() if self.by_columns else copy)
@@ -36,6 +42,12 @@ def sources_of(problem: Problem, operand_types: Sequence[DType]) -> list[BlockSo
     types = [dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b, problem.out)] + list(operand_types)
     sources: list[BlockSource] = []
     for matrix, axes, dtype in zip(problem.matrices, problem.axes, types, strict=True):
+        if matrix.coded:
+            line_bytes = matrix.coded.panel_bytes // LINES
+            sources.append(
+                BlockSource(matrix.slot, {COLUMNS: line_bytes}, Part((COLUMNS,), line_bytes, LINES), dtypes.UINT8)
+            )
+            continue
         lengths = zip(axes, matrix.shape, matrix.strides, strict=True)
         strides = {axis: stride for axis, size, stride in lengths if stride or not size}
         by_columns = len(sources) != RESULT and 0 < abs(matrix.strides[2]) < abs(matrix.strides[3])

@@ -13,10 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm import api, probing
+from anygemm import api, dispatch, probing, shortcut
+from anygemm.arguments import record_arguments
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.torch import require_storage
+from anygemm.problem.normalise import B_SLOT
+from anygemm.problem.recipe import Recipe, first_equal
 from anygemm.torch_ops.autocast import autocast_type
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_ROUNDING = first_equal(Recipe(rounds_rows=True))
 
 
 @dataclass
@@ -48,10 +54,22 @@ def _is_marked(weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         raise RuntimeError("an int8 Linear has no gradient; call it under torch.no_grad() or torch.inference_mode()")
+    dtype = (torch._C._is_any_autocast_enabled() and autocast_type(x)) or x.dtype
     if is_recording(torch):
-        return _operator(*_quantised(x), weight, bias, autocast_type(x) or x.dtype, batch_invariant)
-    require_storage(x)
-    return _product(*_quantised(x), weight, bias, autocast_type(x) or x.dtype, batch_invariant)
+        return _operator(*_quantised(x), weight, bias, dtype, batch_invariant)
+    return _product(*_rounded(x), weight, bias, dtype, batch_invariant)
+
+
+def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_quantised`, in one launch."""
+    if x.dtype not in _FLOATS or not (x.ndim and x.numel()) or x.is_neg() or torch.version.hip:
+        require_storage(x)
+        return _quantised(x)
+    if not x.is_contiguous():
+        require_storage(x)
+        x = x.contiguous()
+    scales = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    return dispatch.run(_ROUNDING, (x, scales, None)), scales
 
 
 def adopt(weight: Tensor) -> None:
@@ -69,6 +87,13 @@ def _product(
     rows: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, batch_invariant: bool
 ) -> Tensor:
     copy = _copy_of(weight)
+    if bias is None or not (bias.requires_grad and torch.is_grad_enabled()):
+        arrays = (rows, copy.values, None, scales, copy.scales, *[bias] * (bias is not None))
+        if (
+            type(result := shortcut.call(_recipe(bias is not None, dtype, batch_invariant), arrays, (), B_SLOT))
+            is not tuple
+        ):
+            return result
     return api.gemm(
         rows,
         copy.values.T,
@@ -78,6 +103,12 @@ def _product(
         dtype=dtype,
         batch_invariant=batch_invariant,
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _recipe(has_bias: bool, dtype: torch.dtype, batch_invariant: bool) -> Recipe:
+    terms = 1, ..., ..., 1, None, ... if has_bias else None
+    return record_arguments(terms, None, None, (dtype, None, None, "ieee", None, batch_invariant))[0]
 
 
 # A compiled graph calls this, so it too notices a change. A CUDA graph would replay it without looking.

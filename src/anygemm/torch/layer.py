@@ -8,9 +8,12 @@ from torch.autograd import forward_ad
 
 from anygemm import api
 from anygemm.errors import warn_once
+from anygemm.interop.autograd import is_recording
 from anygemm.problem.problem import Precision
 from anygemm.torch import int8 as in_int8
-from anygemm.torch_ops.linear import eager_linear
+from anygemm.torch import quantised
+from anygemm.torch_ops.autocast import autocast
+from anygemm.torch_ops.linear import eager_linear, quantised_linear
 from anygemm.torch_ops.routing import is_foreign
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -25,9 +28,15 @@ class Layer:
     precision: Precision = "ieee"
     batch_invariant = False
     _has_inputs_last = True  # among the weight's axes
+    # Of a quantised weight:
+    _header: tuple[int, ...] = ()
+    _quantised_as: tuple[str, int] | None = None
+    _transposed: Any = None
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if self._header:
+            return self._forward_quantised(x, weight, bias)
         if not self.int8 and type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
             options = None, None, None, self.precision, None, self.batch_invariant
             if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:
@@ -46,6 +55,41 @@ class Layer:
         b = weight.T if self._has_inputs_last else weight
         return api.gemm(x, b, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
 
+    def _forward_quantised(self, x: Tensor, content: Tensor, bias: Tensor | None) -> Tensor:
+        if is_recording(torch) or content.is_meta:
+            return quantised.operator(
+                autocast(x), content, self._header, bias, False, self.precision, self.batch_invariant
+            )
+        weights, options = (
+            quantised.transposed_weights(self, content),
+            (None, None, None, self.precision, None, self.batch_invariant),
+        )
+        if (
+            type(x) in _PLAIN
+            and not x.is_nested
+            and x.layout is torch.strided
+            and (result := quantised_linear(x, weights, bias, options)) is not None
+        ):
+            return result
+        if _belongs_to_pytorch(x, content, bias):
+            with torch._C._DisableFuncTorch():
+                weight = weights.dequantize().T
+            return nn.functional.linear(x, weight.to(x.dtype), bias)
+        if getattr(x, "is_nested", False):
+            return self._forward_nested(x)
+        return api.gemm(x, weights, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
+
+    def _apply(self, *arguments: Any, **named: Any) -> Any:
+        self._transposed = None  # it would keep the bytes on the device that the layer leaves
+        return super()._apply(*arguments, **named)  # type: ignore[misc]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
+        if self._header:
+            quantised.prepare_loading(self, state, prefix)
+        elif f"{prefix}weight_format" in state:
+            raise ValueError(f"{prefix}weight is quantised; call swap_linears(model, weights=...) before loading it")
+        super()._load_from_state_dict(state, prefix, *others, **named)  # type: ignore[misc]
+
     def _forward_nested(self, x: Tensor) -> Tensor:
         """One product for the rows of all the parts. `nn.TransformerEncoder` passes its layers such tensors."""
         parts = x.unbind()
@@ -55,7 +99,8 @@ class Layer:
         return torch.nested.as_nested_tensor(shaped)
 
     def _options_text(self) -> str:
-        return f"int8={self.int8}, precision={self.precision!r}, batch_invariant={self.batch_invariant}"
+        kind = f"weights in {self._header[5]} bits" if self._header else f"int8={self.int8}"
+        return f"{kind}, precision={self.precision!r}, batch_invariant={self.batch_invariant}"
 
 
 def is_readable(tensor: Any) -> bool:

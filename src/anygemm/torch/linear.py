@@ -4,12 +4,14 @@ import sys
 import warnings
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from anygemm.forking import import_whole
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import Recipe
+from anygemm.quantised import formats
 from anygemm.torch import int8 as in_int8
+from anygemm.torch import quantised
 from anygemm.torch.layer import Layer, is_readable
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -43,7 +45,13 @@ class Linear(Layer, nn.Linear):
 
 
 def swap_linears(
-    model: ModelT, *, int8: bool | None = None, precision: Precision | None = None, batch_invariant: bool | None = None
+    model: ModelT,
+    *,
+    int8: bool | None = None,
+    precision: Precision | None = None,
+    batch_invariant: bool | None = None,
+    weights: str | None = None,
+    group: int = 128,
 ) -> ModelT:
     """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and returns the model.
 
@@ -51,14 +59,25 @@ def swap_linears(
     keep working. An option that is not given keeps its value in a layer that is already swapped, and has `Linear`'s
     default in the others. Subclasses are left alone, since they may compute something else. A warning names the layers
     whose products stay with PyTorch.
+
+    Args:
+        weights: "int8", "int4" or "nf4": quantises each weight, in groups of `group`, and drops the float one.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     Recipe(precision="ieee" if precision is None else precision).checked()
     given = {"int8": int8, "precision": precision, "batch_invariant": batch_invariant}
-    for layer in model.modules():
+    layers = {name: layer for name, layer in model.named_modules() if _swapped_class(type(layer))}
+    buffers = _quantised_weights(layers, weights, group, int8, precision)  # so that an error leaves the model as it was
+    for name, layer in model.named_modules():
         if swapped := _swapped_class(type(layer)):
-            _swap(layer, swapped, {name: value for name, value in given.items() if value is not None})
+            options = {option: value for option, value in given.items() if value is not None}
+            if weights and name in buffers:
+                quantised.install(layer, *buffers[name], (weights, group))
+                options["int8"] = False
+            if precision == "int8" and not _is_quantised(layer):
+                options["precision"] = "ieee"
+            _swap(layer, swapped, options)
         elif (
             isinstance(layer, nn.TransformerEncoderLayer) and _call_the_layers not in layer._forward_pre_hooks.values()
         ):
@@ -71,6 +90,40 @@ def swap_linears(
             stacklevel=2,
         )
     return model
+
+
+def _quantised_weights(
+    layers: dict[str, Any], weights: str | None, group: int, int8: bool | None, precision: Precision | None
+) -> dict[str, tuple[Tensor, list[int]]]:
+    """The buffers of the layers that are to be quantised now, by name. Tied weights share theirs."""
+    earlier = {layer._quantised_as for layer in layers.values() if _is_quantised(layer)}
+    if int8 and (weights is not None or earlier):
+        raise ValueError("int8=True keeps the float weights, so it does not go with weights=; use precision='int8'")
+    if weights is None:
+        if precision == "int8" and not earlier:
+            raise ValueError("precision='int8' is for quantised weights; give weights= too")
+        return {}
+    formats.check_own(weights, group)
+    if others := earlier - {(weights, group)}:
+        raise ValueError(f"the weights are already quantised as {others.pop()}, and the float ones are gone")
+    made, buffers = dict[tuple[int, bool], Any](), {}
+    for name, layer in layers.items():
+        if _is_quantised(layer) or "forward" in vars(layer):
+            continue
+        if not isinstance(layer.weight, nn.Parameter) or not (layer.weight.is_meta or is_readable(layer.weight)):
+            raise TypeError(f"the weight of {name or 'the model'} is not a plain parameter, so it cannot be quantised")
+        key = id(layer.weight), isinstance(layer, nn.Linear)
+        try:
+            buffers[name] = made[key] = made.get(key) or quantised.buffers_of(
+                layer.weight if key[1] else layer.weight.T, weights, group
+            )
+        except ValueError as error:
+            raise ValueError(f"{name or 'the model'}: {error}") from None
+    return buffers
+
+
+def _is_quantised(layer: nn.Module) -> bool:
+    return "_header" in vars(layer)
 
 
 def _swapped_class(cls: type) -> type | None:

@@ -82,7 +82,8 @@ def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor, linear_part: T
     a, b, tensors, ctx.numbers, ctx.forms, ctx.activation, ctx.epilogue, *options = inputs
     ctx.options = Options(*options)
     kept = output if ctx.activation == "relu" and ctx.epilogue is None else linear_part
-    ctx.save_for_backward(a, b, kept, *tensors)
+    ctx.quantised = None if isinstance(b, Tensor) else b
+    ctx.save_for_backward(a, None if ctx.quantised else b, kept, *tensors)
 
 
 def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
@@ -101,7 +102,7 @@ class EagerGemm(torch.autograd.Function):
         if epilogue is not None:  # once for both passes, as what the function reads may change in between
             epilogue, arrays = recorded(epilogue, terms[len(TERM_NAMES) :])
             packed = Terms.of(terms := [*terms[: len(TERM_NAMES)], *arrays])
-        if epilogue is not None or activation not in (None, "relu"):
+        if (epilogue is not None or activation not in (None, "relu")) and isinstance(b, Tensor):
             linear_part = stages.linear_part(a, b, terms, activation, epilogue, options)
         if linear_part is None:
             result = operators.run_gemm(a, b, terms, activation, epilogue, options)
@@ -121,6 +122,7 @@ def _gemm_gradients(
     ctx: Any, gradient: Tensor, wants_a: bool, wants_b: bool, wants_tensors: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
     a, b, kept, *tensors = ctx.saved_tensors
+    b = ctx.quantised or b
     joined = Terms(tensors, ctx.numbers, ctx.forms).joined()
     terms = dict(zip(TERM_NAMES, joined, strict=False))
     tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
@@ -173,7 +175,9 @@ def _gemm_gradients(
         else:
             numbers[name] = _conjugate(factor.reshape(()) if isinstance(factor, Tensor) else factor)
     a_gradient = b_gradient = None
-    if wants_a:
+    if wants_a and ctx.quantised:  # a gradient is not rounded to int8
+        a_gradient = _gemm(scaled, b.T, ctx.options._replace(precision="ieee"), a.dtype, **numbers).reshape(a.shape)
+    elif wants_a:
         a_gradient = _summed_product(scaled, rhs.mH, lhs, numbers, ctx.options).reshape(a.shape)
     if wants_b:
         b_gradient = _summed_product(lhs.mH, scaled, rhs, numbers, ctx.options).reshape(b.shape)

@@ -21,7 +21,7 @@ _NEITHER = -1
 
 def eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last: bool, options: Any) -> Tensor | None:
     """The layer's result, or None if the call is unusual."""
-    if is_recording(torch) or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if not _is_unwatched():
         return None
     if torch._C._is_any_autocast_enabled():
         x, weight = autocast(x), autocast(weight)
@@ -39,6 +39,21 @@ def eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last
     ):
         return None
     return _apply(x, weight, bias, (has_inputs_last, options))
+
+
+def quantised_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any) -> Tensor | None:
+    """None if PyTorch has to see the call."""
+    if torch._C._is_any_autocast_enabled() or not _is_unwatched():
+        return None
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None
+    return dispatch.run(
+        _recipe(bias is not None, options), (x, weights, None) if bias is None else (x, weights, None, bias)
+    )
+
+
+def _is_unwatched() -> bool:
+    return not (is_recording(torch) or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def _are_dense(a: Tensor, b: Tensor) -> bool:

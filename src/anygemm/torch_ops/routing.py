@@ -16,6 +16,7 @@ from anygemm import pairwise
 from anygemm.arguments import TERM_NAMES, layer_terms
 from anygemm.interop.autograd import is_recording
 from anygemm.interop.meaning import defers_in_torch
+from anygemm.quantised.weights import Quantized
 from anygemm.torch_ops import operators
 from anygemm.torch_ops.arguments import Options, Terms, as_term, epilogue_key
 from anygemm.torch_ops.autocast import autocast
@@ -44,7 +45,7 @@ def gemm(
         return operators.run_gemm(a, b, terms, activation, epilogue, options, out)
     names = [*TERM_NAMES, *["an operand"] * (len(terms) - len(TERM_NAMES))]
     packed = Terms.of([as_term(term, name) for term, name in zip(terms, names, strict=True)])
-    a, b = as_term(a, "a"), as_term(b, "b")
+    a, b = as_term(a, "a"), b if isinstance(b, Quantized) and not records else as_term(b, "b")
     if records:
         activation = None if activation is None else str(activation)
         key = None if epilogue is None else epilogue_key(epilogue)

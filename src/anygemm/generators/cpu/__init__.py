@@ -10,10 +10,14 @@ def families(device: CpuDevice) -> list[Family[Any]]:
     from anygemm.generators.cpu import (  # they import llvmlite, which `isa` alone must not
         abreast,
         blocked,
+        decoding,
         few_rows,
         ladder,
         tiny,
     )
 
     rungs = (ladder.Naive, ladder.Threads, ladder.Transposed, ladder.Simd, blocked.CpuBlocked)
-    return [family(device) for family in (*rungs, few_rows.Dot, few_rows.Axpy, tiny.Tiny, abreast.Abreast)]
+    return [
+        family(device)
+        for family in (*rungs, few_rows.Dot, few_rows.Axpy, tiny.Tiny, abreast.Abreast, decoding.Decoding)
+    ]

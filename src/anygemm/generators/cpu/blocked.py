@@ -50,6 +50,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         {
             Feature.GROUPS,
             Feature.PANELS,
+            Feature.CODES,
             Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
             Feature.NO_DEPTH,

@@ -17,6 +17,7 @@ from anygemm.generators.cpu.packers import Packer, Packing
 from anygemm.generators.cpu.scatter import LIST_BYTES, GatheredBlock, run_in_place, words_of_runs
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
+from anygemm.problem.coding import SLAB
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
@@ -79,6 +80,7 @@ class CacheBlocking:
     streams: bool = False  # as `OuterProducts`
     scattered: Problem | None = None  # if it is: `problem` then has A and B as they are read
     run: int = 0  # if not 0: blocks of K end at its multiples, so that factors can be read in place
+    a_packer: Routine | None = None  # in place of the usual one. A line of its takes no more room.
 
     @property
     def is_amx(self) -> bool:
@@ -283,7 +285,8 @@ class CacheBlocking:
             panel_vectors=0 if along_k or panels else ceil_div(width, lanes),
             tiled=self.is_amx,
             flip=flip,
-            source_panels=panels,
+            source_panels=panels and panels.of_any_size(),
+            padding=SLAB if self.style == "decoding" else 1,
         )
 
     def record(self, threads: int) -> Words:
@@ -299,7 +302,8 @@ class CacheBlocking:
         a_row, a_step = a.strides[0], a.strides[1] * arithmetic.group
         a_tile = a_row * self.tile_rows
         if self.pack_a:
-            pack_a = self._packer(problem.a, arithmetic.a, width=self.tile_rows * self.a_in_panels, lanes=self.a_lanes)
+            width = self.tile_rows * self.a_in_panels
+            pack_a = self.a_packer or self._packer(problem.a, arithmetic.a, width=width, lanes=self.a_lanes)
             a_row, a_step = self.word if self.a_in_panels else self.a_packing.pitch, self.a_packing.step_bytes
             a_tile = self.a_packing.pitch if self.a_in_panels else a_row * self.tile_rows
         b_packer: Routine | int = 0
@@ -373,6 +377,7 @@ class CacheBlocking:
             a_ahead=0 if is_near else a_ahead,
             b_ahead=0 if is_near else b_ahead,
             b_drift=b_panel // streams - b_panel if streams else 0,
+            b_block=problem.b.coded.coding.block_bytes if problem.b.coded else 0,
             streams=streams,
             packed_a=self.packed_b_bytes,
             packed_a_chunk=self.chunk_bytes * reuses_a,

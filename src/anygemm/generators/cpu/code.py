@@ -315,6 +315,12 @@ class Code:
             callee = self.builder.inttoptr(target.ir, ir.FunctionType(I64, [I64] * len(inputs)).as_pointer())
         return Value(self, self.builder.call(callee, [self.integer(each).ir for each in inputs]))
 
+    def keep_order(self, *values: Value) -> None:
+        """These are computed before anything that follows is loaded, which would take more registers than there are."""
+        register = "w" if self.isa.has("neon") else "v"
+        for value in values:
+            self.builder.asm(ir.FunctionType(VOID, [value.type]), "", f"{register},~{{memory}}", [value.ir], True)
+
     def when(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
         return self.builder.if_then(condition.ir)
 

@@ -1,5 +1,7 @@
 """The cycles that one core is expected to spend on a blocked product. Only the order of the estimates matters."""
 
+from typing import Any
+
 from anygemm.generators.cpu import amx, axpy, elements
 from anygemm.generators.cpu.blocking import CacheBlocking, runs_along_k
 from anygemm.generators.cpu.epilogue import Access
@@ -67,8 +69,15 @@ def _axpy_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, blo
     return steps * step + sweeps * (rows + 55 / vectors)
 
 
+def _decoding_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int, blocks: int) -> float:
+    kernel: Any = blocking.kernel
+    return steps * blocking.width / kernel.lanes * kernel.cycles(rows) + blocks * (16 + 8 * rows)
+
+
 def _packing(blocking: CacheBlocking, lines: Matrix, count: int, steps: int, transposes: bool) -> float:
     lanes = blocking.arithmetic.lanes(blocking.isa)
+    if lines.coded:
+        return ceil_div(count, lanes) * lines.shape[3] * 2.5
     along_k = runs_along_k(lines)
     gathered = 0 if lines.row_major or lines.column_major or lines.panels else 2 * count * lines.shape[3]
     if transposes and not lines.panels:
@@ -92,7 +101,7 @@ def cycles(blocking: CacheBlocking) -> float:
     problem, arithmetic = blocking.problem, blocking.arithmetic
     m, n, k = average_rows(problem), problem.n, max(problem.k, 1)
     steps, blocks = ceil_div(k, arithmetic.group), ceil_div(k, blocking.block_depth)
-    tile = {"outer": _outer_tile, "dot": _dot_tile, "axpy": _axpy_tile}[blocking.style]
+    tile = {"outer": _outer_tile, "dot": _dot_tile, "axpy": _axpy_tile, "decoding": _decoding_tile}[blocking.style]
     total = sum(
         down * across * tile(blocking, rows, columns, steps, blocks)
         for rows, down in _pieces(m, blocking.tile_rows)
@@ -114,7 +123,8 @@ def cycles(blocking: CacheBlocking) -> float:
         total += strips * n * k * (1 if elements.can_unroll(b.dtype, arithmetic.lanes(blocking.isa)) else 3)
     # An operand that is read in bursts comes from memory while the arithmetic waits.
     is_b_in_bursts = blocking.pack_b or (blocking.style == "dot" and strips > 1)
-    for byte_count in (m * k * problem.a.dtype.itemsize * blocking.pack_a, n * k * b.dtype.itemsize * is_b_in_bursts):
+    b_bytes = b.byte_count if b.coded else n * k * b.dtype.itemsize
+    for byte_count in (m * k * problem.a.dtype.itemsize * blocking.pack_a, b_bytes * is_b_in_bursts):
         total += byte_count / 16 if byte_count * problem.batch_count > 1 << 22 else 0
     for matrix in (problem.a, b) if problem.batch[1] > 1 else ():  # a large one that is shared is fetched each time
         total += matrix.byte_count / 16 if not matrix.strides[1] and matrix.byte_count > 1 << 19 else 0

@@ -29,7 +29,7 @@ from anygemm.problem.problem import Matrix, Panels, Problem
 _COLUMNS_AT_ONCE = 1024  # whose sums go to the epilogue together
 
 
-class _Sizes(NamedTuple):
+class RowSizes(NamedTuple):
     inner_batch: int
     rows: int
     columns: int
@@ -61,7 +61,7 @@ class Source(NamedTuple):
         return elements.convert(elements.conjugate(value) if self.conjugate else value, self.dtype, dtype)
 
 
-def _position(task: Value, sizes: Record) -> tuple[Value, Value, Value]:
+def position_of(task: Value, sizes: Record) -> tuple[Value, Value, Value]:
     item = task // sizes.rows
     return item // sizes.inner_batch, item % sizes.inner_batch, task % sizes.rows
 
@@ -76,8 +76,8 @@ class CopyRow(Routine):
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
             reader = JobReader(code.arguments[0])
-            sizes, source, target = reader.fields(_Sizes), reader.place(0), reader.place(1)
-            outer, inner, row = _position(code.arguments[1], sizes)
+            sizes, source, target = reader.fields(RowSizes), reader.place(0), reader.place(1)
+            outer, inner, row = position_of(code.arguments[1], sizes)
             start, target_row = (
                 reader.origin(source, outer, inner),
                 reader.origin(target, outer, inner) + row * target.row,
@@ -100,8 +100,8 @@ class RowOfDots(Routine):
         with self.entry(module, "job task scratch") as code:
             job, task, scratch = code.arguments
             reader = JobReader(job)
-            sizes, a, b = reader.fields(_Sizes), reader.place(0), reader.place(1)
-            outer, inner, row = _position(task, sizes)
+            sizes, a, b = reader.fields(RowSizes), reader.place(0), reader.place(1)
+            outer, inner, row = position_of(task, sizes)
             a_row, b_start = reader.origin(a, outer, inner) + row * a.row, reader.origin(b, outer, inner)
             with code.loop(0, sizes.columns, _COLUMNS_AT_ONCE) as first:
                 count = (sizes.columns - first).at_most(_COLUMNS_AT_ONCE)
@@ -161,19 +161,19 @@ class Naive(Family[NoConfig]):
 
     def _dots(self, problem: Problem, lanes: int) -> CpuLaunch:
         routine = RowOfDots(self.isa, Source.of(problem.a), Source.of(problem.b), problem.accumulator, lanes)
-        return _by_rows(self.idea, routine, problem.out, problem.matrices, problem.k, Store.of(problem, self.isa))
+        return by_rows(self.idea, routine, problem.out, problem.matrices, problem.k, Store.of(problem, self.isa))
 
 
 def copy_launch(source: Matrix, target: Matrix) -> CpuLaunch:
     routine = CopyRow(GENERIC, Source.of(source), target.dtype)
-    return _by_rows("copy an operand to another layout", routine, target, (source, target))
+    return by_rows("copy an operand to another layout", routine, target, (source, target))
 
 
-def _by_rows(
+def by_rows(
     summary: str, task: Routine, result: Matrix, matrices: Sequence[Matrix], depth: int = 1, store: Routine | int = 0
 ) -> CpuLaunch:
     outer, inner, rows, columns = result.shape
-    sizes, tasks = _Sizes(inner, rows, columns, depth, store), outer * inner * rows
+    sizes, tasks = RowSizes(inner, rows, columns, depth, store), outer * inner * rows
     cycles = tasks * columns * depth
     return CpuLaunch(
         summary, lambda count: make_record(RecordHead(task, tasks, count), sizes, matrices), cycles, matrices

@@ -13,6 +13,7 @@ from anygemm.generators.cpu.loops import IN_RESULT
 from anygemm.generators.cpu.scatter import as_read, common_run
 from anygemm.generators.family import Family, Workspace
 from anygemm.problem import rewrite
+from anygemm.problem.coding import BLOCK
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
@@ -39,12 +40,14 @@ def even_blocks(size: int, most: int, unit: int) -> int:
 def block_depth(problem: Problem, slices: int, most: int, unit: int) -> int:
     """Sums that can be settled early need more than one block."""
     most = min(most, ceil_div(problem.k, 2)) if problem.k > 64 and settles_early(problem) else most
-    return even_blocks(ceil_div(problem.k, slices), most, unit)
+    return even_blocks(ceil_div(problem.k, slices), most, BLOCK if problem.b.coded else unit)
 
 
 def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int:
     """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
     if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
+        return 1
+    if problem.b.coded:
         return 1
     if small.is_small(1, problem.m, problem.n, problem.k):
         return 1  # its order of summation is fixed by rule
@@ -94,13 +97,15 @@ class LoopFamily(Family[ConfigT]):
 
     def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
         if config.transposed and not _may_transpose(problem):
-            return "a grouped, packed or batch-invariant product cannot be transposed"
+            return "a grouped, packed, quantised or batch-invariant product cannot be transposed"
         if not 0 < config.depth <= 1 << 20 or config.depth % 4:
             return "depth must be a multiple of 4, up to 2^20"
         if not 0 < config.slices <= _MAX_SLICES:
             return f"slices must be from 1 to {_MAX_SLICES}"
         if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
             return "a batched, grouped or batch-invariant product cannot be sliced"
+        if problem.b.coded and (config.slices > 1 or config.depth % BLOCK):
+            return f"quantised weights cannot be sliced, and need a depth that is a multiple of {BLOCK}"
         oriented = as_read(_oriented(problem, config), bool(_run_taken(problem, config)))
         return self._mismatch(oriented, config) or self._oriented_blocking(problem, config).overflow()
 
@@ -135,6 +140,7 @@ class LoopFamily(Family[ConfigT]):
         blocking = self._oriented_blocking(problem, config)
         arithmetic = blocking.arithmetic
         unit = arithmetic.accumulator.name if arithmetic.unit == "plain" else arithmetic.unit
+        unit = "int8" if blocking.a_packer else unit
         packed = " and ".join(name for name, packs in (("A", blocking.pack_a), ("B", blocking.pack_b)) if packs)
         summary = (
             f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"

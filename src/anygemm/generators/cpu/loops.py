@@ -31,6 +31,7 @@ from anygemm.generators.cpu.micro import Strip
 from anygemm.generators.cpu.packers import Packing
 from anygemm.generators.cpu.scatter import ShuttledBlock
 from anygemm.problem.axes import OUT
+from anygemm.problem.coding import BLOCK
 
 IN_RESULT, IN_SCRATCH, IN_SHARED = range(3)  # where the sums are kept
 _STRIPS_UNWATCHED = 16  # the longest take a few milliseconds each
@@ -78,6 +79,7 @@ class Nest(NamedTuple):
     a_ahead: int
     b_ahead: int
     b_drift: int
+    b_block: int  # from one block of quantised weights to the next
     streams: int  # the strips that share the prefetching of B's next block, or 0
     # Packed B is at the start of the scratch.
     packed_a: int
@@ -342,9 +344,8 @@ class _Block:
         code, nest = self.code, self.nest
         with code.loop(*columns, nest.block_columns) as column:
             width = (columns[1] - column).at_most(nest.block_columns)
-            b = strips.packed_b(
-                self.readable(1, k, column, depth, width) + self.group * nest.group_stride, width, depth
-            )
+            shift = self.group * nest.group_stride + k // BLOCK * nest.b_block
+            b = strips.packed_b(self.readable(1, k, column, depth, width) + shift, width, depth)
             with code.when(nest.streams.differs(0)):
                 is_at_edge = column + width >= columns[1]
                 following = self.element(

@@ -15,8 +15,10 @@ from llvmlite import ir
 
 from anygemm.generators.cpu import elements
 from anygemm.generators.cpu.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of, concatenate
+from anygemm.generators.cpu.codes import BlockReader
 from anygemm.generators.cpu.launch import Routine
-from anygemm.problem.dtypes import DType
+from anygemm.problem.coding import BLOCK, LINES, SLAB, Coding
+from anygemm.problem.dtypes import FLOAT32, DType
 from anygemm.problem.problem import Panels
 
 SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
@@ -50,11 +52,14 @@ class Packer(Routine):
     tiled: bool = False  # for AMX: K is padded to whole vectors, and lines are kept in squares of `lanes` of them
     flip: bool = False
     source_panels: Panels | None = None
+    padding: int = 1  # lines are filled out with zeros to a multiple of this many steps
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "packing source target lines depth") as code:
             block = _Block(self, code)
-            if self.source_panels:
+            if self.source_panels and self.source_panels.coded:
+                block.decode(self.source_panels.coded.coding)
+            elif self.source_panels:
                 block.repack(self.source_panels)
             elif self.reads_lines:
                 block.copy_lines() if self.writes_lines else block.lines_to_panels()
@@ -77,7 +82,7 @@ class _Block:
         packing = Record(address, Packing)
         self.line_stride, self.k_stride = packing.line_stride, packing.k_stride
         self.width, self.step_bytes, self.pitch = packing.width, packing.step_bytes, packing.pitch
-        unit = packer.lanes if packer.tiled else 1
+        unit = packer.lanes if packer.tiled else packer.padding
         if packer.contiguous and packer.reads_lines:
             self.k_stride = code.integer(packer.source.itemsize)
         elif packer.contiguous:
@@ -193,6 +198,21 @@ class _Block:
                         words = elements.interleave(members[step * packer.group : (step + 1) * packer.group])
                         (row + (self.step_bytes * step + (line - first) * self.word)).store(words)
             panel.add(self.pitch)
+
+    def decode(self, coding: Coding) -> None:
+        """From quantised weights to panels. It writes whole slabs."""
+        code, packer, group = self.code, self.packer, self.packer.group
+        with code.loop(0, self.lines, self.lanes) as line, code.loop(0, self.steps * group, SLAB) as k:
+            block = self.source + ((line - line % LINES) * self.line_stride + k // BLOCK * coding.block_bytes)
+            share = coding.block_bytes * SLAB // BLOCK
+            for offset in range(0, share, CACHE_LINE):
+                (block + (k % BLOCK // SLAB * share + (offset + 2 * coding.block_bytes))).prefetch()
+            slab = BlockReader(coding, block, line % LINES, self.lanes).slab(k % BLOCK // (2 * SLAB), k // SLAB % 2)
+            row = self.target + (line // self.width * self.pitch + line % self.width * self.word)
+            for step in range(SLAB // group):
+                members = [slab.weights(step * group + member) for member in range(group)]
+                words = elements.interleave([elements.convert(each, FLOAT32, packer.target) for each in members])
+                (row + (k // group + step) * self.step_bytes).store(words)
 
     def words(self, value: Value) -> Value:
         return value.viewed(I32 if self.word == 4 else I64)

@@ -12,7 +12,8 @@ from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.problem import dtypes
 from anygemm.problem.problem import Problem
 
-Style = Literal["outer", "dot", "axpy"]  # of a micro-kernel. The last two want A as lines, and read B where it lies.
+# Of a micro-kernel. All but the first want A as lines, and read B where it lies.
+Style = Literal["outer", "dot", "axpy", "decoding"]
 
 MOST_SIDE = 257  # of K, and of N if there is no plan. It is odd, so that what suits it assumes no whole vector.
 MOST_WORK = 1 << 24  # multiply-adds

@@ -92,6 +92,7 @@ class GpuBlocked(SimtFamily[Tile]):
         {
             Feature.GROUPS,
             Feature.SOME_GROUPS,
+            Feature.CODES,
             Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
             Feature.NO_DEPTH,

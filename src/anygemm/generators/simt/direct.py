@@ -35,7 +35,7 @@ class Patch:
 class Direct(SimtFamily[Patch]):
     idea = "register patches straight from global memory, for few rows or columns, tiny matrices and copies"
     config_type = Patch
-    features = frozenset({Feature.SCATTER, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY})
+    features = frozenset({Feature.CODES, Feature.SCATTER, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY})
 
     def __init__(self, device: GpuDevice) -> None:
         super().__init__(device, "direct")

@@ -7,7 +7,8 @@ from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice
 from anygemm.problem import dtypes, rewrite
-from anygemm.problem.problem import DEPTH, Matrix, Problem
+from anygemm.problem.coding import LINES
+from anygemm.problem.problem import COLUMNS, DEPTH, Matrix, Problem
 from anygemm.problem.sizes import ceil_div, round_up
 
 _STATIC_SHARED_MEMORY = 48 << 10  # CUDA allows no more in arrays of a fixed size
@@ -71,6 +72,8 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
             raise UnsupportedError(
                 f"an operand is past the {limit} bytes that {device} can bind, and cutting K is not batch-invariant"
             )
+        if problem.b.coded and (axis == DEPTH or (axis == COLUMNS and size <= LINES)):
+            raise UnsupportedError(f"a row, or 16 lines of weights, is past the {limit} bytes that {device} can bind")
         length = ceil_div(size, ceil_div(_length(largest), limit))
         parts = _cut(problem, axis, length - length % _CUT_MULTIPLE * (length > _CUT_MULTIPLE), workspace)
     for part in parts:
@@ -85,10 +88,10 @@ def brief_pieces(
         yield problem
         return
     parts, whole = [], seconds(problem)
-    if problem.batch_invariant and problem.k > _INVARIANT_DEPTH:
+    if problem.batch_invariant and problem.k > _INVARIANT_DEPTH and not problem.b.coded:
         parts = _cut(problem, DEPTH, _INVARIANT_DEPTH, workspace)
     elif whole > (_MOST_EMULATED_SECONDS if device.emulated else _MOST_SECONDS):
-        sizes = (*problem.out.shape, 0 if problem.batch_invariant else problem.k)
+        sizes = (*problem.out.shape, 0 if problem.batch_invariant or problem.b.coded else problem.k)
         halves = {axis: _half(size) for axis, size in enumerate(sizes) if size > 1}
 
         def cost(axis: int) -> tuple[float, int]:
@@ -112,7 +115,7 @@ def _half(size: int) -> int:
 def _cut(problem: Problem, axis: int, length: int, workspace: Workspace) -> list[Problem]:
     if axis == DEPTH:
         return rewrite.split_k(problem, length, workspace.matrix(problem.accumulator, problem.out.shape))
-    size = problem.sizes[axis]
+    size, length = problem.sizes[axis], round_up(length, LINES if problem.b.coded and axis == COLUMNS else 1)
     return [rewrite.along(problem, axis, start, min(length, size - start)) for start in range(0, size, length)]
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Kernel:
 
     def bind(self, name: str, matrix: Matrix, dtype: DType, limit: Chunk | None) -> KernelView:
         """Makes a matrix visible to the template, read as `dtype` in chunks of at most `limit`."""
+        matrix = replace(matrix, dtype=dtypes.FLOAT32) if matrix.coded else matrix
         view = self.views[name] = KernelView.of(name, matrix, dtype, limit)
         self.pointers.append(Pointer(matrix.slot, matrix.offset, matrix.span, view.written))
         for axis, step, fixed in zip(_AXES, matrix.steps, (None, None, *view.fixed_steps), strict=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from anygemm.generators.dialects import Dialect, type_name
 from anygemm.generators.dialects.epilogue import cast, literal
 from anygemm.problem import dtypes
+from anygemm.problem.coding import NORMAL_LEVELS, Coding
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix
 
@@ -43,11 +44,14 @@ class KernelView:
     fixed_steps: tuple[int | None, int | None]  # between rows and between columns, where they are compiled in
     conjugate: bool
     runs: tuple[int, int]  # how many its rows and its columns count through
+    coding: Coding | None = None  # of quantised weights, whose lines are its rows
 
     @classmethod
     def of(cls, name: str, matrix: Matrix, value_dtype: DType, limit: Chunk | None) -> "KernelView":
         """With no limit on the chunk, a view that reads single elements and serves every layout."""
         others = matrix.conjugate, (len(matrix.runs(2)), len(matrix.runs(3)))
+        if matrix.coded:
+            return cls(name, matrix.dtype, value_dtype, (1, 1), (None, 0), *others, matrix.coded.coding)
         if limit is None:
             return cls(name, matrix.dtype, value_dtype, (1, 1), (None, None), *others)
         # Knowing that an operand is broadcast lets the compiler load it once for a whole row or column.
@@ -57,7 +61,11 @@ class KernelView:
 
     @property
     def written(self) -> bool:
-        return self.name == "out"
+        return self.name.startswith("out")
+
+    @property
+    def levels(self) -> list[str]:
+        return [literal(level, dtypes.FLOAT32) for level in NORMAL_LEVELS]
 
     @property
     def is_signed(self) -> bool:

@@ -7,6 +7,7 @@ from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.generators.tensor_core import mma_cost, results, staging
+from anygemm.generators.tensor_core.codes import decoder_parameters, decoder_source
 from anygemm.generators.tensor_core.mma_layout import MmaConfig, MmaLayout, mma_arithmetic, mma_inputs, tiles_for
 from anygemm.generators.tensor_core.operands import size_refusal, type_refusal
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
@@ -20,7 +21,9 @@ class Mma(ModelledFamily[MmaConfig]):
     name = "cuda.mma"
     idea = "warps multiply on tensor cores with mma.sync, from a ring of stages that cp.async fills"
     config_type = MmaConfig
-    features = frozenset({Feature.GROUPS, Feature.SCATTER, Feature.BATCH_INVARIANCE, Feature.COMPLEX, Feature.SYMMETRY})
+    features = frozenset(
+        {Feature.GROUPS, Feature.CODES, Feature.SCATTER, Feature.BATCH_INVARIANCE, Feature.COMPLEX, Feature.SYMMETRY}
+    )
     model = mma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:
@@ -79,9 +82,11 @@ class Mma(ModelledFamily[MmaConfig]):
         arithmetic, a, b, jobs = layout.arithmetic, layout.a, layout.b, layout.jobs
         matrices, before = staging.stage((a, b), problem.is_gram, workspace, early)
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
+        coding = problem.b.coded.coding if problem.b.coded else None
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
+            **decoder_parameters(coding, arithmetic.b),
             **run_counts("A", matrices[0]),
             **run_counts("B", matrices[1]),
             "Item": arithmetic.a,
@@ -108,11 +113,11 @@ class Mma(ModelledFamily[MmaConfig]):
             types=arithmetic.ptx,
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
-        source = assemble(parameters, results.result_source(stored), instruction, read("schedule.cuh"), read("mma.cu"))
+        parts = results.result_source(stored), instruction, decoder_source(coding), read("schedule.cuh"), read("mma.cu")
         launch = GpuLaunch(
             summary=f"mma.sync on {arithmetic.ptx.partition('.')[2]} in {config.tile_m}x{config.tile_n} tiles, "
             f"{config.stages} stages{', one triangle, mirrored' * jobs.mirrors}",
-            source=source,
+            source=assemble(parameters, *parts),
             entry="mma",
             grid=(jobs.count, 1, 1),
             block=(32 * layout.warps, 1, 1),

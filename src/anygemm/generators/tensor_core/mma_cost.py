@@ -5,6 +5,7 @@ from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.mma_layout import MmaLayout
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.results import access_bytes
+from anygemm.problem.coding import LINES
 from anygemm.problem.sizes import ceil_div, round_up
 
 MODEL = CostModel(
@@ -30,6 +31,7 @@ MODEL = CostModel(
 _RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
 _CONSUMER_RATES = (256, 2)
 _FLOAT32_RATE = 128
+_DECODING_CYCLES = 0.04  # of a multiprocessor, for one weight
 
 
 def peak_rates(device: CudaDevice) -> tuple[int, int]:
@@ -43,6 +45,8 @@ def peak_rates(device: CudaDevice) -> tuple[int, int]:
 def _requests(operand: TensorOperand, tile: int) -> float:
     """The cache lines that one step of a tile meets, on average."""
     itemsize, (*_, lines, k) = operand.dtype.itemsize, operand.lines.shape
+    if coded := operand.lines.coded:
+        return tile / LINES * (coded.coding.block_bytes - coded.coding.code_bytes / 2) / 128
     lines, depth = min(tile, lines), min(STEP_BYTES // itemsize, k)
     rows, length = (lines, depth) if operand.k_major else (depth, lines)
     row_bytes = length * (itemsize if operand.staged else min(max(abs(operand.stored.strides[3]), itemsize), 128))
@@ -62,6 +66,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     rate = double_rate / layout.parts**2 if arithmetic.is_double else half_rate * 2 / arithmetic.a.itemsize
     depth = round_up(problem.k, max(step // 4, 8 // layout.parts)) if layout.is_shallow else steps * step
     products = area * depth / rate
+    if problem.b.coded:  # each warp decodes its own fragments
+        products += config.tile_m // layout.warp_m * config.tile_n * depth * _DECODING_CYCLES
     # Instructions of a warp that each move one chunk to a lane, in one step.
     chunks = [(4 * lines / each.chunk, each.chunk) for lines, each in ((config.tile_m, a), (config.tile_n, b))]
     held, small = (sum(count for count, size in chunks if size in sizes) for sizes in ((2,), (4, 8)))

@@ -85,7 +85,7 @@ class MmaLayout:
         rows, columns = _WARP_TILES[tile]
         if arithmetic.is_double:
             rows, columns = (32, 16) if self.parts == 2 and columns == 32 else (min(rows, 32), columns)
-        elif arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered:
+        elif arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered or problem.b.coded:
             columns = min(columns, 32)  # these need more registers than the widest part leaves
         self.warp_m, self.warp_n, self.warps = rows, columns, math.prod(tile) // (rows * columns)
         patch_bytes = self.warps * 16 * (columns + 2) * arithmetic.sum.itemsize  # they take over the stages
@@ -99,6 +99,7 @@ class MmaLayout:
         registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
         in_quarters = arithmetic.is_double and device.capability > 90  # its instruction is then four smaller ones
         registers += 16 + 24 * (self.parts + has_more_addresses + in_quarters)
+        registers += 32 * bool(problem.b.coded)
         # Each chunk of a scattered operand has an address of its own.
         scattered = [(lines, each) for lines, each in zip(tile, (a, b), strict=True) if each.lines.scatter]
         registers += sum(4 * lines * STEP_BYTES // (each.chunk * 32 * self.warps) for lines, each in scattered)

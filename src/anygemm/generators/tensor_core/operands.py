@@ -54,6 +54,7 @@ class TensorArithmetic(NamedTuple):
     b: DType
     sum: DType
     split: bool = False  # float32 operands, each as two float16 halves
+    step_bytes: int = STEP_BYTES
 
     @property
     def is_tf32(self) -> bool:
@@ -72,13 +73,15 @@ class TensorArithmetic(NamedTuple):
         return ".".join([_PTX_NAMES.get(self.sum, "f32"), *(_PTX_NAMES.get(each, "tf32") for each in (self.a, self.b))])
 
     def steps(self, k: int) -> int:
-        return ceil_div(k * self.a.itemsize, STEP_BYTES)
+        return ceil_div(k * self.a.itemsize, self.step_bytes)
 
 
 def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
     """How tensor cores can compute the problem at the precision that it asks for, if they can."""
     a, b, accumulator = problem.a.dtype, problem.b.dtype, problem.accumulator
     wide, narrow = (a, b) if a.itemsize >= b.itemsize else (b, a)
+    if problem.a.coded or problem.b.coded:
+        return TensorArithmetic(a, a, accumulator) if a in _HALVES and accumulator == dtypes.FLOAT32 else None
     if accumulator.kind == "c":
         item = wide if a == b and a.kind == "c" else accumulator
         return TensorArithmetic(item, item, dtypes.COMPLEX128)
@@ -151,6 +154,8 @@ class TensorOperand:
     def chunk(self) -> int:
         """The most bytes of a row that can be read at once."""
         stored = self.stored
+        if stored.coded:
+            return 16
         if self.staged or not stored.row_major:
             return 16 if self.staged else self.dtype.itemsize
         run_bytes = stored.runs(3)[0].size * self.dtype.itemsize  # no chunk may span two
@@ -165,7 +170,7 @@ class TensorOperand:
     def crowding(self) -> float:
         """How many rows share a cache line, or 0 if each has its own."""
         stride = abs(self.stored.strides[2])
-        return 128 / max(stride, 16) if 0 < stride < 128 and not self.staged else 0
+        return 128 / max(stride, 16) if 0 < stride < 128 and not (self.staged or self.lines.coded) else 0
 
     @property
     def staging_bytes(self) -> int:
@@ -189,6 +194,8 @@ def operands_of(
 def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool, any_strides: bool) -> TensorOperand:
     outer, inner = (size if stride else 1 for size, stride in zip(lines.shape[:2], lines.strides[:2], strict=True))
     lines = lines.window((0, 0, 0, 0), (outer, inner, *lines.shape[2:]))
+    if lines.coded:
+        return TensorOperand(name, lines, dtype, k_major=True, staged=False)
     if _BYTES.get(lines.dtype, lines.dtype) == dtype:
         if lines.has_aligned_rows:
             return TensorOperand(name, lines, dtype, k_major=True, staged=False)

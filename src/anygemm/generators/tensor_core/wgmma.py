@@ -8,6 +8,7 @@ from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch, Pointer, TensorMap
 from anygemm.generators.tensor_core import results, staging, wgmma_cost
+from anygemm.generators.tensor_core.codes import decoder_parameters, decoder_source
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand, arithmetic_of, size_refusal, type_refusal
 from anygemm.generators.tensor_core.schedule import Jobs
 from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, render, view
@@ -17,11 +18,13 @@ from anygemm.generators.tensor_core.wgmma_layout import (
     MAX_STAGES,
     Layout,
     WgmmaConfig,
+    inputs_of,
     layout_of,
     may_alternate,
 )
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.coding import LINES, Coded
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
@@ -33,7 +36,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     name = "cuda.wgmma"
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
-    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
+    features = frozenset({Feature.GROUPS, Feature.CODES, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
     model = wgmma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:
@@ -43,6 +46,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         arithmetic = arithmetic_of(problem)
         if arithmetic is None or arithmetic.is_double:
             return type_refusal(problem)
+        if problem.b.coded and (problem.batch_invariant or not inputs_of(problem, True).stores_by_tma):
+            return "quantised weights need a result with aligned rows, and no batch invariance"
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
@@ -54,6 +59,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2 or 4, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.slices < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
+        if problem.b.coded and (not config.swap or config.cluster_n > 1 or config.tail):
+            return "quantised weights need swap, and neither cluster_n nor tail"
         if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):
             return "swap needs a result with aligned rows, and no groups"
         layout = layout_of(problem, config)
@@ -73,7 +80,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     def configs(self, problem: Problem) -> Iterable[WgmmaConfig]:
         configs = self._valid(problem, choices(self.device, problem))
         largest = max(configs, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m))
-        if largest.tile_m * largest.tile_n >= 128 * 128 and cut_tail(self.device, problem, largest):
+        is_large = largest.tile_m * largest.tile_n >= 128 * 128
+        if is_large and not problem.b.coded and cut_tail(self.device, problem, largest):
             configs.append(replace(largest, tail=True))
         return configs
 
@@ -106,7 +114,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         b_box = (layout.b_swizzle // arithmetic.b.itemsize, (config.tile_n if b.k_major else step) // config.cluster_m)
 
         def maps(a_matrix: Matrix, b_matrix: Matrix) -> tuple[TensorMap, TensorMap]:
-            return _tensor_map(a_matrix, a_box, arithmetic.is_tf32), _tensor_map(b_matrix, b_box, arithmetic.is_tf32)
+            b_map = _tensor_map(b_matrix, b_box, arithmetic.is_tf32)
+            if a_matrix.coded:
+                return _map_of_blocks(a_matrix, a_matrix.coded, config.tile_m), b_map
+            return _tensor_map(a_matrix, a_box, arithmetic.is_tf32), b_map
 
         unsplit: tuple[Argument, ...] = ()
         if arithmetic.split:
@@ -126,7 +137,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         warm_steps = _WARM_STEPS if layout.stage_bytes <= 20 * 1024 and not before else 0
         jobs = layout.jobs(skipped)
         pipeline = (
-            *ints(config.stages, layout.a_rows * STEP_BYTES),
+            *ints(config.stages, layout.a_bytes),
             self._feed(a, config.cluster_n, a_box, readers=ceil_div(oriented.n, jobs.width) * oriented.batch_count),
             self._feed(b, config.cluster_m, b_box, readers=ceil_div(oriented.m, jobs.height) * oriented.batch_count),
             *ints(warm_steps, 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1),
@@ -153,7 +164,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     def _feed(self, operand: TensorOperand, sharers: int, box: tuple[int, int], readers: int) -> Argument:
         """`readers` counts the jobs, over the whole batch, that load a given tile's place in the operand."""
         is_read_once = readers <= math.prod(operand.lines.shape[:2])
-        streams = is_read_once and 4 * operand.count * operand.dtype.itemsize > self.device.l2_cache
+        size = operand.lines.byte_count if operand.lines.coded else operand.count * operand.dtype.itemsize
+        streams = is_read_once and 4 * size > self.device.l2_cache
         return ints(sharers, box[1], *(size > 1 for size in operand.lines.shape[:2]), streams)
 
     def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
@@ -161,6 +173,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
+            **decoder_parameters(layout.coding, arithmetic.a),
             "TILE_M": layout.config.tile_m,
             "TILE_N": layout.config.tile_n,
             "PARTIAL_N": layout.partial_n,
@@ -185,7 +198,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         }
         # After the descriptors come the signs of A and B, for floats, and whether each is transposed, for halves.
         modifiers = [1, 1] if arithmetic.sum == dtypes.FLOAT32 else []
-        modifiers += [int(not a.k_major), int(not b.k_major)] if arithmetic.a.itemsize == 2 else []
+        modifiers += [int(not a.k_major), int(not b.k_major)][layout.a_in_registers :] * (arithmetic.a.itemsize == 2)
         instruction = render(
             "wgmma_instruction.cuh.j2",
             columns=layout.partial_n or layout.config.tile_n,
@@ -197,7 +210,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         )
         files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_store.cuh", "wgmma_sum.cuh"]
         files += ["wgmma_split.cuh"] * arithmetic.split + ["wgmma.cu"]
-        return assemble(parameters, results.result_source(stored), instruction, *map(read, files))
+        decoder = decoder_source(layout.coding)
+        return assemble(parameters, results.result_source(stored), instruction, decoder, *map(read, files))
 
 
 def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = False) -> TensorMap:
@@ -213,6 +227,13 @@ def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = Fal
         swizzle=row_bytes if row_bytes > 16 else 0,
         rounds_to_tf32=rounds_to_tf32,
     )
+
+
+def _map_of_blocks(lines: Matrix, coded: Coded, tile: int) -> TensorMap:
+    """Its rows are the halves of blocks."""
+    half, panels = coded.coding.block_bytes // 2, ceil_div(lines.shape[2], LINES)
+    shape, strides = (half // 8, coded.panel_bytes // half, panels, 1), (half, coded.panel_bytes, coded.panel_bytes)
+    return TensorMap(Pointer.to(lines), 8, shape, strides, box=(half // 8, 2, tile // LINES, 1), swizzle=0)
 
 
 def _summary(layout: Layout) -> str:

@@ -4,6 +4,7 @@ Stages and clusters are run-time values, but each tile is a kernel to compile. S
 there are eight common tiles and at most four more that suit N and K.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,6 +19,9 @@ _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to div
 
 def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> Iterator[WgmmaConfig]:
     """Some may be too large for the types; the family leaves those out. None realigns, as that seldom gains."""
+    if problem.b.coded:
+        yield from _decoding_choices(device, inputs_of(problem, True))
+        return
     plain = inputs_of(problem, False)
     may_swap = plain.stores_by_tma and not problem.groups
     # Only A can be read across K as tf32, so a swap may save a copy of B.
@@ -51,6 +55,24 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
             if (slices := device.cores // _count(problem, tile_m, tile_n)) > 1:
                 outline = WgmmaConfig(tile_m, tile_n, 0, slices=ceil_div(steps, max(2, ceil_div(steps, slices))))
                 yield from _with_stages(device, plain, outline)
+
+
+def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:
+    """The weights are the kernel's A, as only that can come from registers."""
+    rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
+    widths = [
+        width for width in (16, 32, 64, 128, 256) if min(rows, 256) <= 2 * width and (width == 16 or rows > width // 2)
+    ]
+    for tile_m, tile_n in itertools.product((64, 128, 192), widths):
+        tile, count = WgmmaConfig(tile_m, tile_n, 0, swap=True), _count(inputs.problem, tile_m, tile_n)
+        yield from _with_stages(device, inputs, tile, paired=True)
+        if tile_n >= 128:
+            yield from _with_stages(device, inputs, replace(tile, cluster_m=2))
+        for parts in (2, 3, 4, 6, 8):
+            if count * parts <= 4 * device.cores and 2 * parts <= steps:
+                yield from _with_stages(
+                    device, inputs, replace(tile, cluster_k=parts), alone=count * parts <= device.cores, paired=True
+                )
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:

@@ -4,6 +4,7 @@ from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.wgmma_layout import Layout, half_of
+from anygemm.problem.coding import LINES
 from anygemm.problem.sizes import ceil_div
 
 MODEL = CostModel(
@@ -35,6 +36,8 @@ _FILL = {3: (0.89, 0.9), 4: (0.91, 0.94), 5: (0.83, 0.87), 6: (0.78, 0.89), 7: (
 
 def _requests(operand: TensorOperand, tile: int, swizzle: int, k: int) -> float:
     """The cache lines that TMA asks for in one step, on average."""
+    if coded := operand.lines.coded:
+        return tile / LINES * coded.coding.block_bytes / 128
     itemsize = operand.dtype.itemsize
     rows = (
         min(tile, operand.lines.shape[2])
@@ -62,7 +65,8 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     halves, passes = (2, 3) if arithmetic.split else (1, 1)
     loads = halves * blocks * steps / device.cores
     a_requests = loads * _requests(a, rows if a.k_major else tile_m, 128, problem.k) / config.cluster_n
-    b_requests = loads * _requests(b, tile_n, layout.b_swizzle, problem.k) / config.cluster_m
+    depths = arithmetic.step_bytes // STEP_BYTES
+    b_requests = loads * depths * _requests(b, tile_n, layout.b_swizzle, problem.k) / config.cluster_m
 
     moved = traffic(device, problem)
     copied = 12 * (a.count + b.count) if arithmetic.split else layout.inputs.staging_bytes
@@ -77,7 +81,13 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         "letters": waves * (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k) * layout.patch_n / 8,
         "copies": 2 if arithmetic.split else copied > 0,
         "copying": copied * 1e9 / device.bandwidth,
-        "products": tiles * steps * passes * tile_m * tile_n / 32,  # tensor-core cycles
+        "products": tiles
+        * steps
+        * passes
+        * depths
+        * tile_m
+        * max(tile_n, 64 * (depths > 1))
+        / 32,  # tensor-core cycles
         "stores": (tiles - 1) * moved["writes"] / tiles / max(steps / 4, 1),  # that a short K does not hide
         "exchange": config.cluster_k > 1,
         "reduction": config.slices > 1,
@@ -86,7 +96,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         # For a cache line, and of the whole device: those that the other multiprocessor of a pair does not make too.
         "unpaired_requests": a_requests + b_requests / (2 if cluster == 1 and down > 1 else 1),
         "crowd": max(across * a.crowding, down * b.crowding),  # that queue for a line which holds several rows
-        "steps": waves * steps,
+        "steps": waves * steps * depths**2,
         "laps": waves * steps / config.stages,  # of the ring, each at least a memory latency
         "memory": moved["reads"] + moved["writes"],
         "ragged_writes": moved["writes"] * (layout.mirrors or not layout.inputs.stores_by_tma),

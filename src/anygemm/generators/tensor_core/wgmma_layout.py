@@ -16,13 +16,15 @@ from anygemm.generators.tensor_core.operands import (
 from anygemm.generators.tensor_core.results import access_bytes
 from anygemm.generators.tensor_core.schedule import Jobs, is_worth_halving
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.coding import BLOCK, LINES
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.problem.sizes import ceil_div, round_up
 
 BARRIER_BYTES = 1024
 MAX_STAGES = 32
 MAX_CLUSTER = 8
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
+_DECODING_REGISTERS = 40
 _MANY_READERS = 1024  # lines of the other operand. With fewer, a copy costs more than aligned loads can save
 
 
@@ -73,8 +75,10 @@ def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
     arithmetic = arithmetic_of(problem)
     assert arithmetic is not None
     halves = arithmetic.a.itemsize == 2
-    a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves))
-    if realign and not problem.groups:
+    if problem.a.coded:
+        arithmetic = arithmetic._replace(step_bytes=BLOCK * arithmetic.a.itemsize)
+    a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves and not problem.a.coded))
+    if realign and not (problem.groups or problem.a.coded):
         a, b = _realigned(a, readers=problem.n), _realigned(b, readers=problem.m)
     if swap:
         a, b = replace(a, name="B"), replace(b, name="A")
@@ -93,7 +97,7 @@ def may_alternate(inputs: Inputs) -> bool:
     """Whether the loop over K is the plain one, and the same length for every tile."""
     arithmetic = inputs.arithmetic
     is_plain = arithmetic.sum == dtypes.INT32 or (arithmetic.a.itemsize == 2 and not arithmetic.split)
-    return is_plain and not inputs.problem.groups
+    return is_plain and not (inputs.problem.groups or inputs.problem.a.coded)
 
 
 def layout_of(problem: Problem, config: WgmmaConfig) -> "Layout":
@@ -123,20 +127,26 @@ class Layout:
         self.partial_n = 0
         if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
-        self.a_in_registers = arithmetic.is_tf32 and not a.k_major
+        self.coding = a.lines.coded.coding if a.lines.coded else None
+        self.a_in_registers = bool(self.coding) or (arithmetic.is_tf32 and not a.k_major)
         sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
         sum_registers = sum_columns // 2 + 16 * self.a_in_registers
         self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
         self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 1
         self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)
-        self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers
+        decoding_registers = _DECODING_REGISTERS * bool(self.coding)
+        self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers - decoding_registers
 
         self.b_swizzle = STEP_BYTES if b.k_major else math.gcd(128, tile_n * arithmetic.b.itemsize)
         self.a_rows = tile_m
         if a.k_major and not arithmetic.split:
             self.a_rows = min(tile_m, ceil_div(problem.m, 8 * config.cluster_n) * 8 * config.cluster_n)
-        self.stage_bytes = (1 + arithmetic.split) * (self.a_rows + tile_n) * STEP_BYTES
-        self.overrun = max(0, tile_m * STEP_BYTES - self.stage_bytes)  # read past a shortened A in the last stage
+        self.a_bytes = self.a_rows * STEP_BYTES
+        if self.coding:
+            self.a_bytes = round_up(tile_m // LINES * self.coding.block_bytes, 1024)
+        self.stage_bytes = (1 + arithmetic.split) * (self.a_bytes + tile_n * arithmetic.step_bytes)
+        # What is read past a shortened A in the last stage.
+        self.overrun = 0 if self.coding else max(0, tile_m * STEP_BYTES - self.stage_bytes)
 
         # A patch's operands are all loaded at once.
         operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.slices == 1)

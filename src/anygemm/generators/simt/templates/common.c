@@ -6,6 +6,7 @@ A thread works on patches: a list of rows by a list of columns, each given as C 
 named for their place in the patch, never in arrays, because WGSL cannot be told to unroll a loop.
 #}
 % import target_file as target with context
+% from "codes.c" import weight, weight_function with context
 
 {# The whole source: `caller` is the kernel's body, and the arguments declare its workgroup arrays. #}
 % macro kernel()
@@ -13,6 +14,9 @@ named for their place in the patch, never in arrays, because WGSL cannot be told
 {{ arithmetic() }}
 %   for view in views
 {{ encoder(view) if view.written else decoder(view) }}
+%     if view.coding
+{{ weight_function(view) }}
+%     endif
 %   endfor
 {{ epilogue }}
 %   set arrays
@@ -102,7 +106,13 @@ Index {{view.name}}_base = {{target.start(view)}} + {{"outer" if view.written el
 {# Where a patch's rows start. Rows past the edge repeat the last ones, so loads need no test; they are never stored. #}
 % macro find_rows(view, rows, extent)
 %   for i in range(0, rows|length, view.chunk[0])
-const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", "min({}, {} - {})".format(rows[i], extent, view.chunk[0]))}};
+%     set row = "min({}, {} - {})".format(rows[i], extent, view.chunk[0])
+%     if view.coding
+const Index {{view.name}}_lane_{{i}} = {{row}} % 16;
+const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{row}} / 16 * 16 * {{view.name}}_row + {{view.name}}_lane_{{i}};
+%     else
+const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", row)}};
+%     endif
 %   endfor
 %- endmacro
 
@@ -122,7 +132,12 @@ const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", "
 if ({{guard.format(columns[j])}}) {
 %     endif
 %     for i in range(0, row_count, view.chunk[0])
-{{view.name}}_{{i}}_{{j}} = {{ target.load(view, "{}_at_{} + {}".format(view.name, i, view.offset("column", "({})".format(columns[j])))) }};
+%       set at, column = "{}_at_{}".format(view.name, i), "({})".format(columns[j])
+%       if view.coding
+{{view.name}}_{{i}}_{{j}} = {{ weight(view, at, "{}_lane_{}".format(view.name, i), column) }};
+%       else
+{{view.name}}_{{i}}_{{j}} = {{ target.load(view, "{} + {}".format(at, view.offset("column", column))) }};
+%       endif
 %     endfor
 %     if guard
 }

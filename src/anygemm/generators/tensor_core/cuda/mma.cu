@@ -116,7 +116,7 @@ struct OperandTile {
 
     // Reads 16 lines by DEPTH as four quarters. A wants the two halves of the lines side by side, B those of K.
     // A complex B has 8 lines, and each serves both halves.
-    static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane) {
+    static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane, int = 0) {
         const auto line_of = [&](int quarter) { return line + 8 * (IS_B ? quarter / 2 : quarter % 2); };
         const auto k_of = [&](int quarter) { return k + DEPTH / 2 * (IS_B ? quarter % 2 : quarter / 2); };
         const auto place = [&](int line, int k) {
@@ -157,14 +157,58 @@ struct OperandTile {
 };
 
 using TileOfA = OperandTile<TILE_M, A_K_MAJOR, A_CHUNK, false, A_ROW_RUNS, A_COLUMN_RUNS>;
+
+#if CODED
+// A step is half a block of quantised weights. For each panel a stage holds that half of the codes, then all the fields.
+struct TileOfB {
+    using Source = Scattered<0, 0>;
+    static constexpr bool IS_HELD = false;
+    static constexpr int PANEL_BYTES = BLOCK_BYTES - CODE_BYTES / 2, CHUNKS = TILE_N / 16 * PANEL_BYTES / 16;
+    const char* source;
+    i64 panel_stride;
+    int lines_left, k, k_end;
+    f32 level = level_of_lane();
+
+    DEVICE TileOfB(const View& view, const Tile& tile, int line, int lines, int k_end)
+        : source(view.row(0, 0, line)), panel_stride(16 * view.row_stride), lines_left(lines - line),
+          k(tile.first_step * STEP), k_end(k_end) {}
+
+    DEVICE void fetch(char* stage) {
+#pragma unroll
+        for (int first = 0; first < CHUNKS; first += THREADS) {
+            const int chunk = first + threadIdx.x, panel = chunk / (PANEL_BYTES / 16), byte = chunk * 16 % PANEL_BYTES;
+            const int skipped = byte >= CODE_BYTES / 2 || k & STEP ? CODE_BYTES / 2 : 0;
+            if (chunk >= CHUNKS) break;
+            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                         ::"r"(shared_address(stage + TILE_M * STEP_BYTES + 16 * chunk)),
+                           "l"(source + panel * panel_stride + (i64(k / 128) * BLOCK_BYTES + skipped + byte)),
+                           "r"(k < k_end && 16 * panel < lines_left ? 16 : 0) : "memory");
+        }
+        k += STEP;
+    }
+
+    DEVICE void pass_on(char*, bool) {}
+
+    DEVICE void read(u32 (&quarters)[4], const char* stage, int line, int k, int lane, int step) const {
+        const char* panel = stage + TILE_M * STEP_BYTES + line / 16 * PANEL_BYTES;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const Decoder decoder(panel - CODE_BYTES / 2, ((step & 1) * STEP + k) / GROUP, 8 * i + lane / 4, level);
+            const u32 quad = quad_of(panel, k / 16, 8 * i + lane / 4, lane % 4);
+            quarters[2 * i] = decoder.pair(quad, 0), quarters[2 * i + 1] = decoder.pair(quad, 1);
+        }
+    }
+};
+#else
 using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_CHUNK, true, B_ROW_RUNS, B_COLUMN_RUNS>;
+#endif
 
 struct Fragments {
     Register a[WARP_M / 16][4], b[B_FRAGMENTS][4];
 
-    DEVICE void read_b(const char* stage, int column, int k, int lane) {
+    DEVICE void read_b(const TileOfB& tile, const char* stage, int column, int k, int lane, int step) {
 #pragma unroll
-        for (int j = 0; j < B_FRAGMENTS; ++j) TileOfB::read(b[j], stage, column + 16 / PARTS * j, k, lane);
+        for (int j = 0; j < B_FRAGMENTS; ++j) tile.read(b[j], stage, column + 16 / PARTS * j, k, lane, step);
     }
 };
 
@@ -281,7 +325,7 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
     constexpr int TURNS = STEP * PARTS / DEPTH;
     Sums sums = {};
     Fragments fragments[2];
-    fragments[0].read_b(shared, column, 0, lane);
+    fragments[0].read_b(b, shared, column, 0, lane, tile.first_step);
 #pragma unroll
     for (int i = 0; i < WARP_M / 16; ++i) TileOfA::read(fragments[0].a[i], shared, row + 16 * i, 0, lane);
 #pragma unroll 1
@@ -296,7 +340,7 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
             }
             const int next_k = (turn + 1) % TURNS * DEPTH;
             Fragments &ready = fragments[turn % 2], &next = fragments[1 - turn % 2];
-            next.read_b(shared + stage * STAGE_BYTES, column, next_k, lane);
+            next.read_b(b, shared + stage * STAGE_BYTES, column, next_k, lane, tile.first_step + step + !next_k);
 #pragma unroll
             for (int i = 0; i < WARP_M / 16; ++i) {  // each of A's can take the registers of the one before
                 TileOfA::read(next.a[i], shared + stage * STAGE_BYTES, row + 16 * i, next_k, lane);

@@ -64,7 +64,7 @@ DEVICE void load_tile(const Arguments& arguments, const Loader<TileOfA>& a, cons
     for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
         barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
         if (!is_leader()) continue;
-        barrier_expect(stage.full, stage.stride);
+        barrier_expect(stage.full, stage.stride - TileOfA::SLACK);
         a.load<PLAIN>(arguments.a, step, stage.start, stage.full);
         b.load<PLAIN>(arguments.b, step, stage.start, stage.full);
 #if SPLIT
@@ -111,7 +111,7 @@ DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& s
 }
 
 DEVICE Reader reader_of(const Pipeline& pipeline, const Seat& seat, int first_row, int lane) {
-    const int sharers = pipeline.sharers(), skipped = first_row * STEP_BYTES;
+    const int sharers = pipeline.sharers(), skipped = CODED ? 0 : first_row * STEP_BYTES;
     const u32 empty = in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, full_barrier(0) + EMPTY_BARRIERS);
     const Stage first{descriptor_units(shared + STAGES_START + skipped), u32(HALVES * pipeline.half_bytes() / 16),
                       full_barrier(pipeline.stages - 1)};

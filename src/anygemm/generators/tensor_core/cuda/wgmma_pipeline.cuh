@@ -3,10 +3,11 @@
 // A stage holds 128 bytes of K for the tile's lines (rows of A, columns of B): A, then B, and both again for the low
 // halves of a split product. Its `full` barrier completes when all of its bytes have landed, and its `empty` barrier
 // when every consumer warp of every block that shares loads has finished reading it.
+// If A is quantised weights, a stage holds one block of each of its panels, and so two such depths of B.
 
 constexpr int CONSUMER_WARPS = TILE_M / 16;
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
-constexpr int HALVES = SPLIT ? 2 : 1;
+constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED ? 2 : 1;
 
 // Shared memory holds the barriers, then each warp's patches of the result, then the stages.
 constexpr int EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
@@ -31,7 +32,7 @@ struct Pipeline {
     int warm_steps;  // that are fetched into L2 ahead of time
     int turn;  // -1 if every other tile runs through K backwards, to start on what is still in L2; else 1
 
-    DEVICE int half_bytes() const { return a_bytes + TILE_N * STEP_BYTES; }
+    DEVICE int half_bytes() const { return a_bytes + DEPTHS * TILE_N * STEP_BYTES; }
     DEVICE int sharers() const { return a.sharers * b.sharers; }
 };
 
@@ -59,7 +60,8 @@ struct Stage {
 template <int LINES, bool K_MAJOR, int SWIZZLE>
 struct OperandTile {
     static constexpr int PANEL_LINES = K_MAJOR ? LINES : SWIZZLE / ITEM_BYTES;
-    static constexpr int PANELS = LINES / PANEL_LINES, PANEL_BYTES = PANEL_LINES * STEP_BYTES, ROW_BYTES = SWIZZLE;
+    static constexpr int PANELS = K_MAJOR ? DEPTHS : LINES / PANEL_LINES;
+    static constexpr int PANEL_BYTES = PANEL_LINES * STEP_BYTES, ROW_BYTES = SWIZZLE, SLACK = 0;
 
     // The coordinates of this block's part of the first panel, at step 0.
     static DEVICE int4 origin(const Feed& feed, int part, const Tile& tile, int line) {
@@ -69,8 +71,8 @@ struct OperandTile {
     }
 
     static DEVICE int4 box(int4 at, int panel, int step) {
-        (K_MAJOR ? at.x : at.y) += step * STEP;
-        at.x += panel * PANEL_LINES;
+        (K_MAJOR ? at.x : at.y) += step * DEPTHS * STEP;
+        at.x += panel * (K_MAJOR ? STEP : PANEL_LINES);
         return at;
     }
 
@@ -86,6 +88,16 @@ struct OperandTile {
     static constexpr int NEXT_K = (K_MAJOR ? 32 : 32 / ITEM_BYTES * SWIZZLE) / 16;
 };
 
+#if CODED
+// A box is too narrow for some blocks, so each counts as two rows. SLACK follows the tile, to align B's.
+struct TileOfA {
+    static constexpr int PANELS = 1, PANEL_BYTES = 0, ROW_BYTES = 0, SLACK = -(TILE_M / 16 * BLOCK_BYTES) & 1023;
+
+    static DEVICE int4 origin(const Feed&, int, const Tile&, int line) { return make_int4(0, 0, line / 16, 0); }
+    static DEVICE int4 box(int4 at, int, int step) { return make_int4(0, 2 * step, at.z, 0); }
+};
+#else
 using TileOfA = OperandTile<TILE_M, A_K_MAJOR, 128>;
+#endif
 using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_SWIZZLE>;
 

@@ -66,11 +66,50 @@ struct Reader {
 #else
     struct Sums {
         Sum totals[SUMS], lower[SUMS];  // `lower` is for rows 64 to 127, if the warpgroups ALTERNATE
+        i32 fragments[2][16];           // of an A that is CODED
     };
 
     u32 previous;  // the full barrier of the stage whose products may still be running
 
-#if A_IN_REGISTERS
+#if CODED
+    f32 level = level_of_lane();
+
+    // Each warp decodes its own panel into registers, half a block at a time, while the other half is multiplied.
+    DEVICE void step(Sums& sums, bool accumulate) {
+        const int lane = threadIdx.x % 32;
+        const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
+        const u64 b = TileOfB::descriptor(stage.start + to_b);
+        barrier_wait(stage.full, stage.parity);
+        constexpr int SLABS = 4, GROUPS = GROUP < 64 ? 64 / GROUP : 1;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            wait_for_products<1>();
+            if (half && accumulate) release(previous);
+            i32(&a)[4 * SLABS] = sums.fragments[half];
+            pin(a);
+#pragma unroll
+            for (int i = 0; i < 2 * GROUPS; ++i) {
+                const int line = lane / 4 + i % 2 * 8, first = i / 2 * SLABS / GROUPS;
+                const Decoder decoder(block, (half * SLABS + first) * 16 / GROUP, line, level);
+#pragma unroll
+                for (int slab = first; slab < first + SLABS / GROUPS; ++slab) {
+                    const u32 quad = quad_of(block, half * SLABS + slab, line, lane % 4);
+                    a[4 * slab + i % 2] = decoder.pair(quad, 0), a[4 * slab + i % 2 + 2] = decoder.pair(quad, 1);
+                }
+            }
+            pin(a);
+            begin_products();
+#pragma unroll
+            for (int k = 0; k < SLABS; ++k) {
+                const u64 place = b + half * TileOfB::PANEL_BYTES / 16 + k * TileOfB::NEXT_K;
+                multiply(sums.totals, a + 4 * k, place, accumulate || half || k > 0);
+            }
+            commit_products();
+        }
+        previous = stage.full;
+        stage.advance();
+    }
+#elif A_IN_REGISTERS
     // wgmma transposes only 16-bit types, so a tf32 A with contiguous columns goes through registers. They are busy
     // until the products end, and the other warpgroup multiplies while they are refilled.
     DEVICE void step(Sums& sums, bool accumulate) {

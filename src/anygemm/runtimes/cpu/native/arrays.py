@@ -9,7 +9,7 @@ import numpy as np
 from anygemm import probing
 from anygemm.generators.cpu.code import I8, I32, I64, WORD, Code, Record, Value
 from anygemm.problem.problem import MAX_ALIGNMENT
-from anygemm.runtimes.cpu.native.python import Interpreter, class_of
+from anygemm.runtimes.cpu.native.python import Interpreter, class_of, content
 from anygemm.runtimes.cpu.pool import python_function
 
 MOST_DIMENSIONS = 8
@@ -45,6 +45,11 @@ class Reader(NamedTuple):
     offset: Any  # in elements, within its storage
     storage: Any  # which may have been shrunk or freed
     storage_bytes: Any  # a function of that
+
+
+def own_reader(summary: Any) -> Reader:
+    """For arrays that never change. The function gives two words: the address, and one that stands for all else."""
+    return Reader(0, summary, None, None, None, None)
 
 
 class NumpyArray(NamedTuple):
@@ -129,6 +134,14 @@ def define_describe(code: Code) -> None:
 
     decline_if((reader := python.call("PyDict_GetItem", python.known.readers, kind)).equals(0))  # none is ever dropped
     tensor, fill = code.record(_DLTensor), python.call("PyLong_AsSsize_t", python.field(reader, Reader, "fill"))
+    with code.when(fill.equals(0)):
+        decline_if((text := python.call_object(python.field(reader, Reader, "is_negated"), array)).equals(0))
+        described.update(
+            **dict.fromkeys(Described._fields, 0) | {"library": kind, "element": (content(text) + WORD).load()}
+        )
+        data = content(text).load()
+        python.call("Py_DecRef", text)
+        code.leave(data)
     decline_if(code.call(fill, array, tensor.address).resized(I32).differs(0))
     decline_if(tensor.data.equals(0))
     itemsize = (tensor.field("dimensions") + 5).load(I8).with_sign(False).resized(I64) // 8

@@ -1,0 +1,43 @@
+"""Launches that make an operand ready for a product. `cpu/preparations.py` says what each does."""
+
+import math
+
+from anygemm.generators.gpu import GpuDevice, GpuLaunch
+from anygemm.generators.simt.source import Kernel
+from anygemm.problem import dtypes
+from anygemm.problem.expression import Expression
+from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.sizes import ceil_div
+
+_THREADS = 128
+
+
+def _kernel(device: GpuDevice, source: Matrix, target: Matrix, **sizes: int) -> Kernel:
+    """One that stores its values as they are."""
+    working = dtypes.working(target.dtype)
+    return Kernel(device, Problem(source, source, target, working, Expression.plain(working)), sizes=sizes)
+
+
+def decoding(device: GpuDevice, lines: Matrix, target: Matrix) -> GpuLaunch:
+    kernel = _kernel(device, lines, target, runs=(runs := ceil_div(target.shape[3], 8)))
+    kernel.bind("lines", lines, kernel.problem.accumulator, None)
+    kernel.bind_result((1, 8))
+    return kernel.launch(
+        "decode.c", "decode the quantised weights", ceil_div(target.shape[2] * runs, _THREADS), _THREADS
+    )
+
+
+def gathering(device: GpuDevice, source: Matrix, picks: Matrix, target: Matrix) -> GpuLaunch:
+    kernel = _kernel(device, source, target, result_count=(count := math.prod(target.shape)))
+    kernel.bind("source", source, kernel.problem.accumulator, None)
+    kernel.bind("picks", picks, dtypes.INT32, None)
+    kernel.bind_result(None)
+    return kernel.launch("gather.c", "gather columns", ceil_div(count, _THREADS), _THREADS)
+
+
+def rounding(device: GpuDevice, source: Matrix, target: Matrix, scales: Matrix) -> GpuLaunch:
+    kernel = _kernel(device, source, target)
+    kernel.bind("source", source, dtypes.FLOAT32, None)
+    kernel.bind("out_scales", scales, dtypes.FLOAT32, None)
+    kernel.bind_result(None)
+    return kernel.launch("round.c", "round each row to int8", target.shape[2], 512)

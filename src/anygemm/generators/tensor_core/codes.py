@@ -1,0 +1,42 @@
+"""The compile-time parameters of `cuda/codes.cuh`."""
+
+import numpy as np
+
+from anygemm.generators.tensor_core.source import Parameters, read
+from anygemm.problem import dtypes
+from anygemm.problem.coding import NORMAL_LEVELS, Coding
+from anygemm.problem.dtypes import DType
+
+_FIELDS = ("scales", "minima", "zeros", "block_scales", "block_minima")
+_MAGIC = {dtypes.FLOAT16: 1024, dtypes.BFLOAT16: 128}  # from here to twice as much, the halves are the integers
+
+
+def is_decoded_in_halves(coding: Coding, half: DType) -> bool:
+    """Whether arithmetic on pairs of halves is exact up to its last step. It takes half the instructions."""
+    is_plain = not (coding.has_minima or coding.is_nested or coding.is_normal)
+    return is_plain and coding.factor_type == half and 1 << coding.bits <= _MAGIC[half]
+
+
+def decoder_parameters(coding: Coding | None, half: DType) -> Parameters:
+    if not coding:
+        return {"CODED": False}
+    magic, one = np.array([_MAGIC[half], 1], half).view(np.uint16).tolist()
+    return {
+        "CODED": True,
+        "BITS": coding.bits,
+        "GROUP": coding.group,
+        "BLOCK_BYTES": coding.block_bytes,
+        "FIXED_ZERO": coding.fixed_zero,
+        "IS_NORMAL": coding.is_normal,
+        "IN_HALVES": is_decoded_in_halves(coding, half),
+        "HALF_MAGIC": magic,
+        "HALF_ONE": one,
+        "Half": half,
+        "Factor": coding.factor_type,
+        **{f"{name.upper()}_AT": coding.fields[name].offset if name in coding.fields else 0 for name in _FIELDS},
+    }
+
+
+def decoder_source(coding: Coding | None) -> str:
+    levels = ", ".join(map(hex, np.array(NORMAL_LEVELS, np.float32).view(np.uint32)))
+    return f"__device__ const u32 LEVELS[] = {{{levels}}};\n" + read("codes.cuh") if coding else ""

@@ -1,0 +1,84 @@
+"""Weights in every format. Each importer's come with their values, worked out here from the format's definition."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm.problem.coding import NORMAL_LEVELS
+from anygemm.profiler.check import check_product
+from tests.support import random_values
+
+GGUF = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+FORMATS = ["int8", "int4", "nf4", *GGUF, "gptq4", "gptq8", "shuffled", "awq", "bnb"]
+
+
+def packed(values, bits, order=None):
+    """Along the last axis, into int32."""
+    words = values.astype(np.uint32).reshape(*values.shape[:-1], -1, 32 // bits)[..., order or slice(None)]
+    return np.bitwise_or.reduce(words << np.arange(0, 32, bits, dtype=np.uint32), axis=-1).view(np.int32)
+
+
+def gguf_tensor(name, n, k):
+    """Random bytes, but for the float16 factors."""
+    gguf, random = pytest.importorskip("gguf"), np.random.default_rng(0)
+    kind = gguf.GGMLQuantizationType[name]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(256, size=(n, k // weights, size), dtype=np.uint8)
+    factors = blocks[..., -2:] if name == "Q6_K" else blocks[..., : 2 if name.endswith("0") else 4]
+    factors.view(np.float16)[...] = random.standard_normal(factors.view(np.float16).shape) / weights
+    tensor = SimpleNamespace(name="w", tensor_type=kind, shape=np.array([k, n], np.uint64), data=blocks.reshape(n, -1))
+    return tensor, gguf.quants.dequantize(tensor.data, kind)
+
+
+def zero_points(n, k, bits, groups, dtype=np.float16):
+    random, count = np.random.default_rng(0), groups.max() + 1
+    codes, zeros = (random.integers(2**bits, size=(rows, n)) for rows in (k, count))
+    scales = (random.uniform(0.5, 2, (count, n)) / 2**bits).astype(dtype)
+    return codes, zeros, scales, ((codes - zeros[groups]).astype(np.float32) * scales[groups].astype(np.float32)).T
+
+
+def gptq_arrays(n, k, bits, groups, version=1, dtype=np.float16):
+    codes, zeros, scales, values = zero_points(n, k, bits, groups, dtype)
+    return (packed(codes.T, bits).T, packed((zeros - (version == 1)) % 2**bits, bits), scales), values
+
+
+def awq_arrays(n, k, group):
+    codes, zeros, scales, values = zero_points(n, k, 4, np.arange(k) // group)
+    order = [0, 2, 4, 6, 1, 3, 5, 7]  # the column in each place of a word
+    return (packed(codes, 4, order), packed(zeros, 4, order), scales), values
+
+
+def nf4_arrays(n, k, block=64):
+    random = np.random.default_rng(0)
+    codes, absmax = random.integers(16, size=n * k + n * k % 2), random.uniform(0.5, 2, -(-n * k // block)).astype("f4")
+    values = np.float32(NORMAL_LEVELS)[codes[: n * k]] * absmax[np.arange(n * k) // block]
+    return ((codes[::2] << 4 | codes[1::2]).astype(np.uint8)[:, None], absmax), values.reshape(n, k)
+
+
+def weights_of(name, n=40, k=512):
+    """The weights, and their values."""
+    if name in GGUF:
+        tensor, values = gguf_tensor(name, n, k)
+        return ag.Quantized.from_gguf(tensor), values
+    if name in ("gptq4", "gptq8", "shuffled"):
+        bits, groups = 8 if name == "gptq8" else 4, np.arange(k) // 64
+        g_idx = np.random.default_rng(0).permutation(groups) if name == "shuffled" else None
+        arrays, values = gptq_arrays(n, k, bits, groups if g_idx is None else g_idx)
+        return ag.Quantized.from_gptq(*arrays, g_idx, bits=bits), values
+    if name == "awq":
+        arrays, values = awq_arrays(n, k, 128)
+        return ag.Quantized.from_awq(*arrays), values
+    if name == "bnb":
+        arrays, values = nf4_arrays(n, k)
+        return ag.Quantized.from_nf4(*arrays, (n, k)), values
+    weights = ag.quantize(random_values((n, k), "f4", 1), name)
+    return weights, weights.dequantize()
+
+
+def assert_product(result, x, values, **options):
+    """`values` are those of b."""
+    verdict = check_product(np.asarray(result), x, values, is_quantised=True, **options)
+    assert verdict, verdict.message
+    assert result.dtype == x.dtype
