@@ -8,7 +8,16 @@ import anygemm as ag
 from anygemm.generators.names import format_name
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
-from tests.support import LAYOUTS, Guarded, assert_product, guarded_product, natural_result, random_values, require
+from tests.support import (
+    LAYOUTS,
+    Guarded,
+    assert_product,
+    guarded_product,
+    natural_result,
+    quantised,
+    random_values,
+    require,
+)
 from tests.support.einsum import exact_einsum, operands_of
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -239,6 +248,16 @@ def test_edges_of_exact_allocations(kernel, dtype, precision):
     x = Guarded(values := random_values((331, 1100), dtype), "cuda")
     mirrored = ag.matmul(x.array, x.view(np.transpose), dtype=result, kernel=kernel, precision=precision)
     assert_product(mirrored, values, values.T, precision=precision)
+
+
+@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.naive"])
+@pytest.mark.parametrize("name", ["int4", "shuffled"])
+def test_quantised_edges_of_exact_allocations(kernel, name):
+    weights, values = quantised.weights_of(name, 72, 704)
+    for rows in (3, 140):
+        x = random_values((rows, 704), BF16)
+        result = ag.matmul(ag.to_device(x, "cuda"), ag.to_device(weights.T, "cuda"), kernel=kernel)
+        quantised.assert_product(np.asarray(result), x, values.T)
 
 
 @pytest.mark.parametrize("kernel", ["cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.blocked"])

@@ -25,6 +25,7 @@ def decoder_parameters(coding: Coding | None, half: DType) -> Parameters:
         "CODED": True,
         "BITS": coding.bits,
         "GROUP": coding.group,
+        "CODE_BYTES": coding.code_bytes,
         "BLOCK_BYTES": coding.block_bytes,
         "FIXED_ZERO": coding.fixed_zero,
         "IS_NORMAL": coding.is_normal,

@@ -1,8 +1,6 @@
 // Decodes quantised weights in shared memory into the pairs of halves that tensor cores take.
 // problem/coding.py has the layout. A lane reads quad `lane % 4` of a line: two pairs, eight apart along K.
 
-constexpr int CODE_BYTES = 256 * BITS;
-
 template <class Half>
 DEVICE u32 fused_pairs(u32 a, u32 b, u32 c);
 #define FUSED_PAIRS(type)                                                                   \
