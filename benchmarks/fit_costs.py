@@ -10,6 +10,7 @@ A line of the file holds a case, as options of `anygemm bench`, and the nanoseco
 import argparse
 import dataclasses
 import gzip
+import itertools
 import json
 import math
 import random
@@ -59,6 +60,13 @@ def aligned_cases(generator, count):
             yield Case.of(*(size(least, 12000, unit) for least in (16, 64, 128)), *operands)
 
 
+def quantised_cases(generator, count):
+    for case in itertools.islice(aligned_cases(generator, 3 * count), 0, None, 3):
+        weights = generator.choice(["int4", "int4", "int4:group=32", "nf4:group=64", "q8"])
+        rows = generator.choice([case.m, case.m % 80 + 1])
+        yield single_case({"m": str(rows), "n": str(case.n), "k": str(case.k), "a": "bf16", "b": weights})
+
+
 def promising(case, runtime):
     choices, counts = candidates(CasePlan(case, runtime).problem, runtime.device), Counter()
     for choice in choices:
@@ -68,10 +76,11 @@ def promising(case, runtime):
             yield choice
 
 
-def measure(seed):
+def measure(seed, only_quantised):
     bench = Bench.on("cuda", [], schedule=Schedule(duration=0.0009, rounds=3))
     clock_for(bench.runtime).longest_series = 24
     cases = [*map(case_of, random_shapes(bench.runtime.device, 600, seed)), *aligned_cases(random.Random(seed), 300)]
+    cases = [*cases * (not only_quantised), *quantised_cases(random.Random(seed), 160)]
     choices = [list(promising(case, bench.runtime)) for case in cases]
     jobs = [(case, [Selection(x.name, x.name) for x in each]) for case, each in zip(cases, choices, strict=True)]
     with gzip.open(TIMINGS, "at") as file:
@@ -167,10 +176,11 @@ def unseen_losses(folds, models):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--measure", type=int, metavar="SEED")
+    parser.add_argument("--quantised", action="store_true", help="measure only quantised weights")
     parser.add_argument("--worth", action="store_true")
     options = parser.parse_args()
     if options.measure is not None:
-        measure(options.measure)
+        measure(options.measure, options.quantised)
         raise SystemExit
     timings = read()
     models = fit(timings, timings.models)

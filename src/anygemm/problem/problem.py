@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, cast
 
-from anygemm.problem.coding import Coded
+from anygemm.problem.coding import Coded, Coding
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
@@ -127,6 +127,10 @@ class Matrix:
     @property
     def coded(self) -> Coded | None:
         return self.panels.coded if self.panels else None
+
+    @property
+    def coding(self) -> Coding | None:
+        return self.coded.coding if self.coded else None
 
     @property
     def is_strided(self) -> bool:

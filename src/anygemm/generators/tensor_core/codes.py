@@ -17,6 +17,13 @@ def is_decoded_in_halves(coding: Coding, half: DType) -> bool:
     return is_plain and coding.factor_type == half and 1 << coding.bits <= _MAGIC[half]
 
 
+def decoding_work(coding: Coding | None, half: DType) -> float:
+    """Instructions for each pair of weights."""
+    if not coding:
+        return 0
+    return (4 if is_decoded_in_halves(coding, half) else 7) + 2 * (coding.bits in (5, 6)) + 48 / coding.group
+
+
 def decoder_parameters(coding: Coding | None, half: DType) -> Parameters:
     if not coding:
         return {"CODED": False}

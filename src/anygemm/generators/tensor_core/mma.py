@@ -82,7 +82,7 @@ class Mma(ModelledFamily[MmaConfig]):
         arithmetic, a, b, jobs = layout.arithmetic, layout.a, layout.b, layout.jobs
         matrices, before = staging.stage((a, b), problem.is_gram, workspace, early)
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
-        coding = problem.b.coded.coding if problem.b.coded else None
+        coding = problem.b.coding
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,

@@ -2,6 +2,7 @@
 
 from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.mma_layout import MmaLayout
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.results import access_bytes
@@ -19,10 +20,10 @@ MODEL = CostModel(
         "slice_sums": 1.18,
     },
     (
-        {"products": 0.94, "small_chunks": 1.25, "held_chunks": 0.465, "stores": 5.41, "warps": 159},
+        {"products": 0.94, "small_chunks": 1.25, "held_chunks": 0.465, "stores": 5.41, "warps": 159, "decoding": 0.5},
         {"requests": 3.06},
         {"reads": 0.94, "writes": 0.959},
-        {"steps": 181, "held_steps": 157, "lone_products": 0.427, "lone_chunks": 9.56},
+        {"steps": 181, "held_steps": 157, "lone_products": 0.427, "lone_chunks": 9.56, "lone_decoding": 2},
     ),
 )
 
@@ -31,7 +32,6 @@ MODEL = CostModel(
 _RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
 _CONSUMER_RATES = (256, 2)
 _FLOAT32_RATE = 128
-_DECODING_CYCLES = 0.04  # of a multiprocessor, for one weight
 
 
 def peak_rates(device: CudaDevice) -> tuple[int, int]:
@@ -66,8 +66,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     rate = double_rate / layout.parts**2 if arithmetic.is_double else half_rate * 2 / arithmetic.a.itemsize
     depth = round_up(problem.k, max(step // 4, 8 // layout.parts)) if layout.is_shallow else steps * step
     products = area * depth / rate
-    if problem.b.coded:  # each warp decodes its own fragments
-        products += config.tile_m // layout.warp_m * config.tile_n * depth * _DECODING_CYCLES
+    decoded = config.tile_m // layout.warp_m * config.tile_n * depth / 64  # each warp decodes its own fragments
+    decoding = decoded * decoding_work(problem.b.coding, arithmetic.b)
     # Instructions of a warp that each move one chunk to a lane, in one step.
     chunks = [(4 * lines / each.chunk, each.chunk) for lines, each in ((config.tile_m, a), (config.tile_n, b))]
     held, small = (sum(count for count, size in chunks if size in sizes) for sizes in ((2,), (4, 8)))
@@ -84,6 +84,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         "reduction": config.slices > 1,
         "slice_sums": (config.slices > 1) * slice_bytes * 1e9 / device.bandwidth,
         "products": busiest * products,
+        "decoding": busiest * decoding,
+        "lone_decoding": lone * decoding,
         "small_chunks": busiest * (steps + 3) * small,
         "held_chunks": busiest * (steps + 1) * held,
         "stores": busiest * stores,

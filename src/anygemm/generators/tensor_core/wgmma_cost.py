@@ -2,6 +2,7 @@
 
 from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.wgmma_layout import Layout, half_of
 from anygemm.problem.coding import LINES
@@ -16,14 +17,15 @@ MODEL = CostModel(
         "multicast": 270,
         "posted_sums": 0.0879,
         "letters": 15.7,
+        "decoded_sums": 0.1,
         "copies": 946,
         "copying": 0.938,
     },
     (
-        {"stores": 1.06, "products": 0.497, "epilogue": 0.0063},
+        {"stores": 1.06, "products": 0.497, "epilogue": 0.0063, "decoding": 20, "short_ring": 0.3},
         {"unpaired_requests": 1.71, "crowd": 7.85},
         {"own_requests": 0.615},
-        {"steps": 91.9},
+        {"steps": 91.9, "lone_decoding": 20},
         {"laps": 641},
         {"memory": 0.865, "ragged_writes": 1.6},
     ),
@@ -68,6 +70,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     depths = arithmetic.step_bytes // STEP_BYTES
     b_requests = loads * depths * _requests(b, tile_n, layout.b_swizzle, problem.k) / config.cluster_m
 
+    decoding = steps * decoding_work(layout.coding, arithmetic.a)
     moved = traffic(device, problem)
     copied = 12 * (a.count + b.count) if arithmetic.split else layout.inputs.staging_bytes
     # A lone warpgroup's epilogue is slow, and a short K hides only part of it.
@@ -81,13 +84,11 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         "letters": waves * (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k) * layout.patch_n / 8,
         "copies": 2 if arithmetic.split else copied > 0,
         "copying": copied * 1e9 / device.bandwidth,
-        "products": tiles
-        * steps
-        * passes
-        * depths
-        * tile_m
-        * max(tile_n, 64 * (depths > 1))
-        / 32,  # tensor-core cycles
+        "products": tiles * steps * passes * depths * tile_m * tile_n / 32,  # tensor-core cycles
+        "decoding": tiles * decoding * tile_m / 64,
+        "lone_decoding": waves * decoding,  # of one warp
+        "short_ring": tiles * steps * tile_n * (config.stages == 2) * (depths > 1),  # that refills a half-used stage
+        "decoded_sums": tiles * tile_m * tile_n * (depths > 1) * (config.cluster_k > 1),
         "stores": (tiles - 1) * moved["writes"] / tiles / max(steps / 4, 1),  # that a short K does not hide
         "exchange": config.cluster_k > 1,
         "reduction": config.slices > 1,
@@ -96,7 +97,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         # For a cache line, and of the whole device: those that the other multiprocessor of a pair does not make too.
         "unpaired_requests": a_requests + b_requests / (2 if cluster == 1 and down > 1 else 1),
         "crowd": max(across * a.crowding, down * b.crowding),  # that queue for a line which holds several rows
-        "steps": waves * steps * depths**2,
+        "steps": waves * steps * depths,
         "laps": waves * steps / config.stages,  # of the ring, each at least a memory latency
         "memory": moved["reads"] + moved["writes"],
         "ragged_writes": moved["writes"] * (layout.mirrors or not layout.inputs.stores_by_tma),

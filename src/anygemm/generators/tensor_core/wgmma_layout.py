@@ -127,7 +127,7 @@ class Layout:
         self.partial_n = 0
         if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
-        self.coding = a.lines.coded.coding if a.lines.coded else None
+        self.coding = a.lines.coding
         self.a_in_registers = bool(self.coding) or (arithmetic.is_tf32 and not a.k_major)
         sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
         sum_registers = sum_columns // 2 + 16 * self.a_in_registers

@@ -200,7 +200,7 @@ class CudaRuntime(Runtime):
             memory.expose()
 
     def current_stream(self, used: Sequence[object] = ()) -> int:
-        if (captured := self._callers_capture()) is None:
+        if (captured := self._callers_capture()) is None or captured == self.stream:  # only the profiler captures ours
             return self.stream
         if used:
             with self.context:
