@@ -63,8 +63,8 @@ def aligned_cases(generator, count):
 def quantised_cases(generator, count):
     for case in itertools.islice(aligned_cases(generator, 3 * count), 0, None, 3):
         weights = generator.choice(["int4", "int4", "int4:group=32", "nf4:group=64", "q8"])
-        rows = generator.choice([case.m, case.m % 80 + 1])
-        yield single_case({"m": str(rows), "n": str(case.n), "k": str(case.k), "a": "bf16", "b": weights})
+        rows, a = generator.choice([(case.m, "bf16"), (case.m % 80 + 1, "bf16"), (1, "bf16"), (case.m % 9 + 1, "f32")])
+        yield single_case({"m": str(rows), "n": str(case.n), "k": str(case.k), "a": a, "b": weights})
 
 
 def promising(case, runtime):

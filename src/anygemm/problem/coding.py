@@ -24,6 +24,7 @@ from anygemm.problem.dtypes import DType
 from anygemm.problem.sizes import ceil_div, round_up
 
 LINES, BLOCK, SLAB = 16, 128, 16
+PAIR = 2 * SLAB
 ROW_BYTES = 4 * LINES  # of a row of words
 GROUPS = (128, 64, 32, 16)
 SLAB_ORDER = tuple(

@@ -24,15 +24,14 @@ from anygemm.generators.cpu.packers import Packing
 from anygemm.generators.cpu.rounding import largest_size, nearest_bytes
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
-from anygemm.problem.coding import BLOCK, LINES, SLAB, SLAB_ORDER, Coding
+from anygemm.problem.coding import BLOCK, LINES, PAIR, SLAB, SLAB_ORDER, Coding
 from anygemm.problem.dtypes import DType
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
 
-_PAIR = 2 * SLAB
 # A rounded pair of slabs of A: its bytes in the order of quads; then as float32 its scale, each slab's sum, and theirs.
-_SCALE, _SUMS, _ROUNDED_BYTES = _PAIR, _PAIR + 4, _PAIR + 16
+_SCALE, _SUMS, _ROUNDED_BYTES = PAIR, PAIR + 4, PAIR + 16
 _AHEAD = 2048  # bytes of weights
 
 Totals = list[list[Variable]]  # by row and vector
@@ -141,13 +140,13 @@ class ByteProducts(_PanelKernel):
         return self.coding.bits == 8 and not self.isa.has("avx512vnni")
 
     def cycles(self, rows: int) -> float:
-        return (6 + rows * (6 if self.coding.bits < 8 or self._has_dots else 11)) / _PAIR
+        return (6 + rows * (6 if self.coding.bits < 8 or self._has_dots else 11)) / PAIR
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, coding = k.code, self.coding
-        with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (_PAIR - 1)) // _PAIR) as pair:
-            self.prefetch(readers[0].block, pair, BLOCK // _PAIR)
-            tile = (strip.a + (k // _PAIR + pair) * (self.tile_rows * _ROUNDED_BYTES)).pointer()
+        with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (PAIR - 1)) // PAIR) as pair:
+            self.prefetch(readers[0].block, pair, BLOCK // PAIR)
+            tile = (strip.a + (k // PAIR + pair) * (self.tile_rows * _ROUNDED_BYTES)).pointer()
             rows = [tile + row * _ROUNDED_BYTES for row in range(len(totals))]
             for halves in [(0,), (1,)] if coding.group == SLAB else [(0, 1)]:
                 sums, slab = self._sums(rows, readers, pair, halves), pair * 2 + halves[0]
@@ -222,16 +221,16 @@ class ByteRounder(Routine):
         with self.entry(module, "packing source target lines depth") as code:
             address, source, target, lines, depth = code.arguments
             packing, rows = Record(address, Packing), self.tile_rows
-            with code.loop(0, lines) as line, code.loop(0, depth, _PAIR) as k:
+            with code.loop(0, lines) as line, code.loop(0, depth, PAIR) as k:
                 start = source + (line * packing.line_stride + k * packing.k_stride)
                 loaded = elements.load(
-                    start, self.source, _PAIR, depth - k, None if self.contiguous else packing.k_stride
+                    start, self.source, PAIR, depth - k, None if self.contiguous else packing.k_stride
                 )
                 values = elements.convert(loaded, self.source, dtypes.FLOAT32)
                 scale = (largest_size(values) * (1 / 127)).at_least(2.0**-126)
-                rounded = nearest_bytes(values * (1 / scale).splat(_PAIR))
+                rounded = nearest_bytes(values * (1 / scale).splat(PAIR))
                 place = target + (
-                    (line - line % rows) * packing.pitch + (k // _PAIR * rows + line % rows) * _ROUNDED_BYTES
+                    (line - line % rows) * packing.pitch + (k // PAIR * rows + line % rows) * _ROUNDED_BYTES
                 )
                 place.store(rounded.shuffle([first + each for first in (0, SLAB) for each in SLAB_ORDER]))
                 halves = [rounded.shuffle(range(first, first + SLAB)).resized(I16) for first in (0, SLAB)]

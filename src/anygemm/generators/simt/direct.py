@@ -9,7 +9,8 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
-from anygemm.generators.simt.views import runs_along_rows, widest_chunk
+from anygemm.generators.simt.views import runs_along_rows, widest_chunk, words_in_pair
+from anygemm.problem.coding import LINES, PAIR
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above
@@ -47,8 +48,8 @@ class Direct(SimtFamily[Patch]):
 
     def config_refusal(self, problem: Problem, config: Patch) -> str | None:
         sides = (config.rows, config.columns, config.depth)
-        if any(not 1 <= side <= 32 or side & (side - 1) for side in sides):
-            return "rows, columns and depth must be powers of two from 1 to 32"
+        if any(side < 1 or side & (side - 1) for side in sides) or max(*sides[:2], config.depth // 2) > 32:
+            return "rows, columns and depth must be powers of two, from 1 to 32, 32 and 64"
         if config.k_lanes not in (1, 4, 8, 16, 32, 64, 128, 256, 512):
             return "k_lanes must be 1, or a power of two from 4 to 512"
         return self._size_refusal(problem, config) or self.split_refusal(problem, config.splits, config.step)
@@ -85,7 +86,7 @@ class Direct(SimtFamily[Patch]):
         steps = ceil_div(k_share(problem, config.splits), config.step)
         staged = self._staged_words(problem, config)
         loads, lines, fetched = map(sum, zip(*self._traffic(problem, config), strict=True))
-        decoded = sum(side * config.depth * (matrix.dtype.itemsize < 4) for side, matrix in _sides(problem, config))
+        decoded = sum(side * config.depth * _decoding_slots(matrix) for side, matrix in _sides(problem, config))
         slots = config.depth * sums * MULTIPLY_ADD_SLOTS[problem.accumulator] + decoded + 5 * loads + 10
         ending = (
             150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, _gatherers(config))
@@ -145,6 +146,13 @@ class Direct(SimtFamily[Patch]):
         words = problem.accumulator.itemsize // 4
         if self.device.emulated or min(problem.m, problem.n, problem.k) > _THIN:
             return
+        if _reads_pairs(problem):
+            rows = min(power_of_two_above(problem.m), 8 // problem.a.dtype.itemsize)
+            for columns, depth, k_lanes in itertools.product((1, 2, 4), (PAIR, 2 * PAIR), (1, 8, 16, 32)):
+                patch = Patch(rows, columns, depth, k_lanes)
+                if patch.step <= problem.k and sum(self._staged_words(problem, patch)) <= 80:
+                    yield patch
+            return
         most_lanes = power_of_two_above(problem.k) // 8
         lane_counts = [1, *(count for count in (8, 32, 128) if count <= most_lanes)]
         lane_counts += [512] * (
@@ -172,7 +180,8 @@ class Direct(SimtFamily[Patch]):
 
     def _threads(self, problem: Problem, config: Patch) -> int:
         wide = config.k_lanes > 16 and not _lanes_follow_k(problem)  # then it takes more to span a cache line
-        return min(max(256 if wide else 128, config.k_lanes), power_of_two_above(self.device.max_threads + 1) // 2)
+        least = min(LINES * config.k_lanes, 512) if _reads_pairs(problem) else 256 * wide
+        return min(max(least, 128, config.k_lanes), power_of_two_above(self.device.max_threads + 1) // 2)
 
     @staticmethod
     def _band(problem: Problem, config: Patch) -> int:
@@ -190,8 +199,7 @@ class Direct(SimtFamily[Patch]):
             (side, matrix, widest_chunk(matrix, (side, config.depth))) for side, matrix in _sides(problem, config)
         ]
         return [
-            side * config.depth // (rows * run) * max(rows * run * matrix.dtype.itemsize // 4, 1)
-            for side, matrix, (rows, run) in chunks
+            side * config.depth // (rows * run) * _words_in(matrix, rows * run) for side, matrix, (rows, run) in chunks
         ]
 
     def _traffic(self, problem: Problem, config: Patch) -> Iterator[tuple[float, float, float]]:
@@ -200,6 +208,10 @@ class Direct(SimtFamily[Patch]):
         for index, (side, matrix) in enumerate(_sides(problem, config)):
             (rows, run), itemsize = widest_chunk(matrix, (side, config.depth)), matrix.dtype.itemsize
             loads = side * config.depth // (rows * run)
+            if matrix.coding:  # a warp's words lie in the rows of two panels
+                loads *= words_in_pair(matrix.coding) if run > 1 else 1 + len(matrix.coding.fields)
+                yield loads, 2 * loads, group[index] * group[2] * side * config.depth * matrix.coding.bits / 8
+                continue
             together = min(_LINE // (rows * run * itemsize), 32)  # a warp's wide load is served in parts
             part = self._extents(problem, config, together)
             if runs_along_rows(matrix):
@@ -225,6 +237,21 @@ class Direct(SimtFamily[Patch]):
         return rows, columns, threads // patches, min(ceil_div(patches, rows * columns), problem.batch_count)
 
 
+def _reads_pairs(problem: Problem) -> bool:
+    """Whether B is quantised, in whole pairs of slabs."""
+    return bool(problem.b.coded) and problem.k % PAIR == 0
+
+
+def _words_in(matrix: Matrix, chunk: int) -> int:
+    if matrix.coding:
+        return words_in_pair(matrix.coding) if chunk > 1 else 1
+    return max(chunk * matrix.dtype.itemsize // 4, 1)
+
+
+def _decoding_slots(matrix: Matrix) -> int:
+    return (4 if matrix.shape[3] % PAIR == 0 else 20) if matrix.coded else matrix.dtype.itemsize < 4
+
+
 def _gatherers(config: Patch) -> int:
     """The lanes whose shares one thread adds up. Of very many, these first add up those of the others."""
     return 32 if config.k_lanes > 128 else config.k_lanes
@@ -246,7 +273,7 @@ def _patch_sides(matrix: Matrix) -> set[int]:
 
 def _lanes_follow_k(problem: Problem) -> bool:
     """Whether K is the contiguous axis of the larger factor."""
-    return runs_along_rows(problem.a if problem.m > problem.n else problem.b.transposed())
+    return not problem.b.coded and runs_along_rows(problem.a if problem.m > problem.n else problem.b.transposed())
 
 
 def _is_transposing(problem: Problem) -> bool:

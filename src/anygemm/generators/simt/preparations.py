@@ -1,10 +1,12 @@
 """Launches that make an operand ready for a product. `cpu/preparations.py` says what each does."""
 
 import math
+from dataclasses import replace
 
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes
+from anygemm.problem.coding import PAIR
 from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
@@ -19,8 +21,9 @@ def _kernel(device: GpuDevice, source: Matrix, target: Matrix, **sizes: int) -> 
 
 
 def decoding(device: GpuDevice, lines: Matrix, target: Matrix) -> GpuLaunch:
-    kernel = _kernel(device, lines, target, runs=(runs := ceil_div(target.shape[3], 8)))
-    kernel.bind("lines", lines, kernel.problem.accumulator, None)
+    kernel = _kernel(device, lines, target, runs=(runs := ceil_div(target.shape[3], PAIR)))
+    whole = replace(lines, shape=(*lines.shape[:3], runs * PAIR))  # its last block is all there
+    kernel.bind("lines", whole, kernel.problem.accumulator, (1, PAIR))
     kernel.bind_result((1, 8))
     return kernel.launch(
         "decode.c", "decode the quantised weights", ceil_div(target.shape[2] * runs, _THREADS), _THREADS

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from anygemm.generators.dialects import Dialect, type_name
 from anygemm.generators.dialects.epilogue import cast, literal
 from anygemm.problem import dtypes
-from anygemm.problem.coding import NORMAL_LEVELS, Coding
+from anygemm.problem.coding import NORMAL_LEVELS, PAIR, SLAB, Coding
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix
+from anygemm.problem.sizes import ceil_div
 
 Chunk = tuple[int, int]
 SIDES = ("row", "column")
@@ -25,12 +26,19 @@ def widest_chunk(matrix: Matrix, limit: Chunk) -> Chunk:
 
     A chunk is then wholly inside the matrix or wholly outside it. Types wider than a word are read singly.
     """
+    if matrix.coded:
+        return 1, PAIR if limit[1] % PAIR == matrix.shape[3] % PAIR == 0 else 1
     itemsize = matrix.dtype.itemsize
     for axis in (3, 2):
         if itemsize <= 4 and matrix.strides[axis] == itemsize:
             width = math.gcd(matrix.alignment_along(axis) // itemsize, matrix.runs(axis)[0].size, limit[axis - 2])
             return (1, width) if axis == 3 else (width, 1)
     return 1, 1
+
+
+def words_in_pair(coding: Coding) -> int:
+    """That hold a line's codes and fields for one pair of slabs."""
+    return coding.bits + sum(ceil_div(PAIR, field.span) for field in coding.fields.values())
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,15 @@ class KernelView:
         """With no limit on the chunk, a view that reads single elements and serves every layout."""
         others = matrix.conjugate, (len(matrix.runs(2)), len(matrix.runs(3)))
         if matrix.coded:
-            return cls(name, matrix.dtype, value_dtype, (1, 1), (None, 0), *others, matrix.coded.coding)
+            return cls(
+                name,
+                matrix.dtype,
+                value_dtype,
+                widest_chunk(matrix, limit or (1, 1)),
+                (None, 0),
+                *others,
+                matrix.coding,
+            )
         if limit is None:
             return cls(name, matrix.dtype, value_dtype, (1, 1), (None, None), *others)
         # Knowing that an operand is broadcast lets the compiler load it once for a whole row or column.
@@ -77,7 +93,7 @@ class KernelView:
 
     @property
     def chunk_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
+        return 4 if self.coding else self.width * self.dtype.itemsize
 
     def offset(self, side: str, index: str) -> str:
         """The elements from the first "row" or "column" to this one. Each run takes a digit of its index."""
@@ -128,6 +144,23 @@ class KernelView:
         chunk = f"{self.name}_{row - row % self.chunk[0]}_{column - column % self.chunk[1]}"
         return chunk if self._word_count == 1 else f"{chunk}.{'xyzw'[self._position(row, column) // self._per_word]}"
 
+    def chunk_names(self, row: int, column: int) -> list[str]:
+        """The variables that hold the chunk which starts here."""
+        name = f"{self.name}_{row}_{column}"
+        return (
+            [f"{name}_{at}" for at in range(words_in_pair(self.coding))] if self.coding and self.width > 1 else [name]
+        )
+
+    def coded_words(self, row: int, column: int) -> list[str]:
+        """Those among a pair of slabs' that hold this weight's code, and then each of its fields."""
+        assert self.coding
+        names, bits, k = self.chunk_names(row, column - column % PAIR), self.coding.bits, column % PAIR
+        picks, first = [k % 8 // 2 + k // SLAB * 4 * (bits == 8), *{5: [4], 6: [4 + k // SLAB]}.get(bits, [])], bits
+        for field in self.coding.fields.values():
+            picks.append(first + k // field.span)
+            first += ceil_div(PAIR, field.span)
+        return [names[pick] for pick in picks]
+
     def place(self, row: int, column: int) -> int:
         """Which of its word's elements it is."""
         return self._position(row, column) % self._per_word
@@ -148,7 +181,7 @@ class KernelView:
 
     @property
     def _word_count(self) -> int:
-        return max(self.width // self._per_word, 1)
+        return max(self.chunk_bytes // max(self.dtype.itemsize, 4), 1)
 
     def _position(self, row: int, column: int) -> int:
         return row % self.chunk[0] + column % self.chunk[1]

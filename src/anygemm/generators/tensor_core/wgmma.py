@@ -113,6 +113,12 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         a_box = (step, (layout.a_rows if a.k_major else step) // config.cluster_n)
         b_box = (layout.b_swizzle // arithmetic.b.itemsize, (config.tile_n if b.k_major else step) // config.cluster_m)
 
+        landing_bytes = 0
+        if layout.coding:
+            b_box = (step, b_box[1] if config.cluster_m > 1 else min(b_box[1], oriented.n))
+            landing_bytes = config.tile_m // LINES * layout.coding.block_bytes
+            landing_bytes += b_box[1] * config.cluster_m * arithmetic.step_bytes
+
         def maps(a_matrix: Matrix, b_matrix: Matrix) -> tuple[TensorMap, TensorMap]:
             b_map = _tensor_map(b_matrix, b_box, arithmetic.is_tf32)
             if a_matrix.coded:
@@ -137,7 +143,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         warm_steps = _WARM_STEPS if layout.stage_bytes <= 20 * 1024 and not before else 0
         jobs = layout.jobs(skipped)
         pipeline = (
-            *ints(config.stages, layout.a_bytes),
+            *ints(config.stages, layout.a_bytes, landing_bytes),
             self._feed(a, config.cluster_n, a_box, readers=ceil_div(oriented.n, jobs.width) * oriented.batch_count),
             self._feed(b, config.cluster_m, b_box, readers=ceil_div(oriented.m, jobs.height) * oriented.batch_count),
             *ints(warm_steps, 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1),

@@ -6,7 +6,7 @@ A thread works on patches: a list of rows by a list of columns, each given as C 
 named for their place in the patch, never in arrays, because WGSL cannot be told to unroll a loop.
 #}
 % import target_file as target with context
-% from "codes.c" import weight, weight_function with context
+% from "codes.c" import fill_levels, load_codes, weight, weight_function with context
 
 {# The whole source: `caller` is the kernel's body, and the arguments declare its workgroup arrays. #}
 % macro kernel()
@@ -19,12 +19,14 @@ named for their place in the patch, never in arrays, because WGSL cannot be told
 %     endif
 %   endfor
 {{ epilogue }}
+%   set normal = views|selectattr("coding")|selectattr("coding.is_normal")|list
 %   set arrays
-%     for declaration in varargs
+%     for declaration in varargs + ("f32 levels[16]",) * normal|length
 shared {{declaration}};
 %     endfor
 %   endset
 {{ target.begin(arrays) -}}
+{{ fill_levels(normal[0]) if normal -}}
 {{ caller() -}}
 }
 % endmacro
@@ -120,7 +122,9 @@ const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", r
 % macro declare(view, row_count, column_count)
 %   for i in range(0, row_count, view.chunk[0])
 %     for j in range(0, column_count, view.chunk[1])
-{{view.raw_type}} {{view.name}}_{{i}}_{{j}} = {{view.raw_zero}};
+%       for name in view.chunk_names(i, j)
+{{view.raw_type}} {{name}} = {{view.raw_zero}};
+%       endfor
 %     endfor
 %   endfor
 %- endmacro
@@ -134,7 +138,7 @@ if ({{guard.format(columns[j])}}) {
 %     for i in range(0, row_count, view.chunk[0])
 %       set at, column = "{}_at_{}".format(view.name, i), "({})".format(columns[j])
 %       if view.coding
-{{view.name}}_{{i}}_{{j}} = {{ weight(view, at, "{}_lane_{}".format(view.name, i), column) }};
+{{ load_codes(view, i, j, column) -}}
 %       else
 {{view.name}}_{{i}}_{{j}} = {{ target.load(view, "{} + {}".format(at, view.offset("column", column))) }};
 %       endif
@@ -154,7 +158,11 @@ if ({{guard.format(columns[j])}}) {
 
 {# One element of a loaded patch. #}
 % macro value(view, i=0, j=0)
+%   if view.coding and view.width > 1
+{{view.name}}_value({{ weight(view, "{}_lane_{}".format(view.name, i), j, view.coded_words(i, j)) }}, 0u)
+%-  else
 {{view.name}}_value({{view.word(i, j)}}, {{view.place(i, j)}}u)
+%-  endif
 %- endmacro
 
 % macro address(view, row, column)

@@ -64,7 +64,7 @@ DEVICE void load_tile(const Arguments& arguments, const Loader<TileOfA>& a, cons
     for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
         barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
         if (!is_leader()) continue;
-        barrier_expect(stage.full, stage.stride - TileOfA::SLACK);
+        barrier_expect(stage.full, CODED ? arguments.pipeline.landing_bytes : stage.stride);
         a.load<PLAIN>(arguments.a, step, stage.start, stage.full);
         b.load<PLAIN>(arguments.b, step, stage.start, stage.full);
 #if SPLIT

@@ -28,6 +28,7 @@ struct Pipeline {
     // A result with few rows leaves out the rest of A's tile. The products then read on into whatever follows, which
     // only reaches rows that are never stored.
     int a_bytes;
+    int landing_bytes;  // of a stage of quantised weights, which has gaps and leaves out rows of B likewise
     Feed a, b;
     int warm_steps;  // that are fetched into L2 ahead of time
     int turn;  // -1 if every other tile runs through K backwards, to start on what is still in L2; else 1
@@ -61,7 +62,7 @@ template <int LINES, bool K_MAJOR, int SWIZZLE>
 struct OperandTile {
     static constexpr int PANEL_LINES = K_MAJOR ? LINES : SWIZZLE / ITEM_BYTES;
     static constexpr int PANELS = K_MAJOR ? DEPTHS : LINES / PANEL_LINES;
-    static constexpr int PANEL_BYTES = PANEL_LINES * STEP_BYTES, ROW_BYTES = SWIZZLE, SLACK = 0;
+    static constexpr int PANEL_BYTES = PANEL_LINES * STEP_BYTES, ROW_BYTES = SWIZZLE;
 
     // The coordinates of this block's part of the first panel, at step 0.
     static DEVICE int4 origin(const Feed& feed, int part, const Tile& tile, int line) {
@@ -89,9 +90,9 @@ struct OperandTile {
 };
 
 #if CODED
-// A box is too narrow for some blocks, so each counts as two rows. SLACK follows the tile, to align B's.
+// A box is too narrow for some blocks, so each counts as two rows.
 struct TileOfA {
-    static constexpr int PANELS = 1, PANEL_BYTES = 0, ROW_BYTES = 0, SLACK = -(TILE_M / 16 * BLOCK_BYTES) & 1023;
+    static constexpr int PANELS = 1, PANEL_BYTES = 0, ROW_BYTES = 0;
 
     static DEVICE int4 origin(const Feed&, int, const Tile&, int line) { return make_int4(0, 0, line / 16, 0); }
     static DEVICE int4 box(int4 at, int, int step) { return make_int4(0, 2 * step, at.z, 0); }
