@@ -18,6 +18,7 @@ from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
 from anygemm.problem.sizes import ceil_div
 
 _MAX_REGISTERS = 255
+_DECODING_SLOTS = 50  # for a lone weight, with the addresses of its words
 _CORE_SHARED_MEMORY = 192 << 10
 
 
@@ -146,6 +147,7 @@ class GpuBlocked(SimtFamily[Tile]):
         if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
             return self.emulated_work(problem, self._tile_count(problem, config) * config.splits, 2)
         registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator)
+        slots += bool(problem.b.coded) * _DECODING_SLOTS * config.tile_n * config.tile_k // config.threads
         ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
         steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)
         per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)

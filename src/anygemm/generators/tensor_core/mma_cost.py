@@ -20,10 +20,10 @@ MODEL = CostModel(
         "slice_sums": 1.18,
     },
     (
-        {"products": 0.94, "small_chunks": 1.25, "held_chunks": 0.465, "stores": 5.41, "warps": 159, "decoding": 0.5},
+        {"products": 0.94, "small_chunks": 1.25, "held_chunks": 0.465, "stores": 5.41, "warps": 159, "decoding": 0.52},
         {"requests": 3.06},
         {"reads": 0.94, "writes": 0.959},
-        {"steps": 181, "held_steps": 157, "lone_products": 0.427, "lone_chunks": 9.56, "lone_decoding": 2},
+        {"steps": 181, "held_steps": 157, "lone_products": 0.427, "lone_chunks": 9.56, "lone_decoding": 0.933},
     ),
 )
 

@@ -59,8 +59,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2 or 4, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.slices < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
-        if problem.b.coded and (not config.swap or config.cluster_n > 1 or config.tail):
-            return "quantised weights need swap, and neither cluster_n nor tail"
+        if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
+            return "quantised weights need swap, and neither shared loads nor tail"
         if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):
             return "swap needs a result with aligned rows, and no groups"
         layout = layout_of(problem, config)
@@ -115,9 +115,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
 
         landing_bytes = 0
         if layout.coding:
-            b_box = (step, b_box[1] if config.cluster_m > 1 else min(b_box[1], oriented.n))
-            landing_bytes = config.tile_m // LINES * layout.coding.block_bytes
-            landing_bytes += b_box[1] * config.cluster_m * arithmetic.step_bytes
+            b_box = (step, min(config.tile_n, oriented.n))
+            landing_bytes = config.tile_m // LINES * layout.coding.block_bytes + b_box[1] * arithmetic.step_bytes
 
         def maps(a_matrix: Matrix, b_matrix: Matrix) -> tuple[TensorMap, TensorMap]:
             b_map = _tensor_map(b_matrix, b_box, arithmetic.is_tf32)

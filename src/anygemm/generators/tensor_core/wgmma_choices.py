@@ -11,7 +11,7 @@ from dataclasses import replace
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.wgmma_layout import Inputs, Layout, WgmmaConfig, half_of, inputs_of, may_alternate
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.problem.sizes import ceil_div, power_of_two_above
 
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
 _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to divide K
@@ -20,7 +20,7 @@ _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to div
 def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> Iterator[WgmmaConfig]:
     """Some may be too large for the types; the family leaves those out. None realigns, as that seldom gains."""
     if problem.b.coded:
-        yield from _decoding_choices(device, inputs_of(problem, True))
+        yield from (each for each in _decoding_choices(device, inputs_of(problem, True)) if each.stages > 2)
         return
     plain = inputs_of(problem, False)
     may_swap = plain.stores_by_tma and not problem.groups
@@ -60,19 +60,13 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
 def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:
     """The weights are the kernel's A, as only that can come from registers."""
     rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
-    widths = [
-        width for width in (16, 32, 64, 128, 256) if min(rows, 256) <= 2 * width and (width == 16 or rows > width // 2)
-    ]
+    widths = [max(power_of_two_above(rows), 16)] if rows <= 64 else [64, 128] + [256] * (rows > 128)
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
         tile, count = WgmmaConfig(tile_m, tile_n, 0, swap=True), _count(inputs.problem, tile_m, tile_n)
-        yield from _with_stages(device, inputs, tile, paired=True)
-        if tile_n >= 128:
-            yield from _with_stages(device, inputs, replace(tile, cluster_m=2))
-        for parts in (2, 3, 4, 6, 8):
-            if count * parts <= 4 * device.cores and 2 * parts <= steps:
-                yield from _with_stages(
-                    device, inputs, replace(tile, cluster_k=parts), alone=count * parts <= device.cores, paired=True
-                )
+        for parts in (1, 2, 3, 4, 6, 8):
+            if parts == 1 or (count * parts <= 2 * device.cores and 2 * parts <= steps):
+                is_alone = parts == 1 or count * parts <= device.cores
+                yield from _with_stages(device, inputs, replace(tile, cluster_k=parts), is_alone, paired=True)
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:
