@@ -292,4 +292,5 @@ class Decoding(LoopFamily[LoopConfig]):
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         kernel = self._kernel(problem)
         item_bytes = 2 if isinstance(kernel, ByteProducts) else problem.accumulator.itemsize
-        yield LoopConfig(even_blocks(problem.k, LEVEL1_BYTES // (min(problem.m, kernel.tile_rows) * item_bytes), BLOCK))
+        near_rows = problem.m if problem.m <= 4 * kernel.tile_rows else kernel.tile_rows  # that stay in the first cache
+        yield LoopConfig(even_blocks(problem.k, LEVEL1_BYTES // (near_rows * item_bytes), BLOCK))
