@@ -8,7 +8,15 @@ import pytest
 
 import anygemm as ag
 from anygemm.problem import dtypes
-from tests.support import assert_product, exact_product, natural_result, on_device, random_values, small_integers
+from tests.support import (
+    assert_product,
+    dense_kernels,
+    exact_product,
+    natural_result,
+    on_device,
+    random_values,
+    small_integers,
+)
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
@@ -26,7 +34,7 @@ def test_any_type_of_a(a_type, b_type):
     np.testing.assert_array_equal(result.astype(complex), exact_product(a, b))
 
 
-@pytest.mark.parametrize("kernel", ag.kernels("cpu"), ids=str)
+@pytest.mark.parametrize("kernel", dense_kernels("cpu"), ids=str)
 def test_any_kernel(kernel):
     a, b = small_integers((1, 16), "float32"), small_integers((16, 16), "float32")
     if str(kernel).startswith("triton"):

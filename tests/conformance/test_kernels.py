@@ -18,6 +18,7 @@ from tests.support import (
     LAYOUTS,
     Guarded,
     assert_product,
+    dense_kernels,
     exact_product,
     guarded_product,
     natural_result,
@@ -26,7 +27,7 @@ from tests.support import (
 )
 
 DEVICES = {device.kind: device for device in reversed(ag.devices())}
-KERNELS = {f"{kind}-{kernel}": (kind, kernel) for kind in reversed(DEVICES) for kernel in ag.kernels(kind)}
+KERNELS = {f"{kind}-{kernel}": (kind, kernel) for kind in reversed(DEVICES) for kernel in dense_kernels(kind)}
 every_kernel = pytest.mark.parametrize(("device", "kernel"), KERNELS.values(), ids=KERNELS)
 PRODUCTION = {name: pair for name, pair in KERNELS.items() if pair[1].automatic or pair[1].rung is None}
 production_kernels = pytest.mark.parametrize(("device", "kernel"), PRODUCTION.values(), ids=PRODUCTION)

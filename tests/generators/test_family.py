@@ -9,6 +9,7 @@ import anygemm as ag
 from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Family, NoConfig
 from anygemm.problem import rewrite
+from anygemm.problem.coding import Coded, Coding
 from anygemm.problem.dtypes import COMPLEX64, FLOAT32, INT32
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
@@ -22,6 +23,7 @@ PROBLEMS = {
     Feature.GROUPS: GROUPED,
     Feature.SOME_GROUPS: rewrite.along(GROUPED, ROWS, 16, 16),
     Feature.PANELS: replace(PLAIN, b=replace(B, panels=Panels(16, 1, False))),
+    Feature.CODES: replace(PLAIN, b=replace(B, panels=Panels(16, 128, False, Coded(Coding(4, 32, FLOAT32), 32)))),
     Feature.SCATTER: replace(PLAIN, a=replace(A, scatter=((Run(32, 128),), (Run(8, 4), Run(4, 4096))))),
     Feature.BATCH_INVARIANCE: replace(PLAIN, batch_invariant=True),
     Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anygemm.generators.registry import families
 from anygemm.planning import tuning
 from anygemm.profiler import results, sweep
 from anygemm.profiler.cases import Case, OperandFormat
@@ -20,6 +19,7 @@ from anygemm.profiler.shapes import parse_shapes, read_shapes
 from anygemm.profiler.summary import Summary
 from anygemm.profiler.timing import Timing
 from anygemm.runtimes.registry import runtime_for
+from tests.support import dense_kernels
 
 fuzz = settings(max_examples=8 * settings().max_examples)
 
@@ -174,7 +174,7 @@ def test_any_tuning_file_is_read_or_refused_by_line(damage, ending):
 @given(st.data())
 def test_any_kernel_parameters_are_planned_or_refused(data):
     cpu = runtime_for("cpu")
-    family = data.draw(st.sampled_from([each for each in families(cpu.device) if fields(each.config_type)]))
+    family = data.draw(st.sampled_from([each for each in dense_kernels("cpu") if fields(each.config_type)]))
     names = st.sampled_from([field.name for field in fields(family.config_type)])
     parameters = data.draw(st.dictionaries(names, st.sampled_from([0, 1, 2, 3, 24, 64, 999_999_999]), max_size=2))
     typed = [f"{name}={value}" for name, value in parameters.items()]

@@ -1,7 +1,8 @@
-"""Files that a released version wrote open whole. Those in `files` were written by b4aaccf, and never change."""
+"""Files that a released version wrote open whole. Each in `files` is as its format first was, and never changes."""
 
 import csv
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -75,3 +76,20 @@ def test_a_tuning_file_is_imported_and_each_entry_applies(tmp_path, monkeypatch)
     chosen = [ag.plan(np.ones((60, 60), t), np.ones((60, 60), t, order), dtype=r).kernel for t, r, order in calls]
     forget_plans()
     assert chosen == [entry["kernel"] for entry in written]
+
+
+def test_quantised_weights_of_format_1():
+    with np.load(FILES / "quantised-1.npz") as saved:
+        for name in ("int8", "int4", "nf4", "Q5_1", "Q5_K", "Q6_K", "shuffled"):
+            weights = pickle.loads(saved[f"{name}.pickle"].tobytes())
+            np.testing.assert_array_equal(weights.dequantize()[:, ::7], saved[f"{name}.values"], strict=True)
+
+
+def test_a_quantised_state_dict_of_format_1():
+    torch = pytest.importorskip("torch")
+    from anygemm.torch import swap_linears
+
+    layer = swap_linears(torch.nn.Linear(256, 3, bias=False), weights="int4")
+    with np.load(FILES / "quantised-1.npz") as saved:
+        layer.load_state_dict({name: torch.from_numpy(saved[name]) for name in ("weight", "weight_format")})
+        np.testing.assert_array_equal(layer(torch.eye(256)[::7]).T, saved["int4.values"])

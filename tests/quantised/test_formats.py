@@ -62,6 +62,14 @@ def test_nf4_blocks_run_on_into_the_next_row(n, k, block):
     np.testing.assert_array_equal(ag.Quantized.from_nf4(*arrays, (n, k), block=block).dequantize(), values)
 
 
+@pytest.mark.parametrize("shape", [(24, 256), (5, 50)])
+def test_nf4_as_bitsandbytes_reads_it(shape):
+    functional, torch = pytest.importorskip("bitsandbytes.functional"), pytest.importorskip("torch")
+    packed, state = functional.quantize_4bit(torch.from_numpy(random_values(shape, "f4")), quant_type="nf4")
+    ours = ag.Quantized.from_nf4(packed, state.absmax, shape, block=state.blocksize)
+    assert ours.dequantize().equal(functional.dequantize_4bit(packed, state))
+
+
 @given(
     st.sampled_from(OWN),
     st.integers(1, 40),

@@ -134,3 +134,8 @@ def exact_product(a, b):
     """For small integers in any type."""
     wide = complex if "c" in (a.dtype.kind, b.dtype.kind) else float
     return a.astype(wide) @ b.astype(wide)
+
+
+def dense_kernels(device):
+    """All but the one that takes nothing but quantised weights, which tests/quantised holds to the same checks."""
+    return [kernel for kernel in ag.kernels(device) if str(kernel) != "cpu.decoding"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib  # noqa: F401  # the planner needs it, and an import with no memory to spare leaves it half made
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -20,9 +20,11 @@ from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.coding import Coded
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from anygemm.problem.expression import Expression, Node
-from anygemm.problem.problem import Groups, Matrix, Problem, Run
+from anygemm.problem.problem import Groups, Matrix, Panels, Problem, Run
+from anygemm.quantised.formats import GGUF, OWN
 from tests.support import cuda_compiler
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most for one block, by compute capability
@@ -128,6 +130,17 @@ def test_epilogues_and_groups_compile(family):
         launches = best_launches(family, problem)
         assert len(launches) == 1
         assert_compiles_cleanly(launches, H100)
+
+
+@pytest.mark.parametrize(
+    ("coding", "rows", "dtype"),
+    [(OWN["int4"][0], 1, BFLOAT16), (OWN["nf4"][0], 4096, BFLOAT16), (GGUF["Q5_K"].coding, 200, FLOAT16)],
+)
+def test_quantised_weights_compile(coding, rows, dtype):
+    plain, coded = product(rows, 4096, 4096, dtype), Coded(coding, 4096)
+    b = replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), panels=Panels(16, 128, False, coded))
+    for family in (Wgmma(H100), Mma(gpu(86))):
+        assert_compiles_cleanly(best_launches(family, replace(plain, b=b)), family.device)
 
 
 def test_families_by_generation():
