@@ -32,7 +32,7 @@ def test_rounded_rows_beside_the_peers(capsys):
 def test_tuning_applies_to_that_coding_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "cache_dir", lambda: tmp_path)
     assert run("tune", *CASE, "--B=int4", "--budget=0.2") == 0
-    problem = "float32:row:16 float32:q4/128+zeros:4 float32:row:16 ieee 1x3x48x256"
+    problem = "float32:row:16 float32:q4/128+zeros:16 float32:row:16 ieee 1x3x48x256"
     tuning.append(tuning.user_path(), [tuning.Entry(tuning.device_key(ag.devices()[0]), problem, "cpu.blocked")])
     for weights, is_tuned in (("int4", True), ("nf4", False), ("f32:col", False)):
         capsys.readouterr(), forget_plans()
