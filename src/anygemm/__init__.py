@@ -8,6 +8,7 @@ from anygemm.packing import Packed
 from anygemm.quantised.weights import Quantized, quantize
 from anygemm.reusable import Plan
 from anygemm.runtimes.cpu import threads as _threads  # noqa: F401  (threadpoolctl must know of us before any product)
+from anygemm.searches import distances, nearest
 
 __all__ = [
     "Array",
@@ -16,12 +17,14 @@ __all__ = [
     "Quantized",
     "accelerate",
     "devices",
+    "distances",
     "dot",
     "einsum",
     "gemm",
     "grouped_matmul",
     "kernels",
     "matmul",
+    "nearest",
     "pack",
     "plan",
     "quantize",

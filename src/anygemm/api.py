@@ -15,7 +15,7 @@ from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
 from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
-from anygemm.interop.autograd import needs_operator
+from anygemm.interop.autograd import needs_operator, refuse_gradients
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import DEFAULTS, Recipe
@@ -76,6 +76,7 @@ def gemm(
     activation: Activation | None = None,
     epilogue: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
+    reduce: str | None = None,
     out: Any = None,
     dtype: Any = None,
     device: DeviceLike = None,
@@ -93,7 +94,12 @@ def gemm(
         scale_a: A scalar, or one factor for each row: (..., M, 1).
         scale_b: A scalar, or one factor for each column: (N,) or (..., 1, N).
         epilogue: An element-wise function written with operators and NumPy ufuncs.
+        reduce: "sum", "max", "min", "argmax", "argmin" or "logsumexp", over the last axis, which is then never stored.
     """
+    if reduce is not None:
+        terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
+        options = dtype, device, kernel, precision, memory, batch_invariant
+        return _reduced((a, b, single_out(out), *terms), activation, epilogue, options, reduce)
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     is_layer = is_default and scale_a is scale_b is c is out is None and type(alpha) is type(beta) is int and alpha == 1
     is_numpy = type(a) is type(b) is ndarray and (bias is None or (type(bias) is ndarray and bias.ndim))
@@ -106,6 +112,13 @@ def gemm(
         return torch_routing().gemm(a, b, values[2], terms, activation, epilogue, options)
     recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
     return dispatch.run(recipe, pick(values), scalars)
+
+
+def _reduced(values: tuple[Any, ...], activation: Any, epilogue: Any, options: tuple[Any, ...], reduce: str) -> Any:
+    if refuse_gradients(values, "a reduced product") and values[2] is None:
+        values = (*map(torch_routing().autocast, values[:2]), *values[2:])
+    recipe, pick, scalars = sort_arguments(values[3:], activation, epilogue, options)
+    return dispatch.run(recipe._replace(reduce=reduce), pick(values), scalars)
 
 
 def grouped_matmul(
@@ -145,6 +158,7 @@ def plan(
     activation: Activation | None = None,
     epilogue: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
+    reduce: str | None = None,
     out: Any = None,
     dtype: Any = None,
     device: DeviceLike = None,
@@ -157,7 +171,7 @@ def plan(
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant
     recipe, pick, scalars = record_arguments(terms, activation, epilogue, options)
-    return Plan(recipe, pick((a, b, single_out(out), *terms)), scalars, terms)
+    return Plan(recipe._replace(reduce=reduce), pick((a, b, single_out(out), *terms)), scalars, terms)
 
 
 def pack(b: Any) -> Any:

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from anygemm import dispatch, interop
 from anygemm.forking import unforkable
 from anygemm.interop.adapter import Allocator
-from anygemm.interop.array import Array, OwnAdapter, OwnArray
+from anygemm.interop.array import Array, Borrowed, OwnAdapter, OwnArray
 from anygemm.interop.meaning import labels_of
 from anygemm.problem import dtypes
+from anygemm.problem.metrics import real_for
 from anygemm.problem.normalise import copying
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.sizes import round_up
+from anygemm.problem.subscripts import Indices
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Runtime
 
@@ -26,6 +28,8 @@ class Packed(OwnArray):
     """What `pack` returns. It never changes, and stands for `b` in any product on its device."""
 
     _anygemm_labels: list[Any]
+    _rows: Any = None  # these two are made by its first search
+    _squares: Any = None
 
     def __rmatmul__(self, other: Any) -> Any:
         return dispatch.run(Recipe(), (other, self, None))
@@ -70,6 +74,27 @@ def pack(b: Any) -> Packed:
     packed = _on_host(interop.to_numpy(array), runtime) if is_on_host else _on_gpu(array, view, runtime)
     packed._anygemm_labels = labels_of(b)
     return packed
+
+
+def rows_of(packed: Packed) -> Any:
+    """Its values, with contiguous rows if they are on the host."""
+    if packed._rows is None and packed.device == "cpu":
+        from anygemm.generators.cpu.weights import read_back
+
+        if len(packed.shape) != 2:
+            raise ValueError(f"y must have shape (N, D), not {packed.shape}")
+        packed._rows = read_back(packed._owner, packed._view.panels, *packed.shape)
+    elif packed._rows is None:
+        packed._rows = Array(packed._runtime, Borrowed(packed._owner), packed._address, packed._view)
+    return packed._rows
+
+
+def squares_of(packed: Packed) -> Any:
+    """The sum of those of each row."""
+    if packed._squares is None:
+        rows, dtype = rows_of(packed), real_for(packed.dtype) if packed._runtime.device.has_float64 else dtypes.FLOAT32
+        packed._squares = dispatch.run(Recipe(dtype=dtype, indices=Indices("ij", "ij", "i")), (rows, rows, None))
+    return packed._squares
 
 
 def _on_host(b: NDArray[Any], runtime: Any) -> Packed:

@@ -94,7 +94,12 @@ class Plan:
 
     def _run(self, arrays: tuple[Any, ...], keys: shortcut.Keys | None) -> Any:
         recipe = self._recipe
-        if arrays[OUT_SLOT] is None and (planned_out := self._views[OUT_SLOT]) and recipe.dtype is None:
+        if (
+            arrays[OUT_SLOT] is None
+            and (planned_out := self._views[OUT_SLOT])
+            and recipe.dtype is None
+            and not recipe.reduce
+        ):
             recipe = recipe._replace(dtype=planned_out.dtype)
         plan, addresses = plan_for(recipe, arrays)
         if plan is not self._planned or not plan:  # another alignment, say, is no concern of the caller's

@@ -111,7 +111,7 @@ def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
     recipe, device, (a, b, out) = plan.program.recipe, plan.home.device, plan.views[:FIRST_OPERAND_SLOT]
     if recipe.kernel or recipe.memory or recipe.batch_invariant or recipe.is_grouped or recipe.types or recipe.indices:
         return False
-    if recipe.rounds_rows:
+    if not recipe.stores_product:
         return False
     others = out, plan.views[FIRST_OPERAND_SLOT:], recipe.formula, recipe.dtype, True
     shallow, deep = (decide_types(replace(a, shape=(k,)), b, *others) for k in (1, small.MOST_SIDE))

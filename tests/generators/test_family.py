@@ -14,6 +14,7 @@ from anygemm.problem.dtypes import COMPLEX64, FLOAT32, INT32
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import ROWS, Groups, Matrix, Panels, Problem, Run
+from anygemm.problem.reduction import Reduction
 from anygemm.runtimes.runtime import shifted
 
 A, B, OUT = (Matrix.dense(slot, FLOAT32, (1, 1, 32, 32)) for slot in range(3))
@@ -24,6 +25,7 @@ PROBLEMS = {
     Feature.SOME_GROUPS: rewrite.along(GROUPED, ROWS, 16, 16),
     Feature.PANELS: replace(PLAIN, b=replace(B, panels=Panels(16, 1, False))),
     Feature.CODES: replace(PLAIN, b=replace(B, panels=Panels(16, 128, False, Coded(Coding(4, 32, FLOAT32), 32)))),
+    Feature.REDUCTION: replace(PLAIN, out=OUT.reduced(Reduction("max", 16))),
     Feature.SCATTER: replace(PLAIN, a=replace(A, scatter=((Run(32, 128),), (Run(8, 4), Run(4, 4096))))),
     Feature.BATCH_INVARIANCE: replace(PLAIN, batch_invariant=True),
     Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),

@@ -30,9 +30,9 @@ def families(device: Device) -> tuple[Family[Any], ...]:
 
 @unforkable()
 def preparations(device: Device) -> Any:
-    """The module with the device's `decoding`, `gathering` and `rounding`."""
+    """The module with the device's launches that are not products."""
     if device.kind == "rocm":
-        raise UnsupportedError("no kernel reads quantised weights on ROCm")
+        raise UnsupportedError("ROCm has no kernels for quantised weights, reductions or searches")
     return importlib.import_module(f"anygemm.generators.{'cpu' if device.kind == 'cpu' else 'simt'}.preparations")
 
 

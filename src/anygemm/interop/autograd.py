@@ -32,6 +32,16 @@ def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
     )
 
 
+def refuse_gradients(values: tuple[Any, ...], subject: str) -> bool:
+    """For a call that has no operator. Returns whether PyTorch would cast its tensors."""
+    if needs_operator(values, casts=False):
+        raise RuntimeError(
+            f"{subject} has no gradient and cannot be traced; detach the tensors or use torch.no_grad(), and keep it "
+            "out of torch.compile with torch.compiler.disable"
+        )
+    return needs_operator(values)
+
+
 def is_recording(torch: Any) -> bool:
     """Whether a compiler or a tracer is watching, which would take a result made behind its back for a constant."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()

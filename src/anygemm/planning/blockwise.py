@@ -2,23 +2,28 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
 from anygemm.problem import rewrite
-from anygemm.problem.problem import DEPTH, Matrix, Problem
+from anygemm.problem.problem import COLUMNS, DEPTH, Matrix, Problem
 from anygemm.runtimes.runtime import Address, shifted
 from anygemm.scaling.blocks import Block, Blocking
 from anygemm.scaling.movers import LEAST_PIECE, OVERLAPPING, Mover
 from anygemm.scaling.sources import RESULT, BlockSource
 
+# Adds the steps of one kind of block to a program. The last argument is the distance between blocks along N.
+BlockLowering = Callable[[Program, Problem, Block, int], None]
 
-def emit_blocks(program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking) -> None:
-    """Adds the buffers and the steps to an empty program."""
+
+def emit_blocks(
+    program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking, lower: BlockLowering | None
+) -> None:
+    """Adds the buffers and the steps to an empty program. With no `lower`, a block is a part of the product."""
     device, is_remote = program.runtime.device, program.runtime is not program.home
-    blocks = _Blocks(program, problem, sources, blocking)
+    blocks = _Blocks(program, problem, sources, blocking, lower)
     bodies = [[*sends.values(), *work] for sends, work in blocks.kinds.values()]
     needs_loop = blocking.count > 1 or program.progress
     program.steps += [Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0]
@@ -27,6 +32,8 @@ def emit_blocks(program: Program, problem: Problem, sources: Sequence[BlockSourc
         is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
         program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
 
+    if lower and blocking.count == 1 and not is_remote:
+        return
     outer, inner, m, n, k = blocking.shape
     parts = f", K in {blocking.counts[DEPTH]} parts summed in {problem.accumulator}" * (blocking.counts[DEPTH] > 1)
     program.notes.append(f"blocks: {blocking.count} of {outer * inner} x {m}x{n}x{k}{parts}")
@@ -37,13 +44,22 @@ def emit_blocks(program: Program, problem: Problem, sources: Sequence[BlockSourc
 class _Blocks:
     """Steps are made once for each kind of block, at the origin and in first buffers. A turn moves their addresses."""
 
-    def __init__(self, program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking) -> None:
+    def __init__(
+        self,
+        program: Program,
+        problem: Problem,
+        sources: Sequence[BlockSource],
+        blocking: Blocking,
+        lower: BlockLowering | None,
+    ) -> None:
+        self._lower = lower
         self._program, self._problem, self._sources, self._blocking = program, problem, sources, blocking
         self.buffers: list[list[int]] = []  # the slots of none, one or two for each source
         for source, matrix in zip(sources, self._window(blocking.shape).arrays, strict=True):
             size, (start, end) = source.part.size(blocking.shape), matrix.span
             # The CPU gathers scattered blocks. In a file, the pages read ahead of them would overflow the budget.
             travels = program.runtime is not program.home or (program.home.device.kind == "cpu" and end - start > size)
+            travels &= not blocking.demand.in_place
             self.buffers.append([program.reserve(size) for _ in range(blocking.buffers(source.part) * travels)])
         is_in_result = blocking.demand.sums_in_result and self.buffers[RESULT]
         self._sums = program.reserve(blocking.sums_size) if blocking.sums_size and not is_in_result else None
@@ -71,8 +87,13 @@ class _Blocks:
         if groups := arrays[1].groups:
             arrays[1] = replace(arrays[1], groups=replace(groups, ends=arrays.pop()))
         part = window.with_matrices(*arrays, is_gram=window.is_gram)
-        sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
-        branch.emit(rewrite.chained(part, sums, block.is_first, block.is_last), branch.runtime, branch.recipe.kernel)
+        if self._lower:
+            self._lower(branch, part, block, self._blocking.shape[COLUMNS])
+        else:
+            sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
+            branch.emit(
+                rewrite.chained(part, sums, block.is_first, block.is_last), branch.runtime, branch.recipe.kernel
+            )
         if not any(self.buffers):
             return {}, branch.steps
         work = [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, Wait(for_launches=True)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from anygemm.generators.family import Device, Workspace
 from anygemm.generators.gpu import GpuDevice
-from anygemm.planning.blockwise import emit_blocks
+from anygemm.planning.blockwise import BlockLowering, emit_blocks
 from anygemm.planning.choice import candidates
 from anygemm.planning.program import Program
 from anygemm.problem import dtypes
@@ -16,6 +16,8 @@ from anygemm.scaling.movers import OVERLAPPING
 from anygemm.scaling.sources import BlockSource, sources_of
 
 _DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
+_SCRATCH, _HOST_SCRATCH = 256 << 20, 16 << 20  # for the blocks of a reduced product, with no budget
+_FEW_ROWS = 256
 _WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
 _LAUNCH_SECONDS = 20e-6  # the host's time for one block
 
@@ -51,28 +53,77 @@ def bound_workspace(program: Program, problem: Problem) -> None:
     sources = sources_of(problem, [operand.dtype for operand in problem.operands])
     demand = _demand(problem, sources, runtime.device, whole_groups=(ROWS, DEPTH))
     try:
-        blocked, count = _fitted(program, problem, sources, demand, Blocking(demand, demand.sizes).memory, budget)
+        blocked, blocking = _fitted(program, problem, sources, demand, Blocking(demand, demand.sizes).memory, budget)
         assert blocked.choice
-        options.append((count * max(blocked.choice.estimate, _LAUNCH_SECONDS), blocked))
+        options.append((blocking.count * max(blocked.choice.estimate, _LAUNCH_SECONDS), blocked))
     except BudgetError:
         if not options:
             raise
     program.extend(min(options, key=lambda option: option[0])[1])
 
 
+def lower_blocks(
+    program: Program,
+    problem: Problem,
+    lower: BlockLowering,
+    scratch: float,
+    is_chained: bool = False,
+    most_columns: float = math.inf,
+) -> Blocking:
+    """For work that is more than a product, and needs K whole and `scratch` bytes for each sum of a block.
+
+    A row of blocks may be chained: each then takes over the result that the one before it left.
+    """
+    device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
+    has_panels = bool(problem.b.panels and not problem.b.coded)
+    in_place = is_at_home and (device.kind != "cpu" or memory is None or has_panels)
+    epilogue, operand_types = narrowed(problem, () if is_at_home else device.lacking)
+    sources = sources_of(problem, operand_types)
+    if not in_place:
+        room: float = _budget(device, memory)
+        budget = room
+    else:
+        room = min(memory or math.inf, _HOST_SCRATCH if device.kind == "cpu" else _SCRATCH)
+        budget = (memory or math.inf) - program.memory
+    fixes_order = problem.batch_invariant and is_chained
+    # Whole rows make the fewest records, so they are kept unless few of them fit.
+    has_whole_rows = in_place and memory is None and problem.n * min(problem.m, _FEW_ROWS) * scratch <= room
+    has_whole_rows = has_panels or fixes_order or (has_whole_rows and problem.n <= most_columns)
+    if has_whole_rows and budget == math.inf:
+        room = max(room, problem.n * scratch + 1)
+    demand = replace(
+        _demand(problem, sources, device, ()),
+        whole=(DEPTH, *[COLUMNS] * has_whole_rows),
+        overlaps=device.kind in OVERLAPPING and not in_place,
+        most_columns=most_columns,
+        scratch=max(scratch, 1e-3 * (memory is not None)),  # the terms of its rows and columns shrink with a block
+        in_place=in_place,
+        chain=COLUMNS if is_chained else DEPTH,
+    )
+    branch, blocking = _fitted(program, replace(problem, epilogue=epilogue), sources, demand, int(room), budget, lower)
+    program.extend(branch)
+    return blocking
+
+
 def _fitted(
-    program: Program, problem: Problem, sources: list[BlockSource], demand: Demand, room: int, budget: int
-) -> tuple[Program, int]:
-    """A branch, and its number of blocks. They shrink from `room` until their kernels' workspace fits as well."""
+    program: Program,
+    problem: Problem,
+    sources: list[BlockSource],
+    demand: Demand,
+    room: int,
+    budget: float,
+    lower: BlockLowering | None = None,
+) -> tuple[Program, Blocking]:
+    """A branch, and its blocks. They shrink from `room` until their kernels' workspace fits as well."""
     least = None
     while True:
         try:
             blocking = plan_blocks(demand, room)
         except BudgetError as error:
-            raise BudgetError(budget, least or error.least) from None
-        emit_blocks(trial := program.branch(), problem, sources, blocking)
+            raise BudgetError(int(min(budget, 2**62)), least or error.least) from None
+        emit_blocks(trial := program.branch(), problem, sources, blocking, lower)
         if (least := trial.memory) <= budget:
-            return trial, blocking.count
+            return trial, blocking
         room = int(blocking.memory * min(max(budget / least, 0.25), 0.9)) - 1
 
 

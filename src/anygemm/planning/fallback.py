@@ -23,8 +23,8 @@ def has_its_types(types: Sequence[DType]) -> bool:
 
 
 def _check_options(recipe: Recipe) -> None:
-    if recipe.kernel or recipe.device not in (None, "cpu") or recipe.is_grouped:
-        raise UnsupportedError("object and longdouble products go to NumPy: they take no kernel, GPU or groups")
+    if recipe.kernel or recipe.device not in (None, "cpu") or recipe.is_grouped or recipe.reduce:
+        raise UnsupportedError("object and longdouble products go to NumPy: they take no kernel, GPU, groups or reduce")
 
 
 def contraction(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, recipe: Recipe) -> Any:
@@ -40,7 +40,7 @@ def contraction(subscripts: str, operands: Sequence[Any], out: Any, optimize: An
 
 def takes(recipe: Recipe, arrays: Sequence[Any]) -> bool:
     """Whether the product is NumPy's. If it is, the call has been checked."""
-    if not all(type(array) is np.ndarray for array in arrays if array is not None):
+    if recipe.search or not all(type(array) is np.ndarray for array in arrays if array is not None):
         return False
     types = [array.dtype for array in arrays[:3] if array is not None] + [recipe.dtype] * (recipe.dtype is not None)
     if not has_its_types(types):

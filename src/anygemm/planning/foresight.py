@@ -34,7 +34,7 @@ def anticipate(plan: CallPlan) -> None:
         not problem
         or plan.product.contraction
         or program.runtime is not runtime
-        or program.recipe.rounds_rows
+        or not program.recipe.stores_product
         or program.recipe.kernel
         or program.recipe.memory
     ):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from anygemm.forking import unforkable
 from anygemm.generators.registry import eligible_families, preparations
 from anygemm.interop.dlpack import host_array
-from anygemm.planning import budget, contracting, decoding
+from anygemm.planning import budget, contracting, decoding, reducing, searching
 from anygemm.planning.alternatives import emit_quickest
 from anygemm.planning.program import Program, repeated
 from anygemm.planning.steps import Compute, Loop, Turn
@@ -61,6 +61,10 @@ def _whole(program: Program, product: Product) -> None:
     if product.contraction:
         return contracting.lower(program, product.contraction, _lower)
     assert product.problem
+    if (search := program.recipe.search) and search.k and product.indices:
+        return searching.lower_nearest(program, product.problem, search, search.k, product.indices)
+    if search and search.metric != "inner":
+        return searching.lower_distances(program, product.problem, search)
     with repeated(program, product.loops) as body:
         _lower(body, product.problem)
 
@@ -71,6 +75,8 @@ def _lower(program: Program, problem: Problem) -> None:
         _lower(program, readable)
     elif Feature.PANELS in problem.features and not _reads_panels(program, problem):
         _unpacked(program, problem)
+    elif recipe.reduce:
+        reducing.lower(program, problem, recipe.reduce)
     elif problem.is_gram and not _keeps_symmetry(program):
         _lower(program, replace(problem, is_gram=False))
     elif home is runtime and (recipe.memory is None or (problem.b.panels and home.device.kind == "cpu")):

@@ -74,7 +74,7 @@ class CallPlan:
     def describe(self) -> list[str]:
         a, b, out = (f"{view.dtype}{list(view.shape)}" for view in (*self.views[:2], self.product.result))
         lines = [f"{self.program.recipe.indices or ''} {a} @ {b} -> {out} on {self.program.runtime.device}".lstrip()]
-        if (problem := self.product.problem) and not self.product.contraction:
+        if (problem := self.product.problem) and problem.n and not self.product.contraction:
             lines.append(problem.summary + ", as b.T @ a.T" * (problem.a.slot != 0) + ", symmetric" * problem.is_gram)
         return [*lines, *self.program.describe(), f"workspace: {sum(self.program.workspace.sizes)} bytes"]
 

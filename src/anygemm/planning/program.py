@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from anygemm.generators.family import Workspace
+from anygemm.generators.family import Launch, Workspace
 from anygemm.planning.choice import Choice, choose
 from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
 from anygemm.problem.axes import BatchLoop, turn_count
@@ -41,6 +41,10 @@ class Program(Step):
         launches = choice.family.emit(problem, choice.config, self.workspace)
         self.steps += [Compute(runtime, launch, runtime is not self.home) for launch in launches]
         self.choice = self.choice or choice
+
+    def launch(self, launch: Launch) -> None:
+        """One that is no product, on the device that multiplies."""
+        self.steps.append(Compute(self.runtime, launch, self.runtime is not self.home))
 
     def reserve(self, byte_count: int) -> int:
         """Adds a buffer on the device that multiplies, and returns its slot."""

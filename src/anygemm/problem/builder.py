@@ -59,6 +59,13 @@ class Builder:
         node = Node(op, dtype, tuple(value.position for value in inputs), detail)
         return Symbol(self, self.positions.setdefault(node, len(self.positions)), dtype)
 
+    def resume(self, expression: Expression) -> Symbol:
+        """Its value, to build on."""
+        values: list[Symbol] = []
+        for op, dtype, inputs, detail in expression.nodes:
+            values.append(self.node(op, dtype, *(values[position] for position in inputs), detail=detail))
+        return values[-1]
+
     def cast(self, value: Any, dtype: DType) -> Symbol:
         if not isinstance(value, Symbol | Weak):
             return self.node("constant", dtype, detail=np.array(value).astype(dtype).item())

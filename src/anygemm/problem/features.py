@@ -10,6 +10,7 @@ class Feature(Enum):
     SOME_GROUPS = "a part of a grouped product"
     PANELS = "a B that was packed for the CPU"
     CODES = "quantised weights"
+    REDUCTION = "a result that is reduced"
     SCATTER = "rows or columns that are several axes of an array"
     BATCH_INVARIANCE = "batch-invariant products"
     NO_DEPTH = "a K of 0"

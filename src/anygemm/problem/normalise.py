@@ -7,12 +7,16 @@ from typing import Any
 
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.axes import Axis, BatchLoop, in_result_order, two_longest
+from anygemm.problem.builder import Builder
 from anygemm.problem.contraction import Contraction
+from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import COPY
-from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
-from anygemm.problem.promotion import decide_types
+from anygemm.problem.metrics import Search, real_for
+from anygemm.problem.problem import COLUMNS, ROWS, Groups, Matrix, Problem, alignment_of
+from anygemm.problem.promotion import Types, decide_types
 from anygemm.problem.recipe import Recipe
+from anygemm.problem.reduction import MOST_COLUMNS
 from anygemm.problem.subscripts import Indices, broadcast_sizes
 from anygemm.problem.views import Geometry, View
 
@@ -27,11 +31,14 @@ class Product:
     problem: Problem | None  # None if the result is empty
     loops: tuple[BatchLoop, ...] = ()
     contraction: Contraction | None = None  # `problem` is then only its outline
+    indices: Matrix | None = None  # of a search
 
 
 def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, slots: Sequence[int] = ()) -> Product:
     """`arrays` holds a view of each of the call's, and `slots` says where they are if that is not in their order."""
     (a, b, out, *operands), names, formula = arrays, recipe.array_names, recipe.formula
+    if recipe.search:
+        return _search(recipe, recipe.search, arrays, slots or range(len(arrays)))
     for name, view in zip(names, arrays, strict=True):
         if view and view.panels and name != "b":
             raise TypeError(f"{name} is {'quantised' if view.panels.coded else 'packed'}, and only b may be")
@@ -42,31 +49,111 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     if recipe.indices:
         return _contraction(recipe, recipe.indices, arrays, has_float64, slots)
     b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
-    types = recipe.types or decide_types(a, b, out, operands, formula, recipe.dtype, has_float64)
-    geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
-    result = out or View.dense(types.result, geometry.shape)
+    stored = None if recipe.reduce else out
+    types = recipe.types or decide_types(a, b, stored, operands, formula, _product_type(recipe, out), has_float64)
+    geometry = Geometry.of(a.shape, b.shape, stored.shape if stored else None)
+    result = target_view = stored or View.dense(types.result, geometry.shape)
+    if recipe.reduce:
+        types, result = _reduced(recipe.reduce, types, geometry, out, has_float64)
+        target_view = result.with_axis(0)
     stretched = [geometry.like_result(*named) for named in zip(operands, names[FIRST_OPERAND_SLOT:], strict=False)]
     if 0 in result.shape:
         return Product(result, None)
 
     read = [*types.operands_read, *[len(operands) - 1] * recipe.resumes]
-    views = [geometry.lhs(a), geometry.rhs(b), geometry.like_result(result, "out"), *(stretched[at] for at in read)]
+    views = [
+        geometry.lhs(a),
+        geometry.rhs(b),
+        geometry.like_result(target_view, "out"),
+        *(stretched[at] for at in read),
+    ]
     positions = [A_SLOT, B_SLOT, OUT_SLOT, *(FIRST_OPERAND_SLOT + at for at in read)]
     depth = 0 if formula.skips_product else geometry.k
-    (lhs, rhs, target, *others), loops = _matrices(
-        views, [slots[at] for at in positions] if slots else positions, depth
-    )
+    kept = (ROWS if geometry.b_is_vector else COLUMNS) if recipe.reduce else None
+    positions = [slots[at] for at in positions] if slots else positions
+    (lhs, rhs, target, *others), loops = _matrices(views, positions, depth, kept)
     earlier_sums = others.pop() if recipe.resumes else None
     rhs = replace(rhs, groups=groups) if groups else rhs
     is_gram = recipe.factors_coincide and not recipe.batch_invariant and rewrite.are_transposes(lhs, rhs, loops)
-    options = recipe.precision, recipe.batch_invariant, is_gram
+    options = recipe.precision, recipe.batch_invariant, is_gram and not recipe.reduce
     problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(others), *options)
     if earlier_sums:
         problem = rewrite.resumed(problem, earlier_sums)
     is_all_zeros = groups and not groups.count * depth
     if rhs.coded and not depth:
         problem = replace(problem, b=replace(rhs, panels=None, strides=(0, 0, 0, 0)))
+    if kept == ROWS and rhs.panels:
+        raise TypeError("b is a packed vector, whose product cannot be reduced")
+    if kept:
+        return Product(result, rewrite.transposed(problem) if kept == ROWS else problem, loops)
     return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
+
+
+def _product_type(recipe: Recipe, out: View | None) -> DType | None:
+    """The `out` of a reduced product asks for it too, unless that holds the numbers of columns."""
+    is_asked = recipe.reduce and out and recipe.dtype is None and not recipe.reduce.startswith("arg")
+    return dtypes.native(out.dtype) if out and is_asked else recipe.dtype
+
+
+def _reduced(op: str, types: Types, geometry: Geometry, out: View | None, is_wide: bool) -> tuple[Types, View]:
+    """The types of the values that are reduced, and the result."""
+    dtype, whole = types.result, dtypes.INT64 if is_wide else dtypes.INT32
+    if not geometry.shape:
+        raise ValueError("the product of two vectors has no axis to reduce")
+    if (dtype.kind == "c" and op != "sum") or (op == "logsumexp" and dtypes.is_exact(dtype)):
+        raise TypeError(f"a result of {dtype} has no {op}" + "; pass a float dtype" * dtypes.is_exact(dtype))
+    *shape, length = geometry.shape
+    if not length and op not in ("sum", "logsumexp"):
+        raise ValueError(f"the product has shape {geometry.shape}, and an empty row has no {op}")
+    if op.startswith("arg") and length > MOST_COLUMNS:
+        raise ValueError(f"{op} takes rows of up to {MOST_COLUMNS} elements, not {length}")
+    result = View.dense(whole if op.startswith("arg") or (op, dtype) == ("sum", dtypes.BOOL) else dtype, tuple(shape))
+    if out and (out.shape != result.shape or out.conjugate or out.negate):
+        raise ValueError(f"out must be a plain array of the result's shape, {result.shape}, but has shape {out.shape}")
+    if out and (
+        dtypes.native(out.dtype) not in dtypes.ALL
+        or dtypes.rank(out.dtype) < dtypes.rank(result.dtype)
+        or (op.startswith("arg") and out.dtype.itemsize < 4)
+    ):
+        raise TypeError(f"out has type {out.dtype}, which cannot hold a result of {result.dtype}")
+    build = Builder(dtypes.FLOAT32, {})
+    value = build.resume(types.epilogue)
+    if dtypes.is_exact(dtype):  # they wrap before they are compared, as if they had been stored
+        value = build.cast(value, dtypes.INT32) if dtype == dtypes.BOOL else build.astype(value, dtype)
+    return types._replace(epilogue=build.expression(value)[0]), out or result
+
+
+def _search(recipe: Recipe, search: Search, arrays: Sequence[Any], slots: Sequence[int]) -> Product:
+    """The problem is an outline, as the lowering decides its sums. A search's `out` is its first column, broadcast."""
+    x, y, out, *others = arrays
+    shape, is_double = search.result_shape(x, y), dtypes.FLOAT64 in (dtypes.native(x.dtype), dtypes.native(y.dtype))
+    dtype = out.dtype if out else recipe.dtype or (dtypes.FLOAT64 if is_double else dtypes.FLOAT32)
+    if dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or recipe.dtype not in (None, dtype):
+        raise TypeError(f"distances are float32 or float64, in one type with any out, not {recipe.dtype or dtype}")
+    if recipe.precision == "int8":
+        raise ValueError("precision='int8' is for quantised weights, and not for a search")
+    _check_writable(out)
+    if out and (out.shape != shape or out.negate):
+        raise ValueError(f"out must be a plain array of the result's shape, {shape}, but has shape {out.shape}")
+    result, (n, k) = out or View.dense(dtype, shape), y.shape
+    if 0 in shape:
+        return Product(result, None)
+    m = math.prod(shape[:-1])
+
+    def matrix(slot: int, view: View, rows: int, columns: int) -> Matrix:
+        whole = view.broadcast((1, 1, rows, columns), "")
+        return Matrix(slots[slot], view.dtype, whole.shape, whole.strides, view.alignment)  # type: ignore[arg-type]
+
+    target, real = matrix(OUT_SLOT, result, m, shape[-1]), real_for(x.dtype, y.dtype, dtype)
+    indices = matrix(FIRST_OPERAND_SLOT, others[0], m, search.k) if search.k else None
+    squares = (matrix(len(arrays) - 1, others[-1], m, n),) if search.has_squares else ()
+    if indices:
+        target = replace(target, shape=(1, 1, m, n), strides=(*target.strides[:3], 0))
+    build = Builder(real, {})
+    epilogue = build.expression(build.for_store(build.node("sum", real), dtype))[0]
+    factors = matrix(A_SLOT, x, m, k), matrix(B_SLOT, y, n, k).transposed()
+    problem = Problem(*factors, target, real, epilogue, squares, recipe.precision, recipe.batch_invariant)
+    return Product(result, problem, indices=indices)
 
 
 def _rounding(a: View) -> Product:
@@ -131,16 +218,22 @@ def _matrix(view: View, position: int, slot: int, shape: Any, strides: Any, hops
     return Matrix(slot, view.dtype, shape, strides, alignment_of(view.alignment, *hops), 0, conjugate, view.panels)
 
 
-def _matrices(views: list[View], slots: list[int], depth: int) -> tuple[list[Matrix], tuple[BatchLoop, ...]]:
-    """Views that have been broadcast together, each with two batch axes, and the axes that are left over."""
+def _matrices(
+    views: list[View], slots: list[int], depth: int, kept: int | None
+) -> tuple[list[Matrix], tuple[BatchLoop, ...]]:
+    """Views that have been broadcast together, each with two batch axes, and the axes that are left over.
+
+    No batch axis is folded into the axis that is `kept`.
+    """
     *batch, rows, columns = map(Axis, views[OUT_SLOT].shape, zip(*(view.strides for view in views), strict=True))
     # A has no stride along the result's columns, nor B along its rows: what stood there is their stride along K.
     rows = Axis(rows.size, (rows.strides[0], 0, *rows.strides[2:]))
     columns = Axis(columns.size, (0, *columns.strides[1:]))
 
     batch = in_result_order(batch)
-    rows = _folded(rows, batch, shared=B_SLOT)
-    if views[B_SLOT].panels is None:
+    if kept != ROWS:
+        rows = _folded(rows, batch, shared=B_SLOT)
+    if kept != COLUMNS and views[B_SLOT].panels is None:
         columns = _folded(columns, batch, shared=A_SLOT)
     looped, outer, inner = two_longest(batch, len(views))
 

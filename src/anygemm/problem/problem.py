@@ -10,6 +10,7 @@ from anygemm.problem.coding import Coded, Coding
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.features import Feature
+from anygemm.problem.reduction import Reduction
 from anygemm.problem.sizes import ceil_div, round_up
 
 Precision = Literal["ieee", "split", "tf32", "int8"]
@@ -97,6 +98,7 @@ class Matrix:
     groups: Groups | None = None
     # The runs of its rows and of its columns, innermost first, if either has several. `strides` are the first runs'.
     scatter: tuple[tuple[Run, ...], tuple[Run, ...]] | None = None
+    reduction: Reduction | None = None  # only a result has it. Its columns then have stride 0, and see `records`.
 
     @classmethod
     def dense(cls, slot: int, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> "Matrix":
@@ -132,6 +134,20 @@ class Matrix:
     def coding(self) -> Coding | None:
         return self.coded.coding if self.coded else None
 
+    def reduced(self, reduction: Reduction) -> "Matrix":
+        """A result of this shape and type whose records are compact."""
+        records = replace(self, reduction=reduction).records
+        strides = Matrix.dense(self.slot, self.dtype, records.shape).strides
+        return replace(self, strides=(*strides[:3], 0), reduction=reduction)
+
+    @property
+    def records(self) -> "Matrix":
+        """All the words that a reduced result stores."""
+        assert self.reduction
+        words = ceil_div(self.shape[3], self.reduction.width) * self.reduction.words
+        shape, strides = (*self.shape[:3], words), (*self.strides[:3], self.dtype.itemsize * (words > 1))
+        return replace(self, shape=shape, strides=strides, reduction=None)
+
     @property
     def is_strided(self) -> bool:
         """Whether strides alone lead to every element."""
@@ -154,6 +170,8 @@ class Matrix:
 
     @property
     def layout(self) -> str:
+        if self.reduction:
+            return f"{self.reduction.op}/{self.reduction.width}"
         if self.panels or self.scatter:
             return str(self.coded.coding) if self.coded else "packed" if self.panels else "scattered"
         return "row" if self.row_major else "col" if self.column_major else "strided"
@@ -178,7 +196,7 @@ class Matrix:
     @property
     def byte_count(self) -> int:
         """Of its distinct elements, or of one group's."""
-        if self.coded:
+        if self.coded or self.reduction:
             return self.span[1]
         runs = self.all_runs if self.scatter else zip(self.shape, self.strides, strict=True)
         return math.prod((size for size, stride in runs if stride), start=self.dtype.itemsize)
@@ -188,7 +206,7 @@ class Matrix:
         """The bytes touched, as a half-open range around the first element."""
         if self.coded:  # only its lines have a stride
             return 0, self.coded.byte_count(max(size if stride else 1 for size, stride in self.all_runs))
-        whole = self.stacked()
+        whole = self.records if self.reduction else self.stacked()
         shape, strides = zip(*self.all_runs, strict=True) if self.scatter else (whole.shape, whole.strides)
         return byte_span(shape, strides, self.dtype.itemsize)
 
@@ -281,6 +299,7 @@ class Problem:
             Feature.SOME_GROUPS: groups and (groups.rows_skipped or groups.first or groups.omitted),
             Feature.PANELS: self.b.panels and not self.b.coded,
             Feature.CODES: self.b.coded,
+            Feature.REDUCTION: self.out.reduction,
             Feature.SCATTER: self.is_scattered,
             Feature.BATCH_INVARIANCE: self.batch_invariant and self.k,  # with no sums, there is no order to keep
             Feature.NO_DEPTH: self.k == 0,

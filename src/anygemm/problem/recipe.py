@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, get_args
 
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN, Formula
+from anygemm.problem.metrics import Search
 from anygemm.problem.problem import Precision
 from anygemm.problem.promotion import Types
+from anygemm.problem.reduction import OPERATIONS
 from anygemm.problem.subscripts import Indices
 
 
@@ -24,6 +26,8 @@ class Recipe(NamedTuple):
     is_grouped: bool = False  # the array after `out` then holds the groups' ends
     indices: Indices | None = None  # of a contraction. They stand in for the rules of `numpy.matmul`.
     rounds_rows: bool = False  # it is no product: the result is A's rows as int8, and B receives their scales
+    reduce: str | None = None  # what becomes of each row of the result
+    search: Search | None = None  # B is then y, whose rows are its columns
     types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
     resumes: bool = False  # the last array then holds the sums of the parts before it
     out_overlaps: bool = False  # with an input, as the addresses of this call have shown
@@ -35,6 +39,8 @@ class Recipe(NamedTuple):
             return self
         if self.precision not in get_args(Precision):
             raise ValueError(f"unknown precision {self.precision!r}; choose from {', '.join(get_args(Precision))}")
+        if self.reduce is not None and not (isinstance(self.reduce, str) and self.reduce in OPERATIONS):
+            raise ValueError(f"unknown reduce {self.reduce!r}; choose from {', '.join(OPERATIONS)}")
         if self.memory is not None and not isinstance(self.memory, numbers.Real):
             raise TypeError(f"memory is a number of bytes, not {self.memory!r}")
         if self.memory is not None and not 1 <= self.memory < 2**63:
@@ -48,7 +54,13 @@ class Recipe(NamedTuple):
         )
 
     @property
+    def stores_product(self) -> bool:
+        return not (self.rounds_rows or self.reduce or self.search)
+
+    @property
     def array_names(self) -> tuple[str, ...]:
+        if self.search:
+            return self.search.array_names
         others = ("offsets",) * self.is_grouped + ("the partial sums",) * self.resumes
         return ("a", "b", "out", *self.formula.operand_names, *others)
 

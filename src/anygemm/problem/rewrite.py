@@ -7,6 +7,7 @@ import numpy as np
 
 from anygemm.problem import dtypes
 from anygemm.problem.axes import BatchLoop
+from anygemm.problem.builder import Builder, Symbol
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
 
@@ -47,7 +48,7 @@ def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
 
 def transposed(problem: Problem) -> Problem:
     """The same work as out.T = b.T @ a.T."""
-    assert problem.b.is_strided or problem.b.coded
+    assert (problem.b.is_strided or problem.b.coded) and not problem.out.reduction
     a, b, *results = (matrix.transposed() for matrix in problem.matrices)
     return problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
 
@@ -101,10 +102,25 @@ def copy(source: Matrix, target: Matrix) -> Problem:
     """Moves elements of one type, as an epilogue with nothing to sum."""
     dtype = source.dtype if source.dtype.itemsize > 4 else np.dtype(f"u{source.dtype.itemsize}")
     source, target = (replace(each, dtype=dtype, conjugate=False) for each in (source, target))
+    return mapped(lambda value: value, target, source)
+
+
+def mapped(function: Callable[..., Symbol], target: Matrix, *sources: Matrix) -> Problem:
+    """An epilogue with nothing to sum: a function of the sources' elements, which is converted to the target's type."""
     outer, inner, m, n = target.shape
-    a, b = (replace(source, shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
-    working = dtypes.working(dtype)
-    return Problem(a, b, target, working, Expression((Node("operand", working, detail=0),)), (source,))
+    a, b = (replace(sources[0], shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
+    build = Builder(dtypes.FLOAT32, {})
+    values = (build.node("operand", dtypes.working(each.dtype), detail=number) for number, each in enumerate(sources))
+    epilogue, read = build.expression(build.for_store(function(*values), dtypes.native(target.dtype)))
+    return Problem(a, b, target, epilogue.dtype, epilogue, tuple(sources[number] for number in read))
+
+
+def squares(rows: Matrix, target: Matrix) -> Problem:
+    """The sum of those of each row, as a batch of dot products. The target is one row."""
+    (count, k), (row, step) = rows.shape[2:], rows.strides[2:]
+    a = replace(rows, shape=(1, count, 1, k), strides=(0, row, 0, step))
+    out = replace(target, shape=(1, count, 1, 1), strides=(0, target.strides[3], 0, 0))
+    return Problem(a, a.transposed(), out, target.dtype, Expression.plain(target.dtype))
 
 
 def elementwise(problem: Problem, factors: int = 2) -> Problem:

@@ -54,12 +54,16 @@ class Demand:
     reread_cost: float = 0.05  # of a byte that a kernel reads from its own memory, against one that is copied there
     most_buffer: float = math.inf  # bytes
     most_work: float = math.inf  # multiply-adds in one block
+    most_columns: float = math.inf
+    scratch: float = 0  # bytes that a block needs for each of its sums
+    in_place: bool = False  # the parts need no buffers
+    chain: int = DEPTH  # the axis along which blocks add to one result. If it is not K, K must be whole.
 
 
 class Block(NamedTuple):
     start: Extent
     shape: Extent
-    is_first: bool  # along K
+    is_first: bool  # of its chain
     is_last: bool
 
     @property
@@ -104,7 +108,11 @@ class Blocking:
     @property
     def memory(self) -> int:
         buffers = sum([part.size(self.shape) * self.buffers(part) for part in self.demand.parts])
-        return buffers + self.sums_size * (not self.demand.sums_in_result)
+        return buffers * (not self.demand.in_place) + self.sums_size * (not self.demand.sums_in_result) + self._scratch
+
+    @property
+    def _scratch(self) -> int:
+        return math.ceil(math.prod(self.shape[:DEPTH]) * self.demand.scratch)
 
     @property
     def traffic(self) -> int:
@@ -129,8 +137,9 @@ class Blocking:
 
     def fits(self, budget: int) -> bool:
         demand = self.demand
-        largest = max(self.sums_size, *[part.size(self.shape) for part in demand.parts])
-        return self.memory <= budget and largest <= demand.most_buffer and math.prod(self.shape) <= demand.most_work
+        largest = max(self.sums_size, self._scratch, *[part.size(self.shape) for part in demand.parts])
+        is_brief = math.prod(self.shape) <= demand.most_work and self.shape[COLUMNS] <= demand.most_columns
+        return self.memory <= budget and largest <= demand.most_buffer and is_brief
 
     def resized(self, axis: int, side: int) -> "Blocking":
         return Blocking(self.demand, (*self.shape[:axis], side, *self.shape[axis + 1 :]), self.order)
@@ -143,9 +152,9 @@ class Blocking:
             yield self._block(indices)
 
     def kinds(self) -> Iterator[Block]:
-        """Blocks among which is one of each shape and place along K, the first block first."""
-        *others, steps = self.counts
-        return map(self._block, itertools.product(*({0, count - 1} for count in others), {0, steps // 2, steps - 1}))
+        """Blocks among which is one of each shape and place in a chain, the first block first."""
+        places = [{0, count // 2 * (axis == self.demand.chain), count - 1} for axis, count in enumerate(self.counts)]
+        return map(self._block, itertools.product(*map(sorted, places)))
 
     def first_of_band(self, block: Block) -> Block:
         """Where the loop around K began: no later block comes ahead of it in a row-major result."""
@@ -156,7 +165,8 @@ class Blocking:
         shape = tuple(
             [min(side, size - at) for side, size, at in zip(self.shape, self.demand.sizes, start, strict=True)]
         )
-        return Block(start, shape, indices[DEPTH] == 0, indices[DEPTH] == self.counts[DEPTH] - 1)
+        chain = self.demand.chain
+        return Block(start, shape, indices[chain] == 0, indices[chain] == self.counts[chain] - 1)
 
 
 def plan_blocks(demand: Demand, budget: int) -> Blocking:
@@ -167,7 +177,7 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
     smallest = Blocking(demand, tuple(each[0] for each in sides))
     found = [
         _with_batches(blocking, sides, budget)
-        for order in _ORDERS
+        for order in _ORDERS[: 1 + (demand.chain == DEPTH)]
         for depth in sides[DEPTH][::-2] + sides[DEPTH][:1]
         for blocking in _widest(replace(smallest, order=order).resized(DEPTH, depth), sides, budget)
     ]

@@ -51,6 +51,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             Feature.GROUPS,
             Feature.PANELS,
             Feature.CODES,
+            Feature.REDUCTION,
             Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
             Feature.NO_DEPTH,

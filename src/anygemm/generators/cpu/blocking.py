@@ -8,13 +8,14 @@ from functools import cached_property
 from anygemm.generators.cpu import amx
 from anygemm.generators.cpu.arithmetic import Arithmetic
 from anygemm.generators.cpu.code import CACHE_LINE, padded
-from anygemm.generators.cpu.epilogue import STAGED_BYTES, Store
+from anygemm.generators.cpu.epilogue import STAGED_BYTES
 from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
 from anygemm.generators.cpu.loops import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
 from anygemm.generators.cpu.mirror import Mirror
 from anygemm.generators.cpu.packers import Packer, Packing
 from anygemm.generators.cpu.scatter import LIST_BYTES, GatheredBlock, run_in_place, words_of_runs
+from anygemm.generators.cpu.segments import store_for
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
 from anygemm.problem.coding import SLAB
@@ -187,7 +188,7 @@ class CacheBlocking:
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
         # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
         is_busy = self.block_depth <= min(128, problem.k // 8)
-        is_in_rows = problem.out.row_major and not problem.out.scatter
+        is_in_rows = problem.out.row_major and not (problem.out.scatter or problem.out.reduction)
         return IN_RESULT if is_result and is_in_rows and not (self.is_amx or is_busy) else IN_SCRATCH
 
     @property
@@ -233,6 +234,7 @@ class CacheBlocking:
         """The rows and columns of a task: those that let the last thread finish first."""
         problem, panels = self.problem, self.problem.b.panels
         column_unit = math.lcm(self.width, panels.width) if panels else max(self.width, 16)
+        column_unit = math.lcm(column_unit, problem.out.reduction.width) if problem.out.reduction else column_unit
         others = problem.batch_count * self.slices
         # The cost of fetching one more line of each operand, in units of one more sum.
         per_sum = 8 if self.is_amx else 1
@@ -342,7 +344,7 @@ class CacheBlocking:
             pack_a=pack_a,
             pack_b=b_packer if self.pack_b else 0,
             pack_edge=b_packer if self.packs_edge else 0,
-            store=0 if self.sums_in == IN_RESULT else Store.of(problem, self.isa),
+            store=0 if self.sums_in == IN_RESULT else store_for(problem, self.isa),
             mirror=Mirror(self.isa, problem.out.dtype.itemsize, problem.out.row_major) if self.is_triangle else 0,
             m=problem.m,
             n=problem.n,

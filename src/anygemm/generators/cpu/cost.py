@@ -131,7 +131,11 @@ def cycles(blocking: CacheBlocking) -> float:
     if blocking.sums_in != IN_RESULT:
         vectors = ceil_div(n, arithmetic.lanes(blocking.isa))
         is_large = problem.batch_count * problem.m * n * blocking.word > 1 << 20
-        scatter = 0 if problem.out.row_major or problem.out.scatter else n * (2 + is_large) + 4 * vectors
+        scatter = (
+            0
+            if problem.out.row_major or problem.out.scatter or problem.out.reduction
+            else n * (2 + is_large) + 4 * vectors
+        )
         per_row = 8 + vectors * len(problem.epilogue.nodes) + scatter
         total += m * per_row + strips * _CALL
     total += _shuttling(blocking, blocking.scattered) if blocking.scattered else 0

@@ -21,7 +21,7 @@ from anygemm.problem.problem import Matrix, Problem
 STAGED_BYTES = 1 << 15  # the room for a part of each scattered matrix, on its way to or from the epilogue
 _STAGED_COLUMNS = 256
 
-_OPERATIONS: dict[str, Callable[..., Value]] = {
+OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -62,7 +62,7 @@ def _complex_divide(x: Value, y: Value) -> Value:
 
 
 _COMPLEX_OPERATIONS: dict[str, Callable[..., Value]] = {
-    **_OPERATIONS,
+    **OPERATIONS,
     "multiply": complex_multiply,
     "divide": _complex_divide,
     "where": lambda condition, x, y: elements.interleave([condition, condition]).select(x, y),
@@ -112,7 +112,7 @@ def evaluate(
                 traps = inputs[1].equals(0) | inputs[1].equals(-1 if node.dtype.kind == "i" else 0)
                 value = inputs[0] / traps.select(1, inputs[1])
             case _:
-                value = (_COMPLEX_OPERATIONS if node.dtype.kind == "c" else _OPERATIONS)[node.op](*inputs)
+                value = (_COMPLEX_OPERATIONS if node.dtype.kind == "c" else OPERATIONS)[node.op](*inputs)
         values.append(value.with_sign(node.dtype.kind not in "ub"))
     return values[-1]
 
@@ -171,7 +171,7 @@ class Store(Routine):
         with self.entry(module, "job sums") as code:
             reader, sums = JobReader(code.arguments[0]), Record(code.arguments[1], BlockOfSums)
             if not any(access.shuttle for access in self.accesses):
-                corners = [self._corner(reader, sums, number, 0, 0) for number in range(len(self.accesses))]
+                corners = [self.corner(reader, sums, number, 0, 0) for number in range(len(self.accesses))]
                 return self._finish_rows(reader, sums, sums.first, corners, sums.rows, sums.columns)
             with code.either(sums.slices.equals(1) & self._is_copy(code)) as (as_they_are, in_parts):
                 with as_they_are:
@@ -182,7 +182,7 @@ class Store(Routine):
     def _is_copy(self, code: Code) -> Value:
         return code.constant(self.expression.is_plain and self.accesses[0].dtype == self.accumulator, I1)
 
-    def _corner(self, reader: JobReader, sums: Record, number: int, row: Operand, column: Operand) -> _Corner:
+    def corner(self, reader: JobReader, sums: Record, number: int, row: Operand, column: Operand) -> _Corner:
         place = reader.place(OUT + number)
         offset = (sums.row + row) * place.row + (sums.column + column) * place.column
         return _Corner(reader.origin(place, sums.outer, sums.inner) + offset, place.row, place.column)
@@ -208,7 +208,7 @@ class Store(Routine):
             corners = [
                 _Corner(sums.room + (LIST_BYTES + number * STAGED_BYTES), pitch, code.integer(access.dtype.itemsize))
                 if access.shuttle
-                else self._corner(reader, sums, number, row, column)
+                else self.corner(reader, sums, number, row, column)
                 for number, access in enumerate(self.accesses)
             ]
             for number in range(1, len(corners)):
@@ -234,7 +234,10 @@ class Store(Routine):
                 with code.loop(1, slices) as part:
                     total.add(elements.load(first + part * slice_bytes, self.accumulator, lanes))
                 addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
-                self._finish(total.get(), addresses, strides, scalars, lanes, count)
+                value, _ = self.evaluate(total.get(), addresses, strides, scalars, lanes, count)
+                dtype, pattern, _ = self.accesses[0]
+                result = elements.convert(value, self.expression.dtype, dtype)
+                elements.store(addresses[0], result, dtype, count, None if pattern == "contiguous" else strides[0])
 
             whole = code.integer(0)
             if len(self.expression.nodes) < 4:  # so short that masks would be most of the work
@@ -244,7 +247,7 @@ class Store(Routine):
             with code.loop(whole, columns, lanes) as column:
                 finish_vector(column, columns - column)
 
-    def _finish(
+    def evaluate(
         self,
         total: Value,
         addresses: list[Value],
@@ -252,7 +255,8 @@ class Store(Routine):
         scalars: dict[int, Value],
         lanes: int,
         count: Value | None,
-    ) -> None:
+    ) -> tuple[Value, list[Value]]:
+        """The epilogue's value, and its operands."""
         operands = []
         for (dtype, pattern, _), address, stride in list(zip(self.accesses, addresses, strides, strict=True))[1:]:
             if pattern == "constant":
@@ -260,8 +264,4 @@ class Store(Routine):
             else:
                 value = elements.load(address, dtype, lanes, count, stride if pattern == "strided" else None)
             operands.append(elements.convert(value, dtype, dtypes.working(dtype)))
-        dtype, pattern, _ = self.accesses[0]
-        result = elements.convert(
-            evaluate(self.expression, total, operands, scalars, lanes), self.expression.dtype, dtype
-        )
-        elements.store(addresses[0], result, dtype, count, None if pattern == "contiguous" else strides[0])
+        return evaluate(self.expression, total, operands, scalars, lanes), operands

@@ -26,7 +26,15 @@ class Dot(LoopFamily[LoopConfig]):
     config_type = LoopConfig
     style: Style = "dot"
     features = frozenset(
-        {Feature.GROUPS, Feature.SCATTER, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY, Feature.LOOSE_ELEMENTS}
+        {
+            Feature.GROUPS,
+            Feature.REDUCTION,
+            Feature.SCATTER,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+            Feature.LOOSE_ELEMENTS,
+        }
     )
     most_rows = 64  # for which it can be the fastest
 

@@ -1,5 +1,6 @@
 """What the families that run the blocked loops have in common."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +48,7 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
     """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
     if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
         return 1
-    if problem.b.coded:
+    if problem.b.coded or problem.out.reduction:
         return 1
     if small.is_small(1, problem.m, problem.n, problem.k):
         return 1  # its order of summation is fixed by rule
@@ -57,7 +58,7 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
 
 
 def _may_transpose(problem: Problem) -> bool:
-    return problem.b.is_strided and not problem.batch_invariant
+    return problem.b.is_strided and not (problem.batch_invariant or problem.out.reduction)
 
 
 def _run_taken(problem: Problem, config: LoopConfig) -> int:
@@ -97,13 +98,15 @@ class LoopFamily(Family[ConfigT]):
 
     def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
         if config.transposed and not _may_transpose(problem):
-            return "a grouped, packed, quantised or batch-invariant product cannot be transposed"
+            return "a grouped, packed, quantised, reduced or batch-invariant product cannot be transposed"
         if not 0 < config.depth <= 1 << 20 or config.depth % 4:
             return "depth must be a multiple of 4, up to 2^20"
         if not 0 < config.slices <= _MAX_SLICES:
             return f"slices must be from 1 to {_MAX_SLICES}"
-        if config.slices > 1 and (problem.batch_count > 1 or problem.batch_invariant or problem.groups):
-            return "a batched, grouped or batch-invariant product cannot be sliced"
+        if config.slices > 1 and (
+            problem.batch_count > 1 or problem.batch_invariant or problem.groups or problem.out.reduction
+        ):
+            return "a batched, grouped, reduced or batch-invariant product cannot be sliced"
         if problem.b.coded and (config.slices > 1 or config.depth % BLOCK):
             return f"quantised weights cannot be sliced, and need a depth that is a multiple of {BLOCK}"
         oriented = as_read(_oriented(problem, config), bool(_run_taken(problem, config)))
@@ -122,6 +125,9 @@ class LoopFamily(Family[ConfigT]):
     def _oriented_blocking(self, problem: Problem, config: ConfigT) -> CacheBlocking:
         problem, run = _oriented(problem, config), _run_taken(problem, config)
         blocking = self._blocking(as_read(problem, bool(run)), config)
+        if reduction := problem.out.reduction:  # a block holds whole segments
+            unit = math.lcm(reduction.width, blocking.width, problem.b.panels.width if problem.b.panels else 1)
+            return replace(blocking, block_columns=max(blocking.block_columns // unit, 1) * unit)
         if not problem.is_scattered:
             return blocking
         # A gathered block of B, and the sums on their way to a scattered result, must stay in the second cache.

@@ -1,4 +1,4 @@
-"""Launches that make an operand ready for a product."""
+"""The launches around a product: those that make an operand ready, and those that finish a reduction."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -6,16 +6,19 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.generators.cpu import elements
+from anygemm.generators.cpu.blocked import CpuBlocked
 from anygemm.generators.cpu.code import F32, I32, I64, WORD, Value, vector
 from anygemm.generators.cpu.isa import GENERIC, CpuDevice
 from anygemm.generators.cpu.ladder import RowSizes, by_rows, position_of
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
 from anygemm.generators.cpu.packers import Packer, Packing
 from anygemm.generators.cpu.rounding import largest_size, nearest_bytes
+from anygemm.generators.cpu.searches import measuring, most_selected, selecting  # noqa: F401
+from anygemm.generators.family import Workspace
 from anygemm.problem import dtypes
 from anygemm.problem.coding import LINES
 from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix
+from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
 
 _LINES_IN_TASK = 4 * LINES
@@ -130,3 +133,9 @@ class RoundRow(Routine):
 def rounding(device: CpuDevice, source: Matrix, target: Matrix, scales: Matrix) -> CpuLaunch:
     """Each contiguous row as int8, and its scale. A row that holds NaN or infinity gets such a scale."""
     return by_rows("round each row to int8", RoundRow(device.isa, source.dtype), target, (source, target, scales))
+
+
+def summarising(device: CpuDevice, problem: Problem) -> CpuLaunch:
+    """The records of a reduced problem whose K is 0."""
+    family = CpuBlocked(device)
+    return family.emit(problem, next(family.configs(problem)), Workspace(0))[0]

@@ -58,3 +58,11 @@ def lay_out(b: NDArray[Any], isa: InstructionSet) -> Weights:
         panels.view(np.uint8)[...] ^= 0x80
     strides = (*panels.strides[:-4], width * dtype.itemsize, depth * dtype.itemsize)
     return Weights(panels, strides, Panels(width, group, arithmetic.flips_b))
+
+
+def read_back(memory: Any, panels: Panels | None, k: int, n: int) -> NDArray[Any]:
+    """The matrix that was laid out, row-major."""
+    if not panels:
+        return np.ascontiguousarray(memory[:, :k].T)
+    b = memory.transpose(1, 3, 0, 2).reshape(-1, len(memory) * panels.width)[:k, :n]
+    return (b.view(np.uint8) ^ 0x80).view(b.dtype) if panels.flipped else np.ascontiguousarray(b)

@@ -4,6 +4,7 @@ The subset is what the languages agree on, given each one's prelude:
 - Types are `f32`, `i32`, `u32` and so on. A cast is `f32(x)`, and nothing converts implicitly.
 - A statement declares one variable. A function starts with `inline`, and a workgroup's array with `shared`.
 - Every branch and loop has braces. `select(no, yes, condition)` stands in for `?:`.
+- `barrier()` orders a workgroup's own arrays, and `memory_barrier()` global memory too.
 """
 
 import functools
@@ -81,7 +82,7 @@ CUDA = Dialect(
     {
         r"^inline ": "__device__ __forceinline__ ",
         r"^( *)shared ": r"\1__shared__ ",
-        r"\bbarrier\(\)": "__syncthreads()",
+        r"\b(memory_)?barrier\(\)": "__syncthreads()",
     },
 )
 OPENCL = Dialect(
@@ -91,6 +92,7 @@ OPENCL = Dialect(
         r"^inline ": "static inline ",
         r"^( *)shared ": r"\1__local ",
         r"\bbarrier\(\)": "barrier(CLK_LOCAL_MEM_FENCE)",
+        r"\bmemory_barrier\(\)": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
     },
 )
 WGSL = Dialect(
@@ -103,6 +105,7 @@ WGSL = Dialect(
         rf"\bconst {_TYPE} (\w+) =": r"let \2: \1 =",
         rf"{_TYPE} (\w+)(?= =|;)": r"var \2: \1",
         r"\bbarrier\(\)": "workgroupBarrier()",
+        r"\bmemory_barrier\(\)": "storageBarrier(); workgroupBarrier()",
     },
 )
 DIALECTS = {dialect.name: dialect for dialect in (CUDA, OPENCL, WGSL)}

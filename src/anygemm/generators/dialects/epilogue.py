@@ -1,14 +1,16 @@
 """Prints a problem's epilogue as one pure device function."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, type_name
+from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, templates, type_name
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Node
 from anygemm.problem.problem import Problem
+from anygemm.problem.reduction import LARGEST_KEY, NO_COLUMN, Reduction
 
 # In these formats {0}, {1} and {2} are the inputs, {T} is the node's type and {U} is its unsigned twin.
 _ANY_TYPE = {
@@ -79,7 +81,8 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
     """The function `epilogue(sum, operand0, ..., scalar0, ...)`, which needs the dialect's prelude ahead of it.
 
     It takes every operand of the problem and then the scalars that are read, by ascending number. The arguments and
-    the result have working types. Only CUDA can be told not to inline it.
+    the result have working types. Only CUDA can be told not to inline it. Those of `reduction.c` follow, if the
+    result is reduced.
     """
     nodes = problem.epilogue.nodes
     parameters = [(problem.accumulator, "sum")]
@@ -92,7 +95,33 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
     for position, node in enumerate(nodes):
         value = _value(node, nodes, dialect, {} if position in sensitive or node.dtype != dtypes.FLOAT32 else quick)
         lines.append(f"    const {type_name(node.dtype)} v{position} = {value};")
-    return dialect.translate("\n".join([*lines, f"    return v{len(nodes) - 1};", "}", ""]))
+    lines += [f"    return v{len(nodes) - 1};", "}", ""]
+    if problem.out.reduction:
+        lines.append(_reduction_functions(problem.out.reduction, problem.epilogue.dtype, dialect))
+    return dialect.translate("\n".join(lines))
+
+
+def _reduction_functions(reduction: Reduction, dtype: DType, dialect: Dialect) -> str:
+    op = {"sum": "add", "max": "maximum", "min": "minimum"}[reduction.fold]
+    folded = "min({0}, {1})" if reduction.op == "least_two" else _format(op, dtype, dialect)
+    return (
+        templates(Path(__file__).parent)
+        .get_template("reduction.c")
+        .render(
+            reduction=reduction,
+            T=type_name(dtype),
+            S=type_name(reduction.second_type(dtype)),
+            folded=folded.format("a", "b", T=type_name(dtype), U=f"u{8 * dtype.itemsize}"),
+            is_cuda=dialect is CUDA,
+            largest=dtype in dtypes.FLOATS and literal(np.finfo(dtype).max, dtype),
+            largest_key=literal(LARGEST_KEY, dtypes.FLOAT32),
+            no_column=NO_COLUMN,
+        )
+    )
+
+
+def _format(op: str, dtype: DType, dialect: Dialect) -> str:
+    return (_ANY_TYPE | _BY_RANK[dtypes.rank(dtype)] | _OVERRIDES.get((dialect, dtype), {}))[op]
 
 
 def _quick_formats(problem: Problem, dialect: Dialect) -> dict[str, str]:
@@ -131,8 +160,9 @@ def _value(node: Node, nodes: tuple[Node, ...], dialect: Dialect, quick: dict[st
         case "round_to":
             return f"decode_{type_name(node.detail)}(encode_{type_name(node.detail)}({inputs[0]}))"
     dtype = nodes[node.inputs[-1]].dtype
-    formats = _ANY_TYPE | _BY_RANK[dtypes.rank(dtype)] | _OVERRIDES.get((dialect, dtype), {}) | quick
-    return formats[node.op].format(*inputs, T=type_name(dtype), U=f"u{8 * dtype.itemsize}")
+    return (quick.get(node.op) or _format(node.op, dtype, dialect)).format(
+        *inputs, T=type_name(dtype), U=f"u{8 * dtype.itemsize}"
+    )
 
 
 def literal(number: Any, dtype: DType) -> str:

@@ -1,9 +1,10 @@
-"""Launches that make an operand ready for a product. `cpu/preparations.py` says what each does."""
+"""The launches around a product. `cpu/preparations.py` says what each does."""
 
 import math
 from dataclasses import replace
 
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
+from anygemm.generators.simt.searches import measuring, most_selected, selecting, summarising  # noqa: F401
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes
 from anygemm.problem.coding import PAIR

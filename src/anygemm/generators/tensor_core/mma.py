@@ -22,7 +22,15 @@ class Mma(ModelledFamily[MmaConfig]):
     idea = "warps multiply on tensor cores with mma.sync, from a ring of stages that cp.async fills"
     config_type = MmaConfig
     features = frozenset(
-        {Feature.GROUPS, Feature.CODES, Feature.SCATTER, Feature.BATCH_INVARIANCE, Feature.COMPLEX, Feature.SYMMETRY}
+        {
+            Feature.GROUPS,
+            Feature.CODES,
+            Feature.REDUCTION,
+            Feature.SCATTER,
+            Feature.BATCH_INVARIANCE,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+        }
     )
     model = mma_cost.MODEL
 
@@ -37,6 +45,8 @@ class Mma(ModelledFamily[MmaConfig]):
             return "exact float32 products need float64 tensor cores, which are slower here than ordinary ones"
         if problem.is_scattered and not any(self.configs(problem)):
             return "it reads a scattered operand only in place, so not one of bytes, of another type or with odd runs"
+        if problem.out.reduction and not any(self.configs(problem)):
+            return results.segment_refusal(problem, 16)
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
@@ -51,7 +61,9 @@ class Mma(ModelledFamily[MmaConfig]):
             return "this tile cannot read a scattered operand in place"
         if (needed := layout.shared_memory) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
-        return results.slices_refusal(problem, config.slices, arithmetic.steps(problem.k))
+        return results.segment_refusal(problem, layout.warp_n) or results.slices_refusal(
+            problem, config.slices, arithmetic.steps(problem.k)
+        )
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
         (arithmetic, *aligned), (_, *in_place) = mma_inputs(problem, False), mma_inputs(problem, True)
@@ -64,7 +76,7 @@ class Mma(ModelledFamily[MmaConfig]):
                 continue
             whole = MmaConfig(tile_m, tile_n, stages=3 if tile_m == 128 and not arithmetic.is_double else 4)
             layout = MmaLayout(self.device, problem, whole)
-            if not layout.is_readable:
+            if not layout.is_readable or results.segment_refusal(problem, layout.warp_n):
                 continue
             count, resident = layout.jobs.count, layout.resident_blocks
             filling = {min(depth * cores // count, steps // 4) for depth in (1, resident, 2 * resident)}

@@ -3,11 +3,13 @@
 import math
 
 from anygemm.generators.dialects import epilogue_function, type_name
+from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch, Scalar
 from anygemm.generators.tensor_core.source import Parameters, assemble, divisor, ints, read, render, run_counts, view
 from anygemm.problem import rewrite
 from anygemm.problem.dtypes import DType
+from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
@@ -16,7 +18,7 @@ _REDUCE_THREADS = 256
 
 def access_bytes(matrix: Matrix) -> int:
     """The widest aligned access, up to 16 bytes, that divides every row, or run of one, exactly."""
-    if not matrix.row_major:
+    if matrix.reduction or not matrix.row_major:
         return matrix.dtype.itemsize
     return math.gcd(matrix.alignment_along(3), matrix.runs(3)[0].size * matrix.dtype.itemsize)
 
@@ -30,13 +32,37 @@ def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
         "OUT_ROW_MAJOR": problem.out.row_major,
         "STORE_BYTES": access_bytes(problem.out),
         **run_counts("OUT", problem.out),
+        **_record_parameters(problem.out),
     }
+
+
+def _record_parameters(out: Matrix) -> Parameters:
+    if not (reduction := out.reduction):
+        return {"SEGMENT": 0}
+    return {
+        "SEGMENT": reduction.width,
+        "RECORD_WORDS": reduction.words,
+        "GIVES_COLUMNS": reduction.gives_columns,
+        "Second": reduction.second_type(out.dtype),
+    }
+
+
+def segment_refusal(problem: Problem, columns: int) -> str | None:
+    """Why a warp with so many columns cannot store the result's records, or None."""
+    if (reduction := problem.out.reduction) and columns % reduction.width:
+        return f"a warp's {columns} columns are not whole segments of {reduction.width}"
+    return "it reduces no complex numbers" if reduction and Feature.COMPLEX in problem.features else None
 
 
 def result_source(problem: Problem) -> str:
     operands = tuple((type_name(each.dtype), _spacing(each), each.strides[2] != 0) for each in problem.operands)
     scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
-    return epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
+    source = epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
+    if not (reduction := problem.out.reduction):
+        return source
+    neutral = literal(reduction.neutral(problem.out.dtype), problem.out.dtype).replace("inff", "inf")
+    neutral = neutral.replace("inf", "from_bits(0x7f800000)")
+    return f"{source}DEVICE Work neutral_value() {{ return {neutral}; }}\n\n{read('segments.cuh')}"
 
 
 def _spacing(operand: Matrix) -> str:
@@ -52,8 +78,8 @@ def result_argument(problem: Problem) -> Argument:
 
 def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
     """Why K cannot be cut in so many parts, or None."""
-    if parts > 1 and (problem.batch_invariant or problem.groups):
-        return "K cannot be split in a batch-invariant or grouped product"
+    if parts > 1 and (problem.batch_invariant or problem.groups or problem.out.reduction):
+        return "K cannot be split in a batch-invariant, grouped or reduced product"
     if parts > steps:
         return f"K is only {steps} steps deep, so it cannot be split in {parts}"
     if parts > 1 and parts * problem.batch_count * problem.m * (problem.n + 3) >= 2**31:

@@ -36,7 +36,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     name = "cuda.wgmma"
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
-    features = frozenset({Feature.GROUPS, Feature.CODES, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
+    features = frozenset({Feature.GROUPS, Feature.CODES, Feature.REDUCTION, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
     model = wgmma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:
@@ -46,8 +46,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         arithmetic = arithmetic_of(problem)
         if arithmetic is None or arithmetic.is_double:
             return type_refusal(problem)
-        if problem.b.coded and (problem.batch_invariant or not inputs_of(problem, True).stores_by_tma):
+        if problem.b.coded and (problem.batch_invariant or not inputs_of(problem, False).stores_by_tma):
             return "quantised weights need a result with aligned rows, and no batch invariance"
+        if problem.out.reduction and not self._valid(problem, choices(self.device, problem)):
+            return "none of its tiles holds whole segments of these sums"
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
@@ -61,6 +63,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return "a cluster either shares loads or divides K, and there is at least one slice"
         if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
             return "quantised weights need swap, and neither shared loads nor tail"
+        if problem.out.reduction and (config.swap or config.tail):
+            return "a reduced product takes neither swap nor tail"
+        if refusal := results.segment_refusal(problem, config.tile_n):
+            return refusal
         if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):
             return "swap needs a result with aligned rows, and no groups"
         layout = layout_of(problem, config)
@@ -81,7 +87,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         configs = self._valid(problem, choices(self.device, problem))
         largest = max(configs, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m))
         is_large = largest.tile_m * largest.tile_n >= 128 * 128
-        if is_large and not problem.b.coded and cut_tail(self.device, problem, largest):
+        if is_large and not (problem.b.coded or problem.out.reduction) and cut_tail(self.device, problem, largest):
             configs.append(replace(largest, tail=True))
         return configs
 

@@ -23,6 +23,9 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
         yield from (each for each in _decoding_choices(device, inputs_of(problem, True)) if each.stages > 2)
         return
     plain = inputs_of(problem, False)
+    if problem.out.reduction:
+        yield from _reducing_choices(device, plain)
+        return
     may_swap = plain.stores_by_tma and not problem.groups
     # Only A can be read across K as tf32, so a swap may save a copy of B.
     swap = may_swap and plain.arithmetic.is_tf32 and inputs_of(problem, True).staging_bytes < plain.staging_bytes
@@ -55,6 +58,15 @@ def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> 
             if (slices := device.cores // _count(problem, tile_m, tile_n)) > 1:
                 outline = WgmmaConfig(tile_m, tile_n, 0, slices=ceil_div(steps, max(2, ceil_div(steps, slices))))
                 yield from _with_stages(device, plain, outline)
+
+
+def _reducing_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:
+    problem = inputs.problem
+    for tile_m, tile_n in ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256)):
+        if tile_m == 64 or problem.m > 64:
+            yield from _with_clusters(device, inputs, WgmmaConfig(tile_m, tile_n, 0), divides=False)
+    for tile_n in (128, 192) if problem.m > 64 and may_alternate(inputs) else ():
+        yield from _with_clusters(device, inputs, WgmmaConfig(128, tile_n, 0, alternate=True), divides=False)
 
 
 def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:

@@ -25,6 +25,7 @@ MAX_STAGES = 32
 MAX_CLUSTER = 8
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
 _DECODING_REGISTERS = 40
+_FOLDING_COST = 3  # simple operations, for each word of a record
 _MANY_READERS = 1024  # lines of the other operand. With fewer, a copy costs more than aligned loads can save
 
 
@@ -85,6 +86,8 @@ def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
     cost = 0
     if problem.operands or len(problem.epilogue.nodes) > 4:
         cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)
+    if out.reduction:
+        cost += _FOLDING_COST * out.reduction.words
     return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
 
 
@@ -121,7 +124,8 @@ class Layout:
         self.mirrors = problem.is_symmetric and (is_uneven or is_worth_halving(problem, self.height, self.width))
         self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
         # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
-        self.may_divide_k = config.cluster_k > 1 or (tile_m * tile_n <= 128 * 128 and not config.alternate)
+        is_small = tile_m * tile_n <= 128 * 128 and not (config.alternate or problem.out.reduction)
+        self.may_divide_k = config.cluster_k > 1 or is_small
 
         # Sums that are added up step by step need a second set of registers, and a split product a third.
         self.partial_n = 0

@@ -8,7 +8,7 @@ named for their place in the patch, never in arrays, because WGSL cannot be told
 % import target_file as target with context
 % from "codes.c" import fill_levels, load_codes, weight, weight_function with context
 
-{# The whole source: `caller` is the kernel's body, and the arguments declare its workgroup arrays. #}
+{# The whole source: `caller` is the kernel's body, and the arguments declare its workgroup arrays and `functions`. #}
 % macro kernel()
 {{ target.types() }}
 {{ arithmetic() }}
@@ -18,7 +18,7 @@ named for their place in the patch, never in arrays, because WGSL cannot be told
 {{ weight_function(view) }}
 %     endif
 %   endfor
-{{ epilogue }}
+{{ epilogue }}{{ kwargs.get("functions", "") }}
 %   set normal = views|selectattr("coding")|selectattr("coding.is_normal")|list
 %   set arrays
 %     for declaration in varargs + ("f32 levels[16]",) * normal|length
@@ -172,6 +172,12 @@ if ({{guard.format(columns[j])}}) {
 {# One element straight from memory, of a view whose chunk is one element. #}
 % macro read(view, row, column)
 {{view.name}}_value({{ target.load(view, address(view, row, column)) }}, 0u)
+%- endmacro
+
+{# The second word of a record, whose type may not be that of `out`. #}
+% macro store_second(index, value, type)
+%   set is_bits = type == "i32" and out.dtype.itemsize == 4
+{{ target.store(out, index, ("u32({})" if is_bits else "out_field(" ~ out.type ~ "({}))").format(value)) }}
 %- endmacro
 
 % macro declare_sums(row_count, column_count)

@@ -284,12 +284,17 @@ struct Writer {
 #pragma unroll
         for (int i = 0; i < WARP_M / 16; ++i, first_row += 16) {
             if (first_row >= row_end || first_column >= n) return;
+#if SEGMENT
+            store_records<WARP_N>(result, [&](int j) { return sums[i][j / 4][j % 4]; }, outer, inner, first_row, row_end,
+                                  first_column, n, lane);
+#else
             __syncwarp();
             take(sums[i]);
             __syncwarp();
 #pragma unroll 1
             for (int x = 0; x < WARP_N; x += ROW_LANES * UNIT) store_column(x + lane % ROW_LANES * UNIT);
             mirror();
+#endif
         }
     }
 };

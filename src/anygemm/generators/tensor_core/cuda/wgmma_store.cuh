@@ -201,6 +201,10 @@ struct Writer {
 
     // Takes a tile's sums. No patch may still be waiting.
     DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile, int first_row) {
+#if SEGMENT
+        store_records<TILE_N>(result, [&](int i) { return sums[i]; }, tile.result_outer, tile.result_inner,
+                              tile.row + first_row, tile.row_end, tile.column, n, lane);
+#else
         outer = tile.result_outer, inner = tile.result_inner, first_column = tile.column;
         row = tile.row + first_row, rows = tile.row_end - row;
         owned = MAY_DIVIDE_K && mail.parts.value > 1 ? mail.exchange(sums, rows > 0) : rows > 0 ? ~0u : 0;
@@ -221,6 +225,7 @@ struct Writer {
                 send(finish(totals, patch), patch);
             }
         }
+#endif
     }
 
     // Stores the first waiting patch.

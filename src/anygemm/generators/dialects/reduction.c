@@ -1,0 +1,25 @@
+{# The steps that make a record; problem/reduction.py says what that is. T is the values' type, and S the tags'. #}
+% set fold, op = reduction.fold, reduction.op
+inline {{T}} key_of({{T}} value, i32 place) {
+% if op == "least_two"
+    const f32 lowest = -{{largest_key}};
+    const f32 finite = {{"fmaxf(value, lowest)" if is_cuda else "select(value, lowest, is_nan(value) || value < lowest)"}};
+    return from_bits((bits_of(finite) & {{2 ** 32 - reduction.width}}u) | u32(place));
+% else
+    return value;
+% endif
+}
+inline {{T}} fold_first({{T}} a, {{T}} b) { return {{folded}}; }
+% if reduction.words == 2
+inline {{S}} second_term({{T}} key, {{T}} first, {{S}} tag) {
+%   if op == "least_two"
+    return select(key, {{largest_key}}, bits_of(key) == bits_of(first));
+%   elif op == "logsumexp"
+    const {{T}} shift = select({{T}}(0), first, fabs(first) <= {{largest}});
+    return tag * {{"quick_exp" if is_cuda and T == "f32" else "exp"}}(key - shift);
+%   else
+    return select({{S}}({{no_column}}), tag, key == first{{" || is_nan(key)" if T[0] == "f"}});
+%   endif
+}
+inline {{S}} fold_second({{S}} a, {{S}} b) { return {{"a + b" if op == "logsumexp" else "min(a, b)"}}; }
+% endif

@@ -1,0 +1,83 @@
+"""The launches that follow a reduced product. `cpu/searches.py` says what each does."""
+
+import math
+from dataclasses import replace
+
+from anygemm.generators.dialects import type_name
+from anygemm.generators.gpu import GpuDevice, GpuLaunch
+from anygemm.generators.simt.source import Kernel
+from anygemm.problem import dtypes
+from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY
+from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.reduction import NO_COLUMN
+from anygemm.problem.sizes import ceil_div, power_of_two_above
+
+_THREADS = 128
+_STEP = 32  # elements of each row that a thread has on their way
+_EMULATED_LANES = 64
+
+
+def summarising(device: GpuDevice, problem: Problem) -> GpuLaunch:
+    reduction, records = problem.out.reduction, problem.out.records
+    assert reduction
+    segments = records.shape[3] // reduction.words
+    count = problem.batch_count * problem.m * segments
+    kernel = Kernel(device, problem, sizes={"segments": segments, "record_count": count})
+    kernel.bind("out", records, records.dtype, None)
+    for number, operand in enumerate(problem.operands):
+        kernel.bind(f"operand{number}", operand, operand.dtype, None)
+    summary, second = f"{reduction.op} of each {reduction.width} columns", reduction.second_type(records.dtype)
+    return kernel.launch(
+        "segments.c", summary, ceil_div(count, _THREADS), _THREADS, reduction=reduction, second_type=type_name(second)
+    )
+
+
+def _reading_rows(device: GpuDevice, problem: Problem, **sizes: int) -> tuple[Kernel, int]:
+    kernel, step = Kernel(device, problem, sizes=sizes), 8 if problem.k <= 8 or device.emulated else _STEP
+    kernel.bind_factors((1, step), (1, step))
+    return kernel, step
+
+
+def measuring(device: GpuDevice, problem: Problem, metric: str) -> GpuLaunch:
+    kernel, step = _reading_rows(device, problem, result_count=problem.m * problem.n)
+    kernel.bind_result(None)
+    summary, groups = "measure the distances that are in doubt", ceil_div(problem.m * problem.n, _THREADS)
+    return kernel.launch("measure.c", summary, groups, _THREADS, metric=metric, step=step)
+
+
+def selecting(device: GpuDevice, problem: Problem, metric: str, best: Matrix, is_first: bool) -> GpuLaunch:
+    records, reduction = problem.out.records, problem.out.reduction
+    assert reduction
+    segments, count = records.shape[3] // 2, best.shape[3] // 2
+    plain = replace(problem, out=replace(problem.out, reduction=None))
+    kernel, step = _reading_rows(device, plain, segments=segments, count=count, is_first=is_first)
+    kernel.bind("records", records, dtypes.FLOAT32, None)
+    kernel.bind("out", best, best.dtype, None)
+    lanes = _lanes(device, problem.m, segments, count)
+    threads = lanes if lanes > 1 else _THREADS
+    return kernel.launch(
+        "select.c",
+        f"measure the candidates, and keep the best; {lanes} threads for each query",
+        ceil_div(problem.m * lanes, threads),
+        threads,
+        **{"metric": metric, "step": step, "lanes": lanes, "width": reduction.width},
+        **{"key_error": KEY_ERROR, "least_key": LEAST_KEY, "no_column": NO_COLUMN},
+    )
+
+
+def _lanes(device: GpuDevice, queries: int, segments: int, count: int) -> int:
+    """Every lane measures at least one row, so a team is no larger than the list, unless the device would idle."""
+    if device.max_loop_trips:
+        return _EMULATED_LANES
+    if count <= 4 and segments <= 64 and queries >= 64 * device.cores:
+        return 1
+    filling = min(device.cores * 512 // queries, segments // 4)
+    return min(max(power_of_two_above(max(count, filling)), 32), 256, power_of_two_above(device.max_threads + 1) // 2)
+
+
+def most_selected(device: GpuDevice, depth: int, count: int) -> float:
+    """A device that limits a thread's trips through loops must have room for the measuring of every column."""
+    if not device.max_loop_trips:
+        return math.inf
+    round_trips = depth // 8 + 2 * _EMULATED_LANES + count // 6 + 48
+    return max(device.max_loop_trips // round_trips * _EMULATED_LANES * 3 // 4, 16)

@@ -1,0 +1,108 @@
+"""Distances, in two forms: quickly from a product, with a bound on the error, and exactly from a *measure*.
+
+A measure is summed directly, in float64, and is least for the best row. It is half the squared distance, 1 - cos, or
+minus the inner product. The quick form takes one *term* for each row of x and of y, which is made from the sum of its
+squares. The term is NaN where the product might overflow or underflow, so such a row is always measured.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from anygemm.problem import dtypes
+from anygemm.problem.builder import Symbol
+from anygemm.problem.dtypes import DType
+from anygemm.problem.reduction import MOST_COLUMNS
+from anygemm.problem.views import Shape, View
+
+METRICS = ("euclidean", "sqeuclidean", "cosine", "inner")
+KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100  # a key may be above its bound by this share of itself, plus so much
+_LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
+_MOST_NEIGHBOURS = 2**26
+_PRODUCT_ERRORS = {"tf32": 2.0**-9, "split": 2.0**-19}
+
+
+class Search(NamedTuple):
+    metric: str
+    k: int | None = None  # the number of best rows. None asks for every distance.
+    has_squares: bool = False  # the call's last array holds the sum of those of each row of y
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("x", "y", "out", *["the indices"] * (self.k is not None), *["y's squares"] * self.has_squares)
+
+    @property
+    def measure(self) -> str:
+        return self.metric.removeprefix("sq")
+
+    def result_shape(self, x: View, y: View) -> Shape:
+        """Checks both. A vector is one query, and the result then lacks that axis."""
+        for name, view in (("x", x), ("y", y)):
+            if dtypes.native(view.dtype) not in (dtypes.BOOL, *dtypes.INTEGERS, *dtypes.FLOATS):
+                raise TypeError(f"{name} must hold real numbers, not {view.dtype}")
+            if view.panels or view.negate:
+                raise TypeError(f"{name} is packed, quantised or lazily negated; pass an array of its values")
+        if len(x.shape) not in (1, 2) or len(y.shape) != 2:
+            raise ValueError(f"x and y must have shapes (M, D) and (N, D), not {x.shape} and {y.shape}")
+        if x.shape[-1] != y.shape[1]:
+            raise ValueError(f"the rows of x have {x.shape[-1]} elements, but those of y have {y.shape[1]}")
+        if not y.shape[0]:
+            raise ValueError(f"y has no rows: its shape is {y.shape}")
+        if self.k is not None and not 1 <= self.k <= y.shape[0]:
+            raise ValueError(f"k must be from 1 to the {y.shape[0]} rows of y, not {self.k}")
+        if self.k and (y.shape[0] > MOST_COLUMNS or self.k > _MOST_NEIGHBOURS):
+            raise ValueError(f"y may have {MOST_COLUMNS} rows, and k be {_MOST_NEIGHBOURS}; search it in parts")
+        return (*x.shape[:-1], self.k or y.shape[0])
+
+
+def real_for(*types: DType) -> DType:
+    """The float that holds values of these types."""
+    is_wide = any(dtype.itemsize == 8 or (dtype.itemsize == 4 and dtypes.is_exact(dtype)) for dtype in types)
+    return dtypes.FLOAT64 if is_wide else dtypes.FLOAT32
+
+
+class QuickForm(NamedTuple):
+    metric: str
+    error: float  # of a product or a sum of squares, over |x| |y|, in whatever order it is added up
+
+    @classmethod
+    def of(cls, metric: str, depth: int, real: DType, precision: str = "ieee") -> "QuickForm":
+        """Each addition loses half an ulp of a sum of squares, and a tensor core's up to 0.75 of a product."""
+        return cls(metric, 1.25 * (depth + 16) * float(np.finfo(real).eps) + _PRODUCT_ERRORS.get(precision, 0))
+
+    def term(self, squares: Symbol, error: Symbol | float) -> Symbol:
+        build = squares.build
+        is_safe = build.apply("less", squares, _MOST_SQUARES)
+        if self.metric == "cosine":
+            is_safe *= build.apply("less", _LEAST_SQUARES, squares)
+            term = build.apply("divide", 1.0, build.apply("sqrt", squares))
+        elif self.metric == "inner":
+            term = build.apply("sqrt", (squares + _LEAST_SQUARES) * error)
+        else:
+            term = (squares - squares * error) * 0.5
+        return build.where(is_safe, term, build.apply("sqrt", -squares - 1.0))
+
+    def estimate(self, product: Symbol, x: Symbol, y: Symbol, error: Symbol | float) -> Symbol:
+        """Of the measure. It is a lower bound if this and the terms are given the error."""
+        if self.metric == "cosine":
+            return product.build.apply("subtract", 1.0, error) - product * (x * y)
+        return -(product + x * y) if self.metric == "inner" else x + y - product
+
+    def doubt(self, tolerance: float) -> float:
+        """The least estimate that is good enough. A Euclidean one's is a share of its two terms."""
+        if self.metric == "cosine":
+            return 64 * self.error
+        return self.error + self.error / (0.9 * tolerance * (2 if self.metric == "euclidean" else 1))
+
+    def trusted_distance(self, product: Symbol, x: Symbol, y: Symbol, doubt: Symbol) -> Symbol:
+        """Or -1, if it has to be measured."""
+        build, estimate = product.build, self.estimate(product, x, y, 0.0)
+        least = doubt if self.metric == "cosine" else (x + y) * doubt + LEAST_KEY
+        estimate = build.apply("minimum", estimate, 2.0) if self.metric == "cosine" else estimate
+        return build.where(build.apply("less_equal", least, estimate), distance(self.metric, estimate), -1.0)
+
+
+def distance(metric: str, measure: Symbol) -> Symbol:
+    if metric in ("cosine", "inner"):
+        return measure if metric == "cosine" else measure.build.apply("subtract", 0.0, measure)
+    return measure + measure if metric == "sqeuclidean" else measure.build.apply("sqrt", measure + measure)

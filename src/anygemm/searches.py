@@ -1,0 +1,109 @@
+"""The public functions that compare the rows of two matrices. docs/nearest.md gives their rules in full."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from anygemm import dispatch, interop, packing
+from anygemm.api import DeviceLike, KernelLike
+from anygemm.arguments import single_out
+from anygemm.forking import import_whole
+from anygemm.interop.autograd import refuse_gradients
+from anygemm.problem import dtypes
+from anygemm.problem.formula import PLAIN
+from anygemm.problem.metrics import METRICS, Search
+from anygemm.problem.problem import Precision
+from anygemm.problem.recipe import Recipe
+from anygemm.problem.views import View
+
+
+def nearest(
+    x: Any,
+    y: Any,
+    k: int = 1,
+    *,
+    metric: str = "euclidean",
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> tuple[Any, Any]:
+    """The distances and indices, each (M, k), of the `k` best rows of `y` (N, D) for each row of `x` (M, D).
+
+    The best comes first, and the ranking is that of a float64 search through all of them.
+
+    Args:
+        y: It may be `pack(y)`, which keeps what every search needs of it.
+        metric: "euclidean", "sqeuclidean", "cosine" (1 - cos) or "inner" (the inner product; the largest is best).
+        dtype: That of the distances. The other options are those of `matmul`, and none changes the answer.
+    """
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"k must be a whole number of neighbours, not {k!r}")
+    search = Search(_checked(metric), operator.index(k), has_squares=isinstance(y, packing.Packed))
+    recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, search=search)
+    if interop.is_lazy(x) or interop.is_lazy(y):
+        return import_whole("anygemm.scaling.lazy_search").nearest(_nearest, recipe, x, y)
+    return _nearest(recipe, x, y)
+
+
+def distances(
+    x: Any,
+    y: Any = None,
+    *,
+    metric: str = "euclidean",
+    out: Any = None,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """The distance (M, N) from each row of `x` to each of `y`, or of `x` itself. The arguments are as in `nearest`."""
+    # Sums whose order is fixed make the result exactly symmetric.
+    options = dtype, device, kernel, precision, memory, batch_invariant or y is None
+    recipe, y = Recipe(PLAIN, *options, search=Search(_checked(metric))), x if y is None else y
+    if interop.is_lazy(x) or interop.is_lazy(y):
+        return import_whole("anygemm.scaling.lazy_search").distances(_distances, recipe, x, y, out)
+    return _distances(recipe, x, y, single_out(out))
+
+
+def _checked(metric: Any) -> str:
+    if not isinstance(metric, str) or metric not in METRICS:
+        raise ValueError(f"unknown metric {metric!r}; choose from {', '.join(METRICS)}")
+    return metric
+
+
+def _guests(x: Any, y: Any) -> list[interop.Guest]:
+    refuse_gradients((x, y), "a search")
+    rows = packing.rows_of(y) if isinstance(y, packing.Packed) else y
+    guests = [interop.guest_of(array, name) for array, name in ((x, "x"), (rows, "y"))]
+    # What wraps a product, such as a masked array, cannot wrap these.
+    return [
+        guest._replace(convert=None) if isinstance(each, np.ndarray) else guest
+        for guest, each in zip(guests, (x, rows), strict=True)
+    ]
+
+
+def _nearest(recipe: Recipe, x: Any, y: Any) -> tuple[Any, Any]:
+    guests, search = _guests(x, y), recipe.search
+    assert search and search.k is not None
+    arrays = [guests[0].native, guests[1].native, None]
+    queries, rows = interop.views_of(arrays[:2])
+    shape = search.result_shape(queries, rows)
+    adapter = interop.adapter_of(like := arrays[interop.leader_of(arrays)])
+    index_type = dtypes.INT64 if adapter.runtime(like).device.has_int64 else dtypes.INT32
+    indices, _ = adapter.allocator(like, View.dense(index_type, shape))(like)
+    found = dispatch.run(recipe, (*arrays, indices, *([packing.squares_of(y)] if search.has_squares else [])))
+    return interop.in_leading_kind(found, guests), interop.in_leading_kind(indices, guests)
+
+
+def _distances(recipe: Recipe, x: Any, y: Any, out: Any = None) -> Any:
+    guests = _guests(x, y)
+    result = dispatch.run(
+        recipe, (guests[0].native, guests[1].native, None if out is None else interop.native(out, "out"))
+    )
+    return interop.in_leading_kind(result, guests) if out is None else out
