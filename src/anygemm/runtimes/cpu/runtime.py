@@ -53,7 +53,7 @@ class CpuLauncher:
         self._records: dict[int, bytes] = {}
         self._natives: dict[tuple[Any, ...], bytes] = {}
         slots = sorted({matrix.slot for matrix in launch.matrices})  # the others may hold another device's addresses
-        self._pick: Any = operator.itemgetter(*slots) if slots else tuple
+        self._pick: Any = operator.itemgetter(*slots) if len(slots) > 1 else lambda given: [given[at] for at in slots]
         fields = ["Q" if slot in slots else "8x" for slot in range(max(slots, default=0) + 1)]
         self._pack = struct.Struct("".join(fields)).pack
         self.record()
