@@ -44,7 +44,11 @@ def cpu_search(x, y, k):
     import faiss
     from sklearn.neighbors import NearestNeighbors
 
-    index, model, ours = faiss.IndexFlatL2(y.shape[1]), NearestNeighbors(algorithm="brute").fit(y), our_searches(x, y, k)
+    index, model, ours = (
+        faiss.IndexFlatL2(y.shape[1]),
+        NearestNeighbors(algorithm="brute").fit(y),
+        our_searches(x, y, k),
+    )
     index.add(y)
     peers = {"faiss": lambda turn: index.search(x, k), "scikit-learn": lambda turn: model.kneighbors(x, k)}
     title, expected = f"{len(x)}x{len(y)}x{y.shape[1]}, k={k}", peers["scikit-learn"](0)[1]
@@ -78,7 +82,9 @@ def cuda_search(x, y, k):
 
     title, expected = f"{len(x)}x{len(y)}x{y.shape[1]}, k={k}", torch.cdist(x[:32].double(), y.double())
     require(all(work(0)[1][:32].equal(expected.topk(k, largest=False)[1]) for work in ours.values()), title)
-    report(title, ours, {f"chunks of 2^{bits}": lambda turn, bits=bits: in_chunks(1 << bits) for bits in (28, 30)}, "cuda")
+    report(
+        title, ours, {f"chunks of 2^{bits}": lambda turn, bits=bits: in_chunks(1 << bits) for bits in (28, 30)}, "cuda"
+    )
 
 
 def cuda():

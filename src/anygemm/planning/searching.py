@@ -30,22 +30,28 @@ def lower_nearest(program: Program, problem: Problem, search: Search, count: int
     form = QuickForm.of(search.metric, problem.k, real, problem.precision)
     error = _power_above(form.error)
 
-    def bounds(part: Problem) -> Problem:
-        def bound(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
-            return product.build.cast(form.estimate(product, x, y, error), dtypes.FLOAT32)
+    def bound(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
+        return product.build.cast(form.estimate(product, x, y, error), dtypes.FLOAT32)
 
-        return _with_terms(part, real, bound)
+    def terms_of(branch: Program, rows: Matrix, *squares: Matrix) -> Matrix:
+        return _add_terms(branch, rows, real, lambda total: form.term(total, error), *squares)
+
+    if has_terms := program.runtime is program.home and program.recipe.memory is None:  # once for all the blocks
+        terms = terms_of(program, problem.b.transposed(), *problem.operands)
+        problem = replace(problem, operands=(replace(terms, shape=problem.out.shape),))
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         best = reducing.words_of(part.out, exact)
-        terms = _add_terms(branch, part, real, lambda squares: form.term(squares, error))
-        reduced = reducing.add_records(branch, bounds(replace(part, operands=terms)), _segments(part, count))
+        y_terms = part.operands[0] if has_terms else terms_of(branch, part.b.transposed(), *part.operands)
+        bounds = _with_terms(part, real, bound, terms_of(branch, part.a), y_terms)
+        reduced = reducing.add_records(branch, bounds, _segments(part, count))
         if not block.is_first:
             reducing.shift_columns(branch, reducing.seconds(best, column_type(exact)), hop)
         measured = replace(part, out=reduced, accumulator=exact, epilogue=Expression.plain(exact), operands=())
         branch.launch(kernels.selecting(device, measured, search.measure, best, block.is_first))
 
-    outline = _with_terms(problem, real, lambda product, *_: product.build.cast(product, dtypes.FLOAT32))
+    outline = _with_terms(problem, real, lambda product: product.build.cast(product, dtypes.FLOAT32))
+    outline = replace(outline, operands=problem.operands)
     most_columns = kernels.most_selected(device, problem.k, count)
     best, start = reducing.in_blocks(
         program, outline, exact, 2 * count, _segments(problem, count), add_block, most_columns
@@ -75,8 +81,11 @@ def lower_distances(program: Program, problem: Problem, search: Search) -> None:
         return product.build.for_store(form.trusted_distance(product, x, y, product.build.cast(doubt, real)), stored)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
-        terms = _add_terms(branch, part, real, lambda squares: form.term(squares, 0.0))
-        quick = _with_terms(replace(part, operands=terms, precision="ieee"), real, trusted)
+        terms = [
+            _add_terms(branch, rows, real, lambda total: form.term(total, 0.0))
+            for rows in (part.a, part.b.transposed())
+        ]
+        quick = _with_terms(replace(part, precision="ieee"), real, trusted, *terms)
         branch.emit(quick, branch.runtime, branch.recipe.kernel)
         build = Builder(exact, {})
         value = build.for_store(metrics.distance(search.metric, build.node("sum", exact)), stored)
@@ -100,27 +109,25 @@ def _segments(problem: Problem, count: int) -> Reduction:
     )
 
 
-def _with_terms(problem: Problem, real: DType, function: Callable[[Symbol, Symbol, Symbol], Symbol]) -> Problem:
-    """With an epilogue of the product, and of the operands that hold x's terms and y's."""
+def _with_terms(problem: Problem, real: DType, function: Callable[..., Symbol], *terms: Matrix) -> Problem:
+    """With an epilogue of the product, and of any terms: x's, and then y's."""
     are_bytes = all(dtypes.is_exact(each.dtype) and each.dtype.itemsize == 1 for each in (problem.a, problem.b))
     accumulator = dtypes.INT32 if are_bytes and problem.k * 255**2 < 2**31 else real
     build = Builder(real, {})
-    terms = (build.node("operand", real, detail=number) for number in range(2))
-    value = function(build.cast(build.node("sum", accumulator), real), *terms)
-    return replace(problem, accumulator=accumulator, epilogue=build.expression(value)[0])
+    product = build.cast(build.node("sum", accumulator), real)
+    value = function(product, *(build.node("operand", real, detail=number) for number in range(len(terms))))
+    operands = [replace(each, shape=problem.out.shape) for each in (terms[0].transposed(), terms[1])] if terms else ()
+    return replace(problem, accumulator=accumulator, epilogue=build.expression(value)[0], operands=tuple(operands))
 
 
-def _add_terms(program: Program, problem: Problem, real: DType, term: Callable[[Symbol], Symbol]) -> tuple[Matrix, ...]:
-    """For x and for y, each broadcast to the result."""
-    terms = []
-    for rows, known in ((problem.a, ()), (problem.b.transposed(), problem.operands)):
-        room = program.workspace.matrix(real, (1, 1, 1, rows.shape[2]), pitch=16)
-        if known and known[0].dtype == real:
-            program.emit(rewrite.mapped(term, room, known[0].window((0, 0, 0, 0), room.shape)), program.runtime)
-        else:
-            build = Builder(real, {})
-            epilogue = build.expression(term(build.node("sum", real)))[0]
-            program.emit(replace(rewrite.squares(rows, room), epilogue=epilogue), program.runtime)
-        terms.append(room)
-    program.choice = None  # the product's is still to come
-    return replace(terms[0].transposed(), shape=problem.out.shape), replace(terms[1], shape=problem.out.shape)
+def _add_terms(program: Program, rows: Matrix, real: DType, term: Callable[[Symbol], Symbol], *known: Matrix) -> Matrix:
+    """Gives them as one row. The sums of squares may be `known`."""
+    room, choice = program.workspace.matrix(real, (1, 1, 1, rows.shape[2]), pitch=16), program.choice
+    if known and known[0].dtype == real:
+        program.emit(rewrite.mapped(term, room, known[0].window((0, 0, 0, 0), room.shape)), program.runtime)
+    else:
+        build = Builder(real, {})
+        epilogue = build.expression(term(build.node("sum", real)))[0]
+        program.emit(replace(rewrite.squares(rows, room), epilogue=epilogue), program.runtime)
+    program.choice = choice  # the product's is the one to show
+    return room

@@ -17,6 +17,7 @@ from tests.support import (
     quantised,
     random_values,
     require,
+    small_integers,
 )
 from tests.support.einsum import exact_einsum, operands_of
 
@@ -258,6 +259,23 @@ def test_quantised_edges_of_exact_allocations(kernel, name):
         x = random_values((rows, 704), BF16)
         result = ag.matmul(ag.to_device(x, "cuda"), ag.to_device(weights.T, "cuda"), kernel=kernel)
         quantised.assert_product(np.asarray(result), x, values.T)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [wgmma(64, 32), wgmma(128, 256, cluster_m=2), wgmma(128, 128, alternate=True), mma(64, 64), "cuda.blocked"],
+)
+def test_reduced_edges_of_exact_allocations(kernel):
+    x, y = small_integers((331, 72), BF16, 1), small_integers((2999, 72), BF16, 2)
+    queries, rows = (ag.to_device(each, "cuda") for each in (x, y))
+    squared = ((x.astype("f4")[:, None] - y.astype("f4")) ** 2).sum(-1)
+    for k in (1, 40):
+        np.testing.assert_array_equal(
+            ag.nearest(queries, rows, k, kernel=kernel)[1], squared.argsort(1, kind="stable")[:, :k]
+        )
+    np.testing.assert_allclose(ag.distances(queries, metric="sqeuclidean").numpy().diagonal(), 0)
+    largest = ag.gemm(queries, rows.T, reduce="argmax", kernel=kernel)
+    np.testing.assert_array_equal(largest, (x.astype("f4") @ y.astype("f4").T).argmax(1))
 
 
 @pytest.mark.parametrize("kernel", ["cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.blocked"])
