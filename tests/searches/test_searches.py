@@ -77,9 +77,16 @@ def test_the_example_far_from_the_origin(device):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner"])
-def test_hard_data(device, metric):
-    x, y = points(12, 900, 40)
-    cases = [(x + 3, y + 3), (x + 1e4, y + 1e4), (x, x.repeat(75, 0) + 1e-4 * y), (x * 0 + 1.1, y * 1e-6 + 1.1)]
+@pytest.mark.parametrize("m", [12, 150])  # x86 rounds many of them to int16
+def test_hard_data(device, metric, m):
+    x, y = points(m, 900, 40)
+    cases = [
+        (x, y),
+        (x + 3, y + 3),
+        (x + 1e4, y + 1e4),
+        (x, x[:12].repeat(75, 0) + 1e-4 * y),
+        (x * 0 + 1.1, y * 1e-6 + 1.1),
+    ]
     if device != "webgpu":  # which measures in float32
         scales = np.float32(10) ** np.random.default_rng(0).integers(-30, 30, (900, 1))
         cases += (
@@ -93,7 +100,7 @@ def test_hard_data(device, metric):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_equal_zero_and_nan_rows(device, metric):
-    x, y = points(33, 300, 40)
+    x, y = points(130, 300, 40)
     y[[0, 7, 8, 200]], y[20], y[100], x[1], x[2, 3] = np.nan, x[0], 0, 0, np.nan
     found, indices = map(np.asarray, ag.nearest(*on(device, x, y), 300, metric=metric))
     assert_nearest((found, indices), x, y, 300, metric)

@@ -19,7 +19,7 @@ METRICS = ("euclidean", "sqeuclidean", "cosine", "inner")
 KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100  # a key may be above its bound by this share of itself, plus so much
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
 _MOST_NEIGHBOURS = 2**26
-_PRODUCT_ERRORS = {"tf32": 2.0**-9, "split": 2.0**-19}
+_UNITS_IN_ROW = 32000  # the length of one that is rounded to int16. Its products then fit int32.
 
 
 class Search(NamedTuple):
@@ -68,7 +68,8 @@ class QuickForm(NamedTuple):
     @classmethod
     def of(cls, metric: str, depth: int, real: DType, precision: str = "ieee") -> "QuickForm":
         """Each addition loses half an ulp of a sum of squares, and a tensor core's up to 0.75 of a product."""
-        return cls(metric, 1.25 * (depth + 16) * float(np.finfo(real).eps) + _PRODUCT_ERRORS.get(precision, 0))
+        rounding = {"tf32": 2.0**-9, "split": 2.0**-19, "int16": 1.03 * depth**0.5 / _UNITS_IN_ROW}.get(precision, 0)
+        return cls(metric, 1.25 * (depth + 16) * float(np.finfo(real).eps) + rounding)
 
     def term(self, squares: Symbol, error: Symbol | float) -> Symbol:
         build = squares.build
@@ -100,6 +101,11 @@ class QuickForm(NamedTuple):
         least = doubt if self.metric == "cosine" else (x + y) * doubt + LEAST_KEY
         estimate = build.apply("minimum", estimate, 2.0) if self.metric == "cosine" else estimate
         return build.where(build.apply("less_equal", least, estimate), distance(self.metric, estimate), -1.0)
+
+
+def unit_of(squares: Symbol) -> Symbol:
+    """The value of 1 in a row that is rounded to int16."""
+    return squares.build.apply("sqrt", squares + _LEAST_SQUARES / 4096) * (1 / _UNITS_IN_ROW)
 
 
 def distance(metric: str, measure: Symbol) -> Symbol:

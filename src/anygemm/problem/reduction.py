@@ -1,6 +1,6 @@
 """A result that is reduced along its rows.
 
-A kernel stores one *record* for each *segment* of a row, so its tiles share nothing. A record is made in two passes:
+A kernel stores one *record* for each *segment* of a row, so its tiles share nothing. A record has one or two words:
 
     op               first                 second
     sum, max, min    that of the values

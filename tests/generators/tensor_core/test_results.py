@@ -263,7 +263,7 @@ def test_quantised_edges_of_exact_allocations(kernel, name):
 
 @pytest.mark.parametrize(
     "kernel",
-    [wgmma(64, 32), wgmma(128, 256, cluster_m=2), wgmma(128, 128, alternate=True), mma(64, 64), "cuda.blocked"],
+    [wgmma(64, 32), wgmma(128, 256, cluster_m=2), mma(64, 64), "cuda.blocked"],
 )
 def test_reduced_edges_of_exact_allocations(kernel):
     x, y = small_integers((331, 72), BF16, 1), small_integers((2999, 72), BF16, 2)

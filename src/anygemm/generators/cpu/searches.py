@@ -271,8 +271,13 @@ def measuring(device: CpuDevice, problem: Problem, metric: str) -> CpuLaunch:
     return _launch("measure the distances that are in doubt", routine, problem, problem.n + problem.k)
 
 
-def selecting(device: CpuDevice, problem: Problem, metric: str, best: Matrix, is_first: bool) -> CpuLaunch:
-    """From the records of `out`. It updates each row of `best`, a sorted list of measures and columns."""
+def selecting(
+    device: CpuDevice, problem: Problem, metric: str, best: Matrix, stored: DType, is_first: bool
+) -> CpuLaunch:
+    """From the records of `out`. It updates each row of `best`, a sorted list of measures and columns.
+
+    A measure need only be as exact as the type in which its distance will be `stored`.
+    """
     row_cycles = 4 * problem.out.records.shape[3] + best.shape[3] * (problem.k + 100)
     routine = SelectBest(device.isa, metric, _sides(problem))
     return _launch("measure the candidates, and keep the best", routine, problem, row_cycles, best, is_first=is_first)

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from anygemm.generators.cpu import elements, functions
-from anygemm.generators.cpu.code import F32, I32, Code, Record, Value, vector
+from anygemm.generators.cpu.code import F32, I32, Code, Record, Value, concatenate, vector
 from anygemm.generators.cpu.epilogue import OPERATIONS, BlockOfSums, Store, load_scalars
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import JobReader
@@ -27,6 +27,17 @@ def store_for(problem: Problem, isa: InstructionSet) -> Store:
 def least(x: Value, y: Value) -> Value:
     """One instruction, for values that are never NaN."""
     return (x < y).select(x, y)
+
+
+def _greatest(x: Value, y: Value) -> Value:
+    return (x > y).select(x, y)
+
+
+def _least_two(firsts: Value, seconds: Value) -> Value:
+    while half := firsts.lanes // 2:
+        (a, b), (c, d) = ([each.shuffle(range(at, at + half)) for at in (0, half)] for each in (firsts, seconds))
+        firsts, seconds = least(a, b), least(_greatest(a, b), least(c, d))
+    return concatenate([firsts, seconds])
 
 
 def across_lanes(value: Value, fold: Fold, parts: int = 1) -> Value:
@@ -85,8 +96,8 @@ class RecordStore(Store):
         )
         keys, tags = (code.reserve(elements.vector_type(each, reduction.width)) for each in (dtype, second_type))
         fold: Fold = OPERATIONS[{"sum": "add", "max": "maximum", "min": "minimum"}[reduction.fold]]
-        fold = least if reduction.op == "least_two" else fold
         stop, first = reduction.width if length is None else length, code.variable(neutral)
+        runner_up = code.variable(neutral)
         counting = code.constant(list(range(lanes)), vector(I32, lanes))
         with code.loop(0, stop, lanes) as place:
             count, places = None if length is None else length - place, counting + place.resized(I32).splat(lanes)
@@ -99,15 +110,19 @@ class RecordStore(Store):
                 exists = counting < count.resized(I32).splat(lanes)
                 key = elements.interleave([exists] * parts).select(key, neutral)
                 tag = exists.select(tag, NO_COLUMN) if tag is not None and reduction.gives_columns else tag
-            first.set(fold(first.get(), key))
-            if reduction.words == 2:
+            if reduction.op == "least_two":  # in one pass
+                runner_up.set(least(runner_up.get(), _greatest(first.get(), key)))
+            elif reduction.words == 2:
                 (keys + place * dtype.itemsize).store(key)
+            first.set((least if reduction.op == "least_two" else fold)(first.get(), key))
             if tag is not None:
                 (tags + place * dtype.itemsize).store(tag)
+        if reduction.op == "least_two":
+            return target.store(_least_two(first.get(), runner_up.get()))
         extreme = across_lanes(first.get(), fold, parts)
         if reduction.words == 2:
             fold = operator.add if reduction.op == "logsumexp" else least
-            nothing = {"logsumexp": 0, "least_two": LARGEST_KEY}.get(reduction.op, NO_COLUMN)
+            nothing = NO_COLUMN * reduction.gives_columns
             second = code.variable(code.constant(nothing, elements.vector_type(second_type, lanes)))
             extremes = extreme.shuffle([0] * lanes)
             with code.loop(0, stop, lanes) as place:
@@ -124,8 +139,6 @@ class RecordStore(Store):
         target.store(extreme)
 
     def _second_term(self, key: Value, first: Value, tag: Value) -> Value:
-        if self.reduction.op == "least_two":
-            return key.equals(first).select(LARGEST_KEY, key)
         if self.reduction.op == "logsumexp":
             return tag * functions.exp(key - (abs(first) < np.inf).select(first, 0))
         return (key.equals(first) | key.differs(key)).select(tag, NO_COLUMN)

@@ -3,8 +3,14 @@
 inline {{T}} key_of({{T}} value, i32 place) {
 % if op == "least_two"
     const f32 lowest = -{{largest_key}};
-    const f32 finite = {{"fmaxf(value, lowest)" if is_cuda else "select(value, lowest, is_nan(value) || value < lowest)"}};
+%   if is_cuda
+    u32 key;  // (a & b) | c, which a compiler would make two instructions of
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(key) : "r"(bits_of(fmaxf(value, lowest))), "r"(-{{reduction.width}}), "r"(place));
+    return from_bits(key);
+%   else
+    const f32 finite = select(value, lowest, is_nan(value) || value < lowest);
     return from_bits((bits_of(finite) & {{2 ** 32 - reduction.width}}u) | u32(place));
+%   endif
 % else
     return value;
 % endif

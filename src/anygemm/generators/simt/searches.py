@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from anygemm.generators.dialects import type_name
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes
-from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY
+from anygemm.problem.dtypes import DType
+from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, real_for
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.reduction import NO_COLUMN
 from anygemm.problem.sizes import ceil_div, power_of_two_above
@@ -32,25 +34,33 @@ def summarising(device: GpuDevice, problem: Problem) -> GpuLaunch:
     )
 
 
-def _reading_rows(device: GpuDevice, problem: Problem, **sizes: int) -> tuple[Kernel, int]:
+def _reading_rows(
+    device: GpuDevice, problem: Problem, metric: str, stored: DType, **sizes: int
+) -> tuple[Kernel, dict[str, Any]]:
+    """With the constants of `metrics.c`."""
     kernel, step = Kernel(device, problem, sizes=sizes), 8 if problem.k <= 8 or device.emulated else _STEP
-    kernel.bind_factors((1, step), (1, step))
-    return kernel, step
+    real = real_for(problem.a.dtype, problem.b.dtype, stored) if device.has_float64 else dtypes.FLOAT32
+    kernel.bind("a", problem.a, real, (1, step))
+    kernel.bind("b", problem.b.transposed(), real, (1, step))
+    return kernel, {"metric": metric, "step": step, "is_brisk": metric == "euclidean" and real != problem.accumulator}
 
 
 def measuring(device: GpuDevice, problem: Problem, metric: str) -> GpuLaunch:
-    kernel, step = _reading_rows(device, problem, result_count=problem.m * problem.n)
+    kernel, constants = _reading_rows(device, problem, metric, problem.out.dtype, result_count=problem.m * problem.n)
     kernel.bind_result(None)
     summary, groups = "measure the distances that are in doubt", ceil_div(problem.m * problem.n, _THREADS)
-    return kernel.launch("measure.c", summary, groups, _THREADS, metric=metric, step=step)
+    return kernel.launch("measure.c", summary, groups, _THREADS, **constants)
 
 
-def selecting(device: GpuDevice, problem: Problem, metric: str, best: Matrix, is_first: bool) -> GpuLaunch:
+def selecting(
+    device: GpuDevice, problem: Problem, metric: str, best: Matrix, stored: DType, is_first: bool
+) -> GpuLaunch:
     records, reduction = problem.out.records, problem.out.reduction
     assert reduction
     segments, count = records.shape[3] // 2, best.shape[3] // 2
     plain = replace(problem, out=replace(problem.out, reduction=None))
-    kernel, step = _reading_rows(device, plain, segments=segments, count=count, is_first=is_first)
+    sizes = {"segments": segments, "count": count, "is_first": is_first}
+    kernel, constants = _reading_rows(device, plain, metric, stored, **sizes)
     kernel.bind("records", records, dtypes.FLOAT32, None)
     kernel.bind("out", best, best.dtype, None)
     lanes = _lanes(device, problem.m, segments, count)
@@ -60,8 +70,12 @@ def selecting(device: GpuDevice, problem: Problem, metric: str, best: Matrix, is
         f"measure the candidates, and keep the best; {lanes} threads for each query",
         ceil_div(problem.m * lanes, threads),
         threads,
-        **{"metric": metric, "step": step, "lanes": lanes, "width": reduction.width},
-        **{"key_error": KEY_ERROR, "least_key": LEAST_KEY, "no_column": NO_COLUMN},
+        lanes=lanes,
+        width=reduction.width,
+        key_error=KEY_ERROR,
+        least_key=LEAST_KEY,
+        no_column=NO_COLUMN,
+        **constants,
     )
 
 

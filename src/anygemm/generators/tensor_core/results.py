@@ -43,6 +43,7 @@ def _record_parameters(out: Matrix) -> Parameters:
         "SEGMENT": reduction.width,
         "RECORD_WORDS": reduction.words,
         "GIVES_COLUMNS": reduction.gives_columns,
+        "KEEPS_LEAST_TWO": reduction.op == "least_two",
         "Second": reduction.second_type(out.dtype),
     }
 
@@ -55,7 +56,9 @@ def segment_refusal(problem: Problem, columns: int) -> str | None:
 
 
 def result_source(problem: Problem) -> str:
-    operands = tuple((type_name(each.dtype), _spacing(each), each.strides[2] != 0) for each in problem.operands)
+    operands = tuple(
+        (type_name(each.dtype), _spacing(each, problem), each.strides[2] != 0) for each in problem.operands
+    )
     scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
     source = epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
     if not (reduction := problem.out.reduction):
@@ -65,10 +68,11 @@ def result_source(problem: Problem) -> str:
     return f"{source}DEVICE Work neutral_value() {{ return {neutral}; }}\n\n{read('segments.cuh')}"
 
 
-def _spacing(operand: Matrix) -> str:
+def _spacing(operand: Matrix, problem: Problem) -> str:
     if operand.strides[3] == 0:
         return "BROADCAST"
-    return "PAIRED" if access_bytes(operand) >= 2 * operand.dtype.itemsize else "STRIDED"
+    aligned = operand.alignment_along(3) if problem.out.reduction and operand.row_major else access_bytes(operand)
+    return "PAIRED" if aligned >= 2 * operand.dtype.itemsize else "STRIDED"
 
 
 def result_argument(problem: Problem) -> Argument:

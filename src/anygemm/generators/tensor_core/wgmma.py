@@ -63,8 +63,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return "a cluster either shares loads or divides K, and there is at least one slice"
         if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
             return "quantised weights need swap, and neither shared loads nor tail"
-        if problem.out.reduction and (config.swap or config.tail):
-            return "a reduced product takes neither swap nor tail"
+        if problem.out.reduction and (config.swap or config.tail or config.alternate):
+            return "a reduced product takes no swap, tail or alternate"
         if refusal := results.segment_refusal(problem, config.tile_n):
             return refusal
         if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):

@@ -65,8 +65,6 @@ def _reducing_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
     for tile_m, tile_n in ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256)):
         if tile_m == 64 or problem.m > 64:
             yield from _with_clusters(device, inputs, WgmmaConfig(tile_m, tile_n, 0), divides=False)
-    for tile_n in (128, 192) if problem.m > 64 and may_alternate(inputs) else ():
-        yield from _with_clusters(device, inputs, WgmmaConfig(128, tile_n, 0, alternate=True), divides=False)
 
 
 def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:

@@ -14,9 +14,21 @@ for (Index k = 0; k < k_size; k += {{step}}) {
     {{ declare(view, 1, step) -}}
     {{ load(view, 1, spread("k", step), "{} < k_size") -}}
 %   endfor
+%   if is_brisk
+    // A step whose sum is safely within float32's range keeps twenty bits there, and converts just once.
+    f32 brisk = 0.0f;
+%     for j in range(step)
+    const f32 gap_{{j}} = {{ value(a, 0, j) }} - {{ value(b, 0, j) }};
+    brisk = fma(gap_{{j}}, gap_{{j}}, brisk);
+%     endfor
+    if (brisk > 1e-30f && brisk < 1e30f) {
+        total_0 += Sum(brisk);
+        continue;
+    }
+%   endif
 %   for j in range(step)
-    const Sum left_{{j}} = {{ value(a, 0, j) }}{{" - " ~ value(b, 0, j) if metric == "euclidean"}};
-    const Sum right_{{j}} = {{"left_{}".format(j) if metric == "euclidean" else value(b, 0, j)}};
+    const Sum left_{{j}} = Sum({{ value(a, 0, j) }}){{" - Sum({})".format(value(b, 0, j)) if metric == "euclidean"}};
+    const Sum right_{{j}} = {{"left_{}".format(j) if metric == "euclidean" else "Sum({})".format(value(b, 0, j))}};
 %     for name in sums
 %       set factors = dict(total=("left", "right"), a_squares=("left", "left"), b_squares=("right", "right"))[name]
     {{name}}_{{j % 2}} = fma({{factors[0]}}_{{j}}, {{factors[1]}}_{{j}}, {{name}}_{{j % 2}});

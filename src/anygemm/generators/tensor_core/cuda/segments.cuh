@@ -1,61 +1,88 @@
 // From a warp's sums to the records of problem/reduction.py, without leaving registers.
 //
 // The sums are 16 rows as tensor cores hold them: a quad of lanes has two rows, and each lane two neighbouring columns
-// in every eight. A lane folds its own part of a segment, and two shuffles join those of the quad.
+// in every eight. A lane folds its own part of a row's segment, and two shuffles join those of the quad.
 
-template <class T, class Fold>
-DEVICE T across_quad(T value, Fold fold) {
-    value = fold(value, __shfl_xor_sync(~0u, value, 1));
-    return fold(value, __shfl_xor_sync(~0u, value, 2));
+constexpr int KEYS = SEGMENT / 4;  // that a lane has for one row
+
+struct alignas(RECORD_WORDS * sizeof(Work)) Record {
+    Work first;
+#if RECORD_WORDS == 2
+    Second second;
+#endif
+};
+
+// Of a key in its segment, from the lane's first.
+DEVICE constexpr int place_of(int i) { return i / 2 * 8 + i % 2; }
+
+#if KEEPS_LEAST_TWO
+DEVICE Record joined(Record a, Record b) {
+    return {fminf(a.first, b.first), fminf(fmaxf(a.first, b.first), fminf(a.second, b.second))};
 }
+
+// One pass takes fewer instructions than two. The lane's bits join a place only at the end.
+DEVICE Record record_of(const Work (&keys)[KEYS], int, int lane) {
+    Record record;
+#pragma unroll
+    for (int i = 0; i < KEYS; i += 2) {
+        const Record pair{fminf(keys[i], keys[i + 1]), fmaxf(keys[i], keys[i + 1])};
+        record = i ? joined(record, pair) : pair;
+    }
+    record.first = from_bits(bits_of(record.first) | lane % 4 * 2);
+#pragma unroll
+    for (int other = 1; other < 4; other *= 2) {
+        record = joined(record, {__shfl_xor_sync(~0u, record.first, other), __shfl_xor_sync(~0u, record.second, other)});
+    }
+    return record;
+}
+#else
+template <class Term, class Fold>
+DEVICE auto folded(Term term, Fold fold) {
+    decltype(term(0)) chains[2] = {term(0), term(1)};
+#pragma unroll
+    for (int i = 2; i < KEYS; ++i) chains[i % 2] = fold(chains[i % 2], term(i));
+    auto total = fold(chains[0], chains[1]);
+    total = fold(total, __shfl_xor_sync(~0u, total, 1));
+    return fold(total, __shfl_xor_sync(~0u, total, 2));
+}
+
+DEVICE Record record_of(const Work (&keys)[KEYS], int column, int) {
+    Record record{folded([&](int i) { return keys[i]; }, fold_first)};
+#if RECORD_WORDS == 2
+    const auto term = [&](int i) { return second_term(keys[i], record.first, GIVES_COLUMNS ? column + place_of(i) : 1); };
+    record.second = folded(term, fold_second);
+#endif
+    return record;
+}
+#endif
 
 // `sum(i)` is for row lane / 4 + i / 2 % 2 * 8 and column i / 4 * 8 + lane % 4 * 2 + i % 2.
 template <int COLUMNS, class Sums>
 DEVICE void store_records(const Result& result, Sums sum, int outer, int inner, int first_row, int row_end,
                           int first_column, int n, int lane) {
-    constexpr int KEYS = SEGMENT / 2;
-    const auto place = [&](int i) { return i / 4 * 8 + i % 2 | lane % 4 * 2; };
 #pragma unroll
     for (int start = 0; start < COLUMNS; start += SEGMENT) {
-        const int column = first_column + start;
-        if (column >= n || first_row >= row_end) return;
-        Work keys[KEYS];
+        if (first_column + start >= n || first_row >= row_end) return;
+        const int column = first_column + start + lane % 4 * 2;
+        Work keys[2][KEYS];
+        const auto make_keys = [&](bool is_inside) {
 #pragma unroll
-        for (int i = 0; i < KEYS; i += 2) {
-            const int row = min(first_row + lane / 4 + i / 2 % 2 * 8, row_end - 1);
-            const OperandPairs operands = result.load(outer, inner, row, column + place(i), n);
+            for (int pair = 0; pair < KEYS; ++pair) {
+                const int half = pair % 2, i = pair - half, row = min(first_row + lane / 4 + 8 * half, row_end - 1);
+                const OperandPairs operands = result.load(outer, inner, row, column + place_of(i), n, is_inside);
 #pragma unroll
-            for (int j = i; j < i + 2; ++j) keys[j] = key_of(result.finish(sum(start / 2 + j), operands, j % 2), place(j));
-        }
-        if (column + SEGMENT > n) {
-#pragma unroll
-            for (int i = 0; i < KEYS; ++i) {
-                if (place(i) >= n - column) keys[i] = neutral_value();
+                for (int j = i; j < i + 2; ++j) {
+                    const Work value = result.finish(sum(start / 2 + 2 * pair + j % 2), operands, j % 2);
+                    keys[half][j] = is_inside || place_of(j) < n - column ? key_of(value, place_of(j)) : neutral_value();
+                }
             }
-        }
-        Work firsts[4];
-#pragma unroll
-        for (int i = 0; i < KEYS; ++i) firsts[i % 4] = i < 4 ? keys[i] : fold_first(firsts[i % 4], keys[i]);
+        };
+        first_column + start + SEGMENT <= n ? make_keys(true) : make_keys(false);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            struct alignas(RECORD_WORDS * sizeof(Work)) {
-                Work first;
-#if RECORD_WORDS == 2
-                Second second;
-#endif
-            } record{across_quad(fold_first(firsts[2 * half], firsts[2 * half + 1]), fold_first)};
-#if RECORD_WORDS == 2
-            Second seconds[2];
-#pragma unroll
-            for (int j = 0; j < KEYS / 2; ++j) {
-                const int i = j / 2 * 4 + 2 * half + j % 2;
-                const Second term = second_term(keys[i], record.first, GIVES_COLUMNS ? column + place(i) : 1);
-                seconds[j % 2] = j < 2 ? term : fold_second(seconds[j % 2], term);
-            }
-            record.second = across_quad(fold_second(seconds[0], seconds[1]), fold_second);
-#endif
+            const Record record = record_of(keys[half], column, lane);
             const int row = first_row + lane / 4 + 8 * half;
-            if (lane % 4 == 0 && row < row_end) ((decltype(record)*)result.out.row(outer, inner, row))[column / SEGMENT] = record;
+            if (lane % 4 == 0 && row < row_end) ((Record*)result.out.row(outer, inner, row))[u32(column) / SEGMENT] = record;
         }
     }
 }
