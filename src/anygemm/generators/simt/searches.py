@@ -15,7 +15,7 @@ from anygemm.problem.reduction import NO_COLUMN
 from anygemm.problem.sizes import ceil_div, power_of_two_above
 
 _THREADS = 128
-_STEP = 32  # elements of each row that a thread has on their way
+_STEP_BYTES = 128  # of each row, that a thread has on their way
 _EMULATED_LANES = 64
 
 
@@ -38,11 +38,14 @@ def _reading_rows(
     device: GpuDevice, problem: Problem, metric: str, stored: DType, **sizes: int
 ) -> tuple[Kernel, dict[str, Any]]:
     """With the constants of `metrics.c`."""
-    kernel, step = Kernel(device, problem, sizes=sizes), 8 if problem.k <= 8 or device.emulated else _STEP
-    real = real_for(problem.a.dtype, problem.b.dtype, stored) if device.has_float64 else dtypes.FLOAT32
+    kernel, itemsize = Kernel(device, problem, sizes=sizes), max(problem.a.dtype.itemsize, problem.b.dtype.itemsize, 2)
+    is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == dtypes.FLOAT32
+    is_brisk = metric == "euclidean" and is_narrow and device.has_float64
+    step = 8 if problem.k <= 8 or device.emulated else _STEP_BYTES // itemsize if is_brisk and problem.k > 32 else 16
+    real = dtypes.FLOAT32 if is_brisk else problem.accumulator
     kernel.bind("a", problem.a, real, (1, step))
     kernel.bind("b", problem.b.transposed(), real, (1, step))
-    return kernel, {"metric": metric, "step": step, "is_brisk": metric == "euclidean" and real != problem.accumulator}
+    return kernel, {"metric": metric, "step": step, "is_brisk": is_brisk}
 
 
 def measuring(device: GpuDevice, problem: Problem, metric: str) -> GpuLaunch:

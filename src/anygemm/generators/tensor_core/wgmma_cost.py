@@ -17,15 +17,15 @@ MODEL = CostModel(
         "multicast": 270,
         "posted_sums": 0.0879,
         "letters": 15.7,
-        "decoding_clusters": 789,
+        "decoding_warps": 99.2,
         "copies": 946,
         "copying": 0.938,
     },
     (
-        {"stores": 1.06, "products": 0.497, "epilogue": 0.0063, "decoding": 20.1},
+        {"stores": 1.06, "products": 0.497, "epilogue": 0.0063, "decoding": 17.8},
         {"unpaired_requests": 1.71, "crowd": 7.85},
         {"own_requests": 0.615},
-        {"steps": 91.9, "lone_decoding": 13.3},
+        {"steps": 91.9, "lone_decoding": 14},
         {"laps": 641},
         {"memory": 0.865, "ragged_writes": 1.6},
     ),
@@ -87,7 +87,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
         "products": tiles * steps * passes * depths * tile_m * tile_n / 32,  # tensor-core cycles
         "decoding": tiles * decoding * tile_m / 64,
         "lone_decoding": waves * decoding,  # of one warp
-        "decoding_clusters": bool(layout.coding) * (cluster > 1) * blocks / device.cores,  # which start slowly
+        "decoding_warps": bool(layout.coding) * (cluster > 1) * tiles * layout.warps,  # that all end together
         "stores": (tiles - 1) * moved["writes"] / tiles / max(steps / 4, 1),  # that a short K does not hide
         "exchange": config.cluster_k > 1,
         "reduction": config.slices > 1,

@@ -1,32 +1,19 @@
 {# Leaves the measure of two rows, as problem/metrics.py has it, in `sum_0_0`. One thread reads both. #}
 % from "common.c" import find_rows, declare, load, value with context
 
-% macro measure(row, column)
-%   set sums = ["total", "a_squares", "b_squares"] if metric == "cosine" else ["total"]
-{{ find_rows(a, [row], "m") -}}
-{{ find_rows(b, [column], "n") -}}
-%   for name in sums
-Sum {{name}}_0 = {{zero}};
-Sum {{name}}_1 = {{zero}};
-%   endfor
-for (Index k = 0; k < k_size; k += {{step}}) {
+% set sums = ["total", "a_squares", "b_squares"] if metric == "cosine" else ["total"]
+
+% macro load_both(k, count)
 %   for view in (a, b)
-    {{ declare(view, 1, step) -}}
-    {{ load(view, 1, spread("k", step), "{} < k_size") -}}
+{{ declare(view, 1, count) -}}
+{{ load(view, 1, spread(k, count), "{} < k_size") -}}
 %   endfor
-%   if is_brisk
-    // A step whose sum is safely within float32's range keeps twenty bits there, and converts just once.
-    f32 brisk = 0.0f;
-%     for j in range(step)
-    const f32 gap_{{j}} = {{ value(a, 0, j) }} - {{ value(b, 0, j) }};
-    brisk = fma(gap_{{j}}, gap_{{j}}, brisk);
-%     endfor
-    if (brisk > 1e-30f && brisk < 1e30f) {
-        total_0 += Sum(brisk);
-        continue;
-    }
-%   endif
-%   for j in range(step)
+% endmacro
+
+% macro add_exactly(start, end, count)
+for (Index k = {{start}}; k < {{end}}; k += {{count}}) {
+    {{ load_both("k", count) -}}
+%   for j in range(count)
     const Sum left_{{j}} = Sum({{ value(a, 0, j) }}){{" - Sum({})".format(value(b, 0, j)) if metric == "euclidean"}};
     const Sum right_{{j}} = {{"left_{}".format(j) if metric == "euclidean" else "Sum({})".format(value(b, 0, j))}};
 %     for name in sums
@@ -35,6 +22,35 @@ for (Index k = 0; k < k_size; k += {{step}}) {
 %     endfor
 %   endfor
 }
+% endmacro
+
+% macro measure(row, column)
+{{ find_rows(a, [row], "m") -}}
+{{ find_rows(b, [column], "n") -}}
+%   for name in sums
+Sum {{name}}_0 = {{zero}};
+Sum {{name}}_1 = {{zero}};
+%   endfor
+%   if is_brisk
+// A step whose sum is well within float32's range keeps eighteen bits there, and is converted just once.
+for (Index first = 0; first < k_size; first += {{step}}) {
+    f32 brisk = 0.0f;
+    {
+        {{ load_both("first", step) -}}
+%     for j in range(step)
+        const f32 gap_{{j}} = {{ value(a, 0, j) }} - {{ value(b, 0, j) }};
+        brisk = fma(gap_{{j}}, gap_{{j}}, brisk);
+%     endfor
+    }
+    if (brisk > 1e-30f && brisk < 1e30f) {
+        total_0 += Sum(brisk);
+    } else {
+        {{ add_exactly("first", "min(first + {}, k_size)".format(step), [a.width, b.width]|max) -}}
+    }
+}
+%   else
+{{ add_exactly(0, "k_size", step) -}}
+%   endif
 %   for name in sums
 const Sum {{name}} = {{name}}_0 + {{name}}_1;
 %   endfor

@@ -69,7 +69,7 @@ DEVICE void store_records(const Result& result, Sums sum, int outer, int inner, 
 #pragma unroll
             for (int pair = 0; pair < KEYS; ++pair) {
                 const int half = pair % 2, i = pair - half, row = min(first_row + lane / 4 + 8 * half, row_end - 1);
-                const OperandPairs operands = result.load(outer, inner, row, column + place_of(i), n, is_inside);
+                const OperandPairs operands = result.load(outer, inner, row, column, n, place_of(i), is_inside);
 #pragma unroll
                 for (int j = i; j < i + 2; ++j) {
                     const Work value = result.finish(sum(start / 2 + 2 * pair + j % 2), operands, j % 2);
