@@ -27,6 +27,15 @@ def test_path_counts(last_word):
     assert int(last_word("path_counts.py")) == math.comb(62, 31) > 2**53
 
 
+def test_k_means(last_word):
+    assert float(last_word("k_means.py")) < 0.4
+
+
+def test_search_embeddings(last_word, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["search_embeddings.py"])
+    assert last_word("search_embeddings.py") == "assert"
+
+
 @pytest.mark.skipif(
     not os.environ.get("ANYGEMM_TEST_DOWNLOADS"), reason="downloads a model: set ANYGEMM_TEST_DOWNLOADS=1"
 )

@@ -24,6 +24,7 @@ from anygemm.problem.coding import Coded
 from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import Groups, Matrix, Panels, Problem, Run
+from anygemm.problem.reduction import Reduction
 from anygemm.quantised.formats import GGUF, OWN
 from tests.support import cuda_compiler
 
@@ -141,6 +142,13 @@ def test_quantised_weights_compile(coding, rows, dtype):
     b = replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), panels=Panels(16, 128, False, coded))
     for family in (Wgmma(H100), Mma(gpu(86))):
         assert_compiles_cleanly(best_launches(family, replace(plain, b=b)), family.device)
+
+
+@pytest.mark.parametrize(("op", "width", "family"), [("least_two", 256, Wgmma(H100)), ("argmax", 32, Mma(gpu(80)))])
+def test_reductions_compile(op, width, family):
+    plain = product(4096, 100_001, 128, BFLOAT16, layout="rc")
+    reduced = replace(plain, out=replace(plain.out, dtype=FLOAT32).reduced(Reduction(op, width)))
+    assert_compiles_cleanly(best_launches(family, reduced), family.device)
 
 
 def test_families_by_generation():

@@ -271,7 +271,8 @@ class Decoding(LoopFamily[LoopConfig]):
         )
         # With one strip of rows B is only read once. Else a block of it waits in the cache for the next strip.
         line_bytes = ceil_div(min(config.depth, problem.k), BLOCK) * kernel.coding.block_bytes // LINES
-        columns = self.device.level2_bytes // 2 // line_bytes if problem.m > kernel.tile_rows else 4096
+        room = self.device.level2_bytes // (4 if problem.m <= 8 * kernel.tile_rows else 2)  # few rows stay there too
+        columns = room // line_bytes if problem.m > kernel.tile_rows else 4096
         return CacheBlocking(
             problem,
             self.isa,
@@ -292,5 +293,4 @@ class Decoding(LoopFamily[LoopConfig]):
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         kernel = self._kernel(problem)
         item_bytes = 2 if isinstance(kernel, ByteProducts) else problem.accumulator.itemsize
-        near_rows = problem.m if problem.m <= 4 * kernel.tile_rows else kernel.tile_rows  # that stay in the first cache
-        yield LoopConfig(even_blocks(problem.k, LEVEL1_BYTES // (near_rows * item_bytes), BLOCK))
+        yield LoopConfig(even_blocks(problem.k, LEVEL1_BYTES // (min(problem.m, kernel.tile_rows) * item_bytes), BLOCK))
