@@ -15,7 +15,7 @@ from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
 from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
-from anygemm.interop.autograd import needs_operator, refuse_gradients
+from anygemm.interop.autograd import needs_operator, refuse_gradients, uncompiled
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import DEFAULTS, Recipe
@@ -99,7 +99,7 @@ def gemm(
     if reduce is not None:
         terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
         options = dtype, device, kernel, precision, memory, batch_invariant
-        return _reduced((a, b, single_out(out), *terms), activation, epilogue, options, reduce)
+        return uncompiled(_reduced)((a, b, single_out(out), *terms), activation, epilogue, options, reduce)
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     is_layer = is_default and scale_a is scale_b is c is out is None and type(alpha) is type(beta) is int and alpha == 1
     is_numpy = type(a) is type(b) is ndarray and (bias is None or (type(bias) is ndarray and bias.ndim))

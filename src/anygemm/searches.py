@@ -9,7 +9,7 @@ from anygemm import dispatch, interop, packing
 from anygemm.api import DeviceLike, KernelLike
 from anygemm.arguments import single_out
 from anygemm.forking import import_whole
-from anygemm.interop.autograd import refuse_gradients
+from anygemm.interop.autograd import refuse_gradients, uncompiled
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.metrics import METRICS, Search
@@ -46,7 +46,7 @@ def nearest(
     recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, search=search)
     if interop.is_lazy(x) or interop.is_lazy(y):
         return import_whole("anygemm.scaling.lazy_search").nearest(_nearest, recipe, x, y)
-    return _nearest(recipe, x, y)
+    return uncompiled(_nearest)(recipe, x, y)
 
 
 def distances(
@@ -68,7 +68,7 @@ def distances(
     recipe, y = Recipe(PLAIN, *options, search=Search(_checked(metric))), x if y is None else y
     if interop.is_lazy(x) or interop.is_lazy(y):
         return import_whole("anygemm.scaling.lazy_search").distances(_distances, recipe, x, y, out)
-    return _distances(recipe, x, y, single_out(out))
+    return uncompiled(_distances)(recipe, x, y, single_out(out))
 
 
 def _checked(metric: Any) -> str:

@@ -143,6 +143,8 @@ def test_tensors(place):
         ag.gemm(x, weight.T, reduce="logsumexp")
     with torch.no_grad():
         torch.testing.assert_close(ag.gemm(x, weight.T, reduce="logsumexp"), (x @ weight.T).logsumexp(-1))
+        compiled = torch.compile(lambda x: ag.gemm(2 * x, weight.T, reduce="max") + 1, backend="eager")
+        torch.testing.assert_close(compiled(x), (2 * x @ weight.T).amax(-1) + 1)
         with torch.autocast(place, torch.bfloat16):
             assert ag.gemm(x, weight.T, reduce="max").dtype == torch.bfloat16
 

@@ -77,9 +77,9 @@ def test_the_example_far_from_the_origin(device):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner"])
-@pytest.mark.parametrize("m", [12, 150])  # x86 rounds many of them to int16
-def test_hard_data(device, metric, m):
-    x, y = points(m, 900, 40)
+@pytest.mark.parametrize(("m", "depth"), [(12, 40), (150, 40), (150, 3)])  # plain; in int16 on x86; centred
+def test_hard_data(device, metric, m, depth):
+    x, y = points(m, 900, depth)
     cases = [
         (x, y),
         (x + 3, y + 3),
@@ -111,14 +111,14 @@ def test_equal_zero_and_nan_rows(device, metric):
 
 
 def test_a_set_with_itself_is_symmetric(device):
-    x = random_values((300, 40), "f4") + 1
-    assert_distances(found := np.asarray(ag.distances(*on(device, x))), x, x)
-    assert (found == found.T).all() and not found.diagonal().any()
+    for x in (random_values((300, depth), "f4") + 1 for depth in (3, 40)):
+        assert_distances(found := np.asarray(ag.distances(*on(device, x))), x, x)
+        assert (found == found.T).all() and not found.diagonal().any()
 
 
 @given(data=st.data())
 def test_shapes_and_strides(data):
-    m, n, depth = data.draw(st.integers(0, 20)), data.draw(st.integers(1, 700)), data.draw(st.integers(0, 70))
+    m, n, depth = data.draw(st.integers(0, 50)), data.draw(st.integers(1, 700)), data.draw(st.integers(0, 70))
     k, memory = data.draw(st.integers(1, min(n, 40))), data.draw(st.sampled_from([None, None, 40_000]))
     x, y = (
         Guarded(

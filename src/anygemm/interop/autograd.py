@@ -1,6 +1,7 @@
 """Decides whether a call must go through PyTorch's dispatcher, and does so without importing PyTorch."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,15 @@ def refuse_gradients(values: tuple[Any, ...], subject: str) -> bool:
     """For a call that has no operator. Returns whether PyTorch would cast its tensors."""
     if needs_operator(values, casts=False):
         raise RuntimeError(
-            f"{subject} has no gradient and cannot be traced; detach the tensors or use torch.no_grad(), and keep it "
-            "out of torch.compile with torch.compiler.disable"
+            f"{subject} has no gradient and cannot be traced; detach the tensors, or use torch.no_grad()"
         )
     return needs_operator(values)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` then ends its graph at the call, and starts another after it."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler.disable(function) if compiler and compiler.is_compiling() else function
 
 
 def is_recording(torch: Any) -> bool:

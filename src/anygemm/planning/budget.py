@@ -100,7 +100,12 @@ def lower_blocks(
         in_place=in_place,
         chain=COLUMNS if is_chained else DEPTH,
     )
-    branch, blocking = _fitted(program, replace(problem, epilogue=epilogue), sources, demand, int(room), budget, lower)
+    try:
+        branch, blocking = _fitted(
+            program, replace(problem, epilogue=epilogue), sources, demand, int(room), budget, lower
+        )
+    except BudgetError as error:
+        raise BudgetError(memory or int(room), error.least + program.memory * in_place) from None
     program.extend(branch)
     return blocking
 

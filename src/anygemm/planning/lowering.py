@@ -61,8 +61,8 @@ def _whole(program: Program, product: Product) -> None:
     if product.contraction:
         return contracting.lower(program, product.contraction, _lower)
     assert product.problem
-    if (search := program.recipe.search) and search.k and product.indices:
-        return searching.lower_nearest(program, product.problem, search, search.k, product.indices)
+    if (search := program.recipe.search) and product.indices:
+        return searching.lower_nearest(program, product.problem, search, product.indices)
     if search and search.metric != "inner":
         return searching.lower_distances(program, product.problem, search)
     with repeated(program, product.loops) as body:

@@ -71,7 +71,7 @@ class QuickForm(NamedTuple):
         rounding = {"tf32": 2.0**-9, "split": 2.0**-19, "int16": 1.03 * depth**0.5 / _UNITS_IN_ROW}.get(precision, 0)
         return cls(metric, 1.25 * (depth + 16) * float(np.finfo(real).eps) + rounding)
 
-    def term(self, squares: Symbol, error: Symbol | float) -> Symbol:
+    def term(self, squares: Symbol, error: float) -> Symbol:
         build = squares.build
         is_safe = build.apply("less", squares, _MOST_SQUARES)
         if self.metric == "cosine":
@@ -83,10 +83,10 @@ class QuickForm(NamedTuple):
             term = (squares - squares * error) * 0.5
         return build.where(is_safe, term, build.apply("sqrt", -squares - 1.0))
 
-    def estimate(self, product: Symbol, x: Symbol, y: Symbol, error: Symbol | float) -> Symbol:
+    def estimate(self, product: Symbol, x: Symbol, y: Symbol, error: float) -> Symbol:
         """Of the measure. It is a lower bound if this and the terms are given the error."""
         if self.metric == "cosine":
-            return product.build.apply("subtract", 1.0, error) - product * (x * y)
+            return product.build.apply("subtract", 1.0 - error, product * (x * y))
         return -(product + x * y) if self.metric == "inner" else x + y - product
 
     def doubt(self, tolerance: float) -> float:
@@ -95,12 +95,22 @@ class QuickForm(NamedTuple):
             return 64 * self.error
         return self.error + self.error / (0.9 * tolerance * (2 if self.metric == "euclidean" else 1))
 
-    def trusted_distance(self, product: Symbol, x: Symbol, y: Symbol, doubt: Symbol) -> Symbol:
+    def trusted_distance(self, product: Symbol, x: Symbol, y: Symbol, doubt: float) -> Symbol:
         """Or -1, if it has to be measured."""
         build, estimate = product.build, self.estimate(product, x, y, 0.0)
         least = doubt if self.metric == "cosine" else (x + y) * doubt + LEAST_KEY
         estimate = build.apply("minimum", estimate, 2.0) if self.metric == "cosine" else estimate
         return build.where(build.apply("less_equal", least, estimate), distance(self.metric, estimate), -1.0)
+
+
+def centre_of(real: DType, *values: Symbol) -> Symbol:
+    """The median of three, or 0 if that is NaN or huge."""
+    build = values[0].build
+    a, b, c = (build.cast(value, real) for value in values)
+    median = build.apply(
+        "maximum", build.apply("minimum", a, b), build.apply("minimum", build.apply("maximum", a, b), c)
+    )
+    return build.where(build.apply("less", build.apply("absolute", median), _MOST_SQUARES), median, 0.0)
 
 
 def unit_of(squares: Symbol) -> Symbol:

@@ -32,6 +32,9 @@ class Reduction(NamedTuple):
     width: int  # of a segment: a power of two
     has_tags: bool = False  # in the problem's last operand
 
+    def __str__(self) -> str:
+        return f"{self.op} of each {self.width} columns"
+
     @property
     def fold(self) -> str:
         """What makes a record's first value: "sum", "max" or "min"."""

@@ -151,6 +151,9 @@ class LoopFamily(Family[ConfigT]):
         summary = (
             f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"
         )
+        summary = summary if problem.k else "the epilogue alone, as K is 0"
+        if reduction := problem.out.reduction:
+            summary += f"; {reduction}"
         cycles = with_traffic(cost.cycles(blocking), blocking.problem)
         may_be_brief = blocking.settles and problem.batch_count * problem.m * problem.n < _SUMS_FOR_THREADS
         return [CpuLaunch(summary, blocking.record, cycles, problem.arrays, is_serial=may_be_brief)]

@@ -28,7 +28,7 @@ def summarising(device: GpuDevice, problem: Problem) -> GpuLaunch:
     kernel.bind("out", records, records.dtype, None)
     for number, operand in enumerate(problem.operands):
         kernel.bind(f"operand{number}", operand, operand.dtype, None)
-    summary, second = f"{reduction.op} of each {reduction.width} columns", reduction.second_type(records.dtype)
+    summary, second = str(reduction), reduction.second_type(records.dtype)
     return kernel.launch(
         "segments.c", summary, ceil_div(count, _THREADS), _THREADS, reduction=reduction, second_type=type_name(second)
     )
