@@ -3,6 +3,7 @@
 decode      SmolLM2-135M-Instruct on the CPU: tokens a second, and the memory of its linear layers
 perplexity  the same model, on the first 8,192 tokens of Python's language reference
 graphs      a Llama of 1.2 billion random weights on a CUDA GPU: one token's step, replayed from a graph
+compiled    the same, after torch.compile has fused its other operations
 """
 
 import copy
@@ -55,16 +56,20 @@ def perplexity():
         print(f"{name:20}{torch.stack([model(each, labels=each).loss for each in passages]).mean().exp():7.2f}")
 
 
-def graphs():
+def graphs(compiled=False):
     config = LlamaConfig(
         vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_key_value_heads=8
     )
     with torch.device("cuda"):
-        models = with_variants(LlamaForCausalLM(config).bfloat16().eval(), ["int8=True", "int4"])
+        models = with_variants(
+            LlamaForCausalLM(config).bfloat16().eval(), ["int4"] if compiled else ["int8=True", "int4"]
+        )
         token, position, mask = torch.tensor([[1]]), torch.tensor([[64]]), torch.ones(1, 1, 1, 128, dtype=torch.bool)
 
     def step_of(model):
         cache = StaticCache(config, max_cache_len=128)
+        model(token, attention_mask=mask, position_ids=position, past_key_values=cache)  # which allocates it
+        model = torch.compile(model) if compiled else model
 
         def step(turn):
             model(token, attention_mask=mask, position_ids=position, past_key_values=cache)
@@ -78,4 +83,4 @@ def graphs():
 
 with torch.no_grad():
     for part in sys.argv[1:] or sys.exit(__doc__):
-        {"decode": decode, "perplexity": perplexity, "graphs": graphs}[part]()
+        {"decode": decode, "perplexity": perplexity, "graphs": graphs, "compiled": lambda: graphs(True)}[part]()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copyreg
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -15,7 +16,7 @@ from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
 from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
-from anygemm.interop.autograd import needs_operator, refuse_gradients, uncompiled
+from anygemm.interop.autograd import needs_operator
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import DEFAULTS, Recipe
@@ -96,27 +97,34 @@ def gemm(
         epilogue: An element-wise function written with operators and NumPy ufuncs.
         reduce: "sum", "max", "min", "argmax", "argmin" or "logsumexp", over the last axis, which is then never stored.
     """
-    if reduce is not None:
-        terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
-        options = dtype, device, kernel, precision, memory, batch_invariant
-        return uncompiled(_reduced)((a, b, single_out(out), *terms), activation, epilogue, options, reduce)
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
-    is_layer = is_default and scale_a is scale_b is c is out is None and type(alpha) is type(beta) is int and alpha == 1
+    is_layer = (
+        is_default
+        and scale_a is scale_b is c is out is reduce is None
+        and type(alpha) is type(beta) is int
+        and alpha == 1
+    )
     is_numpy = type(a) is type(b) is ndarray and (bias is None or (type(bias) is ndarray and bias.ndim))
     if is_layer and is_numpy and type(operands) is tuple and not operands:
         recipe, _, scalars = sort_arguments(layer_terms(bias), activation, epilogue, (), (bias is None,))
         return dispatch.run(recipe, (a, b, None) if bias is None else (a, b, None, bias), scalars)
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = dtype, device, kernel, precision, memory, batch_invariant
-    if needs_operator(values := (a, b, single_out(out)) + terms):  # noqa: RUF005  (this is quicker)
+    values = (a, b, single_out(out)) + terms  # noqa: RUF005  (this is quicker)
+    if reduce is not None:
+        run = functools.partial(_reduced, reduce, activation, epilogue, options)
+        return (
+            torch_routing().without_operator(run, values, "a reduced product", casts=True)
+            if needs_operator(values)
+            else run(*values)
+        )
+    if needs_operator(values):
         return torch_routing().gemm(a, b, values[2], terms, activation, epilogue, options)
     recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
     return dispatch.run(recipe, pick(values), scalars)
 
 
-def _reduced(values: tuple[Any, ...], activation: Any, epilogue: Any, options: tuple[Any, ...], reduce: str) -> Any:
-    if refuse_gradients(values, "a reduced product") and values[2] is None:
-        values = (*map(torch_routing().autocast, values[:2]), *values[2:])
+def _reduced(reduce: str, activation: Any, epilogue: Any, options: tuple[Any, ...], *values: Any) -> Any:
     recipe, pick, scalars = sort_arguments(values[3:], activation, epilogue, options)
     return dispatch.run(recipe._replace(reduce=reduce), pick(values), scalars)
 

@@ -1,20 +1,23 @@
 """The public functions that compare the rows of two matrices. docs/nearest.md gives their rules in full."""
 
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from anygemm import dispatch, interop, packing
-from anygemm.api import DeviceLike, KernelLike
+from anygemm.api import DeviceLike, KernelLike, torch_routing
 from anygemm.arguments import single_out
 from anygemm.forking import import_whole
-from anygemm.interop.autograd import refuse_gradients, uncompiled
+from anygemm.interop.autograd import needs_operator
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
-from anygemm.problem.metrics import METRICS, Search
+from anygemm.problem.metrics import METRICS
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import Recipe
+from anygemm.problem.search import Search
 from anygemm.problem.views import View
 
 
@@ -46,7 +49,7 @@ def nearest(
     recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, search=search)
     if interop.is_lazy(x) or interop.is_lazy(y):
         return import_whole("anygemm.scaling.lazy_search").nearest(_nearest, recipe, x, y)
-    return uncompiled(_nearest)(recipe, x, y)
+    return _run(_nearest, recipe, x, y)
 
 
 def distances(
@@ -68,7 +71,7 @@ def distances(
     recipe, y = Recipe(PLAIN, *options, search=Search(_checked(metric))), x if y is None else y
     if interop.is_lazy(x) or interop.is_lazy(y):
         return import_whole("anygemm.scaling.lazy_search").distances(_distances, recipe, x, y, out)
-    return uncompiled(_distances)(recipe, x, y, single_out(out))
+    return _run(_distances, recipe, x, y, single_out(out))
 
 
 def _checked(metric: Any) -> str:
@@ -77,8 +80,13 @@ def _checked(metric: Any) -> str:
     return metric
 
 
+def _run(search: Callable[..., Any], recipe: Recipe, *arrays: Any) -> Any:
+    if needs_operator(arrays, casts=False):
+        return torch_routing().without_operator(functools.partial(search, recipe), arrays, "a search")
+    return search(recipe, *arrays)
+
+
 def _guests(x: Any, y: Any) -> list[interop.Guest]:
-    refuse_gradients((x, y), "a search")
     rows = packing.rows_of(y) if isinstance(y, packing.Packed) else y
     guests = [interop.guest_of(array, name) for array, name in ((x, "x"), (rows, "y"))]
     # What wraps a product, such as a masked array, cannot wrap these.

@@ -1,7 +1,6 @@
 """Decides whether a call must go through PyTorch's dispatcher, and does so without importing PyTorch."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,21 +30,6 @@ def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
         or torch.autograd.forward_ad._current_level >= 0  # a tangent does not show in requires_grad
         or (casts and bool(subclassed) and any(map(defers_in_torch, subclassed)))
     )
-
-
-def refuse_gradients(values: tuple[Any, ...], subject: str) -> bool:
-    """For a call that has no operator. Returns whether PyTorch would cast its tensors."""
-    if needs_operator(values, casts=False):
-        raise RuntimeError(
-            f"{subject} has no gradient and cannot be traced; detach the tensors, or use torch.no_grad()"
-        )
-    return needs_operator(values)
-
-
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` then ends its graph at the call, and starts another after it."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return compiler.disable(function) if compiler and compiler.is_compiling() else function
 
 
 def is_recording(torch: Any) -> bool:

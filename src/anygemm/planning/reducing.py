@@ -12,7 +12,7 @@ from anygemm.planning import budget
 from anygemm.planning.choice import Choice, choose
 from anygemm.planning.program import Program
 from anygemm.problem import rewrite
-from anygemm.problem.builder import Builder, Symbol
+from anygemm.problem.builder import Symbol
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import COLUMNS, Matrix, Problem
 from anygemm.problem.reduction import WIDEST_SEGMENT, Reduction
@@ -28,12 +28,14 @@ def lower(program: Program, problem: Problem, op: str) -> None:
     """The problem's `out` is the result, broadcast along its rows."""
     dtype, whole = problem.epilogue.dtype, Reduction(op, WIDEST_SEGMENT)
     first = Reduction(op, width_for(problem.n, WIDEST_SEGMENT))
-    if not problem.n:
-        result = problem.out.window((0, 0, 0, 0), (*problem.out.shape[:3], 1))
-        zero = (build := Builder(dtype, {})).cast(0, dtype)
-        epilogue = build.expression(build.for_store(zero if op == "sum" else build.apply("log", zero), result.dtype))[0]
-        nothing = replace(rewrite.mapped(lambda value: value, result, result), epilogue=epilogue, operands=())
-        return program.emit(nothing, program.home)
+    result = problem.out.window((0, 0, 0, 0), (*problem.out.shape[:3], 1))
+    if not problem.n:  # the sum is 0, or its logarithm
+
+        def of_nothing(unread: Symbol) -> Symbol:
+            zero = unread.build.cast(0, dtype)
+            return zero if op == "sum" else zero.build.apply("log", zero)
+
+        return program.emit(rewrite.mapped(of_nothing, result, result), program.home)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         state = words_of(part.out, dtype)  # the record so far, and room for this block's
@@ -55,7 +57,6 @@ def lower(program: Program, problem: Problem, op: str) -> None:
             return value
         return second + last_start if whole.gives_columns else value + value.build.apply("log", second)
 
-    result = problem.out.window((0, 0, 0, 0), (*state.shape[:3], 1))
     program.emit(rewrite.upright(rewrite.mapped(finish, result, *parts)), program.home)
 
 

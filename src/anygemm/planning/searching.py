@@ -13,9 +13,10 @@ from anygemm.problem import dtypes, metrics, rewrite
 from anygemm.problem.builder import Builder, Symbol
 from anygemm.problem.dtypes import FLOAT32, FLOAT64, DType
 from anygemm.problem.expression import Expression
-from anygemm.problem.metrics import QuickForm, Search
+from anygemm.problem.metrics import QuickForm
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.reduction import WIDEST_SEGMENT, Reduction, column_type
+from anygemm.problem.search import Search
 from anygemm.problem.sizes import power_of_two_above
 from anygemm.scaling.blocks import Block
 

@@ -12,47 +12,11 @@ import numpy as np
 from anygemm.problem import dtypes
 from anygemm.problem.builder import Symbol
 from anygemm.problem.dtypes import DType
-from anygemm.problem.reduction import MOST_COLUMNS
-from anygemm.problem.views import Shape, View
 
 METRICS = ("euclidean", "sqeuclidean", "cosine", "inner")
 KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100  # a key may be above its bound by this share of itself, plus so much
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
-_MOST_NEIGHBOURS = 2**26
 _UNITS_IN_ROW = 32000  # the length of one that is rounded to int16. Its products then fit int32.
-
-
-class Search(NamedTuple):
-    metric: str
-    k: int | None = None  # the number of best rows. None asks for every distance.
-    has_squares: bool = False  # the call's last array holds the sum of those of each row of y
-
-    @property
-    def array_names(self) -> tuple[str, ...]:
-        return ("x", "y", "out", *["the indices"] * (self.k is not None), *["y's squares"] * self.has_squares)
-
-    @property
-    def measure(self) -> str:
-        return self.metric.removeprefix("sq")
-
-    def result_shape(self, x: View, y: View) -> Shape:
-        """Checks both. A vector is one query, and the result then lacks that axis."""
-        for name, view in (("x", x), ("y", y)):
-            if dtypes.native(view.dtype) not in (dtypes.BOOL, *dtypes.INTEGERS, *dtypes.FLOATS):
-                raise TypeError(f"{name} must hold real numbers, not {view.dtype}")
-            if view.panels or view.negate:
-                raise TypeError(f"{name} is packed, quantised or lazily negated; pass an array of its values")
-        if len(x.shape) not in (1, 2) or len(y.shape) != 2:
-            raise ValueError(f"x and y must have shapes (M, D) and (N, D), not {x.shape} and {y.shape}")
-        if x.shape[-1] != y.shape[1]:
-            raise ValueError(f"the rows of x have {x.shape[-1]} elements, but those of y have {y.shape[1]}")
-        if not y.shape[0]:
-            raise ValueError(f"y has no rows: its shape is {y.shape}")
-        if self.k is not None and not 1 <= self.k <= y.shape[0]:
-            raise ValueError(f"k must be from 1 to the {y.shape[0]} rows of y, not {self.k}")
-        if self.k and (y.shape[0] > MOST_COLUMNS or self.k > _MOST_NEIGHBOURS):
-            raise ValueError(f"y may have {MOST_COLUMNS} rows, and k be {_MOST_NEIGHBOURS}; search it in parts")
-        return (*x.shape[:-1], self.k or y.shape[0])
 
 
 def real_for(*types: DType) -> DType:

@@ -7,16 +7,13 @@ from typing import Any
 
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.axes import Axis, BatchLoop, in_result_order, two_longest
-from anygemm.problem.builder import Builder
 from anygemm.problem.contraction import Contraction
-from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import COPY
-from anygemm.problem.metrics import Search, real_for
 from anygemm.problem.problem import COLUMNS, ROWS, Groups, Matrix, Problem, alignment_of
-from anygemm.problem.promotion import Types, decide_types
+from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
-from anygemm.problem.reduction import MOST_COLUMNS
+from anygemm.problem.reduced_types import asked_type, reduced_types
 from anygemm.problem.subscripts import Indices, broadcast_sizes
 from anygemm.problem.views import Geometry, View
 
@@ -38,7 +35,10 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     """`arrays` holds a view of each of the call's, and `slots` says where they are if that is not in their order."""
     (a, b, out, *operands), names, formula = arrays, recipe.array_names, recipe.formula
     if recipe.search:
-        return _search(recipe, recipe.search, arrays, slots or range(len(arrays)))
+        _check_writable(out)
+        asked = recipe.dtype, recipe.precision, recipe.batch_invariant
+        result, outline, indices = recipe.search.outline(arrays, slots or range(len(arrays)), *asked)
+        return Product(result, outline, indices=indices)
     for name, view in zip(names, arrays, strict=True):
         if view and view.panels and name != "b":
             raise TypeError(f"{name} is {'quantised' if view.panels.coded else 'packed'}, and only b may be")
@@ -50,11 +50,11 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
         return _contraction(recipe, recipe.indices, arrays, has_float64, slots)
     b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
     stored = None if recipe.reduce else out
-    types = recipe.types or decide_types(a, b, stored, operands, formula, _product_type(recipe, out), has_float64)
+    types = recipe.types or decide_types(a, b, stored, operands, formula, asked_type(recipe, out), has_float64)
     geometry = Geometry.of(a.shape, b.shape, stored.shape if stored else None)
     result = target_view = stored or View.dense(types.result, geometry.shape)
     if recipe.reduce:
-        types, result = _reduced(recipe.reduce, types, geometry, out, has_float64)
+        types, result = reduced_types(recipe.reduce, types, geometry, out, has_float64)
         target_view = result.with_axis(0)
     stretched = [geometry.like_result(*named) for named in zip(operands, names[FIRST_OPERAND_SLOT:], strict=False)]
     if 0 in result.shape:
@@ -87,73 +87,6 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     if kept:
         return Product(result, rewrite.transposed(problem) if kept == ROWS else problem, loops)
     return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
-
-
-def _product_type(recipe: Recipe, out: View | None) -> DType | None:
-    """The `out` of a reduced product asks for it too, unless that holds the numbers of columns."""
-    is_asked = recipe.reduce and out and recipe.dtype is None and not recipe.reduce.startswith("arg")
-    return dtypes.native(out.dtype) if out and is_asked else recipe.dtype
-
-
-def _reduced(op: str, types: Types, geometry: Geometry, out: View | None, is_wide: bool) -> tuple[Types, View]:
-    """The types of the values that are reduced, and the result."""
-    dtype, whole = types.result, dtypes.INT64 if is_wide else dtypes.INT32
-    if not geometry.shape:
-        raise ValueError("the product of two vectors has no axis to reduce")
-    if (dtype.kind == "c" and op != "sum") or (op == "logsumexp" and dtypes.is_exact(dtype)):
-        raise TypeError(f"a result of {dtype} has no {op}" + "; pass a float dtype" * dtypes.is_exact(dtype))
-    *shape, length = geometry.shape
-    if not length and op not in ("sum", "logsumexp"):
-        raise ValueError(f"the product has shape {geometry.shape}, and an empty row has no {op}")
-    if op.startswith("arg") and length > MOST_COLUMNS:
-        raise ValueError(f"{op} takes rows of up to {MOST_COLUMNS} elements, not {length}")
-    result = View.dense(whole if op.startswith("arg") or (op, dtype) == ("sum", dtypes.BOOL) else dtype, tuple(shape))
-    if out and (out.shape != result.shape or out.conjugate or out.negate):
-        raise ValueError(f"out must be a plain array of the result's shape, {result.shape}, but has shape {out.shape}")
-    if out and (
-        dtypes.native(out.dtype) not in dtypes.ALL
-        or dtypes.rank(out.dtype) < dtypes.rank(result.dtype)
-        or (op.startswith("arg") and out.dtype.itemsize < 4)
-    ):
-        raise TypeError(f"out has type {out.dtype}, which cannot hold a result of {result.dtype}")
-    build = Builder(dtypes.FLOAT32, {})
-    value = build.resume(types.epilogue)
-    if dtypes.is_exact(dtype):  # they wrap before they are compared, as if they had been stored
-        value = build.cast(value, dtypes.INT32) if dtype == dtypes.BOOL else build.astype(value, dtype)
-    return types._replace(epilogue=build.expression(value)[0]), out or result
-
-
-def _search(recipe: Recipe, search: Search, arrays: Sequence[Any], slots: Sequence[int]) -> Product:
-    """The problem is an outline, as the lowering decides its sums. A search's `out` is its first column, broadcast."""
-    x, y, out, *others = arrays
-    shape, is_double = search.result_shape(x, y), dtypes.FLOAT64 in (dtypes.native(x.dtype), dtypes.native(y.dtype))
-    dtype = out.dtype if out else recipe.dtype or (dtypes.FLOAT64 if is_double else dtypes.FLOAT32)
-    if dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or recipe.dtype not in (None, dtype):
-        raise TypeError(f"distances are float32 or float64, in one type with any out, not {recipe.dtype or dtype}")
-    if recipe.precision == "int8":
-        raise ValueError("precision='int8' is for quantised weights, and not for a search")
-    _check_writable(out)
-    if out and (out.shape != shape or out.negate):
-        raise ValueError(f"out must be a plain array of the result's shape, {shape}, but has shape {out.shape}")
-    result, (n, k) = out or View.dense(dtype, shape), y.shape
-    if 0 in shape:
-        return Product(result, None)
-    m = math.prod(shape[:-1])
-
-    def matrix(slot: int, view: View, rows: int, columns: int) -> Matrix:
-        whole = view.broadcast((1, 1, rows, columns), "")
-        return Matrix(slots[slot], view.dtype, whole.shape, whole.strides, view.alignment)  # type: ignore[arg-type]
-
-    target, real = matrix(OUT_SLOT, result, m, shape[-1]), real_for(x.dtype, y.dtype, dtype)
-    indices = matrix(FIRST_OPERAND_SLOT, others[0], m, search.k) if search.k else None
-    squares = (matrix(len(arrays) - 1, others[-1], m, n),) if search.has_squares else ()
-    if indices:
-        target = replace(target, shape=(1, 1, m, n), strides=(*target.strides[:3], 0))
-    build = Builder(real, {})
-    epilogue = build.expression(build.for_store(build.node("sum", real), dtype))[0]
-    factors = matrix(A_SLOT, x, m, k), matrix(B_SLOT, y, n, k).transposed()
-    problem = Problem(*factors, target, real, epilogue, squares, recipe.precision, recipe.batch_invariant)
-    return Product(result, problem, indices=indices)
 
 
 def _rounding(a: View) -> Product:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, get_args
 
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN, Formula
-from anygemm.problem.metrics import Search
 from anygemm.problem.problem import Precision
 from anygemm.problem.promotion import Types
 from anygemm.problem.reduction import OPERATIONS
+from anygemm.problem.search import Search
 from anygemm.problem.subscripts import Indices
 
 

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from anygemm import pairwise
 from anygemm.arguments import TERM_NAMES, layer_terms
-from anygemm.interop.autograd import is_recording
+from anygemm.interop.autograd import is_recording, needs_operator
 from anygemm.interop.meaning import defers_in_torch
 from anygemm.quantised.weights import Quantized
 from anygemm.torch_ops import operators
@@ -115,3 +115,13 @@ def _delivered(result: Tensor, out: Any, differentiates: bool) -> Tensor:
     if differentiates and not (result.is_floating_point() or result.is_complex()):
         raise RuntimeError(f"a result of {result.dtype} has no gradient, but an argument requires one; detach it")
     return result if out is None else out.copy_(result)
+
+
+@torch.compiler.disable
+def without_operator(function: Callable[..., Any], values: tuple[Any, ...], subject: str, casts: bool = False) -> Any:
+    """For a call that has none, of two factors and `out` and more. A compiler ends its graph here."""
+    if needs_operator(values, casts=False):
+        raise RuntimeError(
+            f"{subject} has no gradient and cannot be traced; detach the tensors, or use torch.no_grad()"
+        )
+    return function(*map(autocast, values[:2]), *values[2:]) if casts and values[2] is None else function(*values)
