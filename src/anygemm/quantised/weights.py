@@ -152,6 +152,7 @@ def _delivery_like(array: Any) -> Delivery:
     return np.asarray if type(native) is np.ndarray and not convert else deliver
 
 
+@functools.lru_cache(maxsize=256)
 def view_of(coded: Coded, n: int, k: int, is_sideways: bool) -> View:
     panels, turn = Panels(LINES, BLOCK, False, replace(coded, is_sideways=is_sideways)), 1 if is_sideways else -1
     return View(dtypes.FLOAT32, (n, k)[::turn], (coded.panel_bytes // LINES, 0)[::turn], writable=False, panels=panels)
@@ -207,7 +208,8 @@ def header_of(weights: Quantized) -> list[int]:
     return [FORMAT_VERSION, *weights._sizes, coded.depth, int(coded.is_reordered), *map(int, described)]
 
 
-def view_from(header: Sequence[int], byte_count: int) -> View:
+@functools.lru_cache(maxsize=256)
+def view_from(header: tuple[int, ...], byte_count: int) -> View:
     """Checks what was saved, as kernels trust it."""
     if not header or header[0] != FORMAT_VERSION:
         raise ValueError(
@@ -229,7 +231,7 @@ def view_from(header: Sequence[int], byte_count: int) -> View:
 def around(content: Any, header: Sequence[int]) -> Quantized:
     """Over bytes that were saved, where they lie."""
     interop.has_adapter(content)
-    return Quantized(content, view_from(header, content.nbytes), _delivery_like(content))
+    return Quantized(content, view_from(tuple(header), content.nbytes), lambda host: _delivery_like(content)(host))
 
 
 def restored(header: Sequence[int], content: NDArray[np.uint8], device: str, is_sideways: bool) -> Quantized:

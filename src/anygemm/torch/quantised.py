@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from anygemm import api
 from anygemm.quantised.weights import Quantized, around, header_of, quantize, view_from
+from anygemm.torch_ops.linear import run_linear
 
 Header = Sequence[int]
 
@@ -44,7 +44,7 @@ def prepare_loading(layer: Any, state: dict[str, Any], prefix: str) -> None:
         header = described.tolist()
     if weight.dtype is not torch.int8:
         raise TypeError(f"{prefix}weight holds quantised weights, so it must be int8, not {weight.dtype}")
-    if (shape := view_from(header, weight.numel()).shape) != layer._header[1:3]:
+    if (shape := view_from(tuple(header), weight.numel()).shape) != layer._header[1:3]:
         raise ValueError(f"{prefix}weight has shape {shape}, but the layer's has {layer._header[1:3]}")
     if weight.shape != layer.weight.shape:
         layer.weight = layer.weight.new_empty(weight.shape)
@@ -79,14 +79,8 @@ def _product(
     precision: str,
     batch_invariant: bool,
 ) -> Tensor:
-    weights, permitted = _readable(content, header), cast(Any, precision)
-    return api.gemm(
-        x.detach(),
-        weights if is_backward else weights.T,
-        bias=None if bias is None else bias.detach(),
-        precision=permitted,
-        batch_invariant=batch_invariant,
-    )
+    weights, options = _readable(content, header), (None, None, None, precision, None, batch_invariant)
+    return run_linear(x, weights if is_backward else weights.T, bias, options)
 
 
 # For `torch.compile`, which cannot see inside a `Quantized`.

@@ -47,6 +47,10 @@ def quantised_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any)
         return None
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
+    return run_linear(x, weights, bias, options)
+
+
+def run_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any) -> Tensor:
     return dispatch.run(
         _recipe(bias is not None, options), (x, weights, None) if bias is None else (x, weights, None, bias)
     )
