@@ -110,7 +110,7 @@ def _coarse(number: float) -> float:
 
 def _segments(problem: Problem, count: int) -> Reduction:
     """A segment that holds two of the best is measured whole, so its width balances that against the records."""
-    pairs = count * (count - 1) + 1
+    pairs = count * (count - 1) + 0.1  # or two are too close to tell apart
     width = (_RECORD_COST * problem.n**2 / (pairs * max(problem.k, 8))) ** (1 / 3)
     widest = min(power_of_two_above(int(0.7 * width) + 1), WIDEST_SEGMENT)
     return Reduction("least_two", reducing.width_for(problem.n, widest))
