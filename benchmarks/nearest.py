@@ -81,7 +81,9 @@ def cuda_search(x, y, k):
             scores.min(1) if k == 1 else scores.topk(k, largest=False)
 
     title, expected = f"{len(x)}x{len(y)}x{y.shape[1]}, k={k}", torch.cdist(x[:32].double(), y.double())
-    require(all(work(0)[1][:32].equal(expected.topk(k, largest=False)[1]) for work in ours.values()), title)
+    for work in ours.values():  # rows that all but tie may swap
+        found = expected.gather(1, work(0)[1][:32])
+        require(torch.allclose(found, expected.topk(k, largest=False)[0], rtol=1e-6, atol=0), title)
     report(
         title, ours, {f"chunks of 2^{bits}": lambda turn, bits=bits: in_chunks(1 << bits) for bits in (28, 30)}, "cuda"
     )
@@ -93,6 +95,7 @@ def cuda():
     def normal(*shape):
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
+    torch.manual_seed(0)
     for m, n, depth, k in CUDA_SEARCHES:
         cuda_search(normal(m, depth), normal(n, depth), k)
     x, weight = normal(8192, 768), normal(50257, 768) / 16
