@@ -35,9 +35,9 @@ def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) ->
 
 def _run_guests(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
     if any(map(interop.is_lazy, arrays)):
-        reduce, whole = recipe.checked().reduce, recipe.checked()._replace(reduce=None)
+        whole = recipe.checked()._replace(reduce=None)
         product = import_whole("anygemm.scaling.distributed").lazy_product(whole, arrays, scalars, run)
-        return import_whole("anygemm.scaling.lazy_search").reduced(product, reduce) if reduce else product
+        return import_whole("anygemm.scaling.lazy_search").reduced(product, recipe.reduce) if recipe.reduce else product
     if any(map(interop.is_traced, arrays)) and not (recipe.is_grouped or recipe.reduce):
         return import_whole("anygemm.jax_ops").traced_product(recipe.checked(), arrays, scalars)
     if recipe._replace(dtype=None) == DEFAULTS and any(map(defers_in_numpy, arrays)):

@@ -37,12 +37,12 @@ class Reduction(NamedTuple):
 
     @property
     def fold(self) -> str:
-        """What makes a record's first value: "sum", "max" or "min"."""
-        return {"logsumexp": "max", "least_two": "min"}.get(self.op, self.op.removeprefix("arg"))
+        """The epilogue's operation that makes a record's first value."""
+        return "add" if self.op == "sum" else "maximum" if self.op in ("max", "argmax", "logsumexp") else "minimum"
 
     @property
     def words(self) -> int:
-        return 1 if self.op == self.fold else 2
+        return 1 if self.op in ("sum", "max", "min") else 2
 
     @property
     def gives_columns(self) -> bool:
@@ -56,7 +56,7 @@ class Reduction(NamedTuple):
         if self.op in ("sum", "least_two"):
             return LARGEST_KEY * (self.op == "least_two")
         lowest, highest = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtypes.is_exact(dtype) else (-np.inf, np.inf)
-        return lowest if self.fold == "max" else highest
+        return lowest if self.fold == "maximum" else highest
 
 
 def column_type(beside: DType) -> DType:

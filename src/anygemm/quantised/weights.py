@@ -13,7 +13,8 @@ from anygemm import interop
 from anygemm.interop.adapter import Allocator
 from anygemm.interop.array import Array, OwnAdapter, OwnArray, upload
 from anygemm.problem import dtypes
-from anygemm.problem.coding import BLOCK, FACTOR_TYPES, GROUPS, LINES, ROW_BYTES, Coded, Coding
+from anygemm.problem.coding import BLOCK, FACTOR_TYPES, GROUPS, LINES, Coded, Coding
+from anygemm.problem.memory import aligned_zeros
 from anygemm.problem.problem import Panels
 from anygemm.problem.views import View
 from anygemm.quantised import formats, layout
@@ -158,12 +159,6 @@ def view_of(coded: Coded, n: int, k: int, is_sideways: bool) -> View:
     return View(dtypes.FLOAT32, (n, k)[::turn], (coded.panel_bytes // LINES, 0)[::turn], writable=False, panels=panels)
 
 
-def _aligned_zeros(count: int) -> NDArray[np.uint8]:
-    raw = np.empty(count + ROW_BYTES, np.uint8)  # unlike np.zeros, it always asks for huge pages
-    raw.fill(0)
-    return raw[-raw.ctypes.data % ROW_BYTES :][:count]
-
-
 def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
     weights = Quantized(content, view, deliver)
     weights._runtime.expose(getattr(content, "_owner", None))  # any stream may come to read it
@@ -178,7 +173,7 @@ def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
         picks is not None,
     )
     origins = np.repeat(origins, size // coded.coding.group)[: -(-k // coded.coding.group) if picks is None else None]
-    memory = _aligned_zeros(layout.byte_count(coded, n, k))
+    memory = aligned_zeros((layout.byte_count(coded, n, k),), dtypes.UINT8)
     for band in layout.bands(n, k) if k else ():
         fields = encoded.band(band)
         codes = fields.pop("codes")
@@ -195,7 +190,7 @@ def moved(weights: Quantized, runtime: Runtime) -> Quantized:
     if runtime.device.kind != "cpu":
         deliver: Delivery = functools.partial(upload, runtime)
         return _held(deliver(weights._content()), weights._view, deliver)
-    memory = _aligned_zeros(weights.nbytes)
+    memory = aligned_zeros((weights.nbytes,), dtypes.UINT8)
     memory[:] = weights._content()
     return Quantized(memory, weights._view, np.asarray)
 
@@ -236,7 +231,7 @@ def around(content: Any, header: Sequence[int]) -> Quantized:
 
 def restored(header: Sequence[int], content: NDArray[np.uint8], device: str, is_sideways: bool) -> Quantized:
     """Pickles name this function."""
-    memory = _aligned_zeros(content.size)
+    memory = aligned_zeros((content.size,), dtypes.UINT8)
     memory[:] = content
     weights = moved(around(memory, header), runtime_for(device))
     return weights if is_sideways else weights.T

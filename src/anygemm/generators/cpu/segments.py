@@ -24,19 +24,10 @@ def store_for(problem: Problem, isa: InstructionSet) -> Store:
     return RecordStore(isa, store.accumulator, store.expression, store.accesses, reduction) if reduction else store
 
 
-def least(x: Value, y: Value) -> Value:
-    """One instruction, for values that are never NaN."""
-    return (x < y).select(x, y)
-
-
-def _greatest(x: Value, y: Value) -> Value:
-    return (x > y).select(x, y)
-
-
 def _least_two(firsts: Value, seconds: Value) -> Value:
     while half := firsts.lanes // 2:
         (a, b), (c, d) = ([each.shuffle(range(at, at + half)) for at in (0, half)] for each in (firsts, seconds))
-        firsts, seconds = least(a, b), least(_greatest(a, b), least(c, d))
+        firsts, seconds = a.at_most(b), a.at_least(b).at_most(c.at_most(d))
     return concatenate([firsts, seconds])
 
 
@@ -95,7 +86,7 @@ class RecordStore(Store):
             dtype.kind != "u"
         )
         keys, tags = (code.reserve(elements.vector_type(each, reduction.width)) for each in (dtype, second_type))
-        fold: Fold = OPERATIONS[{"sum": "add", "max": "maximum", "min": "minimum"}[reduction.fold]]
+        fold: Fold = Value.at_most if reduction.op == "least_two" else OPERATIONS[reduction.fold]  # no key is NaN
         stop, first = reduction.width if length is None else length, code.variable(neutral)
         runner_up = code.variable(neutral)
         counting = code.constant(list(range(lanes)), vector(I32, lanes))
@@ -111,17 +102,17 @@ class RecordStore(Store):
                 key = elements.interleave([exists] * parts).select(key, neutral)
                 tag = exists.select(tag, NO_COLUMN) if tag is not None and reduction.gives_columns else tag
             if reduction.op == "least_two":  # in one pass
-                runner_up.set(least(runner_up.get(), _greatest(first.get(), key)))
+                runner_up.set(runner_up.get().at_most(first.get().at_least(key)))
             elif reduction.words == 2:
                 (keys + place * dtype.itemsize).store(key)
-            first.set((least if reduction.op == "least_two" else fold)(first.get(), key))
+            first.set(fold(first.get(), key))
             if tag is not None:
                 (tags + place * dtype.itemsize).store(tag)
         if reduction.op == "least_two":
             return target.store(_least_two(first.get(), runner_up.get()))
         extreme = across_lanes(first.get(), fold, parts)
         if reduction.words == 2:
-            fold = operator.add if reduction.op == "logsumexp" else least
+            fold = operator.add if reduction.op == "logsumexp" else Value.at_most
             nothing = NO_COLUMN * reduction.gives_columns
             second = code.variable(code.constant(nothing, elements.vector_type(second_type, lanes)))
             extremes = extreme.shuffle([0] * lanes)

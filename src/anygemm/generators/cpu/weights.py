@@ -1,6 +1,5 @@
 """Lays a whole B out ahead of time, for `pack`."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from anygemm.generators.cpu.blocking import DEPTH_UNIT
 from anygemm.generators.cpu.code import CACHE_LINE, padded
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
+from anygemm.problem.memory import aligned_zeros
 from anygemm.problem.problem import Panels
 from anygemm.problem.sizes import ceil_div, round_up
 
@@ -25,13 +24,6 @@ class Weights(NamedTuple):
     panels: Panels | None
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + CACHE_LINE, np.uint8)  # unlike np.zeros, it always asks for huge pages
-    raw.fill(0)
-    return raw[-raw.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
-
-
 def lay_out(b: NDArray[Any], isa: InstructionSet) -> Weights:
     """In the panels that the micro-kernel reads for an A of the same type.
 
@@ -42,14 +34,14 @@ def lay_out(b: NDArray[Any], isa: InstructionSet) -> Weights:
     is_read_as_it_is = dtype == arithmetic.b or (dtype.kind == "u" and dtype.itemsize == arithmetic.b.itemsize)
     if not is_read_as_it_is or min(k, n) < _LEAST_SIDE:
         pitch = padded(k * dtype.itemsize) // dtype.itemsize if k >= 4 * CACHE_LINE else k
-        columns = _aligned_zeros((*batch, n, pitch), dtype)
+        columns = aligned_zeros((*batch, n, pitch), dtype)
         columns[..., :k] = b.mT
         return Weights(columns, columns.mT.strides, None)
 
     lanes, group, widths = arithmetic.lanes(isa), arithmetic.group, list(tile_shapes(isa, arithmetic))
     width = lanes * min(max(ceil_div(n, lanes), widths[0]), widths[-1])
     depth = round_up(k, DEPTH_UNIT if group > 1 else 4)
-    panels = _aligned_zeros((*batch, ceil_div(n, width), depth // group, width, group), dtype)
+    panels = aligned_zeros((*batch, ceil_div(n, width), depth // group, width, group), dtype)
     for number, first in enumerate(range(0, n, width)):
         for member in range(group):
             part = b[..., member::group, first : first + width]

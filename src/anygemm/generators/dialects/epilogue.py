@@ -102,8 +102,7 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
 
 
 def _reduction_functions(reduction: Reduction, dtype: DType, dialect: Dialect) -> str:
-    op = {"sum": "add", "max": "maximum", "min": "minimum"}[reduction.fold]
-    folded = "min({0}, {1})" if reduction.op == "least_two" else _format(op, dtype, dialect)
+    folded = "min({0}, {1})" if reduction.op == "least_two" else _format(reduction.fold, dtype, dialect)
     return (
         templates(Path(__file__).parent)
         .get_template("reduction.c")

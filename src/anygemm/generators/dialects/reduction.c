@@ -1,5 +1,5 @@
 {# The steps that make a record; problem/reduction.py says what that is. T is the values' type, and S the tags'. #}
-% set fold, op = reduction.fold, reduction.op
+% set op = reduction.op
 inline {{T}} key_of({{T}} value, i32 place) {
 % if op == "least_two"
     const f32 lowest = -{{largest_key}};
