@@ -91,10 +91,14 @@ def rows_of(packed: Packed) -> Any:
 
 def squares_of(packed: Packed) -> Any:
     """The sum of those of each row."""
-    if packed._squares is None:
-        rows, dtype = rows_of(packed), real_for(packed.dtype) if packed._runtime.device.has_float64 else dtypes.FLOAT32
-        packed._squares = dispatch.run(Recipe(dtype=dtype, indices=Indices("ij", "ij", "i")), (rows, rows, None))
-    return packed._squares
+    if packed._squares is not None:
+        return packed._squares
+    rows, runtime = rows_of(packed), packed._runtime
+    dtype = real_for(packed.dtype) if runtime.device.has_float64 else dtypes.FLOAT32
+    squares = dispatch.run(Recipe(dtype=dtype, indices=Indices("ij", "ij", "i")), (rows, rows, None))
+    if runtime.current_stream() == runtime.stream:  # in a graph's capture, they are not computed until it replays
+        packed._squares = squares
+    return squares
 
 
 def _on_host(b: NDArray[Any], runtime: Any) -> Packed:

@@ -180,6 +180,21 @@ def test_tensors(place):
         ag.distances(x.requires_grad_())
 
 
+def test_a_captured_first_search_leaves_packed_rows_whole(place):
+    torch = pytest.importorskip("torch")
+    if place != "cuda":
+        pytest.skip("graphs are CUDA's")
+    x, y = (torch.from_numpy(each).to(place) for each in points(33, 3001, 40))
+    ag.nearest(x, ag.pack(y * 3), 7)  # compiles, and leaves no right sums in freed memory
+    rows = ag.pack(y)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = ag.nearest(x, rows, 7)
+    before = ag.nearest(x, rows, 7)
+    graph.replay()
+    for answer in (before, replayed):
+        assert_nearest([each.cpu() for each in answer], *points(33, 3001, 40), 7)
+
+
 def test_jax_arrays():
     jnp, (x, y) = pytest.importorskip("jax.numpy"), points(33, 3001, 40)
     answer = ag.nearest(jnp.asarray(x), jnp.asarray(y), 7)
