@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.generators.family import Device, Workspace
+from anygemm.planning import narrowing
 from anygemm.planning.choice import choose
 from anygemm.planning.program import Program
 from anygemm.problem import rewrite
@@ -26,7 +27,7 @@ class Chain(NamedTuple):
 
 def emit_quickest(program: Program, problem: Problem) -> None:
     """For a problem that the device can take as it stands."""
-    runtime, device = program.runtime, program.runtime.device
+    device = program.runtime.device
     direct = choose(problem, device, program.recipe.kernel)
     is_free = not (program.recipe.kernel or direct.is_tuned or problem.batch_invariant or problem.is_scattered)
     for alternative in _ALTERNATIVES if is_free and problem.k and problem.b.is_strided else ():
@@ -40,9 +41,9 @@ def emit_quickest(program: Program, problem: Problem) -> None:
             branch.notes.append(chain.note)
             branch.choice = choices[len(chain.before)]
             for part, choice in zip(parts, choices, strict=True):
-                branch.add(part, runtime, choice)
+                narrowing.add(branch, part, choice)
             return program.extend(branch)
-    program.add(problem, runtime, direct)
+    narrowing.add(program, problem, direct)
 
 
 def overhead(device: Device, launches: int, scratch_bytes: int) -> float:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from anygemm.planning import narrowing
+from anygemm.planning.choice import choose
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
 from anygemm.problem import rewrite
@@ -70,6 +72,7 @@ class _Blocks:
         for sizes in itertools.zip_longest(*(branch.workspace.sizes for branch in branches), fillvalue=0):
             program.reserve(max(sizes))  # the kernels take turns in one workspace
         program.choice = branches[0].choice
+        program.notes += branches[0].notes
 
     def _window(self, shape: tuple[int, ...]) -> Problem:
         hops = [side * (count > 1) for side, count in zip(self._blocking.shape, self._blocking.counts, strict=True)]
@@ -87,13 +90,13 @@ class _Blocks:
         if groups := arrays[1].groups:
             arrays[1] = replace(arrays[1], groups=replace(groups, ends=arrays.pop()))
         part = window.with_matrices(*arrays, is_gram=window.is_gram)
+        if self._blocking.demand.chain == DEPTH:
+            sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
+            part = rewrite.chained(part, sums, block.is_first, block.is_last)
         if self._lower:
             self._lower(branch, part, block, self._blocking.shape[COLUMNS])
         else:
-            sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
-            branch.emit(
-                rewrite.chained(part, sums, block.is_first, block.is_last), branch.runtime, branch.recipe.kernel
-            )
+            narrowing.add(branch, part, choose(part, branch.runtime.device, branch.recipe.kernel))
         if not any(self.buffers):
             return {}, branch.steps
         work = [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, Wait(for_launches=True)]

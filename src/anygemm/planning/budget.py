@@ -110,6 +110,20 @@ def lower_blocks(
     return blocking
 
 
+def slice_blocks(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
+    """For a lowering whose workspace is several times its matrices, which may be on the GPU or on the host."""
+    device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
+    assert isinstance(device, GpuDevice)
+    sources = sources_of(problem, [dtypes.native(operand.dtype) for operand in problem.operands])
+    demand = replace(
+        _demand(problem, sources, device, ()), whole=(DEPTH,), most_depth=most_depth, overlaps=not is_at_home
+    )
+    budget = _budget(device, memory or min(_DEFAULT_BUDGET, device.memory // 8))
+    branch, blocking = _fitted(program, problem, sources, demand, 2**62 if is_at_home else budget, budget, lower)
+    program.extend(branch)
+    return blocking
+
+
 def _fitted(
     program: Program,
     problem: Problem,

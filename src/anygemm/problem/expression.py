@@ -81,13 +81,17 @@ class Expression:
             moved.append(rule(node._replace(inputs=tuple(moved[position] for position in node.inputs)), append))
         return Expression(tuple(nodes))
 
-    def resuming(self, operand: int) -> "Expression":
-        """With earlier sums, which that operand holds, added to the sum ahead of all else."""
+    def resuming(self, operand: int, factor: int = 1) -> "Expression":
+        """With a multiple of earlier sums, which that operand holds, added to the sum ahead of all else."""
 
         def rule(node: Node, append: Callable[[Node], int]) -> int:
             if node.op != "sum":
                 return append(node)
-            return append(Node("add", node.dtype, (append(node), append(Node("operand", node.dtype, detail=operand)))))
+            total, earlier = append(node), append(Node("operand", node.dtype, detail=operand))
+            if factor != 1:
+                multiple = append(Node("constant", node.dtype, detail=factor))
+                earlier = append(Node("multiply", node.dtype, (earlier, multiple)))
+            return append(Node("add", node.dtype, (total, earlier)))
 
         return self.rewritten(rule)
 

@@ -11,6 +11,7 @@ class Feature(Enum):
     PANELS = "a B that was packed for the CPU"
     CODES = "quantised weights"
     REDUCTION = "a result that is reduced"
+    MARKS = "a result of which only the marked squares are wanted"
     SCATTER = "rows or columns that are several axes of an array"
     BATCH_INVARIANCE = "batch-invariant products"
     NO_DEPTH = "a K of 0"

@@ -16,6 +16,7 @@ from anygemm.problem.sizes import ceil_div, round_up
 Precision = Literal["ieee", "split", "tf32", "int8"]
 
 MAX_ALIGNMENT = 16  # no kernel profits from more, and plans are keyed by it
+MARKED_SIDE = 128
 
 OUTER, INNER, ROWS, COLUMNS, DEPTH = AXES = range(5)  # of a product: two of its batch, and M, N and K
 A_AXES, B_AXES, RESULT_AXES = (OUTER, INNER, ROWS, DEPTH), (OUTER, INNER, DEPTH, COLUMNS), (OUTER, INNER, ROWS, COLUMNS)
@@ -99,6 +100,7 @@ class Matrix:
     # The runs of its rows and of its columns, innermost first, if either has several. `strides` are the first runs'.
     scatter: tuple[tuple[Run, ...], tuple[Run, ...]] | None = None
     reduction: Reduction | None = None  # only a result has it. Its columns then have stride 0, and see `records`.
+    fits: DType | None = None  # a narrower type that is known to hold its integers, and that a kernel may multiply in
 
     @classmethod
     def dense(cls, slot: int, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> "Matrix":
@@ -245,7 +247,9 @@ class Matrix:
     def transposed(self) -> "Matrix":
         shape, strides = _swap_last(self.shape), _swap_last(self.strides)
         others = self.alignment, self.offset, self.conjugate, self.panels, self.groups
-        return Matrix(self.slot, self.dtype, shape, strides, *others, self.scatter and self.scatter[::-1])
+        return Matrix(
+            self.slot, self.dtype, shape, strides, *others, self.scatter and self.scatter[::-1], fits=self.fits
+        )
 
     def window(self, start: Sequence[int], shape: Sequence[int]) -> "Matrix":
         """The part of the given shape whose first element has index `start`. No scattered axis may be cut."""
@@ -290,6 +294,8 @@ class Problem:
     batch_invariant: bool = False
     is_gram: bool = False  # B holds the values of A, transposed
     is_contraction: bool = False  # it never runs without a plan, so no rule need fix the order of its sums
+    # An int32 for each square of the result, MARKED_SIDE wide. Where it is 0, nothing is stored. No rewrite keeps it.
+    marks: Matrix | None = None
 
     @functools.cached_property
     def features(self) -> list[Feature]:
@@ -300,6 +306,7 @@ class Problem:
             Feature.PANELS: self.b.panels and not self.b.coded,
             Feature.CODES: self.b.coded,
             Feature.REDUCTION: self.out.reduction,
+            Feature.MARKS: self.marks,
             Feature.SCATTER: self.is_scattered,
             Feature.BATCH_INVARIANCE: self.batch_invariant and self.k,  # with no sums, there is no order to keep
             Feature.NO_DEPTH: self.k == 0,

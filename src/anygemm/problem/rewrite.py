@@ -1,5 +1,6 @@
 """Operations on a problem. Each gives problems that kernels take as they would any other."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from anygemm.problem import dtypes
 from anygemm.problem.axes import BatchLoop
 from anygemm.problem.builder import Builder, Symbol
+from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
 
@@ -90,11 +92,11 @@ def sums_only(problem: Problem, sums: Matrix) -> Problem:
     return replace(problem, out=sums, accumulator=sums.dtype, epilogue=Expression.plain(sums.dtype), operands=())
 
 
-def resumed(problem: Problem, sums: Matrix) -> Problem:
-    """Adds earlier sums to its own, ahead of the epilogue."""
+def resumed(problem: Problem, sums: Matrix, factor: int = 1) -> Problem:
+    """Adds a multiple of earlier sums to its own, ahead of the epilogue."""
     if not problem.epilogue.reads_sum:
         return problem
-    epilogue = problem.epilogue.resuming(len(problem.operands))
+    epilogue = problem.epilogue.resuming(len(problem.operands), factor)
     return replace(problem, epilogue=epilogue, operands=(*problem.operands, sums))
 
 
@@ -116,11 +118,27 @@ def mapped(function: Callable[..., Symbol], target: Matrix, *sources: Matrix) ->
 
 
 def squares(rows: Matrix, target: Matrix) -> Problem:
-    """The sum of those of each row, as a batch of dot products. The target is one row."""
-    (count, k), (row, step) = rows.shape[2:], rows.strides[2:]
-    a = replace(rows, shape=(1, count, 1, k), strides=(0, row, 0, step))
-    out = replace(target, shape=(1, count, 1, 1), strides=(0, target.strides[3], 0, 0))
-    return Problem(a, a.transposed(), out, target.dtype, Expression.plain(target.dtype))
+    """The sum of the squared magnitudes of each row, as a batch of dot products. Each matrix gives the target a row."""
+    (_, matrices, count, k), (_, matrix, row, step) = rows.shape, rows.strides
+    a = replace(rows, shape=(matrices, count, 1, k), strides=(matrix, row, 0, step))
+    b = replace(a.transposed(), conjugate=a.dtype.kind == "c" and not a.conjugate)
+    out = replace(target, shape=(matrices, count, 1, 1), strides=(*target.strides[2:], 0, 0))
+    return Problem(a, b, out, target.dtype, Expression.plain(target.dtype))
+
+
+def summed_in(problem: Problem, accumulator: DType) -> Problem:
+    """For integer sums that another type is known to hold."""
+    signed = np.dtype(f"i{accumulator.itemsize}")  # a float would saturate where these wrap
+
+    def rule(node: Node, append: Callable[[Node], int]) -> int:
+        if node.op != "sum":
+            return append(node)
+        position = append(Node("sum", accumulator))
+        for source, target in itertools.pairwise((accumulator, signed, node.dtype)):
+            position = position if source == target else append(Node("cast", target, (position,)))
+        return position
+
+    return replace(problem, accumulator=accumulator, epilogue=problem.epilogue.rewritten(rule))
 
 
 def elementwise(problem: Problem, factors: int = 2) -> Problem:
@@ -145,10 +163,10 @@ def elementwise(problem: Problem, factors: int = 2) -> Problem:
     return replace(epilogue_only(problem), epilogue=epilogue, operands=operands[:factors], is_gram=False)
 
 
-def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool) -> Problem:
+def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool, factor: int = 1) -> Problem:
     """One of several windows along K that add to one running sum. Only the last applies the epilogue."""
     part = part if is_last else sums_only(part, sums)
-    return part if is_first else resumed(part, sums)
+    return part if is_first else resumed(part, sums, factor)
 
 
 def split_k(problem: Problem, length: int, sums: Matrix) -> list[Problem]:

@@ -55,6 +55,7 @@ class Demand:
     most_buffer: float = math.inf  # bytes
     most_work: float = math.inf  # multiply-adds in one block
     most_columns: float = math.inf
+    most_depth: int | None = None  # K is cut in as few parts as keep to this, even if it is to be whole
     scratch: float = 0  # bytes that a block needs for each of its sums
     in_place: bool = False  # the parts need no buffers
     chain: int = DEPTH  # the axis along which blocks add to one result. If it is not K, K must be whole.
@@ -171,7 +172,7 @@ class Blocking:
 
 def plan_blocks(demand: Demand, budget: int) -> Blocking:
     """The cheapest blocking whose buffers fit in `budget` bytes."""
-    if (whole := Blocking(demand, demand.sizes)).fits(budget):
+    if (whole := Blocking(demand, (*demand.sizes[:DEPTH], _deepest(demand)))).fits(budget):
         return whole
     sides = [_sides(demand, axis) for axis in AXES]
     smallest = Blocking(demand, tuple(each[0] for each in sides))
@@ -186,9 +187,14 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
     return min(found, key=lambda blocking: blocking.cost)
 
 
+def _deepest(demand: Demand) -> int:
+    k, most = demand.sizes[DEPTH], demand.most_depth
+    return round_up(ceil_div(k, ceil_div(k, most)), _TILE) if most and k > most else k
+
+
 def _sides(demand: Demand, axis: int) -> list[int]:
     """The lengths worth trying along an axis, shortest first. Each cuts it into pieces of much the same length."""
-    size = demand.sizes[axis]
+    size = _deepest(demand) if axis == DEPTH else demand.sizes[axis]
     # With K whole, one row may be all that fits.
     least = size if axis in demand.whole else min(size, 1 if axis < ROWS or demand.whole else _LEAST_SIDE)
     sides, count = {size, least}, 2

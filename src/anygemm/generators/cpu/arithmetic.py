@@ -81,7 +81,7 @@ def plain(accumulator: DType) -> Arithmetic:
 
 def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
     """Those that compute the problem's sums without losing anything, fastest first. The last is the plain one."""
-    a, b = dtypes.native(problem.a.dtype), dtypes.native(problem.b.dtype)
+    a, b = (dtypes.native(each.dtype) if each.fits is None else each.fits for each in (problem.a, problem.b))
     found = for_types(a, b, problem.accumulator, isa)
     # A result of 16 bits depends only on the low 16 bits of the operands.
     if problem.epilogue.is_plain and problem.out.dtype.kind in "iu" and problem.out.dtype.itemsize <= 2:

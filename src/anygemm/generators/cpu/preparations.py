@@ -12,6 +12,7 @@ from anygemm.generators.cpu.isa import GENERIC, CpuDevice
 from anygemm.generators.cpu.ladder import RowSizes, by_rows, position_of
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
 from anygemm.generators.cpu.packers import Packer, Packing
+from anygemm.generators.cpu.ranges import ranging  # noqa: F401
 from anygemm.generators.cpu.rounding import largest_size, nearest_bytes
 from anygemm.generators.cpu.searches import measuring, most_selected, selecting  # noqa: F401
 from anygemm.generators.family import Workspace

@@ -13,7 +13,7 @@ from anygemm.generators.tensor_core.operands import size_refusal, type_refusal
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
 from anygemm.problem import dtypes
 from anygemm.problem.features import Feature
-from anygemm.problem.problem import Problem
+from anygemm.problem.problem import MARKED_SIDE, Problem
 from anygemm.problem.sizes import round_up
 
 
@@ -26,6 +26,7 @@ class Mma(ModelledFamily[MmaConfig]):
             Feature.GROUPS,
             Feature.CODES,
             Feature.REDUCTION,
+            Feature.MARKS,
             Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
             Feature.COMPLEX,
@@ -117,6 +118,7 @@ class Mma(ModelledFamily[MmaConfig]):
             "B_CHUNK": b.chunk,
             "A_CONJUGATE": a.lines.conjugate,
             "B_CONJUGATE": b.lines.conjugate,
+            "MARKED_SIDE": MARKED_SIDE if problem.marks else 0,
             "ROUNDS_TO_TF32": arithmetic.is_tf32,
         }
         instruction = render(
@@ -138,6 +140,7 @@ class Mma(ModelledFamily[MmaConfig]):
                 *ints(problem.k),
                 jobs.argument(arithmetic.steps(problem.k)),
                 results.result_argument(stored),
+                view(problem.marks or problem.out),
             ),
             shared_memory=layout.shared_memory,
         )

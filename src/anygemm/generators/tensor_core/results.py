@@ -82,8 +82,8 @@ def result_argument(problem: Problem) -> Argument:
 
 def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
     """Why K cannot be cut in so many parts, or None."""
-    if parts > 1 and (problem.batch_invariant or problem.groups or problem.out.reduction):
-        return "K cannot be split in a batch-invariant, grouped or reduced product"
+    if parts > 1 and (problem.batch_invariant or problem.groups or problem.out.reduction or problem.marks):
+        return "K cannot be split in a batch-invariant, grouped, reduced or marked product"
     if parts > steps:
         return f"K is only {steps} steps deep, so it cannot be split in {parts}"
     if parts > 1 and parts * problem.batch_count * problem.m * (problem.n + 3) >= 2**31:

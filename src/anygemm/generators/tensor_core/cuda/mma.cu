@@ -368,8 +368,13 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
 // Unless it is told how many blocks are to share a multiprocessor, ptxas spills to make room for one more.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 mma(const __grid_constant__ TileOfA::Source a, const __grid_constant__ TileOfB::Source b, int k,
-    const __grid_constant__ Jobs jobs, const __grid_constant__ Result result) {
+    const __grid_constant__ Jobs jobs, const __grid_constant__ Result result, const __grid_constant__ View marks) {
     Schedule schedule{int(blockIdx.x)};
     Tile tile;
-    if (schedule.next(jobs, tile)) compute(tile, a, b, k, jobs.n, result);
+    if (!schedule.next(jobs, tile)) return;
+#if MARKED_SIDE
+    static_assert(MARKED_SIDE % TILE_M == 0 && MARKED_SIDE % TILE_N == 0);
+    if (!*(const int*)marks.element(tile.outer, tile.inner, tile.row / MARKED_SIDE, tile.column / MARKED_SIDE)) return;
+#endif
+    compute(tile, a, b, k, jobs.n, result);
 }
