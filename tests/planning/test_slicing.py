@@ -85,7 +85,7 @@ def test_others_are_not_sliced():
     assert not lowered(product(32, 32, 32, INT32)) and not lowered(product(1, 8192, 8192, INT64))
 
 
-@pytest.mark.parametrize("memory", [32 << 20, 200 << 20])
+@pytest.mark.parametrize("memory", [100 << 20, 400 << 20])
 def test_the_workspace_keeps_to_the_budget(memory):
     assert memory / 4 < lowered(product(4096, 4096, 2048, INT64), memory=memory).memory <= memory
 

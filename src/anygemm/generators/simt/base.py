@@ -12,6 +12,7 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.limits import brief_pieces, pieces, scatter_refusal, type_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes, rewrite
+from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
 
@@ -25,8 +26,8 @@ _SHARE_MULTIPLE = 32  # elements of K: every split starts as aligned as the firs
 _REDUCE_THREADS = 64
 _REDUCE_LOADS_IN_FLIGHT = 8
 
-# Issue slots that a warp's multiply-add takes.
-MULTIPLY_ADD_SLOTS = {
+# Issue slots that a warp's multiply-add takes, where float64 runs at half the speed of float32.
+_MULTIPLY_ADD_SLOTS = {
     dtypes.FLOAT32: 1,
     dtypes.INT32: 2,
     dtypes.UINT32: 2,
@@ -86,6 +87,10 @@ class SimtFamily(ModelledFamily[ConfigT]):
         except UnsupportedError as error:
             return str(error)
         return type_refusal(self.device, problem)
+
+    def multiply_add_slots(self, accumulator: DType) -> int:
+        is_double = dtypes.part_of(accumulator) == dtypes.FLOAT64
+        return _MULTIPLY_ADD_SLOTS[accumulator] * max(getattr(self.device, "float64_ratio", 2) // 2 * is_double, 1)
 
     def split_refusal(self, problem: Problem, splits: int, k_step: int) -> str | None:
         """`k_step` is how far one trip of the kernel's loop takes it along K."""

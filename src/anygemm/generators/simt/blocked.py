@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import CORE_REGISTERS, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
+from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import KernelView, runs_along_rows, widest_chunk
@@ -45,8 +45,9 @@ class Footprint(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _footprint(tile: Tile, k_per_term: int, accumulator: DType) -> Footprint:
-    depth, words, cost = tile.tile_k // k_per_term, accumulator.itemsize // 4, MULTIPLY_ADD_SLOTS[accumulator]
+def _footprint(tile: Tile, k_per_term: int, accumulator: DType, cost: int = 1) -> Footprint:
+    """`cost` is the slots of one multiply-add."""
+    depth, words = tile.tile_k // k_per_term, accumulator.itemsize // 4
     sums, fragments = tile.thread_m * tile.thread_n, tile.thread_m + tile.thread_n
     staged = ceil_div((tile.tile_m + tile.tile_n) * depth, tile.threads)
     reads = depth * fragments / 4 * words
@@ -146,7 +147,8 @@ class GpuBlocked(SimtFamily[Tile]):
     def work(self, problem: Problem, config: Tile) -> Demands:
         if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
             return self.emulated_work(problem, self._tile_count(problem, config) * config.splits, 2)
-        registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator)
+        cost = self.multiply_add_slots(problem.accumulator)
+        registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator, cost)
         slots += bool(problem.b.coded) * _DECODING_SLOTS * config.tile_n * config.tile_k // config.threads
         ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
         steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import CORE_REGISTERS, MULTIPLY_ADD_SLOTS, SimtFamily, k_share
+from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import runs_along_rows, widest_chunk, words_in_pair
@@ -87,7 +87,7 @@ class Direct(SimtFamily[Patch]):
         staged = self._staged_words(problem, config)
         loads, lines, fetched = map(sum, zip(*self._traffic(problem, config), strict=True))
         decoded = sum(side * config.depth * _decoding_slots(matrix) for side, matrix in _sides(problem, config))
-        slots = config.depth * sums * MULTIPLY_ADD_SLOTS[problem.accumulator] + decoded + 5 * loads + 10
+        slots = config.depth * sums * self.multiply_add_slots(problem.accumulator) + decoded + 5 * loads + 10
         ending = (
             150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, _gatherers(config))
         )

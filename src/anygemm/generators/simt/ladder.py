@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.family import Family, NoConfig
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.base import MULTIPLY_ADD_SLOTS, SimtFamily
+from anygemm.generators.simt.base import SimtFamily
 from anygemm.generators.simt.blocked import GpuBlocked, Tile
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
@@ -71,7 +71,7 @@ class Rung(SimtFamily[NoConfig]):
         return (NoConfig(),)
 
     def work(self, problem: Problem, config: NoConfig) -> Demands:
-        slots = problem.flops / 2 / 32 * (self.design.slots + MULTIPLY_ADD_SLOTS[problem.accumulator] - 1)
+        slots = problem.flops / 2 / 32 * (self.design.slots + self.multiply_add_slots(problem.accumulator) - 1)
         return {"issue": slots / 4 / self.device.cores * 1e9 / self.device.clock, "steps": problem.k / 8}
 
     def launch(self, kernel: Kernel, config: NoConfig) -> GpuLaunch:

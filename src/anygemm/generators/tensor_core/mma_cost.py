@@ -28,7 +28,8 @@ MODEL = CostModel(
 )
 
 # Multiply-adds a cycle on one multiprocessor, for 16-bit and for float64 operands, by compute capability. The H100's
-# are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card.
+# are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card. Only
+# that one's float32 sums run at half speed.
 _RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
 _CONSUMER_RATES = (256, 2)
 _FLOAT32_RATE = 128
@@ -64,6 +65,7 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
 
     step, (half_rate, double_rate) = STEP_BYTES // arithmetic.a.itemsize, peak_rates(device)
     rate = double_rate / layout.parts**2 if arithmetic.is_double else half_rate * 2 / arithmetic.a.itemsize
+    rate *= 2 if arithmetic.sum.kind == "i" and device.capability not in _RATES else 1
     depth = round_up(problem.k, max(step // 4, 8 // layout.parts)) if layout.is_shallow else steps * step
     products = area * depth / rate
     decoded = config.tile_m // layout.warp_m * config.tile_n * depth / 64  # each warp decodes its own fragments
