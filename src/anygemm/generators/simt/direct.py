@@ -214,6 +214,9 @@ class Direct(SimtFamily[Patch]):
                 continue
             together = min(_LINE // (rows * run * itemsize), 32)  # a warp's wide load is served in parts
             part = self._extents(problem, config, together)
+            if _runs_along_batch(problem):
+                yield loads, loads * 32 / together * part[2], group[2] * config.depth * max(group[3] * itemsize, 64)
+                continue
             if runs_along_rows(matrix):
                 spacing = min(abs(matrix.strides[3]), _LINE)
                 lines = part[index] * min(abs(matrix.strides[2]) / _LINE, 1)
@@ -271,9 +274,17 @@ def _patch_sides(matrix: Matrix) -> set[int]:
     return {min(side, power_of_two_above(rows)) for side in sides}
 
 
+def _runs_along_batch(problem: Problem) -> bool:
+    """Whether it is a batch of dot products, such as those of columns, whose elements are interleaved."""
+    are_interleaved = all(abs(each.strides[1]) == each.dtype.itemsize for each in (problem.a, problem.b))
+    return problem.m == problem.n == 1 and problem.batch[1] >= 32 and are_interleaved
+
+
 def _lanes_follow_k(problem: Problem) -> bool:
     """Whether K is the contiguous axis of the larger factor."""
-    return not problem.b.coded and runs_along_rows(problem.a if problem.m > problem.n else problem.b.transposed())
+    if problem.b.coded or _runs_along_batch(problem):
+        return False
+    return runs_along_rows(problem.a if problem.m > problem.n else problem.b.transposed())
 
 
 def _is_transposing(problem: Problem) -> bool:
