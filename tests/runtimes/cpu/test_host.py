@@ -1,18 +1,23 @@
 """Choosing an instruction set, the cache of compiled code, and CPUs other than this one."""
 
+import ctypes
 import platform
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from llvmlite import binding
 
+import anygemm as ag
 from anygemm.generators.cpu import isa
+from anygemm.generators.cpu.code import VOID
 from anygemm.generators.cpu.launch import Routine
 from anygemm.problem import dtypes
 from anygemm.runtimes.cpu.host import choose_isa
-from anygemm.runtimes.cpu.jit import object_code
+from anygemm.runtimes.cpu.jit import compiled, object_code
+from anygemm.runtimes.registry import runtime_for
 from tests.support.cpu import USABLE, choices, problem_of, run_python
 
 PRODUCTS = """
@@ -96,3 +101,27 @@ def test_other_systems_compile(name, triple, instructions):
         step = family.emit(problem, config, None)[0]
         assert instruction in step.source
         assert all(object_code(word, triple) for word in step.record(1) if isinstance(word, Routine))
+
+
+@dataclass(frozen=True)
+class TileConfiguration(Routine):
+    instruction: str
+
+    def define(self, module):
+        with self.entry(module, "address") as code:
+            code.intrinsic(f"llvm.x86.{self.instruction}", VOID, code.arguments[0].pointer())
+
+
+def test_another_librarys_amx_configuration_outlives_a_product():
+    """ggml sets its own once for each thread, and would die of an illegal instruction."""
+    if not (own := runtime_for("cpu").device.isa).has("amx-tile"):
+        pytest.skip("no AMX")
+    code = [compiled(TileConfiguration(own, name)) for name in ("ldtilecfg", "sttilecfg")]
+    load, store = (ctypes.CFUNCTYPE(None, ctypes.c_char_p)(each.address) for each in code)
+    theirs, found = bytes([1, *[0] * 15, 32, *[0] * 31, 8, *[0] * 15]), ctypes.create_string_buffer(64)
+    plan = ag.plan(a := np.ones((512, 512), np.int8), a.copy(), dtype=np.int32)
+    load(theirs)
+    plan(a, a.copy())
+    store(found)
+    load(bytes(64))
+    assert "amx amx" in str(plan) and found.raw == theirs

@@ -34,9 +34,10 @@ class TileProducts(Routine):
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "strip") as code:
             strip = Record(code.arguments[0], Strip)
-            # Other libraries configure the tiles too, so this is done on every call.
+            # Other libraries configure the tiles too, and ggml just once for a thread, so theirs is put back.
             palette = [1] + [0] * 15 + [ROW_BYTES, 0] * 8 + [0] * 16 + [TILE] * 8 + [0] * 8
-            configuration = code.reserve(vector(I8, len(palette)))
+            configuration, theirs = (code.reserve(vector(I8, len(palette))) for _ in range(2))
+            _instruction(code, "sttilecfg", theirs)
             configuration.store(code.constant(palette, vector(I8, len(palette))))
             _instruction(code, "ldtilecfg", configuration)
             with code.either(strip.rows > TILE) as (tall, short):
@@ -44,7 +45,7 @@ class TileProducts(Routine):
                     self._tiles(code, strip, 2)
                 with short:
                     self._tiles(code, strip, 1)
-            _instruction(code, "tilerelease")
+            _instruction(code, "ldtilecfg", theirs)
 
     def _tiles(self, code: Code, strip: Record, tall: int) -> None:
         a, b = self.arithmetic.a, self.arithmetic.b

@@ -83,6 +83,9 @@ def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
     """Those that compute the problem's sums without losing anything, fastest first. The last is the plain one."""
     a, b = (dtypes.native(each.dtype) if each.fits is None else each.fits for each in (problem.a, problem.b))
     found = for_types(a, b, problem.accumulator, isa)
+    if problem.b.coded and problem.precision == "int8" and isa.has("amx-bf16") and len(found) == 1:
+        # Rounding both to bfloat16 errs no more than rounding A to int8 may.
+        return [*for_types(dtypes.BFLOAT16, dtypes.BFLOAT16, problem.accumulator, isa)[:1], *found]
     # A result of 16 bits depends only on the low 16 bits of the operands.
     if problem.epilogue.is_plain and problem.out.dtype.kind in "iu" and problem.out.dtype.itemsize <= 2:
         return found if len(found) > 1 else for_types(dtypes.INT16, dtypes.INT16, problem.accumulator, isa)
