@@ -19,7 +19,6 @@ from anygemm.problem.slicing import MOST_DEPTH, Slicing, remainder, slicing_of
 from anygemm.scaling.blocks import BudgetError
 
 _PASS_SECONDS, _PASS_BANDWIDTH = 4e-6, 0.75  # of cutting or joining: its start, and its share of the device's peak
-END_TO_END = False
 _BLOCK_SECONDS = 50e-6  # the host's time for one block
 
 
@@ -134,13 +133,11 @@ class _Block:
         return checks
 
     def _cut(self, name: str, lines: Matrix, table: Matrix | None = None, is_reversed: bool = False) -> Sliced:
+        """A line's planes lie end to end."""
         source, squares = _each_matrix(lines), None
         matrices, planes, count, k = _planes_shape(source, self.count + self.slicing.magnitude_planes)
-        if self.slicing.has_digits or self.slicing.parts > 1 or END_TO_END:  # a line's planes lie end to end, for `_run`
-            room = self.workspace.matrix(INT8, (matrices, 1, count, planes * k))
-            room = replace(room, shape=(matrices, planes, count, k), strides=(room.strides[0], k, *room.strides[2:]))
-        else:
-            room = self.workspace.matrix(INT8, (matrices, planes, count, k))
+        room = self.workspace.matrix(INT8, (matrices, 1, count, planes * k))
+        room = replace(room, shape=(matrices, planes, count, k), strides=(room.strides[0], k, *room.strides[2:]))
         if self.slicing.checks:
             squares = self._add_squares(source)
         backwards = replace(room.shifted((planes - 1) * k), strides=(room.strides[0], -k, *room.strides[2:]))
