@@ -200,7 +200,7 @@ class GpuBlocked(SimtFamily[Tile]):
             lanes_n=lanes_n,
             a_staging=Staging.of(a, a_view, self.k_per_term, config.tile_m, config),
             b_staging=Staging.of(b, b_view, self.k_per_term, config.tile_n, config),
-            loads_last=self.device.kind != "webgpu",  # Vulkan would sink them to their use
+            is_checked=self.device.kind == "webgpu",
             packed=self.k_per_term > 1,
             grouped=problem.groups is not None,
             wide_ends=problem.groups is not None and problem.groups.ends.dtype == dtypes.INT64,

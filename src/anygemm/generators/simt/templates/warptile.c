@@ -2,6 +2,8 @@
 % from "grouped.c" import claim_grouped_tile with context
 % set sides = ((a, a_staging), (b, b_staging))
 % set depth = tile_k // (4 if packed else 1)
+{# Where the compiler checks every index and counts every trip, a trip takes two steps, whose stages are constants. #}
+% set stages = (0, 1) if is_checked else ("stage",)
 
 {# What a tile holds for one row of a staged patch: a value, or four bytes of K in one word. #}
 % macro term(view, i, j)
@@ -30,10 +32,10 @@ gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{
 % endmacro
 
 {# Loads are issued in one trip of the loop and used in the next. A compiler would otherwise put them off until their use. #}
-% macro load_next_tiles()
+% macro load_next_tiles(guard=None)
 k += {{tile_k}};
 if (k < k_end) {
-    {{ load_tiles() -}}
+    {{ load_tiles(guard) -}}
 }
 % endmacro
 
@@ -55,12 +57,12 @@ if (k < k_end) {
 %   endcall
 % endmacro
 
-% macro read_fragments(k)
+% macro read_fragments(k, stage)
 %   for i in range(thread_m // 4)
-a_fragment_{{k % 2}}_{{i}} = a_tile[stage][{{k}}][row_quad + {{i * lanes_m}}];
+a_fragment_{{k % 2}}_{{i}} = a_tile[{{stage}}][{{k}}][row_quad + {{i * lanes_m}}];
 %   endfor
 %   for j in range(thread_n // 4)
-b_fragment_{{k % 2}}_{{j}} = b_tile[stage][{{k}}][column_quad + {{j * lanes_n}}];
+b_fragment_{{k % 2}}_{{j}} = b_tile[{{stage}}][{{k}}][column_quad + {{j * lanes_n}}];
 %   endfor
 % endmacro
 
@@ -107,13 +109,14 @@ const i32 row_quad = warp / {{warps_n}} * {{lanes_m * thread_m // 4}} + lane / {
 const i32 column_quad = warp % {{warps_n}} * {{lanes_n * thread_n // 4}} + lane / 2 % {{lanes_n}};
 {{ declare_sums(thread_m, thread_n) }}
 
-// The first step is the short one, padded in front with zeros, so that no later load tests K.
-const Index step_count = max((k_end - k_begin + {{tile_k - 1}}) / {{tile_k}}, Index(1));
-Index k = k_end - step_count * {{tile_k}};
-i32 stage = 0;
+// The first trip is the short one, padded in front with zeros, so that no later load tests K.
+%   set trip = tile_k * stages|length
+const Index trip_count = max((k_end - k_begin + {{trip - 1}}) / {{trip}}, Index(1));
+Index k = k_end - trip_count * {{trip}};
+{{ "i32 stage = 0;" if not is_checked }}
 {{ load_tiles("{} >= k_begin") -}}
-{{ store_tiles("0") -}}
-{{ load_next_tiles() -}}
+{{ store_tiles(0) -}}
+{{ load_next_tiles("{} >= k_begin" if is_checked else None) -}}
 barrier();
 %   for parity in range(2)
 %     for i in range(thread_m // 4)
@@ -123,20 +126,30 @@ Terms a_fragment_{{parity}}_{{i}};
 Terms b_fragment_{{parity}}_{{j}};
 %     endfor
 %   endfor
-{{ read_fragments(0) }}
+{{ read_fragments(0, stages[0]) }}
 
-for (Index step = 0; step < step_count; step += 1) {
-%   for now in range(depth - 1)
-    {{ read_fragments(now + 1) -}}
+for (Index trip = 0; trip < trip_count; trip += 1) {
+%   for stage in stages
+%     set next = 1 - stage if is_checked else stage
+%     if is_checked
+    // The last loads repeat a step, which costs less than a branch. The checks keep them within the operands.
+    {{ store_tiles(next) -}}
+    k = min(k + {{tile_k}}, k_end - {{tile_k}});
+    {{ load_tiles() -}}
+%     endif
+%     for now in range(depth - 1)
+    {{ read_fragments(now + 1, stage) -}}
     {{ multiply_fragments(now) -}}
-%   endfor
+%     endfor
+%     if not is_checked
     stage ^= 1;
-    {{ store_tiles("stage") -}}
-    {{ load_next_tiles() if not loads_last -}}
+    {{ store_tiles(next) -}}
+%     endif
     barrier();
-    {{ read_fragments(0) -}}
+    {{ read_fragments(0, next) -}}
     {{ multiply_fragments(depth - 1) -}}
-    {{ load_next_tiles() if loads_last -}}
+    {{ load_next_tiles() if not is_checked -}}
+%   endfor
 }
 
 %   if sum_type == "f32"
