@@ -1,6 +1,6 @@
 """Times wide types beside the best that their users have, and measures the error of float64 `"split"` on hard data.
 
-Name the parts to run: `cpu`, or on a CUDA GPU `integers` (needs CuPy), `floats` and `errors` (need PyTorch).
+Name the parts to run: `cpu`, or on a CUDA GPU `integers` (needs CuPy), `floats` and `errors`, which all need PyTorch.
 """
 
 import sys
@@ -45,7 +45,7 @@ def integers(size=4096):
         a, b = cupy.asarray(np.random.default_rng(0).integers(limits.min, limits.max, (2, size, size), dtype))
 
         def on_timed_stream(multiply, a=a, b=b):
-            with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+            with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
                 return multiply(a, b)
 
         assert (ag.matmul(a, b) == a @ b).all()

@@ -201,6 +201,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "HELD_PATCHES": layout.held_patches,
             "HOLDS_FINISHED": layout.holds_finished,
             "A_IN_REGISTERS": layout.a_in_registers,
+            "SCALES_SUMS": layout.scales_sums,
             "MAY_DIVIDE_K": layout.may_divide_k,
             "RESIDENT_BLOCKS": layout.resident_blocks,
             "PRODUCER_WARPS": layout.producer_warps,

@@ -70,7 +70,7 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
     depths = arithmetic.step_bytes // STEP_BYTES
     b_requests = loads * depths * _requests(b, tile_n, layout.b_swizzle, problem.k) / config.cluster_m
 
-    decoding = steps * decoding_work(layout.coding, arithmetic.a)
+    decoding = steps * (decoding_work(layout.coding, arithmetic.a) - 0.75 * layout.scales_sums)
     moved = traffic(device, problem)
     copied = 12 * (a.count + b.count) if arithmetic.split else layout.inputs.staging_bytes
     # A lone warpgroup's epilogue is slow, and a short K hides only part of it.

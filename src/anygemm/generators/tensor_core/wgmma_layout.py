@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.codes import is_decoded_in_halves
 from anygemm.generators.tensor_core.operands import (
     STEP_BYTES,
     TensorArithmetic,
@@ -132,6 +133,10 @@ class Layout:
         if arithmetic.split or arithmetic.a in dtypes.FLOAT8S:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
         self.coding = a.lines.coding
+        is_in_halves = (
+            self.coding and self.coding.group >= BLOCK // 2 and is_decoded_in_halves(self.coding, arithmetic.a)
+        )
+        self.scales_sums = bool(is_in_halves) and tile_n == 16
         self.a_in_registers = bool(self.coding) or (arithmetic.is_tf32 and not a.k_major)
         sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
         sum_registers = sum_columns // 2 + 16 * self.a_in_registers

@@ -47,14 +47,16 @@ struct Decoder {
         }
     }
 
-    // A code in the low bits of a magic number makes it that much larger.
+    // If IN_HALVES. A code in the low bits of a magic number makes it that much larger.
+    DEVICE u32 unscaled_pair(u32 quad, int which) const {
+        u32 raised;
+        asm("lop3.b32 %0, %1, %2, %3, 0xea;"
+            : "=r"(raised) : "r"(quad >> 8 * which), "n"(MASK * BOTH), "n"(HALF_MAGIC * BOTH));
+        return fused_pairs<Half>(raised, HALF_ONE * BOTH, shift);
+    }
+
     DEVICE u32 pair(u32 quad, int which) const {
-        if (IN_HALVES) {
-            u32 raised;
-            asm("lop3.b32 %0, %1, %2, %3, 0xea;"
-                : "=r"(raised) : "r"(quad >> 8 * which), "n"(MASK * BOTH), "n"(HALF_MAGIC * BOTH));
-            return fused_pairs<Half>(fused_pairs<Half>(raised, HALF_ONE * BOTH, shift), scale, 0x8000 * BOTH);
-        }
+        if (IN_HALVES) return fused_pairs<Half>(unscaled_pair(quad, which), scale, 0x8000 * BOTH);
         const auto weight = [&](int byte) {
             if (IS_NORMAL) return __shfl_sync(~0u, level, quad >> 8 * byte) * from_bits(scale);
             const u32 raised = __byte_perm(quad & MASK * 0x01010101, 0x4b000000, 0x7540 + byte);

@@ -67,6 +67,8 @@ struct Reader {
     struct Sums {
         Sum totals[SUMS], lower[SUMS];  // `lower` is for rows 64 to 127, if the warpgroups ALTERNATE
         i32 fragments[2][16];           // of an A that is CODED
+        Sum unscaled[SUMS];             // of the latest group, if it SCALES_SUMS
+        f32 scales[2];                  // of those, for a lane's two lines
     };
 
     u32 previous;  // the full barrier of the stage whose products may still be running
@@ -74,7 +76,17 @@ struct Reader {
 #if CODED
     f32 level = level_of_lane();
 
+    static DEVICE void add_scaled(Sums& sums, bool has_any) {
+        wait_for_products<0>();
+        pin(sums.unscaled);
+#pragma unroll
+        for (int i = 0; i < SUMS; ++i) {
+            sums.totals[i] = has_any ? fmaf(sums.unscaled[i], sums.scales[i / 2 % 2], sums.totals[i]) : 0;
+        }
+    }
+
     // Each warp decodes its own panel into registers, half a block at a time, while the other half is multiplied.
+    // A narrow tile has fewer sums than weights, so it SCALES_SUMS instead.
     DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32;
         const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
@@ -85,6 +97,7 @@ struct Reader {
         for (int half = 0; half < 2; ++half) {
             wait_for_products<1>();
             if (half && accumulate) release(previous);
+            u16 scales[2];
             i32(&a)[4 * SLABS] = sums.fragments[half];
             pin(a);
 #pragma unroll
@@ -94,15 +107,25 @@ struct Reader {
 #pragma unroll
                 for (int slab = first; slab < first + SLABS / GROUPS; ++slab) {
                     const u32 quad = quad_of(block, half * SLABS + slab, line, lane % 4);
-                    a[4 * slab + i % 2] = decoder.pair(quad, 0), a[4 * slab + i % 2 + 2] = decoder.pair(quad, 1);
+#pragma unroll
+                    for (int j = 0; j < 2; ++j) {
+                        a[4 * slab + i % 2 + 2 * j] = SCALES_SUMS ? decoder.unscaled_pair(quad, j) : decoder.pair(quad, j);
+                    }
                 }
+                scales[i % 2] = decoder.scale;
             }
             pin(a);
+            const bool starts_group = half == 0 || GROUP < 128;
+            if (SCALES_SUMS && starts_group) {
+                add_scaled(sums, accumulate || half);
+                sums.scales[0] = widen(Half{scales[0]}), sums.scales[1] = widen(Half{scales[1]});
+            }
             begin_products();
 #pragma unroll
             for (int k = 0; k < SLABS; ++k) {
                 const u64 place = b + half * TileOfB::PANEL_BYTES / 16 + k * TileOfB::NEXT_K;
-                multiply(sums.totals, a + 4 * k, place, accumulate || half || k > 0);
+                if (SCALES_SUMS) multiply(sums.unscaled, a + 4 * k, place, !starts_group || k > 0);
+                else multiply(sums.totals, a + 4 * k, place, accumulate || half || k > 0);
             }
             commit_products();
         }
@@ -153,6 +176,9 @@ struct Reader {
         wait_for_products<0>();
         pin(sums.totals);
         release(previous);
+#if SCALES_SUMS
+        add_scaled(sums, true);
+#endif
     }
 #endif
 };
