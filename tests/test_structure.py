@@ -24,6 +24,12 @@ def test_no_public_name_hides_a_module():
     assert not {module.name for module in pkgutil.iter_modules([str(PACKAGE)])} & set(anygemm.__all__)
 
 
+def test_a_product_on_the_cpu_loads_no_gpu_generator():
+    code = "import sys, anygemm; anygemm.plan([[1]], [[1]]); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
+    assert "anygemm.planning.lowering" in modules and "jinja2" not in modules
+
+
 def test_importing_loads_nothing_heavy_and_starts_no_thread():
     code = "import sys, threading, anygemm; print(threading.active_count(), *sys.modules)"
     threads, *modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from anygemm.forking import unforkable
 from anygemm.generators.registry import eligible_families, preparations
 from anygemm.interop.dlpack import host_array
-from anygemm.planning import budget, contracting, decoding, reducing, searching, slicing
+from anygemm.planning import budget, contracting, decoding, reducing, searching
 from anygemm.planning.alternatives import emit_quickest
 from anygemm.planning.program import Program, repeated
 from anygemm.planning.steps import Compute, Loop, Turn
@@ -79,7 +79,7 @@ def _lower(program: Program, problem: Problem) -> None:
         reducing.lower(program, problem, recipe.reduce)
     elif problem.is_gram and not _keeps_symmetry(program):
         _lower(program, replace(problem, is_gram=False))
-    elif sliced := slicing.if_quicker(program, problem):
+    elif sliced := _sliced(program, problem):
         program.extend(sliced)
     elif home is runtime and (recipe.memory is None or (problem.b.panels and home.device.kind == "cpu")):
         emit_quickest(program, problem)  # what reads panels on the CPU needs no budget
@@ -96,6 +96,14 @@ def _lower(program: Program, problem: Problem) -> None:
             if not problem.groups:
                 raise
             _group_by_group(program, problem)
+
+
+def _sliced(program: Program, problem: Problem) -> Program | None:
+    if program.runtime.device.kind != "cuda":
+        return None
+    from anygemm.planning import slicing  # its generators would delay a CPU's first product
+
+    return slicing.if_quicker(program, problem)
 
 
 def _reads_panels(program: Program, problem: Problem) -> bool:

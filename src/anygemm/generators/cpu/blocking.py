@@ -240,6 +240,8 @@ class CacheBlocking:
         per_sum = 8 if self.is_amx else 1
         if self.style == "axpy":
             row_cost = _PAGE // self.word  # B arrives at full speed only in long runs
+        elif self.a_packer:
+            row_cost = 64  # it rounds the row, and a sum of bytes is quick
         else:
             row_cost = per_sum * (16 if self.pack_a else 12 if problem.a.byte_count > _FAR_BYTES else 4)
         column_cost = per_sum * (16 if self.pack_b else 6)
