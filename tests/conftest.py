@@ -44,16 +44,26 @@ def gpu(request):
 
 
 @pytest.fixture
-def pretend(monkeypatch):
-    """Gives a device other limits for one test."""
+def patch_planner(monkeypatch):
+    """Sets an attribute that plans depend on, for one test."""
 
-    def change(device, **limits):
-        runtime = runtime_for(require(device))
-        monkeypatch.setattr(runtime, "device", replace(runtime.device, **limits))
+    def change(*arguments):
+        monkeypatch.setattr(*arguments)
         forget_plans()
 
     yield change
     forget_plans()
+
+
+@pytest.fixture
+def pretend(patch_planner):
+    """Gives a device other limits for one test."""
+
+    def change(device, **limits):
+        runtime = runtime_for(require(device))
+        patch_planner(runtime, "device", replace(runtime.device, **limits))
+
+    return change
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import anygemm as ag
-from anygemm.accelerating import torch_calls
 from anygemm.runtimes.cpu.threads import thread_count
 
 torch = pytest.importorskip("torch")
+
+from anygemm.accelerating import torch_calls  # noqa: E402
 
 SHAPES = {
     "mm": [(5, 7), (7, 3)],

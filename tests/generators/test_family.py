@@ -26,6 +26,7 @@ PROBLEMS = {
     Feature.PANELS: replace(PLAIN, b=replace(B, panels=Panels(16, 1, False))),
     Feature.CODES: replace(PLAIN, b=replace(B, panels=Panels(16, 128, False, Coded(Coding(4, 32, FLOAT32), 32)))),
     Feature.REDUCTION: replace(PLAIN, out=OUT.reduced(Reduction("max", 16))),
+    Feature.MARKS: replace(PLAIN, marks=Matrix.dense(3, INT32, (1, 1, 1, 1))),
     Feature.SCATTER: replace(PLAIN, a=replace(A, scatter=((Run(32, 128),), (Run(8, 4), Run(4, 4096))))),
     Feature.BATCH_INVARIANCE: replace(PLAIN, batch_invariant=True),
     Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),

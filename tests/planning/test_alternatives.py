@@ -7,16 +7,12 @@ from hypothesis import strategies as st
 
 import anygemm as ag
 from anygemm.planning import alternatives
-from anygemm.planning.cache import forget_plans
 from tests.support import LAYOUTS, Guarded, exact_product, guarded_product, natural_result, small_integers
 
 
 @pytest.fixture
-def always(monkeypatch):
-    monkeypatch.setattr(alternatives, "LEAST_GAIN", 0)
-    forget_plans()
-    yield
-    forget_plans()
+def always(patch_planner):
+    patch_planner(alternatives, "LEAST_GAIN", 0)
 
 
 def test_one_large_a_for_narrow_bs_is_one_product():

@@ -7,27 +7,20 @@ from hypothesis import strategies as st
 
 import anygemm as ag
 from anygemm.planning import narrowing
-from anygemm.planning.cache import forget_plans
 from anygemm.planning.program import Program
 from tests.support import LAYOUTS, Guarded, guarded_product, random_values
 
 
 @pytest.fixture
-def always(monkeypatch):
-    monkeypatch.setattr(narrowing, "_LEAST_LOOKS", 0)
-    forget_plans()
-    yield
-    forget_plans()
+def always(patch_planner):
+    patch_planner(narrowing, "_LEAST_LOOKS", 0)
 
 
 @pytest.fixture
-def routes(monkeypatch):
+def routes(patch_planner):
     """The problems that kernels have been given."""
     problems, add = [], Program.add
-    monkeypatch.setattr(
-        Program, "add", lambda self, problem, *rest: (problems.append(problem), add(self, problem, *rest))
-    )
-    forget_plans()
+    patch_planner(Program, "add", lambda self, problem, *rest: (problems.append(problem), add(self, problem, *rest)))
     return problems
 
 

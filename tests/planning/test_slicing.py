@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import anygemm as ag
 from anygemm.generators.tensor_core.slices import plane_argument
 from anygemm.planning import slicing
-from anygemm.planning.cache import forget_plans
 from anygemm.planning.program import Program
 from anygemm.planning.steps import computes_in
 from anygemm.problem.dtypes import COMPLEX128, FLOAT64, INT16, INT32, INT64, UINT32
@@ -85,18 +84,21 @@ def test_others_are_not_sliced():
     assert not lowered(product(32, 32, 32, INT32)) and not lowered(product(1, 8192, 8192, INT64))
 
 
+@pytest.mark.parametrize("dtype", [INT16, INT64, FLOAT64])
+def test_a_sliced_plans_kernel_can_be_named(dtype):
+    program = lowered(problem := product(4096, 4096, 4096, dtype, "split"))
+    assert lowered(problem, kernel=program.choice.name).source == program.source
+
+
 @pytest.mark.parametrize("memory", [100 << 20, 400 << 20])
 def test_the_workspace_keeps_to_the_budget(memory):
     assert memory / 4 < lowered(product(4096, 4096, 2048, INT64), memory=memory).memory <= memory
 
 
 @pytest.fixture
-def always(monkeypatch):
+def always(patch_planner):
     require("cuda")
-    monkeypatch.setattr(slicing, "LEAST_GAIN", 1e-9)
-    forget_plans()
-    yield
-    forget_plans()
+    patch_planner(slicing, "LEAST_GAIN", 1e-9)
 
 
 def on_gpu(a, b, **options):

@@ -12,11 +12,17 @@ from anygemm.runtimes.registry import runtime_for
         ("--einsum=ii --A=s8", ("1", "1", "1", "32")),
     ],
 )
-def test_an_einsum_is_checked_and_timed(bench, command, device, options, sizes):
+def test_an_einsum_is_checked_and_timed(bench, device, options, sizes):
     outcome, [row] = bench(f"--device={device} {options}")
     assert (outcome.code, row["Disposition"], row["OperationKind"]) == (0, "passed", "einsum")
     assert (row["batch_count"], row["m"], row["n"], row["k"]) == sizes and float(row["Runtime"]) > 0
-    assert options.split()[0].removeprefix("--einsum=") in row["A"] and command("report out.csv").code == 0
+    assert options.split()[0].removeprefix("--einsum=") in row["A"]
+
+
+def test_an_einsum_is_reported(bench, command):
+    pytest.importorskip("matplotlib")
+    bench("--einsum=ikac,kbcj->ijab --sizes=6")
+    assert command("report out.csv").code == 0
 
 
 @pytest.mark.parametrize(("peer", "library"), [("numpy", "numpy"), ("pytorch", "torch"), ("tblis", "pytblis")])

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from anygemm.errors import UnsupportedError
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core import slices
 from anygemm.generators.tensor_core.slices import Sliced
@@ -25,14 +26,13 @@ _BLOCK_SECONDS = 50e-6  # the host's time for one block
 def if_quicker(program: Program, problem: Problem) -> Program | None:
     """A branch with all of the steps."""
     device = program.runtime.device
-    if not isinstance(device, CudaDevice) or device.capability < 80 or program.recipe.kernel:
+    if not isinstance(device, CudaDevice) or device.capability < 80:
         return None
     if not problem.k or problem.is_scattered or not problem.b.is_strided or not (slicing := slicing_of(problem)):
         return None
     if slicing.checks and problem.batch_invariant:  # the number of rows would decide between two roundings
         return None
-    limit = choose(problem, device).estimate / LEAST_GAIN
-    if _passes(device, slicing, problem) >= limit:
+    if _passes(device, slicing, problem) >= (limit := _time_to_beat(problem, device, program.recipe.kernel)):
         return None
     try:
         blocking = budget.slice_blocks(
@@ -44,6 +44,15 @@ def if_quicker(program: Program, problem: Problem) -> Program | None:
     seconds = branch.choice.estimate + (blocking.count - 1) * max(branch.choice.estimate, _BLOCK_SECONDS)
     branch.choice = branch.choice._replace(estimate=seconds)
     return branch if seconds < limit else None
+
+
+def _time_to_beat(problem: Problem, device: CudaDevice, kernel: str | None) -> float:
+    """A kernel that was named or tuned stays, unless it is one for bytes, as a sliced plan's `kernel` is."""
+    try:
+        direct = choose(problem, device, kernel)
+    except UnsupportedError:
+        return math.inf if kernel and kernel.startswith(("cuda.wgmma:", "cuda.mma:")) else 0
+    return 0 if kernel or direct.is_tuned else direct.estimate / LEAST_GAIN
 
 
 def _passes(device: CudaDevice, slicing: Slicing, problem: Problem) -> float:
@@ -74,7 +83,7 @@ def _add_block(program: Program, problem: Problem) -> None:
     block = _Block(program, problem, slicing, device)
     block.add_digits() if slicing.has_digits else block.add_residues()
     seconds = _passes(device, slicing, problem) + sum(choice.estimate for choice in block.choices)
-    program.choice = max(block.choices, key=lambda choice: choice.estimate)._replace(estimate=seconds)
+    program.choice = block.choices[0]._replace(estimate=seconds)
     program.notes.append(f"cut into {'digits' if slicing.has_digits else 'residues'}: {slicing.products} int8 products")
 
 
@@ -166,5 +175,8 @@ class _Block:
         return replace(run, shape=(outer, inner, *run.shape[2:]), strides=strides)
 
     def _emit(self, problem: Problem) -> None:
-        self.choices.append(choice := choose(problem, self.device))
+        """The first is the longest product, and the one that a caller's `kernel` is for."""
+        self.choices.append(
+            choice := choose(problem, self.device, None if self.choices else self.program.recipe.kernel)
+        )
         self.program.add(problem, self.program.runtime, choice)
