@@ -230,6 +230,17 @@ const {{out.word_type}} field_{{place}} = out_field(epilogue({{sums.format(origi
 %   endfor
 %- endmacro
 
+{# Runs its block for this thread's `row` and `column`, where each thread has one result. #}
+% macro one_result()
+const Index result = group * {{threads}} + thread;
+if (result < result_count) {
+    const Index row = result / n % m;
+    const Index column = result % n;
+    {{ locate("result / n / m") }}
+    {{ caller() -}}
+}
+% endmacro
+
 {# Gives the workgroup one tile of one product. #}
 % macro claim_tile(tile_m, tile_n)
 const Index column_tiles = (n + {{tile_n - 1}}) / {{tile_n}};

@@ -1,14 +1,10 @@
-% from "common.c" import kernel, locate, read, finish with context
+% from "common.c" import kernel, one_result, read, finish with context
 // Each thread copies one element from the column that is picked for it, or stores 0 if there is no such column.
 % call kernel()
-const Index result = group * {{threads}} + thread;
-if (result < result_count) {
-    const Index row = result / n % m;
-    const Index column = result % n;
-    {{ locate("result / n / m") }}
-    const Index pick = Index({{ read(picks, "0", "column") }});
-    Sum total = {{zero}};
-    if (pick >= 0 && pick < k_size) { total = {{ read(source, "row", "pick") }}; }
-    {{ finish(["row"], ["column"], "total") }}
-}
+%   call one_result()
+const Index pick = Index({{ read(picks, "0", "column") }});
+Sum total = {{zero}};
+if (pick >= 0 && pick < k_size) { total = {{ read(source, "row", "pick") }}; }
+{{ finish(["row"], ["column"], "total") }}
+%   endcall
 % endcall

@@ -1,17 +1,13 @@
-% from "common.c" import kernel, locate, address, finish with context
+% from "common.c" import kernel, one_result, address, finish with context
 % from "metrics.c" import measure with context
 % import target_file as target with context
 // Each thread looks at one distance, and measures it if the product left it in doubt: that is, negative.
 % call kernel()
-const Index result = group * {{threads}} + thread;
-if (result < result_count) {
-    const Index row = result / n;
-    const Index column = result % n;
-    {{ locate("0") }}
-    const {{out.word_type}} held = {{ target.load(out, address(out, "row", "column")) }};
-    if ({{"held < 0" if out.dtype.itemsize == 8 else "held >= 0x80000000u"}}) {
-        {{ measure("row", "column") -}}
-        {{ finish(["row"], ["column"]) }}
-    }
+%   call one_result()
+const {{out.word_type}} held = {{ target.load(out, address(out, "row", "column")) }};
+if ({{"held < 0" if out.dtype.itemsize == 8 else "held >= 0x80000000u"}}) {
+    {{ measure("row", "column") -}}
+    {{ finish(["row"], ["column"]) }}
 }
+%   endcall
 % endcall

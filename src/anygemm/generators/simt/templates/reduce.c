@@ -1,21 +1,17 @@
-% from "common.c" import kernel, locate, read, finish with context
+% from "common.c" import kernel, one_result, read, finish with context
 // Ends a split product. Each thread adds one result's partial sums, always in the same order, and applies the epilogue.
 // The view `partial` has a row for each split and a column for each result.
 % call kernel()
-const Index result = group * {{threads}} + thread;
-if (result < result_count) {
-    const Index row = result / n % m;
-    const Index column = result % n;
-    {{ locate("result / n / m") }}
-    Sum total = {{zero}};
-    for (Index split = 0; split < split_count; split += {{in_flight}}) {
+%   call one_result()
+Sum total = {{zero}};
+for (Index split = 0; split < split_count; split += {{in_flight}}) {
 %   for next in range(in_flight)
-        const Sum share_{{next}} = {{ read(partial, "min(split + {}, split_count - 1)".format(next), "result") }};
+    const Sum share_{{next}} = {{ read(partial, "min(split + {}, split_count - 1)".format(next), "result") }};
 %   endfor
 %   for next in range(in_flight)
-        if (split + {{next}} < split_count) { total = add(total, share_{{next}}); }
+    if (split + {{next}} < split_count) { total = add(total, share_{{next}}); }
 %   endfor
-    }
-    {{ finish(["row"], ["column"], "total") }}
 }
+{{ finish(["row"], ["column"], "total") }}
+%   endcall
 % endcall
