@@ -197,14 +197,11 @@ def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
     assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
 
 
-@pytest.mark.parametrize(
-    ("shape", "sizes"),
-    [((5000, 5000, 5000), [5000 * 5056 * 2] * 2), ((5000, 512, 5000), []), ((5000, 4096, 4096), [])],
-)
-def test_realigning_copies_only_much_read_rows_that_straddle_cache_lines(shape, sizes):
-    workspace = Workspace(8)
-    Wgmma(H100).emit(product(*shape), WgmmaConfig(128, 256, 4, realign=True), workspace)
-    assert workspace.sizes == sizes
+def test_a_name_that_a_released_version_stored_still_applies():
+    name = (
+        "cuda.wgmma:tile_m=64:tile_n=64:stages=4:cluster_m=1:cluster_n=1:cluster_k=2:slices=1:swap=0:tail=0:alternate=0"
+    )
+    assert candidates(product(16, 4096, 4096), H100, f"{name}:realign=1")[0].name == name
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)

@@ -144,13 +144,6 @@ def test_a_narrow_result_with_reversed_rows(kernel):
     assert (out.read() == a @ b).all()
 
 
-@pytest.mark.parametrize("kernel", [wgmma(128, 256, cluster_m=2, realign=1), wgmma(128, 160, swap=1, realign=1)])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("n", [1048, 136])
-def test_realigned_operands(kernel, layout, n):
-    check(kernel, *factors(1032, n, 200, np.float16), layout)
-
-
 @pytest.mark.parametrize("kernel", FAMILIES)
 @pytest.mark.parametrize("offset", [1, 2, 4])
 def test_unaligned_operands_and_results(kernel, offset):

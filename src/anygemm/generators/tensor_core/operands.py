@@ -161,11 +161,6 @@ class TensorOperand:
         run_bytes = stored.runs(3)[0].size * self.dtype.itemsize  # no chunk may span two
         return alignment_of(stored.alignment_along(3), run_bytes * (len(stored.runs(3)) > 1))
 
-    @property
-    def straddles_lines(self) -> bool:
-        """Whether its rows are long and do not start on a cache line, as a copy's would."""
-        return self.alignment < self.pitch
-
     @functools.cached_property
     def crowding(self) -> float:
         """How many rows share a cache line, or 0 if each has its own."""

@@ -18,7 +18,7 @@ _DEEP_STEPS = 112  # from here on a cluster's eight blocks may be too few to div
 
 
 def choices(device: CudaDevice, problem: Problem, common_only: bool = False) -> Iterator[WgmmaConfig]:
-    """Some may be too large for the types; the family leaves those out. None realigns, as that seldom gains."""
+    """Some may be too large for the types; the family leaves those out."""
     if problem.b.coded:
         yield from (each for each in _decoding_choices(device, inputs_of(problem, True)) if each.stages > 2)
         return

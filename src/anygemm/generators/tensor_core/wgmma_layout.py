@@ -27,7 +27,6 @@ MAX_CLUSTER = 8
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
 _DECODING_REGISTERS = 40
 _FOLDING_COST = 3  # simple operations, for each word of a record
-_MANY_READERS = 1024  # lines of the other operand. With fewer, a copy costs more than aligned loads can save
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,6 @@ class WgmmaConfig:
     swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
     tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
     alternate: bool = False  # each warpgroup takes whole tiles, and runs its epilogue while the other multiplies
-    realign: bool = False  # first copies the much-read operands whose rows straddle cache lines
 
     @property
     def cluster(self) -> int:
@@ -70,7 +68,7 @@ def half_of(device: CudaDevice) -> int:
 
 
 @per_problem
-def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
+def inputs_of(problem: Problem, swap: bool) -> Inputs:
     out = problem.out
     stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
     problem = rewrite.transposed(problem) if swap else problem
@@ -80,8 +78,6 @@ def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
     if problem.a.coded:
         arithmetic = arithmetic._replace(step_bytes=BLOCK * arithmetic.a.itemsize)
     a, b = operands_of(problem, arithmetic, transposes=(halves or arithmetic.is_tf32, halves and not problem.a.coded))
-    if realign and not (problem.groups or problem.a.coded):
-        a, b = _realigned(a, readers=problem.n), _realigned(b, readers=problem.m)
     if swap:
         a, b = replace(a, name="B"), replace(b, name="A")
     cost = 0
@@ -92,11 +88,6 @@ def inputs_of(problem: Problem, swap: bool, realign: bool = False) -> Inputs:
     return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
 
 
-def _realigned(operand: TensorOperand, readers: int) -> TensorOperand:
-    """TMA makes two requests of a box's row that straddles cache lines, and makes them again for each tile."""
-    return replace(operand, staged=True) if operand.straddles_lines and readers >= _MANY_READERS else operand
-
-
 def may_alternate(inputs: Inputs) -> bool:
     """Whether the loop over K is the plain one, and the same length for every tile."""
     arithmetic = inputs.arithmetic
@@ -105,7 +96,7 @@ def may_alternate(inputs: Inputs) -> bool:
 
 
 def layout_of(problem: Problem, config: WgmmaConfig) -> "Layout":
-    return Layout(config, inputs_of(problem, config.swap, config.realign))
+    return Layout(config, inputs_of(problem, config.swap))
 
 
 class Layout:

@@ -20,7 +20,7 @@ class Cut(NamedTuple):
 
 def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut | None:
     """The tail is the last rows of jobs, or the corner in which the schedule ends: whichever is smaller."""
-    problem, arithmetic, a, b, *_ = inputs_of(problem, config.swap, config.realign)
+    problem, arithmetic, a, b, *_ = inputs_of(problem, config.swap)
     if problem.batch_count > 1 or problem.groups or problem.is_symmetric or a.staged or b.staged or arithmetic.split:
         return None
     height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
