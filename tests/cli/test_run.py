@@ -65,6 +65,7 @@ def test_the_report_goes_to_standard_error_even_if_the_program_fails(tmp_path):
 def test_a_missing_script_is_named(tmp_path):
     status, _, errors = outcome(tmp_path, "-m", "anygemm", "run", "absent.py")
     assert status == 2 and "can't open file" in errors and "absent.py" in errors
+    assert "stands in for python" in outcome(tmp_path, "-m", "anygemm", "run", "python", "script.py")[2]
 
 
 @pytest.mark.parametrize(

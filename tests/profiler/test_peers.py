@@ -9,6 +9,7 @@ from anygemm.errors import UnavailableError
 from anygemm.profiler import peers
 from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Schedule
+from anygemm.profiler.data import Distribution
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import cast_type
@@ -83,11 +84,15 @@ def test_a_route_that_refuses_slices_stays_in_the_race(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "k", "wide"),
-    [("s8", 1024, "float32"), ("s8", 1025, "float64"), ("s32", 2, "None"), ("f16", 9, "float32"), ("f64", 9, "None")],
+    ("name", "k", "value", "wide"),
+    [
+        *[("s8", 1024, -128, "float32"), ("s8", 1025, -128, "float64"), ("s32", 2, 2**30, "None")],
+        *[("s64", 9, 1, "float32"), ("f16", 9, 1, "float32"), ("f64", 9, 1, "None")],
+    ],
 )
-def test_a_peer_may_cast_only_where_that_is_exact(name, k, wide):
-    assert str(cast_type(Case.of(4, 4, k, name))) == wide
+def test_a_peer_may_cast_only_where_that_is_exact(name, k, value, wide):
+    operands = Operands(Case.of(4, 4, k, name), runtime_for("cpu"), Distribution("uniform", (value, value)))
+    assert str(cast_type(operands)) == wide
 
 
 @pytest.mark.parametrize("fault", [lambda out: None, lambda out: out.fill(0)], ids=["idle", "zeros"])

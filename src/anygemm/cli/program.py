@@ -67,6 +67,8 @@ class Invocation(NamedTuple):
                 source = Path(path).read_bytes()
             except OSError as error:
                 print(f"anygemm: can't open file {path!r}: [Errno {error.errno}] {error.strerror}", file=sys.stderr)
+                if Path(path).name.startswith("python"):
+                    print("anygemm run stands in for python, as in: anygemm run script.py", file=sys.stderr)
                 sys.exit(2)
             _search_first(os.path.dirname(os.path.realpath(path)))
             namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))

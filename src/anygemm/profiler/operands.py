@@ -49,6 +49,11 @@ class Operands:
     def b(self) -> OperandPool:
         return self.pools["b"]
 
+    @functools.cached_property
+    def largest_term(self) -> int:
+        """The most that a product of two of the integer factors' elements can be."""
+        return math.prod(max(int(each.max()), -int(each.min())) for each in (self.a.numpy(), self.b.numpy()))
+
     def rotation(self, copies: dict[str, list[Any]] | None = None) -> list[dict[str, Any]]:
         """The arguments of each turn, which then repeat: our own arrays, or another library's view of each copy."""
         if not copies:

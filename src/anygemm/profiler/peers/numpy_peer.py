@@ -49,7 +49,7 @@ def einsum_routes(operands: Operands) -> list[Route]:
 
 
 def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[Route]:
-    case, wide = operands.case, cast_type(operands.case)
+    case, wide = operands.case, cast_type(operands)
 
     def finish(total: Values, c: Values | None = None, bias: Values | None = None) -> Values:
         if case.alpha != 1:
@@ -77,7 +77,7 @@ def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[
     if wide is None and case.flops > _LONGEST_WAIT and too_slow(direct, arguments, case):
         raise UnsupportedError("it has no BLAS for the type, and would take many seconds")
     bare = case.is_plain and own is np.matmul
-    return host_routes(_matmul if bare else direct, cast if wide else None, case, arguments, way)
+    return host_routes(_matmul if bare else direct, cast if wide else None, operands, arguments, way)
 
 
 def _matmul(a: Values, b: Values, out: Values) -> None:

@@ -13,6 +13,7 @@ from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Work
+from anygemm.profiler.operands import Operands
 
 Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
 Product = Callable[..., Any]  # as `matmul`: takes a, b and perhaps `out`, and returns the result
@@ -47,13 +48,12 @@ def einsum_route(einsum: Callable[..., Any], case: Any, rotation: Sequence[dict[
     return Route("einsum", work, checked_work)
 
 
-def cast_type(case: Case) -> DType | None:
+def cast_type(operands: Operands) -> DType | None:
     """The BLAS type that the factors could be cast to without a loss, unless they have it already."""
+    case = operands.case
     a, b = case.a.dtype, case.b.dtype
     if dtypes.is_exact(a) and dtypes.is_exact(b):
-        largest = float(case.k)
-        for dtype in (a, b):
-            largest *= 1 if dtype == dtypes.BOOL else max(np.iinfo(dtype).max, -np.iinfo(dtype).min)
+        largest = case.k * operands.largest_term  # anygemm too looks at the values
         return dtypes.FLOAT32 if largest <= 2**24 else dtypes.FLOAT64 if largest <= 2**53 else None
     wide = dtypes.promote(dtypes.promote(dtypes.promote(a, b), case.c.dtype), dtypes.FLOAT32)
     return None if a == b == case.c.dtype == wide else wide
@@ -100,13 +100,13 @@ def ways_to_multiply(matmul: Product, case: Case) -> dict[str, Product]:
 
 
 def host_routes(
-    direct: Function, cast: Function | None, case: Case, arguments: dict[str, Any], way: str = ""
+    direct: Function, cast: Function | None, operands: Operands, arguments: dict[str, Any], way: str = ""
 ) -> list[Route]:
     """The library's own call, and casting to a BLAS type and back where that loses nothing."""
     routes = [Route(f"matmul{way}", rotating(direct, [arguments]))]
     if cast is None:
         return routes
     with contextlib.suppress(*REFUSALS):  # whether it refuses the case itself is for the race to find
-        if too_slow(direct, arguments, case):
+        if too_slow(direct, arguments, operands.case):
             routes = []
-    return [*routes, Route(f"cast to {cast_type(case)}{way}", rotating(cast, [arguments]))]
+    return [*routes, Route(f"cast to {cast_type(operands)}{way}", rotating(cast, [arguments]))]

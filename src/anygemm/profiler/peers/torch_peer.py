@@ -67,9 +67,11 @@ def einsum_routes(operands: Operands) -> list[Route]:
 def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul: Product) -> list[Route]:
     import torch
 
-    case, wide, kind = operands.case, cast_type(operands.case), operands.runtime.device.kind
+    case, kind = operands.case, operands.runtime.device.kind
     if kind == "cuda":
         return [Route(f"matmul{way}", rotating(_with_precision(_direct(case, kind, matmul), case), rotation))]
+
+    wide = cast_type(operands)
 
     def cast(a: Any, b: Any, out: Any, **addends: Any) -> None:
         dtype = getattr(torch, str(wide))
@@ -77,7 +79,7 @@ def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul
         total = _finish(case, matmul(a, a.mT if case.symmetric else b.to(dtype)), **addends)
         out.copy_(total.long() if out.element_size() < 4 and not out.is_floating_point() else total)
 
-    return host_routes(_direct(case, kind, matmul), cast if wide else None, case, rotation[0], way)
+    return host_routes(_direct(case, kind, matmul), cast if wide else None, operands, rotation[0], way)
 
 
 def _direct(case: Case, kind: str, matmul: Product) -> Function:
