@@ -4,7 +4,7 @@ In registers a complex vector is interleaved as in memory, a bool is one bit, an
 integer. Memory past the `count` elements asked for is never touched.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -133,11 +133,19 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
                 result.set(load_part())
         return result.get()
 
+    def lane_by_lane(offsets: Iterable[Value]) -> Value:
+        return concatenate([(address + offset).load(vector_type(dtype, 1)) for offset in offsets])
+
+    def some_lanes(step: Value) -> Value:
+        """Those past the end repeat the last, and are cleared. A vector built in memory would stall its load."""
+        result = code.variable(zeros)
+        with code.when(wanted > 0):
+            loaded = lane_by_lane(step * (wanted - 1).at_most(lane) for lane in range(lanes))
+            result.set(_mask(wanted, dtype, lanes).select(loaded, zeros))
+        return result.get()
+
     if stride is not None and can_unroll(dtype, lanes):
-        return whole_or_part(
-            lambda: concatenate([(address + stride * lane).load(vector_type(dtype, 1)) for lane in range(lanes)]),
-            lambda: one_by_one(stride),
-        )
+        return whole_or_part(lambda: lane_by_lane(stride * lane for lane in range(lanes)), lambda: some_lanes(stride))
     if stride is not None:
         return one_by_one(stride)
     if count is None:
