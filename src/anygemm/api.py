@@ -49,7 +49,7 @@ def matmul(
         dtype: The result's type; else `out`'s; else the promotion of `a` and `b`. Sums are at least this wide.
         device: "cpu", "cuda", "opencl" or "webgpu", with an optional ":N". Host operands are copied there and back.
         kernel: A kernel's name, or a glob to choose among.
-        precision: For float32: "split" or "tf32" permit the tensor cores.
+        precision: "split" permits narrower tensor cores for float32, float64 and complex128, and "tf32" for float32.
             For quantised weights: "int8" permits rounding `a` to 8 bits.
         memory: A budget in bytes on the computing device. Larger problems are done in blocks.
         batch_invariant: Makes a row's bits independent of the other rows, their number and the thread count.

@@ -40,23 +40,25 @@ _MULTIPLY_ADD_SLOTS = {
 
 MODEL = CostModel(
     {
-        "launch": 795,
-        "batched": 226,
-        "operands": 111,
-        "shares": 155,
-        "code": 1.56,
-        "first_ending": 1.63,
-        "reduction": 1470,
-        "rounds": 124,
-        "slice_sums": 2.65,
-        "narrow_stores": 0.506,
+        "launch": 791,
+        "batched": 204,
+        "operands": 122,
+        "shares": 180,
+        "code": 1.46,
+        "first_ending": 1.67,
+        "reduction": 1430,
+        "rounds": 136,
+        "slice_sums": 2.43,
+        "narrow_stores": 0.535,
+        "decoding": 0.262,
+        "rereads": 0.158,
     },
     (
-        {"issue": 1.03, "ending": 0.885},
-        {"lines": 0.496, "stores": 9.77},
-        {"fetched": 0.16},
-        {"reads": 1.14, "writes": 1.02},
-        {"steps": 515, "lone_issue": 0.557},
+        {"issue": 0.999, "ending": 0.833},
+        {"lines": 0.274, "stores": 9.69},
+        {"fetched": 0.176},
+        {"reads": 0.972, "writes": 1.03, "straddled": 1.2},
+        {"steps": 489, "lone_issue": 0.997},
     ),
 )
 
@@ -127,7 +129,8 @@ class SimtFamily(ModelledFamily[ConfigT]):
         launch = _EMULATED_LAUNCH_COST if device.emulated else _LAUNCH_COSTS[device.kind]
         common = {"launch": launch, "batched": problem.batch_count > 1, "operands": bool(problem.operands)}
         reduction = {
-            "reduction": launch,
+            "launch": 2 * launch - 1,  # the next rate includes one of CUDA's
+            "reduction": 1,
             "rounds": ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT),
             "slice_sums": splits * self._sum_bytes(problem) * 1e9 / device.bandwidth,
         }

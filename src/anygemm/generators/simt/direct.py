@@ -1,6 +1,7 @@
 """The kernel for products that memory limits, templates/direct.c: few rows or columns, tiny matrices, and K = 0."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -106,6 +107,9 @@ class Direct(SimtFamily[Patch]):
             "lines": warps * steps * lines * cycle,  # the L1 cache's turns
             "stores": warps * stores * cycle,
             "fetched": per_core * steps * fetched * self.device.cores * 1e9 / self.device.bandwidth,
+            "decoding": bool(problem.b.coded) * (warps / 4 * steps * decoded) * cycle,
+            "rereads": (min(problem.m, problem.n) > 8) * warps * steps * lines * cycle,
+            "straddled": sum(self._straddled(problem, config)) * 1e9 / self.device.bandwidth,
             "steps": lone_steps,
             "lone_issue": lone_steps * slots * cycle,
         }
@@ -228,6 +232,14 @@ class Direct(SimtFamily[Patch]):
                 line_bytes = max(group[index] * side * itemsize, min(64, abs(matrix.strides[3])))
                 fetched = group[2] * config.depth * line_bytes
             yield loads, loads * 32 / together * max(lines, 1) * part[3], fetched * group[3]
+
+    def _straddled(self, problem: Problem, config: Patch) -> Iterator[float]:
+        """The bytes that memory sends in vain, where a workgroup reads short, unaligned pieces of columns."""
+        group = self._extents(problem, config, self._threads(problem, config))
+        for index, (side, matrix) in enumerate(_sides(problem, config)):
+            if not (matrix.coded or runs_along_rows(matrix)) and group[index] * side < matrix.shape[2]:
+                piece = group[index] * side * matrix.dtype.itemsize
+                yield matrix.byte_count * (64 - math.gcd(64, matrix.strides[3])) / max(piece, 64)
 
     def _extents(self, problem: Problem, config: Patch, threads: int) -> tuple[int, int, int, int]:
         """How many row lanes, column lanes, lanes of K and products so many consecutive threads cover."""

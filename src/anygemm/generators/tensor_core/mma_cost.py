@@ -11,19 +11,19 @@ from anygemm.problem.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {
-        "lone_stores": 38.4,
-        "unshared_writes": 0.412,
-        "launch": 1460,
-        "copies": 1550,
+        "lone_stores": 39.1,
+        "unshared_writes": 0.389,
+        "launch": 1470,
+        "copies": 1570,
         "copying": 1.44,
-        "reduction": 2050,
-        "slice_sums": 1.18,
+        "reduction": 2100,
+        "slice_sums": 1.12,
     },
     (
-        {"products": 0.94, "small_chunks": 1.25, "held_chunks": 0.465, "stores": 5.41, "warps": 159, "decoding": 0.52},
-        {"requests": 3.06},
-        {"reads": 0.94, "writes": 0.959},
-        {"steps": 181, "held_steps": 157, "lone_products": 0.427, "lone_chunks": 9.56, "lone_decoding": 0.933},
+        {"products": 0.947, "small_chunks": 1.44, "held_chunks": 1.39, "stores": 5.15, "warps": 153, "decoding": 0.523},
+        {"requests": 2.99},
+        {"reads": 0.966, "writes": 0.995},
+        {"steps": 183, "held_steps": 178, "lone_products": 0.468, "lone_chunks": 7.52, "lone_decoding": 0.819},
     ),
 )
 
