@@ -57,7 +57,7 @@ MODEL = CostModel(
         {"issue": 0.999, "ending": 0.833},
         {"lines": 0.274, "stores": 9.69},
         {"fetched": 0.176},
-        {"reads": 0.972, "writes": 1.03, "straddled": 1.2},
+        {"reads": 0.972, "writes": 1.03, "straddled": 2.97},
         {"steps": 489, "lone_issue": 0.997},
     ),
 )

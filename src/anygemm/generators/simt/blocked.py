@@ -200,7 +200,8 @@ class GpuBlocked(SimtFamily[Tile]):
             lanes_n=lanes_n,
             a_staging=Staging.of(a, a_view, self.k_per_term, config.tile_m, config),
             b_staging=Staging.of(b, b_view, self.k_per_term, config.tile_n, config),
-            is_checked=self.device.kind == "webgpu",
+            loads_last=self.device.kind != "webgpu",  # Vulkan would put them off until their use
+            in_pairs=self.device.kind == "webgpu" and config.tile_k <= 16 * self.k_per_term,
             packed=self.k_per_term > 1,
             grouped=problem.groups is not None,
             wide_ends=problem.groups is not None and problem.groups.ends.dtype == dtypes.INT64,

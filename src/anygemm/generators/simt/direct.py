@@ -239,7 +239,7 @@ class Direct(SimtFamily[Patch]):
         for index, (side, matrix) in enumerate(_sides(problem, config)):
             if not (matrix.coded or runs_along_rows(matrix)) and group[index] * side < matrix.shape[2]:
                 piece = group[index] * side * matrix.dtype.itemsize
-                yield matrix.byte_count * (64 - math.gcd(64, matrix.strides[3])) / max(piece, 64)
+                yield matrix.byte_count * (32 - math.gcd(32, matrix.strides[3])) / max(piece, 32)
 
     def _extents(self, problem: Problem, config: Patch, threads: int) -> tuple[int, int, int, int]:
         """How many row lanes, column lanes, lanes of K and products so many consecutive threads cover."""

@@ -2,8 +2,8 @@
 % from "grouped.c" import claim_grouped_tile with context
 % set sides = ((a, a_staging), (b, b_staging))
 % set depth = tile_k // (4 if packed else 1)
-{# Where the compiler checks every index and counts every trip, a trip takes two steps, whose stages are constants. #}
-% set stages = (0, 1) if is_checked else ("stage",)
+{# WGSL checks every index and counts every trip, so short steps go in pairs, whose stages are constants. #}
+% set stages = (0, 1) if in_pairs else ("stage",)
 
 {# What a tile holds for one row of a staged patch: a value, or four bytes of K in one word. #}
 % macro term(view, i, j)
@@ -113,10 +113,10 @@ const i32 column_quad = warp % {{warps_n}} * {{lanes_n * thread_n // 4}} + lane 
 %   set trip = tile_k * stages|length
 const Index trip_count = max((k_end - k_begin + {{trip - 1}}) / {{trip}}, Index(1));
 Index k = k_end - trip_count * {{trip}};
-{{ "i32 stage = 0;" if not is_checked }}
+{{ "i32 stage = 0;" if not in_pairs }}
 {{ load_tiles("{} >= k_begin") -}}
 {{ store_tiles(0) -}}
-{{ load_next_tiles("{} >= k_begin" if is_checked else None) -}}
+{{ load_next_tiles("{} >= k_begin" if in_pairs else None) -}}
 barrier();
 %   for parity in range(2)
 %     for i in range(thread_m // 4)
@@ -130,9 +130,9 @@ Terms b_fragment_{{parity}}_{{j}};
 
 for (Index trip = 0; trip < trip_count; trip += 1) {
 %   for stage in stages
-%     set next = 1 - stage if is_checked else stage
-%     if is_checked
-    // The last loads repeat a step, which costs less than a branch. The checks keep them within the operands.
+%     set next = 1 - stage if in_pairs else stage
+%     if in_pairs
+    // The last loads repeat a step, which costs less than a branch. WGSL keeps them within the operands.
     {{ store_tiles(next) -}}
     k = min(k + {{tile_k}}, k_end - {{tile_k}});
     {{ load_tiles() -}}
@@ -141,14 +141,15 @@ for (Index trip = 0; trip < trip_count; trip += 1) {
     {{ read_fragments(now + 1, stage) -}}
     {{ multiply_fragments(now) -}}
 %     endfor
-%     if not is_checked
+%     if not in_pairs
     stage ^= 1;
     {{ store_tiles(next) -}}
+    {{ load_next_tiles() if not loads_last -}}
 %     endif
     barrier();
     {{ read_fragments(0, next) -}}
     {{ multiply_fragments(depth - 1) -}}
-    {{ load_next_tiles() if not is_checked -}}
+    {{ load_next_tiles() if loads_last -}}
 %   endfor
 }
 
