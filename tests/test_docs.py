@@ -21,7 +21,7 @@ def examples(name):
     return re.findall(r"^```py(?:thon)?\n(.*?)^```", TEXTS[name], re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", filter(examples, PAGES))
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}

@@ -132,6 +132,11 @@ def test_extreme_integers_and_a_deep_k_overflow_nothing(always, types, k):
     np.testing.assert_array_equal(on_gpu(a, b, dtype=result), (a.astype("i8") @ b.astype("i8")).astype(result))
 
 
+def test_floats_with_a_deep_k(always):
+    a, b = small_integers((20, 2 * MOST_DEPTH + 5), "f8"), small_integers((2 * MOST_DEPTH + 5, 30), "f8", 1)
+    np.testing.assert_array_equal(on_gpu(a, b, precision="split"), a @ b)
+
+
 @pytest.mark.parametrize("dtype", ["i2", "i4", "i8", "f8", "c16"])
 @pytest.mark.parametrize("batches", [((2, 3), (2, 3)), ((2, 1), (1, 3)), ((), (3,)), ((3,), ())])
 def test_batches_with_an_epilogue_in_place(always, dtype, batches):

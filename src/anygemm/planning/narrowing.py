@@ -32,7 +32,7 @@ def add(program: Program, problem: Problem, direct: Choice) -> None:
     # Modulo the sums' type an operand as wide is the same if signed, and a small negative number is then small.
     signed = np.dtype(f"i{problem.accumulator.itemsize}")
     a, b = (_as_signed(each, signed) for each in (problem.a, problem.b))
-    too_wide = 2**16 if signed == INT32 else 2**54 // problem.k
+    too_wide = 2**16 if signed == INT32 else 2**54 // problem.k  # for int16; for float64's sums
     look = Compute(runtime, preparations(runtime.device).ranging(runtime.device, a, b, ranges, too_wide))
     start = program.branch()
 

@@ -20,7 +20,7 @@ from anygemm.problem.slicing import MOST_DEPTH, Slicing, remainder, slicing_of
 from anygemm.scaling.blocks import BudgetError
 
 _PASS_SECONDS, _PASS_BANDWIDTH = 4e-6, 0.75  # of cutting or joining: its start, and its share of the device's peak
-_BLOCK_SECONDS = 50e-6  # the host's time for one block
+_BLOCK_SECONDS = 50e-6  # the host's time for one block's launches
 
 
 def if_quicker(program: Program, problem: Problem) -> Program | None:
@@ -41,9 +41,9 @@ def if_quicker(program: Program, problem: Problem) -> Program | None:
     except BudgetError:
         return None
     assert branch.choice
-    seconds = branch.choice.estimate + (blocking.count - 1) * max(branch.choice.estimate, _BLOCK_SECONDS)
-    branch.choice = branch.choice._replace(estimate=seconds)
-    return branch if seconds < limit else None
+    seconds = branch.choice.estimate
+    branch.choice = branch.choice._replace(estimate=blocking.count * seconds)
+    return branch if blocking.count * max(seconds, _BLOCK_SECONDS) < limit else None
 
 
 def _time_to_beat(problem: Problem, device: CudaDevice, kernel: str | None) -> float:
@@ -176,7 +176,6 @@ class _Block:
 
     def _emit(self, problem: Problem) -> None:
         """The first is the longest product, and the one that a caller's `kernel` is for."""
-        self.choices.append(
-            choice := choose(problem, self.device, None if self.choices else self.program.recipe.kernel)
-        )
+        choice = choose(problem, self.device, None if self.choices else self.program.recipe.kernel)
+        self.choices.append(choice)
         self.program.add(problem, self.program.runtime, choice)
