@@ -223,7 +223,9 @@ copyreg.pickle(Array, lambda array: (to_device, (array.numpy(), array.device)))
 
 
 def torch_routing() -> Any:
-    if not sys.modules["torch"].compiler.is_compiling() and "anygemm.torch_ops.routing" not in sys.modules:
+    import torch
+
+    if not torch.compiler.is_compiling() and "anygemm.torch_ops.routing" not in sys.modules:
         import_whole("anygemm.torch_ops.routing")  # the compiler could not follow this
     from anygemm.torch_ops import routing
 

@@ -144,3 +144,10 @@ def test_gradients_when_every_term_is_a_tensor(random):
 
     inputs = random(3, 3), random(), random()
     assert_close(*(torch.autograd.grad(function(*inputs), inputs) for function in (compiled(call), call)))
+
+
+def test_compiling_does_not_depend_on_what_is_imported(random):
+    """The compiler walks through any dictionary that it is shown, and fails if an import changes it meanwhile."""
+    inputs = random(6, 4), random(3, 4), random(3), random(2, 3, 3), torch.tensor([2, 5], device=random(1).device)
+    guards = torch._dynamo.explain(lambda *inputs: ag.einsum("ij,ij", model(*inputs), inputs[0]))(*inputs).out_guards
+    assert guards and not [guard.name for guard in guards if ".modules" in guard.name]

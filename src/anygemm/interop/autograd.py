@@ -1,6 +1,8 @@
-"""Decides whether a call must go through PyTorch's dispatcher, and does so without importing PyTorch."""
+"""Decides whether a call must go through PyTorch's dispatcher, and does so without importing PyTorch.
 
-import sys
+PyTorch's compiler traces this, so it must not look in `sys.modules`, which any import may change under it.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,15 @@ _NO_TENSORS = frozenset({np.ndarray, int, float})  # these are quicker to look u
 
 def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
     """Whether PyTorch has to see the call: to record, cast or differentiate it, or to hand it to a subclass."""
-    torch = sys.modules.get("torch")
-    tensor_type = getattr(torch, "Tensor", None)  # another thread may be importing it
-    if torch is None or tensor_type is None:
-        return False
     has_tensor, subclassed = False, []
     for value in values:
-        if value is not None and type(value) not in _NO_TENSORS and isinstance(value, tensor_type):
+        if value is not None and type(value) not in _NO_TENSORS and hasattr(type(value), "__torch_dispatch__"):
+            if not has_tensor:
+                import torch
             if value.requires_grad and torch.is_grad_enabled():
                 return True
             has_tensor = True
-            if type(value) is not tensor_type and type(value) is not torch.nn.Parameter:
+            if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
                 subclassed.append(value)
     return has_tensor and (
         is_recording(torch)

@@ -30,7 +30,9 @@ def defers_in_numpy(array: Any) -> bool:
 
 def defers_in_torch(tensor: Any) -> bool:
     """Likewise `torch.matmul`, as for a sharded or a quantised tensor."""
-    cls, torch = type(tensor), sys.modules["torch"]
+    import torch
+
+    cls = type(tensor)
     hook = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
     plain = torch.Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__
     return hook not in plain or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
