@@ -12,11 +12,11 @@ from numpy import ndarray
 from anygemm import dispatch, interop, packing, shortcut
 from anygemm.arguments import checked_offsets, layer_terms, record_arguments, single_out, sort_arguments, terms_of
 from anygemm.errors import UnavailableError
-from anygemm.forking import import_whole
 from anygemm.generators.family import Device, Family
 from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
 from anygemm.interop.autograd import needs_operator
+from anygemm.preparation import import_whole
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import DEFAULTS, Recipe

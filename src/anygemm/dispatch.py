@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygemm import interop, shortcut
-from anygemm.forking import import_whole
 from anygemm.interop import ADAPTERS
 from anygemm.interop.meaning import defers_in_numpy
 from anygemm.planning import fallback
 from anygemm.planning.cache import plan_for
+from anygemm.preparation import import_whole
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
 

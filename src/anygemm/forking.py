@@ -3,12 +3,10 @@
 # Fork's hooks run latest first. These two modules' hooks take locks that the awaited work may need, so precede ours.
 import concurrent.futures.thread  # noqa: F401
 import contextlib
-import importlib
 import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 _changed = threading.Condition()
 _busy: list[int] = []  # a thread's identity, once for each block that it is inside
@@ -26,12 +24,6 @@ def unforkable() -> Iterator[None]:
         with _changed:
             _busy.remove(thread)
             _changed.notify_all()
-
-
-@unforkable()
-def import_whole(name: str) -> Any:
-    """For a module that is imported on first use."""
-    return importlib.import_module(name)
 
 
 def _wait_for_the_others() -> None:

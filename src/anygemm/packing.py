@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm import dispatch, interop
-from anygemm.forking import unforkable
 from anygemm.interop.adapter import Allocator
 from anygemm.interop.array import Array, Borrowed, OwnAdapter, OwnArray
 from anygemm.interop.meaning import labels_of
+from anygemm.preparation import preparing
 from anygemm.problem import dtypes
 from anygemm.problem.metrics import real_for
 from anygemm.problem.normalise import copying
@@ -57,7 +57,7 @@ class _PackedAdapter(OwnAdapter):
 interop.ADAPTERS[Packed] = _PackedAdapter()
 
 
-@unforkable()
+@preparing()
 def pack(b: Any) -> Packed:
     if isinstance(b, Packed):
         return b

@@ -9,12 +9,12 @@ import numpy as np
 
 from anygemm import dispatch, interop
 from anygemm.errors import UnsupportedError
-from anygemm.forking import import_whole, unforkable
 from anygemm.interop import ADAPTERS
 from anygemm.interop.constants import beside, one_beside
 from anygemm.interop.rearranging import as_matmul
 from anygemm.planning import fallback
 from anygemm.planning.cache import remember
+from anygemm.preparation import import_whole, preparing
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.formula import PLAIN
@@ -94,7 +94,7 @@ def steps_for(
     return steps
 
 
-@unforkable()
+@preparing()
 def _new_steps(subscripts: str, forms: Sequence[Form], has_out: bool, optimize: Any, recipe: Recipe) -> list[PairStep]:
     shapes, types = [tuple(shape) for shape, _ in forms], [dtypes.parse(dtype) for _, dtype in forms]
     count = len(forms) - has_out

@@ -10,8 +10,8 @@ import numpy as np
 from anygemm import dispatch, interop, packing
 from anygemm.api import DeviceLike, KernelLike, torch_routing
 from anygemm.arguments import single_out
-from anygemm.forking import import_whole
 from anygemm.interop.autograd import needs_operator
+from anygemm.preparation import import_whole
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.metrics import METRICS

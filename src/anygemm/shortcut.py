@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm import interop, probing
-from anygemm.forking import unforkable
 from anygemm.planning import cache
+from anygemm.preparation import preparing
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT
 from anygemm.problem.problem import Problem
 from anygemm.problem.promotion import decide_types
@@ -51,7 +51,7 @@ def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> boo
     return bool(launch)
 
 
-@unforkable()
+@preparing()
 def _meet(arrays: Sequence[Any]) -> bool:
     from anygemm.runtimes.cpu.native.arrays import layouts_hold, own_reader, reader_for
     from anygemm.runtimes.cpu.native.call import native_call
@@ -81,7 +81,7 @@ def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     if not hasattr(launcher, "native"):
         return None
     if device.kind != "cpu":
-        with unforkable():
+        with preparing():
             content = launcher.native()
         return _Launch(content, launcher, stream=stream_reader(device.index)) if content else None
     if launcher.is_long:
@@ -91,7 +91,7 @@ def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     return _Launch(content() if launcher.useful_threads == 1 else content, launcher, not is_brief)
 
 
-@unforkable()
+@preparing()
 def _general_launch(plan: CallPlan, key: bytes) -> _Launch:
     from anygemm.generators.cpu.unplanned import largest_launch
     from anygemm.runtimes.cpu.native.shapes import kind_of

@@ -11,7 +11,8 @@ from anygemm.accelerating import tally
 from anygemm.accelerating.importing import ImportWatch
 from anygemm.accelerating.tally import Reading
 from anygemm.errors import warn_once
-from anygemm.forking import import_whole, unforkable
+from anygemm.forking import unforkable
+from anygemm.preparation import import_whole
 
 _lock = threading.RLock()
 _active: set["Acceleration"] = set()

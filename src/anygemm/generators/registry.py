@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from anygemm.errors import UnsupportedError
-from anygemm.forking import unforkable
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import parse_name
+from anygemm.preparation import preparing
 
 # Each package has a `families(device)`, and is imported only when a device of its kind is used.
 PACKAGES = {
@@ -22,13 +22,13 @@ PACKAGES = {
 
 
 @functools.cache
-@unforkable()
+@preparing()
 def families(device: Device) -> tuple[Family[Any], ...]:
     packages = [importlib.import_module(f"anygemm.generators.{name}") for name in PACKAGES[device.kind]]
     return tuple(family for package in packages for family in package.families(device))
 
 
-@unforkable()
+@preparing()
 def preparations(device: Device) -> Any:
     """The module with the device's launches that are not products."""
     if device.kind == "rocm":

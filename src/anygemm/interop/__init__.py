@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.forking import import_whole
 from anygemm.interop import dlpack
 from anygemm.interop.adapter import Adapter
 from anygemm.interop.array import Array, ArrayAdapter, Borrowed
 from anygemm.interop.guests import Guest, admit
 from anygemm.interop.meaning import check_labels, has_own_product
 from anygemm.interop.numpy import NumpyAdapter
+from anygemm.preparation import import_whole
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.runtimes.runtime import Runtime
 

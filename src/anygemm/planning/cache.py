@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib  # noqa: F401  # the planner needs it, and an import with no memory to spare leaves it half made
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from anygemm.forking import unforkable
 from anygemm.interop import ADAPTERS
 from anygemm.planning import fallback
 from anygemm.planning.overlap import overlaps
+from anygemm.preparation import preparing
 from anygemm.problem.normalise import A_SLOT, B_SLOT
 from anygemm.problem.recipe import Recipe
 from anygemm.runtimes.runtime import Address
@@ -51,7 +50,7 @@ def _new_plan(recipe: Recipe, arrays: Sequence[Any]) -> CallPlan | None:
     if arrays[0] is None or arrays[1] is None:
         raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
     recipe = recipe.checked()
-    with unforkable():
+    with preparing():
         from anygemm.planning.plan import CallPlan  # a program that leaves all its products to NumPy never needs it
 
         return None if fallback.takes(recipe, arrays) else CallPlan(recipe, arrays)

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from anygemm.forking import unforkable
 from anygemm.generators.registry import eligible_families, preparations
 from anygemm.interop.dlpack import host_array
 from anygemm.planning import budget, contracting, decoding, reducing, searching
 from anygemm.planning.alternatives import emit_quickest
 from anygemm.planning.program import Program, repeated
 from anygemm.planning.steps import Compute, Loop, Turn
+from anygemm.preparation import preparing
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.features import Feature
 from anygemm.problem.normalise import OUT_SLOT, Product, copying, normalise
@@ -145,7 +145,7 @@ def _group_by_group(program: Program, problem: Problem) -> None:
     assert groups
 
     @functools.lru_cache(maxsize=256)
-    @unforkable()
+    @preparing()
     def planned(rows: int, has_b: bool) -> Program:
         part = rewrite.moving_window(problem, (1, 1, rows, problem.n, problem.k), hops=(0, 0, 1, 0, 0))
         _lower(body := start_of_plan.branch(), rewrite.first_group(part) if has_b else rewrite.epilogue_only(part))

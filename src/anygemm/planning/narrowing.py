@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from anygemm.forking import unforkable
 from anygemm.generators.family import Workspace
 from anygemm.generators.registry import preparations
 from anygemm.interop.dlpack import host_array
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Compute, Loop, Turn
+from anygemm.preparation import preparing
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.dtypes import FLOAT32, FLOAT64, INT32, DType
 from anygemm.problem.problem import Matrix, Problem
@@ -37,7 +37,7 @@ def add(program: Program, problem: Problem, direct: Choice) -> None:
     start = program.branch()
 
     @functools.cache
-    @unforkable()
+    @preparing()
     def planned(a_fits: DType | None, b_fits: DType | None, sum_types: tuple[DType, ...]) -> Program:
         known = replace(problem, a=replace(a, fits=a_fits), b=replace(b, fits=b_fits))
         options = [rewrite.summed_in(known, dtype) for dtype in sum_types]

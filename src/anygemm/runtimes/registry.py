@@ -6,8 +6,8 @@ import re
 import threading
 
 from anygemm.errors import UnavailableError
-from anygemm.forking import unforkable
 from anygemm.generators.family import Launch
+from anygemm.preparation import preparing
 from anygemm.runtimes.runtime import Launcher, Runtime
 
 KINDS = ("cpu", "cuda", "opencl", "webgpu", "rocm")
@@ -17,7 +17,7 @@ _discovering = threading.RLock()
 
 def runtimes_of(kind: str) -> tuple[Runtime, ...]:
     """Every device of one kind. Raises UnavailableError, saying what to install, if there is none."""
-    with unforkable(), _discovering:  # two threads must not each make a runtime for one device
+    with preparing(), _discovering:  # two threads must not each make a runtime for one device
         return _discover(kind)
 
 
@@ -47,7 +47,7 @@ def _runtime_named(name: str) -> Runtime:
     return found[index]
 
 
-@unforkable()
+@preparing()
 def load(runtime: Runtime, launch: Launch) -> Launcher:
     """Loads a launch on a device. A launch from another compiler names the module of `runtimes` that loads it."""
     if loader := getattr(launch, "loader", None):

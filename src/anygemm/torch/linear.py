@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from anygemm.forking import import_whole
+from anygemm.preparation import import_whole
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import Recipe
 from anygemm.quantised import formats

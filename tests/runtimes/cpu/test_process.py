@@ -118,23 +118,37 @@ print(ag.matmul(x, x).min(), the_pool().workers == min(len(os.sched_getaffinity(
 
 @on_linux
 @natively
-@pytest.mark.parametrize("is_loaded", [False, True])
-def test_a_first_product_with_no_memory_left(tmp_path, is_loaded):
+@pytest.mark.parametrize(
+    ("before", "call"),
+    [
+        ("", "ag.matmul(x, x)"),
+        ("ag.kernels()", "ag.matmul(x, x)"),
+        ("", "ag.einsum('ij,jk', x, x)"),
+        ("", "ag.accelerate() and x @ x"),
+    ],
+)
+def test_a_first_product_with_no_memory_left(tmp_path, before, call):
+    """Small steps, with the heap's slack used up, so that many places in turn are the first to find nothing."""
     script = f"""
-import resource
-x, refusals = np.ones((40, 40), np.complex64), 0
-{"ag.kernels()" * is_loaded}
-for spare in range(0, 2000, 2 if {is_loaded} else 16):
+import ctypes, resource
+x, spare, malloc = np.ones((40, 40), np.complex64), 0, ctypes.CDLL(None).malloc
+malloc.restype = ctypes.c_void_p
+{before}
+while spare < 2 << 30:
     used = int(open("/proc/self/statm").read().split()[0]) * 4096
-    resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), -1))
     try:
-        result = ag.matmul(x, x)
+        resource.setrlimit(resource.RLIMIT_AS, (used, -1))
+        while malloc(1 << 14):
+            pass
+        resource.setrlimit(resource.RLIMIT_AS, (used + spare, -1))
+        result = {call}
         break
     except MemoryError:
-        refusals += 1
+        pass
     finally:
         resource.setrlimit(resource.RLIMIT_AS, (-1, -1))  # this script needs memory too
-print(result.real.min(), refusals > 0)
+    spare += spare // 16 + (1 << 15)
+print(result.real.min(), spare > 0)
 """
     assert run_python(script, ANYGEMM_CACHE_DIR=str(tmp_path)) == "40.0 True"
 

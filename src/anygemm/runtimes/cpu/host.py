@@ -7,9 +7,8 @@ import platform
 import sys
 from pathlib import Path
 
-from llvmlite import binding
-
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS, CpuDevice, InstructionSet
+from anygemm.runtimes.cpu.llvm import binding
 from anygemm.runtimes.cpu.threads import allowed_cores
 
 

@@ -7,15 +7,13 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llvmlite import binding
-
-from anygemm.forking import unforkable
 from anygemm.generators.cpu import launch
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
+from anygemm.preparation import preparing, require_memory
 from anygemm.problem import dtypes
 from anygemm.runtimes.cache import cached_binary
-from anygemm.runtimes.cpu.headroom import COMPILING_BYTES, LOADING_BYTES, require_memory
+from anygemm.runtimes.cpu.llvm import COMPILING_BYTES, LOADING_BYTES, binding
 
 compiling = threading.RLock()
 
@@ -32,11 +30,11 @@ def compiled(routine: Routine) -> Compiled:
 
 
 @functools.lru_cache(maxsize=1024)
+@preparing()
 def _compiled(routine: Routine, _epilogue: str) -> Compiled:
-    require_memory(LOADING_BYTES, "find a kernel")
     sources = map(_digest, (dtypes.__name__, launch.__name__, type(routine).__module__))
     key = (repr(routine), *sources, str(binding.llvm_version_info), binding.get_process_triple(), *routine.isa.features)
-    with unforkable(), compiling:
+    with compiling:
         binary = cached_binary(key, lambda: object_code(routine))
         require_memory(LOADING_BYTES, "load a kernel")
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))

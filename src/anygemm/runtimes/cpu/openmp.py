@@ -11,14 +11,15 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from anygemm import probing
-from anygemm.forking import unforkable
 from anygemm.generators.cpu.code import I32, I64, VOID, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
+from anygemm.preparation import preparing
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
+from anygemm.runtimes.cpu.llvm import binding
 from anygemm.runtimes.cpu.pool import PoolLaunch, Seat, SharedWork, claim_tasks, for_ever, run_task
 from anygemm.runtimes.cpu.threads import FIRST_PROCESS
 
@@ -69,7 +70,7 @@ def team_launch(library: str) -> int | None:
 
 
 @functools.cache
-@unforkable()
+@preparing()
 def _team_launch(library: str) -> int | None:
     loaded = ctypes.PyDLL(library)
     if not probing.holds(lambda: _runs_a_region(loaded)):
