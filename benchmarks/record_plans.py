@@ -22,7 +22,8 @@ import anygemm as ag
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Place, RecordHead, Routine
 from anygemm.generators.gpu import CudaDevice, GpuDevice, Pointer
-from anygemm.problem import dtypes
+from anygemm.planning import narrowing
+from anygemm.problem import dtypes, metrics, reduction
 from anygemm.problem.problem import alignment_of
 from anygemm.problem.views import View
 from anygemm.runtimes import registry
@@ -124,6 +125,7 @@ def pretend(device):
     registry._runtime_named.cache_clear()
     registry.load = lambda runtime, launch: lambda places, scalars, _: trace.launch(runtime, launch, places, scalars)
     movers.Mover.move = lambda _, *arguments: trace.transfer(*arguments)
+    narrowing.host_array = lambda _, view, owner: np.zeros(view.shape, view.dtype)  # no memory is there to read
     movers.OVERLAPPING.update(dict.fromkeys(movers.OVERLAPPING, movers.Mover))
     return found[device.kind], found["cpu"]
 
@@ -188,6 +190,10 @@ def draw_call(draw, runtime, host):
         return ag.grouped_matmul, {
             "a": array(draw, home, dtype, (m, k)), "b": weights((len(ends), k, n)), "offsets": ends, **options
         }  # fmt: skip
+    if draw.random() < 0.1:
+        rows = {"x": array(draw, home, dtype, (m, k)), "y": array(draw, home, other, (n, k))}
+        function, count = draw.choice([(ag.nearest, {"k": size(draw, min(n, 200))}), (ag.distances, {})])
+        return function, {**rows, **count, "metric": draw.choice(metrics.METRICS), **options}
     a_batch, b_batch = draw.choice(BATCHES)
     a, b = array(draw, home, dtype, (*a_batch, m, k)), weights((*b_batch, k, n))
     shape, result = (*np.broadcast_shapes(a_batch, b_batch), m, n), dtypes.promote(dtype, other)
@@ -201,6 +207,7 @@ def draw_call(draw, runtime, host):
         ("c", 0.15, lambda: options.get("out") or array(draw, home, result, shape)),
         ("bias", 0.25, lambda: array(draw, home, draw.choice([result, result, dtypes.FLOAT64, dtypes.INT64]), (n,))),
         ("activation", 0.15, lambda: draw.choice(["relu", "gelu"])),
+        ("reduce", 0.08, lambda: draw.choice(reduction.OPERATIONS)),
     ):
         if draw.random() < chance:
             options[name] = make()
@@ -217,7 +224,7 @@ def record(number, runtime, host):
         function(**arguments)
     except (ValueError, TypeError) as error:
         return f"{call} | {type(error).__name__}: {error}"
-    chosen = f"{plan.kernel} | workspace {plan.workspace}" if plan else "grouped"
+    chosen = f"{plan.kernel} | workspace {plan.workspace}" if plan else function.__name__
     return f"{call} | {chosen} | sources {digest(trace.sources)} | {len(trace.events)} steps {digest(trace.events)}"
 
 

@@ -30,6 +30,13 @@ def test_a_product_on_the_cpu_loads_no_gpu_generator():
     assert "anygemm.planning.lowering" in modules and "jinja2" not in modules
 
 
+def test_the_plan_recorder_runs_nothing():
+    """Its second call is of wide integers, whose plan would read their range from memory."""
+    script = Path(__file__).parents[1] / "benchmarks" / "record_plans.py"
+    record = subprocess.run([sys.executable, script, "1", "2001"], capture_output=True, text=True, check=True).stdout
+    assert "find the range" in record and "launch on cuda" in record
+
+
 def test_importing_loads_nothing_heavy_and_starts_no_thread():
     code = "import sys, threading, anygemm; print(threading.active_count(), *sys.modules)"
     threads, *modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
