@@ -98,6 +98,25 @@ def test_hard_data(device, metric, m, depth):
             assert_distances(ag.distances(*on(device, queries, rows), metric=metric), queries, rows, metric)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "inner"])
+@pytest.mark.parametrize(("dtype", "scale"), [("f4", 1e19), ("f8", 1e25), ("f8", 1e100)])
+def test_measures_beyond_the_range_of_a_key(device, metric, dtype, scale):
+    if device == "webgpu":
+        pytest.skip("WebGPU measures in float32")
+    x, y = (each * np.dtype(dtype).type(scale) for each in points(33, 3001, 40, dtype))
+    order = np.argsort(true_distances(x, y, metric) * (-1 if metric == "inner" else 1))
+    np.testing.assert_array_equal(ag.nearest(*on(device, x, y), 7, metric=metric)[1], order[:, :7])
+
+
+def test_infinite_inner_products_rank_first(device):
+    if device == "webgpu":
+        pytest.skip("WebGPU need not keep infinities")
+    x, y = (abs(each) + 1 for each in points(33, 3001, 40))
+    y[[2999, 2, 1500, 3, 700], 5] = np.inf
+    found, indices = map(np.asarray, ag.nearest(*on(device, x, y), 3, metric="inner"))
+    assert (found == np.inf).all() and (indices == [2, 3, 700]).all()
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_equal_zero_and_nan_rows(device, metric):
     x, y = points(130, 300, 40)

@@ -15,6 +15,7 @@ from anygemm.problem.dtypes import DType
 
 METRICS = ("euclidean", "sqeuclidean", "cosine", "inner")
 KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100  # a key may be above its bound by this share of itself, plus so much
+NO_BOUND = -(2.0**120)  # a key below this stands for NaN, and the measure may be lower still
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
 _UNITS_IN_ROW = 32000  # the length of one that is rounded to int16. Its products then fit int32.
 

@@ -16,7 +16,7 @@ from anygemm.generators.cpu.segments import across_lanes
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
-from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY
+from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.reduction import NO_COLUMN
 from anygemm.problem.sizes import ceil_div
@@ -215,7 +215,7 @@ class SelectBest(_Measuring):
             return segment * width + ((records + 8 * segment).load(I32).resized(I64) & (width - 1))
 
         def may_beat(key: Value) -> Value:
-            return (key - abs(key) * KEY_ERROR - LEAST_KEY > best[0][0]).equals(0)
+            return (key < NO_BOUND) | (key - abs(key) * KEY_ERROR - LEAST_KEY > best[0][0]).equals(0)
 
         def offer(column: Value) -> None:
             best.offer(code.call(measure, job, row, column).cast("bitcast", F64), column)

@@ -9,7 +9,7 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, real_for
+from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.reduction import NO_COLUMN
 from anygemm.problem.sizes import ceil_div, power_of_two_above
@@ -77,6 +77,7 @@ def selecting(
         width=reduction.width,
         key_error=KEY_ERROR,
         least_key=LEAST_KEY,
+        no_bound=NO_BOUND,
         no_column=NO_COLUMN,
         **constants,
     )

@@ -84,7 +84,7 @@ inline bool precedes(Sum value, i32 column, Sum other, i32 other_column) {
     return value < other || (value == other && column < other_column);
 }
 inline bool may_beat(f32 key, Sum worst) {
-    return is_nan(worst) || Sum(key - fabs(key) * {{key_error}}f - {{least_key}}f) <= worst;
+    return is_nan(worst) || key < {{no_bound}}f || Sum(key - fabs(key) * {{key_error}}f - {{least_key}}f) <= worst;
 }
 % endset
 // A team of {{lanes}} keeps a sorted list of the best rows for one query. Each lane owns every {{lanes}}th segment. In each
