@@ -108,6 +108,16 @@ def test_measures_beyond_the_range_of_a_key(device, metric, dtype, scale):
     np.testing.assert_array_equal(ag.nearest(*on(device, x, y), 7, metric=metric)[1], order[:, :7])
 
 
+def test_cosines_of_rows_whose_lengths_are_far_apart(device):
+    if device == "webgpu":
+        pytest.skip("WebGPU has no float64")
+    x, y = points(33, 1000, 72, "f8")
+    for scale in (1e100, 1e-100):
+        arrays = on(device, x * scale, y / scale)
+        assert_nearest(ag.nearest(*arrays, 3, metric="cosine"), x, y, 3, "cosine", is_exact=True)
+        assert_distances(ag.distances(*arrays, metric="cosine"), x, y, "cosine")
+
+
 def test_infinite_inner_products_rank_first(device):
     if device == "webgpu":
         pytest.skip("WebGPU need not keep infinities")

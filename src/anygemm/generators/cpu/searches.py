@@ -82,7 +82,7 @@ class _Measuring(Routine):
         if self.metric != "cosine":
             return total * (0.5 if self.metric == "euclidean" else -1)
         x, y = squares
-        turned = (1 - total / x * (x / y).apply("sqrt")).at_least(0).at_most(2)
+        turned = (1 - total / x * (x.apply("sqrt") / y.apply("sqrt"))).at_least(0).at_most(2)
         return ((x.equals(0) | y.equals(0)) & total.equals(total)).select(1, turned)
 
     @staticmethod

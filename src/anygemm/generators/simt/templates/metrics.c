@@ -55,7 +55,7 @@ for (Index first = 0; first < k_size; first += {{step}}) {
 const Sum {{name}} = {{name}}_0 + {{name}}_1;
 %   endfor
 %   if metric == "cosine"
-const Sum turned = Sum(1) - total / a_squares * sqrt(a_squares / b_squares);
+const Sum turned = Sum(1) - total / a_squares * (sqrt(a_squares) / sqrt(b_squares));
 const bool is_parallel = total == a_squares && total == b_squares;  // not every device rounds its division
 const bool has_zeros = (a_squares == {{zero}} || b_squares == {{zero}}) && !is_nan(total);
 const Sum clipped = select(min(max(turned, {{zero}}), Sum(2)), turned, is_nan(turned));
