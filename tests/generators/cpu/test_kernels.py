@@ -175,6 +175,16 @@ def test_few_rows_against_a_b_that_streams_by(level2_bytes):
         check(family, config, a, b, expected, threads)
 
 
+@pytest.mark.skipif("avx2" not in USABLE, reason="it is the route of a CPU with 16 registers")
+def test_few_rows_against_weights_that_are_read_in_place():
+    a, b, expected = operands((13, 4101, 300), TYPES[0])
+    problem = problem_of([a, b := at_page_edge(b.T.copy()).T, expected], dtypes.FLOAT32)
+    [(family, config)] = [choice for choice in choices(problem, "avx2") if getattr(choice[1], "transposed", False)]
+    assert not config.pack_a and family._oriented_blocking(problem, config).kernel.streams_a
+    for threads in (1, 5):
+        check(family, config, a, b, expected, threads)
+
+
 @pytest.mark.parametrize("isa", CODE_PATHS)
 @pytest.mark.parametrize("density", [0, 0.03, 0.2, 0.5, 1])
 def test_sums_of_bools_stop_only_when_they_are_true(isa, density):

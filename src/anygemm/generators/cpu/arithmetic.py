@@ -80,7 +80,7 @@ def plain(accumulator: DType) -> Arithmetic:
 
 
 def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
-    """Those that compute the problem's sums without losing anything, fastest first. The last is the plain one."""
+    """Those that compute the problem's sums to its precision, fastest first. The last is the plain one."""
     a, b = (dtypes.native(each.dtype) if each.fits is None else each.fits for each in (problem.a, problem.b))
     found = for_types(a, b, problem.accumulator, isa)
     if problem.b.coded and problem.precision == "int8" and isa.has("amx-bf16") and len(found) == 1:

@@ -25,6 +25,7 @@ from anygemm.problem.sizes import ceil_div, round_up
 _MOST_ROW_BYTES = 16 << 10  # of a block, so that the sums of a chunk of rows fit in the scratch
 _FEW_STRIPS = 6
 _LARGE_LEVEL2 = 1 << 20
+_FAR_A_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             arithmetic,
             kernel=amx.TileProducts(self.isa, arithmetic)
             if is_amx
-            else micro.OuterProducts(self.isa, arithmetic, streams),
+            else micro.OuterProducts(self.isa, arithmetic, streams, self._streams_a(problem, config, width)),
             tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
             width=width,
             block_depth=config.depth,
@@ -121,11 +122,19 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         is_shallow = not (config.pack_b or problem.b.panels) and 4 * config.depth <= min(problem.k, 256)
         return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= _LARGE_LEVEL2
 
+    def _streams_a(self, problem: Problem, config: BlockedConfig, width: int) -> bool:
+        """Whether A comes from memory for so few tiles that the wait costs more than asking for it ahead."""
+        a, is_narrow = problem.a, problem.n <= 4 * width
+        is_spread = a.strides[2] % 2048 > 0  # or two strips' rows would not fit in the same sets of the first cache
+        is_far = a.byte_count > _FAR_A_BYTES and a.row_major and not config.pack_a
+        return is_far and is_narrow and is_spread and self.isa.registers < 32
+
     def _configs(self, problem: Problem) -> Iterator[BlockedConfig]:
         choices = candidates(problem, self.isa)
         # AMX loses on small problems, and widening instructions on a lone row; the others are never better.
         count = 1 if problem.batch_invariant else min(len(choices), 2)
-        for transposed, oriented in orientations(problem, problem.n <= 128 or not problem.out.row_major):
+        may_gain = problem.n <= 128 or not problem.out.row_major or self._spares_packing_b(problem)
+        for transposed, oriented in orientations(problem, may_gain):
             for number, arithmetic in enumerate(choices[:count]):
                 widths = list(tile_shapes(self.isa, arithmetic))
                 needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
@@ -133,6 +142,15 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.panels
                 for vectors in widths[-2:] if is_uneven else narrowed:
                     yield self._config(oriented, transposed, number, arithmetic, vectors)
+
+    def _spares_packing_b(self, problem: Problem) -> bool:
+        """Whether, once transposed, a few rows would read a layer's weights in place, which repays a strided store.
+
+        With 32 registers, the tiles of `cpu.dot` are large enough for that job.
+        """
+        b = problem.b
+        is_read_in_place = b.column_major and b.dtype == problem.accumulator and b.dtype.kind in "fc"
+        return self.isa.registers < 32 and is_read_in_place and 2 < problem.m <= 32 and problem.k >= 256
 
     def one_block(self, problem: Problem) -> BlockedConfig:
         """The widest tiles, with no cut along N or K, and nothing packed that can be read where it lies."""

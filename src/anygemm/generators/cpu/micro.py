@@ -66,6 +66,7 @@ class OuterProducts(Routine):
 
     arithmetic: Arithmetic
     streams: bool  # the strips of a block each ask for their share of B's next block, into the second cache
+    streams_a: bool = False  # each step asks for a part of the next strip's A, row after row in turn
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -127,8 +128,10 @@ class OuterProducts(Routine):
         offsets = [(a_row * row).opaque() if row else 0 for row in range(len(starts) // parts)]
         masked = self.isa.has_masks and arithmetic.group == 1
         a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
-        with code.loop(0, steps):
+        with code.loop(0, steps) as step:
             here_a, here_b = a.get(), b.get()
+            if self.streams_a:
+                (here_a + a_ahead[0] + step % MAX_ROWS * a_row).prefetch(level=2)
             if self.isa.has_masks and len(starts) > 4:  # narrower vectors leave no slots to spare
                 for distance in a_ahead[: 2 if vectors > 2 else 1]:
                     (here_a + distance).prefetch(level=2)
@@ -153,27 +156,28 @@ class OuterProducts(Routine):
     def _store(self, code: Code, strip: Record, sums: list[list[Value]], in_last: Value) -> None:
         dtype, lanes = self.arithmetic.accumulator, self.arithmetic.lanes(self.isa)
         corner, pitch = strip.sums.pointer(), strip.sums_pitch
-        cells = []
-        for row, totals in enumerate(sums):
-            start = corner + pitch * row
-            counts = [None] * (len(totals) - 1) + [in_last]
-            cells += [
-                (start + index * self.isa.vector_bytes, code.variable(total), count)
-                for index, (total, count) in enumerate(zip(totals, counts, strict=True))
-            ]
-        with code.when(strip.accumulate.differs(0)):
-            for address, total, count in cells:
-                total.add(elements.load(address, dtype, lanes, count))
 
-        def store_cells(is_whole: bool) -> None:
+        def store_tile(last_count: Value | None) -> None:
+            cells = []
+            for row, totals in enumerate(sums):
+                start = corner + pitch * row
+                counts = [None] * (len(totals) - 1) + [last_count]
+                cells += [
+                    (start + index * self.isa.vector_bytes, code.variable(total), count)
+                    for index, (total, count) in enumerate(zip(totals, counts, strict=True))
+                ]
+            with code.when(strip.accumulate.differs(0)):
+                for address, total, count in cells:
+                    total.add(elements.load(address, dtype, lanes, count))
             for address, total, count in cells:
-                elements.store(address, total.get(), dtype, None if is_whole else count)
+                elements.store(address, total.get(), dtype, count)
 
-        if not self.isa.has_masks or len(sums[0]) < 3 or len(sums) < tile_rows(self.isa, self.arithmetic)[len(sums[0])]:
-            store_cells(is_whole=False)
-            return
-        with code.either(in_last >= lanes) as (whole, part):  # a masked store is slower even if its mask is full
+        vectors, most_rows = len(sums[0]), tile_rows(self.isa, self.arithmetic)
+        if vectors < min(3, max(most_rows)) or len(sums) < most_rows[vectors]:
+            return store_tile(in_last)
+        # The largest tiles do most of the work, and a mask or a branch for each row costs time even if it is whole.
+        with code.either(in_last >= lanes) as (whole, part):
             with whole:
-                store_cells(is_whole=True)
+                store_tile(None)
             with part:
-                store_cells(is_whole=False)
+                store_tile(in_last)
