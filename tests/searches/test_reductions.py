@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import anygemm as ag
 from anygemm.problem.dtypes import BFLOAT16
 from anygemm.problem.reduction import OPERATIONS
-from tests.support import Guarded, random_values, require, small_integers
+from tests.support import Guarded, on, random_values, require, small_integers
 from tests.support.quantised import weights_of
 
 
@@ -26,10 +26,6 @@ def assert_reduced(result, values, op, tolerance=1e-5):
 
 def factors(m, n, k, dtype="f4"):
     return small_integers((m, k), dtype, 1), small_integers((k, n), dtype, 2)
-
-
-def on(device, *arrays):
-    return [ag.to_device(each, device) for each in arrays]
 
 
 @pytest.mark.parametrize("op", OPERATIONS)
@@ -51,6 +47,13 @@ def test_segment_edges_of_each_kernel(kernel, op):
         a, b = factors(m, n, 72, BFLOAT16)
         plan = ag.plan(*(arrays := on(device, a, b)), reduce=op, kernel=kernel, dtype="f4")
         assert_reduced(plan(*arrays), a.astype("f4") @ b.astype("f4"), op)
+
+
+@pytest.mark.parametrize("op", ["argmax", "logsumexp"])
+def test_few_rows_whose_quickest_kernel_stores_no_records(op):
+    a, b = factors(16, 3001, 600)
+    plan = ag.plan(a, b := np.asfortranarray(b), reduce=op)
+    assert_reduced(plan(a, b), a @ b, op)
 
 
 @given(data=st.data())

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import anygemm as ag
 from anygemm.problem.dtypes import BFLOAT16
 from anygemm.problem.metrics import METRICS
-from tests.support import Guarded, random_values, small_integers
+from tests.support import Guarded, on, random_values, small_integers
 
 
 @np.errstate(all="ignore")
@@ -42,10 +42,6 @@ def assert_distances(found, x, y, metric="euclidean"):
 
 def points(m, n, depth, dtype="f4"):
     return random_values((m, depth), dtype, 1), random_values((n, depth), dtype, 2)
-
-
-def on(device, *arrays):
-    return [ag.to_device(each, device) for each in arrays]
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -96,6 +92,17 @@ def test_hard_data(device, metric, m, depth):
         assert_nearest(ag.nearest(*on(device, queries, rows), 7, metric=metric), queries, rows, 7, metric)
         if metric != "inner":
             assert_distances(ag.distances(*on(device, queries, rows), metric=metric), queries, rows, metric)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "inner"])
+def test_a_lone_query_is_measured_directly(metric):
+    x, y = points(1, 3001, 70)
+    y[[5, 2000]], y[[7, 8, 3000]] = np.nan, x
+    for query, rows in ((x, y), (x + 1e4, y + 1e4), (x * 1e-15, y * 1e-15)):
+        for memory in (None, 200_000):
+            assert_nearest(ag.nearest(query, rows, 9, metric=metric, memory=memory), query, rows, 9, metric, True)
+    x, y = x.astype("f8") * 1e100, y.astype("f8") * 1e100
+    assert_nearest(ag.nearest(x, y, 3001, metric=metric), x, y, 3001, metric, is_exact=True)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "inner"])

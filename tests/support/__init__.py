@@ -35,6 +35,10 @@ def require(device):
     return device
 
 
+def on(device, *arrays):
+    return [ag.to_device(each, device) for each in arrays]
+
+
 def cuda_compiler():
     """Only a missing extra skips the test: a fault in our own module must fail it."""
     pytest.importorskip("cuda.core")

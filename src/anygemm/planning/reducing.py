@@ -22,6 +22,7 @@ from anygemm.scaling.blocks import Block
 NARROWEST_SEGMENT = 16
 _LATER_WIDTH = 32  # of the segments of records
 _NARROWING_COST = 1.05  # of each halving of the width that was asked for
+_CORE_BANDWIDTH = 20e9  # bytes a second
 
 
 def lower(program: Program, problem: Problem, op: str) -> None:
@@ -134,8 +135,9 @@ def _best_fused(program: Program, problem: Problem, reduction: Reduction) -> tup
         with contextlib.suppress(UnsupportedError):
             choice = choose(replace(problem, out=values.reduced(narrowed)), device, kernel)
             options.append((choice.estimate * _NARROWING_COST**halvings, (narrowed, choice)))
-    if options and isinstance(device, GpuDevice):
-        trips = 3 * values.byte_count / device.bandwidth
+    if options and not problem.batch_invariant:
+        bandwidth = device.bandwidth if isinstance(device, GpuDevice) else _CORE_BANDWIDTH
+        trips = 3 * values.byte_count / bandwidth
         options.append((choose(replace(problem, out=values), device, kernel).estimate + trips + 3e-6, None))
     return min(options, key=lambda option: option[0], default=(0, None))[1]
 

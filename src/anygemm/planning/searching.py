@@ -15,13 +15,14 @@ from anygemm.problem.dtypes import FLOAT32, FLOAT64, DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.metrics import QuickForm
 from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.reduction import WIDEST_SEGMENT, Reduction, column_type
+from anygemm.problem.reduction import LARGEST_KEY, WIDEST_SEGMENT, Reduction, column_type
 from anygemm.problem.search import Search
 from anygemm.problem.sizes import power_of_two_above
 from anygemm.scaling.blocks import Block
 
 _FEW_QUERIES, _SHORT_ROW = 32, 32
 _CACHED_BYTES, _COPIED_BYTES = 8 << 20, 128 << 20  # of y in one block
+_MEASURED_ROWS = 1 << 18  # likewise
 _RECORD_COST = 24  # in elements that could be measured meanwhile
 _MOST_HOST_DOUBT, _MOST_GPU_DOUBT = 0.02, 0.25  # of float32. Past it, measuring costs more than float64 products.
 
@@ -48,7 +49,9 @@ def lower_nearest(program: Program, problem: Problem, search: Search, indices: M
         return product.build.cast(form.estimate(product, x, y, error), FLOAT32)
 
     most_columns, has_terms = kernels.most_selected(device, problem.k, count), False
-    if is_rounded or is_centred:
+    if is_direct := _gains_by_measuring(problem, search, device) and not program.recipe.kernel:
+        most_columns = _MEASURED_ROWS
+    elif is_rounded or is_centred:
         most_columns = min(most_columns, _COPIED_BYTES // (problem.k * (2 if is_rounded else real.itemsize)))
     elif device.kind == "cpu" and problem.m <= _FEW_QUERIES and not problem.operands:
         # A block is read for its squares, and the product then finds it in a cache.
@@ -57,10 +60,15 @@ def lower_nearest(program: Program, problem: Problem, search: Search, indices: M
         terms = _add_map(program, term, _add_squares(program, problem.b.transposed(), real, problem.operands))
         problem = replace(problem, operands=(replace(terms, shape=problem.out.shape),))
 
-    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+    def add_bounds(branch: Program, part: Problem) -> Problem:
+        if is_direct:
+            return _add_measures(branch, part, search.measure)
         quick = _add_centring(branch, part, real) if is_centred else part
         quick = _add_rounding(branch, quick, term) if is_rounded else _add_terms(branch, quick, real, term, has_terms)
-        reduced = reducing.add_records(branch, _ending_in(quick, bound), _segments(part, count))
+        return _ending_in(quick, bound)
+
+    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+        reduced = reducing.add_records(branch, add_bounds(branch, part), _segments(part, count))
         best = reducing.words_of(part.out, exact)
         if not block.is_first:
             reducing.shift_columns(branch, reducing.seconds(best, column_type(exact)), hop)
@@ -129,6 +137,13 @@ def _gains_by_rounding(problem: Problem, device: Device) -> bool:
     return has_pairs and is_single and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
 
 
+def _gains_by_measuring(problem: Problem, search: Search, device: Device) -> bool:
+    """A lone query's one sum keeps up with memory, and a product would read y again for its squares."""
+    y, is_one_sum = problem.b, problem.m == 1 and search.measure != "cosine"
+    has_wide_rows = y.column_major and y.dtype.itemsize >= 4 and problem.k >= 2 * _SHORT_ROW
+    return device.kind == "cpu" and is_one_sum and has_wide_rows and not problem.operands
+
+
 def _sum_type(problem: Problem, real: DType) -> DType:
     are_bytes = all(dtypes.is_exact(each.dtype) and each.dtype.itemsize == 1 for each in (problem.a, problem.b))
     return dtypes.INT32 if are_bytes and problem.k * 255**2 < 2**31 else real
@@ -153,6 +168,17 @@ def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_
     y = _add_squares(program, problem.b.transposed(), real, problem.operands)
     y = y if has_terms else _add_map(program, term, y)
     return replace(problem, accumulator=_sum_type(problem, real), operands=_spread(problem, x, y))
+
+
+def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
+    """Gives a problem with no product, whose values are the measures. The threads share out the rows of y."""
+    device, values = program.runtime.device, program.workspace.matrix(FLOAT32, problem.out.shape, pitch=16)
+    _add_aside(program, rewrite.mapped(lambda unread: unread.build.cast(-1, FLOAT32), values, values))  # all in doubt
+    build = Builder(FLOAT64, {})
+    key = build.cast(build.apply("minimum", build.node("sum", FLOAT64), LARGEST_KEY), FLOAT32)
+    measured = replace(problem, out=values, accumulator=FLOAT64, epilogue=build.expression(key)[0])
+    program.launch(preparations(device).measuring(device, rewrite.transposed(measured), measure))
+    return rewrite.mapped(lambda value: value, values, values)
 
 
 def _add_rounding(program: Program, problem: Problem, term: Term) -> Problem:

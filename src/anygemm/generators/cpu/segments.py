@@ -90,12 +90,14 @@ class RecordStore(Store):
         stop, first = reduction.width if length is None else length, code.variable(neutral)
         runner_up = code.variable(neutral)
         counting = code.constant(list(range(lanes)), vector(I32, lanes))
+        places = code.variable(counting)
         with code.loop(0, stop, lanes) as place:
-            count, places = None if length is None else length - place, counting + place.resized(I32).splat(lanes)
+            count = None if length is None else length - place
             key, operands = read(start + place, count)
             if reduction.op == "least_two":
                 finite = (key > -LARGEST_KEY).select(key, -LARGEST_KEY)
-                key = (finite.viewed(I32) & -reduction.width | places).viewed(F32)
+                key = (finite.viewed(I32) & -reduction.width | places.get()).viewed(F32)
+                places.add(lanes)
             tag = operands[-1] if reduction.has_tags else None
             if count is not None:
                 exists = counting < count.resized(I32).splat(lanes)
