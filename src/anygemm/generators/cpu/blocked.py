@@ -194,7 +194,8 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 if vectors > 2 and ceil_div(cost.average_rows(problem), tile_rows[vectors - 1]) < strips:
                     return self._config(problem, transposed, number, arithmetic, vectors - 1)
                 unaliased_rows = level2 // math.gcd(pitch, level2)
-                steps = max(min(unaliased_rows // 4, 64), 16, LEVEL1_BYTES // 2 // (problem.n * word))
+                fewest = 16 if pack_b or level2 >= _LARGE_LEVEL2 else 8  # a small cache has only so many ways
+                steps = max(min(unaliased_rows // 4, 64), fewest, LEVEL1_BYTES // 2 // (problem.n * word))
                 room, stays_cached = 4 * LEVEL1_BYTES, True
             elif pack_a and not runs_along_k(a):
                 # Packed A comes back from afar for each block of B, so those are wide and few, at some cost in depth.
@@ -202,6 +203,6 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         if not b.panels and b_bytes > LEVEL1_BYTES:
             pack_b |= strips > 24 or not stays_cached
 
-        depth = block_depth(problem, slices, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16)
+        depth = block_depth(problem, slices, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16 if steps > 8 else 8)
         columns = even_blocks(problem.n, min(room // (depth // arithmetic.group), _MOST_ROW_BYTES) // word, width)
         return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)
