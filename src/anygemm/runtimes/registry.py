@@ -6,6 +6,7 @@ import re
 import threading
 
 from anygemm.errors import UnavailableError
+from anygemm.forking import unforkable
 from anygemm.generators.family import Launch
 from anygemm.preparation import preparing
 from anygemm.runtimes.runtime import Launcher, Runtime
@@ -17,11 +18,12 @@ _discovering = threading.RLock()
 
 def runtimes_of(kind: str) -> tuple[Runtime, ...]:
     """Every device of one kind. Raises UnavailableError, saying what to install, if there is none."""
-    with preparing(), _discovering:  # two threads must not each make a runtime for one device
+    with unforkable(), _discovering:  # two threads must not each make a runtime for one device
         return _discover(kind)
 
 
 @functools.cache
+@preparing()
 def _discover(kind: str) -> tuple[Runtime, ...]:
     try:
         return tuple(importlib.import_module(f"anygemm.runtimes.{kind}").discover())

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm.forking import unforkable
 from anygemm.generators.cpu.code import CACHE_LINE, WORD
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Routine, packed_scalars
-from anygemm.preparation import preparing
 from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
@@ -39,7 +39,7 @@ _new_pool = functools.cache(Pool)
 
 
 def the_pool() -> Pool:
-    with preparing(), compiling:  # two threads must not each make one
+    with unforkable(), compiling:  # two threads must not each make one
         return _new_pool()
 
 
@@ -69,7 +69,7 @@ class CpuLauncher:
                 threads = self.pool.hire(threads)
         return self._records.get(threads) or self._records.setdefault(threads, self.link(threads))
 
-    @preparing()
+    @unforkable()
     def link(self, threads: int) -> bytes:
         """The record for this many threads, which the pool must already have."""
         words = [
