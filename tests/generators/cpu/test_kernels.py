@@ -99,7 +99,9 @@ def test_any_blocks_strides_and_thread_counts(names):
 @pytest.mark.parametrize("isa", sorted({USABLE[0], *USABLE[1:2], USABLE[-1]}))
 @pytest.mark.parametrize("names", [TYPES[index] for index in (0, 1, 2, 4, 7)], ids="-".join)
 def test_tiny_and_tall_shapes(isa, names):
-    for shape, layout in [((3, 3, 3), "C"), ((2, 5, 4), "F"), ((37, 3, 2), "C"), ((41, 2, 3), "F"), ((1, 50, 3), "F")]:
+    flat = [((3, 3, 3), "C"), ((2, 5, 4), "F"), ((37, 2, 3), "C"), ((1, 50, 3), "F")]
+    by_columns = [((37, 3, 4), "C"), ((41, 2, 3), "F"), ((35, 7, 9), "C"), ((50, 9, 11), "F")]
+    for shape, layout in flat + by_columns:
         a, b, expected = operands(shape, names, batch=(2, 9))
         a, b = at_page_edge(a, layout), at_page_edge(b, layout)
         found = choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), isa)

@@ -2,18 +2,20 @@
 
 A matrix of the result is taken as one flat run of elements, cut into vectors whatever its rows are. For each k, the
 lanes' factors are picked from A and B by shuffles known at compile time. A 3 x 3 product is three multiply-adds.
-A tall matrix with short rows, such as points to be rotated, is taken as a batch of bands that share their B.
+A tall matrix with short rows, such as points to be rotated, is taken as a batch of bands that share their B. A band
+has a row for each lane, so it may instead be summed a column to a vector, with no shuffle until it is stored.
 """
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from anygemm.generators.cpu import elements, epilogue
-from anygemm.generators.cpu.code import CACHE_LINE, Value
+from anygemm.generators.cpu.code import CACHE_LINE, Value, concatenate
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import (
     CYCLES_PER_SECOND,
@@ -107,6 +109,7 @@ class Unrolled(Routine):
     matrices: tuple[Compact, ...]
     is_tall: bool  # the sizes are those of a band of rows
     a_in_columns: bool  # A's entry in `matrices` stands for each of its columns, which are a run-time stride apart
+    by_columns: bool = False  # of a band
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -140,15 +143,24 @@ class Unrolled(Routine):
         a_by_step = [a] * k
         if self.a_in_columns:
             a_by_step = [_Picker(addresses[0] + a_column * step, self.matrices[0], types[0]) for step in range(k)]
-        for first in range(0, m * n, lanes):
-            cells = [divmod(min(first + lane, m * n - 1), n) for lane in range(lanes)]
-            zeros = addresses[0].code.constant(0, elements.vector_type(self.accumulator, lanes))
-            totals = [zeros] * elements.parts_of(self.accumulator)  # as the micro-kernel keeps them, for the same bits
+        zeros = addresses[0].code.constant(0, elements.vector_type(self.accumulator, lanes))
+        parts = elements.parts_of(self.accumulator)
+
+        def sums(cells: list[tuple[int, int]]) -> Value:
+            totals = [zeros] * parts  # as the micro-kernel keeps them, for the same bits
             for step, a in enumerate(a_by_step):
                 x, y = a.pick((row, step) for row, _ in cells), b.pick((step, column) for _, column in cells)
-                factors = [x] if len(totals) == 1 else [x.shuffle(sorted(2 * [*range(p, x.lanes, 2)])) for p in (0, 1)]
+                factors = [x] if parts == 1 else [x.shuffle(sorted(2 * [*range(p, x.lanes, 2)])) for p in (0, 1)]
                 totals = [factor.multiply_add(y, total) for factor, total in zip(factors, totals, strict=True)]
-            total = totals[0] if len(totals) == 1 else complex_sums(*totals)
+            return totals[0] if parts == 1 else complex_sums(*totals)
+
+        if self.by_columns:
+            columns = [sums([(row, column) for row in range(m)]) for column in range(n)]
+            band = concatenate(columns + [zeros] * (power_of_two_above(n) - n))
+        for first in range(0, m * n, lanes):
+            cells = [divmod(min(first + lane, m * n - 1), n) for lane in range(lanes)]
+            places = [column * m + row for row, column in cells]
+            total = band.shuffle(places, parts=parts) if self.by_columns else sums(cells)
             result = epilogue.evaluate(self.expression, total, [each.pick(cells) for each in operands], scalars, lanes)
             count = m * n - first if first + lanes > m * n else None
             address = addresses[OUT] + first * out.itemsize
@@ -183,7 +195,9 @@ class Tiny(Family[NoConfig]):
         if len(matrices) < len(parts):
             return None
         lanes, sizes = min(lanes, power_of_two_above(rows * problem.n)), (rows, problem.n, problem.k)
-        return Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_in_columns)
+        flat = Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_in_columns)
+        may_gain = a_in_columns or (is_tall and problem.n > 2)  # or too few columns share the transposing of A
+        return min(flat, replace(flat, by_columns=may_gain), key=_shuffles)
 
     def limitation(self, problem: Problem) -> str | None:
         problem = _oriented(problem)
@@ -193,7 +207,8 @@ class Tiny(Family[NoConfig]):
             return "each matrix must fill a run of memory, and the result be row-major"
         if routine.is_tall and any(operand.strides == problem.out.strides for operand in problem.operands):
             return "some rows of a tall result are computed twice, which an update in place would not survive"
-        return "the matrices are too large to unroll" if _instructions(routine) > _MAX_INSTRUCTIONS else None
+        instructions = _product_cycles(routine) + 4 * _vectors(routine) * len(routine.expression.nodes)
+        return "the matrices are too large to unroll" if instructions > _MAX_INSTRUCTIONS else None
 
     def configs(self, problem: Problem) -> Iterable[NoConfig]:
         return [NoConfig()]
@@ -228,14 +243,33 @@ def _repeats(problem: Problem, routine: Unrolled) -> int:
     return problem.batch_count * ceil_div(problem.m, routine.sizes[0])
 
 
-def _instructions(routine: Unrolled) -> float:
-    """Roughly. Each multiply-add needs a shuffle for every vector that its factors are spread over."""
+def _vectors(routine: Unrolled) -> int:
+    """Of the result."""
+    return ceil_div(routine.sizes[0] * routine.sizes[1], routine.lanes)
+
+
+def _shuffles(routine: Unrolled) -> int:
     (m, n, k), lanes, (a, b, *_) = routine.sizes, routine.lanes, routine.matrices
-    a_span = (min(m, ceil_div(lanes, n) + (lanes % n > 0)) - 1) * a.row + 1
-    b_span = (min(n, lanes) - 1) * b.column + 1 if lanes % n == 0 or n % lanes == 0 else n * b.column
-    per_step = elements.parts_of(routine.accumulator) ** 3 + ceil_div(a_span, lanes) + ceil_div(b_span, lanes) / 2
-    return ceil_div(m * n, lanes) * (k * per_step + 4 * len(routine.expression.nodes))
+
+    def to_pick(count: int, stride: int) -> int:
+        """One for each vector that the elements lie in. A lone one is broadcast as it is loaded."""
+        return min(count, ceil_div((count - 1) * stride + 1, lanes)) if count > 1 else 0
+
+    if routine.by_columns:
+        return k * to_pick(lanes, a.row) * (a.row > 1) + n * to_pick(min(n, lanes), lanes)
+    rows = min(m, ceil_div(lanes, n) + (lanes % n > 0 and n % lanes > 0))
+    a_picks = _vectors(routine) * max(to_pick(rows, a.row), routine.a_in_columns)
+    patterns = min(_vectors(routine), n // math.gcd(n, lanes))  # of B's columns among the lanes
+    b_picks = 0 if n % lanes == 0 and b.column == 1 else patterns * to_pick(min(n, lanes), b.column)
+    return k * (a_picks + b_picks)
+
+
+def _product_cycles(routine: Unrolled) -> float:
+    per_step = 2.75 if routine.accumulator.kind == "c" else 1  # two multiply-adds, and the parting of A's elements
+    return _vectors(routine) * routine.sizes[2] * per_step + _shuffles(routine) / 2
 
 
 def _cycles(problem: Problem, routine: Unrolled) -> float:
-    return _repeats(problem, routine) * (4 + 0.5 * _instructions(routine))
+    product, storing = _product_cycles(routine), _vectors(routine) * (len(routine.expression.nodes) - 0.5)
+    spilling = product**2 / 2000  # the longer the code, the fewer of its factors stay in registers
+    return _repeats(problem, routine) * (4 + product + spilling + storing)
