@@ -66,6 +66,14 @@ def test_ties_go_to_the_lower_index(device, m, n, k):
     assert_nearest(ag.nearest(*on(device, x, y), k), x, y, k, is_exact=True)
 
 
+@pytest.mark.parametrize("k", [5, 100])
+def test_the_best_rows_may_lie_in_regular_runs(device, k):
+    """A few of a GPU's threads then own them all."""
+    x, y = small_integers((3, 40), "f4", 1), small_integers((50_000, 40), "f4", 2)
+    y[np.arange(len(y)) % 2048 >= 64] += 3
+    assert_nearest(ag.nearest(*on(device, x, y), k), x, y, k, is_exact=True)
+
+
 def test_the_example_far_from_the_origin(device):
     x, y = on(device, np.float32([[512695]]), np.float32([[512804], [512695]]))
     assert np.asarray(ag.distances(x, y)).tolist() == [[109, 0]]

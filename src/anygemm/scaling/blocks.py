@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from anygemm.problem.problem import AXES, COLUMNS, DEPTH, INNER, OUTER, ROWS, Extent
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.problem.sizes import ceil_div, even_blocks, round_up
 
 # Loop orders, outermost first. K is always innermost, so that only one block of partial sums exists at a time.
 _ORDERS = ((OUTER, INNER, ROWS, COLUMNS, DEPTH), (OUTER, INNER, COLUMNS, ROWS, DEPTH))
@@ -189,7 +189,7 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
 
 def _deepest(demand: Demand) -> int:
     k, most = demand.sizes[DEPTH], demand.most_depth
-    return round_up(ceil_div(k, ceil_div(k, most)), _TILE) if most and k > most else k
+    return even_blocks(k, most, _TILE) if most and k > most else k
 
 
 def _sides(demand: Demand, axis: int) -> list[int]:

@@ -28,12 +28,11 @@ from anygemm.generators.cpu.launch import (
     make_record,
     with_traffic,
 )
-from anygemm.generators.cpu.loop_family import even_blocks
 from anygemm.generators.family import Family, Workspace
 from anygemm.problem.dtypes import DType
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.problem.sizes import ceil_div, even_blocks
 
 _SPAN_BYTES = 4096  # of a stream that is read in place
 _STREAMS = 16  # that the hardware follows at once

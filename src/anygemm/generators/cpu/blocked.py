@@ -14,13 +14,12 @@ from anygemm.generators.cpu.loop_family import (
     LoopConfig,
     LoopFamily,
     block_depth,
-    even_blocks,
     orientations,
     slice_count,
 )
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Panels, Problem
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.problem.sizes import ceil_div, even_blocks, round_up
 
 _MOST_ROW_BYTES = 16 << 10  # of a block, so that the sums of a chunk of rows fit in the scratch
 _FEW_STRIPS = 6

@@ -18,7 +18,7 @@ from anygemm.generators.cpu.code import CACHE_LINE, F32, I8, I16, I32, Code, Rec
 from anygemm.generators.cpu.codes import EACH_BYTE, BlockReader
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
-from anygemm.generators.cpu.loop_family import LEVEL1_BYTES, LoopConfig, LoopFamily, even_blocks
+from anygemm.generators.cpu.loop_family import LEVEL1_BYTES, LoopConfig, LoopFamily
 from anygemm.generators.cpu.micro import Strip
 from anygemm.generators.cpu.packers import Packing
 from anygemm.generators.cpu.rounding import largest_size, nearest_bytes
@@ -28,7 +28,7 @@ from anygemm.problem.coding import BLOCK, LINES, PAIR, SLAB, SLAB_ORDER, Coding
 from anygemm.problem.dtypes import DType
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.problem.sizes import ceil_div, even_blocks
 
 # A rounded pair of slabs of A: its bytes in the order of quads; then as float32 its scale, each slab's sum, and theirs.
 _SCALE, _SUMS, _ROUNDED_BYTES = PAIR, PAIR + 4, PAIR + 16

@@ -10,14 +10,13 @@ from anygemm.generators.cpu.loop_family import (
     LoopConfig,
     LoopFamily,
     block_depth,
-    even_blocks,
     orientations,
     slice_count,
 )
 from anygemm.generators.cpu.small import Style
 from anygemm.problem.features import Feature
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import round_up
+from anygemm.problem.sizes import even_blocks, round_up
 
 
 class Dot(LoopFamily[LoopConfig]):

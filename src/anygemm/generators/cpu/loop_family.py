@@ -16,7 +16,7 @@ from anygemm.generators.family import Family, Workspace
 from anygemm.problem import rewrite
 from anygemm.problem.coding import BLOCK
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.problem.sizes import ceil_div, even_blocks, round_up
 
 LEVEL1_BYTES = 32 << 10
 _MAX_SLICES = 64
@@ -31,11 +31,6 @@ class LoopConfig:
 
 
 ConfigT = TypeVar("ConfigT", bound=LoopConfig)
-
-
-def even_blocks(size: int, most: int, unit: int) -> int:
-    """A multiple of `unit` that cuts a length into blocks of much the same size, none much over `most`."""
-    return round_up(ceil_div(max(size, 1), ceil_div(max(size, 1), max(most, unit))), unit)
 
 
 def block_depth(problem: Problem, slices: int, most: int, unit: int) -> int:

@@ -218,7 +218,7 @@ class Direct(SimtFamily[Patch]):
                 continue
             together = min(_LINE // (rows * run * itemsize), 32)  # a warp's wide load is served in parts
             part = self._extents(problem, config, together)
-            if _runs_along_batch(problem):
+            if _is_interleaved_dots(problem):
                 yield loads, loads * 32 / together * part[2], group[2] * config.depth * max(group[3] * itemsize, 64)
                 continue
             if runs_along_rows(matrix):
@@ -286,7 +286,7 @@ def _patch_sides(matrix: Matrix) -> set[int]:
     return {min(side, power_of_two_above(rows)) for side in sides}
 
 
-def _runs_along_batch(problem: Problem) -> bool:
+def _is_interleaved_dots(problem: Problem) -> bool:
     """Whether it is a batch of dot products, such as those of columns, whose elements are interleaved."""
     are_interleaved = all(abs(each.strides[1]) == each.dtype.itemsize for each in (problem.a, problem.b))
     return problem.m == problem.n == 1 and problem.batch[1] >= 32 and are_interleaved
@@ -294,7 +294,7 @@ def _runs_along_batch(problem: Problem) -> bool:
 
 def _lanes_follow_k(problem: Problem) -> bool:
     """Whether K is the contiguous axis of the larger factor."""
-    if problem.b.coded or _runs_along_batch(problem):
+    if problem.b.coded or _is_interleaved_dots(problem):
         return False
     return runs_along_rows(problem.a if problem.m > problem.n else problem.b.transposed())
 

@@ -74,6 +74,7 @@ def selecting(
         ceil_div(problem.m * lanes, threads),
         threads,
         lanes=lanes,
+        deals=_deals(device, lanes, count),
         width=reduction.width,
         key_error=KEY_ERROR,
         least_key=LEAST_KEY,
@@ -93,9 +94,14 @@ def _lanes(device: GpuDevice, queries: int, segments: int, count: int) -> int:
     return min(max(power_of_two_above(max(count, filling)), 32), 256, power_of_two_above(device.max_threads + 1) // 2)
 
 
+def _deals(device: GpuDevice, lanes: int, count: int) -> bool:
+    return lanes > 1 and count > 4
+
+
 def most_selected(device: GpuDevice, depth: int, count: int) -> float:
     """A device that limits a thread's trips through loops must have room for the measuring of every column."""
     if not device.max_loop_trips:
         return math.inf
     round_trips = depth // 8 + 2 * _EMULATED_LANES + count // 6 + 48
-    return max(device.max_loop_trips // round_trips * _EMULATED_LANES * 3 // 4, 16)
+    rounds = device.max_loop_trips // round_trips - 2  # less those of dealing
+    return max(rounds * _EMULATED_LANES * 3 // 4, 16)

@@ -17,6 +17,44 @@ i32({{ target.load(out, address(out, "row", "2 * ({}) + 1".format(at))) }})
 {{ read(records, "row", "2 * {} + {}".format(segment, which)) }}
 %- endmacro
 
+% macro column_of(segment, first_key)
+{{segment}} * {{width}} + i32(bits_of({{first_key}}) % {{width}}u)
+%- endmacro
+
+{# Gives each lane at most one `column`, from all keys under a limit. If three lanes in five own such a key, there are
+   nearly as many keys as lanes. A lane whose keys find no seats keeps them for later rounds. #}
+% macro deal()
+values[lane] = Sum(next_key);
+dealt[lane] = IDLE;
+{{meet}}
+i32 ahead = 0;
+for (i32 other = 0; other < {{lanes}}; other += 1) { ahead += select(0, 1, precedes(values[other], other, Sum(next_key), lane)); }
+{{meet}}
+if (ahead == {{lanes * 3 // 5}}) { values[0] = Sum(next_key); }
+{{meet}}
+const f32 limit = f32(values[0]);
+i32 owned = 0;
+for (i32 segment = lane; segment < segments; segment += {{lanes}}) { owned += select(0, 1, {{ key("segment", 0) }} < limit); }
+offers[lane] = owned;
+{{meet}}
+i32 seat = 0;
+for (i32 other = 0; other < lane; other += 1) { seat += offers[other]; }
+last_key = -3.4e38f;
+last_segment = -1;
+if (seat + owned <= {{lanes}}) {
+    for (i32 segment = lane; segment < segments; segment += {{lanes}}) {
+        const f32 key = {{ key("segment", 0) }};
+        if (key < limit) {
+            dealt[seat] = {{ column_of("segment", "key") }};
+            seat += 1;
+        }
+    }
+    last_key = limit;
+}
+{{meet}}
+column = dealt[lane];
+% endmacro
+
 {# Leaves in `low` how many of a sorted run come before an item. `value` and `column` are those at `middle`. #}
 % macro count_before(length, value, column, item)
 i32 low = 0;
@@ -91,7 +129,10 @@ inline bool may_beat(f32 key, Sum worst) {
 // round of the first stage it measures the best column of its most promising one. In the second, the team measures
 // whole segments whose second key may also beat the list's worst. A list is rewritten in place, from its end, with
 // a barrier between the reads and the writes.
-% call kernel("Sum values[{}]".format(threads), "i32 offers[{}]".format(threads), functions=functions)
+% if deals
+// The first round deals the team's least keys out among the lanes instead, which leaves little for the others.
+% endif
+% call kernel("Sum values[{}]".format(threads), "i32 offers[{}]".format(threads), *["i32 dealt[{}]".format(lanes)] * deals, functions=functions)
 const i32 IDLE = -2;
 const i32 lane = thread % {{lanes}};
 const i32 team = thread - lane;
@@ -112,6 +153,9 @@ i32 worst_column = {{ held_column("count - 1") }};
 f32 last_key = -3.4e38f;
 i32 last_segment = -1;
 bool is_busy = true;
+%   if deals
+bool is_dealing = is_first != 0;
+%   endif
 while (is_busy) {
     f32 next_key = 3.4e38f;
     i32 next_segment = -1;
@@ -124,9 +168,15 @@ while (is_busy) {
     }
     last_key = next_key;
     last_segment = next_segment;
-    const i32 own_best = next_segment * {{width}} + i32(bits_of(next_key) % {{width}}u);
-    const i32 column = select(IDLE, own_best, next_segment >= 0 && may_beat(next_key, worst));
+    i32 column = select(IDLE, {{ column_of("next_segment", "next_key") }}, next_segment >= 0 && may_beat(next_key, worst));
     is_busy = false;
+%   if deals
+    if (is_dealing) {
+        {{ deal() -}}
+        is_dealing = false;
+        is_busy = true;
+    }
+%   endif
     {{ round() -}}
 }
 

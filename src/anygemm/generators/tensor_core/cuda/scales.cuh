@@ -4,7 +4,7 @@ struct Scale {
     static constexpr int LEAST = 1023 - 800 << 20, MOST = 1023 + 800 << 20;  // high words, so nothing overflows later
     f64 squares;
 
-    // Any other line becomes zeros. If it held anything else, its sum of squares is or will be NaN.
+    // Any other line becomes zeros. Unless it was zeros already, it is not `is_zero` once cut, so its sums are in doubt.
     DEVICE bool is_usable() const { return u32(__double2hiint(squares) - LEAST) < MOST - LEAST; }
     DEVICE bool is_zero() const { return __double_as_longlong(squares) << 1 == 0; }
 
