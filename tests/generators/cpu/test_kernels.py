@@ -108,6 +108,16 @@ def test_tiny_and_tall_shapes(isa, names):
         check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=3)
 
 
+@pytest.mark.parametrize("isa", sorted({USABLE[0], USABLE[-1]}))
+@pytest.mark.parametrize("names", [TYPES[index] for index in (0, 2, 7)], ids="-".join)
+def test_tiny_and_tall_shapes_with_gaps_between_the_lines_of_a(isa, names):
+    for shape, layout in [((3, 1, 3), "C"), ((5, 2, 3), "F"), ((37, 1, 3), "C"), ((41, 5, 6), "C")]:
+        a, b, expected = operands(shape, names, batch=(9,))
+        a = at_page_edge(np.pad(a, ((0, 0), (1, 0), (1, 0)), constant_values=1), layout)[:, 1:, 1:]
+        found = choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), isa)
+        check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=3)
+
+
 def test_a_tiny_matrix_that_is_picked_from_across_many_vectors():
     a, b, expected = operands((4, 15, 15), TYPES[0])
     found = choices(problem_of([a, b := at_page_edge(b, "F"), expected], dtypes.FLOAT32), USABLE[-1])
