@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -31,6 +32,15 @@ def pytest_configure(config):
     # Binaries last from run to run, but the developer's own tuning stays out of the tests.
     if "ANYGEMM_CACHE_DIR" not in os.environ and hasattr(config, "cache"):
         os.environ["ANYGEMM_CACHE_DIR"] = str(config.cache.mkdir("anygemm"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cheap_garbage_collection():
+    """Generating kernels makes many objects, and each full sweep would walk all of PyTorch's and JAX's too."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["cpu", "cuda", "opencl", "webgpu"])
