@@ -74,7 +74,7 @@ def selecting(
         ceil_div(problem.m * lanes, threads),
         threads,
         lanes=lanes,
-        deals=_deals(device, lanes, count),
+        deals=count > 16,  # a shorter list is settled in a round or two anyway
         width=reduction.width,
         key_error=KEY_ERROR,
         least_key=LEAST_KEY,
@@ -92,10 +92,6 @@ def _lanes(device: GpuDevice, queries: int, segments: int, count: int) -> int:
         return 1
     filling = min(device.cores * 512 // queries, segments // 4)
     return min(max(power_of_two_above(max(count, filling)), 32), 256, power_of_two_above(device.max_threads + 1) // 2)
-
-
-def _deals(device: GpuDevice, lanes: int, count: int) -> bool:
-    return lanes > 1 and count > 4
 
 
 def most_selected(device: GpuDevice, depth: int, count: int) -> float:
