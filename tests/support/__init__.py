@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ LAYOUTS = [("row", "row"), ("row", "col"), ("col", "row"), ("col", "col")]
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float type
 IS_EMULATED = "QEMU_CPU" in os.environ
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, resource limits and /proc")
 natively = pytest.mark.skipif(IS_EMULATED, reason="QEMU keeps limits on memory to itself")
 
 

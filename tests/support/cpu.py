@@ -18,6 +18,7 @@ from anygemm.problem.expression import Expression
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.runtimes.registry import runtime_for
 
+_C_LIBRARY = ctypes.CDLL(None) if os.name == "posix" else None
 RUNTIME = runtime_for("cpu")
 USABLE = [name for name, isa in INSTRUCTION_SETS.items() if set(isa.features) <= set(RUNTIME.device.isa.features)]
 # The best set of each vector width: those between differ only in their multiply-adds.
@@ -62,14 +63,17 @@ def launch(family, config, problem, arrays, threads=None):
             launcher(addresses, (), None)
 
 
-def at_page_edge(values, order="C"):
-    """A copy, with each matrix in this order, that ends where a page begins on which any access is fatal."""
-    stored = values.mT if order == "F" else values
-    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    if os.name == "posix":
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = np.ndarray(stored.shape, values.dtype, memory, size - values.nbytes)
+def at_page_edge(values, order="C", at_start=False):
+    """A copy, with each matrix in this order, that ends where a page begins on which any access is fatal.
+
+    With `at_start`, it begins where such a page ends.
+    """
+    stored, page = values.mT if order == "F" else values, mmap.PAGESIZE
+    size = -(-values.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for guard in (0, page + size) if os.name == "posix" else ():
+        assert _C_LIBRARY.mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+    copy = np.ndarray(stored.shape, values.dtype, memory, page if at_start else page + size - values.nbytes)
     copy[...] = stored
     return copy.mT if order == "F" else copy
 

@@ -377,7 +377,7 @@ class CacheBlocking:
             a_tile=a_tile,
             b_step=b_step,
             b_panel=b_panel,
-            b_tile=b_panel * (1 if self.style == "outer" else self.width),
+            tile_panels=1 if self.style == "outer" else self.width,
             a_ahead=0 if is_near else a_ahead,
             b_ahead=0 if is_near else b_ahead,
             b_drift=b_panel // streams - b_panel if streams else 0,

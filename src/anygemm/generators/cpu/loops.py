@@ -75,7 +75,7 @@ class Nest(NamedTuple):
     a_tile: int
     b_step: int
     b_panel: int
-    b_tile: int  # from one tile's columns to the next's
+    tile_panels: int  # a tile's width in steps of `b_panel`, which is one column for some micro-kernels
     a_ahead: int
     b_ahead: int
     b_drift: int
@@ -172,7 +172,8 @@ class _Strips:
             width = (columns - column).at_most(nest.width)
             with code.when(_has_zero(sums + 4 * column, nest.sums_pitch, rows, width).equals(0)):
                 with code.when((count := column.at_most(columns) - start.get()) > 0):
-                    multiply(b + start.get() // nest.width * nest.b_tile, sums + 4 * start.get(), count)
+                    panels = start.get() // nest.width * nest.tile_panels
+                    multiply(b + panels * nest.b_panel, sums + 4 * start.get(), count)
                 start.set(column + nest.width)
 
 
