@@ -120,3 +120,25 @@ def test_tuners_in_several_processes_lose_nothing():
     tuners = [subprocess.Popen([sys.executable, "-c", script, name]) for name in "abc"]
     assert [tuner.wait() for tuner in tuners] == [0] * 3
     assert len(tuning.read(Path("shared.jsonl"))) == 120
+
+
+@pytest.mark.parametrize("separator", [", ", " , ", "; "])
+@pytest.mark.parametrize("recase", [str, str.lower, str.upper])
+def test_a_csv_with_spaces_and_another_case_reads_as_the_clean_one(command, separator, recase):
+    command(f"{BENCH} --output=out.csv")
+    header, *rows = csv.reader(io.StringIO(Path("out.csv").read_text()))
+    header = [recase(name) if name in results.COLUMNS else name for name in header]
+    lines = [separator.join(f'"{cell}"' if "," in cell else cell for cell in row) for row in [header, *rows]]
+    Path("saved.csv").write_text("\n".join(lines) + "\n")
+    assert list(results.read(Path("saved.csv"))) == list(results.read(Path("out.csv")))
+    assert command(f"{BENCH} --output=saved.csv --append").code == 0
+    assert [record["A"] for record in results.read(Path("saved.csv"))] == ["f32:row"] * 2
+
+
+def test_a_label_that_differs_from_a_column_by_case_alone(command):
+    command(f"{BENCH} --tags=device:mine --output=out.csv")
+    [record] = results.read(path := Path("out.csv"))
+    assert (record["Device"], record["device"]) == ("cpu", "mine")
+    path.write_text(path.read_text().replace("Device,", "DEVICE,"))
+    with pytest.raises(ValueError, match="two columns could be Device"):
+        list(results.read(path))

@@ -181,10 +181,23 @@ def _text_of(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text; save it as {'CSV UTF-8' if _is_csv(path) else 'UTF-8'}") from None
 
 
+def _header_line(text: str) -> str:
+    found = re.search(r"^.*\bFormat\b.*", text, re.MULTILINE | re.IGNORECASE)
+    return found[0] if found else ""
+
+
 def _delimiter_of(text: str) -> str:
     """A spreadsheet saves with its locale's."""
-    header = re.search(r"^.*\bFormat\b.*", text, re.MULTILINE)
-    return max(",;\t|", key=(header[0] if header else "").count)
+    return max(",;\t|", key=_header_line(text).count)
+
+
+def _standard_names(header: list[str], place: str) -> list[str]:
+    """Our columns are known in any letter case. A label that differs from one only by case stays a label."""
+    absent = {column.casefold(): column for column in COLUMNS if column not in header}
+    names = [absent.get(name.casefold(), name) for name in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"{place}: two columns could be {repeated[0]}; rename one of them")
+    return names
 
 
 def _lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
@@ -201,15 +214,21 @@ def _lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
 
 def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
     delimiter = _delimiter_of(text)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    # A label's own spaces are kept, unless the header shows that the cells were padded.
+    is_padded = bool(re.search(rf" [{delimiter}]|[{delimiter}] ", _header_line(text)))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
-        rows = [(reader.line_num, [cell.removeprefix("'") for cell in row]) for row in reader if "".join(row).strip()]
+        rows = [
+            (reader.line_num, [(cell.strip(" ") if is_padded else cell).removeprefix("'") for cell in row])
+            for row in reader
+            if "".join(row).strip()
+        ]
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}, so it is {_DAMAGED}") from None
     if not rows:
         return
     (number, header), *rows = rows[rows[0][1][0].startswith("sep=") :] or rows
-    header = [name.strip() for name in header]
+    header = _standard_names([name.strip() for name in header], f"{path}, line {number}")
     if "Format" not in header:
         raise ValueError(f"{path}, line {number}: it should be the header, but has no Format, so it is {_DAMAGED}")
     yield number, dict.fromkeys(filter(None, header))
@@ -221,9 +240,10 @@ def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
         if any(cells[len(header) :]):
             raise ValueError(f"{path}, line {number}: it has more cells than the header has columns")
         line = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-        for column in (*_COUNTS, *_MEASURES):
+        for column in COLUMNS:
             if cell := line.get(column):  # a locale that parts cells with another mark has decimal commas
-                line[column] = (cell if delimiter == "," else cell.replace(",", ".")).strip() or None
+                has_comma = delimiter != "," and (column in _COUNTS or column in _MEASURES)
+                line[column] = (cell.replace(",", ".") if has_comma else cell).strip() or None
         yield number, line
 
 
