@@ -19,8 +19,8 @@ from anygemm.torch import swap_linears
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANTS = {
-    "int8=True": {"int8": True},
     "int8": {"weights": "int8"},
+    "int8, int8 rows": {"weights": "int8", "precision": "int8"},
     "int4": {"weights": "int4"},
     "int4, groups of 32": {"weights": "int4", "group": 32},
     "int4, int8 rows": {"weights": "int4", "precision": "int8"},
@@ -34,10 +34,10 @@ def with_variants(model, names=VARIANTS):
 
 def report(timings, tokens, models):
     for name, (seconds, spread) in timings.items():
-        held = sum(layer.weight.nbytes for layer in models[name].modules() if isinstance(layer, torch.nn.Linear))
+        held = sum(each.nbytes for each in models[name].parameters())
         print(
             f"{name:20}{tokens / seconds:7.1f} tokens/s ±{spread:.0%} {timings['float'].seconds / seconds:5.2f}x"
-            f"  linear weights {held / 1e6:.0f} MB"
+            f"  parameters {held / 1e6:.0f} MB"
         )
 
 
@@ -62,7 +62,7 @@ def graphs(compiled=False):
     )
     with torch.device("cuda"):
         models = with_variants(
-            LlamaForCausalLM(config).bfloat16().eval(), ["int4"] if compiled else ["int8=True", "int4"]
+            LlamaForCausalLM(config).bfloat16().eval(), ["int4"] if compiled else ["int8, int8 rows", "int4"]
         )
         token, position, mask = torch.tensor([[1]]), torch.tensor([[64]]), torch.ones(1, 1, 1, 128, dtype=torch.bool)
 

@@ -16,13 +16,13 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
 parser.add_argument("--tokens", type=int, default=16)
 parser.add_argument("--rounds", type=int, default=7)
-parser.add_argument("--int8", action="store_true", help="time the int8 mode too")
+parser.add_argument("--int8", action="store_true", help="also time int8 weights with int8 rows")
 arguments = parser.parse_args()
 
 tokenizer, original = AutoTokenizer.from_pretrained(NAME), AutoModelForSeq2SeqLM.from_pretrained(NAME)
 models = {"original": original, "swapped": swap_linears(copy.deepcopy(original))}
 if arguments.int8:
-    models["int8"] = swap_linears(copy.deepcopy(original), int8=True)
+    models["int8"] = swap_linears(copy.deepcopy(original), weights="int8", precision="int8")
 lengths = {"min_new_tokens": arguments.tokens, "max_new_tokens": arguments.tokens}
 
 for batch in arguments.batch:

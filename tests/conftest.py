@@ -1,7 +1,9 @@
 import gc
+import hashlib
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -41,6 +43,22 @@ def cheap_garbage_collection():
     gc.set_threshold(20_000)
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kept_wgsl():
+    """Writes each WGSL kernel that the tests compile into the folder ANYGEMM_TEST_WGSL, for `.ci/tint.mjs`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if folder := os.environ.get("ANYGEMM_TEST_WGSL"):
+            from anygemm.runtimes.webgpu import WebGpuRuntime
+
+            def load(runtime, launch, load=WebGpuRuntime.load):
+                name = f"{launch.entry}-{hashlib.sha256(launch.source.encode()).hexdigest()[:12]}.wgsl"
+                Path(folder, name).write_text(launch.source, encoding="utf-8")
+                return load(runtime, launch)
+
+            patch.setattr(WebGpuRuntime, "load", load)
+        yield
 
 
 @pytest.fixture(params=["cpu", "cuda", "opencl", "webgpu"])

@@ -5,6 +5,7 @@ import pytest
 
 import anygemm as ag
 from tests.support import random_values, require
+from tests.support.cpu import run_python
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -92,3 +93,26 @@ def test_a_bad_call_is_refused_while_it_is_traced(random):
     ]:
         with pytest.raises(kind, match=message):
             jax.jit(call)(x)
+
+
+def test_data_parallel_gradients_inside_shard_map():
+    script = """
+import jax, jax.numpy as jnp
+P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+x, w, bias = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(8, 5), (5, 3), (3,)])
+def gradients(layer):
+    def loss(w, bias, x):
+        return jax.lax.psum(layer(x, w, bias).sum(), "data")
+    specs = P(), P(), P("data")
+    inside = jax.shard_map(jax.grad(loss, (0, 1, 2)), mesh=mesh, in_specs=specs, out_specs=specs)
+    outside = jax.grad(jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=P()), (0, 1, 2))
+    return *jax.jit(inside)(w, bias, x), *jax.jit(outside)(w, bias, x)
+expected = gradients(lambda x, w, bias: jax.nn.silu(x @ w + bias))
+for layer in (
+    lambda x, w, bias: ag.gemm(x, w, bias=bias, activation="silu"),
+    lambda x, w, bias: jax.nn.silu(ag.einsum("ij,jk", x, w) + bias),
+):
+    print(all(np.allclose(*pair, atol=1e-5) for pair in zip(gradients(layer), expected)), mesh.size)
+"""
+    output = run_python(script, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert output.split() == ["True", "2"] * 2

@@ -43,7 +43,7 @@ def test_promotion_and_casting_to_out(first):
         ("float16", "float16", {"bias": np.ones(2)}, "float16"),
         ("int8", "int8", {"alpha": 2, "activation": "relu"}, "int8"),
         ("int8", "int8", {"alpha": 2.0}, "float32"),
-        ("int64", "int64", {"bias": np.ones(2)}, "float32"),
+        ("int64", "int64", {"bias": np.ones(2)}, "float64"),
         ("int8", "int8", {"activation": "gelu"}, "float32"),
         ("float32", "float32", {"dtype": ml_dtypes.bfloat16}, "bfloat16"),
         ("float32", "float32", {"dtype": bool, "epilogue": lambda x: x > 0}, "bool"),

@@ -28,7 +28,7 @@ NUMPY = "results += [ag.matmul(x[1:], x), ag.matmul(x[1:], x), ag.matmul(x[0], x
 NUMPY += "results += [ag.matmul(x[:rows, :50], x[:40, :50].T) for rows in (1, 2, 30)]"
 TORCH = """
 import torch, anygemm.torch
-t, layer = torch.from_numpy(x).to("{place}"), anygemm.torch.Linear(300, 300, bias=False, device="{place}", int8=True)
+t, layer = torch.from_numpy(x).to("{place}"), anygemm.torch.Linear(300, 300, bias=False, device="{place}")
 with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream() if t.is_cuda else None):
     if t.is_cuda:
         torch.cuda.synchronize()
@@ -57,7 +57,7 @@ def test_numpy_arrays():
 
 
 def test_tensors(place):
-    compare_paths(TORCH.format(place=place), 6 if place == "cpu" else 5)
+    compare_paths(TORCH.format(place=place), 5 if place == "cpu" else 4)
 
 
 def test_webgpu_timestamps():

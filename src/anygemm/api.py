@@ -15,7 +15,7 @@ from anygemm.errors import UnavailableError
 from anygemm.generators.family import Device, Family
 from anygemm.generators.registry import families
 from anygemm.interop.array import Array, upload
-from anygemm.interop.autograd import needs_operator
+from anygemm.interop.autograd import needs_operator, require_supported_torch
 from anygemm.preparation import import_whole
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.problem import Precision
@@ -225,7 +225,9 @@ copyreg.pickle(Array, lambda array: (to_device, (array.numpy(), array.device)))
 def torch_routing() -> Any:
     import torch
 
-    if not torch.compiler.is_compiling() and "anygemm.torch_ops.routing" not in sys.modules:
+    if torch.compiler.is_compiling():
+        require_supported_torch()  # the compiler would report only that an import failed
+    elif "anygemm.torch_ops.routing" not in sys.modules:
         import_whole("anygemm.torch_ops.routing")  # the compiler could not follow this
     from anygemm.torch_ops import routing
 

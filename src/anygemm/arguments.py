@@ -1,5 +1,6 @@
 """Sorts the arguments of the public functions into a recipe, arrays and scalars."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,17 +73,19 @@ def sort_arguments(
     """
     try:
         forms = forms or [term if term is None or type(term) is int else _form(term) for term in terms]
-        key = (activation, None if epilogue is None else fingerprint(epilogue), options, *forms)
-        return _recorded[key]
+        function = None if epilogue is None else fingerprint(epilogue)
+        return _recorded[key := (activation, function, options, *forms)]
     except KeyError:
         is_repeatable = True
     except (UnknowableError, TypeError):  # an option that cannot be hashed gets its own error later
         is_repeatable = False
     if not is_repeatable:
-        terms = list(map(_as_number, terms, term_names(len(terms) - len(TERM_NAMES))))
+        names = term_names(len(terms) - len(TERM_NAMES))
+        return record_arguments(list(map(_as_number, terms, names)), activation, epilogue, options)
     recorded = record_arguments(terms, activation, epilogue, options)
-    if is_repeatable:
-        remember(_recorded, key, recorded)
+    with contextlib.suppress(UnknowableError):
+        if epilogue is None or fingerprint(epilogue) == function:  # else the function assigns to what it reads
+            remember(_recorded, key, recorded)
     return recorded
 
 

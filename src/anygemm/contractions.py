@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
+import numpy as np
 
-from anygemm import api, interop, pairwise, shortcut
+from anygemm import api, interop, pairwise
 from anygemm.api import DeviceLike, KernelLike
 from anygemm.arguments import single_out
 from anygemm.interop.array import Array
 from anygemm.interop.autograd import needs_operator
-from anygemm.interop.constants import one_beside
+from anygemm.interop.meaning import is_maskable
 from anygemm.problem.problem import Precision
 from anygemm.problem.subscripts import from_lists, of_tensordot
 from anygemm.problem.views import Shape
@@ -32,18 +32,11 @@ def einsum(
 
     Args:
         optimize: The order of the products: True to search for one, False for left to right, the name of a search such
-            as "greedy" or "optimal", or a path from `numpy.einsum_path`. The other options are those of `matmul`.
+            as "greedy" or "optimal", or a path from `numpy.einsum_path`. With `(name, n)`, no intermediate has more
+            than n elements. The other options are those of `matmul`.
     """
     if not isinstance(subscripts, str):
         subscripts, operands = from_lists((subscripts, *operands))
-    is_default = dtype is device is kernel is memory is out is None and precision == "ieee" and not batch_invariant
-    if is_default and optimize is True and (recipe := pairwise.sole_products.get(subscripts)):
-        # The shortcut only finds shapes that this recipe has run with, so they have been checked.
-        a, is_pair = operands[0] if operands else None, recipe.indices.b is not None  # type: ignore[union-attr]
-        if len(operands) == 1 + is_pair and type(a) is type(operands[-1]) is ndarray:
-            outcome = shortcut.call(recipe, (a, operands[1] if is_pair else one_beside(a), None), ())
-            if type(outcome) is not tuple:
-                return outcome
     return _contract(subscripts, operands, out, optimize, (dtype, device, kernel, precision, memory, batch_invariant))
 
 
@@ -78,6 +71,11 @@ def dot(
 ) -> Any:
     """As `numpy.dot`: sums over the last axis of `a` and the last but one of `b`. A scalar multiplies the other."""
     left, right = _shape_of(a, "a"), _shape_of(b, "b")
+    if masked := [each for each in (a, b) if is_maskable(each)]:
+        options: Any = {"dtype": dtype, "device": device, "kernel": kernel, "precision": precision, "memory": memory}
+        a, b = (np.asarray(each) if is_maskable(each) else each for each in (a, b))
+        result = dot(a, b, out, batch_invariant=batch_invariant, **options)
+        return _as_dot_wraps(result, masked[0]) if out is None and isinstance(result, np.ndarray) else result
     if left and len(right) in (1, 2):
         return api.matmul(
             a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
@@ -85,6 +83,13 @@ def dot(
         )  # fmt: skip
     subscripts = of_tensordot(left, right, (-1, -2) if left and right else 0)
     return _contract(subscripts, (a, b), out, True, (dtype, device, kernel, precision, memory, batch_invariant))
+
+
+def _as_dot_wraps(result: Any, like: Any) -> Any:
+    """`numpy.dot` is no ufunc, so it only makes its result an instance of the operand's class."""
+    wrapped = result.view(type(like))
+    wrapped.__array_finalize__(like)
+    return wrapped
 
 
 def transpose(a: Any, axes: Sequence[int]) -> Any:

@@ -9,6 +9,7 @@ from anygemm.interop.meaning import defers_in_numpy
 from anygemm.planning import fallback
 from anygemm.planning.cache import plan_for
 from anygemm.preparation import import_whole
+from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import OUT_SLOT
 from anygemm.problem.recipe import DEFAULTS, Recipe, first_equal
 
@@ -43,5 +44,6 @@ def _run_guests(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -
     if recipe._replace(dtype=None) == DEFAULTS and any(map(defers_in_numpy, arrays)):
         given = {"out": arrays[OUT_SLOT], "dtype": recipe.dtype}
         return fallback.MATMUL(*arrays[:2], **{name: value for name, value in given.items() if value is not None})
-    natives, restore = interop.naturalise(arrays, recipe.array_names)
+    is_matmul = recipe.formula is PLAIN and not (recipe.is_grouped or recipe.reduce)
+    natives, restore = interop.naturalise(arrays, recipe.array_names, follows_numpy=is_matmul)
     return restore(run(recipe, tuple(natives), scalars))

@@ -13,6 +13,7 @@ from anygemm import dispatch
 from anygemm.arguments import record_arguments
 from anygemm.interop import xla
 from anygemm.interop.array import OwnArray
+from anygemm.interop.meaning import check_product_labels, refuse_mask
 from anygemm.problem.derivatives import Pullback, Recording
 from anygemm.problem.formula import PLAIN
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT, OUT_SLOT, normalise
@@ -23,10 +24,26 @@ from anygemm.problem.views import FACTORS, View
 def traced_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
     if arrays[OUT_SLOT] is not None:
         raise ValueError("out cannot be used while JAX traces the call; use the result")
+    check_product_labels(arrays, recipe.array_names)
     for name, array in zip(recipe.array_names, arrays, strict=True):
+        refuse_mask(array, name)
         if isinstance(array, OwnArray):
             raise TypeError(f"{name} is an anygemm.{type(array).__name__}, which JAX cannot trace; pass a JAX array")
-    return _product((recipe, tuple(scalars)), *map(jnp.asarray, (*arrays[:OUT_SLOT], *arrays[FIRST_OPERAND_SLOT:])))
+    given = [jnp.asarray(each) for each in (*arrays[:OUT_SLOT], *arrays[FIRST_OPERAND_SLOT:])]
+    return _product((recipe, tuple(scalars)), *(_varying_as(given, each) for each in given))
+
+
+def _varying_as(arrays: Sequence[Any], value: Any) -> Any:
+    """Inside `shard_map`, marks a value as differing between devices along every mesh axis that any of the arrays does.
+
+    JAX then sums the gradient of a replicated weight over those axes, as it does for its own operators.
+    """
+    axes = frozenset().union(*map(_varying_axes, arrays)) - _varying_axes(value)
+    return jax.lax.pcast(value, tuple(sorted(axes)), to="varying") if axes else value
+
+
+def _varying_axes(array: Any) -> frozenset[str]:
+    return getattr(getattr(jax.typeof(array), "mat", None), "varying", frozenset())
 
 
 Call = tuple[Recipe, tuple[Any, ...]]  # with its scalars
@@ -39,14 +56,14 @@ def _product(call: Call, a: Any, b: Any, *operands: Any) -> Any:
     result = normalise(recipe, [*views[:OUT_SLOT], None, *views[OUT_SLOT:]]).result
     stored = jax.ShapeDtypeStruct(result.shape, jax.dtypes.canonicalize_dtype(result.dtype))
     if 0 in result.shape:
-        return jnp.zeros(stored.shape, stored.dtype)
+        return _varying_as([a], jnp.zeros(stored.shape, stored.dtype))
     typed = recipe._replace(dtype=result.dtype)
 
     def multiply(context: Any, out: Any, *buffers: Any) -> None:
         target, a, b, *operands = xla.arrays_of(context, (out, *buffers))
         dispatch.run(typed, (a, b, target, *operands), scalars)
 
-    return buffer_callback(multiply, stored, vmap_method="sequential")(a, b, *operands)
+    return _varying_as([a], buffer_callback(multiply, stored, vmap_method="sequential")(a, b, *operands))
 
 
 def _forward(call: Call, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:

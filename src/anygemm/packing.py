@@ -57,7 +57,7 @@ class _PackedAdapter(OwnAdapter):
 interop.ADAPTERS[Packed] = _PackedAdapter()
 
 
-@preparing()
+@preparing
 def pack(b: Any) -> Packed:
     if isinstance(b, Packed):
         return b

@@ -11,6 +11,7 @@ from anygemm import dispatch, interop, packing
 from anygemm.api import DeviceLike, KernelLike, torch_routing
 from anygemm.arguments import single_out
 from anygemm.interop.autograd import needs_operator
+from anygemm.interop.meaning import check_labels, refuse_mask
 from anygemm.preparation import import_whole
 from anygemm.problem import dtypes
 from anygemm.problem.formula import PLAIN
@@ -45,6 +46,7 @@ def nearest(
     """
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be a whole number of neighbours, not {k!r}")
+    _check_meaning(x, y)
     search = Search(_checked(metric), operator.index(k), has_squares=isinstance(y, packing.Packed))
     recipe = Recipe(PLAIN, dtype, device, kernel, precision, memory, search=search)
     if interop.is_lazy(x) or interop.is_lazy(y):
@@ -68,7 +70,9 @@ def distances(
     """The distance (M, N) from each row of `x` to each of `y`, or of `x` itself. The arguments are as in `nearest`."""
     # Sums whose order is fixed make the result exactly symmetric.
     options = dtype, device, kernel, precision, memory, batch_invariant or y is None
-    recipe, y = Recipe(PLAIN, *options, search=Search(_checked(metric))), x if y is None else y
+    search = Search(_checked(metric), is_symmetric=y is None and not batch_invariant)
+    recipe, y = Recipe(PLAIN, *options, search=search), x if y is None else y
+    _check_meaning(x, y)
     if interop.is_lazy(x) or interop.is_lazy(y):
         return import_whole("anygemm.scaling.lazy_search").distances(_distances, recipe, x, y, out)
     return _run(_distances, recipe, x, y, single_out(out))
@@ -80,6 +84,14 @@ def _checked(metric: Any) -> str:
     return metric
 
 
+def _check_meaning(x: Any, y: Any) -> None:
+    """The elements of a row of x are paired with those of a row of y."""
+    if not (type(x) is type(y) is np.ndarray or needs_operator((x, y), casts=False)):
+        refuse_mask(x, "x")  # here too, for when the other is a Dask array
+        refuse_mask(y, "y")
+        check_labels([("x", x, ["K"]), ("y", y, ["K"])])
+
+
 def _run(search: Callable[..., Any], recipe: Recipe, *arrays: Any) -> Any:
     if needs_operator(arrays, casts=False):
         return torch_routing().without_operator(functools.partial(search, recipe), arrays, "a search")
@@ -88,8 +100,8 @@ def _run(search: Callable[..., Any], recipe: Recipe, *arrays: Any) -> Any:
 
 def _guests(x: Any, y: Any) -> list[interop.Guest]:
     rows = packing.rows_of(y) if isinstance(y, packing.Packed) else y
-    guests = [interop.guest_of(array, name) for array, name in ((x, "x"), (rows, "y"))]
-    # What wraps a product, such as a masked array, cannot wrap these.
+    guests = [queries := interop.guest_of(x, "x"), queries if rows is x else interop.guest_of(rows, "y")]
+    # A subclass of NumPy's arrays that would wrap a product cannot wrap these.
     return [
         guest._replace(convert=None) if isinstance(each, np.ndarray) else guest
         for guest, each in zip(guests, (x, rows), strict=True)

@@ -5,6 +5,7 @@ A call that it does not find goes by the planner, and the table then learns from
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import struct
@@ -13,6 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm import interop, probing
+from anygemm.errors import UnavailableError
 from anygemm.planning import cache
 from anygemm.preparation import preparing
 from anygemm.problem.normalise import FIRST_OPERAND_SLOT
@@ -51,14 +53,15 @@ def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> boo
     return bool(launch)
 
 
-@preparing()
+@preparing
 def _meet(arrays: Sequence[Any]) -> bool:
     from anygemm.runtimes.cpu.native.arrays import layouts_hold, own_reader, reader_for
     from anygemm.runtimes.cpu.native.call import native_call
 
     global call
     if not _met and probing.holds(layouts_hold):
-        call = native_call(cache.shortcuts, _readers, _DECLINED)
+        with contextlib.suppress(UnavailableError):  # a GPU's products need no executable memory on the host
+            call = native_call(cache.shortcuts, _readers, _DECLINED)
     for array in arrays:
         questions = array is not None and type(array) not in _met and interop.adapter_of(array).questions
         if questions and (reader := reader_for(array, questions)):
@@ -81,8 +84,7 @@ def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     if not hasattr(launcher, "native"):
         return None
     if device.kind != "cpu":
-        with preparing():
-            content = launcher.native()
+        content = preparing(launcher.native)()
         return _Launch(content, launcher, stream=stream_reader(device.index)) if content else None
     if launcher.is_long:
         return None
@@ -91,7 +93,7 @@ def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
     return _Launch(content() if launcher.useful_threads == 1 else content, launcher, not is_brief)
 
 
-@preparing()
+@preparing
 def _general_launch(plan: CallPlan, key: bytes) -> _Launch:
     from anygemm.generators.cpu.unplanned import largest_launch
     from anygemm.runtimes.cpu.native.shapes import kind_of

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -158,19 +159,73 @@ def test_other_libraries_still_know_the_functions(run):
 
 
 @pytest.mark.parametrize(("left", "right"), [(300, 300), (np.inf, 0), (np.inf, 1), (np.nan, 1), (1, 1)])
-def test_floating_point_faults_warn_as_numpys_do(left, right):
+@pytest.mark.parametrize("odd_one", [1, np.nan, -np.inf])
+@pytest.mark.parametrize("name", ["@", "dot", "inner"])
+def test_floating_point_faults_warn_as_numpys_do(left, right, odd_one, name):
     a, b = np.full((64, 64), left, "f2"), np.full((64, 64), right, "f2")
+    a[3, 5] = odd_one
 
     def messages():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            a @ b
-        return [str(each.message) for each in caught]
+            result = CALLS[name](a, b)
+        return [(str(each.message), each.filename, each.lineno) for each in caught], np.nan_to_num(result).tolist()
 
     expected = messages()
     with ag.accelerate() as run:
         assert messages() == expected
     assert run.taken == 1
+
+
+@pytest.mark.parametrize(("dtype", "shape", "large"), [("f2", (64, 64), 100), ("f4", (600, 3, 3), 1e30)])
+def test_an_overflow_beside_a_nan_raises(run, dtype, shape, large):
+    a = np.full(shape, large, dtype)
+    a.flat[0] = np.nan
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow"):
+        a @ a
+
+
+def test_a_nan_alone_does_not_cost_the_gain(run):
+    a = np.ones((64, 64), "f2")
+    a[0, 0] = np.nan
+    assert np.isnan(a @ a).sum() == 127 and run.taken == 1 and "repeats" not in str(run)
+
+
+@pytest.mark.parametrize("shapes", [((512, 0, 3), (512, 3, 3)), ((512, 3, 3), (512, 3, 0)), ((512, 3, 0), (512, 0, 3))])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i4"])
+def test_empty_products(shapes, dtype):
+    assert_unchanged(lambda: np.matmul(*(np.ones(shape, dtype) for shape in shapes)))
+
+
+@pytest.mark.parametrize(("weight", "value"), [(1e-25, 1e20), (1e30, 1e-25), (1e30, 1e10), (np.inf, 1), (0.5, 2)])
+def test_an_einsum_keeps_the_range_of_numpys_order(weight, value):
+    w, a = np.full((200, 200), weight, "f4"), np.full((200, 200), value, "f4")
+    expected = np.einsum("ik,ij,jk->ik", w, a, a)
+    with ag.accelerate() as run:
+        np.testing.assert_allclose(np.einsum("ik,ij,jk->ik", w, a, a), expected, rtol=1e-5)
+    assert run.taken == (value == 2)
+
+
+def test_an_einsum_that_sums_one_operand_first_keeps_it_too():
+    a, b = np.full((3000, 100), 1e37, "f4"), np.full(100, 1e-30, "f4")
+    assert assert_unchanged(lambda: np.einsum("ij,k->ik", a.T.copy().T, b)).taken == 0
+
+
+def test_an_einsum_takes_bounded_memory(run):
+    x = np.ones((100_000, 24))
+    np.einsum("ni,nj,nk->ijk", x[:50_000], x[:50_000], x[:50_000])
+    tracemalloc.start()
+    try:
+        assert (np.einsum("ni,nj,nk->ijk", x, x, x) == len(x)).all()
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20 and run.taken == 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("types", [("?", "?", "i8"), ("i1", "i1", "i4"), ("u1", "i1", "f4"), ("?", "?", "?")])
+def test_an_optimised_einsum_of_mixed_types_has_numpys_intermediates(types):
+    operands = [np.ones(shape, dtype) for shape, dtype in zip([(32,) * 4, (32,) * 4, (32, 32)], types, strict=True)]
+    assert_unchanged(lambda: np.einsum("abcd,abce,ef->df", *operands, optimize=True))
 
 
 @pytest.mark.parametrize(("value", "fault"), [(300, "overflow"), (1e-6, "underflow")])

@@ -1,5 +1,6 @@
 """`anygemm run` is told from `python` only by its speed."""
 
+import py_compile
 import subprocess
 import sys
 
@@ -16,6 +17,11 @@ FILES = {
     "tools/show.py": SHOW,
     "tools/__main__.py": SHOW,
     "fails.py": "def f():\n    1 / 0\ntry:\n    f()\nexcept Exception as error:\n    raise ValueError(2) from error\n",
+    "own/queue.py": "NAME = 'mine'",
+    "own/random.py": "print('my random')",
+    "own/string/__init__.py": "NAME = 'my package'",
+    "own/__main__.py": "import queue, string, random\nprint(queue.NAME, string.NAME)",
+    "flags.py": "import sys\nprint(sys.flags, sys.warnoptions, sys._xoptions, sys.stdout.write_through, __debug__)",
     "misspelt.py": "x = (1,\n",
     "interrupted.py": "raise KeyboardInterrupt",
     "exits.py": "import atexit, sys\natexit.register(print, 'last')\nsys.exit(7)",
@@ -28,7 +34,7 @@ if __name__ == "__main__":
 
 
 def outcome(folder, *command):
-    given = SHOW if "-" in command else "typed"
+    given = SHOW if "-" in command else "typed\n"
     done = subprocess.run([sys.executable, *command], cwd=folder, input=given, capture_output=True, text=True)
     return done.returncode, done.stdout, done.stderr
 
@@ -44,13 +50,24 @@ def outcome(folder, *command):
         *([name] for name in FILES if "/" not in name),
         ["saved.py"],
         ["-m", "absent"],
+        ["own/__main__.py"],
+        ["own"],
+        ["compiled.pyc", "x"],
+        ["-u", "tools/show.py", "-u"],
+        ["-uOB", "-W", "error", "-Xutf8", "flags.py"],
+        ["-I", "flags.py"],
+        ["-um", "tools.show", "x"],
+        ["-i", "-c", "typed = 6 * 7"],
+        ["-i", "fails.py"],
+        ["-V"],
     ],
     ids=lambda words: words[0],
 )
 def test_it_behaves_as_python(tmp_path, words):
-    (tmp_path / "tools").mkdir()
     for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+    py_compile.compile(tmp_path / "tools/show.py", tmp_path / "compiled.pyc")
     (tmp_path / "saved.py").write_bytes("\ufeffprint(ascii('é'))\r\n".encode())
     assert outcome(tmp_path, "-m", "anygemm", "run", *words) == outcome(tmp_path, *words)
 
@@ -60,6 +77,16 @@ def test_the_report_goes_to_standard_error_even_if_the_program_fails(tmp_path):
     status, output, errors = outcome(tmp_path, "-m", "anygemm", "run", "--report", "-c", code)
     assert (status, output) == (3, "99 False\n")
     assert "took 1 calls" in errors and "numpy.matmul int64[99, 99] int64[99, 99]" in errors
+
+
+def test_products_are_taken_beside_modules_of_standard_names_and_after_options(tmp_path):
+    for name in ("string", "heapq", "decimal", "queue"):
+        (tmp_path / "own").mkdir(exist_ok=True)
+        (tmp_path / "own" / f"{name}.py").write_text("raise SystemExit('the program never imports this')")
+    code = "import numpy; a = numpy.ones((99, 99), int); print(numpy.einsum('ij,jk,kl', a, a, a).max())"
+    (tmp_path / "own" / "main.py").write_text(code)
+    status, output, errors = outcome(tmp_path, "-m", "anygemm", "run", "-u", "--report", "own/main.py")
+    assert (status, output) == (0, "9801\n") and "took 1 calls" in errors
 
 
 def test_a_missing_script_is_named(tmp_path):

@@ -21,7 +21,7 @@ def multiply(a, b, device, **options):
     return ag.matmul(a, b, device=device, **options)
 
 
-def needs_64_bits(device):
+def has_64_bits(device):
     if not runtime_for(device).device.has_float64:
         with pytest.raises(UnsupportedError, match="64"):
             multiply(np.ones((2, 2)), np.ones((2, 2)), device)
@@ -95,14 +95,44 @@ def test_a_wider_dtype_applies_before_overflow(device):
     assert multiply(a, b, device).tolist() == (a @ b).tolist() == [[-106, 0], [0, 16]]
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, s32, np.int64])
+def test_wide_integers_with_a_float_epilogue_give_float64(device, dtype):
+    if dtype is np.int64 and not has_64_bits(device):
+        pytest.skip(f"{device} has no 64-bit types")
+    a = np.array([[4097, 1]], dtype)  # float32 cannot hold the odd numbers near its square
+    for terms, expected in [
+        ({"alpha": 1.0, "bias": 1}, 4097**2 + 2),
+        ({"bias": np.ones(1, f32), "c": np.ones(1, f16), "beta": 2}, 4097**2 + 4),
+        ({"epilogue": lambda x: x + 0.25}, 4097**2 + 1.25),
+        ({"bias": 0.25, "reduce": "max"}, 4097**2 + 1.25),
+    ]:
+        result = ag.gemm(a, a.T, device=device, **terms)
+        assert (result.dtype, result.item()) == (np.float64, expected)
+
+
+def test_8_bit_integers_give_float32_unless_a_term_is_a_float64_array(device):
+    a = np.ones((2, 3), s8)
+    for terms in ({"alpha": 0.5}, {"scale_a": np.float64(0.1)}, {"bias": np.ones(2, f32)}, {"activation": "gelu"}):
+        assert ag.gemm(a, a.T.astype(u8), device=device, **terms).dtype == f32
+    assert ag.gemm(a, a.T, bias=np.full(2, 1e-10), device=device).tolist() == [[3 + 1e-10] * 2] * 2
+    assert ag.gemm(a, a.T, scale_b=np.full(2, 0.1), device=device).tolist() == [[3 * 0.1] * 2] * 2
+
+
+def test_the_type_of_an_integer_product_follows_its_epilogue():
+    a = np.array([[2**24 + 1]])
+    assert ag.gemm(a, [[1]], alpha=1.0).item() == 2**24 + 1 and ag.gemm(a, [[1]], alpha=1j).item() == (2**24 + 1) * 1j
+    assert ag.gemm(a, a, epilogue=lambda x: x.astype(f32) * 0.5).dtype == f32
+
+
 def test_64_bit_integers_do_not_pass_through_floats(device):
-    if needs_64_bits(device):
-        assert multiply(np.array([2**63 + 1], np.uint64), np.array([3], np.uint64), device) == 9223372036854775811
+    if not has_64_bits(device):
+        pytest.skip(f"{device} has no 64-bit types")
+    assert multiply(np.array([2**63 + 1], np.uint64), np.array([3], np.uint64), device) == 9223372036854775811
 
 
 @pytest.mark.parametrize("columns", [7, 8, 10, 20])
 def test_leading_columns_of_a_wider_array(device, columns):
-    dtype = np.float64 if needs_64_bits(device) else f32
+    dtype = np.float64 if has_64_bits(device) else f32
     a, b = small_integers((2, 2), dtype), small_integers((2, 100), dtype)
     result = ag.matmul(Guarded(a, device).array, Guarded(b, device).view(lambda x: x[:, :columns]))
     assert (np.asarray(result) == a @ b[:, :columns]).all()

@@ -140,3 +140,12 @@ def test_wild_offsets_on_a_device_stay_inside_the_operands(device, ends, dtype):
 def test_precision_permits_but_does_not_require_a_faster_route(device, precision):
     a, b = random_values((130, 200), np.float32, 1), random_values((200, 140), np.float32, 2)
     assert_product(guarded_product(a, b, device, precision=precision), a, b, precision=precision)
+
+
+def test_batch_invariance_holds_through_an_epilogue(device):
+    """A compiler may fuse the multiplication with the addition in one kernel, and not in another."""
+    x, w, bias = (random_values(shape, np.float32, seed) for seed, shape in enumerate([(300, 70), (70, 301), (301,)]))
+    options = {"alpha": 0.3, "bias": bias, "batch_invariant": True, "device": device}
+    whole = ag.gemm(x, w, **options)
+    for count in (1, 15, 77):
+        assert ag.gemm(x[:count], w, **options).tobytes() == whole[:count].tobytes(), count

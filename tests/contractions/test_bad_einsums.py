@@ -74,3 +74,16 @@ def test_an_intermediate_that_is_too_large_gives_its_size(side):
     with pytest.raises(MemoryError, match=f"{4 * side**2} bytes"):
         ag.einsum("i,j,i,j", x, x, x, x, optimize=False)
     assert ag.einsum("i,j,i,j", *[x[:9]] * 4, optimize=False) == 81
+
+
+@pytest.mark.parametrize("dtype", [float, object])
+@pytest.mark.parametrize(("optimize", "count"), [("optimal", 10), (("optimal", 10**6), 30), ("dp", 17)])
+def test_a_search_that_would_not_end_is_refused(optimize, count, dtype):
+    with pytest.raises(ValueError, match=rf"takes up to \d+ operands.* there are {count}"):
+        ag.einsum(",".join(["ij"] * count), *[A.astype(dtype)] * count, optimize=optimize)
+
+
+@pytest.mark.parametrize("limit", [-1, "many", None, float("nan")])
+def test_a_bad_limit(limit):
+    with pytest.raises(ValueError, match="a number of elements"):
+        ag.einsum("ij,ij", A, A, optimize=("greedy", limit))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import errors
 
 X = np.array([[5, 6], [3, 4]])
 
@@ -146,7 +145,7 @@ def test_a_tensor_whose_storage_was_shrunk(device, kept, view):
     from anygemm.torch import Linear
 
     good, shrunk = torch.ones(8, 8, device=device), view(torch.ones(8, 8, device=device))
-    layer = Linear(8, 8, device=device, int8=True).requires_grad_(False)
+    layer = Linear(8, 8, device=device).requires_grad_(False)
     layer.weight.data = shrunk
     calls = [
         lambda: ag.matmul(shrunk, good),
@@ -176,13 +175,111 @@ def test_tensors_that_never_had_storage():
             call()
 
 
-@pytest.mark.parametrize("term", [{"bias": np.ones(2)}, {"scale_a": np.float64(0.1)}], ids=["bias", "scale"])
-def test_float64_that_an_integer_product_rounds_is_warned_of_once(term, monkeypatch, recwarn):
-    monkeypatch.setattr(errors, "_given", set())
-    x = np.ones((2, 11 + len(str(term))), np.int8)  # a shape that has no plan yet
-    for quiet in ({"dtype": np.float32, **term}, {"dtype": np.float64, **term}, {"bias": np.ones(2, np.float32)}):
-        ag.gemm(x, x.T, **quiet)
-    assert not recwarn
-    assert ag.gemm(x, x.T, **term).dtype == ag.gemm(x[:1], x.T, **term).dtype == np.float32
-    [warning] = recwarn
-    assert "pass dtype='float64'" in str(warning.message) and warning.filename == __file__
+def test_every_public_function_checks_labels():
+    pd = pytest.importorskip("pandas")
+    rows = pd.DataFrame({"u": [1.0, 2.0], "v": [10.0, 20.0]})
+    calls = [
+        lambda x: ag.nearest(x, rows)[0],
+        lambda x: ag.nearest(x.iloc[0], ag.pack(rows))[0],
+        lambda x: ag.distances(x, rows),
+        lambda x: ag.distances(x, ag.pack(rows), metric="inner"),
+        lambda x: ag.einsum("ik,jk", x, rows),
+        lambda x: ag.einsum("ij,ik,lk", np.eye(2), x, rows),
+        lambda x: ag.einsum(x, [0, 1], rows, [0, 1], [0, 1]),
+        lambda x: ag.tensordot(x, rows, ([1], [1])),
+        lambda x: ag.dot(x, rows.T),
+        lambda x: ag.gemm(x, rows.T, reduce="sum"),
+        lambda x: ag.matmul(x, ag.quantize(rows, "int8").T),
+    ]
+    for call in calls:
+        np.testing.assert_array_equal(call(rows), call(rows.copy()))
+        with pytest.raises(TypeError, match="do not line up"):
+            call(rows[["v", "u"]])
+    with pytest.raises(TypeError, match="do not line up"):
+        ag.einsum("ik,jk", rows[["u"]], rows[["v"]])
+    assert ag.einsum("ik,jl->kl", rows[["v", "u"]], rows).tolist() == [[90, 900], [9, 90]]
+
+
+def test_labels_are_checked_beside_arrays_that_have_no_values_yet():
+    pd, jax = pytest.importorskip("pandas"), pytest.importorskip("jax")
+    frame, swapped = pd.DataFrame([[1.0, 2.0]], columns=["p", "q"]), pd.Series({"q": 100.0, "p": 1.0})
+    for call in (lambda x: ag.gemm(x, frame, bias=swapped), lambda x: ag.einsum("ij,jk,k", x, frame, swapped)):
+        with pytest.raises(TypeError, match="do not line up"):
+            jax.jit(call)(np.ones((1, 1)))
+
+
+def test_the_columns_of_a_polars_frame_are_labels():
+    pl = pytest.importorskip("polars")
+    rows = pl.DataFrame({"u": [1.0, 2.0], "v": [10.0, 20.0]})
+    assert ag.nearest(rows, rows)[1].tolist() == [[0], [1]]
+    with pytest.raises(TypeError, match="do not line up"):
+        ag.nearest(rows[["v", "u"]], rows)
+
+
+MASKED = np.ma.array(np.arange(6.0).reshape(3, 2), mask=[[0, 1], [0, 0], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ag.nearest(x, np.ones((3, 2)))[0],
+        lambda x: ag.nearest(np.ones(2), x)[0],
+        lambda x: ag.distances(x),
+        lambda x: ag.matmul(x, np.ones(2)),
+        lambda x: ag.matmul(x, np.ones((2, 4))),
+        lambda x: ag.matmul(np.ones((3, 3)), np.ones((3, 2)), out=x.copy()),
+        lambda x: ag.gemm(x, np.ones((2, 2)), alpha=2),
+        lambda x: ag.gemm(np.ones((3, 3)), np.ones((3, 2)), bias=x),
+        lambda x: ag.gemm(x, np.ones((2, 2)), reduce="max"),
+        lambda x: ag.grouped_matmul(x, np.ones((1, 2, 2)), [3]),
+        lambda x: np.eye(3) @ ag.pack(x),
+        lambda x: ag.quantize(x, "int8").dequantize(),
+        lambda x: ag.to_device(x, "cpu").numpy(),
+    ],
+)
+def test_a_mask_is_refused_unless_it_hides_nothing(call):
+    with pytest.raises(TypeError, match="has masked elements"):
+        call(MASKED)
+    result = call(np.ma.array(MASKED.data, mask=False))
+    np.testing.assert_array_equal(result, call(MASKED.data))
+    assert np.ma.getmaskarray(result).shape == result.shape
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *(("dot", (MASKED, np.ones(shape))) for shape in [(2,), (2, 2), (2, 4), (2, 2, 2), ()]),
+        ("dot", (np.ones(3), MASKED)),
+        ("dot", (MASKED[0], np.ones(2))),
+        ("matmul", (MASKED[:2], np.ones((2, 2)))),
+        ("einsum", ("ij,j", MASKED, np.ones(2))),
+        ("tensordot", (MASKED, np.ones(2), 1)),
+    ],
+)
+def test_a_function_with_numpys_name_treats_a_mask_as_numpy_does(name, arguments):
+    result, expected = (getattr(library, name)(*arguments) for library in (ag, np))
+    assert type(result) is type(expected)
+    for part in (np.ma.getdata, np.ma.getmaskarray):
+        np.testing.assert_array_equal(part(result), part(expected), strict=True)
+
+
+class Producer:
+    """Offers its memory by DLPack alone."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_a_read_only_dlpack_producer():
+    x = X.copy()
+    x.flags.writeable = False
+    assert (ag.matmul(Producer(x), Producer(x)) == X @ X).all() and ag.einsum("ii", Producer(x)) == 9
+    with pytest.raises(ValueError, match="out is read-only"):
+        ag.matmul(X, X, out=Producer(x))
+    assert (x == X).all()
+
+
+def test_a_dlpack_producer_that_predates_versions():
+    producer = Producer(out := X.copy())
+    producer.__dlpack__ = lambda stream=None: out.__dlpack__()
+    assert ag.matmul(X, X, out=producer) is producer and (out == X @ X).all()

@@ -85,6 +85,23 @@ def test_quantised_weights_of_format_1():
             np.testing.assert_array_equal(weights.dequantize()[:, ::7], saved[f"{name}.values"], strict=True)
 
 
+def test_a_quantised_model_of_format_1():
+    """An embedding, a hidden layer, and a head that was tied to the embedding; and a layer with the old int8 option."""
+    torch = pytest.importorskip("torch")
+    from anygemm.torch import swap_linears
+
+    saved, nn = torch.load(FILES / "quantised-model-1.pt", weights_only=False), torch.nn
+    fresh = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 32), nn.Linear(32, 8, bias=False))
+    fresh[2].weight = fresh[0].weight
+    swap_linears(fresh, weights="int4").load_state_dict(saved["state"])
+    for model in (saved["model"], fresh):
+        torch.testing.assert_close(model(torch.arange(8)), saved["logits"])
+        torch.testing.assert_close(model.state_dict(), saved["state"], rtol=0, atol=0)
+        assert model[1].weight.shape == (32, 32)
+    layer = saved["int8 layer"]
+    torch.testing.assert_close(layer(torch.eye(2)), layer.weight.T + layer.bias)
+
+
 def test_a_quantised_state_dict_of_format_1():
     torch = pytest.importorskip("torch")
     from anygemm.torch import swap_linears

@@ -65,9 +65,78 @@ def test_nf4_blocks_run_on_into_the_next_row(n, k, block):
 @pytest.mark.parametrize("shape", [(24, 256), (5, 50)])
 def test_nf4_as_bitsandbytes_reads_it(shape):
     functional, torch = pytest.importorskip("bitsandbytes.functional"), pytest.importorskip("torch")
+    for is_nested in (False, True):
+        weight = torch.from_numpy(random_values(shape, "f4"))
+        packed, state = functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=is_nested)
+        assert ag.Quantized.from_nf4(packed, state).dequantize().equal(functional.dequantize_4bit(packed, state))
     packed, state = functional.quantize_4bit(torch.from_numpy(random_values(shape, "f4")), quant_type="nf4")
     ours = ag.Quantized.from_nf4(packed, state.absmax, shape, block=state.blocksize)
     assert ours.dequantize().equal(functional.dequantize_4bit(packed, state))
+
+
+def test_other_states_of_bitsandbytes_are_refused():
+    bnb, torch = pytest.importorskip("bitsandbytes"), pytest.importorskip("torch")
+    weight = torch.from_numpy(random_values((64, 128), "f4"))
+    with pytest.raises(ValueError, match="quant_type 'fp4'"):
+        ag.Quantized.from_nf4(*bnb.functional.quantize_4bit(weight))
+    parameter = bnb.nn.Params4bit(weight, quant_type="fp4", compress_statistics=False).to("cpu")
+    with pytest.raises(ValueError, match="quant_type 'fp4'"):
+        ag.Quantized.from_nf4(parameter, parameter.quant_state.absmax, weight.shape)
+    packed, state = bnb.functional._convert_weight_packed_for_cpu(
+        *bnb.functional.quantize_4bit(weight, quant_type="nf4")
+    )
+    for arguments in ([state], [state.absmax, state.shape]):
+        with pytest.raises(ValueError, match="repacked"):
+            ag.Quantized.from_nf4(packed, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("bits", "word", "zeros"), [(4, 0x7777776F, [0, 8, 8, 8, 8, 8, 8, 8]), (8, 0x7F7EFEFF, [0, 0, 128, 128])]
+)
+def test_a_zero_point_of_gptq_version_1_borrows_from_its_neighbour(bits, word, zeros):
+    qweight, scales = np.zeros((1, len(zeros)), np.int32), np.ones((1, len(zeros)), np.float16)
+    weights = ag.Quantized.from_gptq(qweight, np.array([[word]], np.int32), scales, bits=bits)
+    assert (-weights.dequantize()[:, 0]).tolist() == zeros
+
+
+@pytest.mark.parametrize(("k", "group", "other"), [(192, 128, 96), (960, 128, 120), (192, 96, 128), (320, 96, 80)])
+def test_a_group_size_is_never_guessed(k, group, other):
+    (gptq, gptq_values), (awq, awq_values) = gptq_arrays(8, k, 4, np.arange(k) // group), awq_arrays(8, k, group)
+    for importer, arrays, values in (
+        (ag.Quantized.from_gptq, gptq, gptq_values),
+        (ag.Quantized.from_awq, awq, awq_values),
+    ):
+        np.testing.assert_array_equal(importer(*arrays, group=group).dequantize(), values)
+        with pytest.raises(ValueError, match=rf"\b{other}\b.* weights each; pass group="):
+            importer(*arrays)
+        with pytest.raises(ValueError, match="group=32 cuts"):
+            importer(*arrays, group=32)
+
+
+@pytest.mark.parametrize(("k", "group"), [(256, 128), (320, 128), (576, 96), (200, -1)])
+def test_a_group_size_that_the_shapes_settle_needs_no_argument(k, group):
+    arrays, values = gptq_arrays(8, k, 4, np.arange(k) // (group if group > 0 else k))
+    for keywords in ({}, {"group": group}, {"g_idx": np.zeros(k, np.int32)}):
+        np.testing.assert_array_equal(ag.Quantized.from_gptq(*arrays, **keywords).dequantize(), values)
+
+
+def test_a_big_endian_gguf_file_is_refused(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    kind, writer = (
+        gguf.GGMLQuantizationType.Q8_0,
+        gguf.GGUFWriter(tmp_path / "w", "llama", endianess=gguf.GGUFEndian.BIG),
+    )
+    writer.add_tensor("w", gguf.quants.quantize(random_values((5, 96), "f4"), kind), raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    with pytest.raises(ValueError, match="big-endian"):
+        ag.Quantized.from_gguf(gguf.GGUFReader(tmp_path / "w").tensors[0])
+
+
+@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("group", [16, 128])
+def test_rounding_twice_changes_nothing(name, group):
+    once = ag.quantize(random_values((500, 1024), "f4"), name, group).dequantize()
+    np.testing.assert_array_equal(ag.quantize(once, name, group).dequantize(), once)
 
 
 @given(
@@ -144,6 +213,12 @@ GPTQ, AWQ, NF4 = gptq_arrays(16, 64, 4, np.arange(64) // 32)[0], awq_arrays(16, 
         (lambda: ag.Quantized.from_gptq(*GPTQ[:2], GPTQ[2].T), "scales has shape"),
         (lambda: ag.Quantized.from_gptq(*GPTQ, np.zeros(63, int)), "g_idx has shape"),
         (lambda: ag.Quantized.from_gptq(*GPTQ, np.full(64, 2)), "from 0 to 1"),
+        (lambda: ag.Quantized.from_gptq(*GPTQ, np.arange(64) // 32, group=16), "g_idx has a group of 32"),
+        (
+            lambda: ag.Quantized.from_gptq(*gptq_arrays(8, 64, 4, np.arange(64) // 16)[0], np.arange(64) // 32),
+            "counts 2",
+        ),
+        (lambda: ag.Quantized.from_nf4(*NF4), "needs the weights' shape"),
         (lambda: ag.Quantized.from_gptq(GPTQ[0].astype(float), *GPTQ[1:]), "qweight must be int32"),
         (lambda: ag.Quantized.from_awq(*GPTQ), "scales has shape"),
         (lambda: ag.Quantized.from_awq(AWQ[0][:1], *AWQ[1:]), "2 groups"),

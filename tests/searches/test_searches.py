@@ -277,3 +277,58 @@ def test_dask_arrays(metric):
 def test_bad_calls(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(np.ones((4, 3)))
+
+
+def multiples(count, depth, dtype):
+    """Rows of which many point the same way, so that their cosines are measured directly."""
+    return random_values((4, depth), dtype)[np.arange(count) % 4] * random_values((count, 1), dtype, 1)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_cosines_of_rows_with_themselves_are_exactly_symmetric(device, dtype):
+    if (device, dtype) == ("webgpu", "f8"):
+        pytest.skip("WebGPU has no float64")
+    x = multiples(20, 16, dtype)
+    found = ag.distances(x, metric="cosine", device=device)
+    assert_distances(found, x, x, "cosine")
+    assert (found == found.T).all() and not found.diagonal().any()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner"])
+@pytest.mark.parametrize("depth", [5, 70])
+def test_symmetry_survives_blocks(device, metric, depth):
+    x = np.concatenate([multiples(150, depth, "f4"), random_values((151, depth), "f4") + 3])
+    found = ag.distances(x, metric=metric, device=device, memory=100_000)
+    assert_distances(found / 100, x / 10, x / 10, metric) if metric == "inner" else assert_distances(
+        found, x, x, metric
+    )
+    assert (found == found.T).all()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_symmetry_survives_dask(metric):
+    x = np.concatenate([multiples(60, 5, "f4"), random_values((61, 5), "f4") + 3])
+    found = ag.distances(pytest.importorskip("dask.array").from_array(x, (50, 5)), metric=metric).compute()
+    assert (found == found.T).all()
+
+
+def test_a_row_of_batch_invariant_distances_has_the_same_bits_alone(device):
+    x, y = (each + 3 for each in points(100, 70, 5))
+    together, alone = (ag.distances(rows, y, device=device, batch_invariant=True) for rows in (x, x[7:8]))
+    assert (together[7] == alone[0]).all()
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("f4", 2.0**100), (BFLOAT16, 2.0**100), ("f8", 2.0**1000)])
+def test_inner_products_whose_terms_overflow(device, dtype, large):
+    if (device, dtype) == ("webgpu", "f8"):
+        pytest.skip("WebGPU has no float64")
+    edge = 2.0 ** (1023 if dtype == "f8" else 127) / large
+    x = np.array([[large, large], [1, 1]], dtype)
+    y = np.array(
+        [[4 * edge, -3 * edge], [-4 * edge, 3 * edge], [-large, 2 * large], [large, -large], [-np.inf, 1]], dtype
+    )
+    expected = [large * edge, -large * edge, np.inf, 0, -np.inf]
+    found = ag.distances(x, y, metric="inner", device=device)
+    assert found.tolist() == [expected, [edge, -edge, large, 0, -np.inf]]
+    best, indices = ag.nearest(x[0], y, 5, metric="inner", device=device)
+    assert best.tolist() == sorted(expected, reverse=True) and indices.tolist() == [2, 0, 3, 1, 4]

@@ -18,7 +18,7 @@ def test_it_is_swapped_and_stays_what_it_was(place, monkeypatch):
 
     model = torch.nn.Sequential(Conv1D(40, 24), torch.nn.Tanh(), Conv1D(8, 40)).to(place)
     swapped = pickle.loads(pickle.dumps(swap_linears(copy.deepcopy(model))))
-    assert isinstance(swapped[0], Conv1D) and "int8=False" in repr(swapped)
+    assert isinstance(swapped[0], Conv1D) and "batch_invariant=False" in repr(swapped)
     assert type(swap_linears(Other(2, 2))) is Other
     assert_close(swapped.state_dict(), model.state_dict())
     x = torch.randn(2, 5, 24, device=place, requires_grad=True)
@@ -32,6 +32,6 @@ def test_it_is_swapped_and_stays_what_it_was(place, monkeypatch):
     with torch.no_grad():
         assert torch.equal(swapped(x), result)
         assert_close(torch.vmap(swapped)(x), result)
-        rounded = swap_linears(swapped, int8=True)(x)
+        rounded = swap_linears(swapped, weights="int8")(x)
     assert_close(rounded, expected, rtol=0, atol=2e-3)
     assert not torch.equal(rounded, result)

@@ -1,7 +1,5 @@
 import copy
-import io
 import pickle
-import weakref
 
 import pytest
 
@@ -9,7 +7,6 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from anygemm import errors  # noqa: E402
 from anygemm.torch import Linear, swap_linears  # noqa: E402
 
 
@@ -34,11 +31,10 @@ def test_a_swapped_model_trains_as_the_original(model, x):
     assert_close(*([parameter.grad for parameter in each.parameters()] for each in (swapped, model)))
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_the_swap_keeps_keys_parameters_and_hooks(model, x, int8):
+def test_the_swap_keeps_keys_parameters_and_hooks(model, x):
     before, parameters, calls = model.state_dict(), list(model.parameters()), []
     model[0].register_forward_hook(lambda *arguments: calls.append(1))
-    assert swap_linears(model, int8=int8) is model
+    assert swap_linears(model) is model
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
     with torch.no_grad():
@@ -63,143 +59,26 @@ def test_bad_arguments_change_nothing(model):
         swap_linears([model])
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("options", [{}, {"weights": "int8", "precision": "int8"}])
 @torch.no_grad()
-def test_a_swapped_model_compiles_and_pickles(model, x, int8):
-    expected = swap_linears(model, int8=int8)(x)
+def test_a_swapped_model_compiles_and_pickles(model, x, options):
+    expected = swap_linears(model, **options)(x)
     torch.compiler.reset()
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), expected)
 
 
-@torch.no_grad()
-def test_int8_stays_within_its_rounding_error(model, x):
-    layer = model[0]
-    x[0, 0] = 0
-    x[0, 1] *= 1000
-    expected = layer(x)
-    x_error, weight_error = (each.abs().amax(-1, keepdim=True).expand_as(each) / 254 for each in (x, layer.weight))
-    bound = x_error @ layer.weight.abs().T + (x.abs() + x_error) @ weight_error.T
-    error = (swap_linears(layer, int8=True)(x) - expected).abs()
-    assert (error <= bound).all()
-    assert error.max() > 1e-3
-
-
-@torch.no_grad()
-def test_int8_passes_nan_on_and_takes_vectors_and_autocast(model, x, place):
-    layer = swap_linears(model[0], int8=True)
-    assert torch.equal(layer(x[0, 0]), layer(x)[0, 0])
-    x[0, 1, 3] = torch.nan
-    assert layer(x).isnan().all(-1).nonzero().tolist() == [[0, 1]]
-    with torch.autocast(place, torch.bfloat16):
-        assert layer(x).dtype == torch.bfloat16
-
-
-@torch.no_grad()
-def test_int8_follows_the_weight(x, place):
-    layer, other = (Linear(24, 4, bias=False, device=place, int8=True) for _ in range(2))
-    before = layer(x)
-    layer.weight.mul_(2)
-    assert torch.equal(layer(x), 2 * before)
-    torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, backend="eager")
-    layer.load_state_dict(other.state_dict())
-    assert torch.equal(compiled(x), other(x))
-
-
-def test_int8_refuses_to_drop_gradients(model, x):
-    with pytest.raises(RuntimeError, match="int8 Linear has no gradient"):
-        swap_linears(model, int8=True)(x)
-
-
-def test_int8_under_inference_mode(place):
-    with torch.inference_mode():
-        layer = Linear(4, 3, bias=False, device=place, int8=True)
-        assert_close(layer(torch.eye(4, device=place)), layer.weight.T, rtol=0, atol=0.5 / 254)
-
-
-def write_through_numpy(weight):
-    if not weight.is_cpu:
-        pytest.skip("NumPy sees only the CPU")
-    view = weight.detach().numpy()
-    return lambda: view.__imul__(-1)
-
-
-def add_to_data(weight):
-    weight.data += 0.5
-
-
-UPDATES = {
-    "data +=": lambda weight: lambda: add_to_data(weight),
-    "data.mul_": lambda weight: lambda: weight.data.mul_(-1),
-    "one element": lambda weight: lambda: weight.data[3, 5].add_(9),
-    "rows swapped": lambda weight: lambda: weight.data.copy_(weight.data.flip(0)),
-    "data replaced": lambda weight: lambda: setattr(weight, "data", weight.data * 3),
-    "a kept alias": lambda weight: weight.data.neg_,
-    "a kept NumPy view": write_through_numpy,
-}
-
-
-def freshly_quantised(layer, x):
-    return swap_linears(copy.deepcopy(layer), int8=True)(x)
-
-
-@pytest.mark.parametrize("home", ["own", "shared", "inference", "compiled"])
-@pytest.mark.parametrize("prepare", UPDATES.values(), ids=UPDATES)
-def test_int8_sees_every_kind_of_update(x, place, prepare, home):
-    with torch.inference_mode() if home == "inference" else torch.no_grad():
-        layer, tied = (Linear(24, 4, device=place, int8=True) for _ in range(2))
-        tied.weight = (layer.share_memory() if home == "shared" else layer).weight
-        torch.compiler.reset()
-        run = torch.compile(layer, fullgraph=True, backend="aot_eager") if home == "compiled" else layer
-        update = prepare(layer.weight)
-        for _ in range(2):
-            before = run(x), tied(x)
-            update()
-            after = run(x), tied(x)
-            assert not torch.equal(after[0], before[0])
-            assert_close(after, (freshly_quantised(layer, x), freshly_quantised(tied, x)), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("home", ["own", "checkpoint", "shared", "compiled"])
-@torch.no_grad()
-def test_int8_does_not_quantise_an_unchanged_weight_again(x, place, home, tmp_path):
-    from anygemm.torch import int8
-
-    layer = nn.Linear(24, 4, device=place)
-    if home == "checkpoint":
-        torch.save(layer.state_dict(), tmp_path / "weights.pt")
-        layer.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
-    swap_linears(layer.share_memory() if home == "shared" else layer, int8=True)
-    torch.compiler.reset()
-    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if home == "compiled" else layer
-    run(x)
-    copied = int8._copy_of(layer.weight).values
-    version = copied._version
-    for _ in range(3):
-        run(x), nn.functional.embedding(torch.tensor([1], device=place), layer.weight)
-    assert int8._copy_of(layer.weight).values is copied and copied._version == version
-
-
-def test_int8_gives_a_bias_its_gradient(x, place):
-    layer = Linear(24, 4, device=place, int8=True)
-    layer.weight.requires_grad_(False)
-    torch.compiler.reset()
-    for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
-        assert torch.autograd.grad(run(x).sum(), layer.bias)[0].tolist() == [10] * 4
-
-
 def test_a_second_swap_keeps_the_options_that_it_does_not_name(model):
     def options():
-        return model[0].int8, model[0].precision, model[0].batch_invariant
+        return model[0].precision, model[0].batch_invariant
 
-    swap_linears(model, int8=True, precision="tf32")
+    swap_linears(model, precision="tf32")
     swap_linears(model)
-    assert options() == (True, "tf32", False)
+    assert options() == ("tf32", False)
     swap_linears(model, batch_invariant=True)
-    assert options() == (True, "tf32", True)
-    swap_linears(model, int8=False, precision="ieee")
-    assert options() == (False, "ieee", True)
+    assert options() == ("tf32", True)
+    swap_linears(model, precision="ieee")
+    assert options() == ("ieee", True)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -269,30 +148,9 @@ def test_other_tensors_and_transforms_get_what_pytorch_gives(model, x, call):
     assert_close(call(swap_linears(copy.deepcopy(model)), x), call(model, x), rtol=1e-4, atol=1e-5)
 
 
-@torch.no_grad()
-def test_an_option_that_cannot_apply_is_named(model, x, monkeypatch):
-    monkeypatch.setattr(errors, "_given", set())
-    with pytest.warns(UserWarning, match="int8 and batch_invariant do not apply"):
-        torch.func.vmap(swap_linears(model, int8=True))(x)
-
-
-@torch.no_grad()
-def test_an_int8_weight_can_be_freed_and_filled_again(x, place):
-    layer = Linear(24, 4, bias=False, device=place, int8=True)
-    before, values = layer(x), layer.weight.clone()
-    layer.weight.untyped_storage().resize_(0)
-    layer.weight.untyped_storage().resize_(values.nbytes)
-    layer.weight.data.copy_(2 * values)
-    assert torch.equal(layer(x), 2 * before)
-    torch.save(layer, io.BytesIO())
-
-
-@torch.no_grad()
-def test_the_int8_copy_goes_with_its_layer_or_its_option(place):
-    from anygemm.torch import int8
-
-    layers = [Linear(24, 4, device=place, int8=True) for _ in range(2)]
-    copies = [weakref.ref(int8._copy_of(layer.weight)) for layer in layers]
-    swap_linears(layers[0], int8=False)
-    layers.pop()
-    assert [each() for each in copies] == [None, None]
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.parametrize("name", ["jagged", "sparse", "vmap", "grad", "forward mode"])
+def test_batch_invariance_is_never_dropped(model, x, weights, name):
+    with pytest.raises(NotImplementedError, match="cannot keep batch_invariant"):
+        OTHER_CALLS[name](swap_linears(model, weights=weights, batch_invariant=True), x)

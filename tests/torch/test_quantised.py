@@ -154,7 +154,6 @@ def test_a_second_swap_keeps_the_weights():
     ("options", "message"),
     [
         ({"weights": "q4"}, "unknown format"),
-        ({"weights": "int4", "int8": True}, "does not go with"),
         ({"precision": "int8"}, "give weights="),
         ({"weights": "int4"}, r"2: weight\[1, 1\] is nan"),
     ],

@@ -1,14 +1,18 @@
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 
 import anygemm as ag
+from tests.support import require
+from tests.support.cpu import run_python
 
 torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -151,3 +155,58 @@ def test_compiling_does_not_depend_on_what_is_imported(random):
     inputs = random(6, 4), random(3, 4), random(3), random(2, 3, 3), torch.tensor([2, 5], device=random(1).device)
     guards = torch._dynamo.explain(lambda *inputs: ag.einsum("ij,ij", model(*inputs), inputs[0]))(*inputs).out_guards
     assert guards and not [guard.name for guard in guards if ".modules" in guard.name]
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_a_backward_pass_sees_what_the_epilogue_read_in_its_forward_pass(random, backend):
+    state = types.SimpleNamespace(scale=2, squares=False)
+
+    def epilogue(y, gate, shift):
+        return (y * y if state.squares else y) * state.scale * gate + shift
+
+    inputs, passes = (random(3, 3), random(3, 3)), []
+    function = compiled(lambda x, gate: ag.gemm(x, x, epilogue=epilogue, operands=(gate, 1.5)), backend)
+    for state.scale, state.squares in [(2, False), (5, False), (0.25, True)]:
+        passes.append((function(*inputs), epilogue(inputs[0] @ inputs[0], inputs[1], 1.5)))
+    state.scale, state.squares = 7, False
+    for results in passes:
+        assert_close(*((y, *torch.autograd.grad(y.square().sum(), inputs)) for y in results))
+
+
+def test_a_second_derivative_sees_it_too(random):
+    x, scale = random(3, 3), [2.0]
+    with FlopCounterMode(display=False):  # under which a call is an operator, as if compiled
+        result = ag.gemm(x, x, epilogue=lambda y: y**3 * scale[0])
+    scale[0] = 5.0
+    firsts = [torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in (result, (x @ x) ** 3 * 2)]
+    assert_close(*((first, *torch.autograd.grad(first.square().sum(), x)) for first in firsts))
+
+
+def test_a_cuda_graph_does_not_replay_an_epilogues_old_numbers():
+    require("cuda")
+    x, scale = torch.ones(8, 8, device="cuda"), [0]
+
+    def epilogue(y):
+        return y * scale[0]
+
+    function = compiled(lambda x: ag.gemm(x + 1, x, epilogue=epilogue) + 1, "inductor", mode="reduce-overhead")
+    for scale[0] in range(1, 6):
+        assert function(x)[0, 0].item() == 16 * scale[0] + 1
+
+
+def test_an_old_pytorch_gets_one_message():
+    script = """if True:
+        import torch, anygemm
+        torch.__version__, x = "2.8.0+cpu", torch.ones(2, 2)
+        for call in (
+            lambda: __import__("anygemm.torch"),
+            lambda: anygemm.matmul(x, x.clone().requires_grad_()),
+            lambda: torch.compile(lambda x: anygemm.matmul(x, x), fullgraph=True, backend="eager")(x),
+        ):
+            try:
+                call()
+            except Exception as error:
+                print("needs PyTorch 2.9 or later" in str(error))
+        print(anygemm.matmul(x, x).sum().item())
+    """
+    assert run_python(script).split() == ["True"] * 3 + ["8.0"]

@@ -11,6 +11,7 @@ import numpy as np
 
 from anygemm import api, contractions
 from anygemm.accelerating import rules
+from anygemm.accelerating.ranges import Reach, is_finite
 from anygemm.accelerating.rules import Extent
 from anygemm.accelerating.tally import Ruling
 from anygemm.planning import fallback
@@ -28,6 +29,7 @@ FUNCTIONS: dict[str, Any] = {
 _KEYWORDS = {"dtype", "optimize", "order", "casting", "subok"}
 _BUILT_IN = {dtype for dtype in dtypes.ALL if dtype.isbuiltin == 1}
 _ERRORS = (ValueError, TypeError)
+_INTERMEDIATE_BYTES = 12 << 20  # NumPy's plain loop has no intermediates, so an einsum keeps ours small by blocks
 
 
 class Call(NamedTuple):
@@ -53,6 +55,11 @@ class Call(NamedTuple):
     def optimises(self) -> bool:
         return self.keywords.get("optimize", False) is not False
 
+    @property
+    def signals(self) -> bool:
+        """Whether NumPy would signal floating-point errors. The plain loop of its `einsum` never does."""
+        return self.name != "einsum" or self.optimises
+
     def by_numpy(self, operands: Sequence[Any], **keywords: Any) -> Any:
         first = () if self.subscripts is None else (self.subscripts,)
         return FUNCTIONS[self.name](*first, *operands, **self.keywords | keywords)
@@ -73,6 +80,8 @@ class Result(NamedTuple):
     stored_shape: Shape  # in the order of memory
     axes: Sequence[int] | None  # which transpose that into the result
     is_scalar: bool
+    terms: int  # in each of its sums
+    is_reordered: bool  # we would sum before the last multiplication, in an order of our own
 
     def new(self) -> Any:
         stored = np.empty(self.stored_shape, self.dtype)
@@ -105,10 +114,14 @@ def _by_rule(call: Call) -> Ruling:
     dtype = np.result_type(*call.operands) if asked is None else np.dtype(asked)
     if dtype not in _BUILT_IN:
         return rules.UNUSUAL
+    if not all(each.size for each in call.operands):
+        return rules.TOO_SMALL
+    if call.optimises and any(each.dtype != dtype for each in call.operands):
+        return rules.MIXED_TYPES
     if call.name == "einsum":
         return rules.numpy_einsum(parse(call.subscripts, shapes), shapes, dtype, call.optimises)
     a, b = shapes
-    if not (a and b and a[-1]):
+    if not (a and b):
         return rules.TOO_SMALL
     if call.name != "matmul":
         extent = Extent(1, math.prod(a[:-1]), math.prod(b) // a[-1], a[-1])
@@ -134,23 +147,61 @@ def _foreseen(call: Call) -> Result | None:
         return None
     order = sorted(range(model.ndim), key=lambda axis: (-model.strides[axis], shape[axis] == 1))
     axes = None if order == sorted(order) else [order.index(axis) for axis in range(model.ndim)]
-    return Result(model.dtype, tuple(shape[axis] for axis in order), axes, isinstance(model, np.generic))
+    return Result(model.dtype, tuple(shape[axis] for axis in order), axes, isinstance(model, np.generic), *_sums(call))
 
 
-def multiply(call: Call, result: Result) -> Any:
-    """None if the call has to go to NumPy after all."""
+def _sums(call: Call) -> tuple[int, bool]:
+    """The last two fields of `Result`."""
+    if call.name != "einsum":
+        return call.operands[0].shape[-1], False
+    terms, output, sizes = parse(call.subscripts, [each.shape for each in call.operands])
+    summed = [index for index in sizes if index not in output]
+    is_reordered = len(terms) > 2 or any(index not in term for index in summed for term in terms)
+    return math.prod(sizes[index] for index in summed), is_reordered
+
+
+def multiply(call: Call, result: Result) -> tuple[Any, Ruling | None]:
+    """The product. If the call has to go to NumPy after all, there is none, and a ruling says why."""
     if call.out is not None and any(np.may_share_memory(call.out, each) for each in call.operands):
-        return None
-    if call.name != "einsum" and np.geterr()["under"] != "ignore":  # no result shows an underflow
-        return None
+        return None, rules.UNUSUAL
+    if call.signals and np.geterr()["under"] != "ignore":  # no result shows an underflow
+        return None, rules.UNUSUAL
     try:
+        if result.is_reordered and _order_matters(call, result):
+            return None, rules.EXTREME_VALUES
         out = result.new() if call.out is None else call.out
         _MULTIPLIERS[call.name](call, out)
+        if call.signals and not is_finite(out) and _may_signal(call, result, out):
+            return None, rules.REPEATED
     except (*_ERRORS, MemoryError):
-        return None
-    if call.name != "einsum" and not _is_finite(out):
-        _signal_errors(call, out)
-    return out[()] if result.is_scalar and call.out is None else out
+        return None, rules.UNUSUAL
+    return out[()] if result.is_scalar and call.out is None else out, None
+
+
+def _order_matters(call: Call, result: Result) -> bool:
+    """Whether one order of the products might overflow or underflow where another does not."""
+    if dtypes.is_exact(result.dtype):
+        return False
+    # Our intermediates, and the terms of NumPy's plain loop, are never narrower than float32.
+    dtype = result.dtype if call.optimises else dtypes.working(result.dtype)
+    reach = Reach.of(call.operands, result.dtype)
+    return reach.may_overflow(dtype, result.terms) or reach.may_underflow(dtype)
+
+
+def _may_signal(call: Call, result: Result, out: Any) -> bool:
+    """For a result that is not finite. NumPy signals nothing if that is only because an operand holds a quiet NaN."""
+    if (modes := np.geterr())["over"] == modes["invalid"] == "ignore":
+        return False
+    if np.isinf(out).any():
+        return True
+    return Reach.of(call.operands, out.dtype).may_overflow(dtypes.working(out.dtype), result.terms)
+
+
+def _einsum(call: Call, out: Any) -> None:
+    limit = _INTERMEDIATE_BYTES // dtypes.working(out.dtype).itemsize
+    if call.optimises:  # NumPy then allows itself intermediates as large as its largest array
+        limit = max(limit, out.size, *(each.size for each in call.operands))
+    contractions.einsum(call.subscripts, *call.operands, out=out, optimize=("auto", limit))
 
 
 def _inner(call: Call, out: Any) -> None:
@@ -165,22 +216,5 @@ _MULTIPLIERS: dict[str, Callable[[Call, Any], Any]] = {
     "matmul": lambda call, out: api.matmul(call.operands[0], call.operands[1], out),
     "dot": lambda call, out: contractions.dot(call.operands[0], call.operands[1], out),
     "inner": _inner,
-    "einsum": lambda call, out: contractions.einsum(call.subscripts, *call.operands, out=out),
+    "einsum": _einsum,
 }
-
-
-def _is_finite(array: Any) -> bool:
-    if dtypes.is_exact(array.dtype):
-        return True
-    if array.dtype == dtypes.FLOAT16:  # NumPy has no vector code for it
-        return array.view(np.int16).max() < 0x7C00 and array.view(np.uint16).max() < 0xFC00
-    return bool(np.isfinite(array).all())
-
-
-def _signal_errors(call: Call, out: Any) -> None:
-    """Has NumPy warn, or raise, as its `errstate` says: it is given a product with the same fault."""
-    largest = np.finfo(out.dtype).max
-    faults = [(largest, largest)] * all(map(_is_finite, call.operands))
-    faults += [(np.inf, 0)] * bool(np.isnan(out).any() and not any(np.isnan(each).any() for each in call.operands))
-    for factors in faults:
-        FUNCTIONS[call.name](*(np.full((2, 2), factor, out.dtype) for factor in factors))

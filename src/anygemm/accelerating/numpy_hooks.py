@@ -4,6 +4,7 @@ The objects stay the same, so names imported earlier come here too, and `__array
 `matmul`, and `tensordot` calls `dot`.
 """
 
+import contextvars
 import ctypes
 import functools
 import threading
@@ -61,22 +62,24 @@ def _consider(name: str, is_method: bool, ticket: int, is_slight: bool, /, *argu
     has_lists = name == "einsum" and (str not in map(type, arguments[:1]) or _has_path(call))
     if has_lists:
         key = key, call.subscripts, repr(keywords.get("optimize"))
+    # A copy of the context, so that Ctrl-C inside one of our `errstate` blocks cannot leave the program's changed.
+    isolated, start = contextvars.copy_context().run, perf_counter()
     _thread.is_inside = True
     try:
-        heading, account, result = _decisions.get(key) or _new_decision(key, call, is_slight)
+        heading, account, result = _decisions.get(key) or isolated(_new_decision, key, call, is_slight)
         if result:
-            start = perf_counter()
-            if (product := multiply(call, result)) is not None:
+            product, ruling = isolated(multiply, call, result)
+            if ruling is None:
                 account.calls += 1
                 account.seconds += perf_counter() - start
                 return product
-            account = tally.account_for(heading._replace(ruling=rules.UNUSUAL))
+            account = tally.account_for(heading._replace(ruling=ruling))
     finally:
         _thread.is_inside = False
     if call.optimises:
         return ()  # its products come here one by one
     account.calls += 1
-    start = perf_counter()
+    start = start if result else perf_counter()
     return (lambda: _count(account, perf_counter() - start, None if result or has_lists else ticket),)
 
 

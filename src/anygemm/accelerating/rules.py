@@ -1,4 +1,4 @@
-"""Who runs a call. Only its shapes, its types and the hardware decide, so that a program repeats its bits.
+"""Who runs a call. Its operands and the hardware decide, and never a timing, so that a program repeats its bits.
 
 A call is taken where the library has no tuned kernel, and the call is long enough to repay our way in: some
 microseconds for a small product, and a plan for any other. `benchmarks/takeover.py` times calls on each side of these.
@@ -19,6 +19,9 @@ from anygemm.runtimes.registry import runtime_for
 TOO_SMALL = Ruling(False, "too small to gain")
 TUNED = Ruling(False, "its own kernel is as fast")
 UNUSUAL = Ruling(False, "unusual arguments")
+MIXED_TYPES = Ruling(False, "its intermediates have types of their own")
+EXTREME_VALUES = Ruling(False, "another order might overflow or underflow")
+REPEATED = Ruling(True, "not finite, so NumPy repeats it for its warnings")
 REFUSED_TYPE = Ruling(True, "PyTorch refuses the type")
 _SLOW_TYPE = Ruling(True, "no fast kernel for the type")
 _TINY_MATRICES = Ruling(True, "many tiny matrices")

@@ -1,16 +1,17 @@
 """The switch. The hooks are the process's, and stay for as long as any run is active."""
 
-import contextlib
+import atexit
+import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from types import ModuleType
 
 from anygemm import probing
 from anygemm.accelerating import tally
 from anygemm.accelerating.importing import ImportWatch
 from anygemm.accelerating.tally import Reading
-from anygemm.errors import warn_once
+from anygemm.errors import UnavailableError, warn_once
 from anygemm.forking import unforkable
 from anygemm.preparation import import_whole
 
@@ -19,46 +20,70 @@ _active: set["Acceleration"] = set()
 _hooks: dict[str, ModuleType] = {}  # by library, those that are installed
 
 
-@contextlib.contextmanager
-def _switching() -> Iterator[None]:
-    with unforkable(), _lock:
-        yield
-
-
 def _hook(library: str) -> None:
-    def install() -> bool:
-        _hooks[library] = import_whole(f"anygemm.accelerating.{library}_hooks")
-        return _hooks[library].install()
+    version = getattr(sys.modules[library], "__version__", "")
+    refusal = f"anygemm cannot take over the products of {library} {version}"
 
-    with _switching():
-        if not _active or library in _hooks:
-            return
-        if not probing.holds(install):
-            if library in _hooks:
-                _hooks.pop(library).uninstall()
-            warn_once(f"anygemm cannot take over the products of {library} {sys.modules[library].__version__}")
+    def install() -> bool:
+        nonlocal refusal
+        try:
+            import_whole("anygemm.accelerating.readiness").prepare()
+            _hooks[library] = import_whole(f"anygemm.accelerating.{library}_hooks")
+            return _hooks[library].install()
+        except (UnavailableError, ImportError) as error:
+            refusal += f": {error}"
+            return False
+
+    with unforkable(), _lock:
+        if _active and library not in _hooks and not probing.holds(install):
+            _unhook(library)
+            warn_once(refusal)
+
+
+def _unhook(library: str) -> None:
+    if library in _hooks:
+        _hooks[library].uninstall()
+        del _hooks[library]
 
 
 _torch_watch = ImportWatch("torch", lambda: _hook("torch"))
 
 
-class Acceleration:
-    """One use of `accelerate`. It counts the calls of every thread, from its start until it is stopped."""
+class Acceleration(io.IOBase):
+    """One use of `accelerate`. It counts the calls of every thread, from its start until it is stopped.
+
+    Python delivers Ctrl-C as a function starts, before any `try` of that function, so an `__enter__` or an `__exit__`
+    written in Python could leave the switch on. Those of `IOBase` are written in C. Its `__exit__` calls `close`, which
+    here resumes a generator straight into a `finally`. The garbage collector calls `close` too, at any moment, and
+    would swallow an interrupt. So a run that has stopped calls nothing there.
+    """
 
     def __init__(self) -> None:
-        self._final: Reading | None = None
-        with _switching():
-            self._start = self._now()
-            _active.add(self)
+        self._start = self._final = Reading({}, {})
+        self._must_stop = False
+        next(block := self._block())
+        self.close = block.close  # type: ignore[method-assign]
+
+    def _block(self) -> Generator[None, None, None]:
+        try:
             try:
-                _hook("numpy")
-                if sys.modules.get("torch"):
-                    _hook("torch")
-                else:
-                    _torch_watch.start()
-            except BaseException:
+                yield
+            finally:
+                if self._must_stop:
+                    self.stop()
+        finally:
+            if self._must_stop:  # Ctrl-C cut the first try short
                 self.stop()
-                raise
+
+    def _begin(self) -> None:
+        with unforkable(), _lock:
+            self._start, self._must_stop = self._now(), True
+            _active.add(self)
+            _hook("numpy")
+            if sys.modules.get("torch"):
+                _hook("torch")
+            else:
+                _torch_watch.start()
 
     @property
     def taken(self) -> int:
@@ -72,27 +97,22 @@ class Acceleration:
 
     def stop(self) -> None:
         """Once no other run is active, the libraries are as they were. A product that is running finishes."""
-        with _switching():
+        with unforkable(), _lock:
             self._final = self._reading()
             _active.discard(self)
             if not _active:
                 _torch_watch.stop()
-                while _hooks:
-                    _hooks.popitem()[1].uninstall()
+                for library in list(_hooks):
+                    _unhook(library)
                 tally.accounts.clear()
-
-    def __enter__(self) -> "Acceleration":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.stop()
+            self._must_stop = False
 
     def __str__(self) -> str:
         return self._reading().table()
 
     def _reading(self) -> Reading:
-        with _switching():
-            return self._final or self._now().since(self._start)
+        with unforkable(), _lock:
+            return self._now().since(self._start) if self in _active else self._final
 
     @staticmethod
     def _now() -> Reading:
@@ -106,4 +126,17 @@ def accelerate() -> Acceleration:
 
     That lasts until the end of the `with` block, or until `stop()`. `print` the run to see what ran where, and why.
     """
-    return Acceleration()
+    run = Acceleration()
+    try:
+        run._begin()
+        return run
+    except BaseException:
+        run.close()
+        raise
+
+
+@atexit.register
+def _stop_all() -> None:
+    """The interpreter is about to take its modules apart, ours too, and a destructor may still multiply."""
+    for run in list(_active):
+        run.stop()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anygemm.accelerating import rules, tally, torch_calls
 from anygemm.accelerating.tally import Account, Heading
+from anygemm.interop.autograd import require_supported_torch
 from anygemm.planning.cache import remember
 from anygemm.runtimes.cpu.pool import for_ever
 
@@ -83,6 +84,18 @@ def _cuda_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]
     return kernel
 
 
+def _at_any_depth(kernel: Callable[..., Tensor], own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch's own kernel needs no frames of Python, so a RecursionError in ours is not the program's."""
+
+    def guarded(*tensors: Tensor, **factors: Any) -> Tensor:
+        try:
+            return kernel(*tensors, **factors)
+        except RecursionError:
+            return own(*tensors, **factors)
+
+    return guarded
+
+
 def _event(tensor: Tensor) -> Any:
     return torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(enable_timing=True))
 
@@ -100,6 +113,7 @@ def _hide_from_the_compiler(function: Callable[..., Any]) -> None:
 
 def install() -> bool:
     """Returns whether the calls now come here."""
+    require_supported_torch()
     _decisions.clear()
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     makers = {"CPU": _cpu_kernel, "CUDA": _cuda_kernel} if torch.version.cuda else {"CPU": _cpu_kernel}
@@ -108,11 +122,11 @@ def install() -> bool:
         for device, make in makers.items():
             keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))
             for name in _OPERATORS:
-                kernel = make(
-                    name, functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
-                )
+                own = functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
+                kernel = _at_any_depth(make(name, own), own)
                 _hide_from_the_compiler(kernel)
-                library.impl(name, kernel, device)
+                # An earlier install that Ctrl-C cut short may have left PyTorch's record of a kernel behind.
+                library.impl(name, kernel, device, allow_override=True)
                 # Another thread may be inside it, waiting for the GIL, when it is taken away.
                 for_ever(torch.library.get_kernel(f"aten::{name}", device))
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
@@ -127,4 +141,5 @@ def install() -> bool:
 
 def uninstall() -> None:
     while _libraries:
-        _libraries.pop()._destroy()
+        _libraries[-1]._destroy()
+        _libraries.pop()  # only now, so that a second try can finish what Ctrl-C cut short

@@ -13,5 +13,8 @@ def run(
     module: Annotated[str | None, Option("-m", metavar="MODULE", help="Run a module in place of a script.")] = None,
     code: Annotated[str | None, Option("-c", metavar="CODE", help="Run this text in place of a script.")] = None,
 ) -> None:
-    """Run a Python program, with its NumPy and PyTorch products taken over where that is faster."""
+    """Run a Python program, with its NumPy and PyTorch products taken over where that is faster.
+
+    Options of python, such as -u, -i and -W, go before the program's name.
+    """
     raise ValueError("name a script, or give -m MODULE or -c CODE")

@@ -87,7 +87,6 @@ class Family(ABC, Generic[ConfigT]):
     idea: str  # one line on how it works
     config_type: type[ConfigT]
     features: Set[Feature] = frozenset()  # those that it implements
-    retired_parameters: Sequence[str] = ()  # that stored names may still hold, and that are ignored
     automatic = True  # whether it may be chosen when the caller names no kernel
     runs_along_batch = False  # whether it reads and writes neighbouring products together
     rung: int | None = None  # its place on the device's teaching ladder, from 0

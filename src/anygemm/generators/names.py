@@ -40,7 +40,6 @@ def parse_name(name: str) -> KernelName:
 def with_parameters(family: Family[Any], config: Any, parameters: dict[str, int]) -> Any:
     """`config`, with the given parameters in place of its own."""
     known = _parameters_of(config)
-    parameters = {key: value for key, value in parameters.items() if key not in family.retired_parameters}
     for key, value in parameters.items():
         if key not in known:
             raise ValueError(f"kernel {family} has no parameter {key!r}; it has {', '.join(known) or 'none'}")

@@ -22,13 +22,13 @@ PACKAGES = {
 
 
 @functools.cache
-@preparing()
+@preparing
 def families(device: Device) -> tuple[Family[Any], ...]:
     packages = [importlib.import_module(f"anygemm.generators.{name}") for name in PACKAGES[device.kind]]
     return tuple(family for package in packages for family in package.families(device))
 
 
-@preparing()
+@preparing
 def preparations(device: Device) -> Any:
     """The module with the device's launches that are not products."""
     if device.kind == "rocm":

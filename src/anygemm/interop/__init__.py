@@ -10,7 +10,7 @@ from anygemm.interop import dlpack
 from anygemm.interop.adapter import Adapter
 from anygemm.interop.array import Array, ArrayAdapter, Borrowed
 from anygemm.interop.guests import Guest, admit
-from anygemm.interop.meaning import check_labels, has_own_product
+from anygemm.interop.meaning import check_product_labels, has_own_product
 from anygemm.interop.numpy import NumpyAdapter
 from anygemm.preparation import import_whole
 from anygemm.problem.normalise import OUT_SLOT
@@ -91,12 +91,12 @@ def home_of(arrays: Sequence[Any], names: Sequence[str]) -> Runtime:
     return home
 
 
-def guest_of(array: Any, name: str, call: Sequence[Any] = ()) -> Guest:
-    """`call` as for `admit`."""
+def guest_of(array: Any, name: str, call: Sequence[Any] = (), follows_numpy: bool = False) -> Guest:
+    """The last two arguments are those of `admit`."""
     if array is None:
         raise TypeError(f"{name} is None, and must be an array")
     if not has_adapter(array):
-        return admit(array, name, call)
+        return admit(array, name, call, follows_numpy)
     return Guest(array, precedence=0.5 if type(array) is np.ndarray else adapter_of(array).precedence)
 
 
@@ -105,11 +105,13 @@ def native(array: Any, name: str) -> Any:
     return guest_of(array, name).native
 
 
-def naturalise(arrays: Sequence[Any], names: Sequence[str]) -> tuple[list[Any], Callable[[Any], Any]]:
+def naturalise(
+    arrays: Sequence[Any], names: Sequence[str], follows_numpy: bool = False
+) -> tuple[list[Any], Callable[[Any], Any]]:
     """A call's arrays as ones that have adapters, and the function that turns their result into the caller's kind."""
-    check_labels(arrays, names)
+    check_product_labels(arrays, names)
     guests = [
-        Guest(None) if array is None else guest_of(array, name, arrays[:OUT_SLOT])
+        Guest(None) if array is None else guest_of(array, name, arrays[:OUT_SLOT], follows_numpy and name != "out")
         for array, name in zip(arrays, names, strict=True)
     ]
 

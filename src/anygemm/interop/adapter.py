@@ -31,6 +31,11 @@ class Adapter(ABC):
     def allocator(self, like: Any, view: View) -> Allocator:
         """For compact row-major arrays of the view's shape and type, from the library's own allocator."""
 
+    @staticmethod
+    def part(array: Any, axis: int, place: slice | int) -> Any:
+        """A view of the elements at that place along one axis. A slice has both its ends, and no step."""
+        return array[(*[slice(None)] * axis, place, ...)]
+
     def maker(self, like: Any, view: View) -> tuple[Any, Any]:
         """How generated code makes a result: a function of a shape, strides and a type, and that type."""
         return None, view.dtype  # NumPy's C API

@@ -11,6 +11,7 @@ from anygemm.interop import dlpack
 from anygemm.interop.adapter import Adapter, Allocator
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
+from anygemm.problem.problem import alignment_of
 from anygemm.problem.views import View
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
 
@@ -138,6 +139,17 @@ class ArrayAdapter(OwnAdapter):
             return array, array._address
 
         return allocate
+
+    @staticmethod
+    def part(array: Array, axis: int, place: slice | int) -> Array:
+        view, shape, strides = array._view, list(array.shape), list(array._view.strides)
+        shift = strides[axis] * (place.start if isinstance(place, slice) else place)
+        if isinstance(place, slice):
+            shape[axis] = place.stop - place.start
+        else:
+            del shape[axis], strides[axis]
+        view = replace(view, shape=tuple(shape), strides=tuple(strides), alignment=alignment_of(view.alignment, shift))
+        return Array(array._runtime, array._owner, shifted(array._address, shift), view)
 
     def stream(self, like: Array, arrays: Sequence[Any]) -> Stream:
         runtime, owners = like._runtime, _owners(arrays)

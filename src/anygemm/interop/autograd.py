@@ -3,13 +3,30 @@
 PyTorch's compiler traces this, so it must not look in `sys.modules`, which any import may change under it.
 """
 
+import re
 from typing import Any
 
 import numpy as np
 
 from anygemm.interop.meaning import defers_in_torch
 
-_NO_TENSORS = frozenset({np.ndarray, int, float})  # these are quicker to look up than to ask about
+LEAST_TORCH = 2, 9
+_NO_TENSORS = (np.ndarray, int, float)  # these are quicker to look up than to ask about
+
+
+def require_supported_torch() -> None:
+    """For layers, gradients, compilation and `accelerate`. A plain product of tensors asks for no version."""
+    import torch
+
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < LEAST_TORCH:
+        raise ImportError(
+            f"anygemm needs PyTorch {LEAST_TORCH[0]}.{LEAST_TORCH[1]} or later for its layers, gradients, "
+            f"torch.compile and accelerate, but this is PyTorch {torch.__version__}; upgrade it"
+        )
+
+
+# As `torch.compiler.assume_constant_result`: the compiler runs the function, so that its error reaches the user.
+require_supported_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:

@@ -36,7 +36,7 @@ def beside(arrays: Sequence[Any]) -> Sequence[Any]:
 
 def one_beside(like: Any) -> Any:
     """Of its type too."""
-    key = like.dtype if type(like) is np.ndarray else (type(like), like.dtype, adapter_of(like).runtime(like))
+    key = like.dtype.type if type(like) is np.ndarray else (type(like), like.dtype, adapter_of(like).runtime(like))
     if (one := _ones.get(key)) is None:
         one = np.ones((), dtypes.parse(like.dtype))
         if type(like) is not np.ndarray:

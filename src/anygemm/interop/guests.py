@@ -10,7 +10,7 @@ import numpy as np
 from anygemm.errors import UnsupportedError
 from anygemm.interop import dlpack
 from anygemm.interop.array import Array, Borrowed
-from anygemm.interop.meaning import refuse_own_product
+from anygemm.interop.meaning import is_maskable, refuse_mask, refuse_own_product
 from anygemm.problem.problem import alignment_of
 from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
@@ -22,9 +22,14 @@ class Guest(NamedTuple):
     precedence: float = 0  # as an adapter's
 
 
-def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
-    """`call` is the product's a and b, which a NumPy subclass is shown when it wraps the result."""
+def admit(array: Any, name: str, call: Sequence[Any], follows_numpy: bool) -> Guest:
+    """`call` is the product's a and b, which a NumPy subclass is shown when it wraps the result.
+
+    A call that `follows_numpy` stands for one of NumPy's functions, and treats a masked array as that does.
+    """
     refuse_own_product(array, name)
+    if not follows_numpy:
+        refuse_mask(array, name)
     library = type(array).__module__.partition(".")[0]
     if isinstance(array, np.ndarray):
         return _subclass(array, call)
@@ -37,7 +42,7 @@ def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         if array.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
             raise ValueError(f"{name} is on DLPack device {array.__dlpack_device__()}, which is not a CPU or CUDA")
-        capsule = array.__dlpack__()
+        capsule = dlpack.export(array)
         return Guest(dlpack.host_array(*dlpack.read(capsule), capsule), _namespace_converter(array))
     if name == "out":
         raise TypeError(f"out must be an array, not a {type(array).__name__}")
@@ -58,7 +63,11 @@ def admit(array: Any, name: str, call: Sequence[Any]) -> Guest:
 def _subclass(array: np.typing.NDArray[Any], call: Sequence[Any]) -> Guest:
     def convert(result: Any) -> Any:
         context = (np._core.umath.matmul, tuple(call), 0)  # type: ignore[attr-defined]
-        return array.__array_wrap__(np.asarray(result), context, np.ndim(result) == 0)
+        # A masked array joins the operands' masks element by element, which only operands of the result's shape allow.
+        has_odd_mask = is_maskable(array) and any(np.shape(each) != np.shape(result) for each in call)
+        for operand, name in zip(call, "ab", strict=False) if has_odd_mask else ():
+            refuse_mask(operand, name)
+        return array.__array_wrap__(np.asarray(result), None if has_odd_mask else context, np.ndim(result) == 0)
 
     # As in NumPy, the subclass with the highest priority wraps, and one with a negative priority yields to ndarray.
     return Guest(np.asarray(array), convert, precedence=0.5 + np.arctan(array.__array_priority__) / np.pi)
@@ -88,7 +97,7 @@ def _jax(array: Any, name: str) -> Guest:
 
 def _cuda_dlpack(array: Any) -> Guest:
     runtime = runtime_for(f"cuda:{array.__dlpack_device__()[1]}")
-    capsule = array.__dlpack__(stream=runtime.current_stream())
+    capsule = dlpack.export(array, stream=runtime.current_stream())
     return Guest(Array(runtime, Borrowed(capsule), *dlpack.read(capsule)), precedence=1)
 
 

@@ -1,12 +1,13 @@
-"""Arrays that mean more than their numbers: those with labelled axes, and those whose type has its own product."""
+"""Arrays that mean more than their numbers: they have labelled axes, a mask, or a product of their own."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anygemm.errors import UnsupportedError
+from anygemm.problem.subscripts import MAX_DIMENSIONS
 
 # Their types intercept NumPy's functions, but their product is the ordinary one once any labels line up.
 _ORDINARY = {"pandas", "xarray", "polars", "cudf", "cupy", "jax", "jaxlib", "dask", "anygemm"}
@@ -53,34 +54,71 @@ def refuse_own_product(array: Any, name: str) -> None:
         )
 
 
-def labels_of(array: Any) -> list[tuple[Any, Any]]:
-    """Each axis's name, if it has one, and its index. Empty for an array without labels."""
+def is_maskable(array: Any) -> bool:
+    """Whether it is one of NumPy's masked arrays. The first test spares other calls the import of `numpy.ma`."""
+    return hasattr(type(array), "recordmask") and isinstance(array, np.ma.MaskedArray)
+
+
+def refuse_mask(array: Any, name: str) -> None:
+    if is_maskable(array) and np.ma.is_masked(array):
+        raise UnsupportedError(
+            f"{name} has masked elements, and this call cannot honour a mask; remove them, or pass its .filled(value)"
+        )
+
+
+class AxisLabels(NamedTuple):
+    name: Hashable  # of the axis, or None
+    index: Any  # a label for each position, or None
+
+
+def labels_of(array: Any) -> list[AxisLabels]:
+    """Empty for an array without labels."""
     libraries = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if "xarray" in libraries and hasattr(array, "get_index"):
-        return [(name, array.get_index(name)) for name in array.dims]
+        return [AxisLabels(name, array.get_index(name)) for name in array.dims]
     if libraries & {"pandas", "cudf"}:
-        return [(None, index) for index in getattr(array, "axes", ())]
+        return [AxisLabels(None, index) for index in getattr(array, "axes", ())]
+    if libraries & {"polars", "pyarrow"} and hasattr(array, "columns"):  # a table, whose rows have no labels
+        return [AxisLabels(None, None), AxisLabels(None, getattr(array, "column_names", None) or array.columns)]
     return getattr(array, "_anygemm_labels", [])
 
 
-def check_labels(arrays: Sequence[Any], names: Sequence[str]) -> None:
-    """Axes that meet must have the same labels in the same order, since elements are paired by position."""
-    labelled = {name: labels for name, array in zip(names, arrays, strict=True) if (labels := labels_of(array))}
-    if len(labelled) < 2:
-        return
-    a_is_matrix, b_is_matrix = (len(np.shape(array)) > 1 for array in arrays[:2])
-    # What each axis is to the product, from the last. Those before are the batch's.
-    result = ["columns"] * b_is_matrix + ["rows"] * a_is_matrix
-    roles = {"a": ["K", "rows"], "b": ["columns"] * b_is_matrix + ["K"]}
-    roles |= dict.fromkeys(("scale_a", "scale_b"), ["columns", "rows"])  # noqa: RUF024
-    seen: dict[object, tuple[str, Any, Any]] = {}
-    for name, labels in labelled.items():
-        for role, (axis, index) in zip([*roles.get(name, result), *range(len(labels))], labels[::-1], strict=False):
-            if len(index) == 1 and role != "K":  # it is broadcast
+def check_labels(
+    axes: Iterable[tuple[str, Any, Sequence[Hashable]]], unbroadcast: Container[Hashable] = ("K",)
+) -> None:
+    """Axes that meet must have the same labels in the same order, since elements are paired by position.
+
+    Each item is an array's name, the array, and a role for each of its axes, from the last. Axes meet if they have one
+    role. An axis of length 1 is broadcast and meets nothing, unless its role is among the `unbroadcast`.
+    """
+    seen: dict[Hashable, tuple[str, AxisLabels]] = {}
+    for name, array, roles in axes:
+        for role, labels in zip(roles, labels_of(array)[::-1], strict=False):
+            if labels.index is None or (len(labels.index) == 1 and role not in unbroadcast):
                 continue
-            other, other_axis, other_index = seen.setdefault(role, (name, axis, index))
-            if not index.equals(other_index) or (axis != other_axis and None not in (axis, other_axis)):
+            other, known = seen.setdefault(role, (name, labels))
+            if not _line_up(labels, known):
                 raise UnsupportedError(
                     f"the labels of {other} and {name} do not line up; align them, "
                     "or pass .to_numpy() to pair their elements by position"
                 )
+
+
+def _line_up(first: AxisLabels, second: AxisLabels) -> bool:
+    if first.name is not None and second.name is not None and first.name != second.name:
+        return False
+    if isinstance(first.index, list) or isinstance(second.index, list):
+        return list(first.index) == list(second.index)
+    return bool(first.index.equals(second.index))
+
+
+def check_product_labels(arrays: Sequence[Any], names: Sequence[str]) -> None:
+    """For the arrays of a call to `gemm`, which start with a and b."""
+    if sum(bool(labels_of(array)) for array in arrays) < 2:
+        return
+    a_is_matrix, b_is_matrix = (len(np.shape(array)) > 1 for array in arrays[:2])
+    result = ["columns"] * b_is_matrix + ["rows"] * a_is_matrix
+    roles: dict[str, Sequence[Hashable]] = {"a": ["K", "rows"], "b": ["columns"] * b_is_matrix + ["K"]}
+    roles |= dict.fromkeys(("scale_a", "scale_b"), ("columns", "rows")) | {"offsets": ()}
+    batch = range(MAX_DIMENSIONS)
+    check_labels((name, array, [*roles.get(name, result), *batch]) for name, array in zip(names, arrays, strict=True))

@@ -46,14 +46,14 @@ def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[CallPlan | None, li
     return plan, addresses
 
 
+@preparing
 def _new_plan(recipe: Recipe, arrays: Sequence[Any]) -> CallPlan | None:
     if arrays[0] is None or arrays[1] is None:
         raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
-    recipe = recipe.checked()
-    with preparing():
-        from anygemm.planning.plan import CallPlan  # a program that leaves all its products to NumPy never needs it
+    from anygemm.planning.plan import CallPlan  # it loads the generators, which `import anygemm` does not
 
-        return None if fallback.takes(recipe, arrays) else CallPlan(recipe, arrays)
+    recipe = recipe.checked()
+    return None if fallback.takes(recipe, arrays) else CallPlan(recipe, arrays)
 
 
 def remember(table: dict[Any, Any], key: Any, value: Any) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from anygemm.generators.registry import eligible_families, preparations
+from anygemm.generators.registry import eligible_families
 from anygemm.interop.dlpack import host_array
 from anygemm.planning import budget, contracting, decoding, reducing, searching
 from anygemm.planning.alternatives import emit_quickest
@@ -26,11 +26,8 @@ def lower_call(program: Program, product: Product, views: Sequence[View | None])
     if problem is None:
         eligible_families(device, program.recipe.kernel)  # a wrong name is still an error
         return
-    if program.recipe.rounds_rows:
-        launch = preparations(device).rounding(device, problem.a, problem.out, problem.b)
-        return program.steps.append(Compute(program.home, launch))
-    if program.runtime is not program.home and _has_only_sums_too_wide(problem, device.lacking):
-        program.notes.append(f"on the CPU: the sums need {problem.accumulator}, which {device} lacks")
+    if program.runtime is not program.home and (wide := _lacking_type_of_sums(program, problem)) is not None:
+        program.notes.append(f"on the CPU: the sums need {wide}, which {device} lacks")
         program.runtime, program.recipe = program.home, program.recipe._replace(kernel=None)
     if program.recipe.out_overlaps:
         _by_way_of_scratch(program, product.result, views)
@@ -38,10 +35,14 @@ def lower_call(program: Program, product: Product, views: Sequence[View | None])
         _whole(program, product)
 
 
-def _has_only_sums_too_wide(problem: Problem, lacking: Sequence[dtypes.DType]) -> bool:
-    """Whether a device takes these integers, but not their sums. Narrower ones would be wrong."""
+def _lacking_type_of_sums(program: Program, problem: Problem) -> dtypes.DType | None:
+    """For integers that the device takes: a type that their sums need, and that the device lacks."""
+    lacking = program.runtime.device.lacking
     stored = [dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b, problem.out)]
-    return all(map(dtypes.is_exact, stored[:2])) and set(lacking).isdisjoint(stored) and problem.accumulator in lacking
+    if not all(map(dtypes.is_exact, stored[:2])) or any(dtypes.is_exact(each) and each in lacking for each in stored):
+        return None
+    needed = [problem.accumulator, *[problem.epilogue.dtype] * bool(program.recipe.reduce)]
+    return next((dtype for dtype in needed if dtype in lacking), None)
 
 
 def _by_way_of_scratch(program: Program, out: View, views: Sequence[View | None]) -> None:
@@ -63,7 +64,9 @@ def _whole(program: Program, product: Product) -> None:
     assert product.problem
     if (search := program.recipe.search) and product.indices:
         return searching.lower_nearest(program, product.problem, search, product.indices)
-    if search and search.metric != "inner":
+    if search and search.metric == "inner":
+        return searching.lower_inner_products(program, product.problem, _lower)
+    if search:
         return searching.lower_distances(program, product.problem, search)
     with repeated(program, product.loops) as body:
         _lower(body, product.problem)
@@ -145,7 +148,7 @@ def _group_by_group(program: Program, problem: Problem) -> None:
     assert groups
 
     @functools.lru_cache(maxsize=256)
-    @preparing()
+    @preparing
     def planned(rows: int, has_b: bool) -> Program:
         part = rewrite.moving_window(problem, (1, 1, rows, problem.n, problem.k), hops=(0, 0, 1, 0, 0))
         _lower(body := start_of_plan.branch(), rewrite.first_group(part) if has_b else rewrite.epilogue_only(part))

@@ -37,7 +37,7 @@ def add(program: Program, problem: Problem, direct: Choice) -> None:
     start = program.branch()
 
     @functools.cache
-    @preparing()
+    @preparing
     def planned(a_fits: DType | None, b_fits: DType | None, sum_types: tuple[DType, ...]) -> Program:
         known = replace(problem, a=replace(a, fits=a_fits), b=replace(b, fits=b_fits))
         options = [rewrite.summed_in(known, dtype) for dtype in sum_types]

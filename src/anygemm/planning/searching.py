@@ -100,15 +100,36 @@ def lower_distances(program: Program, problem: Problem, search: Search) -> None:
         return product.build.for_store(form.trusted_distance(product, x, y, _coarse(form.doubt(tolerance))), stored)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
-        quick = _add_centring(branch, part, real) if _gains_by_centring(problem, search) else part
+        # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
+        is_whole_square = search.is_symmetric and program.recipe.factors_coincide and part.sizes == problem.sizes
+        is_centred = _gains_by_centring(problem, search) and (is_whole_square or not problem.batch_invariant)
+        quick = _add_centring(branch, part, real) if is_centred else part
         quick = _add_terms(branch, replace(quick, precision="ieee"), real, lambda squares: form.term(squares, 0.0))
         branch.emit(_ending_in(quick, trusted), branch.runtime, branch.recipe.kernel)
-        build = Builder(exact, {})
-        value = build.for_store(metrics.distance(search.metric, build.node("sum", exact)), stored)
-        measured = replace(part, accumulator=exact, epilogue=build.expression(value)[0])
-        branch.launch(preparations(device).measuring(device, measured, search.measure))
+        _add_measuring(branch, part, search.metric)
 
     budget.lower_blocks(program, problem, add_block, scratch=0)
+
+
+def lower_inner_products(program: Program, problem: Problem, lower: Callable[[Program, Problem], None]) -> None:
+    """A plain product. A sum that overflows on its way stays infinite or NaN, and is then measured directly."""
+    if all(dtypes.is_exact(each.dtype) or each.dtype == dtypes.FLOAT16 for each in (problem.a, problem.b)):
+        return lower(program, problem)  # no sum of such terms can overflow
+
+    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+        branch.emit(part, branch.runtime, branch.recipe.kernel)
+        _add_measuring(branch, part, "inner")
+
+    budget.lower_blocks(program, problem, add_block, scratch=0)
+
+
+def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
+    """Replaces each distance that the product left in doubt."""
+    device = program.runtime.device
+    build = Builder(exact := FLOAT64 if device.has_float64 else FLOAT32, {})
+    value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
+    measured = replace(problem, accumulator=exact, epilogue=build.expression(value)[0])
+    program.launch(preparations(device).measuring(device, measured, Search(metric).measure))
 
 
 def _coarse(number: float) -> float:
@@ -164,8 +185,8 @@ def _spread(problem: Problem, x_row: Matrix, y_row: Matrix) -> tuple[Matrix, Mat
 
 def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_terms: bool = False) -> Problem:
     """Gives a problem whose operands are x's terms and y's. It may have y's already, or y's squares."""
-    x = _add_map(program, term, _add_squares(program, problem.a, real))
-    y = _add_squares(program, problem.b.transposed(), real, problem.operands)
+    x = _add_map(program, term, _add_squares(program, problem.a, real, (), problem.batch_invariant))
+    y = _add_squares(program, problem.b.transposed(), real, problem.operands, problem.batch_invariant)
     y = y if has_terms else _add_map(program, term, y)
     return replace(problem, accumulator=_sum_type(problem, real), operands=_spread(problem, x, y))
 
@@ -173,7 +194,8 @@ def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_
 def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
     """Gives a problem with no product, whose values are the measures. The threads share out the rows of y."""
     device, values = program.runtime.device, program.workspace.matrix(FLOAT32, problem.out.shape, pitch=16)
-    _add_aside(program, rewrite.mapped(lambda unread: unread.build.cast(-1, FLOAT32), values, values))  # all in doubt
+    # Minus infinity is in doubt for every metric.
+    _add_aside(program, rewrite.mapped(lambda unread: unread.build.apply("divide", -1.0, 0.0), values, values))
     build = Builder(FLOAT64, {})
     key = build.cast(build.apply("minimum", build.node("sum", FLOAT64), LARGEST_KEY), FLOAT32)
     measured = replace(problem, out=values, accumulator=FLOAT64, epilogue=build.expression(key)[0])
@@ -207,12 +229,15 @@ def _add_centring(program: Program, problem: Problem, real: DType) -> Problem:
     return replace(problem, a=moved(problem.a), b=moved(y).transposed(), operands=())
 
 
-def _add_squares(program: Program, rows: Matrix, real: DType, known: Sequence[Matrix] = ()) -> Matrix:
+def _add_squares(
+    program: Program, rows: Matrix, real: DType, known: Sequence[Matrix] = (), batch_invariant: bool = False
+) -> Matrix:
     """Gives each row's sum of them, in one row."""
     shape = (1, 1, 1, rows.shape[2])
     if known and known[0].dtype == real:
         return known[0].window((0, 0, 0, 0), shape)
-    _add_aside(program, rewrite.squares(rows, squares := program.workspace.matrix(real, shape, pitch=16)))
+    squares = program.workspace.matrix(real, shape, pitch=16)
+    _add_aside(program, replace(rewrite.squares(rows, squares), batch_invariant=batch_invariant))
     return squares
 
 

@@ -133,6 +133,11 @@ def append(path: Path, entries: Iterable[Entry]) -> None:
         storage.append(path, lines.encode())
 
 
+def _migrated(kernel: str) -> str:
+    """Files of format 1 may give `cuda.wgmma` a `realign`, which it does not have."""
+    return re.sub(r":realign=[01]", "", kernel) if kernel.startswith("cuda.wgmma:") else kernel
+
+
 def _table(path: Path) -> dict[str, dict[str, str]]:
     try:
         status = path.stat()
@@ -146,7 +151,7 @@ def _load_table(path: Path, *_version: int) -> dict[str, dict[str, str]]:
     table: dict[str, dict[str, str]] = {}
     try:
         for entry in read(path):
-            table.setdefault(entry.device, {})[entry.problem] = entry.kernel
+            table.setdefault(entry.device, {})[entry.problem] = _migrated(entry.kernel)
     except (OSError, ValueError) as error:
         warnings.warn(f"{error}; the file is ignored", RuntimeWarning, stacklevel=2)
     return table

@@ -1,112 +1,102 @@
-"""Tells when tracing a function again would record the same: its code, and all that it reads, are unchanged."""
+"""Tells when an epilogue function's trace may be used again.
 
-import dis
-import functools
+That is only so for a function that reads nothing but numbers, and functions of NumPy and `math` that have no state. Its
+*fingerprint* is then its code and those values. Any other function is traced at every call.
+"""
+
 import math
-from collections.abc import Hashable
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 
+from anygemm.problem import dtypes
 from anygemm.problem.derivatives import Pullback, Recording
-from anygemm.problem.tracing import FUNCTIONS, NUMBERS
+from anygemm.problem.tracing import FUNCTIONS, UFUNCS
 
-_MOST_NESTING = 4
-_PURE = {abs, round, min, max, pow, len, range, bool, int, float, complex, *(getattr(np, name) for name in FUNCTIONS)}
-_PURE |= {each for each in vars(math).values() if callable(each)} | {*np.sctypeDict.values(), None}
-_METHODS = {"astype", "clip", "round", "conj", "conjugate"}  # of a traced value
-_EFFECTS = ("STORE_", "DELETE_", "IMPORT_", "MAKE_FUNCTION", "LOAD_SUPER", "LOAD_BUILD_CLASS")
+# Exact types, since a subclass may have attributes that change.
+_NUMBER_TYPES = frozenset({bool, int, float, complex, *(dtype.type for dtype in dtypes.ALL)})
+_STATELESS = (
+    *(None, np, math, abs, round, min, max, pow, range, *_NUMBER_TYPES),
+    *(getattr(np, name) for name in (*FUNCTIONS, *UFUNCS) if hasattr(np, name)),
+    *(each for name, each in vars(math).items() if callable(each) and not name.startswith("_")),
+)
+_STATELESS_IDS = frozenset(map(id, _STATELESS))
+_METHODS = frozenset({"astype", "clip", "round", "conj", "conjugate"})  # of a traced value
 
 
 class UnknowableError(Exception):
     """A value could change unseen, or have an effect."""
 
 
-class _Read(NamedTuple):
-    """A name from outside the function, with the attributes that are taken of it at once."""
-
-    name: str
-    cell: int | None  # its place in the closure
-    attributes: list[str]
-
-
 def number_key(number: Any) -> object:
     """Tells 1 from 1.0, and 0.0 from -0.0."""
+    if isinstance(number, np.generic):
+        return type(number), number.tobytes()
     return type(number), number if number and not isinstance(number, complex) else repr(number)
 
 
-def fingerprint(value: Any, nesting: int = 0) -> object:
-    """Equal for values that behave alike."""
-    kind = type(value)
-    if kind is FunctionType and nesting < _MOST_NESTING:
-        return _of_function(value, nesting + 1, None)
-    if kind is np.ufunc:
-        return value
-    if isinstance(value, NUMBERS):
-        return number_key(value)
-    if kind is MethodType and type(value.__func__) is FunctionType and nesting < _MOST_NESTING:
-        return _of_function(value.__func__, nesting + 1, value.__self__)
-    if kind is tuple:
-        return tuple([fingerprint(item, nesting) for item in value])
+def fingerprint(function: Any) -> object:
+    """Equal for functions whose traces are equal. Raises UnknowableError if that cannot be told without tracing."""
+    kind = type(function)
+    if kind is FunctionType:
+        return function.__code__, *_keys(_values_read(function))
     if kind is Pullback:
-        return fingerprint(value.recording), value.argument
+        return fingerprint(function.recording), function.argument
     if kind is Recording:
-        return value.formula, fingerprint(value.scalars)
-    if kind is str or isinstance(value, np.dtype) or (isinstance(value, Hashable) and value in _PURE):
-        return kind, value
-    raise UnknowableError
+        return function.formula, *map(number_key, function.scalars)
+    return _keys([function])[0]
 
 
-def _of_function(function: Any, nesting: int, owner: Any) -> object:
-    code = function.__code__
-    if (reads := _reads(code, owner is not None)) is None:
-        raise UnknowableError
-    parts: list[object] = [code]
-    for name, cell, attributes in reads:
-        try:
-            if cell is None:
-                value = function.__globals__[name] if name in function.__globals__ else function.__builtins__[name]
-            else:
-                value = owner if cell < 0 else function.__closure__[cell].cell_contents
-            for attribute in attributes:
-                holder, value = value, value.__dict__[attribute]
-                if type(holder) is not ModuleType and getattr(holder, attribute) is not value:  # a property hides it
-                    raise UnknowableError
-        except (AttributeError, KeyError, ValueError):  # not assigned yet, or not stored as it is read
-            raise UnknowableError from None
-        parts.append(fingerprint(value, nesting))
-    if function.__defaults__ or function.__kwdefaults__:
-        parts.append(fingerprint((function.__defaults__, *(function.__kwdefaults__ or {}).items()), nesting))
-    return tuple(parts)
+def is_constant(function: Any) -> bool:
+    """Whether the function holds all its numbers in its code, so that every trace of it is the same."""
+    try:
+        values = _values_read(function) if type(function) is FunctionType else [function]
+        return _STATELESS_IDS.issuperset(map(id, values))
+    except UnknowableError:
+        return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _reads(code: CodeType, is_method: bool) -> list[_Read] | None:
-    """None if the code may write to anything but its own variables, or read what this cannot follow.
+def _keys(values: Sequence[Any]) -> list[object]:
+    keys: list[object] = []
+    for value in values:
+        if id(value) in _STATELESS_IDS:
+            keys.append(value)
+        elif type(value) in _NUMBER_TYPES or type(value) is str:
+            keys.append(number_key(value))
+        elif type(value) is np.ufunc and value.__name__ in UFUNCS:  # SciPy's
+            keys.append(value)
+        else:
+            raise UnknowableError
+    return keys
 
-    A method's `self` counts as cell -1.
+
+def _values_read(function: Any) -> list[Any]:
+    """A function's captured variables and defaults, and whatever each name in its code could stand for.
+
+    The code lists its globals and its attributes together, so each name is looked up as both.
     """
-    reads: list[_Read] = []
-    is_in_chain, owner = False, code.co_varnames[:is_method]
-    for step in dis.get_instructions(code):
-        op, name = step.opname, step.argval
-        if op in ("LOAD_ATTR", "LOAD_METHOD"):
-            if is_in_chain:
-                reads[-1].attributes.append(name)
-            elif name not in _METHODS:
-                return None
-            continue
-        if op.startswith(_EFFECTS) and not op.startswith("STORE_FAST"):
-            return None
-        # Since Python 3.13 one instruction may name two variables, of which the second ends up on top.
-        names = (name if type(name) is tuple else (name,)) if "_FAST" in op else ()
-        reads += [_Read(each, -1, []) for each in names if each in owner]
-        is_in_chain = op in ("LOAD_GLOBAL", "LOAD_DEREF") or bool(names and names[-1] in owner)
-        if op == "LOAD_GLOBAL":
-            reads.append(_Read(name, None, []))
-        elif op == "LOAD_DEREF":
-            if name not in code.co_freevars:
-                return None
-            reads.append(_Read(name, code.co_freevars.index(name), []))
-    return reads
+    code, scope, builtins = function.__code__, function.__globals__, function.__builtins__
+    if CodeType in map(type, code.co_consts):  # an inner function, which has names of its own
+        raise UnknowableError
+    try:
+        values = [cell.cell_contents for cell in function.__closure__] if function.__closure__ else []
+    except ValueError:  # a variable that is not assigned yet
+        raise UnknowableError from None
+    if function.__defaults__ or function.__kwdefaults__:
+        keywords = function.__kwdefaults__ or {}
+        values += [*(function.__defaults__ or ()), *keywords, *keywords.values()]
+    unexplained = []
+    for name in code.co_names:
+        if name in scope or name in builtins:
+            values.append(scope[name] if name in scope else builtins[name])
+        elif name not in _METHODS:
+            unexplained.append(name)
+    for module in [value for value in values if type(value) is ModuleType]:
+        members = vars(module)
+        values += [members[name] for name in code.co_names if name in members]
+        unexplained = [name for name in unexplained if name not in members]
+    if unexplained:
+        raise UnknowableError
+    return values

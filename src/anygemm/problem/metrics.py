@@ -26,6 +26,14 @@ def real_for(*types: DType) -> DType:
     return dtypes.FLOAT64 if is_wide else dtypes.FLOAT32
 
 
+def shrinking_factor(real: DType) -> float:
+    """An inner product that overflows in `real` is summed again, with both rows multiplied by this power of two.
+
+    It brings any product 2^32 below the largest number, which leaves room for the sum.
+    """
+    return 2.0 ** -(np.finfo(real).maxexp // 2 + 16)
+
+
 class QuickForm(NamedTuple):
     metric: str
     error: float  # of a product or a sum of squares, over |x| |y|, in whatever order it is added up

@@ -8,7 +8,6 @@ from typing import Any
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.axes import Axis, BatchLoop, in_result_order, two_longest
 from anygemm.problem.contraction import Contraction
-from anygemm.problem.expression import Expression
 from anygemm.problem.formula import COPY
 from anygemm.problem.problem import COLUMNS, ROWS, Groups, Matrix, Problem, alignment_of
 from anygemm.problem.promotion import decide_types
@@ -44,8 +43,6 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
             raise TypeError(f"{name} is {'quantised' if view.panels.coded else 'packed'}, and only b may be")
     b = _as_decoded(b, a, recipe)
     _check_writable(out)
-    if recipe.rounds_rows:
-        return _rounding(a)
     if recipe.indices:
         return _contraction(recipe, recipe.indices, arrays, has_float64, slots)
     b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
@@ -87,15 +84,6 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
     if kept:
         return Product(result, rewrite.transposed(problem) if kept == ROWS else problem, loops)
     return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
-
-
-def _rounding(a: View) -> Product:
-    """It and the scales are compact. The problem only carries the three matrices."""
-    rows, k = math.prod(a.shape[:-1]), a.shape[-1]
-    kinds = (a.dtype, k), (dtypes.FLOAT32, 1), (dtypes.INT8, k)
-    source, scales, target = (Matrix.dense(slot, dtype, (1, 1, rows, n)) for slot, (dtype, n) in enumerate(kinds))
-    problem = Problem(source, scales, target, dtypes.INT32, Expression.plain(dtypes.INT32))
-    return Product(View.dense(dtypes.INT8, a.shape), problem)
 
 
 def _as_decoded(b: View, a: View, recipe: Recipe) -> View:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygemm.errors import warn_once
 from anygemm.problem import dtypes
 from anygemm.problem.builder import Symbol
-from anygemm.problem.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
+from anygemm.problem.dtypes import BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
 from anygemm.problem.expression import Expression
 from anygemm.problem.formula import Formula
 from anygemm.problem.typed_formula import build_formula
@@ -41,19 +40,10 @@ def decide_types(
     magnitudes = (_magnitude(view.dtype) for view in (a, b))
     sum_bits = (math.prod(a.shape[-1:]) * math.prod(magnitudes)).bit_length()
     read = tuple(view.element for view in operands)
-    types = _decide(a.element, b.element, out.element if out else None, read, formula, dtype, has_float64, sum_bits)
-    if out is None and dtype is None and types.result == FLOAT32 and dtypes.is_exact(dtypes.promote(a.dtype, b.dtype)):
-        _warn_of_lost_doubles([operands[index] for index in types.operands_read], formula, types.epilogue)
-    return types
-
-
-def _warn_of_lost_doubles(operands: Sequence[View], formula: Formula, epilogue: Expression) -> None:
-    numbers = [term.detail for term in formula.terms if term.op == "scalar" and term.detail[0] in epilogue.scalars]
-    if "float64" in [view.dtype.name for view in operands] + [kind for _, kind in numbers]:
-        warn_once(
-            "a product of integers has a float32 result by default, which rounds its float64 bias, scale or operand; "
-            "pass dtype='float64' to keep their precision, or dtype='float32' to accept that"
-        )
+    # An array of no dimensions counts as a number, which adapts to what it meets.
+    has_doubles = any(view.shape and dtypes.native(view.dtype) in (FLOAT64, COMPLEX128) for view in operands)
+    stored = out.element if out else None
+    return _decide(a.element, b.element, stored, read, formula, dtype, has_float64, sum_bits, has_doubles)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,6 +56,7 @@ def _decide(
     dtype: DType | None,
     has_float64: bool,
     sum_bits: int,
+    has_doubles: bool,
 ) -> Types:
     named = zip(("a", "b", "out", *formula.operand_names), (a, b, out, *operands), strict=True)
     for name, given in [(name, view.dtype) for name, view in named if view] + [
@@ -87,8 +78,13 @@ def _decide(
     # A first pass only finds out what kind of number the formula gives, and whether floats are involved on the way.
     draft = value_with(INT32 if is_exact else dtypes.working(promoted), FLOAT32)
     uses_floats = any(not dtypes.is_exact(node.dtype) for node in draft.build.expression(draft)[0].nodes)
-    if requested is None:
-        requested = FLOAT32 if dtypes.is_exact(promoted) and not dtypes.is_exact(draft.dtype) else promoted
+    if requested is None and is_exact and not dtypes.is_exact(draft.dtype):
+        # Integers join floats in float64, as in NumPy. Two operands of 8 bits are a quantised model's, and get float32.
+        is_wide = has_float64 and (has_doubles or max(a.dtype.itemsize, b.dtype.itemsize) > 1)
+        narrow = COMPLEX64 if draft.dtype.kind == "c" else FLOAT32
+        requested = value_with(INT32, FLOAT64, in_floats=not formula.is_traced).dtype if is_wide else narrow
+    elif requested is None:
+        requested = promoted
     elif dtype is None:
         _check_cast(promoted if is_exact or draft.dtype != BOOL else BOOL, requested, formula)
     if requested == BOOL and BOOL not in (promoted, draft.dtype):

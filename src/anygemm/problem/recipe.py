@@ -25,7 +25,6 @@ class Recipe(NamedTuple):
     batch_invariant: bool = False
     is_grouped: bool = False  # the array after `out` then holds the groups' ends
     indices: Indices | None = None  # of a contraction. They stand in for the rules of `numpy.matmul`.
-    rounds_rows: bool = False  # it is no product: the result is A's rows as int8, and B receives their scales
     reduce: str | None = None  # what becomes of each row of the result
     search: Search | None = None  # B is then y, whose rows are its columns
     types: Types | None = None  # for a part of a larger product: the whole's, which stand in for dtype and the formula
@@ -45,8 +44,10 @@ class Recipe(NamedTuple):
             raise TypeError(f"memory is a number of bytes, not {self.memory!r}")
         if self.memory is not None and not 1 <= self.memory < 2**63:
             raise ValueError(f"memory must be a positive number of bytes, not {self.memory}")
+        dtype = None if self.dtype is None else dtypes.parse(self.dtype)
         return self._replace(
-            dtype=None if self.dtype is None else dtypes.parse(self.dtype),
+            # long and longlong are one key to every cache, so neither may depend on which was asked for first.
+            dtype=None if dtype is None else dtypes.BY_NAME.get(dtype.name, dtype),
             device=None if self.device is None else str(self.device),
             kernel=None if self.kernel is None else str(self.kernel),
             memory=None if self.memory is None else int(self.memory),
@@ -55,7 +56,7 @@ class Recipe(NamedTuple):
 
     @property
     def stores_product(self) -> bool:
-        return not (self.rounds_rows or self.reduce or self.search)
+        return not (self.reduce or self.search)
 
     @property
     def array_names(self) -> tuple[str, ...]:
@@ -69,6 +70,7 @@ DEFAULTS = Recipe()
 
 
 def first_equal(recipe: Recipe) -> Recipe:
+    """One object for all equal recipes, because the generated call finds a recipe by its address."""
     try:
         return _first_equal(recipe)
     except TypeError:  # an option that cannot be hashed gets its own error from `checked`
@@ -77,4 +79,5 @@ def first_equal(recipe: Recipe) -> Recipe:
 
 @functools.lru_cache(maxsize=1024)
 def _first_equal(recipe: Recipe) -> Recipe:
-    return DEFAULTS if recipe == DEFAULTS else recipe
+    # To NumPy, the dtype float64 equals None.
+    return DEFAULTS if recipe.dtype is None and recipe == DEFAULTS else recipe

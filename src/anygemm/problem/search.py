@@ -20,6 +20,7 @@ class Search(NamedTuple):
     metric: str
     k: int | None = None  # the number of best rows. None asks for every distance.
     has_squares: bool = False  # the call's last array holds the sum of those of each row of y
+    is_symmetric: bool = False  # y is x, and the call is batch-invariant for that reason alone
 
     @property
     def array_names(self) -> tuple[str, ...]:

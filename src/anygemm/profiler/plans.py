@@ -100,7 +100,8 @@ class EinsumPlan:
             "precision": case.precision,
         }
         forms = [(array.shape, array.dtype) for array in arrays]
-        self._steps = pairwise.steps_for(case.einsum.subscripts, forms, False, True, tuple(self._options.values()))
+        steps = pairwise.steps_for(case.einsum.subscripts, forms, False, True, tuple(self._options.values()))
+        self._steps = cast(list[pairwise.PairStep], steps)  # with no limit, it is never cut into blocks
         self._plans: list[CallPlan] = []
         for a, b, recipe, shape in self._steps:
             one = Array(runtime, None, -1 << 128, View.dense(arrays[a].dtype, ()))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from anygemm.problem import dtypes
 from anygemm.problem.coding import BLOCK, FACTOR_TYPES, NORMAL_LEVELS, Coding
-from anygemm.problem.sizes import ceil_div
+from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
 Values = NDArray[Any]
 
@@ -34,6 +34,11 @@ def _unpacked(packed: Values, bits: int, run: int = 1) -> Values:
 def _require(is_right: object, message: str) -> None:
     if not is_right:
         raise ValueError(message)
+
+
+def _check_whole(group: Any) -> None:
+    if isinstance(group, bool) or not hasattr(group, "__index__"):
+        raise TypeError(f"group must be a whole number of weights, not {group!r}")
 
 
 def _factors(values: Values, name: str) -> Values:
@@ -63,14 +68,27 @@ def _over(values: Values, scales: Values) -> Values:
     return values / np.where(scales == 0, 1, scales.astype(np.float32))
 
 
+def _scales_spanning(groups: Values, extents: Values, steps: int) -> Values:
+    """Each group's scale, such that `steps` of it cover the group's extent.
+
+    A scale that was rounded up may leave its last step unused. A group of such weights keeps that scale when it is
+    rounded again, so that rounding twice changes nothing.
+    """
+    scales, wider = _scale_above(extents / steps), _scale_above(extents / (steps - 1))
+    suspects = np.nonzero(((wider.astype(np.float32) * (steps - 1) == extents) & (extents > 0))[..., 0])
+    is_on_grid = ~np.fmod(groups[suspects], wider[suspects].astype(np.float32)).any(-1, keepdims=True)
+    scales[suspects] = np.where(is_on_grid, wider[suspects], scales[suspects])
+    return scales
+
+
 def _int8(groups: Values) -> dict[str, Values]:
-    scales = _scale_above(np.abs(groups).max(-1, keepdims=True) / 127)
+    scales = _scales_spanning(groups, np.abs(groups).max(-1, keepdims=True), 127)
     return {"codes": np.clip(np.rint(_over(groups, scales)), -127, 127) + 128, "scales": scales}
 
 
 def _int4(groups: Values) -> dict[str, Values]:
     lowest, highest = groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)
-    scales = _scale_above((highest - lowest) / 15)
+    scales = _scales_spanning(groups, highest - lowest, 15)
     zeros = np.clip(np.rint(_over(-lowest, scales)), 0, 15)
     return {"codes": np.clip(np.rint(_over(groups, scales)) + zeros, 0, 15), "scales": scales, "zeros": zeros}
 
@@ -93,9 +111,13 @@ _LARGEST = 2.0**126  # so that no scale or product of a code overflows
 
 def check_own(name: object, group: Any) -> None:
     _require(isinstance(name, str) and name in OWN, f"unknown format {name!r}; choose from {', '.join(OWN)}")
-    if isinstance(group, bool) or not hasattr(group, "__index__"):
-        raise TypeError(f"group must be a whole number of weights, not {group!r}")
+    _check_whole(group)
     _require(group > 0, f"group must be 1 or more, not {group}; K gives one for each row")
+
+
+def nearest_own(coding: Coding) -> tuple[str, int]:
+    """The format and the group in which weights of this coding are rounded again, if they change."""
+    return "nf4" if coding.is_normal else "int4" if coding.bits == 4 else "int8", coding.group
 
 
 def rounded(weight: Values, name: str, group: int) -> Encoded:
@@ -167,6 +189,9 @@ def from_gguf(tensor: Any) -> Encoded:
         raise TypeError(f"tensor must be a gguf.ReaderTensor, not a {type(tensor).__name__}")
     name, label = getattr(tensor.tensor_type, "name", tensor.tensor_type), getattr(tensor, "name", "the tensor")
     _require(name in GGUF, f"{label} has the GGUF type {name}; those that can be imported are {', '.join(GGUF)}")
+    # Some writers of big-endian files swap the bytes of a block's scales and some do not, and the file does not say.
+    is_swapped = not np.asarray(tensor.shape).dtype.isnative
+    _require(not is_swapped, f"{label} is from a big-endian GGUF file; convert the file with gguf-convert-endian")
     shape, (coding, weights, parts, low_run, high_run) = tuple(map(int, tensor.shape))[::-1], GGUF[name]
     _require(len(shape) == 2, f"{label} has shape {shape}, and weights have two dimensions")
     (n, k), layout, content = shape, np.dtype(list(parts.items())), np.asarray(tensor.data).reshape(-1).view(np.uint8)
@@ -197,11 +222,37 @@ def from_gguf(tensor: Any) -> Encoded:
 # The others.
 
 
-def _groups_along(k: int, count: int) -> Values:
-    """They are equal if they can be, and otherwise a power of two with a shorter last one."""
-    size = k // count if count and k % count == 0 else 1 << (ceil_div(k, max(count, 1)) - 1).bit_length()
-    _require(size and ceil_div(k, size) == count, f"scales has {count} groups, which do not divide a K of {k}")
+def _groups_along(k: int, count: int, group: int | None) -> Values:
+    """The group of each place in K, for `count` groups of one size, of which the last may be shorter."""
+    if group is None:
+        sizes = _likely_group_sizes(k, count)
+        _require(sizes, f"scales has {count} groups, which do not divide a K of {k}; pass their size as group=")
+        readings = " or ".join(map(str, sizes))
+        _require(len(sizes) == 1, f"{count} groups in a K of {k} may hold {readings} weights each; pass group=")
+        return np.arange(k) // sizes[0]
+    size = _group_size(group, k)
+    needed = ceil_div(k, size)
+    _require(needed == count, f"group={group} cuts a K of {k} into {needed} groups, but scales has {count}")
     return np.arange(k) // size
+
+
+def _group_size(group: Any, k: int) -> int:
+    """The configurations of GPTQ and AWQ write -1 for one group in each row."""
+    _check_whole(group)
+    _require(group > 0 or group == -1, f"group must be 1 or more, or -1 for all of K, not {group}")
+    return operator.index(group) if group > 0 else max(k, 1)
+
+
+def _likely_group_sizes(k: int, count: int) -> list[int]:
+    """Those that give `count` groups, among the sizes that checkpoints have: nearly always a power of two."""
+    if not 0 < count <= k:
+        return []
+    least = ceil_div(k, count)
+    power = power_of_two_above(least)
+    if count == 1 or power * count == k:
+        return [least]
+    others = {least, *range(round_up(least, 32), 2 * least, 32)} if least * count == k else set()
+    return sorted(size for size in {power, *others} if ceil_div(k, size) == count)
 
 
 def _checked_scales(scales: Values, qzeros: Values, n: int, bits: int) -> Values:
@@ -212,27 +263,43 @@ def _checked_scales(scales: Values, qzeros: Values, n: int, bits: int) -> Values
 
 
 def from_gptq(
-    qweight: Values, qzeros: Values, scales: Values, g_idx: Values | None, bits: int, version: int
+    qweight: Values, qzeros: Values, scales: Values, g_idx: Values | None, bits: int, version: int, group: int | None
 ) -> Encoded:
     _require(bits in (4, 8), f"bits must be 4 or 8, not {bits!r}")
     _require(version in (1, 2), f"version must be 1 or 2, not {version!r}")
     qweight, qzeros = _words(qweight, "qweight"), _words(qzeros, "qzeros")
     n, k = qweight.shape[1], len(qweight) * 32 // bits
     scales = _checked_scales(scales, qzeros, n, bits)
-    if g_idx is None or not g_idx.size:  # as some checkpoints say that there is none
-        g_idx = _groups_along(k, len(scales))
-    _require(g_idx.shape == (k,), f"g_idx has shape {g_idx.shape}, but qweight has K = {k}")
-    is_valid = g_idx.dtype.kind in "iu" and g_idx.min() >= 0 and g_idx.max() < len(scales)
-    _require(is_valid, f"g_idx must hold integers from 0 to {len(scales) - 1}, one for each group of scales")
-    zeros = (_unpacked(qzeros, bits) + np.uint8(version == 1)) & (1 << bits) - 1
+    groups = _gptq_groups(g_idx, k, len(scales), group)
+    # Version 1 subtracts 1 from every zero point of a word at once, so a zero point of 0 borrows from its neighbour.
+    ones = np.uint32(0xFFFFFFFF // (2**bits - 1) * (version == 1))
+    zeros = _unpacked(qzeros.view(np.uint32) + ones, bits)
 
     def band(lines: slice) -> dict[str, Values]:
         return {"codes": _unpacked(qweight.T[lines], bits), "scales": scales.T[lines], "zeros": zeros.T[lines]}
 
-    return Encoded(Coding(int(bits), BLOCK, scales.dtype, has_zeros=True), (n, k), g_idx.astype(np.intp), band)
+    return Encoded(Coding(int(bits), BLOCK, scales.dtype, has_zeros=True), (n, k), groups, band)
 
 
-def from_awq(qweight: Values, qzeros: Values, scales: Values) -> Encoded:
+def _gptq_groups(g_idx: Values | None, k: int, count: int, group: int | None) -> Values:
+    if g_idx is not None and g_idx.size:
+        _require(g_idx.shape == (k,), f"g_idx has shape {g_idx.shape}, but qweight has K = {k}")
+    if g_idx is None or not g_idx.any():  # some checkpoints say that there is none by leaving it empty, or all zeros
+        return _groups_along(k, count, group)
+    is_valid = g_idx.dtype.kind in "iu" and g_idx.min() >= 0 and g_idx.max() < count
+    _require(is_valid, f"g_idx must hold integers from 0 to {count - 1}, one for each group of scales")
+    groups = g_idx.astype(np.intp)
+    _require(
+        groups[-1] == count - 1 or (np.diff(groups) < 0).any(),
+        f"g_idx counts {groups[-1] + 1} groups in order, but scales has {count}; leave g_idx out, or the unused scales",
+    )
+    if group is not None:
+        largest = np.bincount(groups).max()
+        _require(largest <= _group_size(group, k), f"group={group}, but g_idx has a group of {largest} weights")
+    return groups
+
+
+def from_awq(qweight: Values, qzeros: Values, scales: Values, group: int | None) -> Encoded:
     qweight, qzeros = _words(qweight, "qweight"), _words(qzeros, "qzeros")
     n, k = qweight.shape[1] * 8, len(qweight)
     scales = _checked_scales(scales, qzeros, n, 4)
@@ -247,7 +314,7 @@ def from_awq(qweight: Values, qzeros: Values, scales: Values) -> Encoded:
     def band(lines: slice) -> dict[str, Values]:
         return {"codes": lines_of(qweight, lines), "scales": scales.T[lines], "zeros": lines_of(qzeros, lines)}
 
-    return Encoded(Coding(4, BLOCK, scales.dtype, has_zeros=True), (n, k), _groups_along(k, len(scales)), band)
+    return Encoded(Coding(4, BLOCK, scales.dtype, has_zeros=True), (n, k), _groups_along(k, len(scales), group), band)
 
 
 def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded:
@@ -257,7 +324,11 @@ def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded:
     if packed.dtype.itemsize > 1 and packed.dtype.kind in "iu":
         raise TypeError(f"packed must be uint8, not {packed.dtype}")
     if absmax.dtype == dtypes.UINT8:
-        raise TypeError("absmax is uint8, so it is itself quantised; dequantise it and add its offset first")
+        raise TypeError("absmax is uint8, so it is itself quantised; pass the QuantState in its place")
+    _require(
+        math.prod(absmax.shape[1:]) == 1,
+        f"absmax has shape {absmax.shape}, as when bitsandbytes has repacked a layer for the CPU; it must be flat",
+    )
     (n, k), content = map(operator.index, shape), packed.reshape(-1).view(np.uint8)
     absmax, size = _factors(absmax, "absmax").reshape(-1), math.gcd(k, block)
     for name, values, count in (("packed", content, ceil_div(n * k, 2)), ("absmax", absmax, ceil_div(n * k, block))):
@@ -270,3 +341,21 @@ def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded:
         return {"codes": codes, "scales": absmax[np.arange(start, stop, size) // block].reshape(len(codes), -1)}
 
     return Encoded(replace(OWN["nf4"][0], factor_type=absmax.dtype), (n, k), np.arange(k) // size, band)
+
+
+def from_quant_state(packed: Values, state: Any, read: Callable[[Any, str], Values]) -> Encoded:
+    """From a `QuantState` of bitsandbytes. `read` gives one of its tensors on the host."""
+    _require(state.quant_type == "nf4", f"the weights have the quant_type {state.quant_type!r}; only 'nf4' is imported")
+    _require(
+        not getattr(state, "packing_format_for_cpu", False),
+        "bitsandbytes has repacked these weights for its CPU kernel, and rounded their scales; import them before the "
+        "layer's first forward pass",
+    )
+    is_normal = state.code is None or np.allclose(read(state.code, "code").astype(float), NORMAL_LEVELS, atol=2**-8)
+    _require(is_normal, "the QuantState's code is not NF4's table of levels")
+    absmax = read(state.absmax, "absmax")
+    if state.nested:  # each scale is a code of 8 bits, in blocks that have scales of their own
+        outer = state.state2
+        factors = read(outer.absmax, "state2.absmax")[np.arange(absmax.size) // outer.blocksize]
+        absmax = read(outer.code, "state2.code")[absmax] * factors + np.float32(float(state.offset))
+    return from_nf4(packed, absmax, state.shape, state.blocksize)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from anygemm import interop
 from anygemm.interop.adapter import Allocator
 from anygemm.interop.array import Array, OwnAdapter, OwnArray, upload
+from anygemm.interop.meaning import labels_of
 from anygemm.problem import dtypes
 from anygemm.problem.coding import BLOCK, FACTOR_TYPES, GROUPS, LINES, Coded, Coding
 from anygemm.problem.memory import aligned_zeros
@@ -31,6 +32,7 @@ class Quantized(OwnArray):
 
     __rmatmul__: ClassVar[Callable[["Quantized", Any], Any]]  # `api.py` sets it
     ndim = 2
+    _anygemm_labels: Sequence[Any] = ()  # of the array that it was made from
 
     def __init__(self, content: Any, view: View, deliver: Delivery) -> None:
         """Not for users. `content` is an array of bytes, of any library that has an adapter."""
@@ -45,29 +47,50 @@ class Quantized(OwnArray):
 
     @staticmethod
     def from_gptq(
-        qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int = 4, version: int = 1
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        bits: int = 4,
+        version: int = 1,
+        group: int | None = None,
     ) -> "Quantized":
-        """From a GPTQ layer's arrays. Version 1 stores each zero point less one."""
+        """From a GPTQ layer's arrays. Version 1 stores each zero point less one.
+
+        `group` is the checkpoint's group size. It is needed if there is no `g_idx` and the shapes allow two sizes.
+        """
         arrays = _on_host(qweight, "qweight"), _on_host(qzeros, "qzeros"), _on_host(scales, "scales")
         groups = None if g_idx is None else _on_host(g_idx, "g_idx")
-        return laid_out(formats.from_gptq(*arrays, groups, bits, version), _delivery_like(qweight))
+        return laid_out(formats.from_gptq(*arrays, groups, bits, version, group), _delivery_like(qweight))
 
     @staticmethod
-    def from_awq(qweight: Any, qzeros: Any, scales: Any) -> "Quantized":
-        """From the arrays of a 4-bit AWQ layer in the "gemm" layout."""
+    def from_awq(qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> "Quantized":
+        """From the arrays of a 4-bit AWQ layer in the "gemm" layout. `group` is as in `from_gptq`."""
         arrays = _on_host(qweight, "qweight"), _on_host(qzeros, "qzeros"), _on_host(scales, "scales")
-        return laid_out(formats.from_awq(*arrays), _delivery_like(qweight))
+        return laid_out(formats.from_awq(*arrays, group), _delivery_like(qweight))
 
     @staticmethod
-    def from_nf4(packed: Any, absmax: Any, shape: Sequence[int], *, block: int = 64) -> "Quantized":
-        """From what bitsandbytes' `quantize_4bit` gives for "nf4"."""
-        encoded = formats.from_nf4(_on_host(packed, "packed"), _on_host(absmax, "absmax"), shape, block)
+    def from_nf4(packed: Any, absmax: Any, shape: Sequence[int] | None = None, *, block: int = 64) -> "Quantized":
+        """From what bitsandbytes' `quantize_4bit` gives for "nf4". Its `QuantState` may stand for all but `packed`."""
+        state = absmax if hasattr(absmax, "quant_type") else getattr(packed, "quant_state", None)
+        packed = packed.data if hasattr(packed, "quant_state") else packed  # a layer's `Params4bit`
+        if state is not None:
+            encoded = formats.from_quant_state(_on_host(packed, "packed"), state, _on_host)
+            if shape is not None and tuple(shape) != encoded.shape:
+                raise ValueError(f"shape is {tuple(shape)}, but the QuantState's is {encoded.shape}")
+        elif shape is None:
+            raise TypeError("from_nf4 needs the weights' shape beside absmax, or a QuantState in place of both")
+        else:
+            encoded = formats.from_nf4(_on_host(packed, "packed"), _on_host(absmax, "absmax"), shape, block)
         return laid_out(encoded, _delivery_like(packed))
 
     @functools.cached_property
     def T(self) -> "Quantized":
         """The same memory with the axes reversed."""
-        return Quantized(self._owner, view_of(self._coded, *self._sizes, not self._coded.is_sideways), self._deliver)
+        turned = Quantized(self._owner, view_of(self._coded, *self._sizes, not self._coded.is_sideways), self._deliver)
+        turned._anygemm_labels = self._anygemm_labels[::-1]
+        return turned
 
     @property
     def nbytes(self) -> int:
@@ -125,7 +148,9 @@ interop.ADAPTERS[Quantized] = _QuantizedAdapter()
 
 def quantize(weight: Any, format: str, group: int = 128) -> Quantized:
     """Rounds a matrix (N, K) to "int8", "int4" or "nf4", with a scale for each `group` weights along K."""
-    return laid_out(formats.rounded(_on_host(weight, "weight"), format, group), _delivery_like(weight))
+    weights = laid_out(formats.rounded(_on_host(weight, "weight"), format, group), _delivery_like(weight))
+    weights._anygemm_labels = labels_of(weight)
+    return weights
 
 
 def _on_host(array: Any, name: str) -> NDArray[Any]:
@@ -165,13 +190,14 @@ def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
     return weights
 
 
+def _coded_for(encoded: Encoded, grouping: layout.Grouping) -> Coded:
+    coding, picks = replace(encoded.coding, group=min(grouping.size, encoded.coding.group)), grouping.picks
+    return Coded(coding, encoded.shape[1] if picks is None else len(picks), picks is not None)
+
+
 def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
-    (n, k), (size, origins, picks) = encoded.shape, layout.Grouping.of(encoded.groups)
-    coded = Coded(
-        replace(encoded.coding, group=min(size, encoded.coding.group)),
-        k if picks is None else len(picks),
-        picks is not None,
-    )
+    (n, k), (size, origins, picks) = encoded.shape, (grouping := layout.Grouping.of(encoded.groups))
+    coded = _coded_for(encoded, grouping)
     origins = np.repeat(origins, size // coded.coding.group)[: -(-k // coded.coding.group) if picks is None else None]
     memory = aligned_zeros((layout.byte_count(coded, n, k),), dtypes.UINT8)
     for band in layout.bands(n, k) if k else ():
@@ -197,10 +223,20 @@ def moved(weights: Quantized, runtime: Runtime) -> Quantized:
 
 def header_of(weights: Quantized) -> list[int]:
     """What is saved beside the bytes."""
-    coded = weights._coded
+    return _header(weights._coded, *weights._sizes)
+
+
+def outline_of(shape: Sequence[int], format: str, group: int) -> tuple[list[int], int]:
+    """The header and the number of bytes that `quantize` would give for a matrix of this shape."""
+    encoded = formats.rounded(np.broadcast_to(np.float32(0), shape), format, group)
+    coded = _coded_for(encoded, layout.Grouping.of(encoded.groups))
+    return _header(coded, *encoded.shape), layout.byte_count(coded, *encoded.shape)
+
+
+def _header(coded: Coded, n: int, k: int) -> list[int]:
     bits, group, factor_type, *flags = astuple(coded.coding)
     described = bits, group, FACTOR_TYPES.index(factor_type), *flags
-    return [FORMAT_VERSION, *weights._sizes, coded.depth, int(coded.is_reordered), *map(int, described)]
+    return [FORMAT_VERSION, n, k, coded.depth, int(coded.is_reordered), *map(int, described)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,7 +23,7 @@ def runtimes_of(kind: str) -> tuple[Runtime, ...]:
 
 
 @functools.cache
-@preparing()
+@preparing
 def _discover(kind: str) -> tuple[Runtime, ...]:
     try:
         return tuple(importlib.import_module(f"anygemm.runtimes.{kind}").discover())
@@ -49,7 +49,7 @@ def _runtime_named(name: str) -> Runtime:
     return found[index]
 
 
-@preparing()
+@preparing
 def load(runtime: Runtime, launch: Launch) -> Launcher:
     """Loads a launch on a device. A launch from another compiler names the module of `runtimes` that loads it."""
     if loader := getattr(launch, "loader", None):

@@ -11,7 +11,7 @@ from dask.array.utils import meta_from_array
 
 from anygemm import interop
 from anygemm.generators.registry import eligible_families
-from anygemm.interop.meaning import check_labels, refuse_own_product
+from anygemm.interop.meaning import check_product_labels, refuse_own_product
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import A_AXES, B_AXES, DEPTH, RESULT_AXES
@@ -35,7 +35,7 @@ def lazy_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], 
         raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
     if arrays[2] is not None:
         raise TypeError("out cannot be used with Dask arrays, whose product is lazy; pass it to dask.array.store")
-    check_labels(arrays, recipe.array_names)
+    check_product_labels(arrays, recipe.array_names)
     names = recipe.formula.operand_names
     a, b, *operands = map(_checked, (*arrays[:2], *arrays[3:]), ("a", "b", *names))
     _check_device(recipe, a)

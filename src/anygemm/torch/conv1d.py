@@ -11,6 +11,4 @@ class Conv1D(Layer, Original):
     _has_inputs_last = False
 
     def __repr__(self) -> str:
-        return (
-            f"Conv1D(nf={self.nf}, nx={self._header[2] if self._header else len(self.weight)}, {self._options_text()})"
-        )
+        return f"Conv1D(nf={self.nf}, nx={self.weight.shape[0]}, {self._options_text()})"

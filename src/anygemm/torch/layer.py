@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from anygemm import api
-from anygemm.errors import warn_once
 from anygemm.interop.autograd import is_recording
 from anygemm.problem.problem import Precision
-from anygemm.torch import int8 as in_int8
-from anygemm.torch import quantised
+from anygemm.quantised.weights import Quantized, header_of
+from anygemm.torch import owners
+from anygemm.torch.weight import QuantizedWeight
+from anygemm.torch.weight_storage import WeightStorage
+from anygemm.torch_ops import quantised
 from anygemm.torch_ops.autocast import autocast
 from anygemm.torch_ops.linear import eager_linear, quantised_linear
 from anygemm.torch_ops.routing import is_foreign
@@ -24,71 +27,55 @@ class Layer:
 
     weight: Any
     bias: Any
-    int8 = False
     precision: Precision = "ieee"
     batch_invariant = False
     _has_inputs_last = True  # among the weight's axes
-    # Of a quantised weight:
-    _header: tuple[int, ...] = ()
-    _quantised_as: tuple[str, int] | None = None
-    _transposed: Any = None
+    _saves_bytes = False  # set once it has a quantised weight
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if self._header:
-            return self._forward_quantised(x, weight, bias)
-        if not self.int8 and type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
-            options = None, None, None, self.precision, None, self.batch_invariant
+        if type(weight) is not nn.Parameter:
+            if self._saves_bytes and weight.dtype is torch.int8:  # `functional_call` has put a state_dict's bytes here
+                weight = self._weight_from_state(weight, self.weight_format)  # type: ignore[attr-defined]
+            if isinstance(weight, QuantizedWeight):
+                if weight.content is not None and weight.is_transposed != self._has_inputs_last:
+                    return self._forward_quantised(x, weight, bias)
+                weight = weight.dequantize() if self.batch_invariant else weight
+        precision = "ieee" if self.precision == "int8" else self.precision  # that one is for quantised weights
+        if type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
+            options = None, None, None, precision, None, self.batch_invariant
             if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:
                 return result
         if _belongs_to_pytorch(x, weight, bias):
-            if (self.int8 or self.batch_invariant) and not torch.compiler.is_compiling() and not weight.is_meta:
-                warn_once(
-                    "int8 and batch_invariant do not apply to sparse or subclassed tensors, on other devices, or in "
-                    "torch.func and forward mode: PyTorch's own linear runs there"
-                )
-            return nn.functional.linear(x, weight if self._has_inputs_last else weight.T, bias)
+            return self._forward_in_pytorch(x, weight, bias)
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
-        if self.int8:
-            return in_int8.linear(x, weight if self._has_inputs_last else weight.T, bias, self.batch_invariant)
         b = weight.T if self._has_inputs_last else weight
-        return api.gemm(x, b, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
+        return api.gemm(x, b, bias=bias, precision=precision, batch_invariant=self.batch_invariant)
 
-    def _forward_quantised(self, x: Tensor, content: Tensor, bias: Tensor | None) -> Tensor:
+    def _forward_quantised(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        content, precision, batch_invariant = weight.content, self.precision, self.batch_invariant
         if is_recording(torch) or content.is_meta:
-            return quantised.operator(
-                autocast(x), content, self._header, bias, False, self.precision, self.batch_invariant
-            )
-        weights, options = (
-            quantised.transposed_weights(self, content),
-            (None, None, None, self.precision, None, self.batch_invariant),
-        )
-        if (
-            type(x) in _PLAIN
-            and not x.is_nested
-            and x.layout is torch.strided
-            and (result := quantised_linear(x, weights, bias, options)) is not None
-        ):
+            return quantised.linear(autocast(x), content, weight.header, bias, False, precision, batch_invariant)
+        b, options = weight.held.operand(), (None, None, None, precision, None, batch_invariant)
+        is_dense = type(x) in _PLAIN and not x.is_nested and x.layout is torch.strided
+        if is_dense and (result := quantised_linear(x, b, bias, options)) is not None:
             return result
         if _belongs_to_pytorch(x, content, bias):
-            with torch._C._DisableFuncTorch():
-                weight = weights.dequantize().T
-            return nn.functional.linear(x, weight.to(x.dtype), bias)
+            packed = WeightStorage.around(content, weight.header, weight.is_transposed)  # without an embedding's floats
+            return self._forward_in_pytorch(x, QuantizedWeight.over(packed, x.dtype), bias)
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
-        return api.gemm(x, weights, bias=bias, precision=self.precision, batch_invariant=self.batch_invariant)
+        return api.gemm(x, b, bias=bias, precision=precision, batch_invariant=batch_invariant)
 
-    def _apply(self, *arguments: Any, **named: Any) -> Any:
-        self._transposed = None  # it would keep the bytes on the device that the layer leaves
-        return super()._apply(*arguments, **named)  # type: ignore[misc]
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
-        if self._header:
-            quantised.prepare_loading(self, state, prefix)
-        elif f"{prefix}weight_format" in state:
-            raise ValueError(f"{prefix}weight is quantised; call swap_linears(model, weights=...) before loading it")
-        super()._load_from_state_dict(state, prefix, *others, **named)  # type: ignore[misc]
+    def _forward_in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.batch_invariant and not weight.is_meta:
+            raise NotImplementedError(
+                "a layer cannot keep batch_invariant under torch.func, in forward mode, on sparse, jagged or "
+                "subclassed tensors, or on this device, because PyTorch's own linear runs there; swap it with "
+                "batch_invariant=False"
+            )
+        return nn.functional.linear(x, weight if self._has_inputs_last else weight.T, bias)
 
     def _forward_nested(self, x: Tensor) -> Tensor:
         """One product for the rows of all the parts. `nn.TransformerEncoder` passes its layers such tensors."""
@@ -98,9 +85,45 @@ class Layer:
         shaped = [each.reshape(*part.shape[:-1], each.shape[-1]) for each, part in zip(results, parts, strict=True)]
         return torch.nested.as_nested_tensor(shaped)
 
+    def _weight_from_state(
+        self, content: Tensor, header: Tensor, dtype: torch.dtype = torch.float32
+    ) -> QuantizedWeight:
+        return owners.frozen(WeightStorage.around(content, header.tolist(), not self._has_inputs_last), dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, Quantized):
+            value = self._weight_from_quantized(value)
+        super().__setattr__(name, value)
+        if name == "weight" and isinstance(value, QuantizedWeight):
+            owners.give(self, name, value, is_linear=True)
+
+    def _weight_from_quantized(self, weights: Quantized) -> QuantizedWeight:
+        old = self.weight
+        if weights.shape != tuple(old.shape) or weights._coded.is_sideways != self._has_inputs_last:
+            form = "the Quantized of shape (outputs, inputs)" + ", transposed by its .T" * (not self._has_inputs_last)
+            raise ValueError(f"the weight has shape {tuple(old.shape)} and takes {form}; this one has {weights.shape}")
+        with torch.inference_mode(False):
+            content = torch.tensor(weights._content().view(np.int8), device="cpu" if old.is_meta else old.device)
+        return self._weight_from_state(content, torch.tensor(header_of(weights), device="cpu"), old.dtype)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
+        if f"{prefix}weight_format" in state and not isinstance(self.weight, QuantizedWeight):
+            raise ValueError(f"{prefix}weight is quantised; call swap_linears(model, weights=...) before loading it")
+        super()._load_from_state_dict(state, prefix, *others, **named)  # type: ignore[misc]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of format 1 holds a quantised weight as two buffers, and does not give its dtype."""
+        header, rounding, *_ = (state.pop(name, None) for name in ("_header", "_quantised_as", "_transposed", "int8"))
+        super().__setstate__(state)  # type: ignore[misc]
+        if header:
+            content, _ = (state["_buffers"].pop(name) for name in ("weight", "weight_format"))
+            held = WeightStorage(content, tuple(header), rounding, not self._has_inputs_last)
+            self.weight = owners.frozen(held, torch.float32 if self.bias is None else self.bias.dtype)
+
     def _options_text(self) -> str:
-        kind = f"weights in {self._header[5]} bits" if self._header else f"int8={self.int8}"
-        return f"{kind}, precision={self.precision!r}, batch_invariant={self.batch_invariant}"
+        is_packed = isinstance(self.weight, QuantizedWeight) and self.weight.content is not None
+        packing = f"weights in {self.weight.header[5]} bits, " if is_packed else ""
+        return f"{packing}precision={self.precision!r}, batch_invariant={self.batch_invariant}"
 
 
 def is_readable(tensor: Any) -> bool:

@@ -18,8 +18,7 @@ from anygemm.torch_ops.gradients import fused, gradient_type, readable, reduced
 
 
 def eager(subscripts: str, tensors: Sequence[Tensor], optimize: Any, options: Sequence[Any]) -> Tensor:
-    steps = pairwise.steps_for(subscripts, [(x.shape, x.dtype) for x in tensors], False, optimize, tuple(options))
-    return pairwise.run_steps(steps, tensors, _differentiable)
+    return pairwise.run_in_library(torch, _differentiable, subscripts, tensors, optimize, options)
 
 
 def _differentiable(recipe: Recipe, a: Tensor, b: Tensor | None) -> Tensor:
@@ -61,10 +60,10 @@ torch.library.define("anygemm::einsum", f"(str subscripts, Tensor[] tensors, str
 
 @torch.library.impl("anygemm::einsum", "CompositeImplicitAutograd")
 def _traced(subscripts: str, tensors: list[Tensor], optimize: str, *options: Any) -> Tensor:
-    """A compiler sees through this, to reshapes and plain products. The steps hold for any sizes, so none is fixed."""
-    forms = [(tuple(getattr(getattr(n, "node", n), "hint", n) for n in x.shape), x.dtype) for x in tensors]
-    steps = pairwise.steps_for(subscripts, forms, False, ast.literal_eval(optimize), options)
-    return pairwise.run_steps(steps, tensors, functools.partial(as_matmul, torch, _matmul)).contiguous()
+    """A compiler sees through this, to reshapes and plain products."""
+    multiply = functools.partial(as_matmul, torch, _matmul)
+    order = ast.literal_eval(optimize)
+    return pairwise.run_in_library(torch, multiply, subscripts, tensors, order, options).contiguous()
 
 
 def _matmul(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from anygemm.arguments import TERM_NAMES
 from anygemm.interop.autograd import is_recording
 from anygemm.problem.derivatives import Pullback
 from anygemm.torch_ops import operators, stages
-from anygemm.torch_ops.arguments import Options, Terms, epilogue_key, recorded
+from anygemm.torch_ops.arguments import Options, Terms
+from anygemm.torch_ops.epilogues import epilogue_key, recorded
 
 FACTORS = ("alpha", "scale_a", "scale_b")
 
@@ -20,11 +21,21 @@ def _backward_options(options: Options, dtype: torch.dtype) -> Options:
     return options._replace(dtype=dtype, kernel=None)
 
 
-def fused(a: Tensor, b: Tensor, terms: Sequence[Any], activation: str | None, epilogue: Any, options: Any) -> Tensor:
-    """`epilogue` is a function, or its key if the forward product was an operator."""
+def fused(
+    a: Tensor,
+    b: Tensor,
+    terms: Sequence[Any],
+    activation: str | None,
+    epilogue: Any,
+    options: Any,
+    snapshot: Tensor | None = None,
+) -> Tensor:
+    """`epilogue` is a function. If the forward product was an operator, it is a key, which may have a `snapshot`."""
     if isinstance(epilogue, str) or is_recording(torch):
         key = epilogue if epilogue is None or isinstance(epilogue, str) else epilogue_key(epilogue)
-        return operators.gemm(a, b, *Terms.of(terms), activation, key, *Options(*options).for_operator())
+        return operators.recorded_gemm(
+            a, b, Terms.of(terms), snapshot, activation, key, *Options(*options).for_operator()
+        )
     if torch.is_grad_enabled():
         packed = Terms.of(terms)
         return EagerGemm.apply(a, b, (packed, activation, epilogue, Options(*options)), *packed.tensors)
@@ -88,8 +99,10 @@ def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor, linear_part: T
 
 def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     no_numbers: list[Any] | None = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors
-    gradients = _gemm_gradients(ctx, gradient, *ctx.needs_input_grad[:3])
-    return *gradients, no_numbers, *(None,) * (len(ctx.needs_input_grad) - 4)
+    (wants_a, wants_b, wants_tensors), count = ctx.needs_input_grad[:3], ctx.forms.count("t")
+    *gradients, of_tensors = _gemm_gradients(ctx, gradient, wants_a, wants_b, wants_tensors[:count])
+    of_snapshot = [None] * len(wants_tensors[count:])
+    return *gradients, of_tensors + of_snapshot, no_numbers, *(None,) * (len(ctx.needs_input_grad) - 4)
 
 
 class EagerGemm(torch.autograd.Function):
@@ -137,8 +150,9 @@ def _gemm_gradients(
         gradient = _widened(gradient)
     operand_gradients: list[Tensor | None] = []
     if ctx.epilogue is not None:
+        snapshot = operators.snapshot_among(tensors, ctx.forms)
         wanted = [wants_a or wants_b or any(wants_tensors[: len(tensor_names)]), *wants_tensors[len(tensor_names) :]]
-        inner, *operand_gradients = _through_epilogue(ctx, gradient, (a, b, kept), joined, wanted)
+        inner, *operand_gradients = _through_epilogue(ctx, gradient, (a, b, kept, snapshot), joined, wanted)
         if inner is None:
             return None, None, [*[None] * len(tensor_names), *operand_gradients]
         gradient = inner
@@ -185,10 +199,10 @@ def _gemm_gradients(
 
 
 def _through_epilogue(
-    ctx: Any, gradient: Tensor, saved: tuple[Tensor, Tensor, Tensor | None], terms: list[Any], wanted: list[bool]
+    ctx: Any, gradient: Tensor, saved: tuple[Any, ...], terms: list[Any], wanted: list[bool]
 ) -> list[Tensor | None]:
     """The gradients of the epilogue function's first argument, and of those of its operands that are tensors."""
-    (a, b, kept), head, operands = saved, terms[: len(TERM_NAMES)], terms[len(TERM_NAMES) :]
+    (a, b, kept, snapshot), head, operands = saved, terms[: len(TERM_NAMES)], terms[len(TERM_NAMES) :]
     arrays = [operand for operand in operands if isinstance(operand, Tensor)]
 
     def of(argument: int, like: Tensor) -> Tensor:
@@ -199,7 +213,7 @@ def _through_epilogue(
         dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
         options = _backward_options(ctx.options, dtype)
         if kept is None:
-            return fused(a, b, [*head, *inputs], ctx.activation, function, options)
+            return fused(a, b, [*head, *inputs], ctx.activation, function, options, snapshot)
         return stages.finished(kept, inputs, ctx.activation, function, options)
 
     inner = of(0, gradient) if wanted[0] else None
@@ -261,5 +275,6 @@ def _grouped_sums_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 operators.gemm.register_autograd(_gemm_backward, setup_context=_save_gemm)
+operators.gemm_with_snapshot.register_autograd(_gemm_backward, setup_context=_save_gemm)
 operators.grouped_matmul.register_autograd(_grouped_backward, setup_context=_save_grouped)
 operators.grouped_sums.register_autograd(_grouped_sums_backward, setup_context=_save_grouped)

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from anygemm import dispatch, shortcut
 from anygemm.arguments import layer_terms, record_arguments
 from anygemm.interop.autograd import is_recording
+from anygemm.interop.torch import require_storage
 from anygemm.problem.normalise import A_SLOT, B_SLOT
 from anygemm.problem.recipe import Recipe
 from anygemm.torch_ops.autocast import autocast
@@ -78,6 +79,7 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None, transposed: int, options
     if not _are_dense(a, b):
         return None
     if transposed == B_SLOT:
+        require_storage(b)  # making its view would raise an obscure error
         return dispatch.run(recipe, (a, b.T, *arrays[2:]))
     return dispatch.run(recipe, (a.T, *arrays[1:]) if transposed == A_SLOT else arrays)
 

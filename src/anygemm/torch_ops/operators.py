@@ -16,7 +16,8 @@ from anygemm.problem.promotion import decide_types
 from anygemm.problem.recipe import Recipe
 from anygemm.problem.tracing import gemm_formula
 from anygemm.problem.views import View
-from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, Options, Terms, registered_epilogue, torch_dtype
+from anygemm.torch_ops import epilogues
+from anygemm.torch_ops.arguments import OPTIONS_SCHEMA, Options, Terms, torch_dtype
 
 
 def run_gemm(
@@ -42,11 +43,37 @@ def _operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[...,
     return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema, tags=tags)
 
 
-@_operator("gemm", "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str forms, str? activation, str? epilogue")
-def gemm(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+_GEMM_PARAMETERS = "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str forms, str? activation, str? epilogue"
+
+
+def _gemm(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    """A snapshot of the epilogue, if there is one, follows the tensors that `forms` counts."""
     tensors, numbers, forms, activation, key, *options = arguments
-    terms = Terms(tensors, numbers, forms).joined()
-    return run_gemm(a, b, terms, activation, registered_epilogue(key), Options(*options))
+    function, terms = _with_epilogue(Terms(tensors, numbers, forms).joined(), key, snapshot_among(tensors, forms))
+    return run_gemm(a, b, terms, activation, function, Options(*options))
+
+
+def snapshot_among(tensors: Sequence[Tensor], forms: str) -> Tensor | None:
+    return tensors[-1] if len(tensors) > forms.count("t") else None
+
+
+def _with_epilogue(terms: list[Any], key: str | None, snapshot: Tensor | None) -> tuple[Any, list[Any]]:
+    if key is None:
+        return None, terms
+    function, operands = epilogues.resolved(key, terms[len(TERM_NAMES) :], snapshot)
+    return function, [*terms[: len(TERM_NAMES)], *operands]
+
+
+gemm = _operator("gemm", _GEMM_PARAMETERS)(_gemm)
+# A CUDA graph would replay the numbers of the snapshot that it was captured with.
+gemm_with_snapshot = _operator("gemm_with_snapshot", _GEMM_PARAMETERS, torch.Tag.cudagraph_unsafe)(_gemm)
+
+
+def recorded_gemm(a: Tensor, b: Tensor, terms: Terms, snapshot: Tensor | None, *others: Any) -> Tensor:
+    """The product as an operator that PyTorch sees. `others` are the activation, the epilogue's key and options."""
+    if snapshot is None:
+        return gemm(a, b, *terms, *others)
+    return gemm_with_snapshot(a, b, [*terms.tensors, snapshot], terms.numbers, terms.forms, *others)
 
 
 @_operator("grouped_matmul", "Tensor a, Tensor b, Tensor offsets")
@@ -66,12 +93,13 @@ def grouped_sums(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor
 
 
 @gemm.register_fake
+@gemm_with_snapshot.register_fake
 def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
     tensors, numbers, forms, activation, key, dtype, *_ = arguments
-    terms = [_stand_in(term) for term in Terms(tensors, numbers, forms).joined()]
+    function, terms = _with_epilogue([_stand_in(term) for term in Terms(tensors, numbers, forms).joined()], key, None)
     named = dict(zip(TERM_NAMES, terms, strict=False))
     formula, operands, _ = gemm_formula(
-        **named, activation=activation, epilogue=registered_epilogue(key), operands=terms[len(TERM_NAMES) :]
+        **named, activation=activation, epilogue=function, operands=terms[len(TERM_NAMES) :]
     )
     torch._check_value(a.ndim > 0 and b.ndim > 0, lambda: "a matrix product needs at least one dimension; use *")
     torch._check_value(

@@ -17,15 +17,16 @@ from anygemm.arguments import TERM_NAMES, layer_terms
 from anygemm.interop.autograd import is_recording, needs_operator
 from anygemm.interop.meaning import defers_in_torch
 from anygemm.quantised.weights import Quantized
-from anygemm.torch_ops import operators
-from anygemm.torch_ops.arguments import Options, Terms, as_term, epilogue_key
+from anygemm.torch_ops import epilogues, operators
+from anygemm.torch_ops.arguments import Options, Terms, as_term
 from anygemm.torch_ops.autocast import autocast
 from anygemm.torch_ops.einsum import eager as eager_einsum
 from anygemm.torch_ops.gradients import EagerGemm
 
 
 def matmul(a: Any, b: Any, out: Any, options: tuple[Any, ...]) -> Any:
-    if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and Options(*options) == Options():
+    has_options = options[0] is not None or Options(*options) != Options()  # to NumPy, float64 equals None
+    if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and not has_options:
         return torch.matmul(a, b, out=out)
     return gemm(a, b, out, layer_terms(None), None, None, options)
 
@@ -48,8 +49,11 @@ def gemm(
     a, b = as_term(a, "a"), b if isinstance(b, Quantized) and not records else as_term(b, "b")
     if records:
         activation = None if activation is None else str(activation)
-        key = None if epilogue is None else epilogue_key(epilogue)
-        result = operators.gemm(a, b, *packed, activation, key, *_options(options, out))
+        key, snapshot = None if epilogue is None else epilogues.epilogue_key(epilogue), None
+        if epilogue is not None and not epilogues.is_constant(epilogue):
+            operands = Terms.of(packed.joined()[len(TERM_NAMES) :])
+            snapshot = epilogues.snapshot(key, a.detach(), operands.numbers, operands.forms)
+        result = operators.recorded_gemm(a, b, packed, snapshot, activation, key, *_options(options, out))
     else:
         result = EagerGemm.apply(a, b, (packed, activation, epilogue, Options(*options)), *packed.tensors)
     return _delivered(result, out, differentiates)

@@ -18,6 +18,7 @@ from anygemm.generators.tensor_core.source import divisor
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
+from anygemm.planning import tuning
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.coding import Coded
@@ -197,11 +198,13 @@ def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
     assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
 
 
-def test_a_name_that_a_released_version_stored_still_applies():
+def test_a_tuning_entry_of_format_1_still_applies(tmp_path):
     name = (
         "cuda.wgmma:tile_m=64:tile_n=64:stages=4:cluster_m=1:cluster_n=1:cluster_k=2:slices=1:swap=0:tail=0:alternate=0"
     )
-    assert candidates(product(16, 4096, 4096), H100, f"{name}:realign=1")[0].name == name
+    problem, path = product(16, 4096, 4096), tmp_path / "tuning.jsonl"
+    tuning.append(path, [tuning.Entry(tuning.device_key(H100), tuning.problem_key(problem), f"{name}:realign=1")])
+    assert candidates(problem, H100, tuning.tuned_kernel(path, problem, H100))[0].name == name
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)

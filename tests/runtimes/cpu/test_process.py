@@ -2,16 +2,13 @@
 
 import ctypes
 import platform
-import sys
 
 import numpy as np
 import pytest
 
 import anygemm as ag
-from tests.support import IS_EMULATED, natively
+from tests.support import IS_EMULATED, natively, on_linux
 from tests.support.cpu import run_python
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, resource limits and /proc")
 
 # Each would take hours, and takes no memory. With two threads the caller may be left waiting for the other's task.
 ENDLESS = {
@@ -184,3 +181,21 @@ def test_sums_round_to_nearest_whatever_the_caller_does():
     finally:
         library.fesetround(0)
     assert result.tobytes() == expected.tobytes() and callers > 1
+
+
+def test_ctrl_c_just_after_llvmlite_has_taken_its_lock():
+    script = """
+import threading
+from llvmlite import binding
+ag.kernels()
+def interrupt():
+    binding.ffi.lib._lock.unregister(interrupt, int)
+    raise KeyboardInterrupt
+binding.ffi.lib._lock.register(interrupt, int)
+try:
+    ag.matmul(np.ones((2, 2)), np.ones((2, 2)))
+except KeyboardInterrupt:
+    (thread := threading.Thread(target=lambda: print(ag.matmul([1], [7])), daemon=True)).start()
+    thread.join(120)
+"""
+    assert run_python(script) == "7"

@@ -21,7 +21,6 @@ from anygemm.generators.cpu.launch import Routine
 from anygemm.generators.cpu.loop_family import LEVEL1_BYTES, LoopConfig, LoopFamily
 from anygemm.generators.cpu.micro import Strip
 from anygemm.generators.cpu.packers import Packing
-from anygemm.generators.cpu.rounding import largest_size, nearest_bytes
 from anygemm.generators.cpu.small import Style
 from anygemm.problem import dtypes
 from anygemm.problem.coding import BLOCK, LINES, PAIR, SLAB, SLAB_ORDER, Coding
@@ -227,8 +226,8 @@ class ByteRounder(Routine):
                     start, self.source, PAIR, depth - k, None if self.contiguous else packing.k_stride
                 )
                 values = elements.convert(loaded, self.source, dtypes.FLOAT32)
-                scale = (largest_size(values) * (1 / 127)).at_least(2.0**-126)
-                rounded = nearest_bytes(values * (1 / scale).splat(PAIR))
+                scale = (_largest_size(values) * (1 / 127)).at_least(2.0**-126)
+                rounded = _nearest_bytes(values * (1 / scale).splat(PAIR))
                 place = target + (
                     (line - line % rows) * packing.pitch + (k // PAIR * rows + line % rows) * _ROUNDED_BYTES
                 )
@@ -237,6 +236,17 @@ class ByteRounder(Routine):
                 sums = [code.intrinsic(f"llvm.vector.reduce.add.v{SLAB}i16", I16, half) for half in halves]
                 for position, total in enumerate([code.constant(1, I16), *sums, sums[0] + sums[1]]):
                     (place + (_SCALE + 4 * position)).store(total.cast("sitofp", F32) * scale)
+
+
+def _largest_size(values: Value) -> Value:
+    """The largest magnitude, found by comparing bits, so that NaN is the largest of all."""
+    bits = values.code.intrinsic(f"llvm.vector.reduce.smax.v{values.lanes}i32", I32, abs(values).viewed(I32))
+    return bits.cast("bitcast", F32)
+
+
+def _nearest_bytes(values: Value) -> Value:
+    """The addition leaves the integer, rounded to even, in the low bits."""
+    return (values + 1.5 * 2**23).viewed(I32).resized(I8).with_sign(True)
 
 
 def _rounds_a(problem: Problem, coding: Coding, isa: InstructionSet) -> bool:

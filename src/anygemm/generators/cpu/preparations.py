@@ -7,23 +7,20 @@ from llvmlite import ir
 
 from anygemm.generators.cpu import elements
 from anygemm.generators.cpu.blocked import CpuBlocked
-from anygemm.generators.cpu.code import F32, I32, I64, WORD, Value, vector
+from anygemm.generators.cpu.code import I32, I64, WORD, Value
 from anygemm.generators.cpu.isa import GENERIC, CpuDevice
 from anygemm.generators.cpu.ladder import RowSizes, by_rows, position_of
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
 from anygemm.generators.cpu.packers import Packer, Packing
 from anygemm.generators.cpu.ranges import ranging  # noqa: F401
-from anygemm.generators.cpu.rounding import largest_size, nearest_bytes
 from anygemm.generators.cpu.searches import measuring, most_selected, selecting  # noqa: F401
 from anygemm.generators.family import Workspace
-from anygemm.problem import dtypes
 from anygemm.problem.coding import LINES
 from anygemm.problem.dtypes import DType
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.sizes import ceil_div
 
 _LINES_IN_TASK = 4 * LINES
-_LANES = 32
 
 
 def _rows_of(reader: JobReader, task: Value, count: int) -> list[Value]:
@@ -106,34 +103,6 @@ def gathering(device: CpuDevice, source: Matrix, picks: Matrix, target: Matrix) 
         "gather columns", GatherRow(GENERIC, source.dtype), target, (source, target, picks), source.shape[3]
     )
     return replace(launch, cycles=2 * target.byte_count / target.dtype.itemsize)
-
-
-@dataclass(frozen=True)
-class RoundRow(Routine):
-    """(job, row, scratch)"""
-
-    dtype: DType
-
-    def define(self, module: ir.Module) -> None:
-        with self.entry(module, "job task scratch") as code:
-            reader = JobReader(code.arguments[0])
-            (source, target, scales), length = _rows_of(reader, code.arguments[1], 3), reader.fields(RowSizes).columns
-
-            def read(k: Value) -> Value:
-                loaded = elements.load(source + k * self.dtype.itemsize, self.dtype, _LANES, length - k)
-                return elements.convert(loaded, self.dtype, dtypes.FLOAT32)
-
-            largest = code.variable(code.constant(0, vector(I32, _LANES)))
-            with code.loop(0, length, _LANES) as k:
-                largest.set(largest.get().at_least(abs(read(k)).viewed(I32)))
-            scales.store(scale := (largest_size(largest.get().viewed(F32)) / 127).at_least(2.0**-126))
-            with code.loop(0, length, _LANES) as k:
-                elements.store(target + k, nearest_bytes(read(k) / scale.splat(_LANES)), dtypes.INT8, length - k)
-
-
-def rounding(device: CpuDevice, source: Matrix, target: Matrix, scales: Matrix) -> CpuLaunch:
-    """Each contiguous row as int8, and its scale. A row that holds NaN or infinity gets such a scale."""
-    return by_rows("round each row to int8", RoundRow(device.isa, source.dtype), target, (source, target, scales))
 
 
 def summarising(device: CpuDevice, problem: Problem) -> CpuLaunch:

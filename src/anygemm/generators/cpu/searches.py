@@ -16,7 +16,7 @@ from anygemm.generators.cpu.segments import across_lanes
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
 from anygemm.problem.expression import Expression
-from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND
+from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, shrinking_factor
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.reduction import NO_COLUMN
 from anygemm.problem.sizes import ceil_div
@@ -54,41 +54,52 @@ class _Measuring(Routine):
                 (reader.origin(x, 0, 0) + row * x.row, x.column),
                 (reader.origin(y, 0, 0) + column * y.column, y.row),
             )
-            sums = [code.variable(zeros) for _ in range(3 if self.metric == "cosine" else 1)]
-            for first, stop, is_edge in ((0, depth & -_LANES, False), (depth & -_LANES, depth, True)):
-                with code.loop(first, stop, _LANES) as k:
-                    left, right = (
-                        elements.convert(
-                            elements.load(
-                                start + k * step,
-                                dtype,
-                                _LANES,
-                                depth - k if is_edge else None,
-                                None if is_dense else step,
-                            ),
-                            dtype,
-                            dtypes.FLOAT64,
+
+            def sums(scale: float = 1) -> list[Value]:
+                totals = [code.variable(zeros) for _ in range(3 if self.metric == "cosine" else 1)]
+                for first, stop, is_edge in ((0, depth & -_LANES, False), (depth & -_LANES, depth, True)):
+                    with code.loop(first, stop, _LANES) as k:
+                        left, right = (
+                            _doubles(
+                                start + k * step, dtype, depth - k if is_edge else None, None if is_dense else step
+                            )
+                            for (start, step), (dtype, is_dense) in zip(lines, self.sides, strict=True)
                         )
-                        for (start, step), (dtype, is_dense) in zip(lines, self.sides, strict=True)
-                    )
-                    left, right = (left - right,) * 2 if self.metric == "euclidean" else (left, right)
-                    for total, (a, b) in zip(sums, ((left, right), (left, left), (right, right)), strict=False):
-                        total.set(a.multiply_add(b, total.get()))
-            totals = [_scalar(across_lanes(each.get(), operator.add)) for each in sums]
-            code.leave(self._from_sums(*totals).cast("bitcast", I64))
+                        left, right = (left, right) if scale == 1 else (left * scale, right * scale)
+                        left, right = (left - right,) * 2 if self.metric == "euclidean" else (left, right)
+                        for total, (a, b) in zip(totals, ((left, right), (left, left), (right, right)), strict=False):
+                            total.set(a.multiply_add(b, total.get()))
+                return [_scalar(across_lanes(each.get(), operator.add)) for each in totals]
+
+            measure = code.variable(self._from_sums(*sums()))
+            if self.metric == "inner" and any(dtype.itemsize == 8 for dtype, _ in self.sides):
+                with code.when(_is_not_finite(measure.get())):
+                    shrink = shrinking_factor(dtypes.FLOAT64)
+                    again = self._from_sums(*sums(shrink)) * (1 / shrink) * (1 / shrink)
+                    measure.set(again.equals(again).select(again, measure.get()))
+            code.leave(measure.get().cast("bitcast", I64))
         return code
 
     def _from_sums(self, total: Value, *squares: Value) -> Value:
         if self.metric != "cosine":
             return total * (0.5 if self.metric == "euclidean" else -1)
         x, y = squares
-        turned = (1 - total / x * (x.apply("sqrt") / y.apply("sqrt"))).at_least(0).at_most(2)
-        return ((x.equals(0) | y.equals(0)) & total.equals(total)).select(1, turned)
+        low, high = (x < y).select(x, y), (x < y).select(y, x)  # so that the order of the two rows does not matter
+        turned = (1 - total / high * (high.apply("sqrt") / low.apply("sqrt"))).at_least(0).at_most(2)
+        return (low.equals(0) & total.equals(total)).select(1, turned)
 
     @staticmethod
     def rows_of(code: Code, sizes: Record) -> tuple[Value, Value]:
         first = code.arguments[1] * sizes.task_rows
         return first, (first + sizes.task_rows).at_most(sizes.rows)
+
+
+def _doubles(address: Value, dtype: DType, count: Value | None, stride: Value | None) -> Value:
+    return elements.convert(elements.load(address, dtype, _LANES, count, stride), dtype, dtypes.FLOAT64)
+
+
+def _is_not_finite(value: Value) -> Value:
+    return (abs(value) < np.inf).equals(0)
 
 
 def _scalar(value: Value) -> Value:
@@ -97,11 +108,14 @@ def _scalar(value: Value) -> Value:
 
 @dataclass(frozen=True)
 class MeasureDoubts(_Measuring):
-    """Replaces each negative result."""
+    """Replaces each result that is in doubt: a negative distance, or an inner product that is not finite."""
 
     expression: Expression
     stored: DType
     is_dense: bool
+
+    def _is_in_doubt(self, value: Value) -> Value:
+        return _is_not_finite(value) if self.metric == "inner" else value < 0
 
     def define(self, module: ir.Module) -> None:
         measure = self.define_measure(module)
@@ -114,13 +128,13 @@ class MeasureDoubts(_Measuring):
                 held = elements.load(
                     start + first * step, self.stored, _LANES, columns - first, None if self.is_dense else step
                 )
-                doubts = code.builder.bitcast((held < 0).ir, ir.IntType(_LANES))
+                doubts = code.builder.bitcast(self._is_in_doubt(held).ir, ir.IntType(_LANES))
                 with (
                     code.when(Value(code, doubts).differs(0)),
                     code.loop(first, (first + _LANES).at_most(columns)) as column,
                 ):
                     address = start + column * step
-                    with code.when(_scalar(elements.load(address, self.stored, 1)) < 0):
+                    with code.when(self._is_in_doubt(_scalar(elements.load(address, self.stored, 1)))):
                         exact = code.call(measure, code.arguments[0], row, column).cast("bitcast", F64).splat(1)
                         elements.store(address, evaluate(self.expression, exact, (), {}, 1), self.stored)
                 with code.when((first % 1024).equals(0)), code.when(reader.is_stopped(code.arguments[2])):
@@ -265,7 +279,7 @@ def _launch(
 
 
 def measuring(device: CpuDevice, problem: Problem, metric: str) -> CpuLaunch:
-    """Each result that is negative is measured, and stored through the epilogue."""
+    """Each result that is in doubt is measured, and stored through the epilogue."""
     out = problem.out
     routine = MeasureDoubts(device.isa, metric, _sides(problem), problem.epilogue, out.dtype, out.row_major)
     return _launch("measure the distances that are in doubt", routine, problem, problem.n + problem.k)

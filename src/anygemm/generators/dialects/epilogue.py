@@ -74,6 +74,7 @@ _OVERRIDES = {
     },
 }
 _QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}
+_ARITHMETIC = {"add", "subtract", "multiply", "divide"}
 _STEP_FUNCTIONS = {"rint", "floor", "equal", "not_equal", "less", "less_equal", "cast"}
 
 
@@ -94,6 +95,8 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
     lines = [f"{qualifier} {type_name(problem.epilogue.dtype)} epilogue({signature}) {{"]
     for position, node in enumerate(nodes):
         value = _value(node, nodes, dialect, {} if position in sensitive or node.dtype != dtypes.FLOAT32 else quick)
+        if dialect is WGSL and problem.batch_invariant and node.dtype == dtypes.FLOAT32 and node.op in _ARITHMETIC:
+            value = f"fenced({value})"  # two kernels might fuse or regroup different operations
         lines.append(f"    const {type_name(node.dtype)} v{position} = {value};")
     lines += [f"    return v{len(nodes) - 1};", "}", ""]
     if problem.out.reduction:

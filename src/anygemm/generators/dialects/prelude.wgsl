@@ -2,6 +2,8 @@
 inline u32 bits_of(f32 value) { return bitcast<u32>(value); }
 inline f32 from_bits(u32 bits) { return bitcast<f32>(bits); }
 inline bool is_nan(f32 value) { return (bits_of(value) & 0x7fffffffu) > 0x7f800000u; }
+// WGSL lets a compiler fuse and regroup arithmetic. It cannot do so across this function, which only quietens a NaN.
+inline f32 fenced(f32 value) { return select(value, from_bits(bits_of(value) | 0x400000u), is_nan(value)); }
 inline f32 fabs(f32 value) { return abs(value); }
 inline f32 rint(f32 value) { return round(value); }
 

@@ -37,11 +37,3 @@ def gathering(device: GpuDevice, source: Matrix, picks: Matrix, target: Matrix) 
     kernel.bind("picks", picks, dtypes.INT32, None)
     kernel.bind_result(None)
     return kernel.launch("gather.c", "gather columns", ceil_div(count, _THREADS), _THREADS)
-
-
-def rounding(device: GpuDevice, source: Matrix, target: Matrix, scales: Matrix) -> GpuLaunch:
-    kernel = _kernel(device, source, target)
-    kernel.bind("source", source, dtypes.FLOAT32, None)
-    kernel.bind("out_scales", scales, dtypes.FLOAT32, None)
-    kernel.bind_result(None)
-    return kernel.launch("round.c", "round each row to int8", target.shape[2], 512)

@@ -4,12 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from anygemm.generators.dialects import type_name
+from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.source import Kernel
 from anygemm.problem import dtypes
 from anygemm.problem.dtypes import DType
-from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for
+from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
 from anygemm.problem.problem import Matrix, Problem
 from anygemm.problem.reduction import NO_COLUMN
 from anygemm.problem.sizes import ceil_div, power_of_two_above
@@ -45,7 +48,12 @@ def _reading_rows(
     real = dtypes.FLOAT32 if is_brisk else problem.accumulator
     kernel.bind("a", problem.a, real, (1, step))
     kernel.bind("b", problem.b.transposed(), real, (1, step))
-    return kernel, {"metric": metric, "step": step, "is_brisk": is_brisk}
+    exact = problem.accumulator
+    may_overflow = metric == "inner" and (exact == dtypes.FLOAT32 or itemsize == 8)
+    numbers = shrinking_factor(exact), 1 / shrinking_factor(exact), np.finfo(exact).max
+    shrink, grow, largest = (literal(float(number), exact) for number in numbers)
+    constants = {"metric": metric, "step": step, "is_brisk": is_brisk, "grow": grow, "largest": largest}
+    return kernel, constants | {"shrink": shrink if may_overflow else None}
 
 
 def measuring(device: GpuDevice, problem: Problem, metric: str) -> GpuLaunch:
@@ -98,6 +106,6 @@ def most_selected(device: GpuDevice, depth: int, count: int) -> float:
     """A device that limits a thread's trips through loops must have room for the measuring of every column."""
     if not device.max_loop_trips:
         return math.inf
-    round_trips = depth // 8 + 2 * _EMULATED_LANES + count // 6 + 48
+    round_trips = depth // 4 + 2 * _EMULATED_LANES + count // 6 + 48
     rounds = device.max_loop_trips // round_trips - 2  # less those of dealing
     return max(rounds * _EMULATED_LANES * 3 // 4, 16)

@@ -37,7 +37,6 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
     features = frozenset({Feature.GROUPS, Feature.CODES, Feature.REDUCTION, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
-    retired_parameters = ("realign",)
     model = wgmma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:

@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS, CpuDevice, InstructionSet
-from anygemm.runtimes.cpu.llvm import binding
+from anygemm.runtimes.cpu.llvm import binding, entered
 from anygemm.runtimes.cpu.threads import allowed_cores
 
 
 def describe() -> CpuDevice:
-    isa = choose_isa(host_features(), os.environ.get("ANYGEMM_CPU_ISA"))
+    isa = choose_isa(entered(host_features), os.environ.get("ANYGEMM_CPU_ISA"))
     return CpuDevice(
-        kind="cpu", name=_name(), architecture=isa.name, cores=allowed_cores(), level2_bytes=_level2_bytes()
+        kind="cpu", name=entered(_name), architecture=isa.name, cores=allowed_cores(), level2_bytes=_level2_bytes()
     )
 
 

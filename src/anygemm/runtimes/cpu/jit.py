@@ -2,18 +2,17 @@
 
 import functools
 import hashlib
-import sys
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anygemm.generators.cpu import launch
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.preparation import preparing, require_memory
-from anygemm.problem import dtypes
 from anygemm.runtimes.cache import cached_binary
-from anygemm.runtimes.cpu.llvm import COMPILING_BYTES, LOADING_BYTES, binding
+from anygemm.runtimes.cpu.llvm import COMPILING_BYTES, LOADING_BYTES, binding, entered, require_executable_memory
+
+_GENERATING_FOLDERS = ("problem", "generators/cpu", "runtimes/cpu", "runtimes/cpu/native")
 
 compiling = threading.RLock()
 
@@ -30,24 +29,34 @@ def compiled(routine: Routine) -> Compiled:
 
 
 @functools.lru_cache(maxsize=1024)
-@preparing()
+@preparing
 def _compiled(routine: Routine, _epilogue: str) -> Compiled:
-    sources = map(_digest, (dtypes.__name__, launch.__name__, type(routine).__module__))
-    key = (repr(routine), *sources, str(binding.llvm_version_info), binding.get_process_triple(), *routine.isa.features)
+    key = (
+        repr(routine),
+        _digest(),
+        str(binding.llvm_version_info),
+        entered(binding.get_process_triple),
+        *routine.isa.features,
+    )
     with compiling:
-        binary = cached_binary(key, lambda: object_code(routine))
-        require_memory(LOADING_BYTES, "load a kernel")
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))
-        engine.add_object_file(binding.ObjectFileRef.from_data(binary))
-        engine.finalize_object()
-        return Compiled(engine.get_function_address(routine.name), engine)
+        return entered(lambda: _loaded(routine, cached_binary(key, lambda: object_code(routine))))
+
+
+def _loaded(routine: Routine, binary: bytes) -> Compiled:
+    require_memory(LOADING_BYTES, "load a kernel")
+    require_executable_memory()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))
+    engine.add_object_file(binding.ObjectFileRef.from_data(binary))
+    engine.finalize_object()
+    return Compiled(engine.get_function_address(routine.name), engine)
 
 
 @functools.cache
-def _digest(module: str) -> str:
-    """Of the generators in a module's package. It stands for the IR in a key, so that a cached routine needs none."""
-    files = sorted(Path(str(sys.modules[module].__file__)).parent.glob("*.py*"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+def _digest() -> str:
+    """Of the generators' source. It stands for the IR in a key, so that a cached routine needs none."""
+    package = Path(__file__).parents[2]
+    files = sorted(file for folder in _GENERATING_FOLDERS for file in (package / folder).iterdir() if file.is_file())
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _machine(isa: InstructionSet, triple: str | None = None) -> Any:

@@ -19,7 +19,7 @@ from anygemm.generators.cpu.isa import GENERIC
 from anygemm.preparation import preparing
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
-from anygemm.runtimes.cpu.llvm import binding
+from anygemm.runtimes.cpu.llvm import binding, entered
 from anygemm.runtimes.cpu.pool import PoolLaunch, Seat, SharedWork, claim_tasks, for_ever, run_task
 from anygemm.runtimes.cpu.threads import FIRST_PROCESS
 
@@ -70,13 +70,13 @@ def team_launch(library: str) -> int | None:
 
 
 @functools.cache
-@preparing()
+@preparing
 def _team_launch(library: str) -> int | None:
     loaded = ctypes.PyDLL(library)
     if not probing.holds(lambda: _runs_a_region(loaded)):
         return None
     for name in _FUNCTIONS:
-        binding.add_symbol(name, ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value)
+        entered(functools.partial(binding.add_symbol, name, ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value))
     return for_ever(compiled(TeamLaunch(GENERIC))).address
 
 

@@ -69,13 +69,13 @@ class CpuLauncher:
                 threads = self.pool.hire(threads)
         return self._records.get(threads) or self._records.setdefault(threads, self.link(threads))
 
-    @unforkable()
     def link(self, threads: int) -> bytes:
         """The record for this many threads, which the pool must already have."""
-        words = [
-            self._code.setdefault(word, compiled(word)).address if isinstance(word, Routine) else word
-            for word in self._launch.record(threads)
-        ]
+        with unforkable():
+            words = [
+                self._code.setdefault(word, compiled(word)).address if isinstance(word, Routine) else word
+                for word in self._launch.record(threads)
+            ]
         return struct.pack(f"{len(words)}q", *words)
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: str | None = None) -> None:

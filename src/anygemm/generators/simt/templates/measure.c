@@ -1,11 +1,15 @@
 % from "common.c" import kernel, one_result, address, finish with context
 % from "metrics.c" import measure with context
 % import target_file as target with context
-// Each thread looks at one distance, and measures it if the product left it in doubt: that is, negative.
+// Each thread looks at one distance, and measures it if the product left it in doubt: that is, {{"not finite" if metric == "inner" else "negative"}}.
 % call kernel()
 %   call one_result()
 const {{out.word_type}} held = {{ target.load(out, address(out, "row", "column")) }};
+%   if metric == "inner"
+if ({{"!(fabs(held) <= {})".format(largest) if out.dtype.itemsize == 8 else "(held & 0x7fffffffu) >= 0x7f800000u"}}) {
+%   else
 if ({{"held < 0" if out.dtype.itemsize == 8 else "held >= 0x80000000u"}}) {
+%   endif
     {{ measure("row", "column") -}}
     {{ finish(["row"], ["column"]) }}
 }

@@ -10,12 +10,25 @@
 %   endfor
 % endmacro
 
-% macro add_exactly(start, end, count)
+{# A WGSL compiler may regroup multiplications, which would undo a scaling. #}
+% macro scaled(value, factor)
+%   if not factor
+{{value}}
+%-  elif dialect.name == "webgpu"
+fenced({{value}} * {{factor}})
+%-  else
+({{value}} * {{factor}})
+%-  endif
+% endmacro
+
+% macro add_exactly(start, end, count, factor="")
 for (Index k = {{start}}; k < {{end}}; k += {{count}}) {
     {{ load_both("k", count) -}}
 %   for j in range(count)
-    const Sum left_{{j}} = Sum({{ value(a, 0, j) }}){{" - Sum({})".format(value(b, 0, j)) if metric == "euclidean"}};
-    const Sum right_{{j}} = {{"left_{}".format(j) if metric == "euclidean" else "Sum({})".format(value(b, 0, j))}};
+%     set left = scaled("Sum({})".format(value(a, 0, j)), factor)
+%     set right = scaled("Sum({})".format(value(b, 0, j)), factor)
+    const Sum left_{{j}} = {{left}}{{" - " ~ right if metric == "euclidean"}};
+    const Sum right_{{j}} = {{"left_{}".format(j) if metric == "euclidean" else right}};
 %     for name in sums
 %       set factors = dict(total=("left", "right"), a_squares=("left", "left"), b_squares=("right", "right"))[name]
     {{name}}_{{j % 2}} = fma({{factors[0]}}_{{j}}, {{factors[1]}}_{{j}}, {{name}}_{{j % 2}});
@@ -55,11 +68,21 @@ for (Index first = 0; first < k_size; first += {{step}}) {
 const Sum {{name}} = {{name}}_0 + {{name}}_1;
 %   endfor
 %   if metric == "cosine"
-const Sum turned = Sum(1) - total / a_squares * (sqrt(a_squares) / sqrt(b_squares));
+const Sum larger = max(a_squares, b_squares);  // so that the order of the two rows does not matter
+const Sum turned = Sum(1) - total / larger * (sqrt(larger) / sqrt(min(a_squares, b_squares)));
 const bool is_parallel = total == a_squares && total == b_squares;  // not every device rounds its division
 const bool has_zeros = (a_squares == {{zero}} || b_squares == {{zero}}) && !is_nan(total);
 const Sum clipped = select(min(max(turned, {{zero}}), Sum(2)), turned, is_nan(turned));
 const Sum sum_0_0 = select(select(clipped, {{zero}}, is_parallel && !is_nan(turned)), Sum(1), has_zeros);
+%   elif shrink
+Sum sum_0_0 = -total;
+if (is_nan(total) || fabs(total) > {{largest}}) {  // a term may have overflowed, so add up smaller ones
+    total_0 = {{zero}};
+    total_1 = {{zero}};
+    {{ add_exactly(0, "k_size", [a.width, b.width]|max, shrink) -}}
+    const Sum again = {{ scaled(scaled("(total_0 + total_1)", grow), grow) }};
+    sum_0_0 = select(-again, sum_0_0, is_nan(again));
+}
 %   else
 const Sum sum_0_0 = {{"total / Sum(2)" if metric == "euclidean" else "-total"}};
 %   endif

@@ -3,6 +3,16 @@
 % import target_file as target with context
 % set meet = "memory_barrier();" if lanes > 1 else ""
 
+{# Every lane has worked out the same value. WGSL allows a barrier in a branch on it only if it can prove that, so one
+   lane hands its value to the others. #}
+% set proves_uniformity = lanes > 1 and dialect.name == "webgpu"
+% macro make_uniform(name, type="i32")
+%   if proves_uniformity
+if (thread == 0) { uniform_value[0] = i32({{name}}); }
+{{name}} = {{type}}(workgroupUniformLoad(&uniform_value[0]));
+%   endif
+% endmacro
+
 % macro held_value(at)
 {{"from_bits" if sum_type == "f32"}}({{ target.load(out, address(out, "row", "2 * ({})".format(at))) }})
 %- endmacro
@@ -88,6 +98,7 @@ for (i32 other = team; other < team + {{lanes}}; other += 1) {
     }
 }
 {{meet}}
+{{ make_uniform("offered") -}}
 if (offered > 0) {
     i32 own_place = i32(count);
     if (offer >= 0) {
@@ -132,7 +143,7 @@ inline bool may_beat(f32 key, Sum worst) {
 % if deals
 // The first round deals the team's least keys out among the lanes instead, which leaves little for the others.
 % endif
-% call kernel("Sum values[{}]".format(threads), "i32 offers[{}]".format(threads), *["i32 dealt[{}]".format(lanes)] * deals, functions=functions)
+% call kernel("Sum values[{}]".format(threads), "i32 offers[{}]".format(threads), *["i32 dealt[{}]".format(lanes)] * deals + ["i32 uniform_value[1]"] * proves_uniformity, functions=functions)
 const i32 IDLE = -2;
 const i32 lane = thread % {{lanes}};
 const i32 team = thread - lane;
@@ -178,6 +189,7 @@ while (is_busy) {
     }
 %   endif
     {{ round() -}}
+    {{ make_uniform("is_busy", "bool") -}}
 }
 
 %   set span = [lanes, width]|min
@@ -196,6 +208,7 @@ while (true) {
         }
     }
     {{meet}}
+    {{ make_uniform("posted") -}}
     if (posted == 0) { break; }
     const i32 measured = i32(bits_of({{ key("max(taken, 0)", 0) }}) % {{width}}u);
     for (i32 first_place = 0; first_place < {{width}}; first_place += {{span}}) {

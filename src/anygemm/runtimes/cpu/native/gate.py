@@ -44,8 +44,11 @@ class _Shared(NamedTuple):
     type: int
     bool: int
     tuple: int
+    recursion_error: int
     Py_DecRef: int
     PyBool_FromLong: int
+    PyErr_Clear: int
+    PyErr_ExceptionMatches: int
     PyLong_FromSsize_t: int
     PyObject_CallNoArgs: int
     PyObject_Hash: int
@@ -147,7 +150,8 @@ def _define_asking(code: Code) -> None:
     for argument in made:
         code.call(shared.Py_DecRef, argument)
     with code.when(answer.equals(0)):
-        code.leave(0)
+        _leave_unless_too_deep(shared)
+        code.leave(code.call(door.function, *call))
     with code.when(class_of(answer).differs(shared.tuple)):
         code.leave(answer)
 
@@ -155,10 +159,21 @@ def _define_asking(code: Code) -> None:
     result = code.variable(code.call(door.function, *call))
     with code.when(result.get().differs(0) & (code.call(shared.PyTuple_Size, answer) > 0)):
         outcome = code.call(shared.PyObject_CallNoArgs, code.call(shared.PyTuple_GetItem, answer, 0))
-        code.call(shared.Py_DecRef, outcome.equals(0).select(result.get(), outcome))
-        result.set(outcome.equals(0).select(0, result.get()))
+        with code.when(outcome.equals(0)):
+            _leave_unless_too_deep(shared, answer, result.get())
+        code.call(shared.Py_DecRef, outcome)
     code.call(shared.Py_DecRef, answer)
     code.leave(result.get())
+
+
+def _leave_unless_too_deep(shared: Record, *owned: Value) -> None:
+    """For when Python has raised. NumPy needs no frames of Python, so a RecursionError in ours is not the program's."""
+    code = shared.address.code
+    with code.when(code.call(shared.PyErr_ExceptionMatches, shared.recursion_error).resized(I32).equals(0)):
+        for reference in owned:
+            code.call(shared.Py_DecRef, reference)
+        code.leave(0)
+    code.call(shared.PyErr_Clear)
 
 
 @dataclass(frozen=True)
@@ -190,7 +205,7 @@ class Gate:
 
     def __init__(self, doors: Sequence[Door]) -> None:
         self._slots = (ctypes.c_int64 * (SLOTS * len(_Slot._fields)))()
-        words = [0, ctypes.addressof(self._slots), *map(id, (np.ndarray, str, type, bool, tuple))]
+        words = [0, ctypes.addressof(self._slots), *map(id, (np.ndarray, str, type, bool, tuple, RecursionError))]
         words += [python_function(name) for name in _Shared._fields if name.startswith("Py")]
         words += [word for door in doors for word in door._replace(consider=id(door.consider))]
         self._shared, self.addresses = (ctypes.c_size_t * len(words))(*words), (ctypes.c_size_t * len(doors))()

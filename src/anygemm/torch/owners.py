@@ -1,0 +1,120 @@
+"""What a module needs once it owns a `QuantizedWeight`: saving it, loading it, and moving it.
+
+The owner may be a swapped layer, a subclass of `torch.nn.Linear` or a tied embedding, so these are hooks, and pickles
+of a model name them. In a `state_dict`, a linear layer's `weight` holds the bytes, as int8, and its `weight_format`
+holds the integers that describe them. Any other owner saves floats.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
+
+from anygemm.torch.weight import QuantizedWeight
+from anygemm.torch.weight_storage import WeightStorage
+
+
+def frozen(held: WeightStorage, dtype: torch.dtype) -> QuantizedWeight:
+    with torch.inference_mode(False):
+        return nn.Parameter(QuantizedWeight.over(held, dtype), requires_grad=False)
+
+
+def give(owner: Any, name: str, weight: QuantizedWeight, is_linear: bool) -> None:
+    if "_saves_bytes" not in vars(owner):
+        owner.register_state_dict_post_hook(save)
+        owner.register_load_state_dict_pre_hook(load)
+        owner._apply = _WrappedHook(convert, owner)  # which holds the module weakly, and can be pickled
+    owner._saves_bytes = is_linear
+    owner._parameters[name] = weight
+
+
+def _weights_of(owner: nn.Module) -> dict[str, QuantizedWeight]:
+    return {name: each for name, each in owner._parameters.items() if isinstance(each, QuantizedWeight)}
+
+
+def save(owner: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for name, weight in _weights_of(owner).items():
+        if state.get(key := prefix + name, weight) is weight:  # the caller has asked for the parameters themselves
+            continue
+        if owner._saves_bytes and weight.content is not None:
+            device = "cpu" if weight.is_meta else weight.device
+            state[key], state[f"{key}_format"] = weight.content.detach(), torch.tensor(weight.header, device=device)
+        else:
+            state[key] = weight.held.values().to(weight.dtype).detach()
+
+
+@torch.no_grad()
+def load(
+    owner: Any, state: dict[str, Any], prefix: str, metadata: Any, _: bool, missing: list[str], *others: Any
+) -> None:
+    """Loads each weight, and then has PyTorch copy it onto itself. Saved bytes replace the layer's format."""
+    for name, weight in _weights_of(owner).items():
+        saved, header = state.get(key := prefix + name), state.pop(f"{key}_format", None)
+        if isinstance(saved, QuantizedWeight):
+            is_packed = saved.floats is None and saved.is_whole and saved.is_transposed == weight.is_transposed
+            saved, header = (saved.content, torch.tensor(saved.header)) if is_packed else (saved.dequantize(), None)
+        if not isinstance(saved, Tensor) or (
+            header is None and saved.is_floating_point() and saved.shape != weight.shape
+        ):
+            continue  # PyTorch reports it
+        assigns = metadata.get("assign_to_params_buffers", False)
+        if header is not None:
+            bias = state.get(f"{prefix}bias")
+            dtype = bias.dtype if assigns and isinstance(bias, Tensor) else weight.dtype
+            _load_bytes(weight, storage_of(saved, header, weight, key), dtype, assigns)
+        elif not saved.is_floating_point():
+            missing.append(f"{key}_format")
+        elif assigns:
+            weight.data = saved
+        elif weight.is_meta:
+            continue  # PyTorch warns that nothing is loaded
+        else:
+            weight.held.write(saved)
+        state[key] = weight
+
+
+def storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightStorage:
+    """For the two entries of a `state_dict`. `like` has the layer's shape, and knows whether that is transposed."""
+    if content.dtype is not torch.int8:
+        raise TypeError(f"{key} holds quantised weights, so it must be int8, not {content.dtype}")
+    held = WeightStorage.around(content.detach(), header.tolist(), like.is_transposed)
+    if held.shape != tuple(like.shape):
+        raise ValueError(f"{key} has shape {held.shape}, but the layer's has {tuple(like.shape)}")
+    return held
+
+
+def _load_bytes(weight: QuantizedWeight, loaded: WeightStorage, dtype: torch.dtype, assigns: bool) -> None:
+    """The floats of a tied weight are the embedding's to load, and stay."""
+    held = weight.held
+    if held.content is None and assigns:
+        weight.data = loaded.values().to(dtype)
+    elif held.content is None:
+        held.write(loaded.values())
+    elif not assigns:
+        held.take_bytes(loaded)
+    else:
+        if held.floats is not None:
+            floats = loaded.values().to(dtype) if weight.is_meta else held.floats
+            loaded, dtype = replace(loaded, floats=floats.to(loaded.tensors["content"].device)), floats.dtype
+        rounding = held.rounding if loaded.header == held.header else loaded.rounding
+        weight.become(frozen(replace(loaded, rounding=rounding), dtype))
+
+
+def convert(owner: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """`Module._apply`, for `to`, `half` and their like. PyTorch's own fails on a subclass that has been compiled."""
+    weights = _weights_of(owner)
+    try:
+        owner._parameters.update(dict.fromkeys(weights))
+        type(owner)._apply(owner, function, recurse)
+    finally:
+        owner._parameters.update(weights)
+    with torch.inference_mode(False), torch.no_grad():
+        for weight in weights.values():
+            gradient, weight.grad = weight.grad, None
+            if (converted := function(weight)) is not weight:
+                weight.data = converted
+            weight.grad = None if gradient is None else function(gradient)
+    return owner

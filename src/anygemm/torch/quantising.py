@@ -1,0 +1,84 @@
+"""Chooses the layers of a model whose weights are to be quantised, and gives them their new weights."""
+
+import collections
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from anygemm.quantised import formats
+from anygemm.torch import owners
+from anygemm.torch.layer import Layer, is_readable
+from anygemm.torch.weight import QuantizedWeight
+from anygemm.torch.weight_storage import WeightStorage
+
+
+def original_conv1d() -> Any:
+    """Hugging Face's class, or a tuple of no classes if it has not been imported."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+
+
+def is_packed(weight: Any) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.content is not None
+
+
+def quantise_layers(model: nn.Module, format: str, group: int) -> None:
+    """An error leaves the model as it was. A weight that several modules share stays one parameter."""
+    formats.check_own(format, group)
+    if others := {each.held.rounding for each in model.parameters() if is_packed(each)} - {(format, group)}:
+        raise ValueError(f"the weights are already quantised as {others.pop()}, and the float ones are gone")
+    layers, users = _layers_to_quantise(model), collections.defaultdict(list)
+    for module in model.modules():
+        for attribute, parameter in module._parameters.items():
+            users[id(parameter)].append((module, attribute))
+    made = {}
+    for layer, name in layers.items():
+        if (key := id(layer.weight)) not in made:
+            is_conv1d = not isinstance(layer, nn.Linear)
+            alike = [user in layers and isinstance(user, nn.Linear) != is_conv1d for user, _ in users[key]]
+            try:
+                with torch.inference_mode(False):
+                    values = layer.weight if all(alike) and type(layer.weight) is nn.Parameter else layer.weight.clone()
+                    held = WeightStorage.of(values, (format, int(group)), is_conv1d, keeps_floats=not all(alike))
+            except ValueError as error:
+                raise ValueError(f"{name or 'the model'}: {error}") from None
+            made[key] = owners.frozen(held, values.dtype), alike
+    for key, (weight, alike) in made.items():
+        for (user, attribute), is_linear in zip(users[key], alike, strict=True):
+            owners.give(user, attribute, weight, is_linear)
+
+
+def _layers_to_quantise(model: nn.Module) -> dict[Any, str]:
+    """With their names."""
+    layers, adapters = {}, _adapters(model)
+    for name, layer in model.named_modules():
+        if not isinstance(layer, (nn.Linear, original_conv1d())) or isinstance(layer, NonDynamicallyQuantizableLinear):
+            continue
+        weight = layer._parameters.get("weight")
+        if layer in adapters or "forward" in vars(layer) or is_packed(weight):
+            continue
+        if _is_float_matrix(weight):
+            layers[layer] = name
+        elif isinstance(layer, Layer) or type(layer) in (nn.Linear, original_conv1d()):
+            raise TypeError(f"the weight of {name or 'the model'} is not a plain parameter, so it cannot be quantised")
+    # Where most of the weights have been frozen, the others are being trained, as adapters or as a new head.
+    frozen = {layer: name for layer, name in layers.items() if not layer.weight.requires_grad}
+    frozen_count, count = (sum(layer.weight.numel() for layer in each) for each in (frozen, layers))
+    return frozen if 2 * frozen_count > count else layers
+
+
+def _is_float_matrix(weight: Any) -> bool:
+    if not isinstance(weight, nn.Parameter) or nn.parameter.is_lazy(weight):
+        return False
+    is_plain = isinstance(weight, QuantizedWeight) or weight.is_meta or is_readable(weight)
+    return is_plain and weight.ndim == 2 and weight.is_floating_point()
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules inside peft's adapters, whether or not they are being trained now."""
+    holders = [
+        getattr(each, name, None) for each in model.modules() for name in getattr(each, "adapter_layer_names", ())
+    ]
+    return {module for holder in holders if isinstance(holder, nn.Module) for module in holder.modules()}
