@@ -8,10 +8,10 @@ PICTURE = ROOT / "docs" / "headlines.svg"
 
 
 def headlines():
-    """Each row's label, the page that it is from, and its ratio."""
-    row = r"^\| \[(.+?)\]\((.+?)(?:#.*?)?\) \| (.+?) \| .+? \| ([\d.]+x) \|$"
+    """Each row's label, the link to the section that it is from, and its ratio."""
+    row = r"^\| \[(.+?)\]\((.+?)\) \| (.+?) \| .+? \| ([\d.]+x) \|$"
     rows = re.findall(row, (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
-    return [(f"{case}, {device}".replace("`", ""), page, ratio) for case, page, device, ratio in rows]
+    return [(f"{case}, {device}".replace("`", ""), link, ratio) for case, link, device, ratio in rows]
 
 
 def draw():

@@ -13,7 +13,7 @@ from benchmarks.headlines import PICTURE, headlines
 from tests.support import require
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 
 
@@ -36,28 +36,52 @@ def test_examples_run(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PAGES)
 def test_commands_exist_and_take_their_options(name):
     commands = get_command(app).commands
-    for command, words in re.findall(r"(?:^|`)anygemm ([a-z]+)([^`#\n]*)", TEXTS[name], re.MULTILINE):
-        if command in commands and command != "run":  # whose words are the program's
+    code = re.findall(r"^```sh\n(.*?)^```|(?<!`)`([^`\n]+)`", TEXTS[name], re.DOTALL | re.MULTILINE)
+    for command, words in re.findall(r"(?:^|/)anygemm ([a-z]\S*)([^#&\n]*)", "\n".join(map("".join, code)), re.M):
+        assert command in commands
+        if command != "run":  # whose words are the program's
             known = {option for each in commands[command].params for option in (*each.opts, *each.secondary_opts)}
             assert {word.strip("[").partition("=")[0] for word in shlex.split(words) if "--" in word} <= known
     assert all((ROOT / script).exists() for script in re.findall(r"benchmarks/\w+\.py", TEXTS[name]))
 
 
-def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+def sections(page):
+    """The text under each heading, up to the next heading of any level, by its anchor."""
+    _, *parts = re.split(r"^#+ (.*)", page.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in parts[::2]]
+    return dict(zip(anchors, parts[1::2], strict=True))
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", TEXTS[name]):
         page = PAGES[name].parent / target if target else PAGES[name]
-        assert page.exists() and (not anchor or anchor in anchors(page)), f"{target}#{anchor}"
+        assert page.exists() and (not anchor or anchor in sections(page)), f"{target}#{anchor}"
 
 
-def test_each_headline_stands_on_its_page_and_in_the_picture():
+# By the README's case: words that stand in the row of a table, or in the sentence, that gives its ratio.
+SOURCES = {
+    "program: int64 path counts": "`path_counts`",
+    "program: float16 search": "`similarity_search`",
+    "program: bfloat16 prefill": "`prefill`",
+    "program: training GPT-2": "`gpt2_training`",
+    "program: a float32 MLP": "`torch_mlp`",
+    "SmolLM2 decoding in int4": '| `"int4"` |',
+    "10,000 queries of 1M rows": "10,000 x 1,000,000",
+    "36 einsums": "at larger sizes",
+    "int32 4096³": "| int32 |",
+    "float16 4095³": "| float16 4095^3 |",
+    "float16 4096³": "| float16 |",
+    "complex128 4096³": "| complex128 |",
+}
+
+
+def test_each_headline_stands_in_its_section_and_in_the_picture():
     drawn = [text.text for text in ElementTree.parse(PICTURE).findall(".//{*}text")]
-    for label, page, ratio in headlines():
-        assert re.search(rf"(?<![\d.]){re.escape(ratio)}", TEXTS[Path(page).name]), label
+    for label, link, ratio in headlines():
+        page, anchor = link.split("#")
+        items = re.split(r"\n(?=[|\n])", sections(ROOT / page)[anchor])  # its rows and its paragraphs
+        sources = [item for item in items if SOURCES[label.rpartition(", ")[0]] in item]
+        assert any(re.search(rf"(?<![\d.]){re.escape(ratio)}", item) for item in sources), label
         assert label in drawn
     assert [text for text in drawn if re.fullmatch(r"[\d.]+x", text)] == [ratio for *_, ratio in headlines()]
