@@ -61,7 +61,7 @@ def multiply_in_the_child():
         sys.exit((A @ A).sum() != 100**3 or inner.taken != 1)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="no fork")
+@on_linux
 def test_a_forked_child_goes_on(run):
     A @ A
     child = multiprocessing.get_context("fork").Process(target=multiply_in_the_child)

@@ -13,9 +13,8 @@ import pytest
 from anygemm.cli import main
 from anygemm.cli.multiply import parse_bytes
 from anygemm.scaling import files
-from tests.support import assert_product, natively, random_values, small_integers
+from tests.support import assert_product, natively, on_linux, random_values, small_integers
 
-LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and unnamed files")
 COMMAND = ["multiply", "a.npy", "b.npy", "--output=c.npy"]
 
 
@@ -135,7 +134,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(folder, capsys, spoil, opti
     assert message in line
 
 
-@LINUX
+@on_linux
 @pytest.mark.parametrize(
     "command",
     [
@@ -159,7 +158,7 @@ def test_sizes():
     assert [parse_bytes(size) for size in sizes] == [1 << 20, 1 << 20, 1 << 20, 1_500_000_000, 2000, 7]
 
 
-@LINUX
+@on_linux
 def test_a_disk_that_cannot_take_the_result(folder):
     with unchanged(folder):
         done = in_child("resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))")
@@ -167,7 +166,7 @@ def test_a_disk_that_cannot_take_the_result(folder):
     assert done.stderr == "anygemm: error: cannot write 1440128 bytes to c.npy: File too large\n"
 
 
-@LINUX
+@on_linux
 @pytest.mark.parametrize(("number", "status"), [(2, 130), (9, -9)], ids=["SIGINT", "SIGKILL"])
 def test_a_signal_in_mid_product(folder, number, status):
     setup = f"""
@@ -185,7 +184,7 @@ rich.progress.Progress.advance = advance"""
     assert "Traceback" not in done.stderr
 
 
-@LINUX
+@on_linux
 def test_a_terminal_shows_progress():
     ours, theirs = os.openpty()
     assert in_child("", "--memory=1MiB", stderr=theirs, env={**os.environ, "TERM": "xterm"}).returncode == 0
@@ -197,7 +196,7 @@ def test_a_terminal_shows_progress():
     assert b"100%" in shown
 
 
-@LINUX
+@on_linux
 @natively
 def test_files_larger_than_a_cap_on_private_memory():
     # After a first product, which takes the constant part, there is room for the budget and little else.

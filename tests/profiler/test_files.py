@@ -11,6 +11,7 @@ import pytest
 
 from anygemm.planning import tuning
 from anygemm.profiler import results
+from tests.support import on_linux
 
 BENCH = "bench --m=8 --n=20 --k=50 --alpha=0.5 --iterations=1 --peers=none --no-roofline --tags=fused:TRUE"
 both_formats = pytest.mark.parametrize("path", [Path("out.csv"), Path("out.jsonl")], ids=str)
@@ -85,7 +86,7 @@ def test_what_cannot_be_read_for_sure_is_named(command, spoil, words):
         list(results.read(Path("out.csv")))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the size of files")
+@on_linux
 @pytest.mark.parametrize(
     ("line", "name", "room"),
     [

@@ -14,7 +14,7 @@ import anygemm as ag
 from anygemm.errors import UnavailableError
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.registry import runtime_for
-from tests.support import require, small_integers
+from tests.support import on_linux, require, small_integers
 
 POCL = "Portable Computing Language"
 
@@ -77,7 +77,7 @@ def test_the_pool_lends_a_buffer_to_one_user_and_keeps_few():
     ("kind", "variable", "advice"),
     [("opencl", "OCL_ICD_VENDORS", "pocl-opencl-icd"), ("webgpu", "VK_ICD_FILENAMES", "mesa-vulkan-drivers")],
 )
-@pytest.mark.skipif(sys.platform != "linux", reason="drivers are hidden through Linux's loaders")
+@on_linux
 def test_a_missing_driver_says_what_to_install(kind, variable, advice, tmp_path):
     require(kind)
     hidden = dict.fromkeys([variable, "VK_DRIVER_FILES", "OCL_ICD_FILENAMES"], str(tmp_path))

@@ -22,7 +22,7 @@ LAYOUTS = [("row", "row"), ("row", "col"), ("col", "row"), ("col", "col")]
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float type
 IS_EMULATED = "QEMU_CPU" in os.environ
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, resource limits and /proc")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork, resource limits, loaders or /proc")
 natively = pytest.mark.skipif(IS_EMULATED, reason="QEMU keeps limits on memory to itself")
 
 

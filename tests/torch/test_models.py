@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 from torch.testing import assert_close  # noqa: E402
 
 from anygemm.torch import swap_linears  # noqa: E402
-from anygemm.torch.quantising import is_packed  # noqa: E402
+from anygemm.torch.weight import is_packed  # noqa: E402
 
 SIZES = {
     "vocab_size": 96,

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import anygemm as ag
+from tests.support import on_linux
 
 torch = pytest.importorskip("torch")
 
@@ -22,7 +23,7 @@ def test_any_size_of_team_gives_the_same_bits(threads):
     assert result.numpy().tobytes() == ag.matmul(a.numpy(), b.numpy()).tobytes()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@on_linux
 @pytest.mark.parametrize("in_parent", ["anygemm.matmul(x, x)", "x.exp()"])
 def test_a_forked_child_does_not_wait_for_its_parents_team(in_parent):
     script = f"""if True:

@@ -32,7 +32,7 @@ Term = Callable[[Symbol], Symbol]
 def lower_nearest(program: Program, problem: Problem, search: Search, indices: Matrix) -> None:
     """The problem's `out` is the first of the distances, broadcast. Its operand, if any, is y's sums of squares."""
     device, kernels, count = program.runtime.device, preparations(program.runtime.device), indices.shape[3]
-    exact = FLOAT64 if device.has_float64 else FLOAT32
+    exact = _measuring_type(program)
     real = metrics.real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
     is_centred, is_rounded = (
         _gains_by_centring(problem, search),
@@ -89,7 +89,7 @@ def lower_nearest(program: Program, problem: Problem, search: Search, indices: M
 
 def lower_distances(program: Program, problem: Problem, search: Search) -> None:
     device, stored = program.runtime.device, problem.out.dtype
-    exact, tolerance = FLOAT64 if device.has_float64 else FLOAT32, 1e-9 if stored == FLOAT64 else 1e-4
+    exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
     narrow_doubt = QuickForm.of(search.metric, problem.k, FLOAT32).doubt(tolerance)
     is_narrow = metrics.real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
     is_narrow &= narrow_doubt <= (_MOST_HOST_DOUBT if device.kind == "cpu" else _MOST_GPU_DOUBT)
@@ -123,10 +123,14 @@ def lower_inner_products(program: Program, problem: Problem, lower: Callable[[Pr
     budget.lower_blocks(program, problem, add_block, scratch=0)
 
 
+def _measuring_type(program: Program) -> DType:
+    return FLOAT64 if program.runtime.device.has_float64 else FLOAT32
+
+
 def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
     """Replaces each distance that the product left in doubt."""
     device = program.runtime.device
-    build = Builder(exact := FLOAT64 if device.has_float64 else FLOAT32, {})
+    build = Builder(exact := _measuring_type(program), {})
     value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
     measured = replace(problem, accumulator=exact, epilogue=build.expression(value)[0])
     program.launch(preparations(device).measuring(device, measured, Search(metric).measure))

@@ -12,7 +12,7 @@ from anygemm.interop.autograd import is_recording
 from anygemm.problem.problem import Precision
 from anygemm.quantised.weights import Quantized, header_of
 from anygemm.torch import owners
-from anygemm.torch.weight import QuantizedWeight
+from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 from anygemm.torch_ops import quantised
 from anygemm.torch_ops.autocast import autocast
@@ -36,7 +36,7 @@ class Layer:
         weight, bias = self.weight, self.bias
         if type(weight) is not nn.Parameter:
             if self._saves_bytes and weight.dtype is torch.int8:  # `functional_call` has put a state_dict's bytes here
-                weight = self._weight_from_state(weight, self.weight_format)  # type: ignore[attr-defined]
+                weight = self._weight_from_state(weight, self.weight_format.tolist())  # type: ignore[attr-defined]
             if isinstance(weight, QuantizedWeight):
                 if weight.content is not None and weight.is_transposed != self._has_inputs_last:
                     return self._forward_quantised(x, weight, bias)
@@ -86,9 +86,9 @@ class Layer:
         return torch.nested.as_nested_tensor(shaped)
 
     def _weight_from_state(
-        self, content: Tensor, header: Tensor, dtype: torch.dtype = torch.float32
+        self, content: Tensor, header: list[int], dtype: torch.dtype = torch.float32
     ) -> QuantizedWeight:
-        return owners.frozen(WeightStorage.around(content, header.tolist(), not self._has_inputs_last), dtype)
+        return owners.frozen(WeightStorage.around(content, header, not self._has_inputs_last), dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and isinstance(value, Quantized):
@@ -104,7 +104,7 @@ class Layer:
             raise ValueError(f"the weight has shape {tuple(old.shape)} and takes {form}; this one has {weights.shape}")
         with torch.inference_mode(False):
             content = torch.tensor(weights._content().view(np.int8), device="cpu" if old.is_meta else old.device)
-        return self._weight_from_state(content, torch.tensor(header_of(weights), device="cpu"), old.dtype)
+        return self._weight_from_state(content, header_of(weights), old.dtype)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
         if f"{prefix}weight_format" in state and not isinstance(self.weight, QuantizedWeight):
@@ -121,8 +121,7 @@ class Layer:
             self.weight = owners.frozen(held, torch.float32 if self.bias is None else self.bias.dtype)
 
     def _options_text(self) -> str:
-        is_packed = isinstance(self.weight, QuantizedWeight) and self.weight.content is not None
-        packing = f"weights in {self.weight.header[5]} bits, " if is_packed else ""
+        packing = f"weights in {self.weight.header[5]} bits, " if is_packed(self.weight) else ""
         return f"{packing}precision={self.precision!r}, batch_invariant={self.batch_invariant}"
 
 

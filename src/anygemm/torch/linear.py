@@ -9,7 +9,8 @@ from anygemm.preparation import import_whole
 from anygemm.problem.problem import Precision
 from anygemm.problem.recipe import Recipe
 from anygemm.torch.layer import Layer
-from anygemm.torch.quantising import is_packed, original_conv1d, quantise_layers
+from anygemm.torch.quantising import original_conv1d, quantise_layers
+from anygemm.torch.weight import is_packed
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 

@@ -54,8 +54,10 @@ def load(
     for name, weight in _weights_of(owner).items():
         saved, header = state.get(key := prefix + name), state.pop(f"{key}_format", None)
         if isinstance(saved, QuantizedWeight):
-            is_packed = saved.floats is None and saved.is_whole and saved.is_transposed == weight.is_transposed
-            saved, header = (saved.content, torch.tensor(saved.header)) if is_packed else (saved.dequantize(), None)
+            has_usable_bytes = saved.floats is None and saved.is_whole and saved.is_transposed == weight.is_transposed
+            saved, header = (
+                (saved.content, torch.tensor(saved.header)) if has_usable_bytes else (saved.dequantize(), None)
+            )
         if not isinstance(saved, Tensor) or (
             header is None and saved.is_floating_point() and saved.shape != weight.shape
         ):
@@ -64,7 +66,7 @@ def load(
         if header is not None:
             bias = state.get(f"{prefix}bias")
             dtype = bias.dtype if assigns and isinstance(bias, Tensor) else weight.dtype
-            _load_bytes(weight, storage_of(saved, header, weight, key), dtype, assigns)
+            _load_bytes(weight, _storage_of(saved, header, weight, key), dtype, assigns)
         elif not saved.is_floating_point():
             missing.append(f"{key}_format")
         elif assigns:
@@ -76,7 +78,7 @@ def load(
         state[key] = weight
 
 
-def storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightStorage:
+def _storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightStorage:
     """For the two entries of a `state_dict`. `like` has the layer's shape, and knows whether that is transposed."""
     if content.dtype is not torch.int8:
         raise TypeError(f"{key} holds quantised weights, so it must be int8, not {content.dtype}")

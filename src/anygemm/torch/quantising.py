@@ -11,17 +11,13 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from anygemm.quantised import formats
 from anygemm.torch import owners
 from anygemm.torch.layer import Layer, is_readable
-from anygemm.torch.weight import QuantizedWeight
+from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
 
 def original_conv1d() -> Any:
     """Hugging Face's class, or a tuple of no classes if it has not been imported."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
-
-
-def is_packed(weight: Any) -> bool:
-    return isinstance(weight, QuantizedWeight) and weight.content is not None
 
 
 def quantise_layers(model: nn.Module, format: str, group: int) -> None:

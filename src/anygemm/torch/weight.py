@@ -176,6 +176,10 @@ class QuantizedWeight(Tensor):
         return operator(*arguments, **keywords)
 
 
+def is_packed(weight: Any) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.content is not None
+
+
 def restored_weight(
     version: int, parts: Any, dtype: torch.dtype, geometry: Geometry, requires_grad: bool, attributes: dict[str, Any]
 ) -> QuantizedWeight:

@@ -1,6 +1,5 @@
 """The thread pool and the limits on it."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,10 +9,9 @@ from threadpoolctl import threadpool_limits
 import anygemm as ag
 from anygemm.problem import dtypes
 from anygemm.runtimes.cpu.threads import allowed_cores, cgroup_quota, limit_threads, thread_count
-from tests.support import random_values
+from tests.support import on_linux, random_values
 from tests.support.cpu import USABLE, choices, launch, problem_of, run_python
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, affinity and /proc")
 with_two_cores = pytest.mark.skipif(allowed_cores() < 2, reason="needs two cores")
 
 WORKERS_AFTER_A_PRODUCT = """
