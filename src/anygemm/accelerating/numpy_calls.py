@@ -151,7 +151,7 @@ def _foreseen(call: Call) -> Result | None:
 
 
 def _sums(call: Call) -> tuple[int, bool]:
-    """The last two fields of `Result`."""
+    """The number of terms in each of the call's sums, and whether we would reorder them."""
     if call.name != "einsum":
         return call.operands[0].shape[-1], False
     terms, output, sizes = parse(call.subscripts, [each.shape for each in call.operands])

@@ -28,7 +28,7 @@ class Reach(NamedTuple):
         return cls(*(sum(map(math.log2, side)) for side in zip(*extremes, strict=True)))
 
     def may_overflow(self, dtype: DType, terms: int) -> bool:
-        """In a sum of that many products."""
+        """Whether a sum of `terms` products might overflow."""
         return self.most + math.log2(terms) >= np.finfo(dtype).maxexp - 1
 
     def may_underflow(self, dtype: DType) -> bool:

@@ -92,7 +92,7 @@ def home_of(arrays: Sequence[Any], names: Sequence[str]) -> Runtime:
 
 
 def guest_of(array: Any, name: str, call: Sequence[Any] = (), follows_numpy: bool = False) -> Guest:
-    """The last two arguments are those of `admit`."""
+    """`call` and `follows_numpy` are as in `admit`."""
     if array is None:
         raise TypeError(f"{name} is None, and must be an array")
     if not has_adapter(array):

@@ -67,7 +67,7 @@ def export(array: Any, **keywords: Any) -> Any:
 
 
 def _open(capsule: Any) -> tuple[_Tensor, bool]:
-    """Its tensor, and whether that may be written."""
+    """The tensor in a capsule, and whether its memory may be written."""
     if _capsule_name(capsule) != b"dltensor_versioned":
         return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
     contents = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))

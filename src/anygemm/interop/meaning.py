@@ -72,7 +72,7 @@ class AxisLabels(NamedTuple):
 
 
 def labels_of(array: Any) -> list[AxisLabels]:
-    """Empty for an array without labels."""
+    """The labels of each axis, or an empty list for an array that has none."""
     libraries = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if "xarray" in libraries and hasattr(array, "get_index"):
         return [AxisLabels(name, array.get_index(name)) for name in array.dims]

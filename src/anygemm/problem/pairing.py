@@ -25,7 +25,7 @@ class Pair(NamedTuple):
 
 
 class BlockedEinsum(NamedTuple):
-    """An einsum in blocks."""
+    """An einsum that is cut into blocks along one index, to keep its intermediates within a limit."""
 
     equation: Equation
     cut_index: str

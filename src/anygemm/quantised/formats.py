@@ -244,7 +244,7 @@ def _group_size(group: Any, k: int) -> int:
 
 
 def _likely_group_sizes(k: int, count: int) -> list[int]:
-    """Those that give `count` groups, among the sizes that checkpoints have: nearly always a power of two."""
+    """The likely sizes that cut K into `count` groups. A checkpoint's size is nearly always a power of two."""
     if not 0 < count <= k:
         return []
     least = ceil_div(k, count)

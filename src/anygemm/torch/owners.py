@@ -79,7 +79,7 @@ def load(
 
 
 def _storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightStorage:
-    """For the two entries of a `state_dict`. `like` has the layer's shape, and knows whether that is transposed."""
+    """The storage that a `state_dict`'s two entries describe. `like` is the weight that it must fit."""
     if content.dtype is not torch.int8:
         raise TypeError(f"{key} holds quantised weights, so it must be int8, not {content.dtype}")
     held = WeightStorage.around(content.detach(), header.tolist(), like.is_transposed)

@@ -47,7 +47,7 @@ def quantise_layers(model: nn.Module, format: str, group: int) -> None:
 
 
 def _layers_to_quantise(model: nn.Module) -> dict[Any, str]:
-    """With their names."""
+    """Maps each layer that is to be quantised to its name."""
     layers, adapters = {}, _adapters(model)
     for name, layer in model.named_modules():
         if not isinstance(layer, (nn.Linear, original_conv1d())) or isinstance(layer, NonDynamicallyQuantizableLinear):

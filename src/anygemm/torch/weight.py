@@ -286,7 +286,7 @@ def _empty_elsewhere(weight: QuantizedWeight, **keywords: Any) -> Any:
 
 
 def _sums_along_inputs(matrix: Any, other: Any) -> bool | None:
-    """For the right-hand factor of a product. None unless that is a whole packed weight, or the transpose of one."""
+    """Whether `other @ matrix` sums along the layer's inputs. None unless the packed bytes can serve that product."""
     if not isinstance(matrix, QuantizedWeight) or matrix.floats is not None or matrix.storage_offset():
         return None
     if isinstance(other, QuantizedWeight) or other.layout != torch.strided or other.dtype != matrix.dtype:

@@ -61,7 +61,7 @@ class WeightStorage:
         return self._operand
 
     def values(self) -> Tensor:
-        """Contiguous. They are the floats themselves if it has any, and otherwise new, in float32."""
+        """The weight as a contiguous matrix: `floats` itself if there is one, and otherwise a new one in float32."""
         if self.floats is not None:
             return self.floats
         lines = quantised.dequantize(self.content, self.header)
@@ -76,7 +76,7 @@ class WeightStorage:
             self.floats.copy_(values)
 
     def take_bytes(self, other: "WeightStorage") -> None:
-        """They go in place if the format is the same, as a captured CUDA graph may hold their address."""
+        """Copies the other's bytes: in place if the format is the same, as a CUDA graph may hold our address."""
         assert self.content is not None and other.content is not None
         if other.header == self.header:
             self.content.copy_(other.content)

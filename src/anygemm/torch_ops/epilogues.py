@@ -61,7 +61,7 @@ def _register(function: Callable[..., Any]) -> str:
 
 @torch.compiler.assume_constant_result
 def is_constant(function: Callable[..., Any]) -> bool:
-    """Such a function needs no snapshot."""
+    """Whether every trace of the function is the same, so that it needs no snapshot."""
     return fingerprints.is_constant(function)
 
 

@@ -53,7 +53,7 @@ def _loaded(routine: Routine, binary: bytes) -> Compiled:
 
 @functools.cache
 def _digest() -> str:
-    """Of the generators' source. It stands for the IR in a key, so that a cached routine needs none."""
+    """A hash of the generators' source. A cache key holds it in place of the IR, so a hit generates no IR."""
     package = Path(__file__).parents[2]
     files = sorted(file for folder in _GENERATING_FOLDERS for file in (package / folder).iterdir() if file.is_file())
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
