@@ -34,7 +34,7 @@ def test_any_type_of_a(a_type, b_type):
     np.testing.assert_array_equal(result.astype(complex), exact_product(a, b))
 
 
-@pytest.mark.parametrize("kernel", dense_kernels("cpu"), ids=str)
+@pytest.mark.parametrize("kernel", [each for each in dense_kernels("cpu") if str(each) != "cpu.first_true"], ids=str)
 def test_any_kernel(kernel):
     a, b = small_integers((1, 16), "float32"), small_integers((16, 16), "float32")
     if str(kernel).startswith("triton"):

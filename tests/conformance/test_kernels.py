@@ -45,11 +45,13 @@ class Refusals(NamedTuple):
     layouts: int = 0  # of 4
     edges: int = 0  # of 21
     types: int = 0  # of 19
+    epilogues: int = 0  # of 1
 
 
 # Any other kernel takes every case.
 REFUSALS = {
     "cpu.axpy": Refusals(edges=1),
+    "cpu.first_true": Refusals(types=18, epilogues=1),
     # It unrolls up to a number of instructions, so narrower vectors reach fewer shapes.
     "cpu.tiny": {64: Refusals(edges=14), 32: Refusals(edges=18), 16: Refusals(edges=19, types=1)}[
         DEVICES["cpu"].isa.vector_bytes
@@ -151,9 +153,13 @@ def test_random_values_with_alpha_and_beta(device, kernel):
     c = small_integers(shape[:3], natural_result(dtype))
     alpha, beta = (2, -3) if dtypes.is_exact(dtype) else (0.5, 0.7)
     options = {"c": c, "alpha": alpha, "beta": beta, "kernel": kernel, "precision": precision}
-    result = guarded_product(a, b, device, ("row", "col"), **options)
-    assert_product(result, a, b, precision=precision, epilogue=lambda x, c: alpha * x + beta * c, operands=[c])
-    assert guarded_product(a, b, device, ("row", "col"), **options).tobytes() == result.tobytes()
+
+    def check():
+        result = guarded_product(a, b, device, ("row", "col"), **options)
+        assert_product(result, a, b, precision=precision, epilogue=lambda x, c: alpha * x + beta * c, operands=[c])
+        assert guarded_product(a, b, device, ("row", "col"), **options).tobytes() == result.tobytes()
+
+    run_all_taken([()], check, refusals_of(kernel).epilogues)
 
 
 @production_kernels

@@ -214,6 +214,26 @@ def test_sums_of_bools_stop_only_when_they_are_true(isa, density):
             np.testing.assert_array_equal(arrays[2], expected, err_msg=str(config))
 
 
+@pytest.mark.parametrize("isa", CODE_PATHS)
+@pytest.mark.parametrize(("m", "n", "layouts"), [(1, 1, "CC"), (2, 3, "CF"), (1, 2, "CC"), (3, 8, "FC"), (1, 11, "CC")])
+def test_a_search_for_a_true_term_finds_it_anywhere_along_k(isa, m, n, layouts):
+    truth = Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,))))
+    for k in (8, 17, 32, 33, 97):
+        # Product i has true terms only at place i, and the last has none. A true byte need not be 1.
+        generator, own_place = np.random.default_rng(k), np.eye(k + 1, k, dtype=bool)
+        a, b = generator.random((k + 1, m, k)) < 0.7, generator.random((k + 1, k, n)) < 0.7
+        b &= own_place[..., None] | ~a.any(1)[..., None]
+        factors = (
+            at_page_edge(each * np.uint8(byte), order)
+            for each, byte, order in zip((a, b), (2, 129), layouts, strict=True)
+        )
+        arrays = [*(each.view(bool) for each in factors), at_page_edge(~(expected := a @ b))]
+        problem = problem_of(arrays, dtypes.INT32, truth)
+        search = next(each for each in choices(problem, isa) if each[0].name == "cpu.first_true")
+        launch(*search, problem, arrays, threads=3)
+        np.testing.assert_array_equal(arrays[2], expected)
+
+
 def test_settled_sums_read_no_further_terms():
     """All but the first rows of B lie on a page that it is fatal to read."""
     a, first_rows = np.ones((20, 300), bool), at_page_edge(np.ones((64, 12), bool))

@@ -12,12 +12,11 @@ def families(device: CpuDevice) -> list[Family[Any]]:
         blocked,
         decoding,
         few_rows,
+        first_true,
         ladder,
         tiny,
     )
 
     rungs = (ladder.Naive, ladder.Threads, ladder.Transposed, ladder.Simd, blocked.CpuBlocked)
-    return [
-        family(device)
-        for family in (*rungs, few_rows.Dot, few_rows.Axpy, tiny.Tiny, abreast.Abreast, decoding.Decoding)
-    ]
+    specialists = (few_rows.Dot, few_rows.Axpy, tiny.Tiny, abreast.Abreast, first_true.FirstTrue, decoding.Decoding)
+    return [family(device) for family in (*rungs, *specialists)]

@@ -30,6 +30,7 @@ SHARED_BYTES = 3 << 19
 SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 
 DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
+SETTLED_SUMS_FOR_THREADS = 2048  # fewer sums of bools may be settled before a worker has woken
 _NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
 _FAR_BYTES = 1 << 23
 _SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}  # settle most tiles of bools that are half true

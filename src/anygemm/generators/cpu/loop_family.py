@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from anygemm.generators.cpu import cost, small
-from anygemm.generators.cpu.blocking import SHARED_BYTES, CacheBlocking, settles_early, slice_bytes
+from anygemm.generators.cpu.blocking import (
+    SETTLED_SUMS_FOR_THREADS,
+    SHARED_BYTES,
+    CacheBlocking,
+    settles_early,
+    slice_bytes,
+)
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, with_traffic
 from anygemm.generators.cpu.loops import IN_RESULT
@@ -20,7 +26,6 @@ from anygemm.problem.sizes import ceil_div, even_blocks, round_up
 
 LEVEL1_BYTES = 32 << 10
 _MAX_SLICES = 64
-_SUMS_FOR_THREADS = 2048  # of bools. Fewer may be settled before a worker has woken.
 
 
 @dataclass(frozen=True)
@@ -150,5 +155,5 @@ class LoopFamily(Family[ConfigT]):
         if reduction := problem.out.reduction:
             summary += f"; {reduction}"
         cycles = with_traffic(cost.cycles(blocking), blocking.problem)
-        may_be_brief = blocking.settles and problem.batch_count * problem.m * problem.n < _SUMS_FOR_THREADS
+        may_be_brief = blocking.settles and problem.batch_count * problem.m * problem.n < SETTLED_SUMS_FOR_THREADS
         return [CpuLaunch(summary, blocking.record, cycles, problem.arrays, is_serial=may_be_brief)]

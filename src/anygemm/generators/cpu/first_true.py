@@ -1,0 +1,152 @@
+"""Batches of products of bools that have only a few results each. Each result is a search along K for a true term.
+
+Most searches end within the first vector of terms, so the blocked loops would spend longer on reaching a matrix than on
+its sums.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.generators.cpu.blocking import SETTLED_SUMS_FOR_THREADS, settles_early
+from anygemm.generators.cpu.code import I1, I8, Record, Value, concatenate, vector
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.launch import (
+    CYCLES_PER_SECOND,
+    CpuLaunch,
+    JobReader,
+    RecordHead,
+    Routine,
+    Words,
+    make_record,
+)
+from anygemm.generators.family import Family, NoConfig, Workspace
+from anygemm.problem import dtypes
+from anygemm.problem.features import Feature
+from anygemm.problem.problem import Problem
+from anygemm.problem.sizes import ceil_div, power_of_two_above
+
+_MOST_RESULTS = 16  # of one product. With more, the blocked loops gain by reading each element once for many results.
+_LEAST_BATCH = 8
+_MOST_SHUFFLED_STRIDE = 8  # up to this, a vector of terms is picked out of one wide load
+_SEARCH_CYCLES = 5  # to start a search and store its result
+_MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
+
+
+class _Sizes(NamedTuple):
+    batch: int
+    inner_batch: int
+    task_batch: int
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class FirstTrueTerms(Routine):
+    """(job, task, scratch)"""
+
+    strides: tuple[int | None, int | None]  # of A and of B along K, or None for one that is a run-time value
+    lanes: int  # the terms that are tested at once
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            reader = JobReader(code.arguments[0])
+            sizes, places = reader.fields(_Sizes), [reader.place(number) for number in range(3)]
+            item = code.variable(code.arguments[1] * sizes.task_batch)
+            stop = (item.get() + sizes.task_batch).at_most(sizes.batch)
+            with code.repeat() as only_while:
+                outer, first = item.get() // sizes.inner_batch, item.get() % sizes.inner_batch
+                count = (sizes.inner_batch - first).at_most(stop - item.get())
+                self._multiply([reader.origin(place, outer, first) for place in places], places, sizes, count)
+                item.add(count)
+                only_while(item.get() < stop)
+
+    def _multiply(self, origins: list[Value], places: list[Record], sizes: Record, count: Value) -> None:
+        """Computes `count` products along the inner batch axis."""
+        code, m, n, k = count.code, sizes.m, sizes.n, sizes.k
+        inners, rows, columns = ([getattr(place, name) for place in places] for name in ("inner", "row", "column"))
+        with code.loop(0, count) as index, code.loop(0, m) as row, code.loop(0, n) as column:
+            a, b, out = (origin + index * inner for origin, inner in zip(origins, inners, strict=True))
+            found = self._search((a + row * rows[0], b + column * columns[1]), (columns[0], rows[1]), k)
+            (out + row * rows[2] + column * columns[2]).store(found.with_sign(False).resized(I8))
+
+    def _search(self, starts: tuple[Value, Value], strides: tuple[Value, Value], depth: Value) -> Value:
+        code, lanes = depth.code, self.lanes
+        k, found = code.variable(0), code.variable(code.constant(0, I1))
+        # A wide load reaches up to the element after its last one, so the last element is left to the second loop.
+        with code.repeat() as only_while:
+            only_while(k.get() + lanes < depth)
+            a, b = (
+                self._truths(start + k.get() * stride, stride, known)
+                for start, stride, known in zip(starts, strides, self.strides, strict=True)
+            )
+            found.set(code.intrinsic(f"llvm.vector.reduce.or.v{lanes}i1", I1, a & b))
+            only_while(found.get().equals(0))
+            k.add(lanes)
+        with code.repeat() as only_while:
+            only_while(found.get().equals(0) & (k.get() < depth))
+            a, b = (
+                (start + k.get() * stride).load(I8).differs(0) for start, stride in zip(starts, strides, strict=True)
+            )
+            found.set(a & b)
+            k.add(1)
+        return found.get()
+
+    def _truths(self, first: Value, stride: Value, known_stride: int | None) -> Value:
+        if known_stride:
+            span = self.lanes * known_stride
+            return first.load(vector(I8, span)).shuffle(range(0, span, known_stride)).differs(0)
+        return concatenate([(first + lane * stride).load(vector(I8, 1)) for lane in range(self.lanes)]).differs(0)
+
+
+class FirstTrue(Family[NoConfig]):
+    name = "cpu.first_true"
+    idea = "batches of a few bools: each result is a search along K that ends at the first true term"
+    config_type = NoConfig
+    features = frozenset({Feature.SYMMETRY, Feature.LOOSE_ELEMENTS})
+
+    def __init__(self, device: CpuDevice) -> None:
+        self.isa = device.isa
+
+    def limitation(self, problem: Problem) -> str | None:
+        only_casts = {node.op for node in problem.epilogue.nodes} <= {"sum", "cast"}
+        if not (problem.out.dtype == dtypes.BOOL and only_casts and settles_early(problem)):
+            return "it multiplies only bools into bools, with no epilogue"
+        return None
+
+    def is_default(self, problem: Problem, config: NoConfig) -> bool:
+        return problem.m * problem.n <= _MOST_RESULTS and problem.batch_count >= _LEAST_BATCH
+
+    def configs(self, problem: Problem) -> Iterable[NoConfig]:
+        return [NoConfig()]
+
+    def estimate(self, problem: Problem, config: NoConfig) -> float:
+        """The time if no term is true, as the other families' estimates are."""
+        routine = self._routine(problem)
+        vector_cycles = 1 + sum(stride or routine.lanes for stride in routine.strides) / 2
+        search = _SEARCH_CYCLES + problem.k / routine.lanes * vector_cycles
+        return problem.batch_count * problem.m * problem.n * search / CYCLES_PER_SECOND
+
+    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        routine, batch = self._routine(problem), problem.batch_count
+        cycles = self.estimate(problem, config) * CYCLES_PER_SECOND
+
+        def record(threads: int) -> Words:
+            share = ceil_div(batch, threads * (1 + int(cycles / _MOST_TASK_CYCLES)))
+            sizes = _Sizes(batch, problem.batch[1], share, problem.m, problem.n, problem.k)
+            return make_record(RecordHead(routine, ceil_div(batch, share), threads), sizes, problem.matrices)
+
+        may_be_brief = batch * problem.m * problem.n < SETTLED_SUMS_FOR_THREADS
+        summary = f"{self.isa.name}, searches of {routine.lanes} terms at a time"
+        return [CpuLaunch(summary, record, cycles, problem.matrices, is_serial=may_be_brief)]
+
+    def _routine(self, problem: Problem) -> FirstTrueTerms:
+        a, b = (
+            stride if 0 < stride <= _MOST_SHUFFLED_STRIDE else None
+            for stride in (problem.a.strides[3], problem.b.strides[2])
+        )
+        most_lanes = 8 if None in (a, b) else 32 if a == b == 1 else 16
+        return FirstTrueTerms(self.isa, (a, b), min(most_lanes, max(power_of_two_above(problem.k) // 2, 8)))
