@@ -153,3 +153,35 @@ while any(open(f"/proc/self/task/{worker}/stat").read().split(") ")[1][0] != "S"
 print(len(workers), ag.matmul(x, x)[0, 0])
 """
     assert run_python(script, ANYGEMM_NUM_THREADS="2") == "1 300.0"
+
+
+AFTER_NUMPY = """
+import os, time
+from anygemm.runtimes.cpu import pool
+loans, borrow = [], pool.Pool.borrow_from
+pool.Pool.borrow_from = lambda *arguments: loans.append(borrow(*arguments))
+a = np.random.default_rng(0).standard_normal((600, 600))
+expected = ag.matmul(a, a)
+
+def borrows(before, seconds):
+    loans.clear()
+    deadline = time.monotonic() + seconds
+    while not loans and time.monotonic() < deadline:
+        before()
+        assert (ag.matmul(a, a) == expected).all()
+    return bool(loans)
+
+print(borrows(lambda: a @ a, 30))
+time.sleep(1)
+print(borrows(lambda: None, 0.3))
+if not (child := os.fork()):
+    os._exit(int((ag.matmul(a, a) != expected).any()))
+print(os.waitpid(child, 0)[1] == 0, borrows(lambda: a @ a, 30))
+"""
+
+
+@on_linux
+@with_two_cores
+@pytest.mark.skipif("scipy-openblas" not in str(np.show_config("dicts")), reason="needs NumPy's own OpenBLAS")
+def test_openblas_threads_are_borrowed_only_while_they_spin():
+    assert run_python(AFTER_NUMPY, ANYGEMM_NUM_THREADS="2").split() == ["True", "False", "True", "True"]

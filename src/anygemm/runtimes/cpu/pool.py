@@ -44,6 +44,7 @@ class _Pool(NamedTuple):
     acquire: int  # PyThread_acquire_lock_timed
     release: int  # PyThread_release_lock
     never_free: int  # a lock to nap on
+    gotoblas_pthread: int  # of the copy of OpenBLAS whose threads an `OpenBlasLaunch` borrows
     # The C library's functions of these names, or 0 where they are missing.
     sched_getcpu: int
     sched_getaffinity: int
@@ -263,7 +264,7 @@ class Pool:
 
     def _start_afresh(self) -> None:
         locks = python_function("PyThread_acquire_lock_timed"), python_function("PyThread_release_lock")
-        self._fields[:] = _Pool(0, 0, 0, *locks, _held_lock(), *_affinity_functions())
+        self._fields[:] = _Pool(0, 0, 0, *locks, _held_lock(), 0, *_affinity_functions())
         self._growing = threading.Lock()
         self._last_link = {name: self.address + 8 * _Pool._fields.index(name) for name in ("seats", "scratches")}
         self.workers = 0
@@ -272,6 +273,9 @@ class Pool:
     def launch(self, record: Any, addresses: bytes, scalars: bytes, entry: NativeLaunch | None = None) -> None:
         while (entry or self._launch)(self.address, record, addresses, scalars) == NO_SCRATCH:
             self.add_scratch()
+
+    def borrow_from(self, gotoblas_pthread: int) -> None:
+        self._fields[_Pool._fields.index("gotoblas_pthread")] = gotoblas_pthread
 
     def add_scratch(self) -> None:
         with self._growing:

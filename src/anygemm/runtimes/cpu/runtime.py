@@ -21,13 +21,16 @@ from anygemm.generators.cpu.launch import CpuLaunch, Routine, packed_scalars
 from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
+from anygemm.runtimes.cpu.openblas import launch_on_spinning_threads
 from anygemm.runtimes.cpu.openmp import team_launch
 from anygemm.runtimes.cpu.pool import Pool, native_launch
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.runtime import Runtime
 
-_LONG_CYCLES = 2e7  # a longer launch watches for Ctrl-C. The estimate may be a hundred times too low.
-_MOST_TEAM_CYCLES = 1e9  # for each of OpenMP's threads, as the caller cannot watch while it waits for those
+# A longer launch watches for Ctrl-C, though the estimate may be a hundred times too low. It also repays the look at
+# OpenBLAS's threads.
+_LONG_CYCLES = 1e7
+_MOST_TEAM_CYCLES = 1e9  # for each of another library's threads, as the caller cannot watch while it waits for those
 
 
 class HostMemory(NamedTuple):
@@ -80,11 +83,18 @@ class CpuLauncher:
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: str | None = None) -> None:
         """`stream` is the path of a library whose OpenMP threads are to do the work."""
-        record, pool, team = self.record(), self.pool, self._team(stream)
+        packed = self._pack(*self._pick(addresses)), packed_scalars(scalars) if scalars else b""
+        record, team = self.record(), self._team(stream)
+        if self.is_long and not stream and self._suits_a_team() and (threads := thread_count()) > 1:
+            launch_on_spinning_threads(self.pool, threads, functools.partial(self._run, record, *packed))
+        else:
+            self._run(record, *packed, team)
+
+    def _run(self, record: bytes, addresses: bytes, scalars: bytes, team: int | None) -> None:
         entry = native_launch(team) if team else None
         if self.is_long and threading.current_thread() is threading.main_thread():
-            entry = functools.partial(watched_launch(), team or pool.launch_address)
-        pool.launch(record, self._pack(*self._pick(addresses)), packed_scalars(scalars) if scalars else b"", entry)
+            entry = functools.partial(watched_launch(), team or self.pool.launch_address)
+        self.pool.launch(record, addresses, scalars, entry)
 
     def native(self, stream: str | None) -> bytes:
         """For generated code to do the same: the address of a `PoolLaunch`, and then the record."""
@@ -99,12 +109,12 @@ class CpuLauncher:
         return launch
 
     def _team(self, stream: str | None) -> int | None:
-        # OpenMP ends the process if it cannot start a thread.
-        joins_team = self.useful_threads > 1 and not self.pool.is_short_of_threads
-        return team_launch(stream) if stream and joins_team and self._is_brief_for_a_team() else None
+        return team_launch(stream) if stream and self._suits_a_team() else None
 
-    def _is_brief_for_a_team(self) -> bool:
-        return not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()
+    def _suits_a_team(self) -> bool:
+        is_brief = not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()
+        # OpenMP ends the process if it cannot start a thread.
+        return is_brief and self.useful_threads > 1 and not self.pool.is_short_of_threads
 
 
 class CpuRuntime(Runtime):
