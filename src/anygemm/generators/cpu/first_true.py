@@ -32,6 +32,7 @@ _MOST_RESULTS = 16  # of one product. With more, the blocked loops gain by readi
 _LEAST_BATCH = 8
 _MOST_SHUFFLED_STRIDE = 8  # up to this, a vector of terms is picked out of one wide load
 _SEARCH_CYCLES = 5  # to start a search and store its result
+_EXPECTED_TERMS = 256  # that a search tests, if a sixteenth of each factor is true
 _MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
 
 
@@ -124,15 +125,17 @@ class FirstTrue(Family[NoConfig]):
         return [NoConfig()]
 
     def estimate(self, problem: Problem, config: NoConfig) -> float:
-        """The time if no term is true, as the other families' estimates are."""
+        return self._cycles(problem, min(problem.k, _EXPECTED_TERMS)) / CYCLES_PER_SECOND
+
+    def _cycles(self, problem: Problem, terms: int) -> float:
+        """The work of searches that each test so many terms."""
         routine = self._routine(problem)
         vector_cycles = 1 + sum(stride or routine.lanes for stride in routine.strides) / 2
-        search = _SEARCH_CYCLES + problem.k / routine.lanes * vector_cycles
-        return problem.batch_count * problem.m * problem.n * search / CYCLES_PER_SECOND
+        return problem.batch_count * problem.m * problem.n * (_SEARCH_CYCLES + terms / routine.lanes * vector_cycles)
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
         routine, batch = self._routine(problem), problem.batch_count
-        cycles = self.estimate(problem, config) * CYCLES_PER_SECOND
+        cycles = self._cycles(problem, problem.k)
 
         def record(threads: int) -> Words:
             share = ceil_div(batch, threads * (1 + int(cycles / _MOST_TASK_CYCLES)))
