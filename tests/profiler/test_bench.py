@@ -159,8 +159,17 @@ def test_a_dry_run_chooses_kernels_and_runs_none(bench):
 
 @pytest.mark.parametrize("name", SUITES)
 def test_each_suite_has_distinct_shapes(name):
-    shapes = SUITES[name](runtime_for("cpu").device).shapes
+    shapes = SUITES[name](runtime_for("cpu").device, 0).shapes
     assert len({tuple(shape.items()) for shape in shapes}) == len(shapes) > 0
+
+
+def test_the_seed_draws_the_aligned_suite(command):
+    line = "bench --suite=aligned --mode=dry_run --kernels=cpu.naive"
+    first, again, other = (command(line, f"--seed={seed}") for seed in (1, 1, 2))
+    assert first == again != other
+    shapes = SUITES["aligned"](runtime_for("cpu").device, 3).shapes
+    assert all(shape[side] % 8 == 0 and shape[side] >= 16 for shape in shapes for side in "mnk")
+    assert len({(shape["type"], shape["a_layout"], shape["b_layout"]) for shape in shapes}) == 8
 
 
 def test_enumerate_lists_every_kernel(command):
@@ -237,7 +246,7 @@ def test_the_small_dot_product_tile_has_its_old_name(bench, device):
 
 def test_a_suite_prints_its_kernels_side_by_side(command, monkeypatch):
     suite = Suite([{"m": 33, "n": 20, "k": 50}], side_by_side=("best:cpu.n*",))
-    monkeypatch.setitem(SUITES, "dot", lambda device: suite)
+    monkeypatch.setitem(SUITES, "dot", lambda device, seed: suite)
     _, heading, line, *_ = command("bench --suite=dot --iterations=2 --peers=numpy").out.splitlines()
     assert re.search(r"default .* best:cpu\.n\* .* best peer", heading)
     assert re.fullmatch(r"33x20x50 f32 row,row( .* [0-9.]+x .*%){2} +numpy .*s", line)

@@ -63,4 +63,4 @@ def test_bad_options(command, line, words):
 
 
 def test_the_suite_has_three_fields():
-    assert {shape["type"] for shape in SUITES["einsum"](runtime_for("cpu").device).shapes} == {"f64", "cf32", "f32"}
+    assert {shape["type"] for shape in SUITES["einsum"](runtime_for("cpu").device, 0).shapes} == {"f64", "cf32", "f32"}

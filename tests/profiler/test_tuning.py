@@ -4,13 +4,12 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anygemm
-from anygemm.planning import choice, tuning
+from anygemm.planning import tuning
 from anygemm.planning.cache import forget_plans
 from anygemm.profiler.cases import Case
 from anygemm.profiler.measure import Bench
@@ -83,16 +82,6 @@ def test_an_entry_serves_its_bucket_alone():
     assert chosen(49) == chosen(64) == "cpu.naive"
     others = [chosen(48), chosen(65), chosen(dtype=np.float64), chosen(order="F"), chosen(batch_invariant=True)]
     assert "cpu.naive" not in others
-
-
-def test_shipped_tuning_yields_to_a_far_lower_estimate_and_to_the_users(monkeypatch):
-    monkeypatch.setattr(tuning, "SHIPPED_PATH", Path("shipped.jsonl").absolute())
-    store(tuning.SHIPPED_PATH, "cpu.naive")
-    assert chosen() != "cpu.naive"
-    monkeypatch.setattr(choice, "_SHIPPED_MARGIN", 1e9)
-    assert chosen() == "cpu.naive"
-    store(tuning.user_path(), "cpu.threads")
-    assert chosen() == "cpu.threads"
 
 
 @pytest.mark.parametrize("kernel", ["cpu.retired", "cpu.blocked:gone=1", "cpu.blocked:vectors=999", ":::", ""])

@@ -66,7 +66,7 @@ def bench(
     dist: Annotated[
         str, Option(metavar="KIND,...", help="uniform,min:a,max:b; gaussian,mean:m,stddev:s; sequential; identity.")
     ] = "random",
-    seed: Annotated[int, Option(metavar="N", min=0, help="Of the random data, and of the cases of --random.")] = 0,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Of the random data, and of random cases.")] = 0,
     verification_enabled: Annotated[str, Option(metavar="true|false", help="Check each result.")] = "true",
     save_workspace: Annotated[str, Option(metavar="WHEN", help="Keep operands: never, incorrect or always.")] = "never",
     output: options.Output = None,
@@ -102,7 +102,7 @@ def bench(
         and not symmetric
     ):
         suite = "quick"
-    chosen = options.suite_of(target, suite, shapes)
+    chosen = options.suite_of(target, suite, shapes, seed)
     selections = _selections(target, kernels, ignore_kernels, chosen)
     if random and (fixed := [name for name in _DRAWN if typed[name.lower()]]):
         raise ValueError(f"--random draws its own cases, so it takes no --{fixed[0]}")

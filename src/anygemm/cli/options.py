@@ -94,12 +94,12 @@ _PARSERS: dict[str, Callable[[str], Sequence[Any]]] = {
 }
 
 
-def suite_of(device: Device, name: str | None, shapes: Path | None = None) -> Suite | None:
+def suite_of(device: Device, name: str | None, shapes: Path | None = None, seed: int = 0) -> Suite | None:
     if name is not None and shapes:
         raise ValueError("give --suite or --shapes, not both")
     if name is not None:
         with blaming("suite"):
-            return SUITES[choice(name, list(SUITES))](device)
+            return SUITES[choice(name, list(SUITES))](device, seed)
     return Suite(read_shapes(shapes)) if shapes else None
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from anygemm.errors import UnsupportedError
@@ -11,10 +10,6 @@ from anygemm.generators.names import format_name, parse_name, with_parameters
 from anygemm.generators.registry import eligible_families
 from anygemm.planning import tuning
 from anygemm.problem.problem import Problem
-
-# A shipped entry was measured at one size of its bucket. Where the estimate says that its tiles fit worse than this,
-# relative to the best candidate's, the cost model knows better.
-_SHIPPED_MARGIN = 1.2
 
 
 class Choice(NamedTuple):
@@ -40,7 +35,7 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
             continue
         for config in dict.fromkeys(family.configs(problem)):
             if parameters:
-                config = with_parameters(family, config, parameters)
+                config = family.completed(problem, with_parameters(family, config, parameters), parameters.keys())
                 if refusal := family.config_refusal(problem, config):
                     refusals.setdefault(family.name, refusal)
                     continue
@@ -57,8 +52,8 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
     return sorted(found, key=lambda choice: (not choice.family.is_default(problem, choice.config), choice.estimate))
 
 
-def _tuned(path: Path, problem: Problem, device: Device, pattern: str) -> Choice | None:
-    name = tuning.tuned_kernel(path, problem, device)
+def _tuned(problem: Problem, device: Device, pattern: str) -> Choice | None:
+    name = tuning.tuned_kernel(tuning.user_path(), problem, device)
     if name and fnmatchcase(name.partition(":")[0], pattern):
         with contextlib.suppress(ValueError):  # tuned for a kernel that has since changed or gone
             return candidates(problem, device, name)[0]
@@ -69,12 +64,9 @@ def choose(problem: Problem, device: Device, kernel: str | None = None) -> Choic
     named = parse_name(kernel or "*")
     if named.parameters:
         return candidates(problem, device, kernel)[0]._replace(reason="named by the caller")
-    if own := _tuned(tuning.user_path(), problem, device, named.pattern):
+    if own := _tuned(problem, device, named.pattern):
         return own._replace(reason="found by tuning", is_tuned=True)
     best, *others = candidates(problem, device, kernel)
-    shipped = _tuned(tuning.SHIPPED_PATH, problem, device, named.pattern)
-    if shipped and shipped.estimate <= _SHIPPED_MARGIN * best.estimate:
-        return shipped._replace(reason="found by the shipped tuning")
     others = [other for other in others if other.family.is_default(problem, other.config)]
     reason = f"the lowest estimate of {len(others) + 1}" if others else "the only candidate"
     if rival := next((other for other in others if other.family is not best.family), None):

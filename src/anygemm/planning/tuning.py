@@ -22,7 +22,6 @@ from anygemm.problem.problem import Problem
 from anygemm.runtimes.cache import cache_dir
 
 FORMAT = 1
-SHIPPED_PATH = Path(__file__).with_name("tuning.jsonl")
 
 
 class Entry(NamedTuple):

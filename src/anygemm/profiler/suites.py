@@ -1,6 +1,8 @@
 """The benchmark suites that ship with the package."""
 
 import itertools
+import math
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,7 +29,7 @@ def _is_fast(device: Device) -> bool:
     return device.kind in ("cuda", "rocm")
 
 
-def _quick(device: Device) -> Suite:
+def _quick(device: Device, seed: int) -> Suite:
     """A first look: some problems that vendor libraries are good at, and some that they are not."""
     side, half = (4096, "f16") if _is_fast(device) else (1024, "f32") if device.kind == "cpu" else (512, "f32")
     shapes = [
@@ -41,7 +43,7 @@ def _quick(device: Device) -> Suite:
     return Suite(shapes + [_shape(side // 2, side // 2, side // 2, name) for name in others])
 
 
-def _dot(device: Device) -> Suite:
+def _dot(device: Device, seed: int) -> Suite:
     sizes = [(s, s, s) for s in (128, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192)]
     sizes += [(s, 16, s) for s in (256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 6144, 7168)]
     sizes += [(64, 64, k) for k in (4096, 8192, 16384, 32768, 65536, 131072)]
@@ -51,7 +53,20 @@ def _dot(device: Device) -> Suite:
     return Suite(shapes, "f16", ("best:triton.*",) if device.kind == "cuda" else ())
 
 
-def _cliffs(device: Device) -> Suite:
+def _aligned(device: Device, seed: int) -> Suite:
+    """What models mostly run, and vendor libraries are tuned for: 16-bit types, with rows that start on 16 bytes."""
+    generator, longest = random.Random(seed), 10_000 if _is_fast(device) else 2000
+
+    def side() -> int:
+        return 8 * round(math.exp(generator.uniform(math.log(16), math.log(longest))) / 8)
+
+    types = ("f16", "bf16")
+    return Suite(
+        [_shape(side(), side(), side(), generator.choice(types), generator.choice(_LAYOUTS)) for _ in range(100)]
+    )
+
+
+def _cliffs(device: Device, seed: int) -> Suite:
     """One step off the road in each direction: size, layout, shape, batch, type and epilogue."""
     side, half = (4096, "f16") if _is_fast(device) else (512, "f32")
     cube = (side, side, side)
@@ -72,7 +87,7 @@ def _cliffs(device: Device) -> Suite:
     return Suite(shapes)
 
 
-def _llm(device: Device) -> Suite:
+def _llm(device: Device, seed: int) -> Suite:
     """The linear layers of two decoders, from their width, key width, feed-forward width and vocabulary."""
     models = {"8B": (4096, 1024, 14336, 128256), "70B": (8192, 1024, 28672, 128256)}
     shapes = []
@@ -84,7 +99,7 @@ def _llm(device: Device) -> Suite:
     return Suite(shapes, "bf16")
 
 
-def _einsum(device: Device) -> Suite:
+def _einsum(device: Device, seed: int) -> Suite:
     """Each field in the type that it uses most."""
     fields = (CHEMISTRY, "f64"), (NETWORKS, "cf32"), (ATTENTION, "bf16" if _is_fast(device) else "f32")
     shapes: list[ShapeRow] = []
@@ -95,9 +110,10 @@ def _einsum(device: Device) -> Suite:
     return Suite(shapes)
 
 
-SUITES: dict[str, Callable[[Device], Suite]] = {
+SUITES: dict[str, Callable[[Device, int], Suite]] = {  # of a device, and a seed for those that are random
     "quick": _quick,
     "dot": _dot,
+    "aligned": _aligned,
     "cliffs": _cliffs,
     "llm": _llm,
     "einsum": _einsum,
