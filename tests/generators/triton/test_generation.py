@@ -118,9 +118,11 @@ def test_listing_the_families_imports_nothing_heavy():
     assert in_fresh_process(script) == b""
 
 
-def test_it_is_the_default_on_rocm_only():
+@pytest.mark.parametrize("can_launch", [False, True])
+def test_it_is_a_default_only_on_rocm_and_on_a_b200_where_it_can_run(monkeypatch, can_launch):
+    monkeypatch.setattr("anygemm.generators.triton.family._can_launch_on_cuda", lambda: can_launch)
     automatic = {name for name, device in DEVICES.items() if any(family.automatic for family in families(device))}
-    assert automatic == {"gfx942"}
+    assert automatic == ({"gfx942", "sm_100"} if can_launch else {"gfx942"})
 
 
 @needs_triton

@@ -21,6 +21,7 @@ REDUCTION_LATENCY = 2820
 REDUCTION_BYTES = 640  # for the whole device
 BANDWIDTH_SHARE = 0.85
 
+TCGEN05_GAIN = 2  # over Hopper's tensor cores, in one cycle, by NVIDIA's data sheets
 SCALAR_PRODUCTS = 96  # three quarters of a core's float32 lanes
 REGISTERS = 2**16
 SPARE_REGISTERS = 48  # what a thread needs beside its sums
@@ -105,7 +106,7 @@ def _multiply_cycles(target: Target, problem: Problem, config: Config) -> float:
     if not uses_matrix_cores(target, problem):
         return products * max(size, 4) / 4 / SCALAR_PRODUCTS
     if config.tile_m >= 64:  # Hopper's instructions for four warps at once need this many rows
-        return products * size / 2 / GROUP_PRODUCTS
+        return products * size / 2 / GROUP_PRODUCTS / (TCGEN05_GAIN if target.has_tcgen05 else 1)
     return (products / WARP_PRODUCTS + config.tile_k * WARP_DEPTH_LATENCY) * size / 2
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+import shutil
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -58,10 +60,21 @@ def _missing_module() -> str | None:
     return next((name for name in ("triton", "torch") if importlib.util.find_spec(name) is None), None)
 
 
+def _is_aligned(problem: Problem) -> bool:
+    """Whether the rows or the columns of both factors are contiguous, and each starts on 16 bytes."""
+    return all(each.has_aligned_rows or each.transposed().has_aligned_rows for each in (problem.a, problem.b))
+
+
+def _can_launch_on_cuda() -> bool:
+    """Triton reaches a GPU through PyTorch, and builds its launcher with the system's C compiler."""
+    has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+    return bool(has_compiler and not _missing_module() and importlib.import_module("torch").cuda.is_available())
+
+
 class _TritonFamily(Family[ConfigT]):
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.automatic = target.backend == "hip"
+        self.automatic = target.backend == "hip" or (target.has_tcgen05 and _can_launch_on_cuda())
 
     @abstractmethod
     def _tiles(self, problem: Problem) -> Sequence[ConfigT]:
@@ -101,6 +114,10 @@ class _TritonFamily(Family[ConfigT]):
         if max(tiling.jobs, tiling.steps) >= 2**31:
             return "it has more tiles than one launch holds"
         return None
+
+    def is_default(self, problem: Problem, config: ConfigT) -> bool:
+        """Beside the CUDA kernels, Triton's gain only on the tensor cores, and only from operands that need no copy."""
+        return not self.target.has_tcgen05 or (_is_aligned(problem) and cost.uses_matrix_cores(self.target, problem))
 
     def configs(self, problem: Problem) -> Iterator[ConfigT]:
         for tile in self._tiles(problem):
@@ -197,6 +214,6 @@ class TmaFamily(_TritonFamily[TmaConfig]):
             return "it needs A and B of one width, in a type that the tensor cores take"
         if max(problem.sizes) >= 2**30:
             return "it needs M, N and K under 2**30"
-        if not all(x.has_aligned_rows or x.transposed().has_aligned_rows for x in (problem.a, problem.b)):
+        if not _is_aligned(problem):
             return "it needs the rows or the columns of A and B to be contiguous, each starting on 16 bytes"
         return None

@@ -38,6 +38,11 @@ class Target:
         """Such a device has the tensor memory accelerator, and may start a launch before the one ahead of it ends."""
         return self.capability >= 90
 
+    @property
+    def has_tcgen05(self) -> bool:
+        """Whether it is a data-centre Blackwell, whose fastest instructions only our Triton kernels reach."""
+        return 100 <= self.capability < 120
+
     def dot_types(self, problem: Problem) -> tuple[DType, DType] | None:
         """The narrowest types in which `tl.dot` takes A and B without loss, or None if it has none."""
         a, b = problem.a.dtype, problem.b.dtype
