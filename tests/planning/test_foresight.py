@@ -24,11 +24,11 @@ def test_the_first_kernel_brings_the_others(gpu, monkeypatch, first_rows):
         return [step.launch.source for step in plan.program.steps]
 
     monkeypatch.setattr(runtime_for(gpu), "compilation", lambda launch: lambda: compiled.append(launch.source))
+    foresight._survey_of.cache_clear()
     monkeypatch.setattr(foresight, "allowed_cores", lambda: 2)
-    sources(first_rows, anticipates=True)
-    assert len(compiled) == 1
-    compiled.clear()
-    monkeypatch.setattr(foresight, "allowed_cores", lambda: 64)
     own = sources(first_rows, anticipates=True)[0]
+    assert len(compiled) == 1
+    monkeypatch.setattr(foresight, "allowed_cores", lambda: 200)
+    later = sources(300, anticipates=True)[0]  # which takes up the same walk
     assert own not in compiled and len(compiled) == len(set(compiled))
-    assert {source for rows in (1, 8, 64, 512, 4096) for source in sources(rows)} <= {own, *compiled}
+    assert {source for rows in (1, 8, 64, 512, 4096) for source in sources(rows)} <= {own, later, *compiled}

@@ -111,6 +111,10 @@ class Family(ABC, Generic[ConfigT]):
         """Why a configuration that a user typed or stored cannot run a problem that the family takes, or None."""
         return None
 
+    def completed(self, problem: Problem, config: ConfigT, named: Set[str]) -> ConfigT:
+        """Fits the rest of a configuration to the parameters that a user has `named`, which may have any values."""
+        return config
+
     def is_default(self, problem: Problem, config: ConfigT) -> bool:
         """Whether it may be chosen, for a problem that it can run, ahead of those that are slower."""
         return True

@@ -91,6 +91,9 @@ class GpuLaunch:
     arguments: tuple[Argument, ...]
     # CUDA only:
     shared_memory: int = 0  # dynamic, in bytes
-    cluster: int = 1  # blocks to a cluster, along x
-    persistent: bool = False  # the kernel strides by its grid, so the runtime may cut x to the blocks that fit at once
+    cluster: tuple[int, int] = (1, 1)  # blocks to a cluster, along x and y
+    persistent: bool = (
+        False  # the kernel strides by its grid's z, so the runtime may cut z to the blocks that fit at once
+    )
     starts_early: bool = False  # may start before the launch ahead of it ends; it runs griddepcontrol.wait itself
+    signals_early: bool = False  # lets the next launch start before it ends. One that starts early does so too.

@@ -4,6 +4,7 @@ It changes no choice: a later call only finds its kernel ready.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -23,8 +24,24 @@ THREAD_NAME = "anygemm compiler"
 _LEAST_WEIGHTS = 1 << 18
 # A choice changes where M passes a whole number of tiles. Round numbers come first, as they find most kernels.
 _ROW_COUNTS = sorted(
-    [*range(64, 4097, 64), 1, 2, 4, 8, 16, 32, 96, 160, 6144, 8192, 16384], key=lambda m: (m // (m & -m), -m)
+    [1, 2, 4, 8, *range(16, 2048, 16), *range(2048, 4097, 32), 6144, 8192, 16384], key=lambda m: (m // (m & -m), -m)
 )
+
+
+class _Survey:
+    """A walk through a layer's numbers of rows. Each call that has to compile takes it a little further."""
+
+    def __init__(self, layer: Problem, runtime: Runtime, slots: int) -> None:
+        self.known, self._lock = set[str](), threading.Lock()
+        self._compilations = _compilations(runtime, _launches_for_any_rows(layer, runtime, slots), self.known)
+
+    def start_compiling(self, count: int) -> None:
+        with self._lock:
+            for compilation in itertools.islice(self._compilations, count):
+                _start(compilation)
+
+
+_survey_of = functools.lru_cache(maxsize=32)(_Survey)
 
 
 def anticipate(plan: CallPlan) -> None:
@@ -43,19 +60,26 @@ def anticipate(plan: CallPlan) -> None:
         return
     if (coded := problem.b.coded) and (coded.is_reordered or coded.is_sideways):
         return
-    own, others = (step.launch for step in computes_in(program.steps)), _launches_for_other_rows(problem, plan)
-    if needed := list(_compilations(runtime, own, known := set[str]())):
-        work = itertools.chain(needed[1:], _compilations(runtime, others, known))  # the caller does the first
-        _start(lambda: list(map(_start, itertools.islice(work, allowed_cores() - 1))))
+    if needed := list(_compilations(runtime, (step.launch for step in computes_in(program.steps)), own := set[str]())):
+        idle_cores, survey = allowed_cores() - 1, _survey_of(_layer_of(problem), runtime, len(plan.views))
+        survey.known.update(own)
+        for compilation in needed[1:][:idle_cores]:  # the caller does the first
+            _start(compilation)
+        _start(lambda: survey.start_compiling(max(idle_cores - len(needed[1:]), 0)))
 
 
-def _launches_for_other_rows(problem: Problem, plan: CallPlan) -> Iterator[Launch]:
+def _layer_of(problem: Problem) -> Problem:
+    """The same problem for any number of rows."""
     if problem.m == 1:
         problem = replace(problem, a=_with_row_stride(problem.a), out=_with_row_stride(problem.out))
+    return rewrite.along(problem, ROWS, 0, 2)
+
+
+def _launches_for_any_rows(layer: Problem, runtime: Runtime, slots: int) -> Iterator[Launch]:
     for rows in _ROW_COUNTS:
-        other = rewrite.along(problem, ROWS, 0, rows)
-        choice = choose(other, plan.home.device)
-        yield from choice.family.emit(other, choice.config, Workspace(len(plan.views)))
+        problem = rewrite.along(layer, ROWS, 0, rows)
+        choice = choose(problem, runtime.device)
+        yield from choice.family.emit(problem, choice.config, Workspace(slots))
 
 
 def _with_row_stride(row: Matrix) -> Matrix:

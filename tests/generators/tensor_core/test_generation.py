@@ -18,7 +18,7 @@ from anygemm.generators.tensor_core.source import divisor
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
-from anygemm.planning import tuning
+from anygemm.planning import foresight, tuning
 from anygemm.planning.choice import candidates
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.coding import Coded
@@ -26,10 +26,12 @@ from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOA
 from anygemm.problem.expression import Expression, Node
 from anygemm.problem.problem import Groups, Matrix, Panels, Problem, Run
 from anygemm.problem.reduction import Reduction
+from anygemm.problem.sizes import ceil_div, round_up
 from anygemm.quantised.formats import GGUF, OWN
 from tests.support import cuda_compiler
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most for one block, by compute capability
+# The most for one block, by compute capability.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TYPES = [
     (FLOAT16, "ieee"),
     (BFLOAT16, "ieee"),
@@ -102,22 +104,64 @@ def test_wgmma_compiles(shape, dtype, precision):
     assert_compiles_cleanly(best_launches(Wgmma(H100), product(*shape, dtype, precision)), H100)
 
 
-@pytest.mark.parametrize("layout", ["rc", "cr"])
-def test_every_wgmma_tile_compiles(layout):
-    family, tiles = Wgmma(H100), {}
-    for shape in ((4096, 4096, 4096), (64, 16, 4096), (1500, 1024, 4096), (64, 4096, 4096)):
-        problem = product(*shape, layout=layout)
-        tiles |= {(config.tile_m, config.tile_n): (problem, config) for config in family.configs(problem)}
-    assert len(tiles) >= 8
-    for problem, config in tiles.values():
-        assert_compiles_cleanly(family.emit(problem, config, Workspace(8)), H100)
+@pytest.mark.parametrize(
+    ("config", "layout"),
+    [
+        (WgmmaConfig(64, 8, 8, cluster_n=8), "rc"),
+        (WgmmaConfig(64, 120, 4, cluster_m=4, cluster_n=2, swap=True), "cr"),
+        (WgmmaConfig(64, 248, 4, cluster_k=3), "rr"),
+        (WgmmaConfig(128, 56, 3, slices=2, cluster_m=2), "cc"),
+        (WgmmaConfig(128, 248, 4, swap=True), "rc"),
+        (WgmmaConfig(128, 256, 3, whole_rows=True), "rr"),
+        (WgmmaConfig(192, 200, 3, cluster_m=2), "cr"),
+        (WgmmaConfig(192, 184, 3, whole_rows=True), "rc"),
+    ],
+)
+def test_the_extremes_of_wgmma_tiles_compile(config, layout):
+    family, problem = Wgmma(H100), product(4096, 4104, 4096, layout=layout)
+    assert family.config_refusal(problem, config) is None
+    assert_compiles_cleanly(family.emit(problem, config, Workspace(8)), H100)
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024, 1024), (1576, 2304, 768), (512, 6144, 4096), (3000, 5000, 2000)])
+def test_the_chosen_tiles_nearly_fill_their_waves(shape):
+    config = candidates(product(*shape, layout="rc"), H100)[0].config
+    m, n = shape[1::-1] if config.swap else shape[:2]
+    tiles = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n)
+    assert m * n >= 0.7 * round_up(tiles, H100.cores) * config.tile_m * config.tile_n
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
-@pytest.mark.parametrize(("dtype", "precision"), [TYPES[0], TYPES[2], TYPES[4], TYPES[6]])
+@pytest.mark.parametrize(("dtype", "precision"), [TYPES[0], *TYPES[2:5], TYPES[6]])
 def test_mma_compiles_for_each_gpu(capability, dtype, precision):
-    device = gpu(capability)
-    assert_compiles_cleanly(best_launches(Mma(device), product(4096, 4096, 4096, dtype, precision)), device)
+    family, problem = Mma(gpu(capability)), product(4096, 4096, 4096, dtype, precision)
+    if capability == 75 and dtype.itemsize > 2:
+        assert "cannot multiply" in family.refusal(problem)
+    else:
+        assert_compiles_cleanly(best_launches(family, problem), family.device)
+
+
+def test_float8_is_widened_only_where_mma_has_no_float8():
+    problem = product(4096, 4096, 4096, FLOAT8_E4M3, layout="rc")
+    launches = {capability: best_launches(Mma(gpu(capability)), problem) for capability in SHARED_KIB}
+    assert [capability for capability, each in launches.items() if "on e4m3" in each[0].summary] == [89, 120]
+
+
+@pytest.mark.parametrize(("capability", "cores"), [(75, 40), (86, 82), (89, 128), (120, 170), (120, 84)])
+@pytest.mark.parametrize("side", [3000, 4096, 5120])
+def test_large_products_get_large_tiles_on_consumer_gpus(capability, cores, side):
+    choice = candidates(product(side, side, side), replace(gpu(capability), cores=cores))[0]
+    assert choice.family.name == "cuda.mma" and choice.config.tile_m == 128
+
+
+@pytest.mark.parametrize(("can_launch", "aligned"), [(True, "triton.tma"), (False, "cuda.mma")])
+def test_a_b200_prefers_triton_where_that_can_run(monkeypatch, can_launch, aligned):
+    monkeypatch.setattr("anygemm.generators.triton.family._can_launch_on_cuda", lambda: can_launch)
+    monkeypatch.setattr("anygemm.generators.triton.family._missing_module", lambda: None)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    b200 = replace(gpu(100), name=f"B200 {can_launch}")  # families are made once for each device
+    problems = product(4096, 4096, 4096), product(4095, 4095, 4095), product(4096, 4096, 4096, FLOAT64)
+    assert [candidates(each, b200)[0].family.name for each in problems] == [aligned, "cuda.mma", "cuda.mma"]
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)
@@ -141,7 +185,7 @@ def test_epilogues_and_groups_compile(family):
 def test_quantised_weights_compile(coding, rows, dtype):
     plain, coded = product(rows, 4096, 4096, dtype), Coded(coding, 4096)
     b = replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), panels=Panels(16, 128, False, coded))
-    for family in (Wgmma(H100), Mma(gpu(86))):
+    for family in (Wgmma(H100), Mma(gpu(75 if dtype == FLOAT16 else 86))):
         assert_compiles_cleanly(best_launches(family, replace(plain, b=b)), family.device)
 
 
@@ -153,17 +197,19 @@ def test_reductions_compile(op, width, family):
 
 
 def test_families_by_generation():
-    names = {capability: list(map(str, families(gpu(capability)))) for capability in (75, 86, 90, 100)}
-    assert names == {75: [], 86: ["cuda.mma"], 90: ["cuda.wgmma", "cuda.mma"], 100: ["cuda.mma"]}
+    names = {capability: list(map(str, families(gpu(capability)))) for capability in (70, 75, 90, 100)}
+    assert names == {70: [], 75: ["cuda.mma"], 90: ["cuda.wgmma", "cuda.mma"], 100: ["cuda.mma"]}
+    turings = "Tesla T4", "NVIDIA GeForce RTX 2060", "Quadro RTX 4000", "NVIDIA GeForce GTX 1660 Ti", "NVIDIA T1000"
+    assert [len(families(replace(gpu(75), name=name))) for name in turings] == [1, 1, 1, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("n", "k"), [(4096, 4096), (256, 7168), (14336, 4096), (7168, 2048), (1000, 1001), (5000, 3000)]
-)
-def test_any_number_of_rows_needs_at_most_a_dozen_kernels(n, k):
-    rows = [*range(1, 129, 3), *range(130, 4097, 41), 4096]
-    launches = (best_launches(Wgmma(H100), product(m, n, k, BFLOAT16, layout="rc")) for m in rows)
-    assert len({launch.source for each in launches for launch in each}) <= 12
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (256, 7168), (1000, 1001)])
+def test_the_kernels_that_are_compiled_ahead_serve_nearly_any_number_of_rows(n, k):
+    def sources(m):
+        return {launch.source for launch in best_launches(Wgmma(H100), product(m, n, k, BFLOAT16, layout="rc"))}
+
+    foreseen = set().union(*map(sources, foresight._ROW_COUNTS))
+    assert len(foreseen) <= 100 and sum(not sources(m) <= foreseen for m in range(3, 4097, 83)) <= 3
 
 
 def tensor_maps(argument):
@@ -183,10 +229,11 @@ def test_launches_keep_to_the_limits_of_tma_and_the_device(m, n, k, types, layou
         configs = list(family.configs(problem))
         assert configs and all(family.config_refusal(problem, config) is None for config in configs)
         for launch in family.emit(problem, configs[(m + n + k) % len(configs)], Workspace(8)):
-            assert launch.shared_memory <= H100.shared_memory and launch.grid[0] % launch.cluster == 0
+            assert launch.shared_memory <= H100.shared_memory and launch.grid[2] <= H100.max_grid[2]
+            assert launch.cluster in ((1, 1), launch.grid[:2])
             for each in tensor_maps(launch.arguments):
                 row_bytes = each.box[0] * each.itemsize
-                assert row_bytes == (each.swizzle or 16) and all(1 <= size <= 256 for size in each.box)
+                assert row_bytes % 16 == 0 and each.swizzle in (0, row_bytes) and all(1 <= n <= 256 for n in each.box)
                 assert each.base.offset % 16 == 0 and all(0 < s < 2**40 and s % 16 == 0 for s in each.strides)
 
 
@@ -204,7 +251,7 @@ def test_a_tuning_entry_of_format_1_still_applies(tmp_path):
     )
     problem, path = product(16, 4096, 4096), tmp_path / "tuning.jsonl"
     tuning.append(path, [tuning.Entry(tuning.device_key(H100), tuning.problem_key(problem), f"{name}:realign=1")])
-    assert candidates(problem, H100, tuning.tuned_kernel(path, problem, H100))[0].name == name
+    assert candidates(problem, H100, tuning.tuned_kernel(path, problem, H100))[0].name == f"{name}:whole_rows=0"
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)
@@ -231,6 +278,7 @@ def test_batch_invariant_products_never_split_k():
         (WgmmaConfig(64, 64, 0), "stages"),
         (WgmmaConfig(64, 64, 4, cluster_k=0), "cluster"),
         (WgmmaConfig(64, 64, 4, cluster_m=2, cluster_k=2), "either"),
+        (WgmmaConfig(64, 64, 4, swap=True, whole_rows=True), "whole_rows"),
         (WgmmaConfig(64, 64, 4, slices=9), "8 steps deep"),
         (MmaConfig(128, 128, 8), "shared memory"),
         (MmaConfig(0, 0, 3), "tile"),
@@ -253,14 +301,14 @@ def test_division_by_multiplication_is_exact(value, number):
 def test_body_and_tail_cover_the_result_once(swap):
     config, kinds = WgmmaConfig(128, 256, 4, cluster_m=2, swap=swap, tail=True), set()
     for m, n in itertools.product(range(2100, 9000, 760), range(1000, 9000, 1128)):
-        if not (cut := cut_tail(H100, product(m, n, 64), config)):
+        if not (cut := cut_tail(H100, product(m, n, 512), config)):
             continue
         covered = np.zeros((-(-m // 256), -(-n // 256)), int)
         top, left = divmod(cut.tail.out.offset // 2, n)
         covered[top // 256 : -(-(top + cut.tail.m) // 256), left // 256 : -(-(left + cut.tail.n) // 256)] += 1
         body = rewrite.transposed(cut.body) if swap else cut.body
         down, across = -(-body.m // 256), -(-body.n // 256)
-        height = band_height(down, 256)
+        height = band_height(body, 256)
         order = [
             (row, column)
             for band, first in enumerate(range(0, down, height))

@@ -62,6 +62,14 @@ def check(kernel, a, b, layouts=LAYOUTS[0], precision="ieee", **options):
         wgmma(128, 256, cluster_m=2),
         wgmma(192, 192),
         wgmma(192, 192, cluster_n=4),
+        wgmma(64, 8, cluster_n=8),
+        wgmma(64, 136, cluster_m=4, cluster_n=2),
+        wgmma(128, 88, cluster_m=8),
+        wgmma(128, 104, cluster_k=2),
+        wgmma(192, 200),
+        wgmma(64, 48, cluster_m=2, cluster_n=2, slices=2),
+        wgmma(64, 72, whole_rows=1),
+        wgmma(128, 184, cluster_m=2, whole_rows=1),
         mma(32, 64, slices=3),
         mma(128, 128),
     ],
@@ -78,17 +86,25 @@ def test_partial_tiles_in_every_layout(kernel, layout):
         wgmma(128, 256, cluster_m=2),
         wgmma(192, 192, cluster_m=4),
         wgmma(128, 192, tail=1),
+        wgmma(128, 216, swap=1),
+        wgmma(128, 104, cluster_m=2, cluster_n=4),
+        wgmma(64, 152, whole_rows=1),
         wgmma(128, 192, cluster_m=2, alternate=1),
     ],
 )
-@pytest.mark.parametrize(("k", "result"), [(136, BF16), (648, np.float32)])
+@pytest.mark.parametrize(("k", "result"), [(72, BF16), (136, BF16), (648, np.float32)])
 def test_a_block_takes_many_tiles(kernel, k, result):
     check(kernel, *factors(4500, 2600, k, BF16), dtype=result)
 
 
 @pytest.mark.parametrize(
     "kernel",
-    [wgmma(128, 160, cluster_n=2, swap=1), wgmma(64, 16, cluster_k=2, swap=1), wgmma(64, 32, slices=2, swap=1)],
+    [
+        wgmma(128, 160, cluster_n=2, swap=1),
+        wgmma(192, 88, cluster_m=4, swap=1),
+        wgmma(64, 16, cluster_k=2, swap=1),
+        wgmma(64, 32, slices=2, swap=1),
+    ],
 )
 @pytest.mark.parametrize(("dtype", "precision"), [(np.float16, "ieee"), (np.float32, "tf32")])
 def test_swapped_operands(kernel, dtype, precision):
@@ -129,11 +145,12 @@ def test_types(kernel, layout, a_type, b_type, result, precision):
         check(kernel, *factors(*shape, a_type, b_type), layout, precision, dtype=result)
 
 
-@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 32, slices=2)])
+@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 32, slices=2), mma(128, 64)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_float64_tensor_cores(kernel, layout, dtype):
-    check(kernel, *factors(131, 140, 77, dtype), layout)
+    for shape in ((131, 140, 77), (132, 140, 78)):
+        check(kernel, *factors(*shape, dtype), layout)
 
 
 @pytest.mark.parametrize("kernel", [wgmma(64, 16), wgmma(128, 256)])
@@ -157,6 +174,7 @@ def test_unaligned_operands_and_results(kernel, offset):
         wgmma(128, 192, alternate=1),
         wgmma(64, 64, cluster_k=2),
         wgmma(64, 64, slices=3),
+        wgmma(128, 120, whole_rows=1),
         mma(64, 64),
         mma(64, 64, slices=2),
     ],
@@ -221,6 +239,7 @@ def test_split_precision_survives_bad_scales_and_special_values(kernel):
         (wgmma(128, 256, cluster_m=2), np.float16, "ieee"),
         (wgmma(64, 64, cluster_k=2), np.float16, "ieee"),
         (wgmma(64, 64, cluster_m=2, cluster_n=2), np.float16, "ieee"),
+        (wgmma(64, 40, cluster_m=2, cluster_n=4), np.float16, "ieee"),
         (wgmma(64, 64, slices=2), np.int8, "ieee"),
         (wgmma(128, 128, cluster_n=2), np.float32, "tf32"),
         (wgmma(64, 32), np.float32, "split"),
@@ -242,6 +261,12 @@ def test_edges_of_exact_allocations(kernel, dtype, precision):
     x = Guarded(values := random_values((331, 1100), dtype), "cuda")
     mirrored = ag.matmul(x.array, x.view(np.transpose), dtype=result, kernel=kernel, precision=precision)
     assert_product(mirrored, values, values.T, precision=precision)
+
+
+@pytest.mark.parametrize("kernel", [wgmma(128, 104, whole_rows=1), wgmma(128, 88, swap=1)])
+def test_stores_at_the_edges_of_exact_allocations(kernel):
+    a, b = factors(133, 264, 72, np.float16)
+    assert_product(ag.matmul(ag.to_device(a, "cuda"), ag.to_device(b, "cuda"), kernel=kernel), a, b)
 
 
 @pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.naive"])

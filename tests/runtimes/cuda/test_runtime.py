@@ -19,7 +19,7 @@ struct Terms { char small; double wide; const float* x; };
 struct alignas(64) Map { char bytes[128]; };
 
 extern "C" __global__ void combine(int count, Terms terms, float scale, float* y) {
-    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+    for (int i = blockIdx.z * blockDim.x + threadIdx.x; i < count; i += gridDim.z * blockDim.x)
         y[i] = terms.x[i] * scale + terms.small + (float)terms.wide;
 }
 
@@ -57,7 +57,7 @@ def test_an_old_gpu_is_told_which_compiler_it_needs():
 
 def test_arguments_follow_each_call_on_any_thread(runtime):
     arguments = (np.int32(999), (np.int8(3), np.float64(0.5), Pointer(0, 4)), Scalar(0, dtypes.FLOAT32), Pointer(1))
-    shape = {"grid": (10**6, 1, 1), "block": (64, 1, 1), "persistent": True}
+    shape = {"grid": (1, 1, 10**6), "block": (64, 1, 1), "persistent": True}
     launch = runtime.load(GpuLaunch(summary="", source=SOURCE, entry="combine", arguments=arguments, **shape))
     results = {}
 
@@ -77,7 +77,7 @@ def test_tensor_maps_follow_each_call(runtime):
     if runtime.device.capability < 90:
         pytest.skip("no TMA")
     arguments = (np.int32(10), TensorMap(Pointer(0), 4, (4, 4), (16,), (4, 2), 0))
-    hopper = {"shared_memory": 100_000, "cluster": 2, "persistent": True, "starts_early": True}
+    hopper = {"shared_memory": 100_000, "cluster": (2, 1), "persistent": True, "starts_early": True}
     step = GpuLaunch(
         summary="", source=SOURCE, entry="fill_box", grid=(2, 1, 1), block=(1, 1, 1), arguments=arguments, **hopper
     )
@@ -127,3 +127,30 @@ def test_the_device_is_asked_for_its_pools_and_its_float64_speed(monkeypatch, ha
     monkeypatch.setattr(runtime.cu, "cuDeviceTotalMem", lambda _: (0, 1 << 30))
     device = runtime._describe(0)
     assert (device.has_memory_pools, device.float64_ratio) == (has_pools, ratio)
+
+
+def test_in_a_graph_a_launch_starts_early_only_after_one_that_lets_it(runtime):
+    torch = pytest.importorskip("torch")
+    from anygemm.runtimes.cuda.driver import call, cu
+
+    if runtime.device.capability < 90:
+        pytest.skip("no launch starts early")
+    x, y = torch.eye(256, device="cuda").half().roll(1, 0), torch.empty(3, 256, 256, device="cuda").half()
+
+    def chain():
+        y.zero_()
+        ag.matmul(x, x, out=y[0], kernel="cuda.wgmma")
+        ag.matmul(y[0], x, out=y[1], kernel="cuda.wgmma")
+        y[1].mul_(2)
+        ag.matmul(y[1], x, out=y[2], kernel="cuda.wgmma")
+
+    for _ in range(4):  # so that the calls have their fast path
+        chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+        chain()
+    recording = cu.CUgraph(graph.raw_cuda_graph())
+    *_, edges, count = call(cu.cuGraphGetEdges, recording, 4)
+    assert count == 4 and sum(edge.type != 0 for edge in edges) == 1
+    y.fill_(7)
+    graph.replay()
+    assert torch.equal(y[2], 2 * x.roll(3, 0))

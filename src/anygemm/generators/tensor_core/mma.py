@@ -1,4 +1,4 @@
-"""The family for every GPU from Ampere on: mma.sync fed by cp.async. The kernel is `cuda/mma.cu`."""
+"""The family for every GPU from Turing on: mma.sync fed by cp.async. The kernel is `cuda/mma.cu`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,7 +8,14 @@ from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.generators.tensor_core import mma_cost, results, staging
 from anygemm.generators.tensor_core.codes import decoder_parameters, decoder_source
-from anygemm.generators.tensor_core.mma_layout import MmaConfig, MmaLayout, mma_arithmetic, mma_inputs, tiles_for
+from anygemm.generators.tensor_core.mma_layout import (
+    MmaConfig,
+    MmaLayout,
+    is_turing,
+    mma_arithmetic,
+    mma_inputs,
+    tiles_for,
+)
 from anygemm.generators.tensor_core.operands import size_refusal, type_refusal
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
 from anygemm.problem import dtypes
@@ -39,7 +46,7 @@ class Mma(ModelledFamily[MmaConfig]):
         self.device = device
 
     def limitation(self, problem: Problem) -> str | None:
-        arithmetic = mma_arithmetic(problem)
+        arithmetic = mma_arithmetic(problem, self.device.capability)
         if arithmetic is None:
             return type_refusal(problem)
         if arithmetic.is_double and arithmetic.sum != problem.accumulator and mma_cost.peak_rates(self.device)[1] < 128:
@@ -51,7 +58,7 @@ class Mma(ModelledFamily[MmaConfig]):
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
-        arithmetic = mma_inputs(problem, False).arithmetic
+        arithmetic = mma_inputs(problem, self.device.capability, False).arithmetic
         if (config.tile_m, config.tile_n) not in (tiles := tiles_for(arithmetic)):
             return "for these types the tile must be one of " + ", ".join(
                 f"{rows}x{columns}" for rows, columns in tiles
@@ -67,7 +74,8 @@ class Mma(ModelledFamily[MmaConfig]):
         )
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
-        (arithmetic, *aligned), (_, *in_place) = mma_inputs(problem, False), mma_inputs(problem, True)
+        capability = self.device.capability
+        (arithmetic, *aligned), (_, *in_place) = (mma_inputs(problem, capability, flag) for flag in (False, True))
         may_realign = [each.staged for each in aligned] != [each.staged for each in in_place]
         may_realign &= not (problem.a.scatter or problem.b.scatter)
         steps, tiles, cores = arithmetic.steps(problem.k), tiles_for(arithmetic), self.device.cores
@@ -75,7 +83,8 @@ class Mma(ModelledFamily[MmaConfig]):
         for (tile_m, tile_n), area in zip(tiles, areas, strict=True):
             if area > 2 * min(areas):  # mostly padding
                 continue
-            whole = MmaConfig(tile_m, tile_n, stages=3 if tile_m == 128 and not arithmetic.is_double else 4)
+            stages = 2 if is_turing(capability) else 3 if tile_m == 128 and not arithmetic.is_double else 4
+            whole = MmaConfig(tile_m, tile_n, stages)
             layout = MmaLayout(self.device, problem, whole)
             if not layout.is_readable or results.segment_refusal(problem, layout.warp_n):
                 continue
@@ -113,9 +122,13 @@ class Mma(ModelledFamily[MmaConfig]):
             "A_K_MAJOR": a.k_major,
             "B_K_MAJOR": b.k_major,
             "RESIDENT_BLOCKS": layout.resident_blocks,
+            "TURING": layout.is_turing,
+            "SUMS_STEPS_APART": layout.sums_steps_apart,
             "SHALLOW": layout.is_shallow,
             "A_CHUNK": a.chunk,
             "B_CHUNK": b.chunk,
+            "A_RAGGED": a.is_ragged,
+            "B_RAGGED": b.is_ragged,
             "A_CONJUGATE": a.lines.conjugate,
             "B_CONJUGATE": b.lines.conjugate,
             "MARKED_SIDE": MARKED_SIDE if problem.marks else 0,
@@ -125,6 +138,7 @@ class Mma(ModelledFamily[MmaConfig]):
             "mma_instruction.cuh.j2",
             depth=32 // arithmetic.a.itemsize,
             types=arithmetic.ptx,
+            is_turing=layout.is_turing,
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
         parts = results.result_source(stored), instruction, decoder_source(coding), read("schedule.cuh"), read("mma.cu")
@@ -143,5 +157,6 @@ class Mma(ModelledFamily[MmaConfig]):
                 view(problem.marks or problem.out),
             ),
             shared_memory=layout.shared_memory,
+            signals_early=True,
         )
         return [*before, launch, *after]

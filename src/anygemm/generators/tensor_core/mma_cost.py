@@ -11,28 +11,29 @@ from anygemm.problem.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {
-        "lone_stores": 39.1,
-        "unshared_writes": 0.389,
-        "launch": 1470,
-        "copies": 1570,
-        "copying": 1.44,
-        "reduction": 2100,
-        "slice_sums": 1.12,
+        "lone_stores": 31.6,
+        "unshared_writes": 0.192,
+        "launch": 1510.0,
+        "copies": 1510.0,
+        "copying": 1.34,
+        "reduction": 1820.0,
+        "slice_sums": 1.11,
     },
     (
-        {"products": 0.947, "small_chunks": 1.44, "held_chunks": 1.39, "stores": 5.15, "warps": 153, "decoding": 0.523},
-        {"requests": 2.99},
-        {"reads": 0.966, "writes": 0.995},
-        {"steps": 183, "held_steps": 178, "lone_products": 0.468, "lone_chunks": 7.52, "lone_decoding": 0.819},
+        {"products": 0.928, "small_chunks": 1.41, "held_chunks": 1.4, "stores": 5.8, "warps": 160.0, "decoding": 0.545},
+        {"requests": 2.95},
+        {"reads": 1.01, "writes": 1.41},
+        {"steps": 201.0, "held_steps": 191.0, "lone_products": 0.892, "lone_chunks": 5.86, "lone_decoding": 0.57},
     ),
 )
 
 # Multiply-adds a cycle on one multiprocessor, for 16-bit and for float64 operands, by compute capability. The H100's
 # are measured; the others are from NVIDIA's data sheets, and an unlisted GPU counts as a consumer card. Only
 # that one's float32 sums run at half speed.
-_RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64)}
+_RATES = {80: (1024, 64), 90: (1200, 128), 100: (1024, 64), 103: (1024, 2)}
 _CONSUMER_RATES = (256, 2)
 _FLOAT32_RATE = 128
+_CONSUMER_L2_SLOWNESS = 2.5  # by published measurements, its L2 gives a multiprocessor about 16 bytes a cycle, not 40
 
 
 def peak_rates(device: CudaDevice) -> tuple[int, int]:
@@ -65,7 +66,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
 
     step, (half_rate, double_rate) = STEP_BYTES // arithmetic.a.itemsize, peak_rates(device)
     rate = double_rate / layout.parts**2 if arithmetic.is_double else half_rate * 2 / arithmetic.a.itemsize
-    rate *= 2 if arithmetic.sum.kind == "i" and device.capability not in _RATES else 1
+    is_consumer = device.capability not in _RATES
+    rate *= 2 if arithmetic.sum.kind == "i" and is_consumer else 1
     depth = round_up(problem.k, max(step // 4, 8 // layout.parts)) if layout.is_shallow else steps * step
     products = area * depth / rate
     decoded = config.tile_m // layout.warp_m * config.tile_n * depth / 64  # each warp decodes its own fragments
@@ -76,6 +78,7 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     in_pairs = config.slices > 1 or access_bytes(problem.out) > problem.out.dtype.itemsize
     stores = area / 32 * (2 if layout.jobs.mirrors else 0.5 if in_pairs else 1)
     slice_bytes = config.slices * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
+    requests = _requests(a, config.tile_m) + _requests(b, config.tile_n)
     moved = traffic(device, problem)
     return {
         **moved,
@@ -92,7 +95,7 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         "held_chunks": busiest * (steps + 1) * held,
         "stores": busiest * stores,
         "warps": busiest * layout.warps,
-        "requests": busiest * steps * (_requests(a, config.tile_m) + _requests(b, config.tile_n)),
+        "requests": busiest * steps * requests * (_CONSUMER_L2_SLOWNESS if is_consumer else 1),
         "steps": waves * steps,
         "held_steps": waves * steps * (held > 0),
         "lone_products": lone * 4 * products,

@@ -40,12 +40,20 @@ class MmaConfig:
     realign: bool = False  # first copies the operands that cannot be read 16 bytes at a time
 
 
-def mma_arithmetic(problem: Problem) -> TensorArithmetic | None:
+def is_turing(capability: int) -> bool:
+    """Whether the GPU has the first tensor cores that `mma.sync` reaches well, with no cp.async to feed them."""
+    return capability < 80
+
+
+def mma_arithmetic(problem: Problem, capability: int) -> TensorArithmetic | None:
     arithmetic = arithmetic_of(problem)
     if arithmetic and arithmetic.split:
-        return TensorArithmetic(dtypes.FLOAT32, dtypes.FLOAT32, dtypes.FLOAT64)
-    if arithmetic and arithmetic.a in dtypes.FLOAT8S:
-        return TensorArithmetic(dtypes.FLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
+        arithmetic = TensorArithmetic(dtypes.FLOAT32, dtypes.FLOAT32, dtypes.FLOAT64)
+    # The data-centre GPUs accept mma.sync on float8 too, but run it as float16.
+    if arithmetic and arithmetic.a in dtypes.FLOAT8S and not (capability == 89 or capability >= 120):
+        arithmetic = TensorArithmetic(dtypes.FLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
+    if arithmetic and is_turing(capability) and arithmetic.a != dtypes.FLOAT16 and arithmetic.sum != dtypes.INT32:
+        return None
     return arithmetic
 
 
@@ -61,8 +69,8 @@ class MmaInputs(NamedTuple):
 
 
 @per_problem
-def mma_inputs(problem: Problem, in_place: bool) -> MmaInputs:
-    arithmetic = mma_arithmetic(problem)
+def mma_inputs(problem: Problem, capability: int, in_place: bool) -> MmaInputs:
+    arithmetic = mma_arithmetic(problem, capability)
     assert arithmetic is not None
     is_wide = arithmetic.a.itemsize > 1
     return MmaInputs(arithmetic, *operands_of(problem, arithmetic, (is_wide, is_wide), is_wide and in_place))
@@ -75,7 +83,9 @@ class MmaLayout:
         self.problem, self.config, tile = problem, config, (config.tile_m, config.tile_n)
         # The largest tiles have no registers for the many addresses of small chunks.
         in_place = not config.realign and (tile[0] <= 64 or bool(problem.a.scatter or problem.b.scatter))
-        self.arithmetic, self.a, self.b = arithmetic, a, b = mma_inputs(problem, in_place)
+        self.arithmetic, self.a, self.b = arithmetic, a, b = mma_inputs(problem, device.capability, in_place)
+        self.is_turing = is_turing(device.capability)
+        self.sums_steps_apart = arithmetic.a in dtypes.FLOAT8S
         self.parts = 2 if arithmetic.sum.kind == "c" else 1
         self.is_shallow = arithmetic.steps(problem.k) <= _FEW_STEPS  # so that skipping what lies past K repays a branch
         # A complex sum's cross terms are added in another order on each side of the diagonal.
@@ -83,20 +93,24 @@ class MmaLayout:
         self.jobs = Jobs(problem, *tile, config.slices, mirrors=mirrors)
 
         rows, columns = _WARP_TILES[tile]
-        if arithmetic.is_double:
-            rows, columns = (32, 16) if self.parts == 2 and columns == 32 else (min(rows, 32), columns)
-        elif arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered or problem.b.coded:
+        if self.parts == 2:  # a fragment of A takes several instructions to assemble, and one of B none
+            rows, columns = 16, min(rows * columns // 16, 32)
+        elif arithmetic.is_double:
+            rows = min(rows, 32)
+        elif arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered or problem.b.coded or self.is_turing:
             columns = min(columns, 32)  # these need more registers than the widest part leaves
         self.warp_m, self.warp_n, self.warps = rows, columns, math.prod(tile) // (rows * columns)
         patch_bytes = self.warps * 16 * (columns + 2) * arithmetic.sum.itemsize  # they take over the stages
         self.shared_memory = max(config.stages * sum(tile) * STEP_BYTES, patch_bytes)
 
-        fragments = (rows + columns * self.parts) // 2 * (1 + arithmetic.is_double)
-        held = 2 * (config.tile_m * (a.chunk < 4) + config.tile_n * (b.chunk < 4)) // self.warps
+        fragments = (rows * self.parts + columns) // 2 * (1 + arithmetic.is_double)
+        # A chunk of two bytes takes a whole register, and is too small for cp.async.
+        chunks = [(lines, each.chunk) for lines, each in zip(tile, (a, b), strict=True)]
+        held = sum(lines * (2 if chunk < 4 else self.is_turing) for lines, chunk in chunks) // self.warps
         has_more_addresses = bool(
             problem.operands or problem.groups or problem.is_scattered or min(a.chunk, b.chunk) < 16
         )
-        registers = rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
+        registers = (1 + self.sums_steps_apart) * rows * columns * arithmetic.sum.itemsize // 128 + fragments + held
         in_quarters = arithmetic.is_double and device.capability > 90  # its instruction is then four smaller ones
         registers += 16 + 24 * (self.parts + has_more_addresses + in_quarters)
         registers += 32 * bool(problem.b.coded)

@@ -150,7 +150,7 @@ class TensorOperand:
         """Of one row to the next as the kernel reads them, up to a cache line."""
         return self.pitch if self.staged else math.gcd(128, self.stored.strides[2])
 
-    @property
+    @functools.cached_property
     def chunk(self) -> int:
         """The most bytes of a row that can be read at once."""
         stored = self.stored
@@ -160,6 +160,11 @@ class TensorOperand:
             return 16 if self.staged else self.dtype.itemsize
         run_bytes = stored.runs(3)[0].size * self.dtype.itemsize  # no chunk may span two
         return alignment_of(stored.alignment_along(3), run_bytes * (len(stored.runs(3)) > 1))
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a row ends within a chunk."""
+        return not self.lines.coded and self.stored.shape[3] * self.dtype.itemsize % self.chunk > 0
 
     @functools.cached_property
     def crowding(self) -> float:

@@ -10,10 +10,20 @@ from anygemm.problem.sizes import ceil_div
 
 _BAND_ROWS = 2048  # with this many, the tiles that a large GPU has in flight cover about a square
 _HALVING_BYTES = 1024  # along K
+_SHALLOW_BYTES = 256  # along K
+_CACHED_BYTES = 4 << 20  # a B of this size stays in L2 while the result passes through
 
 
-def band_height(down: int, height: int) -> int:
-    """How many of the `down` rows of jobs make a band. The last band may have fewer."""
+def is_bound_by_stores(problem: Problem) -> bool:
+    """Whether K is so shallow that a tile takes longer to store than to multiply."""
+    return problem.k * problem.a.dtype.itemsize <= _SHALLOW_BYTES
+
+
+def band_height(problem: Problem, height: int) -> int:
+    """How many rows of jobs make a band. The last band may have fewer."""
+    if is_bound_by_stores(problem) and problem.out.row_major and problem.b.byte_count <= _CACHED_BYTES:
+        return 1  # memory takes stores fastest along its rows
+    down = ceil_div(problem.m, height)
     return ceil_div(down, max(1, round(down * height / _BAND_ROWS)))
 
 
@@ -58,19 +68,21 @@ class Jobs:
             "GROUPED": groups is not None,
             "End": groups.ends.dtype if groups else dtypes.INT32,
             "MIRRORS": self.mirrors,
+            "BATCHED": self.problem.batch_count * self.slices > 1,
+            "DIVIDES_K": self.parts > 1,
         }
 
     def argument(self, steps: int) -> Argument:
         problem, groups, (down, across) = self.problem, self.problem.groups, self.grid
-        band = band_height(down, self.height)
+        band = min(down, band_height(problem, self.height))
+        steps, longer_parts = divmod(steps, self.slices * self.parts)
         return (
-            *ints(problem.m, problem.n, self.count),
+            *ints(self.count, steps, across, down // band),
+            *map(divisor, (band * across, band, down % band or band)),
+            *ints(self.width),
             divisor(self.height),
-            *ints(self.width, across),
-            *(divisor(value) for value in (down * across, band * across, band, down % band or band)),
-            *ints(down // band, self.is_triangle * ceil_div(problem.m, self.height)),
-            divisor(self.slices),
-            divisor(problem.batch[1]),
-            *ints(self.parts, *divmod(steps, self.slices * self.parts), groups.count if groups else 0),
+            *ints(problem.m, problem.n, self.parts, longer_parts, self.is_triangle * ceil_div(problem.m, self.height)),
+            *map(divisor, (down * across, self.slices, problem.batch[1])),
+            *ints(groups.count if groups else 0),
             view(groups.ends if groups else problem.out),
         )

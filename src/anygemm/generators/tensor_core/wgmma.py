@@ -1,35 +1,36 @@
 """Hopper's family: wgmma fed by TMA. The kernel is `cuda/wgmma.cu`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
-from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch, Pointer, TensorMap
-from anygemm.generators.tensor_core import results, staging, wgmma_cost
+from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch
+from anygemm.generators.tensor_core import results, staging, wgmma_cost, wgmma_transfers
 from anygemm.generators.tensor_core.codes import decoder_parameters, decoder_source
-from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand, arithmetic_of, size_refusal, type_refusal
+from anygemm.generators.tensor_core.operands import TensorOperand, arithmetic_of, size_refusal, type_refusal
 from anygemm.generators.tensor_core.schedule import Jobs
 from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, render, view
-from anygemm.generators.tensor_core.wgmma_choices import choices
+from anygemm.generators.tensor_core.wgmma_choices import choices, common_choices
 from anygemm.generators.tensor_core.wgmma_layout import (
     MAX_CLUSTER,
     MAX_STAGES,
+    TILE_HEIGHTS,
     Layout,
     WgmmaConfig,
     inputs_of,
     layout_of,
     may_alternate,
+    tile_widths,
 )
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.problem import dtypes, rewrite
-from anygemm.problem.coding import LINES, Coded
 from anygemm.problem.features import Feature
-from anygemm.problem.problem import Matrix, Problem
+from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
 
-_WARM_STEPS = 4
+_MOST_CLUSTERS = 65535  # a grid's z
 
 
 class Wgmma(ModelledFamily[WgmmaConfig]):
@@ -53,18 +54,20 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
-        if config.tile_m not in (64, 128, 192) or config.tile_n not in (16, 48, *range(32, 257, 32)):
-            return "tile_m must be 64, 128 or 192, and tile_n 16, 48 or a multiple of 32 up to 256"
+        if config.tile_m not in TILE_HEIGHTS or config.tile_n not in range(8, 257, 8):
+            return "tile_m must be 64, 128 or 192, and tile_n a multiple of 8 up to 256"
         if not 2 <= config.stages <= MAX_STAGES:
             return f"stages must be from 2 to {MAX_STAGES}"
-        if not {config.cluster_m, config.cluster_n} <= {1, 2, 4} or not 1 <= config.cluster <= MAX_CLUSTER:
-            return f"cluster_m and cluster_n must be 1, 2 or 4, and a cluster from 1 to {MAX_CLUSTER} blocks"
+        if not {config.cluster_m, config.cluster_n} <= {1, 2, 4, 8} or not 1 <= config.cluster <= MAX_CLUSTER:
+            return f"cluster_m and cluster_n must be 1, 2, 4 or 8, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.slices < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
         if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
             return "quantised weights need swap, and neither shared loads nor tail"
         if problem.out.reduction and (config.swap or config.tail or config.alternate):
             return "a reduced product takes no swap, tail or alternate"
+        if config.whole_rows and (config.swap or config.cluster_k > 1 or problem.is_symmetric or problem.out.reduction):
+            return "whole_rows takes no swap or cluster_k, and no symmetric or reduced product"
         if refusal := results.segment_refusal(problem, config.tile_n):
             return refusal
         if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):
@@ -75,19 +78,31 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             may_alternate(layout.inputs) and config.tile_m == 128 and config.cluster_k * config.slices == 1
         ):
             return "alternate needs tile_m=128, an undivided K, no groups, and 16-bit or integer operands"
-        if layout.inputs.b.k_major and config.tile_n % (8 * config.cluster_m):
-            return "each block that shares B must load a multiple of 8 of its columns"
-        if layout.spare_registers < 8 or (arithmetic.split and config.tile_n > 128):
+        if config.tile_n % (widths := tile_widths(layout.inputs, config.tile_m)).step:
+            return f"for these types tile_n must be a multiple of {widths.step}"
+        if layout.spare_registers < 8 or config.tile_n not in widths:
             return "the tile's sums do not fit in registers"
         if (needed := layout.shared_memory(self.device.shared_memory)) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
+        if layout.divides_k and layout.jobs().count > _MOST_CLUSTERS:
+            return f"clusters divide K for at most {_MOST_CLUSTERS} tiles"
         return results.slices_refusal(problem, config.cluster_k * config.slices, arithmetic.steps(problem.k))
+
+    def completed(self, problem: Problem, config: WgmmaConfig, named: Set[str]) -> WgmmaConfig:
+        if "stages" in named or self.config_refusal(problem, replace(config, stages=2)):
+            return config
+        return replace(
+            config, stages=max(2, min(config.stages, layout_of(problem, config).most_stages(self.device.shared_memory)))
+        )
 
     def configs(self, problem: Problem) -> Iterable[WgmmaConfig]:
         configs = self._valid(problem, choices(self.device, problem))
-        largest = max(configs, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m))
-        is_large = largest.tile_m * largest.tile_n >= 128 * 128
-        if is_large and not (problem.b.coded or problem.out.reduction) and cut_tail(self.device, problem, largest):
+        paired = [config for config in configs if config.cluster_m * config.cluster_n == config.cluster == 2]
+        largest = max(paired, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m), default=None)
+        is_large = (
+            largest and largest.tile_m * largest.tile_n >= 128 * 128 and not (largest.alternate or largest.whole_rows)
+        )
+        if largest and is_large and not problem.out.reduction and cut_tail(self.device, problem, largest):
             configs.append(replace(largest, tail=True))
         return configs
 
@@ -98,7 +113,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         """The problem whole, or its body and its tail, each with the number of jobs to skip."""
         if not config.tail or not (cut := cut_tail(self.device, problem, config)):
             return [(problem, config, 0)]
-        options = self._valid(cut.tail, choices(self.device, cut.tail, common_only=True))
+        options = self._valid(cut.tail, common_choices(self.device, cut.tail))
         best = min(options, key=lambda option: self.estimate(cut.tail, option))
         return [(cut.body, config, cut.skipped_jobs), (cut.tail, best, 0)]
 
@@ -114,70 +129,49 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
 
     def _launches(self, problem: Problem, config: WgmmaConfig, skipped: int, workspace: Workspace) -> list[GpuLaunch]:
         layout = layout_of(problem, config)
-        oriented, arithmetic, a, b, *_ = layout.inputs
-        step = STEP_BYTES // arithmetic.a.itemsize
-        a_box = (step, (layout.a_rows if a.k_major else step) // config.cluster_n)
-        b_box = (layout.b_swizzle // arithmetic.b.itemsize, (config.tile_n if b.k_major else step) // config.cluster_m)
-
-        landing_bytes = 0
-        if layout.coding:
-            b_box = (step, min(config.tile_n, oriented.n))
-            landing_bytes = config.tile_m // LINES * layout.coding.block_bytes + b_box[1] * arithmetic.step_bytes
-
-        def maps(a_matrix: Matrix, b_matrix: Matrix) -> tuple[TensorMap, TensorMap]:
-            b_map = _tensor_map(b_matrix, b_box, arithmetic.is_tf32)
-            if a_matrix.coded:
-                return _map_of_blocks(a_matrix, a_matrix.coded, config.tile_m), b_map
-            return _tensor_map(a_matrix, a_box, arithmetic.is_tf32), b_map
-
+        _, arithmetic, a, b, *_ = layout.inputs
         unsplit: tuple[Argument, ...] = ()
         if arithmetic.split:
             a_halves, b_halves = staging.split(a, workspace), staging.split(b, workspace)
             matrices, before = [a_halves.high, b_halves.high], [a_halves.launch, b_halves.launch]
             views = (view(matrix) for matrix in (a.lines, b.lines, a_halves.scales, b_halves.scales))
-            unsplit = ((*maps(a_halves.low, b_halves.low), *views, *ints(problem.k)),)
+            unsplit = ((*views, *ints(problem.k)),)
         else:
             matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
         stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early=True)
 
-        a_map, b_map = maps(*matrices)
-        patch = (16, layout.patch_n) if config.swap else (layout.patch_n, 16)
-        out_map = _tensor_map(stored.out, patch) if layout.stores_by_tma else a_map
+        halves = [matrices] + ([[a_halves.low, b_halves.low]] if arithmetic.split else [])
+        maps = tuple(zip(*(wgmma_transfers.operand_maps(layout, *each) for each in halves), strict=True))
+        out_maps = wgmma_transfers.result_maps(layout, stored.out, stand_in=maps[0][0])
         stored = rewrite.transposed(stored) if config.swap else stored
-        # Warming L2 takes TMA as long as loading does, which only pays where stages are small and latency rules.
-        warm_steps = _WARM_STEPS if layout.stage_bytes <= 20 * 1024 and not before else 0
         jobs = layout.jobs(skipped)
-        pipeline = (
-            *ints(config.stages, layout.a_bytes, landing_bytes),
-            self._feed(a, config.cluster_n, a_box, readers=ceil_div(oriented.n, jobs.width) * oriented.batch_count),
-            self._feed(b, config.cluster_m, b_box, readers=ceil_div(oriented.m, jobs.height) * oriented.batch_count),
-            *ints(warm_steps, 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1),
-        )
+        turn = 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1
+        pipeline = (*ints(config.stages, layout.stage_bytes, layout.a_bytes, turn), *wgmma_transfers.feeds(layout))
+        lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
         arguments = (
-            *(a_map, b_map, out_map, *unsplit),
-            *(jobs.argument(arithmetic.steps(problem.k)), pipeline),
-            *(divisor(config.cluster_k), divisor(config.cluster_m), results.result_argument(stored)),
+            *(*maps, out_maps, pipeline, lookaheads, jobs.argument(arithmetic.steps(problem.k))),
+            *(divisor(config.cluster_k), results.result_argument(stored), *unsplit),
         )
+        cluster = config.cluster_m * config.cluster_k, config.cluster_n
         launch = GpuLaunch(
             summary=_summary(layout),
             source=self._source(stored, layout, jobs),
             entry="wgmma",
-            grid=(jobs.count * config.cluster, 1, 1),
+            grid=(*cluster, min(jobs.count, _MOST_CLUSTERS)),
             block=(32 * (layout.warps + layout.producer_warps), 1, 1),
             arguments=(arguments,),
             shared_memory=layout.shared_memory(self.device.shared_memory),
-            cluster=config.cluster,
+            cluster=cluster,
             persistent=config.cluster_k == 1,  # adding up the parts takes over the stages, so such a block has one tile
             starts_early=True,
         )
         return [*before, launch, *after]
 
-    def _feed(self, operand: TensorOperand, sharers: int, box: tuple[int, int], readers: int) -> Argument:
+    def _streams(self, operand: TensorOperand, readers: int) -> bool:
         """`readers` counts the jobs, over the whole batch, that load a given tile's place in the operand."""
         is_read_once = readers <= math.prod(operand.lines.shape[:2])
         size = operand.lines.byte_count if operand.lines.coded else operand.count * operand.dtype.itemsize
-        streams = is_read_once and 4 * size > self.device.l2_cache
-        return ints(sharers, box[1], *(size > 1 for size in operand.lines.shape[:2]), streams)
+        return is_read_once and 4 * size > self.device.l2_cache
 
     def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
         _, arithmetic, a, b, *_ = layout.inputs
@@ -202,7 +196,12 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "HOLDS_FINISHED": layout.holds_finished,
             "A_IN_REGISTERS": layout.a_in_registers,
             "SCALES_SUMS": layout.scales_sums,
-            "MAY_DIVIDE_K": layout.may_divide_k,
+            "CLUSTER_M": layout.config.cluster_m,
+            "CLUSTER_N": layout.config.cluster_n,
+            "STREAMS_A": self._streams(a, ceil_div(stored.n, layout.config.tile_n) * layout.inputs.problem.batch_count),
+            "STREAMS_B": self._streams(b, ceil_div(stored.m, layout.config.tile_m) * layout.inputs.problem.batch_count),
+            "STORE_WARPS": layout.store_warps,
+            "WHOLE_ROWS": layout.config.whole_rows,
             "RESIDENT_BLOCKS": layout.resident_blocks,
             "PRODUCER_WARPS": layout.producer_warps,
             "PRODUCER_REGISTERS": layout.producer_registers,
@@ -224,28 +223,6 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         files += ["wgmma_split.cuh"] * arithmetic.split + ["wgmma.cu"]
         decoder = decoder_source(layout.coding)
         return assemble(parameters, results.result_source(stored), instruction, decoder, *map(read, files))
-
-
-def _tensor_map(matrix: Matrix, box: tuple[int, int], rounds_to_tf32: bool = False) -> TensorMap:
-    """Describes a matrix with contiguous, aligned rows, swizzled by the width of the box."""
-    row_bytes = box[0] * matrix.dtype.itemsize
-    unused = 16 * math.ceil(matrix.shape[3] * matrix.dtype.itemsize / 16)  # an axis of length 1 still needs a stride
-    return TensorMap(
-        base=Pointer.to(matrix),
-        itemsize=matrix.dtype.itemsize,
-        shape=matrix.shape[::-1],
-        strides=tuple(stride or unused for stride in matrix.strides[2::-1]),
-        box=(*box, 1, 1),
-        swizzle=row_bytes if row_bytes > 16 else 0,
-        rounds_to_tf32=rounds_to_tf32,
-    )
-
-
-def _map_of_blocks(lines: Matrix, coded: Coded, tile: int) -> TensorMap:
-    """Its rows are the halves of blocks."""
-    half, panels = coded.coding.block_bytes // 2, ceil_div(lines.shape[2], LINES)
-    shape, strides = (half // 8, coded.panel_bytes // half, panels, 1), (half, coded.panel_bytes, coded.panel_bytes)
-    return TensorMap(Pointer.to(lines), 8, shape, strides, box=(half // 8, 2, tile // LINES, 1), swizzle=0)
 
 
 def _summary(layout: Layout) -> str:

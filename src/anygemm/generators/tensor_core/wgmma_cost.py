@@ -1,103 +1,214 @@
-"""What a launch of the Hopper kernel demands, and the rates that were fitted on an H100 SXM."""
+"""What a launch of the Hopper kernel demands, and the rates that were fitted on an H200 SXM."""
+
+import math
+from typing import NamedTuple
 
 from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
-from anygemm.generators.tensor_core.wgmma_layout import Layout, half_of
+from anygemm.generators.tensor_core.wgmma_layout import Layout
 from anygemm.problem.coding import LINES
 from anygemm.problem.sizes import ceil_div
 
 MODEL = CostModel(
     {
-        "launch": 2510,
-        "tile": 0.0301,
-        "exchange": 215,
-        "reduction": 2150,
-        "multicast": 292,
-        "posted_sums": 0.0956,
-        "letters": 15.8,
-        "decoding_warps": 77.7,
-        "copies": 994,
-        "copying": 0.9,
+        "launch": 1800.0,
+        "first_requests": 0.947,
+        "first_stage": 0.424,
+        "first_lap": 0.365,
+        "later_tiles": 271.0,
+        "last_store": 0.013,
+        "whole_row_laps": 404.0,
+        "whole_row_tiles": 472.0,
+        "half_sectors": 0.635,
+        "later_exchanges": 1200.0,
+        "exchange": 163.0,
+        "reduction": 1600.0,
+        "slice_sums": 1.25,
+        "swap": 49.5,
+        "posted_sums": 0.113,
+        "letters": 12.3,
+        "decoding_warps": 64.4,
+        "copies": 1780.0,
+        "copying": 1.03,
     },
     (
-        {"stores": 1.04, "products": 0.478, "epilogue": 0.00687, "decoding": 21.6},
-        {"unpaired_requests": 1.73, "crowd": 7.76},
-        {"own_requests": 0.656},
-        {"steps": 88, "lone_decoding": 11.4},
-        {"laps": 701},
-        {"memory": 0.888, "ragged_writes": 1.56},
+        {"power": 0.182, "products": 0.121, "short_ring": 0.918, "epilogue": 0.00865, "decoding": 20.3},
+        {"shared_reads": 0.22},
+        {"requests": 1.02, "multicast_requests": 1.17, "crowd": 4.35},
+        {"straddles": 0.717, "two_way_multicast": 0.0989},
+        {"steps": 59.8, "lone_decoding": 23.9},
+        {"divided_rereads": 0.513, "reads": 0.915, "rereads": 0.476, "writes": 0.97, "partial_sectors": 0.553},
     ),
 )
 
 # A cluster stays within one group of 16 or 18 multiprocessors, so some sizes leave a few unused. By size, the share of
-# the device that clusters fill with one block and with two blocks to a multiprocessor, as an H100's driver reports it.
+# the device that clusters fill with one block and with several blocks to a multiprocessor, as an H100's driver reports.
 _FILL = {3: (0.89, 0.9), 4: (0.91, 0.94), 5: (0.83, 0.87), 6: (0.78, 0.89), 7: (0.79, 0.85), 8: (0.91, 0.91)}
 
 
-def _requests(operand: TensorOperand, tile: int, swizzle: int, k: int) -> float:
-    """The cache lines that TMA asks for in one step, on average."""
-    if coded := operand.lines.coded:
-        return tile / LINES * coded.coding.block_bytes / 128
-    itemsize = operand.dtype.itemsize
-    rows = (
-        min(tile, operand.lines.shape[2])
-        if operand.k_major
-        else min(STEP_BYTES // itemsize, k) * tile * itemsize // swizzle
-    )
-    return rows * (1 + (swizzle - min(operand.alignment, swizzle)) / 128)
+def usable_cores(device: CudaDevice, cluster: int, sharers: int = 1) -> int:
+    """The multiprocessors that clusters of this size can fill, when so many blocks share each."""
+    return int(device.cores * _FILL.get(cluster, (1, 1))[sharers > 1])
+
+
+class _Work(NamedTuple):
+    """How the product is spread over the device."""
+
+    down: int  # jobs in one matrix
+    across: int
+    rows: int  # of a tile, that lie within the result
+    columns: int
+    blocks: int
+    tiles: int  # of the busiest multiprocessor
+    waves: int
+    steps: int  # along K, of one tile
+
+
+class _Loads(NamedTuple):
+    """What one step of an operand's tile takes, on average."""
+
+    rows: float  # of up to 128 bytes
+    straddles: float  # rows that meet a second cache line
+    half_sectors: float  # rows that start in the middle of a 32-byte sector
+
+    @property
+    def lines(self) -> float:
+        return self.rows + self.straddles
 
 
 def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demands:
     """All but the requests and the traffic are those of the busiest multiprocessor."""
-    config, (problem, arithmetic, a, b, _, epilogue_cost) = layout.config, layout.inputs
-    tile_m, tile_n, cluster = config.tile_m, config.tile_n, config.cluster
+    work = _work(device, layout, skipped_jobs)
+    return {
+        **traffic(device, layout.inputs.problem),
+        "launch": 1,
+        "later_tiles": work.waves - 1,
+        **_loading(device, layout, work),
+        **_multiplying(device, layout, work),
+        **_adding_parts(device, layout, work),
+        **_storing(device, layout, work),
+    }
+
+
+def _work(device: CudaDevice, layout: Layout, skipped_jobs: int) -> _Work:
+    config, (problem, arithmetic, *_) = layout.config, layout.inputs
     m, matrices, (down, across) = problem.m, problem.batch_count, layout.jobs().grid
     if problem.groups:  # taken to be of equal size
         matrices = min(problem.groups.count, m)
         down = ceil_div(m := ceil_div(m, matrices), layout.height)
-    blocks = (matrices * down * across * config.slices - skipped_jobs) * cluster
-    paired = layout.resident_blocks == 2 and layout.shared_memory(device.shared_memory) <= half_of(device)
-    cores = int(device.cores * _FILL.get(cluster, (1, 1))[paired])
-    tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * (1 + paired))
+    blocks = (matrices * down * across * config.slices - skipped_jobs) * config.cluster
+    sharers = device.shared_memory_per_core // (layout.shared_memory(device.shared_memory) + 1024)
+    cores = usable_cores(device, config.cluster, sharers := min(sharers, layout.resident_blocks))
+    tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * sharers)
     steps = ceil_div(arithmetic.steps(problem.k), config.cluster_k * config.slices)
-    rows, columns = min(tile_m, m), min(tile_n, problem.n)
+    return _Work(down, across, min(config.tile_m, m), min(config.tile_n, problem.n), blocks, tiles, waves, steps)
 
-    halves, passes = (2, 3) if arithmetic.split else (1, 1)
-    loads = halves * blocks * steps / device.cores
-    a_requests = loads * _requests(a, rows if a.k_major else tile_m, 128, problem.k) / config.cluster_n
-    depths = arithmetic.step_bytes // STEP_BYTES
-    b_requests = loads * depths * _requests(b, tile_n, layout.b_swizzle, problem.k) / config.cluster_m
 
-    decoding = steps * (decoding_work(layout.coding, arithmetic.a) - 0.75 * layout.scales_sums)
-    moved = traffic(device, problem)
+def _loads(operand: TensorOperand, tile: int, swizzle: int, k: int, depths: int = 1) -> _Loads:
+    if coded := operand.lines.coded:
+        return _Loads(tile / LINES * coded.coding.block_bytes / 128, 0, 0)
+    itemsize, alignment, lines = operand.dtype.itemsize, operand.alignment, operand.lines.shape[2]
+    steps = ceil_div(k * itemsize, STEP_BYTES)
+    if operand.k_major:
+        rows, row_bytes = float(depths * min(tile, lines)), k * itemsize / steps
+    else:
+        panels = ceil_div(min(tile, lines) * itemsize, swizzle)
+        rows, row_bytes = k / steps * panels, min(swizzle, lines * itemsize)
+        alignment = math.gcd(alignment, tile * itemsize) if tile < lines else alignment
+    return _Loads(rows, rows * max(row_bytes - alignment, 0) / 128, rows * (alignment < 32) / 2)
+
+
+def _loading(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
+    config, (problem, arithmetic, a, b, *_) = layout.config, layout.inputs
+    of_a = _loads(a, work.rows if a.k_major else config.tile_m, 128, problem.k)
+    of_b = _loads(b, config.tile_n, layout.b_swizzle, problem.k, depths=arithmetic.step_bytes // STEP_BYTES)
+    stages_filled = (1 + arithmetic.split) * work.steps
+    busiest, average = work.tiles * stages_filled, work.blocks * stages_filled / device.cores
+
+    # The two multiprocessors of a pair take neighbouring blocks, and one request to L2 serves both.
+    pair_shares_b = config.cluster_m > 1 or (config.cluster == 1 and work.down > 1)
+    pair_shares_a = not pair_shares_b and config.cluster_k == 1 and work.across * config.cluster_n > 1
+    requests = multicast_requests = rereads = 0.0
+    for operand, loads, sharers, is_paired, readers in (
+        (a, of_a, config.cluster_n, pair_shares_a, work.across),
+        (b, of_b, config.cluster_m, pair_shares_b, work.down),
+    ):
+        requests += (sharers == 1) * loads.lines / (1 + is_paired)
+        multicast_requests += (sharers > 1) * loads.lines / sharers
+        rereads += operand.lines.byte_count * (1 - 1 / max(readers / (1 + (is_paired and config.cluster == 1)), 1))
+
     copied = 12 * (a.count + b.count) if arithmetic.split else layout.inputs.staging_bytes
-    # A lone warpgroup's epilogue is slow, and a short K hides only part of it.
-    exposed_epilogues = 1 + tiles * 4 / max(steps, 4) if config.alternate else tiles
     return {
-        "launch": 1,
-        "tile": tile_m * tile_n,  # the last one's store, which nothing hides
-        "multicast": cluster > config.cluster_k,
-        # Where a cluster divides K: the sums that a block posts, and the letters that one warp adds up.
-        "posted_sums": tiles * ceil_div(rows, 16) * 16 * tile_n * (1 - 1 / config.cluster_k),
-        "letters": waves * (config.cluster_k - 1) * ceil_div(layout.patches, config.cluster_k) * layout.patch_n / 8,
         "copies": 2 if arithmetic.split else copied > 0,
         "copying": copied * 1e9 / device.bandwidth,
-        "products": tiles * steps * passes * depths * tile_m * tile_n / 32,  # tensor-core cycles
-        "decoding": tiles * decoding * tile_m / 64,
-        "lone_decoding": waves * decoding,  # of one warp
-        "decoding_warps": bool(layout.coding) * (cluster > 1) * tiles * layout.warps,  # that all end together
-        "stores": (tiles - 1) * moved["writes"] / tiles / max(steps / 4, 1),  # that a short K does not hide
-        "exchange": config.cluster_k > 1,
+        # The first product waits for a stage, which competes with the other blocks' and with the stages behind it.
+        "first_requests": of_a.lines / config.cluster_n + of_b.lines / config.cluster_m,
+        "first_stage": (of_a.rows + of_b.rows) * min(1, work.blocks / device.cores),
+        "first_lap": (of_a.rows + of_b.rows) * min(config.stages, work.steps),
+        "requests": average * requests,
+        "multicast_requests": average * multicast_requests,
+        "crowd": max(work.across * a.crowding, work.down * b.crowding),  # that queue for a line with several rows
+        "half_sectors": busiest * (of_a.half_sectors + of_b.half_sectors) * (config.cluster == config.cluster_k),
+        "straddles": busiest * (of_a.straddles + of_b.straddles),
+        "two_way_multicast": busiest * (of_a.lines + of_b.lines) * (min(config.cluster_m, config.cluster_n) > 1),
+        "rereads": rereads * 1e9 / device.bandwidth,  # what several blocks read crosses between the halves of L2
+        "divided_rereads": rereads * 1e9 / device.bandwidth * (config.cluster_k > 1),
+    }
+
+
+def _multiplying(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
+    config, arithmetic = layout.config, layout.inputs.arithmetic
+    tile_m, tile_n, passes = config.tile_m, config.tile_n, 3 if arithmetic.split else 1
+    depth = work.steps * arithmetic.step_bytes // STEP_BYTES
+    products = work.tiles * depth * passes * tile_m * tile_n / 32  # cycles of the tensor cores
+    lines_read = passes * tile_m / 64 * (64 * (not layout.a_in_registers) + tile_n)
+    shared_reads = work.tiles * depth * (lines_read + tile_m + tile_n)
+    decoding = work.steps * (decoding_work(layout.coding, arithmetic.a) - 0.75 * layout.scales_sums)
+    return {
+        "products": products,
+        "short_ring": products / config.stages,  # the fewer the stages, the more often the products wait for one
+        "shared_reads": shared_reads,
+        "power": shared_reads * min(1, work.blocks / device.cores),  # the clock falls as more multiprocessors work
+        "steps": work.waves * depth,
+        "decoding": work.tiles * decoding * tile_m / 64,
+        "lone_decoding": work.waves * decoding,  # of one warp
+    }
+
+
+def _adding_parts(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
+    """For a K that is divided within a cluster, or into slices."""
+    config, problem, parts = layout.config, layout.inputs.problem, layout.config.cluster_k
+    slice_bytes = 4 * problem.batch_count * problem.m * problem.n
+    return {
+        "exchange": parts > 1,
+        "later_exchanges": (parts > 1) * (work.waves - 1),  # such blocks are not persistent
+        # The sums that a block posts to the others, and the letters that one warp adds up.
+        "posted_sums": work.tiles * ceil_div(work.rows, 16) * 16 * config.tile_n * (1 - 1 / parts),
+        "letters": work.waves * (parts - 1) * ceil_div(layout.patches, parts) * layout.patch_n / 8,
+        "decoding_warps": bool(layout.coding) * (parts > 1) * work.tiles * layout.warps,  # that all end together
         "reduction": config.slices > 1,
-        "own_requests": (a_requests + b_requests) * tiles * device.cores / blocks,
-        "epilogue": (config.slices == 1) * epilogue_cost * rows * columns * exposed_epilogues / config.cluster_k,
-        # For a cache line, and of the whole device: those that the other multiprocessor of a pair does not make too.
-        "unpaired_requests": a_requests + b_requests / (2 if cluster == 1 and down > 1 else 1),
-        "crowd": max(across * a.crowding, down * b.crowding),  # that queue for a line which holds several rows
-        "steps": waves * steps * depths,
-        "laps": waves * steps / config.stages,  # of the ring, each at least a memory latency
-        "memory": moved["reads"] + moved["writes"],
-        "ragged_writes": moved["writes"] * (layout.mirrors or not layout.inputs.stores_by_tma),
+        "slice_sums": (config.slices > 1) * config.slices * slice_bytes * 1e9 / device.bandwidth,
+    }
+
+
+def _storing(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
+    config, problem = layout.config, layout.inputs.problem
+    out = problem.out.transposed() if config.swap else problem.out
+    itemsize, results = 4 if config.slices > 1 else out.dtype.itemsize, work.rows * work.columns / config.cluster_k
+    # A run of results that starts within a 32-byte sector leaves L2 a partial sector at each end.
+    run = 16 * layout.store_warps if config.swap else config.tile_n if config.whole_rows else layout.patch_n
+    tile_bytes = 0 if config.swap or work.across * config.cluster_n == 1 else config.tile_n * itemsize
+    partial_share = (math.gcd(32, out.strides[2], tile_bytes) < 32) * 128 / max(min(run, out.shape[3]) * itemsize, 32)
+    # A lone warpgroup's epilogue is slow, and a short K hides only part of it.
+    exposed_epilogues = 1 + work.tiles * 4 / max(work.steps, 4) if config.alternate else work.tiles
+    return {
+        "swap": config.swap,
+        "last_store": results * itemsize * (not out.reduction),
+        "epilogue": (config.slices == 1) * layout.inputs.epilogue_cost * results * exposed_epilogues,
+        "partial_sectors": partial_share * out.byte_count * 1e9 / device.bandwidth,
+        # Whole rows take shared memory from the stages, and the tensor cores idle while the warps store them.
+        "whole_row_laps": config.whole_rows * work.waves * work.steps / config.stages,
+        "whole_row_tiles": config.whole_rows * (work.waves - 1),
     }

@@ -1,6 +1,5 @@
 """What a configuration of the Hopper kernel comes to in threads, registers and shared memory."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,13 +14,14 @@ from anygemm.generators.tensor_core.operands import (
     per_problem,
 )
 from anygemm.generators.tensor_core.results import access_bytes
-from anygemm.generators.tensor_core.schedule import Jobs, is_worth_halving
+from anygemm.generators.tensor_core.schedule import Jobs, is_bound_by_stores, is_worth_halving
 from anygemm.problem import dtypes, rewrite
 from anygemm.problem.coding import BLOCK, LINES
 from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
 
 BARRIER_BYTES = 1024
+TILE_HEIGHTS = (64, 128, 192)
 MAX_STAGES = 32
 MAX_CLUSTER = 8
 _BOOKKEEPING_REGISTERS = 32  # what a consumer needs beside its sums and its epilogue
@@ -41,6 +41,7 @@ class WgmmaConfig:
     swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
     tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
     alternate: bool = False  # each warpgroup takes whole tiles, and runs its epilogue while the other multiplies
+    whole_rows: bool = False  # the warps store each row of a tile at once, in place of TMA's patches
 
     @property
     def cluster(self) -> int:
@@ -62,9 +63,9 @@ class Inputs(NamedTuple):
         return self.a.staging_bytes + self.b.staging_bytes
 
 
-def half_of(device: CudaDevice) -> int:
-    """The shared memory of a block that leaves room for another. The driver keeps 1 KiB of each block's."""
-    return device.shared_memory_per_core // 2 - 1024
+def share_of(device: CudaDevice, blocks: int) -> int:
+    """The shared memory for each of so many blocks on one multiprocessor. The driver keeps 1 KiB of each block's."""
+    return device.shared_memory_per_core // blocks - 1024
 
 
 @per_problem
@@ -86,6 +87,18 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     if out.reduction:
         cost += _FOLDING_COST * out.reduction.words
     return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
+
+
+def tile_widths(inputs: Inputs, tile_m: int) -> range:
+    """Those that the instructions take, up to the widest whose sums may fit in a warpgroup's registers."""
+    arithmetic = inputs.arithmetic
+    unit = 8 if arithmetic.a.itemsize > 1 and not arithmetic.split else 16
+    widest = 200 if tile_m > 128 else 256
+    if arithmetic.split:
+        widest = 80 if tile_m > 128 else 128
+    elif arithmetic.a in dtypes.FLOAT8S and tile_m > 128:
+        widest = 160
+    return range(unit, widest + 1, unit)
 
 
 def may_alternate(inputs: Inputs) -> bool:
@@ -114,10 +127,8 @@ class Layout:
         # A split product's cross terms, and a cluster's parts of K, are added in an order that depends on the place.
         is_uneven = arithmetic.split or config.cluster_k > 1
         self.mirrors = problem.is_symmetric and (is_uneven or is_worth_halving(problem, self.height, self.width))
-        self.stores_by_tma = inputs.stores_by_tma or config.slices > 1
-        # Small tiles always carry the code that divides K, so that there are fewer kernels to compile.
-        is_small = tile_m * tile_n <= 128 * 128 and not (config.alternate or problem.out.reduction)
-        self.may_divide_k = config.cluster_k > 1 or is_small
+        self.stores_by_tma = (inputs.stores_by_tma or config.slices > 1) and not config.whole_rows
+        self.divides_k = config.cluster_k > 1
 
         # Sums that are added up step by step need a second set of registers, and a split product a third.
         self.partial_n = 0
@@ -127,37 +138,44 @@ class Layout:
         is_in_halves = (
             self.coding and self.coding.group >= BLOCK // 2 and is_decoded_in_halves(self.coding, arithmetic.a)
         )
-        self.scales_sums = bool(is_in_halves) and tile_n == 16
+        self.scales_sums = bool(is_in_halves) and tile_n <= 16
         self.a_in_registers = bool(self.coding) or (arithmetic.is_tf32 and not a.k_major)
         sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
         sum_registers = sum_columns // 2 + 16 * self.a_in_registers
         self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
-        self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 1
+        if self.scales_sums and (tile_m, tile_n) == (64, 8) and not epilogue_cost:
+            self.resident_blocks = 4
+        self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 2
         self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)
         decoding_registers = _DECODING_REGISTERS * bool(self.coding)
         self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers - decoding_registers
 
-        self.b_swizzle = STEP_BYTES if b.k_major else math.gcd(128, tile_n * arithmetic.b.itemsize)
+        self.b_swizzle = (
+            STEP_BYTES if b.k_major else min(128, max(32, power_of_two_above(tile_n * arithmetic.b.itemsize)))
+        )
+        self.b_lines = tile_n if b.k_major else round_up(tile_n, self.b_swizzle // arithmetic.b.itemsize)
         self.a_rows = tile_m
         if a.k_major and not arithmetic.split:
-            self.a_rows = min(tile_m, ceil_div(problem.m, 8 * config.cluster_n) * 8 * config.cluster_n)
+            self.a_rows = min(tile_m, round_up(problem.m, 8))
         self.a_bytes = self.a_rows * STEP_BYTES
         if self.coding:
             self.a_bytes = round_up(tile_m // LINES * self.coding.block_bytes, 1024)
-        self.stage_bytes = (1 + arithmetic.split) * (self.a_bytes + tile_n * arithmetic.step_bytes)
+        self.stage_bytes = (1 + arithmetic.split) * (self.a_bytes + self.b_lines * arithmetic.step_bytes)
         # What is read past a shortened A in the last stage.
         self.overrun = 0 if self.coding else max(0, tile_m * STEP_BYTES - self.stage_bytes)
 
         # A patch's operands are all loaded at once.
         operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.slices == 1)
-        self.patch_n = math.gcd(tile_n, 32 if operand_bytes > (2 if config.alternate else 4) else 64, 128 // out_bytes)
-        self.patches = tile_n // self.patch_n
+        widest = 32 if operand_bytes > (2 if config.alternate else 4) else 64
+        self.patch_n = min(power_of_two_above(max(tile_n, 16)), widest, 128 // out_bytes)
+        self.patches = ceil_div(tile_n, self.patch_n)
+        self.store_warps = 4 if config.swap and out_bytes == 2 and not (self.divides_k or self.mirrors) else 1
         self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # of one patch for each warp
 
         self.holds_finished = out_bytes == 2
         self.held_patches = 0
-        is_busy = self.partial_n or self.may_divide_k or config.alternate or epilogue_cost or problem.groups
-        if self.resident_blocks == 1 and not is_busy:
+        is_busy = self.partial_n or self.divides_k or config.alternate or epilogue_cost or problem.groups
+        if self.resident_blocks == 1 and not (is_busy or config.whole_rows or is_bound_by_stores(problem)):
             room = max(0, self.spare_registers - 40 * (not self.stores_by_tma) - 24 * self.a_in_registers)
             self.held_patches = min(self.patches, room // (self.patch_n // (4 if self.holds_finished else 2)))
 
@@ -174,8 +192,10 @@ class Layout:
         return max(config.stages * self.stage_bytes + self.overrun, letters * 16 * self.patch_n * 4)
 
     def patch_buffers(self, limit: int) -> int:
-        """For each warp: two, if there is room."""
-        return 2 if self.patches > 1 and BARRIER_BYTES + 2 * self.buffer_bytes + self._stages_bytes() <= limit else 1
+        """For each warp: a whole tile's for `whole_rows`, and else two if there is room."""
+        if self.config.whole_rows:
+            return self.patches
+        return max(1, min(self.patches, 2, (limit - BARRIER_BYTES - self._stages_bytes()) // self.buffer_bytes))
 
     def shared_memory(self, limit: int) -> int:
         return BARRIER_BYTES + self.patch_buffers(limit) * self.buffer_bytes + self._stages_bytes()
@@ -184,6 +204,6 @@ class Layout:
         """How many fit in `limit` bytes. A fourth stage is worth more than a second patch buffer."""
         one, two = (
             (limit - BARRIER_BYTES - buffers * self.buffer_bytes - self.overrun) // self.stage_bytes
-            for buffers in (1, min(2, self.patches))
+            for buffers in ((self.patches,) * 2 if self.config.whole_rows else (1, min(2, self.patches)))
         )
         return min(MAX_STAGES, max(two, min(one, 4) if self.resident_blocks == 1 else 0))

@@ -26,7 +26,7 @@ def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut |
     height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
     down, across, wave = ceil_div(problem.m, height), ceil_div(problem.n, width), device.cores // config.cluster
     waves, excess = divmod(down * across, wave)
-    band = band_height(down, height)
+    band = band_height(problem, height)
     last_band = (down - 1) // band
     top = last_band * band
     rows, columns = ceil_div(excess, across), ceil_div(excess, down - top)

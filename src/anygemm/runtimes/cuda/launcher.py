@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,18 +13,19 @@ from anygemm import probing
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda.arguments import ArgumentBlock
 from anygemm.runtimes.cuda.driver import CONFIG_BYTES, STREAM_FIELD, Context, as_argument, call, check, cu, entry_point
+from anygemm.runtimes.cuda.streams import is_capturing, latest_nodes
 
 
-def _launch_config(launch: GpuLaunch, grid_x: int, may_start_early: bool) -> Any:
+def _launch_config(launch: GpuLaunch, grid_z: int, may_start_early: bool) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid_x, *launch.grid[1:]
+    config.gridDimX, config.gridDimY, config.gridDimZ = *launch.grid[:2], grid_z
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
     config.sharedMemBytes = launch.shared_memory
     attributes = []
-    if launch.cluster > 1:
+    if launch.cluster != (1, 1):
         cluster = cu.CUlaunchAttribute()
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = *launch.cluster, 1
         attributes.append(cluster)
     if launch.starts_early and may_start_early:
         early = cu.CUlaunchAttribute()
@@ -57,24 +59,33 @@ def _stream_field(config: Any) -> Any:
 
 def _resident_blocks(launch: GpuLaunch, function: Any, device: CudaDevice) -> int:
     """How many of the kernel's blocks the device runs at once."""
-    if launch.cluster > 1:
-        return launch.cluster * call(
-            cu.cuOccupancyMaxActiveClusters, function, _launch_config(launch, launch.grid[0], False)
+    if launch.cluster != (1, 1):
+        return math.prod(launch.cluster) * call(
+            cu.cuOccupancyMaxActiveClusters, function, _launch_config(launch, 1, False)
         )
     threads = launch.block[0] * launch.block[1] * launch.block[2]
     return device.cores * call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, launch.shared_memory)
 
 
+class _Signalling(threading.local):
+    nodes: tuple[int, ...] = ()  # the `latest_nodes` after this thread last captured a kernel that signals early
+
+
+_signalling = _Signalling()
+
+
 class CudaLauncher:
     def __init__(self, launch: GpuLaunch, function: Any, device: CudaDevice, context: Context) -> None:
         """The device's context must be current."""
-        grid_x = launch.grid[0]
+        *layer, grid_z = launch.grid
         if launch.persistent:
-            grid_x = max(launch.cluster, min(grid_x, _resident_blocks(launch, function, device)))
-        self._new_config = functools.partial(_launch_config, launch, grid_x, device.capability >= 90)
+            grid_z = max(1, min(grid_z, _resident_blocks(launch, function, device) // math.prod(layer)))
+        self._new_config = functools.partial(_launch_config, launch, grid_z, device.capability >= 90)
         self._arguments, self._function, self._context = launch.arguments, int(function), context
         self._launch_kernel = entry_point("cuLaunchKernelEx", may_block=True)
         self._get_context = entry_point("cuCtxGetCurrent")
+        self._signals_early = device.capability >= 90 and (launch.starts_early or launch.signals_early)
+        self._waiting_config = functools.partial(_launch_config, launch, grid_z, False)
         self._local = threading.local()
         self._latest: ArgumentBlock | None = None
 
@@ -99,8 +110,19 @@ class CudaLauncher:
         if scalars or addresses != block.addresses:
             block.update(addresses, scalars)
         stream_field.value = stream
-        if status := self._launch_kernel(*arguments):
+        if self._signals_early and is_capturing(stream):
+            self._add_to_graph(arguments, stream)
+        elif status := self._launch_kernel(*arguments):
             check(status)
+
+    def _add_to_graph(self, arguments: tuple[Any, ...], stream: int) -> None:
+        """In a graph, a kernel that may start early gains after one that lets it, and loses 0.3 us after any other."""
+        if _signalling.nodes != latest_nodes(stream):
+            config = self._waiting_config()
+            config.hStream = cu.CUstream(stream)
+            arguments = as_argument(config.getPtr()), *arguments[1:]
+        check(self._launch_kernel(*arguments))
+        _signalling.nodes = latest_nodes(stream)
 
     def native(self) -> bytes | None:
         """For generated code to do the same, once it has been called. The result lives as long as the launcher."""

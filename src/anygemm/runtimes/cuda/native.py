@@ -22,6 +22,7 @@ class _Head(NamedTuple):
     """Of a record. The launch's configuration follows, then its arguments' offsets, its patches and its arguments."""
 
     cuCtxGetCurrent: int
+    cuStreamIsCapturing: int
     cuTensorMapReplaceAddress: int
     cuLaunchKernelEx: int
     context: int
@@ -42,6 +43,9 @@ class Enqueue(Routine):
             _succeed(code.call(head.cuCtxGetCurrent, current))
             with code.when(current.load().differs(head.context)):
                 code.leave(1)
+            with code.when(stream.differs(0)):  # a graph's launches are left to Python, which looks at its nodes
+                _succeed(code.call(head.cuStreamIsCapturing, stream, current))
+                _succeed(current.load())
             code.copy(config, given := record + WORD * len(_Head._fields), CONFIG_BYTES)
             (config + STREAM_FIELD).store(stream)
 

@@ -55,6 +55,12 @@ def is_capturing(stream: int) -> bool:
     return state.value != 0
 
 
+def latest_nodes(stream: int) -> tuple[int, ...]:
+    """The number of a stream's capture, and then the nodes of its graph that the next launch will follow."""
+    _, capture, _, nodes, *_ = call(cu.cuStreamGetCaptureInfo, stream)
+    return int(capture), *map(int, nodes)
+
+
 def callers_streams(index: int) -> list[int]:
     """The current streams of the libraries that have one, unless it is the default, which cannot be captured."""
     # A library that another thread is still importing lacks its `cuda`.

@@ -65,6 +65,11 @@ struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {
     T items[COUNT];
 };
 
+template <bool CONDITION, class IfTrue, class IfFalse>
+struct Either { using Type = IfTrue; };
+template <class IfTrue, class IfFalse>
+struct Either<false, IfTrue, IfFalse> { using Type = IfFalse; };
+
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // From Hopper on, a launch may start while the one ahead of it still runs. Every thread waits for that one to end

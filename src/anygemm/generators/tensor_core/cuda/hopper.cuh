@@ -5,16 +5,6 @@ struct alignas(128) TensorMap {
     char opaque[128];
 };
 
-#define SPECIAL_REGISTER(function, name)                   \
-    DEVICE int function() {                                \
-        int value;                                         \
-        asm("mov.u32 %0, %%" name ";" : "=r"(value));      \
-        return value;                                      \
-    }
-SPECIAL_REGISTER(rank_in_cluster, "cluster_ctarank")
-SPECIAL_REGISTER(cluster_index, "clusterid.x")
-SPECIAL_REGISTER(cluster_count, "nclusterid.x")
-
 // True in one lane of a converged warp, always the same one.
 DEVICE bool is_leader() {
     u32 elected;
@@ -28,7 +18,9 @@ DEVICE u32 in_block(int rank, u32 address) {
     return address;
 }
 
-DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
 
 // Stores four words in another block, and counts them on a barrier there.
 DEVICE void post(u32 target, const void* four, u32 barrier) {
@@ -47,6 +39,8 @@ DEVICE void give_turn(int group) {
     if (group) asm volatile("bar.arrive 2, 256;" ::: "memory");
     else asm volatile("bar.arrive 1, 256;" ::: "memory");
 }
+
+DEVICE void meet_warpgroup(int group) { asm volatile("bar.sync %0, 128;" ::"r"(3 + group) : "memory"); }
 
 DEVICE void barrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -70,11 +64,6 @@ DEVICE void barrier_wait(u32 barrier, int parity) {
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
-
-DEVICE void prefetch_box(const TensorMap& map, int4 at) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-                 ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
-}
 
 DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -116,15 +105,16 @@ DEVICE void wait_for_stores() {
 // Makes this thread's writes to shared memory visible to TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <bool TRANSPOSED>
+// Stores COUNT matrices of 8 x 8 halves: four, or two.
+template <bool TRANSPOSED, int COUNT>
 DEVICE void store_matrices(u32 address, const u32* pairs) {
-    if constexpr (TRANSPOSED) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
-    } else {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
-    }
+#define STORE_MATRICES(form, registers)                                                                       \
+    asm volatile("stmatrix.sync.aligned.m8n8." form ".shared.b16 [%0], {" registers "};"                      \
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[COUNT - 2]), "r"(pairs[COUNT - 1]) : "memory")
+    if constexpr (COUNT == 4 && TRANSPOSED) STORE_MATRICES("x4.trans", "%1, %2, %3, %4");
+    else if constexpr (COUNT == 4) STORE_MATRICES("x4", "%1, %2, %3, %4");
+    else if constexpr (TRANSPOSED) STORE_MATRICES("x2.trans", "%1, %2");
+    else STORE_MATRICES("x2", "%1, %2");
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -138,6 +128,7 @@ DEVICE void wait_for_products() {
 
 // Products write their registers asynchronously. This keeps the compiler from moving a use of them across a wait.
 DEVICE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <class T, int COUNT>

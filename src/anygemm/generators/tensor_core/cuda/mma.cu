@@ -1,18 +1,19 @@
-// A product on mma.sync, for compute capability 8.0 and later.
+// A product on mma.sync, for compute capability 7.5 and later.
 //
 // A block computes a TILE_M x TILE_N tile, and each of its warps a WARP_M x WARP_N part. All threads fill a ring of
 // STAGES stages with cp.async, each holding 128 bytes of K, and one barrier a step both publishes the oldest stage and
 // frees the one before it. Fragments are read one instruction's depth ahead of the products that use them.
+// TURING (7.5) has no cp.async, so there every load waits in registers for one step, and two stages are enough.
 // A SHALLOW kernel branches around whatever lies past the end of K; others multiply zeros there.
 //
-// A complex product is a real one that is twice as deep and twice as wide. An instruction takes four real parts of A
-// and then their imaginary parts. Against (re, -im) of B it gives real parts, and against (im, re) imaginary ones.
+// A complex product is a real one that is twice as deep and twice as tall. An instruction takes four real parts of B
+// and then their imaginary parts. Against (re, -im) of A it gives real parts, and against (im, re) imaginary ones.
 
 constexpr int PARTS = sizeof(Item) / sizeof(Part);
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / sizeof(Item);
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP_BYTES;
 constexpr int WARPS_ACROSS = TILE_N / WARP_N, THREADS = 32 * TILE_M / WARP_M * WARPS_ACROSS;
-constexpr int B_FRAGMENTS = WARP_N * PARTS / 16;
+constexpr int A_FRAGMENTS = WARP_M * PARTS / 16, B_FRAGMENTS = WARP_N / 16;
 extern __shared__ __align__(128) char shared[];
 
 template <class T>
@@ -27,6 +28,46 @@ DEVICE T signed_as(T value) {
     return NEGATED ? T(__longlong_as_double(__double_as_longlong(value) ^ 1ll << 63)) : value;
 }
 
+// Reads the first `bytes` of a chunk into registers. The rest of it is zeros.
+template <int CHUNK>
+DEVICE auto load_chunk(const char* chunk, int bytes) {
+    if constexpr (CHUNK == 2) {
+        u16 item = 0;
+        if (bytes) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=h"(item) : "l"(chunk));
+        return item;
+    } else {
+        Vector<u32, CHUNK / 4> words = {};
+        if (bytes == CHUNK) words = *(const decltype(words)*)chunk;
+#pragma unroll 1
+        for (int byte = 0; byte < bytes % CHUNK; ++byte) {
+#pragma unroll
+            for (int i = 0; i < CHUNK / 4; ++i) words.items[i] |= i == byte / 4 ? u8(chunk[byte]) << byte % 4 * 8 : 0;
+        }
+        return words;
+    }
+}
+
+// Starts to copy the first `bytes` of a chunk to shared memory. The rest of it arrives as zeros.
+template <int CHUNK>
+DEVICE void copy_chunk(char* target, const char* chunk, int bytes) {
+    if constexpr (CHUNK == 16) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     ::"r"(shared_address(target)), "l"(chunk), "r"(bytes) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;"
+                     ::"r"(shared_address(target)), "l"(chunk), "r"(bytes), "n"(CHUNK) : "memory");
+    }
+}
+
+DEVICE void commit_copies() {
+    if constexpr (!TURING) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int PENDING>
+DEVICE void wait_for_copies() {
+    if constexpr (!TURING) asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 // An operand's tile of LINES lines (rows of A, columns of B), in a stage just as it lies in memory. A thread moves
 // CHUNK bytes at a time. Two are too few for cp.async, so such chunks wait in registers for one step.
 template <int LINES, bool K_MAJOR, int CHUNK, bool IS_B, int ROW_RUNS, int COLUMN_RUNS>
@@ -35,7 +76,9 @@ struct OperandTile {
     static constexpr int ROWS = K_MAJOR ? LINES : STEP, ROW_BYTES = K_MAJOR ? STEP_BYTES : LINES * sizeof(Item);
     static constexpr int ROW_THREADS = ROW_BYTES / CHUNK, ROWS_AT_ONCE = THREADS / ROW_THREADS;
     static constexpr int CHUNK_ITEMS = CHUNK / sizeof(Item), OFFSET = IS_B ? TILE_M * STEP_BYTES : 0;
-    static constexpr bool BY_LDMATRIX = sizeof(Register) == 4 && (K_MAJOR || sizeof(Item) == 2), IS_HELD = CHUNK < 4;
+    static constexpr bool BY_LDMATRIX = sizeof(Register) == 4 && (K_MAJOR || sizeof(Item) == 2);
+    static constexpr bool IS_HELD = CHUNK < 4 || TURING, IS_RAGGED = IS_B ? B_RAGGED : A_RAGGED;
+    using Chunk = decltype(load_chunk<CHUNK>(nullptr, 0));
     static_assert(ROWS_AT_ONCE >= 1 && ROWS % ROWS_AT_ONCE == 0);
 
     // Rows are swizzled, so that a read of SPAN bytes from each of 128 / SPAN rows meets no bank twice.
@@ -49,7 +92,7 @@ struct OperandTile {
     i64 row_stride, step_stride;
     int first_row, first_item;  // of that chunk
     int rows_left, items_left;  // from there to the operand's edges
-    u16 held[IS_HELD ? ROWS / ROWS_AT_ONCE : 1];
+    Chunk held[IS_HELD ? ROWS / ROWS_AT_ONCE : 1];
 
     DEVICE OperandTile(const Source& view, const Tile& tile, int line, int lines, int k) : view(view) {
         const int first_k = tile.first_step * STEP;
@@ -74,7 +117,8 @@ struct OperandTile {
 
     // Starts the copy of the next step. What lies past an edge is not read, and arrives as zeros.
     DEVICE void fetch(char* stage) {
-        const int bytes = min(max(items_left, 0), CHUNK_ITEMS) * sizeof(Item), rows = bytes ? rows_left : 0;
+        // A copy of part of a chunk takes several more instructions than one of all or nothing.
+        const int bytes = IS_RAGGED ? min(max(items_left, 0), CHUNK_ITEMS) * sizeof(Item) : items_left > 0 ? CHUNK : 0;
         const char *chunk = source, *column = source;
         if constexpr (ROW_RUNS) column += view.columns.offset(first_item);
 #pragma unroll
@@ -87,18 +131,8 @@ struct OperandTile {
             }
             // Or each row's address gets registers of its own. Only float64's few, whole chunks gain by that.
             if (CHUNK < 16 || sizeof(Register) == 4) asm volatile("" : "+l"(chunk));
-            if constexpr (IS_HELD) {
-                u16& item = held[row / ROWS_AT_ONCE] = 0;
-                if (row < rows) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=h"(item) : "l"(chunk));
-            } else if constexpr (CHUNK == 16) {
-                asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                             ::"r"(shared_address(chunk_in(stage, row))), "l"(chunk), "r"(row < rows_left ? bytes : 0)
-                             : "memory");
-            } else {
-                asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;"
-                             ::"r"(shared_address(chunk_in(stage, row))), "l"(chunk), "r"(row < rows_left ? bytes : 0),
-                               "n"(CHUNK) : "memory");
-            }
+            if constexpr (IS_HELD) held[row / ROWS_AT_ONCE] = load_chunk<CHUNK>(chunk, row < rows_left ? bytes : 0);
+            else copy_chunk<CHUNK>(chunk_in(stage, row), chunk, row < rows_left ? bytes : 0);
         }
         if constexpr (ROW_RUNS) (K_MAJOR ? first_item : first_row) += STEP;
         else source += step_stride;
@@ -109,13 +143,13 @@ struct OperandTile {
     DEVICE void pass_on(char* stage, bool has_next) {
         if constexpr (IS_HELD) {
 #pragma unroll
-            for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) *(u16*)chunk_in(stage, row) = held[row / ROWS_AT_ONCE];
+            for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) *(Chunk*)chunk_in(stage, row) = held[row / ROWS_AT_ONCE];
             if (has_next) fetch(nullptr);
         }
     }
 
     // Reads 16 lines by DEPTH as four quarters. A wants the two halves of the lines side by side, B those of K.
-    // A complex B has 8 lines, and each serves both halves.
+    // A complex A has 8 lines, and each serves both halves.
     static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane, int = 0) {
         const auto line_of = [&](int quarter) { return line + 8 * (IS_B ? quarter / 2 : quarter % 2); };
         const auto k_of = [&](int quarter) { return k + DEPTH / 2 * (IS_B ? quarter % 2 : quarter / 2); };
@@ -133,14 +167,14 @@ struct OperandTile {
                          : "r"(shared_address(place(line_of(lane / 8), k_of(lane / 8) + lane % 8))) : "memory");
         } else if constexpr (PARTS == 2) {
 #pragma unroll
-            for (int i = 0; i < (IS_B ? 1 : 2); ++i) {
+            for (int i = 0; i < (IS_B ? 2 : 1); ++i) {
                 const auto item = *(const Vector<Part, 2>*)place(line + 8 * i + lane / 4, k / 2 + lane % 4);
                 const Register real = widened(item.items[0]), imaginary = widened(item.items[1]);
-                if (!IS_B) {
-                    quarters[i] = real, quarters[i + 2] = imaginary;
+                if (IS_B) {
+                    quarters[2 * i] = real, quarters[2 * i + 1] = imaginary;
                 } else {
-                    quarters[0] = real, quarters[1] = signed_as<A_CONJUGATE == B_CONJUGATE>(imaginary);
-                    quarters[2] = signed_as<B_CONJUGATE>(imaginary), quarters[3] = signed_as<A_CONJUGATE>(real);
+                    quarters[0] = real, quarters[1] = signed_as<A_CONJUGATE>(imaginary);
+                    quarters[2] = signed_as<A_CONJUGATE == B_CONJUGATE>(imaginary), quarters[3] = signed_as<B_CONJUGATE>(real);
                 }
             }
         } else {
@@ -162,12 +196,13 @@ using TileOfA = OperandTile<TILE_M, A_K_MAJOR, A_CHUNK, false, A_ROW_RUNS, A_COL
 // A step is half a block of quantised weights. For each panel a stage holds that half of the codes, then all the fields.
 struct TileOfB {
     using Source = Scattered<0, 0>;
-    static constexpr bool IS_HELD = false;
+    static constexpr bool IS_HELD = TURING;
     static constexpr int PANEL_BYTES = BLOCK_BYTES - CODE_BYTES / 2, CHUNKS = TILE_N / 16 * PANEL_BYTES / 16;
     const char* source;
     i64 panel_stride;
     int lines_left, k, k_end;
     f32 level = level_of_lane();
+    Vector<u32, 4> held[(CHUNKS + THREADS - 1) / THREADS];
 
     DEVICE TileOfB(const View& view, const Tile& tile, int line, int lines, int k_end)
         : source(view.row(0, 0, line)), panel_stride(16 * view.row_stride), lines_left(lines - line),
@@ -179,15 +214,22 @@ struct TileOfB {
             const int chunk = first + threadIdx.x, panel = chunk / (PANEL_BYTES / 16), byte = chunk * 16 % PANEL_BYTES;
             const int skipped = byte >= CODE_BYTES / 2 || k & STEP ? CODE_BYTES / 2 : 0;
             if (chunk >= CHUNKS) break;
-            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                         ::"r"(shared_address(stage + TILE_M * STEP_BYTES + 16 * chunk)),
-                           "l"(source + panel * panel_stride + (i64(k / 128) * BLOCK_BYTES + skipped + byte)),
-                           "r"(k < k_end && 16 * panel < lines_left ? 16 : 0) : "memory");
+            const char* at = source + panel * panel_stride + (i64(k / 128) * BLOCK_BYTES + skipped + byte);
+            const int bytes = k < k_end && 16 * panel < lines_left ? 16 : 0;
+            if (IS_HELD) held[first / THREADS] = load_chunk<16>(at, bytes);
+            else copy_chunk<16>(stage + TILE_M * STEP_BYTES + 16 * chunk, at, bytes);
         }
         k += STEP;
     }
 
-    DEVICE void pass_on(char*, bool) {}
+    DEVICE void pass_on(char* stage, bool has_next) {
+#pragma unroll
+        for (int first = 0; IS_HELD && first < CHUNKS; first += THREADS) {
+            const int chunk = first + threadIdx.x;
+            if (chunk < CHUNKS) ((Vector<u32, 4>*)(stage + TILE_M * STEP_BYTES))[chunk] = held[first / THREADS];
+        }
+        if (IS_HELD && has_next) fetch(nullptr);
+    }
 
     DEVICE void read(u32 (&quarters)[4], const char* stage, int line, int k, int lane, int step) const {
         const char* panel = stage + TILE_M * STEP_BYTES + line / 16 * PANEL_BYTES;
@@ -204,15 +246,15 @@ using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_CHUNK, true, B_ROW_RUNS, B_COLU
 #endif
 
 struct Fragments {
-    Register a[WARP_M / 16][4], b[B_FRAGMENTS][4];
+    Register a[A_FRAGMENTS][4], b[B_FRAGMENTS][4];
 
     DEVICE void read_b(const TileOfB& tile, const char* stage, int column, int k, int lane, int step) {
 #pragma unroll
-        for (int j = 0; j < B_FRAGMENTS; ++j) tile.read(b[j], stage, column + 16 / PARTS * j, k, lane, step);
+        for (int j = 0; j < B_FRAGMENTS; ++j) tile.read(b[j], stage, column + 16 * j, k, lane, step);
     }
 };
 
-using Sums = PartSum[WARP_M / 16][2 * B_FRAGMENTS][4];
+using Sums = PartSum[A_FRAGMENTS][2 * B_FRAGMENTS][4];
 
 // A warp's sums leave 16 rows at a time through its own patch of the stages, so that its lanes store neighbours.
 struct Writer {
@@ -224,12 +266,15 @@ struct Writer {
     int lane = threadIdx.x % 32;
     Sum (*patch)[WARP_N + 2] = (Sum(*)[WARP_N + 2])shared + threadIdx.x / 32 * 16;
 
-    DEVICE void take(const PartSum (&sums)[2 * B_FRAGMENTS][4]) const {
+    // The sums of the 16 rows that start with a given fragment of A.
+    DEVICE void take(const Sums& sums, int fragment) const {
 #pragma unroll
         for (int j = 0; j < WARP_N / 4; ++j) {
             Vector<PartSum, 2 * PARTS> pair;
 #pragma unroll
-            for (int i = 0; i < 2 * PARTS; ++i) pair.items[i] = sums[j / 2 * PARTS + i % PARTS][j % 2 * 2 + i / PARTS];
+            for (int i = 0; i < 2 * PARTS; ++i) {
+                pair.items[i] = PARTS == 2 ? sums[fragment + j % 2][j / 2][i % 2 * 2 + i / 2] : sums[fragment][j / 2][j % 2 * 2 + i];
+            }
             *(decltype(pair)*)&patch[lane / 4 + j % 2 * 8][j / 2 * 8 + lane % 4 * 2] = pair;
         }
     }
@@ -289,7 +334,7 @@ struct Writer {
                                   first_column, n, lane);
 #else
             __syncwarp();
-            take(sums[i]);
+            take(sums, i * PARTS);
             __syncwarp();
 #pragma unroll 1
             for (int x = 0; x < WARP_N; x += ROW_LANES * UNIT) store_column(x + lane % ROW_LANES * UNIT);
@@ -311,12 +356,12 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
             if (is_first || !a.IS_HELD) a.fetch(shared + stage * STAGE_BYTES);
             if (is_first || !b.IS_HELD) b.fetch(shared + stage * STAGE_BYTES);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_copies();
     };
     const auto await_oldest = [&](int stage, int step) {
         const bool has_next = !SHALLOW || step + 1 < tile.steps;
         a.pass_on(shared + stage * STAGE_BYTES, has_next), b.pass_on(shared + stage * STAGE_BYTES, has_next);
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        wait_for_copies<STAGES - 2>();
         __syncthreads();
     };
 #pragma unroll
@@ -332,9 +377,12 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
     Fragments fragments[2];
     fragments[0].read_b(b, shared, column, 0, lane, tile.first_step);
 #pragma unroll
-    for (int i = 0; i < WARP_M / 16; ++i) TileOfA::read(fragments[0].a[i], shared, row + 16 * i, 0, lane);
+    for (int i = 0; i < A_FRAGMENTS; ++i) TileOfA::read(fragments[0].a[i], shared, row + 16 / PARTS * i, 0, lane);
 #pragma unroll 1
     for (int step = 0, stage = 0, spare = STAGES - 1; step < tile.steps; ++step) {
+        // Tensor cores keep few bits of a sum of float8 products, so each step's 128 terms are summed apart.
+        Sums step_sums = {};
+        Sums& target = SUMS_STEPS_APART ? step_sums : sums;
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
             if (SHALLOW && turn && (tile.first_step + step) * STEP + turn * DEPTH / PARTS >= k) break;
@@ -347,17 +395,19 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
             Fragments &ready = fragments[turn % 2], &next = fragments[1 - turn % 2];
             next.read_b(b, shared + stage * STAGE_BYTES, column, next_k, lane, tile.first_step + step + !next_k);
 #pragma unroll
-            for (int i = 0; i < WARP_M / 16; ++i) {  // each of A's can take the registers of the one before
-                TileOfA::read(next.a[i], shared + stage * STAGE_BYTES, row + 16 * i, next_k, lane);
+            for (int i = 0; i < A_FRAGMENTS; ++i) {  // each of A's can take the registers of the one before
+                TileOfA::read(next.a[i], shared + stage * STAGE_BYTES, row + 16 / PARTS * i, next_k, lane);
 #pragma unroll
                 for (int j = 0; j < 2 * B_FRAGMENTS; ++j) {
-                    multiply(sums[i][j], ready.a[i], ready.b[j / 2][j % 2 * 2], ready.b[j / 2][j % 2 * 2 + 1]);
+                    multiply(target[i][j], ready.a[i], ready.b[j / 2][j % 2 * 2], ready.b[j / 2][j % 2 * 2 + 1]);
                 }
             }
             if (turn == 0) fetch(spare, step + STAGES - 1, false);
         }
+#pragma unroll
+        for (int i = 0; SUMS_STEPS_APART && i < WARP_M * WARP_N / 32; ++i) (&sums[0][0][0])[i] += (&step_sums[0][0][0])[i];
     }
-    asm volatile("cp.async.wait_group 0;" ::: "memory");
+    wait_for_copies<0>();
     let_next_launch_start();
     __syncthreads();
     Writer{result, tile.result_outer, tile.result_inner, tile.row + row, tile.column + column, tile.row_end, n}

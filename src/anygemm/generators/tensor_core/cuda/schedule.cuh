@@ -6,18 +6,19 @@
 // A symmetric result may have only the jobs of its lower triangle. Those are folded into a rectangle: each of the long
 // rows, from the bottom up, is completed by one of the short ones.
 
-struct Jobs {
-    int m, n;
+struct Jobs {  // what a block needs for its first load comes first
     int count;  // not known on the host for a grouped product
-    Divisor height;  // of the part of the result that a job covers
-    int width;
+    int steps;  // K steps in a part
     int across;  // jobs along N
-    Divisor per_matrix, per_band, band_height, last_band_height;
     int full_bands;
-    int side;  // of the triangle, in jobs, or 0 if all are done
-    Divisor slices, inner;  // each slice of K has its own result, along the outer batch axis
+    Divisor per_band, band_height, last_band_height;
+    int width;
+    Divisor height;  // of the part of the result that a job covers
+    int m, n;
     int parts;  // blocks of a cluster that divide a slice between them
-    int steps, longer_parts;  // K steps in a part; the first few parts take one more
+    int longer_parts;  // the first few parts take one more step
+    int side;  // of the triangle, in jobs, or 0 if all are done
+    Divisor per_matrix, slices, inner;  // each slice of K has its own result, along the outer batch axis
     int groups;
     View ends;
 };
@@ -32,22 +33,18 @@ struct Tile {
 
 struct Schedule {
     int job, stride, part, row_shift, column_shift;
+    bool is_first = true;  // no grid is larger than its jobs
     int group = -1, group_begin = 0, group_end = 0, tiles_down = 0;
 
     DEVICE bool next(const Jobs& jobs, Tile& tile) {
         const bool found = GROUPED ? find_in_groups(jobs, tile) : find_in_batch(jobs, tile);
-        job += stride;
+        job += stride, is_first = false;
         return found;
     }
 
-    DEVICE void take_steps(const Jobs& jobs, int index, Tile& tile) const {
-        tile.first_step = index * jobs.steps + min(index, jobs.longer_parts);
-        tile.steps = jobs.steps + (index < jobs.longer_parts);
-    }
-
     DEVICE bool find_in_batch(const Jobs& jobs, Tile& tile) const {
-        if (job >= jobs.count) return false;
-        int rest = job, band = jobs.per_matrix.peel(rest);
+        if (!is_first && job >= jobs.count) return false;
+        int rest = BATCHED ? job : 0, band = BATCHED ? jobs.per_matrix.peel(rest) : job;
         int across = jobs.per_band.peel(band);
         const Divisor height = band < jobs.full_bands ? jobs.band_height : jobs.last_band_height;
         int down = band * jobs.band_height.value + height.peel(across);
@@ -60,9 +57,10 @@ struct Schedule {
         tile.row = down * jobs.height.value + row_shift;
         tile.column = across * jobs.width + column_shift;
         tile.row_end = jobs.m;
-        const int slice = jobs.slices.peel(rest);
-        take_steps(jobs, slice * jobs.parts + part, tile);
-        tile.result_inner = tile.inner = jobs.inner.peel(rest);
+        const int slice = BATCHED ? jobs.slices.peel(rest) : 0, index = BATCHED ? slice * jobs.parts + part : part;
+        tile.first_step = index * jobs.steps + (BATCHED || DIVIDES_K ? min(index, jobs.longer_parts) : 0);
+        tile.steps = jobs.steps + ((BATCHED || DIVIDES_K) && index < jobs.longer_parts);
+        tile.result_inner = tile.inner = BATCHED ? jobs.inner.peel(rest) : 0;
         tile.outer = rest;
         tile.result_outer = rest * jobs.slices.value + slice;
         return true;

@@ -1,133 +1,160 @@
 // A persistent, warp-specialised product for Hopper.
 //
-// A block computes TILE_M x TILE_N tiles, one after another. One producer warp keeps the ring of stages full with
-// TMA, and runs ahead into the next tile while this one is being stored. Each consumer warpgroup multiplies 64 rows.
-// (With ALTERNATE, each multiplies all 128 rows of every other tile.)
+// A block computes TILE_M x TILE_N tiles, one after another. Two producer warps, one for A and one for B, keep the ring
+// of stages full with TMA, and run ahead into the next tile while this one is being stored. Each consumer warpgroup
+// multiplies 64 rows. (With ALTERNATE, each multiplies all 128 rows of every other tile.)
+//
 // The blocks of a cluster either share loads between neighbouring tiles, or divide K between them for a single tile.
+// The grid is one cluster along x and y, and its z counts the clusters, so a block finds its place with no division.
+//
+// A small product lasts a few thousand cycles, and each dependent instruction before the first load adds ten. So the
+// producers work out their first tile while the consumers initialise the barriers.
 
 constexpr int BLOCK_THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS);
 
+// The start of an operand, which the whole grid prefetches into L2: each thread asks for one cache line.
+struct Lookahead {
+    const char* base;
+    i64 row_stride;
+    int rows, row_bytes;
+    int line_bits;  // a row has 2^line_bits threads
+
+    DEVICE void prefetch(u32 thread) const {
+        const u32 row = thread >> line_bits, byte = thread - (row << line_bits) << 7;
+        if (row < rows && byte < row_bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(base + row * row_stride + byte));
+    }
+};
+
 struct Arguments {
-    TensorMap a, b, out;
+    TensorMap a[HALVES], b[HALVES];
+    ResultMaps out;
+    Pipeline pipeline;
+    Lookahead lookahead[2];
+    Jobs jobs;
+    Divisor parts;
+    Result result;
 #if SPLIT
     Unsplit split;
 #endif
-    Jobs jobs;
-    Pipeline pipeline;
-    Divisor parts, ranks_down;
-    Result result;
 };
 
-// Where this block stands in its cluster.
-struct Seat {
-    int rank, down, across;
-};
+// This block's place in its cluster.
+DEVICE int rank_down() { return CLUSTER_M > 1 ? blockIdx.x : 0; }
+DEVICE int rank_across() { return CLUSTER_N > 1 ? blockIdx.y : 0; }
+DEVICE int rank_along_k() { return DIVIDES_K ? blockIdx.x : 0; }
 
-// Loads this block's part of one operand's tiles.
-template <class OperandTile>
-struct Loader {
-    const Feed& feed;
-    int part;
-    u16 sharers;  // a mask of ranks
-    int offset;  // of the tile in a stage
-    int part_offset = offset + part * feed.box_rows * OperandTile::ROW_BYTES;
-    int4 origin;
-
-    DEVICE void aim(const Tile& tile, int line) { origin = OperandTile::origin(feed, part, tile, line); }
-
-    DEVICE void warm(const TensorMap& map, int step) const {
-#pragma unroll
-        for (int panel = 0; panel < OperandTile::PANELS; ++panel) {
-            prefetch_box(map, OperandTile::box(origin, panel, step));
-        }
-    }
-
-    template <bool PLAIN>
-    DEVICE void load(const TensorMap& map, int step, u32 stage, u32 barrier) const {
-#pragma unroll
-        for (int panel = 0; panel < OperandTile::PANELS; ++panel) {
-            const u32 target = stage + part_offset + panel * OperandTile::PANEL_BYTES;
-            const int4 at = OperandTile::box(origin, panel, step);
-            if (!PLAIN && feed.sharers > 1) multicast_box(target, map, at, barrier, sharers);
-            else if (!PLAIN && feed.streams) stream_box(target, map, at, barrier);
-            else load_box(target, map, at, barrier);
-        }
-    }
-};
-
-// Small tiles are only as fast as this loop, so it has a PLAIN form, with no branches for multicast or streaming.
-template <bool PLAIN>
-DEVICE void load_tile(const Arguments& arguments, const Loader<TileOfA>& a, const Loader<TileOfB>& b, const Tile& tile,
-                      int direction, Stage& stage) {
-    int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
-#pragma unroll 1
-    for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
-        barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
-        if (!is_leader()) continue;
-        barrier_expect(stage.full, CODED ? arguments.pipeline.landing_bytes : stage.stride);
-        a.load<PLAIN>(arguments.a, step, stage.start, stage.full);
-        b.load<PLAIN>(arguments.b, step, stage.start, stage.full);
-#if SPLIT
-        a.load<PLAIN>(arguments.split.a_low, step, stage.start + stage.stride / 2, stage.full);
-        b.load<PLAIN>(arguments.split.b_low, step, stage.start + stage.stride / 2, stage.full);
-#endif
-    }
+DEVICE Schedule schedule_of_block() {
+    return {int(blockIdx.z), int(gridDim.z), rank_along_k(), rank_down() * TILE_M, rank_across() * TILE_N};
 }
 
+// Masks of the ranks that need the same tile of A, and the same tile of B, as this block.
+constexpr u32 FIRST_COLUMN = (1 << CLUSTER_M) - 1, FIRST_ROW = ((1 << CLUSTER_M * CLUSTER_N) - 1) / FIRST_COLUMN;
+DEVICE u32 sharers_of_a() { return FIRST_ROW << rank_down(); }
+DEVICE u32 sharers_of_b() { return FIRST_COLUMN << rank_across() * CLUSTER_M; }
+
+// No warp may touch a barrier, its own block's or a neighbour's, before that is initialised.
+DEVICE void announce_barriers() {
+    if (SHARES_LOADS) arrive_at_cluster();
+}
+
+DEVICE void await_barriers() { SHARES_LOADS ? wait_for_cluster() : __syncthreads(); }
+
+// Loads one operand's tiles. The blocks that need the same tile each load a part of it, and multicast that.
 // The whole warp runs this, though one lane issues the copies: TMA takes its arguments from uniform registers.
-DEVICE void produce(const Arguments& arguments, Schedule schedule, const Seat& seat) {
+template <bool IS_B>
+DEVICE void produce(const Arguments& arguments) {
+    using OperandTile = typename Either<IS_B, TileOfB, TileOfA>::Type;
+    const TensorMap* maps = IS_B ? arguments.b : arguments.a;
     const Pipeline& pipeline = arguments.pipeline;
-    const int ranks_down = pipeline.b.sharers, whole_cluster = (1 << pipeline.sharers()) - 1;
-    const int top_ranks = (ranks_down == 1 ? 0xff : ranks_down == 2 ? 0x55 : 0x11) & whole_cluster;
-    Loader<TileOfA> a{pipeline.a, seat.across, u16(top_ranks << seat.down), 0};
-    Loader<TileOfB> b{pipeline.b, seat.down, u16((1 << ranks_down) - 1 << seat.across * ranks_down), pipeline.a_bytes};
+    const Feed& feed = IS_B ? pipeline.b : pipeline.a;
+    const int shift = (IS_B ? rank_down() : rank_across()) * feed.box_rows;
+    const u32 start = STAGES_START + (IS_B ? pipeline.a_bytes : 0) + shift * OperandTile::ROW_BYTES;
+    Stage stage{shared_address(shared) + start, u32(pipeline.stage_bytes), pipeline.stages};
+    const auto load = [&](u32 target, const TensorMap& map, int4 at) {
+        if ((IS_B ? CLUSTER_M : CLUSTER_N) > 1) multicast_box(target, map, at, stage.full, IS_B ? sharers_of_b() : sharers_of_a());
+        else if (IS_B ? STREAMS_B : STREAMS_A) stream_box(target, map, at, stage.full);
+        else load_box(target, map, at, stage.full);
+    };
+
+    Schedule schedule = schedule_of_block();
     Tile tile;
     if (GROUPED) wait_for_earlier_launch();
     bool more = schedule.next(arguments.jobs, tile);
-
-    // L2 is coherent, so it may be warmed while the launch ahead of this one is still running.
-#pragma unroll 1
-    for (int i = 0; more && i < min(tile.steps, pipeline.warm_steps); ++i) {
-        a.aim(tile, tile.row), b.aim(tile, tile.column);
-        if (is_leader()) a.warm(arguments.a, tile.first_step + i), b.warm(arguments.b, tile.first_step + i);
-    }
+    pin(stage.start), pin(stage.full);
+    await_barriers();
     wait_for_earlier_launch();
-
-    Stage stage{shared_address(shared) + STAGES_START, u32(HALVES * pipeline.half_bytes()),
-                full_barrier(pipeline.stages - 1)};
-    const bool is_plain = pipeline.sharers() == 1 && !pipeline.a.streams && !pipeline.b.streams;
     for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
-        a.aim(tile, tile.row), b.aim(tile, tile.column);
-        if (is_plain) load_tile<true>(arguments, a, b, tile, direction, stage);
-        else load_tile<false>(arguments, a, b, tile, direction, stage);
+        const int4 origin = OperandTile::origin(feed, shift, tile, IS_B ? tile.column : tile.row);
+        int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
+        __builtin_assume(GROUPED || tile.steps > 0);
+#pragma unroll 1
+        for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
+            barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
+            if (!is_leader()) continue;
+#pragma unroll
+            for (int i = 0; i < HALVES * OperandTile::PANELS; ++i) {
+                const int half = i / OperandTile::PANELS, panel = i % OperandTile::PANELS;
+                const u32 offset = half * stage.stride / 2 + panel * OperandTile::PANEL_BYTES;
+                load(stage.start + offset, maps[half], OperandTile::box(origin, panel, step));
+            }
+            barrier_expect(stage.full, feed.landing_bytes);
+        }
     }
+    if (IS_B) return;
     let_next_launch_start();
 
     // The block must outlive the last signals from its neighbours.
 #pragma unroll 1
-    for (int i = 0; pipeline.sharers() > 1 && i < pipeline.stages; ++i, stage.advance()) {
-        barrier_wait(stage.empty(), stage.parity ^ 1);
-    }
+    for (int i = 0; SHARES_LOADS && i < pipeline.stages; ++i, stage.advance()) barrier_wait(stage.empty(), stage.parity ^ 1);
 }
 
-DEVICE Reader reader_of(const Pipeline& pipeline, const Seat& seat, int first_row, int lane) {
-    const int sharers = pipeline.sharers(), skipped = CODED ? 0 : first_row * STEP_BYTES;
-    const u32 empty = in_block(sharers > 1 ? lane & sharers - 1 : seat.rank, full_barrier(0) + EMPTY_BARRIERS);
-    const Stage first{descriptor_units(shared + STAGES_START + skipped), u32(HALVES * pipeline.half_bytes() / 16),
-                      full_barrier(pipeline.stages - 1)};
-    return {first, u32((pipeline.a_bytes - skipped) / 16), empty - full_barrier(0), lane < sharers};
+// What a consumer warp does before its first tile.
+DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int lane) {
+    const Pipeline& pipeline = arguments.pipeline;
+    if (is_leader()) {
+        if (DIVIDES_K) barrier_init(Mail::barrier(warp), 1);
+#pragma unroll
+        for (int stage = 0; stage < MOST_STAGES; stage += CONSUMER_WARPS) {
+            if (stage >= 16 && pipeline.stages <= 16) break;
+            if (MOST_STAGES % CONSUMER_WARPS && stage + warp >= MOST_STAGES) break;
+            barrier_init(full_barrier(stage + warp), 2);
+            barrier_init(full_barrier(stage + warp) + EMPTY_BARRIERS, RELEASES);
+        }
+        publish_barriers();
+    }
+    __syncwarp();
+    announce_barriers();
+
+    // L2 is coherent, so it may be filled while the launch ahead of this one is still running.
+    const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    const u32 thread = (warp * gridDim.z * gridDim.y * gridDim.x + block) * 32 + lane;
+    arguments.lookahead[0].prefetch(thread), arguments.lookahead[1].prefetch(thread);
+    if (STORES_BY_TMA && warp == 0 && is_leader()) arguments.out.prefetch();
+
+    // A warpgroup's products end together, so one of its lanes speaks for it to each block that fills its stages. Warps
+    // that read A themselves each speak for their own.
+    const u32 rank = A_IN_REGISTERS ? lane : 4 * lane + warp % 4;
+    const u32 fillers = (sharers_of_a() | sharers_of_b()) << rank_along_k();
+    const bool signals = rank < 8 && fillers >> rank & 1;
+    const u32 empty = in_block(signals ? rank : 0, full_barrier(0) + EMPTY_BARRIERS);
+    const int skipped = CODED ? 0 : first_row * STEP_BYTES;
+    const Stage first{descriptor_units(shared + STAGES_START + skipped), u32(pipeline.stage_bytes) / 16, pipeline.stages};
+    return {first, u32(pipeline.a_bytes - skipped >> 4), empty - full_barrier(0), signals};
 }
 
 #if ALTERNATE
 // For an epilogue too long to fit between steps. Each warpgroup takes every other tile, whole, and finishes it while
 // the other has the tensor cores.
-DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& seat, int warp, int lane) {
+DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
+    Reader reader = set_up(arguments, 0, warp, lane);
+    Schedule schedule = schedule_of_block();
     const int group = warp / 4, clusters = schedule.stride;
-    Reader reader = reader_of(arguments.pipeline, seat, 0, lane);
     Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
     schedule.job += group * clusters;
     schedule.stride *= 2;
+    schedule.is_first = false;
+    await_barriers();
     wait_for_earlier_launch();
     Tile tile;
     for (bool waits = group; schedule.next(jobs, tile); waits = true) {
@@ -152,13 +179,15 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
     wait_for_stores<0>();
 }
 #else
-DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& seat, int warp, int lane) {
+DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
-    Reader reader = reader_of(arguments.pipeline, seat, warp / 4 * 64, lane);
+    Reader reader = set_up(arguments, warp / 4 * 64, warp, lane);
+    Schedule schedule = schedule_of_block();
     Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
     Tile next;
     if (GROUPED) wait_for_earlier_launch();
     bool more = schedule.next(jobs, next);
+    await_barriers();
     wait_for_earlier_launch();
     while (more) {
         const Tile tile = next;
@@ -185,7 +214,7 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
 #if SPLIT
         if (tile.steps > 0) unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
 #endif
-        writer.take(sums.totals, {arguments.parts, seat.rank, warp, lane}, tile, 16 * warp);
+        writer.take(sums.totals, {arguments.parts, rank_along_k(), warp, lane}, tile, 16 * warp);
 #pragma unroll 1
         while (HELD_PATCHES && writer.waiting && !more) writer.resume();
     }
@@ -194,37 +223,23 @@ DEVICE void consume(const Arguments& arguments, Schedule schedule, const Seat& s
 #endif
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
+#if CLUSTER_M * CLUSTER_N > 1
+__cluster_dims__(CLUSTER_M, CLUSTER_N, 1)
+#endif
 wgmma(const __grid_constant__ Arguments arguments) {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    const Pipeline& pipeline = arguments.pipeline;
-    if (is_leader()) {
-        if (warp < 2 + STORES_BY_TMA) prefetch_map((&arguments.a)[warp]);
-        if (MAY_DIVIDE_K) barrier_init(Mail::barrier(warp), 1);
-#pragma unroll 1
-        for (int stage = warp; stage < pipeline.stages; stage += BLOCK_THREADS / 32) {
-            barrier_init(full_barrier(stage), 1);
-            barrier_init(full_barrier(stage) + EMPTY_BARRIERS, (ALTERNATE ? 4 : CONSUMER_WARPS) * pipeline.sharers());
-        }
-        publish_barriers();
-    }
-    __syncthreads();
-    if (pipeline.sharers() > 1) meet_cluster();
-
-    const bool divides_k = MAY_DIVIDE_K && arguments.jobs.parts > 1;
-    Seat seat{rank_in_cluster()};
-    seat.across = divides_k ? 0 : seat.rank;
-    seat.down = arguments.ranks_down.peel(seat.across);
-    const Schedule schedule{cluster_index(), cluster_count(), divides_k ? seat.rank : 0,
-                            seat.down * TILE_M, seat.across * TILE_N};
-
-    // For large tiles the producer brings a whole warpgroup, so that it can hand its registers to the consumers.
+    // For large tiles the producers bring a whole warpgroup, so that it can hand its registers to the consumers.
     if (warp >= CONSUMER_WARPS) {
-        if constexpr (PRODUCER_WARPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-        if (warp == CONSUMER_WARPS) produce(arguments, schedule, seat);
+        if (is_leader()) prefetch_map(warp % 2 ? arguments.b[0] : arguments.a[0]);
+        announce_barriers();
+        if constexpr (PRODUCER_WARPS == 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+        if (warp == CONSUMER_WARPS) produce<false>(arguments);
+        else if (PRODUCER_WARPS == 2 || warp == CONSUMER_WARPS + 1) produce<true>(arguments);
+        else await_barriers();
         __syncwarp();
-        if (divides_k) meet_cluster();  // in Mail::exchange
+        if (DIVIDES_K) meet_cluster();  // in Mail::exchange
     } else {
-        if constexpr (PRODUCER_WARPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-        consume(arguments, schedule, seat, warp, lane);
+        if constexpr (PRODUCER_WARPS == 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+        consume(arguments, warp, lane);
     }
 }

@@ -2,71 +2,69 @@
 //
 // A stage holds 128 bytes of K for the tile's lines (rows of A, columns of B): A, then B, and both again for the low
 // halves of a split product. Its `full` barrier completes when all of its bytes have landed, and its `empty` barrier
-// when every consumer warp of every block that shares loads has finished reading it.
+// when the consumers of every block that it is multicast to have finished reading it.
 // If A is quantised weights, a stage holds one block of each of its panels, and so two such depths of B.
 
 constexpr int CONSUMER_WARPS = TILE_M / 16;
+constexpr bool SHARES_LOADS = CLUSTER_M * CLUSTER_N > 1;
+// The arrivals that complete an empty barrier: see `set_up`.
+constexpr int RELEASES = (ALTERNATE ? 1 : TILE_M / 64) * (A_IN_REGISTERS ? 4 : 1) * (CLUSTER_M + CLUSTER_N - 1);
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
 constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED ? 2 : 1;
 
 // Shared memory holds the barriers, then each warp's patches of the result, then the stages.
-constexpr int EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
+constexpr int MOST_STAGES = 32, EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
 constexpr int PATCH_BYTES = 16 * PATCH_N * sizeof(Out);
 constexpr int STAGES_START = PATCHES_START + CONSUMER_WARPS * PATCH_BUFFERS * PATCH_BYTES;
 extern __shared__ __align__(1024) char shared[];
 
-// How an operand's tile is fetched. The blocks that need the same tile each load a part and multicast it.
+// How an operand's tile is fetched.
 struct Feed {
-    int sharers;
-    int box_rows;  // of one part
+    int box_rows;  // that this block loads
+    int landing_bytes;  // in one stage, from all the blocks that share the tile
     int outer_step, inner_step;  // 0 along a batch axis that is broadcast, else 1
-    int streams;  // whether it is large and read only once, and so should leave L2 first
 };
 
 struct Pipeline {
-    int stages;
+    int stages, stage_bytes;
     // A result with few rows leaves out the rest of A's tile. The products then read on into whatever follows, which
     // only reaches rows that are never stored.
     int a_bytes;
-    int landing_bytes;  // of a stage of quantised weights, which has gaps and leaves out rows of B likewise
-    Feed a, b;
-    int warm_steps;  // that are fetched into L2 ahead of time
     int turn;  // -1 if every other tile runs through K backwards, to start on what is still in L2; else 1
-
-    DEVICE int half_bytes() const { return a_bytes + DEPTHS * TILE_N * STEP_BYTES; }
-    DEVICE int sharers() const { return a.sharers * b.sharers; }
+    Feed a, b;
 };
 
 DEVICE u32 descriptor_units(const char* pointer) { return (shared_address(pointer) & 0x3ffff) / 16; }
 
 DEVICE u32 full_barrier(int stage) { return shared_address(shared) + 8 * stage; }
 
-// A place in the ring. Tensor cores wait for whatever a step takes beyond its products, so it moves by additions alone.
+// A place in the ring. It moves relative to itself, as the address of shared memory takes long to read in a cluster.
 struct Stage {
-    u32 first_start, stride, last_full;
-    u32 start = first_start, full = full_barrier(0), parity = 0;
+    u32 start, stride;
+    int stages;
+    u32 full = full_barrier(0), parity = 0;
+    int index = 0;
 
     DEVICE u32 empty() const { return full + EMPTY_BARRIERS; }
 
     DEVICE void advance() {
-        const bool wraps = full == last_full;
-        start = wraps ? first_start : start + stride;
-        full = wraps ? full_barrier(0) : full + 8;
-        parity ^= wraps;
+        const bool wraps = ++index == stages;
+        const int change = wraps ? 1 - stages : 1;
+        index = wraps ? 0 : index;
+        start += change * stride, full += change * 8, parity ^= wraps;
     }
 };
 
 // An operand's tile within a stage. K-major, it is one panel with a swizzled row of 128 bytes for each line. Otherwise
-// it is several panels, each SWIZZLE bytes of lines wide, with a row for each K.
+// it is several panels, each SWIZZLE bytes of lines wide, with a row for each K. The last panel may reach past the tile.
 template <int LINES, bool K_MAJOR, int SWIZZLE>
 struct OperandTile {
     static constexpr int PANEL_LINES = K_MAJOR ? LINES : SWIZZLE / ITEM_BYTES;
-    static constexpr int PANELS = K_MAJOR ? DEPTHS : LINES / PANEL_LINES;
+    static constexpr int PANELS = K_MAJOR ? DEPTHS : (LINES + PANEL_LINES - 1) / PANEL_LINES;
     static constexpr int PANEL_BYTES = PANEL_LINES * STEP_BYTES, ROW_BYTES = SWIZZLE;
 
     // The coordinates of this block's part of the first panel, at step 0.
-    static DEVICE int4 origin(const Feed& feed, int part, const Tile& tile, int line) {
-        const int shift = part * feed.box_rows;
+    static DEVICE int4 origin(const Feed& feed, int shift, const Tile& tile, int line) {
         const int inner = tile.inner * feed.inner_step, outer = tile.outer * feed.outer_step;
         return K_MAJOR ? make_int4(0, line + shift, inner, outer) : make_int4(line, shift, inner, outer);
     }

@@ -1,7 +1,6 @@
 // Turns the sums of a split product back into float32's range. See split.cu for the halves and their scales.
 
 struct Unsplit {
-    TensorMap a_low, b_low;
     View a, b;  // the float32 operands, a line to a row
     View a_scales, b_scales;  // an int for each line: twice its exponent, plus 1 if the line is wide
     int k;

@@ -3,15 +3,40 @@
 // A warp owns 16 rows of the tile. Lane l holds sums[4 * i + 2 * h + j] for row l / 4 + 8 * h and column
 // 8 * i + 2 * (l % 4) + j. The rows leave in patches of PATCH_N columns, through the warp's own swizzled buffers in
 // shared memory, so warps never wait for each other. TMA stores a patch if it can, and the warp's lanes otherwise.
-// If the operands were SWAPPED, the result's columns are contiguous, and a buffer holds its patch by columns.
+// If the operands were SWAPPED, the result's columns are contiguous, and a buffer holds its patch by columns. Those of
+// one warp would be too short for TMA, so STORE_WARPS warps share a buffer.
 
-constexpr int SUMS = TILE_N / 2, PATCHES = TILE_N / PATCH_N, PATCH_SUMS = PATCH_N / 2;
+constexpr int SUMS = TILE_N / 2, PATCHES = (TILE_N + PATCH_N - 1) / PATCH_N, PATCH_SUMS = PATCH_N / 2;
 
-DEVICE int swizzled(int row, int column) {
-    constexpr int LINE_BYTES = (SWAPPED ? 16 : PATCH_N) * sizeof(Out);
-    const int offset = SWAPPED ? column * LINE_BYTES + row * sizeof(Out) : row * LINE_BYTES + column * sizeof(Out);
-    return offset ^ (offset >> 3 & (LINE_BYTES - 16));
-}
+// The last patch is narrower if PATCH_N does not divide the tile.
+DEVICE constexpr int columns_of(int patch) { return patch < TILE_N / PATCH_N ? PATCH_N : TILE_N % PATCH_N; }
+
+struct ResultMaps {
+    TensorMap whole;
+#if TILE_N % PATCH_N
+    TensorMap narrower;
+
+    DEVICE const TensorMap& of(int patch) const { return patch < TILE_N / PATCH_N ? whole : narrower; }
+    DEVICE void prefetch() const { prefetch_map(whole), prefetch_map(narrower); }
+#else
+    DEVICE const TensorMap& of(int) const { return whole; }
+    DEVICE void prefetch() const { prefetch_map(whole); }
+#endif
+};
+
+// A patch in shared memory. Its lines are swizzled if their length is a power of two.
+struct Buffer {
+    char* start;
+    int columns;
+    int first_row;  // of this warp
+
+    DEVICE char* at(int row, int column) const {
+        const int line_bytes = (SWAPPED ? 16 * STORE_WARPS : STORES_BY_TMA ? columns : PATCH_N) * sizeof(Out);
+        const int offset = SWAPPED ? column * line_bytes + (first_row + row) * sizeof(Out)
+                                   : row * line_bytes + column * sizeof(Out);
+        return start + (line_bytes & line_bytes - 1 ? offset : offset ^ (offset >> 3 & line_bytes - 16));
+    }
+};
 
 // A lane's part of a patch, as it is stored. Halves are packed in pairs.
 template <int BYTES = sizeof(Out)>
@@ -20,15 +45,16 @@ struct Patch {
 
     DEVICE void set(int i, Work first, Work second) { pairs[i] = {narrow<Out>(first), narrow<Out>(second)}; }
 
-    DEVICE void write(char* buffer, int lane) const {
+    DEVICE void write(const Buffer& buffer, int lane) const {
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
+            if (4 * i >= buffer.columns) break;
             const int row = lane / 4 + i % 2 * 8, column = i / 2 * 8 + lane % 4 * 2;
             if constexpr (SWAPPED) {
-                *(Out*)(buffer + swizzled(row, column)) = pairs[i].items[0];
-                *(Out*)(buffer + swizzled(row, column + 1)) = pairs[i].items[1];
+                *(Out*)buffer.at(row, column) = pairs[i].items[0];
+                *(Out*)buffer.at(row, column + 1) = pairs[i].items[1];
             } else {
-                *(Vector<Out, 2>*)(buffer + swizzled(row, column)) = pairs[i];
+                *(Vector<Out, 2>*)buffer.at(row, column) = pairs[i];
             }
         }
     }
@@ -41,20 +67,26 @@ struct Patch<2> {
     template <class T>
     DEVICE void set(int i, T first, T second) { pairs[i] = narrow_pair<Out>(first, second); }
 
-    DEVICE void write(char* buffer, int lane) const {
-        const int row = SWAPPED ? lane & 8 : lane % 16, column = lane / 16 * 8 + (SWAPPED ? lane % 8 : 0);
+    DEVICE void write(const Buffer& buffer, int lane) const {
+        const int row = SWAPPED ? lane & 8 : lane % 16, column = SWAPPED ? lane % 8 : 0;
 #pragma unroll
-        for (int i = 0; i < PATCH_N / 16; ++i) {
-            store_matrices<SWAPPED>(shared_address(buffer) + swizzled(row, 16 * i + column), pairs + 4 * i);
+        for (int first = 0; first < PATCH_N; first += 16) {
+            if (first + 16 <= buffer.columns) {
+                store_matrices<SWAPPED, 4>(shared_address(buffer.at(row, first + lane / 16 * 8 + column)), pairs + first / 4);
+            } else if (first < buffer.columns) {
+                store_matrices<SWAPPED, 2>(shared_address(buffer.at(row, first + column)), pairs + first / 4);
+            }
         }
     }
 };
 
-// Stores the top left corner of a patch, with neighbouring lanes on neighbouring addresses.
-DEVICE void copy_patch(const char* buffer, const View& out, char* target, int rows, int columns, int lane) {
+// Stores the top left corner of so many patches side by side, whose buffers follow one another. Neighbouring lanes take
+// neighbouring addresses.
+template <int COUNT>
+DEVICE void copy_patches(const Buffer& buffer, const View& out, char* target, int rows, int columns, int lane) {
     using Unit = Vector<u8, STORE_BYTES>;
     pin(lane);  // or its many offsets are worked out once, and crowd the sums out of their registers
-    constexpr int UNIT_COLUMNS = STORE_BYTES / sizeof(Out), UNITS = PATCH_N / UNIT_COLUMNS;
+    constexpr int UNIT_COLUMNS = STORE_BYTES / sizeof(Out), UNITS = (COUNT == 3 ? 4 : COUNT) * PATCH_N / UNIT_COLUMNS;
     constexpr int ROW_LANES = UNITS < 32 ? UNITS : 32, ROWS_AT_ONCE = 32 / ROW_LANES;
     const i64 column_stride = OUT_ROW_MAJOR ? sizeof(Out) : out.column_stride;
     const int first_column = lane % ROW_LANES * UNIT_COLUMNS;
@@ -63,25 +95,25 @@ DEVICE void copy_patch(const char* buffer, const View& out, char* target, int ro
     for (int first_row = 0; first_row < 16; first_row += ROWS_AT_ONCE, target += ROWS_AT_ONCE * out.row_stride) {
         const int row = first_row + lane / ROW_LANES;
 #pragma unroll
-        for (int shift = 0; shift < PATCH_N; shift += ROW_LANES * UNIT_COLUMNS) {
-            const Unit unit = *(const Unit*)(buffer + swizzled(row % 16, first_column + shift));
-            const bool inside = row < min(rows, 16) && first_column + shift < columns;
-            if (inside) *(Unit*)(target + shift * column_stride) = unit;
+        for (int shift = 0; shift < COUNT * PATCH_N; shift += ROW_LANES * UNIT_COLUMNS) {
+            const u32 column = first_column + shift;
+            const Unit unit = *(const Unit*)(buffer.at(row % 16, column % PATCH_N) + column / PATCH_N * PATCH_BYTES);
+            if (row < min(rows, 16) && int(column) < columns) *(Unit*)(target + shift * column_stride) = unit;
         }
     }
 }
 
 // Stores the part of a patch that is not above the diagonal, in the mirror image of its place. Neighbouring lanes take
 // neighbouring rows, and so neighbouring addresses there.
-DEVICE void mirror_patch(const char* buffer, const View& out, int outer, int inner, int first_row, int first_column,
+DEVICE void mirror_patch(const Buffer& buffer, const View& out, int outer, int inner, int first_row, int first_column,
                          int n, int lane) {
     pin(lane);
     const int row = first_row + lane % 16;
     char* target = out.element(outer, inner, first_column + lane / 16, row);
-    const int columns = row < n ? row + 1 - first_column : 0;
+    const int columns = row < n ? min(row + 1 - first_column, buffer.columns) : 0;
 #pragma unroll 8
     for (int column = lane / 16; column < PATCH_N; column += 2, target += 2 * out.row_stride) {
-        const Out value = *(const Out*)(buffer + swizzled(lane % 16, column));
+        const Out value = *(const Out*)buffer.at(lane % 16, column);
         if (column < columns) *(Out*)target = value;
     }
 }
@@ -104,20 +136,21 @@ struct Mail {
     DEVICE u32 exchange(const Sum (&sums)[SUMS], bool has_rows) const {
         meet_cluster();  // no block needs its stages any more
         if (!has_rows) return 0;
-        u32 owned = 0;
+        u32 owned = 0, owned_columns = 0;
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch) {
             int number = warp * PATCHES + patch;
             const int owner = parts.peel(number);
             owned |= u32(owner == rank) << patch;
+            owned_columns += owner == rank ? columns_of(patch) : 0;
             if (owner == rank) continue;
             const u32 letter = in_block(owner, shared_address(letters(patch)) + (rank - (rank > owner)) * LETTER_BYTES);
 #pragma unroll
             for (int i = 0; i < PATCH_SUMS; i += 4) {
-                post(letter + 128 * i, sums + patch * PATCH_SUMS + i, in_block(owner, barrier(warp)));
+                if (2 * i < columns_of(patch)) post(letter + 128 * i, sums + patch * PATCH_SUMS + i, in_block(owner, barrier(warp)));
             }
         }
-        if (lane == 0) barrier_expect(barrier(warp), __popc(owned) * (parts.value - 1) * LETTER_BYTES);
+        if (lane == 0) barrier_expect(barrier(warp), owned_columns * (parts.value - 1) * 16 * sizeof(Sum));
         barrier_wait(barrier(warp), 0);
         return owned;
     }
@@ -128,6 +161,7 @@ struct Mail {
         for (int sender = 1; sender < parts.value; ++sender, letter += LETTER_BYTES) {
 #pragma unroll
             for (int i = 0; i < PATCH_SUMS; i += 4) {
+                if (2 * i >= columns_of(patch)) break;
                 const auto four = *(const Vector<Sum, 4>*)(letter + 128 * i);
 #pragma unroll
                 for (int j = 0; j < 4; ++j) add_to(totals[i + j], four.items[j]);
@@ -141,7 +175,7 @@ struct Mail {
 // trivial epilogue fits there; see ALTERNATE for the others.
 struct Writer {
     const Result& result;
-    const TensorMap& out_map;
+    const ResultMaps& maps;
     int n, warp, lane;
     int next_buffer = 0;
 
@@ -177,13 +211,15 @@ struct Writer {
 
     DEVICE void send(const Patch<>& finished, int patch) {
         const int column = first_column + patch * PATCH_N;
-        char* buffer = shared + PATCHES_START + (warp * PATCH_BUFFERS + next_buffer) * PATCH_BYTES;
+        const int place = warp / STORE_WARPS * PATCH_BUFFERS + (WHOLE_ROWS ? patch : next_buffer), shift = 16 * (warp % STORE_WARPS);
+        const Buffer buffer{shared + PATCHES_START + place * STORE_WARPS * PATCH_BYTES, columns_of(patch), shift};
+        const auto meet_sharers = [&] { STORE_WARPS > 1 ? meet_warpgroup(warp / 4) : __syncwarp(); };
         if (++next_buffer == PATCH_BUFFERS) next_buffer = 0;
         if (STORES_BY_TMA) wait_for_stores<PATCH_BUFFERS - 1>();
-        __syncwarp();
+        meet_sharers();
         finished.write(buffer, lane);
         if (STORES_BY_TMA) publish_shared();
-        __syncwarp();
+        meet_sharers();
         if (MIRRORS) mirror_patch(buffer, result.out, outer, inner, row, column, n, lane);
         if (MIRRORS && column + PATCH_N > row) {  // on the diagonal: mirrored into a transposed view, it is in place
             const View& out = result.out;
@@ -191,10 +227,10 @@ struct Writer {
             mirror_patch(buffer, transposed, outer, inner, row, column, n, lane);
         } else if (!STORES_BY_TMA || (GROUPED && rows < 16)) {  // TMA clips at the result's edge, not at a group's end
             char* target = result.out.element(outer, inner, row, column);
-            copy_patch(buffer, result.out, target, rows, n - column, lane);
-        } else if (is_leader()) {
+            if (!WHOLE_ROWS) copy_patches<1>(buffer, result.out, target, rows, min(n - column, buffer.columns), lane);
+        } else if (shift == 0 && is_leader()) {
             const int4 at = SWAPPED ? make_int4(row, column, inner, outer) : make_int4(column, row, inner, outer);
-            store_box(out_map, at, shared_address(buffer));
+            store_box(maps.of(patch), at, shared_address(buffer.start));
         }
         if (STORES_BY_TMA) commit_stores();
     }
@@ -207,14 +243,14 @@ struct Writer {
 #else
         outer = tile.result_outer, inner = tile.result_inner, first_column = tile.column;
         row = tile.row + first_row, rows = tile.row_end - row;
-        owned = MAY_DIVIDE_K && mail.parts.value > 1 ? mail.exchange(sums, rows > 0) : rows > 0 ? ~0u : 0;
+        owned = DIVIDES_K ? mail.exchange(sums, rows > 0) : rows + 16 * (warp % STORE_WARPS) > 0 ? ~0u : 0;
         waiting = HELD_PATCHES;
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch) {
             Vector<Sum, PATCH_SUMS> totals;
 #pragma unroll
-            for (int i = 0; i < PATCH_SUMS; ++i) totals.items[i] = sums[patch * PATCH_SUMS + i];
-            if (MAY_DIVIDE_K && stores(patch)) mail.add_letters(totals.items, patch);
+            for (int i = 0; i < PATCH_SUMS; ++i) totals.items[i] = 2 * i < columns_of(patch) ? sums[patch * PATCH_SUMS + i] : 0;
+            if (DIVIDES_K && stores(patch)) mail.add_letters(totals.items, patch);
             if (const int place = patch - (PATCHES - HELD_PATCHES); place >= 0) {
 #if HOLDS_FINISHED
                 held[place] = finish(totals, patch);
@@ -224,6 +260,11 @@ struct Writer {
             } else if (stores(patch)) {
                 send(finish(totals, patch), patch);
             }
+        }
+        if (WHOLE_ROWS && stores(0)) {
+            const Buffer first{shared + PATCHES_START + warp * PATCHES * PATCH_BYTES, PATCH_N};
+            char* target = result.out.element(outer, inner, row, first_column);
+            copy_patches<PATCHES>(first, result.out, target, rows, min(n - first_column, TILE_N), lane);
         }
 #endif
     }

@@ -1,0 +1,98 @@
+"""The arguments that tell the Hopper kernel what to move: TMA's tensor maps and boxes, and the prefetches into L2."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygemm.generators.gpu import Argument, Pointer, TensorMap
+from anygemm.generators.tensor_core.operands import STEP_BYTES
+from anygemm.generators.tensor_core.source import ints
+from anygemm.generators.tensor_core.wgmma_layout import Layout
+from anygemm.problem.coding import LINES, Coded
+from anygemm.problem.problem import Matrix
+from anygemm.problem.sizes import ceil_div, round_up
+
+_Box = tuple[int, int]  # the items in a row, and the rows
+_PREFETCHED_LINES = 8192  # of 128 bytes, for both operands together
+_MOST_PREFETCHED_STEPS = 16
+
+
+def _boxes(layout: Layout) -> tuple[_Box, _Box]:
+    """What one block loads of A and of B with one instruction."""
+    config, (problem, arithmetic, a, b, *_) = layout.config, layout.inputs
+    step = STEP_BYTES // arithmetic.a.itemsize
+    a_box = step, (layout.a_rows if a.k_major else step) // config.cluster_n
+    if layout.coding:
+        return a_box, (step, min(config.tile_n, problem.n))
+    b_rows = (config.tile_n if b.k_major else step) // config.cluster_m
+    return a_box, (layout.b_swizzle // arithmetic.b.itemsize, b_rows)
+
+
+def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, TensorMap]:
+    (a_box, b_box), is_tf32 = _boxes(layout), layout.inputs.arithmetic.is_tf32
+    a_map = _map_of_blocks(a, a.coded, layout.config.tile_m) if a.coded else _tensor_map(a, a_box, is_tf32)
+    return a_map, _tensor_map(b, b_box, is_tf32)
+
+
+def result_maps(layout: Layout, out: Matrix, stand_in: TensorMap) -> tuple[TensorMap, ...]:
+    """The kernel's `ResultMaps`. Where TMA does not store, the `stand_in` fills their places."""
+    widths = filter(None, (layout.patch_n, layout.config.tile_n % layout.patch_n))
+    boxes = [(16 * layout.store_warps, width) if layout.config.swap else (width, 16) for width in widths]
+    return tuple(_tensor_map(out, box) if layout.stores_by_tma else stand_in for box in boxes)
+
+
+def feeds(layout: Layout) -> list[Argument]:
+    """The kernel's `Feed` for A and for B."""
+    (_, arithmetic, a, b, *_), boxes = layout.inputs, _boxes(layout)
+    landing_bytes = [(1 + arithmetic.split) * size for size in (layout.a_bytes, layout.b_lines * STEP_BYTES)]
+    if layout.coding:
+        landing_bytes = [layout.config.tile_m // LINES * layout.coding.block_bytes, boxes[1][1] * arithmetic.step_bytes]
+    return [
+        ints(rows, landing, *(size > 1 for size in operand.lines.shape[:2]))
+        for (_, rows), landing, operand in zip(boxes, landing_bytes, (a, b), strict=True)
+    ]
+
+
+def lookaheads(layout: Layout, matrices: Sequence[Matrix], blocks: int) -> Argument:
+    """The kernel's `Lookahead` for A and for B. The shorter the sides, the more steps of K they cover."""
+    problem, _, a, b, *_ = layout.inputs
+    steps = min(_MOST_PREFETCHED_STEPS, max(1, _PREFETCHED_LINES // (problem.m + problem.n)))
+    return tuple(
+        _lookahead(matrix, operand.k_major, steps, threads=blocks * 32 * layout.warps)
+        for matrix, operand in zip(matrices, (a, b), strict=True)
+    )
+
+
+def _lookahead(matrix: Matrix, k_major: bool, steps: int, threads: int) -> Argument:
+    rows, row_stride, row_bytes = matrix.shape[2], matrix.strides[2], matrix.shape[3] * matrix.dtype.itemsize
+    if coded := matrix.coded:
+        rows, row_stride = ceil_div(rows, LINES), coded.panel_bytes
+        row_bytes = min(row_stride, LINES * STEP_BYTES * steps)
+    elif k_major:  # every row gets a thread before any gets a second
+        row_bytes = min(row_bytes, STEP_BYTES * steps, 128 << max(threads // rows, 1).bit_length() - 1)
+    else:
+        rows = min(rows, STEP_BYTES // matrix.dtype.itemsize * steps)
+    line_bits = (ceil_div(row_bytes, 128) - 1).bit_length()
+    return Pointer.to(matrix), np.int64(row_stride), *ints(rows, row_bytes, line_bits)
+
+
+def _tensor_map(matrix: Matrix, box: _Box, rounds_to_tf32: bool = False) -> TensorMap:
+    """Describes a matrix with contiguous, aligned rows, swizzled by the width of the box."""
+    row_bytes = box[0] * matrix.dtype.itemsize
+    unused = round_up(matrix.shape[3] * matrix.dtype.itemsize, 16)  # an axis of length 1 still needs a stride
+    return TensorMap(
+        base=Pointer.to(matrix),
+        itemsize=matrix.dtype.itemsize,
+        shape=matrix.shape[::-1],
+        strides=tuple(stride or unused for stride in matrix.strides[2::-1]),
+        box=(*box, 1, 1),
+        swizzle=row_bytes if row_bytes in (32, 64, 128) else 0,
+        rounds_to_tf32=rounds_to_tf32,
+    )
+
+
+def _map_of_blocks(lines: Matrix, coded: Coded, tile: int) -> TensorMap:
+    """The map of quantised weights, whose rows are the halves of blocks."""
+    half, panels = coded.coding.block_bytes // 2, ceil_div(lines.shape[2], LINES)
+    shape, strides = (half // 8, coded.panel_bytes // half, panels, 1), (half, coded.panel_bytes, coded.panel_bytes)
+    return TensorMap(Pointer.to(lines), 8, shape, strides, box=(half // 8, 2, tile // LINES, 1), swizzle=0)
