@@ -11,7 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.generators.cpu.blocking import SETTLED_SUMS_FOR_THREADS, settles_early
-from anygemm.generators.cpu.code import I1, I8, Record, Value, concatenate, vector
+from anygemm.generators.cpu.code import I1, I8, Value, concatenate, vector
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import (
     CYCLES_PER_SECOND,
@@ -56,23 +56,15 @@ class FirstTrueTerms(Routine):
         with self.entry(module, "job task scratch") as code:
             reader = JobReader(code.arguments[0])
             sizes, places = reader.fields(_Sizes), [reader.place(number) for number in range(3)]
-            item = code.variable(code.arguments[1] * sizes.task_batch)
-            stop = (item.get() + sizes.task_batch).at_most(sizes.batch)
-            with code.repeat() as only_while:
-                outer, first = item.get() // sizes.inner_batch, item.get() % sizes.inner_batch
-                count = (sizes.inner_batch - first).at_most(stop - item.get())
-                self._multiply([reader.origin(place, outer, first) for place in places], places, sizes, count)
-                item.add(count)
-                only_while(item.get() < stop)
-
-    def _multiply(self, origins: list[Value], places: list[Record], sizes: Record, count: Value) -> None:
-        """Computes `count` products along the inner batch axis."""
-        code, m, n, k = count.code, sizes.m, sizes.n, sizes.k
-        inners, rows, columns = ([getattr(place, name) for place in places] for name in ("inner", "row", "column"))
-        with code.loop(0, count) as index, code.loop(0, m) as row, code.loop(0, n) as column:
-            a, b, out = (origin + index * inner for origin, inner in zip(origins, inners, strict=True))
-            found = self._search((a + row * rows[0], b + column * columns[1]), (columns[0], rows[1]), k)
-            (out + row * rows[2] + column * columns[2]).store(found.with_sign(False).resized(I8))
+            m, n, k = sizes.m, sizes.n, sizes.k
+            rows, columns = [place.row for place in places], [place.column for place in places]
+            with (
+                reader.each_product(code.arguments[1], sizes, places) as (a, b, out),
+                code.loop(0, m) as row,
+                code.loop(0, n) as column,
+            ):
+                found = self._search((a + row * rows[0], b + column * columns[1]), (columns[0], rows[1]), k)
+                (out + row * rows[2] + column * columns[2]).store(found.with_sign(False).resized(I8))
 
     def _search(self, starts: tuple[Value, Value], strides: tuple[Value, Value], depth: Value) -> Value:
         code, lanes = depth.code, self.lanes

@@ -4,8 +4,9 @@ Routines are compiled and cached one by one and call each other through addresse
 compiles only a store, a new operand type only a packer, and a new size nothing at all.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,6 +119,24 @@ class JobReader:
         return (
             (self.job.addresses + place.slot * WORD).load() + place.offset + place.outer * outer + place.inner * inner
         )
+
+    @contextlib.contextmanager
+    def each_product(self, task: Value, sizes: Record, places: Sequence[Record]) -> Iterator[list[Value]]:
+        """Loops over a task's share of the batch, and gives the address of each place's matrix.
+
+        The record `sizes` must have the fields `batch`, `inner_batch` and `task_batch`.
+        """
+        code = task.code
+        item = code.variable(task * sizes.task_batch)
+        stop, strides = (item.get() + sizes.task_batch).at_most(sizes.batch), [place.inner for place in places]
+        with code.repeat() as only_while:
+            outer, first = item.get() // sizes.inner_batch, item.get() % sizes.inner_batch
+            count = (sizes.inner_batch - first).at_most(stop - item.get())
+            origins = [self.origin(place, outer, first) for place in places]
+            with code.loop(0, count) as index:
+                yield [origin + index * stride for origin, stride in zip(origins, strides, strict=True)]
+            item.add(count)
+            only_while(item.get() < stop)
 
 
 @dataclass(frozen=True)

@@ -198,18 +198,10 @@ class ShortLoops(Routine):
             job, task, scratch = code.arguments
             reader = JobReader(job)
             nest, places = reader.fields(Nest), [reader.place(number) for number in range(OUT + 1)]
-            strips, item = _Strips(reader, scratch), code.variable(task * nest.task_batch)
+            strips = _Strips(reader, scratch)
             strips.strip.update(depth=nest.k, accumulate=0)
-            stop = (item.get() + nest.task_batch).at_most(nest.batch)
-            with code.repeat() as only_while:
-                outer, first = item.get() // nest.inner_batch, item.get() % nest.inner_batch
-                count = (nest.inner_batch - first).at_most(stop - item.get())
-                origins = [reader.origin(place, outer, first) for place in places]
-                with code.loop(0, count) as index:
-                    a, b, out = (origin + index * place.inner for origin, place in zip(origins, places, strict=True))
-                    strips.run(a, strips.packed_b(b, nest.n, nest.k), out, nest.m, nest.n)
-                item.add(count)
-                only_while(item.get() < stop)
+            with reader.each_product(task, nest, places) as (a, b, out):
+                strips.run(a, strips.packed_b(b, nest.n, nest.k), out, nest.m, nest.n)
 
 
 @dataclass(frozen=True)
