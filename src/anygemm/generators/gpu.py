@@ -92,8 +92,6 @@ class GpuLaunch:
     # CUDA only:
     shared_memory: int = 0  # dynamic, in bytes
     cluster: tuple[int, int] = (1, 1)  # blocks to a cluster, along x and y
-    persistent: bool = (
-        False  # the kernel strides by its grid's z, so the runtime may cut z to the blocks that fit at once
-    )
+    persistent: bool = False  # the kernel strides by its grid's z, so the runtime may cut z to what fits at once
     starts_early: bool = False  # may start before the launch ahead of it ends; it runs griddepcontrol.wait itself
     signals_early: bool = False  # lets the next launch start before it ends. One that starts early does so too.

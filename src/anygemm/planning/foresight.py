@@ -35,9 +35,10 @@ class _Survey:
         self.known, self._lock = set[str](), threading.Lock()
         self._compilations = _compilations(runtime, _launches_for_any_rows(layer, runtime, slots), self.known)
 
-    def start_compiling(self, count: int) -> None:
+    def start_compiling(self, urgent: Iterable[Callable[[], object]]) -> None:
+        """Gives each idle core a compilation: the `urgent` ones first, and then the next of the walk."""
         with self._lock:
-            for compilation in itertools.islice(self._compilations, count):
+            for compilation in itertools.islice(itertools.chain(urgent, self._compilations), allowed_cores() - 1):
                 _start(compilation)
 
 
@@ -61,11 +62,9 @@ def anticipate(plan: CallPlan) -> None:
     if (coded := problem.b.coded) and (coded.is_reordered or coded.is_sideways):
         return
     if needed := list(_compilations(runtime, (step.launch for step in computes_in(program.steps)), own := set[str]())):
-        idle_cores, survey = allowed_cores() - 1, _survey_of(_layer_of(problem), runtime, len(plan.views))
+        survey = _survey_of(_layer_of(problem), runtime, len(plan.views))
         survey.known.update(own)
-        for compilation in needed[1:][:idle_cores]:  # the caller does the first
-            _start(compilation)
-        _start(lambda: survey.start_compiling(max(idle_cores - len(needed[1:]), 0)))
+        _start(lambda: survey.start_compiling(needed[1:]))  # the caller compiles the first
 
 
 def _layer_of(problem: Problem) -> Problem:

@@ -8,7 +8,8 @@ from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.mma import Mma
 from anygemm.generators.tensor_core.wgmma import Wgmma
 
-# These have compute capability 7.5 and no tensor cores. They run mma.sync more slowly than ordinary arithmetic.
+# The names of the GPUs that have compute capability 7.5 but no tensor cores. On them, mma.sync is slower than
+# ordinary arithmetic.
 _WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d\d|MX[45]\d\d|T[456][05]0|T[12]\d00)\b")
 
 

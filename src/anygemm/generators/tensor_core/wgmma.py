@@ -99,12 +99,13 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         configs = self._valid(problem, choices(self.device, problem))
         paired = [config for config in configs if config.cluster_m * config.cluster_n == config.cluster == 2]
         largest = max(paired, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m), default=None)
-        is_large = (
-            largest and largest.tile_m * largest.tile_n >= 128 * 128 and not (largest.alternate or largest.whole_rows)
-        )
-        if largest and is_large and not problem.out.reduction and cut_tail(self.device, problem, largest):
+        if largest and self._may_leave_a_tail(problem, largest):
             configs.append(replace(largest, tail=True))
         return configs
+
+    def _may_leave_a_tail(self, problem: Problem, config: WgmmaConfig) -> bool:
+        is_plain = not (config.alternate or config.whole_rows or problem.out.reduction)
+        return is_plain and config.tile_m * config.tile_n >= 128 * 128 and bool(cut_tail(self.device, problem, config))
 
     def _valid(self, problem: Problem, configs: Iterable[WgmmaConfig]) -> list[WgmmaConfig]:
         return [config for config in configs if self.config_refusal(problem, config) is None]
@@ -168,7 +169,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return [*before, launch, *after]
 
     def _streams(self, operand: TensorOperand, readers: int) -> bool:
-        """`readers` counts the jobs, over the whole batch, that load a given tile's place in the operand."""
+        """Whether an operand is large and is read only once, so that L2 should not keep it.
+
+        `readers` is the number of tiles along the result's other side, times the products in the batch.
+        """
         is_read_once = readers <= math.prod(operand.lines.shape[:2])
         size = operand.lines.byte_count if operand.lines.coded else operand.count * operand.dtype.itemsize
         return is_read_once and 4 * size > self.device.l2_cache

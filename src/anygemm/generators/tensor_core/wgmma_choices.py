@@ -1,4 +1,4 @@
-"""Which configurations of the Hopper kernel are worth an estimate."""
+"""Lists the configurations of the Hopper kernel that the cost model compares for a product."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _USEFUL_STAGES = 16
 
 
 def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
-    """Some may be too large for the types; the family leaves those out."""
+    """The candidate configurations. Some may be too large for the types, and the family leaves those out."""
     if problem.b.coded:
         yield from _decoding_choices(device, inputs_of(problem, True))
         return
@@ -92,7 +92,10 @@ def _with_pairs(device: CudaDevice, inputs: Inputs, tile: WgmmaConfig) -> Iterat
 
 
 def _with_stages(device: CudaDevice, inputs: Inputs, outline: WgmmaConfig) -> Iterator[WgmmaConfig]:
-    """With the stages that fill a multiprocessor. If the blocks outnumber those, also with few enough to share one."""
+    """Gives a configuration the stages that fill a multiprocessor's shared memory.
+
+    If there are more blocks than multiprocessors, it also comes with few enough stages for blocks to share one.
+    """
     layout = Layout(outline, inputs)
     blocks = _count(inputs.problem, layout.height, layout.width) * outline.cluster * outline.slices
     steps = ceil_div(inputs.arithmetic.steps(inputs.problem.k), outline.cluster_k * outline.slices)

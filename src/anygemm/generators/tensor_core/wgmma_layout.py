@@ -90,7 +90,7 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
 
 
 def tile_widths(inputs: Inputs, tile_m: int) -> range:
-    """Those that the instructions take, up to the widest whose sums may fit in a warpgroup's registers."""
+    """The values of tile_n that wgmma takes, up to the widest whose sums may fit in a warpgroup's registers."""
     arithmetic = inputs.arithmetic
     unit = 8 if arithmetic.a.itemsize > 1 and not arithmetic.split else 16
     widest = 200 if tile_m > 128 else 256
@@ -192,7 +192,7 @@ class Layout:
         return max(config.stages * self.stage_bytes + self.overrun, letters * 16 * self.patch_n * 4)
 
     def patch_buffers(self, limit: int) -> int:
-        """For each warp: a whole tile's for `whole_rows`, and else two if there is room."""
+        """How many patch buffers each warp has: one for every patch with `whole_rows`, and else two if they fit."""
         if self.config.whole_rows:
             return self.patches
         return max(1, min(self.patches, 2, (limit - BARRIER_BYTES - self._stages_bytes()) // self.buffer_bytes))
