@@ -86,6 +86,8 @@ class Mma(ModelledFamily[MmaConfig]):
             stages = 2 if is_turing(capability) else 3 if tile_m == 128 and not arithmetic.is_double else 4
             whole = MmaConfig(tile_m, tile_n, stages)
             layout = MmaLayout(self.device, problem, whole)
+            if layout.parts == 2 and tile_m * tile_n > 64 * 32:  # two smaller blocks hide each other's barriers
+                continue
             if not layout.is_readable or results.segment_refusal(problem, layout.warp_n):
                 continue
             count, resident = layout.jobs.count, layout.resident_blocks

@@ -123,7 +123,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return wgmma_cost.demands(self.device, layout_of(problem, config), skipped_jobs)
 
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
-        return sum(self.model.nanoseconds(self.demands(*part)) for part in self._parts(problem, config)) * 1e-9
+        nanoseconds = sum(self.model.nanoseconds(self.demands(*part)) for part in self._parts(problem, config))
+        return nanoseconds * 1e-9 * wgmma_cost.handicap(config)
 
     def emit(self, problem: Problem, config: WgmmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
         return [launch for part in self._parts(problem, config) for launch in self._launches(*part, workspace)]

@@ -7,39 +7,40 @@ from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
-from anygemm.generators.tensor_core.wgmma_layout import Layout
+from anygemm.generators.tensor_core.wgmma_layout import Layout, WgmmaConfig
 from anygemm.problem.coding import LINES
 from anygemm.problem.sizes import ceil_div
 
 MODEL = CostModel(
     {
-        "launch": 1800.0,
-        "first_requests": 0.947,
-        "first_stage": 0.424,
-        "first_lap": 0.365,
-        "later_tiles": 271.0,
-        "last_store": 0.013,
-        "whole_row_laps": 404.0,
+        "launch": 1790.0,
+        "first_requests": 1.09,
+        "first_stage": 0.4,
+        "first_lap": 0.343,
+        "later_tiles": 280.0,
+        "last_store": 0.0109,
+        "whole_row_laps": 416.0,
         "whole_row_tiles": 472.0,
-        "half_sectors": 0.635,
-        "later_exchanges": 1200.0,
-        "exchange": 163.0,
-        "reduction": 1600.0,
-        "slice_sums": 1.25,
-        "swap": 49.5,
-        "posted_sums": 0.113,
-        "letters": 12.3,
-        "decoding_warps": 64.4,
-        "copies": 1780.0,
-        "copying": 1.03,
+        "half_sectors": 0.625,
+        "later_exchanges": 1180.0,
+        "exchange": 141.0,
+        "reduction": 1650.0,
+        "slice_sums": 1.18,
+        "swap": 67.9,
+        "posted_sums": 0.102,
+        "letters": 13.5,
+        "decoding_warps": 68.5,
+        "copies": 1830.0,
+        "copying": 1.01,
+        "drifting_requests": 0.0539,
     },
     (
-        {"power": 0.182, "products": 0.121, "short_ring": 0.918, "epilogue": 0.00865, "decoding": 20.3},
-        {"shared_reads": 0.22},
-        {"requests": 1.02, "multicast_requests": 1.17, "crowd": 4.35},
-        {"straddles": 0.717, "two_way_multicast": 0.0989},
-        {"steps": 59.8, "lone_decoding": 23.9},
-        {"divided_rereads": 0.513, "reads": 0.915, "rereads": 0.476, "writes": 0.97, "partial_sectors": 0.553},
+        {"power": 0.135, "products": 0.184, "short_ring": 0.936, "epilogue": 0.00825, "decoding": 20.8},
+        {"shared_reads": 0.204},
+        {"requests": 1.02, "multicast_requests": 1.29, "crowd": 3.41},
+        {"straddles": 0.655, "two_way_multicast": 0.0972},
+        {"steps": 61.9, "lone_decoding": 23.6},
+        {"divided_rereads": 0.795, "reads": 0.9, "rereads": 0.375, "writes": 0.967, "partial_sectors": 0.586},
     ),
 )
 
@@ -51,6 +52,17 @@ _FILL = {3: (0.89, 0.9), 4: (0.91, 0.94), 5: (0.83, 0.87), 6: (0.78, 0.89), 7: (
 def usable_cores(device: CudaDevice, cluster: int, sharers: int = 1) -> int:
     """The multiprocessors that clusters of this size can fill, when so many blocks share each."""
     return int(device.cores * _FILL.get(cluster, (1, 1))[sharers > 1])
+
+
+def handicap(config: WgmmaConfig) -> float:
+    """The gain that multicast or an odd tile width must promise before it is preferred to a plainer kernel.
+
+    There are many such candidates, so the one with the lowest estimate is often just the most underestimated. Each is
+    also one more kernel to compile. On the fitted timings, these margins improve the choice a little, and a layer needs
+    a third fewer kernels for all its numbers of rows.
+    """
+    multicast = {1: 0.0, 2: 0.015}.get(config.cluster_m * config.cluster_n, 0.035)
+    return 1 + multicast + 0.02 * (config.tile_n > 32 and config.tile_n % 16 > 0)
 
 
 class _Work(NamedTuple):
@@ -149,6 +161,8 @@ def _loading(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
         "first_lap": (of_a.rows + of_b.rows) * min(config.stages, work.steps),
         "requests": average * requests,
         "multicast_requests": average * multicast_requests,
+        # Outside a cluster, the blocks of a pair drift apart after their first tile, and stop sharing requests.
+        "drifting_requests": average * requests * (config.cluster == 1) * (1 - 1 / work.tiles),
         "crowd": max(work.across * a.crowding, work.down * b.crowding),  # that queue for a line with several rows
         "half_sectors": busiest * (of_a.half_sectors + of_b.half_sectors) * (config.cluster == config.cluster_k),
         "straddles": busiest * (of_a.straddles + of_b.straddles),

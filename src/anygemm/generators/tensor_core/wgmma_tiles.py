@@ -18,7 +18,7 @@ from anygemm.problem.sizes import ceil_div, round_up
 _Cluster = tuple[int, int, int]  # cluster_m, cluster_n and cluster_k
 _ALONE = ((1, 1, 1),)
 _PAIRS = (2, 1, 1), (1, 2, 1)
-_WIDE = (2, 2, 1), (4, 1, 1), (1, 4, 1), (4, 2, 1), (2, 4, 1), (8, 1, 1), (1, 8, 1)
+_WIDE = (2, 2, 1), (4, 1, 1), (1, 4, 1), (4, 2, 1), (2, 4, 1)
 _DIVIDING_K = tuple((1, 1, parts) for parts in (2, 3, 4, 6, 8))
 _DEEP_STEPS = 48  # from here on a second launch to add up slices of K may repay its cost
 

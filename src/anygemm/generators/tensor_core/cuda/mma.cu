@@ -151,6 +151,8 @@ struct OperandTile {
     // Reads 16 lines by DEPTH as four quarters. A wants the two halves of the lines side by side, B those of K.
     // A complex A has 8 lines, and each serves both halves.
     static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane, int = 0) {
+        // Where the swizzle repeats from one fragment to the next, all of them share a lane's few offsets.
+        if (K_MAJOR || sizeof(Part) == 8) stage += line * (K_MAJOR ? ROW_BYTES : sizeof(Item)), line = 0;
         const auto line_of = [&](int quarter) { return line + 8 * (IS_B ? quarter / 2 : quarter % 2); };
         const auto k_of = [&](int quarter) { return k + DEPTH / 2 * (IS_B ? quarter % 2 : quarter / 2); };
         const auto place = [&](int line, int k) {
