@@ -1,6 +1,5 @@
 """A layer's kernels for other numbers of rows are compiled beside its first."""
 
-import threading
 
 import numpy as np
 import pytest
@@ -19,8 +18,7 @@ def test_the_first_kernel_brings_the_others(gpu, monkeypatch, first_rows):
         plan = ag.plan(ag.to_device(np.ones((rows, 512), np.float16), gpu), weights)._planned
         if anticipates:
             foresight.anticipate(plan)
-        while busy := [thread for thread in threading.enumerate() if thread.name == foresight.THREAD_NAME]:
-            busy[0].join()
+        foresight.wait_for_compilers()
         return [step.launch.source for step in plan.program.steps]
 
     monkeypatch.setattr(runtime_for(gpu), "compilation", lambda launch: lambda: compiled.append(launch.source))

@@ -20,11 +20,12 @@ from anygemm.problem.problem import ROWS, Matrix, Problem
 from anygemm.runtimes.cpu.threads import allowed_cores
 from anygemm.runtimes.runtime import Runtime
 
-THREAD_NAME = "anygemm compiler"
+_THREAD_NAME = "anygemm compiler"
 _LEAST_WEIGHTS = 1 << 18
 # A choice changes where M passes a whole number of tiles. Round numbers come first, as they find most kernels.
 _ROW_COUNTS = sorted(
-    [1, 2, 4, 8, *range(16, 2048, 16), *range(2048, 4097, 32), 6144, 8192, 16384], key=lambda m: (m // (m & -m), -m)
+    [1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 32), *range(1024, 4097, 64), 8192],
+    key=lambda m: (m // (m & -m), -m),
 )
 
 
@@ -67,6 +68,12 @@ def anticipate(plan: CallPlan) -> None:
         _start(lambda: survey.start_compiling(needed[1:]))  # the caller compiles the first
 
 
+def wait_for_compilers() -> None:
+    """Returns once nothing is being compiled ahead."""
+    while busy := [thread for thread in threading.enumerate() if thread.name == _THREAD_NAME]:
+        busy[0].join()
+
+
 def _layer_of(problem: Problem) -> Problem:
     """The same problem for any number of rows."""
     if problem.m == 1:
@@ -100,4 +107,4 @@ def _start(work: Callable[[], object]) -> None:
             work()
 
     with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is ending
-        threading.Thread(target=run, name=THREAD_NAME, daemon=False).start()
+        threading.Thread(target=run, name=_THREAD_NAME, daemon=False).start()

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from anygemm.planning.foresight import wait_for_compilers
 from anygemm.profiler.clock import Clock, HostClock, Schedule, Work
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
@@ -43,6 +44,7 @@ class Runner:
 
     def __init__(self, work: Work, clock: Clock, schedule: Schedule) -> None:
         self.work, self.clock, self.schedule, self.samples = work, clock, schedule, list[float]()
+        wait_for_compilers()  # their threads would delay the timed launches
         clock.run(work, schedule.warmup)
         duration = schedule.duration or clock.default_duration
         self.estimate = max(clock.timer(work, 1, schedule.back_to_back)(1), 1e-7)

@@ -20,6 +20,7 @@ _ALONE = ((1, 1, 1),)
 _PAIRS = (2, 1, 1), (1, 2, 1)
 _WIDE = (2, 2, 1), (4, 1, 1), (1, 4, 1), (4, 2, 1), (2, 4, 1)
 _DIVIDING_K = tuple((1, 1, parts) for parts in (2, 3, 4, 6, 8))
+_WIDEST_FINE_TILE = 128  # beyond it, steps of 8 gain 0.1% on average, for a quarter more kernels to compile
 _DEEP_STEPS = 48  # from here on a second launch to add up slices of K may repay its cost
 
 
@@ -66,7 +67,8 @@ def _whole(inputs: Inputs, cluster: _Cluster, clusters_in_wave: int) -> Iterator
         for waves in range(fewest_waves, 2 if parts > 1 else fewest_waves + 3):
             narrowest = ceil_div(n, waves * clusters_in_wave // down * ranks_across)
             # Rounder widths keep the stores, and the loads of a B with contiguous rows, on whole sectors and lines.
-            for tile_n in {round_up(narrowest, unit) for unit in (widths.step, 16, 64)}:
+            finest = widths.step if narrowest <= _WIDEST_FINE_TILE else 16
+            for tile_n in {round_up(narrowest, unit) for unit in (finest, 16, 64)}:
                 if tile_n in widths and n > tile_n * (ranks_across - 1):
                     own_waves = ceil_div(down * ceil_div(n, tile_n * ranks_across), clusters_in_wave)
                     cycles = _rough_cycles(inputs, tile_m, tile_n, cluster, own_waves, ceil_div(steps, parts))
