@@ -124,7 +124,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
 
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
         nanoseconds = sum(self.model.nanoseconds(self.demands(*part)) for part in self._parts(problem, config))
-        return nanoseconds * 1e-9 * wgmma_cost.handicap(config)
+        return nanoseconds * 1e-9 * wgmma_cost.handicap(self.device, problem, config)
 
     def emit(self, problem: Problem, config: WgmmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
         return [launch for part in self._parts(problem, config) for launch in self._launches(*part, workspace)]

@@ -14,6 +14,7 @@ from anygemm.problem.sizes import ceil_div, power_of_two_above
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
 _REDUCING_TILES = ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256))
 _SHALLOW_STEPS = 8  # up to here the stores may set the pace
+_MOST_ALTERNATING_STEPS = 24  # with a deeper K, a larger tile gains more than a hidden epilogue does
 _USEFUL_STAGES = 16
 
 
@@ -34,7 +35,8 @@ def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
             if _may_gain_by_whole_rows(inputs, outline):
                 yield from _with_stages(device, inputs, replace(outline, whole_rows=True))
     has_waves = min(problem.m, problem.n) > 128 and _count(problem, 128, 192) > device.cores
-    if plain.epilogue_cost and may_alternate(plain) and has_waves and not problem.out.reduction:
+    has_slow_epilogue = plain.epilogue_cost and plain.arithmetic.steps(problem.k) <= _MOST_ALTERNATING_STEPS
+    if has_slow_epilogue and may_alternate(plain) and has_waves and not problem.out.reduction:
         # A lane holds two rows and many columns, so an operand such as a bias costs least along the kernel's rows.
         swap = may_swap and bool(problem.operands) and not any(each.strides[2] for each in problem.operands)
         for tile_n in (128, 192):

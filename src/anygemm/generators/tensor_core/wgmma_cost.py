@@ -9,6 +9,7 @@ from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.wgmma_layout import Layout, WgmmaConfig
 from anygemm.problem.coding import LINES
+from anygemm.problem.problem import Problem
 from anygemm.problem.sizes import ceil_div
 
 MODEL = CostModel(
@@ -54,15 +55,17 @@ def usable_cores(device: CudaDevice, cluster: int, sharers: int = 1) -> int:
     return int(device.cores * _FILL.get(cluster, (1, 1))[sharers > 1])
 
 
-def handicap(config: WgmmaConfig) -> float:
-    """The gain that multicast or an odd tile width must promise before it is preferred to a plainer kernel.
+def handicap(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> float:
+    """A factor on the estimate, so that near ties go to the usual kernel.
 
-    There are many such candidates, so the one with the lowest estimate is often just the most underestimated. Each is
-    also one more kernel to compile. On the fitted timings, these margins improve the choice a little, and a layer needs
-    a third fewer kernels for all its numbers of rows.
+    The usual kernel has a tile width that is a multiple of 16. It has no cluster for one or two waves, and clusters of
+    two for more. Among the many other candidates, the lowest estimate is often just the largest error, and each of
+    them is one more kernel to compile.
     """
-    multicast = {1: 0.0, 2: 0.015}.get(config.cluster_m * config.cluster_n, 0.035)
-    return 1 + multicast + 0.02 * (config.tile_n > 32 and config.tile_n % 16 > 0)
+    tiles = problem.batch_count * problem.m * problem.n / (config.tile_m * config.tile_n)
+    by_multicast = {1: 0.02, 2: 0.0} if tiles > 2 * device.cores else {1: 0.0, 2: 0.015}
+    is_odd = config.tile_n > 32 and config.tile_n % 16 > 0
+    return 1 + by_multicast.get(config.cluster_m * config.cluster_n, 0.035) + 0.02 * is_odd
 
 
 class _Work(NamedTuple):
