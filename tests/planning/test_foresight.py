@@ -1,6 +1,5 @@
 """A layer's kernels for other numbers of rows are compiled beside its first."""
 
-
 import numpy as np
 import pytest
 
