@@ -11,6 +11,7 @@ import hashlib
 import math
 import os
 import random
+import re
 import sys
 import tempfile
 import types
@@ -31,6 +32,7 @@ from anygemm.runtimes.runtime import Runtime
 from anygemm.scaling import movers
 
 CALLS_FOR_EACH = 500
+COMMENT = re.compile(r'//.*|# .*|(?s:""".*?""")|; ModuleID.*')  # of C and WGSL, Triton, and LLVM IR
 GPU = {"name": "", "memory": 64 << 30, "max_threads": 1024, "warp_size": 32, "bandwidth": 3e12, "clock": 1.98e9}
 GPU |= {"architecture": "", "cores": 132, "shared_memory": 48 << 10, "max_grid": (2**31 - 1, 65535, 65535)}
 WEB = {"has_float64": False, "has_int64": False, "max_binding": 8 << 20, "max_bindings": 7, "max_grid": (65535,) * 3}
@@ -90,7 +92,7 @@ class Trace:
             arguments = [launch.summary, *(word for word in words[:first] if not isinstance(word, Routine))]
             arguments += [(self.name(addresses[place.slot] + place.offset), *place[2:]) for place in places]
         else:
-            self.sources.append(digest(launch.source))
+            self.sources.append(source_hash(launch.source))
             arguments = self.plain(launch, addresses)
         self.events.append(f"launch on {runtime.device}: {arguments} {list(scalars)}")
 
@@ -103,9 +105,15 @@ def digest(text):
     return hashlib.sha256(str(text).encode()).hexdigest()[:12]
 
 
+@functools.lru_cache(maxsize=256)
+def source_hash(source):
+    """Comments and white space do not count, so that rewording a kernel leaves the record as it was."""
+    return digest(COMMENT.sub("", source).split())
+
+
 @functools.cache
 def routine_hash(routine):
-    return digest(routine.llvm_ir())
+    return source_hash(routine.llvm_ir())
 
 
 class Described(Runtime):
