@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 import anygemm as ag
-from anygemm.planning import cache
-from anygemm.torch import swap_linears
-from anygemm.torch_ops import quantised
+from anygemm.call import cache
+from anygemm.torch import operators, swap_linears
 
 
 class Forgetful(dict):
@@ -19,11 +18,14 @@ class Forgetful(dict):
 
 
 def no_generated_call():
-    return [patch("anygemm.shortcut.call", lambda *_: (None, None)), patch("anygemm.shortcut.learn", lambda *_: False)]
+    return [
+        patch("anygemm.call.fast_path.call", lambda *_: (None, None)),
+        patch("anygemm.call.fast_path.learn", lambda *_: False),
+    ]
 
 
 def unkept_operand(held):
-    return quantised.readable(held.content, held.header).T
+    return operators.readable(held.content, held.header).T
 
 
 a, row, scale, x = np.ones((4, 4), np.float32), np.ones(4, np.float32), 2.0, torch.ones(1, 64)
@@ -42,9 +44,13 @@ def with_epilogue():
 CASES = {
     "plans": (product, no_generated_call(), [patch.object(cache, "plans", Forgetful())]),
     "the generated call": (product, [], no_generated_call()),
-    "recorded arguments": (with_epilogue, [], [patch("anygemm.arguments._recorded", Forgetful())]),
-    "an einsum's steps": (lambda: ag.einsum("ij,jk", a, a), [], [patch("anygemm.pairwise._known", Forgetful())]),
-    "the number 1": (lambda: ag.einsum("ij->i", a), [], [patch("anygemm.interop.constants._ones", Forgetful())]),
+    "recorded arguments": (with_epilogue, [], [patch("anygemm.ops.matmul.arguments._recorded", Forgetful())]),
+    "an einsum's steps": (
+        lambda: ag.einsum("ij,jk", a, a),
+        [],
+        [patch("anygemm.ops.einsum.pairwise._known", Forgetful())],
+    ),
+    "the number 1": (lambda: ag.einsum("ij->i", a), [], [patch("anygemm.frameworks.constants._ones", Forgetful())]),
     "an eager layer": (lambda: layer(x), [], [patch("anygemm.torch.layer.eager_linear", lambda *_: None)]),
     "a layer's quantised operand": (
         lambda: packed_layer(x),

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import anygemm as ag
-from anygemm.planning import cache
+from anygemm.call import cache
 
 random = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import anygemm as ag
-from anygemm.planning import cache
+from anygemm.call import cache
 from anygemm.runtimes.cache import cache_dir
 
 

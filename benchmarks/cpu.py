@@ -14,7 +14,7 @@ import tempfile
 import numpy as np
 
 import anygemm as ag
-from anygemm.generators.cpu.code import F32, vector
+from anygemm.generators.cpu.ir.code import F32, vector
 from anygemm.generators.cpu.launch import CpuLaunch, RecordHead, Routine
 from anygemm.profiler.clock import Schedule
 from anygemm.profiler.timing import compare

@@ -28,7 +28,6 @@ from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.registry import families
 from anygemm.planning.choice import candidates
-from anygemm.problem.sizes import round_up
 from anygemm.profiler.cases import Case
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.plans import CasePlan
@@ -38,6 +37,7 @@ from anygemm.profiler.timing import clock_for
 from anygemm.runtimes.cuda.compiler import compile_cubin
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support.sizes import round_up
 
 TIMINGS = Path(__file__).with_name("hopper_timings.jsonl.gz")
 MOST_TIMED = {"cuda.wgmma": 24, "cuda.mma": 6, "cuda.direct": 4, "cuda.blocked": 2, "cuda.dot4": 1}

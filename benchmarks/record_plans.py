@@ -20,16 +20,17 @@ import warnings
 import numpy as np
 
 import anygemm as ag
+from anygemm.core import metrics, reduction
+from anygemm.core.problem import alignment_of
+from anygemm.core.views import View
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Place, RecordHead, Routine
 from anygemm.generators.gpu import CudaDevice, GpuDevice, Pointer
-from anygemm.planning import narrowing
-from anygemm.problem import dtypes, metrics, reduction
-from anygemm.problem.problem import alignment_of
-from anygemm.problem.views import View
+from anygemm.ops.wide import narrowing
+from anygemm.planning.blocks import movers
 from anygemm.runtimes import registry
 from anygemm.runtimes.runtime import Runtime
-from anygemm.scaling import movers
+from anygemm.support import dtypes
 
 CALLS_FOR_EACH = 500
 COMMENT = re.compile(r'//.*|# .*|(?s:""".*?""")|; ModuleID.*')  # of C and WGSL, Triton, and LLVM IR

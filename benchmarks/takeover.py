@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 
 import anygemm as ag
-from anygemm.accelerating import rules
-from anygemm.accelerating.tally import Ruling
+from anygemm.takeover import rules
+from anygemm.takeover.tally import Ruling
 
 PRODUCTS = [
     ((32, 32), (32, 32)),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from anygemm.planning.cache import forget_plans
+from anygemm.call.cache import forget_plans
 from anygemm.runtimes.registry import runtime_for
 from tests.support import require
 

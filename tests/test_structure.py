@@ -27,7 +27,7 @@ def test_no_public_name_hides_a_module():
 def test_a_product_on_the_cpu_loads_no_gpu_generator():
     code = "import sys, anygemm; anygemm.plan([[1]], [[1]]); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
-    assert "anygemm.planning.lowering" in modules and "jinja2" not in modules
+    assert "anygemm.ops.rules" in modules and "jinja2" not in modules
 
 
 def test_the_plan_recorder_runs_nothing():

@@ -10,9 +10,8 @@ import sys
 import numpy as np
 import pytest
 
-from anygemm.cli import main
+from anygemm.cli import main, npy_files
 from anygemm.cli.multiply import parse_bytes
-from anygemm.scaling import files
 from tests.support import assert_product, natively, on_linux, random_values, small_integers
 
 COMMAND = ["multiply", "a.npy", "b.npy", "--output=c.npy"]
@@ -48,7 +47,7 @@ def in_child(setup, *options, **settings):
 
 @pytest.mark.parametrize(("order", "dtype"), [("C", "<f4"), ("F", ">f4"), ("F", "<f2"), ("C", ">i8")])
 def test_orders_and_batches(order, dtype, monkeypatch):
-    monkeypatch.setattr(files, "_WRITE_BYTES", 1 << 16)  # so that finished bands are written and dropped on the way
+    monkeypatch.setattr(npy_files, "_WRITE_BYTES", 1 << 16)  # so that finished bands are written and dropped on the way
     a, b = np.asarray(random_values((2, 400, 500), dtype[1:]), dtype, order), random_values((500, 300), dtype[1:], 1)
     np.save("a.npy", a)
     np.save("b.npy", np.asarray(b, dtype, order))

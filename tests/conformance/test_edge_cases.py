@@ -8,9 +8,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 import anygemm as ag
-from anygemm.errors import UnsupportedError
-from anygemm.problem.views import View
+from anygemm.core.views import View
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support.errors import UnsupportedError
 from tests.support import Guarded, assert_product, guarded_product, random_values, small_integers
 
 f16, f32, s8, u8, s32 = np.float16, np.float32, np.int8, np.uint8, np.int32

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import settings
 
 import anygemm as ag
-from anygemm.generators.cpu.small import MOST_SIDE
-from anygemm.planning import cache
-from anygemm.problem import dtypes
+from anygemm.call import cache
+from anygemm.generators.cpu.loops.small import MOST_SIDE
+from anygemm.support import dtypes
 from tests.support import exact_product, small_integers
 from tests.support.cpu import at_page_edge
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnsupportedError
-from anygemm.planning.cache import plan_for
+from anygemm.call.cache import plan_for
+from anygemm.core.recipe import Recipe
 from anygemm.planning.choice import candidates
-from anygemm.problem import dtypes
-from anygemm.problem.recipe import Recipe
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 from tests.support import (
     LAYOUTS,
     Guarded,

@@ -8,8 +8,8 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from ml_dtypes import bfloat16
 
 import anygemm as ag
-from anygemm.errors import UnsupportedError
-from anygemm.problem import dtypes
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 from tests.support import Guarded, assert_product, exact_product, guarded_product, random_values, small_integers
 
 # What every device must take. The others may be refused, by name, on OpenCL and WebGPU.

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnsupportedError
-from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 from tests.support import Guarded, on_device, random_values, require, small_integers
 
 pytestmark = pytest.mark.filterwarnings("ignore:a product of integers")

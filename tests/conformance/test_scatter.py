@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.planning import contracting
-from anygemm.planning.cache import forget_plans
-from anygemm.problem import dtypes
-from anygemm.problem.contraction import Contraction
-from anygemm.problem.features import Feature
+from anygemm.call.cache import forget_plans
+from anygemm.core.contraction import Contraction
+from anygemm.core.features import Feature
+from anygemm.ops.einsum import lowering
+from anygemm.support import dtypes
 from tests.support import natural_result
 from tests.support.einsum import check_guarded, operands_of
 
@@ -31,7 +31,7 @@ def as_one_problem(monkeypatch):
     """Leaves the planner no way around the scatter."""
     arrangements = Contraction.arrangements
     monkeypatch.setattr(Contraction, "arrangements", lambda self: itertools.islice(arrangements(self), 1))
-    monkeypatch.setattr(contracting, "_COPIES", [set()])
+    monkeypatch.setattr(lowering, "_COPIES", [set()])
     forget_plans()
     yield
     forget_plans()

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import anygemm as ag
-from anygemm.planning import cache
+from anygemm.call import cache
 from tests.support import random_values, require, small_integers
 
 SIDE = 6  # every array is square, so that any call fits the shapes of any other

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnsupportedError
+from anygemm.support.errors import UnsupportedError
 from tests.support import Guarded, assert_product, natural_result, random_values
 
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnsupportedError
+from anygemm.core import rewrite
+from anygemm.core.encoding import Coded, Coding
+from anygemm.core.features import Feature
+from anygemm.core.problem import ROWS, Groups, Matrix, Panels, Problem, Run
+from anygemm.core.reduction import Reduction
+from anygemm.epilogue.expression import Expression
 from anygemm.generators.family import Family, NoConfig
-from anygemm.problem import rewrite
-from anygemm.problem.coding import Coded, Coding
-from anygemm.problem.dtypes import COMPLEX64, FLOAT32, INT32
-from anygemm.problem.expression import Expression
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import ROWS, Groups, Matrix, Panels, Problem, Run
-from anygemm.problem.reduction import Reduction
 from anygemm.runtimes.runtime import shifted
+from anygemm.support.dtypes import COMPLEX64, FLOAT32, INT32
+from anygemm.support.errors import UnsupportedError
 
 A, B, OUT = (Matrix.dense(slot, FLOAT32, (1, 1, 32, 32)) for slot in range(3))
 PLAIN = Problem(A, B, OUT, FLOAT32, Expression.plain(FLOAT32))

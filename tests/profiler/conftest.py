@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import pytest
 
+from anygemm.call.cache import forget_plans
 from anygemm.cli import main
 from anygemm.generators.registry import families
 from anygemm.planning import tuning
-from anygemm.planning.cache import forget_plans
 from anygemm.runtimes.registry import runtime_for
 
 

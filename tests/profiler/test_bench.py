@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import anygemm
-from anygemm.problem import rewrite
-from anygemm.problem.problem import ROWS
+from anygemm.core import rewrite
+from anygemm.core.problem import ROWS
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.suites import SUITES, Suite
 from anygemm.runtimes.registry import runtime_for

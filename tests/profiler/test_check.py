@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from anygemm.problem import dtypes
 from anygemm.profiler.check import check_product, sample_positions
+from anygemm.support import dtypes
 
 whole_and_sampled = pytest.mark.parametrize("limit", [np.inf, 0], ids=["whole", "sampled"])
 FLOATS = [*dtypes.FLOATS, *dtypes.COMPLEXES]

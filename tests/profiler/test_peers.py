@@ -5,7 +5,6 @@ import os
 import pytest
 import threadpoolctl
 
-from anygemm.errors import UnavailableError
 from anygemm.profiler import peers
 from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Schedule
@@ -14,6 +13,7 @@ from anygemm.profiler.measure import Bench
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import cast_type
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support.errors import UnavailableError
 from tests.support import require
 
 FLOAT_CASES = [

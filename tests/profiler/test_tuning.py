@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import anygemm
+from anygemm.call.cache import forget_plans
 from anygemm.planning import tuning
-from anygemm.planning.cache import forget_plans
 from anygemm.profiler.cases import Case
 from anygemm.profiler.measure import Bench
 from anygemm.profiler.plans import CasePlan

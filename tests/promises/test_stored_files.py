@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.call.cache import forget_plans
 from anygemm.cli import main
 from anygemm.planning import tuning
-from anygemm.planning.cache import forget_plans
 from anygemm.profiler import results
 from anygemm.runtimes.registry import runtime_for
 

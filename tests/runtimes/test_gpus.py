@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnavailableError
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support.errors import UnavailableError
 from tests.support import on_linux, require, small_integers
 
 POCL = "Portable Computing Language"

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from anygemm.errors import UnavailableError
+from anygemm.core.normalise import normalise
+from anygemm.core.recipe import Recipe
+from anygemm.core.views import View
 from anygemm.generators.family import Workspace
 from anygemm.planning.choice import choose
-from anygemm.problem.normalise import normalise
-from anygemm.problem.recipe import Recipe
-from anygemm.problem.views import View
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support.errors import UnavailableError
 from tests.support import exact_product, small_integers
 
 torch = pytest.importorskip("torch")

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnavailableError
-from anygemm.interop.array import Array
-from anygemm.problem import dtypes
-from anygemm.problem.problem import alignment_of
-from anygemm.problem.views import View
+from anygemm.core.problem import alignment_of
+from anygemm.core.views import View
+from anygemm.frameworks.array import Array
 from anygemm.profiler.check import check_product
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import shifted
+from anygemm.support import dtypes
+from anygemm.support.errors import UnavailableError
 
 LAYOUTS = [("row", "row"), ("row", "col"), ("col", "row"), ("col", "col")]
 GUARD_BYTES = 256

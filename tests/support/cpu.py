@@ -10,13 +10,13 @@ import sys
 
 import numpy as np
 
+from anygemm.core.problem import Matrix, Problem
+from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu import families
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS
 from anygemm.generators.family import Workspace
-from anygemm.problem import dtypes
-from anygemm.problem.expression import Expression
-from anygemm.problem.problem import Matrix, Problem
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support import dtypes
 
 _C_LIBRARY = ctypes.CDLL(None) if os.name == "posix" else None
 RUNTIME = runtime_for("cpu")

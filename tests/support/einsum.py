@@ -3,7 +3,7 @@
 import numpy as np
 
 import anygemm as ag
-from anygemm.problem import dtypes
+from anygemm.support import dtypes
 from tests.support import Guarded, small_integers
 
 

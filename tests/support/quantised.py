@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.problem.coding import NORMAL_LEVELS
+from anygemm.core.encoding import NORMAL_LEVELS
 from anygemm.profiler.check import check_product
 from tests.support import random_values
 

@@ -92,7 +92,7 @@ def test_an_encoder_in_eval_mode_calls_its_swapped_layers(x, place, is_padded, m
         with pytest.warns(UserWarning, match="still run layers.0.self_attn, layers.1.self_attn"):
             swap_linears(encoder)
     assert len(encoder.layers[0]._forward_pre_hooks) == 1
-    from anygemm.torch_ops.linear import eager_linear
+    from anygemm.ops.matmul.torch.linear import eager_linear
 
     monkeypatch.setattr(
         "anygemm.torch.layer.eager_linear", lambda *call: calls.append(call[0].is_nested) or eager_linear(*call)

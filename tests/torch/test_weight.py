@@ -15,8 +15,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from anygemm.torch import swap_linears  # noqa: E402
-from anygemm.torch_ops import quantised  # noqa: E402
+from anygemm.torch import operators, swap_linears  # noqa: E402
 
 
 class ReadsItsWeight(nn.Linear):
@@ -79,7 +78,7 @@ def test_it_reads_as_its_dequantised_values(place, mode):
 def test_its_products_do_not_dequantise_it(place, mode, monkeypatch):
     layer, x = new_layer(place, kind=ReadsItsWeight), torch.randn(2, 3, 256, device=place, requires_grad=True)
     values = layer.weight.dequantize()
-    monkeypatch.delattr(quantised, "dequantize")
+    monkeypatch.delattr(operators, "dequantize")
     with mode():
         results = layer(x), x @ values.T + layer.bias
         assert_close(*results)

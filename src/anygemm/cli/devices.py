@@ -4,13 +4,13 @@ import dataclasses
 import textwrap
 
 from anygemm.cli.terminal import say
-from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.generators.registry import families
 from anygemm.profiler import peers
 from anygemm.profiler.cases import SHORT_TYPES, Case
 from anygemm.profiler.plans import CasePlan
 from anygemm.runtimes.registry import KINDS, runtimes_of
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support.errors import UnavailableError, UnsupportedError
 
 _IN_HEADING = ("kind", "index", "name")
 

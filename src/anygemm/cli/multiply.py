@@ -12,14 +12,13 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
-from anygemm.cli import options
+from anygemm.call.plan import CallPlan
+from anygemm.cli import npy_files, options
 from anygemm.cli.terminal import say
-from anygemm.interop.numpy import address_of
-from anygemm.planning.plan import CallPlan
-from anygemm.problem import dtypes
-from anygemm.problem.recipe import Recipe
-from anygemm.problem.views import View
-from anygemm.scaling import files
+from anygemm.core.recipe import Recipe
+from anygemm.core.views import View
+from anygemm.frameworks.numpy import address_of
+from anygemm.support import dtypes
 
 _NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
 
@@ -67,12 +66,12 @@ def multiply(
 
 def _multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Callable[[float], None]) -> View:
     """Writes `a @ b` to `output`, which is replaced whole or not at all. `report` gets each block's share of it."""
-    recipe, lhs, rhs = recipe.checked(), files.map_array(a), files.map_array(b)
+    recipe, lhs, rhs = recipe.checked(), npy_files.map_array(a), npy_files.map_array(b)
     result = CallPlan(recipe, (lhs, rhs, None)).product.result
     if result.dtype in _NOT_IN_NPY:
         raise ValueError(f"a .npy file cannot hold {result.dtype}; choose another type")
     work = max(math.prod(result.shape) * lhs.shape[-1], 1)
-    with files.new_array(output, result) as (out, write_behind):
+    with npy_files.new_array(output, result) as (out, write_behind):
 
         def progress(done: int, frontier: int) -> None:
             report(done / work)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
+from anygemm.core.problem import Precision
 from anygemm.generators.family import Device
-from anygemm.problem.problem import Precision
 from anygemm.profiler import sweep
 from anygemm.profiler.cases import ACTIVATIONS, Case, OperandFormat
 from anygemm.profiler.clock import Schedule

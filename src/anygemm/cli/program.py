@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
-from anygemm.accelerating.switch import accelerate
+from anygemm.takeover.switch import accelerate
 
 # One word of the interpreter's options: any letters that stand alone, and then perhaps one with a value.
 _OPTIONS = re.compile(r"-(?P<switches>[bBdEiIOPqRsSuvV]*)(?:(?P<letter>[cmWX])(?P<value>.*))?", re.DOTALL)

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from anygemm.core.problem import Problem
 from anygemm.generators.family import ConfigT, Family
 from anygemm.generators.gpu import GpuDevice
-from anygemm.problem.problem import Problem
 
 Demands = Mapping[str, Any]  # by name: counts, or nanoseconds at the device's nominal speed. The fit passes arrays.
 Rates = Mapping[str, float]  # the nanoseconds that one unit of each demand was found to take

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar, final
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import round_up
+from anygemm.core.features import Feature
+from anygemm.core.problem import Matrix, Problem
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import round_up
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from anygemm.core.problem import Matrix
 from anygemm.generators.family import Device
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix
+from anygemm.support.dtypes import DType
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import parse_name
-from anygemm.preparation import preparing
+from anygemm.support.errors import UnsupportedError
+from anygemm.support.fork_safety import preparing
 
 # Each package has a `families(device)`, and is imported only when a device of its kind is used.
 PACKAGES = {
@@ -33,7 +33,9 @@ def preparations(device: Device) -> Any:
     """The module with the device's launches that are not products."""
     if device.kind == "rocm":
         raise UnsupportedError("ROCm has no kernels for quantised weights, reductions or searches")
-    return importlib.import_module(f"anygemm.generators.{'cpu' if device.kind == 'cpu' else 'simt'}.preparations")
+    return importlib.import_module(
+        f"anygemm.generators.{'cpu.auxiliary.kernels' if device.kind == 'cpu' else 'simt.auxiliary'}"
+    )
 
 
 def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:

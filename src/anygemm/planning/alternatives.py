@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from anygemm.core import rewrite
+from anygemm.core.problem import INNER, Matrix, Problem
 from anygemm.generators.family import Device, Workspace
-from anygemm.planning import narrowing
+from anygemm.ops.wide import narrowing
 from anygemm.planning.choice import choose
 from anygemm.planning.program import Program
-from anygemm.problem import rewrite
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import INNER, Matrix, Problem
+from anygemm.support.dtypes import DType
 
 # A GPU's estimates count its launches and its traffic. A CPU's leave out the launch, and the mapping of new pages.
 _HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.25e-9

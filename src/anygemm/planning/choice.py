@@ -4,12 +4,12 @@ import contextlib
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from anygemm.errors import UnsupportedError
+from anygemm.core.problem import Problem
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import format_name, parse_name, with_parameters
 from anygemm.generators.registry import eligible_families
 from anygemm.planning import tuning
-from anygemm.problem.problem import Problem
+from anygemm.support.errors import UnsupportedError
 
 
 class Choice(NamedTuple):

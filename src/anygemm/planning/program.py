@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from anygemm.core.axes import BatchLoop, turn_count
+from anygemm.core.problem import Problem
+from anygemm.core.recipe import Recipe
 from anygemm.generators.family import Launch, Workspace
+from anygemm.planning.blocks.movers import Mover
 from anygemm.planning.choice import Choice, choose
 from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
-from anygemm.problem.axes import BatchLoop, turn_count
-from anygemm.problem.problem import Problem
-from anygemm.problem.recipe import Recipe
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
-from anygemm.scaling.movers import Mover
 
 # Is told, after each block, its multiply-adds and the address below which a compact result is finished.
 Progress = Callable[[int, Address], None]

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anygemm.core.problem import Matrix
+from anygemm.core.views import View
+from anygemm.frameworks.dlpack import host_array
 from anygemm.generators.family import Launch
-from anygemm.interop.dlpack import host_array
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix
-from anygemm.problem.views import View
 from anygemm.runtimes import registry
 from anygemm.runtimes.runtime import Address, Runtime, Stream
+from anygemm.support.dtypes import DType
 
 
 class Step(ABC):

@@ -15,11 +15,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from anygemm import storage
+from anygemm.core.problem import Problem
 from anygemm.generators.family import Device
-from anygemm.problem import dtypes
-from anygemm.problem.problem import Problem
 from anygemm.runtimes.cache import cache_dir
+from anygemm.support import dtypes, storage
 
 FORMAT = 1
 

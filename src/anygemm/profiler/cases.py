@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.errors import UnsupportedError
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Precision
-from anygemm.problem.views import View
+from anygemm.core.problem import Precision
+from anygemm.core.views import View
 from anygemm.profiler.check import Values
 from anygemm.profiler.einsums import Einsum
 from anygemm.profiler.weights import weights_view
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.errors import UnsupportedError
 
 SHORT_TYPES = {
     "f16": dtypes.FLOAT16,

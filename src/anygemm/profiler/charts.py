@@ -14,9 +14,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from anygemm import storage
 from anygemm.profiler.figures import figure
 from anygemm.profiler.summary import Measurement, Series, Summary
+from anygemm.support import storage
 
 _WIN, _LOSS, _PEER = "#2a6fb0", "#d1602f", "#7a7f87"
 _COLOURS = (_WIN, _LOSS, "#2e9469", "#8b5fb8", "#c29a12", "#3aa6b9", "#c2568f", "#7c6148")

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 Values: TypeAlias = NDArray[Any]
 Positions: TypeAlias = tuple[NDArray[np.intp], ...]  # one array of indices for each axis of the result

@@ -12,12 +12,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from anygemm.core.views import View
+from anygemm.frameworks.array import Array
 from anygemm.generators.gpu import CudaDevice, GpuLaunch, Pointer, Scalar
-from anygemm.interop.array import Array
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.sizes import round_up
-from anygemm.problem.views import View
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.clock import Clock, Timer, Work
 from anygemm.profiler.data import Distribution
@@ -25,6 +22,9 @@ from anygemm.profiler.pools import POISON, OperandPool
 from anygemm.runtimes.cuda.driver import call, cu
 from anygemm.runtimes.cuda.runtime import CudaRuntime
 from anygemm.runtimes.runtime import Memory, Runtime
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import round_up
 
 LONGEST_SERIES = 128  # calls in one graph, and so the most copies that an operand needs
 

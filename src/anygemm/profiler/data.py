@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.views import View
+from anygemm.core.views import View
 from anygemm.profiler.check import Values
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 # Random operands repeat a pattern, which costs far less than drawing every element. Its length is a prime, so no
 # faulty stride or wrapped offset lands on an equal value.

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygemm.problem import dtypes
-from anygemm.problem.pairing import Pair, pairs_of
-from anygemm.problem.subscripts import Equation, parse
-from anygemm.problem.views import Shape
+from anygemm.core.subscripts import Equation, parse
+from anygemm.core.views import Shape
+from anygemm.ops.einsum.pairing import Pair, pairs_of
 from anygemm.profiler import check
 from anygemm.profiler.check import Positions, Sums, Values
+from anygemm.support import dtypes
 
 _SAMPLED_TERMS = 2**24
 

@@ -11,8 +11,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from anygemm.errors import UnavailableError, UnsupportedError
-from anygemm.problem import dtypes
 from anygemm.profiler import peers
 from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Schedule
@@ -25,6 +23,8 @@ from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.timing import Runner, clock_for, interleave
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support import dtypes
+from anygemm.support.errors import UnavailableError, UnsupportedError
 
 Job = tuple[Case, Sequence[Selection]]
 

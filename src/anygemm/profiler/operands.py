@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import storage
+from anygemm.ops.quantised.weights import Quantized
 from anygemm.profiler import check
 from anygemm.profiler.cases import Case, EinsumCase
 from anygemm.profiler.check import Positions, Sums, Values, Verdict
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.pools import DevicePool, HostPool, OperandPool
 from anygemm.profiler.weights import contents
-from anygemm.quantised.weights import Quantized
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support import storage
 
 _WHOLE_RESULT = 2**17  # the most elements that are all checked
 _SAMPLED_TERMS = {"cuda": 2**27}  # terms that a reference may sum, where that is not the host's 2**25

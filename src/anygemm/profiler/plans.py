@@ -6,22 +6,23 @@ from typing import Any, cast
 
 import numpy as np
 
-from anygemm import api, contractions, pairwise
-from anygemm.arguments import TERM_NAMES, record_arguments
-from anygemm.errors import UnsupportedError
-from anygemm.interop.array import Array, upload
-from anygemm.planning.cache import plan_for
+from anygemm.api import contractions, products
+from anygemm.call.cache import plan_for
+from anygemm.call.plan import CallPlan
+from anygemm.core.problem import Problem
+from anygemm.core.views import View
+from anygemm.frameworks.array import Array, upload
+from anygemm.ops.einsum import pairwise
+from anygemm.ops.matmul.arguments import TERM_NAMES, record_arguments
+from anygemm.ops.quantised.weights import Quantized
 from anygemm.planning.choice import Choice, candidates
-from anygemm.planning.plan import CallPlan
-from anygemm.problem import dtypes
-from anygemm.problem.problem import Problem
-from anygemm.problem.views import View
 from anygemm.profiler.cases import Case, EinsumCase, default_result
 from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route, einsum_route, rotating
-from anygemm.quantised.weights import Quantized
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 
 
 class CasePlan:
@@ -52,7 +53,7 @@ class CasePlan:
     def public(self, arrays: dict[str, Any] | None = None) -> Any:
         """What `anygemm.plan` returns for the case."""
         options: dict[str, Any] = {"activation": self._case.activation, "precision": self._case.precision}
-        return api.plan(
+        return products.plan(
             **(arrays or self._stand_ins), **self._numbers, **options, dtype=self._case.c.dtype, kernel=self._asked
         )
 
@@ -175,4 +176,4 @@ def _require_meaning(case: Case) -> None:
 
 
 def _matmul(a: Any, b: Any, out: Any) -> None:
-    api.matmul(a, b, out=out)
+    products.matmul(a, b, out=out)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.errors import UnsupportedError
-from anygemm.interop.array import Array
-from anygemm.problem.views import View
+from anygemm.core.views import View
+from anygemm.frameworks.array import Array
 from anygemm.profiler import check
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.profiler.data import Distribution
 from anygemm.runtimes.runtime import Address, Runtime
+from anygemm.support.errors import UnsupportedError
 
 POISON = 0xFF  # as every byte of a float, a NaN
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anygemm.generators.family import Device
-from anygemm.problem.sizes import power_of_two_above, round_up
 from anygemm.profiler.cases import SHORT_TYPES, OperandFormat
 from anygemm.profiler.sweep import ShapeRow, case_of
+from anygemm.support.sizes import power_of_two_above, round_up
 
 _LONGEST_SIDE = 1 << 20
 _LARGEST_BATCH = 4096

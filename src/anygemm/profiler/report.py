@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jinja2
 
-from anygemm import storage
-from anygemm.errors import UnavailableError
 from anygemm.profiler.figures import duration, figure
 from anygemm.profiler.summary import Summary
+from anygemm.support import storage
+from anygemm.support.errors import UnavailableError
 
 MOST_TABLE_ROWS = 2000
 

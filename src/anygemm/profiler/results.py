@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from anygemm import storage
 from anygemm.generators.family import Device
 from anygemm.profiler.cases import Case
 from anygemm.profiler.timing import Timing
+from anygemm.support import storage
 
 FORMAT = 1
 OURS = "anygemm"

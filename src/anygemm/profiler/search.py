@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from anygemm.call.cache import forget_plans
 from anygemm.planning import tuning
-from anygemm.planning.cache import forget_plans
 from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench

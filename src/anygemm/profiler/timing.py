@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from anygemm.planning.foresight import wait_for_compilers
+from anygemm.call.precompile import wait_for_compilers
 from anygemm.profiler.clock import Clock, HostClock, Schedule, Work
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.problem import dtypes
-from anygemm.problem.coding import LINES, Coded
-from anygemm.problem.views import View
+from anygemm.core.encoding import LINES, Coded
+from anygemm.core.views import View
+from anygemm.ops.quantised import formats
+from anygemm.ops.quantised.weights import Quantized, laid_out, view_of
 from anygemm.profiler.check import Values
 from anygemm.profiler.data import Distribution
-from anygemm.quantised import formats
-from anygemm.quantised.weights import Quantized, laid_out, view_of
+from anygemm.support import dtypes
 
 _PERIOD = 61 * LINES  # later lines repeat these, as quantising them all would take longer than the benchmark
 

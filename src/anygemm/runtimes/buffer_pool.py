@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anygemm.problem.sizes import round_up
 from anygemm.runtimes.runtime import Region
+from anygemm.support.sizes import round_up
 
 _GRAIN = 16  # bytes; the widest access, and never an empty buffer
 _MAX_SPARE_COUNT = 32

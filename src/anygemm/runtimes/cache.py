@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from anygemm import storage
+from anygemm.support import storage
 
 MOST_BYTES = 512 << 20
 _DIGEST_SIZE = hashlib.sha256().digest_size

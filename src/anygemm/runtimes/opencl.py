@@ -12,10 +12,10 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
+from anygemm.support.errors import UnavailableError, UnsupportedError
 
 _BYTES_PER_CORE_CYCLE = 12  # OpenCL does not tell a device's bandwidth, but GPUs are built to about this balance
 _GATE_SECONDS = 0.05  # the longest that `time` holds work back, in case the work waits for the device

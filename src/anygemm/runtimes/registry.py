@@ -5,11 +5,11 @@ import importlib
 import re
 import threading
 
-from anygemm.errors import UnavailableError
-from anygemm.forking import unforkable
 from anygemm.generators.family import Launch
-from anygemm.preparation import preparing
 from anygemm.runtimes.runtime import Launcher, Runtime
+from anygemm.support.errors import UnavailableError
+from anygemm.support.fork_safety import preparing
+from anygemm.support.forking import unforkable
 
 KINDS = ("cpu", "cuda", "opencl", "webgpu", "rocm")
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from anygemm.errors import UnavailableError
 from anygemm.generators.gpu import GpuDevice
 from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
+from anygemm.support.errors import UnavailableError
 
 # PyTorch reports neither in every release. These are an MI300X's, and only the cost model reads them.
 _CLOCK = 2.1e9

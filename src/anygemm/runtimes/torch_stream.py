@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 
-from anygemm import probing
+from anygemm.support import probing
 
 
 @functools.cache

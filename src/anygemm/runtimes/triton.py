@@ -15,12 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.generators.gpu import CudaDevice, GpuDevice, Scalar
 from anygemm.generators.triton.launch import Descriptor, Elements, Integer, TritonArgument, TritonLaunch
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
 from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.errors import UnavailableError, UnsupportedError
 
 _TYPE_CODES = {
     dtypes.BOOL: "i1",

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native import lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from anygemm import probing
-from anygemm.errors import UnavailableError
 from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
-from anygemm.problem.sizes import round_up
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
+from anygemm.support import probing
+from anygemm.support.errors import UnavailableError
+from anygemm.support.sizes import round_up
 
 # WebGPU tells neither a device's size nor its speed. Cores, bytes a second and bytes, by kind, in order of preference.
 _TYPICAL = {

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from anygemm import api
-from anygemm.interop.autograd import is_recording
-from anygemm.problem.problem import Precision
-from anygemm.quantised.weights import Quantized, header_of
-from anygemm.torch import owners
+from anygemm.api import products
+from anygemm.core.problem import Precision
+from anygemm.frameworks.torch.autocast import autocast
+from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.ops.matmul.torch.linear import eager_linear, quantised_linear
+from anygemm.ops.matmul.torch.routing import is_foreign
+from anygemm.ops.quantised.weights import Quantized, header_of
+from anygemm.torch import operators, owners
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
-from anygemm.torch_ops import quantised
-from anygemm.torch_ops.autocast import autocast
-from anygemm.torch_ops.linear import eager_linear, quantised_linear
-from anygemm.torch_ops.routing import is_foreign
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -51,12 +50,12 @@ class Layer:
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
         b = weight.T if self._has_inputs_last else weight
-        return api.gemm(x, b, bias=bias, precision=precision, batch_invariant=self.batch_invariant)
+        return products.gemm(x, b, bias=bias, precision=precision, batch_invariant=self.batch_invariant)
 
     def _forward_quantised(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         content, precision, batch_invariant = weight.content, self.precision, self.batch_invariant
         if is_recording(torch) or content.is_meta:
-            return quantised.linear(autocast(x), content, weight.header, bias, False, precision, batch_invariant)
+            return operators.linear(autocast(x), content, weight.header, bias, False, precision, batch_invariant)
         b, options = weight.held.operand(), (None, None, None, precision, None, batch_invariant)
         is_dense = type(x) in _PLAIN and not x.is_nested and x.layout is torch.strided
         if is_dense and (result := quantised_linear(x, b, bias, options)) is not None:
@@ -66,7 +65,7 @@ class Layer:
             return self._forward_in_pytorch(x, QuantizedWeight.over(packed, x.dtype), bias)
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
-        return api.gemm(x, b, bias=bias, precision=precision, batch_invariant=batch_invariant)
+        return products.gemm(x, b, bias=bias, precision=precision, batch_invariant=batch_invariant)
 
     def _forward_in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.batch_invariant and not weight.is_meta:

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from anygemm.preparation import import_whole
-from anygemm.problem.problem import Precision
-from anygemm.problem.recipe import Recipe
+from anygemm.core.problem import Precision
+from anygemm.core.recipe import Recipe
+from anygemm.support.fork_safety import import_whole
 from anygemm.torch.layer import Layer
 from anygemm.torch.quantising import original_conv1d, quantise_layers
 from anygemm.torch.weight import is_packed

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from anygemm.quantised import formats
+from anygemm.ops.quantised import formats
 from anygemm.torch import owners
 from anygemm.torch.layer import Layer, is_readable
 from anygemm.torch.weight import QuantizedWeight, is_packed

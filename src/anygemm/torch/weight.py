@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from anygemm.interop.autograd import is_recording
+from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.ops.matmul.torch.linear import run_linear
+from anygemm.torch import operators
 from anygemm.torch.weight_storage import WeightStorage
-from anygemm.torch_ops import quantised
-from anygemm.torch_ops.linear import run_linear
 
 aten = torch.ops.aten
 _PICKLE_FORMAT = 1
@@ -307,7 +307,7 @@ def _product(left: Tensor, right: Any, bias: Tensor | None = None) -> Any:
     if (is_forward := _sums_along_inputs(right, left)) is None:
         return NotImplemented
     if type(left) is not Tensor or left.is_meta or is_recording(torch):
-        return quantised.linear(left, right.content, right.header, bias, not is_forward, "ieee", False)
+        return operators.linear(left, right.content, right.header, bias, not is_forward, "ieee", False)
     return run_linear(left, right.held.operand() if is_forward else right.held.operand().T, bias, _PLAIN_OPTIONS)
 
 

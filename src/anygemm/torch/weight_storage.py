@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm.quantised import formats
-from anygemm.quantised.weights import Quantized, outline_of, view_from
-from anygemm.torch_ops import quantised
+from anygemm.ops.quantised import formats
+from anygemm.ops.quantised.weights import Quantized, outline_of, view_from
+from anygemm.torch import operators
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class WeightStorage:
     def of(cls, values: Tensor, rounding: tuple[str, int], is_transposed: bool, keeps_floats: bool) -> "WeightStorage":
         values = values.detach()
         lines = values.T if is_transposed else values
-        content, header = quantised.quantize(lines, *rounding), tuple(outline_of(lines.shape, *rounding)[0])
+        content, header = operators.quantize(lines, *rounding), tuple(outline_of(lines.shape, *rounding)[0])
         return cls(content, header, rounding, is_transposed, values.contiguous() if keeps_floats else None)
 
     @classmethod
@@ -51,20 +51,20 @@ class WeightStorage:
     def shape(self) -> tuple[int, ...]:
         if self.floats is not None:
             return tuple(self.floats.shape)
-        return quantised.shape_in(self.header)[:: -1 if self.is_transposed else 1]
+        return operators.shape_in(self.header)[:: -1 if self.is_transposed else 1]
 
     def operand(self) -> Quantized:
         """The weights as the B of a layer's product. Making that takes longer than a small product, so it is kept."""
         assert self.content is not None
         if self._operand is None or self._operand._address != self.content.data_ptr():
-            self._operand = quantised.readable(self.content, self.header).T
+            self._operand = operators.readable(self.content, self.header).T
         return self._operand
 
     def values(self) -> Tensor:
         """The weight as a contiguous matrix: `floats` itself if there is one, and otherwise a new one in float32."""
         if self.floats is not None:
             return self.floats
-        lines = quantised.dequantize(self.content, self.header)
+        lines = operators.dequantize(self.content, self.header)
         return lines.T.contiguous() if self.is_transposed else lines
 
     def write(self, values: Tensor) -> None:

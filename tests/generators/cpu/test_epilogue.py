@@ -6,8 +6,8 @@ import mpmath
 import numpy as np
 import pytest
 
-from anygemm.problem import dtypes
-from anygemm.problem.expression import Expression, Node
+from anygemm.epilogue.expression import Expression, Node
+from anygemm.support import dtypes
 from tests.support.cpu import CODE_PATHS, apply_epilogue
 
 every_path = pytest.mark.parametrize("isa", CODE_PATHS)

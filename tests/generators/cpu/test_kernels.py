@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from anygemm.generators.cpu.arithmetic import for_types
-from anygemm.generators.cpu.blocking import SHARED_BYTES
+from anygemm.core.normalise import normalise
+from anygemm.core.recipe import Recipe
+from anygemm.core.subscripts import Indices
+from anygemm.core.views import View
+from anygemm.epilogue.expression import Expression, Node
+from anygemm.generators.cpu.families.loop_family import LoopFamily
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead
-from anygemm.generators.cpu.loop_family import LoopFamily
-from anygemm.generators.cpu.loops import IN_SCRATCH, Nest
-from anygemm.problem import dtypes
-from anygemm.problem.expression import Expression, Node
-from anygemm.problem.normalise import normalise
-from anygemm.problem.recipe import Recipe
-from anygemm.problem.subscripts import Indices
-from anygemm.problem.views import View
+from anygemm.generators.cpu.loops.blocking import SHARED_BYTES
+from anygemm.generators.cpu.loops.nest import IN_SCRATCH, Nest
+from anygemm.generators.cpu.microkernels.arithmetic import for_types
+from anygemm.support import dtypes
 from tests.support import assert_product, exact_product, natural_result, random_values, small_integers
 from tests.support.cpu import CODE_PATHS, USABLE, at_page_edge, choices, launch, problem_of
 

@@ -9,8 +9,8 @@ import pytest
 import anygemm as ag
 from anygemm.generators.simt.blocked import GpuBlocked
 from anygemm.planning.choice import candidates
-from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support import dtypes
 from tests.support import LAYOUTS, Guarded, exact_product, guarded_product, random_values, small_integers
 
 

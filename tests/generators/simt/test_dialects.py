@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.problem import dtypes
+from anygemm.support import dtypes
 
 NARROW_FLOATS = [dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT8_E4M3, dtypes.FLOAT8_E5M2]
 

@@ -6,16 +6,16 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from anygemm.errors import UnsupportedError
+from anygemm.core.normalise import normalise
+from anygemm.core.recipe import Recipe
+from anygemm.core.views import View
+from anygemm.epilogue.tracing import gemm_formula
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuDevice
 from anygemm.generators.simt import families
 from anygemm.planning.choice import candidates
-from anygemm.problem import dtypes
-from anygemm.problem.normalise import normalise
-from anygemm.problem.recipe import Recipe
-from anygemm.problem.tracing import gemm_formula
-from anygemm.problem.views import View
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 from tests.support import cuda_compiler
 
 PRODUCTION = "cuda.[bd][lio][ort]*"  # blocked, direct and dot4

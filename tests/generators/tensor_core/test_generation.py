@@ -9,6 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anygemm.call import precompile
+from anygemm.core import rewrite
+from anygemm.core.encoding import Coded
+from anygemm.core.problem import Groups, Matrix, Panels, Problem, Run
+from anygemm.core.reduction import Reduction
+from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, TensorMap
 from anygemm.generators.tensor_core import families
@@ -18,16 +24,12 @@ from anygemm.generators.tensor_core.source import divisor
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
-from anygemm.planning import foresight, tuning
+from anygemm.ops.quantised.formats import GGUF, OWN
+from anygemm.planning import tuning
 from anygemm.planning.choice import candidates
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.coding import Coded
-from anygemm.problem.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
-from anygemm.problem.expression import Expression, Node
-from anygemm.problem.problem import Groups, Matrix, Panels, Problem, Run
-from anygemm.problem.reduction import Reduction
-from anygemm.problem.sizes import ceil_div, round_up
-from anygemm.quantised.formats import GGUF, OWN
+from anygemm.support import dtypes
+from anygemm.support.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
+from anygemm.support.sizes import ceil_div, round_up
 from tests.support import cuda_compiler
 
 # The most for one block, by compute capability.
@@ -208,7 +210,7 @@ def test_the_kernels_that_are_compiled_ahead_serve_nearly_any_number_of_rows(n, 
     def sources(m):
         return {launch.source for launch in best_launches(Wgmma(H100), product(m, n, k, BFLOAT16, layout="rc"))}
 
-    foreseen = set().union(*map(sources, foresight._ROW_COUNTS))
+    foreseen = set().union(*map(sources, precompile._ROW_COUNTS))
     assert len(foreseen) <= 100 and sum(not sources(m) <= foreseen for m in range(3, 4097, 83)) <= 3
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.planning.cache import forget_plans
+from anygemm.call.cache import forget_plans
 from tests.support import LAYOUTS, assert_product, guarded_product, quantised, random_values, require
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from anygemm.core.normalise import normalise
+from anygemm.core.recipe import Recipe
+from anygemm.core.views import View
+from anygemm.epilogue.formula import PLAIN
+from anygemm.epilogue.tracing import gemm_formula
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuDevice
 from anygemm.generators.triton import families
 from anygemm.generators.triton.launch import Integer
 from anygemm.planning.choice import candidates
-from anygemm.problem import dtypes
-from anygemm.problem.formula import PLAIN
-from anygemm.problem.normalise import normalise
-from anygemm.problem.recipe import Recipe
-from anygemm.problem.tracing import gemm_formula
-from anygemm.problem.views import View
+from anygemm.support import dtypes
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import dispatch
-from anygemm.errors import UnsupportedError
+from anygemm.call import dispatch
+from anygemm.core.recipe import Recipe
 from anygemm.generators.triton import interpreting
-from anygemm.problem import dtypes
-from anygemm.problem.recipe import Recipe
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 from tests.support import (
     LAYOUTS,
     Guarded,

@@ -12,12 +12,12 @@ from llvmlite import binding
 
 import anygemm as ag
 from anygemm.generators.cpu import isa
-from anygemm.generators.cpu.code import VOID
+from anygemm.generators.cpu.ir.code import VOID
 from anygemm.generators.cpu.launch import Routine
-from anygemm.problem import dtypes
 from anygemm.runtimes.cpu.host import choose_isa
 from anygemm.runtimes.cpu.jit import compiled, object_code
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support import dtypes
 from tests.support.cpu import USABLE, choices, problem_of, run_python
 
 PRODUCTS = """

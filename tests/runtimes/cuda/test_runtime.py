@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.errors import UnavailableError
 from anygemm.generators.gpu import GpuLaunch, Pointer, Scalar, TensorMap
-from anygemm.problem import dtypes
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support import dtypes
+from anygemm.support.errors import UnavailableError
 from tests.support import require
 
 pytest.importorskip("cuda.core")

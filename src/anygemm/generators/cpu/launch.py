@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import WORD, Code, Operand, Record, Value
+from anygemm.core.problem import Matrix, Problem
+from anygemm.generators.cpu.ir.code import WORD, Code, Operand, Record, Value
 from anygemm.generators.cpu.isa import InstructionSet
-from anygemm.problem.problem import Matrix, Problem
 
 SCRATCH_BYTES = 13 << 20  # each thread's, for packed blocks and sums
 SCALAR_BYTES = 16  # the room for each of the epilogue's scalars

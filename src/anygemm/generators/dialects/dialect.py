@@ -15,8 +15,8 @@ from pathlib import Path
 
 import jinja2
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 _IRREGULAR_NAMES = {
     dtypes.BOOL: "bool",

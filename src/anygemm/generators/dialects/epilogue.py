@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.core.problem import Problem
+from anygemm.core.reduction import LARGEST_KEY, NO_COLUMN, Reduction
+from anygemm.epilogue.expression import Node
 from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, templates, type_name
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.expression import Node
-from anygemm.problem.problem import Problem
-from anygemm.problem.reduction import LARGEST_KEY, NO_COLUMN, Reduction
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 # In these formats {0}, {1} and {2} are the inputs, {T} is the node's type and {U} is its unsigned twin.
 _ANY_TYPE = {

@@ -5,16 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from anygemm.errors import UnsupportedError
+from anygemm.core import rewrite
+from anygemm.core.problem import Matrix, Problem
 from anygemm.generators.cost_model import CostModel, Demands, ModelledFamily, traffic
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.limits import brief_pieces, pieces, scatter_refusal, type_refusal
 from anygemm.generators.simt.source import Kernel
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.errors import UnsupportedError
+from anygemm.support.sizes import ceil_div
 
 ConfigT = TypeVar("ConfigT")
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from anygemm.core.features import Feature
+from anygemm.core.problem import Groups, Matrix, Problem, alignment_of
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import KernelView, runs_along_rows, widest_chunk
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Groups, Matrix, Problem, alignment_of
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 _MAX_REGISTERS = 255
 _DECODING_SLOTS = 50  # for a lone weight, with the addresses of its words

@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from anygemm.core.encoding import LINES, PAIR
+from anygemm.core.features import Feature
+from anygemm.core.problem import Matrix, Problem
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import runs_along_rows, widest_chunk, words_in_pair
-from anygemm.problem.coding import LINES, PAIR
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import ceil_div, power_of_two_above
+from anygemm.support.sizes import ceil_div, power_of_two_above
 
 _LINE = 128  # bytes: the cache serves a warp one of these in a cycle
 _THIN = 32  # a side up to this leaves tiles too little to share

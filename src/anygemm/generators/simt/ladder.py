@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from anygemm.core.features import Feature
+from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.family import Family, NoConfig
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
@@ -10,9 +12,7 @@ from anygemm.generators.simt.base import SimtFamily
 from anygemm.generators.simt.blocked import GpuBlocked, Tile
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support.sizes import ceil_div
 
 
 class RungTile(NamedTuple):

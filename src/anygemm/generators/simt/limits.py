@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from anygemm.errors import UnsupportedError
+from anygemm.core import rewrite
+from anygemm.core.encoding import LINES
+from anygemm.core.problem import COLUMNS, DEPTH, Matrix, Problem
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.coding import LINES
-from anygemm.problem.problem import COLUMNS, DEPTH, Matrix, Problem
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
+from anygemm.support.sizes import ceil_div, round_up
 
 _STATIC_SHARED_MEMORY = 48 << 10  # CUDA allows no more in arrays of a fixed size
 _OPTIONAL_TYPES = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64, *dtypes.COMPLEXES)

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.core.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
+from anygemm.core.problem import Matrix, Problem
+from anygemm.core.reduction import NO_COLUMN
 from anygemm.generators.dialects import type_name
 from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.source import Kernel
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.reduction import NO_COLUMN
-from anygemm.problem.sizes import ceil_div, power_of_two_above
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div, power_of_two_above
 
 _THREADS = 128
 _STEP_BYTES = 128  # of each row, that a thread has on their way

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from anygemm.core.problem import Matrix, Problem
 from anygemm.generators.dialects import DIALECTS, WGSL, Dialect, epilogue_function, type_name
 from anygemm.generators.dialects.dialect import templates
 from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.gpu import Argument, GpuDevice, GpuLaunch, Pointer, Scalar
 from anygemm.generators.simt.views import SIDES, Chunk, KernelView
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 _AXES = ("outer", "inner", *SIDES)
 _TARGET_FILES = {"cuda": "targets/cuda.cu", "opencl": "targets/opencl.cl", "webgpu": "targets/webgpu.wgsl"}

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from anygemm.core.encoding import NORMAL_LEVELS, PAIR, SLAB, Coding
+from anygemm.core.problem import Matrix
 from anygemm.generators.dialects import Dialect, type_name
 from anygemm.generators.dialects.epilogue import cast, literal
-from anygemm.problem import dtypes
-from anygemm.problem.coding import NORMAL_LEVELS, PAIR, SLAB, Coding
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 Chunk = tuple[int, int]
 SIDES = ("row", "column")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from anygemm.core.encoding import NORMAL_LEVELS, Coding
 from anygemm.generators.tensor_core.source import Parameters, read
-from anygemm.problem import dtypes
-from anygemm.problem.coding import NORMAL_LEVELS, Coding
-from anygemm.problem.dtypes import DType
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 _FIELDS = ("scales", "minima", "zeros", "block_scales", "block_minima")
 _MAGIC = {dtypes.FLOAT16: 1024, dtypes.BFLOAT16: 128}  # from here to twice as much, the halves are the integers

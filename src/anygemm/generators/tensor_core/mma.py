@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from anygemm.core.features import Feature
+from anygemm.core.problem import MARKED_SIDE, Problem
 from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
@@ -18,10 +20,8 @@ from anygemm.generators.tensor_core.mma_layout import (
 )
 from anygemm.generators.tensor_core.operands import size_refusal, type_refusal
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
-from anygemm.problem import dtypes
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import MARKED_SIDE, Problem
-from anygemm.problem.sizes import round_up
+from anygemm.support import dtypes
+from anygemm.support.sizes import round_up
 
 
 class Mma(ModelledFamily[MmaConfig]):

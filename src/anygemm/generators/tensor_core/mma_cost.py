@@ -1,13 +1,13 @@
 """What a launch of the mma.sync kernel demands, and the rates that were fitted on an H100 SXM."""
 
+from anygemm.core.encoding import LINES
 from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.mma_layout import MmaLayout
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.results import access_bytes
-from anygemm.problem.coding import LINES
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.support.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {

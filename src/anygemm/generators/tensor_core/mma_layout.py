@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anygemm.core.problem import Problem
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.operands import (
     STEP_BYTES,
@@ -14,8 +15,7 @@ from anygemm.generators.tensor_core.operands import (
     per_problem,
 )
 from anygemm.generators.tensor_core.schedule import Jobs, is_worth_halving
-from anygemm.problem import dtypes
-from anygemm.problem.problem import Problem
+from anygemm.support import dtypes
 
 # Each tile's part for one warp, with sums of four bytes.
 _WARP_TILES = {

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix, Problem, alignment_of
-from anygemm.problem.sizes import ceil_div
+from anygemm.core.problem import Matrix, Problem, alignment_of
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 _BYTES = {dtypes.BOOL: dtypes.UINT8, dtypes.UINT8: dtypes.UINT8, dtypes.INT8: dtypes.INT8}
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)

@@ -2,16 +2,16 @@
 
 import math
 
+from anygemm.core import rewrite
+from anygemm.core.features import Feature
+from anygemm.core.problem import Matrix, Problem
 from anygemm.generators.dialects import epilogue_function, type_name
 from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch, Scalar
 from anygemm.generators.tensor_core.source import Parameters, assemble, divisor, ints, read, render, run_counts, view
-from anygemm.problem import rewrite
-from anygemm.problem.dtypes import DType
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
 _REDUCE_THREADS = 256
 

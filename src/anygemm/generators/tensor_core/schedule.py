@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from anygemm.core.problem import Problem
 from anygemm.generators.gpu import Argument
 from anygemm.generators.tensor_core.source import Parameters, divisor, ints, view
-from anygemm.problem import dtypes
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.sizes import ceil_div
 
 _BAND_ROWS = 2048  # with this many, the tiles that a large GPU has in flight cover about a square
 _HALVING_BYTES = 1024  # along K

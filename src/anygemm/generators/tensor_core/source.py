@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from anygemm.core.problem import Matrix
 from anygemm.generators.dialects import CUDA, type_name
 from anygemm.generators.dialects.dialect import templates
 from anygemm.generators.gpu import Argument, Pointer
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix
+from anygemm.support.dtypes import DType
 
 _FOLDER = Path(__file__).parent / "cuda"
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anygemm.core.problem import Matrix
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch
 from anygemm.generators.tensor_core.operands import TensorOperand
 from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, view
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Matrix
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 _COPY_THREADS = 256
 

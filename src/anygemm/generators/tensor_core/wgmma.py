@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
+from anygemm.core import rewrite
+from anygemm.core.features import Feature
+from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch
@@ -25,10 +28,8 @@ from anygemm.generators.tensor_core.wgmma_layout import (
     tile_widths,
 )
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.sizes import ceil_div
 
 _MOST_CLUSTERS = 65535  # a grid's z
 

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from anygemm.core.problem import Problem
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.wgmma_cost import usable_cores
 from anygemm.generators.tensor_core.wgmma_layout import Inputs, Layout, WgmmaConfig, inputs_of, may_alternate, share_of
 from anygemm.generators.tensor_core.wgmma_tiles import fitted_tiles
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div, power_of_two_above
+from anygemm.support.sizes import ceil_div, power_of_two_above
 
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
 _REDUCING_TILES = ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256))

@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
+from anygemm.core.encoding import LINES
+from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
 from anygemm.generators.tensor_core.wgmma_layout import Layout, WgmmaConfig
-from anygemm.problem.coding import LINES
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support.sizes import ceil_div
 
 MODEL = CostModel(
     {

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from anygemm.core import rewrite
+from anygemm.core.encoding import BLOCK, LINES
+from anygemm.core.problem import Problem
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import is_decoded_in_halves
 from anygemm.generators.tensor_core.operands import (
@@ -15,10 +18,8 @@ from anygemm.generators.tensor_core.operands import (
 )
 from anygemm.generators.tensor_core.results import access_bytes
 from anygemm.generators.tensor_core.schedule import Jobs, is_bound_by_stores, is_worth_halving
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.coding import BLOCK, LINES
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div, power_of_two_above, round_up
+from anygemm.support import dtypes
+from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
 BARRIER_BYTES = 1024
 TILE_HEIGHTS = (64, 128, 192)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from anygemm.core import rewrite
+from anygemm.core.problem import Problem
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.schedule import band_height
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig, inputs_of
-from anygemm.problem import rewrite
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support.sizes import ceil_div
 
 _THIN = 0.7  # of a wave
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.wgmma_cost import usable_cores
 from anygemm.generators.tensor_core.wgmma_layout import TILE_HEIGHTS, Inputs, WgmmaConfig, tile_widths
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.support.sizes import ceil_div, round_up
 
 _Cluster = tuple[int, int, int]  # cluster_m, cluster_n and cluster_k
 _ALONE = ((1, 1, 1),)

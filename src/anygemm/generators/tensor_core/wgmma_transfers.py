@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from anygemm.core.encoding import LINES, Coded
+from anygemm.core.problem import Matrix
 from anygemm.generators.gpu import Argument, Pointer, TensorMap
 from anygemm.generators.tensor_core.operands import STEP_BYTES
 from anygemm.generators.tensor_core.source import ints
 from anygemm.generators.tensor_core.wgmma_layout import Layout
-from anygemm.problem.coding import LINES, Coded
-from anygemm.problem.problem import Matrix
-from anygemm.problem.sizes import ceil_div, round_up
+from anygemm.support.sizes import ceil_div, round_up
 
 _Box = tuple[int, int]  # the items in a row, and the rows
 _PREFETCHED_LINES = 8192  # of 128 bytes, for both operands together

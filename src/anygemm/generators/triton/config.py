@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.core.problem import Problem
+from anygemm.support.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """What a configuration of the Triton kernels costs, in shared memory and in time."""
 
+from anygemm.core import rewrite
+from anygemm.core.problem import Matrix, Problem
 from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.target import Target
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.problem import Matrix, Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.sizes import ceil_div
 
 # Fitted to an H100's times for float16. Latencies are in cycles; bytes and products are for one core in one cycle.
 GROUP_PRODUCTS = 1610

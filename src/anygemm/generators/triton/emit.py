@@ -6,16 +6,17 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from anygemm.core import rewrite
+from anygemm.core.problem import MAX_ALIGNMENT, Matrix, Problem
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Pointer, Scalar
 from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.launch import Descriptor, Elements, Integer, TritonArgument, TritonLaunch
 from anygemm.generators.triton.printer import Printer, type_name
 from anygemm.generators.triton.target import Target
-from anygemm.problem import dtypes, rewrite
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import MAX_ALIGNMENT, Matrix, Problem
-from anygemm.problem.sizes import ceil_div
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 if TYPE_CHECKING:
     import jinja2

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from anygemm.core.features import Feature
+from anygemm.core.problem import Problem
 from anygemm.generators.family import Family, Launch, Workspace
 from anygemm.generators.triton import cost, interpreting
 from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.emit import launches
 from anygemm.generators.triton.target import Target
-from anygemm.problem import dtypes
-from anygemm.problem.features import Feature
-from anygemm.problem.problem import Problem
-from anygemm.problem.sizes import ceil_div, power_of_two_above
+from anygemm.support import dtypes
+from anygemm.support.sizes import ceil_div, power_of_two_above
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 from anygemm.generators.gpu import Pointer, Scalar
-from anygemm.problem.dtypes import DType
+from anygemm.support.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.expression import Expression, Node
+from anygemm.epilogue.expression import Expression, Node
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 _FORMS = {
     "add": "{} + {}",

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from anygemm.core.problem import Problem
 from anygemm.generators.family import Device
 from anygemm.generators.gpu import CudaDevice, GpuDevice
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
-from anygemm.problem.problem import Problem
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 
 @dataclass(frozen=True)

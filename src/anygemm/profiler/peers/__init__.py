@@ -9,13 +9,13 @@ from types import ModuleType
 
 import threadpoolctl
 
-from anygemm.errors import UnavailableError, UnsupportedError
 from anygemm.profiler.cases import EinsumCase
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support.errors import UnavailableError, UnsupportedError
 
 # The kind of device that each peer runs on, and its module.
 PEERS = {

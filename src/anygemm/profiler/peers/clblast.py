@@ -6,11 +6,11 @@ import functools
 from ctypes import byref, c_double, c_float, c_size_t, c_void_p
 from typing import Any, cast
 
-from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route
 from anygemm.profiler.pools import DevicePool
+from anygemm.support.errors import UnsupportedError
 
 _LAYOUTS = {"row": 101, "col": 102}
 _AS_IT_IS, _TRANSPOSED = 111, 112

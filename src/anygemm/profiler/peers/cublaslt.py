@@ -8,15 +8,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device
-from anygemm.problem import dtypes
 from anygemm.profiler.cases import OperandFormat
 from anygemm.profiler.cuda import CudaPool
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import Route
 from anygemm.runtimes.cuda.runtime import CudaRuntime
 from anygemm.runtimes.runtime import Memory, Runtime
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 
 _CANDIDATES = 16
 _WORKSPACE = 128 << 20

@@ -4,9 +4,7 @@ import functools
 
 import numpy as np
 
-from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device
-from anygemm.problem import dtypes
 from anygemm.profiler.cases import ACTIVATIONS
 from anygemm.profiler.check import Values
 from anygemm.profiler.operands import Operands
@@ -19,6 +17,8 @@ from anygemm.profiler.peers.routes import (
     too_slow,
     ways_to_multiply,
 )
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 
 _LONGEST_WAIT = 2**33  # flops, for a type that has neither BLAS nor an exact cast
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import threadpoolctl
 
-from anygemm.problem import dtypes
-from anygemm.problem.dtypes import DType
 from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Work
 from anygemm.profiler.operands import Operands
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
 
 Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
 Product = Callable[..., Any]  # as `matmul`: takes a, b and perhaps `out`, and returns the result

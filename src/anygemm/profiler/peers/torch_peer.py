@@ -3,9 +3,7 @@
 import importlib.util
 from typing import Any
 
-from anygemm.errors import UnsupportedError
 from anygemm.generators.family import Device
-from anygemm.problem import dtypes
 from anygemm.profiler.cases import Case
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import (
@@ -19,6 +17,8 @@ from anygemm.profiler.peers.routes import (
     ways_to_multiply,
 )
 from anygemm.profiler.pools import HostPool, OperandPool
+from anygemm.support import dtypes
+from anygemm.support.errors import UnsupportedError
 
 
 def absence(device: Device) -> str | None:

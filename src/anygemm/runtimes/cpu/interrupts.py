@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I32, I64, Code, Record, Value
+from anygemm.generators.cpu.ir.code import I32, I64, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Job, Routine
 from anygemm.runtimes.cpu import machine

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
-from anygemm.preparation import preparing, require_memory
 from anygemm.runtimes.cache import cached_binary
 from anygemm.runtimes.cpu.llvm import COMPILING_BYTES, LOADING_BYTES, binding, entered, require_executable_memory
+from anygemm.support.fork_safety import preparing, require_memory
 
-_GENERATING_FOLDERS = ("problem", "generators/cpu", "runtimes/cpu", "runtimes/cpu/native")
+_GENERATING_FOLDERS = ("support", "epilogue", "core", "generators/cpu", "runtimes/cpu")
 
 compiling = threading.RLock()
 
@@ -55,7 +55,12 @@ def _loaded(routine: Routine, binary: bytes) -> Compiled:
 def _digest() -> str:
     """A hash of the generators' source. A cache key holds it in place of the IR, so a hit generates no IR."""
     package = Path(__file__).parents[2]
-    files = sorted(file for folder in _GENERATING_FOLDERS for file in (package / folder).iterdir() if file.is_file())
+    files = sorted(
+        file
+        for folder in _GENERATING_FOLDERS
+        for file in (package / folder).rglob("*.py*")
+        if "__pycache__" not in file.parts
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

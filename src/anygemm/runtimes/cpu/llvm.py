@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from anygemm import probing
-from anygemm.errors import UnavailableError
-from anygemm.preparation import Result, require_memory
+from anygemm.support import probing
+from anygemm.support.errors import UnavailableError
+from anygemm.support.fork_safety import Result, require_memory
 
 __all__ = ["COMPILING_BYTES", "LOADING_BYTES", "binding", "entered", "require_executable_memory"]
 

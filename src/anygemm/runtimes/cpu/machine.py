@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I32, I64, VOID, Code, Operand, Value
+from anygemm.generators.cpu.ir.code import I32, I64, VOID, Code, Operand, Value
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")

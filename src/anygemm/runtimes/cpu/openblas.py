@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 import threadpoolctl
 
-from anygemm.forking import unforkable
-from anygemm.generators.cpu.code import I64, WORD, Code, Record, Value
+from anygemm.generators.cpu.ir.code import I64, WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
-from anygemm.preparation import preparing
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.pool import Pool, for_ever
 from anygemm.runtimes.cpu.team import TeamLaunch, TeamWork, take_part
+from anygemm.support.fork_safety import preparing
+from anygemm.support.forking import unforkable
 
 _MOST_THREADS = 1024
 _SPIN_SECONDS = 0.15  # OpenBLAS's threads are asleep again this long after their last job

@@ -6,15 +6,15 @@ import os
 import sys
 from dataclasses import dataclass
 
-from anygemm import probing
-from anygemm.generators.cpu.code import I32, I64, VOID, Code, Record, Value
+from anygemm.generators.cpu.ir.code import I32, I64, VOID, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
-from anygemm.preparation import preparing
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.llvm import binding, entered
 from anygemm.runtimes.cpu.pool import for_ever
 from anygemm.runtimes.cpu.team import TeamLaunch, TeamWork, take_part
 from anygemm.runtimes.cpu.threads import FIRST_PROCESS
+from anygemm.support import probing
+from anygemm.support.fork_safety import preparing
 
 # GNU's, Intel's and LLVM's runtimes all export these.
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")

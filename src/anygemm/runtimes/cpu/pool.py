@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I32, Code, Operand, Record, Value
+from anygemm.generators.cpu.ir.code import I32, Code, Operand, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, Job, JobReader, RecordHead, Routine
-from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.jit import compiled
+from anygemm.support.sizes import round_up
 
 _IDLE, _ASLEEP, _POSTED, _RUNNING = range(4)
 _SPINS = 1 << 14  # a few hundred microseconds

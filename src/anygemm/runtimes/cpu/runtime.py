@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.forking import unforkable
-from anygemm.generators.cpu.code import CACHE_LINE, WORD
+from anygemm.generators.cpu.ir.code import CACHE_LINE, WORD
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Routine, packed_scalars
-from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
 from anygemm.runtimes.cpu.openblas import launch_on_spinning_threads
@@ -26,6 +24,8 @@ from anygemm.runtimes.cpu.openmp import team_launch
 from anygemm.runtimes.cpu.pool import Pool, native_launch
 from anygemm.runtimes.cpu.threads import thread_count
 from anygemm.runtimes.runtime import Runtime
+from anygemm.support.forking import unforkable
+from anygemm.support.sizes import round_up
 
 # A longer launch watches for Ctrl-C, though the estimate may be a hundred times too low. It also repays the look at
 # OpenBLAS's threads.

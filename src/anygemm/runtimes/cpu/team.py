@@ -8,7 +8,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygemm.generators.cpu.code import Code, Record, Value
+from anygemm.generators.cpu.ir.code import Code, Record, Value
 from anygemm.runtimes.cpu import machine
 from anygemm.runtimes.cpu.pool import PoolLaunch, Seat, SharedWork, claim_tasks, run_task
 

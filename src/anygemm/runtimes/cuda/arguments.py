@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.generators.gpu import Argument, Pointer, Scalar, TensorMap
-from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cuda.driver import as_argument, call, check, cu, entry_point
+from anygemm.support.sizes import round_up
 
 TENSOR_MAP_SIZE = 128  # and its alignment
 POINTER, TENSOR_MAP, SCALAR = range(3)

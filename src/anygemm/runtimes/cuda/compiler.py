@@ -7,9 +7,9 @@ import threading
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
-from anygemm.errors import UnavailableError
 from anygemm.runtimes.cache import cached_binary, is_cached
 from anygemm.runtimes.cuda.driver import cu
+from anygemm.support.errors import UnavailableError
 
 _STANDARD = "c++20"
 _FOR_CUDA_12 = "uninstall nvidia-cuda-nvrtc and install anygemm[cuda12]"

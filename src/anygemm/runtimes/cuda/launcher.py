@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import probing
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda.arguments import ArgumentBlock
 from anygemm.runtimes.cuda.driver import CONFIG_BYTES, STREAM_FIELD, Context, as_argument, call, check, cu, entry_point
 from anygemm.runtimes.cuda.streams import is_capturing, latest_nodes
+from anygemm.support import probing
 
 
 def _launch_config(launch: GpuLaunch, grid_z: int, may_start_early: bool) -> Any:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I8, I32, WORD, Code, Record, Value
+from anygemm.generators.cpu.ir.code import I8, I32, WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import SCALAR_BYTES, Routine
-from anygemm.problem.sizes import round_up
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.pool import for_ever
 from anygemm.runtimes.cuda.arguments import POINTER, SCALAR, TENSOR_MAP_SIZE, ArgumentBlock, ArgumentPatch
 from anygemm.runtimes.cuda.driver import CONFIG_BYTES, STREAM_FIELD, address_of
+from anygemm.support.sizes import round_up
 
 _MOST_ARGUMENT_BYTES = 4096
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.errors import UnavailableError
 from anygemm.generators.family import Launch
 from anygemm.generators.gpu import CudaDevice, GpuLaunch
 from anygemm.runtimes.cuda import streams
@@ -20,6 +19,7 @@ from anygemm.runtimes.cuda.launcher import CudaLauncher
 from anygemm.runtimes.cuda.memory import CudaMemory, Heap
 from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Launcher, Runtime
+from anygemm.support.errors import UnavailableError
 
 
 def discover() -> list[Runtime]:

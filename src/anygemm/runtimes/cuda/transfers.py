@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.problem.dtypes import DType
 from anygemm.runtimes.cuda.driver import call, cu
 from anygemm.runtimes.cuda.runtime import CudaRuntime
+from anygemm.support.dtypes import DType
 
 _MOST_PITCH = 2**31 - 1
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm import probing
-from anygemm.generators.cpu.code import I8, I32, I64, WORD, Code, Record, Value
-from anygemm.problem.problem import MAX_ALIGNMENT
+from anygemm.core.problem import MAX_ALIGNMENT
+from anygemm.generators.cpu.ir.code import I8, I32, I64, WORD, Code, Record, Value
 from anygemm.runtimes.cpu.native.python import Interpreter, class_of, content
 from anygemm.runtimes.cpu.pool import python_function
+from anygemm.support import probing
 
 MOST_DIMENSIONS = 8
 WRITABLE, _WARN_ON_WRITE = 0x400, -(1 << 31)  # among a NumPy array's flags

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu import unplanned
-from anygemm.generators.cpu.code import WORD, Code, Record, Value
+from anygemm.core.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.generators.cpu.families import unplanned
+from anygemm.generators.cpu.ir.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
-from anygemm.problem.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.runtimes.cpu.jit import compiled
 from anygemm.runtimes.cpu.native import arrays
 from anygemm.runtimes.cpu.native.arrays import Described, Reader

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.generators.cpu.code import I32, I64, WORD, Code, Record, Value
+from anygemm.generators.cpu.ir.code import I32, I64, WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
 from anygemm.runtimes.cpu.jit import compiled

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anygemm.generators.cpu.code import I32, WORD, Operand, Record, Value
+from anygemm.generators.cpu.ir.code import I32, WORD, Operand, Record, Value
 
 MOST_OWNED = 16
 

@@ -4,11 +4,11 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anygemm.generators.cpu import small
-from anygemm.generators.cpu.code import WORD, Code, Record, Value
+from anygemm.core.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.generators.cpu.families.unplanned import PLACE_BYTES, Kind, Lie, Sizes
+from anygemm.generators.cpu.ir.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.launch import Place
-from anygemm.generators.cpu.unplanned import PLACE_BYTES, Kind, Lie, Sizes
-from anygemm.problem.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.generators.cpu.loops import small
 from anygemm.runtimes.cpu.native.arrays import AXIS_BYTES, HOST, WRITABLE, Described, axes_of
 
 MOST_ARRAYS = 32

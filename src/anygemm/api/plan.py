@@ -1,0 +1,127 @@
+"""The object that `anygemm.plan` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from anygemm import frameworks
+from anygemm.call import dispatch, fast_path
+from anygemm.call.cache import plan_for
+from anygemm.core.normalise import OUT_SLOT
+from anygemm.core.recipe import Recipe
+from anygemm.core.views import View
+from anygemm.epilogue.tracing import NUMBERS
+from anygemm.frameworks.torch.autograd import needs_operator
+from anygemm.ops.matmul.arguments import TERM_NAMES, term_names
+
+if TYPE_CHECKING:
+    from anygemm.call.plan import CallPlan
+
+
+class Plan:
+    """A call to `gemm`, planned once. Call it with new arrays of the planned shapes, strides and types.
+
+    It keeps the numbers and the options that it was planned with, and none of the arrays. `kernel`, `source` and
+    `str(plan)` say what runs and why; their text may change between releases.
+    """
+
+    def __init__(self, recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], terms: Sequence[Any]) -> None:
+        if any(map(frameworks.is_lazy, arrays)):
+            raise TypeError("Dask arrays cannot be planned: their product is a graph, which is its own plan")
+        natives, _ = frameworks.naturalise(arrays, recipe.array_names)
+        self._planned, self._views = plan_for(recipe, natives)[0], frameworks.views_of(natives)
+        self._program = self._planned.program if self._planned else None
+        self._recipe, self._scalars = recipe, scalars
+        named = dict(zip(term_names(len(terms) - len(TERM_NAMES)), terms, strict=True))
+        self._numbers = {name: value for name, value in named.items() if isinstance(value, NUMBERS)}
+        self._array_names = {name for name, value in named.items() if value is not None} - self._numbers.keys()
+        self._names = recipe.formula.operand_names  # of the arrays that are read
+
+    @property
+    def kernel(self) -> str:
+        """The kernel's name with its parameters, as `kernel=` takes it."""
+        if not self._program:
+            return "numpy.matmul"
+        return self._program.choice.name if self._program.choice else "none"
+
+    @property
+    def source(self) -> str:
+        """The generated code of every step."""
+        return self._program.source if self._program else ""
+
+    @property
+    def workspace(self) -> int:
+        """The bytes of scratch memory that each call takes, where its arrays are."""
+        return sum(self._program.workspace.sizes) if self._program else 0
+
+    def __str__(self) -> str:
+        if not self._planned:
+            return "kernel: numpy.matmul\nwhy: object and longdouble products go to NumPy"
+        return "\n".join(self._planned.describe())
+
+    def __repr__(self) -> str:
+        return f"<anygemm.Plan {self.kernel}>"
+
+    def __call__(
+        self, a: Any, b: Any, c: Any = None, *, operands: Sequence[Any] = (), out: Any = None, **arrays: Any
+    ) -> Any:
+        """`arrays` are those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays."""
+        if c is not None:
+            arrays["c"] = c
+        if type(operands) is not tuple or operands:  # an array of them has no truth value
+            arrays |= {f"operands[{index}]": operand for index, operand in enumerate(operands)}
+        given = (a, b, out, *map(arrays.get, self._names)) if self._names else (a, b, out)
+        if needs_operator(given, casts=False):
+            raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")
+        if len(arrays) != len(self._names):
+            self._check_names(arrays)
+        if type(outcome := fast_path.call(self, given, self._scalars)) is not tuple:
+            return outcome
+        self._check_names(arrays)
+        if all(type(array) in frameworks.ADAPTERS for array in given):
+            return self._run(given, outcome)
+        natives, restore = frameworks.naturalise(given, self._recipe.array_names)
+        return restore(self._run(tuple(natives), None))
+
+    def _check_names(self, named: dict[str, Any]) -> None:
+        for name, value in named.items():
+            is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
+            if value is not None and name not in self._array_names and not is_unchanged:
+                raise TypeError(f"{name} was not planned as an array; a plan keeps the numbers that it was made with")
+        if missing := [name for name in self._names if named.get(name) is None]:
+            raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")
+
+    def _run(self, arrays: tuple[Any, ...], keys: fast_path.Keys | None) -> Any:
+        recipe = self._recipe
+        if (
+            arrays[OUT_SLOT] is None
+            and (planned_out := self._views[OUT_SLOT])
+            and recipe.dtype is None
+            and not recipe.reduce
+        ):
+            recipe = recipe._replace(dtype=planned_out.dtype)
+        plan, addresses = plan_for(recipe, arrays)
+        if plan is not self._planned or not plan:  # another alignment, say, is no concern of the caller's
+            self._compare(plan, plan.views if plan else frameworks.views_of(arrays))
+        if not plan:
+            return dispatch.run(recipe, arrays, self._scalars)
+        if keys and plan.is_one_launch:
+            fast_path.learn(self, plan, arrays, keys)
+        return plan.run(arrays, addresses, self._scalars)
+
+    def _compare(self, plan: CallPlan | None, views: Sequence[View]) -> None:
+        planned = self._planned
+        for name, old, new in zip(self._recipe.array_names, self._views, views, strict=True):
+            if name == "out" and new and not old and planned:
+                old = replace(planned.product.result, strides=new.strides)
+            if old and new and _layout(old) != _layout(new):
+                raise ValueError(f"{name} was planned as {_layout(old)}, but is {_layout(new)}")
+        if plan and planned and plan.home is not planned.home:
+            raise ValueError(f"the plan is for arrays on {planned.home.device}, but these are on {plan.home.device}")
+
+
+def _layout(view: View) -> str:
+    strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=False))
+    return f"{view.dtype} of shape {view.shape}" + f" with strides {strides}" * (0 not in view.shape)

@@ -1,0 +1,69 @@
+"""The plans that are kept in memory. A warm call is one look-up here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from anygemm.call.overlap import overlaps
+from anygemm.core.normalise import A_SLOT, B_SLOT
+from anygemm.core.recipe import Recipe
+from anygemm.frameworks import ADAPTERS
+from anygemm.ops.matmul import in_numpy
+from anygemm.runtimes.runtime import Address
+from anygemm.support.fork_safety import preparing
+
+if TYPE_CHECKING:
+    from anygemm.call.plan import CallPlan
+
+MAX_PLANS = 2048
+
+# By the recipe, the signatures, and whether A starts where B does.
+plans: dict[tuple[Any, ...], CallPlan | None] = {}
+shortcuts: dict[bytes, Any] = {}  # what generated code runs, by a key that it can make
+
+
+def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[CallPlan | None, list[Address]]:
+    """The plan for arrays that all have adapters, or None if their product is NumPy's, and their addresses."""
+    signatures: list[Any] = [recipe]
+    addresses = []
+    for array in arrays:
+        signature, address = ADAPTERS[type(array)].describe(array)
+        signatures.append(signature)
+        addresses.append(address)
+    factors_coincide = addresses[A_SLOT] == addresses[B_SLOT]
+    key = (*signatures, factors_coincide)
+    try:
+        plan, is_known = plans[key], True
+    except (KeyError, TypeError):  # an option that cannot be hashed gets its own error from `checked`
+        is_known = False
+    if not is_known:
+        plan = _new_plan(recipe._replace(factors_coincide=True) if factors_coincide else recipe, arrays)
+        remember(plans, key, plan)
+    if plan and plan.hazards and overlaps(plan.hazards, addresses):
+        return plan_for(recipe._replace(out_overlaps=True), arrays)
+    return plan, addresses
+
+
+@preparing
+def _new_plan(recipe: Recipe, arrays: Sequence[Any]) -> CallPlan | None:
+    if arrays[0] is None or arrays[1] is None:
+        raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
+    from anygemm.call.plan import CallPlan  # it loads the generators, which `import anygemm` does not
+
+    recipe = recipe.checked()
+    return None if in_numpy.takes(recipe, arrays) else CallPlan(recipe, arrays)
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room as well
+        while len(table) >= MAX_PLANS:
+            del table[next(iter(table))]
+    table[key] = value
+
+
+def forget_plans() -> None:
+    """For when the tuning has changed."""
+    plans.clear()
+    shortcuts.clear()

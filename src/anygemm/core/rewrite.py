@@ -1,0 +1,178 @@
+"""Operations on a problem. Each gives problems that kernels take as they would any other."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from anygemm.core.axes import BatchLoop
+from anygemm.core.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
+from anygemm.epilogue.builder import Builder, Symbol
+from anygemm.epilogue.expression import Expression, Node
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+
+ORIGIN = (0,) * len(AXES)
+
+
+def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
+    """The product of a part of A and a part of B, stored through the epilogue to their part of the result."""
+    panels, groups = problem.b.panels, problem.b.groups
+    assert not panels or start[DEPTH] % panels.group == start[COLUMNS] % panels.width == 0
+    a, b, *results = (
+        matrix.window(tuple(start[axis] for axis in axes), tuple(shape[axis] for axis in axes))
+        for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
+    )
+    if b.coded and shape[DEPTH] < problem.k:
+        assert shape[DEPTH] == 0  # no stride leads along K
+        b = replace(b, panels=None, strides=(0, 0, 0, 0))
+    if groups:
+        b = replace(b, groups=replace(groups, rows_skipped=groups.rows_skipped + start[ROWS]))
+    is_on_diagonal = (start[ROWS], shape[ROWS]) == (start[COLUMNS], shape[COLUMNS])
+    return problem.with_matrices(a, b, *results, is_gram=problem.is_gram and is_on_diagonal)
+
+
+def along(problem: Problem, axis: int, start: int, length: int) -> Problem:
+    """A window that is whole along every other axis."""
+    sizes = problem.sizes
+    return window(problem, (*ORIGIN[:axis], start, *ORIGIN[axis + 1 :]), (*sizes[:axis], length, *sizes[axis + 1 :]))
+
+
+def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
+    """A window at the origin that claims only the alignment which it keeps when moved by multiples of `hops`."""
+    moving, first = [], window(problem, ORIGIN, shape)
+    for whole, part, axes in zip(problem.matrices, first.matrices, problem.axes, strict=True):
+        distances = (hops[axis] * stride for axis, stride in zip(axes, whole.strides, strict=True))
+        moving.append(replace(part, alignment=alignment_of(part.alignment, *distances)))
+    return problem.with_matrices(*moving, is_gram=first.is_gram and not (hops[ROWS] or hops[COLUMNS]))
+
+
+def transposed(problem: Problem) -> Problem:
+    """The same work as out.T = b.T @ a.T."""
+    assert (problem.b.is_strided or problem.b.coded) and not problem.out.reduction
+    a, b, *results = (matrix.transposed() for matrix in problem.matrices)
+    return problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
+
+
+def are_transposes(a: Matrix, b: Matrix, loops: Sequence[BatchLoop]) -> bool:
+    """Whether B would be A transposed, if both began at one address."""
+    move_together = all(loop.strides.get(a.slot) == loop.strides.get(b.slot) for loop in loops)
+    return a.shape[2] > 1 and move_together and replace(a, slot=b.slot).transposed() == b
+
+
+def upright(problem: Problem) -> Problem:
+    """Transposed, if that makes the result row-major."""
+    row_stride, column_stride = map(abs, problem.out.strides[2:])
+    is_on_its_side = problem.m > 1 and (problem.n == 1 or row_stride < column_stride)
+    return transposed(problem) if is_on_its_side and problem.b.is_strided else problem
+
+
+def first_group(problem: Problem) -> Problem:
+    """The plain product of every row with the first group's B."""
+    return replace(problem, b=replace(problem.b, groups=None))
+
+
+def split_groups(problem: Problem, count: int) -> list[Problem]:
+    """One problem for the rows of the first `count` groups, and one for all other rows."""
+    b, groups = problem.b, problem.b.groups
+    assert groups and 0 < count < groups.matrix_count
+    near = replace(b, groups=replace(groups, omitted=groups.count + 1 - groups.first - count))
+    far = replace(b.shifted(count * groups.stride), groups=replace(groups, first=groups.first + count))
+    return [replace(problem, b=near), replace(problem, b=far)]
+
+
+def epilogue_only(problem: Problem) -> Problem:
+    """With nothing to sum, so that neither A nor B is read."""
+    return along(first_group(problem), DEPTH, 0, 0)
+
+
+def sums_only(problem: Problem, sums: Matrix) -> Problem:
+    """Stores its sums as they are, with no epilogue."""
+    return replace(problem, out=sums, accumulator=sums.dtype, epilogue=Expression.plain(sums.dtype), operands=())
+
+
+def resumed(problem: Problem, sums: Matrix, factor: int = 1) -> Problem:
+    """Adds a multiple of earlier sums to its own, ahead of the epilogue."""
+    if not problem.epilogue.reads_sum:
+        return problem
+    epilogue = problem.epilogue.resuming(len(problem.operands), factor)
+    return replace(problem, epilogue=epilogue, operands=(*problem.operands, sums))
+
+
+def copy(source: Matrix, target: Matrix) -> Problem:
+    """Moves elements of one type, as an epilogue with nothing to sum."""
+    dtype = source.dtype if source.dtype.itemsize > 4 else np.dtype(f"u{source.dtype.itemsize}")
+    source, target = (replace(each, dtype=dtype, conjugate=False) for each in (source, target))
+    return mapped(lambda value: value, target, source)
+
+
+def mapped(function: Callable[..., Symbol], target: Matrix, *sources: Matrix) -> Problem:
+    """An epilogue with nothing to sum: a function of the sources' elements, which is converted to the target's type."""
+    outer, inner, m, n = target.shape
+    a, b = (replace(sources[0], shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
+    build = Builder(dtypes.FLOAT32, {})
+    values = (build.node("operand", dtypes.working(each.dtype), detail=number) for number, each in enumerate(sources))
+    epilogue, read = build.expression(build.for_store(function(*values), dtypes.native(target.dtype)))
+    return Problem(a, b, target, epilogue.dtype, epilogue, tuple(sources[number] for number in read))
+
+
+def squares(rows: Matrix, target: Matrix) -> Problem:
+    """The sum of the squared magnitudes of each row, as a batch of dot products. Each matrix gives the target a row."""
+    (_, matrices, count, k), (_, matrix, row, step) = rows.shape, rows.strides
+    a = replace(rows, shape=(matrices, count, 1, k), strides=(matrix, row, 0, step))
+    b = replace(a.transposed(), conjugate=a.dtype.kind == "c" and not a.conjugate)
+    out = replace(target, shape=(matrices, count, 1, 1), strides=(*target.strides[2:], 0, 0))
+    return Problem(a, b, out, target.dtype, Expression.plain(target.dtype))
+
+
+def summed_in(problem: Problem, accumulator: DType) -> Problem:
+    """For integer sums that another type is known to hold."""
+    signed = np.dtype(f"i{accumulator.itemsize}")  # a float would saturate where these wrap
+
+    def rule(node: Node, append: Callable[[Node], int]) -> int:
+        if node.op != "sum":
+            return append(node)
+        position = append(Node("sum", accumulator))
+        for source, target in itertools.pairwise((accumulator, signed, node.dtype)):
+            position = position if source == target else append(Node("cast", target, (position,)))
+        return position
+
+    return replace(problem, accumulator=accumulator, epilogue=problem.epilogue.rewritten(rule))
+
+
+def elementwise(problem: Problem, factors: int = 2) -> Problem:
+    """For a K of 1: an epilogue that reads A and B as its operands, and multiplies them. It may leave B out."""
+    matrices, sum_type = problem.matrices[:factors], problem.accumulator
+    assert problem.k == 1 and not problem.operands
+
+    def rule(node: Node, append: Callable[[Node], int]) -> int:
+        if node.op != "sum":
+            return append(node)
+        terms = []
+        for number, matrix in enumerate(matrices):
+            term = append(Node("operand", working := dtypes.working(matrix.dtype), detail=number))
+            term = append(Node("conjugate", working, (term,))) if matrix.conjugate else term
+            terms.append(term if working == sum_type else append(Node("cast", sum_type, (term,))))
+        return append(Node("multiply", sum_type, tuple(terms))) if factors > 1 else terms[0]
+
+    shape = problem.out.shape
+    a, b = (replace(matrix, shape=shape, conjugate=False) for matrix in (problem.a, problem.b))
+    operands = replace(a, strides=(*a.strides[:3], 0)), replace(b, strides=(*b.strides[:2], 0, b.strides[3]))
+    epilogue = problem.epilogue.rewritten(rule)
+    return replace(epilogue_only(problem), epilogue=epilogue, operands=operands[:factors], is_gram=False)
+
+
+def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool, factor: int = 1) -> Problem:
+    """One of several windows along K that add to one running sum. Only the last applies the epilogue."""
+    part = part if is_last else sums_only(part, sums)
+    return part if is_first else resumed(part, sums, factor)
+
+
+def split_k(problem: Problem, length: int, sums: Matrix) -> list[Problem]:
+    """A chain of problems, none deeper than `length`, that compute this one in order."""
+    k = problem.k
+    return [
+        chained(along(problem, DEPTH, start, min(length, k - start)), sums, start == 0, start + length >= k)
+        for start in range(0, max(k, 1), length)
+    ]

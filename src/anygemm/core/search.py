@@ -1,0 +1,80 @@
+"""What `nearest` or `distances` is asked for, and the problem that its arrays make."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from anygemm.core.metrics import real_for
+from anygemm.core.problem import Matrix, Precision, Problem
+from anygemm.core.reduction import MOST_COLUMNS
+from anygemm.core.views import Shape, View
+from anygemm.epilogue.builder import Builder
+from anygemm.support import dtypes
+from anygemm.support.dtypes import FLOAT32, FLOAT64, DType
+
+_MOST_NEIGHBOURS = 2**26
+
+
+class Search(NamedTuple):
+    metric: str
+    k: int | None = None  # the number of best rows. None asks for every distance.
+    has_squares: bool = False  # the call's last array holds the sum of those of each row of y
+    is_symmetric: bool = False  # y is x, and the call is batch-invariant for that reason alone
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return ("x", "y", "out", *["the indices"] * (self.k is not None), *["y's squares"] * self.has_squares)
+
+    @property
+    def measure(self) -> str:
+        return self.metric.removeprefix("sq")
+
+    def result_shape(self, x: View, y: View) -> Shape:
+        """Checks both. A vector is one query, and the result then lacks that axis."""
+        for name, view in (("x", x), ("y", y)):
+            if dtypes.native(view.dtype) not in (dtypes.BOOL, *dtypes.INTEGERS, *dtypes.FLOATS):
+                raise TypeError(f"{name} must hold real numbers, not {view.dtype}")
+            if view.panels or view.negate:
+                raise TypeError(f"{name} is packed, quantised or lazily negated; pass an array of its values")
+        if len(x.shape) not in (1, 2) or len(y.shape) != 2:
+            raise ValueError(f"x and y must have shapes (M, D) and (N, D), not {x.shape} and {y.shape}")
+        if x.shape[-1] != y.shape[1]:
+            raise ValueError(f"the rows of x have {x.shape[-1]} elements, but those of y have {y.shape[1]}")
+        if not y.shape[0]:
+            raise ValueError(f"y has no rows: its shape is {y.shape}")
+        if self.k is not None and not 1 <= self.k <= y.shape[0]:
+            raise ValueError(f"k must be from 1 to the {y.shape[0]} rows of y, not {self.k}")
+        if self.k and (y.shape[0] > MOST_COLUMNS or self.k > _MOST_NEIGHBOURS):
+            raise ValueError(f"y may have {MOST_COLUMNS} rows, and k be {_MOST_NEIGHBOURS}; search it in parts")
+        return (*x.shape[:-1], self.k or y.shape[0])
+
+    def outline(
+        self, views: Sequence[Any], slots: Sequence[int], asked: DType | None, precision: Precision, is_invariant: bool
+    ) -> tuple[View, Problem | None, Matrix | None]:
+        """The result, x @ y.T, and the indices. With those, the problem's `out` is the best distance, broadcast."""
+        x, y, out, *others = views
+        shape, is_double = self.result_shape(x, y), FLOAT64 in (dtypes.native(x.dtype), dtypes.native(y.dtype))
+        dtype = out.dtype if out else asked or (FLOAT64 if is_double else FLOAT32)
+        if dtype not in (FLOAT32, FLOAT64) or (asked is not None and asked != dtype):
+            raise TypeError(f"distances are float32 or float64, in one type with any out, not {asked or dtype}")
+        if precision == "int8":
+            raise ValueError("precision='int8' is for quantised weights, and not for a search")
+        if out and (out.shape != shape or out.negate):
+            raise ValueError(f"out must be a plain array of the result's shape, {shape}, but has shape {out.shape}")
+        result, m, (n, k) = out or View.dense(dtype, shape), math.prod(shape[:-1]), y.shape
+        if not m:
+            return result, None, None
+
+        def matrix(position: int, view: View, rows: int, columns: int) -> Matrix:
+            whole: Any = view.broadcast((1, 1, rows, columns), "")
+            return Matrix(slots[position], view.dtype, whole.shape, whole.strides, view.alignment)
+
+        target, indices = matrix(2, result, m, shape[-1]), matrix(3, others[0], m, self.k) if self.k else None
+        if indices:
+            target = replace(target, shape=(1, 1, m, n), strides=(*target.strides[:3], 0))
+        build = Builder(real := real_for(x.dtype, y.dtype, dtype), {})
+        epilogue = build.expression(build.for_store(build.node("sum", real), dtype))[0]
+        factors = matrix(0, x, m, k), matrix(1, y, n, k).transposed()
+        squares = (matrix(-1, others[-1], m, n),) if self.has_squares else ()
+        return result, Problem(*factors, target, real, epilogue, squares, precision, is_invariant), indices

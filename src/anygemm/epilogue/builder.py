@@ -1,0 +1,220 @@
+"""Builds a typed expression, one operation at a time, with NumPy's rules of promotion."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.epilogue.expression import Expression, Node
+from anygemm.support import dtypes
+from anygemm.support.dtypes import BOOL, FLOAT32, INT32, UINT64, DType
+
+
+class Weak(NamedTuple):
+    """A Python number, which takes the type of what it meets."""
+
+    rank: int  # as dtypes.rank
+    scalar: int  # its number
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A node that has been built. Its operators build more."""
+
+    build: "Builder"
+    position: int
+    dtype: DType
+
+    def __add__(self, other: Any) -> "Symbol":
+        return self.build.arithmetic("add", self, other)
+
+    def __sub__(self, other: Any) -> "Symbol":
+        return self.build.arithmetic("subtract", self, other)
+
+    def __mul__(self, other: Any) -> "Symbol":
+        return self.build.arithmetic("multiply", self, other)
+
+    def __truediv__(self, other: Any) -> "Symbol":
+        return self.build.apply("divide", self, other)
+
+    def __neg__(self) -> "Symbol":
+        return self.build.arithmetic("negative", self)
+
+
+def _rank(value: Symbol | Weak | float) -> int:
+    if isinstance(value, Symbol):
+        return dtypes.rank(value.dtype)
+    return value.rank if isinstance(value, Weak) else 2 if isinstance(value, float) else 1
+
+
+class Builder:
+    """Builds one expression. `real` is the float type that integers become, and the widest that arrays are read as."""
+
+    def __init__(self, real: DType, composites: Mapping[str, Callable[..., Symbol]]) -> None:
+        self.real, self._composites = real, composites
+        self.positions: dict[Node, int] = {}
+
+    def node(self, op: str, dtype: DType, *inputs: Symbol, detail: Any = None) -> Symbol:
+        node = Node(op, dtype, tuple(value.position for value in inputs), detail)
+        return Symbol(self, self.positions.setdefault(node, len(self.positions)), dtype)
+
+    def resume(self, expression: Expression) -> Symbol:
+        """Its value, to build on."""
+        values: list[Symbol] = []
+        for op, dtype, inputs, detail in expression.nodes:
+            values.append(self.node(op, dtype, *(values[position] for position in inputs), detail=detail))
+        return values[-1]
+
+    def cast(self, value: Any, dtype: DType) -> Symbol:
+        if not isinstance(value, Symbol | Weak):
+            return self.node("constant", dtype, detail=np.array(value).astype(dtype).item())
+        if isinstance(value, Weak):
+            # An integer scalar arrives as int32 and wraps in the kernel, where -1 can become unsigned.
+            direct = dtypes.rank(dtype) >= max(value.rank, 2)
+            value = self.node("scalar", dtype if direct else self._own_type(value.rank), detail=value.scalar)
+        if dtypes.rank(value.dtype) == 3 > dtypes.rank(dtype):
+            raise TypeError(f"the epilogue's value is complex and cannot become {dtype}; pass a complex dtype")
+        return value if value.dtype == dtype else self.node("cast", dtype, value)
+
+    def _own_type(self, rank: int) -> DType:
+        return (BOOL, INT32, self.real, np.promote_types(self.real, np.complex64))[rank]
+
+    def common(self, *values: Any, least_rank: int = 0) -> list[Symbol]:
+        """The values in one type: NumPy's promotion, except that integers join floats as `real`."""
+        typed = [value.dtype for value in values if isinstance(value, Symbol)]
+        rank = max(least_rank, *map(_rank, values))
+        typed = [dtype for dtype in typed if dtype != BOOL]
+        if not typed:
+            dtype = self._own_type(rank)
+        elif rank == 1:
+            dtype = UINT64 if UINT64 in typed else np.result_type(*typed)
+        else:
+            floats = [self.real if dtypes.is_exact(dtype) else dtype for dtype in typed]
+            dtype = np.result_type(*floats, np.complex64 if rank == 3 else FLOAT32)
+        return [self.cast(value, dtype) for value in values]
+
+    def ordered(self, op: str, *values: Any, least_rank: int = 1, most_rank: int = 2) -> list[Symbol]:
+        """`common`, for an operation that only some kinds of number have."""
+        inputs = self.common(*values, least_rank=least_rank)
+        if dtypes.rank(inputs[0].dtype) > most_rank:
+            forms = {"floor_divide": "np.floor(x / y)", "remainder": "x - y * np.floor(x / y)"}
+            advice = f"use {forms.get(op, '.astype(np.int32) first')}"
+            if inputs[0].dtype.kind == "c":
+                advice = "apply it to gemm's result"
+            raise TypeError(f"an epilogue cannot apply {op} to {inputs[0].dtype} values; {advice}")
+        return inputs
+
+    def arithmetic(self, op: str, *values: Any) -> Symbol:
+        inputs = self.common(*values, least_rank=int(op not in ("add", "multiply")))
+        if inputs[0].dtype == BOOL:
+            op = "bitwise_or" if op == "add" else "bitwise_and"
+        return self.node(op, inputs[0].dtype, *inputs)
+
+    def apply(self, op: str, *values: Any) -> Symbol:
+        """One operation, by its NumPy name."""
+        match op:
+            case "add" | "subtract" | "multiply" | "negative":
+                return self.arithmetic(op, *values)
+            case "divide":
+                inputs = self.common(*values, least_rank=2)
+            case "absolute" | "minimum" | "maximum":
+                inputs = self.ordered(op, *values)
+            case "exp" | "log" | "sqrt" | "tanh" | "erf" | "sin" | "cos":
+                inputs = self.ordered(op, *values, least_rank=2)
+            case "rint" | "floor":
+                inputs = self.ordered(op, *values)
+                if dtypes.is_exact(inputs[0].dtype):
+                    return inputs[0]
+            case "equal" | "not_equal" | "less" | "less_equal":
+                return self.node(op, BOOL, *self.ordered(op, *values))
+            case "bitwise_and" | "bitwise_or" | "bitwise_xor":
+                inputs = self.ordered(op, *values, least_rank=0, most_rank=1)
+            case "left_shift" | "right_shift":
+                return self._shift(op, *self.ordered(op, *values, most_rank=1))
+            case "floor_divide" | "remainder":
+                return self._floor_divide(op, *self.ordered(op, *values, most_rank=1))
+            case "conjugate":
+                inputs = self.common(*values)
+                if inputs[0].dtype.kind != "c":
+                    return inputs[0]
+            case "where":
+                return self.where(*values)
+            case _:
+                return self._composites[op](self, *(self.common(*values) if len(values) == 1 else values))
+        return self.node(op, inputs[0].dtype, *inputs)
+
+    def where(self, condition: Any, chosen: Any, other: Any) -> Symbol:
+        chosen, other = self.common(chosen, other)
+        return self.node("where", chosen.dtype, self.cast(condition, BOOL), chosen, other)
+
+    def real_of(self, value: Symbol) -> Symbol:
+        return self.common(value, least_rank=2)[0]
+
+    def _shift(self, op: str, value: Symbol, count: Symbol) -> Symbol:
+        """As in NumPy, a count that is negative or too large shifts every bit out."""
+        top = value.dtype.itemsize * 8 - 1
+        kept = self.apply("bitwise_and", count, top)
+        last_bit = self.node(op, value.dtype, value, self.cast(top, value.dtype))
+        emptied = self.node(op, value.dtype, last_bit, self.cast(1, value.dtype))
+        return self.where(self.apply("equal", kept, count), self.node(op, value.dtype, value, kept), emptied)
+
+    def _floor_divide(self, op: str, value: Symbol, divisor: Symbol) -> Symbol:
+        """Division by 0 gives 0, as in NumPy. Hardware traps on it, and on the least integer over -1."""
+        is_trivial = self.apply("equal", divisor, 0)
+        if value.dtype.kind == "i":
+            is_trivial += self.apply("equal", divisor, -1)
+        safe = self.where(is_trivial, 1, divisor)
+        quotient = self.node("divide", value.dtype, value, safe)
+        rest = value - quotient * safe
+        differ = self.apply("bitwise_xor", self.apply("less", rest, 0), self.apply("less", safe, 0))
+        overshot = self.apply("not_equal", rest, 0) * differ
+        if op == "remainder":
+            return self.where(overshot, rest + safe, rest)
+        return self.where(is_trivial, value * divisor, quotient - overshot)
+
+    def raise_to(self, value: Any, exponent: int) -> Symbol:
+        [base] = self.common(value, least_rank=1)
+        if exponent < 0:
+            return self.apply("divide", 1, self.raise_to(self.real_of(base), -exponent))
+        if exponent < 2:
+            return base if exponent else self.cast(1, base.dtype)
+        half = self.raise_to(base, exponent // 2)
+        return half * half * base if exponent % 2 else half * half
+
+    def astype(self, value: Any, dtype: DType) -> Symbol:
+        """NumPy's cast. The result is held in the working type, with only the values that `dtype` has."""
+        [value] = self.common(value)
+        held = self.cast(value, dtypes.working(dtype))
+        if held.dtype == dtype:
+            return held
+        if not dtypes.is_exact(dtype):
+            return self.node("round_to", FLOAT32, held, detail=dtype)
+        least = np.iinfo(dtype).min
+        return self.apply("bitwise_and", held - least, 2 ** (8 * dtype.itemsize) - 1) + least
+
+    def for_store(self, value: Any, dtype: DType) -> Symbol:
+        """In the working type of `dtype`. Floats on their way to integers round to nearest even and saturate."""
+        [value] = self.common(value)
+        if dtypes.rank(value.dtype) == 2 and dtype in dtypes.INTEGERS:
+            value = self.apply("rint", value)
+            if dtype.itemsize < 4:
+                value = self.apply("minimum", self.apply("maximum", value, np.iinfo(dtype).min), np.iinfo(dtype).max)
+        return self.cast(value, dtypes.working(dtype))
+
+    def read(self, value: Symbol) -> Symbol:
+        """An array's or a NumPy scalar's value, no wider than the epilogue computes."""
+        rank = dtypes.rank(value.dtype)
+        return self.cast(value, self._own_type(rank)) if rank >= 2 and self.real == FLOAT32 else value
+
+    def expression(self, result: Symbol) -> tuple[Expression, tuple[int, ...]]:
+        """The nodes that `result` needs, and which of the formula's operands they read, in their new order."""
+        nodes, needed = list(self.positions), {result.position}
+        for position in reversed(range(result.position + 1)):
+            if position in needed:
+                needed.update(nodes[position].inputs)
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        kept = [nodes[old]._replace(inputs=tuple(moved[each] for each in nodes[old].inputs)) for old in moved]
+        read = [node.detail for node in kept if node.op == "operand"]
+        kept = [node._replace(detail=read.index(node.detail)) if node.op == "operand" else node for node in kept]
+        return Expression(tuple(kept)), tuple(read)

@@ -1,0 +1,1 @@
+"""What every operation needs of PyTorch. Importing this package does not import PyTorch."""

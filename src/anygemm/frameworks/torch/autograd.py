@@ -1,0 +1,54 @@
+"""Decides whether a call must go through PyTorch's dispatcher, and does so without importing PyTorch.
+
+PyTorch's compiler traces this, so it must not look in `sys.modules`, which any import may change under it.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from anygemm.frameworks.meaning import defers_in_torch
+
+LEAST_TORCH = 2, 9
+_NO_TENSORS = (np.ndarray, int, float)  # these are quicker to look up than to ask about
+
+
+def require_supported_torch() -> None:
+    """For layers, gradients, compilation and `accelerate`. A plain product of tensors asks for no version."""
+    import torch
+
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < LEAST_TORCH:
+        raise ImportError(
+            f"anygemm needs PyTorch {LEAST_TORCH[0]}.{LEAST_TORCH[1]} or later for its layers, gradients, "
+            f"torch.compile and accelerate, but this is PyTorch {torch.__version__}; upgrade it"
+        )
+
+
+# As `torch.compiler.assume_constant_result`: the compiler runs the function, so that its error reaches the user.
+require_supported_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
+    """Whether PyTorch has to see the call: to record, cast or differentiate it, or to hand it to a subclass."""
+    has_tensor, subclassed = False, []
+    for value in values:
+        if value is not None and type(value) not in _NO_TENSORS and hasattr(type(value), "__torch_dispatch__"):
+            if not has_tensor:
+                import torch
+            if value.requires_grad and torch.is_grad_enabled():
+                return True
+            has_tensor = True
+            if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
+                subclassed.append(value)
+    return has_tensor and (
+        is_recording(torch)
+        or (casts and torch._C._is_any_autocast_enabled())
+        or torch.autograd.forward_ad._current_level >= 0  # a tangent does not show in requires_grad
+        or (casts and bool(subclassed) and any(map(defers_in_torch, subclassed)))
+    )
+
+
+def is_recording(torch: Any) -> bool:
+    """Whether a compiler or a tracer is watching, which would take a result made behind its back for a constant."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()

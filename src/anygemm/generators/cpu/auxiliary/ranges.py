@@ -1,0 +1,85 @@
+"""The launch that finds how wide the integers of A and B are."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from anygemm.core.problem import Matrix
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import I64, WORD, Record, Value, mangled
+from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
+from anygemm.generators.cpu.loops.blocking import runs_along_k
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+
+_LANES = 16
+_SHARES = 16  # of each operand
+
+
+class _Side(NamedTuple):
+    too_wide: int
+    lines: int  # in the whole batch
+    inner_batch: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class FindRanges(Routine):
+    """(job, task, scratch): a task is a share of the lines of A or of B. All leave once either is too wide."""
+
+    types: tuple[DType, DType]
+    contiguous: tuple[bool, bool]
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            reader, task = JobReader(code.arguments[0]), code.arguments[1]
+            found = [(reader.origin(reader.place(2), 0, 0) + WORD * number).pointer().ir for number in (0, 1)]
+            for number in (0, 1):
+                side = Record(reader.fields(_Side).address + number * WORD * len(_Side._fields), _Side)
+                first, last = ((task // 2 + end) * side.lines // _SHARES for end in (0, 1))
+                with code.when((task % 2).equals(number)), code.loop(first, last) as line:
+                    known = [
+                        Value(code, code.builder.load_atomic(at, "monotonic", WORD, typ=I64), False) for at in found
+                    ]
+                    with code.when((known[0] | known[1]) >= side.too_wide):
+                        code.leave()
+                    bits = self._bits_of_line(number, reader, side, line)
+                    with code.when((bits | known[number]).differs(known[number])):
+                        code.builder.atomic_rmw("or", found[number], bits.ir, "monotonic")
+
+    def _bits_of_line(self, number: int, reader: JobReader, side: Record, line: Value) -> Value:
+        code, place, dtype, matrix = line.code, reader.place(number), self.types[number], line // side.rows
+        start = (
+            reader.origin(place, matrix // side.inner_batch, matrix % side.inner_batch) + line % side.rows * place.row
+        )
+        wide = dtypes.INT32 if np.can_cast(dtype, np.int32) else dtypes.INT64
+        stride = None if self.contiguous[number] else place.column
+        bits = code.variable(code.constant(0, elements.vector_type(wide, _LANES)))
+        with code.loop(0, side.columns, _LANES) as column:
+            loaded = elements.load(start + column * place.column, dtype, _LANES, side.columns - column, stride)
+            value = elements.convert(loaded, dtype, wide).with_sign(True)
+            bits.set(bits.get() | (value << 1) ^ (value >> 8 * wide.itemsize - 1))
+        name = f"llvm.vector.reduce.or.{mangled(bits.get().type)}"
+        return code.intrinsic(name, bits.get().element, bits.get()).with_sign(False).resized(I64)
+
+
+def ranging(device: CpuDevice, a: Matrix, b: Matrix, found: Matrix, too_wide: int) -> CpuLaunch:
+    """Adds to a word for each the bits of 2 x, or of -2 x - 1 if x is negative. It may stop once they are too wide."""
+    sides = [each.distinct() if runs_along_k(each) else each.distinct().transposed() for each in (a, b)]
+    routine = FindRanges(device.isa, (a.dtype, b.dtype), (sides[0].row_major, sides[1].row_major))
+    fields = [
+        word
+        for outer, inner, rows, columns in (each.shape for each in sides)
+        for word in _Side(too_wide, outer * inner * rows, inner, rows, columns)
+    ]
+    matrices = (*sides, found)
+    return CpuLaunch(
+        "find the range of the values",
+        lambda threads: make_record(RecordHead(routine, 2 * _SHARES, min(threads, 2 * _SHARES)), fields, matrices),
+        (a.byte_count + b.byte_count) / 8,
+        matrices,
+    )

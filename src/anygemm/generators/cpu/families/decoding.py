@@ -1,0 +1,306 @@
+"""The micro-kernels that multiply quantised weights where they lie, and their family.
+
+A tile is a few rows of A by one panel, whose blocks stream by once. `DecodedProducts` turns each weight into a float in
+registers. `ByteProducts` multiplies the codes themselves by an A that `ByteRounder` has rounded to int8, and scales the
+sums of each 32 terms, or 16. The loops around both are the usual ones.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from anygemm.core.encoding import BLOCK, LINES, PAIR, SLAB, SLAB_ORDER, Coding
+from anygemm.core.features import Feature
+from anygemm.core.problem import Problem
+from anygemm.generators.cpu.families.loop_family import LEVEL1_BYTES, LoopConfig, LoopFamily
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import CACHE_LINE, F32, I8, I16, I32, Code, Record, Value, Variable, vector
+from anygemm.generators.cpu.ir.codes import EACH_BYTE, BlockReader
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import Routine
+from anygemm.generators.cpu.loops.blocking import CacheBlocking, is_stored_as
+from anygemm.generators.cpu.loops.packers import Packing
+from anygemm.generators.cpu.loops.small import Style
+from anygemm.generators.cpu.microkernels.arithmetic import plain
+from anygemm.generators.cpu.microkernels.outer import Strip
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div, even_blocks
+
+# A rounded pair of slabs of A: its bytes in the order of quads; then as float32 its scale, each slab's sum, and theirs.
+_SCALE, _SUMS, _ROUNDED_BYTES = PAIR, PAIR + 4, PAIR + 16
+_AHEAD = 2048  # bytes of weights
+
+Totals = list[list[Variable]]  # by row and vector
+
+
+@dataclass(frozen=True)
+class _PanelKernel(Routine):
+    """(strip), whose `b_panel` is the distance between B's lines."""
+
+    coding: Coding
+    accumulator: DType
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.vector_bytes // self.accumulator.itemsize
+
+    @property
+    @abstractmethod
+    def tile_rows(self) -> int: ...
+
+    @abstractmethod
+    def cycles(self, rows: int) -> float:
+        """For one vector of weights."""
+
+    @abstractmethod
+    def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None: ...
+
+    def define(self, module: ir.Module) -> None:
+        tiles = {}
+        for rows in range(1, self.tile_rows + 1):
+            with self.helper(module, f"tile_{rows}", "strip") as tiles[rows]:
+                self._tiles(tiles[rows], rows)
+        with self.entry(module, "strip") as code:
+            code.dispatch(Record(code.arguments[0], Strip).rows, tiles, code.arguments[0])
+
+    def _tiles(self, code: Code, rows: int) -> None:
+        strip, dtype, lanes = Record(code.arguments[0], Strip), self.accumulator, self.lanes
+        with code.loop(0, strip.columns, LINES) as column:
+            zeros, block = (
+                code.constant(0, elements.vector_type(dtype, lanes)),
+                code.variable(strip.b + column * strip.b_panel),
+            )
+            totals = [[code.variable(zeros) for _ in range(0, LINES, lanes)] for _ in range(rows)]
+            with code.loop(0, strip.depth, BLOCK) as k:
+                readers = [BlockReader(self.coding, block.get(), first, lanes) for first in range(0, LINES, lanes)]
+                self.add_block(strip, readers, k, totals)
+                block.add(self.coding.block_bytes)
+            for row, cells in enumerate(totals):
+                for first, total in zip(range(0, LINES, lanes), cells, strict=True):
+                    address = strip.sums + (strip.sums_pitch * row + (column + first) * dtype.itemsize)
+                    with code.when(strip.accumulate.differs(0)):
+                        total.add(elements.load(address, dtype, lanes, strip.columns - (column + first)))
+                    elements.store(address, total.get(), dtype, strip.columns - (column + first))
+
+    def prefetch(self, block: Value, part: Value, parts: int) -> None:
+        share = self.coding.block_bytes // parts
+        for offset in range(0, share, CACHE_LINE):
+            (block + (part * share + (offset + _AHEAD))).prefetch()
+
+
+@dataclass(frozen=True)
+class DecodedProducts(_PanelKernel):
+    """A's rows are contiguous, in the sums' type, and padded with zeros to whole slabs."""
+
+    @property
+    def tile_rows(self) -> int:
+        return min(max(self.isa.registers // 2 * self.lanes // LINES, 1), 8)
+
+    def cycles(self, rows: int) -> float:
+        return (4 + self.coding.is_normal * 2 + rows) / (2 if self.isa.vector_bytes == 64 else 2.6)
+
+    def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
+        code, dtype = k.code, self.accumulator
+        chains = max(4 // (len(totals) * len(readers)), 1)  # so that no addition waits for the last
+        a_rows = [(strip.a + strip.a_row * row).pointer() for row in range(len(totals))]
+        with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (SLAB - 1)) // SLAB) as slab:
+            self.prefetch(readers[0].block, slab, BLOCK // SLAB)
+            start, slabs = (k + slab * SLAB) * dtype.itemsize, [reader.slab(slab // 2, slab % 2) for reader in readers]
+            sums = [[[cell.get(), *[cell.get().like(0)] * (chains - 1)] for cell in row] for row in totals]
+            for turn, place in enumerate(SLAB_ORDER):
+                columns = [elements.convert(each.weights(place), dtypes.FLOAT32, dtype) for each in slabs]
+                for a_row, cells in zip(a_rows, sums, strict=True):
+                    factor = (a_row + start + place * dtype.itemsize).load(elements.lane_type(dtype)).splat(self.lanes)
+                    for cell, column in zip(cells, columns, strict=True):
+                        cell[turn % chains] = factor.multiply_add(column, cell[turn % chains])
+            for row, cells in zip(totals, sums, strict=True):
+                for total, (first, *others) in zip(row, cells, strict=True):
+                    total.set(first + sum(others[1:], others[0]) if others else first)
+
+
+@dataclass(frozen=True)
+class ByteProducts(_PanelKernel):
+    """A's tile is as `ByteRounder` leaves it."""
+
+    @property
+    def tile_rows(self) -> int:
+        return {64: 8, 32: 4, 16: 4}[self.isa.vector_bytes]
+
+    @property
+    def _has_dots(self) -> bool:
+        return self.isa.has("avx512vnni") or self.isa.has("dotprod")
+
+    @property
+    def _is_signed(self) -> bool:
+        """Whether the instruction wants the codes less 128."""
+        return self.coding.bits == 8 and not self.isa.has("avx512vnni")
+
+    def cycles(self, rows: int) -> float:
+        return (6 + rows * (6 if self.coding.bits < 8 or self._has_dots else 11)) / PAIR
+
+    def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
+        code, coding = k.code, self.coding
+        with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (PAIR - 1)) // PAIR) as pair:
+            self.prefetch(readers[0].block, pair, BLOCK // PAIR)
+            tile = (strip.a + (k // PAIR + pair) * (self.tile_rows * _ROUNDED_BYTES)).pointer()
+            rows = [tile + row * _ROUNDED_BYTES for row in range(len(totals))]
+            for halves in [(0,), (1,)] if coding.group == SLAB else [(0, 1)]:
+                sums, slab = self._sums(rows, readers, pair, halves), pair * 2 + halves[0]
+                for position, reader in enumerate(readers):
+                    scales = reader.factor("scales", slab)
+                    offsets = reader.offsets(scales, slab)
+                    offsets = offsets + scales * 128 if self._is_signed else offsets
+                    for row, cells, total in zip(rows, sums, (each[position] for each in totals), strict=True):
+                        scale, a_sum = (
+                            (row + at).load(F32).splat(self.lanes)
+                            for at in (_SCALE, _SUMS + 4 * (2 if halves[1:] else halves[0]))
+                        )
+                        if not (self._is_signed and coding.fixed_zero):
+                            total.set(offsets.multiply_add(a_sum, total.get()))
+                        total.set((cells[position].cast("sitofp", F32) * scale).multiply_add(scales, total.get()))
+
+    def _sums(
+        self, rows: list[Value], readers: list[BlockReader], pair: Value, halves: tuple[int, ...]
+    ) -> list[list[Value]]:
+        """Without a dot product, sums stay in 16 bits for as many quads as cannot overflow them."""
+        code, quads = pair.code, [(half, number) for half in halves for number in range(4)]
+        run = len(quads) if self._has_dots else max(32767 // (2 * 127 * 2**self.coding.bits - 1), 1)
+        zeros = code.constant(0, vector(I32, self.lanes))
+        sums = [[zeros] * len(readers) for _ in rows]
+        for start in range(0, len(quads), run):
+            parts = [[zeros if self._has_dots else zeros.viewed(I16)] * len(readers) for _ in rows]
+            for half, number in quads[start : start + run]:
+                columns = [reader.quad(pair, half, number) ^ 0x80 * EACH_BYTE * self._is_signed for reader in readers]
+                for row, cells in zip(rows, parts, strict=True):
+                    factor = (row + (SLAB * half + 4 * number)).load(I32).splat(self.lanes)
+                    cells[:] = [
+                        self._add_quad(cell, column, factor) for cell, column in zip(cells, columns, strict=True)
+                    ]
+                code.keep_order(*(cell for cells in parts for cell in cells))
+            for cells, new in zip(sums, parts, strict=True):
+                cells[:] = [cell + self._widened(part) for cell, part in zip(cells, new, strict=True)]
+        return sums
+
+    def _add_quad(self, total: Value, codes: Value, factor: Value) -> Value:
+        code, is_wide = total.code, self.isa.vector_bytes == 64
+        if self.isa.has("avx512vnni"):
+            return code.intrinsic("llvm.x86.avx512.vpdpbusd.512", total.type, total, codes, factor)
+        codes, factor = codes.viewed(I8).with_sign(True), factor.viewed(I8)
+        if self.isa.has("dotprod"):
+            return code.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, codes, factor)
+        if self._is_signed:  # the instruction's first operand is unsigned, so the second takes its sign
+            signed = (
+                (codes < 0).select(-factor, factor)
+                if is_wide
+                else code.intrinsic("llvm.x86.avx2.psign.b", factor.type, factor, codes)
+            )
+            codes, factor = abs(codes), signed
+        name = "llvm.x86.avx512.pmaddubs.w.512" if is_wide else "llvm.x86.avx2.pmadd.ub.sw"
+        return total + code.intrinsic(name, total.type, codes, factor)
+
+    def _widened(self, part: Value) -> Value:
+        if self._has_dots:
+            return part
+        name = "llvm.x86.avx512.pmaddw.d.512" if self.isa.vector_bytes == 64 else "llvm.x86.avx2.pmadd.wd"
+        return part.code.intrinsic(name, vector(I32, self.lanes), part, part.like(1))
+
+
+@dataclass(frozen=True)
+class ByteRounder(Routine):
+    """(packing, source, target, lines, depth): a packer of A. A tile's rows take turns for each pair of slabs."""
+
+    source: DType
+    contiguous: bool
+    tile_rows: int
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "packing source target lines depth") as code:
+            address, source, target, lines, depth = code.arguments
+            packing, rows = Record(address, Packing), self.tile_rows
+            with code.loop(0, lines) as line, code.loop(0, depth, PAIR) as k:
+                start = source + (line * packing.line_stride + k * packing.k_stride)
+                loaded = elements.load(
+                    start, self.source, PAIR, depth - k, None if self.contiguous else packing.k_stride
+                )
+                values = elements.convert(loaded, self.source, dtypes.FLOAT32)
+                scale = (_largest_size(values) * (1 / 127)).at_least(2.0**-126)
+                rounded = _nearest_bytes(values * (1 / scale).splat(PAIR))
+                place = target + (
+                    (line - line % rows) * packing.pitch + (k // PAIR * rows + line % rows) * _ROUNDED_BYTES
+                )
+                place.store(rounded.shuffle([first + each for first in (0, SLAB) for each in SLAB_ORDER]))
+                halves = [rounded.shuffle(range(first, first + SLAB)).resized(I16) for first in (0, SLAB)]
+                sums = [code.intrinsic(f"llvm.vector.reduce.add.v{SLAB}i16", I16, half) for half in halves]
+                for position, total in enumerate([code.constant(1, I16), *sums, sums[0] + sums[1]]):
+                    (place + (_SCALE + 4 * position)).store(total.cast("sitofp", F32) * scale)
+
+
+def _largest_size(values: Value) -> Value:
+    """The largest magnitude, found by comparing bits, so that NaN is the largest of all."""
+    bits = values.code.intrinsic(f"llvm.vector.reduce.smax.v{values.lanes}i32", I32, abs(values).viewed(I32))
+    return bits.cast("bitcast", F32)
+
+
+def _nearest_bytes(values: Value) -> Value:
+    """The addition leaves the integer, rounded to even, in the low bits."""
+    return (values + 1.5 * 2**23).viewed(I32).resized(I8).with_sign(True)
+
+
+def _rounds_a(problem: Problem, coding: Coding, isa: InstructionSet) -> bool:
+    is_allowed = problem.precision == "int8" and problem.accumulator == dtypes.FLOAT32
+    return is_allowed and not coding.is_normal and (isa.has("avx2") or isa.has("dotprod"))
+
+
+class Decoding(LoopFamily[LoopConfig]):
+    name = "cpu.decoding"
+    idea = "quantised weights stream by, and are decoded in registers or multiplied as bytes"
+    config_type = LoopConfig
+    style: Style = "decoding"
+    features = frozenset({Feature.CODES, Feature.REDUCTION, Feature.LOOSE_ELEMENTS})
+
+    def limitation(self, problem: Problem) -> str | None:
+        return None if problem.b.coded else "it needs quantised weights"
+
+    def _mismatch(self, problem: Problem, config: LoopConfig) -> str | None:
+        return None
+
+    def _kernel(self, problem: Problem) -> _PanelKernel:
+        assert problem.b.coded
+        coding = problem.b.coded.coding
+        return (ByteProducts if _rounds_a(problem, coding, self.isa) else DecodedProducts)(
+            self.isa, coding, problem.accumulator
+        )
+
+    def _blocking(self, problem: Problem, config: LoopConfig) -> CacheBlocking:
+        kernel, a = self._kernel(problem), problem.a
+        rounder = (
+            ByteRounder(self.isa, a.dtype, a.row_major, kernel.tile_rows) if isinstance(kernel, ByteProducts) else None
+        )
+        # With one strip of rows B is only read once. Else a block of it waits in the cache for the next strip.
+        line_bytes = ceil_div(min(config.depth, problem.k), BLOCK) * kernel.coding.block_bytes // LINES
+        room = self.device.level2_bytes // (4 if problem.m <= 8 * kernel.tile_rows else 2)  # few rows stay there too
+        columns = room // line_bytes if problem.m > kernel.tile_rows else 4096
+        return CacheBlocking(
+            problem,
+            self.isa,
+            plain(problem.accumulator),
+            kernel=kernel,
+            tile_rows=kernel.tile_rows,
+            width=LINES,
+            block_depth=config.depth,
+            block_columns=even_blocks(problem.n, min(columns, 2048), LINES),
+            slices=1,
+            pack_a=bool(rounder)
+            or not (is_stored_as(a, problem.accumulator) and a.row_major and problem.k % SLAB == 0),
+            pack_b=False,
+            style=self.style,
+            a_packer=rounder,
+        )
+
+    def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
+        kernel = self._kernel(problem)
+        item_bytes = 2 if isinstance(kernel, ByteProducts) else problem.accumulator.itemsize
+        yield LoopConfig(even_blocks(problem.k, LEVEL1_BYTES // (min(problem.m, kernel.tile_rows) * item_bytes), BLOCK))

@@ -1,0 +1,119 @@
+"""Two families for products with very few rows or columns, whose time goes in reading the large operand once."""
+
+from collections.abc import Iterator
+
+from anygemm.core.features import Feature
+from anygemm.core.problem import Problem
+from anygemm.generators.cpu.families import cost
+from anygemm.generators.cpu.families.loop_family import (
+    LEVEL1_BYTES,
+    LoopConfig,
+    LoopFamily,
+    block_depth,
+    orientations,
+    slice_count,
+)
+from anygemm.generators.cpu.loops.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as
+from anygemm.generators.cpu.loops.small import Style
+from anygemm.generators.cpu.microkernels import axpy, dot
+from anygemm.generators.cpu.microkernels.arithmetic import candidates, plain
+from anygemm.support.sizes import even_blocks, round_up
+
+
+class Dot(LoopFamily[LoopConfig]):
+    name = "cpu.dot"
+    idea = "few rows or columns: dot products along K, with the large operand read once where it lies"
+    config_type = LoopConfig
+    style: Style = "dot"
+    features = frozenset(
+        {
+            Feature.GROUPS,
+            Feature.REDUCTION,
+            Feature.SCATTER,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+            Feature.LOOSE_ELEMENTS,
+        }
+    )
+    most_rows = 64  # for which it can be the fastest
+
+    def _can_read(self, problem: Problem) -> bool:
+        """For a problem that is already transposed, if it is to be."""
+        return True
+
+    def _readable(self, problem: Problem) -> list[tuple[bool, Problem]]:
+        is_promising = problem.n <= self.most_rows or not self._can_read(problem)
+        return [pair for pair in orientations(problem, is_promising) if self._can_read(pair[1])]
+
+    def limitation(self, problem: Problem) -> str | None:
+        return None if any(self.configs(problem)) else "it needs a row-major B or a column-major A"
+
+    def estimate(self, problem: Problem, config: LoopConfig) -> float:
+        if (problem.n if config.transposed else cost.average_rows(problem)) > self.most_rows:
+            return cost.hopeless(problem)
+        return super().estimate(problem, config)
+
+    def _mismatch(self, problem: Problem, config: LoopConfig) -> str | None:
+        return None if self._can_read(problem) else "the rows that stream by must be contiguous"
+
+    def _blocking(self, problem: Problem, config: LoopConfig) -> CacheBlocking:
+        choices = candidates(problem, self.isa)
+        arithmetic = next(each for each in choices if each.unit not in ("amx", "int8 quads"))
+        b, rows = problem.b, dot.tile_rows(self.isa, arithmetic)
+        # With one strip of rows B is only read once. Else a block of it waits in the cache for the next strip.
+        room = self.device.level2_bytes // 8 if problem.m > rows else 1 << 30
+        columns = min(room // (min(config.depth, max(problem.k, 1)) * b.dtype.itemsize), 2048)
+        return CacheBlocking(
+            problem,
+            self.isa,
+            arithmetic,
+            kernel=dot.DotProducts(self.isa, arithmetic, b.dtype, b.conjugate, b.column_major),
+            tile_rows=rows,
+            width=dot.WIDTH,
+            block_depth=config.depth,
+            block_columns=round_up(max(columns, 1), 16),
+            slices=config.slices,
+            pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
+            pack_b=False,
+            style=self.style,
+        )
+
+    def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
+        for transposed, oriented in self._readable(problem):
+            slices = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
+            most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
+            yield LoopConfig(block_depth(problem, slices, most, DEPTH_UNIT), slices, transposed)
+
+
+class Axpy(Dot):
+    name = "cpu.axpy"
+    idea = "one or two rows or columns: multiples of the large operand's rows are added up as it streams by"
+    style = "axpy"
+    most_rows = 8
+
+    def _can_read(self, problem: Problem) -> bool:
+        return problem.b.row_major
+
+    def _blocking(self, problem: Problem, config: LoopConfig) -> CacheBlocking:
+        arithmetic, rows = plain(problem.accumulator), axpy.tile_rows(self.isa)
+        return CacheBlocking(
+            problem,
+            self.isa,
+            arithmetic,
+            kernel=axpy.ScaledRows(self.isa, arithmetic, problem.b.dtype, problem.b.conjugate),
+            tile_rows=rows,
+            width=arithmetic.lanes(self.isa),
+            block_depth=config.depth,
+            block_columns=even_blocks(problem.n, LEVEL1_BYTES // (min(problem.m, rows) * arithmetic.a.itemsize), 16),
+            slices=config.slices,
+            pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
+            pack_b=False,
+            style=self.style,
+        )
+
+    def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
+        for transposed, oriented in self._readable(problem):
+            slices = slice_count(oriented, 96 * oriented.m)  # threads take slices of K, so each still reads long runs
+            most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
+            yield LoopConfig(block_depth(problem, slices, most, 16), slices, transposed)

@@ -1,0 +1,220 @@
+"""The lower rungs of the CPU's teaching ladder. Each adds one idea to the rung below; `cpu.blocked` is the top.
+
+All four take one dot product for each element of the result, and a task is one row.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.core.features import Feature
+from anygemm.core.problem import Matrix, Panels, Problem
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import Record, Value
+from anygemm.generators.cpu.isa import GENERIC, CpuDevice
+from anygemm.generators.cpu.launch import (
+    CYCLES_PER_SECOND,
+    CpuLaunch,
+    JobReader,
+    RecordHead,
+    Routine,
+    make_record,
+)
+from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store, complex_multiply
+from anygemm.generators.family import Family, NoConfig, Workspace
+from anygemm.support.dtypes import DType
+
+_COLUMNS_AT_ONCE = 1024  # whose sums go to the epilogue together
+
+
+class RowSizes(NamedTuple):
+    inner_batch: int
+    rows: int
+    columns: int
+    depth: int
+    store: Routine | int
+
+
+class Source(NamedTuple):
+    """What the generated code needs to know of an operand."""
+
+    dtype: DType
+    conjugate: bool
+    panels: Panels | None
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Source":
+        return cls(matrix.dtype, matrix.conjugate, matrix.panels)
+
+    def offset(self, row: Value, column: Value, row_stride: Value, column_stride: Value) -> Value:
+        if not self.panels:
+            return row * row_stride + column * column_stride
+        member, within = row % self.panels.group, column % self.panels.width
+        corner = (row - member) * row_stride + (column - within) * column_stride
+        return corner + (within * self.panels.group + member) * self.dtype.itemsize
+
+    def read(self, address: Value, dtype: DType, lanes: int = 1, count: Value | None = None) -> Value:
+        value = elements.load(address, self.dtype, lanes, count)
+        value = value ^ 0x80 if self.panels and self.panels.flipped else value
+        return elements.convert(elements.conjugate(value) if self.conjugate else value, self.dtype, dtype)
+
+
+def position_of(task: Value, sizes: Record) -> tuple[Value, Value, Value]:
+    item = task // sizes.rows
+    return item // sizes.inner_batch, item % sizes.inner_batch, task % sizes.rows
+
+
+@dataclass(frozen=True)
+class CopyRow(Routine):
+    """(job, row, scratch): copies a row of one matrix to another that has other strides."""
+
+    source: Source
+    dtype: DType
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            reader = JobReader(code.arguments[0])
+            sizes, source, target = reader.fields(RowSizes), reader.place(0), reader.place(1)
+            outer, inner, row = position_of(code.arguments[1], sizes)
+            start, target_row = (
+                reader.origin(source, outer, inner),
+                reader.origin(target, outer, inner) + row * target.row,
+            )
+            with code.loop(0, sizes.columns) as column:
+                value = self.source.read(start + self.source.offset(row, column, source.row, source.column), self.dtype)
+                elements.store(target_row + column * target.column, value, self.dtype)
+
+
+@dataclass(frozen=True)
+class RowOfDots(Routine):
+    """(job, row, scratch). With more than one lane, both operands are contiguous along K."""
+
+    a: Source
+    b: Source
+    accumulator: DType
+    lanes: int
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            job, task, scratch = code.arguments
+            reader = JobReader(job)
+            sizes, a, b = reader.fields(RowSizes), reader.place(0), reader.place(1)
+            outer, inner, row = position_of(task, sizes)
+            a_row, b_start = reader.origin(a, outer, inner) + row * a.row, reader.origin(b, outer, inner)
+            with code.loop(0, sizes.columns, _COLUMNS_AT_ONCE) as first:
+                count = (sizes.columns - first).at_most(_COLUMNS_AT_ONCE)
+                with code.loop(0, count) as index:
+                    with code.when(reader.is_stopped(scratch)):
+                        code.leave()
+                    total = self._dot(a_row, a.column, b_start, (b.row, b.column), first + index, sizes.depth)
+                    elements.store(scratch + index * self.accumulator.itemsize, total, self.accumulator)
+                sums = code.record(BlockOfSums, first=scratch, pitch=0, slices=1, slice_bytes=0, rows=1, columns=count)
+                sums.update(outer=outer, inner=inner, row=row, column=first)
+                code.call(sizes.store, job, sums.address)
+
+    def _dot(
+        self, a: Value, a_step: Value, b: Value, b_strides: tuple[Value, Value], column: Value, depth: Value
+    ) -> Value:
+        code, dtype, lanes, parts = a.code, self.accumulator, self.lanes, elements.parts_of(self.accumulator)
+        total = code.variable(code.constant(0, elements.vector_type(dtype, lanes)))
+        with code.loop(0, depth, lanes) as k:
+            count = depth - k if lanes > 1 else None
+            x = self.a.read(a.pointer() + k * a_step, dtype, lanes, count)
+            y = self.b.read(b.pointer() + self.b.offset(k, column, *b_strides), dtype, lanes, count)
+            total.set(total.get() + complex_multiply(x, y) if parts == 2 else x.multiply_add(y, total.get()))
+        result = total.get()
+        while (lanes := lanes // 2) > 0:
+            result = result.shuffle(range(lanes), parts=parts) + result.shuffle(range(lanes, 2 * lanes), parts=parts)
+        return result
+
+
+class Naive(Family[NoConfig]):
+    name = "cpu.naive"
+    idea = "three nested loops on one core"
+    config_type = NoConfig
+    features = frozenset(
+        {
+            Feature.PANELS,
+            Feature.BATCH_INVARIANCE,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+            Feature.LOOSE_ELEMENTS,
+        }
+    )
+    automatic = False
+    rung = 0
+
+    def __init__(self, device: CpuDevice) -> None:
+        self.isa = device.isa
+
+    def configs(self, problem: Problem) -> Iterable[NoConfig]:
+        return [NoConfig()]
+
+    def estimate(self, problem: Problem, config: NoConfig) -> float:
+        return 8 * problem.flops / 3 ** (self.rung or 0) / CYCLES_PER_SECOND
+
+    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        return [replace(self._dots(problem, lanes=1), is_serial=True)]
+
+    def _dots(self, problem: Problem, lanes: int) -> CpuLaunch:
+        routine = RowOfDots(self.isa, Source.of(problem.a), Source.of(problem.b), problem.accumulator, lanes)
+        return by_rows(self.idea, routine, problem.out, problem.matrices, problem.k, Store.of(problem, self.isa))
+
+
+def copy_launch(source: Matrix, target: Matrix) -> CpuLaunch:
+    routine = CopyRow(GENERIC, Source.of(source), target.dtype)
+    return by_rows("copy an operand to another layout", routine, target, (source, target))
+
+
+def by_rows(
+    summary: str, task: Routine, result: Matrix, matrices: Sequence[Matrix], depth: int = 1, store: Routine | int = 0
+) -> CpuLaunch:
+    outer, inner, rows, columns = result.shape
+    sizes, tasks = RowSizes(inner, rows, columns, depth, store), outer * inner * rows
+    cycles = tasks * columns * depth
+    return CpuLaunch(
+        summary, lambda count: make_record(RecordHead(task, tasks, count), sizes, matrices), cycles, matrices
+    )
+
+
+def room_for(lines: Matrix, dtype: DType, workspace: Workspace) -> Matrix:
+    """For a row-major copy, in which a broadcast batch is not expanded."""
+    outer, inner, *_ = lines.distinct().shape
+    return workspace.matrix(dtype, (outer, inner, *lines.shape[2:]), pitch=64)
+
+
+class Threads(Naive):
+    name = "cpu.threads"
+    idea = "the rows are shared between the cores"
+    rung = 1
+
+    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        return [self._dots(problem, lanes=1)]
+
+
+class Transposed(Naive):
+    name = "cpu.transposed"
+    idea = "B is transposed first, so that both operands are read in order"
+    rung = 2
+
+    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        b = room_for(problem.b.transposed(), problem.accumulator, workspace).transposed()
+        return [copy_launch(problem.b, b), self._dots(replace(problem, b=b), lanes=1)]
+
+
+class Simd(Naive):
+    name = "cpu.simd"
+    idea = "each dot product takes a vector of terms at a time"
+    rung = 3
+
+    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        a, b = problem.a, room_for(problem.b.transposed(), problem.accumulator, workspace).transposed()
+        launches = [copy_launch(problem.b, b)]
+        if not a.row_major:
+            a = room_for(a, problem.accumulator, workspace)
+            launches.append(copy_launch(problem.a, a))
+        lanes = self.isa.vector_bytes // problem.accumulator.itemsize
+        return [*launches, self._dots(replace(problem, a=a, b=b), lanes)]

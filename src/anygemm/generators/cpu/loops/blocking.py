@@ -1,0 +1,414 @@
+"""From a micro-kernel and block sizes to the record that drives the loops: scratch layout and shares for threads."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from anygemm.core.encoding import SLAB
+from anygemm.core.problem import Matrix, Problem
+from anygemm.generators.cpu.ir.code import CACHE_LINE, padded
+from anygemm.generators.cpu.isa import GENERIC, InstructionSet
+from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
+from anygemm.generators.cpu.loops.epilogue import STAGED_BYTES
+from anygemm.generators.cpu.loops.mirror import Mirror
+from anygemm.generators.cpu.loops.nest import IN_RESULT, IN_SCRATCH, IN_SHARED, AddSlices, Loops, Nest, ShortLoops
+from anygemm.generators.cpu.loops.packers import Packer, Packing
+from anygemm.generators.cpu.loops.scatter import LIST_BYTES, GatheredBlock, run_in_place, words_of_runs
+from anygemm.generators.cpu.loops.segments import store_for
+from anygemm.generators.cpu.loops.small import Style
+from anygemm.generators.cpu.microkernels import amx
+from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
+
+# How the scratch is divided. Only what a product needs is touched.
+PACKED_B_BYTES = 2 << 20
+PACKED_A_BYTES = 9 << 19
+SHARED_BYTES = 3 << 19
+SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
+
+DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
+SETTLED_SUMS_FOR_THREADS = 2048  # fewer sums of bools may be settled before a worker has woken
+_NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
+_FAR_BYTES = 1 << 23
+_SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}  # settle most tiles of bools that are half true
+_MIRRORING_VECTORS = 4  # multiply-adds of whole vectors that take as long as mirroring one element
+_PAGE = 4096
+_TILES_IN_CHUNK = 32  # of an A that is read across its rows, so that whole cache lines are used
+
+
+def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
+    """Whether a kernel that reads `dtype` can read the matrix's bytes as they are."""
+    same_integer = matrix.dtype.kind in "iu" and dtype.kind in "iu" and matrix.dtype.itemsize == dtype.itemsize > 1
+    return (matrix.dtype == dtype or (same_integer and matrix.dtype.isnative)) and not matrix.conjugate
+
+
+def runs_along_k(lines: Matrix) -> bool:
+    """Whether a matrix of lines by K is best read along K."""
+    line, k = lines.strides[2:]
+    return lines.shape[2] == 1 or (lines.shape[3] > 1 and (line == 0 or (k != 0 and abs(k) <= abs(line))))
+
+
+def settles_early(problem: Problem) -> bool:
+    """Whether a sum is settled by its first true term: the factors are bools, and only its truth is asked for."""
+    nodes = problem.epilogue.nodes
+    readers = [node for node in nodes if any(nodes[position].op == "sum" for position in node.inputs)]
+    asks_truth = readers and all((node.op, node.dtype) == ("cast", dtypes.BOOL) for node in readers)
+    return bool(asks_truth) and problem.a.dtype == problem.b.dtype == dtypes.BOOL and problem.accumulator.itemsize == 4
+
+
+def slice_bytes(problem: Problem, is_amx: bool) -> int:
+    """The room for one slice's partial sums."""
+    rows = round_up(problem.m, amx.TILE) if is_amx else problem.m
+    return rows * padded(round_up(problem.n, 2 * amx.TILE) * problem.accumulator.itemsize)
+
+
+@dataclass(frozen=True)
+class CacheBlocking:
+    problem: Problem
+    isa: InstructionSet
+    arithmetic: Arithmetic
+    kernel: Routine
+    tile_rows: int
+    width: int
+    block_depth: int
+    block_columns: int
+    slices: int
+    pack_a: bool
+    pack_b: bool
+    style: Style = "outer"
+    streams: bool = False  # as `OuterProducts`
+    scattered: Problem | None = None  # if it is: `problem` then has A and B as they are read
+    run: int = 0  # if not 0: blocks of K end at its multiples, so that factors can be read in place
+    a_packer: Routine | None = None  # in place of the usual one. A line of its takes no more room.
+
+    @property
+    def is_amx(self) -> bool:
+        return self.arithmetic.unit == "amx"
+
+    @property
+    def word(self) -> int:
+        return self.arithmetic.accumulator.itemsize
+
+    @cached_property
+    def settles(self) -> bool:
+        return self.problem.k > self.block_depth and self.slices == 1 and settles_early(self.problem)
+
+    @cached_property
+    def is_triangle(self) -> bool:
+        """Whether only the lower triangle is computed, and then mirrored."""
+        problem, lanes = self.problem, self.arithmetic.lanes(self.isa)
+        if not problem.is_symmetric or self.style != "outer" or self.settles:
+            return False
+        vectors = problem.k * self.arithmetic.parts / (lanes * self.arithmetic.group * (8 if self.is_amx else 1))
+        return problem.n > 16 + self.tile_rows and vectors * (problem.n - 16) / problem.n >= _MIRRORING_VECTORS
+
+    @property
+    def task_depth(self) -> int:
+        return round_up(ceil_div(max(self.problem.k, 1), self.slices), DEPTH_UNIT)
+
+    @cached_property
+    def padded_steps(self) -> int:
+        return round_up(ceil_div(min(self.block_depth, max(self.problem.k, 1)), self.arithmetic.group), amx.TILE)
+
+    @cached_property
+    def a_in_panels(self) -> bool:
+        """A is never transposed unless the micro-kernel insists on lines."""
+        wants_lines = self.is_amx or self.style != "outer" or self.arithmetic.flips_b
+        return self.pack_a and not wants_lines and not runs_along_k(self.problem.a)
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        if self.scattered and not self.a_in_panels:  # many rows repay the listing of their moves
+            tiles = _TILES_IN_CHUNK // (8 if runs_along_k(self.problem.a) and self.block_depth > 32 else 2)
+            return math.lcm(self.tile_rows * tiles, amx.TILE if self.pack_a else 1)
+        if not self.pack_a or runs_along_k(self.problem.a):
+            return self.tile_rows
+        return self.tile_rows * (
+            _TILES_IN_CHUNK if self.a_in_panels else amx.TILE // math.gcd(amx.TILE, self.tile_rows)
+        )
+
+    @cached_property
+    def buffers(self) -> list[GatheredBlock]:
+        """For A and for B."""
+        problem, depth = self.scattered or self.problem, min(self.block_depth, self.problem.k)
+        shapes = (min(self.chunk_rows, problem.m), depth), (depth, min(self.block_columns, problem.n))
+        return [
+            GatheredBlock.of(matrix, shape, self.isa, in_place=bool(self.run and run_in_place(matrix, k_axis)))
+            for matrix, shape, k_axis in zip(problem.matrices, shapes, (3, 2), strict=False)
+        ]
+
+    @property
+    def room_bytes(self) -> int:
+        """For all that scattered matrices need, just below the shared part of the scratch."""
+        if not self.scattered:
+            return 0
+        staged = (1 + len(self.problem.operands)) * STAGED_BYTES
+        return LIST_BYTES + staged + sum(buffer.byte_count for buffer in self.buffers)
+
+    @cached_property
+    def a_lanes(self) -> int:
+        lanes = self.arithmetic.lanes(self.isa)
+        return min(lanes, power_of_two_above(self.tile_rows)) if self.a_in_panels else lanes
+
+    @cached_property
+    def a_packing(self) -> Packing:
+        step = round_up(self.tile_rows, self.a_lanes) * self.word if self.a_in_panels else self.word
+        return Packing(*self.buffers[0].strides, self.tile_rows, step, padded(self.padded_steps * step))
+
+    @cached_property
+    def b_packing(self) -> Packing:
+        step = self.width * self.word
+        return Packing(
+            self.buffers[1].strides[1], self.buffers[1].strides[0], self.width, step, padded(self.padded_steps * step)
+        )
+
+    @cached_property
+    def packs_edge(self) -> bool:
+        """Whether B is read where it lies, but for a last panel that ends within a vector."""
+        is_in_place = self.style == "outer" and not (self.pack_b or self.problem.b.panels)
+        return is_in_place and not self.isa.has_masks and self.problem.n % self.arithmetic.lanes(self.isa) > 0
+
+    @property
+    def packed_b_bytes(self) -> int:
+        panels = ceil_div(min(self.block_columns, self.problem.n), self.width) if self.pack_b else self.packs_edge
+        return panels * self.b_packing.pitch
+
+    @property
+    def chunk_bytes(self) -> int:
+        """Of packed A."""
+        return self.pack_a * self.a_packing.pitch * (self.chunk_rows // (self.tile_rows if self.a_in_panels else 1))
+
+    @cached_property
+    def sums_in(self) -> int:
+        problem = self.problem
+        if self.slices > 1:
+            return IN_SHARED
+        is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
+        # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
+        is_busy = self.block_depth <= min(128, problem.k // 8)
+        is_in_rows = problem.out.row_major and not (problem.out.scatter or problem.out.reduction)
+        return IN_RESULT if is_result and is_in_rows and not (self.is_amx or is_busy) else IN_SCRATCH
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether a task's sums wait in the scratch for later blocks of K."""
+        return self.sums_in == IN_SCRATCH and self.problem.k > self.block_depth
+
+    def sums_pitch(self, columns: int) -> int:
+        return padded(round_up(columns, 2 * amx.TILE) * self.word)
+
+    def overflow(self) -> str | None:
+        """Why the blocks do not fit in the scratch, or None."""
+        if self.packed_b_bytes > PACKED_B_BYTES or self.chunk_bytes > PACKED_A_BYTES:
+            return f"a packed block of B may take {PACKED_B_BYTES} bytes, and one of A {PACKED_A_BYTES}"
+        if self.chunk_rows * self.sums_pitch(min(self.block_columns, self.problem.n)) + self.room_bytes > SUMS_BYTES:
+            return f"a block's sums may take {SUMS_BYTES} bytes"
+        if self.slices > 1 and self.slices * slice_bytes(self.problem, self.is_amx) > SHARED_BYTES:
+            return f"the sums of all slices may take {SHARED_BYTES} bytes"
+        return None
+
+    def _most_rows(self, columns: int) -> int:
+        """That a task of this many columns has room for. It may be 0."""
+        most = round_up(self.problem.m, self.chunk_rows)
+        if self.pack_a and columns > self.block_columns:
+            most = min(most, PACKED_A_BYTES // self.chunk_bytes * self.chunk_rows)
+        if self.keeps_sums:
+            most = min(
+                most, (SUMS_BYTES - self.room_bytes) // self.sums_pitch(columns) // self.chunk_rows * self.chunk_rows
+            )
+        return most
+
+    def _square_share(self, threads: int) -> tuple[int, int]:
+        """For a triangle. An even number of tasks along each side makes whole ones of the halves on the diagonal."""
+        n, unit = self.problem.n, max(self.width, 16)
+        wanted = ceil_div(threads * (1 if threads <= 2 else 2), self.problem.batch_count * self.slices)
+        for count in itertools.count(1 if wanted == 1 else round_up(math.ceil(math.sqrt(2 * wanted)), 2)):
+            side = round_up(ceil_div(n, count), unit)
+            if side == unit or self._most_rows(min(side, n)) >= min(side, n):
+                break
+        return side, side
+
+    def _share(self, threads: int) -> tuple[int, int]:
+        """The rows and columns of a task: those that let the last thread finish first."""
+        problem, panels = self.problem, self.problem.b.panels
+        column_unit = math.lcm(self.width, panels.width) if panels else max(self.width, 16)
+        column_unit = math.lcm(column_unit, problem.out.reduction.width) if problem.out.reduction else column_unit
+        others = problem.batch_count * self.slices
+        # The cost of fetching one more line of each operand, in units of one more sum.
+        per_sum = 8 if self.is_amx else 1
+        if self.style == "axpy":
+            row_cost = _PAGE // self.word  # B arrives at full speed only in long runs
+        elif self.a_packer:
+            row_cost = 64  # it rounds the row, and a sum of bytes is quick
+        else:
+            row_cost = per_sum * (16 if self.pack_a else 12 if problem.a.byte_count > _FAR_BYTES else 4)
+        column_cost = per_sum * (16 if self.pack_b else 6)
+        reread_cost = per_sum * (12 if self.pack_a else 4)
+        # Where two tasks meet in a row of the result, their cores fight over one cache line.
+        seam = 3000 // max(problem.k, 8) * (threads > 1 and self.sums_in != IN_SHARED)
+        least = ceil_div(problem.n, self.block_columns)
+        counts = {1, *(least >> shift for shift in range(5))}
+        if threads > 1:
+            counts |= {*range(2, min(threads, 8)), threads // 2, 2 * threads, 4 * threads}
+            counts |= {round_up(count, threads) for count in counts}
+        options = []
+        for count in counts - {0}:
+            columns = round_up(ceil_div(problem.n, count), column_unit)
+            if columns > self.block_columns and count > threads:
+                columns = round_up(columns, self.block_columns)
+            if not (most := self._most_rows(min(columns, problem.n))):
+                continue
+            across, fewest = ceil_div(problem.n, columns) * others, ceil_div(problem.m, most)
+            even = threads // math.gcd(threads, across)
+            for down in {fewest, max(fewest, threads // across), *(round_up(fewest, even << n) for n in range(3))}:
+                rows = round_up(ceil_div(problem.m, down), self.tile_rows)
+                height, width = min(rows, problem.m), min(columns, problem.n)
+                per_row = row_cost + (width - 1) // self.block_columns * reread_cost + seam * (width < problem.n)
+                task = height * (width + per_row) + width * column_cost
+                # Threads never run at quite the same speed, and small tasks even that out.
+                rounds = ceil_div(ceil_div(problem.m, rows) * across, threads) + min(0.25, 0.08 * (threads - 1))
+                options.append((rounds * task, -columns, rows))
+        _, columns, rows = min(options)
+        return rows, -columns
+
+    def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
+        """Into panels of this width, or into lines if it is 0."""
+        along_k, panels = runs_along_k(lines), lines.panels
+        return Packer(
+            self.isa,
+            source=lines.dtype,
+            conjugate=lines.conjugate,
+            reads_lines=along_k,
+            contiguous=not panels and (lines.row_major if along_k else lines.column_major),
+            target=target,
+            group=self.arithmetic.group,
+            writes_lines=not width,
+            lanes=lanes,
+            panel_vectors=0 if along_k or panels else ceil_div(width, lanes),
+            tiled=self.is_amx,
+            flip=flip,
+            source_panels=panels and panels.of_any_size(),
+            padding=SLAB if self.style == "decoding" else 1,
+        )
+
+    def record(self, threads: int) -> Words:
+        problem, arithmetic, groups = self.problem, self.arithmetic, self.problem.groups
+        rows, columns = self._square_share(threads) if self.is_triangle else self._share(threads)
+        row_tasks, column_tasks = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
+        slices = ceil_div(max(problem.k, 1), self.task_depth)
+        task_batch = max(1, problem.batch_count // (8 * threads)) if threads > 1 else problem.batch_count
+        tasks = ceil_div(problem.batch_count, task_batch) * slices * row_tasks * column_tasks
+
+        pack_a: Routine | int = 0
+        a, b = self.buffers
+        a_row, a_step = a.strides[0], a.strides[1] * arithmetic.group
+        a_tile = a_row * self.tile_rows
+        if self.pack_a:
+            width = self.tile_rows * self.a_in_panels
+            pack_a = self.a_packer or self._packer(problem.a, arithmetic.a, width=width, lanes=self.a_lanes)
+            a_row, a_step = self.word if self.a_in_panels else self.a_packing.pitch, self.a_packing.step_bytes
+            a_tile = self.a_packing.pitch if self.a_in_panels else a_row * self.tile_rows
+        b_packer: Routine | int = 0
+        if self.pack_b or self.packs_edge:
+            lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
+            b_packer = self._packer(lines, arithmetic.b, width=self.width, lanes=lanes, flip=arithmetic.flips_b)
+        b_step, b_panel = b.strides[0] * arithmetic.group, b.strides[1] * self.width
+        if self.style != "outer":
+            b_step, b_panel = b.strides
+        elif self.pack_b:
+            b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
+
+        # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
+        b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
+        if self.style == "dot":  # later columns, if each ends before the hardware has seen a pattern in it
+            column_bytes = min(self.block_depth, problem.k) * abs(b_step)
+            b_ahead = 16 * b_panel * (column_bytes <= _PAGE // 4 and 2 * column_bytes <= abs(b_panel))
+
+        streams = ceil_div(min(rows, problem.m), self.tile_rows) * self.streams
+        a_ahead = a_tile if abs(a_row) > abs(a_step) or self.pack_a else 2 * CACHE_LINE
+        is_near = problem.batch_count * problem.k * self.word * max(problem.m, problem.n) <= _NEAR_BYTES
+
+        reuses_a = min(columns, problem.n) > self.block_columns
+        packed_a_bytes = self.chunk_bytes * (ceil_div(min(rows, problem.m), self.chunk_rows) if reuses_a else 1)
+        sums, pitch = self.packed_b_bytes + packed_a_bytes, problem.out.strides[2]
+        if self.sums_in == IN_SHARED:
+            sums, pitch = SCRATCH_BYTES - SHARED_BYTES, self.sums_pitch(problem.n)
+        elif self.sums_in == IN_SCRATCH:
+            pitch = self.sums_pitch(min(problem.n, columns if self.keeps_sums else self.block_columns))
+        spread = self.keeps_sums or self.sums_in != IN_SCRATCH
+
+        result_bytes = problem.batch_count * problem.m * problem.n * self.word
+        has_slow_rows = problem.out.layout == "row" and result_bytes > _NEAR_BYTES and columns * problem.k >= 1 << 16
+        nest = Nest(
+            kernel=self.kernel,
+            pack_a=pack_a,
+            pack_b=b_packer if self.pack_b else 0,
+            pack_edge=b_packer if self.packs_edge else 0,
+            store=0 if self.sums_in == IN_RESULT else store_for(problem, self.isa),
+            mirror=Mirror(self.isa, problem.out.dtype.itemsize, problem.out.row_major) if self.is_triangle else 0,
+            m=problem.m,
+            n=problem.n,
+            k=problem.k,
+            batch=problem.batch_count,
+            inner_batch=problem.batch[1],
+            task_batch=task_batch,
+            task_depth=self.task_depth,
+            task_rows=rows,
+            task_columns=columns,
+            slices=slices,
+            row_tasks=row_tasks,
+            column_tasks=column_tasks,
+            block_depth=self.block_depth,
+            run=self.run,
+            first_depth=(DEPTH_UNIT if self.is_amx else _SETTLING_DEPTHS[self.style])
+            if self.settles
+            else self.block_depth,
+            settles=self.settles,
+            block_columns=self.block_columns,
+            chunk_rows=self.chunk_rows,
+            tile_rows=self.tile_rows,
+            width=self.width,
+            far=spread and self.padded_steps >= 128 and result_bytes > _NEAR_BYTES,
+            page_sharers=min(_PAGE // (columns * problem.out.dtype.itemsize), column_tasks, threads) * has_slow_rows,
+            a_row=a_row,
+            a_step=a_step,
+            a_tile=a_tile,
+            b_step=b_step,
+            b_panel=b_panel,
+            tile_panels=1 if self.style == "outer" else self.width,
+            a_ahead=0 if is_near else a_ahead,
+            b_ahead=0 if is_near else b_ahead,
+            b_drift=b_panel // streams - b_panel if streams else 0,
+            b_block=problem.b.coded.coding.block_bytes if problem.b.coded else 0,
+            streams=streams,
+            packed_a=self.packed_b_bytes,
+            packed_a_chunk=self.chunk_bytes * reuses_a,
+            sums_in=self.sums_in,
+            sums=sums,
+            sums_pitch=pitch,
+            sums_row=pitch * spread,
+            sums_column=self.word * spread,
+            slice_bytes=slice_bytes(problem, self.is_amx),
+            groups=groups.count if groups else 0,
+            ends_size=groups.ends.dtype.itemsize if groups else dtypes.INT64.itemsize,
+            group_stride=groups.stride if groups else 0,
+            gather_a=a.routine,
+            gather_b=b.routine,
+            a_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count,
+            b_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count - b.byte_count,
+            a_pitch=a.pitch,
+            b_pitch=b.pitch,
+            room=SCRATCH_BYTES - SHARED_BYTES - self.room_bytes,
+        )
+        finish = AddSlices(GENERIC) if self.sums_in == IN_SHARED else 0
+        is_one_block = (
+            row_tasks == column_tasks == 1 and problem.n <= self.block_columns and problem.k <= self.block_depth
+        )
+        is_plain = not (self.pack_a or groups or self.is_triangle or self.scattered)
+        is_short = is_one_block and self.sums_in == IN_RESULT and is_plain
+        head = RecordHead((ShortLoops if is_short else Loops)(GENERIC), tasks, min(threads, tasks), finish)
+        runs = words_of_runs(self.scattered.matrices) if self.scattered else []
+        return make_record(head, (*nest, *self.a_packing, *self.b_packing, *runs), problem.arrays)

@@ -1,0 +1,267 @@
+"""Prints the epilogue as vector code, and makes the routine that applies it to a block of sums and stores them."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from llvmlite import ir
+
+from anygemm.core.axes import OUT
+from anygemm.core.problem import Matrix, Problem
+from anygemm.epilogue.expression import Expression, Node
+from anygemm.generators.cpu.ir import elements, functions
+from anygemm.generators.cpu.ir.code import I1, Code, Operand, Record, Value, vector
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import SCALAR_BYTES, JobReader, Routine
+from anygemm.generators.cpu.loops.scatter import LIST_BYTES, Shuttle, ShuttledBlock
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+
+STAGED_BYTES = 1 << 15  # the room for a part of each scattered matrix, on its way to or from the epilogue
+_STAGED_COLUMNS = 256
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": operator.abs,
+    "minimum": lambda x, y: ((x < y) | x.differs(x)).select(x, y),
+    "maximum": lambda x, y: ((x > y) | x.differs(x)).select(x, y),
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "where": Value.select,
+    "conjugate": elements.conjugate,
+    **functions.BY_NAME,
+}
+
+
+def complex_multiply(x: Value, y: Value) -> Value:
+    (a, b), (c, d) = elements.real_and_imaginary(x), elements.real_and_imaginary(y)
+    return elements.interleave([a * c - b * d, a * d + b * c])
+
+
+def _complex_divide(x: Value, y: Value) -> Value:
+    """Smith's method, which does not overflow on the way to a result that is in range."""
+    (a, b), (c, d) = elements.real_and_imaginary(x), elements.real_and_imaginary(y)
+    wide = abs(c) >= abs(d)
+    large, small = wide.select(c, d), wide.select(d, c)
+    ratio = large.equals(0).select(0, small / large)
+    scale = large + small * ratio
+    real, imaginary = wide.select(a + b * ratio, a * ratio + b), wide.select(b - a * ratio, b * ratio - a)
+    return elements.interleave([real / scale, imaginary / scale])
+
+
+_COMPLEX_OPERATIONS: dict[str, Callable[..., Value]] = {
+    **OPERATIONS,
+    "multiply": complex_multiply,
+    "divide": _complex_divide,
+    "where": lambda condition, x, y: elements.interleave([condition, condition]).select(x, y),
+}
+
+
+def broadcast(address: Value, dtype: DType, lanes: int) -> Value:
+    """One element in memory, in every lane."""
+    return elements.load(address, dtype, 1).shuffle([0] * lanes, parts=elements.parts_of(dtype))
+
+
+def load_scalars(expression: Expression, reader: JobReader, lanes: int) -> dict[int, Value]:
+    first = reader.job.scalars
+    return {n: broadcast(first + n * SCALAR_BYTES, dtype, lanes) for n, dtype in expression.scalars.items()}
+
+
+def _constant(code: Code, node: Node, lanes: int) -> Value:
+    if node.dtype == dtypes.BOOL:
+        return code.constant(node.detail, vector(I1, lanes))
+    number = node.dtype.type(node.detail)
+    parts = [float(number.real), float(number.imag)] * lanes if node.dtype.kind == "c" else number.item()
+    return code.constant(parts, elements.vector_type(node.dtype, lanes))
+
+
+def evaluate(
+    expression: Expression, total: Value, operands: Sequence[Value], scalars: dict[int, Value], lanes: int
+) -> Value:
+    """The operands come in their working types."""
+    values: list[Value] = []
+    for node in expression.nodes:
+        inputs = [values[position] for position in node.inputs]
+        match node.op:
+            case "sum":
+                value = total
+            case "operand":
+                value = operands[node.detail]
+            case "scalar":
+                value = scalars[node.detail]
+            case "constant":
+                value = _constant(total.code, node, lanes)
+            case "cast":
+                value = elements.convert(inputs[0], expression.nodes[node.inputs[0]].dtype, node.dtype)
+            case "round_to":
+                value = elements.convert(elements.convert(inputs[0], node.dtype, node.detail), node.detail, node.dtype)
+            case "divide" if dtypes.is_exact(node.dtype):
+                # Lanes past the edge of the result may hold a divisor that would trap.
+                traps = inputs[1].equals(0) | inputs[1].equals(-1 if node.dtype.kind == "i" else 0)
+                value = inputs[0] / traps.select(1, inputs[1])
+            case _:
+                value = (_COMPLEX_OPERATIONS if node.dtype.kind == "c" else OPERATIONS)[node.op](*inputs)
+        values.append(value.with_sign(node.dtype.kind not in "ub"))
+    return values[-1]
+
+
+class Access(NamedTuple):
+    """How a row of a matrix is read or written."""
+
+    dtype: DType
+    pattern: Literal["contiguous", "constant", "strided"]
+    shuttle: Shuttle | None = None  # to or from a buffer, if it is scattered
+
+    @classmethod
+    def of(cls, matrix: Matrix, isa: InstructionSet, is_read: bool) -> "Access":
+        if matrix.scatter:
+            return cls(matrix.dtype, "contiguous", Shuttle.of(matrix, isa, in_rows=True, gathers=is_read))
+        return cls(matrix.dtype, "contiguous" if matrix.row_major else "strided" if matrix.strides[3] else "constant")
+
+
+class BlockOfSums(NamedTuple):
+    """A block of sums and its position in the result. Each sum is spread over `slices` partial ones."""
+
+    first: int
+    pitch: int
+    slices: int
+    slice_bytes: int
+    outer: int
+    inner: int
+    row: int
+    column: int
+    rows: int
+    columns: int
+    runs: int  # these two are only read if a matrix is scattered: `words_of_runs`, and room for its lists and buffers
+    room: int
+
+
+class _Corner(NamedTuple):
+    address: Value
+    row: Value  # strides
+    column: Value
+
+
+@dataclass(frozen=True)
+class Store(Routine):
+    """(job, sums): applies the epilogue to `BlockOfSums` while they are still in cache, and writes the result."""
+
+    accumulator: DType
+    expression: Expression
+    accesses: tuple[Access, ...]  # the result, then the operands
+
+    @classmethod
+    def of(cls, problem: Problem, isa: InstructionSet) -> "Store":
+        accesses = (Access.of(matrix, isa, number > 0) for number, matrix in enumerate(problem.matrices[OUT:]))
+        return cls(isa, problem.accumulator, problem.epilogue, tuple(accesses))
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job sums") as code:
+            reader, sums = JobReader(code.arguments[0]), Record(code.arguments[1], BlockOfSums)
+            if not any(access.shuttle for access in self.accesses):
+                corners = [self.corner(reader, sums, number, 0, 0) for number in range(len(self.accesses))]
+                return self._finish_rows(reader, sums, sums.first, corners, sums.rows, sums.columns)
+            with code.either(sums.slices.equals(1) & self._is_copy(code)) as (as_they_are, in_parts):
+                with as_they_are:
+                    self._move(reader, sums, 0, (0, 0, sums.rows, sums.columns), sums.first, sums.pitch)
+                with in_parts:
+                    self._finish_in_parts(reader, sums)
+
+    def _is_copy(self, code: Code) -> Value:
+        return code.constant(self.expression.is_plain and self.accesses[0].dtype == self.accumulator, I1)
+
+    def corner(self, reader: JobReader, sums: Record, number: int, row: Operand, column: Operand) -> _Corner:
+        place = reader.place(OUT + number)
+        offset = (sums.row + row) * place.row + (sums.column + column) * place.column
+        return _Corner(reader.origin(place, sums.outer, sums.inner) + offset, place.row, place.column)
+
+    def _move(
+        self, reader: JobReader, sums: Record, number: int, part: Sequence[Operand], buffer: Value, pitch: Value
+    ) -> None:
+        """`part` is a row, a column and the counts of both, within the block."""
+        if shuttle := self.accesses[number].shuttle:
+            block = buffer.code.record(ShuttledBlock, runs=sums.runs, matrix=OUT + number, lists=sums.room)
+            block.update(origin=reader.origin(reader.place(OUT + number), sums.outer, sums.inner), buffer=buffer)
+            block.update(
+                row=sums.row + part[0], column=sums.column + part[1], rows=part[2], columns=part[3], pitch=pitch
+            )
+            shuttle.move(block)
+
+    def _finish_in_parts(self, reader: JobReader, sums: Record) -> None:
+        code, itemsize = sums.address.code, max(access.dtype.itemsize for access in self.accesses)
+        pitch = sums.columns.at_most(_STAGED_COLUMNS) * itemsize
+        height = code.integer(STAGED_BYTES) // pitch.at_least(1)
+        with code.loop(0, sums.rows, height) as row, code.loop(0, sums.columns, _STAGED_COLUMNS) as column:
+            rows, columns = (sums.rows - row).at_most(height), (sums.columns - column).at_most(_STAGED_COLUMNS)
+            corners = [
+                _Corner(sums.room + (LIST_BYTES + number * STAGED_BYTES), pitch, code.integer(access.dtype.itemsize))
+                if access.shuttle
+                else self.corner(reader, sums, number, row, column)
+                for number, access in enumerate(self.accesses)
+            ]
+            for number in range(1, len(corners)):
+                self._move(reader, sums, number, (row, column, rows, columns), corners[number].address, pitch)
+            first = sums.first + row * sums.pitch + column * self.accumulator.itemsize
+            self._finish_rows(reader, sums, first, corners, rows, columns)
+            self._move(reader, sums, 0, (row, column, rows, columns), corners[0].address, pitch)
+
+    def _finish_rows(
+        self, reader: JobReader, sums: Record, first_sum: Value, corners: list[_Corner], rows: Value, columns: Value
+    ) -> None:
+        code, lanes = rows.code, self.isa.vector_bytes // self.accumulator.itemsize
+        scalars, strides = load_scalars(self.expression, reader, lanes), [corner.column for corner in corners]
+        slices, slice_bytes = sums.slices, sums.slice_bytes
+        with code.loop(0, rows) as row:
+            source = (first_sum + row * sums.pitch).pointer()
+            starts = [(corner.address + row * corner.row).pointer() for corner in corners]
+
+            def finish_vector(column: Value, count: Value | None) -> None:
+                # Rows of sums are padded to whole vectors.
+                first = source + column * self.accumulator.itemsize
+                total = code.variable(elements.load(first, self.accumulator, lanes))
+                with code.loop(1, slices) as part:
+                    total.add(elements.load(first + part * slice_bytes, self.accumulator, lanes))
+                addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
+                value, _ = self.evaluate(total.get(), addresses, strides, scalars, lanes, count)
+                dtype, pattern, _ = self.accesses[0]
+                result = elements.convert(value, self.expression.dtype, dtype)
+                elements.store(addresses[0], result, dtype, count, None if pattern == "contiguous" else strides[0])
+
+            whole = code.integer(0)
+            if len(self.expression.nodes) < 4:  # so short that masks would be most of the work
+                whole = columns & -lanes
+                with code.loop(0, whole, lanes) as column:
+                    finish_vector(column, None)
+            with code.loop(whole, columns, lanes) as column:
+                finish_vector(column, columns - column)
+
+    def evaluate(
+        self,
+        total: Value,
+        addresses: list[Value],
+        strides: list[Value],
+        scalars: dict[int, Value],
+        lanes: int,
+        count: Value | None,
+    ) -> tuple[Value, list[Value]]:
+        """The epilogue's value, and its operands."""
+        operands = []
+        for (dtype, pattern, _), address, stride in list(zip(self.accesses, addresses, strides, strict=True))[1:]:
+            if pattern == "constant":
+                value = broadcast(address, dtype, lanes)
+            else:
+                value = elements.load(address, dtype, lanes, count, stride if pattern == "strided" else None)
+            operands.append(elements.convert(value, dtype, dtypes.working(dtype)))
+        return evaluate(self.expression, total, operands, scalars, lanes), operands

@@ -1,0 +1,41 @@
+"""Completes a symmetric result, by copying what was computed under the diagonal to its place above it."""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from anygemm.generators.cpu.ir.code import CACHE_LINE, Value, concatenate, vector
+from anygemm.generators.cpu.launch import Routine
+
+_BAND = 16  # rows that are read side by side
+
+
+@dataclass(frozen=True)
+class Mirror(Routine):
+    """(origin, row_stride, column_stride, top, bottom, left, right): for that block of the matrix at `origin`."""
+
+    itemsize: int
+    is_row_major: bool
+
+    def define(self, module: ir.Module) -> None:
+        element = vector(ir.IntType(8 * min(self.itemsize, 8)), max(self.itemsize // 8, 1))
+        with self.entry(module, "origin row_stride column_stride top bottom left right") as code:
+            origin, row_stride, column_stride, top, bottom, left, right = code.arguments
+
+            def place(row: Value, column: Value) -> Value:
+                return origin.pointer() + (row * row_stride + column * column_stride)
+
+            with code.loop(top, bottom, _BAND) as first:
+                last = (first + _BAND).at_most(bottom)
+                # Left of the diagonal, a column of a whole band is gathered and stored at once.
+                ragged = (last - first).equals(_BAND * self.is_row_major).select(first.at_most(right), left)
+                with code.loop(left, ragged) as column:
+                    for offset in range(0, _BAND * self.itemsize + 1, CACHE_LINE):
+                        (place(column + 8, first) + offset).prefetch()
+                    pieces = [place(first + row, column).load(element) for row in range(_BAND)]
+                    place(column, first).store(concatenate(pieces))
+                with (
+                    code.loop(ragged, last.at_most(right)) as column,
+                    code.loop(first.at_least(column + 1), last) as row,
+                ):
+                    place(column, row).store(place(row, column).load(element))

@@ -1,0 +1,242 @@
+"""Routines that copy a block of A or B into the form that a micro-kernel reads, converting it on the way.
+
+A *line* is a row of A or a column of B, and a *step* is one word along K. The target is either
+- lines: each line's words side by side, or
+- panels: for each panel of `width` lines, the words of step 0, then those of step 1, and so on.
+
+The source is read in vectors along whichever axis is closer together in memory. If that is not the axis along which
+the target is written, square blocks of words are transposed in registers. Steps past the end of K are zeros.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.core.encoding import BLOCK, LINES, SLAB, Coding
+from anygemm.core.problem import Panels
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of, concatenate
+from anygemm.generators.cpu.ir.codes import BlockReader
+from anygemm.generators.cpu.launch import Routine
+from anygemm.support.dtypes import FLOAT32, DType
+
+SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
+_SHORT_LINE = 1024  # bytes
+_ROWS_AHEAD = 24  # the hardware does not foresee the jump from one short run of a strided block to the next
+
+
+class Packing(NamedTuple):
+    """A packer's parameters that are the same for every block. Distances are in bytes."""
+
+    line_stride: int
+    k_stride: int
+    width: int  # lines in a panel
+    step_bytes: int  # in a panel
+    pitch: int  # from one of the target's lines, or panels, to the next
+
+
+@dataclass(frozen=True)
+class Packer(Routine):
+    """(packing, source, target, lines, depth)"""
+
+    source: DType
+    conjugate: bool
+    reads_lines: bool  # whether a vector that is read runs along K
+    contiguous: bool  # whether its elements are neighbours
+    target: DType
+    group: int
+    writes_lines: bool
+    lanes: int  # words in a vector
+    panel_vectors: int  # in one step of a panel, if the source is read across lines
+    tiled: bool = False  # for AMX: K is padded to whole vectors, and lines are kept in squares of `lanes` of them
+    flip: bool = False
+    source_panels: Panels | None = None
+    padding: int = 1  # lines are filled out with zeros to a multiple of this many steps
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "packing source target lines depth") as code:
+            block = _Block(self, code)
+            if self.source_panels and self.source_panels.coded:
+                block.decode(self.source_panels.coded.coding)
+            elif self.source_panels:
+                block.repack(self.source_panels)
+            elif self.reads_lines:
+                block.copy_lines() if self.writes_lines else block.lines_to_panels()
+            else:
+                block.steps_to_lines() if self.writes_lines else block.copy_steps()
+
+
+def _ungrouped(words: Value, group: int) -> list[Value]:
+    """The first element of each word, then the second, and so on."""
+    if group == 1:
+        return [words]
+    return [(words.viewed(I32) >> member * 32 // group).resized(words.element) for member in range(group)]
+
+
+class _Block:
+    def __init__(self, packer: Packer, code: Code) -> None:
+        self.packer, self.code, self.lanes = packer, code, packer.lanes
+        address, source, target, self.lines, self.depth = code.arguments
+        self.source, self.target = source.pointer(), target.pointer()
+        packing = Record(address, Packing)
+        self.line_stride, self.k_stride = packing.line_stride, packing.k_stride
+        self.width, self.step_bytes, self.pitch = packing.width, packing.step_bytes, packing.pitch
+        unit = packer.lanes if packer.tiled else packer.padding
+        if packer.contiguous and packer.reads_lines:
+            self.k_stride = code.integer(packer.source.itemsize)
+        elif packer.contiguous:
+            self.line_stride = code.integer(packer.source.itemsize)
+        self.steps = (self.depth + (packer.group * unit - 1)) // (packer.group * unit) * unit
+        self.word = packer.target.itemsize * packer.group
+
+    def converted(self, value: Value) -> Value:
+        packer = self.packer
+        value = elements.convert(elements.conjugate(value) if packer.conjugate else value, packer.source, packer.target)
+        return value ^ 0x80 if packer.flip else value
+
+    def read(self, line: Value, k: Value, lanes: int, count: Value | None) -> Value:
+        stride = None if self.packer.contiguous else self.k_stride if self.packer.reads_lines else self.line_stride
+        address = self.source + (line * self.line_stride + k * self.k_stride)
+        return self.converted(elements.load(address, self.packer.source, lanes, count, stride))
+
+    def read_line(self, line: Value, step: Value, words: int = 0) -> Value:
+        """Consecutive words of one line: a whole vector of them, unless told."""
+        k = step * self.packer.group
+        return self.read(line, k, (words or self.lanes) * self.packer.group, self.depth - k)
+
+    def read_step(self, line: Value, step: Value, count: Value | None) -> Value:
+        """One word of each of `count` consecutive lines. With no count, all are known to be inside the block."""
+        ks = [step * self.packer.group + member for member in range(self.packer.group)]
+        counts = [None if count is None else (k < self.depth).select(count, 0) for k in ks]
+        return elements.interleave([self.read(line, k, self.lanes, n) for k, n in zip(ks, counts, strict=True)])
+
+    def in_line(self, line: Value, step: Value) -> Value:
+        """Where a vector of a target of lines goes."""
+        if not self.packer.tiled:
+            return self.target + (line * self.pitch + step * self.word)
+        within = line % self.lanes
+        return self.target + ((line - within) * self.pitch + (within + step) * (self.lanes * self.word))
+
+    def copy_lines(self) -> None:
+        with self.code.loop(0, self.lines) as line, self.code.loop(0, self.steps, self.lanes) as step:
+            self.in_line(line, step).store(self.read_line(line, step))
+
+    def copy_steps(self) -> None:
+        code, group = self.code, self.packer.group
+        vectors = self.packer.panel_vectors
+        whole = ((self.lines - vectors * self.lanes) + self.width).at_least(0) // self.width * self.width
+        with code.loop(0, self.steps) as step:
+            panel = code.variable(self.target + step * self.step_bytes)
+            is_inside = (step * group + (group - 1) < self.depth).select(whole, 0)
+            for start, stop, is_edge in ((0, is_inside, False), (is_inside, self.lines, True)):
+                with code.loop(start, stop, self.width) as first:
+                    for offset in range(0, vectors * self.lanes, self.lanes):
+                        line = first + offset
+                        for member in range(group if offset * self.packer.source.itemsize % CACHE_LINE == 0 else 0):
+                            k = step * group + (member + _ROWS_AHEAD)
+                            (self.source + (line * self.line_stride + k * self.k_stride)).prefetch(level=2)
+                        words = self.read_step(line, step, self.lines - line if is_edge else None)
+                        (panel.get() + offset * self.word).store(words)
+                    panel.add(self.pitch)
+
+    def lines_to_panels(self) -> None:
+        code, lanes = self.code, self.lanes
+        panel = code.variable(self.target)
+        # Short lines end before the hardware sees a pattern in them, so later ones are asked for.
+        ahead = (self.depth * self.k_stride <= _SHORT_LINE).select(self.line_stride * (2 * lanes), 4 * CACHE_LINE)
+        with code.loop(0, self.lines, self.width) as first:
+            with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
+                # Lines past the edge repeat the last one: their sums are never stored.
+                lines = [(line + offset).at_most(self.lines - 1) for offset in range(lanes)]
+                corner = panel.get() + (line - first) * self.word
+                # What is left after the whole squares goes in thin slabs, unless it nearly fills another.
+                slab = min(lanes, 16 // self.word)
+                squares = (self.steps + (lanes - 1 - min(SHALLOW_STEPS, lanes - slab))) & -lanes
+                with code.loop(0, squares, lanes) as step:
+                    for each in lines:
+                        start = each * self.line_stride + step * self.packer.group * self.k_stride
+                        (self.source + (start + ahead)).prefetch()
+                    square = self.transposed([self.read_line(each, step) for each in lines])
+                    for offset, words in enumerate(square):
+                        (corner + self.step_bytes * (step + offset)).store(words)
+                if slab < lanes:
+                    with code.loop(squares, self.steps, slab) as step:
+                        pieces = [self.words(self.read_line(each, step, slab)) for each in lines]
+                        rows = self.transposed_in_16_bytes([concatenate(pieces[row::slab]) for row in range(slab)])
+                        for offset, words in enumerate(rows):
+                            (corner + self.step_bytes * (step + offset)).store(words)
+            panel.add(self.pitch)
+
+    def steps_to_lines(self) -> None:
+        code, lanes = self.code, self.lanes
+        with code.loop(0, self.steps, lanes) as step, code.loop(0, self.lines, lanes) as line:
+            square = [self.read_step(line, step + offset, self.lines - line) for offset in range(lanes)]
+            for offset, words in enumerate(self.transposed(square)):
+                self.in_line(line + offset, step).store(words)
+
+    def repack(self, panels: Panels) -> None:
+        """From the panels of `pack` to panels of another type or width."""
+        code, packer, lanes = self.code, self.packer, self.lanes
+        together = max(panels.group, packer.group)
+        panel = code.variable(self.target)
+        with code.loop(0, self.lines, self.width) as first:
+            with code.loop(0, self.steps * packer.group, together) as k:
+                row = panel.get() + k // packer.group * self.step_bytes
+                with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
+                    within = line % panels.width
+                    start = (line - within) * self.line_stride + within * (panels.group * packer.source.itemsize)
+                    members: list[Value] = []
+                    for offset in range(0, together, panels.group):
+                        address = self.source + (start + (k + offset) * self.k_stride)
+                        (address + 32 * CACHE_LINE).prefetch()
+                        words = elements.load(address, packer.source, lanes * panels.group)
+                        members += map(
+                            self.converted, _ungrouped(words ^ 0x80 if panels.flipped else words, panels.group)
+                        )
+                    for step in range(together // packer.group):
+                        words = elements.interleave(members[step * packer.group : (step + 1) * packer.group])
+                        (row + (self.step_bytes * step + (line - first) * self.word)).store(words)
+            panel.add(self.pitch)
+
+    def decode(self, coding: Coding) -> None:
+        """From quantised weights to panels. It writes whole slabs."""
+        code, packer, group = self.code, self.packer, self.packer.group
+        with code.loop(0, self.lines, self.lanes) as line, code.loop(0, self.steps * group, SLAB) as k:
+            block = self.source + ((line - line % LINES) * self.line_stride + k // BLOCK * coding.block_bytes)
+            share = coding.block_bytes * SLAB // BLOCK
+            for offset in range(0, share, CACHE_LINE):
+                (block + (k % BLOCK // SLAB * share + (offset + 2 * coding.block_bytes))).prefetch()
+            slab = BlockReader(coding, block, line % LINES, self.lanes).slab(k % BLOCK // (2 * SLAB), k // SLAB % 2)
+            row = self.target + (line // self.width * self.pitch + line % self.width * self.word)
+            for step in range(SLAB // group):
+                members = [slab.weights(step * group + member) for member in range(group)]
+                words = elements.interleave([elements.convert(each, FLOAT32, packer.target) for each in members])
+                (row + (k // group + step) * self.step_bytes).store(words)
+
+    def words(self, value: Value) -> Value:
+        return value.viewed(I32 if self.word == 4 else I64)
+
+    def transposed_in_16_bytes(self, rows: list[Value]) -> list[Value]:
+        """Transposes each square of 16 bytes a side, among as many rows as that has."""
+        near, parts = len(rows), 8 * self.word // bits_of(rows[0].element)
+        zipped = [
+            block + lane // 2 + lane % 2 * self.lanes for block in range(0, self.lanes, near) for lane in range(near)
+        ]
+        for _ in range(near.bit_length() - 1):
+            pairs = zip(rows[: near // 2], rows[near // 2 :], strict=True)
+            rows = [x.shuffle([pick + half for pick in zipped], y, parts) for x, y in pairs for half in (0, near // 2)]
+        return rows
+
+    def transposed(self, rows: list[Value]) -> list[Value]:
+        """First within each 16 bytes, then among them: each shuffle is then one cheap instruction."""
+        rows, near = list(map(self.words, rows)), min(self.lanes, 16 // self.word)
+        far, parts = self.lanes // near, 8 * self.word * near // bits_of(rows[0].element)
+        for first in range(0, self.lanes, near):
+            rows[first : first + near] = self.transposed_in_16_bytes(rows[first : first + near])
+        for first in range(near):
+            for _ in range(far.bit_length() - 1):
+                pairs = zip(rows[first :: 2 * near], rows[first + near :: 2 * near], strict=True)
+                unzipped = [[x.shuffle(range(odd, 2 * far, 2), y, parts) for odd in (0, 1)] for x, y in pairs]
+                rows[first::near] = [pair[odd] for odd in (0, 1) for pair in unzipped]
+        return rows

@@ -1,0 +1,113 @@
+"""The multiply-add that a micro-kernel is built around: one for each pair of operand types and instruction set.
+
+Kernels work in words. A word is as wide as a sum, and holds `group` neighbours along K: one float32, two bfloat16 or
+four int8, say. One instruction multiplies a vector of A's words by a vector of B's and adds each group to its sum.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from anygemm.core.problem import Problem
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import I8, I16, I32, Value, vector
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+
+Unit = Literal["plain", "int16 pairs", "int8 quads", "bfloat16 pairs", "amx"]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    unit: Unit
+    accumulator: DType
+    a: DType  # as the kernel reads it
+    b: DType
+    # The instruction needs B with the other signedness. B is then stored with its top bit flipped, which moves it by
+    # 128, and each sum starts from 128 times the sum of A's row to make up for that.
+    flips_b: bool = False
+
+    @property
+    def group(self) -> int:
+        return self.accumulator.itemsize // self.a.itemsize
+
+    @property
+    def parts(self) -> int:
+        return elements.parts_of(self.accumulator)
+
+    @property
+    def word_lane(self) -> Any:
+        return elements.lane_type(self.accumulator) if self.group == 1 else I32
+
+    def lanes(self, isa: InstructionSet) -> int:
+        """The words in a vector."""
+        return isa.vector_bytes // self.accumulator.itemsize
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        code, bits = total.code, 8 * total.code.isa.vector_bytes
+        match self.unit:
+            case "int16 pairs" if code.isa.has("avx512vnni"):
+                return code.intrinsic("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)
+            case "int16 pairs":
+                name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
+                return total + code.intrinsic(name, total.type, a.viewed(I16), b.viewed(I16))
+            case "int8 quads" if code.isa.has("dotprod"):
+                name = f"llvm.aarch64.neon.{'s' if self.a.kind == 'i' else 'u'}dot.v4i32.v16i8"
+                return code.intrinsic(name, total.type, total, b.viewed(I8), a.viewed(I8))
+            case "int8 quads":
+                unsigned, signed = (b, a) if self.a.kind == "i" else (a, b)
+                return code.intrinsic("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
+            case "bfloat16 pairs":
+                return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
+        return a.multiply_add(b, total)
+
+    def flip_correction(self, row: Value, steps: Value) -> Value:
+        """What a sum starts from when B is flipped, for `steps` contiguous words of a row of A."""
+        code, lanes = row.code, self.lanes(row.code.isa)
+        total = code.variable(code.constant(0, vector(I32, lanes)))
+        with code.loop(0, steps, lanes) as step:
+            words = elements.load(row + step * 4, dtypes.INT32, lanes, steps - step)
+            total.set(self.multiply_add(total.get(), words, words.like(0x01010101)))
+        row_sum = code.intrinsic(f"llvm.vector.reduce.add.v{lanes}i32", I32, total.get())
+        return (row_sum * (-128 if self.b.kind == "i" else 128)).splat(lanes)
+
+
+def plain(accumulator: DType) -> Arithmetic:
+    sums = np.dtype(f"i{accumulator.itemsize}") if dtypes.is_exact(accumulator) else accumulator  # signs wrap alike
+    return Arithmetic("plain", sums, sums, sums)
+
+
+def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
+    """Those that compute the problem's sums to its precision, fastest first. The last is the plain one."""
+    a, b = (dtypes.native(each.dtype) if each.fits is None else each.fits for each in (problem.a, problem.b))
+    found = for_types(a, b, problem.accumulator, isa)
+    if problem.b.coded and problem.precision == "int8" and isa.has("amx-bf16") and len(found) == 1:
+        # Rounding both to bfloat16 errs no more than rounding A to int8 may.
+        return [*for_types(dtypes.BFLOAT16, dtypes.BFLOAT16, problem.accumulator, isa)[:1], *found]
+    # A result of 16 bits depends only on the low 16 bits of the operands.
+    if problem.epilogue.is_plain and problem.out.dtype.kind in "iu" and problem.out.dtype.itemsize <= 2:
+        return found if len(found) > 1 else for_types(dtypes.INT16, dtypes.INT16, problem.accumulator, isa)
+    return found
+
+
+def for_types(a: DType, b: DType, accumulator: DType, isa: InstructionSet) -> list[Arithmetic]:
+    found = []
+    if accumulator in (dtypes.INT32, dtypes.UINT32) and all(np.can_cast(each, np.int16) for each in (a, b)):
+        if a.itemsize == b.itemsize == 1:
+            a, b = (dtypes.INT8 if each == dtypes.INT8 else dtypes.UINT8 for each in (a, b))
+            if isa.has("amx-int8"):
+                found.append(Arithmetic("amx", dtypes.INT32, a, b))
+            if isa.has("avx512vnni") or isa.has("dotprod"):  # x86 multiplies unlike signs, Arm like signs
+                found.append(Arithmetic("int8 quads", dtypes.INT32, a, b, flips_b=(a == b) == isa.has("avx512vnni")))
+        if isa.has("avx2"):
+            found.append(Arithmetic("int16 pairs", dtypes.INT32, dtypes.INT16, dtypes.INT16))
+    if accumulator == dtypes.FLOAT32 and all(each == dtypes.BFLOAT16 or each.itemsize == 1 for each in (a, b)):
+        units: dict[Unit, str] = {"amx": "amx-bf16", "bfloat16 pairs": "avx512bf16"}
+        found += [
+            Arithmetic(unit, dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.BFLOAT16)
+            for unit, feature in units.items()
+            if isa.has(feature)
+        ]
+    return [*found, plain(accumulator)]

@@ -1,0 +1,133 @@
+"""The micro-kernel for one or two rows against a B whose rows are contiguous.
+
+It sweeps along several of B's rows at once, converting them in registers, and adds their multiples to a row of sums
+that stays in the first cache. B is read where it lies, once, in long runs that the memory system foresees.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import Code, Record, Value
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import Routine
+from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+from anygemm.generators.cpu.microkernels.outer import Strip, complex_sums
+from anygemm.support.dtypes import DType
+
+SWEEP = 8  # rows of B at once, for a real type
+Sweep = Callable[[Value, Value | None], Iterator[Value]]  # from a column and a count, what it adds to each row's sums
+
+
+def tile_rows(isa: InstructionSet) -> int:
+    return isa.registers // (2 * SWEEP)
+
+
+@dataclass(frozen=True)
+class ScaledRows(Routine):
+    """(strip)"""
+
+    arithmetic: Arithmetic
+    b: DType
+    conjugate: bool
+
+    @property
+    def _lanes(self) -> int:
+        return self.arithmetic.lanes(self.isa)
+
+    def define(self, module: ir.Module) -> None:
+        tiles = {}
+        for rows in range(1, tile_rows(self.isa) + 1):
+            with self.helper(module, f"rows_{rows}", "strip") as code:
+                strip = Record(code.arguments[0], Strip)
+                with code.either(strip.columns <= self._lanes) as (narrow, wide):
+                    with narrow:
+                        self._sum_in_registers(code, strip, rows)
+                    with wide:
+                        self._sum_in_memory(code, strip, rows)
+            tiles[rows] = code
+        with self.entry(module, "strip") as code:
+            code.dispatch(Record(code.arguments[0], Strip).rows, tiles, code.arguments[0])
+
+    def _sum_in_registers(self, code: Code, strip: Record, rows: int) -> None:
+        """For one vector of columns, where each sweep would wait for the last one's store. The order is the same."""
+        dtype, count = self.arithmetic.accumulator, self._count(strip.columns)
+        addresses = [strip.sums + strip.sums_pitch * row for row in range(rows)]
+        sums = [code.variable(self._zeros(code)) for _ in addresses]
+        with code.when(strip.accumulate.differs(0)):
+            for total, address in zip(sums, addresses, strict=True):
+                total.set(elements.load(address, dtype, self._lanes, count))
+        for sweep in self._sweeps(code, strip, rows):
+            for total, part in zip(sums, sweep(code.integer(0), count), strict=True):
+                total.add(part)
+        for total, address in zip(sums, addresses, strict=True):
+            elements.store(address, total.get(), dtype, count)
+
+    def _sum_in_memory(self, code: Code, strip: Record, rows: int) -> None:
+        dtype = self.arithmetic.accumulator
+        starts = [(strip.sums + strip.sums_pitch * row).pointer() for row in range(rows)]
+        with code.when(strip.accumulate.equals(0)):
+            for column, count in self._vectors(code, strip):
+                for start in starts:
+                    elements.store(start + column * dtype.itemsize, self._zeros(code), dtype, count)
+        for sweep in self._sweeps(code, strip, rows):
+            for column, count in self._vectors(code, strip):
+                for start, part in zip(starts, sweep(column, count), strict=True):
+                    address = start + column * dtype.itemsize
+                    elements.store(address, part + elements.load(address, dtype, self._lanes, count), dtype, count)
+
+    def _sweeps(self, code: Code, strip: Record, rows: int) -> Iterator[Sweep]:
+        """Yields inside a loop over whole sweeps, and then inside one over the rows of B that are left."""
+        depth = SWEEP // self.arithmetic.parts
+        whole = strip.depth & -depth
+        with code.loop(0, whole, depth) as k:
+            yield self._sweep(code, strip, rows, k, depth)
+        with code.loop(whole, strip.depth) as k:
+            yield self._sweep(code, strip, rows, k, 1)
+
+    def _sweep(self, code: Code, strip: Record, rows: int, k: Value, depth: int) -> Sweep:
+        """Over `depth` of B's rows from `k` on."""
+        dtype, lanes, parts = self.arithmetic.accumulator, self._lanes, self.arithmetic.parts
+
+        def factor(row: int, step: int, part: int) -> Value:
+            address = strip.a + strip.a_row * row + (k + step) * dtype.itemsize + part * dtype.itemsize // parts
+            return address.load(self.arithmetic.word_lane).splat(lanes * parts)
+
+        factors = [[[factor(row, step, part) for step in range(depth)] for part in range(parts)] for row in range(rows)]
+        b_rows = [(strip.b + (k + step) * strip.b_step).opaque().pointer() for step in range(depth)]
+
+        def sums_at(column: Value, count: Value | None) -> Iterator[Value]:
+            bs = []
+            for start in b_rows:
+                value = elements.load(start + column * self.b.itemsize, self.b, lanes, count)
+                bs.append(elements.convert(elements.conjugate(value) if self.conjugate else value, self.b, dtype))
+            for row in factors:
+                totals = [self._zeros(code)] * parts
+                for part in range(parts):
+                    for a, b in zip(row[part], bs, strict=True):
+                        totals[part] = a.multiply_add(b, totals[part])
+                yield totals[0] if parts == 1 else complex_sums(*totals)
+
+        return sums_at
+
+    def _vectors(self, code: Code, strip: Record) -> Iterator[tuple[Value, Value | None]]:
+        """Yields the first column of each vector along a row, and its count of columns if it is not whole."""
+        # A short first vector brings the rest of B's first row into line, and with it the others if their pitch allows.
+        columns, lanes = strip.columns, self._lanes
+        head = (-strip.b // self.b.itemsize) & (lanes - 1)
+        tail = head + ((columns - head) & -lanes)
+        with code.when(head > 0):
+            yield code.integer(0), self._count(head)
+        with code.loop(head, tail, lanes) as column:
+            yield column, None
+        with code.when(tail < columns):
+            yield tail, self._count(columns - tail)
+
+    def _count(self, columns: Value) -> Value:
+        dtype = self.arithmetic.accumulator
+        return elements.MaskedCount(columns, dtype, self._lanes) if self.arithmetic.parts == 1 else columns
+
+    def _zeros(self, code: Code) -> Value:
+        return code.constant(0, elements.vector_type(self.arithmetic.accumulator, self._lanes))

@@ -1,0 +1,121 @@
+"""The dot-product micro-kernel, for few rows against a B whose columns are contiguous.
+
+Vectors run along K, so B is read where it lies, once, and converted in registers. Each sum of a small tile has a
+vector of partial sums, whose lanes are added at the end.
+"""
+
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import CACHE_LINE, Code, Record, Value, concatenate
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import Routine
+from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+from anygemm.generators.cpu.microkernels.outer import Strip
+from anygemm.support.dtypes import DType
+
+WIDTH = 4  # columns in a tile
+
+
+def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> int:
+    return isa.registers // (2 * WIDTH * arithmetic.parts)
+
+
+def _add_lanes(totals: list[Value], parts: int) -> Value:
+    """A vector with the sum of each of the given vectors' elements. Two are folded into one at a time."""
+    count, size = len(totals), totals[0].lanes // parts
+    while len(totals) > 1 and size * len(totals) > count:
+        pairs = zip(totals[::2], totals[1::2], strict=True)
+        totals = [
+            x.shuffle(range(0, 2 * size, 2), y, parts) + x.shuffle(range(1, 2 * size, 2), y, parts) for x, y in pairs
+        ]
+    joined = concatenate(totals)
+    while (size := joined.lanes // parts) > count:
+        halves = (range(0, size, 2), range(1, size, 2)) if count > 1 else (range(size // 2), range(size // 2, size))
+        joined = joined.shuffle(halves[0], parts=parts) + joined.shuffle(halves[1], parts=parts)
+    return joined
+
+
+@dataclass(frozen=True)
+class DotProducts(Routine):
+    """(strip), whose `b_panel` is the distance between B's columns."""
+
+    arithmetic: Arithmetic
+    b: DType
+    conjugate: bool
+    contiguous: bool
+
+    def define(self, module: ir.Module) -> None:
+        tiles = {}
+        for rows in range(1, tile_rows(self.isa, self.arithmetic) + 1):
+            with self.helper(module, f"tile_{rows}x{WIDTH}", "strip") as tiles[rows]:
+                self._tiles(tiles[rows], rows, WIDTH)
+        with self.helper(module, "tile_1x1", "strip") as tiles[0]:
+            self._tiles(tiles[0], 1, 1)
+        with self.entry(module, "strip") as code:
+            strip = Record(code.arguments[0], Strip)
+            # Not for a last column that is left over, as its bits would then depend on how the work was shared out.
+            is_lone = (strip.rows * strip.columns).equals(1) & strip.b_panel.equals(0)
+            code.dispatch(is_lone.select(0, strip.rows), tiles, strip.address)
+
+    def _tiles(self, code: Code, rows: int, width: int) -> None:
+        arithmetic, strip = self.arithmetic, Record(code.arguments[0], Strip)
+        dtype, lanes, parts = arithmetic.accumulator, arithmetic.lanes(self.isa), arithmetic.parts
+        span = lanes * arithmetic.group
+        chains = WIDTH // width  # a lone sum is spread over several, so that no addition waits for the last
+        zeros = code.constant(0, elements.vector_type(dtype, lanes))
+        a_rows = [(strip.a + strip.a_row * row).pointer() for row in range(rows)]
+        depth, b_step = strip.depth, strip.b_step
+        with code.loop(0, strip.columns, width) as column:
+            # Columns past the edge repeat the last one.
+            numbers = [(column + offset).at_most(strip.columns - 1) for offset in range(width)]
+            b_columns = [(strip.b + number * strip.b_panel).pointer() for number in numbers]
+            with code.when(strip.b_ahead.differs(0)), code.loop(0, depth * self.b.itemsize, CACHE_LINE) as offset:
+                for start in b_columns:
+                    (start + (strip.b_ahead + offset)).prefetch(level=2)
+            sums = [[[code.variable(zeros) for _ in range(parts)] for _ in range(WIDTH)] for _ in range(rows)]
+
+            def add_products(k: Value, count: Value | None, chain: int = 0) -> None:
+                bs = [self._read_b(start, k, b_step, span, count) for start in b_columns]
+                for start, row in zip(a_rows, sums, strict=True):
+                    a = elements.load(start + k * arithmetic.a.itemsize, arithmetic.a, span, count)
+                    factors = [a.viewed(arithmetic.word_lane)] + [elements.swap_parts(a) for _ in range(parts - 1)]
+                    for b, totals in zip(bs, row[chain:], strict=False):
+                        for total, factor in zip(totals, factors, strict=True):
+                            total.set(arithmetic.multiply_add(total.get(), factor, b))
+
+            whole = depth & -(span * chains)
+            with code.loop(0, whole, span * chains) as k:
+                for chain in range(chains):
+                    add_products(k + chain * span, None, chain)
+            with code.loop(whole, depth, span) as k:
+                add_products(k, depth - k)
+
+            count = None if width == 1 else elements.MaskedCount(strip.columns - column, dtype, width)
+            for row, cells in enumerate(sums):
+                totals = [self._combine([total.get() for total in cell]) for cell in cells]
+                if width == 1:
+                    totals = [(totals[0] + totals[1]) + (totals[2] + totals[3])]
+                result = code.variable(_add_lanes(totals, parts))
+                address = strip.sums + (strip.sums_pitch * row + column * dtype.itemsize)
+                with code.when(strip.accumulate.differs(0)):
+                    result.add(elements.load(address, dtype, width, count))
+                elements.store(address, result.get(), dtype, count)
+
+    def _read_b(self, start: Value, k: Value, stride: Value, span: int, count: Value | None) -> Value:
+        if self.contiguous:
+            value = elements.load(start + k * self.b.itemsize, self.b, span, count)
+        else:
+            value = elements.load(start + k * stride, self.b, span, count, stride)
+        value = elements.conjugate(value) if self.conjugate else value
+        return elements.convert(value, self.b, self.arithmetic.b).viewed(self.arithmetic.word_lane)
+
+    @staticmethod
+    def _combine(totals: list[Value]) -> Value:
+        """Complex sums come as the products of like parts and those of unlike parts."""
+        if len(totals) == 1:
+            return totals[0]
+        like, unlike = totals
+        return elements.alternate(like - elements.swap_parts(like), unlike + elements.swap_parts(unlike))

@@ -1,0 +1,183 @@
+"""The vector micro-kernel: a tile of sums stays in registers while it takes one outer product for each step along K.
+
+Each step loads a few vectors of B and broadcasts one word from each row of A. All strides are run-time values, so the
+same code reads packed blocks and the caller's own arrays. There is a variant for each smaller tile, so that edges
+waste no rows and less than one vector of columns.
+
+A complex row of A counts as two real rows, and B as a real matrix of twice the width. The two rows of sums are
+combined when they are stored.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import CACHE_LINE, Code, Record, Value, vector
+from anygemm.generators.cpu.isa import InstructionSet
+from anygemm.generators.cpu.launch import Routine
+from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+
+MAX_ROWS = 8  # each needs a general register for its offset
+
+
+class Strip(NamedTuple):
+    """One call of a micro-kernel: a tile's rows, across several panels of B. Distances are in bytes."""
+
+    a: int
+    a_row: int
+    a_step: int
+    b: int
+    b_step: int
+    b_panel: int
+    b_edge: int  # 0, or a packed copy of the last panel, for a CPU that cannot load part of a vector for free
+    sums: int
+    sums_pitch: int
+    rows: int
+    columns: int
+    depth: int  # elements along K
+    width: int  # columns in a panel
+    accumulate: int  # whether to add to the sums that are there
+    far: int  # whether the sums are likely to be outside the caches
+    a_ahead: int  # from a word of A, or of B, to one that will be needed soon
+    b_ahead: int
+    b_drift: int  # what each tile adds to that, if B streams
+
+
+def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
+    """For each width in vectors, the most rows whose sums fit in registers beside one step of B and of A."""
+    has_one_instruction = arithmetic.unit != "plain" or (isa.has_fma and arithmetic.accumulator.kind != "i")
+    spare = 1 if has_one_instruction else 2
+    widths = range(1, (4 if isa.registers == 32 else 2) + 1)
+    fitting = {width: min(MAX_ROWS, (isa.registers - spare - width) // width) for width in widths}
+    return {width: rows // 2 * 2 // arithmetic.parts for width, rows in fitting.items()}
+
+
+def complex_sums(by_real: Value, by_imaginary: Value) -> Value:
+    """a b, from the interleaved sums of Re(a) b and Im(a) b."""
+    crossed = elements.swap_parts(by_imaginary)
+    return elements.alternate(by_real - crossed, by_real + crossed)
+
+
+@dataclass(frozen=True)
+class OuterProducts(Routine):
+    """(strip)"""
+
+    arithmetic: Arithmetic
+    streams: bool  # the strips of a block each ask for their share of B's next block, into the second cache
+    streams_a: bool = False  # each step asks for a part of the next strip's A, row after row in turn
+
+    def define(self, module: ir.Module) -> None:
+        tiles = {}
+        for vectors, most_rows in tile_rows(self.isa, self.arithmetic).items():
+            for rows in range(1, most_rows + 1):
+                with self.helper(module, f"tile_{rows}x{vectors}", "strip") as code:
+                    self._tiles(code, rows, vectors)
+                tiles[(vectors - 1) * MAX_ROWS + rows] = code
+        with self.entry(module, "strip") as code, code.repeat() as only_while:
+            strip = Record(code.arguments[0], Strip)
+            more_vectors = (strip.columns.at_most(strip.width) - 1) // self.arithmetic.lanes(self.isa)
+            code.dispatch(more_vectors * MAX_ROWS + strip.rows, tiles, strip.address)
+            only_while(strip.columns > 0)
+
+    def _tiles(self, code: Code, rows: int, vectors: int) -> None:
+        """Computes tiles, and moves the strip on, for as long as the columns left need this many vectors."""
+        arithmetic, lanes = self.arithmetic, self.arithmetic.lanes(self.isa)
+        strip = Record(code.arguments[0], Strip)
+        steps = (strip.depth + (arithmetic.group - 1)) // arithmetic.group
+        starts = [code.constant(0, elements.vector_type(arithmetic.accumulator, lanes))] * (rows * arithmetic.parts)
+        if arithmetic.flips_b:
+            starts = [arithmetic.flip_correction(strip.a + strip.a_row * row, steps) for row in range(rows)]
+        with code.repeat() as only_while:
+            in_last = elements.MaskedCount(strip.columns - (vectors - 1) * lanes, arithmetic.accumulator, lanes)
+            if rows > 2:
+                with code.when(strip.far.differs(0)):
+                    self._prefetch_sums(code, strip, vectors)
+            sums = self._sum_products(code, strip, steps, starts, vectors, in_last)
+            self._store(code, strip, sums, in_last)
+            strip.update(
+                a_ahead=strip.a_ahead + 2 * strip.a_row,
+                b=strip.b + strip.b_panel,
+                sums=strip.sums + vectors * self.isa.vector_bytes,
+                columns=strip.columns - vectors * lanes,
+            )
+            if self.streams:
+                strip.update(b_ahead=strip.b_ahead + strip.b_drift)
+            only_while(strip.columns > (vectors - 1) * lanes)
+
+    def _prefetch_sums(self, code: Code, strip: Record, vectors: int) -> None:
+        with code.loop(0, strip.rows) as row:
+            start = (strip.sums + row * strip.sums_pitch).pointer()
+            for offset in range(0, vectors * self.isa.vector_bytes + 1, CACHE_LINE):
+                (start + offset).prefetch(level=2)
+
+    def _sum_products(
+        self, code: Code, strip: Record, steps: Value, starts: list[Value], vectors: int, in_last: Value
+    ) -> list[list[Value]]:
+        arithmetic, lanes, parts = self.arithmetic, self.arithmetic.lanes(self.isa), self.arithmetic.parts
+        words = vector(arithmetic.word_lane, lanes * parts)
+        sums = [[code.variable(start) for _ in range(vectors)] for start in starts]
+        a_row, a_step, first_b, b_step = strip.a_row, strip.a_step, strip.b, strip.b_step
+        if not self.isa.has_masks and arithmetic.group == 1:
+            is_edge = (in_last < lanes) & strip.b_edge.differs(0)
+            first_b = is_edge.select(strip.b_edge, first_b)
+            b_step = is_edge.select(strip.width * arithmetic.b.itemsize, b_step)
+        a, b = code.variable(strip.a.pointer()), code.variable(first_b.pointer())
+        # Left to itself, LLVM reaches each row from the one before, in a chain of additions that outlasts a thin tile.
+        offsets = [(a_row * row).opaque() if row else 0 for row in range(len(starts) // parts)]
+        masked = self.isa.has_masks and arithmetic.group == 1
+        a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
+        with code.loop(0, steps) as step:
+            here_a, here_b = a.get(), b.get()
+            if self.streams_a:
+                (here_a + a_ahead[0] + step % MAX_ROWS * a_row).prefetch(level=2)
+            if self.isa.has_masks and len(starts) > 4:  # narrower vectors leave no slots to spare
+                for distance in a_ahead[: 2 if vectors > 2 else 1]:
+                    (here_a + distance).prefetch(level=2)
+            for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
+                (here_b + b_ahead + offset).prefetch(level=2 if self.streams else 1)
+            columns = [(here_b + index * self.isa.vector_bytes).load(words) for index in range(vectors - masked)]
+            if masked:
+                last = here_b + (vectors - 1) * self.isa.vector_bytes
+                columns.append(elements.load(last, arithmetic.b, lanes, in_last))
+            for index, row in enumerate(sums):
+                address = here_a + offsets[index // parts] + index % parts * (arithmetic.a.itemsize // parts)
+                factor = address.load(arithmetic.word_lane).splat(lanes * parts)
+                for total, column in zip(row, columns, strict=True):
+                    total.set(arithmetic.multiply_add(total.get(), factor, column))
+            a.set(here_a + a_step)
+            b.set(here_b + b_step)
+        results = [[total.get() for total in row] for row in sums]
+        if parts == 1:
+            return results
+        return [list(map(complex_sums, *pair)) for pair in zip(results[::2], results[1::2], strict=True)]
+
+    def _store(self, code: Code, strip: Record, sums: list[list[Value]], in_last: Value) -> None:
+        dtype, lanes = self.arithmetic.accumulator, self.arithmetic.lanes(self.isa)
+        corner, pitch = strip.sums.pointer(), strip.sums_pitch
+
+        def store_tile(last_count: Value | None) -> None:
+            cells = []
+            for row, totals in enumerate(sums):
+                start = corner + pitch * row
+                counts = [None] * (len(totals) - 1) + [last_count]
+                cells += [
+                    (start + index * self.isa.vector_bytes, code.variable(total), count)
+                    for index, (total, count) in enumerate(zip(totals, counts, strict=True))
+                ]
+            with code.when(strip.accumulate.differs(0)):
+                for address, total, count in cells:
+                    total.add(elements.load(address, dtype, lanes, count))
+            for address, total, count in cells:
+                elements.store(address, total.get(), dtype, count)
+
+        vectors, most_rows = len(sums[0]), tile_rows(self.isa, self.arithmetic)
+        if vectors < min(3, max(most_rows)) or len(sums) < most_rows[vectors]:
+            return store_tile(in_last)
+        # The largest tiles do most of the work, and a mask or a branch for each row costs time even if it is whole.
+        with code.either(in_last >= lanes) as (whole, part):
+            with whole:
+                store_tile(None)
+            with part:
+                store_tile(in_last)

@@ -1,0 +1,39 @@
+"""The launches around a product. `cpu/preparations.py` says what each does."""
+
+import math
+from dataclasses import replace
+
+from anygemm.core.encoding import PAIR
+from anygemm.core.problem import Matrix, Problem
+from anygemm.epilogue.expression import Expression
+from anygemm.generators.gpu import GpuDevice, GpuLaunch
+from anygemm.generators.simt.searches import measuring, most_selected, selecting, summarising  # noqa: F401
+from anygemm.generators.simt.source import Kernel
+from anygemm.support import dtypes
+from anygemm.support.sizes import ceil_div
+
+_THREADS = 128
+
+
+def _kernel(device: GpuDevice, source: Matrix, target: Matrix, **sizes: int) -> Kernel:
+    """One that stores its values as they are."""
+    working = dtypes.working(target.dtype)
+    return Kernel(device, Problem(source, source, target, working, Expression.plain(working)), sizes=sizes)
+
+
+def decoding(device: GpuDevice, lines: Matrix, target: Matrix) -> GpuLaunch:
+    kernel = _kernel(device, lines, target, runs=(runs := ceil_div(target.shape[3], PAIR)))
+    whole = replace(lines, shape=(*lines.shape[:3], runs * PAIR))  # its last block is all there
+    kernel.bind("lines", whole, kernel.problem.accumulator, (1, PAIR))
+    kernel.bind_result((1, 8))
+    return kernel.launch(
+        "decode.c", "decode the quantised weights", ceil_div(target.shape[2] * runs, _THREADS), _THREADS
+    )
+
+
+def gathering(device: GpuDevice, source: Matrix, picks: Matrix, target: Matrix) -> GpuLaunch:
+    kernel = _kernel(device, source, target, result_count=(count := math.prod(target.shape)))
+    kernel.bind("source", source, kernel.problem.accumulator, None)
+    kernel.bind("picks", picks, dtypes.INT32, None)
+    kernel.bind_result(None)
+    return kernel.launch("gather.c", "gather columns", ceil_div(count, _THREADS), _THREADS)

@@ -1,0 +1,1 @@
+"""`einsum`, `tensordot` and `dot`: products over any number of axes."""

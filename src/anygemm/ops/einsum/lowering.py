@@ -1,0 +1,181 @@
+"""Lowers a contraction: as one problem that follows its axes, or by way of copies if those should be quicker."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+from anygemm.core.axes import OUT, BatchLoop, turn_count
+from anygemm.core.contraction import A, Arrangement, B, Contraction
+from anygemm.core.problem import Problem
+from anygemm.generators.family import Device, Workspace
+from anygemm.planning.alternatives import LEAST_GAIN, overhead
+from anygemm.planning.blocks.blocking import BudgetError
+from anygemm.planning.choice import choose
+from anygemm.planning.program import Program, repeated
+from anygemm.support.errors import UnsupportedError
+from anygemm.support.sizes import ceil_div
+
+_COPIES = [set(chosen) for count in range(4) for chosen in itertools.combinations((A, B, OUT), count)]
+_NAMES = {A: "a", B: "b", OUT: "the result"}
+_HOST_SHARE, _LEAST_HOST_ROOM = 16, 2 << 20  # on the CPU, copies take this part of the operands' bytes, or this many
+_TURN_SECONDS = 4e-6  # the host's time for one more launch
+_INDEXING = 1.1  # what a GPU's estimates leave out: the divisions that find a scattered element
+_LAST_RESORT = 1e6  # seconds
+_BLOCK = 64  # about the side of what a kernel reads or writes at once
+_HOST_LINE, _HOST_BANDWIDTH, _GPU_SECTOR = 64, 30e9, 32
+
+
+class _Route(NamedTuple):
+    seconds: float
+    copied: Set[int]
+    loops: tuple[BatchLoop, ...]
+    scratch: list[int]  # the bytes of each copy
+    steps: list[tuple[Arrangement, bool]]  # each, and whether it is the product
+
+
+def lower(program: Program, contraction: Contraction, lower_problem: Callable[[Program, Problem], None]) -> None:
+    route, recipe = _quickest_route(program, contraction), program.recipe
+    if route.copied:
+        program.notes.append(f"by way of a copy of {' and '.join(_NAMES[index] for index in sorted(route.copied))}")
+    program.workspace.sizes += route.scratch
+    if (left := _budget(program) - sum(route.scratch)) < math.inf:
+        program.recipe = recipe._replace(memory=int(left))
+    with repeated(program, route.loops) as body:
+        for (problem, loops), is_product in route.steps:
+            with repeated(body, loops) as step:
+                if is_product:
+                    step.notes.append(problem.summary + ", symmetric" * problem.is_gram)
+                    lower_problem(step, problem)
+                else:
+                    step.emit(problem, step.home)
+                    step.choice = None
+    program.recipe = recipe
+
+
+def _quickest_route(program: Program, contraction: Contraction) -> _Route:
+    if _is_plain(first := next(contraction.arrangements())):
+        return _Route(0, set(), (), [], [(first, True)])
+    forms = [(contraction, copied) for copied in (_COPIES if contraction.outline.k else _COPIES[:1])]
+    if contraction.outline.k and not (contraction.summed or program.recipe.batch_invariant):
+        forms.insert(0, (contraction.elementwise(), set()))
+    best, refusal, home = None, None, program.home.device
+
+    @functools.cache
+    def compact_seconds() -> float:
+        _, compact, _ = contraction.by_way_of({A, B, OUT}, Workspace(program.workspace.next_slot).reserve)
+        return _quickest_arrangement(program, compact, is_product=True)[0]
+
+    def may_beat(copied: Set[int], seconds: float) -> bool:
+        """By the least that a route with these copies could take. This spares most of the estimates."""
+        copying = sum(2 * contraction.byte_count(index) / _bandwidth(home) + _TURN_SECONDS / 2 for index in copied)
+        left = seconds / LEAST_GAIN - copying - overhead(home, 2 * len(copied), 0)
+        return not copied or (left > 0 and left > compact_seconds())
+
+    for form, copied in forms:
+        try:
+            if not best or may_beat(copied, best.seconds):
+                best = _route(program, form, copied, best.seconds if best else math.inf) or best
+        except (UnsupportedError, BudgetError) as error:
+            refusal = error
+    if not best:
+        assert refusal
+        raise refusal
+    return best
+
+
+def _is_plain(arrangement: Arrangement) -> bool:
+    """Whether it is a product of ordinary matrices, on which no other route could improve."""
+    problem, loops = arrangement
+    return (
+        problem.k > 1
+        and not loops
+        and all(matrix.layout in ("row", "col") for matrix in problem.matrices)
+        and (problem.batch_count == 1 or min(problem.sizes[2:]) > 1)
+    )
+
+
+def _route(program: Program, whole: Contraction, copied: Set[int], to_beat: float) -> _Route | None:
+    home, workspace = program.home.device, Workspace(program.workspace.next_slot)
+    part, loops = whole.cut(_pieces(program, whole, copied))
+    before, product, after = part.by_way_of(copied, workspace.reserve) if copied else ([], part, [])
+    if sum(workspace.sizes) >= _budget(program):
+        raise BudgetError(int(_budget(program)), 2 * sum(workspace.sizes))
+    turns, seconds, steps = turn_count(loops), overhead(home, 0, sum(workspace.sizes)), []
+    for each in (*before, product, *after):
+        each_seconds, arrangement = _quickest_arrangement(program, each, is_product=each is product)
+        steps.append((arrangement, each is product))
+        if (seconds := seconds + turns * each_seconds) >= to_beat:
+            return None
+    return _Route(seconds, copied, loops, workspace.sizes, steps)
+
+
+def _quickest_arrangement(program: Program, contraction: Contraction, is_product: bool) -> tuple[float, Arrangement]:
+    recipe, refusal = program.recipe, UnsupportedError("no kernel follows these axes")
+    options: list[tuple[float, Arrangement]] = []
+    device, kernel = (program.runtime.device, recipe.kernel) if is_product else (program.home.device, None)
+    # Other lowerings cut a problem into blocks, which a scattered one cannot be. Nor may sizes decide its kernel.
+    is_cut = is_product and (program.runtime is not program.home or recipe.memory or recipe.batch_invariant)
+    for arrangement in contraction.arrangements():
+        if is_cut and arrangement.problem.is_scattered:
+            continue
+        try:
+            choice = choose(arrangement.problem, device, kernel)
+            seconds = choice.estimate * (_INDEXING if device.kind != "cpu" and arrangement.problem.is_scattered else 1)
+            seconds += _waste(arrangement.problem, device, choice.family.runs_along_batch)
+        except UnsupportedError as error:
+            refusal, seconds = error, _LAST_RESORT
+            if device is program.home.device:  # else the transfers, or a later rule, may yet find a way
+                continue
+        # A CPU's estimates flatter a batch that reads one operand again and again.
+        seconds = seconds * (LEAST_GAIN if options and device.kind == "cpu" else 1) + overhead(device, 1, 0)
+        options.append((seconds + (turn_count(arrangement.loops) - 1) * max(seconds, _TURN_SECONDS), arrangement))
+        if options[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
+            break
+    if not options:
+        raise refusal
+    return min(options, key=lambda option: option[0])
+
+
+def _budget(program: Program) -> float:
+    """For the device that the arrays, and so the copies, are on."""
+    return program.recipe.memory if program.recipe.memory and program.runtime is program.home else math.inf
+
+
+def _bandwidth(device: Device) -> float:
+    return getattr(device, "bandwidth", _HOST_BANDWIDTH)
+
+
+def _waste(problem: Problem, device: Device, runs_along_batch: bool) -> float:
+    """The seconds spent on the rest of each line of memory, where a block of a matrix lies in shorter pieces."""
+    line, is_host = (_HOST_LINE, True) if device.kind == "cpu" else (_GPU_SECTOR, False)
+    products = _BLOCK if runs_along_batch else max(_BLOCK // (problem.m * problem.n), 1)
+    block = (products if runs_along_batch else 1, products, _BLOCK, _BLOCK)
+    weights = (1, 1, 2 if is_host else 3, *[1] * len(problem.operands))  # part of a line is read before it is written
+    wasted = (matrix.byte_count * max(line / matrix.piece_bytes(block) - 1, 0) for matrix in problem.matrices)
+    return sum(weight * count for weight, count in zip(weights, wasted, strict=True)) / _bandwidth(device)
+
+
+def _pieces(program: Program, contraction: Contraction, copied: Set[int]) -> dict[int, int]:
+    """The lengths to which axes of the result are cut, by their positions, for the copies to fit their room."""
+    room = _budget(program) / 2
+    if program.home.device.kind == "cpu":
+        room = min(room, max((contraction.byte_count(A) + contraction.byte_count(B)) // _HOST_SHARE, _LEAST_HOST_ROOM))
+    lengths, kept = [axis.size for axis in contraction.kept], contraction.kept
+    sizes = {index: float(contraction.byte_count(index)) for index in copied}
+
+    def gain(position: int) -> tuple[float, int]:
+        """The bytes that halving an axis saves. They count for less if that leaves parts of lines."""
+        strides = [abs(kept[position].strides[index]) for index in sizes]
+        saved = sum(size for size, stride in zip(sizes.values(), strides, strict=True) if stride)
+        reach = lengths[position] * min(filter(None, strides), default=0)
+        return saved * min(reach / (2 * _HOST_LINE), 1) * (lengths[position] > 1), reach
+
+    while sum(sizes.values()) > room and (useful := [at for at in range(len(kept)) if gain(at)[0]]):
+        position = max(useful, key=gain)
+        shorter = ceil_div(lengths[position], 2)
+        for index in sizes:
+            sizes[index] *= shorter / lengths[position] if kept[position].strides[index] else 1
+        lengths[position] = shorter
+    return {position: length for position, length in enumerate(lengths) if length < kept[position].size}

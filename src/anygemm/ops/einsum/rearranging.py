@@ -1,0 +1,44 @@
+"""A contraction by way of another library's own views and reshapes, which it can trace and differentiate."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anygemm.core.recipe import Recipe
+from anygemm.core.subscripts import Indices, broadcast_sizes
+
+
+def diagonals(library: Any, array: Any, term: str) -> tuple[Any, str]:
+    """A view in which no index is repeated, and its indices."""
+    while repeated := [index for index in term if term.count(index) > 1]:
+        first, last = term.index(index := repeated[0]), term.rindex(index)
+        array, term = library.diagonal(array, 0, first, last), term[:first] + term[first + 1 : last] + term[last + 1 :]
+        term += index
+    return array, term
+
+
+def as_matmul(library: Any, matmul: Callable[[Recipe, Any, Any], Any], recipe: Recipe, a: Any, b: Any) -> Any:
+    """For arrays that are only being traced. Their library moves the axes, where its compiler can see that."""
+    indices: Indices = recipe.indices  # type: ignore[assignment]
+    if b is None:
+        b = library.ones((), dtype=a.dtype) if not hasattr(a, "new_ones") else a.new_ones(())
+    (a, left), (b, right) = diagonals(library, a, indices.a), diagonals(library, b, indices.b or "")
+    sizes = broadcast_sizes(left + right, (*a.shape, *b.shape))
+    batch, rows, columns = (
+        [index for index in indices.out if (index in left, index in right) == owners]
+        for owners in ((True, True), (True, False), (False, True))
+    )
+    depth = [index for index in sizes if index not in indices.out]
+
+    def moved(array: Any, term: Sequence[str], order: Sequence[str]) -> Any:
+        return library.moveaxis(array, tuple(map(term.index, order)), tuple(range(len(order))))
+
+    def matrices(array: Any, term: str, *groups: list[str]) -> Any:
+        order = [index for group in groups for index in group]
+        whole = [index for index in order if index not in term] + list(term)
+        array = library.broadcast_to(array, tuple(sizes[index] for index in whole))
+        return moved(array, whole, order).reshape([math.prod(sizes[index] for index in group) for group in groups])
+
+    lhs, rhs = matrices(a, left, batch, rows, depth), matrices(b, right, batch, depth, columns)
+    result, order = matmul(recipe._replace(indices=None), lhs, rhs), batch + rows + columns
+    return moved(result.reshape([sizes[index] for index in order]), order, indices.out)

@@ -1,0 +1,130 @@
+"""Sorts the arguments of the public functions into a recipe, arrays and scalars."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anygemm import frameworks
+from anygemm.call.cache import remember
+from anygemm.core.normalise import FIRST_OPERAND_SLOT
+from anygemm.core.recipe import Recipe, first_equal
+from anygemm.epilogue.fingerprints import UnknowableError, fingerprint, number_key
+from anygemm.epilogue.tracing import NUMBERS, gemm_formula
+from anygemm.frameworks.array import upload
+from anygemm.support import dtypes
+
+# What gemm's epilogue reads, in the order of a call's `terms`. The operands of the caller's own function follow.
+TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
+MAX_OPERANDS = 16
+
+# A recipe; what picks its arrays out of (a, b, out, *terms); and its scalars.
+Sorted = tuple[Recipe, Callable[[tuple[Any, ...]], tuple[Any, ...]], list[Any]]
+
+_recorded: dict[tuple[Any, ...], Sorted] = {}
+
+
+def single_out(out: Any) -> Any:
+    """NumPy also takes `out` as a tuple of one."""
+    return out[0] if type(out) is tuple and len(out) == 1 else out
+
+
+def _as_number(value: Any, name: str) -> Any:
+    """A host array of no dimensions is a number, which may go with operands on any device."""
+    if getattr(value, "ndim", 1) != 0 or isinstance(value, np.generic) or frameworks.is_deferred(value):
+        return value
+    array = frameworks.native(value, name)
+    return frameworks.to_numpy(array)[()] if frameworks.adapter_of(array).runtime(array).device.kind == "cpu" else value
+
+
+def _form(term: Any) -> Any:
+    """All that recording a term depends on. An array of no dimensions may have to be read, as a number."""
+    if isinstance(term, NUMBERS):
+        return number_key(term)
+    if getattr(term, "ndim", 0) == 0:
+        raise UnknowableError
+    return ...
+
+
+def layer_terms(bias: Any) -> tuple[Any, ...]:
+    return 1, None, None, 1, None, bias
+
+
+def terms_of(alpha: Any, scale_a: Any, scale_b: Any, beta: Any, c: Any, bias: Any, operands: Any) -> tuple[Any, ...]:
+    if not isinstance(operands, (tuple, list)):
+        raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(f"{len(operands)} operands were given; the limit is {MAX_OPERANDS}")
+    return alpha, scale_a, scale_b, beta, c, bias, *operands
+
+
+def sort_arguments(
+    terms: Sequence[Any],
+    activation: str | None,
+    epilogue: Callable[..., Any] | None,
+    options: tuple[Any, ...],
+    forms: Sequence[Any] = (),
+) -> Sorted:
+    """`options` follow the formula in a recipe. `forms` tell the terms apart, if the caller knows a quicker way to.
+
+    Recording takes longer than a small product, so it is not repeated while the function and the numbers are the same.
+    """
+    try:
+        forms = forms or [term if term is None or type(term) is int else _form(term) for term in terms]
+        function = None if epilogue is None else fingerprint(epilogue)
+        return _recorded[key := (activation, function, options, *forms)]
+    except KeyError:
+        is_repeatable = True
+    except (UnknowableError, TypeError):  # an option that cannot be hashed gets its own error later
+        is_repeatable = False
+    if not is_repeatable:
+        names = term_names(len(terms) - len(TERM_NAMES))
+        return record_arguments(list(map(_as_number, terms, names)), activation, epilogue, options)
+    recorded = record_arguments(terms, activation, epilogue, options)
+    with contextlib.suppress(UnknowableError):
+        if epilogue is None or fingerprint(epilogue) == function:  # else the function assigns to what it reads
+            remember(_recorded, key, recorded)
+    return recorded
+
+
+def record_arguments(
+    terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
+) -> Sorted:
+    """As `sort_arguments`, but afresh, and every array stays one."""
+    alpha, scale_a, scale_b, beta, c, bias, *operands = terms
+    if alpha is None or beta is None:
+        raise TypeError(f"{'alpha' if alpha is None else 'beta'} is None, and must be a number")
+    if any(operand is None for operand in operands):
+        raise TypeError("one of the operands is None; each must be a number or an array")
+    formula, _, scalars = gemm_formula(alpha, scale_a, scale_b, beta, c, bias, activation, epilogue, operands)
+    positions = [FIRST_OPERAND_SLOT + term_names(len(operands)).index(name) for name in formula.operand_names]
+    return first_equal(Recipe(formula, *options)), operator.itemgetter(*range(FIRST_OPERAND_SLOT), *positions), scalars
+
+
+def term_names(operand_count: int) -> list[str]:
+    return [*TERM_NAMES, *(f"operands[{index}]" for index in range(operand_count))]
+
+
+def checked_offsets(offsets: Any, a: Any) -> Any:
+    """Offsets on the host are checked and sent to where `a` is. Those on a GPU cannot be read without waiting."""
+    array = frameworks.native(offsets, "offsets")
+    if frameworks.adapter_of(array).runtime(array).device.kind != "cpu":
+        return offsets
+    ends = frameworks.to_numpy(array)
+    if ends.size and ends.dtype.kind not in "iu":
+        raise TypeError(f"offsets must be integers, not {ends.dtype}")
+    if ends.ndim != 1:
+        raise ValueError(f"offsets must have one dimension, but has shape {ends.shape}")
+    if frameworks.is_lazy(a):
+        raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
+    lhs = frameworks.native(a, "a")
+    rows = (*frameworks.adapter_of(lhs).view(lhs).shape, 0)[0]
+    if ends.size and (ends[0] < 0 or (ends[1:] < ends[:-1]).any()):
+        raise ValueError(f"offsets are the groups' ends, so they start at 0 or more and never decrease: {ends}")
+    if ends.size and ends[-1] > rows:
+        raise ValueError(f"the last of the offsets, {ends[-1]}, passes the {rows} rows of a")
+    ends = ends.astype(dtypes.INT32 if rows < 2**31 else dtypes.INT64)
+    home = frameworks.adapter_of(lhs).runtime(lhs)
+    return ends if home.device.kind == "cpu" else upload(home, ends)

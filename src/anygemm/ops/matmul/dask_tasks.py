@@ -1,0 +1,79 @@
+"""What a Dask worker runs: the product for one chunk of the result."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+from dask.system import CPU_COUNT
+
+from anygemm.core.promotion import Types
+from anygemm.core.recipe import Recipe
+from anygemm.epilogue.formula import PLAIN, Formula
+from anygemm.runtimes.cpu.threads import limit_threads, thread_count
+from anygemm.support.dtypes import DType
+
+Run = Callable[[Recipe, Sequence[Any], Sequence[Any]], Any]
+
+
+@dataclass(frozen=True)
+class ChunkProduct:
+    """Every call takes the whole product's types. A chunk's own would differ, since they depend on K."""
+
+    run: Run
+    recipe: Recipe
+    types: Types
+    scalars: tuple[Any, ...]
+    array_types: tuple[DType, ...]  # of A, B and the epilogue's operands
+    task_count: int
+
+    def whole(self, row: Sequence[Any], column: Sequence[Any], *operands: Any) -> Any:
+        """A chunk of the result, from a row of A's chunks and a column of B's."""
+        sums = None
+        for a, b in zip(row[:-1], column[:-1], strict=True):
+            sums = self._add(a, b, sums)
+        return self._finish(row[-1], column[-1], sums, operands)
+
+    def partial(self, a: Any, b: Any) -> Any:
+        """The sums over one chunk of K, with an axis for K between their rows and columns."""
+        return self._add(a, b, None)[..., np.newaxis, :]
+
+    def finish(self, sums: Any, *operands: Any) -> Any:
+        """The epilogue and the rounding, as a product with K = 0."""
+        shapes = (*sums.shape[:-1], 0), (0, sums.shape[-1])
+        a, b = (np.empty_like(sums, dtype, shape=shape) for dtype, shape in zip(self.array_types, shapes, strict=False))
+        return self._finish(a, b, sums, operands, owns_sums=False)
+
+    def _add(self, a: Any, b: Any, sums: Any) -> Any:
+        return self._call(PLAIN, self.types.sums_only(), (a, b, sums), sums)
+
+    def _finish(self, a: Any, b: Any, sums: Any, operands: Sequence[Any], owns_sums: bool = True) -> Any:
+        # Another task's result must stay as it is: Dask may run this one again.
+        out = sums if owns_sums and self.types.result == self.types.accumulator else None
+        # Dask does not hold a chunk to its array's type.
+        typed = (each.astype(dtype, copy=False) for each, dtype in zip(operands, self.array_types[2:], strict=True))
+        return self._call(self.recipe.formula, self.types, (a, b, out, *typed), sums)
+
+    def _call(self, formula: Formula, types: Types, arrays: Sequence[Any], sums: Any) -> Any:
+        recipe = self.recipe._replace(formula=formula, types=types, resumes=sums is not None)
+        with limit_threads(threads_for_a_task(self.task_count)):
+            return self.run(recipe, (*arrays, *[sums] * recipe.resumes), self.scalars)
+
+
+def threads_for_a_task(task_count: int) -> int:
+    """Dask runs a task for each core, so a task gets more than one thread only where no other wants them."""
+    if _is_on_a_worker():
+        return thread_count() if os.environ.get("ANYGEMM_NUM_THREADS") else 1
+    if threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process():
+        return thread_count()  # the synchronous scheduler
+    return max(thread_count() // min(task_count, dask.config.get("num_workers", None) or CPU_COUNT), 1)
+
+
+def _is_on_a_worker() -> bool:
+    worker = sys.modules.get("distributed.worker")
+    return worker is not None and hasattr(worker.thread_state, "execution_state")

@@ -1,0 +1,129 @@
+"""`pack`: a snapshot of B, laid out as its device's kernels like to read it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm import frameworks
+from anygemm.call import dispatch
+from anygemm.core.metrics import real_for
+from anygemm.core.normalise import copying
+from anygemm.core.recipe import Recipe
+from anygemm.core.subscripts import Indices
+from anygemm.core.views import View
+from anygemm.frameworks.adapter import Allocator
+from anygemm.frameworks.array import Array, Borrowed, OwnAdapter, OwnArray
+from anygemm.frameworks.meaning import labels_of
+from anygemm.runtimes.runtime import Runtime
+from anygemm.support import dtypes
+from anygemm.support.fork_safety import preparing
+from anygemm.support.sizes import round_up
+
+_LINE_BYTES = 16  # what a GPU's widest loads need of the start of each row or column
+
+
+class Packed(OwnArray):
+    """What `pack` returns. It never changes, and stands for `b` in any product on its device."""
+
+    _anygemm_labels: list[Any]
+    _rows: Any = None  # these two are made by its first search
+    _squares: Any = None
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return dispatch.run(Recipe(), (other, self, None))
+
+    def __deepcopy__(self, memo: object) -> "Packed":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a packed array is laid out for this machine and cannot be saved; save b, and pack it again")
+
+
+class _PackedAdapter(OwnAdapter):
+    precedence = -1  # the result is always of A's kind
+
+    def allocator(self, like: Packed, view: View) -> Allocator:
+        raise TypeError("a is packed, and only b may be")
+
+    def stream(self, like: Packed, arrays: Sequence[Any]) -> Any:
+        if type(like._owner) is Array:  # it was laid out on our own stream, which the caller cannot wait for
+            return frameworks.adapter_of(like._owner).stream(like._owner, (like._owner,))
+        leader = arrays[frameworks.leader_of(arrays)]
+        return frameworks.adapter_of(leader).stream(leader, arrays)
+
+
+frameworks.ADAPTERS[Packed] = _PackedAdapter()
+
+
+@preparing
+def pack(b: Any) -> Packed:
+    if isinstance(b, Packed):
+        return b
+    if frameworks.is_lazy(b):
+        raise TypeError("a Dask array cannot be packed; compute it first")
+    array = frameworks.native(b, "b")
+    adapter = frameworks.adapter_of(array)
+    view, runtime = adapter.view(array), adapter.runtime(array)
+    if dtypes.native(view.dtype) not in dtypes.ALL:
+        raise TypeError(f"b has type {view.dtype}, which cannot be packed; use one of {', '.join(dtypes.BY_NAME)}")
+    if not view.shape:
+        raise ValueError("b is a scalar, and a matrix product needs at least one dimension")
+    is_on_host = runtime.device.kind == "cpu"
+    packed = _on_host(frameworks.to_numpy(array), runtime) if is_on_host else _on_gpu(array, view, runtime)
+    packed._anygemm_labels = labels_of(b)
+    return packed
+
+
+def rows_of(packed: Packed) -> Any:
+    """Its values, with contiguous rows if they are on the host."""
+    if packed._rows is None and packed.device == "cpu":
+        from anygemm.generators.cpu.families.weights import read_back
+
+        if len(packed.shape) != 2:
+            raise ValueError(f"y must have shape (N, D), not {packed.shape}")
+        packed._rows = read_back(packed._owner, packed._view.panels, *packed.shape)
+    elif packed._rows is None:
+        packed._rows = Array(packed._runtime, Borrowed(packed._owner), packed._address, packed._view)
+    return packed._rows
+
+
+def squares_of(packed: Packed) -> Any:
+    """The sum of those of each row."""
+    if packed._squares is not None:
+        return packed._squares
+    rows, runtime = rows_of(packed), packed._runtime
+    dtype = real_for(packed.dtype) if runtime.device.has_float64 else dtypes.FLOAT32
+    squares = dispatch.run(Recipe(dtype=dtype, indices=Indices("ij", "ij", "i")), (rows, rows, None))
+    if runtime.current_stream() == runtime.stream:  # in a graph's capture, they are not computed until it replays
+        packed._squares = squares
+    return squares
+
+
+def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
+    from anygemm.generators.cpu.families.weights import lay_out
+
+    # A broadcast batch is not expanded.
+    distinct = b[tuple(slice(None) if stride else slice(1) for stride in b.strides[:-2])]
+    memory, strides, panels = lay_out(distinct if b.ndim > 1 else distinct[:, np.newaxis], runtime.device.isa)
+    batch_strides = (new * (old != 0) for new, old in zip(strides, b.strides[:-2], strict=False))
+    all_strides = (*batch_strides, *strides[-2:])[: b.ndim]
+    view = View(memory.dtype, b.shape, all_strides, writable=False, panels=panels)
+    return Packed(runtime, memory, memory.ctypes.data, view)
+
+
+def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
+    """Aligns each line, and makes K contiguous for 8-bit types, which tensor cores read in no other way."""
+    dtype, (*batch, k, n) = view.dtype, view.shape if len(view.shape) > 1 else (*view.shape, 1)
+    by_columns = n == 1 or view.strides[-2] == dtype.itemsize or (dtype.itemsize == 1 and runtime.device.kind == "cuda")
+    lines, length = (n, k) if by_columns else (k, n)
+    stored = View.dense(dtype, (*batch, lines, round_up(length, max(_LINE_BYTES // dtype.itemsize, 1))))
+    strides = (*stored.strides[:-2], *stored.strides[-2:][:: -1 if by_columns else 1])
+    target = View(dtype, view.shape, strides[: len(view.shape)])
+    # From b's own library, so that it is freed as safely as b would be.
+    owner, address = frameworks.adapter_of(b).allocator(b, View.dense(dtypes.UINT8, (stored.span[1],)))(b)
+    recipe, *factors = copying(target)
+    dispatch.run(recipe, (*(Array(runtime, owner, address, each) for each in (*factors, target)), b))
+    return Packed(runtime, owner, address, replace(target, writable=False))

@@ -1,0 +1,280 @@
+"""The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygemm.epilogue.derivatives import Pullback
+from anygemm.frameworks.torch.arguments import Options, Terms
+from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.ops.matmul.arguments import TERM_NAMES
+from anygemm.ops.matmul.torch import operators, stages
+from anygemm.ops.matmul.torch.epilogues import epilogue_key, recorded
+
+FACTORS = ("alpha", "scale_a", "scale_b")
+
+
+def _backward_options(options: Options, dtype: torch.dtype) -> Options:
+    """A kernel named for the forward product need not take the transposed ones."""
+    return options._replace(dtype=dtype, kernel=None)
+
+
+def fused(
+    a: Tensor,
+    b: Tensor,
+    terms: Sequence[Any],
+    activation: str | None,
+    epilogue: Any,
+    options: Any,
+    snapshot: Tensor | None = None,
+) -> Tensor:
+    """`epilogue` is a function. If the forward product was an operator, it is a key, which may have a `snapshot`."""
+    if isinstance(epilogue, str) or is_recording(torch):
+        key = epilogue if epilogue is None or isinstance(epilogue, str) else epilogue_key(epilogue)
+        return operators.recorded_gemm(
+            a, b, Terms.of(terms), snapshot, activation, key, *Options(*options).for_operator()
+        )
+    if torch.is_grad_enabled():
+        packed = Terms.of(terms)
+        return EagerGemm.apply(a, b, (packed, activation, epilogue, Options(*options)), *packed.tensors)
+    return operators.run_gemm(a, b, terms, activation, epilogue, options)
+
+
+def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
+    terms = list(map(({"alpha": 1, "beta": 1} | named).get, TERM_NAMES))
+    return fused(a, b, terms, None, None, _backward_options(options, dtype))
+
+
+def readable(gradient: Tensor) -> Tensor:
+    if gradient._is_zerotensor():  # it has no memory
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
+def _widened(value: Tensor) -> Tensor:
+    """For a value on its way to a gradient. float16 has so little range that it could overflow or vanish there."""
+    return value.float() if value.dtype == torch.float16 else value
+
+
+def reduced(gradient: Tensor, like: Tensor) -> Tensor:
+    """The gradient of a tensor that was broadcast and promoted on its way in."""
+    if gradient.shape != like.shape:
+        gradient = gradient if gradient.dtype == like.dtype else _widened(gradient)  # its sum may fit only `like`
+        gradient = gradient.sum_to_size(like.shape) if like.numel() != 1 else gradient.sum().reshape(like.shape)
+    return (gradient.real if gradient.is_complex() and not like.is_complex() else gradient).to(like)
+
+
+def gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
+    """A complex product stays complex until `reduced` takes its real part."""
+    return torch.promote_types(like.dtype, torch.complex64) if left.is_complex() or right.is_complex() else like.dtype
+
+
+def _conjugate(value: Any) -> Any:
+    return value.conj() if isinstance(value, Tensor) else value.conjugate() if isinstance(value, complex) else value
+
+
+def _may_scale(factor: Any) -> bool:
+    return type(factor) is not int or factor != 1
+
+
+def _through_activation(activation: str, gradient: Tensor, x: Tensor) -> Tensor:
+    """`x` is the activation's input, or for relu its output."""
+    if activation == "relu":
+        return torch.ops.aten.threshold_backward(gradient, x, 0)
+    if activation == "silu":
+        logistic = torch.sigmoid(x.to(torch.promote_types(x.dtype, torch.float32)))
+        return (gradient * logistic * (1 + x * (1 - logistic))).to(gradient.dtype)
+    return torch.ops.aten.gelu_backward(gradient, x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor, linear_part: Tensor | None = None) -> None:
+    a, b, tensors, ctx.numbers, ctx.forms, ctx.activation, ctx.epilogue, *options = inputs
+    ctx.options = Options(*options)
+    kept = output if ctx.activation == "relu" and ctx.epilogue is None else linear_part
+    ctx.quantised = None if isinstance(b, Tensor) else b
+    ctx.save_for_backward(a, None if ctx.quantised else b, kept, *tensors)
+
+
+def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    no_numbers: list[Any] | None = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors
+    (wants_a, wants_b, wants_tensors), count = ctx.needs_input_grad[:3], ctx.forms.count("t")
+    *gradients, of_tensors = _gemm_gradients(ctx, gradient, wants_a, wants_b, wants_tensors[:count])
+    of_snapshot = [None] * len(wants_tensors[count:])
+    return *gradients, of_tensors + of_snapshot, no_numbers, *(None,) * (len(ctx.needs_input_grad) - 4)
+
+
+class EagerGemm(torch.autograd.Function):
+    """`operators.gemm` for when nothing is recording. PyTorch's wrappers of an operator take over 100 us a call."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Terms, str | None, Any, Options], *tensors: Tensor) -> Any:
+        packed, activation, epilogue, options = rest
+        terms, linear_part = packed.joined(), None
+        if epilogue is not None:  # once for both passes, as what the function reads may change in between
+            epilogue, arrays = recorded(epilogue, terms[len(TERM_NAMES) :])
+            packed = Terms.of(terms := [*terms[: len(TERM_NAMES)], *arrays])
+        if (epilogue is not None or activation not in (None, "relu")) and isinstance(b, Tensor):
+            linear_part = stages.linear_part(a, b, terms, activation, epilogue, options)
+        if linear_part is None:
+            result = operators.run_gemm(a, b, terms, activation, epilogue, options)
+        else:
+            result = stages.finished(linear_part, terms[len(TERM_NAMES) :], activation, epilogue, options)
+        _save_gemm(ctx, (a, b, *packed, activation, epilogue, *options), result, linear_part)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wants_a, wants_b, _, *wants_tensors = ctx.needs_input_grad
+        a_gradient, b_gradient, term_gradients = _gemm_gradients(ctx, gradient, wants_a, wants_b, wants_tensors)
+        return a_gradient, b_gradient, None, *term_gradients
+
+
+def _gemm_gradients(
+    ctx: Any, gradient: Tensor, wants_a: bool, wants_b: bool, wants_tensors: list[bool]
+) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
+    a, b, kept, *tensors = ctx.saved_tensors
+    b = ctx.quantised or b
+    joined = Terms(tensors, ctx.numbers, ctx.forms).joined()
+    terms = dict(zip(TERM_NAMES, joined, strict=False))
+    tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
+    if torch.is_grad_enabled() and (ctx.activation != "relu" or ctx.epilogue is not None):
+        kept = None  # it has no gradient of its own
+    gradient = readable(gradient)
+    if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
+        gradient = gradient.float()
+    factors = {name: terms[name] for name in FACTORS if terms[name] is not None}
+    is_curved = ctx.activation not in (None, "relu") or ctx.epilogue is not None
+    if is_curved and any(_may_scale(terms[name]) for name in (*factors, "beta")):
+        gradient = _widened(gradient)
+    operand_gradients: list[Tensor | None] = []
+    if ctx.epilogue is not None:
+        snapshot = operators.snapshot_among(tensors, ctx.forms)
+        wanted = [wants_a or wants_b or any(wants_tensors[: len(tensor_names)]), *wants_tensors[len(tensor_names) :]]
+        inner, *operand_gradients = _through_epilogue(ctx, gradient, (a, b, kept, snapshot), joined, wanted)
+        if inner is None:
+            return None, None, [*[None] * len(tensor_names), *operand_gradients]
+        gradient = inner
+    if ctx.activation:
+        x = _gemm(a, b, ctx.options, gradient.dtype, **terms) if kept is None else kept.to(gradient.dtype)
+        gradient = _through_activation(ctx.activation, gradient, x)
+
+    # From here on a vector is a matrix of one row or column.
+    lhs, rhs, matrix_gradient = a, b, gradient
+    if b.ndim == 1:
+        rhs, matrix_gradient = b.unsqueeze(1), matrix_gradient.unsqueeze(-1)
+    if a.ndim == 1:
+        lhs, matrix_gradient = a.unsqueeze(0), matrix_gradient.unsqueeze(-2)
+
+    def term_gradient(name: str) -> Tensor:
+        if name in FACTORS:
+            others = {other: factor for other, factor in factors.items() if other != name}
+            wide = torch.promote_types(gradient.dtype, torch.float32)
+            return matrix_gradient * _gemm(lhs, rhs, ctx.options, wide, **others).conj()
+        if name == "beta":
+            return _widened(gradient) * _conjugate(0 if terms["c"] is None else terms["c"])
+        return _widened(gradient) * _conjugate(terms["beta"]) if name == "c" and _may_scale(terms["beta"]) else gradient
+
+    term_gradients = [
+        reduced(term_gradient(name), terms[name]) if wanted else None
+        for name, wanted in zip(tensor_names, wants_tensors, strict=False)
+    ]
+
+    # A single number is applied to the wide sums, in the store. One for each row or column may lie along the sum.
+    scaled, numbers = matrix_gradient, {}
+    for name, factor in factors.items():
+        if isinstance(factor, Tensor) and factor.numel() != 1:
+            scaled = _widened(scaled) * factor.conj()
+        else:
+            numbers[name] = _conjugate(factor.reshape(()) if isinstance(factor, Tensor) else factor)
+    a_gradient = b_gradient = None
+    if wants_a and ctx.quantised:  # a gradient is not rounded to int8
+        a_gradient = _gemm(scaled, b.T, ctx.options._replace(precision="ieee"), a.dtype, **numbers).reshape(a.shape)
+    elif wants_a:
+        a_gradient = _summed_product(scaled, rhs.mH, lhs, numbers, ctx.options).reshape(a.shape)
+    if wants_b:
+        b_gradient = _summed_product(lhs.mH, scaled, rhs, numbers, ctx.options).reshape(b.shape)
+    return a_gradient, b_gradient, term_gradients + operand_gradients
+
+
+def _through_epilogue(
+    ctx: Any, gradient: Tensor, saved: tuple[Any, ...], terms: list[Any], wanted: list[bool]
+) -> list[Tensor | None]:
+    """The gradients of the epilogue function's first argument, and of those of its operands that are tensors."""
+    (a, b, kept, snapshot), head, operands = saved, terms[: len(TERM_NAMES)], terms[len(TERM_NAMES) :]
+    arrays = [operand for operand in operands if isinstance(operand, Tensor)]
+
+    def of(argument: int, like: Tensor) -> Tensor:
+        is_key = isinstance(ctx.epilogue, str)
+        function = f"{ctx.epilogue}/{argument}" if is_key else Pullback(ctx.epilogue, argument)
+        inputs = [*operands, gradient]
+        # What is still to be summed must not be rounded first.
+        dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
+        options = _backward_options(ctx.options, dtype)
+        if kept is None:
+            return fused(a, b, [*head, *inputs], ctx.activation, function, options, snapshot)
+        return stages.finished(kept, inputs, ctx.activation, function, options)
+
+    inner = of(0, gradient) if wanted[0] else None
+    if inner is not None and ctx.activation and inner.is_complex():
+        inner = inner.real
+    pairs = enumerate(zip(arrays, wanted[1:], strict=True), 1)
+    return [inner, *(reduced(of(argument, like), like) if wants else None for argument, (like, wants) in pairs)]
+
+
+def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str, Any], options: Options) -> Tensor:
+    """`left @ right` with the factors, summed over the batch axes that `like` was broadcast along."""
+    dtype = gradient_type(left, right, like)
+    if max(left.ndim, right.ndim) > 2:
+        left, right = _summing_along_k(left, right, like)
+    if like.mT.is_contiguous() and not like.is_contiguous():  # as a layer's weight.T is: its gradient needs no copy
+        product = _gemm(right.mT, left.mT, options, dtype, **factors).mT
+    else:
+        product = _gemm(left, right, options, dtype, **factors)
+    return reduced(product.reshape(like.shape), like)
+
+
+def _summing_along_k(left: Tensor, right: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Those batch axes only make the sum longer. Both factors have them whole, since the result got them from one."""
+    count = max(left.ndim, right.ndim)
+    left, right, like = (each[(None,) * (count - each.ndim)] for each in (left, right, like))
+    summed = [axis for axis in range(count - 2) if like.shape[axis] == 1 and left.shape[axis] != 1]
+    kept = [axis for axis in range(count - 2) if axis not in summed]
+    left = left.permute(*kept, -2, *summed, -1).flatten(len(kept) + 1)
+    return left, right.permute(*kept, *summed, -2, -1).flatten(len(kept), -2)
+
+
+def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.options = Options(*inputs[3:])
+    ctx.save_for_backward(*inputs[:3])
+
+
+def _grouped_gradients(ctx: Any, saved: tuple[Tensor, ...], *recipes: tuple[Any, Tensor, Tensor]) -> tuple[Any, ...]:
+    """Applies an operator to two tensors for each of a and b that wants a gradient."""
+    *inputs, offsets = saved
+    gradients = [None] * len(ctx.needs_input_grad)
+    for position, (like, (operator, left, right)) in enumerate(zip(inputs, recipes, strict=True)):
+        if ctx.needs_input_grad[position]:
+            options = _backward_options(ctx.options, gradient_type(left, right, like))
+            gradients[position] = reduced(operator(left, right, offsets, *options), like)
+    return tuple(gradients)
+
+
+def _grouped_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    a, b, _ = saved = ctx.saved_tensors
+    return _grouped_gradients(
+        ctx, saved, (operators.grouped_matmul, gradient, b.mH), (operators.grouped_sums, a.conj(), gradient)
+    )
+
+
+def _grouped_sums_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    a, b, _ = saved = ctx.saved_tensors
+    product = operators.grouped_matmul
+    return _grouped_gradients(ctx, saved, (product, b.conj(), gradient.mT), (product, a.conj(), gradient))
+
+
+operators.gemm.register_autograd(_gemm_backward, setup_context=_save_gemm)
+operators.gemm_with_snapshot.register_autograd(_gemm_backward, setup_context=_save_gemm)
+operators.grouped_matmul.register_autograd(_grouped_backward, setup_context=_save_grouped)
+operators.grouped_sums.register_autograd(_grouped_sums_backward, setup_context=_save_grouped)

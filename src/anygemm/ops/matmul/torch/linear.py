@@ -1,0 +1,116 @@
+"""A linear layer's products while nothing records them. A small model's time is the host's, so this does no more."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from anygemm.call import dispatch, fast_path
+from anygemm.core.normalise import A_SLOT, B_SLOT
+from anygemm.core.recipe import Recipe
+from anygemm.frameworks.torch.adapter import require_storage
+from anygemm.frameworks.torch.autocast import autocast
+from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.ops.matmul.arguments import layer_terms, record_arguments
+from anygemm.ops.matmul.torch.gradients import fused, readable, reduced
+
+_REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_NEITHER = -1
+
+
+def eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last: bool, options: Any) -> Tensor | None:
+    """The layer's result, or None if the call is unusual."""
+    if not _is_unwatched():
+        return None
+    if torch._C._is_any_autocast_enabled():
+        x, weight = autocast(x), autocast(weight)
+    learns = torch.is_grad_enabled() and (
+        weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if not learns:
+        return _product(x, weight, bias, B_SLOT if has_inputs_last else _NEITHER, options)
+    if (
+        not _are_dense(x, weight)
+        or x.dtype is not weight.dtype
+        or x.dtype not in _REALS
+        or weight.ndim != 2
+        or not weight.numel()
+    ):
+        return None
+    return _apply(x, weight, bias, (has_inputs_last, options))
+
+
+def quantised_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any) -> Tensor | None:
+    """None if PyTorch has to see the call."""
+    if torch._C._is_any_autocast_enabled() or not _is_unwatched():
+        return None
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None
+    return run_linear(x, weights, bias, options)
+
+
+def run_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any) -> Tensor:
+    return dispatch.run(
+        _recipe(bias is not None, options), (x, weights, None) if bias is None else (x, weights, None, bias)
+    )
+
+
+def _is_unwatched() -> bool:
+    return not (is_recording(torch) or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def _are_dense(a: Tensor, b: Tensor) -> bool:
+    is_placed = (a.is_cuda and b.is_cuda) or (a.is_cpu and b.is_cpu)
+    return is_placed and a.layout is b.layout is torch.strided and not a.is_nested
+
+
+@functools.lru_cache(maxsize=64)
+def _recipe(has_bias: bool, options: tuple[Any, ...]) -> Recipe:
+    return record_arguments(layer_terms(... if has_bias else None), None, None, options)[0]
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None, transposed: int, options: Any) -> Any:
+    """None unless both are dense. `transposed` is a factor's slot: making its view would take longer than the rest."""
+    recipe, arrays = _recipe(bias is not None, options), (a, b, None) if bias is None else (a, b, None, bias)
+    if type(outcome := fast_path.call(recipe, arrays, (), transposed)) is not tuple:
+        return outcome
+    if not _are_dense(a, b):
+        return None
+    if transposed == B_SLOT:
+        require_storage(b)  # making its view would raise an obscure error
+        return dispatch.run(recipe, (a, b.T, *arrays[2:]))
+    return dispatch.run(recipe, (a.T, *arrays[1:]) if transposed == A_SLOT else arrays)
+
+
+def _differentiable_product(a: Tensor, b: Tensor, _: None, transposed: int, options: Any) -> Tensor:
+    a, b = a.T if transposed == A_SLOT else a, b.T if transposed == B_SLOT else b
+    return fused(a, b, layer_terms(None), None, None, options)
+
+
+class EagerLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[bool, Any]) -> Tensor:
+        has_inputs_last, options = ctx.settings = settings
+        ctx.save_for_backward(x, weight, None if bias is None or bias.dtype is x.dtype else bias)
+        return _product(x, weight, bias, B_SLOT if has_inputs_last else _NEITHER, options)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, other_bias), (has_inputs_last, options) = ctx.saved_tensors, ctx.settings
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        x_gradient = weight_gradient = bias_gradient = None
+        gradient = readable(gradient)
+        product: Any = _differentiable_product if torch.is_grad_enabled() or is_recording(torch) else _product
+        if wants_x:
+            x_gradient = product(gradient, weight, None, _NEITHER if has_inputs_last else B_SLOT, options)
+        if wants_weight:
+            rows = (gradient, x) if x.ndim == 2 else [each.reshape(-1, each.shape[-1]) for each in (gradient, x)]
+            weight_gradient = product(*(rows if has_inputs_last else rows[::-1]), None, A_SLOT, options)
+        if wants_bias:  # autograd sums it to size, but in its own type
+            bias_gradient = gradient if other_bias is None else reduced(gradient, other_bias)
+        return x_gradient, weight_gradient, bias_gradient, None
+
+
+_apply = super(torch.autograd.Function, EagerLinear).apply  # the wrapper only serves torch.func, which is not running

@@ -1,0 +1,138 @@
+"""The custom operators, and what each returns for tensors without data. `gradients` gives their derivatives."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anygemm.call import dispatch
+from anygemm.core.promotion import decide_types
+from anygemm.core.recipe import Recipe
+from anygemm.core.views import View
+from anygemm.epilogue.formula import PLAIN, Formula
+from anygemm.epilogue.tracing import gemm_formula
+from anygemm.frameworks.torch.arguments import OPTIONS_SCHEMA, Options, Terms, torch_dtype
+from anygemm.ops.matmul.arguments import TERM_NAMES, checked_offsets, sort_arguments
+from anygemm.ops.matmul.torch import epilogues
+from anygemm.support import dtypes
+
+
+def run_gemm(
+    a: Any,
+    b: Any,
+    terms: Sequence[Any],
+    activation: str | None,
+    epilogue: Callable[..., Any] | None,
+    options: tuple[Any, ...],
+    out: Any = None,
+) -> Any:
+    """The product itself, unseen by PyTorch."""
+    recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
+    return dispatch.run(recipe, pick((a, b, out, *terms)), scalars)
+
+
+def run_grouped(a: Any, b: Any, offsets: Any, options: tuple[Any, ...], out: Any = None) -> Any:
+    return dispatch.run(Recipe(PLAIN, *options)._replace(is_grouped=True), (a, b, out, checked_offsets(offsets, a)))
+
+
+def _operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:
+    schema = f"({parameters}, {OPTIONS_SCHEMA}) -> Tensor"
+    return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema, tags=tags)
+
+
+_GEMM_PARAMETERS = "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str forms, str? activation, str? epilogue"
+
+
+def _gemm(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    """A snapshot of the epilogue, if there is one, follows the tensors that `forms` counts."""
+    tensors, numbers, forms, activation, key, *options = arguments
+    function, terms = _with_epilogue(Terms(tensors, numbers, forms).joined(), key, snapshot_among(tensors, forms))
+    return run_gemm(a, b, terms, activation, function, Options(*options))
+
+
+def snapshot_among(tensors: Sequence[Tensor], forms: str) -> Tensor | None:
+    return tensors[-1] if len(tensors) > forms.count("t") else None
+
+
+def _with_epilogue(terms: list[Any], key: str | None, snapshot: Tensor | None) -> tuple[Any, list[Any]]:
+    if key is None:
+        return None, terms
+    function, operands = epilogues.resolved(key, terms[len(TERM_NAMES) :], snapshot)
+    return function, [*terms[: len(TERM_NAMES)], *operands]
+
+
+gemm = _operator("gemm", _GEMM_PARAMETERS)(_gemm)
+# A CUDA graph would replay the numbers of the snapshot that it was captured with.
+gemm_with_snapshot = _operator("gemm_with_snapshot", _GEMM_PARAMETERS, torch.Tag.cudagraph_unsafe)(_gemm)
+
+
+def recorded_gemm(a: Tensor, b: Tensor, terms: Terms, snapshot: Tensor | None, *others: Any) -> Tensor:
+    """The product as an operator that PyTorch sees. `others` are the activation, the epilogue's key and options."""
+    if snapshot is None:
+        return gemm(a, b, *terms, *others)
+    return gemm_with_snapshot(a, b, [*terms.tensors, snapshot], terms.numbers, terms.forms, *others)
+
+
+@_operator("grouped_matmul", "Tensor a, Tensor b, Tensor offsets")
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
+    return run_grouped(a, b, offsets, Options(*options))
+
+
+@_operator("grouped_sums", "Tensor a, Tensor b, Tensor offsets", torch.Tag.cudagraph_unsafe)
+def grouped_sums(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
+    """`a[rows].T @ b[rows]` for the rows of each group: the gradient of a grouped product's weights."""
+    result = _grouped_sums_result(a, b, offsets, *options)
+    # Each product has a K of its own, so the offsets are read on the host, and clamped as a grouped kernel would.
+    ends = itertools.accumulate((min(end, len(a)) for end in offsets.tolist()), max, initial=0)
+    for out, (start, end) in zip(result, itertools.pairwise(ends), strict=True):
+        dispatch.run(Recipe(PLAIN, *options), (a[start:end].T, b[start:end], out))
+    return result
+
+
+@gemm.register_fake
+@gemm_with_snapshot.register_fake
+def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    tensors, numbers, forms, activation, key, dtype, *_ = arguments
+    function, terms = _with_epilogue([_stand_in(term) for term in Terms(tensors, numbers, forms).joined()], key, None)
+    named = dict(zip(TERM_NAMES, terms, strict=False))
+    formula, operands, _ = gemm_formula(
+        **named, activation=activation, epilogue=function, operands=terms[len(TERM_NAMES) :]
+    )
+    torch._check_value(a.ndim > 0 and b.ndim > 0, lambda: "a matrix product needs at least one dimension; use *")
+    torch._check_value(
+        a.shape[-1] == b.shape[-2:][0], lambda: f"mismatch in the summed dimension: {a.shape} @ {b.shape}"
+    )
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *rows, *columns)
+    return a.new_empty(shape, dtype=dtype or _result_type(a, b, formula, operands))
+
+
+@grouped_matmul.register_fake
+def _grouped_result(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype or _result_type(a, b))
+
+
+def _grouped_sums_result(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return a.new_empty((offsets.shape[0], a.shape[1], b.shape[1]), dtype=dtype or _result_type(a, b))
+
+
+grouped_sums.register_fake(_grouped_sums_result)
+
+
+def _stand_in(term: Any) -> Any:
+    """Something with the term's effect on types, and no symbolic value."""
+    if isinstance(term, Tensor):
+        is_number = term.ndim == 0 and term.device.type == "cpu"
+        return np.ones((), dtypes.parse(term.dtype))[()] if is_number else _view(term)
+    return {torch.SymInt: 2, torch.SymFloat: 0.5, torch.SymBool: True}.get(type(term), term)
+
+
+def _view(tensor: Tensor) -> View:
+    return View.dense(dtypes.parse(tensor.dtype), (1, 1))
+
+
+def _result_type(a: Tensor, b: Tensor, formula: Formula = PLAIN, operands: Sequence[View] = ()) -> torch.dtype:
+    return torch_dtype(decide_types(_view(a), _view(b), None, operands, formula, None, has_float64=True).result)

@@ -1,0 +1,43 @@
+"""A product in two stages, so that the backward pass finds the input of its activation or epilogue function kept.
+
+Otherwise it computes the product again, which is the cheaper on a GPU, in a narrow type, or with a shallow K.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygemm import frameworks
+from anygemm.call.cache import plan_for
+from anygemm.frameworks.torch.arguments import Options
+from anygemm.ops.matmul.arguments import TERM_NAMES, sort_arguments
+from anygemm.ops.matmul.torch.operators import run_gemm
+
+_LEAST_DEPTH = 128
+_LEAST_SUMS = 1 << 14
+
+
+def linear_part(
+    a: Tensor, b: Tensor, terms: Sequence[Any], activation: str | None, epilogue: Any, options: Options
+) -> Tensor | None:
+    """All that comes before the activation, with the bits that it has in the fused kernel. None if it would not pay."""
+    if not (a.is_cpu and a.dtype is b.dtype and a.dtype in (torch.float32, torch.float64) and a.ndim and b.ndim > 1):
+        return None
+    if a.shape[-1] < _LEAST_DEPTH or a.numel() * b.shape[-1] < _LEAST_SUMS * a.shape[-1] or options.memory:
+        return None
+    recipe, pick, _ = sort_arguments(terms, activation, epilogue, options)
+    arrays = pick((a, b, None, *terms))
+    plan = plan_for(recipe, arrays)[0] if all(map(frameworks.has_adapter, arrays)) else None
+    if not (plan and plan.is_one_launch and plan.program.choice and plan.product.result.dtype == plan.views[0].dtype):
+        return None
+    return run_gemm(a, b, terms[: len(TERM_NAMES)], None, None, options._replace(kernel=plan.program.choice.name))
+
+
+def finished(kept: Tensor, operands: Sequence[Any], activation: str | None, epilogue: Any, options: Options) -> Tensor:
+    """A product with K = 0. Its sums are negated, as only -0.0 can be added to any number without changing it."""
+    a, b = kept.new_empty((*kept.shape[:-1], 0)), kept.new_empty((0, kept.shape[-1]))
+    return run_gemm(
+        a, b, (-1, None, None, 1, kept, None, *operands), activation, epilogue, options._replace(kernel=None)
+    )

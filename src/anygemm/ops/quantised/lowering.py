@@ -1,0 +1,58 @@
+"""Lowers a product with quantised weights that no kernel can read as they stand."""
+
+from dataclasses import replace
+
+from anygemm.core.encoding import LINES
+from anygemm.core.features import Feature
+from anygemm.core.problem import Matrix, Problem
+from anygemm.generators.registry import eligible_families, preparations
+from anygemm.planning.blocks.blocking import BudgetError
+from anygemm.planning.program import Program
+from anygemm.planning.steps import Compute
+from anygemm.support import dtypes
+from anygemm.support.sizes import round_up
+
+
+def readable(program: Program, problem: Problem) -> Problem:
+    """Adds the steps that it takes, where the arrays are. Returns the problem itself if there are none."""
+    b, coded, panels = problem.b, problem.b.coded, problem.b.panels
+    assert coded and panels
+    families = eligible_families(program.runtime.device, program.recipe.kernel)
+    if coded.is_sideways or not any(Feature.CODES in family.features for family in families):
+        program.notes.append("no kernel reads the quantised weights this way, so they are decoded first")
+        lines = _decoded(program, b if coded.is_sideways else b.transposed())
+        plain = replace(lines if coded.is_sideways else lines.transposed(), shape=b.shape)
+        problem = replace(problem, b=plain, precision="ieee" if problem.precision == "int8" else problem.precision)
+    elif coded.is_reordered:
+        program.notes.append("the weights are stored in the order of their groups, so A is gathered likewise")
+        a = _gathered(program, problem.a, _list(b, 0, coded.depth))
+        in_order = replace(panels, coded=replace(coded, is_reordered=False))
+        problem = replace(problem, a=a, b=replace(b, shape=(*b.shape[:2], coded.depth, b.shape[3]), panels=in_order))
+    if program.runtime is program.home and program.memory > (program.recipe.memory or program.memory):
+        raise BudgetError(program.recipe.memory or 0, program.memory)
+    return problem
+
+
+def _list(weights: Matrix, skipped: int, length: int) -> Matrix:
+    """One of those that follow the panels."""
+    return Matrix.dense(weights.slot, dtypes.INT32, (1, 1, 1, length)).shifted(weights.span[1] + 4 * skipped)
+
+
+def _decoded(program: Program, lines: Matrix) -> Matrix:
+    assert lines.coded
+    (n, k), depth, device = lines.shape[2:], lines.coded.depth, program.home.device
+    stored = replace(lines, shape=(1, 1, n, depth))
+    if device.kind == "cpu":  # which writes whole panels and slabs, across the lines
+        room = program.workspace.matrix(lines.dtype, (1, 1, round_up(depth, LINES), round_up(n, LINES))).transposed()
+    else:
+        room = program.workspace.matrix(lines.dtype, stored.shape, pitch=16)
+    plain = room.window((0, 0, 0, 0), stored.shape)
+    program.steps.append(Compute(program.home, preparations(device).decoding(device, stored, plain)))
+    return _gathered(program, plain, _list(lines, depth, k)) if lines.coded.is_reordered else plain
+
+
+def _gathered(program: Program, source: Matrix, picks: Matrix) -> Matrix:
+    device = program.home.device
+    target = program.workspace.matrix(dtypes.native(source.dtype), (*source.shape[:3], picks.shape[3]), pitch=16)
+    program.steps.append(Compute(program.home, preparations(device).gathering(device, source, picks, target)))
+    return target

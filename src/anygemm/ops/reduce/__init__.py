@@ -1,0 +1,1 @@
+"""A product whose rows are reduced to one value each, and never stored."""

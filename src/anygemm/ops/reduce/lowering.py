@@ -1,0 +1,167 @@
+"""Lowers a product whose rows are reduced. `problem/reduction.py` says what segments and records are."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+
+from anygemm.core import rewrite
+from anygemm.core.problem import COLUMNS, Matrix, Problem
+from anygemm.core.reduction import WIDEST_SEGMENT, Reduction
+from anygemm.epilogue.builder import Symbol
+from anygemm.generators.gpu import GpuDevice
+from anygemm.generators.registry import preparations
+from anygemm.planning.blocks import budget
+from anygemm.planning.blocks.blocking import Block
+from anygemm.planning.choice import Choice, choose
+from anygemm.planning.program import Program
+from anygemm.support.dtypes import DType
+from anygemm.support.errors import UnsupportedError
+from anygemm.support.sizes import ceil_div, power_of_two_above
+
+NARROWEST_SEGMENT = 16
+_LATER_WIDTH = 32  # of the segments of records
+_NARROWING_COST = 1.05  # of each halving of the width that was asked for
+_CORE_BANDWIDTH = 20e9  # bytes a second
+
+
+def lower(program: Program, problem: Problem, op: str) -> None:
+    """The problem's `out` is the result, broadcast along its rows."""
+    dtype, whole = problem.epilogue.dtype, Reduction(op, WIDEST_SEGMENT)
+    first = Reduction(op, width_for(problem.n, WIDEST_SEGMENT))
+    result = problem.out.window((0, 0, 0, 0), (*problem.out.shape[:3], 1))
+    if not problem.n:  # the sum is 0, or its logarithm
+
+        def of_nothing(unread: Symbol) -> Symbol:
+            zero = unread.build.cast(0, dtype)
+            return zero if op == "sum" else zero.build.apply("log", zero)
+
+        return program.emit(rewrite.mapped(of_nothing, result, result), program.home)
+
+    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+        state = words_of(part.out, dtype)  # the record so far, and room for this block's
+        records = add_records(branch, part, first)
+        target = state.window((0, 0, 0, whole.words * (not block.is_first)), (*state.shape[:3], whole.words))
+        _reduce_records(branch, records, op, target)
+        if not block.is_first:
+            if whole.gives_columns:
+                so_far = state.window((0, 0, 0, 0), target.shape)
+                shift_columns(branch, seconds(so_far, whole.second_type(dtype)), hop)
+            _reduce_records(branch, state, op, state)
+
+    state, last_start = in_blocks(program, problem, dtype, 2 * whole.words, first, add_block)
+    record = state.window((0, 0, 0, 0), (*state.shape[:3], whole.words))
+    parts = [firsts(record), seconds(record, whole.second_type(dtype))] if whole.words == 2 else [record]
+
+    def finish(value: Symbol, second: Symbol | None = None) -> Symbol:
+        if second is None:
+            return value
+        return second + last_start if whole.gives_columns else value + value.build.apply("log", second)
+
+    program.emit(rewrite.upright(rewrite.mapped(finish, result, *parts)), program.home)
+
+
+def width_for(columns: int, widest: int) -> int:
+    return max(min(power_of_two_above(columns), widest), NARROWEST_SEGMENT)
+
+
+def in_blocks(
+    program: Program,
+    problem: Problem,
+    dtype: DType,
+    words: int,
+    reduction: Reduction,
+    add_block: budget.BlockLowering,
+    most_columns: float = np.inf,
+) -> tuple[Matrix, int]:
+    """Each row keeps so many words from one block of columns to the next. Gives those, and the last block's start.
+
+    The blocks see all of a row's words as one element, which is broadcast along the row.
+    """
+    itemsize = problem.epilogue.dtype.itemsize
+    kept = program.workspace.matrix(np.dtype(f"V{words * dtype.itemsize}"), (*problem.out.shape[:3], 1))
+    record_bytes = 1.05 * reduction.words * itemsize
+    if fused := _best_fused(program, problem, reduction):
+        scratch = record_bytes / fused[0].width
+    else:
+        scratch = record_bytes / reduction.width + itemsize
+    chained = replace(problem, out=replace(kept, shape=problem.out.shape))
+    blocking = budget.lower_blocks(program, chained, add_block, scratch, is_chained=True, most_columns=most_columns)
+    return words_of(kept, dtype), (blocking.counts[COLUMNS] - 1) * blocking.shape[COLUMNS]
+
+
+def words_of(kept: Matrix, dtype: DType) -> Matrix:
+    count = kept.dtype.itemsize // dtype.itemsize
+    return replace(kept, dtype=dtype, shape=(*kept.shape[:3], count), strides=(*kept.strides[:3], dtype.itemsize))
+
+
+def firsts(records: Matrix) -> Matrix:
+    count = records.shape[3] // 2
+    stride = 2 * records.dtype.itemsize * (count > 1)
+    return replace(records, shape=(*records.shape[:3], count), strides=(*records.strides[:3], stride))
+
+
+def seconds(records: Matrix, dtype: DType) -> Matrix:
+    return replace(firsts(records).shifted(dtype.itemsize), dtype=dtype)
+
+
+def shift_columns(program: Program, columns: Matrix, hop: int) -> None:
+    """Columns are numbered from the start of the latest block, so no kernel need know where that is."""
+    program.emit(rewrite.upright(rewrite.mapped(lambda column: column - hop, columns, columns)), program.runtime)
+
+
+def add_records(program: Program, problem: Problem, reduction: Reduction) -> Matrix:
+    """In the product's own store, or else from a scratch that holds its values. Gives the result, with its records."""
+    dtype, runtime = problem.epilogue.dtype, program.runtime
+    if fused := _best_fused(program, problem, reduction):
+        reduced = replace(problem, out=_room(program, problem.out.shape, dtype, fused[0]))
+        program.add(reduced, runtime, fused[1])
+        return reduced.out
+    values = program.workspace.matrix(dtype, problem.out.shape, pitch=16)
+    program.emit(replace(problem, out=values), runtime, program.recipe.kernel)
+    return _add_summary(program, _room(program, values.shape, dtype, reduction), values)
+
+
+def _best_fused(program: Program, problem: Problem, reduction: Reduction) -> tuple[Reduction, Choice] | None:
+    """None if no kernel can store records, or if one that cannot is quicker all the same."""
+    device, kernel, dtype = program.runtime.device, program.recipe.kernel, problem.epilogue.dtype
+    values = Matrix.dense(problem.out.slot, dtype, problem.out.shape, pitch=16)
+    options: list[tuple[float, tuple[Reduction, Choice] | None]] = []
+    if problem.batch_invariant and device.kind != "cpu":  # each kernel folds in an order of its own
+        return None
+    narrower = [] if device.kind == "cpu" else [width for width in (128, 64, 32, 16) if width < reduction.width]
+    for halvings, width in enumerate([reduction.width, *narrower]):
+        narrowed = reduction._replace(width=width)
+        with contextlib.suppress(UnsupportedError):
+            choice = choose(replace(problem, out=values.reduced(narrowed)), device, kernel)
+            options.append((choice.estimate * _NARROWING_COST**halvings, (narrowed, choice)))
+    if options and not problem.batch_invariant:
+        bandwidth = device.bandwidth if isinstance(device, GpuDevice) else _CORE_BANDWIDTH
+        trips = 3 * values.byte_count / bandwidth
+        options.append((choose(replace(problem, out=values), device, kernel).estimate + trips + 3e-6, None))
+    return min(options, key=lambda option: option[0], default=(0, None))[1]
+
+
+def _room(program: Program, shape: tuple[int, int, int, int], dtype: DType, reduction: Reduction) -> Matrix:
+    reduced = Matrix.dense(0, dtype, shape).reduced(reduction)
+    return replace(reduced, slot=program.workspace.reserve(reduced.span[1]))
+
+
+def _add_summary(program: Program, reduced: Matrix, values: Matrix, *tags: Matrix) -> Matrix:
+    problem = rewrite.mapped(lambda value: value, reduced, values)
+    problem = replace(problem, operands=(values, *tags), accumulator=values.dtype)
+    program.launch(preparations(program.runtime.device).summarising(program.runtime.device, problem))
+    return reduced
+
+
+def _reduce_records(program: Program, reduced: Matrix, op: str, target: Matrix) -> None:
+    """To one for each row, at the start of the target's."""
+    records, is_done = reduced.records if reduced.reduction else reduced, False
+    later = Reduction(op, _LATER_WIDTH, has_tags=Reduction(op, 0).words == 2)
+    while not is_done:
+        parts = [firsts(records), seconds(records, later.second_type(records.dtype))] if later.has_tags else [records]
+        if is_done := ceil_div(parts[0].shape[3], later.width) == 1:
+            reduced = replace(target, shape=parts[0].shape, strides=(*target.strides[:3], 0), reduction=later)
+        else:
+            reduced = _room(program, parts[0].shape, records.dtype, later)
+        records = _add_summary(program, reduced, *parts).records

@@ -1,0 +1,1 @@
+"""`nearest` and `distances`: comparing the rows of two matrices."""

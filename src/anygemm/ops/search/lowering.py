@@ -1,0 +1,260 @@
+"""Lowers `nearest` and `distances`: a product finds what is in doubt, and a last launch measures that directly."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from anygemm.core import metrics, rewrite
+from anygemm.core.metrics import QuickForm
+from anygemm.core.problem import Matrix, Problem
+from anygemm.core.reduction import LARGEST_KEY, WIDEST_SEGMENT, Reduction, column_type
+from anygemm.core.search import Search
+from anygemm.epilogue.builder import Builder, Symbol
+from anygemm.epilogue.expression import Expression
+from anygemm.generators.family import Device
+from anygemm.generators.registry import preparations
+from anygemm.ops.reduce import lowering
+from anygemm.planning.blocks import budget
+from anygemm.planning.blocks.blocking import Block
+from anygemm.planning.program import Program
+from anygemm.support import dtypes
+from anygemm.support.dtypes import FLOAT32, FLOAT64, DType
+from anygemm.support.sizes import power_of_two_above
+
+_FEW_QUERIES, _SHORT_ROW = 32, 32
+_CACHED_BYTES, _COPIED_BYTES = 8 << 20, 128 << 20  # of y in one block
+_MEASURED_ROWS = 1 << 18  # likewise
+_RECORD_COST = 24  # in elements that could be measured meanwhile
+_MOST_HOST_DOUBT, _MOST_GPU_DOUBT = 0.02, 0.25  # of float32. Past it, measuring costs more than float64 products.
+
+Term = Callable[[Symbol], Symbol]
+
+
+def lower_nearest(program: Program, problem: Problem, search: Search, indices: Matrix) -> None:
+    """The problem's `out` is the first of the distances, broadcast. Its operand, if any, is y's sums of squares."""
+    device, kernels, count = program.runtime.device, preparations(program.runtime.device), indices.shape[3]
+    exact = _measuring_type(program)
+    real = metrics.real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
+    is_centred, is_rounded = (
+        _gains_by_centring(problem, search),
+        real == FLOAT32 and _gains_by_rounding(problem, device),
+    )
+    form = QuickForm.of(search.metric, problem.k, real, "int16" if is_rounded else problem.precision)
+    error = _coarse(form.error)
+
+    def term(squares: Symbol) -> Symbol:
+        return form.term(squares, error)
+
+    def bound(product: Symbol, x: Symbol, y: Symbol, *units: Symbol) -> Symbol:
+        product = product * (units[0] * units[1]) if units else product
+        return product.build.cast(form.estimate(product, x, y, error), FLOAT32)
+
+    most_columns, has_terms = kernels.most_selected(device, problem.k, count), False
+    if is_direct := _gains_by_measuring(problem, search, device) and not program.recipe.kernel:
+        most_columns = _MEASURED_ROWS
+    elif is_rounded or is_centred:
+        most_columns = min(most_columns, _COPIED_BYTES // (problem.k * (2 if is_rounded else real.itemsize)))
+    elif device.kind == "cpu" and problem.m <= _FEW_QUERIES and not problem.operands:
+        # A block is read for its squares, and the product then finds it in a cache.
+        most_columns = max(_CACHED_BYTES // max(problem.k * problem.b.dtype.itemsize, 64), 64 * count)
+    elif has_terms := program.runtime is program.home and program.recipe.memory is None:  # once for all the blocks
+        terms = _add_map(program, term, _add_squares(program, problem.b.transposed(), real, problem.operands))
+        problem = replace(problem, operands=(replace(terms, shape=problem.out.shape),))
+
+    def add_bounds(branch: Program, part: Problem) -> Problem:
+        if is_direct:
+            return _add_measures(branch, part, search.measure)
+        quick = _add_centring(branch, part, real) if is_centred else part
+        quick = _add_rounding(branch, quick, term) if is_rounded else _add_terms(branch, quick, real, term, has_terms)
+        return _ending_in(quick, bound)
+
+    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+        reduced = lowering.add_records(branch, add_bounds(branch, part), _segments(part, count))
+        best = lowering.words_of(part.out, exact)
+        if not block.is_first:
+            lowering.shift_columns(branch, lowering.seconds(best, column_type(exact)), hop)
+        measured = replace(part, out=reduced, accumulator=exact, epilogue=Expression.plain(exact), operands=())
+        branch.launch(kernels.selecting(device, measured, search.measure, best, problem.out.dtype, block.is_first))
+
+    build = Builder(real, {})
+    keys = build.expression(build.cast(build.node("sum", sums := _sum_type(problem, real)), FLOAT32))[0]
+    outline, segments = replace(problem, accumulator=sums, epilogue=keys), _segments(problem, count)
+    best, start = lowering.in_blocks(program, outline, exact, 2 * count, segments, add_block, most_columns)
+    found = replace(problem.out, shape=indices.shape, strides=(*problem.out.strides[:3], problem.out.dtype.itemsize))
+    for finish in (
+        rewrite.mapped(lambda measure: metrics.distance(search.metric, measure), found, lowering.firsts(best)),
+        rewrite.mapped(lambda column: column + start, indices, lowering.seconds(best, column_type(exact))),
+    ):
+        program.emit(rewrite.upright(finish), program.home)
+
+
+def lower_distances(program: Program, problem: Problem, search: Search) -> None:
+    device, stored = program.runtime.device, problem.out.dtype
+    exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
+    narrow_doubt = QuickForm.of(search.metric, problem.k, FLOAT32).doubt(tolerance)
+    is_narrow = metrics.real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
+    is_narrow &= narrow_doubt <= (_MOST_HOST_DOUBT if device.kind == "cpu" else _MOST_GPU_DOUBT)
+    real = FLOAT32 if is_narrow else exact
+    form = QuickForm.of(search.metric, problem.k, real)
+
+    def trusted(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
+        return product.build.for_store(form.trusted_distance(product, x, y, _coarse(form.doubt(tolerance))), stored)
+
+    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+        # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
+        is_whole_square = search.is_symmetric and program.recipe.factors_coincide and part.sizes == problem.sizes
+        is_centred = _gains_by_centring(problem, search) and (is_whole_square or not problem.batch_invariant)
+        quick = _add_centring(branch, part, real) if is_centred else part
+        quick = _add_terms(branch, replace(quick, precision="ieee"), real, lambda squares: form.term(squares, 0.0))
+        branch.emit(_ending_in(quick, trusted), branch.runtime, branch.recipe.kernel)
+        _add_measuring(branch, part, search.metric)
+
+    budget.lower_blocks(program, problem, add_block, scratch=0)
+
+
+def lower_inner_products(program: Program, problem: Problem, lower: Callable[[Program, Problem], None]) -> None:
+    """A plain product. A sum that overflows on its way stays infinite or NaN, and is then measured directly."""
+    if all(dtypes.is_exact(each.dtype) or each.dtype == dtypes.FLOAT16 for each in (problem.a, problem.b)):
+        return lower(program, problem)  # no sum of such terms can overflow
+
+    def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
+        branch.emit(part, branch.runtime, branch.recipe.kernel)
+        _add_measuring(branch, part, "inner")
+
+    budget.lower_blocks(program, problem, add_block, scratch=0)
+
+
+def _measuring_type(program: Program) -> DType:
+    return FLOAT64 if program.runtime.device.has_float64 else FLOAT32
+
+
+def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
+    """Replaces each distance that the product left in doubt."""
+    device = program.runtime.device
+    build = Builder(exact := _measuring_type(program), {})
+    value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
+    measured = replace(problem, accumulator=exact, epilogue=build.expression(value)[0])
+    program.launch(preparations(device).measuring(device, measured, Search(metric).measure))
+
+
+def _coarse(number: float) -> float:
+    """Rounded up to a power of the root of two. It is compiled in, so this keeps the kernels few."""
+    return float(2 ** (math.ceil(2 * math.log2(number)) / 2))
+
+
+def _segments(problem: Problem, count: int) -> Reduction:
+    """A segment that holds two of the best is measured whole, so its width balances that against the records."""
+    pairs = count * (count - 1) + 0.1  # or two are too close to tell apart
+    width = (_RECORD_COST * problem.n**2 / (pairs * max(problem.k, 8))) ** (1 / 3)
+    widest = min(power_of_two_above(int(0.7 * width) + 1), WIDEST_SEGMENT)
+    return Reduction("least_two", lowering.width_for(problem.n, widest))
+
+
+def _gains_by_centring(problem: Problem, search: Search) -> bool:
+    """Short rows are cheap to copy, and are often coordinates, which lie far from the origin."""
+    is_wide = min(problem.a.dtype.itemsize, problem.b.dtype.itemsize) >= 4
+    return search.measure == "euclidean" and is_wide and 0 < problem.k <= _SHORT_ROW and problem.m > _FEW_QUERIES
+
+
+def _gains_by_rounding(problem: Problem, device: Device) -> bool:
+    """x86 multiplies int16 twice as fast as float32. The rounding must be shared by many rows, and lose little."""
+    has_pairs = device.kind == "cpu" and device.architecture.startswith(("avx", "amx"))
+    is_single = FLOAT32 in (problem.a.dtype, problem.b.dtype)
+    return has_pairs and is_single and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
+
+
+def _gains_by_measuring(problem: Problem, search: Search, device: Device) -> bool:
+    """A lone query's one sum keeps up with memory, and a product would read y again for its squares."""
+    y, is_one_sum = problem.b, problem.m == 1 and search.measure != "cosine"
+    has_wide_rows = y.column_major and y.dtype.itemsize >= 4 and problem.k >= 2 * _SHORT_ROW
+    return device.kind == "cpu" and is_one_sum and has_wide_rows and not problem.operands
+
+
+def _sum_type(problem: Problem, real: DType) -> DType:
+    are_bytes = all(dtypes.is_exact(each.dtype) and each.dtype.itemsize == 1 for each in (problem.a, problem.b))
+    return dtypes.INT32 if are_bytes and problem.k * 255**2 < 2**31 else real
+
+
+def _ending_in(problem: Problem, function: Callable[..., Symbol]) -> Problem:
+    """With an epilogue of the product and of its operands, in their type."""
+    build = Builder(real := problem.operands[0].dtype, {})
+    product = build.cast(build.node("sum", problem.accumulator), real)
+    value = function(product, *(build.node("operand", real, detail=at) for at in range(len(problem.operands))))
+    return replace(problem, epilogue=build.expression(value)[0])
+
+
+def _spread(problem: Problem, x_row: Matrix, y_row: Matrix) -> tuple[Matrix, Matrix]:
+    """A value for each row of x, and one for each of y, as operands."""
+    return replace(x_row.transposed(), shape=problem.out.shape), replace(y_row, shape=problem.out.shape)
+
+
+def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_terms: bool = False) -> Problem:
+    """Gives a problem whose operands are x's terms and y's. It may have y's already, or y's squares."""
+    x = _add_map(program, term, _add_squares(program, problem.a, real, (), problem.batch_invariant))
+    y = _add_squares(program, problem.b.transposed(), real, problem.operands, problem.batch_invariant)
+    y = y if has_terms else _add_map(program, term, y)
+    return replace(problem, accumulator=_sum_type(problem, real), operands=_spread(problem, x, y))
+
+
+def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
+    """Gives a problem with no product, whose values are the measures. The threads share out the rows of y."""
+    device, values = program.runtime.device, program.workspace.matrix(FLOAT32, problem.out.shape, pitch=16)
+    # Minus infinity is in doubt for every metric.
+    _add_aside(program, rewrite.mapped(lambda unread: unread.build.apply("divide", -1.0, 0.0), values, values))
+    build = Builder(FLOAT64, {})
+    key = build.cast(build.apply("minimum", build.node("sum", FLOAT64), LARGEST_KEY), FLOAT32)
+    measured = replace(problem, out=values, accumulator=FLOAT64, epilogue=build.expression(key)[0])
+    program.launch(preparations(device).measuring(device, rewrite.transposed(measured), measure))
+    return rewrite.mapped(lambda value: value, values, values)
+
+
+def _add_rounding(program: Program, problem: Problem, term: Term) -> Problem:
+    """Gives one in int16, whose operands are the terms and then the units."""
+    sides = []
+    for rows, known in ((problem.a, ()), (problem.b.transposed(), problem.operands)):
+        squares = _add_squares(program, rows, FLOAT32, known)
+        terms, units = (_add_map(program, function, squares) for function in (term, metrics.unit_of))
+        divisors = replace(units.transposed(), shape=rows.shape)
+        sides.append((_add_map(program, operator.truediv, rows, divisors, dtype=dtypes.INT16), terms, units))
+    (x, y), terms_of_both, units_of_both = zip(*sides, strict=True)
+    operands = *_spread(problem, *terms_of_both), *_spread(problem, *units_of_both)
+    return replace(problem, a=x, b=y.transposed(), accumulator=dtypes.INT32, operands=operands)
+
+
+def _add_centring(program: Program, problem: Problem, real: DType) -> Problem:
+    """Moves the origin to the median of three rows of y, so that one outlier among them does no harm."""
+    y = problem.b.transposed()
+    samples = [y.window((0, 0, row, 0), (1, 1, 1, problem.k)) for row in (0, problem.n // 2, problem.n - 1)]
+    centre = _add_map(program, lambda *values: metrics.centre_of(real, *values), *samples, dtype=real)
+
+    def moved(rows: Matrix) -> Matrix:
+        origin = replace(centre, shape=rows.shape)
+        return _add_map(program, lambda value, at: value.build.cast(value, real) - at, rows, origin, dtype=real)
+
+    return replace(problem, a=moved(problem.a), b=moved(y).transposed(), operands=())
+
+
+def _add_squares(
+    program: Program, rows: Matrix, real: DType, known: Sequence[Matrix] = (), batch_invariant: bool = False
+) -> Matrix:
+    """Gives each row's sum of them, in one row."""
+    shape = (1, 1, 1, rows.shape[2])
+    if known and known[0].dtype == real:
+        return known[0].window((0, 0, 0, 0), shape)
+    squares = program.workspace.matrix(real, shape, pitch=16)
+    _add_aside(program, replace(rewrite.squares(rows, squares), batch_invariant=batch_invariant))
+    return squares
+
+
+def _add_map(program: Program, function: Callable[..., Symbol], *sources: Matrix, dtype: DType | None = None) -> Matrix:
+    target = program.workspace.matrix(dtype or sources[0].dtype, sources[0].shape, pitch=16)
+    _add_aside(program, rewrite.mapped(function, target, *sources))
+    return target
+
+
+def _add_aside(program: Program, problem: Problem) -> None:
+    """Its kernel is not the one that the plan shows."""
+    choice = program.choice
+    program.emit(problem, program.runtime)
+    program.choice = choice

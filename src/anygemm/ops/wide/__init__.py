@@ -1,0 +1,1 @@
+"""Lowerings that compute a product of wide types with narrower, quicker ones."""

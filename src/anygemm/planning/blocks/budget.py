@@ -1,0 +1,164 @@
+"""Keeps a problem within the memory that it may use, by finding blocks that fit."""
+
+import math
+from dataclasses import replace
+
+from anygemm.core.problem import COLUMNS, DEPTH, ROWS, Problem
+from anygemm.generators.family import Device, Workspace
+from anygemm.generators.gpu import GpuDevice
+from anygemm.planning.blocks.blocking import Blocking, BudgetError, Demand, plan_blocks
+from anygemm.planning.blocks.epilogues import narrowed
+from anygemm.planning.blocks.loop import BlockLowering, emit_blocks
+from anygemm.planning.blocks.movers import OVERLAPPING
+from anygemm.planning.blocks.sources import BlockSource, sources_of
+from anygemm.planning.choice import candidates
+from anygemm.planning.program import Program
+from anygemm.support import dtypes
+
+_DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
+_SCRATCH, _HOST_SCRATCH = 256 << 20, 16 << 20  # for the blocks of a reduced product, with no budget
+_FEW_ROWS = 256
+_WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
+_LAUNCH_SECONDS = 20e-6  # the host's time for one block
+
+
+def stream_blocks(program: Program, problem: Problem) -> None:
+    """For arrays on the host, whose blocks pass through buffers on the device."""
+    device = program.runtime.device
+    epilogue, operand_types = narrowed(problem, device.lacking)
+    sources = sources_of(problem, operand_types)
+    demand = replace(
+        _demand(problem, sources, device, whole_groups=(ROWS, COLUMNS, DEPTH)),
+        sums_in_result=dtypes.native(problem.out.dtype) == problem.accumulator,
+        overlaps=device.kind in OVERLAPPING,
+        most_work=_WATCHED_WORK * device.cores if program.progress and device.kind == "cpu" else math.inf,
+    )
+    budget = _budget(device, program.recipe.memory)
+    program.extend(_fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget)[0])
+
+
+def bound_workspace(program: Program, problem: Problem) -> None:
+    """For arrays on their GPU. The workspace shrinks with smaller blocks or a leaner kernel, whichever is faster."""
+    runtime, kernel, budget = program.runtime, program.recipe.kernel, program.recipe.memory or 0
+    (best := program.branch()).emit(problem, runtime, kernel)
+    if best.memory <= budget:
+        return program.extend(best)
+    options: list[tuple[float, Program]] = []
+    for choice in candidates(problem, runtime.device, kernel):
+        choice.family.emit(problem, choice.config, workspace := Workspace(0))
+        if sum(workspace.sizes) <= budget:
+            (leaner := program.branch()).emit(problem, runtime, choice.name)
+            options.append((choice.estimate, leaner))
+            break
+    sources = sources_of(problem, [operand.dtype for operand in problem.operands])
+    demand = _demand(problem, sources, runtime.device, whole_groups=(ROWS, DEPTH))
+    try:
+        blocked, blocking = _fitted(program, problem, sources, demand, Blocking(demand, demand.sizes).memory, budget)
+        assert blocked.choice
+        options.append((blocking.count * max(blocked.choice.estimate, _LAUNCH_SECONDS), blocked))
+    except BudgetError:
+        if not options:
+            raise
+    program.extend(min(options, key=lambda option: option[0])[1])
+
+
+def lower_blocks(
+    program: Program,
+    problem: Problem,
+    lower: BlockLowering,
+    scratch: float,
+    is_chained: bool = False,
+    most_columns: float = math.inf,
+) -> Blocking:
+    """For work that is more than a product, and needs K whole and `scratch` bytes for each sum of a block.
+
+    A row of blocks may be chained: each then takes over the result that the one before it left.
+    """
+    device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
+    has_panels = bool(problem.b.panels and not problem.b.coded)
+    in_place = is_at_home and (device.kind != "cpu" or memory is None or has_panels)
+    epilogue, operand_types = narrowed(problem, () if is_at_home else device.lacking)
+    sources = sources_of(problem, operand_types)
+    if not in_place:
+        room: float = _budget(device, memory)
+        budget = room
+    else:
+        room = min(memory or math.inf, _HOST_SCRATCH if device.kind == "cpu" else _SCRATCH)
+        budget = (memory or math.inf) - program.memory
+    fixes_order = problem.batch_invariant and is_chained
+    # Whole rows make the fewest records, so they are kept unless few of them fit.
+    has_whole_rows = in_place and memory is None and problem.n * min(problem.m, _FEW_ROWS) * scratch <= room
+    has_whole_rows = has_panels or fixes_order or (has_whole_rows and problem.n <= most_columns)
+    if has_whole_rows and budget == math.inf:
+        room = max(room, problem.n * scratch + 1)
+    demand = replace(
+        _demand(problem, sources, device, ()),
+        whole=(DEPTH, *[COLUMNS] * has_whole_rows),
+        overlaps=device.kind in OVERLAPPING and not in_place,
+        most_columns=most_columns,
+        scratch=max(scratch, 1e-3 * (memory is not None)),  # the terms of its rows and columns shrink with a block
+        in_place=in_place,
+        chain=COLUMNS if is_chained else DEPTH,
+    )
+    try:
+        branch, blocking = _fitted(
+            program, replace(problem, epilogue=epilogue), sources, demand, int(room), budget, lower
+        )
+    except BudgetError as error:
+        raise BudgetError(memory or int(room), error.least + program.memory * in_place) from None
+    program.extend(branch)
+    return blocking
+
+
+def slice_blocks(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
+    """For a lowering whose workspace is several times its matrices, which may be on the GPU or on the host."""
+    device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
+    assert isinstance(device, GpuDevice)
+    sources = sources_of(problem, [dtypes.native(operand.dtype) for operand in problem.operands])
+    demand = replace(
+        _demand(problem, sources, device, ()), whole=(DEPTH,), most_depth=most_depth, overlaps=not is_at_home
+    )
+    budget = _budget(device, memory or min(_DEFAULT_BUDGET, device.memory // 8))
+    branch, blocking = _fitted(program, problem, sources, demand, 2**62 if is_at_home else budget, budget, lower)
+    program.extend(branch)
+    return blocking
+
+
+def _fitted(
+    program: Program,
+    problem: Problem,
+    sources: list[BlockSource],
+    demand: Demand,
+    room: int,
+    budget: float,
+    lower: BlockLowering | None = None,
+) -> tuple[Program, Blocking]:
+    """A branch, and its blocks. They shrink from `room` until their kernels' workspace fits as well."""
+    least = None
+    while True:
+        try:
+            blocking = plan_blocks(demand, room)
+        except BudgetError as error:
+            raise BudgetError(int(min(budget, 2**62)), least or error.least) from None
+        emit_blocks(trial := program.branch(), problem, sources, blocking, lower)
+        if (least := trial.memory) <= budget:
+            return trial, blocking
+        room = int(blocking.memory * min(max(budget / least, 0.25), 0.9)) - 1
+
+
+def _budget(device: Device, memory: int | None) -> int:
+    if not isinstance(device, GpuDevice):
+        return memory or _DEFAULT_BUDGET
+    return min(memory, device.memory * 9 // 10) if memory else min(_DEFAULT_BUDGET, device.memory // 2)
+
+
+def _demand(problem: Problem, sources: list[BlockSource], device: Device, whole_groups: tuple[int, ...]) -> Demand:
+    """`whole_groups` are the axes that a grouped product is not cut along."""
+    return Demand(
+        sizes=problem.sizes,
+        parts=tuple(source.part for source in sources),
+        sum_size=problem.accumulator.itemsize,
+        whole=whole_groups if problem.groups else (DEPTH,) * bool(problem.batch_invariant or problem.b.coded),
+        reread_cost=0.25 if device.kind == "cpu" else 0.05,
+        most_buffer=getattr(device, "max_binding", None) or math.inf,
+    )

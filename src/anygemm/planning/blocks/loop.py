@@ -1,0 +1,141 @@
+"""Lowers a problem to a loop over its blocks. While one is multiplied, the next is sent and the last fetched."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from anygemm.core import rewrite
+from anygemm.core.problem import COLUMNS, DEPTH, Matrix, Problem
+from anygemm.ops.wide import narrowing
+from anygemm.planning.blocks.blocking import Block, Blocking
+from anygemm.planning.blocks.movers import LEAST_PIECE, OVERLAPPING, Mover
+from anygemm.planning.blocks.sources import RESULT, BlockSource
+from anygemm.planning.choice import choose
+from anygemm.planning.program import Program
+from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
+from anygemm.runtimes.runtime import Address, shifted
+
+# Adds the steps of one kind of block to a program. The last argument is the distance between blocks along N.
+BlockLowering = Callable[[Program, Problem, Block, int], None]
+
+
+def emit_blocks(
+    program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking, lower: BlockLowering | None
+) -> None:
+    """Adds the buffers and the steps to an empty program. With no `lower`, a block is a part of the product."""
+    device, is_remote = program.runtime.device, program.runtime is not program.home
+    blocks = _Blocks(program, problem, sources, blocking, lower)
+    bodies = [[*sends.values(), *work] for sends, work in blocks.kinds.values()]
+    needs_loop = blocking.count > 1 or program.progress
+    program.steps += [Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0]
+    if any(blocks.buffers):
+        program.steps.append(Wait(blocks.buffers[RESULT]))
+        is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
+        program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
+
+    if lower and blocking.count == 1 and not is_remote:
+        return
+    outer, inner, m, n, k = blocking.shape
+    parts = f", K in {blocking.counts[DEPTH]} parts summed in {problem.accumulator}" * (blocking.counts[DEPTH] > 1)
+    program.notes.append(f"blocks: {blocking.count} of {outer * inner} x {m}x{n}x{k}{parts}")
+    if is_remote:
+        program.notes.append(f"copies: {blocking.traffic} bytes to and from {device}, which holds {program.memory}")
+
+
+class _Blocks:
+    """Steps are made once for each kind of block, at the origin and in first buffers. A turn moves their addresses."""
+
+    def __init__(
+        self,
+        program: Program,
+        problem: Problem,
+        sources: Sequence[BlockSource],
+        blocking: Blocking,
+        lower: BlockLowering | None,
+    ) -> None:
+        self._lower = lower
+        self._program, self._problem, self._sources, self._blocking = program, problem, sources, blocking
+        self.buffers: list[list[int]] = []  # the slots of none, one or two for each source
+        for source, matrix in zip(sources, self._window(blocking.shape).arrays, strict=True):
+            size, (start, end) = source.part.size(blocking.shape), matrix.span
+            # The CPU gathers scattered blocks. In a file, the pages read ahead of them would overflow the budget.
+            travels = program.runtime is not program.home or (program.home.device.kind == "cpu" and end - start > size)
+            travels &= not blocking.demand.in_place
+            self.buffers.append([program.reserve(size) for _ in range(blocking.buffers(source.part) * travels)])
+        is_in_result = blocking.demand.sums_in_result and self.buffers[RESULT]
+        self._sums = program.reserve(blocking.sums_size) if blocking.sums_size and not is_in_result else None
+
+        blocks = {block.kind: block for block in blocking.kinds()}
+        branches = [program.branch() for _ in blocks]
+        self.kinds = {kind: self._steps(blocks[kind], branch) for kind, branch in zip(blocks, branches, strict=True)}
+        for sizes in itertools.zip_longest(*(branch.workspace.sizes for branch in branches), fillvalue=0):
+            program.reserve(max(sizes))  # the kernels take turns in one workspace
+        program.choice = branches[0].choice
+        program.notes += branches[0].notes
+
+    def _window(self, shape: tuple[int, ...]) -> Problem:
+        hops = [side * (count > 1) for side, count in zip(self._blocking.shape, self._blocking.counts, strict=True)]
+        return rewrite.moving_window(self._problem, shape, tuple(hops))
+
+    def _steps(self, block: Block, branch: Program) -> tuple[dict[int, Transfer], list[Step]]:
+        """The transfers that send each source's part of a block, and the steps that follow those."""
+        window = self._window(block.shape)
+        transfers, arrays = {}, list(window.arrays)
+        for number, (source, slots) in enumerate(zip(self._sources, self.buffers, strict=True)):
+            if slots:
+                host, arrays[number] = source.buffered(arrays[number], slots[0])
+                if 0 not in host.shape:
+                    transfers[number] = Transfer(host, slots[0], source.dtype, is_fetch=number == RESULT)
+        if groups := arrays[1].groups:
+            arrays[1] = replace(arrays[1], groups=replace(groups, ends=arrays.pop()))
+        part = window.with_matrices(*arrays, is_gram=window.is_gram)
+        if self._blocking.demand.chain == DEPTH:
+            sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
+            part = rewrite.chained(part, sums, block.is_first, block.is_last)
+        if self._lower:
+            self._lower(branch, part, block, self._blocking.shape[COLUMNS])
+        else:
+            narrowing.add(branch, part, choose(part, branch.runtime.device, branch.recipe.kernel))
+        if not any(self.buffers):
+            return {}, branch.steps
+        work = [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, Wait(for_launches=True)]
+        if (fetch := transfers.pop(RESULT, None)) and block.is_last:
+            work.append(fetch)
+        return transfers, work
+
+    def turns(self, addresses: list[Address]) -> Iterator[Turn]:
+        sources, result = self._sources, self._sources[RESULT]
+        # For each source that has buffers, the one filled last comes first.
+        buffers = {number: [addresses[slot] for slot in slots] for number, slots in enumerate(self.buffers) if slots}
+        doubled = [number for number in buffers if len(buffers[number]) > 1]
+        held: dict[int, list[int]] = {}
+
+        def moved_to(block: Block, numbers: Iterable[int]) -> list[Address]:
+            moved = list(addresses)
+            for number in numbers:
+                source = sources[number]
+                moved[source.slot] = shifted(addresses[source.slot], source.offset(block))
+                if number in buffers:
+                    moved[self.buffers[number][0]] = buffers[number][0]
+            return moved
+
+        def sends(block: Block, numbers: Iterable[int]) -> Iterator[Turn]:
+            transfers = self.kinds[block.kind][0]
+            for number in numbers:
+                if held.get(number) != (start := sources[number].start(block)):
+                    held[number] = start
+                    buffers[number].reverse()
+                    if number in transfers:
+                        yield [transfers[number]], moved_to(block, [number])
+
+        for block, following in itertools.pairwise(itertools.chain(self._blocking, [None])):
+            assert block
+            yield from sends(block, buffers)
+            moved = moved_to(block, range(len(sources)))
+            if following:
+                yield from sends(following, doubled)
+            yield self.kinds[block.kind][1], moved
+            if progress := self._program.progress:
+                band = self._blocking.first_of_band(block)
+                progress(math.prod(block.shape), addresses[result.slot] + result.offset(band))

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of products: element types, sizes, errors, files, and safety across `fork`."""

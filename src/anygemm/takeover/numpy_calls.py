@@ -1,0 +1,220 @@
+"""Decides who runs one of NumPy's calls, and runs it so that the result is what NumPy's would have been.
+
+NumPy's rules for types, layouts and errors are not copied here. It is given a miniature of the call, and shows them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.api import contractions, products
+from anygemm.core.subscripts import from_lists, in_letters, of_tensordot, parse
+from anygemm.core.views import Shape
+from anygemm.ops.matmul import in_numpy
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.takeover import rules
+from anygemm.takeover.ranges import Reach, is_finite
+from anygemm.takeover.rules import Extent
+from anygemm.takeover.tally import Ruling
+
+FUNCTIONS: dict[str, Any] = {
+    "matmul": in_numpy.MATMUL,
+    "dot": np._core.multiarray.dot,  # type: ignore[attr-defined]
+    "inner": np._core.multiarray.inner,  # type: ignore[attr-defined]
+    "einsum": in_numpy.EINSUM,
+}
+_KEYWORDS = {"dtype", "optimize", "order", "casting", "subok"}
+_BUILT_IN = {dtype for dtype in dtypes.ALL if dtype.isbuiltin == 1}
+_ERRORS = (ValueError, TypeError)
+_INTERMEDIATE_BYTES = 12 << 20  # NumPy's plain loop has no intermediates, so an einsum keeps ours small by blocks
+
+
+class Call(NamedTuple):
+    name: str
+    subscripts: Any  # of an einsum
+    operands: Sequence[Any]
+    out: Any
+    keywords: dict[str, Any]
+
+    @classmethod
+    def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> "Call":
+        """`keywords` loses its `out`."""
+        out = keywords.pop("out", None)
+        if name == "einsum" and arguments:
+            is_spelled = type(arguments[0]) is str
+            subscripts, operands = (arguments[0], arguments[1:]) if is_spelled else _numbered(arguments)
+            return cls(name, subscripts, operands, out, keywords)
+        if len(arguments) == 3 and out is None and name != "inner":
+            *arguments, out = arguments
+        return cls(name, None, arguments, out, keywords)
+
+    @property
+    def optimises(self) -> bool:
+        return self.keywords.get("optimize", False) is not False
+
+    @property
+    def signals(self) -> bool:
+        """Whether NumPy would signal floating-point errors. The plain loop of its `einsum` never does."""
+        return self.name != "einsum" or self.optimises
+
+    def by_numpy(self, operands: Sequence[Any], **keywords: Any) -> Any:
+        first = () if self.subscripts is None else (self.subscripts,)
+        return FUNCTIONS[self.name](*first, *operands, **self.keywords | keywords)
+
+
+def _numbered(arguments: Sequence[Any]) -> tuple[str | None, Sequence[Any]]:
+    try:
+        subscripts, operands = from_lists(arguments)
+        return in_letters(subscripts), operands
+    except _ERRORS:
+        return None, ()
+
+
+class Result(NamedTuple):
+    """As NumPy would make it."""
+
+    dtype: DType
+    stored_shape: Shape  # in the order of memory
+    axes: Sequence[int] | None  # which transpose that into the result
+    is_scalar: bool
+    terms: int  # in each of its sums
+    is_reordered: bool  # we would sum before the last multiplication, in an order of our own
+
+    def new(self) -> Any:
+        stored = np.empty(self.stored_shape, self.dtype)
+        return stored if self.axes is None else stored.transpose(self.axes)
+
+
+def decide(call: Call) -> tuple[Ruling, Result | None]:
+    """It depends on no more than the gate's ticket holds, unless the call is an einsum with lists."""
+    if not call.operands or any(type(each) is not np.ndarray for each in (*call.operands, *_given(call.out))):
+        return Ruling(False, "not all plain arrays"), None
+    if not _BUILT_IN.issuperset(each.dtype for each in call.operands) or not _KEYWORDS.issuperset(call.keywords):
+        return rules.UNUSUAL, None
+    dtype, order = call.keywords.get("dtype"), call.keywords.get("order", "K")
+    if not isinstance(dtype, (type, str, np.dtype, type(None))) or order not in ("K", "C", "F"):
+        return rules.UNUSUAL, None
+    try:
+        ruling = _by_rule(call)
+        result = _foreseen(call) if ruling.is_taken else None
+    except _ERRORS:
+        return rules.UNUSUAL, None
+    return (ruling, result) if result or not ruling.is_taken else (rules.UNUSUAL, None)
+
+
+def _given(out: Any) -> tuple[Any, ...]:
+    return () if out is None else (out,)
+
+
+def _by_rule(call: Call) -> Ruling:
+    shapes, asked = [each.shape for each in call.operands], call.keywords.get("dtype")
+    dtype = np.result_type(*call.operands) if asked is None else np.dtype(asked)
+    if dtype not in _BUILT_IN:
+        return rules.UNUSUAL
+    if not all(each.size for each in call.operands):
+        return rules.TOO_SMALL
+    if call.optimises and any(each.dtype != dtype for each in call.operands):
+        return rules.MIXED_TYPES
+    if call.name == "einsum":
+        return rules.numpy_einsum(parse(call.subscripts, shapes), shapes, dtype, call.optimises)
+    a, b = shapes
+    if not (a and b):
+        return rules.TOO_SMALL
+    if call.name != "matmul":
+        extent = Extent(1, math.prod(a[:-1]), math.prod(b) // a[-1], a[-1])
+        return rules.numpy_dot(extent, dtype, max(len(a), len(b)))
+    count = math.prod(np.broadcast_shapes(a[:-2], b[:-2]))
+    extent = Extent(count, math.prod(a[-2:-1]), b[-1] if len(b) > 1 else 1, a[-1])
+    return rules.numpy_matmul(extent, dtype, has_one_b=math.prod(b[:-2]) == 1)
+
+
+def _foreseen(call: Call) -> Result | None:
+    """The miniature keeps the strides, and which sizes are 1, equal or larger."""
+    sizes = sorted({0, 1}.union(*(each.shape for each in call.operands)))
+    miniatures = [each[(*(slice(sizes.index(size)) for size in each.shape), ...)] for each in call.operands]
+    fixed = {}
+    if call.optimises:
+        fixed["optimize"] = np.einsum_path(call.subscripts, *call.operands, optimize=call.keywords["optimize"])[0]
+    with np.errstate(all="ignore"):
+        model = call.by_numpy(miniatures, **fixed)
+    if not all(np.can_cast(each.dtype, model.dtype) for each in call.operands):
+        return None
+    shape, out = tuple(sizes[size] for size in model.shape), call.out
+    if out is not None and not (out.dtype == model.dtype and out.shape == shape and out.flags.c_contiguous):
+        return None
+    order = sorted(range(model.ndim), key=lambda axis: (-model.strides[axis], shape[axis] == 1))
+    axes = None if order == sorted(order) else [order.index(axis) for axis in range(model.ndim)]
+    return Result(model.dtype, tuple(shape[axis] for axis in order), axes, isinstance(model, np.generic), *_sums(call))
+
+
+def _sums(call: Call) -> tuple[int, bool]:
+    """The number of terms in each of the call's sums, and whether we would reorder them."""
+    if call.name != "einsum":
+        return call.operands[0].shape[-1], False
+    terms, output, sizes = parse(call.subscripts, [each.shape for each in call.operands])
+    summed = [index for index in sizes if index not in output]
+    is_reordered = len(terms) > 2 or any(index not in term for index in summed for term in terms)
+    return math.prod(sizes[index] for index in summed), is_reordered
+
+
+def multiply(call: Call, result: Result) -> tuple[Any, Ruling | None]:
+    """The product. If the call has to go to NumPy after all, there is none, and a ruling says why."""
+    if call.out is not None and any(np.may_share_memory(call.out, each) for each in call.operands):
+        return None, rules.UNUSUAL
+    if call.signals and np.geterr()["under"] != "ignore":  # no result shows an underflow
+        return None, rules.UNUSUAL
+    try:
+        if result.is_reordered and _order_matters(call, result):
+            return None, rules.EXTREME_VALUES
+        out = result.new() if call.out is None else call.out
+        _MULTIPLIERS[call.name](call, out)
+        if call.signals and not is_finite(out) and _may_signal(call, result, out):
+            return None, rules.REPEATED
+    except (*_ERRORS, MemoryError):
+        return None, rules.UNUSUAL
+    return out[()] if result.is_scalar and call.out is None else out, None
+
+
+def _order_matters(call: Call, result: Result) -> bool:
+    """Whether one order of the products might overflow or underflow where another does not."""
+    if dtypes.is_exact(result.dtype):
+        return False
+    # Our intermediates, and the terms of NumPy's plain loop, are never narrower than float32.
+    dtype = result.dtype if call.optimises else dtypes.working(result.dtype)
+    reach = Reach.of(call.operands, result.dtype)
+    return reach.may_overflow(dtype, result.terms) or reach.may_underflow(dtype)
+
+
+def _may_signal(call: Call, result: Result, out: Any) -> bool:
+    """For a result that is not finite. NumPy signals nothing if that is only because an operand holds a quiet NaN."""
+    if (modes := np.geterr())["over"] == modes["invalid"] == "ignore":
+        return False
+    if np.isinf(out).any():
+        return True
+    return Reach.of(call.operands, out.dtype).may_overflow(dtypes.working(out.dtype), result.terms)
+
+
+def _einsum(call: Call, out: Any) -> None:
+    limit = _INTERMEDIATE_BYTES // dtypes.working(out.dtype).itemsize
+    if call.optimises:  # NumPy then allows itself intermediates as large as its largest array
+        limit = max(limit, out.size, *(each.size for each in call.operands))
+    contractions.einsum(call.subscripts, *call.operands, out=out, optimize=("auto", limit))
+
+
+def _inner(call: Call, out: Any) -> None:
+    a, b = call.operands
+    if b.ndim <= 2:
+        products.matmul(a, b.T, out)
+    else:
+        contractions.einsum(of_tensordot(a.shape, b.shape, (-1, -1)), a, b, out=out)
+
+
+_MULTIPLIERS: dict[str, Callable[[Call, Any], Any]] = {
+    "matmul": lambda call, out: products.matmul(call.operands[0], call.operands[1], out),
+    "dot": lambda call, out: contractions.dot(call.operands[0], call.operands[1], out),
+    "inner": _inner,
+    "einsum": _einsum,
+}

@@ -1,0 +1,58 @@
+"""Tells from the magnitudes in NumPy's operands whether a product can leave the range of its type.
+
+Within that range, the order of the multiplications changes only their rounding, and NumPy signals no error.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+
+_ELEMENTS_AT_ONCE = 1 << 15  # so that the temporaries stay in L2
+
+
+class Reach(NamedTuple):
+    """Bounds on every product of one element from each of some of the operands, in logarithms to the base 2."""
+
+    least: float  # of those that are not 0
+    most: float  # infinite if an operand holds infinity or a signalling NaN. A quiet NaN does not count.
+
+    @classmethod
+    def of(cls, operands: Sequence[Any], dtype: DType) -> "Reach":
+        """`dtype` is the float or complex type in which they are multiplied."""
+        extremes = [_extremes(operand, dtypes.working(dtype)) for operand in operands]
+        return cls(*(sum(map(math.log2, side)) for side in zip(*extremes, strict=True)))
+
+    def may_overflow(self, dtype: DType, terms: int) -> bool:
+        """Whether a sum of `terms` products might overflow."""
+        return self.most + math.log2(terms) >= np.finfo(dtype).maxexp - 1
+
+    def may_underflow(self, dtype: DType) -> bool:
+        return self.least < np.finfo(dtype).minexp
+
+
+def _extremes(array: Any, dtype: DType) -> tuple[float, float]:
+    """The least magnitude that is not 0, and the largest. Both start from 1."""
+    least, most, flags = 1.0, 1.0, ["external_loop", "buffered", "zerosize_ok"]
+    try:
+        with np.errstate(all="ignore", invalid="raise"):
+            for chunk in np.nditer(array, flags, op_dtypes=[dtype], buffersize=_ELEMENTS_AT_ONCE):  # type: ignore[arg-type]
+                sizes = np.abs(chunk * 1)  # the multiplication finds a signalling NaN
+                most = max(most, float(np.fmax.reduce(sizes, initial=1)))
+                sizes[sizes == 0] = 1
+                least = min(least, float(np.fmin.reduce(sizes, initial=1)))
+    except FloatingPointError:
+        return least, math.inf
+    return least, most
+
+
+def is_finite(array: Any) -> bool:
+    if dtypes.is_exact(array.dtype):
+        return True
+    if array.dtype == dtypes.FLOAT16:  # NumPy has no vector code for it, so the bits are compared with infinity's
+        return array.view(np.int16).max(initial=0) < 0x7C00 and array.view(np.uint16).max(initial=0) < 0xFC00
+    return bool(np.isfinite(array).all())

@@ -1,0 +1,22 @@
+"""Imports all that a product on the CPU may need, before any call is taken.
+
+A library's own product imports nothing. It runs where an import would fail: with no file descriptor to spare, or after
+the program has put modules of its own ahead of the standard ones.
+"""
+
+import opt_einsum  # noqa: F401
+
+from anygemm.call import precompile  # noqa: F401
+from anygemm.generators.cpu.families import unplanned  # noqa: F401
+from anygemm.generators.registry import families, preparations
+from anygemm.runtimes.cpu.llvm import entered, require_executable_memory
+from anygemm.runtimes.cpu.native import call  # noqa: F401
+from anygemm.runtimes.registry import runtime_for
+
+
+def prepare() -> None:
+    """Raises UnavailableError if this process cannot run generated code."""
+    entered(require_executable_memory)
+    device = runtime_for("cpu").device
+    families(device)
+    preparations(device)

@@ -1,0 +1,118 @@
+"""Who runs a call. Its operands and the hardware decide, and never a timing, so that a program repeats its bits.
+
+A call is taken where the library has no tuned kernel, and the call is long enough to repay our way in: some
+microseconds for a small product, and a plan for any other. `benchmarks/takeover.py` times calls on each side of these.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anygemm.core.subscripts import Equation
+from anygemm.core.views import Shape
+from anygemm.generators.cpu.loops import small
+from anygemm.runtimes.registry import runtime_for
+from anygemm.support import dtypes
+from anygemm.support.dtypes import DType
+from anygemm.takeover.tally import Ruling
+
+TOO_SMALL = Ruling(False, "too small to gain")
+TUNED = Ruling(False, "its own kernel is as fast")
+UNUSUAL = Ruling(False, "unusual arguments")
+MIXED_TYPES = Ruling(False, "its intermediates have types of their own")
+EXTREME_VALUES = Ruling(False, "another order might overflow or underflow")
+REPEATED = Ruling(True, "not finite, so NumPy repeats it for its warnings")
+REFUSED_TYPE = Ruling(True, "PyTorch refuses the type")
+_SLOW_TYPE = Ruling(True, "no fast kernel for the type")
+_TINY_MATRICES = Ruling(True, "many tiny matrices")
+
+_BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
+_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
+_WORK_FOR_A_PLAN = 1 << 19  # multiply-adds, in a library's plain loop
+_WORK_FOR_A_CONTRACTION = 1 << 22
+
+
+class Extent(NamedTuple):
+    matrices: int
+    m: int
+    n: int
+    k: int
+
+    @property
+    def work(self) -> int:
+        return math.prod(self)
+
+    def repays(self, least_work: int) -> bool:
+        """`least_work` is that of a product which needs no plan."""
+        return self.work >= (least_work if small.is_small(*self) else max(least_work, _WORK_FOR_A_PLAN))
+
+    def has_tiny_matrices(self, least_count: int) -> bool:
+        return self.matrices >= least_count and max(self.m, self.n, self.k) <= 16 and self.k > 1
+
+
+def _if(is_large: bool, ruling: Ruling) -> Ruling:
+    return ruling if is_large else TOO_SMALL
+
+
+def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
+    if dtype == dtypes.BOOL:  # NumPy stops at the first true term, which beats reading a long operand for a few sums
+        return _if(min(extent.m, extent.n) >= 16 and extent.repays(1 << 18), _SLOW_TYPE)
+    if dtype not in _BLAS_TYPES:
+        return _if(extent.repays(1 << 14) or extent.has_tiny_matrices(512), _SLOW_TYPE)
+    if extent.has_tiny_matrices(512):
+        return _TINY_MATRICES
+    if has_one_b and extent.matrices >= 16 and extent.m <= 8 and extent.n >= 16:
+        return _if(extent.work >= 1 << 23, Ruling(True, "a batch that folds into one product"))
+    return _if(extent.work >= 1 << 14, TUNED)
+
+
+def numpy_dot(extent: Extent, dtype: DType, dimensions: int) -> Ruling:
+    """Also for `inner`."""
+    if dimensions <= 2 or dtype == dtypes.BOOL:
+        return numpy_matmul(extent, dtype, False)
+    if dtype in _BLAS_TYPES and min(extent.m, extent.n) < 4 and extent.k > 32:
+        return TUNED  # memory sets the pace
+    return _if(extent.work >= _WORK_FOR_A_CONTRACTION, Ruling(True, "NumPy sums each element alone"))
+
+
+def numpy_einsum(equation: Equation, shapes: Sequence[Shape], dtype: DType, optimises: bool) -> Ruling:
+    arrays, work = (*shapes, equation.shape), math.prod(equation.sizes.values())
+    if len(shapes) < 2 or work < 2 * math.prod(equation.shape):
+        return Ruling(False, "not a product")
+    if optimises:
+        copies_much = any(len(shape) >= 4 and math.prod(shape) >= 1 << 20 for shape in arrays)
+        return Ruling(True, "NumPy permutes large arrays") if copies_much else TUNED
+    has_short_loops = work <= 8 * math.prod(equation.shape)  # each costs several multiply-adds to start
+    if len(shapes) > 2 and dtype != dtypes.FLOAT16 and work < 4 * max(map(math.prod, arrays)):
+        return TUNED  # its one pass beats ours through an intermediate
+    return _if(work * (4 if has_short_loops else 1) >= _WORK_FOR_A_CONTRACTION, Ruling(True, "a plain loop in NumPy"))
+
+
+def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
+    if extent.has_tiny_matrices(1024) and (dtype not in _BLAS_TYPES or extent.m * extent.n * extent.k <= 512):
+        return _TINY_MATRICES
+    if not extent.repays(1 << 15):
+        return TOO_SMALL
+    if dtypes.is_exact(dtype):
+        return _if(extent.repays(1 << (15 if dtype.itemsize == 8 else 18)), _SLOW_TYPE)
+    cpu: Any = runtime_for("cpu").device
+    if dtype in _HALVES:
+        return TUNED if cpu.isa.has("amx-bf16") else _SLOW_TYPE
+    is_thin, is_large = extent.m <= 4 and extent.n * extent.k >= 1 << 18, extent.work >= extent.matrices << 22
+    if "AMD" in cpu.name and (is_thin or (is_large and (dtype == dtypes.FLOAT32 or cpu.isa.vector_bytes == 64))):
+        return Ruling(True, "MKL is not tuned for this CPU")
+    return TUNED
+
+
+def torch_cuda(extent: Extent, dtype: DType, is_aligned: bool, is_gram: bool, is_tf32: bool, capability: int) -> Ruling:
+    """`is_aligned`: whether the rows or columns of all three matrices are a multiple of 16 bytes apart."""
+    if extent.has_tiny_matrices(1 << 15) and extent.m * extent.n * extent.k <= 512:
+        return _TINY_MATRICES
+    if capability != 90 or not (dtype in _HALVES or is_tf32):  # only Hopper's tensor cores have been timed
+        return TUNED
+    if not is_aligned and extent.work:
+        is_large = extent.work >= 1 << 32 or extent.work // min(extent.m, extent.n, extent.k) >= 1 << 24
+        return _if(is_large and min(extent[1:]) >= 32, Ruling(True, "cuBLAS is slow on unaligned rows"))
+    if is_gram and extent.m >= 4096 and extent.k >= 1024:
+        return Ruling(True, "the result is symmetric")
+    return TUNED

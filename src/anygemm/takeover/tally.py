@@ -1,0 +1,93 @@
+"""Counts and times the calls, by shape and type, and sets them out as a table."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygemm.core.views import Shape
+
+MOST_ACCOUNTS = 1024  # then further shapes share accounts
+_MOST_SHOWN = 30
+
+
+class Ruling(NamedTuple):
+    is_taken: bool
+    reason: str
+
+
+class Heading(NamedTuple):
+    library: str
+    function: str
+    operands: tuple[tuple[object, Shape], ...]  # a type and a shape for each; none for "other shapes"
+    ruling: Ruling
+
+
+@dataclass(slots=True)
+class Account:
+    calls: int = 0
+    seconds: float = 0
+    # For calls that are only queued: gives the seconds that one of them took on its device.
+    sample: Callable[[], float] | None = None
+
+
+class Count(NamedTuple):
+    calls: int = 0
+    seconds: float = 0
+
+
+accounts: dict[Heading, Account] = {}
+
+
+def account_for(heading: Heading) -> Account:
+    is_listed = heading in accounts or len(accounts) < MOST_ACCOUNTS
+    return accounts.setdefault(heading if is_listed else heading._replace(operands=()), Account())
+
+
+class Reading(NamedTuple):
+    """The tally at one moment."""
+
+    counts: dict[Heading, Count]
+    samples: dict[Heading, Callable[[], float]]
+
+    @classmethod
+    def now(cls) -> "Reading":
+        found = list(accounts.items())
+        counts = {heading: Count(account.calls, account.seconds) for heading, account in found}
+        return cls(counts, {heading: account.sample for heading, account in found if account.sample})
+
+    def since(self, start: "Reading") -> "Reading":
+        pairs = ((heading, now, start.counts.get(heading, Count())) for heading, now in self.counts.items())
+        counts = {heading: Count(now.calls - then.calls, now.seconds - then.seconds) for heading, now, then in pairs}
+        return Reading({heading: count for heading, count in counts.items() if count.calls}, self.samples)
+
+    def calls(self, is_taken: bool) -> int:
+        return sum(count.calls for heading, count in self.counts.items() if heading.ruling.is_taken == is_taken)
+
+    def table(self) -> str:
+        """The costliest first."""
+        seconds = {
+            heading: self.samples[heading]() * count.calls if heading in self.samples else count.seconds
+            for heading, count in self.counts.items()
+        }
+        order = sorted(seconds, key=seconds.__getitem__, reverse=True)
+
+        def totals(headings: Iterable[Heading]) -> tuple[str, str]:
+            pairs = [(self.counts[heading].calls, seconds[heading]) for heading in headings]
+            return f"{sum(calls for calls, _ in pairs):,}", f"{1e3 * sum(time for _, time in pairs):,.1f}"
+
+        lines = [("calls", "ms", "run by", "product", "why")]
+        for heading in order[:_MOST_SHOWN]:
+            runner = "anygemm" if heading.ruling.is_taken else heading.library
+            lines.append((*totals([heading]), runner, _spelled(heading), heading.ruling.reason))
+        if rest := order[_MOST_SHOWN:]:
+            lines.append((*totals(rest), "", f"{len(rest):,} more kinds", ""))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        body = ["  ".join(map("{:{}{}}".format, line, ">><<<", widths)).rstrip() for line in lines]
+        ours, theirs = (totals(each for each in order if each.ruling.is_taken == side) for side in (True, False))
+        summary = "anygemm took {} calls ({} ms) and left {} ({} ms)".format(*ours, *theirs)
+        return "\n".join([summary, *(body if order else [])])
+
+
+def _spelled(heading: Heading) -> str:
+    operands = [f"{str(dtype).removeprefix('torch.')}{list(shape)}" for dtype, shape in heading.operands]
+    return f"{heading.library}.{heading.function} {' '.join(operands) or 'of other shapes'}"

@@ -1,0 +1,145 @@
+"""Replaces the kernels of PyTorch's four products. Autograd, autocast and every other operator sit above those."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anygemm.call.cache import remember
+from anygemm.frameworks.torch.autograd import require_supported_torch
+from anygemm.runtimes.cpu.pool import for_ever
+from anygemm.takeover import rules, tally, torch_calls
+from anygemm.takeover.tally import Account, Heading
+
+_OPERATORS = ("mm", "addmm", "bmm", "baddbmm")
+_LONG_WORK = 1 << 21  # a longer product on the CPU lets other threads run meanwhile
+_PROBE = Heading("torch", "mm", (), rules.TOO_SMALL)
+
+
+class _Decision(NamedTuple):
+    heading: Heading
+    account: Account
+    is_taken: bool
+    is_long: bool
+
+
+_decisions: dict[Hashable, _Decision] = {}
+_libraries: list[Any] = []
+
+
+def _new_decision(key: Hashable, name: str, tensors: tuple[Tensor, ...]) -> _Decision:
+    ruling, work = torch_calls.decide(name, tensors)
+    operands = tuple((each.dtype, tuple(each.shape)) for each in tensors[-2:])
+    heading = Heading("torch", f"{name} on CUDA" if tensors[-1].is_cuda else name, operands, ruling)
+    remember(
+        _decisions, key, found := _Decision(heading, tally.account_for(heading), ruling.is_taken, work > _LONG_WORK)
+    )
+    return found
+
+
+def _cpu_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    function = getattr(torch, name)
+
+    def kernel(*tensors: Tensor, **factors: Any) -> Tensor:
+        a, b = tensors[-2:]
+        key = name, a.shape, b.shape, a.dtype
+        heading, account, is_taken, is_long = _decisions.get(key) or _new_decision(key, name, tensors)
+        start = perf_counter()
+        if not is_taken or (result := torch_calls.multiply(tensors, **factors)) is None:
+            account = tally.account_for(heading._replace(ruling=rules.UNUSUAL)) if is_taken else account
+            # `own` would hold the GIL. The form with `out` is the same kernel, and is not replaced.
+            if is_long and threading.active_count() > 1 and torch_calls.are_usual(tensors):
+                result = function(*tensors, **factors, out=a.new_empty(0))
+            else:
+                result = own(*tensors, **factors)
+        account.calls += 1
+        account.seconds += perf_counter() - start
+        return result
+
+    return kernel
+
+
+def _cuda_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def kernel(*tensors: Tensor, **factors: Any) -> Tensor:
+        a, b = tensors[-2:]
+        key = name, a.shape, b.shape, a.dtype, a.stride(), b.stride(), *torch_calls.circumstances(a, b)
+        heading, account, is_taken, _ = _decisions.get(key) or _new_decision(key, name, tensors)
+        is_timed = (
+            account.calls & (account.calls - 1) == 0 and a.is_cuda and not torch.cuda.is_current_stream_capturing()
+        )
+        start = _event(a) if is_timed else None
+        if not is_taken or (result := torch_calls.multiply(tensors, **factors)) is None:
+            account = tally.account_for(heading._replace(ruling=rules.UNUSUAL)) if is_taken else account
+            result = own(*tensors, **factors)
+        account.calls += 1
+        if start:
+            account.sample = functools.partial(_seconds_between, start, _event(a))
+        return result
+
+    return kernel
+
+
+def _at_any_depth(kernel: Callable[..., Tensor], own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch's own kernel needs no frames of Python, so a RecursionError in ours is not the program's."""
+
+    def guarded(*tensors: Tensor, **factors: Any) -> Tensor:
+        try:
+            return kernel(*tensors, **factors)
+        except RecursionError:
+            return own(*tensors, **factors)
+
+    return guarded
+
+
+def _event(tensor: Tensor) -> Any:
+    return torch.cuda.current_stream(tensor.device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def _hide_from_the_compiler(function: Callable[..., Any]) -> None:
+    """It would trace a kernel that runs between its graphs. `torch.compiler.disable` takes a second to import."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
+def install() -> bool:
+    """Returns whether the calls now come here."""
+    require_supported_torch()
+    _decisions.clear()
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    makers = {"CPU": _cpu_kernel, "CUDA": _cuda_kernel} if torch.version.cuda else {"CPU": _cpu_kernel}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for device, make in makers.items():
+            keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))
+            for name in _OPERATORS:
+                own = functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
+                kernel = _at_any_depth(make(name, own), own)
+                _hide_from_the_compiler(kernel)
+                # An earlier install that Ctrl-C cut short may have left PyTorch's record of a kernel behind.
+                library.impl(name, kernel, device, allow_override=True)
+                # Another thread may be inside it, waiting for the GIL, when it is taken away.
+                for_ever(torch.library.get_kernel(f"aten::{name}", device))
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        three = torch.full((1, 1), 3, dtype=torch.int32, device="cpu")
+        _decisions[key := ("mm", three.shape, three.shape, three.dtype)] = probe = _Decision(
+            _PROBE, Account(), False, False
+        )
+        is_right = torch.mm(three, three).item() == 9
+    del _decisions[key]
+    return is_right and probe.account.calls > 0
+
+
+def uninstall() -> None:
+    while _libraries:
+        _libraries[-1]._destroy()
+        _libraries.pop()  # only now, so that a second try can finish what Ctrl-C cut short

@@ -1,0 +1,81 @@
+"""The operators on quantised weights, which PyTorch sees as a tensor of bytes and a header that describes them.
+
+A compiler cannot look inside a `Quantized`, and a tensor on the meta device has no bytes, so both go through these.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygemm.ops.matmul.torch.linear import run_linear
+from anygemm.ops.quantised import weights
+from anygemm.ops.quantised.weights import Quantized
+
+
+def readable(content: Tensor, header: Sequence[int]) -> Quantized:
+    """The kernels need aligned bytes, which those of a mapped file may not be."""
+    return weights.around(content if content.data_ptr() % 16 == 0 else content.clone(), header)
+
+
+def shape_in(header: Sequence[int]) -> tuple[int, int]:
+    """The outputs and the inputs."""
+    return header[1], header[2]
+
+
+@torch.library.custom_op("anygemm::quantize", mutates_args=())
+def quantize(values: Tensor, format: str, group: int) -> Tensor:
+    """The bytes, as int8, for a matrix of outputs by inputs."""
+    content: Any = weights.quantize(values.detach().cpu(), format, group)._owner
+    return content.view(torch.int8).to(values.device, copy=True)
+
+
+@quantize.register_fake
+def _quantize_result(values: Tensor, format: str, group: int) -> Tensor:
+    return values.new_empty(weights.outline_of(tuple(map(int, values.shape)), format, group)[1], dtype=torch.int8)
+
+
+@torch.library.custom_op("anygemm::dequantize", mutates_args=())
+def dequantize(content: Tensor, header: list[int]) -> Tensor:
+    return readable(content, header).dequantize()
+
+
+@dequantize.register_fake
+def _dequantize_result(content: Tensor, header: list[int]) -> Tensor:
+    return content.new_empty(shape_in(header), dtype=torch.float32)
+
+
+@torch.library.custom_op("anygemm::quantized_linear", mutates_args=())
+def linear(
+    x: Tensor,
+    content: Tensor,
+    header: list[int],
+    bias: Tensor | None,
+    is_backward: bool,
+    precision: str,
+    batch_invariant: bool,
+) -> Tensor:
+    """`x @ weights.T + bias`, or `x @ weights + bias` if it `is_backward`."""
+    matrix, options = readable(content, header), (None, None, None, precision, None, batch_invariant)
+    return run_linear(x, matrix if is_backward else matrix.T, bias, options)
+
+
+@linear.register_fake
+def _linear_result(x: Tensor, content: Tensor, header: list[int], bias: Any, is_backward: bool, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], shape_in(header)[is_backward]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, content, ctx.header, _, ctx.is_backward, _, ctx.batch_invariant = inputs
+    ctx.save_for_backward(content)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x_gradient = linear(
+        gradient, *ctx.saved_tensors, ctx.header, None, not ctx.is_backward, "ieee", ctx.batch_invariant
+    )
+    return x_gradient, None, None, gradient if ctx.needs_input_grad[3] else None, None, None, None
+
+
+linear.register_autograd(_backward, setup_context=_save)

@@ -1,5 +1,0 @@
-"""The products as PyTorch operators, for the calls that it has to cast, differentiate or compile."""
-
-from anygemm.interop.autograd import require_supported_torch
-
-require_supported_torch()

@@ -1,0 +1,24 @@
+import pytest
+
+import anygemm as ag
+from anygemm.takeover import numpy_calls, numpy_hooks, rules, tally
+
+
+@pytest.fixture
+def run():
+    with ag.accelerate() as active:
+        yield active
+
+
+@pytest.fixture
+def greedy(monkeypatch):
+    """Takes every product that it can, however small."""
+    taken, by_rule, new_decision = tally.Ruling(True, "a test"), numpy_calls._by_rule, numpy_hooks._new_decision
+
+    def takes_products(call):
+        return ruling if (ruling := by_rule(call)).reason == "not a product" else taken
+
+    monkeypatch.setattr(numpy_calls, "_by_rule", takes_products)
+    monkeypatch.setattr(numpy_hooks, "_new_decision", lambda key, call, _: new_decision(key, call, False))
+    monkeypatch.setattr(rules, "torch_cpu", lambda *_: taken)
+    monkeypatch.setattr(rules, "torch_cuda", lambda *_: taken)
