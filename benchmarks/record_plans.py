@@ -21,7 +21,7 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.core import metrics, reduction
-from anygemm.core.problem import alignment_of
+from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Place, RecordHead, Routine

@@ -73,7 +73,9 @@ def test_listed_names_are_accepted():
     assert ag.plan(A, B, kernel="*.nai?e").kernel == "cpu.naive"
 
 
-@pytest.mark.parametrize("name", ["cpu.blocked", "cpu.*", "*", " cpu.dot ", "cpu.blocked:depth=16", "cpu.dot:slices=1"])
+@pytest.mark.parametrize(
+    "name", ["cpu.blocked", "cpu.*", "*", " cpu.dot ", "cpu.blocked:depth=16", "cpu.dot:split_k=1"]
+)
 def test_a_good_kernel_name_runs(name):
     assert (ag.matmul(A, B, kernel=name) == A @ B).all()
 

@@ -62,7 +62,7 @@ def test_scattered_epilogues(as_one_problem, device, subscripts):
 
 
 def test_slices_of_k_end_in_a_scattered_result(as_one_problem, device):
-    kernel = "cpu.blocked:slices=4" if device == "cpu" else f"{device}.blocked:splits=4"
+    kernel = "cpu.blocked:split_k=4" if device == "cpu" else f"{device}.blocked:split_k=4"
     subscripts = "iak,kjb->ijab"
     check_guarded(
         subscripts, operands_of(subscripts, {"i": 3, "a": 5, "j": 4, "b": 6, "k": 600}), device, kernel=kernel

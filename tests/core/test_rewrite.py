@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anygemm.core import rewrite
-from anygemm.core.problem import AXES, DEPTH, Groups, Matrix, Problem, alignment_of
+from anygemm.core.matrix import Groups, Matrix, alignment_of
+from anygemm.core.problem import AXES, DEPTH, Problem
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.support.dtypes import FLOAT32, FLOAT64, INT64
 from tests.support import small_integers

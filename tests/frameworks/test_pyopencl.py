@@ -48,7 +48,7 @@ def test_events_are_awaited_and_the_result_has_one_for_all_launches(context, out
     flags = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE if out_of_order else 0
     queue, filler, reader = cl.CommandQueue(context, properties=flags), *(cl.CommandQueue(context) for _ in range(2))
     a, b, source = (cl_array.to_device(queue, each) for each in (np.zeros_like(A), B, A))
-    kernel = "opencl.blocked:splits=4"
+    kernel = "opencl.blocked:split_k=4"
     ag.matmul(a, b, kernel=kernel).finish()
     gate = cl.UserEvent(context)
     a.add_event(cl.enqueue_copy(filler, a.data, source.data, wait_for=[gate]))

@@ -7,9 +7,10 @@ import pytest
 
 import anygemm as ag
 from anygemm.core import rewrite
-from anygemm.core.encoding import Coded, Coding
+from anygemm.core.encoding import Coded, Coding, Panels
 from anygemm.core.features import Feature
-from anygemm.core.problem import ROWS, Groups, Matrix, Panels, Problem, Run
+from anygemm.core.matrix import Groups, Matrix, Run
+from anygemm.core.problem import ROWS, Problem
 from anygemm.core.reduction import Reduction
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.family import Family, NoConfig
@@ -23,8 +24,9 @@ GROUPED = replace(PLAIN, b=replace(B, groups=Groups(2, Matrix.dense(3, INT32, (1
 PROBLEMS = {
     Feature.GROUPS: GROUPED,
     Feature.SOME_GROUPS: rewrite.along(GROUPED, ROWS, 16, 16),
-    Feature.PANELS: replace(PLAIN, b=replace(B, panels=Panels(16, 1, False))),
-    Feature.CODES: replace(PLAIN, b=replace(B, panels=Panels(16, 128, False, Coded(Coding(4, 32, FLOAT32), 32)))),
+    Feature.ENCODED_A: replace(PLAIN, a=replace(A, encoding=Panels(16, 1, False))),
+    Feature.PANELS: replace(PLAIN, b=replace(B, encoding=Panels(16, 1, False))),
+    Feature.CODES: replace(PLAIN, b=replace(B, encoding=Coded(Coding(4, 32, FLOAT32), 32))),
     Feature.REDUCTION: replace(PLAIN, out=OUT.reduced(Reduction("max", 16))),
     Feature.MARKS: replace(PLAIN, marks=Matrix.dense(3, INT32, (1, 1, 1, 1))),
     Feature.SCATTER: replace(PLAIN, a=replace(A, scatter=((Run(32, 128),), (Run(8, 4), Run(4, 4096))))),

@@ -15,6 +15,7 @@ from anygemm.cli import main
 from anygemm.planning import tuning
 from anygemm.profiler import results
 from anygemm.runtimes.registry import runtime_for
+from tests.support import require
 
 FILES = Path(__file__).with_name("files")
 each_format = pytest.mark.parametrize("name", ["results-1.csv", "results-1.jsonl"])
@@ -76,6 +77,19 @@ def test_a_tuning_file_is_imported_and_each_entry_applies(tmp_path, monkeypatch)
     chosen = [ag.plan(np.ones((60, 60), t), np.ones((60, 60), t, order), dtype=r).kernel for t, r, order in calls]
     forget_plans()
     assert chosen == [entry["kernel"] for entry in written]
+
+
+@pytest.mark.parametrize(("family", "old_name"), [("cpu.blocked", "slices"), ("opencl.blocked", "splits")])
+def test_a_tuning_entry_may_give_split_k_its_old_name(family, old_name, tmp_path, monkeypatch):
+    device, x = require(family.partition(".")[0]), np.ones((40, 2000), "f4")
+    monkeypatch.setattr(tuning, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(tuning, "problem_key", lambda _: "any")
+    key = tuning.device_key(runtime_for(device).device)
+    tuning.append(tuning.user_path(), [tuning.Entry(key, "any", f"{family}:{old_name}=3")])
+    forget_plans()
+    plan = ag.plan(x, np.ones((2000, 50), "f4"), device=device)
+    forget_plans()
+    assert "found by tuning" in str(plan) and "split_k=3" in plan.kernel
 
 
 def test_quantised_weights_of_format_1():

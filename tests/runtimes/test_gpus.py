@@ -51,7 +51,7 @@ def test_a_buffer_past_the_limit_is_a_memory_error_and_the_next_call_works(porta
 
 def test_repeated_calls_make_no_new_buffers(portable, monkeypatch):
     a = ag.to_device(np.ones((8, 4096), np.float32), portable)
-    plan = ag.plan(a, a.T, kernel=f"{portable}.blocked:splits=4")
+    plan = ag.plan(a, a.T, kernel=f"{portable}.blocked:split_k=4")
     assert plan.workspace == 4 * 8 * 8 * 4
     plan(a, a.T)
     gc.collect()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.core.problem import alignment_of
+from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.frameworks.array import Array
 from anygemm.profiler.check import check_product

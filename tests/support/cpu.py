@@ -10,7 +10,8 @@ import sys
 
 import numpy as np
 
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu import families
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS

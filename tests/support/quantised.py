@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.core.encoding import NORMAL_LEVELS
+from anygemm.core.encoding import NORMAL_FLOAT
 from anygemm.profiler.check import check_product
 from tests.support import random_values
 
@@ -55,7 +55,7 @@ def awq_arrays(n, k, group):
 def nf4_arrays(n, k, block=64):
     random = np.random.default_rng(0)
     codes, absmax = random.integers(16, size=n * k + n * k % 2), random.uniform(0.5, 2, -(-n * k // block)).astype("f4")
-    values = np.float32(NORMAL_LEVELS)[codes[: n * k]] * absmax[np.arange(n * k) // block]
+    values = np.float32(NORMAL_FLOAT.values)[codes[: n * k]] * absmax[np.arange(n * k) // block]
     return ((codes[::2] << 4 | codes[1::2]).astype(np.uint8)[:, None], absmax), values.reshape(n, k)
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from anygemm import frameworks
 from anygemm.call import dispatch, fast_path
 from anygemm.call.cache import plan_for
-from anygemm.core.normalise import OUT_SLOT
 from anygemm.core.recipe import Recipe
+from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.epilogue.tracing import NUMBERS
 from anygemm.frameworks.torch.autograd import needs_operator

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from anygemm.call.overlap import overlaps
-from anygemm.core.normalise import A_SLOT, B_SLOT
 from anygemm.core.recipe import Recipe
+from anygemm.core.slots import A_SLOT, B_SLOT
 from anygemm.frameworks import ADAPTERS
 from anygemm.ops.matmul import in_numpy
 from anygemm.runtimes.runtime import Address

@@ -6,8 +6,8 @@ from typing import Any
 from anygemm import frameworks
 from anygemm.call import fast_path
 from anygemm.call.cache import plan_for
-from anygemm.core.normalise import OUT_SLOT
 from anygemm.core.recipe import DEFAULTS, Recipe, first_equal
+from anygemm.core.slots import OUT_SLOT
 from anygemm.epilogue.formula import PLAIN
 from anygemm.frameworks import ADAPTERS
 from anygemm.frameworks.meaning import defers_in_numpy

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm import frameworks
 from anygemm.call import cache
-from anygemm.core.normalise import FIRST_OPERAND_SLOT
 from anygemm.core.problem import Problem
 from anygemm.core.promotion import decide_types
 from anygemm.core.recipe import Recipe
+from anygemm.core.slots import FIRST_OPERAND_SLOT
 from anygemm.core.views import FACTORS
 from anygemm.runtimes.torch_stream import stream_reader
 from anygemm.support import probing

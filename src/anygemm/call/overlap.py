@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygemm.core.normalise import OUT_SLOT, Product
+from anygemm.core.normalise import Product
+from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.runtimes.runtime import Address, distance
 

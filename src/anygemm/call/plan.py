@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from anygemm.call.overlap import hazards_of
-from anygemm.core.normalise import OUT_SLOT, normalise
+from anygemm.core.normalise import normalise
 from anygemm.core.recipe import Recipe
+from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.frameworks import adapter_of, home_of, leader_of, views_of
 from anygemm.ops.rules import lower_call

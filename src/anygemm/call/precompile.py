@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from anygemm.call.plan import CallPlan
 from anygemm.core import rewrite
-from anygemm.core.problem import ROWS, Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import ROWS, Problem
 from anygemm.generators.family import Launch, Workspace
 from anygemm.planning.choice import choose
 from anygemm.planning.steps import computes_in

@@ -1,16 +1,20 @@
 """The commands and their options."""
 
-import importlib
 import io
 import sys
 import warnings
 
 import typer
 
+from anygemm.cli.bench import bench
+from anygemm.cli.devices import devices
+from anygemm.cli.explain import explain
+from anygemm.cli.ladder import ladder
+from anygemm.cli.multiply import multiply
+from anygemm.cli.report import report
+from anygemm.cli.run import run
 from anygemm.cli.terminal import complain
-
-# Each is a module with a function of its own name.
-COMMANDS = ("run", "bench", "ladder", "tune", "report", "devices", "explain", "multiply")
+from anygemm.cli.tune import tune
 
 app = typer.Typer(
     help="Matrix multiplication with no slow cases: speed up a program, or check, time, tune and explain the kernels.",
@@ -20,8 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _name in COMMANDS:
-    app.command(_name)(getattr(importlib.import_module(f"{__package__}.{_name}"), _name))
+for _command in (run, bench, ladder, tune, report, devices, explain, multiply):
+    app.command()(_command)
 
 
 def execute(arguments: list[str]) -> None:

@@ -38,7 +38,7 @@ class Plane(NamedTuple):
         return [factor * 256**byte % self.modulus for factor in factors for byte in range(byte_count)]
 
 
-class Slicing(NamedTuple):
+class PlaneScheme(NamedTuple):
     planes: tuple[Plane, ...]
     accumulator: DType
 
@@ -83,7 +83,7 @@ class Slicing(NamedTuple):
         return weights
 
 
-def slicing_of(problem: Problem) -> Slicing | None:
+def scheme_for(problem: Problem) -> PlaneScheme | None:
     """The one with the fewest products, for a K of up to MOST_DEPTH."""
     a, b, accumulator = dtypes.native(problem.a.dtype), dtypes.native(problem.b.dtype), problem.accumulator
     if not dtypes.is_exact(accumulator):
@@ -93,8 +93,8 @@ def slicing_of(problem: Problem) -> Slicing | None:
     options = [_residues(largest / FILL, accumulator)]
     if accumulator.itemsize == 4:
         kept = min(problem.out.dtype.itemsize, 4) if problem.epilogue.is_plain else 4
-        options.insert(0, Slicing(tuple(Plane(256, place=place) for place in range(kept)), accumulator))
-    return min(options, key=lambda slicing: slicing.products)
+        options.insert(0, PlaneScheme(tuple(Plane(256, place=place) for place in range(kept)), accumulator))
+    return min(options, key=lambda scheme: scheme.products)
 
 
 def _largest(dtype: DType, accumulator: DType) -> int:
@@ -104,11 +104,11 @@ def _largest(dtype: DType, accumulator: DType) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _residues(least_span: float, accumulator: DType) -> Slicing:
-    slicing, groups = Slicing((), accumulator), _coprime_planes(accumulator.kind == "c")
-    while slicing.span < least_span:
-        slicing = slicing._replace(planes=slicing.planes + next(groups))
-    return slicing
+def _residues(least_span: float, accumulator: DType) -> PlaneScheme:
+    scheme, groups = PlaneScheme((), accumulator), _coprime_planes(accumulator.kind == "c")
+    while scheme.span < least_span:
+        scheme = scheme._replace(planes=scheme.planes + next(groups))
+    return scheme
 
 
 def _coprime_planes(is_complex: bool) -> Iterator[tuple[Plane, ...]]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from anygemm.core import rewrite
 from anygemm.core.axes import OUT, Axis, BatchLoop, in_result_order, merged, two_longest
-from anygemm.core.problem import MAX_ALIGNMENT, Matrix, Problem, Run, alignment_of
+from anygemm.core.matrix import MAX_ALIGNMENT, Matrix, Run, alignment_of
+from anygemm.core.problem import Problem
 from anygemm.support.sizes import round_up
 
 A, B = 0, 1  # positions in `Problem.matrices`

@@ -1,4 +1,7 @@
-"""The layout of quantised weights, which is the same on every device.
+"""An operand's *encoding* says how its elements are stored, when they are not a plain strided array.
+
+There are two kinds. `Panels` is what `pack` makes for the CPU. `Coded` is quantised weights, whose layout is the same
+on every device, and is as follows.
 
 A *line* is the weights of one output, along K. Sixteen lines make a *panel*, and 128 weights of each of them a *block*.
 A panel's blocks follow one another, so a kernel reads it as one stream. All within a block comes in rows of 16
@@ -17,7 +20,7 @@ Sixteen codes of a line are a *slab*. It is read as four *quads*, which have a c
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -32,12 +35,20 @@ SLAB_ORDER = tuple(
 )  # the weight in each byte of its quads
 FACTOR_TYPES = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32)
 
+
+class Levels(NamedTuple):
+    """A look-up table that gives the level of each of the 16 codes of a 4-bit format."""
+
+    name: str  # printed ahead of the number of bits, as in "nf4"
+    values: tuple[float, ...]
+
+
 # NormalFloat, of Dettmers et al., "QLoRA" (2023).
-NORMAL_LEVELS = (
+NORMAL_FLOAT = Levels("nf", (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-)  # fmt: skip
+))  # fmt: skip
 
 
 class Field(NamedTuple):
@@ -54,11 +65,11 @@ class Coding:
     has_zeros: bool = False
     has_minima: bool = False
     is_nested: bool = False  # scales and minima are small integers, times a factor for the whole block
-    is_normal: bool = False  # a code's level is in NORMAL_LEVELS. Otherwise it is the code itself.
+    levels: Levels | None = None  # without a table, a code's level is the code itself
 
     @property
     def fixed_zero(self) -> int:
-        return 0 if self.has_zeros or self.has_minima or self.is_normal else 1 << (self.bits - 1)
+        return 0 if self.has_zeros or self.has_minima or self.levels else 1 << (self.bits - 1)
 
     @property
     def code_bytes(self) -> int:
@@ -83,12 +94,33 @@ class Coding:
 
     def __str__(self) -> str:
         kinds = [name for name in ("zeros", "minima") if name in self.fields] + ["nested scales"] * self.is_nested
-        return "+".join([f"{'nf' if self.is_normal else 'q'}{self.bits}/{self.group}", *kinds]).replace(" ", "_")
+        return "+".join([f"{self.levels.name if self.levels else 'q'}{self.bits}/{self.group}", *kinds]).replace(
+            " ", "_"
+        )
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The encoding of a matrix that `pack` has laid out for the CPU: panels of columns, padded with zeros.
+
+    The matrix's strides are then averages. They lead to the first column of each panel, and to the first of each run of
+    interleaved rows.
+    """
+
+    width: int  # the columns in a panel
+    interleave: int  # how many consecutive rows of a column lie side by side, for instructions such as VNNI's
+    flipped: bool  # the top bit of each byte is inverted, which turns signed bytes into unsigned ones
 
 
 @dataclass(frozen=True)
 class Coded:
-    """What makes a matrix quantised weights. As a B, its columns are the lines, and its rows have stride 0."""
+    """The encoding of quantised weights. As a B, the matrix's columns are the lines, and its rows have stride 0.
+
+    The matrix has the type of the other factor, since a kernel may round the weights to that type.
+    """
+
+    width: ClassVar[int] = LINES  # these two are as in `Panels`
+    interleave: ClassVar[int] = BLOCK
 
     coding: Coding
     depth: int  # the weights that are stored for a line
@@ -104,3 +136,6 @@ class Coded:
     def byte_count(self, lines: int) -> int:
         """Without the lists."""
         return ceil_div(lines, LINES) * self.panel_bytes
+
+
+Encoding = Panels | Coded

@@ -8,6 +8,7 @@ class Feature(Enum):
 
     GROUPS = "grouped products"
     SOME_GROUPS = "a part of a grouped product"
+    ENCODED_A = "an A that is packed or quantised"
     PANELS = "a B that was packed for the CPU"
     CODES = "quantised weights"
     REDUCTION = "a result that is reduced"

@@ -8,18 +8,16 @@ from typing import Any
 from anygemm.core import rewrite
 from anygemm.core.axes import Axis, BatchLoop, in_result_order, two_longest
 from anygemm.core.contraction import Contraction
-from anygemm.core.problem import COLUMNS, ROWS, Groups, Matrix, Problem, alignment_of
+from anygemm.core.matrix import Groups, Matrix, alignment_of
+from anygemm.core.problem import COLUMNS, ROWS, Problem
 from anygemm.core.promotion import decide_types
 from anygemm.core.recipe import Recipe
 from anygemm.core.reduced_types import asked_type, reduced_types
+from anygemm.core.slots import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.core.subscripts import Indices, broadcast_sizes
 from anygemm.core.views import Geometry, View
 from anygemm.epilogue.formula import COPY
 from anygemm.support import dtypes
-
-# A call's arrays, and so a launch's addresses, come in this order. The formula's operands, or a grouped product's
-# offsets, follow the result, and the buffers of a plan's workspace follow those.
-A_SLOT, B_SLOT, OUT_SLOT, FIRST_OPERAND_SLOT = range(4)
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,8 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
         result, outline, indices = recipe.search.outline(arrays, slots or range(len(arrays)), *asked)
         return Product(result, outline, indices=indices)
     for name, view in zip(names, arrays, strict=True):
-        if view and view.panels and name != "b":
-            raise TypeError(f"{name} is {'quantised' if view.panels.coded else 'packed'}, and only b may be")
+        if view and view.encoding and name != "b":
+            raise TypeError(f"{name} is {'quantised' if view.coded else 'packed'}, and only b may be")
     b = _as_decoded(b, a, recipe)
     _check_writable(out)
     if recipe.indices:
@@ -79,8 +77,8 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
         problem = rewrite.resumed(problem, earlier_sums)
     is_all_zeros = groups and not groups.count * depth
     if rhs.coded and not depth:
-        problem = replace(problem, b=replace(rhs, panels=None, strides=(0, 0, 0, 0)))
-    if kept == ROWS and rhs.panels:
+        problem = replace(problem, b=replace(rhs, encoding=None, strides=(0, 0, 0, 0)))
+    if kept == ROWS and rhs.encoding:
         raise TypeError("b is a packed vector, whose product cannot be reduced")
     if kept:
         return Product(result, rewrite.transposed(problem) if kept == ROWS else problem, loops)
@@ -88,7 +86,7 @@ def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, s
 
 
 def _as_decoded(b: View, a: View, recipe: Recipe) -> View:
-    if not (b.panels and b.panels.coded):
+    if not b.coded:
         if recipe.precision == "int8":
             raise ValueError("precision='int8' is for a b of quantised weights; see anygemm.quantize")
         return b
@@ -109,7 +107,7 @@ def _contraction(
 ) -> Product:
     """The sizes have been checked. A repeated index walks a diagonal, and a missing one has stride 0."""
     (a, b, out), terms = arrays, (indices.a, indices.b or "", indices.out)
-    if b.panels:
+    if b.encoding:
         raise TypeError("a packed or quantised array can only be the b of matmul, gemm or dot")
     sizes = broadcast_sizes(terms[0] + terms[1], a.shape + b.shape)
     summed = [index for index in reversed(sizes) if index not in indices.out and sizes[index] != 1]
@@ -137,7 +135,7 @@ def _contraction(
 def _matrix(view: View, position: int, slot: int, shape: Any, strides: Any, hops: Sequence[int] = ()) -> Matrix:
     """`hops` are the strides along which a loop moves it."""
     conjugate = view.conjugate and position < OUT_SLOT and view.dtype.kind == "c"
-    return Matrix(slot, view.dtype, shape, strides, alignment_of(view.alignment, *hops), 0, conjugate, view.panels)
+    return Matrix(slot, view.dtype, shape, strides, alignment_of(view.alignment, *hops), 0, conjugate, view.encoding)
 
 
 def _matrices(
@@ -155,7 +153,7 @@ def _matrices(
     batch = in_result_order(batch)
     if kept != ROWS:
         rows = _folded(rows, batch, shared=B_SLOT)
-    if kept != COLUMNS and views[B_SLOT].panels is None:
+    if kept != COLUMNS and views[B_SLOT].encoding is None:
         columns = _folded(columns, batch, shared=A_SLOT)
     looped, outer, inner = two_longest(batch, len(views))
 

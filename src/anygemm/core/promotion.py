@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygemm.core.views import Element, View
+from anygemm.core.views import View
 from anygemm.epilogue.builder import Symbol
 from anygemm.epilogue.expression import Expression
 from anygemm.epilogue.formula import Formula
-from anygemm.epilogue.typed_formula import build_formula
+from anygemm.epilogue.typed_formula import Element, build_formula
 from anygemm.support import dtypes
 from anygemm.support.dtypes import BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT32, INT64, DType
 

@@ -7,30 +7,46 @@ from dataclasses import replace
 import numpy as np
 
 from anygemm.core.axes import BatchLoop
-from anygemm.core.problem import AXES, COLUMNS, DEPTH, ROWS, Extent, Matrix, Problem, alignment_of
+from anygemm.core.matrix import Matrix, alignment_of
+from anygemm.core.problem import AXES, COLUMNS, DEPTH, MARKED_SIDE, ROWS, Extent, Problem
 from anygemm.epilogue.builder import Builder, Symbol
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
+from anygemm.support.sizes import ceil_div
 
 ORIGIN = (0,) * len(AXES)
 
 
 def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
     """The product of a part of A and a part of B, stored through the epilogue to their part of the result."""
-    panels, groups = problem.b.panels, problem.b.groups
-    assert not panels or start[DEPTH] % panels.group == start[COLUMNS] % panels.width == 0
     a, b, *results = (
-        matrix.window(tuple(start[axis] for axis in axes), tuple(shape[axis] for axis in axes))
-        for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
+        _window_of(matrix, axes, start, shape) for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
     )
-    if b.coded and shape[DEPTH] < problem.k:
-        assert shape[DEPTH] == 0  # no stride leads along K
-        b = replace(b, panels=None, strides=(0, 0, 0, 0))
-    if groups:
+    if groups := b.groups:
         b = replace(b, groups=replace(groups, rows_skipped=groups.rows_skipped + start[ROWS]))
     is_on_diagonal = (start[ROWS], shape[ROWS]) == (start[COLUMNS], shape[COLUMNS])
-    return problem.with_matrices(a, b, *results, is_gram=problem.is_gram and is_on_diagonal)
+    part = problem.with_matrices(a, b, *results, is_gram=problem.is_gram and is_on_diagonal)
+    return replace(part, marks=_window_of_marks(problem.marks, start, shape)) if problem.marks else part
+
+
+def _window_of(matrix: Matrix, axes: Sequence[int], start: Extent, shape: Extent) -> Matrix:
+    """One matrix's part of a window. `axes` are the axes of the product that its own run along."""
+    part = matrix.window([start[axis] for axis in axes], [shape[axis] for axis in axes])
+    if not (encoding := matrix.encoding):
+        return part
+    across_panels = ROWS if ROWS in axes else COLUMNS
+    assert start[DEPTH] % encoding.interleave == start[across_panels] % encoding.width == 0
+    if matrix.coded and shape[DEPTH] < matrix.shape[axes.index(DEPTH)]:
+        assert shape[DEPTH] == 0  # quantised weights have no stride along K, so they can only be left out whole
+        return replace(part, encoding=None, strides=(0, 0, 0, 0))
+    return part
+
+
+def _window_of_marks(marks: Matrix, start: Extent, shape: Extent) -> Matrix:
+    assert start[ROWS] % MARKED_SIDE == start[COLUMNS] % MARKED_SIDE == 0
+    first, count = ((*each[:ROWS], *(ceil_div(n, MARKED_SIDE) for n in each[ROWS:DEPTH])) for each in (start, shape))
+    return marks.window(first, count)
 
 
 def along(problem: Problem, axis: int, start: int, length: int) -> Problem:
@@ -45,14 +61,15 @@ def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
     for whole, part, axes in zip(problem.matrices, first.matrices, problem.axes, strict=True):
         distances = (hops[axis] * stride for axis, stride in zip(axes, whole.strides, strict=True))
         moving.append(replace(part, alignment=alignment_of(part.alignment, *distances)))
-    return problem.with_matrices(*moving, is_gram=first.is_gram and not (hops[ROWS] or hops[COLUMNS]))
+    return first.with_matrices(*moving, is_gram=first.is_gram and not (hops[ROWS] or hops[COLUMNS]))
 
 
 def transposed(problem: Problem) -> Problem:
     """The same work as out.T = b.T @ a.T."""
     assert (problem.b.is_strided or problem.b.coded) and not problem.out.reduction
     a, b, *results = (matrix.transposed() for matrix in problem.matrices)
-    return problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
+    swapped = problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
+    return replace(swapped, marks=problem.marks.transposed()) if problem.marks else swapped
 
 
 def are_transposes(a: Matrix, b: Matrix, loops: Sequence[BatchLoop]) -> bool:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anygemm.core.metrics import real_for
-from anygemm.core.problem import Matrix, Precision, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.measures import real_for
+from anygemm.core.problem import Precision, Problem
 from anygemm.core.reduction import MOST_COLUMNS
 from anygemm.core.views import Shape, View
 from anygemm.epilogue.builder import Builder
@@ -35,7 +36,7 @@ class Search(NamedTuple):
         for name, view in (("x", x), ("y", y)):
             if dtypes.native(view.dtype) not in (dtypes.BOOL, *dtypes.INTEGERS, *dtypes.FLOATS):
                 raise TypeError(f"{name} must hold real numbers, not {view.dtype}")
-            if view.panels or view.negate:
+            if view.encoding or view.negate:
                 raise TypeError(f"{name} is packed, quantised or lazily negated; pass an array of its values")
         if len(x.shape) not in (1, 2) or len(y.shape) != 2:
             raise ValueError(f"x and y must have shapes (M, D) and (N, D), not {x.shape} and {y.shape}")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anygemm.core.views import Shape
+from anygemm.support.sizes import MAX_DIMENSIONS
 
 _FIRST_NUMBERED = 0xE000  # the character for index 0 of the form with lists
 _MOST_NUMBERED = 52
-MAX_DIMENSIONS = 64  # as NumPy's arrays
 
 
 class Indices(NamedTuple):

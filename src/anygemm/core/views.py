@@ -2,22 +2,14 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from anygemm.core.problem import MAX_ALIGNMENT, Matrix, Panels, byte_span
+from anygemm.core.encoding import Coded, Encoding
+from anygemm.core.matrix import MAX_ALIGNMENT, Matrix, byte_span
+from anygemm.epilogue.typed_formula import Element
 from anygemm.support.dtypes import DType
 
 Shape = tuple[int, ...]
 FACTORS = ("alpha", "beta", "scale_a", "scale_b")  # the arguments whose shapes have rules of their own
-
-
-class Element(NamedTuple):
-    """How one element of an array is read."""
-
-    dtype: DType
-    conjugate: bool
-    negate: bool
-    type_number: int  # long and longlong compare equal, but their scalars differ in class
 
 
 @dataclass(frozen=True)
@@ -29,7 +21,7 @@ class View:
     writable: bool = True
     conjugate: bool = False  # PyTorch's lazy forms: the values are the memory's, conjugated or negated
     negate: bool = False
-    panels: Panels | None = None
+    encoding: Encoding | None = None
 
     @classmethod
     def dense(cls, dtype: DType, shape: Shape) -> "View":
@@ -42,6 +34,10 @@ class View:
     @classmethod
     def of(cls, matrix: Matrix) -> "View":
         return cls(matrix.dtype, matrix.shape, matrix.strides)
+
+    @property
+    def coded(self) -> Coded | None:
+        return self.encoding if isinstance(self.encoding, Coded) else None
 
     @property
     def element(self) -> Element:

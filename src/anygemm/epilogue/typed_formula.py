@@ -1,14 +1,22 @@
 """Gives a formula its types, term by term."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from anygemm.core.views import Element
 from anygemm.epilogue.builder import Builder, Symbol, Weak
 from anygemm.epilogue.composites import COMPOSITES
 from anygemm.epilogue.formula import Formula, Term
 from anygemm.support import dtypes
 from anygemm.support.dtypes import FLOAT64, DType
+
+
+class Element(NamedTuple):
+    """How one element of an array is read."""
+
+    dtype: DType
+    conjugate: bool
+    negate: bool
+    type_number: int  # long and longlong compare equal, but their scalars differ in class
 
 
 def build_formula(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.core.normalise import OUT_SLOT
+from anygemm.core.slots import OUT_SLOT
 from anygemm.frameworks import dlpack
 from anygemm.frameworks.adapter import Adapter
 from anygemm.frameworks.array import Array, ArrayAdapter, Borrowed
@@ -14,14 +14,7 @@ from anygemm.frameworks.guests import Guest, admit
 from anygemm.frameworks.meaning import check_product_labels, has_own_product
 from anygemm.frameworks.numpy import NumpyAdapter
 from anygemm.runtimes.runtime import Runtime
-from anygemm.support.fork_safety import import_whole
-
-# An array class, by its library and its name, and its adapter, by its module here and its name.
-_LIBRARIES = {
-    ("torch", "Tensor"): ("torch.adapter", "TorchAdapter"),
-    ("cupy", "ndarray"): ("cupy", "CupyAdapter"),
-    ("pyopencl", "Array"): ("opencl", "OpenClAdapter"),
-}
+from anygemm.support.fork_safety import preparing
 
 
 class _Absent:
@@ -36,6 +29,25 @@ class _Absent:
 ADAPTERS: dict[type, Any] = {np.ndarray: NumpyAdapter(), Array: ArrayAdapter(), type(None): _Absent}
 
 
+# The array classes whose adapters are loaded on first sight, each by its library and its name.
+_ARRAY_CLASSES = {("torch", "Tensor"), ("cupy", "ndarray"), ("pyopencl", "Array")}
+
+
+@preparing
+def _new_adapter(library: str) -> Adapter:
+    if library == "torch":
+        from anygemm.frameworks.torch.adapter import TorchAdapter
+
+        return TorchAdapter()
+    if library == "cupy":
+        from anygemm.frameworks.cupy import CupyAdapter
+
+        return CupyAdapter()
+    from anygemm.frameworks.opencl import OpenClAdapter
+
+    return OpenClAdapter()
+
+
 def _library_of(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
@@ -48,9 +60,8 @@ def has_adapter(array: Any) -> bool:
     """Also loads the adapter, the first time that its library is seen."""
     if type(array) not in ADAPTERS:
         for base in type(array).__mro__:
-            if (entry := _LIBRARIES.get((_library_of(base), base.__name__))) and not has_own_product(array):
-                module = import_whole(f"anygemm.frameworks.{entry[0]}")
-                ADAPTERS[type(array)] = ADAPTERS.setdefault(base, getattr(module, entry[1])())
+            if (name := (_library_of(base), base.__name__)) in _ARRAY_CLASSES and not has_own_product(array):
+                ADAPTERS[type(array)] = ADAPTERS.setdefault(base, _new_adapter(name[0]))
     return type(array) in ADAPTERS
 
 
@@ -133,7 +144,7 @@ def as_array(array: Any) -> Array:
         return array
     adapter = adapter_of(array)
     view, runtime = adapter.view(array), adapter.runtime(array)
-    if view.panels:
+    if view.encoding:
         raise TypeError("a packed or quantised array can only be the b of a product")
     if view.conjugate or view.negate:
         return as_array(array.resolve_conj().resolve_neg())

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.problem import alignment_of
+from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.frameworks import dlpack
 from anygemm.frameworks.adapter import Adapter, Allocator

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from anygemm.core.problem import MAX_ALIGNMENT, alignment_of
+from anygemm.core.matrix import MAX_ALIGNMENT, alignment_of
 from anygemm.core.views import View
 from anygemm.frameworks.adapter import Adapter, Allocator
 from anygemm.runtimes.registry import runtime_for

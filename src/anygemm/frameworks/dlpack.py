@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.core.problem import alignment_of
+from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.support import dtypes
 

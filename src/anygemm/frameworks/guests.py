@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.core.problem import alignment_of
+from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.frameworks import dlpack
 from anygemm.frameworks.array import Array, Borrowed
 from anygemm.frameworks.meaning import is_maskable, refuse_mask, refuse_own_product
-from anygemm.runtimes.registry import runtime_for
+from anygemm.runtimes.registry import runtime_for, runtimes_of
 from anygemm.support.errors import UnsupportedError
 
 
@@ -102,7 +102,7 @@ def _cuda_dlpack(array: Any) -> Guest:
 
 
 def _cuda_interface(array: Any, name: str) -> Guest:
-    from anygemm.runtimes.cuda import runtime_owning
+    from anygemm.runtimes.cuda import index_owning
 
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
@@ -113,4 +113,4 @@ def _cuda_interface(array: Any, name: str) -> Guest:
     view = replace(view, strides=strides, alignment=alignment_of(address), writable=not is_read_only)
     if not address and 0 not in view.shape:
         raise ValueError(f"{name} has no memory: its address is null")
-    return Guest(Array(runtime_owning(address), Borrowed(array), address, view), precedence=1)
+    return Guest(Array(runtimes_of("cuda")[index_owning(address)], Borrowed(array), address, view), precedence=1)

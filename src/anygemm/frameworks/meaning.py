@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.core.subscripts import MAX_DIMENSIONS
 from anygemm.support.errors import UnsupportedError
+from anygemm.support.sizes import MAX_DIMENSIONS
 
 # Their types intercept NumPy's functions, but their product is the ordinary one once any labels line up.
 _ORDINARY = {"pandas", "xarray", "polars", "cudf", "cupy", "jax", "jaxlib", "dask", "anygemm"}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.normalise import OUT_SLOT
-from anygemm.core.problem import MAX_ALIGNMENT, alignment_of
+from anygemm.core.matrix import MAX_ALIGNMENT, alignment_of
+from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.frameworks.adapter import Adapter, Allocator
 from anygemm.runtimes.registry import runtime_for

@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from anygemm.core.problem import alignment_of
+from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.frameworks.adapter import Adapter, Allocator
 from anygemm.runtimes.opencl import is_pending, memory_errors

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar, final
 
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import round_up
@@ -23,6 +24,11 @@ class Device:
     cores: int  # CPU cores, or a GPU's multiprocessors
     has_float64: bool = True
     has_int64: bool = True
+
+    @property
+    def is_host(self) -> bool:
+        """Whether it is the CPU, whose memory Python can read."""
+        return self.kind == "cpu"
 
     @property
     def lacking(self) -> list[DType]:
@@ -66,6 +72,14 @@ class Workspace:
         """Adds a buffer that holds `Matrix.dense` of these arguments."""
         layout = Matrix.dense(0, dtype, shape, pitch)
         return replace(layout, slot=self.reserve(round_up(layout.span[1], pitch)))
+
+    def room_for(self, source: Matrix, dtype: DType) -> Matrix:
+        """Adds a buffer for a row-major copy of `source`, whose rows start on cache lines.
+
+        A batch axis that `source` is broadcast along is not expanded.
+        """
+        outer, inner, *_ = source.distinct().shape
+        return self.matrix(dtype, (outer, inner, *source.shape[2:]), pitch=64)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.generators.family import Device
 from anygemm.support.dtypes import DType
 

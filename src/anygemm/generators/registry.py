@@ -1,41 +1,61 @@
 """Which kernel families serve which kind of device."""
 
 import functools
-import importlib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from types import ModuleType
 from typing import Any
 
+from anygemm.generators import triton
+from anygemm.generators.auxiliary import AuxiliaryKernels, HostKernels
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import parse_name
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.fork_safety import preparing
 
-# Each package has a `families(device)`, and is imported only when a device of its kind is used.
-PACKAGES = {
-    "cpu": ("cpu", "triton"),
-    "cuda": ("tensor_core", "simt", "triton"),
-    "opencl": ("simt",),
-    "webgpu": ("simt",),
-    "rocm": ("triton",),
-}
-
 
 @functools.cache
 @preparing
 def families(device: Device) -> tuple[Family[Any], ...]:
-    packages = [importlib.import_module(f"anygemm.generators.{name}") for name in PACKAGES[device.kind]]
-    return tuple(family for package in packages for family in package.families(device))
+    """Every family that can run on a device."""
+    return tuple(family for package in _packages(device.kind) for family in package.families(device))
+
+
+def _packages(kind: str) -> tuple[ModuleType, ...]:
+    """The packages whose `families` serve a kind of device. Each is imported only when such a device is used."""
+    if kind == "cpu":
+        from anygemm.generators.cpu.families import catalogue
+
+        return catalogue, triton
+    if kind == "rocm":
+        return (triton,)
+    from anygemm.generators import simt
+
+    if kind == "cuda":
+        from anygemm.generators import tensor_core
+
+        return tensor_core, simt, triton
+    return (simt,)
 
 
 @preparing
-def preparations(device: Device) -> Any:
-    """The module with the device's launches that are not products."""
+def host_kernels() -> HostKernels:
+    """The CPU's kernels that are not products."""
+    from anygemm.generators.cpu import auxiliary
+
+    return auxiliary
+
+
+@preparing
+def auxiliary_kernels(device: Device) -> AuxiliaryKernels[Any]:
+    """A device's kernels that are not products. Raises UnsupportedError if it has none."""
+    if device.is_host:
+        return host_kernels()
     if device.kind == "rocm":
         raise UnsupportedError("ROCm has no kernels for quantised weights, reductions or searches")
-    return importlib.import_module(
-        f"anygemm.generators.{'cpu.auxiliary.kernels' if device.kind == 'cpu' else 'simt.auxiliary'}"
-    )
+    from anygemm.generators.simt import auxiliary
+
+    return auxiliary
 
 
 def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from anygemm.core import rewrite
 from anygemm.core.features import Feature
-from anygemm.core.normalise import OUT_SLOT, Product, copying, normalise
+from anygemm.core.normalise import Product, copying, normalise
 from anygemm.core.problem import Problem
+from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
-from anygemm.generators.registry import eligible_families
+from anygemm.generators.registry import eligible_families, host_kernels
 from anygemm.ops.einsum import lowering as contracting
 from anygemm.ops.quantised import lowering as decoding
 from anygemm.ops.reduce import lowering as reducing
@@ -89,7 +90,7 @@ def _lower(program: Program, problem: Problem) -> None:
         _lower(program, replace(problem, is_gram=False))
     elif sliced := _sliced(program, problem):
         program.extend(sliced)
-    elif home is runtime and (recipe.memory is None or (problem.b.panels and home.device.kind == "cpu")):
+    elif home is runtime and (recipe.memory is None or (problem.b.encoding and home.device.kind == "cpu")):
         emit_quickest(program, problem)  # what reads panels on the CPU needs no budget
     elif home.device.kind != "cpu":
         budget.bound_workspace(program, problem)
@@ -126,12 +127,10 @@ def _keeps_symmetry(program: Program) -> bool:
 
 
 def _unpacked(program: Program, problem: Problem) -> None:
-    from anygemm.generators.cpu.families.ladder import copy_launch, room_for
-
     program.notes.append("B was packed for the CPU's own kernels, so it is unpacked first")
     packed = problem.b.stacked()
-    plain = room_for(packed, packed.dtype, program.workspace)
-    program.steps.append(Compute(program.home, copy_launch(packed, plain)))
+    plain = program.workspace.room_for(packed, packed.dtype)
+    program.steps.append(Compute(program.home, host_kernels().copying(packed, plain)))
     _lower(program, replace(problem, b=problem.b.read_from(plain)))
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.core import rewrite
-from anygemm.core.problem import INNER, Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import INNER, Problem
 from anygemm.generators.family import Device, Workspace
 from anygemm.ops.wide import narrowing
 from anygemm.planning.choice import choose

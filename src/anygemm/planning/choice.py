@@ -17,7 +17,7 @@ class Choice(NamedTuple):
     config: Any
     estimate: float  # seconds
     reason: str = ""
-    is_tuned: bool = False  # by the user
+    is_tuned: bool = False
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
 
 
 def _tuned(problem: Problem, device: Device, pattern: str) -> Choice | None:
-    name = tuning.tuned_kernel(tuning.user_path(), problem, device)
+    name = tuning.tuned_kernel(problem, device)
     if name and fnmatchcase(name.partition(":")[0], pattern):
         with contextlib.suppress(ValueError):  # tuned for a kernel that has since changed or gone
             return candidates(problem, device, name)[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
 from anygemm.generators.family import Launch

@@ -29,17 +29,17 @@ class Entry(NamedTuple):
     kernel: str  # its name with its parameters
 
 
-def tuned_kernel(path: Path, problem: Problem, device: Device) -> str | None:
-    """The name of the kernel that a tuning file holds for the problem, if any."""
+def tuned_kernel(problem: Problem, device: Device) -> str | None:
+    """The name of the kernel that the user's tuning file holds for the problem, if any."""
     if problem.batch_invariant or problem.groups:  # a choice by shape would make a row's bits depend on M
         return None
-    tuned = _table(path).get(device_key(device))
+    tuned = _table().get(device_key(device))
     return tuned.get(problem_key(problem)) if tuned else None
 
 
 def covers_work_under(multiply_adds: int, device: Device) -> bool:
     """Whether the user has tuned a bucket that may hold so small a problem."""
-    keys = _table(user_path()).get(device_key(device), ())
+    keys = _table().get(device_key(device), ())
     buckets = [found.groups() for key in keys if (found := re.search(r" (\d+)x(\d+)x(\d+)x(\d+)", key))]
     return any(math.prod(float(size) * 2 / 3 for size in sizes) <= multiply_adds for sizes in buckets)
 
@@ -132,11 +132,18 @@ def append(path: Path, entries: Iterable[Entry]) -> None:
 
 
 def _migrated(kernel: str) -> str:
-    """Files of format 1 may give `cuda.wgmma` a `realign`, which it does not have."""
+    """A stored kernel name in today's spelling.
+
+    Files of format 1 may call `split_k` either `slices` or `splits`, and may give `cuda.wgmma` a `realign`, which it
+    does not have.
+    """
+    kernel = re.sub(r":(slices|splits)=", ":split_k=", kernel)
     return re.sub(r":realign=[01]", "", kernel) if kernel.startswith("cuda.wgmma:") else kernel
 
 
-def _table(path: Path) -> dict[str, dict[str, str]]:
+def _table() -> dict[str, dict[str, str]]:
+    """The user's tuning: a kernel's name for each device key and problem key."""
+    path = user_path()
     try:
         status = path.stat()
     except OSError:

@@ -176,7 +176,7 @@ class Case:
 
     @property
     def _weight_bytes(self) -> int:
-        return self.weights_view.panels.coded.byte_count(self.n)  # type: ignore[union-attr]
+        return self.weights_view.coded.byte_count(self.n)  # type: ignore[union-attr]
 
     @property
     def columns(self) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """Finds the runtime for a device's name. A driver is loaded only when its kind of device is asked for."""
 
 import functools
-import importlib
 import re
 import threading
+from types import ModuleType
 
 from anygemm.generators.family import Launch
 from anygemm.runtimes.runtime import Launcher, Runtime
@@ -26,11 +26,27 @@ def runtimes_of(kind: str) -> tuple[Runtime, ...]:
 @preparing
 def _discover(kind: str) -> tuple[Runtime, ...]:
     try:
-        return tuple(importlib.import_module(f"anygemm.runtimes.{kind}").discover())
+        return tuple(_module_for(kind).discover())
     except ImportError as error:
         extra = "triton" if kind == "rocm" else kind
         older = ", or anygemm[cuda12] with a driver or a PyTorch for CUDA 12" * (kind == "cuda")
         raise UnavailableError(f"device {kind!r} needs its extra: install anygemm[{extra}]{older} ({error})") from error
+
+
+def _module_for(kind: str) -> ModuleType:
+    module: ModuleType
+    match kind:
+        case "cpu":
+            from anygemm.runtimes import cpu as module
+        case "cuda":
+            from anygemm.runtimes import cuda as module
+        case "opencl":
+            from anygemm.runtimes import opencl as module
+        case "webgpu":
+            from anygemm.runtimes import webgpu as module
+        case "rocm":
+            from anygemm.runtimes import rocm as module
+    return module
 
 
 def runtime_for(device: object) -> Runtime:
@@ -51,7 +67,9 @@ def _runtime_named(name: str) -> Runtime:
 
 @preparing
 def load(runtime: Runtime, launch: Launch) -> Launcher:
-    """Loads a launch on a device. A launch from another compiler names the module of `runtimes` that loads it."""
-    if loader := getattr(launch, "loader", None):
-        return importlib.import_module(f"anygemm.runtimes.{loader}").load(runtime, launch)
+    """Compiles a launch for a device. Triton's launches are compiled by Triton, whichever device they run on."""
+    if getattr(launch, "is_triton", False):
+        from anygemm.runtimes import triton
+
+        return triton.load(runtime, launch)  # type: ignore[arg-type]
     return runtime.load(launch)

@@ -23,13 +23,21 @@ def require_memory(byte_count: int, purpose: str) -> None:
         raise MemoryError(f"{byte_count >> 20} MiB must be free to {purpose}") from None
 
 
+def preparation() -> Any:
+    """A guard for a `with` block of work that a repeated call does not do, such as an import on first use.
+
+    The block starts only if there is memory to spare, and a fork in another thread waits for its end.
+    """
+    require_memory(_PREPARING_BYTES, "prepare a product")
+    return unforkable()
+
+
 def preparing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For work that a repeated call does not do. It starts only with memory to spare, and a fork waits for its end."""
+    """Runs a whole function under the guard of `preparation`."""
 
     @functools.wraps(function)
     def prepare(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        require_memory(_PREPARING_BYTES, "prepare a product")
-        with unforkable():
+        with preparation():
             return function(*arguments, **keywords)
 
     return prepare
@@ -37,5 +45,4 @@ def preparing(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
 
 @preparing
 def import_whole(name: str) -> Any:
-    """For a module that is imported on first use."""
     return importlib.import_module(name)

@@ -1,5 +1,7 @@
 """Arithmetic on sizes."""
 
+MAX_DIMENSIONS = 64  # the most axes that a NumPy array can have
+
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)

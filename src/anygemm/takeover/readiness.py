@@ -8,7 +8,7 @@ import opt_einsum  # noqa: F401
 
 from anygemm.call import precompile  # noqa: F401
 from anygemm.generators.cpu.families import unplanned  # noqa: F401
-from anygemm.generators.registry import families, preparations
+from anygemm.generators.registry import auxiliary_kernels, families
 from anygemm.runtimes.cpu.llvm import entered, require_executable_memory
 from anygemm.runtimes.cpu.native import call  # noqa: F401
 from anygemm.runtimes.registry import runtime_for
@@ -19,4 +19,4 @@ def prepare() -> None:
     entered(require_executable_memory)
     device = runtime_for("cpu").device
     families(device)
-    preparations(device)
+    auxiliary_kernels(device)

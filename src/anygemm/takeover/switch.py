@@ -9,7 +9,7 @@ from types import ModuleType
 
 from anygemm.support import probing
 from anygemm.support.errors import UnavailableError, warn_once
-from anygemm.support.fork_safety import import_whole
+from anygemm.support.fork_safety import preparing
 from anygemm.support.forking import unforkable
 from anygemm.takeover import tally
 from anygemm.takeover.importing import ImportWatch
@@ -20,6 +20,21 @@ _active: set["Acceleration"] = set()
 _hooks: dict[str, ModuleType] = {}  # by library, those that are installed
 
 
+@preparing
+def _hooks_for(library: str) -> ModuleType:
+    """The module that takes over "numpy" or "torch", once all that its calls need has been imported."""
+    from anygemm.takeover import readiness
+
+    readiness.prepare()
+    if library == "numpy":
+        from anygemm.takeover import numpy_hooks
+
+        return numpy_hooks
+    from anygemm.takeover import torch_hooks
+
+    return torch_hooks
+
+
 def _hook(library: str) -> None:
     version = getattr(sys.modules[library], "__version__", "")
     refusal = f"anygemm cannot take over the products of {library} {version}"
@@ -27,8 +42,7 @@ def _hook(library: str) -> None:
     def install() -> bool:
         nonlocal refusal
         try:
-            import_whole("anygemm.takeover.readiness").prepare()
-            _hooks[library] = import_whole(f"anygemm.takeover.{library}_hooks")
+            _hooks[library] = _hooks_for(library)
             return _hooks[library].install()
         except (UnavailableError, ImportError) as error:
             refusal += f": {error}"

@@ -7,7 +7,7 @@ from torch import nn
 
 from anygemm.core.problem import Precision
 from anygemm.core.recipe import Recipe
-from anygemm.support.fork_safety import import_whole
+from anygemm.support.fork_safety import preparation
 from anygemm.torch.layer import Layer
 from anygemm.torch.quantising import original_conv1d, quantise_layers
 from anygemm.torch.weight import is_packed
@@ -89,9 +89,11 @@ def _swapped_class(cls: type) -> type | None:
     if cls in (nn.Linear, Linear):
         return Linear
     original = original_conv1d()
-    if issubclass(cls, original) and cls in (original, swapped := import_whole("anygemm.torch.conv1d").Conv1D):
-        return swapped
-    return None
+    if not issubclass(cls, original):
+        return None
+    with preparation():
+        from anygemm.torch.conv1d import Conv1D
+    return Conv1D if cls in (original, Conv1D) else None
 
 
 def _call_the_layers(*_: Any) -> None:

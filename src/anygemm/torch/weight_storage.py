@@ -40,8 +40,8 @@ class WeightStorage:
     @classmethod
     def around(cls, content: Tensor, header: Sequence[int], is_transposed: bool) -> "WeightStorage":
         """For bytes that were saved or imported. Raises ValueError if the header does not describe them."""
-        panels: Any = view_from(tuple(header), content.numel()).panels
-        return cls(content, tuple(header), formats.nearest_own(panels.coded.coding), is_transposed)
+        coded: Any = view_from(tuple(header), content.numel()).coded
+        return cls(content, tuple(header), formats.nearest_own(coded.coding), is_transposed)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -89,7 +89,7 @@ def test_any_blocks_strides_and_thread_counts(names):
         )
         problem = problem_of([a, b, expected], dtypes.working(expected.dtype))
         family, config = choose([pair for pair in choices(problem, USABLE[-1]) if pair[0].name == "cpu.blocked"])
-        changes = {"depth": [64, 128], "columns": [1, 100], "slices": [1, 3], "pack_a": [0, 1], "pack_b": [0, 1]}
+        changes = {"depth": [64, 128], "columns": [1, 100], "split_k": [1, 3], "pack_a": [0, 1], "pack_b": [0, 1]}
         for name, values in changes.items():
             changed = replace(config, **{name: choose(values)})
             config = config if family.config_refusal(problem, changed) else changed

@@ -15,7 +15,7 @@ from tests.support import LAYOUTS, Guarded, exact_product, guarded_product, rand
 
 
 def tile_name(gpu, family, *sides):
-    names = ("tile_m", "tile_n", "tile_k", "thread_m", "thread_n", "splits")
+    names = ("tile_m", "tile_n", "tile_k", "thread_m", "thread_n", "split_k")
     return f"{gpu}.{family}" + "".join(f":{name}={side}" for name, side in zip(names, sides, strict=True))
 
 
@@ -54,13 +54,13 @@ def test_packed_products_of_either_sign_in_the_small_tile(gpu, a_type, b_type, l
 @pytest.mark.parametrize(
     ("shape", "dtype", "layouts", "patch"),
     [
-        ((1, 72, 1000), "float32", ("row", "row"), "rows=1:columns=4:depth=8:k_lanes=32:splits=1"),
-        ((3, 37, 1304), "float16", ("row", "col"), "rows=4:columns=2:depth=8:k_lanes=128:splits=1"),
-        ((2, 7, 5003), "float32", ("row", "row"), "rows=2:columns=8:depth=2:k_lanes=256:splits=1"),
-        ((1, 3, 9001), "float32", ("row", "col"), "rows=1:columns=1:depth=8:k_lanes=256:splits=2"),
-        ((72, 2, 301), "int8", ("col", "row"), "rows=8:columns=2:depth=2:k_lanes=8:splits=3"),
-        ((16, 16, 16), "float16", ("row", "row"), "rows=4:columns=8:depth=8:k_lanes=1:splits=1"),
-        ((3, 3, 3), "int32", ("col", "col"), "rows=1:columns=4:depth=4:k_lanes=1:splits=1"),
+        ((1, 72, 1000), "float32", ("row", "row"), "rows=1:columns=4:depth=8:k_lanes=32:split_k=1"),
+        ((3, 37, 1304), "float16", ("row", "col"), "rows=4:columns=2:depth=8:k_lanes=128:split_k=1"),
+        ((2, 7, 5003), "float32", ("row", "row"), "rows=2:columns=8:depth=2:k_lanes=256:split_k=1"),
+        ((1, 3, 9001), "float32", ("row", "col"), "rows=1:columns=1:depth=8:k_lanes=256:split_k=2"),
+        ((72, 2, 301), "int8", ("col", "row"), "rows=8:columns=2:depth=2:k_lanes=8:split_k=3"),
+        ((16, 16, 16), "float16", ("row", "row"), "rows=4:columns=8:depth=8:k_lanes=1:split_k=1"),
+        ((3, 3, 3), "int32", ("col", "col"), "rows=1:columns=4:depth=4:k_lanes=1:split_k=1"),
     ],
 )
 def test_patches(gpu, shape, dtype, layouts, patch):

@@ -103,9 +103,9 @@ def test_each_kind_of_shape_gets_its_family(problem, family):
 
 
 def test_a_deep_product_splits_k_unless_it_is_batch_invariant():
-    assert candidates(product(60, 70, 100000), cuda_device(), PRODUCTION)[0].config.splits > 50
+    assert candidates(product(60, 70, 100000), cuda_device(), PRODUCTION)[0].config.split_k > 50
     invariant = candidates(product(60, 70, 100000, batch_invariant=True), cuda_device(), PRODUCTION)
-    assert {choice.config.splits for choice in invariant} == {1}
+    assert {choice.config.split_k for choice in invariant} == {1}
 
 
 def test_every_row_count_shares_a_dozen_kernels():
@@ -121,7 +121,7 @@ def test_every_row_count_shares_a_dozen_kernels():
         ("cuda.blocked:tile_m=256:tile_n=256:tile_k=64", {}, "workgroup"),
         ("cuda.blocked:tile_m=128:tile_n=128:tile_k=8:thread_m=4:thread_n=4", {"max_threads": 256}, "1024 threads"),
         ("cuda.blocked:tile_m=128:tile_n=128:tile_k=8:thread_m=16:thread_n=16", {}, "registers"),
-        ("cuda.blocked:splits=0", {}, "splits must be"),
+        ("cuda.blocked:split_k=0", {}, "split_k must be"),
         ("cuda.direct:k_lanes=3", {}, "k_lanes must be"),
         ("cuda.dot4", {"capability": 60}, "compute capability 6.1"),
         ("cuda.naive", {"max_threads": 32}, "allows 32"),
@@ -169,4 +169,4 @@ def test_no_launch_on_webgpu_is_long_enough_to_reset_a_weak_gpu(shape, kernel, b
     choice.family.emit(problem, choice.config, Workspace(3))
     assert sum(piece.m * piece.n * piece.k for piece in pieces) == np.prod(shape)
     assert max(piece.flops for piece in pieces) < 2e11  # a second of an old integrated GPU
-    assert max(piece.k for piece in pieces) // getattr(choice.config, "splits", 1) <= 2**20
+    assert max(piece.k for piece in pieces) // getattr(choice.config, "split_k", 1) <= 2**20

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from anygemm.call import precompile
 from anygemm.core import rewrite
 from anygemm.core.encoding import Coded
-from anygemm.core.problem import Groups, Matrix, Panels, Problem, Run
+from anygemm.core.matrix import Groups, Matrix, Run
+from anygemm.core.problem import Problem
 from anygemm.core.reduction import Reduction
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.family import Workspace
@@ -112,7 +113,7 @@ def test_wgmma_compiles(shape, dtype, precision):
         (WgmmaConfig(64, 8, 8, cluster_n=8), "rc"),
         (WgmmaConfig(64, 120, 4, cluster_m=4, cluster_n=2, swap=True), "cr"),
         (WgmmaConfig(64, 248, 4, cluster_k=3), "rr"),
-        (WgmmaConfig(128, 56, 3, slices=2, cluster_m=2), "cc"),
+        (WgmmaConfig(128, 56, 3, split_k=2, cluster_m=2), "cc"),
         (WgmmaConfig(128, 248, 4, swap=True), "rc"),
         (WgmmaConfig(128, 256, 3, whole_rows=True), "rr"),
         (WgmmaConfig(192, 200, 3, cluster_m=2), "cr"),
@@ -186,7 +187,7 @@ def test_epilogues_and_groups_compile(family):
 )
 def test_quantised_weights_compile(coding, rows, dtype):
     plain, coded = product(rows, 4096, 4096, dtype), Coded(coding, 4096)
-    b = replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), panels=Panels(16, 128, False, coded))
+    b = replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), encoding=coded)
     for family in (Wgmma(H100), Mma(gpu(75 if dtype == FLOAT16 else 86))):
         assert_compiles_cleanly(best_launches(family, replace(plain, b=b)), family.device)
 
@@ -247,13 +248,13 @@ def test_workspace_is_one_padded_copy_of_what_is_unaligned(family):
     assert (aligned.sizes, odd.sizes) == ([], [4095 * 4096 * 2] * 2)
 
 
-def test_a_tuning_entry_of_format_1_still_applies(tmp_path):
-    name = (
-        "cuda.wgmma:tile_m=64:tile_n=64:stages=4:cluster_m=1:cluster_n=1:cluster_k=2:slices=1:swap=0:tail=0:alternate=0"
-    )
-    problem, path = product(16, 4096, 4096), tmp_path / "tuning.jsonl"
-    tuning.append(path, [tuning.Entry(tuning.device_key(H100), tuning.problem_key(problem), f"{name}:realign=1")])
-    assert candidates(problem, H100, tuning.tuned_kernel(path, problem, H100))[0].name == f"{name}:whole_rows=0"
+def test_a_tuning_entry_of_format_1_still_applies(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "cache_dir", lambda: tmp_path)
+    name = "cuda.wgmma:tile_m=64:tile_n=64:stages=4:cluster_m=1:cluster_n=1:cluster_k=2:{}=1:swap=0:tail=0:alternate=0"
+    problem, stored = product(16, 4096, 4096), name.format("slices") + ":realign=1"
+    tuning.append(tuning.user_path(), [tuning.Entry(tuning.device_key(H100), tuning.problem_key(problem), stored)])
+    found = candidates(problem, H100, tuning.tuned_kernel(problem, H100))[0]
+    assert found.name == name.format("split_k") + ":whole_rows=0"
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)
@@ -268,7 +269,7 @@ def test_a_grouped_a_is_always_read_along_k(family):
 def test_batch_invariant_products_never_split_k():
     problem = product(1, 64, 131072, batch_invariant=True)
     for family in families(H100):
-        assert {config.slices * getattr(config, "cluster_k", 1) for config in family.configs(problem)} == {1}
+        assert {config.split_k * getattr(config, "cluster_k", 1) for config in family.configs(problem)} == {1}
 
 
 @pytest.mark.parametrize(
@@ -281,7 +282,7 @@ def test_batch_invariant_products_never_split_k():
         (WgmmaConfig(64, 64, 4, cluster_k=0), "cluster"),
         (WgmmaConfig(64, 64, 4, cluster_m=2, cluster_k=2), "either"),
         (WgmmaConfig(64, 64, 4, swap=True, whole_rows=True), "whole_rows"),
-        (WgmmaConfig(64, 64, 4, slices=9), "8 steps deep"),
+        (WgmmaConfig(64, 64, 4, split_k=9), "8 steps deep"),
         (MmaConfig(128, 128, 8), "shared memory"),
         (MmaConfig(0, 0, 3), "tile"),
     ],
@@ -331,8 +332,8 @@ def test_float32_goes_to_the_float64_units_only_where_they_are_fast(ratio, famil
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT64, dtypes.COMPLEX64])
-@pytest.mark.parametrize(("run", "slices"), [(64, 1), (21, 4)])
-def test_scattered_products_compile(dtype, run, slices):
+@pytest.mark.parametrize(("run", "split_k"), [(64, 1), (21, 4)])
+def test_scattered_products_compile(dtype, run, split_k):
     def scattered(matrix):
         item = dtype.itemsize
         rows, columns = (Run(run, item * run), Run(16, item * run**2 * 16)), (Run(run, item), Run(16, item * run**2))
@@ -341,4 +342,4 @@ def test_scattered_products_compile(dtype, run, slices):
     plain = product(16 * run, 16 * run, 16 * run, dtype)
     problem = plain.with_matrices(*map(scattered, plain.matrices))
     assert Wgmma(H100).refusal(problem)
-    assert_compiles_cleanly(Mma(H100).emit(problem, MmaConfig(32, 32, 4, slices), Workspace(8)), H100)
+    assert_compiles_cleanly(Mma(H100).emit(problem, MmaConfig(32, 32, 4, split_k), Workspace(8)), H100)

@@ -29,7 +29,7 @@ def wgmma(tile_m, tile_n, **others):
     return format_name(Wgmma, WgmmaConfig(tile_m, tile_n, stages=3, **others))
 
 
-def mma(tile_m, tile_n, stages=3, slices=1):
+def mma(tile_m, tile_n, stages=3, split_k=1):
     return "cuda.mma" + "".join(f":{name}={value}" for name, value in locals().items())
 
 
@@ -67,10 +67,10 @@ def check(kernel, a, b, layouts=LAYOUTS[0], precision="ieee", **options):
         wgmma(128, 88, cluster_m=8),
         wgmma(128, 104, cluster_k=2),
         wgmma(192, 200),
-        wgmma(64, 48, cluster_m=2, cluster_n=2, slices=2),
+        wgmma(64, 48, cluster_m=2, cluster_n=2, split_k=2),
         wgmma(64, 72, whole_rows=1),
         wgmma(128, 184, cluster_m=2, whole_rows=1),
-        mma(32, 64, slices=3),
+        mma(32, 64, split_k=3),
         mma(128, 128),
     ],
 )
@@ -103,7 +103,7 @@ def test_a_block_takes_many_tiles(kernel, k, result):
         wgmma(128, 160, cluster_n=2, swap=1),
         wgmma(192, 88, cluster_m=4, swap=1),
         wgmma(64, 16, cluster_k=2, swap=1),
-        wgmma(64, 32, slices=2, swap=1),
+        wgmma(64, 32, split_k=2, swap=1),
     ],
 )
 @pytest.mark.parametrize(("dtype", "precision"), [(np.float16, "ieee"), (np.float32, "tf32")])
@@ -115,9 +115,9 @@ def test_swapped_operands(kernel, dtype, precision):
 @pytest.mark.parametrize(
     "kernel",
     [
-        wgmma(*tile, cluster_k=cluster_k, slices=slices)
+        wgmma(*tile, cluster_k=cluster_k, split_k=split_k)
         for tile in ((64, 64), (128, 256))
-        for cluster_k, slices in ((2, 1), (5, 1), (8, 1), (1, 7), (2, 9))
+        for cluster_k, split_k in ((2, 1), (5, 1), (8, 1), (1, 7), (2, 9))
     ],
 )
 def test_split_k_is_right_and_repeatable(kernel):
@@ -145,7 +145,7 @@ def test_types(kernel, layout, a_type, b_type, result, precision):
         check(kernel, *factors(*shape, a_type, b_type), layout, precision, dtype=result)
 
 
-@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 32, slices=2), mma(128, 64)])
+@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 32, split_k=2), mma(128, 64)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_float64_tensor_cores(kernel, layout, dtype):
@@ -173,10 +173,10 @@ def test_unaligned_operands_and_results(kernel, offset):
         wgmma(128, 256),
         wgmma(128, 192, alternate=1),
         wgmma(64, 64, cluster_k=2),
-        wgmma(64, 64, slices=3),
+        wgmma(64, 64, split_k=3),
         wgmma(128, 120, whole_rows=1),
         mma(64, 64),
-        mma(64, 64, slices=2),
+        mma(64, 64, split_k=2),
     ],
 )
 @pytest.mark.parametrize("n", [264, 77])
@@ -240,12 +240,12 @@ def test_split_precision_survives_bad_scales_and_special_values(kernel):
         (wgmma(64, 64, cluster_k=2), np.float16, "ieee"),
         (wgmma(64, 64, cluster_m=2, cluster_n=2), np.float16, "ieee"),
         (wgmma(64, 40, cluster_m=2, cluster_n=4), np.float16, "ieee"),
-        (wgmma(64, 64, slices=2), np.int8, "ieee"),
+        (wgmma(64, 64, split_k=2), np.int8, "ieee"),
         (wgmma(128, 128, cluster_n=2), np.float32, "tf32"),
         (wgmma(64, 32), np.float32, "split"),
         (wgmma(128, 128, alternate=1), BF16, "ieee"),
         (mma(64, 64), np.float16, "ieee"),
-        (mma(32, 64, slices=2), np.float64, "ieee"),
+        (mma(32, 64, split_k=2), np.float64, "ieee"),
         (mma(64, 16), np.float32, "ieee"),
         (mma(32, 32), np.complex64, "ieee"),
         (mma(64, 32), np.complex128, "ieee"),
@@ -269,7 +269,7 @@ def test_stores_at_the_edges_of_exact_allocations(kernel):
     assert_product(ag.matmul(ag.to_device(a, "cuda"), ag.to_device(b, "cuda"), kernel=kernel), a, b)
 
 
-@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.naive"])
+@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.mma", mma(32, 32, split_k=2), "cuda.direct", "cuda.naive"])
 @pytest.mark.parametrize("name", ["int4", "shuffled"])
 def test_quantised_edges_of_exact_allocations(kernel, name):
     weights, values = quantised.weights_of(name, 72, 704)
@@ -296,7 +296,7 @@ def test_reduced_edges_of_exact_allocations(kernel):
     np.testing.assert_array_equal(largest, (x.astype("f4") @ y.astype("f4").T).argmax(1))
 
 
-@pytest.mark.parametrize("kernel", ["cuda.mma", mma(32, 32, slices=2), "cuda.direct", "cuda.blocked"])
+@pytest.mark.parametrize("kernel", ["cuda.mma", mma(32, 32, split_k=2), "cuda.direct", "cuda.blocked"])
 @pytest.mark.parametrize("dtype", [np.float16, np.complex64])
 def test_scattered_edges_of_exact_allocations(kernel, dtype):
     for sizes in (
@@ -309,7 +309,7 @@ def test_scattered_edges_of_exact_allocations(kernel, dtype):
 
 
 @pytest.mark.parametrize(
-    "kernel", [mma(64, 64), mma(64, 32, slices=2), mma(16, 64), mma(64, 16, stages=2), mma(32, 32)]
+    "kernel", [mma(64, 64), mma(64, 32, split_k=2), mma(16, 64), mma(64, 16, stages=2), mma(32, 32)]
 )
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
@@ -333,7 +333,7 @@ def test_lazy_conjugates(kernel, conjugated):
     assert_product(result.cpu(), *(x.conj() if flag else x for x, flag in zip(values, conjugated, strict=True)))
 
 
-@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 16, slices=2), mma(16, 64, stages=2), mma(32, 32)])
+@pytest.mark.parametrize("kernel", [mma(64, 64), mma(64, 16, split_k=2), mma(16, 64, stages=2), mma(32, 32)])
 @pytest.mark.parametrize("layout", LAYOUTS[1:3])
 @pytest.mark.parametrize(
     ("dtype", "pad", "step"), [(BF16, 0, 1), (BF16, 1, 1), (BF16, 0, -2), ("f4", 0, 1), ("f8", 0, 3)]
@@ -354,12 +354,12 @@ def test_unaligned_and_strided_operands_are_read_in_place(kernel, layout, dtype,
         (wgmma(128, 128, alternate=1), BF16, "ieee"),
         (wgmma(192, 192), np.float32, "tf32"),
         (wgmma(64, 64, cluster_k=2), np.float16, "ieee"),
-        (wgmma(64, 64, slices=3), E4M3, "ieee"),
+        (wgmma(64, 64, split_k=3), E4M3, "ieee"),
         (wgmma(64, 32), np.float16, "ieee"),
         (wgmma(64, 32, cluster_k=3), np.float16, "ieee"),
         (wgmma(128, 64), np.float32, "split"),
         (mma(128, 128), np.float16, "ieee"),
-        (mma(64, 64, slices=2), np.float64, "ieee"),
+        (mma(64, 64, split_k=2), np.float64, "ieee"),
         (mma(64, 32), np.complex64, "ieee"),
         (mma(64, 64), np.complex128, "ieee"),
     ],

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.core.encoding import NORMAL_LEVELS
+from anygemm.core.encoding import NORMAL_FLOAT
 from anygemm.ops.quantised import layout
 from anygemm.support import dtypes
 from tests.support import random_values
@@ -154,7 +154,7 @@ def test_each_weight_goes_to_a_nearest_level(name, n, k, group, size):
     for start in range(0, k, group):
         part = weight[:, start : start + group]
         largest, spread = np.abs(part).max(1), part.max(1, initial=0) - part.min(1, initial=0)
-        step = {"int8": largest / 127, "int4": spread / 15, "nf4": largest * np.diff(NORMAL_LEVELS).max()}[name]
+        step = {"int8": largest / 127, "int4": spread / 15, "nf4": largest * np.diff(NORMAL_FLOAT.values).max()}[name]
         assert (np.abs(rounded[:, start : start + group] - part).max(1) <= 0.505 * step).all()
 
 

@@ -66,7 +66,7 @@ def test_whole_pairs_of_slabs_in_registers(device, name):
     if device == "cpu":
         pytest.skip("for the kernel of GPUs")
     (weights, values), x = weights_of(name, 24, 768), random_values((3, 768), "f4")
-    kernel = f"{device}.direct:rows=1:columns=2:depth=32:k_lanes=16:splits=1"
+    kernel = f"{device}.direct:rows=1:columns=2:depth=32:k_lanes=16:split_k=1"
     assert_product(product(x, weights.T, device, kernel=kernel), x, values.T)
 
 

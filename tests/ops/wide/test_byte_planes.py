@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.core.byte_planes import FILL, MOST_DEPTH, RECIPROCAL_BITS, remainder, slicing_of
+from anygemm.core.byte_planes import FILL, MOST_DEPTH, RECIPROCAL_BITS, remainder, scheme_for
 from anygemm.core.recipe import Recipe
 from anygemm.generators.tensor_core.byte_planes import plane_argument
 from anygemm.ops.wide import byte_planes
@@ -20,7 +20,7 @@ from anygemm.support.dtypes import COMPLEX128, FLOAT64, INT16, INT32, INT64, UIN
 from tests.generators.tensor_core.test_generation import H100, assert_compiles_cleanly, gpu, product
 from tests.support import LAYOUTS, Guarded, assert_product, guarded_product, random_values, require, small_integers
 
-SLICINGS = [slicing_of(product(64, 64, MOST_DEPTH, dtype, "split")) for dtype in (INT32, INT64, FLOAT64, COMPLEX128)]
+SLICINGS = [scheme_for(product(64, 64, MOST_DEPTH, dtype, "split")) for dtype in (INT32, INT64, FLOAT64, COMPLEX128)]
 PLANES = [plane for each in SLICINGS for plane in each.planes]
 
 
@@ -192,7 +192,7 @@ def test_floats_are_as_accurate_as_ieee(always, kind, dtype):
     a, b = hard_factors(kind, dtype)
     wide = np.promote_types(dtype, np.longdouble)
     exact, scale = a.astype(wide) @ b.astype(wide), abs(a.astype(wide)) @ abs(b.astype(wide))
-    split, ieee = on_gpu(a, b, precision="split"), ag.matmul(a, b, device="cuda", kernel="cuda.mma:slices=1")
+    split, ieee = on_gpu(a, b, precision="split"), ag.matmul(a, b, device="cuda", kernel="cuda.mma:split_k=1")
     for part in (np.real, np.imag):
         ours, theirs = (abs(part(result - exact)) / np.maximum(scale, 1e-300) for result in (split, ieee))
         assert ours.max() <= theirs.max() and ours.mean() <= theirs.mean() * (0.3 if kind == "normal" else 1)

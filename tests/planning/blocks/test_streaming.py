@@ -187,7 +187,7 @@ def test_device_arrays_are_blocked_in_place_for_a_kernel_that_needs_workspace(gp
     a, b = small_integers((150, 512), "f4"), small_integers((512, 131), "f4", 1)
     lhs, rhs, c = Guarded(a, gpu, pad=1), Guarded(b, gpu, "col"), Guarded(small_integers((150, 131), "f4", 2), gpu)
     expected = exact_product(a, b) + c.read()
-    plan = ag.plan(lhs.array, rhs.array, c.array, out=c.array, kernel=f"{gpu}.blocked:splits=2", memory=60_000)
+    plan = ag.plan(lhs.array, rhs.array, c.array, out=c.array, kernel=f"{gpu}.blocked:split_k=2", memory=60_000)
     assert blocks_of(plan) and plan.workspace <= 60_000
     plan(lhs.array, rhs.array, c.array, out=c.array)
     np.testing.assert_array_equal(c.read(), expected)

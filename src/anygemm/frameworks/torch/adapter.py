@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from anygemm.core.normalise import OUT_SLOT
-from anygemm.core.problem import MAX_ALIGNMENT, alignment_of, byte_span
+from anygemm.core.matrix import MAX_ALIGNMENT, alignment_of, byte_span
+from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.frameworks.adapter import Adapter, Allocator
 from anygemm.runtimes.registry import runtime_for

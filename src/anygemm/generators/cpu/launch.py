@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir.code import WORD, Code, Operand, Record, Value
 from anygemm.generators.cpu.isa import InstructionSet
 

@@ -1,10 +1,11 @@
-"""The launches around a product. `cpu/preparations.py` says what each does."""
+"""The GPUs' kernels that are not products. This module implements `generators.auxiliary.AuxiliaryKernels`."""
 
 import math
 from dataclasses import replace
 
 from anygemm.core.encoding import PAIR
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.searches import measuring, most_selected, selecting, summarising  # noqa: F401

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from anygemm.core import rewrite
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import CostModel, Demands, ModelledFamily, traffic
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
@@ -70,7 +71,7 @@ def k_share(problem: Problem, splits: int) -> int:
 
 
 class SimtFamily(ModelledFamily[ConfigT]):
-    """A family whose product is one launch, and one more if its configuration has `splits` above 1."""
+    """A family whose product is one launch, and one more if its configuration has `split_k` above 1."""
 
     model = MODEL
 
@@ -98,7 +99,7 @@ class SimtFamily(ModelledFamily[ConfigT]):
     def split_refusal(self, problem: Problem, splits: int, k_step: int) -> str | None:
         """`k_step` is how far one trip of the kernel's loop takes it along K."""
         if not 1 <= splits <= MAX_SPLITS:
-            return f"splits must be from 1 to {MAX_SPLITS}"
+            return f"split_k must be from 1 to {MAX_SPLITS}"
         if splits > 1 and (problem.batch_invariant or problem.groups):
             return "a batch-invariant or grouped product cannot split K"
         if splits > 1 and splits * self._sum_bytes(problem) > (limit := self.device.max_binding or self.device.memory):
@@ -126,7 +127,7 @@ class SimtFamily(ModelledFamily[ConfigT]):
         """The family's own demands, on the busiest core. A `lone` one is that of one warp in each wave."""
 
     def demands(self, problem: Problem, config: ConfigT) -> Demands:
-        device, splits = self.device, getattr(config, "splits", 1)
+        device, splits = self.device, getattr(config, "split_k", 1)
         launch = _EMULATED_LAUNCH_COST if device.emulated else _LAUNCH_COSTS[device.kind]
         common = {"launch": launch, "batched": problem.batch_count > 1, "operands": bool(problem.operands)}
         reduction = {
@@ -149,7 +150,7 @@ class SimtFamily(ModelledFamily[ConfigT]):
     def emit(self, problem: Problem, config: Any, workspace: Workspace) -> Sequence[GpuLaunch]:
         launches = []
         for piece in self._pieces(problem, config, workspace):
-            share = k_share(piece, getattr(config, "splits", 1))
+            share = k_share(piece, getattr(config, "split_k", 1))
             if share >= piece.k:
                 launches.append(self.launch(Kernel(self.device, piece), config))
                 continue

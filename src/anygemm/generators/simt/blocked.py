@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.core.features import Feature
-from anygemm.core.problem import Groups, Matrix, Problem, alignment_of
+from anygemm.core.matrix import Groups, Matrix, alignment_of
+from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
@@ -29,7 +30,7 @@ class Tile:
     tile_k: int
     thread_m: int
     thread_n: int
-    splits: int = 1
+    split_k: int = 1
 
     @property
     def threads(self) -> int:
@@ -133,7 +134,7 @@ class GpuBlocked(SimtFamily[Tile]):
         if not 2 <= config.tile_k // self.k_per_term <= 64:
             return f"tile_k must be from {2 * self.k_per_term} to {64 * self.k_per_term}"
         return self._size_refusal(config, problem.accumulator) or self.split_refusal(
-            problem, config.splits, config.tile_k
+            problem, config.split_k, config.tile_k
         )
 
     def configs(self, problem: Problem) -> Iterator[Tile]:
@@ -146,20 +147,20 @@ class GpuBlocked(SimtFamily[Tile]):
 
     def work(self, problem: Problem, config: Tile) -> Demands:
         if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
-            return self.emulated_work(problem, self._tile_count(problem, config) * config.splits, 2)
+            return self.emulated_work(problem, self._tile_count(problem, config) * config.split_k, 2)
         cost = self.multiply_add_slots(problem.accumulator)
         registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator, cost)
         slots += bool(problem.b.coded) * _DECODING_SLOTS * config.tile_n * config.tile_k // config.threads
         ending = config.thread_m * config.thread_n * (6 + 2 * len(problem.epilogue.nodes))
-        steps = max(ceil_div(k_share(problem, config.splits), config.tile_k), 1)
-        per_core = ceil_div(self._tile_count(problem, config) * config.splits, self.device.cores)
+        steps = max(ceil_div(k_share(problem, config.split_k), config.tile_k), 1)
+        per_core = ceil_div(self._tile_count(problem, config) * config.split_k, self.device.cores)
         resident = min(CORE_REGISTERS // (registers * config.threads), _CORE_SHARED_MEMORY // shared_memory)
         cycle, lone_steps = 1e9 / self.device.clock, ceil_div(per_core, resident) * steps
         each_scheduler = per_core * ceil_div(config.threads, 32) / 4 * cycle
         return {
             "code": slots * cycle,  # which the first step has to fetch
             "first_ending": ending * cycle,
-            "narrow_stores": (config.splits == 1) * self._narrow_stores(problem),
+            "narrow_stores": (config.split_k == 1) * self._narrow_stores(problem),
             "issue": each_scheduler * steps * slots,
             "ending": each_scheduler * ending,
             "steps": lone_steps,

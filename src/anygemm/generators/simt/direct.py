@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from anygemm.core.encoding import LINES, PAIR
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
@@ -26,7 +27,7 @@ class Patch:
     columns: int
     depth: int  # elements of K that a thread loads at once
     k_lanes: int = 1  # threads that share a patch
-    splits: int = 1
+    split_k: int = 1
 
     @property
     def step(self) -> int:
@@ -53,7 +54,7 @@ class Direct(SimtFamily[Patch]):
             return "rows, columns and depth must be powers of two, from 1 to 32, 32 and 64"
         if config.k_lanes not in (1, 4, 8, 16, 32, 64, 128, 256, 512):
             return "k_lanes must be 1, or a power of two from 4 to 512"
-        return self._size_refusal(problem, config) or self.split_refusal(problem, config.splits, config.step)
+        return self._size_refusal(problem, config) or self.split_refusal(problem, config.split_k, config.step)
 
     def _size_refusal(self, problem: Problem, config: Patch) -> str | None:
         words = problem.accumulator.itemsize // 4
@@ -80,11 +81,11 @@ class Direct(SimtFamily[Patch]):
 
     def work(self, problem: Problem, config: Patch) -> Demands:
         if self.device.emulated:
-            return self.emulated_work(problem, self._group_count(problem, config) * config.splits, 0.5)
+            return self.emulated_work(problem, self._group_count(problem, config) * config.split_k, 0.5)
         sums, threads = config.rows * config.columns, self._threads(problem, config)
-        per_core = ceil_div(self._group_count(problem, config) * config.splits, self.device.cores)
+        per_core = ceil_div(self._group_count(problem, config) * config.split_k, self.device.cores)
         warps = per_core * threads // 32
-        steps = ceil_div(k_share(problem, config.splits), config.step)
+        steps = ceil_div(k_share(problem, config.split_k), config.step)
         staged = self._staged_words(problem, config)
         loads, lines, fetched = map(sum, zip(*self._traffic(problem, config), strict=True))
         decoded = sum(side * config.depth * _decoding_slots(matrix) for side, matrix in _sides(problem, config))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from anygemm.core import rewrite
 from anygemm.core.encoding import LINES
-from anygemm.core.problem import COLUMNS, DEPTH, Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import COLUMNS, DEPTH, Problem
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice
 from anygemm.support import dtypes

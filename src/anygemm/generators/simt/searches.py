@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.core.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.measures import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
+from anygemm.core.problem import Problem
 from anygemm.core.reduction import NO_COLUMN
 from anygemm.generators.dialects import type_name
 from anygemm.generators.dialects.epilogue import literal

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.dialects import DIALECTS, WGSL, Dialect, epilogue_function, type_name
 from anygemm.generators.dialects.dialect import templates
 from anygemm.generators.dialects.epilogue import literal

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from anygemm.core.encoding import NORMAL_LEVELS, PAIR, SLAB, Coding
-from anygemm.core.problem import Matrix
+from anygemm.core.encoding import PAIR, SLAB, Coding
+from anygemm.core.matrix import Matrix
 from anygemm.generators.dialects import Dialect, type_name
 from anygemm.generators.dialects.epilogue import cast, literal
 from anygemm.support import dtypes
@@ -81,7 +81,8 @@ class KernelView:
 
     @property
     def levels(self) -> list[str]:
-        return [literal(level, dtypes.FLOAT32) for level in NORMAL_LEVELS]
+        assert self.coding and self.coding.levels
+        return [literal(level, dtypes.FLOAT32) for level in self.coding.levels.values]
 
     @property
     def is_signed(self) -> bool:

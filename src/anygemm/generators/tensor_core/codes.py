@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from anygemm.core.encoding import NORMAL_LEVELS, Coding
+from anygemm.core.encoding import Coding
 from anygemm.generators.tensor_core.source import Parameters, read
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -13,7 +13,7 @@ _MAGIC = {dtypes.FLOAT16: 1024, dtypes.BFLOAT16: 128}  # from here to twice as m
 
 def is_decoded_in_halves(coding: Coding, half: DType) -> bool:
     """Whether arithmetic on pairs of halves is exact up to its last step. It takes half the instructions."""
-    is_plain = not (coding.has_minima or coding.is_nested or coding.is_normal)
+    is_plain = not (coding.has_minima or coding.is_nested or coding.levels)
     return is_plain and coding.factor_type == half and 1 << coding.bits <= _MAGIC[half]
 
 
@@ -35,7 +35,7 @@ def decoder_parameters(coding: Coding | None, half: DType) -> Parameters:
         "CODE_BYTES": coding.code_bytes,
         "BLOCK_BYTES": coding.block_bytes,
         "FIXED_ZERO": coding.fixed_zero,
-        "IS_NORMAL": coding.is_normal,
+        "HAS_LEVELS": bool(coding.levels),
         "IN_HALVES": is_decoded_in_halves(coding, half),
         "HALF_MAGIC": magic,
         "HALF_ONE": one,
@@ -46,5 +46,7 @@ def decoder_parameters(coding: Coding | None, half: DType) -> Parameters:
 
 
 def decoder_source(coding: Coding | None) -> str:
-    levels = ", ".join(map(hex, np.array(NORMAL_LEVELS, np.float32).view(np.uint32)))
-    return f"__device__ const u32 LEVELS[] = {{{levels}}};\n" + read("codes.cuh") if coding else ""
+    if not coding:
+        return ""
+    levels = ", ".join(map(hex, np.array(coding.levels.values if coding.levels else [], np.float32).view(np.uint32)))
+    return f"__device__ const u32 LEVELS[16] = {{{levels}}};\n" + read("codes.cuh")

@@ -63,14 +63,14 @@ class Mma(ModelledFamily[MmaConfig]):
             return "for these types the tile must be one of " + ", ".join(
                 f"{rows}x{columns}" for rows, columns in tiles
             )
-        if config.stages < 2 or config.slices < 1:
+        if config.stages < 2 or config.split_k < 1:
             return "it needs at least two stages and one slice"
         if not (layout := MmaLayout(self.device, problem, config)).is_readable:
             return "this tile cannot read a scattered operand in place"
         if (needed := layout.shared_memory) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         return results.segment_refusal(problem, layout.warp_n) or results.slices_refusal(
-            problem, config.slices, arithmetic.steps(problem.k)
+            problem, config.split_k, arithmetic.steps(problem.k)
         )
 
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
@@ -93,10 +93,10 @@ class Mma(ModelledFamily[MmaConfig]):
             count, resident = layout.jobs.count, layout.resident_blocks
             filling = {min(depth * cores // count, steps // 4) for depth in (1, resident, 2 * resident)}
             evening = {2, 3, 4} if count < 4 * cores < 16 * count and steps >= 32 else set()  # of a last wave
-            for slices in sorted({1, *filling, *evening} - {0}):
-                if results.slices_refusal(problem, slices, steps) is None:
+            for split_k in sorted({1, *filling, *evening} - {0}):
+                if results.slices_refusal(problem, split_k, steps) is None:
                     for realign in (False, True)[: 1 + (may_realign and tile_m <= 64)]:
-                        yield replace(whole, slices=slices, realign=realign)
+                        yield replace(whole, split_k=split_k, realign=realign)
 
     def demands(self, problem: Problem, config: MmaConfig) -> Demands:
         return mma_cost.demands(self.device, MmaLayout(self.device, problem, config))
@@ -105,7 +105,7 @@ class Mma(ModelledFamily[MmaConfig]):
         layout, early = MmaLayout(self.device, problem, config), self.device.capability >= 90
         arithmetic, a, b, jobs = layout.arithmetic, layout.a, layout.b, layout.jobs
         matrices, before = staging.stage((a, b), problem.is_gram, workspace, early)
-        stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early)
+        stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early)
         coding = problem.b.coding
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),

@@ -61,7 +61,7 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     """Those of the busiest multiprocessor. A `lone` demand is that of one warp in each wave, which nothing hides."""
     problem, config, arithmetic, a, b = layout.problem, layout.config, layout.arithmetic, layout.a, layout.b
     blocks, cycle, area = ceil_div(layout.jobs.count, device.cores), 1e9 / device.clock, config.tile_m * config.tile_n
-    waves, steps = ceil_div(blocks, layout.resident_blocks), ceil_div(arithmetic.steps(problem.k), config.slices)
+    waves, steps = ceil_div(blocks, layout.resident_blocks), ceil_div(arithmetic.steps(problem.k), config.split_k)
     busiest, lone = blocks * cycle, waves * cycle / layout.warps
 
     step, (half_rate, double_rate) = STEP_BYTES // arithmetic.a.itemsize, peak_rates(device)
@@ -75,9 +75,9 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     # Instructions of a warp that each move one chunk to a lane, in one step.
     chunks = [(4 * lines / each.chunk, each.chunk) for lines, each in ((config.tile_m, a), (config.tile_n, b))]
     held, small = (sum(count for count, size in chunks if size in sizes) for sizes in ((2,), (4, 8)))
-    in_pairs = config.slices > 1 or access_bytes(problem.out) > problem.out.dtype.itemsize
+    in_pairs = config.split_k > 1 or access_bytes(problem.out) > problem.out.dtype.itemsize
     stores = area / 32 * (2 if layout.jobs.mirrors else 0.5 if in_pairs else 1)
-    slice_bytes = config.slices * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
+    slice_bytes = config.split_k * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
     requests = _requests(a, config.tile_m) + _requests(b, config.tile_n)
     moved = traffic(device, problem)
     return {
@@ -86,8 +86,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         "launch": 1,
         "copies": a.staged or b.staged,
         "copying": (a.staging_bytes + b.staging_bytes) * 1e9 / device.bandwidth,
-        "reduction": config.slices > 1,
-        "slice_sums": (config.slices > 1) * slice_bytes * 1e9 / device.bandwidth,
+        "reduction": config.split_k > 1,
+        "slice_sums": (config.split_k > 1) * slice_bytes * 1e9 / device.bandwidth,
         "products": busiest * products,
         "decoding": busiest * decoding,
         "lone_decoding": lone * decoding,

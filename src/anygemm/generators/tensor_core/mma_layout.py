@@ -36,7 +36,7 @@ class MmaConfig:
     tile_m: int
     tile_n: int
     stages: int
-    slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+    split_k: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
     realign: bool = False  # first copies the operands that cannot be read 16 bytes at a time
 
 
@@ -90,7 +90,7 @@ class MmaLayout:
         self.is_shallow = arithmetic.steps(problem.k) <= _FEW_STEPS  # so that skipping what lies past K repays a branch
         # A complex sum's cross terms are added in another order on each side of the diagonal.
         mirrors = problem.is_symmetric and (self.parts == 2 or is_worth_halving(problem, *tile))
-        self.jobs = Jobs(problem, *tile, config.slices, mirrors=mirrors)
+        self.jobs = Jobs(problem, *tile, config.split_k, mirrors=mirrors)
 
         rows, columns = _WARP_TILES[tile]
         if self.parts == 2:  # a fragment of A takes several instructions to assemble, and one of B none

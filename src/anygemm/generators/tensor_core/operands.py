@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from anygemm.core.problem import Matrix, Problem, alignment_of
+from anygemm.core.matrix import Matrix, alignment_of
+from anygemm.core.problem import Problem
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div

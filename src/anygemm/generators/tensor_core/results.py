@@ -4,7 +4,8 @@ import math
 
 from anygemm.core import rewrite
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.dialects import epilogue_function, type_name
 from anygemm.generators.dialects.epilogue import literal
 from anygemm.generators.family import Workspace
@@ -92,20 +93,20 @@ def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
 
 
 def in_slices(
-    problem: Problem, sum_type: DType, slices: int, workspace: Workspace, early: bool
+    problem: Problem, sum_type: DType, split_k: int, workspace: Workspace, early: bool
 ) -> tuple[Problem, list[GpuLaunch]]:
     """The problem whose result the main kernel stores, and the launch, if any, that finishes the real one from it."""
-    if slices == 1:
+    if split_k == 1:
         return problem, []
     outer, inner = problem.batch
-    sums = workspace.matrix(sum_type, (outer * slices, inner, problem.m, round_up(problem.n, 4)))
+    sums = workspace.matrix(sum_type, (outer * split_k, inner, problem.m, round_up(problem.n, 4)))
     pairs_in_row = ceil_div(problem.n, 2)
     pairs = outer * inner * problem.m * pairs_in_row
-    depth = min(16, power_of_two_above(ceil_div(slices, 8)))
-    sizes = (*ints(slices, problem.n, pairs), divisor(pairs_in_row), divisor(problem.m), divisor(inner))
+    depth = min(16, power_of_two_above(ceil_div(split_k, 8)))
+    sizes = (*ints(split_k, problem.n, pairs), divisor(pairs_in_row), divisor(problem.m), divisor(inner))
     parameters = {**result_parameters(problem, sum_type), "THREADS": _REDUCE_THREADS}
     launch = GpuLaunch(
-        summary=f"add up {slices} slices of K",
+        summary=f"add up {split_k} slices of K",
         source=assemble(parameters, result_source(problem), read("reduce.cu")),
         entry="reduce",
         grid=(ceil_div(pairs * depth, _REDUCE_THREADS), 1, 1),

@@ -34,12 +34,12 @@ def is_worth_halving(problem: Problem, height: int, width: int) -> bool:
 
 @dataclass(frozen=True)
 class Jobs:
-    """Each covers `height` by `width` results over one of `slices` slices of K, which `parts` blocks divide."""
+    """Each covers `height` by `width` results over one of `split_k` slices of K, which `parts` blocks divide."""
 
     problem: Problem
     height: int
     width: int
-    slices: int = 1
+    split_k: int = 1
     parts: int = 1
     skipped: int = 0  # the last so many are left to another launch
     mirrors: bool = False  # only sums on or under the diagonal are stored, each on both sides of it
@@ -59,7 +59,7 @@ class Jobs:
         """For a grouped product, the most that any ends can give."""
         problem, (down, across) = self.problem, self.grid
         down += problem.groups.count if problem.groups else 0
-        return problem.batch_count * self.slices * down * across - self.skipped
+        return problem.batch_count * self.split_k * down * across - self.skipped
 
     @property
     def parameters(self) -> Parameters:
@@ -68,21 +68,21 @@ class Jobs:
             "GROUPED": groups is not None,
             "End": groups.ends.dtype if groups else dtypes.INT32,
             "MIRRORS": self.mirrors,
-            "BATCHED": self.problem.batch_count * self.slices > 1,
+            "BATCHED": self.problem.batch_count * self.split_k > 1,
             "DIVIDES_K": self.parts > 1,
         }
 
     def argument(self, steps: int) -> Argument:
         problem, groups, (down, across) = self.problem, self.problem.groups, self.grid
         band = min(down, band_height(problem, self.height))
-        steps, longer_parts = divmod(steps, self.slices * self.parts)
+        steps, longer_parts = divmod(steps, self.split_k * self.parts)
         return (
             *ints(self.count, steps, across, down // band),
             *map(divisor, (band * across, band, down % band or band)),
             *ints(self.width),
             divisor(self.height),
             *ints(problem.m, problem.n, self.parts, longer_parts, self.is_triangle * ceil_div(problem.m, self.height)),
-            *map(divisor, (down * across, self.slices, problem.batch[1])),
+            *map(divisor, (down * across, self.split_k, problem.batch[1])),
             *ints(groups.count if groups else 0),
             view(groups.ends if groups else problem.out),
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.generators.dialects import CUDA, type_name
 from anygemm.generators.dialects.dialect import templates
 from anygemm.generators.gpu import Argument, Pointer

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch
 from anygemm.generators.tensor_core.operands import TensorOperand

@@ -61,7 +61,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"stages must be from 2 to {MAX_STAGES}"
         if not {config.cluster_m, config.cluster_n} <= {1, 2, 4, 8} or not 1 <= config.cluster <= MAX_CLUSTER:
             return f"cluster_m and cluster_n must be 1, 2, 4 or 8, and a cluster from 1 to {MAX_CLUSTER} blocks"
-        if config.cluster_k not in (1, config.cluster) or config.slices < 1:
+        if config.cluster_k not in (1, config.cluster) or config.split_k < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
         if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
             return "quantised weights need swap, and neither shared loads nor tail"
@@ -76,7 +76,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         layout = layout_of(problem, config)
         arithmetic = layout.inputs.arithmetic
         if config.alternate and not (
-            may_alternate(layout.inputs) and config.tile_m == 128 and config.cluster_k * config.slices == 1
+            may_alternate(layout.inputs) and config.tile_m == 128 and config.cluster_k * config.split_k == 1
         ):
             return "alternate needs tile_m=128, an undivided K, no groups, and 16-bit or integer operands"
         if config.tile_n % (widths := tile_widths(layout.inputs, config.tile_m)).step:
@@ -87,7 +87,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         if layout.divides_k and layout.jobs().count > _MOST_CLUSTERS:
             return f"clusters divide K for at most {_MOST_CLUSTERS} tiles"
-        return results.slices_refusal(problem, config.cluster_k * config.slices, arithmetic.steps(problem.k))
+        return results.slices_refusal(problem, config.cluster_k * config.split_k, arithmetic.steps(problem.k))
 
     def completed(self, problem: Problem, config: WgmmaConfig, named: Set[str]) -> WgmmaConfig:
         if "stages" in named or self.config_refusal(problem, replace(config, stages=2)):
@@ -141,7 +141,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             unsplit = ((*views, *ints(problem.k)),)
         else:
             matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
-        stored, after = results.in_slices(problem, arithmetic.sum, config.slices, workspace, early=True)
+        stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early=True)
 
         halves = [matrices] + ([[a_halves.low, b_halves.low]] if arithmetic.split else [])
         maps = tuple(zip(*(wgmma_transfers.operand_maps(layout, *each) for each in halves), strict=True))

@@ -59,7 +59,7 @@ def common_choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig
 def _may_gain_by_whole_rows(inputs: Inputs, outline: WgmmaConfig) -> bool:
     """Whether the stores may set the pace, and a row's patches would share cache lines."""
     problem, out = inputs.problem, inputs.problem.out
-    if outline.swap or outline.cluster_k * outline.slices > 1 or problem.is_symmetric or not out.row_major:
+    if outline.swap or outline.cluster_k * outline.split_k > 1 or problem.is_symmetric or not out.row_major:
         return False
     is_shallow = inputs.arithmetic.steps(problem.k) <= _SHALLOW_STEPS
     return is_shallow and outline.tile_n * out.dtype.itemsize > 128 and out.strides[2] % 128 > 0
@@ -99,8 +99,8 @@ def _with_stages(device: CudaDevice, inputs: Inputs, outline: WgmmaConfig) -> It
     If there are more blocks than multiprocessors, it also comes with few enough stages for blocks to share one.
     """
     layout = Layout(outline, inputs)
-    blocks = _count(inputs.problem, layout.height, layout.width) * outline.cluster * outline.slices
-    steps = ceil_div(inputs.arithmetic.steps(inputs.problem.k), outline.cluster_k * outline.slices)
+    blocks = _count(inputs.problem, layout.height, layout.width) * outline.cluster * outline.split_k
+    steps = ceil_div(inputs.arithmetic.steps(inputs.problem.k), outline.cluster_k * outline.split_k)
     for sharers in (1, 2, 4)[: layout.resident_blocks.bit_length()]:
         stages = min(layout.most_stages(share_of(device, sharers)), _USEFUL_STAGES)
         is_one_wave = blocks <= sharers * usable_cores(device, outline.cluster, sharers)

@@ -9,7 +9,7 @@ from anygemm.generators.cost_model import CostModel, Demands, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
-from anygemm.generators.tensor_core.wgmma_layout import Layout, WgmmaConfig
+from anygemm.generators.tensor_core.wgmma_layout import RESERVED_BYTES, Layout, WgmmaConfig
 from anygemm.support.sizes import ceil_div
 
 MODEL = CostModel(
@@ -113,11 +113,11 @@ def _work(device: CudaDevice, layout: Layout, skipped_jobs: int) -> _Work:
     if problem.groups:  # taken to be of equal size
         matrices = min(problem.groups.count, m)
         down = ceil_div(m := ceil_div(m, matrices), layout.height)
-    blocks = (matrices * down * across * config.slices - skipped_jobs) * config.cluster
-    sharers = device.shared_memory_per_core // (layout.shared_memory(device.shared_memory) + 1024)
+    blocks = (matrices * down * across * config.split_k - skipped_jobs) * config.cluster
+    sharers = device.shared_memory_per_core // (layout.shared_memory(device.shared_memory) + RESERVED_BYTES)
     cores = usable_cores(device, config.cluster, sharers := min(sharers, layout.resident_blocks))
     tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * sharers)
-    steps = ceil_div(arithmetic.steps(problem.k), config.cluster_k * config.slices)
+    steps = ceil_div(arithmetic.steps(problem.k), config.cluster_k * config.split_k)
     return _Work(down, across, min(config.tile_m, m), min(config.tile_n, problem.n), blocks, tiles, waves, steps)
 
 
@@ -205,15 +205,15 @@ def _adding_parts(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
         "posted_sums": work.tiles * ceil_div(work.rows, 16) * 16 * config.tile_n * (1 - 1 / parts),
         "letters": work.waves * (parts - 1) * ceil_div(layout.patches, parts) * layout.patch_n / 8,
         "decoding_warps": bool(layout.coding) * (parts > 1) * work.tiles * layout.warps,  # that all end together
-        "reduction": config.slices > 1,
-        "slice_sums": (config.slices > 1) * config.slices * slice_bytes * 1e9 / device.bandwidth,
+        "reduction": config.split_k > 1,
+        "slice_sums": (config.split_k > 1) * config.split_k * slice_bytes * 1e9 / device.bandwidth,
     }
 
 
 def _storing(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     config, problem = layout.config, layout.inputs.problem
     out = problem.out.transposed() if config.swap else problem.out
-    itemsize, results = 4 if config.slices > 1 else out.dtype.itemsize, work.rows * work.columns / config.cluster_k
+    itemsize, results = 4 if config.split_k > 1 else out.dtype.itemsize, work.rows * work.columns / config.cluster_k
     # A run of results that starts within a 32-byte sector leaves L2 a partial sector at each end.
     run = 16 * layout.store_warps if config.swap else config.tile_n if config.whole_rows else layout.patch_n
     tile_bytes = 0 if config.swap or work.across * config.cluster_n == 1 else config.tile_n * itemsize
@@ -223,7 +223,7 @@ def _storing(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     return {
         "swap": config.swap,
         "last_store": results * itemsize * (not out.reduction),
-        "epilogue": (config.slices == 1) * layout.inputs.epilogue_cost * results * exposed_epilogues,
+        "epilogue": (config.split_k == 1) * layout.inputs.epilogue_cost * results * exposed_epilogues,
         "partial_sectors": partial_share * out.byte_count * 1e9 / device.bandwidth,
         # Whole rows take shared memory from the stages, and the tensor cores idle while the warps store them.
         "whole_row_laps": config.whole_rows * work.waves * work.steps / config.stages,

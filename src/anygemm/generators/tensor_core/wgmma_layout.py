@@ -22,6 +22,7 @@ from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
 BARRIER_BYTES = 1024
+RESERVED_BYTES = 1024  # the shared memory that the driver keeps for itself in each thread block
 TILE_HEIGHTS = (64, 128, 192)
 MAX_STAGES = 32
 MAX_CLUSTER = 8
@@ -38,7 +39,7 @@ class WgmmaConfig:
     cluster_m: int = 1  # blocks, one above another, that share their loads of B
     cluster_n: int = 1  # blocks, side by side, that share their loads of A
     cluster_k: int = 1  # blocks that divide K, and add up their sums through shared memory
-    slices: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
+    split_k: int = 1  # parts of K whose sums go to a workspace, for a second launch to add up
     swap: bool = False  # computes B.T @ A.T, to which the other parameters then refer
     tail: bool = False  # leaves what would be a thin last wave to a second launch, with smaller tiles
     alternate: bool = False  # each warpgroup takes whole tiles, and runs its epilogue while the other multiplies
@@ -65,8 +66,8 @@ class Inputs(NamedTuple):
 
 
 def share_of(device: CudaDevice, blocks: int) -> int:
-    """The shared memory for each of so many blocks on one multiprocessor. The driver keeps 1 KiB of each block's."""
-    return device.shared_memory_per_core // blocks - 1024
+    """The shared memory for each of so many blocks on one multiprocessor."""
+    return device.shared_memory_per_core // blocks - RESERVED_BYTES
 
 
 @per_problem
@@ -121,14 +122,14 @@ class Layout:
         problem, arithmetic, a, b, _, epilogue_cost = inputs
         tile_m, tile_n = config.tile_m, config.tile_n
         out_bytes = problem.out.dtype.itemsize
-        if config.slices > 1:
+        if config.split_k > 1:
             out_bytes, epilogue_cost = 4, 0
         self.warps = tile_m // 16
         self.height, self.width = tile_m * config.cluster_m, tile_n * config.cluster_n  # of a job
         # A split product's cross terms, and a cluster's parts of K, are added in an order that depends on the place.
         is_uneven = arithmetic.split or config.cluster_k > 1
         self.mirrors = problem.is_symmetric and (is_uneven or is_worth_halving(problem, self.height, self.width))
-        self.stores_by_tma = (inputs.stores_by_tma or config.slices > 1) and not config.whole_rows
+        self.stores_by_tma = (inputs.stores_by_tma or config.split_k > 1) and not config.whole_rows
         self.divides_k = config.cluster_k > 1
 
         # Sums that are added up step by step need a second set of registers, and a split product a third.
@@ -166,7 +167,7 @@ class Layout:
         self.overrun = 0 if self.coding else max(0, tile_m * STEP_BYTES - self.stage_bytes)
 
         # A patch's operands are all loaded at once.
-        operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.slices == 1)
+        operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.split_k == 1)
         widest = 32 if operand_bytes > (2 if config.alternate else 4) else 64
         self.patch_n = min(power_of_two_above(max(tile_n, 16)), widest, 128 // out_bytes)
         self.patches = ceil_div(tile_n, self.patch_n)
@@ -183,7 +184,7 @@ class Layout:
     def jobs(self, skipped: int = 0) -> Jobs:
         config = self.config
         return Jobs(
-            self.inputs.problem, self.height, self.width, config.slices, config.cluster_k, skipped, self.mirrors
+            self.inputs.problem, self.height, self.width, config.split_k, config.cluster_k, skipped, self.mirrors
         )
 
     def _stages_bytes(self) -> int:

@@ -31,7 +31,7 @@ def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut |
     top = last_band * band
     rows, columns = ceil_div(excess, across), ceil_div(excess, down - top)
     corner_jobs = columns * (down - top) if columns < across else wave
-    if not waves or not 0 < min(rows * across, corner_jobs) <= _THIN * wave or config.cluster_k * config.slices > 1:
+    if not waves or not 0 < min(rows * across, corner_jobs) <= _THIN * wave or config.cluster_k * config.split_k > 1:
         return None
 
     if rows * across <= corner_jobs:

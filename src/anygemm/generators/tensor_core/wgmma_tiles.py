@@ -29,7 +29,7 @@ class _Tiling(NamedTuple):
     tile_m: int
     tile_n: int
     cluster: _Cluster
-    slices: int = 1
+    split_k: int = 1
 
 
 def fitted_tiles(device: CudaDevice, orientations: Sequence[Inputs]) -> Iterator[WgmmaConfig]:
@@ -43,8 +43,8 @@ def fitted_tiles(device: CudaDevice, orientations: Sequence[Inputs]) -> Iterator
             for (swap, inputs), cluster in itertools.product(enumerate(orientations), clusters)
             for tiling in tilings_of(inputs, cluster, usable_cores(device, math.prod(cluster)) // math.prod(cluster))
         }
-        for (_, tile_m, tile_n, cluster, slices), swap in heapq.nsmallest(kept, tilings):
-            yield WgmmaConfig(tile_m, tile_n, 0, *cluster, slices, swap)
+        for (_, tile_m, tile_n, cluster, split_k), swap in heapq.nsmallest(kept, tilings):
+            yield WgmmaConfig(tile_m, tile_n, 0, *cluster, split_k, swap)
 
 
 def _heights(inputs: Inputs, ranks_down: int) -> Iterator[tuple[int, int]]:
@@ -83,9 +83,9 @@ def _sliced(inputs: Inputs, cluster: _Cluster, clusters_in_wave: int) -> Iterato
         return
     for (tile_m, down), widest in itertools.product(_heights(inputs, ranks_down), (64, 128, 192, 256)):
         across = ceil_div(n, widest * ranks_across)
-        tile_n, slices = round_up(ceil_div(n, across * ranks_across), 16), clusters_in_wave // (down * across)
-        if slices > 1 and tile_n in tile_widths(inputs, tile_m) and n > tile_n * (ranks_across - 1):
-            slice_steps = max(2, ceil_div(steps, slices))
+        tile_n, split_k = round_up(ceil_div(n, across * ranks_across), 16), clusters_in_wave // (down * across)
+        if split_k > 1 and tile_n in tile_widths(inputs, tile_m) and n > tile_n * (ranks_across - 1):
+            slice_steps = max(2, ceil_div(steps, split_k))
             cycles = _rough_cycles(inputs, tile_m, tile_n, cluster, 1, slice_steps) + tile_m * tile_n / 4
             yield _Tiling(cycles, tile_m, tile_n, cluster, ceil_div(steps, slice_steps))
 

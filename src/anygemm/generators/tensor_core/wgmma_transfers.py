@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anygemm.core.encoding import LINES, Coded
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.generators.gpu import Argument, Pointer, TensorMap
 from anygemm.generators.tensor_core.operands import STEP_BYTES
 from anygemm.generators.tensor_core.source import ints

@@ -1,7 +1,8 @@
 """What a configuration of the Triton kernels costs, in shared memory and in time."""
 
 from anygemm.core import rewrite
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
 from anygemm.generators.triton.target import Target
 from anygemm.support import dtypes

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm.core import rewrite
-from anygemm.core.problem import MAX_ALIGNMENT, Matrix, Problem
+from anygemm.core.matrix import MAX_ALIGNMENT, Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Pointer, Scalar
 from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks

@@ -39,7 +39,7 @@ TritonArgument: TypeAlias = Integer | Elements | Descriptor | Scalar
 
 @dataclass(frozen=True, kw_only=True)
 class TritonLaunch:
-    loader: ClassVar[str] = "triton"
+    is_triton: ClassVar[bool] = True
 
     summary: str
     source: str  # a whole Python module

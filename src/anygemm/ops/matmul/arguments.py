@@ -9,8 +9,8 @@ import numpy as np
 
 from anygemm import frameworks
 from anygemm.call.cache import remember
-from anygemm.core.normalise import FIRST_OPERAND_SLOT
 from anygemm.core.recipe import Recipe, first_equal
+from anygemm.core.slots import FIRST_OPERAND_SLOT
 from anygemm.epilogue.fingerprints import UnknowableError, fingerprint, number_key
 from anygemm.epilogue.tracing import NUMBERS, gemm_formula
 from anygemm.frameworks.array import upload

@@ -10,8 +10,9 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from anygemm.call import dispatch
-from anygemm.core.normalise import FIRST_OPERAND_SLOT, OUT_SLOT, normalise
+from anygemm.core.normalise import normalise
 from anygemm.core.recipe import Recipe
+from anygemm.core.slots import FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.core.views import FACTORS, View
 from anygemm.epilogue.derivatives import Pullback, Recording
 from anygemm.epilogue.formula import PLAIN

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from anygemm import frameworks
 from anygemm.call import dispatch
-from anygemm.core.metrics import real_for
+from anygemm.core.measures import real_for
 from anygemm.core.normalise import copying
 from anygemm.core.recipe import Recipe
 from anygemm.core.subscripts import Indices
@@ -84,7 +84,7 @@ def rows_of(packed: Packed) -> Any:
 
         if len(packed.shape) != 2:
             raise ValueError(f"y must have shape (N, D), not {packed.shape}")
-        packed._rows = read_back(packed._owner, packed._view.panels, *packed.shape)
+        packed._rows = read_back(packed._owner, packed._view.encoding, *packed.shape)
     elif packed._rows is None:
         packed._rows = Array(packed._runtime, Borrowed(packed._owner), packed._address, packed._view)
     return packed._rows
@@ -110,7 +110,7 @@ def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
     memory, strides, panels = lay_out(distinct if b.ndim > 1 else distinct[:, np.newaxis], runtime.device.isa)
     batch_strides = (new * (old != 0) for new, old in zip(strides, b.strides[:-2], strict=False))
     all_strides = (*batch_strides, *strides[-2:])[: b.ndim]
-    view = View(memory.dtype, b.shape, all_strides, writable=False, panels=panels)
+    view = View(memory.dtype, b.shape, all_strides, writable=False, encoding=panels)
     return Packed(runtime, memory, memory.ctypes.data, view)
 
 

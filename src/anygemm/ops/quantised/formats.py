@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.encoding import BLOCK, FACTOR_TYPES, NORMAL_LEVELS, Coding
+from anygemm.core.encoding import BLOCK, FACTOR_TYPES, NORMAL_FLOAT, Coding
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
@@ -94,7 +94,7 @@ def _int4(groups: Values) -> dict[str, Values]:
 
 
 def _nf4(groups: Values) -> dict[str, Values]:
-    scales, levels = np.abs(groups).max(-1, keepdims=True), np.array(NORMAL_LEVELS, np.float32)
+    scales, levels = np.abs(groups).max(-1, keepdims=True), np.array(NORMAL_FLOAT.values, np.float32)
     scaled, codes = _over(groups, scales), np.zeros(groups.shape, np.uint8)
     for midpoint in (levels[1:] + levels[:-1]) / 2:
         codes += scaled > midpoint
@@ -104,7 +104,7 @@ def _nf4(groups: Values) -> dict[str, Values]:
 OWN: dict[str, tuple[Coding, Callable[[Values], dict[str, Values]]]] = {
     "int8": (Coding(8, BLOCK, dtypes.BFLOAT16), _int8),
     "int4": (Coding(4, BLOCK, dtypes.BFLOAT16, has_zeros=True), _int4),
-    "nf4": (Coding(4, BLOCK, dtypes.FLOAT32, is_normal=True), _nf4),
+    "nf4": (Coding(4, BLOCK, dtypes.FLOAT32, levels=NORMAL_FLOAT), _nf4),
 }
 _LARGEST = 2.0**126  # so that no scale or product of a code overflows
 
@@ -117,7 +117,7 @@ def check_own(name: object, group: Any) -> None:
 
 def nearest_own(coding: Coding) -> tuple[str, int]:
     """The format and the group in which weights of this coding are rounded again, if they change."""
-    return "nf4" if coding.is_normal else "int4" if coding.bits == 4 else "int8", coding.group
+    return "nf4" if coding.levels else "int4" if coding.bits == 4 else "int8", coding.group
 
 
 def rounded(weight: Values, name: str, group: int) -> Encoded:
@@ -157,8 +157,8 @@ class _Gguf(NamedTuple):
     high_run: int = 1
 
 
-def _gguf_coding(bits: int, group: int = 32, **kinds: bool) -> Coding:
-    return Coding(bits, group, dtypes.FLOAT16, **kinds)
+def _gguf_coding(bits: int, group: int = 32, has_minima: bool = False, is_nested: bool = False) -> Coding:
+    return Coding(bits, group, dtypes.FLOAT16, has_minima=has_minima, is_nested=is_nested)
 
 
 _K_HEAD = {"block_scales": "f2", "block_minima": "f2", "sixes": "12u1"}
@@ -351,7 +351,9 @@ def from_quant_state(packed: Values, state: Any, read: Callable[[Any, str], Valu
         "bitsandbytes has repacked these weights for its CPU kernel, and rounded their scales; import them before the "
         "layer's first forward pass",
     )
-    is_normal = state.code is None or np.allclose(read(state.code, "code").astype(float), NORMAL_LEVELS, atol=2**-8)
+    is_normal = state.code is None or np.allclose(
+        read(state.code, "code").astype(float), NORMAL_FLOAT.values, atol=2**-8
+    )
     _require(is_normal, "the QuantState's code is not NF4's table of levels")
     absmax = read(state.absmax, "absmax")
     if state.nested:  # each scale is a code of 8 bits, in blocks that have scales of their own

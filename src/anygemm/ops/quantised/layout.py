@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.encoding import BLOCK, GROUPS, LINES, NORMAL_LEVELS, SLAB, SLAB_ORDER, Coded, Coding
+from anygemm.core.encoding import BLOCK, GROUPS, LINES, SLAB, SLAB_ORDER, Coded, Coding
 from anygemm.support.sizes import ceil_div, round_up
 
 _WEIGHTS_AT_ONCE = 1 << 19  # so that the temporaries stay in a cache
@@ -108,7 +108,7 @@ def read(memory: NDArray[np.uint8], coded: Coded, lines: int, k: int) -> NDArray
             quads[..., slab, quad] |= (words[..., word] >> shift & mask * 0x01010101) << place
         codes = quads.view(np.uint8).take(np.argsort(SLAB_ORDER), axis=-1).reshape(*words.shape[:3], -1, coding.group)
         fields = {name: _field(blocks, coding, name).astype(np.float32)[..., None] for name in coding.fields}
-        values = np.array(NORMAL_LEVELS, np.float32)[codes] if coding.is_normal else codes.astype(np.float32)
+        values = np.array(coding.levels.values, np.float32)[codes] if coding.levels else codes.astype(np.float32)
         values -= fields.get("zeros", coding.fixed_zero)
         values *= fields["scales"] * fields.get("block_scales", 1)
         if coding.has_minima:

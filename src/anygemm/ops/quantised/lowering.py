@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from anygemm.core.encoding import LINES
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Problem
-from anygemm.generators.registry import eligible_families, preparations
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
+from anygemm.generators.registry import auxiliary_kernels, eligible_families
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Compute
@@ -15,8 +16,8 @@ from anygemm.support.sizes import round_up
 
 def readable(program: Program, problem: Problem) -> Problem:
     """Adds the steps that it takes, where the arrays are. Returns the problem itself if there are none."""
-    b, coded, panels = problem.b, problem.b.coded, problem.b.panels
-    assert coded and panels
+    b, coded = problem.b, problem.b.coded
+    assert coded
     families = eligible_families(program.runtime.device, program.recipe.kernel)
     if coded.is_sideways or not any(Feature.CODES in family.features for family in families):
         program.notes.append("no kernel reads the quantised weights this way, so they are decoded first")
@@ -26,8 +27,8 @@ def readable(program: Program, problem: Problem) -> Problem:
     elif coded.is_reordered:
         program.notes.append("the weights are stored in the order of their groups, so A is gathered likewise")
         a = _gathered(program, problem.a, _list(b, 0, coded.depth))
-        in_order = replace(panels, coded=replace(coded, is_reordered=False))
-        problem = replace(problem, a=a, b=replace(b, shape=(*b.shape[:2], coded.depth, b.shape[3]), panels=in_order))
+        in_order = replace(coded, is_reordered=False)
+        problem = replace(problem, a=a, b=replace(b, shape=(*b.shape[:2], coded.depth, b.shape[3]), encoding=in_order))
     if program.runtime is program.home and program.memory > (program.recipe.memory or program.memory):
         raise BudgetError(program.recipe.memory or 0, program.memory)
     return problem
@@ -47,12 +48,12 @@ def _decoded(program: Program, lines: Matrix) -> Matrix:
     else:
         room = program.workspace.matrix(lines.dtype, stored.shape, pitch=16)
     plain = room.window((0, 0, 0, 0), stored.shape)
-    program.steps.append(Compute(program.home, preparations(device).decoding(device, stored, plain)))
+    program.steps.append(Compute(program.home, auxiliary_kernels(device).decoding(device, stored, plain)))
     return _gathered(program, plain, _list(lines, depth, k)) if lines.coded.is_reordered else plain
 
 
 def _gathered(program: Program, source: Matrix, picks: Matrix) -> Matrix:
     device = program.home.device
     target = program.workspace.matrix(dtypes.native(source.dtype), (*source.shape[:3], picks.shape[3]), pitch=16)
-    program.steps.append(Compute(program.home, preparations(device).gathering(device, source, picks, target)))
+    program.steps.append(Compute(program.home, auxiliary_kernels(device).gathering(device, source, picks, target)))
     return target

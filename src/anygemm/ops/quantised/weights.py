@@ -3,15 +3,14 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anygemm import frameworks
-from anygemm.core.encoding import BLOCK, FACTOR_TYPES, GROUPS, LINES, Coded, Coding
-from anygemm.core.problem import Panels
+from anygemm.core.encoding import FACTOR_TYPES, GROUPS, LINES, NORMAL_FLOAT, Coded, Coding
 from anygemm.core.views import View
 from anygemm.frameworks.adapter import Allocator
 from anygemm.frameworks.array import Array, OwnAdapter, OwnArray, upload
@@ -23,6 +22,7 @@ from anygemm.support import dtypes
 from anygemm.support.memory import aligned_zeros
 
 FORMAT_VERSION = 1
+_SAVED_LEVELS = (None, NORMAL_FLOAT)  # a header names a table of levels by its position here
 Delivery = Callable[[NDArray[Any]], Any]  # gives a host array the kind and the device of the caller's
 
 
@@ -115,7 +115,7 @@ class Quantized(OwnArray):
 
     @property
     def _coded(self) -> Coded:
-        return self._view.panels.coded  # type: ignore[union-attr, return-value]
+        return self._view.encoding  # type: ignore[return-value]
 
     @property
     def _sizes(self) -> tuple[int, int]:
@@ -176,8 +176,10 @@ def _delivery_like(array: Any) -> Delivery:
 
 @functools.lru_cache(maxsize=256)
 def view_of(coded: Coded, n: int, k: int, is_sideways: bool) -> View:
-    panels, turn = Panels(LINES, BLOCK, False, replace(coded, is_sideways=is_sideways)), 1 if is_sideways else -1
-    return View(dtypes.FLOAT32, (n, k)[::turn], (coded.panel_bytes // LINES, 0)[::turn], writable=False, panels=panels)
+    turned, turn = replace(coded, is_sideways=is_sideways), 1 if is_sideways else -1
+    return View(
+        dtypes.FLOAT32, (n, k)[::turn], (coded.panel_bytes // LINES, 0)[::turn], writable=False, encoding=turned
+    )
 
 
 def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
@@ -230,8 +232,10 @@ def outline_of(shape: Sequence[int], format: str, group: int) -> tuple[list[int]
 
 
 def _header(coded: Coded, n: int, k: int) -> list[int]:
-    bits, group, factor_type, *flags = astuple(coded.coding)
-    described = bits, group, FACTOR_TYPES.index(factor_type), *flags
+    coding = coded.coding
+    flags = coding.has_zeros, coding.has_minima, coding.is_nested
+    factor_type, levels = FACTOR_TYPES.index(coding.factor_type), _SAVED_LEVELS.index(coding.levels)
+    described = coding.bits, coding.group, factor_type, *flags, levels
     return [FORMAT_VERSION, n, k, coded.depth, int(coded.is_reordered), *map(int, described)]
 
 
@@ -246,10 +250,14 @@ def view_from(header: tuple[int, ...], byte_count: int) -> View:
     damaged = ValueError(f"the quantised weights are damaged: {byte_count} bytes, described as {list(header)}")
     if len(header) != 12 or min(header) < 0:
         raise damaged
-    _, n, k, depth, is_reordered, bits, group, factor_type, *flags = header
-    if bits not in (4, 5, 6, 8) or group not in GROUPS or factor_type >= len(FACTOR_TYPES) or (flags[3] and bits > 4):
+    _, n, k, depth, is_reordered, bits, group, factor_type, has_zeros, has_minima, is_nested, levels = header
+    if bits not in (4, 5, 6, 8) or group not in GROUPS or factor_type >= len(FACTOR_TYPES):
         raise damaged
-    coded = Coded(Coding(bits, group, FACTOR_TYPES[factor_type], *map(bool, flags)), depth, bool(is_reordered))
+    if levels >= len(_SAVED_LEVELS) or (levels and bits > 4):
+        raise damaged
+    flags = bool(has_zeros), bool(has_minima), bool(is_nested)
+    coding = Coding(bits, group, FACTOR_TYPES[factor_type], *flags, _SAVED_LEVELS[levels])
+    coded = Coded(coding, depth, bool(is_reordered))
     if layout.byte_count(coded, n, k) != byte_count or (depth != k and not is_reordered):
         raise damaged
     return view_of(coded, n, k, True)

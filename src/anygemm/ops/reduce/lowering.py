@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from anygemm.core import rewrite
-from anygemm.core.problem import COLUMNS, Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import COLUMNS, Problem
 from anygemm.core.reduction import WIDEST_SEGMENT, Reduction
 from anygemm.epilogue.builder import Symbol
 from anygemm.generators.gpu import GpuDevice
-from anygemm.generators.registry import preparations
+from anygemm.generators.registry import auxiliary_kernels
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import Block
 from anygemm.planning.choice import Choice, choose
@@ -150,7 +151,7 @@ def _room(program: Program, shape: tuple[int, int, int, int], dtype: DType, redu
 def _add_summary(program: Program, reduced: Matrix, values: Matrix, *tags: Matrix) -> Matrix:
     problem = rewrite.mapped(lambda value: value, reduced, values)
     problem = replace(problem, operands=(values, *tags), accumulator=values.dtype)
-    program.launch(preparations(program.runtime.device).summarising(program.runtime.device, problem))
+    program.launch(auxiliary_kernels(program.runtime.device).summarising(program.runtime.device, problem))
     return reduced
 
 

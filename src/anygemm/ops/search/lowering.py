@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from anygemm.core import metrics, rewrite
+from anygemm.core.matrix import Matrix
+from anygemm.core.measures import real_for
 from anygemm.core.metrics import QuickForm
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY, WIDEST_SEGMENT, Reduction, column_type
 from anygemm.core.search import Search
 from anygemm.epilogue.builder import Builder, Symbol
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.family import Device
-from anygemm.generators.registry import preparations
+from anygemm.generators.registry import auxiliary_kernels
 from anygemm.ops.reduce import lowering
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import Block
@@ -33,9 +35,9 @@ Term = Callable[[Symbol], Symbol]
 
 def lower_nearest(program: Program, problem: Problem, search: Search, indices: Matrix) -> None:
     """The problem's `out` is the first of the distances, broadcast. Its operand, if any, is y's sums of squares."""
-    device, kernels, count = program.runtime.device, preparations(program.runtime.device), indices.shape[3]
+    device, kernels, count = program.runtime.device, auxiliary_kernels(program.runtime.device), indices.shape[3]
     exact = _measuring_type(program)
-    real = metrics.real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
+    real = real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
     is_centred, is_rounded = (
         _gains_by_centring(problem, search),
         real == FLOAT32 and _gains_by_rounding(problem, device),
@@ -93,7 +95,7 @@ def lower_distances(program: Program, problem: Problem, search: Search) -> None:
     device, stored = program.runtime.device, problem.out.dtype
     exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
     narrow_doubt = QuickForm.of(search.metric, problem.k, FLOAT32).doubt(tolerance)
-    is_narrow = metrics.real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
+    is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
     is_narrow &= narrow_doubt <= (_MOST_HOST_DOUBT if device.kind == "cpu" else _MOST_GPU_DOUBT)
     real = FLOAT32 if is_narrow else exact
     form = QuickForm.of(search.metric, problem.k, real)
@@ -135,7 +137,7 @@ def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
     build = Builder(exact := _measuring_type(program), {})
     value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
     measured = replace(problem, accumulator=exact, epilogue=build.expression(value)[0])
-    program.launch(preparations(device).measuring(device, measured, Search(metric).measure))
+    program.launch(auxiliary_kernels(device).measuring(device, measured, Search(metric).measure))
 
 
 def _coarse(number: float) -> float:
@@ -205,7 +207,7 @@ def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
     build = Builder(FLOAT64, {})
     key = build.cast(build.apply("minimum", build.node("sum", FLOAT64), LARGEST_KEY), FLOAT32)
     measured = replace(problem, out=values, accumulator=FLOAT64, epilogue=build.expression(key)[0])
-    program.launch(preparations(device).measuring(device, rewrite.transposed(measured), measure))
+    program.launch(auxiliary_kernels(device).measuring(device, rewrite.transposed(measured), measure))
     return rewrite.mapped(lambda value: value, values, values)
 
 

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 from anygemm.core import rewrite
-from anygemm.core.byte_planes import MOST_DEPTH, Slicing, remainder, slicing_of
-from anygemm.core.problem import MARKED_SIDE, Matrix, Problem
+from anygemm.core.byte_planes import MOST_DEPTH, PlaneScheme, remainder, scheme_for
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import MARKED_SIDE, Problem
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core import byte_planes
-from anygemm.generators.tensor_core.byte_planes import Sliced
+from anygemm.generators.tensor_core.byte_planes import CutOperand
 from anygemm.planning.alternatives import LEAST_GAIN
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import BudgetError
@@ -29,14 +30,14 @@ def if_quicker(program: Program, problem: Problem) -> Program | None:
     device = program.runtime.device
     if not isinstance(device, CudaDevice) or device.capability < 80:
         return None
-    if not problem.k or problem.is_scattered or not problem.b.is_strided or not (slicing := slicing_of(problem)):
+    if not problem.k or problem.is_scattered or not problem.b.is_strided or not (scheme := scheme_for(problem)):
         return None
-    if slicing.checks and problem.batch_invariant:  # the number of rows would decide between two roundings
+    if scheme.checks and problem.batch_invariant:  # the number of rows would decide between two roundings
         return None
-    if _passes(device, slicing, problem) >= (limit := _time_to_beat(problem, device, program.recipe.kernel)):
+    if _passes(device, scheme, problem) >= (limit := _time_to_beat(problem, device, program.recipe.kernel)):
         return None
     try:
-        blocking = budget.slice_blocks(
+        blocking = budget.blocks_for_byte_planes(
             branch := program.branch(), problem, lambda body, block, *_: _add_block(body, block), MOST_DEPTH
         )
     except BudgetError:
@@ -56,15 +57,15 @@ def _time_to_beat(problem: Problem, device: CudaDevice, kernel: str | None) -> f
     return 0 if kernel or direct.is_tuned else direct.estimate / LEAST_GAIN
 
 
-def _passes(device: CudaDevice, slicing: Slicing, problem: Problem) -> float:
+def _passes(device: CudaDevice, scheme: PlaneScheme, problem: Problem) -> float:
     """The seconds of measuring and cutting A and B, and of joining any residues."""
-    planes, reads = len(slicing.planes) + slicing.magnitude_planes, 1 + bool(slicing.checks)
+    planes, reads = len(scheme.planes) + scheme.magnitude_planes, 1 + bool(scheme.checks)
     moved = sum(
         math.prod(_planes_shape(lines, 1)) * (lines.dtype.itemsize * reads + planes)
         for lines in map(_each_matrix, (problem.a, problem.b.transposed()))
     )
-    if not slicing.has_digits:
-        moved += math.prod(problem.out.shape) * (len(slicing.planes) + 4 * slicing.checks + problem.out.dtype.itemsize)
+    if not scheme.has_digits:
+        moved += math.prod(problem.out.shape) * (len(scheme.planes) + 4 * scheme.checks + problem.out.dtype.itemsize)
     return (2 * reads + 1) * _PASS_SECONDS + moved / (_PASS_BANDWIDTH * device.bandwidth)
 
 
@@ -79,19 +80,19 @@ def _planes_shape(lines: Matrix, planes: int) -> tuple[int, int, int, int]:
 
 
 def _add_block(program: Program, problem: Problem) -> None:
-    device, slicing = program.runtime.device, slicing_of(problem)
-    assert slicing and isinstance(device, CudaDevice)
-    block = _Block(program, problem, slicing, device)
-    block.add_digits() if slicing.has_digits else block.add_residues()
-    seconds = _passes(device, slicing, problem) + sum(choice.estimate for choice in block.choices)
+    device, scheme = program.runtime.device, scheme_for(problem)
+    assert scheme and isinstance(device, CudaDevice)
+    block = _Block(program, problem, scheme, device)
+    block.add_digits() if scheme.has_digits else block.add_residues()
+    seconds = _passes(device, scheme, problem) + sum(choice.estimate for choice in block.choices)
     program.choice = block.choices[0]._replace(estimate=seconds)
-    program.notes.append(f"cut into {'digits' if slicing.has_digits else 'residues'}: {slicing.products} int8 products")
+    program.notes.append(f"cut into {'digits' if scheme.has_digits else 'residues'}: {scheme.products} int8 products")
 
 
 class _Block:
-    def __init__(self, program: Program, problem: Problem, slicing: Slicing, device: CudaDevice) -> None:
-        self.program, self.problem, self.slicing, self.device = program, problem, slicing, device
-        self.workspace, self.count = program.workspace, len(slicing.planes)
+    def __init__(self, program: Program, problem: Problem, scheme: PlaneScheme, device: CudaDevice) -> None:
+        self.program, self.problem, self.scheme, self.device = program, problem, scheme, device
+        self.workspace, self.count = program.workspace, len(scheme.planes)
         self.choices: list[Choice] = []
 
     def add_digits(self) -> None:
@@ -107,9 +108,9 @@ class _Block:
             self._emit(rewrite.chained(part, sums, pairs == count, pairs == 1, factor=256))
 
     def add_residues(self) -> None:
-        problem, slicing, count, matrices = self.problem, self.slicing, self.count, self.problem.batch_count
+        problem, scheme, count, matrices = self.problem, self.scheme, self.count, self.problem.batch_count
         marks_shape = (*problem.batch, ceil_div(problem.m, MARKED_SIDE), ceil_div(problem.n, MARKED_SIDE))
-        table = self.workspace.matrix(INT32, (1, 1, 1, 2 * count + math.prod(marks_shape) * bool(slicing.checks)))
+        table = self.workspace.matrix(INT32, (1, 1, 1, 2 * count + math.prod(marks_shape) * bool(scheme.checks)))
         a = self._cut("A", problem.a, table)
         b = a if problem.is_gram else self._cut("B", problem.b.transposed())
 
@@ -124,17 +125,17 @@ class _Block:
 
         is_finished = problem.epilogue.is_plain
         sums = problem.out if is_finished else self.workspace.matrix(problem.accumulator, problem.out.shape, pitch=16)
-        checks = self._add_checks(a, b) if slicing.checks else None
+        checks = self._add_checks(a, b) if scheme.checks else None
         marks = Matrix.dense(table.slot, INT32, marks_shape).shifted(8 * count) if checks else None
-        self.program.launch(byte_planes.joining(self.device, slicing, (a, b), residues, sums, checks, marks))
+        self.program.launch(byte_planes.joining(self.device, scheme, (a, b), residues, sums, checks, marks))
         if marks:  # as a rule there are none, so this is not counted
             self.program.emit(replace(rewrite.sums_only(problem, sums), marks=marks), self.program.runtime)
         if not is_finished:
             self._emit(rewrite.resumed(rewrite.epilogue_only(problem), sums))
 
-    def _add_checks(self, a: Sliced, b: Sliced) -> Matrix:
+    def _add_checks(self, a: CutOperand, b: CutOperand) -> Matrix:
         """Lower bounds on |a| @ |b|, for each part of the sums."""
-        parts, m, n = self.slicing.parts, self.problem.m, b.planes.shape[2]
+        parts, m, n = self.scheme.parts, self.problem.m, b.planes.shape[2]
         checks = self.workspace.matrix(INT32, (self.problem.batch_count, parts, m, n))
         a_run, b_run = self._run(a, self.count, parts, m), self._run(b, self.count, parts, n)
         b_run = replace(b_run, strides=(b_run.strides[0], b.planes.strides[1] * (parts > 1), *b_run.strides[2:]))
@@ -142,18 +143,18 @@ class _Block:
         self._emit(Problem(a_run, b_run.transposed(), checks, INT32, Expression.plain(INT32)))
         return checks
 
-    def _cut(self, name: str, lines: Matrix, table: Matrix | None = None, is_reversed: bool = False) -> Sliced:
+    def _cut(self, name: str, lines: Matrix, table: Matrix | None = None, is_reversed: bool = False) -> CutOperand:
         """A line's planes lie end to end."""
         source, squares = _each_matrix(lines), None
-        matrices, planes, count, k = _planes_shape(source, self.count + self.slicing.magnitude_planes)
+        matrices, planes, count, k = _planes_shape(source, self.count + self.scheme.magnitude_planes)
         room = self.workspace.matrix(INT8, (matrices, 1, count, planes * k))
         room = replace(room, shape=(matrices, planes, count, k), strides=(room.strides[0], k, *room.strides[2:]))
-        if self.slicing.checks:
+        if self.scheme.checks:
             squares = self._add_squares(source)
         backwards = replace(room.shifted((planes - 1) * k), strides=(room.strides[0], -k, *room.strides[2:]))
-        target = Sliced(source, backwards if is_reversed else room, squares)
-        self.program.launch(byte_planes.cutting(self.device, self.slicing, name, target, table))
-        return Sliced(source, room, squares)
+        target = CutOperand(source, backwards if is_reversed else room, squares)
+        self.program.launch(byte_planes.cutting(self.device, self.scheme, name, target, table))
+        return CutOperand(source, room, squares)
 
     def _add_squares(self, lines: Matrix) -> Matrix:
         outer, inner, count, k = lines.shape
@@ -165,7 +166,7 @@ class _Block:
         return squares
 
     @staticmethod
-    def _run(operand: Sliced, first: int, count: int, lines: int) -> Matrix:
+    def _run(operand: CutOperand, first: int, count: int, lines: int) -> Matrix:
         """Some planes of unsigned bytes as one matrix, which is that many times as deep."""
         matrices, _, _, k = operand.planes.shape
         return replace(operand.planes.window((0, first, 0, 0), (matrices, 1, lines, count * k)), dtype=UINT8)

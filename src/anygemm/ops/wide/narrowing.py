@@ -7,11 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from anygemm.core import rewrite
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
+from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.family import Workspace
-from anygemm.generators.registry import preparations
+from anygemm.generators.registry import host_kernels
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Compute, Loop, Turn
@@ -34,7 +36,8 @@ def add(program: Program, problem: Problem, direct: Choice) -> None:
     signed = np.dtype(f"i{problem.accumulator.itemsize}")
     a, b = (_as_signed(each, signed) for each in (problem.a, problem.b))
     too_wide = 2**16 if signed == INT32 else 2**54 // problem.k  # for int16; for float64's sums
-    look = Compute(runtime, preparations(runtime.device).ranging(runtime.device, a, b, ranges, too_wide))
+    assert isinstance(runtime.device, CpuDevice)
+    look = Compute(runtime, host_kernels().ranging(runtime.device, a, b, ranges, too_wide))
     start = program.branch()
 
     @functools.cache

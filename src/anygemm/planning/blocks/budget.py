@@ -75,7 +75,7 @@ def lower_blocks(
     A row of blocks may be chained: each then takes over the result that the one before it left.
     """
     device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
-    has_panels = bool(problem.b.panels and not problem.b.coded)
+    has_panels = bool(problem.b.encoding and not problem.b.coded)
     in_place = is_at_home and (device.kind != "cpu" or memory is None or has_panels)
     epilogue, operand_types = narrowed(problem, () if is_at_home else device.lacking)
     sources = sources_of(problem, operand_types)
@@ -110,7 +110,7 @@ def lower_blocks(
     return blocking
 
 
-def slice_blocks(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
+def blocks_for_byte_planes(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
     """For a lowering whose workspace is several times its matrices, which may be on the GPU or on the host."""
     device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
     assert isinstance(device, GpuDevice)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from anygemm.core import rewrite
-from anygemm.core.problem import COLUMNS, DEPTH, Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import COLUMNS, DEPTH, Problem
 from anygemm.ops.wide import narrowing
 from anygemm.planning.blocks.blocking import Block, Blocking
 from anygemm.planning.blocks.movers import LEAST_PIECE, OVERLAPPING, Mover

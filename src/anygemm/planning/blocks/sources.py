@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.core.encoding import LINES
-from anygemm.core.problem import COLUMNS, Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import COLUMNS, Problem
 from anygemm.planning.blocks.blocking import Block, Part
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType

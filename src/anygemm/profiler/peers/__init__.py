@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -17,18 +16,31 @@ from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
-# The kind of device that each peer runs on, and its module.
+# The kinds of device that each peer runs on.
 PEERS = {
-    "numpy": (("cpu",), "numpy_peer"),
-    "pytorch": (("cpu", "cuda"), "torch_peer"),
-    "tblis": (("cpu",), "tblis"),
-    "cublaslt": (("cuda",), "cublaslt"),
-    "clblast": (("opencl",), "clblast"),
+    "numpy": ("cpu",),
+    "pytorch": ("cpu", "cuda"),
+    "tblis": ("cpu",),
+    "cublaslt": ("cuda",),
+    "clblast": ("opencl",),
 }
 
 
 def module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{PEERS[name][1]}")
+    """A peer's module, which is imported only when that peer is asked for."""
+    found: ModuleType
+    match name:
+        case "numpy":
+            from anygemm.profiler.peers import numpy_peer as found
+        case "pytorch":
+            from anygemm.profiler.peers import torch_peer as found
+        case "tblis":
+            from anygemm.profiler.peers import tblis as found
+        case "cublaslt":
+            from anygemm.profiler.peers import cublaslt as found
+        case "clblast":
+            from anygemm.profiler.peers import clblast as found
+    return found
 
 
 def routes_of(name: str, operands: Operands) -> list[Route]:
@@ -54,7 +66,7 @@ def choose(runtime: Runtime, names: Sequence[str] | None = None) -> list[tuple[s
 
 
 def _home(name: str, runtime: Runtime) -> Runtime | None:
-    if runtime.device.kind in PEERS[name][0]:
+    if runtime.device.kind in PEERS[name]:
         return runtime
     return _cuda_twin(runtime) if name == "cublaslt" else None
 

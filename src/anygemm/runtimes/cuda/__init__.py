@@ -1,5 +1,5 @@
 """NVIDIA GPUs, through the driver and NVRTC. Importing `compiler` alone needs neither a GPU nor a driver."""
 
-from anygemm.runtimes.cuda.runtime import discover, runtime_owning
+from anygemm.runtimes.cuda.runtime import discover, index_owning
 
-__all__ = ["discover", "runtime_owning"]
+__all__ = ["discover", "index_owning"]

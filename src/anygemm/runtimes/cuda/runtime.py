@@ -5,7 +5,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from anygemm.runtimes.cuda.compiler import check_driver, compile_cubin, is_compi
 from anygemm.runtimes.cuda.driver import Context, call, cu
 from anygemm.runtimes.cuda.launcher import CudaLauncher
 from anygemm.runtimes.cuda.memory import CudaMemory, Heap
-from anygemm.runtimes.registry import runtimes_of
 from anygemm.runtimes.runtime import Launcher, Runtime
 from anygemm.support.errors import UnavailableError
 
@@ -36,15 +35,14 @@ def discover() -> list[Runtime]:
     return [CudaRuntime(index) for index in range(count)]
 
 
-def runtime_owning(address: int) -> "CudaRuntime":
-    """The device that holds the memory at an address. An empty array's null address counts as the first device's."""
-    runtimes = runtimes_of("cuda")
-    index = 0
-    if address:
-        status, index = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
-        if status:
-            raise ValueError(f"the address {address:#x} is not in a CUDA device's memory")
-    return cast(CudaRuntime, runtimes[index])
+def index_owning(address: int) -> int:
+    """The number of the device that holds an address. An empty array's null address counts as the first device's."""
+    if not address:
+        return 0
+    status, index = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    if status:
+        raise ValueError(f"the address {address:#x} is not in a CUDA device's memory")
+    return index
 
 
 def _describe(index: int) -> CudaDevice:

@@ -1,1 +1,9 @@
-"""The CPU's kernels that are not products."""
+"""The CPU's kernels that are not products. This module implements `generators.auxiliary.HostKernels`."""
+
+from anygemm.generators.cpu.auxiliary.quantised import decoding, gathering
+from anygemm.generators.cpu.auxiliary.ranges import ranging
+from anygemm.generators.cpu.auxiliary.records import summarising
+from anygemm.generators.cpu.auxiliary.searches import measuring, most_selected, selecting
+from anygemm.generators.cpu.loops.rows import copying
+
+__all__ = ["copying", "decoding", "gathering", "measuring", "most_selected", "ranging", "selecting", "summarising"]

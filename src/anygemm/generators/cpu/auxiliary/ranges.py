@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import I64, WORD, Record, Value, mangled
 from anygemm.generators.cpu.isa import CpuDevice

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.core.metrics import KEY_ERROR, LEAST_KEY, NO_BOUND, shrinking_factor
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.measures import KEY_ERROR, LEAST_KEY, NO_BOUND, shrinking_factor
+from anygemm.core.problem import Problem
 from anygemm.core.reduction import NO_COLUMN
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.ir import elements

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anygemm.core.encoding import Panels
 from anygemm.core.features import Feature
-from anygemm.core.problem import Panels, Problem
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families import cost
 from anygemm.generators.cpu.families.loop_family import (
     LEVEL1_BYTES,
@@ -74,8 +75,8 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         b, lanes = problem.b, arithmetic.lanes(self.isa)
         if not is_stored_as(b, arithmetic.b):
             return False
-        if b.panels:
-            return b.panels == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
+        if b.encoding:
+            return b.encoding == Panels(vectors * lanes, arithmetic.group, arithmetic.flips_b)
         return arithmetic.group == 1 and b.row_major
 
     def _mismatch(self, problem: Problem, config: BlockedConfig) -> str | None:
@@ -98,7 +99,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     def _blocking(self, problem: Problem, config: BlockedConfig) -> CacheBlocking:
         arithmetic = candidates(problem, self.isa)[config.arithmetic]
         width = config.vectors * arithmetic.lanes(self.isa)
-        panels = problem.b.panels
+        panels = problem.b.encoding
         streams = self._streams(problem, config, tile_shapes(self.isa, arithmetic)[config.vectors])
         is_amx = arithmetic.unit == "amx"
         return CacheBlocking(
@@ -112,7 +113,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             width=width,
             block_depth=config.depth,
             block_columns=round_up(config.columns, math.lcm(width, panels.width) if panels else width),
-            slices=config.slices,
+            split_k=config.split_k,
             pack_a=config.pack_a,
             pack_b=config.pack_b,
             streams=streams,
@@ -120,7 +121,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
 
     def _streams(self, problem: Problem, config: BlockedConfig, tile_rows: int) -> bool:
         """Whether each block of B is asked for during the one before. A small second cache cannot hold both."""
-        is_shallow = not (config.pack_b or problem.b.panels) and 4 * config.depth <= min(problem.k, 256)
+        is_shallow = not (config.pack_b or problem.b.encoding) and 4 * config.depth <= min(problem.k, 256)
         return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= _LARGE_LEVEL2
 
     def _streams_a(self, problem: Problem, config: BlockedConfig, width: int) -> bool:
@@ -140,7 +141,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                 widths = list(tile_shapes(self.isa, arithmetic))
                 needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
                 narrowed = [min(max(needed, widths[0]), widths[-1])]
-                is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.panels
+                is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.encoding
                 for vectors in widths[-2:] if is_uneven else narrowed:
                     yield self._config(oriented, transposed, number, arithmetic, vectors)
 
@@ -165,7 +166,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     ) -> BlockedConfig:
         a, b, word, is_amx = problem.a, problem.b, arithmetic.accumulator.itemsize, arithmetic.unit == "amx"
         width, level2 = vectors * arithmetic.lanes(self.isa), self.device.level2_bytes
-        slices = slice_count(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
+        split_k = slice_count(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
         tile_rows = tile_shapes(self.isa, arithmetic)
         strips = ceil_div(cost.average_rows(problem), tile_rows[vectors])
         # Read across its rows, A depends on the micro-kernel's prefetching, and is fetched again for each block of B.
@@ -186,11 +187,11 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         if small.has_fixed_order(problem, self.isa):
             steps = small.MOST_SIDE
         elif not (problem.batch_invariant or is_amx):
-            if pack_b and strips <= 2 and (b.panels or runs_along_k(b.transposed())):
+            if pack_b and strips <= 2 and (b.encoding or runs_along_k(b.transposed())):
                 steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
-            elif not pack_a and a.row_major and (problem.n <= width or (b.panels and strips <= 4)):
+            elif not pack_a and a.row_major and (problem.n <= width or (b.encoding and strips <= 4)):
                 steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
-            elif has_few_strips and not stays_cached and not (b.panels or runs_along_k(b.transposed())):
+            elif has_few_strips and not stays_cached and not (b.encoding or runs_along_k(b.transposed())):
                 # B streams by in long rows, a few at a time, and is read again by each strip.
                 if vectors > 2 and ceil_div(cost.average_rows(problem), tile_rows[vectors - 1]) < strips:
                     return self._config(problem, transposed, number, arithmetic, vectors - 1)
@@ -201,9 +202,11 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             elif pack_a and not runs_along_k(a):
                 # Packed A comes back from afar for each block of B, so those are wide and few, at some cost in depth.
                 steps, room = 128 if problem.n <= 256 else 256, 1 << 20
-        if not b.panels and b_bytes > LEVEL1_BYTES:
+        if not b.encoding and b_bytes > LEVEL1_BYTES:
             pack_b |= strips > 24 or not stays_cached
 
-        depth = block_depth(problem, slices, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16 if steps > 8 else 8)
+        depth = block_depth(
+            problem, split_k, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16 if steps > 8 else 8
+        )
         columns = even_blocks(problem.n, min(room // (depth // arithmetic.group), _MOST_ROW_BYTES) // word, width)
-        return BlockedConfig(depth, slices, transposed, columns, vectors, number, pack_a, pack_b)
+        return BlockedConfig(depth, split_k, transposed, columns, vectors, number, pack_a, pack_b)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from anygemm.core.axes import OUT
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.loops.blocking import CacheBlocking, runs_along_k
 from anygemm.generators.cpu.loops.epilogue import Access
@@ -80,8 +81,8 @@ def _packing(blocking: CacheBlocking, lines: Matrix, count: int, steps: int, tra
     if lines.coded:
         return ceil_div(count, lanes) * lines.shape[3] * 2.5
     along_k = runs_along_k(lines)
-    gathered = 0 if lines.row_major or lines.column_major or lines.panels else 2 * count * lines.shape[3]
-    if transposes and not lines.panels:
+    gathered = 0 if lines.row_major or lines.column_major or lines.encoding else 2 * count * lines.shape[3]
+    if transposes and not lines.encoding:
         if steps <= SHALLOW_STEPS:
             return gathered + round_up(count, lanes) * 1.5
         return gathered + ceil_div(count, lanes) * ceil_div(steps, lanes) * lanes * 4

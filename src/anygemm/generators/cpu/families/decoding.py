@@ -100,7 +100,7 @@ class DecodedProducts(_PanelKernel):
         return min(max(self.isa.registers // 2 * self.lanes // LINES, 1), 8)
 
     def cycles(self, rows: int) -> float:
-        return (4 + self.coding.is_normal * 2 + rows) / (2 if self.isa.vector_bytes == 64 else 2.6)
+        return (4 + bool(self.coding.levels) * 2 + rows) / (2 if self.isa.vector_bytes == 64 else 2.6)
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, dtype = k.code, self.accumulator
@@ -251,7 +251,7 @@ def _nearest_bytes(values: Value) -> Value:
 
 def _rounds_a(problem: Problem, coding: Coding, isa: InstructionSet) -> bool:
     is_allowed = problem.precision == "int8" and problem.accumulator == dtypes.FLOAT32
-    return is_allowed and not coding.is_normal and (isa.has("avx2") or isa.has("dotprod"))
+    return is_allowed and not coding.levels and (isa.has("avx2") or isa.has("dotprod"))
 
 
 class Decoding(LoopFamily[LoopConfig]):
@@ -292,7 +292,7 @@ class Decoding(LoopFamily[LoopConfig]):
             width=LINES,
             block_depth=config.depth,
             block_columns=even_blocks(problem.n, min(columns, 2048), LINES),
-            slices=1,
+            split_k=1,
             pack_a=bool(rounder)
             or not (is_stored_as(a, problem.accumulator) and a.row_major and problem.k % SLAB == 0),
             pack_b=False,

@@ -73,7 +73,7 @@ class Dot(LoopFamily[LoopConfig]):
             width=dot.WIDTH,
             block_depth=config.depth,
             block_columns=round_up(max(columns, 1), 16),
-            slices=config.slices,
+            split_k=config.split_k,
             pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
             pack_b=False,
             style=self.style,
@@ -81,9 +81,9 @@ class Dot(LoopFamily[LoopConfig]):
 
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
-            slices = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
+            split_k = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
-            yield LoopConfig(block_depth(problem, slices, most, DEPTH_UNIT), slices, transposed)
+            yield LoopConfig(block_depth(problem, split_k, most, DEPTH_UNIT), split_k, transposed)
 
 
 class Axpy(Dot):
@@ -106,7 +106,7 @@ class Axpy(Dot):
             width=arithmetic.lanes(self.isa),
             block_depth=config.depth,
             block_columns=even_blocks(problem.n, LEVEL1_BYTES // (min(problem.m, rows) * arithmetic.a.itemsize), 16),
-            slices=config.slices,
+            split_k=config.split_k,
             pack_a=not (is_stored_as(problem.a, arithmetic.a) and problem.a.row_major),
             pack_b=False,
             style=self.style,
@@ -114,6 +114,6 @@ class Axpy(Dot):
 
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
-            slices = slice_count(oriented, 96 * oriented.m)  # threads take slices of K, so each still reads long runs
+            split_k = slice_count(oriented, 96 * oriented.m)  # threads take slices of K, so each still reads long runs
             most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
-            yield LoopConfig(block_depth(problem, slices, most, 16), slices, transposed)
+            yield LoopConfig(block_depth(problem, split_k, most, 16), split_k, transposed)

@@ -14,7 +14,8 @@ import numpy as np
 from llvmlite import ir
 
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families import cost
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import CACHE_LINE, Record, Value, padded
@@ -120,7 +121,9 @@ class LaneProducts(Routine):
                 with code.when(reader.is_stopped(scratch)):
                     code.leave()
             with code.loop(0, rows) as i:  # the store's rows are columns, and its columns the batch
-                done = code.record(BlockOfSums, first=scratch + i * blocks.sums_row, pitch=blocks.sums_column, slices=1)
+                done = code.record(
+                    BlockOfSums, first=scratch + i * blocks.sums_row, pitch=blocks.sums_column, split_k=1
+                )
                 done.update(outer=task, inner=row + i, row=column, column=item, rows=columns, columns=span)
                 code.call(blocks.store, job, done.address)
 
@@ -195,7 +198,7 @@ def _permuted(matrix: Matrix, *order: int) -> Matrix:
     return replace(matrix, shape=(s0, s1, s2, s3), strides=(t0, t1, t2, t3))
 
 
-class Abreast(Family[AbreastConfig]):
+class InterleavedBatch(Family[AbreastConfig]):
     name = "cpu.abreast"
     idea = "matrices that are interleaved in memory: each lane of a vector takes another product of the batch"
     config_type = AbreastConfig

@@ -5,86 +5,26 @@ All four take one dot product for each element of the result, and a task is one 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from llvmlite import ir
 
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Panels, Problem
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import Record, Value
-from anygemm.generators.cpu.isa import GENERIC, CpuDevice
+from anygemm.generators.cpu.ir.code import Value
+from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import (
     CYCLES_PER_SECOND,
     CpuLaunch,
     JobReader,
-    RecordHead,
     Routine,
-    make_record,
 )
 from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store, complex_multiply
+from anygemm.generators.cpu.loops.rows import RowSizes, Source, by_rows, copying, position_of
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.support.dtypes import DType
 
 _COLUMNS_AT_ONCE = 1024  # whose sums go to the epilogue together
-
-
-class RowSizes(NamedTuple):
-    inner_batch: int
-    rows: int
-    columns: int
-    depth: int
-    store: Routine | int
-
-
-class Source(NamedTuple):
-    """What the generated code needs to know of an operand."""
-
-    dtype: DType
-    conjugate: bool
-    panels: Panels | None
-
-    @classmethod
-    def of(cls, matrix: Matrix) -> "Source":
-        return cls(matrix.dtype, matrix.conjugate, matrix.panels)
-
-    def offset(self, row: Value, column: Value, row_stride: Value, column_stride: Value) -> Value:
-        if not self.panels:
-            return row * row_stride + column * column_stride
-        member, within = row % self.panels.group, column % self.panels.width
-        corner = (row - member) * row_stride + (column - within) * column_stride
-        return corner + (within * self.panels.group + member) * self.dtype.itemsize
-
-    def read(self, address: Value, dtype: DType, lanes: int = 1, count: Value | None = None) -> Value:
-        value = elements.load(address, self.dtype, lanes, count)
-        value = value ^ 0x80 if self.panels and self.panels.flipped else value
-        return elements.convert(elements.conjugate(value) if self.conjugate else value, self.dtype, dtype)
-
-
-def position_of(task: Value, sizes: Record) -> tuple[Value, Value, Value]:
-    item = task // sizes.rows
-    return item // sizes.inner_batch, item % sizes.inner_batch, task % sizes.rows
-
-
-@dataclass(frozen=True)
-class CopyRow(Routine):
-    """(job, row, scratch): copies a row of one matrix to another that has other strides."""
-
-    source: Source
-    dtype: DType
-
-    def define(self, module: ir.Module) -> None:
-        with self.entry(module, "job task scratch") as code:
-            reader = JobReader(code.arguments[0])
-            sizes, source, target = reader.fields(RowSizes), reader.place(0), reader.place(1)
-            outer, inner, row = position_of(code.arguments[1], sizes)
-            start, target_row = (
-                reader.origin(source, outer, inner),
-                reader.origin(target, outer, inner) + row * target.row,
-            )
-            with code.loop(0, sizes.columns) as column:
-                value = self.source.read(start + self.source.offset(row, column, source.row, source.column), self.dtype)
-                elements.store(target_row + column * target.column, value, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -110,7 +50,7 @@ class RowOfDots(Routine):
                         code.leave()
                     total = self._dot(a_row, a.column, b_start, (b.row, b.column), first + index, sizes.depth)
                     elements.store(scratch + index * self.accumulator.itemsize, total, self.accumulator)
-                sums = code.record(BlockOfSums, first=scratch, pitch=0, slices=1, slice_bytes=0, rows=1, columns=count)
+                sums = code.record(BlockOfSums, first=scratch, pitch=0, split_k=1, slice_bytes=0, rows=1, columns=count)
                 sums.update(outer=outer, inner=inner, row=row, column=first)
                 code.call(sizes.store, job, sums.address)
 
@@ -164,28 +104,6 @@ class Naive(Family[NoConfig]):
         return by_rows(self.idea, routine, problem.out, problem.matrices, problem.k, Store.of(problem, self.isa))
 
 
-def copy_launch(source: Matrix, target: Matrix) -> CpuLaunch:
-    routine = CopyRow(GENERIC, Source.of(source), target.dtype)
-    return by_rows("copy an operand to another layout", routine, target, (source, target))
-
-
-def by_rows(
-    summary: str, task: Routine, result: Matrix, matrices: Sequence[Matrix], depth: int = 1, store: Routine | int = 0
-) -> CpuLaunch:
-    outer, inner, rows, columns = result.shape
-    sizes, tasks = RowSizes(inner, rows, columns, depth, store), outer * inner * rows
-    cycles = tasks * columns * depth
-    return CpuLaunch(
-        summary, lambda count: make_record(RecordHead(task, tasks, count), sizes, matrices), cycles, matrices
-    )
-
-
-def room_for(lines: Matrix, dtype: DType, workspace: Workspace) -> Matrix:
-    """For a row-major copy, in which a broadcast batch is not expanded."""
-    outer, inner, *_ = lines.distinct().shape
-    return workspace.matrix(dtype, (outer, inner, *lines.shape[2:]), pitch=64)
-
-
 class Threads(Naive):
     name = "cpu.threads"
     idea = "the rows are shared between the cores"
@@ -201,8 +119,8 @@ class Transposed(Naive):
     rung = 2
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
-        b = room_for(problem.b.transposed(), problem.accumulator, workspace).transposed()
-        return [copy_launch(problem.b, b), self._dots(replace(problem, b=b), lanes=1)]
+        b = workspace.room_for(problem.b.transposed(), problem.accumulator).transposed()
+        return [copying(problem.b, b), self._dots(replace(problem, b=b), lanes=1)]
 
 
 class Simd(Naive):
@@ -211,10 +129,10 @@ class Simd(Naive):
     rung = 3
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
-        a, b = problem.a, room_for(problem.b.transposed(), problem.accumulator, workspace).transposed()
-        launches = [copy_launch(problem.b, b)]
+        a, b = problem.a, workspace.room_for(problem.b.transposed(), problem.accumulator).transposed()
+        launches = [copying(problem.b, b)]
         if not a.row_major:
-            a = room_for(a, problem.accumulator, workspace)
-            launches.append(copy_launch(problem.a, a))
+            a = workspace.room_for(a, problem.accumulator)
+            launches.append(copying(problem.a, a))
         lanes = self.isa.vector_bytes // problem.accumulator.itemsize
         return [*launches, self._dots(replace(problem, a=a, b=b), lanes)]

@@ -32,17 +32,17 @@ _MAX_SLICES = 64
 @dataclass(frozen=True)
 class LoopConfig:
     depth: int  # of a block, in elements
-    slices: int = 1  # of K, summed apart
+    split_k: int = 1  # of K, summed apart
     transposed: bool = False  # computes out.T = b.T @ a.T
 
 
 ConfigT = TypeVar("ConfigT", bound=LoopConfig)
 
 
-def block_depth(problem: Problem, slices: int, most: int, unit: int) -> int:
+def block_depth(problem: Problem, split_k: int, most: int, unit: int) -> int:
     """Sums that can be settled early need more than one block."""
     most = min(most, ceil_div(problem.k, 2)) if problem.k > 64 and settles_early(problem) else most
-    return even_blocks(ceil_div(problem.k, slices), most, BLOCK if problem.b.coded else unit)
+    return even_blocks(ceil_div(problem.k, split_k), most, BLOCK if problem.b.coded else unit)
 
 
 def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int:
@@ -102,13 +102,13 @@ class LoopFamily(Family[ConfigT]):
             return "a grouped, packed, quantised, reduced or batch-invariant product cannot be transposed"
         if not 0 < config.depth <= 1 << 20 or config.depth % 4:
             return "depth must be a multiple of 4, up to 2^20"
-        if not 0 < config.slices <= _MAX_SLICES:
-            return f"slices must be from 1 to {_MAX_SLICES}"
-        if config.slices > 1 and (
+        if not 0 < config.split_k <= _MAX_SLICES:
+            return f"split_k must be from 1 to {_MAX_SLICES}"
+        if config.split_k > 1 and (
             problem.batch_count > 1 or problem.batch_invariant or problem.groups or problem.out.reduction
         ):
             return "a batched, grouped, reduced or batch-invariant product cannot be sliced"
-        if problem.b.coded and (config.slices > 1 or config.depth % BLOCK):
+        if problem.b.coded and (config.split_k > 1 or config.depth % BLOCK):
             return f"quantised weights cannot be sliced, and need a depth that is a multiple of {BLOCK}"
         oriented = as_read(_oriented(problem, config), bool(_run_taken(problem, config)))
         return self._mismatch(oriented, config) or self._oriented_blocking(problem, config).overflow()
@@ -127,7 +127,7 @@ class LoopFamily(Family[ConfigT]):
         problem, run = _oriented(problem, config), _run_taken(problem, config)
         blocking = self._blocking(as_read(problem, bool(run)), config)
         if reduction := problem.out.reduction:  # a block holds whole segments
-            unit = math.lcm(reduction.width, blocking.width, problem.b.panels.width if problem.b.panels else 1)
+            unit = math.lcm(reduction.width, blocking.width, problem.b.encoding.width if problem.b.encoding else 1)
             return replace(blocking, block_columns=max(blocking.block_columns // unit, 1) * unit)
         if not problem.is_scattered:
             return blocking

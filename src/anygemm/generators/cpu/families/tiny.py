@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from anygemm.core import rewrite
 from anygemm.core.features import Feature
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families.unrolled import Compact, Lines, Shares, Unrolled
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, RecordHead, Words, make_record, with_traffic

@@ -5,8 +5,9 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from anygemm.core.normalise import A_SLOT, B_SLOT
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
+from anygemm.core.slots import A_SLOT, B_SLOT
 from anygemm.generators.cpu.families.blocked import CpuBlocked
 from anygemm.generators.cpu.families.few_rows import Axpy, Dot
 from anygemm.generators.cpu.ir.code import WORD, Record, Value

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from llvmlite import ir
 
 from anygemm.core.axes import OUT
-from anygemm.core.problem import Matrix
+from anygemm.core.matrix import Matrix
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import CACHE_LINE, Value, concatenate

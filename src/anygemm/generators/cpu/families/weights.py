@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.problem import Panels
+from anygemm.core.encoding import Panels
 from anygemm.generators.cpu.families.blocked import tile_shapes
 from anygemm.generators.cpu.ir.code import CACHE_LINE, padded
 from anygemm.generators.cpu.isa import InstructionSet
@@ -52,7 +52,7 @@ def lay_out(b: NDArray[Any], isa: InstructionSet) -> Weights:
     return Weights(panels, strides, Panels(width, group, arithmetic.flips_b))
 
 
-def read_back(memory: Any, panels: Panels | None, k: int, n: int) -> NDArray[Any]:
+def read_back(memory: Any, panels: Any, k: int, n: int) -> NDArray[Any]:
     """The matrix that was laid out, row-major."""
     if not panels:
         return np.ascontiguousarray(memory[:, :k].T)

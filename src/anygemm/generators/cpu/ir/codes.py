@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from anygemm.core.encoding import LINES, NORMAL_LEVELS, ROW_BYTES, SLAB, SLAB_ORDER, Coding
+from anygemm.core.encoding import LINES, ROW_BYTES, SLAB, SLAB_ORDER, Coding
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import F32, I8, I32, I64, Value, concatenate, vector
 from anygemm.support import dtypes
@@ -66,30 +66,31 @@ class Slab:
     def __init__(self, reader: BlockReader, pair: Count, half: Count) -> None:
         coding, slab = reader.coding, pair * 2 + half
         self._reader, self._place, self._scales = reader, (pair, half), reader.factor("scales", slab)
-        folds_zeros = coding.has_minima or (coding.factor_type.itemsize == 2 and not coding.is_normal)
+        folds_zeros = coding.has_minima or (coding.factor_type.itemsize == 2 and not coding.levels)
         self._offsets = reader.offsets(self._scales, slab) if folds_zeros else None
         self._zeros = 0 if folds_zeros else reader.zeros(slab)
 
     def weights(self, k: int) -> Value:
         number, byte = divmod(SLAB_ORDER.index(k), 4)
         codes = (self._reader.quad(*self._place, number) >> 8 * byte & 0xFF).with_sign(True)
-        levels = _normal_levels(codes) if self._reader.coding.is_normal else codes.cast("sitofp", F32)
+        table = self._reader.coding.levels
+        levels = _looked_up(codes, table.values) if table else codes.cast("sitofp", F32)
         if self._offsets is not None:
             return levels.multiply_add(self._scales, self._offsets)
         return (levels - self._zeros) * self._scales
 
 
-def _normal_levels(codes: Value) -> Value:
+def _looked_up(codes: Value, levels: tuple[float, ...]) -> Value:
     code, lanes, isa = codes.code, codes.lanes, codes.code.isa
     if isa.has("avx2"):  # a table is one register, or two
         full = isa.vector_bytes // 4
         indices = codes.shuffle([lane % lanes for lane in range(full)])
         name = "llvm.x86.avx512.permvar.sf.512" if full == 16 else "llvm.x86.avx2.permps"
-        tables = [code.constant(list(NORMAL_LEVELS[at : at + full]), vector(F32, full)) for at in range(0, 16, full)]
+        tables = [code.constant(list(levels[at : at + full]), vector(F32, full)) for at in range(0, 16, full)]
         found = [code.intrinsic(name, table.type, table, indices) for table in tables]
         return (found[0] if full == 16 else (indices << 28 < 0).select(found[1], found[0])).shuffle(range(lanes))
     if isa.has("neon"):  # its look-up is by bytes
-        rows = np.array(NORMAL_LEVELS, np.float32).view(np.int8).reshape(4, 16).tolist()
+        rows = np.array(levels, np.float32).view(np.int8).reshape(4, 16).tolist()
         indices = (codes.shuffle([lane % lanes for lane in range(4)]) * (4 * EACH_BYTE) + 0x03020100).viewed(I8)
         tables = [code.constant(row, indices.type) for row in rows]
         return (
@@ -98,6 +99,6 @@ def _normal_levels(codes: Value) -> Value:
             .shuffle(range(lanes))
         )
     table = code.reserve(vector(F32, 16))
-    table.store(code.constant(list(NORMAL_LEVELS), vector(F32, 16)))
+    table.store(code.constant(list(levels), vector(F32, 16)))
     places = [codes.wrap(code.builder.extract_element(codes.ir, I32(lane))).resized(I64) for lane in range(lanes)]
     return concatenate([(table + place * 4).load(vector(F32, 1)) for place in places])

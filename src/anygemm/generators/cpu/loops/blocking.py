@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from anygemm.core.encoding import SLAB
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.encoding import SLAB, Coded
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir.code import CACHE_LINE, padded
 from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead, Routine, Words, make_record
@@ -75,7 +76,7 @@ class CacheBlocking:
     width: int
     block_depth: int
     block_columns: int
-    slices: int
+    split_k: int
     pack_a: bool
     pack_b: bool
     style: Style = "outer"
@@ -94,7 +95,7 @@ class CacheBlocking:
 
     @cached_property
     def settles(self) -> bool:
-        return self.problem.k > self.block_depth and self.slices == 1 and settles_early(self.problem)
+        return self.problem.k > self.block_depth and self.split_k == 1 and settles_early(self.problem)
 
     @cached_property
     def is_triangle(self) -> bool:
@@ -107,7 +108,7 @@ class CacheBlocking:
 
     @property
     def task_depth(self) -> int:
-        return round_up(ceil_div(max(self.problem.k, 1), self.slices), DEPTH_UNIT)
+        return round_up(ceil_div(max(self.problem.k, 1), self.split_k), DEPTH_UNIT)
 
     @cached_property
     def padded_steps(self) -> int:
@@ -168,7 +169,7 @@ class CacheBlocking:
     @cached_property
     def packs_edge(self) -> bool:
         """Whether B is read where it lies, but for a last panel that ends within a vector."""
-        is_in_place = self.style == "outer" and not (self.pack_b or self.problem.b.panels)
+        is_in_place = self.style == "outer" and not (self.pack_b or self.problem.b.encoding)
         return is_in_place and not self.isa.has_masks and self.problem.n % self.arithmetic.lanes(self.isa) > 0
 
     @property
@@ -184,7 +185,7 @@ class CacheBlocking:
     @cached_property
     def sums_in(self) -> int:
         problem = self.problem
-        if self.slices > 1:
+        if self.split_k > 1:
             return IN_SHARED
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
         # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
@@ -206,7 +207,7 @@ class CacheBlocking:
             return f"a packed block of B may take {PACKED_B_BYTES} bytes, and one of A {PACKED_A_BYTES}"
         if self.chunk_rows * self.sums_pitch(min(self.block_columns, self.problem.n)) + self.room_bytes > SUMS_BYTES:
             return f"a block's sums may take {SUMS_BYTES} bytes"
-        if self.slices > 1 and self.slices * slice_bytes(self.problem, self.is_amx) > SHARED_BYTES:
+        if self.split_k > 1 and self.split_k * slice_bytes(self.problem, self.is_amx) > SHARED_BYTES:
             return f"the sums of all slices may take {SHARED_BYTES} bytes"
         return None
 
@@ -224,7 +225,7 @@ class CacheBlocking:
     def _square_share(self, threads: int) -> tuple[int, int]:
         """For a triangle. An even number of tasks along each side makes whole ones of the halves on the diagonal."""
         n, unit = self.problem.n, max(self.width, 16)
-        wanted = ceil_div(threads * (1 if threads <= 2 else 2), self.problem.batch_count * self.slices)
+        wanted = ceil_div(threads * (1 if threads <= 2 else 2), self.problem.batch_count * self.split_k)
         for count in itertools.count(1 if wanted == 1 else round_up(math.ceil(math.sqrt(2 * wanted)), 2)):
             side = round_up(ceil_div(n, count), unit)
             if side == unit or self._most_rows(min(side, n)) >= min(side, n):
@@ -233,10 +234,10 @@ class CacheBlocking:
 
     def _share(self, threads: int) -> tuple[int, int]:
         """The rows and columns of a task: those that let the last thread finish first."""
-        problem, panels = self.problem, self.problem.b.panels
+        problem, panels = self.problem, self.problem.b.encoding
         column_unit = math.lcm(self.width, panels.width) if panels else max(self.width, 16)
         column_unit = math.lcm(column_unit, problem.out.reduction.width) if problem.out.reduction else column_unit
-        others = problem.batch_count * self.slices
+        others = problem.batch_count * self.split_k
         # The cost of fetching one more line of each operand, in units of one more sum.
         per_sum = 8 if self.is_amx else 1
         if self.style == "axpy":
@@ -276,7 +277,7 @@ class CacheBlocking:
 
     def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
         """Into panels of this width, or into lines if it is 0."""
-        along_k, panels = runs_along_k(lines), lines.panels
+        along_k, panels = runs_along_k(lines), lines.encoding
         return Packer(
             self.isa,
             source=lines.dtype,
@@ -290,7 +291,7 @@ class CacheBlocking:
             panel_vectors=0 if along_k or panels else ceil_div(width, lanes),
             tiled=self.is_amx,
             flip=flip,
-            source_panels=panels and panels.of_any_size(),
+            encoding=panels.coding if isinstance(panels, Coded) else panels,
             padding=SLAB if self.style == "decoding" else 1,
         )
 
@@ -298,9 +299,9 @@ class CacheBlocking:
         problem, arithmetic, groups = self.problem, self.arithmetic, self.problem.groups
         rows, columns = self._square_share(threads) if self.is_triangle else self._share(threads)
         row_tasks, column_tasks = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
-        slices = ceil_div(max(problem.k, 1), self.task_depth)
+        split_k = ceil_div(max(problem.k, 1), self.task_depth)
         task_batch = max(1, problem.batch_count // (8 * threads)) if threads > 1 else problem.batch_count
-        tasks = ceil_div(problem.batch_count, task_batch) * slices * row_tasks * column_tasks
+        tasks = ceil_div(problem.batch_count, task_batch) * split_k * row_tasks * column_tasks
 
         pack_a: Routine | int = 0
         a, b = self.buffers
@@ -358,7 +359,7 @@ class CacheBlocking:
             task_depth=self.task_depth,
             task_rows=rows,
             task_columns=columns,
-            slices=slices,
+            split_k=split_k,
             row_tasks=row_tasks,
             column_tasks=column_tasks,
             block_depth=self.block_depth,

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from llvmlite import ir
 
 from anygemm.core.axes import OUT
-from anygemm.core.problem import Matrix, Problem
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.cpu.ir import elements, functions
 from anygemm.generators.cpu.ir.code import I1, Code, Operand, Record, Value, vector
@@ -132,11 +133,11 @@ class Access(NamedTuple):
 
 
 class BlockOfSums(NamedTuple):
-    """A block of sums and its position in the result. Each sum is spread over `slices` partial ones."""
+    """A block of sums and its position in the result. Each sum is spread over `split_k` partial ones."""
 
     first: int
     pitch: int
-    slices: int
+    split_k: int
     slice_bytes: int
     outer: int
     inner: int
@@ -173,7 +174,7 @@ class Store(Routine):
             if not any(access.shuttle for access in self.accesses):
                 corners = [self.corner(reader, sums, number, 0, 0) for number in range(len(self.accesses))]
                 return self._finish_rows(reader, sums, sums.first, corners, sums.rows, sums.columns)
-            with code.either(sums.slices.equals(1) & self._is_copy(code)) as (as_they_are, in_parts):
+            with code.either(sums.split_k.equals(1) & self._is_copy(code)) as (as_they_are, in_parts):
                 with as_they_are:
                     self._move(reader, sums, 0, (0, 0, sums.rows, sums.columns), sums.first, sums.pitch)
                 with in_parts:
@@ -222,7 +223,7 @@ class Store(Routine):
     ) -> None:
         code, lanes = rows.code, self.isa.vector_bytes // self.accumulator.itemsize
         scalars, strides = load_scalars(self.expression, reader, lanes), [corner.column for corner in corners]
-        slices, slice_bytes = sums.slices, sums.slice_bytes
+        split_k, slice_bytes = sums.split_k, sums.slice_bytes
         with code.loop(0, rows) as row:
             source = (first_sum + row * sums.pitch).pointer()
             starts = [(corner.address + row * corner.row).pointer() for corner in corners]
@@ -231,7 +232,7 @@ class Store(Routine):
                 # Rows of sums are padded to whole vectors.
                 first = source + column * self.accumulator.itemsize
                 total = code.variable(elements.load(first, self.accumulator, lanes))
-                with code.loop(1, slices) as part:
+                with code.loop(1, split_k) as part:
                     total.add(elements.load(first + part * slice_bytes, self.accumulator, lanes))
                 addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
                 value, _ = self.evaluate(total.get(), addresses, strides, scalars, lanes, count)

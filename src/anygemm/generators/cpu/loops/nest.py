@@ -56,7 +56,7 @@ class Nest(NamedTuple):
     task_depth: int
     task_rows: int
     task_columns: int
-    slices: int
+    split_k: int
     row_tasks: int
     column_tasks: int
     block_depth: int
@@ -214,7 +214,7 @@ class Loops(Routine):
             reader = JobReader(job)
             nest, strips = reader.fields(Nest), _Strips(reader, scratch)
             starts = []
-            for count in (nest.column_tasks, nest.row_tasks, nest.slices):
+            for count in (nest.column_tasks, nest.row_tasks, nest.split_k):
                 starts.append(task % count)
                 task //= count
             column, row, part = starts[0] * nest.task_columns, starts[1] * nest.task_rows, starts[2]
@@ -365,7 +365,7 @@ class _Block:
                     self._store(sums, row, column, height, width.at_most(diagonal + height).at_least(0))
 
     def _store(self, sums: Value, row: Value, column: Value, rows: Value, columns: Value) -> None:
-        finished = self.code.record(BlockOfSums, first=sums, pitch=self.nest.sums_pitch, slices=1, slice_bytes=0)
+        finished = self.code.record(BlockOfSums, first=sums, pitch=self.nest.sums_pitch, split_k=1, slice_bytes=0)
         finished.update(outer=self.outer, inner=self.inner, row=row, column=column, rows=rows, columns=columns)
         finished.update(runs=_runs_of(self.nest), room=self.scratch + self.nest.room)
         self.code.call(self.nest.store, self.reader.job.address, finished.address)
@@ -389,7 +389,7 @@ class AddSlices(Routine):
             nest = reader.fields(Nest)
             sums = code.record(BlockOfSums, outer=0, inner=0, row=0, column=0, rows=nest.m, columns=nest.n)
             sums.update(first=reader.job.shared + nest.sums, pitch=nest.sums_pitch)
-            sums.update(slices=nest.slices, slice_bytes=nest.slice_bytes)
+            sums.update(split_k=nest.split_k, slice_bytes=nest.slice_bytes)
             sums.update(runs=_runs_of(nest), room=reader.job.shared + nest.room)
             code.call(nest.store, reader.job.address, sums.address)
             _mirror(reader, 0, 0, (0, nest.m), (0, nest.n))

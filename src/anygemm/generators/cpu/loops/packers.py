@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from anygemm.core.encoding import BLOCK, LINES, SLAB, Coding
-from anygemm.core.problem import Panels
+from anygemm.core.encoding import BLOCK, LINES, SLAB, Coding, Panels
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import CACHE_LINE, I32, I64, Code, Record, Value, bits_of, concatenate
 from anygemm.generators.cpu.ir.codes import BlockReader
@@ -51,16 +50,16 @@ class Packer(Routine):
     panel_vectors: int  # in one step of a panel, if the source is read across lines
     tiled: bool = False  # for AMX: K is padded to whole vectors, and lines are kept in squares of `lanes` of them
     flip: bool = False
-    source_panels: Panels | None = None
+    encoding: Panels | Coding | None = None  # of the source: its panels, or the format of its quantised weights
     padding: int = 1  # lines are filled out with zeros to a multiple of this many steps
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "packing source target lines depth") as code:
             block = _Block(self, code)
-            if self.source_panels and self.source_panels.coded:
-                block.decode(self.source_panels.coded.coding)
-            elif self.source_panels:
-                block.repack(self.source_panels)
+            if isinstance(self.encoding, Coding):
+                block.decode(self.encoding)
+            elif self.encoding:
+                block.repack(self.encoding)
             elif self.reads_lines:
                 block.copy_lines() if self.writes_lines else block.lines_to_panels()
             else:
@@ -178,21 +177,21 @@ class _Block:
     def repack(self, panels: Panels) -> None:
         """From the panels of `pack` to panels of another type or width."""
         code, packer, lanes = self.code, self.packer, self.lanes
-        together = max(panels.group, packer.group)
+        together = max(panels.interleave, packer.group)
         panel = code.variable(self.target)
         with code.loop(0, self.lines, self.width) as first:
             with code.loop(0, self.steps * packer.group, together) as k:
                 row = panel.get() + k // packer.group * self.step_bytes
                 with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
                     within = line % panels.width
-                    start = (line - within) * self.line_stride + within * (panels.group * packer.source.itemsize)
+                    start = (line - within) * self.line_stride + within * (panels.interleave * packer.source.itemsize)
                     members: list[Value] = []
-                    for offset in range(0, together, panels.group):
+                    for offset in range(0, together, panels.interleave):
                         address = self.source + (start + (k + offset) * self.k_stride)
                         (address + 32 * CACHE_LINE).prefetch()
-                        words = elements.load(address, packer.source, lanes * panels.group)
+                        words = elements.load(address, packer.source, lanes * panels.interleave)
                         members += map(
-                            self.converted, _ungrouped(words ^ 0x80 if panels.flipped else words, panels.group)
+                            self.converted, _ungrouped(words ^ 0x80 if panels.flipped else words, panels.interleave)
                         )
                     for step in range(together // packer.group):
                         words = elements.interleave(members[step * packer.group : (step + 1) * packer.group])

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from anygemm.core.problem import Matrix, Problem
-from anygemm.core.subscripts import MAX_DIMENSIONS
+from anygemm.core.matrix import Matrix
+from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir.code import CACHE_LINE, I8, WORD, Code, Operand, Record, Value, padded, vector
 from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import Routine
-from anygemm.support.sizes import ceil_div
+from anygemm.support.sizes import MAX_DIMENSIONS, ceil_div
 
 _WIDTHS_LISTED = 256  # a line is taken in parts this many moves long
 _WIDE_BYTES = (2 * _WIDTHS_LISTED + 2) * 2 * WORD  # each is listed as its two offsets

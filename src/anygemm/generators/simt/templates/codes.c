@@ -8,7 +8,7 @@ a pair of slabs, whose words wait in registers.
 % macro weight_function(view)
 %   set coding = view.coding
 inline u32 {{view.name}}_shift(u32 k) { return (k & 8u) + (k & 1u) * 16u{{" + ((k >> 2u) & 4u)" if coding.bits < 8}}; }
-inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.is_normal else "u32 low"}}{{", u32 high" if coding.bits in (5, 6)}}{% for name in coding.fields %}, u32 {{name}}_word{% endfor %}) {
+inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.levels else "u32 low"}}{{", u32 high" if coding.bits in (5, 6)}}{% for name in coding.fields %}, u32 {{name}}_word{% endfor %}) {
 %   for name, (_, dtype, _) in coding.fields.items()
 %     set bits = 8 * dtype.itemsize
 %     set field = "(({}_word >> (lane * {}u % 32u)) & {}u)".format(name, bits, 2 ** bits - 1)
@@ -16,7 +16,7 @@ inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.is_norm
         float32="from_bits({}_word)".format(name), float16="decode_f16" ~ field, bfloat16="decode_bf16" ~ field,
         uint8="f32" ~ field, int8="f32(i32({} ^ 128u) - 128)".format(field))[dtype.name]}};
 %   endfor
-%   if not coding.is_normal
+%   if not coding.levels
     // The code stays where it lies, in a float whose exponent makes that the place of the units.
     const u32 shift = {{view.name}}_shift(k);
     const u32 place = shift % 16u;
@@ -45,7 +45,7 @@ barrier();
 
 {# The bits of a float32, from the words that hold a weight's code and then its fields. #}
 % macro weight(view, lane, k, words)
-%   set first = "levels[({} >> {}_shift(u32({}))) & 15u]".format(words[0], view.name, k) if view.coding.is_normal else words[0]
+%   set first = "levels[({} >> {}_shift(u32({}))) & 15u]".format(words[0], view.name, k) if view.coding.levels else words[0]
 bits_of({{view.name}}_weight(u32({{k}}), u32({{lane}}), {{([first] + words[1:])|join(", ")}}))
 %- endmacro
 

@@ -19,14 +19,14 @@ named for their place in the patch, never in arrays, because WGSL cannot be told
 %     endif
 %   endfor
 {{ epilogue }}{{ kwargs.get("functions", "") }}
-%   set normal = views|selectattr("coding")|selectattr("coding.is_normal")|list
+%   set looked_up = views|selectattr("coding")|selectattr("coding.levels")|list
 %   set arrays
-%     for declaration in varargs + ("f32 levels[16]",) * normal|length
+%     for declaration in varargs + ("f32 levels[16]",) * looked_up|length
 shared {{declaration}};
 %     endfor
 %   endset
 {{ target.begin(arrays) -}}
-{{ fill_levels(normal[0]) if normal -}}
+{{ fill_levels(looked_up[0]) if looked_up -}}
 {{ caller() -}}
 }
 % endmacro

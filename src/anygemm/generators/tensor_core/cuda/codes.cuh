@@ -58,7 +58,7 @@ struct Decoder {
     DEVICE u32 pair(u32 quad, int which) const {
         if (IN_HALVES) return fused_pairs<Half>(unscaled_pair(quad, which), scale, 0x8000 * BOTH);
         const auto weight = [&](int byte) {
-            if (IS_NORMAL) return __shfl_sync(~0u, level, quad >> 8 * byte) * from_bits(scale);
+            if (HAS_LEVELS) return __shfl_sync(~0u, level, quad >> 8 * byte) * from_bits(scale);
             const u32 raised = __byte_perm(quad & MASK * 0x01010101, 0x4b000000, 0x7540 + byte);
             return fmaf(from_bits(raised) - from_bits(shift), from_bits(scale), minimum);
         };
@@ -66,4 +66,4 @@ struct Decoder {
     }
 };
 
-DEVICE f32 level_of_lane() { return IS_NORMAL ? from_bits(LEVELS[threadIdx.x % 16]) : 0; }
+DEVICE f32 level_of_lane() { return HAS_LEVELS ? from_bits(LEVELS[threadIdx.x % 16]) : 0; }

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from anygemm.call import dispatch, fast_path
-from anygemm.core.normalise import A_SLOT, B_SLOT
 from anygemm.core.recipe import Recipe
+from anygemm.core.slots import A_SLOT, B_SLOT
 from anygemm.frameworks.torch.adapter import require_storage
 from anygemm.frameworks.torch.autocast import autocast
 from anygemm.frameworks.torch.autograd import is_recording

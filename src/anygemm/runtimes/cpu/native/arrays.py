@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.core.problem import MAX_ALIGNMENT
+from anygemm.core.matrix import MAX_ALIGNMENT
 from anygemm.generators.cpu.ir.code import I8, I32, I64, WORD, Code, Record, Value
 from anygemm.runtimes.cpu.native.python import Interpreter, class_of, content
 from anygemm.runtimes.cpu.pool import python_function

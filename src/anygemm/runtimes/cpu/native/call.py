@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from anygemm.core.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.core.slots import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.generators.cpu.families import unplanned
 from anygemm.generators.cpu.ir.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC

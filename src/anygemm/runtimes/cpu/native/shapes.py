@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anygemm.core.normalise import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.core.slots import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.generators.cpu.families.unplanned import PLACE_BYTES, Kind, Lie, Sizes
 from anygemm.generators.cpu.ir.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.launch import Place

@@ -1,4 +1,4 @@
-"""The launches around a product: those that make an operand ready, and those that finish a reduction."""
+"""Auxiliary kernels for quantised weights: decoding them to floats, and reordering A's columns to match them."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -6,17 +6,13 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.core.encoding import LINES
-from anygemm.core.problem import Matrix, Problem
-from anygemm.generators.cpu.auxiliary.ranges import ranging  # noqa: F401
-from anygemm.generators.cpu.auxiliary.searches import measuring, most_selected, selecting  # noqa: F401
-from anygemm.generators.cpu.families.blocked import CpuBlocked
-from anygemm.generators.cpu.families.ladder import RowSizes, by_rows, position_of
+from anygemm.core.matrix import Matrix
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import I32, I64, WORD, Value
 from anygemm.generators.cpu.isa import GENERIC, CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
 from anygemm.generators.cpu.loops.packers import Packer, Packing
-from anygemm.generators.family import Workspace
+from anygemm.generators.cpu.loops.rows import RowSizes, by_rows, position_of
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 
@@ -66,7 +62,7 @@ def decoding(device: CpuDevice, lines: Matrix, target: Matrix) -> CpuLaunch:
         False,
         lanes,
         0,
-        source_panels=lines.panels and lines.panels.of_any_size(),
+        encoding=lines.coding,
     )
     step = ceil_div(count, LINES) * LINES * target.dtype.itemsize
     fields = *_Decoding(packer, count, depth), *Packing(lines.strides[2], 0, _LINES_IN_TASK, step, 0)
@@ -103,9 +99,3 @@ def gathering(device: CpuDevice, source: Matrix, picks: Matrix, target: Matrix) 
         "gather columns", GatherRow(GENERIC, source.dtype), target, (source, target, picks), source.shape[3]
     )
     return replace(launch, cycles=2 * target.byte_count / target.dtype.itemsize)
-
-
-def summarising(device: CpuDevice, problem: Problem) -> CpuLaunch:
-    """The records of a reduced problem whose K is 0."""
-    family = CpuBlocked(device)
-    return family.emit(problem, next(family.configs(problem)), Workspace(0))[0]
