@@ -185,6 +185,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
             **decoder_parameters(layout.coding, arithmetic.a),
+            "MAX_STAGES": MAX_STAGES,
             "TILE_M": layout.config.tile_m,
             "TILE_N": layout.config.tile_n,
             "PARTIAL_N": layout.partial_n,

@@ -114,9 +114,9 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
     if (is_leader()) {
         if (DIVIDES_K) barrier_init(Mail::barrier(warp), 1);
 #pragma unroll
-        for (int stage = 0; stage < MOST_STAGES; stage += CONSUMER_WARPS) {
+        for (int stage = 0; stage < MAX_STAGES; stage += CONSUMER_WARPS) {
             if (stage >= 16 && pipeline.stages <= 16) break;
-            if (MOST_STAGES % CONSUMER_WARPS && stage + warp >= MOST_STAGES) break;
+            if (MAX_STAGES % CONSUMER_WARPS && stage + warp >= MAX_STAGES) break;
             barrier_init(full_barrier(stage + warp), 2);
             barrier_init(full_barrier(stage + warp) + EMPTY_BARRIERS, RELEASES);
         }

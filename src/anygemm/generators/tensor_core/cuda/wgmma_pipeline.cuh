@@ -13,7 +13,7 @@ constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
 constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED ? 2 : 1;
 
 // Shared memory holds the barriers, then each warp's patches of the result, then the stages.
-constexpr int MOST_STAGES = 32, EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
+constexpr int EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
 constexpr int PATCH_BYTES = 16 * PATCH_N * sizeof(Out);
 constexpr int STAGES_START = PATCHES_START + CONSUMER_WARPS * PATCH_BUFFERS * PATCH_BYTES;
 extern __shared__ __align__(1024) char shared[];
