@@ -1,4 +1,7 @@
-"""Builds a typed expression, one operation at a time, with NumPy's rules of promotion."""
+"""Builds a typed `Expression` one operation at a time, following NumPy's rules of type promotion.
+
+A type's *rank* is its kind of number, as `dtypes.rank` gives it: 0 for bool, 1 for integer, 2 for real, 3 for complex.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,15 +15,15 @@ from anygemm.support.dtypes import BOOL, FLOAT32, INT32, UINT64, DType
 
 
 class Weak(NamedTuple):
-    """A Python number, which takes the type of what it meets."""
+    """A weakly typed run-time scalar. Like a Python number in NumPy, it takes the type of the other operand."""
 
-    rank: int  # as dtypes.rank
-    scalar: int  # its number
+    rank: int  # its kind of number, as `dtypes.rank` gives it
+    scalar: int  # its position among the run-time scalars
 
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    """A node that has been built. Its operators build more."""
+    """A handle on a node that has been built. Arithmetic on symbols adds further nodes to the same builder."""
 
     build: "Builder"
     position: int
@@ -49,18 +52,23 @@ def _rank(value: Symbol | Weak | float) -> int:
 
 
 class Builder:
-    """Builds one expression. `real` is the float type that integers become, and the widest that arrays are read as."""
+    """Collects the nodes of one expression. A method's values may be symbols, `Weak` scalars or Python constants.
+
+    `real` is float32 or float64. Integers are promoted to it when a float is needed, and arrays of floats are read no
+    wider than it. `composites` defines the operations that are written in terms of others (see composites.py).
+    """
 
     def __init__(self, real: DType, composites: Mapping[str, Callable[..., Symbol]]) -> None:
         self.real, self._composites = real, composites
         self.positions: dict[Node, int] = {}
 
     def node(self, op: str, dtype: DType, *inputs: Symbol, detail: Any = None) -> Symbol:
+        """Adds a node as given, with no promotion. An identical earlier node is reused."""
         node = Node(op, dtype, tuple(value.position for value in inputs), detail)
         return Symbol(self, self.positions.setdefault(node, len(self.positions)), dtype)
 
     def resume(self, expression: Expression) -> Symbol:
-        """Its value, to build on."""
+        """Adds the nodes of a finished expression and returns its value, so that more operations can follow."""
         values: list[Symbol] = []
         for op, dtype, inputs, detail in expression.nodes:
             values.append(self.node(op, dtype, *(values[position] for position in inputs), detail=detail))
@@ -70,7 +78,8 @@ class Builder:
         if not isinstance(value, Symbol | Weak):
             return self.node("constant", dtype, detail=np.array(value).astype(dtype).item())
         if isinstance(value, Weak):
-            # An integer scalar arrives as int32 and wraps in the kernel, where -1 can become unsigned.
+            # A scalar that becomes a float is passed to the kernel in that type. One that stays an integer is passed as
+            # int32 and cast in the kernel, where it wraps, so that -1 can become unsigned.
             direct = dtypes.rank(dtype) >= max(value.rank, 2)
             value = self.node("scalar", dtype if direct else self._own_type(value.rank), detail=value.scalar)
         if dtypes.rank(value.dtype) == 3 > dtypes.rank(dtype):
@@ -78,10 +87,15 @@ class Builder:
         return value if value.dtype == dtype else self.node("cast", dtype, value)
 
     def _own_type(self, rank: int) -> DType:
+        """Returns the default type of a rank, for a value that no typed operand decides."""
         return (BOOL, INT32, self.real, np.promote_types(self.real, np.complex64))[rank]
 
     def common(self, *values: Any, least_rank: int = 0) -> list[Symbol]:
-        """The values in one type: NumPy's promotion, except that integers join floats as `real`."""
+        """Casts the values to one type, whose rank is at least `least_rank`.
+
+        Promotion is NumPy's, with two exceptions: an integer that is combined with a float counts as `real`, and uint64
+        combined with a signed integer stays uint64.
+        """
         typed = [value.dtype for value in values if isinstance(value, Symbol)]
         rank = max(least_rank, *map(_rank, values))
         typed = [dtype for dtype in typed if dtype != BOOL]
@@ -95,7 +109,7 @@ class Builder:
         return [self.cast(value, dtype) for value in values]
 
     def ordered(self, op: str, *values: Any, least_rank: int = 1, most_rank: int = 2) -> list[Symbol]:
-        """`common`, for an operation that only some kinds of number have."""
+        """Promotes as `common` does, but raises TypeError for a rank above `most_rank`, which `op` cannot take."""
         inputs = self.common(*values, least_rank=least_rank)
         if dtypes.rank(inputs[0].dtype) > most_rank:
             forms = {"floor_divide": "np.floor(x / y)", "remainder": "x - y * np.floor(x / y)"}
@@ -106,13 +120,14 @@ class Builder:
         return inputs
 
     def arithmetic(self, op: str, *values: Any) -> Symbol:
+        """Adds, subtracts, multiplies or negates. As in NumPy, + on bools means or, and * means and."""
         inputs = self.common(*values, least_rank=int(op not in ("add", "multiply")))
         if inputs[0].dtype == BOOL:
             op = "bitwise_or" if op == "add" else "bitwise_and"
         return self.node(op, inputs[0].dtype, *inputs)
 
     def apply(self, op: str, *values: Any) -> Symbol:
-        """One operation, by its NumPy name."""
+        """Builds one operation, given by its NumPy name or the name of a composite."""
         match op:
             case "add" | "subtract" | "multiply" | "negative":
                 return self.arithmetic(op, *values)
@@ -149,10 +164,11 @@ class Builder:
         return self.node("where", chosen.dtype, self.cast(condition, BOOL), chosen, other)
 
     def real_of(self, value: Symbol) -> Symbol:
+        """Converts an integer or bool to the float type `real`. A real or complex value is returned unchanged."""
         return self.common(value, least_rank=2)[0]
 
     def _shift(self, op: str, value: Symbol, count: Symbol) -> Symbol:
-        """As in NumPy, a count that is negative or too large shifts every bit out."""
+        """Shifts as NumPy does: a count that is negative, or not less than the width, shifts every bit out."""
         top = value.dtype.itemsize * 8 - 1
         kept = self.apply("bitwise_and", count, top)
         last_bit = self.node(op, value.dtype, value, self.cast(top, value.dtype))
@@ -160,7 +176,11 @@ class Builder:
         return self.where(self.apply("equal", kept, count), self.node(op, value.dtype, value, kept), emptied)
 
     def _floor_divide(self, op: str, value: Symbol, divisor: Symbol) -> Symbol:
-        """Division by 0 gives 0, as in NumPy. Hardware traps on it, and on the least integer over -1."""
+        """Builds "floor_divide" or "remainder" of integers from a division that truncates.
+
+        Hardware traps on division by 0, and on the most negative integer divided by -1, so both divisors are replaced
+        by 1. The quotient is then `value * divisor`, which makes division by 0 give 0, as in NumPy.
+        """
         is_trivial = self.apply("equal", divisor, 0)
         if value.dtype.kind == "i":
             is_trivial += self.apply("equal", divisor, -1)
@@ -168,12 +188,13 @@ class Builder:
         quotient = self.node("divide", value.dtype, value, safe)
         rest = value - quotient * safe
         differ = self.apply("bitwise_xor", self.apply("less", rest, 0), self.apply("less", safe, 0))
-        overshot = self.apply("not_equal", rest, 0) * differ
+        overshot = self.apply("not_equal", rest, 0) * differ  # truncation rounded up, where floor rounds down
         if op == "remainder":
             return self.where(overshot, rest + safe, rest)
         return self.where(is_trivial, value * divisor, quotient - overshot)
 
     def raise_to(self, value: Any, exponent: int) -> Symbol:
+        """Raises a value to a constant integer power, by repeated squaring."""
         [base] = self.common(value, least_rank=1)
         if exponent < 0:
             return self.apply("divide", 1, self.raise_to(self.real_of(base), -exponent))
@@ -183,7 +204,7 @@ class Builder:
         return half * half * base if exponent % 2 else half * half
 
     def astype(self, value: Any, dtype: DType) -> Symbol:
-        """NumPy's cast. The result is held in the working type, with only the values that `dtype` has."""
+        """Casts as NumPy does. The result is held in the working type, but rounded or wrapped to a value of `dtype`."""
         [value] = self.common(value)
         held = self.cast(value, dtypes.working(dtype))
         if held.dtype == dtype:
@@ -194,7 +215,10 @@ class Builder:
         return self.apply("bitwise_and", held - least, 2 ** (8 * dtype.itemsize) - 1) + least
 
     def for_store(self, value: Any, dtype: DType) -> Symbol:
-        """In the working type of `dtype`. Floats on their way to integers round to nearest even and saturate."""
+        """Converts a value to the working type of `dtype`, ready to be stored.
+
+        A float that is stored as an integer rounds to nearest even and saturates.
+        """
         [value] = self.common(value)
         if dtypes.rank(value.dtype) == 2 and dtype in dtypes.INTEGERS:
             value = self.apply("rint", value)
@@ -203,12 +227,15 @@ class Builder:
         return self.cast(value, dtypes.working(dtype))
 
     def read(self, value: Symbol) -> Symbol:
-        """An array's or a NumPy scalar's value, no wider than the epilogue computes."""
+        """Narrows a float64 or complex128 value that was read from an array, if the epilogue computes in float32."""
         rank = dtypes.rank(value.dtype)
         return self.cast(value, self._own_type(rank)) if rank >= 2 and self.real == FLOAT32 else value
 
     def expression(self, result: Symbol) -> tuple[Expression, tuple[int, ...]]:
-        """The nodes that `result` needs, and which of the formula's operands they read, in their new order."""
+        """Returns the expression for `result`, without the nodes that it does not depend on.
+
+        The operands that remain are renumbered from 0. The second value returned gives the formula's index of each.
+        """
         nodes, needed = list(self.positions), {result.position}
         for position in reversed(range(result.position + 1)):
             if position in needed:

@@ -1,4 +1,7 @@
-"""Activations and ufuncs that are written in the few operations that every printer knows."""
+"""A *composite* is an activation or a ufunc that is written in terms of the primitive operations of expression.py.
+
+Kernel generators therefore implement only the primitives. On bool symbols, `+` means or and `*` means and.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,23 +15,28 @@ from anygemm.support.dtypes import BOOL, is_exact
 
 
 def _logistic_weighted(build: Builder, weight: Any, x: Symbol) -> Symbol:
+    """Builds weight * sigmoid(x), as weight / (1 + exp(-x))."""
     return build.apply("divide", weight, build.apply("exp", -x) + 1)
 
 
 def _gelu_tanh(build: Builder, x: Symbol) -> Symbol:
-    # (1 + tanh u) / 2 is the logistic function of 2u, which does not cancel for negative u.
+    """Builds GELU's tanh approximation: x (1 + tanh u) / 2, where u = sqrt(2 / pi) (x + 0.044715 x^3).
+
+    (1 + tanh u) / 2 is computed as sigmoid(2u), which is equal but does not suffer cancellation for negative u.
+    """
     x, scale = build.real_of(x), 2 * math.sqrt(2 / math.pi)
     return _logistic_weighted(build, x, x * (x * x * (0.044715 * scale) + scale))
 
 
 def _expm1(build: Builder, x: Symbol) -> Symbol:
+    """Builds exp(x) - 1. For |x| < 1 it avoids cancellation by using 2t / (1 - t), where t = tanh(x / 2)."""
     half = build.apply("tanh", x * 0.5)
     is_small = build.apply("less", build.apply("absolute", x), 1)
     return build.where(is_small, half * 2 / (-half + 1), build.apply("exp", x) - 1)
 
 
 def _log1p(build: Builder, x: Symbol) -> Symbol:
-    # Dividing by what 1 + x really added cancels the rounding of that sum.
+    # Rounding makes total - 1 differ from x. Scaling the logarithm by x / (total - 1) cancels that error.
     total = build.real_of(x) + 1
     log = build.apply("log", total)
     corrected = build.where(build.apply("equal", total, 1), x, log * (x / (total - 1)))
@@ -36,13 +44,15 @@ def _log1p(build: Builder, x: Symbol) -> Symbol:
 
 
 def _weigh(build: Builder, value: Any, weight: Any) -> Symbol:
-    """weight * value, and 0 whatever the value is if the weight is 0."""
+    """Builds weight * value, except that a weight of 0 gives 0 even if the value is NaN or infinite."""
     value, weight = build.common(value, weight)
     is_nonzero = weight if weight.dtype == BOOL else build.node("cast", BOOL, weight)
     return build.where(is_nonzero, weight * value, build.cast(0, weight.dtype))
 
 
 def _skipping_nan(op: str) -> Callable[[Builder, Symbol, Any], Symbol]:
+    """Makes fmin or fmax from the "minimum" or "maximum" operation: if one input is NaN, the other is the result."""
+
     def extreme(build: Builder, x: Symbol, y: Any) -> Symbol:
         x, y = build.common(x, y)
         return build.where(build.apply("isnan", x), y, build.where(build.apply("isnan", y), x, build.apply(op, x, y)))
@@ -57,24 +67,37 @@ def _logical(op: str) -> Callable[[Builder, Symbol, Any], Symbol]:
 def _cbrt(build: Builder, x: Symbol) -> Symbol:
     size = build.apply("absolute", x)
     rough = build.apply("exp", build.apply("log", size) / 3)
-    root = rough + (size / (rough * rough) - rough) / 3  # one of Newton's steps
+    root = rough + (size / (rough * rough) - rough) / 3  # one step of Newton's method
     return build.where(build.apply("less", 0, size) * build.apply("isfinite", size), copysign(build, root, x), x)
 
 
 def _log_of_sum(unit: float) -> Callable[[Builder, Symbol, Symbol], Symbol]:
+    """Makes logaddexp for the base whose natural logarithm is `unit`."""
+
     def log_of_sum(build: Builder, x: Symbol, y: Symbol) -> Symbol:
-        gap = build.where(build.apply("equal", x, y), 0, build.apply("absolute", x - y))  # they may be infinite
+        # Equal inputs are a special case, because x - y is NaN if both are the same infinity.
+        gap = build.where(build.apply("equal", x, y), 0, build.apply("absolute", x - y))
         return build.apply("maximum", x, y) + build.apply("log1p", build.apply("exp", gap * -unit)) / unit
 
     return log_of_sum
 
 
 def _logit(build: Builder, x: Symbol) -> Symbol:
+    """Builds log(x / (1 - x)).
+
+    The result is near 0 around x = 0.5, where only the log1p form is accurate. That form loses digits as x nears 0, so
+    the plain one is used up to x = 0.25.
+    """
     near_zero = build.apply("log1p", (x * 2 - 1) / (-x + 1))
     return build.where(build.apply("less", 0.25, x), near_zero, build.apply("log", x / (-x + 1)))
 
 
 def _power(build: Builder, *values: Any) -> Symbol:
+    """Builds x ** y for floats, as exp(y log|x|) with the special cases of C's `pow`.
+
+    The result is 1 if y is 0 or x is 1, even if the other is NaN. A negative x gives a negative result for an odd y. A
+    finite negative x gives NaN for a fractional y, and sqrt(x) supplies that NaN.
+    """
     x, y = build.ordered("power", *values)
     if is_exact(x.dtype):
         raise TypeError("an epilogue cannot raise an integer to a computed power; use .astype(np.float32) first")
@@ -90,6 +113,7 @@ def _power(build: Builder, *values: Any) -> Symbol:
 
 
 def _of_reals(name: str, function: Callable[..., Symbol]) -> Callable[..., Symbol]:
+    """Wraps `function` so that its inputs are promoted to one float type, and complex inputs are refused."""
     return lambda build, *values: function(build, *build.ordered(name, *values, least_rank=2))
 
 
@@ -107,7 +131,7 @@ _OF_REALS: dict[str, Callable[..., Symbol]] = {
 COMPOSITES: dict[str, Callable[..., Symbol]] = {
     **{name: _of_reals(name, function) for name, function in _OF_REALS.items()},
     "power": _power,
-    # These differ from maximum and minimum only in their gradients at a tie.
+    # The two halves of `clip`. They differ from maximum and minimum only in their gradients at a tie.
     "at_least": lambda build, x, limit: build.apply("maximum", x, limit),
     "at_most": lambda build, x, limit: build.apply("minimum", x, limit),
     "relu": lambda build, x: build.apply("maximum", x, 0),

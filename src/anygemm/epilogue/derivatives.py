@@ -1,4 +1,8 @@
-"""The gradient of a formula, as one more epilogue function: it runs the formula again, and then its terms backward."""
+"""Reverse-mode differentiation of a formula.
+
+The gradient is itself an epilogue function, a `Pullback`, which is traced and fused like any other. It replays the
+formula to get the value of each term, and then applies the chain rule to the terms in reverse order.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,10 +15,11 @@ from anygemm.epilogue.formula import Formula, Term
 from anygemm.epilogue.tracing import NUMBERS, Tape, Traced
 from anygemm.support import dtypes
 
-_GROWTH = 12  # a gradient may have this many times the terms that a caller's function may
+_GROWTH = 12  # a gradient needs several terms for each of the formula's, so its limit is this many times MAX_TERMS
 
 
 def _call(op: str, *inputs: Any) -> Traced:
+    """Records an operation on the tape of the first input that is traced."""
     return next(each for each in inputs if type(each) is Traced)._tape.apply(op, *inputs)
 
 
@@ -23,12 +28,13 @@ def _where(condition: Traced, chosen: Any, other: Any) -> Traced:
 
 
 def _tanh_gelu_slope(x: Traced, _: Traced) -> Traced:
+    """Returns the derivative of GELU's tanh approximation, whose constants `composites._gelu_tanh` explains."""
     scale = 2 * math.sqrt(2 / math.pi)
     weight = _call("expit", x * (scale + 0.044715 * scale * x * x))
     return weight + weight * (1 - weight) * x * (scale + 3 * 0.044715 * scale * x * x)
 
 
-# The derivatives of functions of one input, given the input and the result.
+# The derivative of each function of one input, in terms of its input x and its result y.
 _SLOPES: dict[str, Callable[[Any, Any], Any]] = {
     "absolute": lambda x, y: np.sign(x),
     "fabs": lambda x, y: np.sign(x),
@@ -66,22 +72,27 @@ _SLOPES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _to_the_winner(loses: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """As in PyTorch and JAX, a tie is shared."""
+def _extremum_rule(loses: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Makes the rule for maximum or minimum: the gradient goes to the input that was chosen.
+
+    `loses(own, other)` tells whether `own` was passed over. As in PyTorch and JAX, each input gets half at a tie.
+    """
     return lambda g, _, x, y: [
         _where(loses(own, other), 0, _where(own == other, g / 2, g)) for own, other in ((x, y), (y, x))
     ]
 
 
-def _to_the_result(g: Traced, result: Traced, x: Traced, y: Traced) -> Any:
+def _fmin_fmax_rule(g: Traced, result: Traced, x: Traced, y: Traced) -> Any:
+    """Passes the gradient to x if the result equals x, and otherwise to y."""
     return _where(result == x, g, 0), _where(result == x, 0, g)
 
 
-def _of_power(g: Traced, result: Traced, x: Traced, y: Traced) -> Any:
+def _power_rule(g: Traced, result: Traced, x: Traced, y: Traced) -> Any:
     return _where(y == 0, 0, g * y * _call("power", x, y - 1)), _where(x == 0, 0, g * result * np.log(x))
 
 
-# From the result's gradient, the result and the inputs, to the inputs' gradients.
+# The rules for the other operations. Each takes the result's gradient g, the result and the inputs, and returns a
+# gradient for each input, or None where no gradient flows.
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("positive", "as_real"), lambda g, _, x: [g]),
     "negative": lambda g, _, x: [-g],
@@ -91,15 +102,15 @@ _RULES: dict[str, Callable[..., Any]] = {
     "multiply": lambda g, _, x, y: (g * y.conj(), g * x.conj()),
     "weigh": lambda g, _, x, weight: (_call("weigh", g, weight.conj()), g * x.conj()),
     "divide": lambda g, result, x, y: (g / y.conj(), -g * (result / y).conj()),
-    "power": _of_power,
+    "power": _power_rule,
     "where": lambda g, _, condition, x, y: (None, _where(condition, g, 0), _where(condition, 0, g)),
     "relu": lambda g, _, x: [_where(x <= 0, 0, g)],
-    "maximum": _to_the_winner(np.less),
-    "minimum": _to_the_winner(np.greater),
+    "maximum": _extremum_rule(np.less),
+    "minimum": _extremum_rule(np.greater),
     "at_least": lambda g, _, x, limit: (_where(x < limit, 0, g), _where(x < limit, g, 0)),
     "at_most": lambda g, _, x, limit: (_where(x > limit, 0, g), _where(x > limit, g, 0)),
-    "fmax": _to_the_result,
-    "fmin": _to_the_result,
+    "fmax": _fmin_fmax_rule,
+    "fmin": _fmin_fmax_rule,
     "hypot": lambda g, result, x, y: (g * x / result, g * y / result),
     "arctan2": lambda g, _, y, x: (g * x / (x * x + y * y), -g * y / (x * x + y * y)),
     "logaddexp": lambda g, _, x, y: (g * _call("expit", x - y), g * _call("expit", y - x)),
@@ -110,7 +121,10 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def _input_gradients(term: Term, gradient: Traced, result: Traced, inputs: list[Traced]) -> Any:
-    """None for each input of a function that is flat wherever it is smooth."""
+    """Returns the gradient of each of a term's inputs, given the gradient of its result.
+
+    A piecewise constant operation, such as floor or a comparison, gives None for every input.
+    """
     if term.op in _RULES:
         return _RULES[term.op](gradient, result, *inputs)
     if term.op in _SLOPES:
@@ -124,7 +138,7 @@ def _input_gradients(term: Term, gradient: Traced, result: Traced, inputs: list[
 
 @dataclass(frozen=True)
 class Recording:
-    """A formula with its numbers, as a function of the sum and the formula's arrays."""
+    """A formula with the values of its scalars. It can be called as an epilogue function, on the sum and the arrays."""
 
     formula: Formula
     scalars: tuple[Any, ...]
@@ -133,7 +147,7 @@ class Recording:
         return self.replay(total, *arrays)[self.formula.result]
 
     def replay(self, total: Traced, *arrays: Any) -> list[Traced]:
-        """The value of each term."""
+        """Records the formula again on the tape of `total`, and returns the value of each term."""
         tape, values = total._tape, list[Traced]()
         tape.most_terms *= _GROWTH
         for term in self.formula.terms:
@@ -147,30 +161,35 @@ class Recording:
 
 
 def _traced(tape: Tape, array: Any) -> Traced:
-    """An array of no dimensions arrives as a number."""
+    """Returns an operand as a traced value. An array of no dimensions arrives as a number, and is recorded here."""
     return tape.apply("positive", array) if isinstance(array, NUMBERS) else array
 
 
 @dataclass(frozen=True)
 class Pullback:
-    """A function of a recording's arguments and its result's gradient, that gives the gradient of one argument.
+    """An epilogue function that computes the gradient of one argument of a recording.
 
-    Complex gradients are PyTorch's. That of a real value is the real part of what this gives.
+    It takes the recording's own arguments, followed by the gradient of the recording's result. Complex gradients follow
+    PyTorch's convention. If the argument is real, its gradient is the real part of what is returned.
     """
 
     recording: Recording
-    argument: int  # 0 for the sum, and from 1 on the arrays
+    argument: int  # the argument to differentiate by: 0 for the sum, and 1 + i for the formula's array i
 
     def __call__(self, total: Traced, *others: Any) -> Any:
         formula, values = self.recording.formula, self.recording.replay(total, *others[:-1])
         terms, seed = formula.terms, _traced(total._tape, others[-1])
+        # The positions of the argument and of every term that depends on it. The lowest is the argument's own.
         depends = {terms.index(Term("operand", (), self.argument - 1)) if self.argument else 0}
         for position, term in enumerate(terms):
             if not depends.isdisjoint(term.inputs):
                 depends.add(position)
 
         def real_input(position: int) -> Traced:
-            """A number is recorded again, as each use of one decides its type. Integers might wrap."""
+            """Returns a term's value as a float, since integer arithmetic in a derivative might wrap.
+
+            A scalar is recorded afresh, because each use of a scalar decides the type that it is passed in.
+            """
             tape, term = total._tape, terms[position]
             is_number = term.op == "scalar"
             return tape.apply("as_real", self.recording.scalars[term.detail[0]] if is_number else values[position])
@@ -186,7 +205,7 @@ class Pullback:
         return gradients.get(min(depends), 0)
 
     def reach(self) -> tuple[bool, bool]:
-        """Whether the gradient depends on the sum, and whether it is just the result's."""
+        """Returns whether the gradient depends on the sum, and whether it is just the result's gradient, unchanged."""
         tape = Tape()
         stand_ins = [Traced(tape, tape.argument("", ...)) for _ in range(len(self.recording.formula.operand_names) + 1)]
         result = self(Traced(tape, 0), *stand_ins)

@@ -1,8 +1,9 @@
 """The epilogue as kernels see it: a typed, straight-line expression from one sum to one stored value.
 
-Every node has a working type (`dtypes.working`), and the inputs of an operation already share one, so a printer
-never promotes. The last node has the working type of the result. Storing it only narrows: floats round to nearest
-even, integers wrap.
+The *sum* is one element of A @ B, as the accumulator holds it. Every node has a working type (`dtypes.working`: bool,
+or at least 32 bits wide). The inputs of an operation already share one type, so a kernel generator never promotes.
+The last node is the value to store, and has the working type of the result. The store only narrows that value: floats
+round to nearest even, and integers wrap. Every generator implements these operations:
 
 | op | meaning |
 |---|---|
@@ -10,7 +11,7 @@ even, integers wrap.
 | operand | this element of `problem.operands[detail]`, widened to its working type |
 | scalar | run-time scalar number `detail` |
 | constant | the finite number `detail` |
-| cast | to the node's type. Float to integer truncates and saturates, NaN gives 0; integers wrap; to bool is `!= 0`; never complex to real |
+| cast | the input in the node's type. Float to integer truncates and saturates, NaN gives 0; integers wrap; to bool is `!= 0`; never complex to real |
 | round_to | a float32 rounded to the narrow float type `detail` and widened again |
 | add, subtract, multiply, negative | any number; integers wrap |
 | divide | any number; integers truncate, and the divisor is then never 0 or -1 |
@@ -19,7 +20,7 @@ even, integers wrap.
 | equal, not_equal, less, less_equal | integers and reals, giving bool |
 | bitwise_and, bitwise_or, bitwise_xor | integers and bool |
 | left_shift, right_shift | integers, by 0 to width - 1; signed values shift arithmetically |
-| where | the second input where the first holds, else the third |
+| where | the second input if the first is true, else the third |
 | conjugate | complex |
 """  # noqa: E501
 
@@ -36,6 +37,8 @@ from anygemm.support.dtypes import DType
 
 
 class Node(NamedTuple):
+    """One operation of an expression. The table above says what `detail` holds for each `op`."""
+
     op: str
     dtype: DType
     inputs: tuple[int, ...] = ()  # positions of earlier nodes
@@ -48,7 +51,7 @@ class Expression:
 
     @classmethod
     def plain(cls, accumulator: DType) -> "Expression":
-        """The sum itself."""
+        """Returns the expression that stores the sum unchanged."""
         return cls((Node("sum", accumulator),))
 
     @property
@@ -61,7 +64,7 @@ class Expression:
 
     @property
     def scalars(self) -> dict[int, DType]:
-        """The type of each run-time scalar that is read, by its number."""
+        """The type of each run-time scalar that the expression reads, keyed by the scalar's number."""
         return {node.detail: node.dtype for node in self.nodes if node.op == "scalar"}
 
     @property
@@ -69,7 +72,11 @@ class Expression:
         return any(node.op == "sum" for node in self.nodes)
 
     def rewritten(self, rule: Callable[[Node, Callable[[Node], int]], int]) -> "Expression":
-        """`rule` gets a node, and a function that appends one and gives its position. It returns its stand-in's."""
+        """Returns a copy of the expression in which `rule` has replaced each node.
+
+        `rule(node, append)` is called on the nodes in order, with their inputs already renumbered. `append` adds a node
+        to the new expression and returns its position. `rule` returns the position of the node that replaces `node`.
+        """
         nodes: list[Node] = []
         moved: list[int] = []
 
@@ -82,7 +89,10 @@ class Expression:
         return Expression(tuple(nodes))
 
     def resuming(self, operand: int, factor: int = 1) -> "Expression":
-        """With a multiple of earlier sums, which that operand holds, added to the sum ahead of all else."""
+        """Returns a copy that reads `sum + factor * operands[operand]` wherever this expression reads the sum.
+
+        This lets a product continue from partial sums that an earlier launch stored in that operand.
+        """
 
         def rule(node: Node, append: Callable[[Node], int]) -> int:
             if node.op != "sum":
@@ -96,7 +106,7 @@ class Expression:
         return self.rewritten(rule)
 
     def evaluate(self, total: NDArray[Any], operands: Sequence[NDArray[Any]], scalars: Sequence[Any]) -> NDArray[Any]:
-        """The expression in NumPy: the oracle for every printer."""
+        """Evaluates the expression in NumPy on the sums `total`. This is the reference for every generator's code."""
         values: list[Any] = []
         with np.errstate(all="ignore"):
             for node in self.nodes:
@@ -128,6 +138,7 @@ _erf: Callable[[Any], Any] = np.vectorize(math.erf, otypes=[float])
 
 
 def _cast(value: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Saturates a float that is cast to an integer, with NaN giving 0. Other casts are left to `evaluate`."""
     if dtypes.is_exact(value.dtype) or dtype not in dtypes.INTEGERS:
         return value
     lowest, highest = (dtype.type(limit) for limit in (np.iinfo(dtype).min, np.iinfo(dtype).max))

@@ -1,7 +1,7 @@
-"""Tells when an epilogue function's trace may be used again.
+"""Decides when the trace of an epilogue function may be reused, so that the function need not run at every call.
 
-That is only so for a function that reads nothing but numbers, and functions of NumPy and `math` that have no state. Its
-*fingerprint* is then its code and those values. Any other function is traced at every call.
+Reuse is safe only if the function reads nothing but numbers, strings and stateless functions of NumPy and `math`. The
+function's *fingerprint* is then its code together with those values. Any other function is traced at every call.
 """
 
 import math
@@ -15,7 +15,7 @@ from anygemm.epilogue.derivatives import Pullback, Recording
 from anygemm.epilogue.tracing import FUNCTIONS, UFUNCS
 from anygemm.support import dtypes
 
-# Exact types, since a subclass may have attributes that change.
+# Types are matched exactly, since an instance of a subclass may have attributes that change.
 _NUMBER_TYPES = frozenset({bool, int, float, complex, *(dtype.type for dtype in dtypes.ALL)})
 _STATELESS = (
     *(None, np, math, abs, round, min, max, pow, range, *_NUMBER_TYPES),
@@ -23,22 +23,25 @@ _STATELESS = (
     *(each for name, each in vars(math).items() if callable(each) and not name.startswith("_")),
 )
 _STATELESS_IDS = frozenset(map(id, _STATELESS))
-_METHODS = frozenset({"astype", "clip", "round", "conj", "conjugate"})  # of a traced value
+_METHODS = frozenset({"astype", "clip", "round", "conj", "conjugate"})  # the methods of `Traced`
 
 
 class UnknowableError(Exception):
-    """A value could change unseen, or have an effect."""
+    """A function reads a value that could change unnoticed, or have side effects, so it has no fingerprint."""
 
 
 def number_key(number: Any) -> object:
-    """Tells 1 from 1.0, and 0.0 from -0.0."""
+    """Returns a key for a number that, unlike the number itself, tells 1 from 1.0 and 0.0 from -0.0."""
     if isinstance(number, np.generic):
         return type(number), number.tobytes()
     return type(number), number if number and not isinstance(number, complex) else repr(number)
 
 
 def fingerprint(function: Any) -> object:
-    """Equal for functions whose traces are equal. Raises UnknowableError if that cannot be told without tracing."""
+    """Returns a key such that functions with equal keys have equal traces.
+
+    Raises UnknowableError if the trace cannot be predicted without running the function.
+    """
     kind = type(function)
     if kind is FunctionType:
         return function.__code__, *_keys(_values_read(function))
@@ -50,7 +53,7 @@ def fingerprint(function: Any) -> object:
 
 
 def is_constant(function: Any) -> bool:
-    """Whether the function holds all its numbers in its code, so that every trace of it is the same."""
+    """Whether every trace of the function is the same, because it reads no number from outside its own code."""
     try:
         values = _values_read(function) if type(function) is FunctionType else [function]
         return _STATELESS_IDS.issuperset(map(id, values))
@@ -65,7 +68,7 @@ def _keys(values: Sequence[Any]) -> list[object]:
             keys.append(value)
         elif type(value) in _NUMBER_TYPES or type(value) is str:
             keys.append(number_key(value))
-        elif type(value) is np.ufunc and value.__name__ in UFUNCS:  # SciPy's
+        elif type(value) is np.ufunc and value.__name__ in UFUNCS:  # SciPy's ufuncs, such as erf
             keys.append(value)
         else:
             raise UnknowableError
@@ -73,9 +76,10 @@ def _keys(values: Sequence[Any]) -> list[object]:
 
 
 def _values_read(function: Any) -> list[Any]:
-    """A function's captured variables and defaults, and whatever each name in its code could stand for.
+    """Returns a function's captured variables, its defaults, and whatever each name in its code could refer to.
 
-    The code lists its globals and its attributes together, so each name is looked up as both.
+    `co_names` lists globals and attributes together, so each name is looked up both as a global and as an attribute of
+    every module that the function reads. A name that is neither, nor a method of `Traced`, raises UnknowableError.
     """
     code, scope, builtins = function.__code__, function.__globals__, function.__builtins__
     if CodeType in map(type, code.co_consts):  # an inner function, which has names of its own

@@ -1,4 +1,8 @@
-"""Records `gemm`'s arguments as a formula, running the caller's epilogue function on stand-ins for one element."""
+"""Records `gemm`'s element-wise arguments as a `Formula`.
+
+The caller's epilogue function is *traced*: it is run on `Traced` objects, each of which stands for one element of an
+array and records every operation on it to a `Tape`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -8,9 +12,10 @@ import numpy as np
 from anygemm.epilogue.formula import Formula, Term, interned
 from anygemm.support import dtypes
 
-MAX_TERMS = 256
-MAX_EXPONENT = 64
+MAX_TERMS = 256  # the most operations and numbers in one formula, which bounds the size of the generated code
+MAX_EXPONENT = 64  # the largest magnitude of a constant exponent in `x ** n`
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+# The ufuncs that an epilogue may call. erf, expit and logit are SciPy's, and the rest are NumPy's.
 UFUNCS = frozenset(
     """add subtract multiply divide floor_divide remainder power negative positive absolute fabs sign square reciprocal
     conjugate minimum maximum fmin fmax exp exp2 expm1 log log2 log10 log1p sqrt tanh erf expit rint floor ceil trunc
@@ -19,13 +24,18 @@ UFUNCS = frozenset(
     arctan2 sinh cosh arcsinh arccosh arctanh hypot deg2rad radians rad2deg degrees cbrt copysign signbit heaviside
     logaddexp logaddexp2 logit""".split()  # noqa: SIM905
 )
-FUNCTIONS = ("where", "clip", "round", "around", "astype", "zeros_like", "ones_like")  # of NumPy's that are no ufuncs
+# The NumPy functions other than ufuncs that an epilogue may call.
+FUNCTIONS = ("where", "clip", "round", "around", "astype", "zeros_like", "ones_like")
 NUMBERS = (bool, int, float, complex, np.generic)
 _REALS = (int, float, np.integer, np.floating)
 
 
 def scalar_kind(value: Any) -> str:
-    """A dtype's name, or for a Python number, which adapts to what it meets, "any_" and its kind."""
+    """Returns the *kind* of a scalar, which is all that a formula records of it.
+
+    A Python number takes the type of the other operand, and has the kind "any_int", "any_float" or "any_complex". The
+    kind of a NumPy scalar, a bool, or an integer that needs 64 bits is the name of its dtype.
+    """
     if isinstance(value, np.generic):
         if value.dtype not in dtypes.ALL:
             raise TypeError(f"a scalar of type {value.dtype} cannot be used in an epilogue")
@@ -38,7 +48,7 @@ def scalar_kind(value: Any) -> str:
 
 
 class Tape:
-    """Records one formula, and collects the arrays and scalars that go with it."""
+    """Records one formula, and collects the arrays and scalars that it reads. Term 0 is always the sum."""
 
     def __init__(self) -> None:
         self.terms = [Term("sum")]
@@ -48,6 +58,7 @@ class Tape:
         self.most_terms = MAX_TERMS
 
     def record(self, op: str, inputs: tuple[int, ...] = (), detail: Any = None) -> int:
+        """Appends a term and returns its position."""
         if len(self.terms) >= self.most_terms:
             raise ValueError(f"the epilogue is too large: the limit is {MAX_TERMS} operations and numbers")
         self.terms.append(Term(op, inputs, detail))
@@ -58,10 +69,11 @@ class Tape:
         return self.record("scalar", (), (len(self.scalars) - 1, kind))
 
     def argument(self, name: str, value: Any) -> int:
-        """Records a number or an array that was passed to `gemm`."""
+        """Records a number or an array that was passed to `gemm`, and returns the position of its term."""
         if isinstance(value, NUMBERS):
             kind = scalar_kind(value)
-            # alpha=2.0 must not send an integer result through floats.
+            # A whole float gets the kind "any_whole", so that alpha=2.0 does not force an integer result through
+            # floats.
             is_whole = type(value) is float and abs(value) < 2**31 and value.is_integer()
             return self.scalar(value, "any_whole" if is_whole else kind)
         self.operands.append(value)
@@ -72,6 +84,7 @@ class Tape:
         return Traced(self, self.record(op, tuple([self._position(value) for value in inputs]), detail))
 
     def _position(self, value: Any) -> int:
+        """Returns the position of a traced value's term. A plain number is first recorded as a new scalar."""
         if type(value) is Traced:
             if value._tape is not self:
                 raise ValueError("the epilogue uses a value that it kept from an earlier call")
@@ -86,7 +99,7 @@ class Tape:
         return self.scalar(value, scalar_kind(value))
 
     def trace(self, function: Callable[..., Any], value: int, operands: Sequence[Any]) -> int:
-        """Runs the caller's function on stand-ins for one element."""
+        """Runs the caller's function on term number `value` and the operands, and returns its result's position."""
         stand_ins = [
             operand if isinstance(operand, NUMBERS) else Traced(self, self.argument(f"operands[{index}]", operand))
             for index, operand in enumerate(operands)
@@ -109,10 +122,11 @@ def _refuse(what: str, instead: str) -> NoReturn:
     raise TypeError(f"an epilogue cannot {what}; {instead}")
 
 
+# Advice for error messages.
 _ELEMENTWISE = "it sees one element at a time, so apply that to gemm's result, or to the operand beforehand"
 _UNFUSED = "apply it to gemm's result, or to the operand beforehand"
 _POWER = "apply it to gemm's result, or for a positive x use np.exp(y * np.log(x))"
-# How an epilogue spells what PyTorch has a name of its own for.
+# What an epilogue should write in place of each PyTorch function or method.
 _IN_NUMPY = {
     "abs": "abs(x)",
     "clamp": "np.clip",
@@ -130,13 +144,14 @@ def _numpy_instead(name: str) -> str:
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Traced"]:
+    """Makes a method of `Traced` that records `op`. A reflected method, such as `__radd__`, swaps its inputs."""
     if reflected:
         return lambda self, other: self._tape.apply(op, other, self)
     return lambda self, *other: self._tape.apply(op, self, *other)
 
 
 class Traced:
-    """Stands in for one element while the caller's epilogue runs."""
+    """Stands for one element while the caller's epilogue runs. It records each operation, or refuses it with advice."""
 
     __slots__ = ("_position", "_tape")
 
@@ -256,9 +271,13 @@ def gemm_formula(
     epilogue: Callable[..., Any] | None,
     operands: Sequence[Any],
 ) -> tuple[Formula, list[Any], list[Any]]:
-    """The formula for `gemm`'s arguments, with the arrays and the scalars that it reads."""
+    """Returns the formula for `gemm`'s arguments, and the arrays and scalars that the formula reads.
+
+    epilogue(activation(sum * scale_a * scale_b * alpha + c * beta + bias), *operands)
+    """
     tape, value = Tape(), 0
-    # Only the kernel can see whether an alpha or a beta on the device is 0, which is what "weigh" is for.
+    # An alpha or beta of 0 must discard even a NaN. If the factor is an array, only the kernel can see whether it is 0,
+    # so the formula uses "weigh": a multiplication that gives 0 whenever the factor is 0.
     skips_product = isinstance(alpha, NUMBERS) and bool(alpha == 0)
     may_vanish = skips_product or not isinstance(alpha, NUMBERS)
     for name, factor in (("scale_a", scale_a), ("scale_b", scale_b), ("alpha", alpha)):

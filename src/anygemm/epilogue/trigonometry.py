@@ -1,4 +1,7 @@
-"""The trigonometric and hyperbolic functions and their inverses, written in a few others. All take reals."""
+"""Composites (see composites.py) for the trigonometric and hyperbolic functions and their inverses.
+
+All of them take real floats. Only sin, cos and tanh are primitives that the kernel generators implement themselves.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,11 +10,11 @@ from typing import Any
 from anygemm.epilogue.builder import Builder, Symbol
 from anygemm.support.dtypes import FLOAT32
 
-_HUGE = 1e8  # adding 1 to its square changes nothing
+_HUGE = 1e8  # past this, x * x + 1 rounds to x * x even in float64, since 1e16 exceeds 2 ** 53
 
 
 def is_negative(build: Builder, x: Symbol) -> Symbol:
-    """Of -0.0 too."""
+    """Tests the sign of x. -0.0 counts as negative, which shows in 1 / x being -infinity."""
     return build.apply("less", x, 0) + build.apply("less", build.apply("divide", 1, x), 0)
 
 
@@ -21,11 +24,16 @@ def copysign(build: Builder, x: Symbol, y: Symbol) -> Symbol:
 
 
 def _odd(function: Callable[[Builder, Symbol], Symbol]) -> Callable[[Builder, Symbol], Symbol]:
+    """Extends a function of x >= 0 to negative x, by f(-x) = -f(x)."""
     return lambda build, x: copysign(build, function(build, build.apply("absolute", x)), x)
 
 
 def _arctan(build: Builder, x: Symbol) -> Symbol:
-    """For x >= 0. A turn by 0, 45 or 90 degrees leaves at most 22.5, for which Taylor's series is short."""
+    """Builds arctan(x) for x >= 0.
+
+    Subtracting 0, 45 or 90 degrees from the angle leaves at most 22.5 degrees, for which the Taylor series converges
+    quickly. The three ranges meet at tan(22.5 degrees) = sqrt(2) - 1 and tan(67.5 degrees) = sqrt(2) + 1.
+    """
     is_steep, is_flat = build.apply("less", 1 + math.sqrt(2), x), build.apply("less", x, math.sqrt(2) - 1)
 
     def by_range(steep: Any, middle: Any, flat: Any) -> Symbol:
@@ -34,6 +42,7 @@ def _arctan(build: Builder, x: Symbol) -> Symbol:
         )
 
     rest, series = by_range(-1, x - 1, x) / by_range(x, x + 1, 1), build.cast(0, x.dtype)
+    # As rest ** 2 <= 0.172, the first term left out is below rounding error after 9 terms in float32, or 20 in float64.
     for power in reversed(range(1, 9 if x.dtype == FLOAT32 else 20)):
         series = (series + (-1) ** power / (2 * power + 1)) * (rest * rest)
     return rest * series + rest + by_range(math.pi / 2, math.pi / 4, 0)
@@ -41,18 +50,20 @@ def _arctan(build: Builder, x: Symbol) -> Symbol:
 
 def _arctan2(build: Builder, y: Symbol, x: Symbol) -> Symbol:
     rise, run = (build.apply("absolute", each) for each in (y, x))
-    slope = build.where(build.apply("equal", rise, run), build.apply("sign", run), rise / run)  # for 0 and infinity
+    # Equal magnitudes are a special case, because 0 / 0 and infinity / infinity are NaN.
+    slope = build.where(build.apply("equal", rise, run), build.apply("sign", run), rise / run)
     angle = _arctan(build, slope)
     return copysign(build, build.where(is_negative(build, x), -angle + math.pi, angle), y)
 
 
 def _half_exp(build: Builder, x: Symbol) -> Symbol:
-    """Finite for a little longer than exp(x) is."""
+    """Builds exp(x) / 2 in a way that stays finite for slightly larger x than exp(x) itself does."""
     root = build.apply("exp", x * 0.5)
     return root * 0.5 * root
 
 
 def _sinh(build: Builder, x: Symbol) -> Symbol:
+    """Builds sinh(x) for x >= 0. Below 1 it uses expm1, because exp(x) - exp(-x) would cancel."""
     rise, half = build.apply("expm1", x), _half_exp(build, x)
     far = half - build.apply("divide", 0.25, half)
     return build.where(build.apply("less", x, 1), (rise + rise / (rise + 1)) * 0.5, far)
@@ -63,14 +74,18 @@ def _cosh(build: Builder, x: Symbol) -> Symbol:
     return half + build.apply("divide", 0.25, half)
 
 
-def _area(build: Builder, x: Symbol, excess: Symbol) -> Symbol:
-    """log(1 + excess), which for a huge x is log(2x)."""
+def _inverse_hyperbolic(build: Builder, x: Symbol, excess: Symbol) -> Symbol:
+    """Builds arcsinh(x) or arccosh(x) as log(1 + excess), where the caller computes `excess` from x.
+
+    For a huge x, where `excess` may overflow, both functions equal log(2x), which is used instead.
+    """
     is_huge = build.apply("less", _HUGE, x)
     log = build.apply("log1p", build.where(is_huge, x - 1, excess))
     return build.where(is_huge, log + math.log(2), log)
 
 
 def _hypot(build: Builder, x: Symbol, y: Symbol) -> Symbol:
+    """Builds sqrt(x * x + y * y) from the ratio of the two magnitudes, so that no square overflows."""
     sizes = [build.apply("absolute", each) for each in (x, y)]
     long, short = build.apply("maximum", *sizes), build.apply("minimum", *sizes)
     ratio = build.where(build.apply("equal", short, 0), 0, short / long)
@@ -86,8 +101,10 @@ TRIGONOMETRY: dict[str, Callable[..., Symbol]] = {
     "arccos": lambda build, x: _arctan(build, build.apply("sqrt", (-x + 1) / (x + 1))) * 2,
     "sinh": _odd(_sinh),
     "cosh": _cosh,
-    "arcsinh": _odd(lambda build, x: _area(build, x, x + x * x / (build.apply("sqrt", x * x + 1) + 1))),
-    "arccosh": lambda build, x: _area(build, x, x - 1 + build.apply("sqrt", x - 1) * build.apply("sqrt", x + 1)),
+    "arcsinh": _odd(lambda build, x: _inverse_hyperbolic(build, x, x + x * x / (build.apply("sqrt", x * x + 1) + 1))),
+    "arccosh": lambda build, x: _inverse_hyperbolic(
+        build, x, x - 1 + build.apply("sqrt", x - 1) * build.apply("sqrt", x + 1)
+    ),
     "arctanh": _odd(lambda build, x: build.apply("log1p", x * 2 / (-x + 1)) * 0.5),
     "hypot": _hypot,
     **dict.fromkeys(("deg2rad", "radians"), lambda build, x: x * (math.pi / 180)),

@@ -1,4 +1,4 @@
-"""Gives a formula its types, term by term."""
+"""Turns an untyped `Formula` into typed nodes, by passing its terms to a `Builder` one at a time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ from anygemm.support.dtypes import FLOAT64, DType
 
 
 class Element(NamedTuple):
-    """How one element of an array is read."""
+    """The properties of an array that decide how its elements are read. Cached choices of types are keyed by them."""
 
     dtype: DType
-    conjugate: bool
+    conjugate: bool  # PyTorch's lazy flags: each stored value must be conjugated, or negated, as it is read
     negate: bool
-    type_number: int  # long and longlong compare equal, but their scalars differ in class
+    type_number: int  # `dtype.num`: long and longlong compare equal as dtypes, but their scalars differ in class
 
 
 def build_formula(
@@ -29,9 +29,11 @@ def build_formula(
     whole_is_int: bool,
     in_floats: bool,
 ) -> Symbol:
-    """The formula's value, before it is converted to the result's type.
+    """Builds the formula's nodes and returns its value, not yet converted to the result's type.
 
-    `whole_is_int` reads alpha=2.0 as an integer. `in_floats` converts integers as they are read, so that none wraps.
+    `real` is the float type to compute in, as in `Builder`. With `negated`, the sum is negated as it is read. With
+    `whole_is_int`, a whole Python float such as alpha=2.0 counts as an integer. With `in_floats`, integers are
+    converted to floats as they are read, so that no arithmetic wraps.
     """
     build = Builder(real, COMPOSITES)
     values: list[Any] = []
@@ -50,6 +52,7 @@ def build_formula(
             ranks = {"any_int": 1, "any_whole": 1 if whole_is_int else 2, "any_float": 2, "any_complex": 3}
             return Weak(ranks[kind], index)
         dtype = dtypes.working(dtypes.BY_NAME[kind])
+        # A NumPy scalar, such as a float64, must not widen an epilogue that computes in float32.
         if dtypes.rank(dtype) >= 2 and real != FLOAT64:
             return Weak(dtypes.rank(dtype), index)
         return build.node("scalar", dtype, detail=index)

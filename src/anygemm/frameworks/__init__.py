@@ -1,4 +1,10 @@
-"""One small adapter for each array library. A library is imported only after one of its arrays has been seen."""
+"""Connects anygemm to array libraries. A library is imported only after one of its arrays has been seen.
+
+A *native* array is one whose type has an `Adapter` (adapter.py), through which anygemm reads its layout and allocates
+results: a NumPy, PyTorch, CuPy or PyOpenCL array, or one of anygemm's own. Any other array is a *guest* (guests.py),
+which is viewed as a native array for the call. The *leader* of a call is the array whose library allocates the result
+and supplies the stream.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -18,18 +24,18 @@ from anygemm.support.fork_safety import preparing
 
 
 class _Absent:
-    """Describes the None that stands in a call with no `out`."""
+    """The adapter for None, which fills the place of `out` in a call that has none."""
 
     @staticmethod
     def describe(_: None) -> tuple[None, None]:
         return None, None
 
 
-# By exact type, so that a warm call is one look-up.
+# The adapter of each array type. It is keyed by the exact type, so that a repeated call needs only one look-up.
 ADAPTERS: dict[type, Any] = {np.ndarray: NumpyAdapter(), Array: ArrayAdapter(), type(None): _Absent}
 
 
-# The array classes whose adapters are loaded on first sight, each by its library and its name.
+# The array classes, as (library, class name), whose adapters are loaded when an instance is first seen.
 _ARRAY_CLASSES = {("torch", "Tensor"), ("cupy", "ndarray"), ("pyopencl", "Array")}
 
 
@@ -57,7 +63,7 @@ def adapter_of(array: Any) -> Adapter:
 
 
 def has_adapter(array: Any) -> bool:
-    """Also loads the adapter, the first time that its library is seen."""
+    """Whether the array is native. The first time that a type is seen, this loads and registers its adapter."""
     if type(array) not in ADAPTERS:
         for base in type(array).__mro__:
             if (name := (_library_of(base), base.__name__)) in _ARRAY_CLASSES and not has_own_product(array):
@@ -70,29 +76,33 @@ def is_lazy(array: Any) -> bool:
 
 
 def is_traced(array: Any) -> bool:
-    """By JAX, inside `jit`, `grad` or `vmap`."""
+    """Whether the array is a JAX tracer, as it is inside `jit`, `grad` or `vmap`."""
     return _library_of(type(array)) == "jax" and isinstance(array, sys.modules["jax"].core.Tracer)
 
 
 def is_deferred(array: Any) -> bool:
-    """Whether it has no values yet."""
+    """Whether the array has no values yet, because it is a Dask array or a JAX tracer."""
     return is_lazy(array) or is_traced(array)
 
 
 def leader_of(arrays: Sequence[Any]) -> int:
-    """The slot of the array whose library allocates and supplies the stream: `out`, else the leading operand."""
+    """Returns the slot of the call's leader, whose library allocates memory and supplies the stream.
+
+    The leader is `out` if its adapter outranks that of anygemm's own `Array`, as PyTorch's does. Otherwise it is
+    whichever of a and b has the higher precedence.
+    """
     if arrays[OUT_SLOT] is not None and adapter_of(arrays[OUT_SLOT]).precedence > ArrayAdapter.precedence:
         return OUT_SLOT
     return max((0, 1), key=lambda slot: adapter_of(arrays[slot]).precedence)
 
 
 def views_of(arrays: Sequence[Any]) -> list[Any]:
-    """A `View` of each, and None for None."""
+    """Returns a `View` of each native array. An entry that is None stays None."""
     return [None if array is None else adapter_of(array).view(array) for array in arrays]
 
 
 def home_of(arrays: Sequence[Any], names: Sequence[str]) -> Runtime:
-    """The one device that a call's arrays are on."""
+    """Returns the runtime of the device that a call's arrays are on. Raises ValueError if they do not share one."""
     home = adapter_of(arrays[0]).runtime(arrays[0])
     for name, array in zip(names, arrays, strict=True):
         if array is not None and (other := adapter_of(array).runtime(array)) is not home:
@@ -103,23 +113,24 @@ def home_of(arrays: Sequence[Any], names: Sequence[str]) -> Runtime:
 
 
 def guest_of(array: Any, name: str, call: Sequence[Any] = (), follows_numpy: bool = False) -> Guest:
-    """`call` and `follows_numpy` are as in `admit`."""
+    """Wraps any array, native or not, as a `Guest`. `call` and `follows_numpy` are explained in `admit`."""
     if array is None:
         raise TypeError(f"{name} is None, and must be an array")
     if not has_adapter(array):
         return admit(array, name, call, follows_numpy)
+    # 0.5 puts a plain ndarray above a list, at 0, and midway among its subclasses, which range from 0 to 1.
     return Guest(array, precedence=0.5 if type(array) is np.ndarray else adapter_of(array).precedence)
 
 
 def native(array: Any, name: str) -> Any:
-    """The array itself if it has an adapter, else a view of it that has one."""
+    """Returns the array itself if it has an adapter, and otherwise a native array of the same values."""
     return guest_of(array, name).native
 
 
 def naturalise(
     arrays: Sequence[Any], names: Sequence[str], follows_numpy: bool = False
 ) -> tuple[list[Any], Callable[[Any], Any]]:
-    """A call's arrays as ones that have adapters, and the function that turns their result into the caller's kind."""
+    """Returns a call's arrays as native ones, and a function that converts the result to the caller's array type."""
     check_product_labels(arrays, names)
     guests = [
         Guest(None) if array is None else guest_of(array, name, arrays[:OUT_SLOT], follows_numpy and name != "out")
@@ -133,13 +144,16 @@ def naturalise(
 
 
 def in_leading_kind(result: Any, guests: Sequence[Guest]) -> Any:
-    """A native result, as the kind of the guest with the highest precedence."""
+    """Converts a native result to the array type of the guest that has the highest precedence."""
     leader = max(guests, key=lambda guest: (guest.precedence, guest.convert is not None), default=Guest(None))
     return leader.convert(result) if leader.convert else result
 
 
 def as_array(array: Any) -> Array:
-    """Any array that has an adapter, as an Array over the same memory and after the work now queued on it."""
+    """Returns a native array as an `Array` over the same memory, ordered after the work now queued on the original.
+
+    A PyTorch tensor that is lazily conjugated or negated is copied first.
+    """
     if type(array) is Array:
         return array
     adapter = adapter_of(array)
@@ -153,7 +167,7 @@ def as_array(array: Any) -> Array:
 
 
 def to_numpy(array: Any) -> np.typing.NDArray[Any]:
-    """Any array that has an adapter, on the host: the same memory if it is there already."""
+    """Returns a native array as a NumPy array, which shares the memory if that is already on the host."""
     if type(array) is np.ndarray:
         return array
     own = as_array(array)

@@ -1,4 +1,4 @@
-"""Numbers as arrays of no dimensions, of the same library as another array and on its device."""
+"""Makes scalars into arrays of no dimensions that have the same library and device as another array."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from anygemm.core.views import View
 from anygemm.frameworks import adapter_of, to_numpy
 from anygemm.support import dtypes
 
-_ones: dict[Any, Any] = {}
+_ones: dict[Any, Any] = {}  # the cached results of `one_beside`
 
 
 def _uploaded(number: NDArray[Any], like: Any) -> Any:
@@ -27,7 +27,7 @@ def _is_on_host(array: Any) -> bool:
 
 
 def beside(arrays: Sequence[Any]) -> Sequence[Any]:
-    """The same values. Those that are numbers on the host have joined the others, if any are on a GPU."""
+    """Returns the arrays, with any on the host that have no dimensions copied to the GPU if another array is there."""
     like = next((array for array in arrays if not _is_on_host(array)), None)
     if like is None:
         return arrays
@@ -35,12 +35,12 @@ def beside(arrays: Sequence[Any]) -> Sequence[Any]:
 
 
 def one_beside(like: Any) -> Any:
-    """Of its type too."""
+    """Returns the number 1 as an array of no dimensions, with the library, device and element type of `like`."""
     key = like.dtype.type if type(like) is np.ndarray else (type(like), like.dtype, adapter_of(like).runtime(like))
     if (one := _ones.get(key)) is None:
         one = np.ones((), dtypes.parse(like.dtype))
         if type(like) is not np.ndarray:
             one = _uploaded(one, like)
-            adapter_of(like).runtime(like).synchronize()  # any stream may read it
+            adapter_of(like).runtime(like).synchronize()  # the array is cached, so any stream may read it later
         _ones[key] = one
     return one

@@ -1,4 +1,4 @@
-"""CuPy arrays."""
+"""The adapter for CuPy arrays. Work is queued on CuPy's current stream."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""DLPack capsules, read and written."""
+"""Reads and creates DLPack capsules, the standard by which array libraries share memory.
+
+The structures and the numeric codes here are those of dlpack.h.
+"""
 
 import ctypes
 from dataclasses import replace
@@ -13,14 +16,16 @@ from anygemm.support import dtypes
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # DLDeviceType
 
+# DLDataTypeCode, for each of NumPy's kinds and for the types that have a code of their own.
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _OWN_CODES = {dtypes.BFLOAT16: 4, dtypes.FLOAT8_E4M3: 10, dtypes.FLOAT8_E5M2: 12}
 _CODES = {dtype: _OWN_CODES.get(dtype) or _KIND_CODES[dtype.kind] for dtype in dtypes.ALL}
+# Keyed by the fields of DLDataType: the code, the bits and the vector lanes.
 _DTYPES = {(code, dtype.itemsize * 8, 1): dtype for dtype, code in _CODES.items()}
 
 
 class _Tensor(ctypes.Structure):
-    """DLTensor, with which an unversioned capsule's contents start."""
+    """DLTensor. The contents of an unversioned capsule start with this structure."""
 
     _fields_ = (
         ("data", ctypes.c_size_t),
@@ -50,7 +55,8 @@ class _VersionedTensor(ctypes.Structure):
 
 
 _VERSION = 1, 0
-_READ_ONLY, _IS_COPIED = 1, 2  # a versioned capsule's flags. A write to a copy would not reach the producer's array.
+# The flags of a versioned capsule. A copy counts as read-only, since a write would not reach the producer's array.
+_READ_ONLY, _IS_COPIED = 1, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -59,15 +65,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def export(array: Any, **keywords: Any) -> Any:
-    """A producer's capsule. Only a versioned one can hold a read-only array."""
+    """Asks an array for its capsule: a versioned one if possible, since only that can hold a read-only array."""
     try:
         return array.__dlpack__(max_version=_VERSION, **keywords)
-    except TypeError:  # as the protocol says, for a producer that predates the versions
+    except TypeError:  # the protocol's fallback for a producer that predates versioned capsules
         return array.__dlpack__(**keywords)
 
 
 def _open(capsule: Any) -> tuple[_Tensor, bool]:
-    """The tensor in a capsule, and whether its memory may be written."""
+    """Returns the tensor in a capsule, and whether its memory may be written."""
     if _capsule_name(capsule) != b"dltensor_versioned":
         return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
     contents = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
@@ -77,7 +83,10 @@ def _open(capsule: Any) -> tuple[_Tensor, bool]:
 
 
 def read(capsule: Any) -> tuple[int, View]:
-    """The address and the layout. The capsule is not consumed: the memory lives as long as it does."""
+    """Returns the address and the layout of the array in a capsule.
+
+    The capsule is not consumed, so the memory stays valid for as long as the capsule is kept.
+    """
     tensor, writable = _open(capsule)
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
@@ -92,7 +101,7 @@ def read(capsule: Any) -> tuple[int, View]:
 
 
 def host_array(address: int, view: View, owner: object) -> np.typing.NDArray[Any]:
-    """A NumPy array over memory that `owner` keeps alive. Making it touches no element."""
+    """Returns a NumPy array over memory that `owner` keeps alive. No element is read or written."""
     interface = {
         "version": 3,
         "data": (address or 1, not view.writable),  # an empty array may have no address, which NumPy refuses
@@ -104,7 +113,11 @@ def host_array(address: int, view: View, owner: object) -> np.typing.NDArray[Any
 
 
 def write(address: int, view: View, owner: object, device: tuple[int, int]) -> Any:
-    """A capsule that keeps `owner` alive. NumPy makes it, deleter and all; only its labels are then changed."""
+    """Returns a capsule for the array at `address`. The capsule keeps `owner` alive.
+
+    NumPy makes the capsule and its deleter, as if for a host array with elements of the same size. The address, the
+    device and the type code are then overwritten.
+    """
     carrier = host_array(address, replace(view, writable=True), owner)
     capsule = carrier.view("c16" if carrier.itemsize == 16 else f"u{carrier.itemsize}").__dlpack__()
     tensor, _ = _open(capsule)

@@ -1,4 +1,8 @@
-"""Arrays with no adapter. Each is viewed as a NumPy array or an Array, and the result is converted back."""
+"""A *guest* is an array whose type has no adapter, such as a JAX array, a subclass of ndarray or a list.
+
+A guest is viewed as a NumPy array or an `Array` for the call. The result is converted back to the guest's type, where
+the guest's library offers a way.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,15 +21,17 @@ from anygemm.support.errors import UnsupportedError
 
 
 class Guest(NamedTuple):
-    native: Any
-    convert: Callable[[Any], Any] | None = None  # from a native result to the guest's own kind
-    precedence: float = 0  # as an adapter's
+    native: Any  # the same values, as an array that has an adapter
+    convert: Callable[[Any], Any] | None = None  # converts a native result to the guest's own type
+    precedence: float = 0  # the highest decides the result's type, on the scale of `Adapter.precedence`
 
 
 def admit(array: Any, name: str, call: Sequence[Any], follows_numpy: bool) -> Guest:
-    """`call` is the product's a and b, which a NumPy subclass is shown when it wraps the result.
+    """Wraps an array that has no adapter as a `Guest`. `name` is the name of the argument.
 
-    A call that `follows_numpy` stands for one of NumPy's functions, and treats a masked array as that does.
+    `call` holds the product's a and b, which are passed to a NumPy subclass's `__array_wrap__` along with the result.
+    `follows_numpy` is true if the call stands for one of NumPy's functions. A masked array is then treated as that
+    function would treat it. Otherwise an array with masked elements is refused.
     """
     refuse_own_product(array, name)
     if not follows_numpy:
@@ -61,19 +67,24 @@ def admit(array: Any, name: str, call: Sequence[Any], follows_numpy: bool) -> Gu
 
 
 def _subclass(array: np.typing.NDArray[Any], call: Sequence[Any]) -> Guest:
+    """Admits an instance of a subclass of ndarray, whose `__array_wrap__` will convert the result."""
+
     def convert(result: Any) -> Any:
         context = (np._core.umath.matmul, tuple(call), 0)  # type: ignore[attr-defined]
-        # A masked array joins the operands' masks element by element, which only operands of the result's shape allow.
+        # A masked array's `__array_wrap__` combines the operands' masks element by element, which works only if they
+        # have the result's shape. If they do not, masked elements are refused and the context is left out.
         has_odd_mask = is_maskable(array) and any(np.shape(each) != np.shape(result) for each in call)
         for operand, name in zip(call, "ab", strict=False) if has_odd_mask else ():
             refuse_mask(operand, name)
         return array.__array_wrap__(np.asarray(result), None if has_odd_mask else context, np.ndim(result) == 0)
 
-    # As in NumPy, the subclass with the highest priority wraps, and one with a negative priority yields to ndarray.
+    # As in NumPy, the subclass with the highest priority wraps the result, and one with a negative priority yields to a
+    # plain ndarray. arctan maps every priority to between 0 and 1, with ndarray's at 0.5.
     return Guest(np.asarray(array), convert, precedence=0.5 + np.arctan(array.__array_priority__) / np.pi)
 
 
 def _namespace_converter(array: Any) -> Callable[[Any], Any] | None:
+    """Returns the `from_dlpack` of the array's library, if that library follows the array API standard."""
     return array.__array_namespace__().from_dlpack if hasattr(array, "__array_namespace__") else None
 
 

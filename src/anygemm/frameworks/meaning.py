@@ -1,4 +1,8 @@
-"""Arrays that mean more than their numbers: they have labelled axes, a mask, or a product of their own."""
+"""Checks arrays that mean more than their numbers: those with labelled axes, a mask, or a product of their own.
+
+Multiplying only the numbers of such an array could give a wrong answer silently. These checks find those cases, so that
+the call can be refused or handed to the array's own library.
+"""
 
 import sys
 from collections.abc import Container, Hashable, Iterable, Sequence
@@ -9,7 +13,7 @@ import numpy as np
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import MAX_DIMENSIONS
 
-# Their types intercept NumPy's functions, but their product is the ordinary one once any labels line up.
+# Libraries whose arrays override NumPy's functions, but whose product is the ordinary one if any labels match.
 _ORDINARY = {"pandas", "xarray", "polars", "cudf", "cupy", "jax", "jaxlib", "dask", "anygemm"}
 
 
@@ -18,11 +22,12 @@ def _is_tensor(array: Any) -> bool:
 
 
 def defers_in_numpy(array: Any) -> bool:
-    """Whether `numpy.matmul` would leave the product to its type, as it does to a finite field's."""
+    """Whether `numpy.matmul` would hand the product to the array's type, as it does for arrays over a finite field."""
     owner = next((base for base in type(array).__mro__ if "__array_ufunc__" in vars(base)), np.ndarray)
     if owner is np.ndarray or owner.__module__.partition(".")[0] in _ORDINARY:
         return False
-    # A library that offers its memory to others may opt out of NumPy's functions, or run them on its GPU.
+    # Two overrides do not imply a different product: that of a CUDA array, which runs NumPy's functions on its GPU, and
+    # that of a DLPack array which merely opts out of NumPy's functions.
     members = vars(owner)
     return "__cuda_array_interface__" not in members and not (
         members["__array_ufunc__"] is None and "__dlpack__" in members
@@ -30,7 +35,7 @@ def defers_in_numpy(array: Any) -> bool:
 
 
 def defers_in_torch(tensor: Any) -> bool:
-    """Likewise `torch.matmul`, as for a sharded or a quantised tensor."""
+    """Whether `torch.matmul` would hand the product to the tensor's type, as for a sharded or a quantised tensor."""
     import torch
 
     cls = type(tensor)
@@ -55,7 +60,7 @@ def refuse_own_product(array: Any, name: str) -> None:
 
 
 def is_maskable(array: Any) -> bool:
-    """Whether it is one of NumPy's masked arrays. The first test spares other calls the import of `numpy.ma`."""
+    """Whether the array is a NumPy masked array. Testing for the attribute first avoids importing `numpy.ma`."""
     return hasattr(type(array), "recordmask") and isinstance(array, np.ma.MaskedArray)
 
 
@@ -67,12 +72,12 @@ def refuse_mask(array: Any, name: str) -> None:
 
 
 class AxisLabels(NamedTuple):
-    name: Hashable  # of the axis, or None
+    name: Hashable  # the name of the axis, or None
     index: Any  # a label for each position, or None
 
 
 def labels_of(array: Any) -> list[AxisLabels]:
-    """The labels of each axis, or an empty list for an array that has none."""
+    """Returns the labels of each axis, or an empty list for an array that has none."""
     libraries = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if "xarray" in libraries and hasattr(array, "get_index"):
         return [AxisLabels(name, array.get_index(name)) for name in array.dims]
@@ -86,10 +91,11 @@ def labels_of(array: Any) -> list[AxisLabels]:
 def check_labels(
     axes: Iterable[tuple[str, Any, Sequence[Hashable]]], unbroadcast: Container[Hashable] = ("K",)
 ) -> None:
-    """Axes that meet must have the same labels in the same order, since elements are paired by position.
+    """Raises UnsupportedError if axes that are paired by position do not have the same labels in the same order.
 
-    Each item is an array's name, the array, and a role for each of its axes, from the last. Axes meet if they have one
-    role. An axis of length 1 is broadcast and meets nothing, unless its role is among the `unbroadcast`.
+    Each item of `axes` holds an array's name, the array, and a *role*, such as "K" or "rows", for each of its axes,
+    starting from the last. Axes with the same role are paired. An axis of length 1 is broadcast and so is not checked,
+    unless its role is in `unbroadcast`.
     """
     seen: dict[Hashable, tuple[str, AxisLabels]] = {}
     for name, array, roles in axes:
@@ -113,7 +119,7 @@ def _line_up(first: AxisLabels, second: AxisLabels) -> bool:
 
 
 def check_product_labels(arrays: Sequence[Any], names: Sequence[str]) -> None:
-    """For the arrays of a call to `gemm`, which start with a and b."""
+    """Runs `check_labels` on the arrays of a call to `gemm`, of which the first two are a and b."""
     if sum(bool(labels_of(array)) for array in arrays) < 2:
         return
     a_is_matrix, b_is_matrix = (len(np.shape(array)) > 1 for array in arrays[:2])

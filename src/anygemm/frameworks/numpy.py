@@ -1,4 +1,4 @@
-"""NumPy arrays."""
+"""The adapter for NumPy arrays."""
 
 import ctypes
 import sys
@@ -18,7 +18,7 @@ from anygemm.support import probing
 
 _read_pointer = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer straight after the object's header
-_WRITEABLE = 0x400  # the flag itself, as `flags.writeable` warns on what np.broadcast_arrays returns
+_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE, read directly as `flags.writeable` warns on results of np.broadcast_arrays
 
 
 def _address_by_layout(array: NDArray[Any]) -> int:
@@ -30,7 +30,7 @@ def _layout_holds() -> bool:
     return sys.implementation.name == "cpython" and _address_by_layout(sample) == sample.ctypes.data
 
 
-# Ten times faster than asking.
+# Reading the data pointer straight from the object is ten times faster than `array.ctypes.data`.
 address_of = _address_by_layout if probing.holds(_layout_holds) else lambda array: array.ctypes.data
 
 
@@ -39,7 +39,7 @@ class NumpyAdapter(Adapter):
 
     def describe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
         address, dtype, writable = address_of(array), array.dtype, array.flags.num & _WRITEABLE
-        # long and longlong compare equal, but their scalars differ in class.
+        # `dtype.num` is included because long and longlong compare equal, but their scalars differ in class.
         return (dtype, dtype.num, array.shape, array.strides, address % MAX_ALIGNMENT, writable), address
 
     def view(self, array: NDArray[Any]) -> View:
@@ -59,4 +59,5 @@ class NumpyAdapter(Adapter):
         return allocate
 
     def finish(self, result: NDArray[Any], arrays: Sequence[Any], stream: None) -> Any:
+        """Returns a new result of no dimensions as a scalar, as `numpy.matmul` does."""
         return result if result is arrays[OUT_SLOT] or result.ndim else result[()]

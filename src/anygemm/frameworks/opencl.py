@@ -1,4 +1,4 @@
-"""PyOpenCL arrays: in their own context, on their own queue, after their events."""
+"""The adapter for PyOpenCL arrays. Work runs in the arrays' own context and queue, after their pending events."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ class OpenClAdapter(Adapter):
         return allocate
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> Any:
-        """The leading array's queue, made to wait for whatever the others still have coming."""
+        """Returns the queue of `like`, after making it wait for the pending work on all the call's arrays."""
         queue, events = like.queue, list[Any]()
         for array in _own(arrays):
             events += filter(is_pending, array.events)
@@ -56,10 +56,12 @@ class OpenClAdapter(Adapter):
         return queue
 
     def finish(self, result: Any, arrays: Sequence[Any], stream: Any) -> Any:
+        """Records the end of the work in the result's events, and makes the other arrays' queues wait for it."""
         own = _own([result, *arrays])
         done = self.runtime(own[0]).mark(stream)
         if own[0] is result:
-            # Not add_event: once a few are listed it waits for the oldest, and this event follows them all.
+            # `add_event` would block on the oldest event once a few are listed. `done` follows all the listed events,
+            # so it can replace them.
             result.events[:] = [done]
         for queue in {array.queue for array in own} - {stream}:  # their next writes must not overtake our reads
             cl.enqueue_barrier(queue, wait_for=[done])
@@ -71,7 +73,10 @@ def _own(arrays: Sequence[Any]) -> list[Any]:
 
 
 def _region(array: Any) -> Region:
-    """A sub-buffer is named by its parent, so that overlaps between the two are seen. An empty array has no buffer."""
+    """Returns the array's buffer and its offset there. An empty array has no buffer.
+
+    A sub-buffer is given as an offset into its parent, so that an overlap between the two can be detected.
+    """
     buffer = array.base_data
     if buffer is None:
         return Region(None, 0)
@@ -82,6 +87,6 @@ def _region(array: Any) -> Region:
 
 
 def _alignment(array: Any) -> int:
-    """A buffer is aligned for any type, unless it lies over the caller's host memory."""
+    """Returns the first element's alignment. A buffer is aligned for any type, unless it wraps the caller's memory."""
     host = getattr(array.base_data, "hostbuf", None)
     return alignment_of(array.offset, 0 if host is None else np.asarray(host).ctypes.data)

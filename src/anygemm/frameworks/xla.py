@@ -1,4 +1,4 @@
-"""The buffers that XLA hands to a callback. They last only as long as it does."""
+"""Adapts the buffers that XLA passes to a JAX callback. They are valid only until the callback returns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from anygemm.runtimes.runtime import Address, Stream
 
 
 class _OnStream(OwnArray):
-    """A buffer on a GPU. Its owner is XLA's stream."""
+    """An XLA buffer on a GPU. `_owner` holds XLA's stream, on which work and allocations must be queued."""
 
 
 class _StreamAdapter(OwnAdapter):
@@ -33,6 +33,7 @@ ADAPTERS[_OnStream] = _StreamAdapter()
 
 
 def arrays_of(context: Any, buffers: Sequence[Any]) -> list[Any]:
+    """Returns a callback's buffers as arrays that have adapters, over the same memory."""
     kind, index = buffers[0].__dlpack_device__()
     if kind == dlpack.CPU:
         return [np.asarray(buffer) for buffer in buffers]

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of products: element types, sizes, errors, files, and safety across `fork`."""
+"""Utilities that do not depend on matrix products: element types, sizes, errors, files, and safety across `fork`."""

@@ -1,4 +1,4 @@
-"""Element types. They are NumPy dtypes throughout, with ml_dtypes supplying bfloat16 and float8."""
+"""The element types that anygemm supports. All are NumPy dtypes, with ml_dtypes supplying bfloat16 and float8."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 
 def native(dtype: DType) -> DType:
-    """The same type in this machine's byte order."""
+    """Returns the same type in the host's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
@@ -44,24 +44,24 @@ def is_exact(dtype: DType) -> bool:
 
 
 def rank(dtype: DType) -> int:
-    """Orders the kinds of number: bool, integer, real, complex."""
+    """Returns the kind of number, in the order of promotion: 0 for bool, 1 for integer, 2 for real, 3 for complex."""
     return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
 
 
 def working(dtype: DType) -> DType:
-    """The type in which a stored value is held for arithmetic: bool, or a native type of at least 32 bits."""
+    """Returns the *working type*, in which a stored value is held for arithmetic: bool, or at least 32 bits wide."""
     if dtype.itemsize >= 4 or dtype == BOOL:
         return native(dtype)
     return INT32 if is_exact(dtype) else FLOAT32
 
 
 def part_of(dtype: DType) -> DType:
-    """That of a complex type's two parts. Any other type is its own."""
+    """Returns the type of a complex type's real and imaginary parts. Any other type is returned unchanged."""
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def promote(first: DType, second: DType) -> DType:
-    """NumPy's promotion, extended to the types that it does not know. float8 counts as bfloat16."""
+    """Promotes two types as NumPy does, extended to bfloat16 and float8. float8 counts as bfloat16."""
     first, second = (BFLOAT16 if dtype in FLOAT8S else native(dtype) for dtype in (first, second))
     if BFLOAT16 not in (first, second):
         return np.promote_types(first, second)
@@ -75,7 +75,7 @@ def require_number(dtype: DType, name: str) -> None:
 
 
 def parse(spelling: Any) -> DType:
-    """The type that a caller means by a NumPy, PyTorch, CuPy or JAX dtype, or by its name."""
+    """Returns the NumPy dtype for a NumPy, PyTorch, CuPy or JAX dtype, or for the name of one."""
     if type(spelling).__module__ == "torch":
         spelling = str(spelling).removeprefix("torch.")
     try:

@@ -1,21 +1,21 @@
-"""The two failures that callers inside the package tell apart from a plain bad argument, and its warnings."""
+"""Defines the two errors that the package must tell apart from a plain bad argument, and issues its warnings."""
 
 import inspect
 import warnings
 
-_given: set[str] = set()
+_given: set[str] = set()  # the warnings that have already been issued
 
 
 class UnsupportedError(ValueError, TypeError):
-    """The call is well formed, but the device or the kernel asked for cannot take its types or its shape."""
+    """The call is well formed, but the requested device or kernel does not support its types or its shape."""
 
 
 class UnavailableError(ValueError, RuntimeError):
-    """The device asked for needs a driver or an extra that is missing. The message says what to install."""
+    """The requested device needs a driver or an optional package that is missing. The message says what to install."""
 
 
 def warn_once(message: str) -> None:
-    """Once in a process, from the nearest line outside this package."""
+    """Issues a warning once per process, attributed to the nearest calling line outside this package."""
     if message in _given:
         return
     _given.add(message)

@@ -1,13 +1,16 @@
-"""Some quick paths read other libraries' internals. Each is tried once on a sample, and has a plain path beside it."""
+"""Checks the fast paths that rely on another library's internals.
+
+Each such path is *probed*: tried once on a sample. If the probe fails, its caller falls back on the public API.
+"""
 
 from collections.abc import Callable
 
 
 def holds(probe: Callable[[], object]) -> bool:
-    """Whether a quick path gave the right answer. One whose internals have gone, or changed their form, did not."""
+    """Whether `probe` returns a true value. An error that suggests missing or changed internals counts as false."""
     try:
         return bool(probe())
-    except RecursionError:  # which says nothing of the quick path
+    except RecursionError:  # a RuntimeError, but one that says nothing about the internals
         raise
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return False

@@ -1,4 +1,4 @@
-"""Writes files so that a full disk, an error or Ctrl-C leaves what they held."""
+"""Writes files in such a way that a full disk, an error or Ctrl-C leaves their previous contents intact."""
 
 import contextlib
 import errno
@@ -11,12 +11,13 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path`, or of the file that it links to, if the block ends well.
+    """Yields a temporary file, the *draft*, which atomically replaces `path` if the `with` block raises nothing.
 
-    Unless `durable`, it may not survive a power cut, and a kill may leave a draft behind.
+    If `path` is a symbolic link, its target is replaced. Without `durable`, the new file may not survive a power cut,
+    and a process that is killed may leave its draft behind.
     """
     with contextlib.suppress(FileNotFoundError):
-        path.stat()  # `exists` would take a loop of links for no file
+        path.stat()  # raises on a loop of symbolic links, which `exists` would report as a missing file
         if not path.is_file():
             raise OSError(errno.EINVAL, "it is not a regular file")
         if not os.access(path, os.W_OK):
@@ -30,7 +31,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             if durable:
                 os.fsync(file.fileno())
             if not draft.exists():
-                # A directory descriptor, which an absolute path ignores, makes Python call linkat and follow the link.
+                # Gives the unnamed file its name. Passing src_dir_fd makes Python call linkat, which follows the link
+                # in /proc. The descriptor itself is ignored, because the path is absolute.
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft)
@@ -40,7 +42,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def _unnamed_file(draft: Path) -> BinaryIO:
-    try:  # where a file can have no name until it is complete, not even a kill leaves one behind
+    """Opens a file with no name in the draft's folder, so that even a killed process leaves nothing behind.
+
+    Where the system lacks O_TMPFILE, this creates `draft` itself.
+    """
+    try:
         return open(os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
     except (AttributeError, OSError):
         return draft.open("x+b")
@@ -48,7 +54,7 @@ def _unnamed_file(draft: Path) -> BinaryIO:
 
 @contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """The system's own message would name a draft, or no file at all."""
+    """Rewords an OSError to name `path`. The system's own message would name the draft, or no file at all."""
     try:
         yield
     except OSError as error:
@@ -61,11 +67,11 @@ def replace(path: Path, content: bytes) -> None:
 
 
 def append(path: Path, content: bytes) -> None:
-    """Adds all of it, or none."""
+    """Appends all of `content` to the file. If a write fails, the part that was already written is removed."""
     with blaming(path), path.open("ab", buffering=0) as file:
         written = 0
         try:
-            while written < len(content):  # a disk that fills up first takes what fits, and only then fails
+            while written < len(content):  # on a full disk, one write is short and only the next one fails
                 written += file.write(content[written:])
         except OSError:
             if written:

@@ -1,4 +1,4 @@
-"""PyTorch tensors, on the CPU, CUDA and ROCm."""
+"""The adapter for PyTorch tensors on the CPU, CUDA and ROCm."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -16,13 +16,18 @@ from anygemm.runtimes.torch_stream import stream_reader
 from anygemm.support import dtypes, probing
 from anygemm.support.errors import UnsupportedError
 
-# On the CPU, work is queued on PyTorch's own threads: they spin after its operators, and ours would fight them.
+# On the CPU, kernels borrow PyTorch's OpenMP threads, which are reached through this library. Those threads keep
+# spinning after a PyTorch operator ends, so threads of our own would compete with them for the cores.
 _OPENMP_LIBRARY = torch._C.__file__ if torch.backends.openmp.is_available() else None
 
 
 @functools.cache
 def _empty_function(device: Any) -> Any:
-    """Where it can, what torch.compile's code calls: three times faster than torch.empty, but on the current GPU."""
+    """Returns a function of (shape, strides, dtype) that allocates an uninitialised tensor on the device.
+
+    Where possible this is the private function that torch.compile's code calls, which is three times faster than
+    torch.empty. That function always allocates on the current GPU, so it is used only for the CPU or a sole GPU.
+    """
     name = f"_empty_strided_{device.type}"
 
     def probe() -> bool:
@@ -35,7 +40,7 @@ def _empty_function(device: Any) -> Any:
 
 
 def require_storage(tensor: Any) -> None:
-    """A storage can be shrunk or freed under its tensors, as FSDP does."""
+    """Raises if the tensor's storage is too small for it. A storage can be shrunk or freed while in use, as by FSDP."""
     held = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     needed = tensor.nbytes if tensor.is_contiguous() else _reach(tensor.shape, tensor.stride()) * tensor.itemsize
     if held < needed and needed:
@@ -44,6 +49,7 @@ def require_storage(tensor: Any) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Returns the number of elements of storage that a tensor spans, from its first element to its last."""
     return byte_span(shape, strides, 1)[1]
 
 
@@ -55,6 +61,7 @@ def _no_storage(tensor: Any) -> UnsupportedError:
 
 
 def _kind_of(tensor: Any) -> str:
+    """Returns the end of the error message for a tensor that has no plain memory: what it is, and what to do."""
     if tensor.is_nested:
         return "a nested one; multiply the parts that its unbind() gives"
     if tensor.layout != torch.strided:
@@ -77,14 +84,14 @@ class TorchAdapter(Adapter):
                 f"only dense tensors with their own memory can be multiplied, not {_kind_of(tensor)}"
             ) from None
         if not address and 0 not in shape:
-            self.runtime(tensor)  # a meta tensor has an error of its own
+            self.runtime(tensor)  # raises a more specific error for a tensor on the meta device
             raise _no_storage(tensor)
         return (
             tensor.dtype, shape, strides, address % MAX_ALIGNMENT, tensor.device, tensor.is_conj(), tensor.is_neg(),
         ), address  # fmt: skip
 
     def view(self, tensor: Any) -> View:
-        self.describe(tensor)  # refuses one that cannot be read
+        self.describe(tensor)  # raises if the tensor cannot be read
         dtype = dtypes.parse(tensor.dtype)
         strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
         alignment = alignment_of(tensor.data_ptr())
@@ -120,6 +127,7 @@ class TorchAdapter(Adapter):
         return _empty_function(like.device), getattr(torch, view.dtype.name)
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> int | str | None:
+        """Returns the current stream on a GPU. On the CPU, the path of PyTorch's OpenMP library stands for a stream."""
         index = like.get_device()
         return stream_reader(index)() if index >= 0 else _OPENMP_LIBRARY
 
