@@ -1,4 +1,8 @@
-"""Recycles the buffers of a device with one in-order queue, where making one costs more than a small product."""
+"""A `BufferPool` recycles OpenCL or WebGPU buffers, since creating one costs more than a small product does.
+
+The device must have one in-order queue. Work that is still queued on a buffer then runs before any work of the buffer's
+next user, so a buffer can be reused as soon as it is dropped.
+"""
 
 import contextlib
 import sys
@@ -9,36 +13,43 @@ from typing import Any
 from anygemm.runtimes.runtime import Region
 from anygemm.support.sizes import round_up
 
-_GRAIN = 16  # bytes; the widest access, and never an empty buffer
+_GRAIN = 16  # sizes are rounded up to this many bytes, the widest access that a kernel makes; no buffer is empty
+# The limits on idle buffers. Past either, the oldest are released.
 _MAX_SPARE_COUNT = 32
 _MAX_SPARE_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
 class _Spare:
+    """A buffer that the pool has created, whether idle or lent."""
+
     size: int
     buffer: Any
 
 
 class Loan:
-    """Work that is still queued on the buffer comes before any work of its next user, so it returns at once."""
+    """The `Memory` that a pool hands out. Dropping the last reference returns its buffer to the pool at once."""
 
     def __init__(self, spare: _Spare, pool: "BufferPool") -> None:
         self.address, self._spare, self._pool = Region(spare.buffer, 0), spare, pool
         pool.lent.add(spare)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():  # this module's names may be gone by then
+        if not is_finalizing():  # while the interpreter shuts down, this module's globals may be gone
             self._pool.take_back(self._spare)
 
 
 class BufferPool:
-    """Takes no lock, since a buffer may return from the garbage collector at any point of any thread."""
+    """Lends buffers, reusing an idle one of the same size where it can.
+
+    The pool takes no lock, since the garbage collector may return a buffer at any point in any thread.
+    """
 
     def __init__(self, create: Callable[[int], Any]) -> None:
         self._create = create
         self._spares: list[_Spare] = []
-        # Or the collector, finding a loan in a cycle, would also finalise the buffer that is about to be taken back.
+        # This set keeps lent buffers reachable. Without it, the garbage collector, on finding a loan in a reference
+        # cycle, would also finalise the buffer that the pool is about to take back.
         self.lent: set[_Spare] = set()
 
     def lend(self, byte_count: int) -> Loan:

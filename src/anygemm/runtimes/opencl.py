@@ -1,4 +1,7 @@
-"""OpenCL devices, through PyOpenCL. A stream is a command queue. Compiled programs are kept by the driver's cache."""
+"""This runtime drives OpenCL devices through PyOpenCL.
+
+A stream is a command queue. Compiled programs are kept between processes by the driver's own cache.
+"""
 
 import collections
 import contextlib
@@ -17,17 +20,18 @@ from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
-_BYTES_PER_CORE_CYCLE = 12  # OpenCL does not tell a device's bandwidth, but GPUs are built to about this balance
-_GATE_SECONDS = 0.05  # the longest that `time` holds work back, in case the work waits for the device
-_MAX_WATCHED_QUEUES = 16
-_MAX_GUEST_CONTEXTS = 16
+# OpenCL does not report memory bandwidth. GPUs have about this many bytes of it for each compute unit and cycle.
+_BYTES_PER_CORE_CYCLE = 12
+_GATE_SECONDS = 0.05  # the longest that `time` blocks the queue, or work that waits for the device would hang
+_MAX_WATCHED_QUEUES = 16  # how many of the callers' queues a runtime remembers
+_MAX_GUEST_CONTEXTS = 16  # how many of the callers' contexts keep a runtime of their own
 
 
 def discover() -> list[Runtime]:
     found = []
-    with contextlib.suppress(cl.Error):  # the loader's way of saying that there is no driver
+    with contextlib.suppress(cl.Error):  # the loader raises this if there is no driver
         for platform in cl.get_platforms():
-            with contextlib.suppress(cl.Error):  # and a driver's, that it has no device
+            with contextlib.suppress(cl.Error):  # a driver raises this if it has no device
                 found += [device for device in platform.get_devices() if device.available and device.compiler_available]
     if not found:
         raise UnavailableError(
@@ -39,18 +43,22 @@ def discover() -> list[Runtime]:
             f"PoCL {found[0].driver_version} compiles kernels with barriers to wrong results: "
             "install PoCL 7.1 or your GPU's OpenCL driver, or use device 'cpu'"
         )
+    # GPUs come first, and discrete ones before those that share the host's memory.
     usable.sort(key=lambda device: (not device.type & cl.device_type.GPU, bool(device.host_unified_memory)))
     return [OpenClRuntime(_describe(device, index), device) for index, device in enumerate(usable)]
 
 
 def _miscompiles(device: Any) -> bool:
-    """After a loop with barriers, PoCL 5 and 6 may store only the first work-item's results. No build option helps."""
+    """Whether the device is the CPU under PoCL 5 or 6.
+
+    After a loop with barriers, those versions may store only the first work-item's results. No build option helps.
+    """
     is_pocl = device.platform.name == "Portable Computing Language" and bool(device.type & cl.device_type.CPU)
     return is_pocl and device.driver_version.startswith(("5.", "6."))
 
 
 def _describe(device: Any, index: int) -> GpuDevice:
-    clock = max(device.max_clock_frequency, 100) * 1e6
+    clock = max(device.max_clock_frequency, 100) * 1e6  # reported in MHz; the floor keeps estimates finite
     return GpuDevice(
         kind="opencl",
         index=index,
@@ -63,7 +71,7 @@ def _describe(device: Any, index: int) -> GpuDevice:
         shared_memory=device.local_mem_size,
         max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         max_grid=(2**31 - 1, 1, 1),
-        warp_size=32,
+        warp_size=32,  # assumed
         bandwidth=device.max_compute_units * clock * _BYTES_PER_CORE_CYCLE,
         clock=clock,
         registers=registers_of(device.vendor_id),
@@ -74,7 +82,10 @@ def _describe(device: Any, index: int) -> GpuDevice:
 
 @contextlib.contextmanager
 def memory_errors() -> Iterator[None]:
-    """A driver may put off allocating a buffer until its first use, so any command can run out of memory."""
+    """Turns OpenCL's out-of-memory errors into MemoryError.
+
+    A driver may put off allocating a buffer until its first use, so any command can run out of memory.
+    """
     try:
         yield
     except cl.Error as error:
@@ -84,7 +95,7 @@ def memory_errors() -> Iterator[None]:
 
 
 class OpenClRuntime(Runtime):
-    """One device in one context. Buffers and programs cannot leave a context, so each has its own runtime."""
+    """Runs one device in one context. Buffers and programs belong to a context, so each context has a runtime."""
 
     def __init__(self, device: GpuDevice, handle: Any, context: Any = None) -> None:
         self.device: GpuDevice = device
@@ -92,14 +103,15 @@ class OpenClRuntime(Runtime):
         self._lock = threading.RLock()
         self._queue: Any = None
         self._pool = BufferPool(self._create_buffer)
-        self._guests: dict[Any, OpenClRuntime] = {}
-        self._last_events: dict[Any, Any] = {}  # by queue
-        self._lenders: collections.deque[Any] = collections.deque(maxlen=_MAX_WATCHED_QUEUES)  # the callers' queues
+        self._guests: dict[Any, OpenClRuntime] = {}  # this device's runtime in each of the callers' contexts
+        self._last_events: dict[Any, Any] = {}  # for each of the callers' queues, the latest event from `mark`
+        # The callers' queues that `order` has waited for. `follow_all` and `lead_all` take these to be all the others.
+        self._callers_queues: collections.deque[Any] = collections.deque(maxlen=_MAX_WATCHED_QUEUES)
         self._program = functools.lru_cache(maxsize=512)(self._build)
 
     @property
     def stream(self) -> Any:
-        """Made on first use: listing a device should not take a context's worth of its memory."""
+        """The runtime's own queue. It is made on first use, since its context takes device memory."""
         with self._lock:
             if self._queue is None:
                 context = self._given_context or cl.Context([self.handle])
@@ -107,11 +119,12 @@ class OpenClRuntime(Runtime):
             return self._queue
 
     def in_context(self, context: Any) -> "OpenClRuntime":
+        """Returns the runtime for this device in the given context, such as that of a caller's PyOpenCL array."""
         with self._lock:
             if self._queue is not None and context == self._queue.context:
                 return self
             if context not in self._guests:
-                if len(self._guests) == _MAX_GUEST_CONTEXTS:  # a runtime keeps its context alive
+                if len(self._guests) == _MAX_GUEST_CONTEXTS:  # drop the oldest, as it keeps its context alive
                     del self._guests[next(iter(self._guests))]
                 self._guests[context] = OpenClRuntime(self.device, self.handle, context)
             return self._guests[context]
@@ -123,7 +136,7 @@ class OpenClRuntime(Runtime):
         pointers: list[tuple[int, Pointer]] = []
         numbers: list[tuple[int, int]] = []
         for index, argument in enumerate(launch.arguments):
-            position = index + len(pointers)  # a pointer is a buffer and an offset
+            position = index + len(pointers)  # each pointer takes two kernel parameters: a buffer and an offset
             if type(argument) is Pointer:
                 pointers.append((position, argument))
             elif type(argument) is Scalar:
@@ -135,7 +148,7 @@ class OpenClRuntime(Runtime):
         global_size, lock = (launch.grid[0] * launch.block[0], 1, 1), threading.Lock()
 
         def enqueue(addresses: Sequence[Region], scalars: Sequence[np.generic], queue: Any) -> None:
-            with lock, memory_errors():  # a kernel object holds its arguments until it is queued
+            with lock, memory_errors():  # no other thread may set the kernel's arguments until it is queued
                 for position, pointer in pointers:
                     buffer, offset = addresses[pointer.slot]
                     kernel.set_arg(position, buffer)
@@ -164,7 +177,7 @@ class OpenClRuntime(Runtime):
             options.append(f"-DNVIDIA_CAPABILITY={capability}")
         if "cl_khr_integer_dot_product" in self.handle.extensions and self.handle.version.startswith("OpenCL 3"):
             options.append("-cl-std=CL3.0")
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers always log
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers always warn
             return cl.Program(self.stream.context, source).build(options, [self.handle])
 
     def allocate(self, byte_count: int, stream: Any) -> Memory:
@@ -185,23 +198,23 @@ class OpenClRuntime(Runtime):
             cl.enqueue_copy(stream, target, address.buffer, src_offset=address.offset, is_blocking=True)
 
     def follow_all(self, stream: Any) -> None:
-        for queue in list(self._lenders):
+        for queue in list(self._callers_queues):
             self.order(queue, stream)
 
     def lead_all(self, stream: Any) -> None:
-        for queue in list(self._lenders):
+        for queue in list(self._callers_queues):
             self.order(stream, queue)
 
     def order(self, first: Any, then: Any) -> None:
         if first != then:
-            if first != self._queue and first not in list(self._lenders):
-                self._lenders.append(first)
+            if first != self._queue and first not in list(self._callers_queues):
+                self._callers_queues.append(first)
             done = cl.enqueue_marker(first)
             first.flush()
             cl.enqueue_barrier(then, wait_for=[done])
 
     def mark(self, queue: Any) -> Any:
-        """An event for all the work now on a caller's queue, which `synchronize` will wait for too."""
+        """Returns an event for all the work now on a caller's queue. `synchronize` will wait for that event too."""
         done = cl.enqueue_marker(queue)
         queue.flush()
         with self._lock:
@@ -221,7 +234,10 @@ class OpenClRuntime(Runtime):
             self._queue.finish()
 
     def time(self, work: Callable[[], object]) -> float:
-        """The queue is held shut while the work is put on it, so that the host's pace does not count."""
+        """Times the work between two empty kernels.
+
+        A user event blocks the queue until all the work is on it, so that the host's time to queue it does not count.
+        """
         queue, kernel = self.stream, cl.Kernel(self._program("__kernel void tick() {}"), "tick")
         gate, once = cl.UserEvent(queue.context), threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Finds the runtime for a device's name. A driver is loaded only when its kind of device is asked for."""
+"""This module finds the runtime for a device's name. It loads a driver only when that kind of device is asked for."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ _discovering = threading.RLock()
 
 
 def runtimes_of(kind: str) -> tuple[Runtime, ...]:
-    """Every device of one kind. Raises UnavailableError, saying what to install, if there is none."""
+    """Returns a runtime for each device of one kind. If there is none, UnavailableError says what to install."""
     with unforkable(), _discovering:  # two threads must not each make a runtime for one device
         return _discover(kind)
 
@@ -50,7 +50,7 @@ def _module_for(kind: str) -> ModuleType:
 
 
 def runtime_for(device: object) -> Runtime:
-    """The runtime for a name such as "cuda:1", or for anything whose str() is one."""
+    """Returns the runtime for a name such as "cuda:1", or for anything whose str() is one."""
     return _runtime_named(str(device))
 
 

@@ -1,4 +1,4 @@
-"""AMD GPUs, through PyTorch: it lends its memory and streams, and every kernel is Triton's."""
+"""This runtime drives AMD GPUs through PyTorch, whose memory and streams it uses. All its kernels are Triton's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +11,10 @@ from anygemm.generators.gpu import GpuDevice
 from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
 from anygemm.support.errors import UnavailableError
 
-# PyTorch reports neither in every release. These are an MI300X's, and only the cost model reads them.
-_CLOCK = 2.1e9
-_BANDWIDTH = 5.3e12
-_SHARED_MEMORY = 64 * 1024  # the least of any AMD GPU that Triton knows
+# Not every release of PyTorch reports a GPU's clock and bandwidth. These are an MI300X's; only cost models read them.
+_CLOCK = 2.1e9  # cycles a second
+_BANDWIDTH = 5.3e12  # bytes a second
+_SHARED_MEMORY = 64 * 1024  # bytes: the least of any AMD GPU that Triton supports
 
 
 def discover() -> list[Runtime]:
@@ -43,7 +43,7 @@ def describe(index: int) -> GpuDevice:
 
 class _Memory(NamedTuple):
     address: int
-    owner: Any
+    owner: Any  # the tensor that keeps the memory allocated
 
 
 class _Bytes:
@@ -54,7 +54,7 @@ class _Bytes:
 
 
 class RocmRuntime(Runtime):
-    stream = 0
+    stream = 0  # the default stream
 
     def __init__(self, device: GpuDevice) -> None:
         self.device = device
@@ -106,7 +106,7 @@ class RocmRuntime(Runtime):
         return self.stream
 
     def follow_all(self, stream: Stream) -> None:
-        """PyTorch is the only other library here."""
+        """Makes `stream` wait for PyTorch's current stream, as PyTorch is the only other library on this device."""
         self.order(torch.cuda.current_stream(self._place).cuda_stream, stream)
 
     def lead_all(self, stream: Stream) -> None:

@@ -1,4 +1,4 @@
-"""PyTorch's current stream on a GPU. PyTorch must be imported, and have started on the GPU."""
+"""This module reads PyTorch's current stream on a GPU. PyTorch must be imported, with its GPU support initialised."""
 
 import functools
 import sys
@@ -9,7 +9,11 @@ from anygemm.support import probing
 
 @functools.cache
 def stream_reader(index: int) -> Callable[[], int]:
-    """PyTorch's public function takes a third of a whole call's time, so this prefers the one that Triton calls."""
+    """Returns a function that gives the handle of PyTorch's current stream on GPU `index`.
+
+    PyTorch's public function takes a third of the host time of a whole product. So the private one that Triton calls
+    is used instead, provided that it exists and gives the same answer.
+    """
     torch = sys.modules["torch"]
 
     def public() -> int:

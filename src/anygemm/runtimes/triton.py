@@ -1,4 +1,4 @@
-"""Compiles and queues the launches of the Triton family, on the device of any runtime that hosts it."""
+"""This module compiles and queues Triton launches: on a CUDA or ROCm device, or on the CPU in Triton's interpreter."""
 
 import ctypes
 import functools
@@ -22,6 +22,7 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
+# Triton's name for each type in a kernel's signature.
 _TYPE_CODES = {
     dtypes.BOOL: "i1",
     dtypes.FLOAT8_E4M3: "fp8e4nv",
@@ -45,6 +46,7 @@ def load(runtime: Runtime, launch: TritonLaunch) -> Launcher:
     kernel = compile_launch(launch, device)
     with torch.cuda.device(device.index):
         run = kernel[launch.programs, 1, 1]
+    # Integer arguments are the same on every call. Pointers, descriptors and scalars are bound afresh each time.
     fixed = [argument.value if isinstance(argument, Integer) else None for argument in launch.arguments]
     varying = [(position, _binder(each)) for position, each in enumerate(launch.arguments) if fixed[position] is None]
 
@@ -60,9 +62,10 @@ def load(runtime: Runtime, launch: TritonLaunch) -> Launcher:
 
 
 def compile_launch(launch: TritonLaunch, device: GpuDevice) -> Any:
-    """Triton's compiled kernel. This needs no GPU."""
+    """Returns Triton's compiled kernel. Compiling needs no GPU."""
     signature = tuple(map(_parameter, launch.arguments))
-    # The family only predicts what each release of Triton allocates. Fewer stages never change the result.
+    # The family can only predict how much shared memory Triton will allocate. If the kernel needs too much, it is
+    # compiled again with fewer stages, which never changes the result.
     for stages in range(launch.stages, 0, -1):
         kernel = _compile(device, launch.source, launch.entry, signature, launch.warps, stages, launch.starts_early)
         if kernel.metadata.shared <= device.shared_memory:
@@ -77,7 +80,7 @@ class _Parameter(NamedTuple):
     """All that the compiler knows of an argument."""
 
     type_code: str
-    multiple: int = 1
+    multiple: int = 1  # the compiler may assume that this divides the integer, or the address
 
 
 def _parameter(argument: TritonArgument) -> _Parameter:
@@ -111,14 +114,18 @@ def _compile(
         if parameter.multiple > 1
     }
     kernel = triton.compile(ASTSource(function, types, attrs=hints), target, options)
-    # Dropping a kernel unloads it, which a captured graph would not survive, and which fails noisily at exit.
+    # The kernel is kept for ever. Dropping it would unload it, which breaks any captured graph that holds it, and
+    # which fails noisily at exit.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel))
     return kernel
 
 
 @functools.cache
 def _module(source: str) -> dict[str, Any]:
-    """Runs generated source. Triton reads a kernel's text back through `inspect`, which finds it in `linecache`."""
+    """Executes generated source, and returns its globals.
+
+    Triton reads a kernel's text back through `inspect`, so the source is put in `linecache`, where `inspect` looks.
+    """
     name = f"<anygemm {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace: dict[str, Any] = {"__name__": "anygemm_triton"}
@@ -127,7 +134,7 @@ def _module(source: str) -> dict[str, Any]:
 
 
 class _Base(NamedTuple):
-    """As much of a tensor as a descriptor needs."""
+    """Stands in for a tensor, with just the attributes that Triton's `TensorDescriptor` reads."""
 
     address: int
     dtype: DType
@@ -137,7 +144,7 @@ class _Base(NamedTuple):
 
 
 def _binder(argument: TritonArgument) -> Callable[[Sequence[Address], Sequence[np.generic]], Any]:
-    """A function from a call's addresses and scalars to the value that Triton's launcher takes."""
+    """Returns a function from a call's addresses and scalars to the value that Triton's launcher takes."""
     if isinstance(argument, Integer):
         return lambda addresses, scalars: argument.value
     if isinstance(argument, Scalar):
@@ -159,7 +166,7 @@ def _interpreted(launch: TritonLaunch) -> Launcher:
     from triton.runtime.interpreter import TensorHandle
 
     class NumpyLibdevice:
-        """The interpreter has no libdevice."""
+        """Stands in for libdevice, CUDA's maths library, which the interpreter lacks."""
 
         erf = staticmethod(lambda x: tl.erf(x))
 
@@ -167,6 +174,7 @@ def _interpreted(launch: TritonLaunch) -> Launcher:
             return lambda x: tl.tensor(TensorHandle(getattr(np, name)(x.handle.data), x.dtype), x.type)
 
     def typed(argument: TritonArgument, value: Any) -> Any:
+        """Wraps an argument so that the interpreter gives it the type that it has in a compiled kernel."""
         if isinstance(argument, Descriptor):
             first = (ctypes.c_char * argument.dtype.itemsize).from_address(value.base.address)
             return _describe(argument, torch.frombuffer(first, dtype=getattr(torch, argument.dtype.name)))

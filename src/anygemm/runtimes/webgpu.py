@@ -1,4 +1,4 @@
-"""WebGPU adapters, through wgpu. A device has one queue, so there are no streams."""
+"""This runtime drives WebGPU adapters through wgpu. A device has one queue, so there are no streams."""
 
 import contextlib
 import functools
@@ -21,21 +21,23 @@ from anygemm.support import probing
 from anygemm.support.errors import UnavailableError
 from anygemm.support.sizes import round_up
 
-# WebGPU tells neither a device's size nor its speed. Cores, bytes a second and bytes, by kind, in order of preference.
+# WebGPU reports neither a device's size nor its speed, so typical values are assumed for each kind of adapter:
+# (cores, bandwidth in bytes a second, memory in bytes). Devices are numbered in this order of kinds.
 _TYPICAL = {
     "DiscreteGPU": (128, 1.5e12, 16 << 30),
     "IntegratedGPU": (16, 1.5e11, 4 << 30),
     "Unknown": (16, 1.5e11, 4 << 30),
     "CPU": (4, 2e10, 4 << 30),
 }
-_MAX_BINDING = 1 << 30  # keeps every index of WGSL's 32 bits in range
-_BINDING_SLACK = 512  # a binding starts at a multiple of up to 256 bytes, and ends at a whole word
-_TRANSFER_BYTES = 32 << 20  # of each piece of a copy, which bounds the driver's staging memory
-_LLVMPIPE_LOOP_TRIPS = 65535
+_MAX_BINDING = 1 << 30  # bytes; keeps every index within WGSL's 32-bit integers
+# A binding may be longer than its matrix: its start is rounded down by up to 256 bytes, and its end up to a word.
+_BINDING_SLACK = 512
+_TRANSFER_BYTES = 32 << 20  # copies go in pieces of this size, which bounds the driver's staging memory
+_LLVMPIPE_LOOP_TRIPS = 65535  # Mesa's CPU driver silently ends a thread's loops after this many trips
 
 
 def discover() -> list[Runtime]:
-    # Not OpenGL: probing it makes Mesa load its LLVM globally, which crashes any later import of Triton's.
+    # OpenGL is left out: probing it makes Mesa load its LLVM globally, which crashes a later import of Triton.
     with contextlib.suppress(RuntimeError):  # the program has started wgpu already
         set_instance_extras(backends=["Primary"])
     adapters = [each for each in wgpu.gpu.enumerate_adapters_sync() if "OpenGL" not in each.info["backend_type"]]
@@ -66,13 +68,13 @@ def _describe(adapter: Any, index: int) -> GpuDevice:
         shared_memory=limits["max-compute-workgroup-storage-size"],
         max_threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
         max_grid=(limits["max-compute-workgroups-per-dimension"],) * 3,
-        warp_size=32,
+        warp_size=32,  # assumed
         bandwidth=bandwidth,
-        clock=1.7e9,
+        clock=1.7e9,  # assumed
         registers=registers_of(adapter.info["vendor_id"]),
         emulated=_kind_of(adapter) == "CPU",
         max_binding=min(limits["max-storage-buffer-binding-size"], _MAX_BINDING) - _BINDING_SLACK,
-        max_bindings=limits["max-storage-buffers-per-shader-stage"] - 1,  # one is for the baton
+        max_bindings=limits["max-storage-buffers-per-shader-stage"] - 1,  # one is for `_ordering_buffer`
         max_loop_trips=_LLVMPIPE_LOOP_TRIPS if "llvmpipe" in adapter.info["device"] else None,
     )
 
@@ -91,13 +93,15 @@ class WebGpuRuntime(Runtime):
         self._lock = threading.RLock()
         self._pool = BufferPool(self._create_buffer)
         self._pipeline = functools.lru_cache(maxsize=512)(self._compile)
-        # Parameters never change once written, so equal ones share a buffer and no launch can disturb another's.
+        # A uniform buffer is never rewritten, so no launch can disturb another's parameters. Launches with equal
+        # parameters share a buffer.
         self._uniforms = functools.lru_cache(maxsize=1024)(self._create_uniforms)
-        self._held: list[_Dispatch] = []
+        self._held: list[_Dispatch] = []  # the dispatches that have not been submitted yet
         self._timed: list[Any] | None = None  # while `time` runs, a buffer of two timestamps for each submission
 
     @property
     def _gpu(self) -> Any:
+        """wgpu's device object, which is opened on first use."""
         with self._lock:
             if self._opened is None:
                 self._opened = self._adapter.request_device_sync(
@@ -111,26 +115,30 @@ class WebGpuRuntime(Runtime):
         scalar_numbers = [argument.index for argument in launch.arguments if type(argument) is Scalar]
         written = tuple(pointer.written for pointer in pointers)
         alignment = max(self._gpu.limits["min-storage-buffer-offset-alignment"], 16)
-        self._pipeline(launch.source, launch.entry, written)
+        self._pipeline(
+            launch.source, launch.entry, written
+        )  # compile now for the usual case, where no buffer is shared
 
         def enqueue(addresses: Sequence[Region], scalars: Sequence[np.generic], stream: None) -> None:
             ranges, offsets = [], []
             for pointer in pointers:
                 (buffer, offset), (low, high) = addresses[pointer.slot], pointer.span
-                if low == high:  # never read, but a binding cannot be empty
+                if low == high:  # an empty matrix is never read, but a binding cannot be empty
                     buffer, offset, high = self._placeholder, -pointer.offset, 16
                 offset += pointer.offset
+                # A binding must start at an aligned offset. The kernel is told how far into it the matrix lies.
                 start = (offset + low) // alignment * alignment
                 ranges.append({"buffer": buffer, "offset": start, "size": round_up(offset + high - start, 4)})
                 offsets.append(offset - start)
-            # One dispatch may not both read a buffer through one binding and write it through another.
+            # One dispatch may not bind a buffer both as read-only and as writable. So if an input shares a buffer
+            # with an output, the input's binding is made writable too.
             targets = [each["buffer"] for each, is_written in zip(ranges, written, strict=True) if is_written]
             pipeline, layout = self._pipeline(
                 launch.source, launch.entry, tuple(each["buffer"] in targets for each in ranges)
             )
             parameters = struct.pack(f"{len(offsets)}i", *offsets) + sizes
             parameters += b"".join(scalars[number].tobytes().ljust(4, b"\0") for number in scalar_numbers)
-            resources = [{"buffer": self._uniforms(parameters)}, *ranges, {"buffer": self._baton}]
+            resources = [{"buffer": self._uniforms(parameters)}, *ranges, {"buffer": self._ordering_buffer}]
             entries = [{"binding": binding, "resource": resource} for binding, resource in enumerate(resources)]
             dispatch = _Dispatch(pipeline, self._gpu.create_bind_group(layout=layout, entries=entries), launch.grid)
             with self._lock:
@@ -141,6 +149,10 @@ class WebGpuRuntime(Runtime):
         return enqueue
 
     def _compile(self, source: str, entry: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+        """Returns a pipeline and the layout of its bind group. `writable` has a flag for each pointer argument.
+
+        Binding 0 holds the parameters, the pointers follow, and the last binding is `_ordering_buffer`.
+        """
         kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable), "storage"]
         for binding in (binding for binding, kind in enumerate(kinds) if kind == "storage"):
             declaration = f"@binding({binding}) var<storage, read"
@@ -158,7 +170,7 @@ class WebGpuRuntime(Runtime):
         return pipeline, layout
 
     def _submit(self) -> None:
-        """Sends the held dispatches as one pass, in which each sees what those before it wrote."""
+        """Submits the held dispatches as one compute pass, in which each sees what the earlier ones wrote."""
         with self._lock:
             held, self._held = self._held, []
             if not held:
@@ -175,7 +187,7 @@ class WebGpuRuntime(Runtime):
             compute.end()
             if self._timed is not None:
                 usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
-                self._timed.append(self._gpu.create_buffer(size=16, usage=usage))
+                self._timed.append(self._gpu.create_buffer(size=16, usage=usage))  # two 64-bit timestamps
                 encoder.resolve_query_set(queries, 0, 2, self._timed[-1], 0)
             self._gpu.queue.submit([encoder.finish()])
 
@@ -188,11 +200,15 @@ class WebGpuRuntime(Runtime):
 
     @functools.cached_property
     def _placeholder(self) -> Any:
+        """A small buffer that is bound in place of an empty matrix, and that `synchronize` reads."""
         return self._create_buffer(16)
 
     @functools.cached_property
-    def _baton(self) -> Any:
-        """Every dispatch claims to write it. Unrelated ones would otherwise overlap, and be timed as too short."""
+    def _ordering_buffer(self) -> Any:
+        """A small buffer that every dispatch binds as writable, which makes dispatches run one after another.
+
+        Independent dispatches would otherwise overlap, and their measured times would be too short.
+        """
         return self._create_buffer(16)
 
     def allocate(self, byte_count: int, stream: None) -> Memory:
@@ -204,7 +220,7 @@ class WebGpuRuntime(Runtime):
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
         try:
             return self._gpu.create_buffer(size=size, usage=usage)
-        except wgpu.GPUError as error:  # the request is valid, but the class varies with the backend
+        except wgpu.GPUError as error:  # the request is valid, so memory ran out; the error's class varies by backend
             raise MemoryError(f"{self.device} cannot allocate {size} bytes: {error}") from None
 
     def upload(self, address: Region, source: NDArray[np.uint8], stream: None) -> None:
@@ -227,11 +243,14 @@ class WebGpuRuntime(Runtime):
                 piece[:] = np.frombuffer(words, np.uint8, piece.size, skipped)
 
     def synchronize(self) -> None:
-        if self._opened is not None:
+        if self._opened is not None:  # reading a buffer waits for all the work before it
             self.download(np.empty(4, np.uint8), Region(self._placeholder, 0), None)
 
     def time(self, work: Callable[[], object]) -> float:
-        """Launches are held back and sent together, so that the host's pace does not count."""
+        """Holds launches back and submits them together, so that the host's time to queue them does not count.
+
+        On a device without timestamps, this falls back on the host's clock.
+        """
         if not (self._has_timestamps and self._tick_seconds):
             self.synchronize()
             began = time.perf_counter()
@@ -250,7 +269,7 @@ class WebGpuRuntime(Runtime):
 
     @functools.cached_property
     def _tick_seconds(self) -> float:
-        """0 if it is not known. wgpu has no wrapper for this call."""
+        """The seconds in one tick of a timestamp, or 0 if unknown. wgpu has no wrapper for the call that tells."""
 
         def period() -> float:
             return lib.wgpuQueueGetTimestampPeriod(self._gpu.queue._internal)

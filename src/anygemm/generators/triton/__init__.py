@@ -1,4 +1,11 @@
-"""Kernels written in Triton. Only `runtimes.triton` imports Triton itself."""
+"""This package generates GEMM kernels as Triton source. Only `runtimes.triton` imports Triton itself.
+
+A *program* is Triton's word for a thread block. A *core* is an SM, or a compute unit on an AMD GPU. A *job* is the work
+of summing one tile of the result over one split of K. TMA is the tensor memory accelerator, the copy engine of Hopper
+and later NVIDIA GPUs.
+
+`family` chooses configurations, `cost` estimates them, and `emit` fills in the kernels, which are in `templates/`.
+"""
 
 import os
 from typing import Any
@@ -12,6 +19,7 @@ def interpreting() -> bool:
 
 
 def families(device: Device) -> tuple[Family[Any], ...]:
+    """Returns the Triton families for a device. The CPU has them only when Triton's interpreter is on."""
     if device.kind == "cpu" and not interpreting():
         return ()
     from anygemm.generators.triton.family import PointerFamily, TmaFamily

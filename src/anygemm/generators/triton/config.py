@@ -1,4 +1,4 @@
-"""The parameters of the Triton kernels, and the division of work that follows from them."""
+"""This module defines the parameters of the Triton kernels, and the division of work that follows from them."""
 
 from dataclasses import dataclass
 
@@ -8,35 +8,38 @@ from anygemm.support.sizes import ceil_div
 
 @dataclass(frozen=True)
 class Config:
+    """The parameters of the pointer kernel, all of which the TMA kernel has too."""
+
     tile_m: int = 128
     tile_n: int = 128
     tile_k: int = 64
     warps: int = 4
-    stages: int = 3  # tiles of A and B in flight
+    stages: int = 3  # the depth of the load pipeline: how many tiles of A, and of B, are in flight
     split_k: int = 1
-    swap: bool = False  # compute out.T = b.T @ a.T, since a tile's columns may be far fewer than its rows
+    # Compute out.T = b.T @ a.T. This suits a small M, since a fast tile may have far fewer columns than rows.
+    swap: bool = False
 
 
 @dataclass(frozen=True)
 class TmaConfig(Config):
-    persistent: bool = False  # one program a core, each taking tile after tile
-    halves: bool = False  # store a tile in two halves, which leaves shared memory for one more stage
+    persistent: bool = False  # launch one program for each core, and let each program loop over jobs
+    halves: bool = False  # store a tile's left and right halves in turn, which leaves shared memory for one more stage
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a configuration cuts a problem. With `swap`, rows and columns are those of the transposed problem."""
+    """How a configuration cuts a problem into jobs. With `swap`, rows and columns are the transposed problem's."""
 
     row_tiles: int
     column_tiles: int
-    splits: int
-    steps: int  # tiles of K in each split
-    jobs: int  # tiles of the result times splits
+    splits: int  # the parts of K: `split_k`, less any that would be empty
+    steps: int  # the trips of the main loop in each split, each of which covers tile_k of K
+    jobs: int  # the tiles of the result, over the whole batch, times the splits
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> "Tiling":
         m, n = (problem.n, problem.m) if config.swap else (problem.m, problem.n)
-        # Each group may end in a part tile, and so may the zero rows after the last.
+        # In a grouped product each group's rows start on a new tile, so each end of a group may add one tile.
         row_tiles = ceil_div(m, config.tile_m) + (problem.groups.count if problem.groups else 0)
         column_tiles = ceil_div(n, config.tile_n)
         k_tiles = ceil_div(problem.k, config.tile_k)
@@ -45,11 +48,12 @@ class Tiling:
         return cls(row_tiles, column_tiles, splits, steps, row_tiles * column_tiles * splits * problem.batch_count)
 
 
-def stores_blocks(problem: Problem, config: TmaConfig) -> bool:
-    """Whether the accelerator stores the result too. The problem is as the kernel sees it, after any swap."""
+def stores_by_tma(problem: Problem, config: TmaConfig) -> bool:
+    """Whether the TMA kernel stores the result by TMA too. Pass the problem as the kernel sees it, after any swap."""
     out = problem.out
-    # Triton lends the store the pipeline's shared memory only if a conversion comes between them.
+    # A TMA store goes through shared memory. Triton reuses the load pipeline's buffers for it only if the sums are
+    # first converted to another type. A persistent kernel is allowed a separate buffer (see `cost.shared_memory`).
     has_room = config.persistent or out.dtype.itemsize < problem.accumulator.itemsize
-    # The accelerator writes whole 16-byte words, even at the end of a row.
+    # TMA writes whole 16-byte words, even at the end of a row.
     in_words = all(width * out.dtype.itemsize % 16 == 0 for width in (problem.n, config.tile_n // 2))
     return config.split_k == 1 and has_room and in_words and out.has_aligned_rows

@@ -1,4 +1,8 @@
-"""Turns a problem and a configuration into launches: fills a template, and binds each of its parameters."""
+"""This module turns a problem and a configuration into launches: it fills in a template and binds its parameters.
+
+Sizes and most strides are run-time arguments, so that one compiled kernel serves many shapes. In the kernels,
+`a_row`, `a_column` and the like are strides, counted in elements.
+"""
 
 import functools
 import math
@@ -11,7 +15,7 @@ from anygemm.core.matrix import MAX_ALIGNMENT, Matrix
 from anygemm.core.problem import Problem
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Pointer, Scalar
-from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
+from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_by_tma
 from anygemm.generators.triton.launch import Descriptor, Elements, Integer, TritonArgument, TritonLaunch
 from anygemm.generators.triton.printer import Printer, type_name
 from anygemm.generators.triton.target import Target
@@ -22,13 +26,14 @@ from anygemm.support.sizes import ceil_div
 if TYPE_CHECKING:
     import jinja2
 
-BAND = 8  # tile rows that are worked through together
-FLOAT8_TERMS = 128  # summed in the hardware's narrow format at a time
+BAND = 8  # rows of tiles that are visited together, for reuse in L2: see `locate` in templates/parts.py.jinja
+FLOAT8_TERMS = 128  # the most float8 products that tensor cores may sum in their reduced precision before a float32 add
 
 _AXES = ("outer", "inner", "row", "column")
 
 
 def launches(target: Target, problem: Problem, config: Config, workspace: Workspace) -> list[TritonLaunch]:
+    """Returns the product's launch and, if K is split, a second that adds the partial sums and runs the epilogue."""
     tiling = Tiling.of(problem, config)
     if tiling.splits == 1:
         return [_product(target, problem, config, tiling)]
@@ -39,20 +44,21 @@ def launches(target: Target, problem: Problem, config: Config, workspace: Worksp
 
 
 class _Described(NamedTuple):
-    """What a template needs to index a descriptor."""
+    """What the template needs to load or store a matrix through a TMA descriptor."""
 
     name: str
-    batch_indices: list[str]
-    block: tuple[int, ...]
-    is_upright: bool
+    batch_indices: list[str]  # the kernel's variables that index the descriptor's batch axes
+    block: tuple[int, ...]  # the shape of one copy, with a 1 for each batch axis
+    is_upright: bool  # false if the descriptor is of the matrix's transpose
 
 
 class _Kernel:
-    """The parameters of one kernel, as they are bound: run-time arguments, and constants in its source."""
+    """Collects one kernel's run-time arguments and compile-time constants, and then renders its source."""
 
     def __init__(self, target: Target, problem: Problem, splits: int) -> None:
         self.target, self.problem = target, problem
-        # A size near the limit would overflow in the masked-off part of a tile.
+        # The limit is 2**30, not 2**31, since indices run past a size in the masked-off part of a tile. Each group
+        # may add a tile of up to 256 rows, so 2**22 groups reach the same limit.
         largest = max(problem.m, problem.n, problem.k, splits * math.prod(problem.out.shape))
         is_wide = problem.needs_wide_index or largest >= 2**30 or (problem.groups and problem.groups.count >= 2**22)
         self.index_type = dtypes.INT64 if is_wide else dtypes.INT32
@@ -62,7 +68,8 @@ class _Kernel:
             "INDEX": type_name(self.index_type),
             "ACCUMULATOR": type_name(problem.accumulator),
         }
-        self.switches: dict[str, Any] = {"split": False, "crowded": False}  # what else its template reads
+        # The template's other variables. "crowded" means that K is not split and there are more programs than cores.
+        self.switches: dict[str, Any] = {"split": False, "crowded": False}
         self.batched = problem.batch_count > 1
         if self.batched:
             self.count(inner_count=problem.batch[1])
@@ -70,8 +77,9 @@ class _Kernel:
             self.matrix(f"operand{number}", operand)
         for number, dtype in problem.epilogue.scalars.items():
             self.arguments[f"scalar{number}"] = Scalar(number, dtype)
-        # Loads and stores go 16 bytes at a time only if the mask is known to be constant over so many. A size that
-        # no matrix is contiguous along makes no such promise, so that changing it compiles nothing.
+        # Triton loads and stores 16 bytes at a time only if it knows that the mask is constant across them, so we
+        # tell it what divides M, N and K. A size along which no matrix is contiguous gets no such hint: the hint would
+        # gain nothing, and without it a new value of that size needs no new compilation.
         a, b, *results = problem.matrices
         for name, size, lines in (
             ("m", problem.m, [(a, 2), *((result, 2) for result in results)]),
@@ -82,17 +90,18 @@ class _Kernel:
             self.arguments[name] = Integer(size, self.index_type, math.gcd(size, vector))
 
     def count(self, **values: int) -> None:
-        """Numbers of tiles and the like. 32 bits hold them, as they do a descriptor's coordinates."""
+        """Binds counts, such as numbers of tiles. They are int32, which is also the type of TMA coordinates."""
         self.arguments |= {name: Integer(value, dtypes.INT32) for name, value in values.items()}
 
     def step(self, name: str, value: int, dtype: DType) -> None:
-        """A distance between elements of the given type."""
+        """Binds a stride, in elements of `dtype`. A stride of 0 or 1 becomes a compile-time constant."""
         if value in (0, 1):
             self.constants[name] = value
         else:
             self.arguments[name] = Integer(value, self.index_type, math.gcd(value, _vector(dtype)))
 
     def matrix(self, name: str, matrix: Matrix, held_as: DType | None = None) -> None:
+        """Binds a pointer to the matrix, and its strides. `held_as` is the type that the pointer points to."""
         held_as = self.printer.stored_type(matrix.dtype) if held_as is None else held_as
         self.arguments[name] = Elements(Pointer.to(matrix), held_as, matrix.alignment)
         for axis, step in zip(_AXES, matrix.steps, strict=True):
@@ -100,11 +109,12 @@ class _Kernel:
                 self.step(f"{name}_{axis}", step, matrix.dtype)
 
     def descriptor(self, name: str, matrix: Matrix, block: tuple[int, int], held_as: DType) -> None:
-        """Describes the matrix, or its transpose if only that has aligned rows."""
+        """Binds a TMA descriptor of the matrix, or of its transpose if only the transpose has aligned rows."""
         is_upright = matrix.has_aligned_rows
         if not is_upright:
             matrix, block = matrix.transposed(), block[::-1]
         rows, columns = matrix.shape[2:]
+        # A matrix of one row has a row stride of 0, so the descriptor is given an aligned one in its place.
         row_step = matrix.steps[2] if rows > 1 else ceil_div(columns, MAX_ALIGNMENT) * MAX_ALIGNMENT
         axes = [axis for axis in (0, 1) if matrix.steps[axis]]  # a descriptor has no broadcast axes
         shape = (*(matrix.shape[axis] for axis in axes), rows, columns)
@@ -114,6 +124,7 @@ class _Kernel:
         self.switches[name] = _Described(name, [_AXES[axis] for axis in axes], argument.block, is_upright)
 
     def launch(self, entry: str, summary: str, programs: int, warps: int, stages: int) -> TritonLaunch:
+        """Renders the template named `entry` with all that has been bound."""
         problem = self.problem
         operand_types = [operand.dtype for operand in problem.operands]
         starts_early = self.target.backend == "cuda" and self.target.is_hopper_or_later
@@ -139,6 +150,7 @@ class _Kernel:
 
 
 def _product(target: Target, problem: Problem, config: Config, tiling: Tiling) -> TritonLaunch:
+    """Returns the launch of the kernel that multiplies: the TMA kernel or the pointer kernel."""
     problem = rewrite.transposed(problem) if config.swap else problem
     kernel = _Kernel(target, problem, tiling.splits)
     kernel.constants |= {"TILE_M": config.tile_m, "TILE_N": config.tile_n, "TILE_K": config.tile_k, "BAND": BAND}
@@ -190,21 +202,23 @@ def _bind_tma(kernel: _Kernel, config: TmaConfig, tiling: Tiling) -> None:
     kernel.count(jobs=tiling.jobs)
     kernel.constants["STORE_N"] = store_n = config.tile_n // 2 if config.halves else config.tile_n
     kernel.switches |= {"persistent": config.persistent, "halves": config.halves}
-    if stores_blocks(kernel.problem, config):
+    if stores_by_tma(kernel.problem, config):
         kernel.descriptor("out", out, (config.tile_m, store_n), kernel.printer.stored_type(out.dtype))
     else:
         kernel.matrix("out", out)
 
 
 def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) -> TritonLaunch:
+    """Returns the launch that adds split-K's partial sums and runs the epilogue."""
     kernel = _Kernel(target, problem, splits)
     elements = math.prod(problem.out.shape)
-    # A program holds 1024 sums at least: deep and narrow for many splits, so that a small result still fills the GPU.
+    # A program loads `depth` splits of `width` elements at a time, which is at least 1024 sums. With many splits it
+    # takes fewer elements, so that a small result still makes enough programs to fill the GPU.
     depth = 4 if splits <= 4 else 16 if splits <= 32 else 128
     width = max(1024 // depth, 32)
     kernel.constants |= {"DEPTH": depth, "WIDTH": width}
     kernel.count(splits=splits)
-    kernel.arguments["elements"] = Integer(elements, kernel.index_type, math.gcd(elements, 4))
+    kernel.arguments["elements"] = Integer(elements, kernel.index_type, math.gcd(elements, 4))  # for 4-wide loads
     kernel.arguments["partials"] = Elements(Pointer.to(partials), partials.dtype, partials.alignment)
     kernel.matrix("out", problem.out)
     summary = f"Triton sum of {splits} partial products"
@@ -212,6 +226,7 @@ def _reduction(target: Target, problem: Problem, partials: Matrix, splits: int) 
 
 
 def _dot_options(target: Target, problem: Problem, config: Config) -> str | None:
+    """Returns the keyword arguments of `tl.dot`, as source, or None if the kernel multiplies without `tl.dot`."""
     if (dot_types := target.dot_types(problem)) is None:
         return None
     options = "out_dtype=ACCUMULATOR"
@@ -224,7 +239,7 @@ def _dot_options(target: Target, problem: Problem, config: Config) -> str | None
 
 
 def _vector(dtype: DType) -> int:
-    """The elements in the widest load."""
+    """Returns how many elements the widest load, of 16 bytes, holds."""
     return MAX_ALIGNMENT // dtype.itemsize
 
 

@@ -1,4 +1,4 @@
-"""The two Triton kernel families: which problems they take, and in which configurations."""
+"""This module defines the two Triton kernel families: which problems they take, and in which configurations."""
 
 import functools
 import importlib.util
@@ -13,7 +13,7 @@ from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
 from anygemm.generators.family import Family, Launch, Workspace
 from anygemm.generators.triton import cost, interpreting
-from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_blocks
+from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_by_tma
 from anygemm.generators.triton.emit import launches
 from anygemm.generators.triton.target import Target
 from anygemm.support import dtypes
@@ -21,12 +21,13 @@ from anygemm.support.sizes import ceil_div, power_of_two_above
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
-# Triton's int8 sum on mma.sync saturates where it should wrap. This many products cannot reach the limit.
+# Triton's int8 sum on mma.sync saturates where it should wrap. A product of two int8 values is at most 2**14, so a
+# sum of this many stays below 2**31. A longer K is split.
 INT8_TERMS = 2**17 - 1
-MAX_SPLITS = 2**16
-MAX_PARTIAL_BYTES = 2**26  # of a split that is chosen for speed
+MAX_SPLITS = 2**16  # the largest split_k that a configuration may have
+MAX_PARTIAL_BYTES = 2**26  # the most workspace for partial sums, where K is split for speed and not by necessity
 
-# Tiles for 16-bit operands. Other types keep the bytes of tile_k.
+# These tiles are for 16-bit operands. For other types, `_fitted` scales tile_k so that it spans the same bytes.
 POINTER_TILES = (
     Config(128, 128, 64, warps=8, stages=4),
     Config(64, 128, 64, warps=4, stages=4),
@@ -46,9 +47,10 @@ TMA_TILES = (
     TmaConfig(64, 64, 128, warps=4, stages=6),
     TmaConfig(64, 16, 128, warps=4, stages=5),
 )
-# Without matrix instructions, each thread holds its own rows of A and columns of B in registers.
+# These tiles are for products without tensor cores, where each thread holds its own rows of A and columns of B in
+# registers.
 SCALAR_TILES = (
-    Config(128, 128, 16, warps=8, stages=3),  # too large for 64-bit sums
+    Config(128, 128, 16, warps=8, stages=3),  # must come first: it is too large for 64-bit sums, which skip it
     Config(64, 64, 16, warps=4, stages=3),
     Config(64, 16, 32, warps=4, stages=3),
     Config(16, 16, 32, warps=2, stages=3),
@@ -61,24 +63,26 @@ def _missing_module() -> str | None:
 
 
 def _is_aligned(problem: Problem) -> bool:
-    """Whether the rows or the columns of both factors are contiguous, and each starts on 16 bytes."""
+    """Whether the rows or the columns of both A and B are contiguous, and each starts on a multiple of 16 bytes."""
     return all(each.has_aligned_rows or each.transposed().has_aligned_rows for each in (problem.a, problem.b))
 
 
 def _can_launch_on_cuda() -> bool:
-    """Triton reaches a GPU through PyTorch, and builds its launcher with the system's C compiler."""
+    """Whether Triton has what it needs here: a PyTorch that sees the GPU, and a C compiler to build its launcher."""
     has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
     return bool(has_compiler and not _missing_module() and importlib.import_module("torch").cuda.is_available())
 
 
 class _TritonFamily(Family[ConfigT]):
+    """What the pointer and TMA families share: their checks, and the choice of `swap`, `split_k` and `stages`."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.automatic = target.backend == "hip" or (target.has_tcgen05 and _can_launch_on_cuda())
 
     @abstractmethod
     def _tiles(self, problem: Problem) -> Sequence[ConfigT]:
-        """The tilings to choose among, before `swap` and `split_k`."""
+        """Returns the configurations to choose among, before `swap` and `split_k` are set."""
 
     def limitation(self, problem: Problem) -> str | None:
         if module := _missing_module():
@@ -89,6 +93,7 @@ class _TritonFamily(Family[ConfigT]):
 
     def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
         dot_types = self.target.dot_types(problem)
+        # `tl.dot` takes at least 16 elements and 32 bytes of K. Without it, the kernel takes one element at a time.
         least_k, most_k = (max(16, 32 // dot_types[0].itemsize), 256) if dot_types else (1, 1)
         for name, least, most in (
             ("tile_m", 16, 256),
@@ -101,6 +106,7 @@ class _TritonFamily(Family[ConfigT]):
                 return f"{name} must be a power of two from {least} to {most} for these types"
         if not 1 <= config.stages <= 16 or not 1 <= config.split_k <= MAX_SPLITS:
             return f"stages must be from 1 to 16, and split_k from 1 to {MAX_SPLITS}"
+        # A thread may hold 512 bytes of accumulators, which is 128 registers.
         if config.tile_m * config.tile_n * problem.accumulator.itemsize > 512 * config.warps * self.target.warp_size:
             return "a thread's share of the tile does not fit in its registers: use more warps"
         needed = cost.shared_memory(self.target, problem, config)
@@ -116,11 +122,15 @@ class _TritonFamily(Family[ConfigT]):
         return None
 
     def is_default(self, problem: Problem, config: ConfigT) -> bool:
-        """Beside the CUDA kernels, Triton's gain only on the tensor cores, and only from operands that need no copy."""
+        """On Blackwell these kernels compete with our CUDA ones, and gain only on tensor cores, with aligned operands.
+
+        The CUDA kernels can copy an unaligned operand first. The Triton kernels never do.
+        """
         return not self.target.has_tcgen05 or (_is_aligned(problem) and cost.uses_matrix_cores(self.target, problem))
 
     def configs(self, problem: Problem) -> Iterator[ConfigT]:
         for tile in self._tiles(problem):
+            # The swapped form is tried where M is the short side and is under 256, the longest side of any tile.
             swaps = tile.tile_m != tile.tile_n and problem.m < min(problem.n, 256) and not problem.groups
             for oriented in (tile, replace(tile, swap=True))[: 1 + swaps]:
                 for split_k in self._splits(problem, oriented):
@@ -135,33 +145,37 @@ class _TritonFamily(Family[ConfigT]):
         return launches(self.target, problem, config, workspace)
 
     def _fewest_splits(self, problem: Problem, config: Config) -> int:
+        """Returns the smallest split_k that is correct: 1, unless an int8 sum would be longer than INT8_TERMS."""
         if self.target.dot_types(problem) != (dtypes.INT8, dtypes.INT8):
             return 1
         return max(1, ceil_div(problem.k, INT8_TERMS // config.tile_k * config.tile_k))
 
     def _splits(self, problem: Problem, config: Config) -> list[int]:
-        """No more splits than needed, and those that give each core half a job, one, two or three."""
+        """Returns the values of split_k to try: the smallest, and those that give each core 0.5, 1, 2 or 3 jobs."""
         fewest = self._fewest_splits(problem, config)
         whole = Tiling.of(problem, config)
         result_bytes = problem.batch_count * problem.m * problem.n * problem.accumulator.itemsize
-        most = min(whole.steps // 2, MAX_PARTIAL_BYTES // result_bytes)
+        most = min(whole.steps // 2, MAX_PARTIAL_BYTES // result_bytes)  # a split has two steps or more
         filling = (min(most, self.target.cores * halves // (2 * whole.jobs)) for halves in (1, 2, 4, 6))
         return sorted({fewest, *(max(fewest, splits) for splits in filling)})
 
     def _fitted(self, problem: Problem, tiles: Sequence[ConfigT]) -> list[ConfigT]:
-        """Tiles for 16-bit operands, adapted to the problem's type and the device's shared memory."""
+        """Adapts tiles meant for 16-bit operands to the problem's types and K, and to the device's shared memory."""
         itemsize = cost.operand_size(self.target, problem)
-        deepest = min(256, max(64, power_of_two_above(problem.k)))
+        deepest = min(256, max(64, power_of_two_above(problem.k)))  # the largest tile_k: a short K needs less
         if min(problem.a.line_alignment, problem.b.line_alignment) < 4 and not problem.batch_invariant:
-            deepest = 32  # such tiles are copied through registers, one for each element
-        if problem.a.dtype in dtypes.FLOAT8S:  # a second, narrow sum takes as many registers again
+            deepest = 32  # tiles aligned to under 4 bytes are loaded through registers, one for each element
+        if problem.a.dtype in dtypes.FLOAT8S:
+            # float8 keeps a second set of accumulators for the tensor cores' reduced-precision sums. So a thread may
+            # have only 64 elements of the tile, and a warp 2048.
             tiles = [tile for tile in tiles if tile.tile_m * tile.tile_n <= 2048 * tile.warps]
         return [self._with_room(problem, replace(t, tile_k=min(deepest, t.tile_k * 2 // itemsize))) for t in tiles]
 
     def _with_room(self, problem: Problem, config: ConfigT) -> ConfigT:
-        if self.target.backend == "hip":  # it stages through registers, where more than two only cost occupancy
+        """Sets the number of stages. In the usual case, it drops stages until they fit in shared memory."""
+        if self.target.backend == "hip":  # AMD's stages go through registers, so more than two only cost occupancy
             return replace(config, stages=2)
-        if problem.batch_invariant:  # the room depends on the strides
+        if problem.batch_invariant:  # how many stages fit depends on the strides, and this configuration must not
             return replace(config, stages=3)
         while config.stages > 2 and cost.shared_memory(self.target, problem, config) > self.target.shared_memory:
             config = replace(config, stages=config.stages - 1)
@@ -191,7 +205,10 @@ class PointerFamily(_TritonFamily[Config]):
         return super().config_refusal(problem, config)
 
     def _invariant(self, problem: Problem) -> Config:
-        """Tiles of one shape are summed in one order, so this depends on K and the types alone."""
+        """Returns the one configuration of a batch-invariant product.
+
+        The configuration fixes the order of the sums, so it may depend only on K and the types.
+        """
         tile = next(tile for tile in self._tiles(problem) if tile.tile_m == tile.tile_n == 64)
         return replace(tile, split_k=self._fewest_splits(problem, tile))
 
@@ -202,9 +219,9 @@ class TmaFamily(_TritonFamily[TmaConfig]):
     config_type = TmaConfig
 
     def _tiles(self, problem: Problem) -> Sequence[TmaConfig]:
-        # A persistent program gains by storing in the background, which only the accelerator can do.
+        # A persistent program gains by storing in the background, which only TMA can do.
         return self._fitted(
-            problem, [tile for tile in TMA_TILES if not tile.persistent or stores_blocks(problem, tile)]
+            problem, [tile for tile in TMA_TILES if not tile.persistent or stores_by_tma(problem, tile)]
         )
 
     def limitation(self, problem: Problem) -> str | None:

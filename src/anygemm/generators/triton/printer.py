@@ -1,4 +1,4 @@
-"""Prints the epilogue, and the conversions of loaded and stored values, as Triton."""
+"""This module prints the epilogue, and the conversions of loaded and stored values, as Triton source."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from anygemm.epilogue.expression import Expression, Node
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
+# The Triton expression for each operation of an epilogue. The two tables after this one amend it for floats.
 _FORMS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
@@ -38,7 +39,8 @@ _FLOAT64_FORMS = _FORMS | {
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     **{name: f"libdevice.{name}({{}})" for name in ("exp", "log", "tanh", "erf", "sin", "cos", "floor")},
 }
-_FLOAT32_FORMS = _FLOAT64_FORMS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # the others approximate
+# In float32, Triton's `/` and `tl.sqrt` are approximate. The `_rn` functions round correctly.
+_FLOAT32_FORMS = _FLOAT64_FORMS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _FORMS_BY_TYPE = {dtypes.FLOAT32: _FLOAT32_FORMS, dtypes.FLOAT64: _FLOAT64_FORMS}
 
 
@@ -48,15 +50,15 @@ def type_name(dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class Printer:
-    # Types that are loaded and stored as unsigned bits, and converted by the functions of templates/floats.
+    # Types that are loaded and stored as unsigned bits, and converted by the functions in templates/floats.py.jinja.
     emulated: tuple[DType, ...]
 
     def stored_type(self, dtype: DType) -> DType:
-        """The type of the pointer to such elements."""
+        """Returns the type in which the kernel loads and stores elements of `dtype`."""
         return np.dtype(f"u{dtype.itemsize}") if dtype in self.emulated or dtype == dtypes.BOOL else dtype
 
     def widen(self, value: str, dtype: DType, to: DType) -> str:
-        """A loaded value in a type that holds it."""
+        """Returns source that converts `value`, an element of `dtype` as it was loaded, to the wider type `to`."""
         if dtype == dtypes.BOOL:
             value = f"({value} != 0)"
         elif dtype in self.emulated:
@@ -64,13 +66,16 @@ class Printer:
         return value if dtype == to else f"{value}.to({type_name(to)})"
 
     def narrow(self, value: str, dtype: DType) -> str:
-        """A value of the working type of `dtype`, ready to store."""
+        """Returns source that converts `value`, from the type that `dtype` is computed in, to its stored form."""
         if dtype in self.emulated:
             return f"to_{dtype.name}({value})"
         return f"{value}.to({type_name(self.stored_type(dtype))})"
 
     def statements(self, epilogue: Expression, operand_types: Sequence[DType], result_type: DType) -> list[str]:
-        """Lines that compute `value`, ready to store, from `total`, `loaded0`... and `scalar0`..."""
+        """Returns the epilogue as lines of source, which leave the result in `value`, ready to store.
+
+        The lines read the sums from `total`, operands from `loaded0`, `loaded1`..., and scalars from `scalar0`...
+        """
         lines = []
         for position, node in enumerate(epilogue.nodes):
             lines.append(f"v{position} = {self._node(node, epilogue, operand_types)}")
@@ -100,6 +105,7 @@ def _constant(value: float, dtype: DType) -> str:
 
 
 def _cast(value: str, source: DType, target: DType) -> str:
+    """Returns source for a conversion. A float that becomes an integer saturates, and NaN becomes 0."""
     if target == dtypes.BOOL:
         return f"{value} != 0"
     if dtypes.is_exact(source) or not dtypes.is_exact(target):

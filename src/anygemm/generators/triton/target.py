@@ -1,4 +1,4 @@
-"""What the Triton kernels need to know about a device."""
+"""A `Target` holds what the Triton kernels need to know about a device."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,9 +13,9 @@ from anygemm.support.dtypes import DType
 @dataclass(frozen=True)
 class Target:
     backend: Literal["cuda", "hip", "interpreter"]
-    capability: int  # CUDA's compute capability, else 0
+    capability: int  # CUDA's compute capability, such as 90 for 9.0; 0 on an AMD GPU
     cores: int
-    shared_memory: int  # bytes
+    shared_memory: int  # the most bytes that one program may use
     warp_size: int
     clock: float  # cycles a second
     bandwidth: float  # bytes a second
@@ -35,29 +35,31 @@ class Target:
 
     @property
     def is_hopper_or_later(self) -> bool:
-        """Such a device has the tensor memory accelerator, and may start a launch before the one ahead of it ends."""
+        """Whether the device has TMA, and can start a launch before the previous one ends."""
         return self.capability >= 90
 
     @property
     def has_tcgen05(self) -> bool:
-        """Whether it is a data-centre Blackwell, whose fastest instructions only our Triton kernels reach."""
+        """Whether the device is a data-centre Blackwell. Of our kernels, only Triton's use its tcgen05 instructions."""
         return 100 <= self.capability < 120
 
     def dot_types(self, problem: Problem) -> tuple[DType, DType] | None:
-        """The narrowest types in which `tl.dot` takes A and B without loss, or None if it has none."""
+        """Returns the narrowest types in which `tl.dot` takes A and B without loss, or None if it cannot be used."""
         a, b = problem.a.dtype, problem.b.dtype
         if dtypes.is_exact(problem.accumulator):
             fits = problem.accumulator == dtypes.INT32 and {a, b} <= {dtypes.INT8, dtypes.BOOL}
             has_instruction = self.backend != "cuda" or self.capability >= 80
             return (dtypes.INT8, dtypes.INT8) if fits and has_instruction else None
         if problem.batch_invariant and self.backend == "interpreter":
-            return None  # its `tl.dot` is NumPy's, whose bits depend on a row's position
+            return None  # the interpreter's `tl.dot` is NumPy's product, whose rounding depends on a row's position
         if problem.accumulator == dtypes.FLOAT64:
             return dtypes.FLOAT64, dtypes.FLOAT64
-        # The interpreter gets float8 and bfloat16 wrong, and Ada cannot bound the terms of a narrow float8 sum.
+        # The interpreter gets float8 and bfloat16 wrong, so there they are widened. Ada has float8 tensor cores, but
+        # cannot limit how many terms they sum in reduced precision, so float8 is widened there too.
         compiled = self.backend != "interpreter"
         if {a, b} <= set(dtypes.FLOAT8S) and self.is_hopper_or_later and compiled:
             return a, b
+        # An 8-bit operand takes the other operand's type, or float16 if both are 8 bits wide.
         wide = {dtype for dtype in (a, b) if dtype.itemsize > 1} or {dtypes.FLOAT16}
         if wide == {dtypes.FLOAT16} or (wide == {dtypes.BFLOAT16} and compiled):
             (common,) = wide

@@ -1,4 +1,4 @@
-"""A kernel's arguments, laid out once in memory and then patched with each call's addresses and scalars."""
+"""An `ArgumentBlock` lays out a kernel's arguments once, and then patches in each call's addresses and scalars."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,21 +10,21 @@ from anygemm.generators.gpu import Argument, Pointer, Scalar, TensorMap
 from anygemm.runtimes.cuda.driver import as_argument, call, check, cu, entry_point
 from anygemm.support.sizes import round_up
 
-TENSOR_MAP_SIZE = 128  # and its alignment
-POINTER, TENSOR_MAP, SCALAR = range(3)
+TENSOR_MAP_SIZE = 128  # the size of a TMA descriptor (a CUtensorMap) in bytes, and the alignment that it is given
+POINTER, TENSOR_MAP, SCALAR = range(3)  # the kinds of patch
 
 
 class ArgumentPatch(NamedTuple):
-    """A place in the block that changes from call to call."""
+    """A place in an `ArgumentBlock` that changes from call to call."""
 
-    kind: int
-    offset: int
-    source: int  # a slot, or a scalar's number
-    extent: int  # the bytes past that slot's address, or the scalar's size
+    kind: int  # POINTER, TENSOR_MAP or SCALAR
+    offset: int  # bytes from the start of the block
+    source: int  # the slot whose address goes here, or the scalar's number
+    extent: int  # the bytes to add to the slot's address, or the scalar's size
 
 
 def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
-    """Its size and alignment in C, and the offset of each plain value in it."""
+    """Returns an argument's size and alignment in C, and each non-struct value within it, with its offset."""
     if isinstance(argument, tuple):
         size, alignment, leaves = 0, 1, []
         for item_size, item_alignment, item_leaves in map(_layout, argument):
@@ -39,6 +39,7 @@ def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
 
 
 def _encode(tensor_map: TensorMap, base: int) -> bytes:
+    """Returns the driver's TMA descriptor for a tensor at address `base`."""
     types = cu.CUtensorMapDataType
     by_size = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32" if tensor_map.rounds_to_tf32 else "UINT32", 8: "UINT64"}
     encoded = call(
@@ -51,6 +52,7 @@ def _encode(tensor_map: TensorMap, base: int) -> bytes:
         [cu.cuuint32_t(size) for size in tensor_map.box],
         [cu.cuuint32_t(1)] * len(tensor_map.shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        # The driver numbers the choices of these two enums in ascending order of their bytes.
         cu.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor_map.swizzle)),
         cu.CUtensorMapL2promotion((0, 64, 128, 256).index(tensor_map.l2_promotion)),
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
@@ -59,7 +61,11 @@ def _encode(tensor_map: TensorMap, base: int) -> bytes:
 
 
 class ArgumentBlock:
-    """The driver copies the block at each launch, so one thread can reuse it. The device's context must be current."""
+    """A kernel's arguments in host memory, laid out as one C struct.
+
+    The driver copies the arguments at each launch, so one thread can reuse a block for launch after launch. The
+    device's context must be current when a block is made or updated.
+    """
 
     def __init__(self, arguments: tuple[Argument, ...], addresses: Sequence[int]) -> None:
         size, _, leaves = _layout(arguments)
@@ -71,9 +77,9 @@ class ArgumentBlock:
         for item_size, alignment, _ in map(_layout, arguments):
             starts.append(round_up(end, alignment))
             end = starts[-1] + item_size
-        self.starts = starts
+        self.starts = starts  # the offset of each argument in the block
         self._table = (ctypes.c_size_t * len(starts))(*(base + start for start in starts))
-        self.table = ctypes.addressof(self._table)
+        self.table = ctypes.addressof(self._table)  # an array of pointers to the arguments, as the driver takes them
 
         self.patches: list[ArgumentPatch] = []
         for offset, leaf in leaves:
@@ -97,7 +103,9 @@ class ArgumentBlock:
         self._new_base = ctypes.c_void_p()
 
     def update(self, addresses: Sequence[int], scalars: Sequence[np.generic]) -> None:
-        previous, self.addresses = self.addresses, []  # an interrupt half way must not leave a stale match
+        """Patches in a call's addresses and scalars."""
+        # `self.addresses` is empty meanwhile, so that a block left half patched by an interrupt matches no later call.
+        previous, self.addresses = self.addresses, []
         for field, slot, offset in self._pointers:
             field.value = addresses[slot] + offset
         for tensor_map, slot, offset in self._maps:

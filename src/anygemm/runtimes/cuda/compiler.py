@@ -1,4 +1,4 @@
-"""CUDA C++ to machine code, with NVRTC."""
+"""This module compiles CUDA C++ to machine code with NVRTC, and keeps the results in the cache on disk."""
 
 import functools
 import io
@@ -14,12 +14,12 @@ from anygemm.support.errors import UnavailableError
 _STANDARD = "c++20"
 _FOR_CUDA_12 = "uninstall nvidia-cuda-nvrtc and install anygemm[cuda12]"
 
-_compiling: dict[int, threading.Lock] = {}
+_compiling: dict[int, threading.Lock] = {}  # a lock for each source, keyed by the source's hash
 
 
 @functools.cache
 def _nvrtc_facts() -> tuple[str, list[int]]:
-    """Its version, and the compute capabilities that it builds for."""
+    """Returns NVRTC's version, and the compute capabilities that it builds for."""
     try:
         return ".".join(map(str, nvrtc.nvrtcVersion()[1:])), list(nvrtc.nvrtcGetSupportedArchs()[1])
     except RuntimeError as error:
@@ -28,11 +28,14 @@ def _nvrtc_facts() -> tuple[str, list[int]]:
 
 
 def _bindings_major() -> int:
-    return cu.CUDA_VERSION // 1000
+    return cu.CUDA_VERSION // 1000  # CUDA writes a version as 1000 * major + 10 * minor
 
 
 def _installed_major() -> int:
-    """The bindings take the newest NVRTC that they find, even one for a later CUDA than their own."""
+    """Returns the major CUDA version of the installed packages: the bindings' or NVRTC's, whichever is later.
+
+    The bindings load the newest NVRTC that they find, even one for a later CUDA than their own.
+    """
     try:
         return max(_bindings_major(), int(_nvrtc_facts()[0].partition(".")[0]))
     except UnavailableError:
@@ -40,7 +43,10 @@ def _installed_major() -> int:
 
 
 def check_driver(version: int) -> None:
-    """A driver loads only what a compiler of its own release of CUDA, or an older one, has built."""
+    """Raises UnavailableError if a driver of this version is too old for the installed packages.
+
+    A driver loads only code from a compiler of its own major release of CUDA, or of an older one.
+    """
     major, minor = version // 1000, version % 1000 // 10
     if 0 < major < _installed_major():
         raise UnavailableError(
@@ -50,13 +56,14 @@ def check_driver(version: int) -> None:
 
 
 def _target(capability: int) -> str:
+    """Returns NVRTC's name for the architecture to build for. Hopper's is sm_90a, which adds wgmma to sm_90."""
     version, known = _nvrtc_facts()
     if capability < min(known):
         raise UnavailableError(
             f"NVRTC {version} cannot build for compute capability {capability / 10}: a GPU below 7.5 needs CUDA 12's, "
             f"so {_FOR_CUDA_12}"
         )
-    if capability not in known:  # newer than this NVRTC: the driver finishes the job from PTX
+    if capability not in known:  # the GPU is newer than this NVRTC, so build PTX for the driver to compile
         return f"compute_{max(each for each in known if each < capability)}"
     return "sm_90a" if capability == 90 else f"sm_{capability}"
 
@@ -76,12 +83,14 @@ def is_compiled(source: str, capability: int) -> bool:
 
 
 def compile_cubin(source: str, capability: int) -> bytes:
-    with _compiling.setdefault(hash(source), threading.Lock()):  # the second thread to ask finds it on disk
+    """Returns the compiled kernel: a cubin, or PTX for a GPU that this NVRTC does not know."""
+    # If two threads ask for the same source, the second waits and then finds the binary on disk.
+    with _compiling.setdefault(hash(source), threading.Lock()):
         return cached_binary(_key(source, capability), lambda: _compile(source, _target(capability)))
 
 
 def resource_report(source: str, capability: int) -> str:
-    """What ptxas says of registers, shared memory and spills, with the compiler's warnings."""
+    """Returns ptxas's report of registers, shared memory and spills, with the compiler's warnings."""
     log = io.StringIO()
     _compile(source, _target(capability), log)
     return log.getvalue()

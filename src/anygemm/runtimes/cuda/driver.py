@@ -1,4 +1,4 @@
-"""Calls into the CUDA driver, with its error codes turned into exceptions."""
+"""This module calls the CUDA driver, and turns its error codes into exceptions."""
 
 import ctypes
 import functools
@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 __all__ = ["Context", "as_argument", "call", "check", "cu", "entry_point"]
 
-CONFIG_BYTES, STREAM_FIELD = 56, 32  # the size of a CUlaunchConfig, and where its hStream is
+CONFIG_BYTES, STREAM_FIELD = 56, 32  # the size of a CUlaunchConfig, and the offset of its hStream, in bytes
 _RELAXED = int(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
 
 
@@ -28,29 +28,38 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 def address_of(name: str) -> int:
+    """Returns the address of a driver function, in the version that CUDA 12.0 (written 12000) defines."""
     return int(call(cu.cuGetProcAddress, name.encode(), 12000, 0)[0])
 
 
 @functools.cache
 def entry_point(name: str, may_block: bool = False) -> Any:
-    """A driver function for the launch path, where converting arguments costs too much: pass it ctypes values."""
+    """Returns a driver function as a bare ctypes function, which takes ctypes values and returns the status.
+
+    The launch path uses these, since the conversion of arguments in `cu` costs too much there. A function that
+    `may_block` releases the GIL while it runs.
+    """
     return (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int)(address_of(name))
 
 
 def as_argument(address: int) -> Any:
-    """A pointer in the form that ctypes passes with no conversion."""
+    """Returns a pointer in the form that ctypes passes with no conversion."""
     return ctypes.byref(ctypes.c_char.from_address(address))
 
 
 class _CaptureModes(threading.local):
+    """A thread's stack of the stream capture modes to restore, one for each `with` block of a `Context`."""
+
     def __init__(self) -> None:
         self.outer: list[Any] = []
 
 
 class Context:
-    """A device's primary context, which PyTorch, CuPy and JAX share. `with` leaves the current one as it found it.
+    """A device's primary context, which PyTorch, CuPy and JAX share.
 
-    Inside it, loading a kernel or freeing memory does not spoil a graph that is being captured on another stream.
+    A `with` block makes the context current, and restores the previous one at its end. The block also runs in the
+    relaxed capture mode, so that loading a kernel or freeing memory does not invalidate a graph that is being captured
+    on another stream.
     """
 
     def __init__(self, index: int) -> None:

@@ -1,4 +1,8 @@
-"""Queues one kernel, in as little host time as Python allows."""
+"""A `CudaLauncher` queues one kernel, in as little host time as Python allows.
+
+Hopper and later GPUs have programmatic dependent launch. A kernel *signals early* if it lets the next kernel in its
+stream start before it has ended. A kernel *starts early* if it is launched with permission to take up that offer.
+"""
 
 import ctypes
 import functools
@@ -37,6 +41,8 @@ def _launch_config(launch: GpuLaunch, grid_z: int, may_start_early: bool) -> Any
 
 
 class _StreamAttribute:
+    """Sets a launch configuration's stream through the bindings, when `value` is assigned."""
+
     def __init__(self, config: Any) -> None:
         self._config = config
 
@@ -45,20 +51,21 @@ class _StreamAttribute:
 
 @functools.cache
 def _knows_stream_field() -> bool:
+    """Whether STREAM_FIELD is right for these bindings. The test sets an arbitrary stream and looks for it there."""
     config = cu.CUlaunchConfig()
     _StreamAttribute(config).value = 0x5EED
     return probing.holds(lambda: ctypes.c_size_t.from_address(config.getPtr() + STREAM_FIELD).value == 0x5EED)
 
 
 def _stream_field(config: Any) -> Any:
-    """Setting its `value` sets the configuration's stream: in place if it can, which is faster."""
+    """Returns an object whose `value` sets the configuration's stream: directly in memory if possible, for speed."""
     if _knows_stream_field():
         return ctypes.c_size_t.from_address(config.getPtr() + STREAM_FIELD)
     return _StreamAttribute(config)
 
 
 def _resident_blocks(launch: GpuLaunch, function: Any, device: CudaDevice) -> int:
-    """How many of the kernel's blocks the device runs at once."""
+    """Returns how many of the kernel's thread blocks the device runs at once."""
     if launch.cluster != (1, 1):
         return math.prod(launch.cluster) * call(
             cu.cuOccupancyMaxActiveClusters, function, _launch_config(launch, 1, False)
@@ -68,7 +75,9 @@ def _resident_blocks(launch: GpuLaunch, function: Any, device: CudaDevice) -> in
 
 
 class _Signalling(threading.local):
-    nodes: tuple[int, ...] = ()  # the `latest_nodes` after this thread last captured a kernel that signals early
+    # What `latest_nodes` returned just after this thread last captured a kernel that signals early. While it returns
+    # the same, that kernel is still the last in the graph.
+    nodes: tuple[int, ...] = ()
 
 
 _signalling = _Signalling()
@@ -76,7 +85,7 @@ _signalling = _Signalling()
 
 class CudaLauncher:
     def __init__(self, launch: GpuLaunch, function: Any, device: CudaDevice, context: Context) -> None:
-        """The device's context must be current."""
+        """Prepares the launch. The device's context must be current."""
         *layer, grid_z = launch.grid
         if launch.persistent:
             grid_z = max(1, min(grid_z, _resident_blocks(launch, function, device) // math.prod(layer)))
@@ -85,12 +94,12 @@ class CudaLauncher:
         self._launch_kernel = entry_point("cuLaunchKernelEx", may_block=True)
         self._get_context = entry_point("cuCtxGetCurrent")
         self._signals_early = device.capability >= 90 and (launch.starts_early or launch.signals_early)
-        self._waiting_config = functools.partial(_launch_config, launch, grid_z, False)
+        self._waiting_config = functools.partial(_launch_config, launch, grid_z, False)  # never starts early
         self._local = threading.local()
-        self._latest: ArgumentBlock | None = None
+        self._latest: ArgumentBlock | None = None  # the newest of the threads' blocks, which `native` copies
 
     def _new_state(self, addresses: Sequence[int]) -> tuple[Any, ...]:
-        """What one thread rewrites for each launch."""
+        """Returns one thread's own argument block and launch configuration, which it rewrites for each launch."""
         config, current = self._new_config(), ctypes.c_size_t()
         with self._context:
             block = ArgumentBlock(self._arguments, addresses)
@@ -116,7 +125,10 @@ class CudaLauncher:
             check(status)
 
     def _add_to_graph(self, arguments: tuple[Any, ...], stream: int) -> None:
-        """In a graph, a kernel that may start early gains after one that lets it, and loses 0.3 us after any other."""
+        """Launches into a graph's capture, starting early only if the previous node is our kernel and signals early.
+
+        In a graph, permission to start early gains time after such a kernel, but costs 0.3 us after any other.
+        """
         if _signalling.nodes != latest_nodes(stream):
             config = self._waiting_config()
             config.hStream = cu.CUstream(stream)
@@ -125,7 +137,11 @@ class CudaLauncher:
         _signalling.nodes = latest_nodes(stream)
 
     def native(self) -> bytes | None:
-        """For generated code to do the same, once it has been called. The result lives as long as the launcher."""
+        """Returns a record from which generated host code can make this launch: see `runtimes.cuda.native`.
+
+        The record is valid for as long as the launcher lives. The result is None until the launcher has been called
+        once, and for a launch that the generated code cannot make.
+        """
         if not (self._latest and _knows_stream_field()):
             return None
         from anygemm.runtimes.cuda.native import native_launch
@@ -135,4 +151,5 @@ class CudaLauncher:
 
     @functools.cached_property
     def _shared_config(self) -> Any:
+        """The configuration that `native` copies. It is kept because the copy points to its attributes."""
         return self._new_config()

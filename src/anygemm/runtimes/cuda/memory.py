@@ -1,4 +1,8 @@
-"""A device's memory: from a stream-ordered pool where it has those, and never reused while some stream may read it."""
+"""This module allocates a CUDA device's memory, from a stream-ordered pool if the device supports pools.
+
+Memory is never reused while some stream may still read it. A block is *exposed* once another library or a graph has
+been given it, since it may then be in use on any stream.
+"""
 
 import collections
 import contextlib
@@ -11,18 +15,20 @@ from anygemm.generators.gpu import CudaDevice
 from anygemm.runtimes.cuda import streams
 from anygemm.runtimes.cuda.driver import Context, call, cu
 
-_POOL_SHARE = 32  # up to this fraction of the device's memory is kept once freed
+_KEPT_DIVISOR = 32  # freed memory is kept for reuse, up to the device's memory divided by this
 
 
 @dataclass
 class _Block:
     address: int
     size: int
-    stream: int
+    stream: int  # the stream on which the block was allocated
     is_exposed: bool = False
 
 
 class CudaMemory:
+    """One allocation, which goes back to its heap when the last reference is dropped."""
+
     def __init__(self, block: _Block, free: Callable[[_Block], None]) -> None:
         self.address, self._block = block.address, block
         weakref.finalize(self, free, block).atexit = False
@@ -36,15 +42,18 @@ class CudaMemory:
 
 
 class Heap:
-    """The context must be current. It takes no lock, as memory may be dropped at any point of any thread.
+    """Allocates and frees one device's memory. Callers must make the device's context current.
 
-    A block that other streams may still be using is retired when it is dropped, and freed by a later `sweep`. Waiting
-    for all streams would spoil a capture, and a block can be dropped in the middle of any.
+    The heap takes no lock, as memory may be dropped at any point in any thread.
+
+    A dropped block that other streams may still be using is *retired*: it is put on a list, and freed by a later
+    `sweep`. Freeing it means waiting for all streams, which would invalidate a graph capture, and a block may be
+    dropped in the middle of a capture.
     """
 
     def __init__(self, device: CudaDevice, context: Context, stream: int, is_capturing: Callable[[], bool]) -> None:
         self._context, self._stream, self._is_capturing = context, stream, is_capturing
-        self._most_kept = device.memory // _POOL_SHARE
+        self._most_kept = device.memory // _KEPT_DIVISOR
         self._pool = self._new_pool(device.index) if device.has_memory_pools else None
         self._retired: collections.deque[_Block] = collections.deque()
 
@@ -76,6 +85,7 @@ class Heap:
                 self.sweep()
 
     def sweep(self) -> None:
+        """Frees the retired blocks after the work now on all streams. During a graph capture it does nothing."""
         if not self._retired or self._is_capturing():
             return
         blocks = []

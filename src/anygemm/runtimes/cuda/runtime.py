@@ -1,4 +1,4 @@
-"""One CUDA device: its description, its memory, its streams and its loaded kernels."""
+"""A `CudaRuntime` holds one CUDA device's description, memory, stream and loaded kernels."""
 
 import contextlib
 import ctypes
@@ -36,7 +36,7 @@ def discover() -> list[Runtime]:
 
 
 def index_owning(address: int) -> int:
-    """The number of the device that holds an address. An empty array's null address counts as the first device's."""
+    """Returns the index of the device that holds an address. An empty array's null address counts as device 0's."""
     if not address:
         return 0
     status, index = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
@@ -50,7 +50,8 @@ def _describe(index: int) -> CudaDevice:
         return call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), index)
 
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-    # Two transfers a cycle, of which a copy reaches about nine tenths.
+    # The memory clock is in kHz, with two transfers a cycle, and the bus width is in bits. A copy reaches about nine
+    # tenths of the peak that these give.
     bandwidth = 0.9 * 2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     return CudaDevice(
         kind="cuda",
@@ -69,7 +70,7 @@ def _describe(index: int) -> CudaDevice:
         max_grid=(attribute("MAX_GRID_DIM_X"), attribute("MAX_GRID_DIM_Y"), attribute("MAX_GRID_DIM_Z")),
         warp_size=attribute("WARP_SIZE"),
         bandwidth=bandwidth or 100e9,  # an integrated GPU reports no memory clock
-        clock=1e3 * attribute("CLOCK_RATE"),
+        clock=1e3 * attribute("CLOCK_RATE"),  # reported in kHz
     )
 
 
@@ -87,12 +88,13 @@ class CudaRuntime(Runtime):
         self._lock = threading.Lock()
         self._started: _Resources | None = None
         self._loans: list[streams.GraphLoan] = []
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._loans))  # a graph may end while the interpreter does
-        self._functions: dict[tuple[str, str], Any] = {}
+        # The list is never freed: the driver writes to a loan when its graph is destroyed, which may be during exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._loans))
+        self._functions: dict[tuple[str, str], Any] = {}  # the loaded kernels, keyed by source and entry
 
     @property
     def _resources(self) -> _Resources:
-        """Made on first use: a context takes memory, and a process may have several GPUs and use one."""
+        """The context, stream and heap. They are made on first use, so that an unused GPU loses no memory to them."""
         if self._started is None:
             with self._lock:
                 self._started = self._started or self._start()
@@ -101,7 +103,8 @@ class CudaRuntime(Runtime):
     def _start(self) -> _Resources:
         context = Context(self.device.index)
         with context:
-            # A blocking stream: it keeps order with the default stream, and unlike that one it can be captured.
+            # Flags of 0 make a blocking stream, which keeps order with the default stream. Unlike the default stream,
+            # it can be captured.
             stream = int(call(cu.cuStreamCreate, 0))
             return _Resources(context, stream, Heap(self.device, context, stream, self._is_any_capturing))
 
@@ -116,7 +119,7 @@ class CudaRuntime(Runtime):
     def load(self, launch: GpuLaunch) -> Launcher:
         key = launch.source, launch.entry
         if key not in self._functions:
-            # Never unloaded, as a captured graph may still refer to it.
+            # A kernel is never unloaded, as a captured graph may still refer to it.
             self._functions[key] = self._load_function(*key)
         with self.context:
             return CudaLauncher(launch, self._functions[key], self.device, self.context)
@@ -144,7 +147,7 @@ class CudaRuntime(Runtime):
             if self._loans:
                 self._end_loans()
             memory = self._resources.heap.allocate(byte_count, stream)
-        self.current_stream([memory])  # a graph that is being captured must keep it
+        self.current_stream([memory])  # if a graph is being captured, this makes the graph keep the memory alive
         return memory
 
     def upload(self, address: int, source: NDArray[np.uint8], stream: int) -> None:
@@ -179,7 +182,7 @@ class CudaRuntime(Runtime):
 
     def order(self, first: int, then: int) -> None:
         with self.context:
-            # A graph cannot wait for work outside it. Whoever captures one has synchronised beforehand.
+            # A graph cannot wait for work outside it. Whoever starts a capture has synchronised beforehand.
             if first != then and not streams.is_capturing(first) and not streams.is_capturing(then):
                 streams.order(first, then)
 
@@ -198,7 +201,8 @@ class CudaRuntime(Runtime):
             memory.expose()
 
     def current_stream(self, used: Sequence[object] = ()) -> int:
-        if (captured := self._callers_capture()) is None or captured == self.stream:  # only the profiler captures ours
+        # A capture on our own stream needs no loan: only the profiler starts one.
+        if (captured := self._callers_capture()) is None or captured == self.stream:
             return self.stream
         if used:
             with self.context:
@@ -209,14 +213,14 @@ class CudaRuntime(Runtime):
         return captured
 
     def refuse_capture(self) -> None:
-        """For work that the host waits for."""
+        """Raises if the caller is capturing a graph. Call this before work that the host must wait for."""
         if self._callers_capture() is not None:
             raise RuntimeError(
                 "the graph being captured cannot hold a copy to the host; keep operands and result on the GPU"
             )
 
     def _callers_capture(self) -> int | None:
-        """The stream on which PyTorch or CuPy is capturing a graph in this thread."""
+        """Returns the stream on which PyTorch or CuPy is capturing a graph in this thread, or None."""
         if found := streams.callers_streams(self.device.index):
             with self.context:
                 return next(filter(streams.is_capturing, found), None)
@@ -226,6 +230,7 @@ class CudaRuntime(Runtime):
         return streams.is_capturing(self.stream) or self._callers_capture() is not None
 
     def _end_loans(self) -> None:
+        """Lets go of the memory that was kept for graphs which have since been destroyed."""
         for loan in [loan for loan in self._loans if loan.is_over]:
-            with contextlib.suppress(ValueError):  # another thread was first
+            with contextlib.suppress(ValueError):  # another thread removed it first
                 self._loans.remove(loan)

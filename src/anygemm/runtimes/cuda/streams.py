@@ -1,4 +1,7 @@
-"""Order between streams, ours and other libraries', and the graphs that they capture. The context must be current."""
+"""This module orders work between our streams and other libraries', and follows the graphs that they capture.
+
+The device's context must be current. `Runtime` documents `order`, `follow_all` and `lead_all`.
+"""
 
 import contextlib
 import ctypes
@@ -22,7 +25,10 @@ def _event() -> Iterator[Any]:
 
 @functools.cache
 def has_context_events() -> bool:
-    """Whether the device can wait for all streams at once, and they for it. Else the host has to."""
+    """Whether the driver has events that span a whole context, which came with CUDA 12.5 (written 12050).
+
+    With them, one stream can wait for all the others, or all for one, on the device. Without them the host must wait.
+    """
     return call(cu.cuDriverGetVersion) >= 12050
 
 
@@ -56,14 +62,14 @@ def is_capturing(stream: int) -> bool:
 
 
 def latest_nodes(stream: int) -> tuple[int, ...]:
-    """The number of a stream's capture, and then the nodes of its graph that the next launch will follow."""
+    """Returns the ID of the stream's capture, followed by the graph nodes that the next launch will depend on."""
     _, capture, _, nodes, *_ = call(cu.cuStreamGetCaptureInfo, stream)
     return int(capture), *map(int, nodes)
 
 
 def callers_streams(index: int) -> list[int]:
-    """The current streams of the libraries that have one, unless it is the default, which cannot be captured."""
-    # A library that another thread is still importing lacks its `cuda`.
+    """Returns PyTorch's and CuPy's current streams, leaving out the default stream, which cannot be captured."""
+    # A library that another thread is still importing may not have its `cuda` attribute yet.
     torch: Any = sys.modules.get("torch")
     cupy = getattr(sys.modules.get("cupy"), "cuda", None)
     found = []
@@ -75,11 +81,12 @@ def callers_streams(index: int) -> list[int]:
 
 
 class GraphLoan:
-    """Keeps objects alive for the graph that a stream is capturing, and for its copies."""
+    """Keeps objects alive for the graph that a stream is capturing, until the graph and its copies are destroyed."""
 
     def __init__(self, stream: int, objects: object) -> None:
         self._objects, self._ended_at = objects, ctypes.c_int64(0)
-        # The driver reports the end on a thread of its own, by a call on a pointer. C's `time` needs no GIL.
+        # The graph is given a CUDA user object. When the last graph lets go of that, the driver calls a C function on a
+        # pointer, from a thread of its own. C's `time` serves: it needs no GIL, and it makes `_ended_at` nonzero.
         clock = ctypes.cdll.ucrtbase._time64 if sys.platform == "win32" else ctypes.CDLL(None).time
         report = cu.CUhostFn(ctypes.cast(clock, ctypes.c_void_p).value)
         flags = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC

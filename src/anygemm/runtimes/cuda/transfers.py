@@ -1,4 +1,7 @@
-"""Copies between pinned host memory and a CUDA device, on streams of their own so that kernels run meanwhile."""
+"""This module copies between pinned host memory and a CUDA device, on separate streams so that kernels run meanwhile.
+
+A *lane* is one such stream, with a pinned buffer in which to stage data that is not pinned already.
+"""
 
 import contextlib
 import ctypes
@@ -14,11 +17,14 @@ from anygemm.runtimes.cuda.driver import call, cu
 from anygemm.runtimes.cuda.runtime import CudaRuntime
 from anygemm.support.dtypes import DType
 
-_MOST_PITCH = 2**31 - 1
+_MOST_PITCH = 2**31 - 1  # the most bytes from one line of a 2D copy to the next
 
 
 def _lines(array: NDArray[Any]) -> tuple[int, int, int] | None:
-    """The array as lines of adjacent bytes: their length, their number and their spacing. None if it is not."""
+    """Describes an array as evenly spaced, contiguous lines, which is what a 2D copy takes.
+
+    Returns the bytes in a line, the number of lines and the bytes from one to the next; or None for any other layout.
+    """
     if array.flags.c_contiguous:
         return array.nbytes, 1, array.nbytes
     rows = array.squeeze()
@@ -28,7 +34,10 @@ def _lines(array: NDArray[Any]) -> tuple[int, int, int] | None:
 
 
 def _strided_copy(array: NDArray[Any], host_end: str, address: int, device_end: str) -> Any:
-    """Describes a copy between an array in lines and compact device memory. Each end is "src" or "dst"."""
+    """Describes a 2D copy between a host array that `_lines` accepts and contiguous device memory at `address`.
+
+    One of `host_end` and `device_end` is "src", and the other is "dst".
+    """
     lines, copy = _lines(array), cu.CUDA_MEMCPY2D()
     assert lines
     copy.WidthInBytes, copy.Height, spacing = lines
@@ -43,7 +52,7 @@ def _strided_copy(array: NDArray[Any], host_end: str, address: int, device_end: 
 
 
 class Lane:
-    """A stream and a pinned buffer, for one thread at a time. Its copies are done when they return."""
+    """A stream and a pinned buffer, for one thread at a time. Its methods return once the copy is complete."""
 
     def __init__(self, byte_count: int) -> None:
         self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -51,6 +60,7 @@ class Lane:
         self._buffer = memoryview((ctypes.c_ubyte * byte_count).from_address(address))
 
     def staging(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+        """Returns an array that lies in the lane's pinned buffer."""
         return np.ndarray(shape, dtype, self._buffer)
 
     def upload(self, address: int, source: NDArray[Any]) -> None:
@@ -69,7 +79,7 @@ class Lane:
 
 
 class Lanes:
-    """A device's lanes. Pinning memory is slow, so they are made as threads need them and then kept."""
+    """A device's lanes. Pinning memory is slow, so lanes are made as threads need them and then kept."""
 
     def __init__(self, runtime: CudaRuntime, byte_count: int) -> None:
         self._runtime, self._byte_count = runtime, byte_count
@@ -77,7 +87,7 @@ class Lanes:
         self._adopted = threading.local()
 
     def adopt_thread(self) -> None:
-        """For a thread that does nothing but copy: the context stays current, which saves two calls a copy."""
+        """Leaves the context current in a thread that only copies, which saves a push and a pop for each copy."""
         self._runtime.context.__enter__()
         self._adopted.context = contextlib.nullcontext()
 
@@ -89,10 +99,10 @@ class Lanes:
             except IndexError:
                 lane = Lane(self._byte_count)
             yield lane
-            self._idle.append(lane)  # not after an interrupt, when its copy may still be under way
+            self._idle.append(lane)  # skipped after an exception, when the lane's copy may still be under way
 
     def reach(self, array: NDArray[Any]) -> bool:
-        """Whether a lane can copy the array where it lies: in lines, and all in one pinned allocation."""
+        """Whether a lane can copy the array without staging: `_lines` accepts it, and one pinned buffer holds it."""
         attributes, address = cu.CUpointer_attribute, array.ctypes.data
         with self._runtime.context:
             status, start = cu.cuPointerGetAttribute(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
