@@ -1,4 +1,4 @@
-"""The `anygemm` command."""
+"""This package is the `anygemm` command. Each subcommand has a module of its name, and `commands.py` lists them."""
 
 import sys
 
@@ -6,9 +6,11 @@ from anygemm.cli.program import Invocation
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 0, with 1 for a wrong result or a regression, with 2 for bad input, or with 130 on Ctrl-C.
+    """Runs the command line.
 
-    A program that is run gives its own status, and does not wait for the other commands to be imported.
+    The exit status is 0 for success, 1 for a wrong result or a regression, 2 for bad input, and 130 after Ctrl-C.
+    `anygemm run` exits with its program's status instead. It is dispatched here, so that the program does not wait for
+    the other subcommands to be imported.
     """
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] == ["run"] and (invocation := Invocation.of(arguments[1:])):

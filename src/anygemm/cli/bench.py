@@ -1,4 +1,4 @@
-"""`anygemm bench`."""
+"""`anygemm bench` checks and times a sweep of cases. The measuring itself is in `profiler/measure.py`."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,9 @@ from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.suites import Suite
 
 _KERNELS_HELP = "Names or globs; best:GLOB for the planner's pick; sgemm_nn, igemm_nt and so on.  [default: default]"
-_DRAWN = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision")
-_DRAWN += ("einsum", "sizes", "shapes", "suite")
+# The options that describe cases. None may be combined with --random, which draws its own cases.
+_CASE_OPTIONS = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision")
+_CASE_OPTIONS += ("einsum", "sizes", "shapes", "suite")
 _TRUTH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 
@@ -104,7 +105,7 @@ def bench(
         suite = "quick"
     chosen = options.suite_of(target, suite, shapes, seed)
     selections = _selections(target, kernels, ignore_kernels, chosen)
-    if random and (fixed := [name for name in _DRAWN if typed[name.lower()]]):
+    if random and (fixed := [name for name in _CASE_OPTIONS if typed[name.lower()]]):
         raise ValueError(f"--random draws its own cases, so it takes no --{fixed[0]}")
     drawn = sweep.Sweep(list(random_shapes(target, random, seed))) if random else None
     sweeps = _sweeps(drawn or options.sweep_of(typed, chosen), selections)
@@ -138,7 +139,7 @@ def bench(
 
 
 def _command(typed: dict[str, Any]) -> str:
-    """That measures any one case as this run does."""
+    """Returns the start of a command that repeats one case with this run's device, threads, peers and kernels."""
     settings = {name: typed[name] for name in ("device", "threads", "peers", "kernels") if typed[name]}
     settings |= {"dist": typed["dist"]} if typed["dist"] != "random" else {}
     words = [f"--{name}={value}" for name, value in settings.items()] + ["--back-to-back"] * typed["back_to_back"]
@@ -151,7 +152,7 @@ def _selections(device: Device, kernels: str | None, ignored: str | None, suite:
 
 
 def _sweeps(cases: sweep.Sweep, selections: Sequence[Selection]) -> list[tuple[sweep.Sweep, list[Selection]]]:
-    """Each sweep with its kernels. A name such as igemm_nt has a sweep of its own, with its types and layouts."""
+    """Pairs each sweep with its kernels. A name such as igemm_nt fixes types and layouts, so it gets its own sweep."""
     sweeps = []
     for operands in dict.fromkeys(selection.operands for selection in selections):
         group = [selection for selection in selections if selection.operands == operands]

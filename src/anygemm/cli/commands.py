@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""This module assembles the subcommands into one Typer application."""
 
 import io
 import sys
@@ -29,6 +29,7 @@ for _command in (run, bench, ladder, tune, report, devices, explain, multiply):
 
 
 def execute(arguments: list[str]) -> None:
+    """Runs a subcommand. Warnings and bad input are reported in one line each, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

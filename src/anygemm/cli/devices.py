@@ -1,4 +1,4 @@
-"""`anygemm devices`."""
+"""`anygemm devices` lists each device with its limits, types, kernels and peers."""
 
 import dataclasses
 import textwrap
@@ -12,7 +12,7 @@ from anygemm.runtimes.registry import KINDS, runtimes_of
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
-_IN_HEADING = ("kind", "index", "name")
+_IN_HEADING = ("kind", "index", "name")  # the fields of a device that its heading already shows
 
 
 def devices() -> None:

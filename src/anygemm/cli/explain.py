@@ -1,4 +1,4 @@
-"""`anygemm explain`."""
+"""`anygemm explain` prints the plan for one problem, or its generated code, without running it."""
 
 from typing import Annotated
 

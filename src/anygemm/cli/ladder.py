@@ -1,4 +1,4 @@
-"""`anygemm ladder`."""
+"""`anygemm ladder` times a device's teaching kernels, the rungs of its ladder, on one problem."""
 
 import typer
 

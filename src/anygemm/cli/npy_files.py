@@ -1,4 +1,4 @@
-""".npy files, which are mapped and never loaded."""
+"""This module reads and writes .npy files through memory maps, so that they may be larger than memory."""
 
 import contextlib
 import errno
@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 from anygemm.core.views import View
 from anygemm.support import dtypes, storage
 
-_WRITE_BYTES = 8 << 20
+_WRITE_BYTES = 8 << 20  # finished output is handed to the disk in multiples of this
 
 
 def map_array(path: Path) -> NDArray[Any]:
-    """The array in a .npy file, read-only. Only its header is read."""
+    """Maps the array in a .npy file, read-only. Only the header is read at this point."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError(f"{path} is not a regular file")
     with path.open("rb") as file:
@@ -53,9 +53,11 @@ def map_array(path: Path) -> NDArray[Any]:
 
 @contextlib.contextmanager
 def new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[[int], None]]]:
-    """An array over a new .npy file, and a function to tell how many of its bytes are final.
+    """Creates a .npy file, and yields an array that is mapped onto it and a function `write_behind`.
 
-    Those go to the disk while the rest is computed. Earlier, each page would be written again for every block in it.
+    Call `write_behind(n)` once the array's first n bytes are final. They are then written to disk while the rest is
+    computed. If a page were written any sooner, it would be written again for every block of the result that touches
+    it.
     """
     header = io.BytesIO()
     npy.write_array_header_1_0(header, {"descr": view.dtype.str, "fortran_order": False, "shape": view.shape})
@@ -73,9 +75,10 @@ def new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[[
                 nonlocal written
                 start, written = written, max(written, finished - finished % _WRITE_BYTES)
                 if start < written and hasattr(os, "posix_fadvise"):
-                    # Unmaps the new pages and starts writing them; those already written are freed for the next band.
+                    # Unmap the newly finished pages and start writing them. Pages that were written earlier leave the
+                    # page cache, which makes room for the next part of the result.
                     pages.madvise(mmap.MADV_DONTNEED, start, written - start)
-                    with contextlib.suppress(RuntimeError):  # with no thread for it, the final flush does it all
+                    with contextlib.suppress(RuntimeError):  # if no thread can start, the final flush writes them
                         thread.submit(os.posix_fadvise, descriptor, 0, written, os.POSIX_FADV_DONTNEED)
 
             yield np.ndarray(view.shape, view.dtype, pages, header.tell()), write_behind
@@ -85,7 +88,7 @@ def new_array(path: Path, view: View) -> Iterator[tuple[NDArray[Any], Callable[[
 
 
 def _reserve(descriptor: int, size: int, folder: Path) -> None:
-    """A disk that fills up under a mapped file kills the process, so all the room is claimed beforehand."""
+    """Claims the file's disk space in advance, because a disk that fills up under a mapped file kills the process."""
     if size > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if hasattr(os, "posix_fallocate"):

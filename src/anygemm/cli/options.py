@@ -1,4 +1,7 @@
-"""The options that several commands share, and their meaning."""
+"""This module declares the options that several subcommands share, and turns their values into the profiler's objects.
+
+A parameter named `typed` holds a subcommand's arguments as the user typed them, keyed by parameter name.
+"""
 
 import contextlib
 import os
@@ -66,7 +69,7 @@ Tags = Annotated[str | None, Option("--tags", metavar="COLUMN:VALUE,...", help="
 
 @contextlib.contextmanager
 def blaming(option: str) -> Iterator[None]:
-    """Names the option in the message of a bad value."""
+    """Prefixes the option's name to the message of any ValueError that is raised inside the context."""
     try:
         yield
     except ValueError as error:
@@ -95,6 +98,7 @@ _PARSERS: dict[str, Callable[[str], Sequence[Any]]] = {
 
 
 def suite_of(device: Device, name: str | None, shapes: Path | None = None, seed: int = 0) -> Suite | None:
+    """Returns the suite that --suite names or that --shapes lists, or None if neither is given."""
     if name is not None and shapes:
         raise ValueError("give --suite or --shapes, not both")
     if name is not None:
@@ -104,6 +108,7 @@ def suite_of(device: Device, name: str | None, shapes: Path | None = None, seed:
 
 
 def _einsum_suite(typed: dict[str, Any], suite: Suite | None) -> Suite | None:
+    """Returns a suite of just the einsum if --einsum is given, and otherwise `suite`."""
     if typed.get("einsum") is None:
         if typed.get("sizes") is not None:
             raise ValueError("--sizes are those of an einsum's indices; give --einsum too")
@@ -115,7 +120,7 @@ def _einsum_suite(typed: dict[str, Any], suite: Suite | None) -> Suite | None:
 
 
 def sweep_of(typed: dict[str, Any], suite: Suite | None = None, size: int = 1024) -> sweep.Sweep:
-    """The sweep that a command's arguments, by name, describe. Without a suite, a size that is not given is `size`."""
+    """Returns the sweep that a subcommand's arguments describe. Without a suite, M, N and K default to `size`."""
     suite = _einsum_suite(typed, suite)
     options: dict[str, Sequence[Any]] = {}
     for option, parse in _PARSERS.items():
@@ -147,13 +152,14 @@ def single_case(typed: dict[str, Any], size: int = 1024) -> Case:
 def schedule_of(
     duration: float | None, iterations: int | None = None, warmup: int = 0, back_to_back: bool = False
 ) -> Schedule:
+    """Makes a schedule from the options. `duration` is in milliseconds, and 0 or None means the default."""
     if duration is not None and not 0 <= duration <= 3_600_000:
         raise ValueError(f"--profiling-duration: {duration} is not from 0 to 3600000 ms")
     return Schedule(duration / 1000 if duration else None, iterations, warmup, back_to_back=back_to_back)
 
 
 def limit_threads(threads: int | None) -> None:
-    """Call it before the CPU's runtime starts."""
+    """Sets anygemm's CPU thread count. This must be called before the CPU runtime starts."""
     if threads:
         os.environ["ANYGEMM_NUM_THREADS"] = str(threads)
 

@@ -1,4 +1,4 @@
-"""Runs a program inside `accelerate`, as `python` would have run it."""
+"""This module implements `anygemm run`. It calls `accelerate`, then runs a program just as `python` would have."""
 
 import atexit
 import builtins
@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 from anygemm.takeover.switch import accelerate
 
-# One word of the interpreter's options: any letters that stand alone, and then perhaps one with a value.
+# Matches one argument of interpreter options, such as -uW: switches, then perhaps one letter that takes a value.
 _OPTIONS = re.compile(r"-(?P<switches>[bBdEiIOPqRsSuvV]*)(?:(?P<letter>[cmWX])(?P<value>.*))?", re.DOTALL)
 
 _HOME = str(Path(__file__).parents[2])  # the folder that holds this package
 
-# Imports anygemm from where it was found, whatever the options do to `sys.path`.
+# The code that a restarted interpreter runs. It imports anygemm with the first interpreter's `sys.path`, because
+# options such as -I or -S could otherwise hide the package.
 _RESTART = """import sys
 path, sys.path = sys.path, {path!a}
 from anygemm.cli.program import Invocation
@@ -30,15 +31,20 @@ Invocation({reports}, (), *sys.argv[1:3], sys.argv[3:]).run()"""
 
 
 class Invocation(NamedTuple):
-    reports: bool
-    options: tuple[str, ...]  # for the interpreter, such as -u
+    """The parsed arguments of `anygemm run`."""
+
+    reports: bool  # whether --report was given
+    options: tuple[str, ...]  # the interpreter's options, such as -u
     flag: str  # "-m", "-c" or ""
-    target: str  # empty, with no flag, for an interactive session
-    arguments: list[str]
+    target: str  # the script, module or code; an empty target with no flag means an interactive session
+    arguments: list[str]  # the program's own arguments
 
     @classmethod
     def of(cls, words: list[str]) -> "Invocation | None":
-        """None unless they name a program. Whatever follows its name is its own."""
+        """Parses the arguments after `run`, or returns None if they are malformed or name no program.
+
+        Everything after the program's name is passed to the program. With -i or -V, no program is needed.
+        """
         reports, options, words = False, list[str](), list(words)
         while words and words[0].startswith("-") and words[0] != "-":
             if (word := words.pop(0)) == "--":
@@ -61,7 +67,8 @@ class Invocation(NamedTuple):
         if self.options:
             self._restart()
         acceleration, process = accelerate(), os.getpid()
-        if self.reports:  # after the program's threads and its own exit functions, and not in a forked child
+        # An exit function runs after the program's threads and its own exit functions. A forked child prints nothing.
+        if self.reports:
             atexit.register(lambda: os.getpid() == process and print(acceleration, file=sys.__stderr__))
         sys.argv = [self.flag or self.target, *self.arguments]
         sys.modules["__main__"] = main = ModuleType("__main__")
@@ -69,11 +76,11 @@ class Invocation(NamedTuple):
         try:
             self._execute(vars(main))
         except BaseException:
-            _hide_our_frames()  # the interpreter then reports it and ends, in its own way
+            _hide_our_frames()  # the interpreter then prints the exception and exits as it normally would
             raise
 
     def _restart(self) -> None:
-        """An interpreter takes its options only as it starts."""
+        """Runs the program in a new interpreter, because Python accepts options such as -u only at start-up."""
         source = _RESTART.format(path=[*sys.path[not sys.flags.safe_path :], _HOME], reports=self.reports)
         command = [sys.executable, *self.options, "-c", source, self.flag, self.target, *self.arguments]
         if os.name == "posix":
@@ -111,16 +118,19 @@ class Invocation(NamedTuple):
 
 
 def _search_first(folder: str) -> None:
+    """Makes `folder` the first entry of `sys.path`, as `python` does unless it is in safe-path mode."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
         _forget_modules_shadowed_by(folder)
 
 
 def _forget_modules_shadowed_by(folder: str) -> None:
-    """We have imported modules that `python` would not have, and the program's own of the same names must win.
+    """Removes from `sys.modules` each module that has a namesake in `folder`, so that the program imports its own.
 
-    Our code keeps the modules that it holds. Those that are built in or frozen win in any case, and so do those that
-    the interpreter imported as it started, which come before `site` in `sys.modules`.
+    anygemm has imported modules that plain `python` would not have, and they must not hide the program's files.
+    anygemm's code keeps working, through the references that it already holds. Built-in and frozen modules are left
+    alone, because they take precedence under `python` too. So are the modules that the interpreter imported at
+    start-up, which come before `site` in `sys.modules`.
     """
     names = list(sys.modules)
     for name in names[names.index("__main__" if sys.flags.no_site else "site") + 1 :]:
@@ -137,10 +147,11 @@ def _is_same_file(first: Any, second: Any) -> bool:
 
 
 def _hide_our_frames() -> None:
+    """Makes the next uncaught exception's traceback start at the program's first frame, without anygemm's frames."""
     report = sys.excepthook
 
     def report_the_rest(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        sys.excepthook = report  # for the interactive session that may follow
+        sys.excepthook = report  # restore the hook, as an interactive session may follow
         while trace and trace.tb_frame.f_code is not Invocation._execute.__code__:
             trace = trace.tb_next
         trace = trace and trace.tb_next

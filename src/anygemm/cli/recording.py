@@ -1,4 +1,4 @@
-"""What becomes of measured rows besides the table: the output file, and the comparison with an earlier one."""
+"""This module writes measured rows to the --output file, and compares them with the earlier --threshold file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ class Recorder:
             raise ValueError("--append and --tags need --output")
         with blaming("tags"):
             columns = parse_tags(tags) if tags else {}
-        if path and not path.suffix and not path.is_dir():  # as cutlass_profiler names it
+        if path and not path.suffix and not path.is_dir():  # cutlass_profiler adds the same suffix
             path = path.with_suffix(".gemm.csv")
         self._device, self._problem, self._path = bench.runtime.device, 0, path
         self._rungs = {family.name: family.rung for family in families(self._device)}
@@ -32,7 +32,7 @@ class Recorder:
         self._writer = results.Writer(path, labels, columns, append) if path else None
 
     def record(self, rows: Sequence[Row]) -> list[Record]:
-        """Records the rows of one case."""
+        """Converts the rows of one case to records, writes them if there is a file, and returns them."""
         self._problem += 1
         roof = self._roofs.above(rows[0].case) if self._roofs and any(row.timing for row in rows) else None
         records = [row.record(self._problem, self._device, roof, self._rungs.get(row.operation)) for row in rows]
@@ -52,7 +52,7 @@ class Recorder:
 
 
 class Threshold:
-    """Holds our rows to their speed in an earlier result file."""
+    """Reports each of anygemm's rows that is slower than `margin` times its speed in an earlier result file."""
 
     def __init__(self, path: Path, margin: float) -> None:
         if not 0 < margin < 1e6:
@@ -72,7 +72,7 @@ class Threshold:
                     say((f"regression: {row.operation} on {row.case} is {now}", "bold red"))
 
     def conclude(self) -> bool:
-        """Prints the outcome, and returns whether every row held."""
+        """Prints the outcome, and returns True if no row regressed."""
         if not self._compared:
             raise ValueError(f"--threshold: no row of this run has a counterpart in {self._path}")
         say(f"{self._regressions} of {self._compared} rows fell below {self._margin} of their speed in {self._path}")

@@ -1,4 +1,4 @@
-"""`anygemm report`."""
+"""`anygemm report` plots result files. The work is done in `profiler/report.py`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,7 @@
-"""The help of `anygemm run`, and its complaints. A well-formed command goes straight to `program.py`."""
+"""This module gives `anygemm run` its help and its usage errors.
+
+A well-formed command never arrives here: `main` passes it straight to `program.py`.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The table of a sweep, printed line by line as it is measured."""
+"""`Table` prints the results of `anygemm bench`, line by line as the cases are measured, and then a summary."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from anygemm.profiler.results import OURS, Row, geometric_mean
 from anygemm.profiler.timing import NOISY, too_noisy
 
 _PROBLEM_WIDTH = 36
-_SLOW, _VERY_SLOW = 0.9, 0.75
+_SLOW, _VERY_SLOW = 0.9, 0.75  # --random counts the cases whose ratio to the best peer is below each of these
 _WORST_SHOWN = 10
 
 
 def speed(row: Row) -> str:
-    """The columns under `SPEED_HEADING`."""
+    """Formats a row's time and GFLOP/s to fit under `SPEED_HEADING`, or its disposition if it was not timed."""
     if not row.timing:
         return f"{row.disposition:>{len(SPEED_HEADING)}}"
     return f"{duration(row.timing.seconds):>9} {figure(row.case.flops / row.timing.seconds / 1e9):>10}"
@@ -27,6 +27,7 @@ _RATIO_HEADING = f"{'ratio':>8} {'spread':>6}"
 
 
 def _ratio(row: Row) -> tuple[str, str]:
+    """Returns the ratio and spread columns, and a colour if the ratio differs from 1 by more than its spread."""
     if row.ratio is None or row.ratio_spread is None:
         return f"{'':8} {f'{row.timing.spread:.1%}' if row.timing else '':>6}", ""
     style = "green" if row.ratio > 1 + row.ratio_spread else "red" if row.ratio < 1 - row.ratio_spread else ""
@@ -40,7 +41,7 @@ def _peer(row: Row) -> str:
 
 
 def _remark(row: Row) -> tuple[str, str]:
-    """What ran, and whatever is wrong with it."""
+    """Returns text that names the kernel that ran and anything wrong with it, and the style for that text."""
     name = row.kernel if row.operation in row.kernel or row.operation == "default" else f"{row.operation} {row.kernel}"
     remarks = [name or row.operation, row.status, "not verified" * (row.disposition == "not_verified")]
     return ": ".join(filter(None, remarks)).replace(" :", ":"), "bold red" if row.is_wrong else "dim"
@@ -53,12 +54,15 @@ class _Outcome(NamedTuple):
 
 
 class Table:
-    """A line for each of our kernels or, given `side_by_side` headings, a line for each problem."""
+    """Prints a line for each of anygemm's kernels on each case.
+
+    If `side_by_side` names the kernels, each case gets a single line instead, with a group of columns for each kernel.
+    """
 
     def __init__(self, side_by_side: Sequence[str] = (), show_peers: bool = False) -> None:
         self._side_by_side, self._show_peers = side_by_side, show_peers
         self._dispositions = Counter[str]()
-        self._outcomes = defaultdict[str, list[_Outcome]](list)  # by operation
+        self._outcomes = defaultdict[str, list[_Outcome]](list)  # keyed by `Row.operation`
 
     def print_heading(self) -> None:
         if self._side_by_side:
@@ -106,7 +110,10 @@ class Table:
             say((f"{noisy} with a spread over {NOISY:.0%}: is another program using the device?", "yellow"))
 
     def print_slow_cases(self, command: str) -> None:
-        """Their share, and the worst as commands. `command` lacks only the options of a case."""
+        """Prints the fraction of cases that were slow, and a command that repeats each of the worst.
+
+        `command` is complete except for the options that describe a case.
+        """
         for operation, outcomes in self._outcomes.items():
             say()
             if not _is_too_noisy(outcomes):

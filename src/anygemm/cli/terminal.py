@@ -1,4 +1,4 @@
-"""Writing to the terminal. Text goes out as it is: no markup is read in it, and control characters are spelt out."""
+"""This module writes to the terminal. Text is never read as markup, and control characters are printed as escapes."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def say(*parts: str | tuple[str, str]) -> None:
-    """Prints one line. A part may come with a style, which only a terminal shows."""
+    """Prints one line. A part is text or a (text, Rich style) pair. Styles show only on a terminal."""
     styled = ((part, "") if isinstance(part, str) else part for part in parts)
     line = Text.assemble(*((printable(text), style) for text, style in styled))
     line.rstrip()
@@ -27,9 +27,10 @@ def complain(message: str) -> None:
 
 @contextlib.contextmanager
 def progress(total: int) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
-    """A bar on a terminal. Print each step's lines inside the context that this gives.
+    """Shows a progress bar, if standard error is a terminal, and yields a context manager `step`.
 
-    The bar is redrawn between steps only, as a thread that refreshed it would disturb the timings.
+    Print each step's lines inside `with step():`, which hides the bar and then advances it. The bar is redrawn only
+    between steps, because a thread that refreshed it would disturb the timings.
     """
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

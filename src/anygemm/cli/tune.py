@@ -1,4 +1,4 @@
-"""`anygemm tune`."""
+"""`anygemm tune` searches for kernels that beat the default. The search itself is in `profiler/search.py`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -71,6 +71,7 @@ def tune(
 
 
 def _describe(outcome: Outcome) -> tuple[str, str]:
+    """Returns the line to print for one problem's outcome, and its style."""
     default, winner = outcome.default, outcome.winner
     if not (default and default.timing):
         return outcome.remark, "dim"

@@ -1,4 +1,4 @@
-"""A benchmark's problem, and the names that people type for its types and layouts."""
+"""A `Case` is one benchmark problem. This module also parses the names that users type for its types and layouts."""
 
 import math
 import re
@@ -17,6 +17,7 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnsupportedError
 
+# The type names follow cutlass_profiler: "s8" is int8, "u8" is uint8 and "cf32" is complex64.
 SHORT_TYPES = {
     "f16": dtypes.FLOAT16,
     "bf16": dtypes.BFLOAT16,
@@ -33,7 +34,9 @@ SHORT_TYPES = {
 _COMMON_NAMES = {"half": "f16", "fp16": "f16", "single": "f32", "fp32": "f32", "double": "f64", "fp64": "f64"}
 _TYPE_NAMES = {name: name for name in SHORT_TYPES} | _COMMON_NAMES
 _TYPE_NAMES |= {dtype.name: name for name, dtype in SHORT_TYPES.items() if name != "tf32"}
-_WEIGHTS = {"int4": "int4", "nf4": "nf4", "q8": "int8"}  # "int8" is a type
+# The name that users type for each format of quantised weights. The int8 format is "q8", as "int8" names a type.
+_WEIGHTS = {"int4": "int4", "nf4": "nf4", "q8": "int8"}
+# BLAS is column-major, so its "n" (not transposed) means column-major and its "t" means row-major.
 _LAYOUT_NAMES = {"row": "row", "t": "row", "col": "col", "column": "col", "n": "col"}
 
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -58,17 +61,19 @@ def parse_layout(text: str) -> str:
 
 
 class OperandFormat(NamedTuple):
+    """The type and memory layout of one operand, as typed after --A, --B or --C."""
+
     type: str  # a key of SHORT_TYPES
     layout: str = "row"
-    ld: int = 0  # elements from one row, or column, to the next; 0 if it follows at once
-    step: int = 1  # elements from one to the next within it
+    ld: int = 0  # the leading dimension: elements from one row (or column) to the next; 0 means no padding
+    step: int = 1  # elements between neighbours within a row (or within a column, if the layout is "col")
     shared: bool = False  # one matrix serves the whole batch
-    weights: str = ""  # a key of _WEIGHTS, if it is quantised. Its type is then A's.
-    group: int = 128
+    weights: str = ""  # a key of _WEIGHTS if the operand is quantised, in which case `type` is the type of A
+    group: int = 128  # the number of quantised weights that share one scale
 
     @classmethod
     def parse(cls, text: str) -> "OperandFormat":
-        """From `f16`, `f16:col` or `f16:col:ld=4096:step=2:shared`; or `int4:group=32`."""
+        """Parses text such as `f16`, `f16:col`, `f16:col:ld=4096:step=2:shared` or `int4:group=32`."""
         name, *others = text.split(":")
         if (weights := name.strip().lower()) in _WEIGHTS:
             if not (parts := re.fullmatch(r"(?:group=(16|32|64|128))?", ":".join(others).strip().lower())):
@@ -88,6 +93,7 @@ class OperandFormat(NamedTuple):
 
     @property
     def arrangement(self) -> str:
+        """The layout and any stride settings as they are typed, such as `col:ld=4096`."""
         settings = f":ld={self.ld}" * (self.ld > 0), f":step={self.step}" * (self.step > 1), ":shared" * self.shared
         return self.layout + "".join(settings)
 
@@ -108,11 +114,12 @@ class OperandFormat(NamedTuple):
 
     @property
     def quantised_as(self) -> tuple[str, int]:
+        """The name of the quantised format as anygemm's API spells it, and the group size."""
         return _WEIGHTS[self.weights], self.group
 
 
 def default_result(a: OperandFormat, b: OperandFormat) -> OperandFormat:
-    """The factors' common type, but int32 for 8-bit integers, which nobody wants wrapped."""
+    """Returns the common type of A and B, or int32 for 8-bit integers, whose sums would otherwise wrap around."""
     if {a.type, b.type} <= {"s8", "u8"}:
         return OperandFormat("s32")
     return OperandFormat.parse(dtypes.promote(a.dtype, b.dtype).name)
@@ -120,7 +127,10 @@ def default_result(a: OperandFormat, b: OperandFormat) -> OperandFormat:
 
 @dataclass(frozen=True)
 class Case:
-    """D = activation(alpha * A @ B + beta * C + bias), where D has C's type and layout, and so has the bias."""
+    """One benchmark problem: D = activation(alpha * A @ B + beta * C + bias).
+
+    D has the type and layout of C. The bias is one row of C's type.
+    """
 
     m: int
     n: int
@@ -135,13 +145,13 @@ class Case:
     activation: str | None = None
     precision: Precision = "ieee"
     symmetric: bool = False  # B is A's own memory, transposed
-    labels: tuple[tuple[str, str], ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()  # (column, value) pairs that are copied into the results
 
     @classmethod
     def of(
         cls, m: int, n: int, k: int, a: str = "f32", b: str | None = None, c: str | None = None, **others: Any
     ) -> "Case":
-        """From operands as they are typed, such as `Case.of(64, 64, 4096, "f16:row", "f16:col", beta=1)`."""
+        """Makes a case from operands as users type them, as in `Case.of(64, 64, 4096, "f16:row", "f16:col")`."""
         left = OperandFormat.parse(a)
         right = left.transposed() if others.get("symmetric") else OperandFormat.parse(b or left.type)
         right = right._replace(type=left.type) if right.weights else right
@@ -151,11 +161,15 @@ class Case:
 
     @property
     def is_plain(self) -> bool:
+        """Whether the case is A @ B alone, with no epilogue."""
         return (self.alpha, self.beta, self.bias, self.activation) == (1, 0, False, None)
 
     @property
     def arrays(self) -> dict[str, View]:
-        """Each array that the case needs, by gemm's name for it."""
+        """The layout of each array that the case needs, keyed by the name of `gemm`'s argument.
+
+        If B is quantised, "codes" holds its encoded bytes and "b" holds the dequantised values.
+        """
         if self.a.shared and self.b.shared and self.batch > 1:
             raise UnsupportedError("a batch may share A or B, but not both")
         if self.a.weights or self.c.weights or (self.precision == "int8" and not self.b.weights):
@@ -180,7 +194,7 @@ class Case:
 
     @property
     def columns(self) -> dict[str, str]:
-        """Those of a result file that describe its arrays."""
+        """The columns of a result file that describe the case's operation and arrays."""
         return {"OperationKind": "gemm", "A": str(self.a), "B": str(self.b) + ":A.T" * self.symmetric, "C": str(self.c)}
 
     @property
@@ -189,7 +203,7 @@ class Case:
 
     @property
     def byte_count(self) -> int:
-        """The traffic of reading each input and writing the result once."""
+        """The bytes moved if each input is read once and the result is written once."""
         a, b = (
             (1 if each.shared else self.batch) * side * self.k * each.dtype.itemsize
             for each, side in ((self.a, self.m), (self.b, self.n))
@@ -200,7 +214,7 @@ class Case:
 
     @property
     def options(self) -> str:
-        """Those of `anygemm bench` that describe it."""
+        """The options that make `anygemm bench` measure this case."""
         parts = [
             f"--m={self.m}",
             "--symmetric" if self.symmetric else f"--n={self.n}",
@@ -218,11 +232,15 @@ class Case:
         return " ".join(filter(None, parts))
 
     def epilogue(self, total: Values, *addends: Values) -> Values:
-        """The reference for D. The addends are C if beta is not 0, then the bias if there is one."""
+        """Computes the reference for D from `total`, which is A @ B.
+
+        The addends are C, if beta is not 0, and then the bias, if there is one.
+        """
         value = self.alpha * total
         for factor, addend in zip([self.beta] * bool(self.beta) + [1] * self.bias, addends, strict=True):
             value = value + factor * addend
-        if self.c.type == "u64" and value.dtype == dtypes.INT64:  # no type holds both it and a negative number
+        # NumPy has no integer type for both uint64 and int64, so a signed reference is wrapped to the result's type.
+        if self.c.type == "u64" and value.dtype == dtypes.INT64:
             value = value.astype(dtypes.UINT64)
         return ACTIVATIONS[self.activation](value) if self.activation else value
 
@@ -243,7 +261,11 @@ class Case:
 
 @dataclass(frozen=True)
 class EinsumCase(Case):
-    """The sizes are those of its largest product. A is its first operand, and B stands for each of the others."""
+    """A case that is an einsum.
+
+    M, N, K and the batch are those of the einsum's largest pairwise product. `a` is the format of the first operand,
+    and `b` is the format of every other operand.
+    """
 
     einsum: Einsum = field(kw_only=True)
 

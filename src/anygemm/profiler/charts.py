@@ -1,4 +1,4 @@
-"""A report's charts. Each draws on the axes that it is given."""
+"""This module draws a report's charts with Matplotlib. Each chart draws on the axes that it is given."""
 
 import functools
 import io
@@ -21,10 +21,11 @@ from anygemm.support import storage
 _WIN, _LOSS, _PEER = "#2a6fb0", "#d1602f", "#7a7f87"
 _COLOURS = (_WIN, _LOSS, "#2e9469", "#8b5fb8", "#c29a12", "#3aa6b9", "#c2568f", "#7c6148")
 _WIDTH, _HEIGHT = 7.2, 4.2  # inches
+# Beyond these limits, ratios are drawn as points rather than bars, a legend is cut short, and points are rasterised.
 _MOST_BARS, _MOST_NAMES, _MOST_VECTOR_POINTS = 32, 10, 3000
 
 _STYLE: Any = {
-    "text.parse_math": False,  # names come from users' files
+    "text.parse_math": False,  # names come from users' files, so a $ must not start a formula
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.titlelocation": "left",
@@ -47,7 +48,7 @@ class Chart(NamedTuple):
 
 
 def charts_of(summary: Summary) -> list[Chart]:
-    """The charts that the results have data for."""
+    """Returns the charts that the results have data for."""
     charts, series = [], summary.series
     if count := sum(len(each.ratios) for each in series):
         draw, height = (_ratio_bars, _bars_height(count)) if count <= _MOST_BARS else (_ratio_points, _HEIGHT)
@@ -64,7 +65,7 @@ def charts_of(summary: Summary) -> list[Chart]:
 
 
 def inline_svg(chart: Chart) -> str:
-    """The chart as an <svg> element, without its title."""
+    """Returns the chart as an <svg> element, without its title."""
     text = io.StringIO()
     with matplotlib.rc_context(_STYLE):
         picture = Figure((_WIDTH, chart.height), layout="constrained")
@@ -74,7 +75,7 @@ def inline_svg(chart: Chart) -> str:
 
 
 def save_picture(charts: Sequence[Chart], heading: str, path: Path) -> None:
-    """All charts in one picture, two to a row."""
+    """Saves all the charts as one picture, two to a row."""
     rows = [charts[start : start + 2] for start in range(0, len(charts), 2)]
     heights = [max(chart.height for chart in row) for row in rows]
     with matplotlib.rc_context(_STYLE):
@@ -116,6 +117,7 @@ def _legend(axes: Axes, entries: Sequence[tuple[Any, str]]) -> None:
 
 
 def _size(row: Measurement) -> float:
+    """Returns the side of the square product that has as many operations as this row's problem."""
     return (row["Flops"] / 2) ** (1 / 3)
 
 
@@ -165,7 +167,7 @@ def _speed(series: Sequence[Series], axes: Axes) -> None:
             groups[f"{each.name}, {row.type}"].append(row)
     entries, peer = [], None
     for (name, rows), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
-        # A line joins the points only of a sweep, in which every size grows and nothing else changes.
+        # Points are joined by a line only if they form a sweep, in which the sizes grow and nothing else changes.
         is_sweep = all(_grows(*pair) for pair in itertools.pairwise(rows))
         if raced := [row for row in rows if row["Ratio"]]:
             speeds = [row["GFLOPs"] / row["Ratio"] for row in raced]

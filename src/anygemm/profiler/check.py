@@ -1,4 +1,8 @@
-"""Checks a product, element by element, against a reference that shares no code with the kernels."""
+"""This module checks a product, element by element, against a reference that shares no code with the kernels.
+
+The reference is computed in 64-bit arithmetic. Integer results must match it exactly, and floating-point results must
+lie within an error bound. For a large product, only a sample of the elements is checked.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,30 +18,30 @@ from anygemm.support.dtypes import DType
 
 Values: TypeAlias = NDArray[Any]
 Positions: TypeAlias = tuple[NDArray[np.intp], ...]  # one array of indices for each axis of the result
-Epilogue: TypeAlias = Callable[..., Any]  # NumPy code from the sums, and each operand, to the results
+Epilogue: TypeAlias = Callable[..., Any]  # NumPy code that takes the sums, then each operand, and returns results
 
 WHOLE_LIMIT = 2**28  # the most multiply-adds for which every element is checked
-_CHUNK = 2**18  # the most terms that sampling holds at once
+_CHUNK = 2**18  # the most terms that are held in memory at once while a sample is summed
 
 
 @dataclass(frozen=True)
 class Verdict:
     passed: bool
-    error: float  # the largest difference from the reference, over the largest reference value
-    message: str = ""  # if it did not pass: how many elements are wrong, and the first of them
+    error: float  # the largest difference from the reference, divided by the largest reference value
+    message: str = ""  # on failure: how many elements are wrong, and the first of them
 
     def __bool__(self) -> bool:
         return self.passed
 
 
 class Sums(NamedTuple):
-    """Some elements of a product in 64-bit arithmetic, with what their error bound depends on."""
+    """Reference values for some elements of a product, and the quantities that their error bound depends on."""
 
-    total: Values  # of A @ B
-    magnitude: Values  # of |A| @ |B|
+    total: Values  # the elements of A @ B, in 64-bit arithmetic
+    magnitude: Values  # the same elements of |A| @ |B|
     k: int
     operand_types: tuple[DType, DType]
-    is_quantised: bool = False  # B, which may then be rounded to A's type
+    is_quantised: bool = False  # whether B is quantised, in which case a kernel may round its values to A's type
 
 
 def check_product(
@@ -51,9 +55,9 @@ def check_product(
     whole_limit: float = WHOLE_LIMIT,
     is_quantised: bool = False,
 ) -> Verdict:
-    """Whether `result` is `epilogue(a @ b, *operands)`. Both factors have two axes or more; batches broadcast.
+    """Checks that `result` is `epilogue(a @ b, *operands)`. A and B have two axes or more, and batches broadcast.
 
-    Past `whole_limit` multiply-adds a sample is checked, which meets every row and every column.
+    If the product has more than `whole_limit` multiply-adds, only the elements from `sample_positions` are checked.
     """
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if result.shape != shape:
@@ -66,7 +70,11 @@ def check_product(
 
 
 def sample_positions(shape: tuple[int, ...], least: int = 2048, most: int = 2**17) -> Positions:
-    """Elements to check: the corners, and every index of each axis that has no more than `most`."""
+    """Chooses the elements to check: all of them if there are at most `least`, and otherwise a sample.
+
+    The sample is the corners plus between `least` and `most` other elements. It includes every index of each axis whose
+    length is at most `most`.
+    """
     if math.prod(shape) <= least:
         return tuple(np.indices(shape).reshape(len(shape), -1))
     count, random = min(max(least, *shape), most), np.random.default_rng(0)
@@ -78,7 +86,7 @@ def sample_positions(shape: tuple[int, ...], least: int = 2048, most: int = 2**1
 
 
 def reference_sums(a: Values, b: Values, positions: Positions | None = None) -> Sums:
-    """The whole of `a @ b`, or its elements at `positions`."""
+    """Computes the whole of `a @ b`, or only its elements at `positions`, in 64-bit arithmetic."""
     wide, k = np.result_type(wide_type(a.dtype), wide_type(b.dtype)), a.shape[-1]
     with np.errstate(all="ignore"):
         if positions is None:
@@ -97,14 +105,16 @@ def reference_sums(a: Values, b: Values, positions: Positions | None = None) -> 
 
 
 def _multiply(a: Values, b: Values) -> tuple[Values, Values]:
+    """Returns A @ B and |A| @ |B|."""
     if not dtypes.is_exact(a.dtype):
         return a @ b, np.abs(a) @ np.abs(b)
     total, magnitude = _multiply(a.astype(float), b.astype(float))
-    # NumPy's integer product is slow, and float64 holds sums this small exactly.
+    # NumPy's integer product is slow, so the float64 product is used wherever it is exact: for sums below 2**53.
     return total.astype(a.dtype) if magnitude.max(initial=0) < 2**53 else a @ b, magnitude
 
 
 def wide_type(dtype: DType) -> DType:
+    """Returns the type in which the reference is computed for a bool, integer, real or complex operand."""
     return (dtypes.INT64, dtypes.INT64, dtypes.FLOAT64, dtypes.COMPLEX128)[dtypes.rank(dtype)]
 
 
@@ -116,7 +126,11 @@ def judge(
     operands: Sequence[Values] = (),
     positions: Positions | None = None,
 ) -> Verdict:
-    """Compares some elements of a result with the sums and the epilogue's operands at the same places."""
+    """Compares some elements of a result with the reference.
+
+    `result`, `sums` and the epilogue's `operands` all hold the same elements. `positions` says where those lie in the
+    whole result, and is used only in the message.
+    """
     operands = [operand.astype(wide_type(operand.dtype)) for operand in operands]
 
     def finish(total: Values) -> Values:
@@ -150,41 +164,46 @@ def _largest(values: Values) -> float:
 
 
 def _roundoff(sums: Sums, result: DType) -> float:
-    """The unit roundoff of the narrowest accumulator that is allowed."""
+    """Returns the unit roundoff of the narrowest accumulator that a kernel may use: float64 or float32."""
     types = (dtypes.promote(*sums.operand_types), dtypes.native(result))
     return 2.0**-53 if dtypes.FLOAT64 in types or dtypes.COMPLEX128 in types else 2.0**-24
 
 
 def _sum_bound(sums: Sums, result: DType, precision: str) -> Values:
-    """How far a correctly computed sum may lie from the reference.
+    """Returns how far each correctly computed sum may lie from the reference.
 
-    The textbook bound, K roundoffs of |A| @ |B|, would let TF32 rounding through. Rounding errors pile up in one
-    direction only as far as the sum itself does, so only |A @ B| gets the factor K, and |A| @ |B| its square root.
+    The textbook bound, K unit roundoffs times |A| @ |B|, is so loose that a kernel which wrongly rounded its inputs to
+    TF32 would pass. Rounding errors pile up in one direction only as far as the sum itself does, so only |A @ B| is
+    multiplied by K, and |A| @ |B| by the square root of K. The small factors (8, 1/4 and 1/2) are chosen margins, not a
+    proven bound: larger ones would let more faults pass, and smaller ones would fail correct kernels.
     """
     size, unit = np.abs(sums.total.astype(complex)), _roundoff(sums, result)
     bound = unit * ((8 + math.sqrt(sums.k) / 4) * sums.magnitude + sums.k / 2 * size)
     if precision == "split" or any(dtype.itemsize < 4 or dtype.kind == "c" for dtype in sums.operand_types):
-        bound *= 2  # tensor cores truncate, and a complex term is two real ones
+        bound *= 2  # tensor cores truncate instead of rounding, and a complex term is the sum of two real terms
     if precision == "tf32":
-        bound += 2.0**-9 * sums.magnitude
-    if sums.is_quantised:  # each term then has an error of its own, with either sign
+        bound += 2.0**-9 * sums.magnitude  # both factors of a term are cut to 10 fraction bits, losing up to 2**-10
+    # With quantised weights each term has its own rounding error, of either sign, so the errors partly cancel as K
+    # grows. The precision int8 also rounds A to 8-bit integers.
+    if sums.is_quantised:
         roundoff = 2.0**-6 if precision == "int8" else float(ml_dtypes.finfo(sums.operand_types[0]).eps)
         bound += roundoff * min(1, 8 / math.sqrt(sums.k or 1)) * sums.magnitude
     if any(dtype in dtypes.FLOAT8S for dtype in sums.operand_types):
-        bound += 2.0**-10 * sums.magnitude + 2.0**-7 * size  # runs of 128 terms may be summed in 14 bits
+        # Float8 tensor cores may sum up to 128 terms at a time in an accumulator of only 14 bits.
+        bound += 2.0**-10 * sums.magnitude + 2.0**-7 * size
     return bound
 
 
 def _epilogue_bound(
     finish: Callable[[Values], Values], total: Values, expected: Values, bound: Values, unit: float
 ) -> Values:
-    """Carries a bound on the sums through the epilogue, and adds that code's own rounding."""
+    """Carries a bound on the sums through the epilogue, and adds 16 unit roundoffs for the epilogue's own rounding."""
     below, above = (np.abs(finish(total + shift) - expected) for shift in (-bound, bound))
     return np.fmax(below, above) + 16 * unit * _largest(expected)
 
 
 def _is_within(result: Values, expected: Values, bound: Values) -> NDArray[np.bool_]:
-    """Whether storing some value within `bound` of `expected` gives `result`."""
+    """Tells for each element whether some value within `bound` of `expected`, once stored, would give `result`."""
     if result.dtype == dtypes.BOOL:
         return (result == (expected != 0)) | (np.abs(expected) <= bound)
     if dtypes.is_exact(result.dtype):
@@ -197,6 +216,6 @@ def _is_within(result: Values, expected: Values, bound: Values) -> NDArray[np.bo
     bound = np.where(np.isfinite(expected), bound, 0)
     lowest, highest = ((expected + shift).astype(result.dtype).astype(float) for shift in (-bound, bound))
     value, tiny = result.astype(float), float(ml_dtypes.finfo(dtypes.native(result.dtype)).smallest_subnormal)
-    # A limit is NaN if the reference is, or if it overflows a type with no infinity.
+    # `lowest` or `highest` is NaN if the reference is NaN, or if the limit overflows a type that has no infinity.
     inside = ~((value < lowest - tiny) | (value > highest + tiny) | np.isnan(lowest) & np.isnan(highest))
     return np.where(np.isnan(value), np.isnan(lowest) | np.isnan(highest), inside)

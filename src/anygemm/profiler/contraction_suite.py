@@ -1,6 +1,9 @@
-"""Contractions from three fields: subscripts, then the sizes for a CPU and for a large GPU."""
+"""These are the contractions of `--suite=einsum`, from quantum chemistry, tensor networks and attention layers.
 
-_CLUSTERS = "54,ijklmn=18", "136,ijklmn=32"  # virtual and occupied orbitals
+Each entry holds the subscripts, the sizes for a CPU, and the sizes for a large GPU. Sizes are written as for --sizes.
+"""
+
+_CLUSTERS = "54,ijklmn=18", "136,ijklmn=32"  # coupled cluster: i to n are occupied orbitals, the rest virtual
 _TRIPLES = "22,ijkm=7", "40,ijkm=12"
 _ORBITALS = "48", "112"
 

@@ -1,4 +1,8 @@
-"""Measuring on CUDA: graph replays between events, and operands that are made and checked on the device."""
+"""This module measures on CUDA, with the help of the small kernels in `probes.cu`.
+
+`CudaPool` fills operands and computes reference sums on the device. `GraphClock` captures calls in a CUDA graph, and
+times its replays with events.
+"""
 
 import contextlib
 import functools
@@ -26,18 +30,24 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import round_up
 
-LONGEST_SERIES = 128  # calls in one graph, and so the most copies that an operand needs
+LONGEST_SERIES = 128  # the most calls in one graph, and therefore the most copies that an operand needs
 
+# These two mirror `enum Encoding` (after its two table entries) and `struct Sums` in probes.cu.
 _WIDE_ENCODINGS = ("int32", "uint32", "int64", "uint64", "float32", "float64", "complex64", "complex128")
 _SUMS = np.dtype([("complex", complex), ("whole", np.int64), ("magnitude", float)])
 
 
 def _rotation_bytes(runtime: Runtime) -> int:
+    """Returns how many bytes must be read to push earlier data out of L2: twice the size of that cache."""
     return 2 * cast(CudaDevice, runtime.device).l2_cache
 
 
 @functools.cache
 def _probe(runtime: Runtime, entry: str, pointers: int, numbers: int, blocks: int) -> Callable[..., None]:
+    """Loads the kernel `entry` of probes.cu, which takes `pointers` addresses and then `numbers` 64-bit integers.
+
+    If `blocks` is 0, the grid has 8 thread blocks of 256 threads for each SM.
+    """
     source = resources.files(__package__).joinpath("probes.cu").read_text()
     arguments: tuple[Any, ...] = (
         *map(Pointer, range(pointers)),
@@ -67,14 +77,20 @@ def _download(runtime: Runtime, memory: Memory, count: int, dtype: DType) -> Val
 
 @functools.lru_cache(maxsize=16)
 def _pattern(runtime: Runtime, distribution: Distribution, dtype: DType, role: int) -> tuple[Memory, int]:
-    """A pattern on the device, repeated to a whole number of 16-byte words, and that number."""
+    """Uploads a distribution's pattern, repeated until it fills a whole number of 16-byte words.
+
+    Returns the device memory and the number of words.
+    """
     period = distribution.pattern(dtype, role)
     return _upload(runtime, np.tile(period, 16 // dtype.itemsize)), len(period)
 
 
 @functools.cache
 def _decoder(runtime: Runtime, dtype: DType) -> tuple[int, Memory]:
-    """The encoding and the table with which the reference kernel reads a type."""
+    """Returns the `Encoding` value and the lookup table with which the reference kernel reads a type.
+
+    The table of a 1-byte or 2-byte type holds the value of every bit pattern. A wider type gets a dummy table.
+    """
     if dtype.itemsize > 2:
         return 2 + _WIDE_ENCODINGS.index(dtype.name), _upload(runtime, np.zeros(1))
     with np.errstate(invalid="ignore"):
@@ -83,7 +99,7 @@ def _decoder(runtime: Runtime, dtype: DType) -> tuple[int, Memory]:
 
 
 class CudaPool(OperandPool):
-    """All copies in one allocation. Only samples ever travel to the host."""
+    """A pool whose copies share one allocation, `pitch` bytes apart. Checking a product downloads only a sample."""
 
     def __init__(self, runtime: Runtime, view: View) -> None:
         super().__init__(runtime, view)
@@ -100,7 +116,7 @@ class CudaPool(OperandPool):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """The copies as rows of bytes."""
+        """Exposes the pool to other libraries as a matrix of bytes, with one row for each copy."""
         return {"version": 2, "typestr": "|u1", "shape": (self.copies, self.pitch), "data": (self.address(0), False)}
 
     def fill(self, distribution: Distribution, role: int) -> None:
@@ -119,6 +135,7 @@ class CudaPool(OperandPool):
         return self._shaped(_download(self.runtime, self._memory, self.byte_count, dtypes.UINT8))
 
     def _offsets(self, *indices: Any) -> Values:
+        """Returns the byte offsets of the elements at these indices. Missing axes and axes of length 1 broadcast."""
         axes = zip(indices[-len(self.shape) :], self.shape, self.strides, strict=True)
         return np.asarray(sum(index % size * stride for index, size, stride in axes), np.uint64)
 
@@ -132,6 +149,7 @@ class CudaPool(OperandPool):
     def sums(self, b: OperandPool, positions: Positions | None) -> Sums:
         assert isinstance(b, CudaPool) and positions is not None
         runtime, (*batch, rows, columns), k = self.runtime, positions, self.shape[-1]
+        # Each sample's sum is split among `stretches` warps, so that no warp adds more than 8192 terms.
         count, stretches = len(rows), math.ceil(k / 8192)
         offsets = _upload(runtime, np.stack([self._offsets(*batch, rows, 0), b._offsets(*batch, 0, columns)]))
         partial = runtime.allocate(count * stretches * _SUMS.itemsize, runtime.stream)
@@ -146,23 +164,24 @@ class CudaPool(OperandPool):
 
 
 class GraphClock(Clock):
-    """Times replays of a graph, which leaves out the host. Before each replay the L2 cache is emptied.
+    """Times replays of a CUDA graph, which leaves out the host's overhead. L2 is flushed before each replay.
 
-    As in a program, another kernel precedes each call, so that no call starts while the last is ending. The time that
-    those kernels take alone is subtracted.
+    A tiny separator kernel runs before each call, as some other kernel would in a real program, so that no call starts
+    while the previous one is finishing. The time that the separators take on their own is subtracted.
     """
 
     runtime: CudaRuntime
-    default_duration = 0.012
+    default_duration = 0.012  # seconds
     longest_series = LONGEST_SERIES
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._ballast = runtime.allocate(_rotation_bytes(runtime), runtime.stream)
+        self._scratch = runtime.allocate(_rotation_bytes(runtime), runtime.stream)  # read in order to flush L2
         self._events: list[tuple[Any, Any]] = []
-        self._interludes: dict[int, float] = {}  # the seconds of one, by their number in a graph
+        self._separator_seconds: dict[int, float] = {}  # one separator's time, keyed by the calls in a graph
 
     def _torch_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which PyTorch, if it is using CUDA, launches on the runtime's stream."""
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():
             return contextlib.nullcontext()
@@ -176,20 +195,21 @@ class GraphClock(Clock):
     def timer(self, work: Work, calls: int, back_to_back: bool = False) -> Timer:
         if back_to_back:
             return self._graph_timer(work, calls)
-        if calls not in self._interludes:
-            self.run(self._interlude)
-            alone = self._graph_timer(self._interlude, calls)
-            self._interludes[calls] = statistics.median(alone(1) for _ in range(5))
+        if calls not in self._separator_seconds:
+            self.run(self._separator)
+            alone = self._graph_timer(self._separator, calls)
+            self._separator_seconds[calls] = statistics.median(alone(1) for _ in range(5))
 
-        def after_interlude(turn: int) -> None:
-            self._interlude(turn)
+        def after_separator(turn: int) -> None:
+            self._separator(turn)
             work(turn)
 
-        both = self._graph_timer(after_interlude, calls)
-        return lambda repeats: both(repeats) - self._interludes[calls]
+        both = self._graph_timer(after_separator, calls)
+        return lambda repeats: both(repeats) - self._separator_seconds[calls]
 
-    def _interlude(self, turn: int) -> None:
-        _launch(self.runtime, "evict", [self._ballast.address], 1, blocks=1)
+    def _separator(self, turn: int) -> None:
+        """Launches a kernel that does almost nothing: one thread block, which reads 16 bytes."""
+        _launch(self.runtime, "evict", [self._scratch.address], 1, blocks=1)
 
     def _graph_timer(self, work: Work, calls: int) -> Timer:
         graph = self._capture(work, calls)
@@ -217,7 +237,10 @@ class GraphClock(Clock):
         return graph
 
     def _replay(self, graph: Any, repeats: int) -> float:
-        """The mean seconds of a replay. Emptying the cache also keeps the device busy while the graph is queued."""
+        """Replays a graph `repeats` times, and returns the mean seconds of a replay.
+
+        The kernels that flush L2 also keep the device busy while the host queues the graph.
+        """
         stream = self.runtime.stream
         with self.runtime.context:
             while len(self._events) < repeats:
@@ -225,7 +248,7 @@ class GraphClock(Clock):
             events = self._events[:repeats]
             for start, end in events:
                 for _ in range(2):
-                    _launch(self.runtime, "evict", [self._ballast.address], _rotation_bytes(self.runtime) // 16)
+                    _launch(self.runtime, "evict", [self._scratch.address], _rotation_bytes(self.runtime) // 16)
                 call(cu.cuEventRecord, start, stream)
                 call(cu.cuGraphLaunch, graph, stream)
                 call(cu.cuEventRecord, end, stream)

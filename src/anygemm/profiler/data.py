@@ -1,4 +1,4 @@
-"""The values that benchmark operands hold."""
+"""A `Distribution` generates the values of benchmark operands, as chosen with --dist."""
 
 import functools
 import math
@@ -11,10 +11,11 @@ from anygemm.profiler.check import Values
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-# Random operands repeat a pattern, which costs far less than drawing every element. Its length is a prime, so no
-# faulty stride or wrapped offset lands on an equal value.
+# Random operands repeat a pattern of this many elements, which costs far less than drawing every element. The length is
+# a prime, so that a kernel with a faulty stride or a wrapped offset does not land on an equal value.
 PERIOD = 262_147
 
+# The parameters of each distribution, with their defaults.
 _PARAMETERS: dict[str, dict[str, float]] = {
     "gaussian": {"mean": 0, "stddev": 1},
     "uniform": {"min": -1, "max": 1},
@@ -26,7 +27,7 @@ _FORMS = "uniform,min:a,max:b or gaussian,mean:m,stddev:s or sequential,start:s,
 
 @dataclass(frozen=True)
 class Distribution:
-    kind: str = "random"  # gaussian for floats, and the range of a byte for integers
+    kind: str = "random"  # "random" is standard normal for floats, and uniform over a byte's range for integers
     parameters: tuple[float, ...] = ()
     seed: int = 0
 
@@ -53,7 +54,10 @@ class Distribution:
         return self.kind not in ("sequential", "identity")
 
     def memory(self, view: View, role: int) -> Values:
-        """An operand's bytes, gaps included. `role` tells the operands of one problem apart."""
+        """Returns the bytes of an operand, including any gaps between its elements.
+
+        `role` is the operand's number within its case. It enters the seed, so that A and B get different values.
+        """
         dtype, shape, count = view.dtype, view.shape, view.span[1] // view.dtype.itemsize
         if self.is_periodic:
             return np.resize(self.pattern(dtype, role), count).view(np.uint8)
@@ -66,7 +70,7 @@ class Distribution:
         return content
 
     def pattern(self, dtype: DType, role: int) -> Values:
-        """One period of a periodic distribution."""
+        """Returns the PERIOD values that a periodic distribution repeats."""
         return _pattern(self, dtype, role)
 
 

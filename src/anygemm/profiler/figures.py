@@ -1,4 +1,4 @@
-"""Measurements as people read them."""
+"""This module formats measurements for people to read."""
 
 import math
 
@@ -9,5 +9,5 @@ def duration(seconds: float) -> str:
 
 
 def figure(value: float) -> str:
-    """A positive number with three digits or more, and never an exponent."""
+    """Formats a positive number with at least three significant digits, and never with an exponent."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"

@@ -1,4 +1,4 @@
-"""Checks and times one case: our kernels and the peers, on the same operands and in the same rounds."""
+"""`Bench` checks and times cases. anygemm's kernels and the peers get the same operands and alternate in rounds."""
 
 import contextlib
 import itertools
@@ -26,34 +26,36 @@ from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
-Job = tuple[Case, Sequence[Selection]]
+Job = tuple[Case, Sequence[Selection]]  # a case, and the anygemm kernels to measure on it
 
-_PEER_ERROR = 0.02  # a peer may round its sums more than once, and still counts
-_COMPILE_AHEAD = 256  # cases
-_TRIALS = 3  # rounds that pick a peer's fastest route
+# A peer may round its sums more often than anygemm does. If it misses anygemm's error bound, it is still timed,
+# provided that its error is below this fraction of the largest element.
+_PEER_ERROR = 0.02
+_COMPILE_AHEAD = 256  # the number of cases whose kernels are compiled together, before any of them is measured
+_RACE_ROUNDS = 3  # the rounds that are run to find a peer's fastest route
 
 
 @dataclass
 class Bench:
-    """How cases are measured on one device."""
+    """Measures cases on one device, against a set of peers."""
 
     runtime: Runtime
-    rivals: Sequence[tuple[str, Runtime]] = ()  # from `peers.choose`
+    rivals: Sequence[tuple[str, Runtime]] = ()  # each peer's name and runtime, from `peers.choose`
     schedule: Schedule = field(default_factory=Schedule)
     distribution: Distribution = field(default_factory=Distribution)
     verify: bool = True
-    save: Literal["never", "incorrect", "always"] = "never"
-    _broken_in: set[str] = field(default_factory=set, init=False)
-    _saved: Iterator[int] = field(default_factory=itertools.count, init=False)
+    save: Literal["never", "incorrect", "always"] = "never"  # when to write the operands to an .npz file
+    _warmed_up: set[str] = field(default_factory=set, init=False)  # the providers that have had their warm-up
+    _saved: Iterator[int] = field(default_factory=itertools.count, init=False)  # numbers the .npz files
 
     @classmethod
     def on(cls, device: object, peer_names: Sequence[str] | None = None, **settings: Any) -> "Bench":
-        """With the peers that are named, or else with all that are installed."""
+        """Makes a bench for a device, with the named peers or, by default, with all that are installed."""
         runtime = runtime_for(device)
         return cls(runtime, peers.choose(runtime, peer_names), **settings)
 
     def run(self, cases: Iterable[Case], kernels: Sequence[str] = (DEFAULT.name,)) -> Iterator[list[Row]]:
-        """The rows of each case in turn, for kernels named as after --kernels."""
+        """Yields the rows of each case in turn. `kernels` holds names or patterns, as typed after --kernels."""
         selections = select(self.runtime.device, kernels)
         return self.run_jobs((case, selections) for case in cases)
 
@@ -66,10 +68,13 @@ class Bench:
                     yield self.measure(case, selections)
 
     def compile_ahead(self, jobs: Sequence[Job]) -> None:
-        """Compiles on every core at once, rather than on one between measurements. Only NVRTC gains by it."""
+        """Compiles the jobs' kernels on all cores at once, rather than one by one between measurements.
+
+        This is done only on CUDA, because NVRTC is the only compiler that gains from it.
+        """
 
         def compile_one(task: tuple[Case, Selection]) -> None:
-            with contextlib.suppress(Exception):  # it fails again when it is measured, and is reported then
+            with contextlib.suppress(Exception):  # the error recurs when the case is measured, and is reported then
                 plan_of(task[0], self.runtime, task[1].kernel).compile()
 
         if self.runtime.device.kind == "cuda":
@@ -80,7 +85,10 @@ class Bench:
                 pool.shutdown(cancel_futures=True)
 
     def configurations(self, case: Case, selections: Sequence[Selection]) -> list[Selection]:
-        """Each configuration of the kernels selected. One that cannot take the case stays, to be reported."""
+        """Expands each selected kernel into one selection for each of its configurations.
+
+        A kernel that cannot take the case is kept as it is, so that its refusal is reported in a row.
+        """
         expanded = []
         for selection in selections:
             try:
@@ -92,7 +100,7 @@ class Bench:
         return list(dict.fromkeys(expanded))
 
     def describe(self, case: Case, selections: Sequence[Selection]) -> list[Row]:
-        """Our rows with their kernels chosen, and nothing run."""
+        """Returns anygemm's rows for a dry run: the kernels are chosen, but nothing is run."""
         rows = [Row(case, OURS, selection.name) for selection in selections]
         for row, selection in zip(rows, selections, strict=True):
             with _recording_failure(row):
@@ -102,7 +110,7 @@ class Bench:
 
     @np.errstate(all="ignore")  # NumPy, as a peer, would warn of each overflow
     def measure(self, case: Case, selections: Sequence[Selection] = (DEFAULT,)) -> list[Row]:
-        """One row for each of our kernels, then one for each peer. A failure is recorded in its row."""
+        """Returns a row for each selected kernel, then one for each peer. A failure is recorded in its row."""
         placed: dict[Runtime, Operands] = {}
 
         def operands_on(runtime: Runtime) -> Operands:
@@ -130,11 +138,14 @@ class Bench:
         return ours + theirs
 
     def _fastest(self, operands: Operands, routes: Sequence[Route]) -> Route:
-        """The winner of a short race. It is timed afresh, so that its luck in the race does not count."""
+        """Times a peer's routes briefly and returns the fastest.
+
+        The caller times the winner afresh, so that a lucky timing in this race is not reported.
+        """
         if len(routes) == 1:
             return routes[0]
         clock = clock_for(operands.runtime)
-        schedule, runners, failure = Schedule(clock.default_duration / 12, rounds=_TRIALS), {}, None
+        schedule, runners, failure = Schedule(clock.default_duration / 12, rounds=_RACE_ROUNDS), {}, None
         for route in routes:
             try:
                 clock.run(route.work)
@@ -147,7 +158,10 @@ class Bench:
         return min(timings, key=timings.__getitem__)
 
     def _enter(self, row: Row, operands: Operands, route: Route) -> list[tuple[Row, Runner]]:
-        """Runs a route once and checks its result. Unless that is wrong, the route is made ready for timing."""
+        """Runs a route once, checks the result, and records the outcome in `row`.
+
+        Returns the row paired with a runner that is ready for timing, or an empty list if the result is wrong.
+        """
         clock, row.kernel = clock_for(operands.runtime), route.name
         operands.out.poison()
         clock.run(route.checked_work or route.work)
@@ -163,9 +177,9 @@ class Bench:
             row.status = f"{row.status}; saved as {self._save(operands)}".lstrip("; ")
         if row.disposition == "incorrect":
             return []
-        if row.provider not in self._broken_in:
-            self._broken_in.add(row.provider)
-            clock.break_in(route.work, self.schedule)
+        if row.provider not in self._warmed_up:
+            self._warmed_up.add(row.provider)
+            clock.warm_up_library(route.work, self.schedule)
         return [(row, Runner(route.work, clock, self.schedule))]
 
     def _save(self, operands: Operands) -> Path:
@@ -178,7 +192,10 @@ class Bench:
 
 @contextlib.contextmanager
 def _recording_failure(*rows: Row, refusals: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """One failure does not end a sweep: it becomes the disposition of these rows."""
+    """Catches any exception and records it in these rows, so that one failure does not end a sweep.
+
+    `refusals` lists further exception types that mean "not supported" rather than "failed".
+    """
     try:
         yield
     except Exception as error:

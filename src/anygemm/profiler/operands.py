@@ -1,4 +1,4 @@
-"""A case's arrays on a device, and the check of the result in them."""
+"""`Operands` allocates and fills a case's arrays on a device, and checks the result that a kernel leaves in them."""
 
 import contextlib
 import functools
@@ -19,12 +19,13 @@ from anygemm.profiler.weights import contents
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import storage
 
-_WHOLE_RESULT = 2**17  # the most elements that are all checked
-_SAMPLED_TERMS = {"cuda": 2**27}  # terms that a reference may sum, where that is not the host's 2**25
+_WHOLE_RESULT = 2**17  # a result with more elements than this is only sampled
+# The budget of multiply-adds for a sampled reference, by kind of device. Other kinds sum on the host, and get 2**25.
+_SAMPLED_TERMS = {"cuda": 2**27}
 
 
 class Operands:
-    """A pool for each of the case's arrays, all but `out` filled."""
+    """Holds a pool for each of a case's arrays. All but `out` are filled with data."""
 
     def __init__(self, case: Case, runtime: Runtime, distribution: Distribution | None = None) -> None:
         self.case, self.runtime = case, runtime
@@ -37,7 +38,7 @@ class Operands:
             self.pools[name] = self.a.seen_as(view) if is_twin else _pool_type(runtime)(runtime, view)
             if name != "out" and not is_twin:
                 self.pools[name].fill(given.get(name, distribution), role)
-        self.codes = self.pools.pop("codes", None)  # ours read these, and the peers B
+        self.codes = self.pools.pop("codes", None)  # anygemm reads a quantised B from here; peers read the pool "b"
         self.out = self.pools["out"]
         self.addends = {name: self.pools[name] for name in ("c", "bias") if name in self.pools}
 
@@ -51,11 +52,15 @@ class Operands:
 
     @functools.cached_property
     def largest_term(self) -> int:
-        """The most that a product of two of the integer factors' elements can be."""
+        """The largest magnitude that an element of A times an element of B can have, for integer operands."""
         return math.prod(max(int(each.max()), -int(each.min())) for each in (self.a.numpy(), self.b.numpy()))
 
     def rotation(self, copies: dict[str, list[Any]] | None = None) -> list[dict[str, Any]]:
-        """The arguments of each turn, which then repeat: our own arrays, or another library's view of each copy."""
+        """Returns the keyword arguments for each turn. Later turns go through the same list again.
+
+        By default the arrays are in the form that anygemm takes. A peer may pass its own views of each pool as
+        `copies`.
+        """
         if not copies:
             copies = {name: pool.arrays for name, pool in self.pools.items()}
             if self.codes:
@@ -73,10 +78,12 @@ class Operands:
 
     @functools.cached_property
     def _reference(self) -> tuple[Positions | None, Sums, list[Values]]:
+        """The positions to check (None for all), with the reference sums and the epilogue's addends at them."""
         case, kind, positions = self.case, self.runtime.device.kind, None
         if isinstance(case, EinsumCase):
             return *case.einsum.reference([pool.numpy() for pool in self.pools.values() if pool is not self.out]), []
         if kind == "cuda" or math.prod(self.out.shape) > _WHOLE_RESULT or case.flops > 2 * check.WHOLE_LIMIT:
+            # Take as many samples as the budget allows at this K, but from 64 to 16,384.
             most = min(max(_SAMPLED_TERMS.get(kind, 2**25) // case.k, 64), 2**14)
             positions = check.sample_positions(self.out.shape, min(most, 2048), most)
         return positions, self.a.sums(self.b, positions), [_take(pool, positions) for pool in self.addends.values()]
@@ -102,7 +109,10 @@ def _pool_type(runtime: Runtime) -> type[OperandPool]:
 
 
 def _require_memory(case: Case, runtime: Runtime) -> None:
-    """A host promises memory that it lacks and then kills the process, so a case is measured against it first."""
+    """Raises MemoryError if a case's operands would not fit.
+
+    The check comes before any allocation, because a host that overcommits grants the memory and then kills the process.
+    """
     limits = [getattr(runtime.device, "memory", math.inf)]
     if runtime.device.kind != "cuda":
         limits.append(_host_memory() / 3)  # filling, checking and the peers' casts make copies
@@ -112,8 +122,9 @@ def _require_memory(case: Case, runtime: Runtime) -> None:
 
 @functools.cache
 def _host_memory() -> float:
+    """Returns the bytes of physical memory, or the container's limit if that is lower."""
     limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf, and makes no such promise
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf, and does not overcommit
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))

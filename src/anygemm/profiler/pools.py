@@ -1,4 +1,8 @@
-"""Copies of one benchmark operand on a device. Calls rotate through them, so that none finds its data in a cache."""
+"""A pool holds the copies of one benchmark operand on a device.
+
+On a GPU, successive calls rotate through the copies, so that a call does not find its data left in the cache by the
+previous one. On the CPU a pool has just one copy. The pool for CUDA is in `cuda.py`.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -14,7 +18,7 @@ from anygemm.profiler.data import Distribution
 from anygemm.runtimes.runtime import Address, Runtime
 from anygemm.support.errors import UnsupportedError
 
-POISON = 0xFF  # as every byte of a float, a NaN
+POISON = 0xFF  # a float whose bytes all have this value is a NaN
 
 
 class OperandPool(ABC):
@@ -32,13 +36,13 @@ class OperandPool(ABC):
         return self.view.strides
 
     def seen_as(self, view: View) -> "OperandPool":
-        """Another view of the same memory."""
+        """Returns a pool that shares this pool's memory, but reads it through another view."""
         twin = copy.copy(self)
         twin.view = view
         return twin
 
     def leading_dimension(self, layout: str) -> int:
-        """As BLAS takes it."""
+        """Returns the leading dimension in elements, as BLAS takes it."""
         pitch, step = self.strides[-2:] if layout == "row" else self.strides[:-3:-1]
         if step != self.dtype.itemsize:
             raise UnsupportedError("it takes no step within a row or a column")
@@ -46,35 +50,39 @@ class OperandPool(ABC):
 
     @property
     def batch_step(self) -> int:
+        """The elements from one matrix of the batch to the next, or 0 if there is only one matrix."""
         return self.strides[0] // self.dtype.itemsize if len(self.shape) > 2 else 0
 
     @property
     @abstractmethod
     def arrays(self) -> list[Any]:
-        """Each copy, as anygemm takes it."""
+        """The copies, as arrays that anygemm's functions accept."""
 
     @abstractmethod
     def fill(self, distribution: Distribution, role: int) -> None: ...
 
     @abstractmethod
     def poison(self) -> None:
-        """Spoils the first copy, so that an element which a kernel leaves unwritten shows."""
+        """Fills the first copy with POISON, so that the check notices any element that a kernel leaves unwritten."""
 
     @abstractmethod
     def numpy(self) -> Values:
-        """The first copy."""
+        """Returns the first copy as a NumPy array."""
 
     def take(self, positions: Positions) -> Values:
-        """Elements of the first copy. Its rows broadcast."""
+        """Returns the first copy's elements at `positions`. An operand with one row, such as a bias, is broadcast."""
         *outer, rows, columns = positions
         return self.numpy()[(*outer, rows % self.shape[-2], columns)[-len(self.shape) :]]
 
     def sums(self, b: "OperandPool", positions: Positions | None) -> Sums:
-        """The reference for the product of the first copies of this pool and another."""
+        """Computes the reference for A @ B from the first copies, where this pool is A."""
         return check.reference_sums(self.numpy(), b.numpy(), positions)
 
     def _copies_to_fill(self, byte_count: int, most: int) -> int:
-        """A power of two, so that the pools of one case come round together."""
+        """Returns how many copies it takes to cover `byte_count` bytes, up to `most`.
+
+        The count is a power of two, so that all the pools of a case return to their first copy on the same turn.
+        """
         return min(most, 1 << ((byte_count - 1) // self.byte_count).bit_length())
 
     def _shaped(self, content: Values) -> Values:
@@ -101,9 +109,10 @@ class HostPool(OperandPool):
 
 
 class DevicePool(OperandPool):
-    """One buffer for each copy, filled from the host."""
+    """A pool for OpenCL or WebGPU, with one buffer for each copy. It is filled and checked on the host."""
 
-    _CACHE_SIZE, _MOST_COPIES = 64 << 20, 16  # OpenCL and WebGPU do not tell the size of the last cache
+    # OpenCL and WebGPU do not report the size of the last-level cache, so 64 MiB is assumed.
+    _CACHE_SIZE, _MOST_COPIES = 64 << 20, 16
 
     def __init__(self, runtime: Runtime, view: View) -> None:
         super().__init__(runtime, view)

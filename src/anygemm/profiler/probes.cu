@@ -1,11 +1,14 @@
-// The profiler's own kernels. Each strides by its grid, and reads types at run time, so one binary serves every case.
+// The profiler's helper kernels fill operands, flush L2, gather samples and compute reference sums. cuda.py launches
+// them. None is tiled: each is a grid-stride loop, in which a thread handles one word or byte at a time, except that in
+// `reference` a warp computes one partial sum in registers. Types are run-time arguments, so one binary serves
+// every case.
 
 using u64 = unsigned long long;
 
 #define FOR_EACH(index, count) \
     for (u64 index = blockIdx.x * blockDim.x + threadIdx.x; index < (count); index += gridDim.x * blockDim.x)
 
-// Repeats a pattern of `period` 16-byte words over `count` of them.
+// Fills `count` 16-byte words of `target` by repeating a pattern of `period` words.
 extern "C" __global__ void repeat(uint4* target, const uint4* pattern, u64 count, u64 period) {
     FOR_EACH(i, count) target[i] = pattern[i % period];
 }
@@ -17,19 +20,20 @@ extern "C" __global__ void evict(uint4* buffer, u64 count) {
         uint4 word = buffer[i];
         bits ^= word.x ^ word.y ^ word.z ^ word.w;
     }
-    if (bits == 0x9e3779b9) buffer->x = bits;  // keeps the loads alive
+    if (bits == 0x9e3779b9) buffer->x = bits;  // an arbitrary test, so that the compiler keeps the loads
 }
 
-// Copies the elements at some byte offsets.
+// Copies the `count` elements at the given byte offsets in `source` to consecutive places in `target`.
 extern "C" __global__ void gather(char* target, const char* source, const u64* offsets, u64 count, u64 itemsize) {
     FOR_EACH(i, count * itemsize) target[i] = source[offsets[i / itemsize] + i % itemsize];
 }
 
+// How an element is read. The order must match `_decoder` in cuda.py.
 enum Encoding : u64 { TABLE8, TABLE16, INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128 };
 
 struct Number {
     double real, imaginary;
-    u64 whole;  // of an integer, modulo 2^64
+    u64 whole;  // the exact value modulo 2^64, which is used for integer types
 };
 
 template <typename T>
@@ -42,7 +46,7 @@ __device__ Number real(T value) {
     return {double(value), 0, u64((long long)value)};
 }
 
-// Types of one and two bytes are looked up in a table of all their values, which NumPy made.
+// Reads one element. A 1-byte or 2-byte type is looked up in a table of all its values, which the host made with NumPy.
 __device__ Number read(const char* address, u64 encoding, const double* table) {
     switch (encoding) {
         case TABLE8: return real(table[at<unsigned char>(address)]);
@@ -60,11 +64,12 @@ __device__ Number read(const char* address, u64 encoding, const double* table) {
 
 struct Sums {
     Number total;
-    double magnitude;
+    double magnitude;  // the sum of the terms' absolute values
 };
 
-// One warp sums one stretch of K for one sample, and the host adds the stretches. `offsets` holds the byte offset of
-// each sample's row in A, then of each sample's column in B.
+// Computes sampled elements of A @ B in 64-bit arithmetic. Each sample's dot product is split among `stretches` warps,
+// which take 32 terms at a time in rotation. Each warp stores one partial sum, and the host adds those up.
+// `offsets` holds the byte offset of every sample's row in A, followed by that of every sample's column in B.
 extern "C" __global__ void reference(Sums* sums, const u64* offsets, const char* a, const char* b,
                                      const double* a_table, const double* b_table, u64 a_encoding, u64 b_encoding,
                                      u64 a_stride, u64 b_stride, u64 samples, u64 stretches, u64 k) {

@@ -1,4 +1,4 @@
-"""Cases drawn at random, to find the slow ones that nobody thought of."""
+"""This module draws the cases of `anygemm bench --random`, which searches for slow cases that nobody foresaw."""
 
 import itertools
 import math
@@ -16,12 +16,12 @@ _LARGEST_BATCH = 4096
 
 
 class _Range(NamedTuple):
-    """What a kind of device is given. A case should take some milliseconds at most."""
+    """The limits on the cases for one kind of device, chosen so that a call takes a few milliseconds at most."""
 
-    types: dict[str, int]  # with their odds
-    side: int
-    flops: float
-    byte_count: float
+    types: dict[str, int]  # the relative odds of drawing each type
+    side: int  # the usual limit on M, N and K
+    flops: float  # the most operations in a case
+    byte_count: float  # the most memory that a case's arrays may span
 
 
 _HOST_TYPES = {"f32": 8, "f64": 5, "cf32": 2, "cf64": 2, "f16": 1, "bf16": 1, "s8": 1, "s32": 1, "bool": 1}
@@ -31,7 +31,10 @@ _HOST_RANGE = _Range(_HOST_TYPES, 4096, 2**32, 2**27)
 
 
 def random_shapes(device: Device, count: int, seed: int) -> Iterator[ShapeRow]:
-    """The same for a seed on any device of one kind. A longer run starts with the cases of a shorter one."""
+    """Draws `count` shapes.
+
+    A seed gives the same shapes on every device of one kind, and a longer run starts with the shapes of a shorter one.
+    """
     limits, generator = _RANGES.get(device.kind, _HOST_RANGE), random.Random(seed)
     types = {name: odds for name, odds in limits.types.items() if SHORT_TYPES[name] not in device.lacking}
     drawn = (_shape(generator, limits.side, *generator.choices([*types], [*types.values()])) for _ in itertools.count())
@@ -44,12 +47,13 @@ def _fits(shape: ShapeRow, limits: _Range) -> bool:
 
 
 def _size(generator: random.Random, largest: int) -> int:
-    """Log-uniform, and one time in four a round number."""
+    """Draws a log-uniform size. One time in four it is rounded up, to a multiple of 8 or to a power of two."""
     size = int(math.exp(generator.uniform(0, math.log(largest + 1))))
     return generator.choices([size, round_up(size, 8), power_of_two_above(size)], [6, 1, 1])[0]
 
 
 def _shape(generator: random.Random, side: int, type: str) -> ShapeRow:
+    """Draws one shape: 15% have one side that may be very long, 10% are A @ A.T, 30% draw a batch, 20% have a bias."""
     sizes = [_size(generator, side) for _ in "mnk"]
     if generator.random() < 0.15:
         sizes[generator.randrange(3)] = _size(generator, _LONGEST_SIDE)
@@ -63,7 +67,11 @@ def _shape(generator: random.Random, side: int, type: str) -> ShapeRow:
 
 
 def _operand(generator: random.Random, type: str, rows: int, columns: int, shared: bool) -> OperandFormat:
-    """Compact, a slice of a wider array, a slice of one whose width is a power of two, or every other element."""
+    """Draws an operand's layout and strides.
+
+    Most operands are contiguous. The rest are a slice of a slightly wider array, a slice of an array whose width is a
+    power of two, or every other element of an array.
+    """
     layout = generator.choice(["row", "col"])
     length = columns if layout == "row" else rows
     wider, power = length + generator.randint(1, 64), power_of_two_above(length) << generator.randint(1, 3)

@@ -1,4 +1,4 @@
-"""Turns result files into one self-contained page, or one picture."""
+"""This module turns result files into a report: one self-contained HTML page, or one picture."""
 
 import secrets
 from collections.abc import Sequence

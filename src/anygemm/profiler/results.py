@@ -1,4 +1,8 @@
-"""One measurement, and the result files that hold them: CSV with cutlass_profiler's columns first, or JSON lines."""
+"""A `Row` is one measurement. This module also writes and reads the result files that hold rows.
+
+A result file is either JSON lines, or CSV with cutlass_profiler's columns first. The reader also accepts a CSV file
+that a spreadsheet has saved again. docs/profiler.md describes the columns.
+"""
 
 import csv
 import io
@@ -16,8 +20,8 @@ from anygemm.profiler.cases import Case
 from anygemm.profiler.timing import Timing
 from anygemm.support import storage
 
-FORMAT = 1
-OURS = "anygemm"
+FORMAT = 1  # the version of the file format, which every row records
+OURS = "anygemm"  # the Provider of anygemm's own rows
 
 COLUMNS = (
     *("Problem", "Provider", "OperationKind", "Operation", "Disposition", "Status", "m", "n", "k", "A", "B", "C", "D"),
@@ -25,44 +29,48 @@ COLUMNS = (
     *("Device", "DeviceName", "Error", "Spread", "Peer", "Ratio", "RatioSpread", "Roofline", "PeakGFLOPs", "PeakGB/s"),
     *("Kernel", "Rung", "Precision", "Epilogue", "Format"),
 )
+# _COUNTS are the columns that hold integers, and _MEASURES those that hold real numbers.
 _COUNTS = ("Problem", "m", "n", "k", "batch_count", "Bytes", "Flops", "Rung", "Format")
 _MEASURES = (
     *("alpha", "beta", "Flops/Byte", "Runtime", "GB/s", "GFLOPs", "Error", "Spread", "Ratio", "RatioSpread"),
     *("Roofline", "PeakGFLOPs", "PeakGB/s"),
 )
+# The valid range of each column that may be zero or negative. `_number` has the range of the others.
 _RANGES = dict.fromkeys(("Error", "Spread", "RatioSpread", "Rung"), (0.0, sys.float_info.max))
 _RANGES |= dict.fromkeys(("alpha", "beta"), (-sys.float_info.max, sys.float_info.max))
 _REQUIRED = (*_COUNTS[:-2], "Provider", "Operation", "Disposition", "A", "B", "C", "alpha", "beta", "Device")
 _IDENTITY = ("m", "n", "k", "batch_count", "A", "B", "C", "alpha", "beta", "Precision", "Epilogue", "Operation")
 _DAMAGED = "cut short or not a result of anygemm bench"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a cell that starts with one of these is escaped
 
 Record: TypeAlias = dict[str, Any]  # a line of a result file, by column; None where there is no value
 Disposition: TypeAlias = Literal["passed", "incorrect", "failed", "not_verified", "not_supported", "not_run"]
 
 
 class Roof(NamedTuple):
-    """The most that a device was measured to do."""
+    """A device's roofline: the highest arithmetic rate and bandwidth that were measured on it."""
 
-    flops: float  # a second
+    flops: float  # operations a second
     bandwidth: float  # bytes a second
 
 
 @dataclass
 class Row:
+    """The outcome of one of anygemm's kernels, or of one peer, on one case."""
+
     case: Case
     provider: str  # OURS, or a peer's name
-    operation: str  # what was asked for, which is the same from run to run
-    kernel: str = ""  # what ran
+    operation: str  # the kernel as it was asked for, such as "default", which is the same from run to run
+    kernel: str = ""  # the kernel, or the peer's route, that actually ran
     disposition: Disposition = "not_run"
     status: str = ""  # the reason for the disposition
-    error: float | None = None
+    error: float | None = None  # as in `check.Verdict`
     timing: Timing | None = None
-    peer: "Row | None" = None  # the fastest peer, in our rows
+    peer: "Row | None" = None  # the fastest peer's row; set only in anygemm's rows
 
     @property
     def ratio(self) -> float | None:
-        """Our speed over the peer's."""
+        """anygemm's speed divided by the fastest peer's, or None unless both were timed."""
         return (
             self.peer.timing.seconds / self.timing.seconds if self.timing and self.peer and self.peer.timing else None
         )
@@ -76,6 +84,7 @@ class Row:
         return self.provider == OURS and self.disposition in ("incorrect", "failed")
 
     def record(self, problem: int, device: Device, roof: Roof | None = None, rung: int | None = None) -> Record:
+        """Returns the row as a line of a result file. `problem` is the number of its case within the run."""
         case = self.case
         record: Record = dict.fromkeys(COLUMNS) | dict(case.labels)
         record |= {"Problem": problem, "Provider": self.provider, "Operation": self.operation}
@@ -106,7 +115,7 @@ def _rounded(value: Any) -> Any:
 
 
 def identity(record: Record) -> tuple[Any, ...]:
-    """What is equal in two rows, from different runs, that measure the same thing."""
+    """Returns a key that is equal for two records, from different runs, that measure the same thing."""
     return tuple(record[column] for column in _IDENTITY)
 
 
@@ -122,7 +131,10 @@ def _is_csv(path: Path) -> bool:
 
 
 class Writer:
-    """Writes each record whole, so that an interrupted sweep keeps its rows. Old ones go only when the first comes."""
+    """Writes a result file one whole record at a time, so that an interrupted sweep keeps its rows.
+
+    Unless the writer appends, an existing file is replaced, but only once the first new record is ready.
+    """
 
     def __init__(self, path: Path, labels: Sequence[str], tags: Mapping[str, str], append: bool) -> None:
         self._path, self._tags, self._columns, self._delimiter = path, tags, [*COLUMNS, *labels, *tags], ","
@@ -130,12 +142,13 @@ class Writer:
         if repeated := [name for name in (*labels, *tags) if self._columns.count(name) > 1]:
             raise ValueError(f"the label or tag {repeated[0]!r} is a column of the results already; rename it")
         self._replaces = not append and path.is_file()
-        self._pending = self._row(self._columns) if self._is_csv else ""  # what must precede the first record
+        self._pending = self._row(self._columns) if self._is_csv else ""  # text to write before the first record
         if append and path.is_file():
             self._continue_file()
         storage.append(path, b"")  # an unwritable file is refused before any time is spent
 
     def _continue_file(self) -> None:
+        """Checks that the existing file can be appended to, and adopts its column order and delimiter."""
         path, text = self._path, _text_of(self._path)
         lines = list(_lines(path, text))
         for _ in read(path):  # a row added to a damaged file would hide the damage
@@ -163,7 +176,7 @@ class Writer:
         return line.getvalue()
 
     def close(self) -> None:
-        """Ends a sweep that ran to its end. If it had no row, the file then says so."""
+        """Finishes a sweep that completed. If it had no rows, an old file is still replaced, by one with no records."""
         self._store("")
 
 
@@ -182,17 +195,21 @@ def _text_of(path: Path) -> str:
 
 
 def _header_line(text: str) -> str:
+    """Returns the first line that contains the word Format, which should be the CSV header."""
     found = re.search(r"^.*\bFormat\b.*", text, re.MULTILINE | re.IGNORECASE)
     return found[0] if found else ""
 
 
 def _delimiter_of(text: str) -> str:
-    """A spreadsheet saves with its locale's."""
+    """Detects a CSV file's delimiter from its header, because a spreadsheet saves with its locale's delimiter."""
     return max(",;\t|", key=_header_line(text).count)
 
 
 def _standard_names(header: list[str], place: str) -> list[str]:
-    """Our columns are known in any letter case. A label that differs from one only by case stays a label."""
+    """Restores the usual letter case of the standard columns' names.
+
+    If a standard column is present under its exact name, a heading that differs from it only in case stays a label.
+    """
     absent = {column.casefold(): column for column in COLUMNS if column not in header}
     names = [absent.get(name.casefold(), name) for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -201,7 +218,10 @@ def _standard_names(header: list[str], place: str) -> list[str]:
 
 
 def _lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
-    """Each line that is not blank, with its number, by column. A CSV file's header is a line of empty values."""
+    """Yields the number of each line that is not blank, and its values by column.
+
+    A CSV file's header is yielded too, as a record whose values are all None.
+    """
     if _is_csv(path):
         yield from _csv_lines(path, text)
         return
@@ -214,7 +234,7 @@ def _lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
 
 def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
     delimiter = _delimiter_of(text)
-    # A label's own spaces are kept, unless the header shows that the cells were padded.
+    # Spaces around a cell belong to its value, unless the header shows that the file's cells were padded.
     is_padded = bool(re.search(rf" [{delimiter}]|[{delimiter}] ", _header_line(text)))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
@@ -227,11 +247,13 @@ def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
         raise ValueError(f"{path}, line {reader.line_num}: {error}, so it is {_DAMAGED}") from None
     if not rows:
         return
+    # Skip the line "sep=;" that a file for Excel may start with.
     (number, header), *rows = rows[rows[0][1][0].startswith("sep=") :] or rows
     header = _standard_names([name.strip() for name in header], f"{path}, line {number}")
     if "Format" not in header:
         raise ValueError(f"{path}, line {number}: it should be the header, but has no Format, so it is {_DAMAGED}")
     yield number, dict.fromkeys(filter(None, header))
+    # A last line with no line end may be truncated. If Format is the last column, `_typed` would notice that.
     if rows and rows[-1][0] == reader.line_num and not text.endswith(("\n", "\r")) and header[-1] != "Format":
         raise ValueError(
             f"{path}, line {reader.line_num}: it has no line end and may be cut short; if it is whole, add one"
@@ -241,14 +263,14 @@ def _csv_lines(path: Path, text: str) -> Iterator[tuple[int, Record]]:
             raise ValueError(f"{path}, line {number}: it has more cells than the header has columns")
         line = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
         for column in COLUMNS:
-            if cell := line.get(column):  # a locale that parts cells with another mark has decimal commas
+            if cell := line.get(column):  # a file with another delimiter may have decimal commas
                 has_comma = delimiter != "," and (column in _COUNTS or column in _MEASURES)
                 line[column] = (cell.replace(",", ".") if has_comma else cell).strip() or None
         yield number, line
 
 
 def read(path: Path) -> Iterator[Record]:
-    """A result file's records, with numbers as numbers. Raises ValueError, naming the line, if one is damaged."""
+    """Yields a result file's records, with numbers parsed. Raises ValueError, naming the line, if one is damaged."""
     for number, line in _lines(path, _text_of(path)):
         if any(value is not None for value in line.values()):
             yield _typed(dict.fromkeys(COLUMNS) | line, f"{path}, line {number}")
@@ -275,6 +297,7 @@ def _number(value: Any, column: str, place: str) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
+    # The default limits lie far outside any real measurement, and serve only to catch a damaged value.
     lowest, highest = _RANGES.get(column, (1 if column in _COUNTS else 1e-15, 1e60))
     if not lowest <= number <= highest:
         raise ValueError(f"{place}: {column} cannot be {value!r}")

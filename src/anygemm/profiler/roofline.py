@@ -1,4 +1,8 @@
-"""A device's ceilings, measured: the best that we or any peer do on a large square and on a matrix-vector product."""
+"""This module measures a device's roofline: its peak arithmetic rate and its memory bandwidth.
+
+The peak is the best rate that anygemm or any peer reaches on a large square product. The bandwidth is the best that any
+of them reaches on a large matrix-vector product.
+"""
 
 from dataclasses import replace
 
@@ -8,8 +12,9 @@ from anygemm.profiler.measure import Bench
 from anygemm.profiler.results import OURS, Roof
 from anygemm.profiler.selection import DEFAULT
 
+# The side of a quick trial square, and the sides at which the peak may then be measured.
 _TRIAL_SIDE, _SIDES = 512, (4096, 2048, 1024)
-_LONGEST_CALL = 0.06  # seconds
+_LONGEST_CALL = 0.06  # seconds; off CUDA, the largest square that is expected to take no longer is used
 
 
 class Roofs:
@@ -17,25 +22,26 @@ class Roofs:
 
     def __init__(self, bench: Bench) -> None:
         self._bench = Bench(bench.runtime, bench.rivals, Schedule(iterations=15, rounds=5), verify=False)
-        self._is_fast = bench.runtime.device.kind == "cuda"
+        self._is_cuda = bench.runtime.device.kind == "cuda"
         self._peaks: dict[Case, float | None] = {}
         self._bandwidth: float | None = None
 
     def above(self, case: Case) -> Roof | None:
-        """The ceilings for the types of a case, or None if nothing here can multiply them."""
+        """Returns the ceilings for a case's types, or None if neither anygemm nor a peer can multiply those types."""
         a, b = OperandFormat(case.a.type), OperandFormat(case.b.type, "col")
         square = Case(_TRIAL_SIDE, _TRIAL_SIDE, _TRIAL_SIDE, a, b, default_result(a, b), precision=case.precision)
         if square not in self._peaks:
             self._peaks[square] = self._peak(square)
         if self._bandwidth is None:
-            stream = Case.of(65536 if self._is_fast else 8192, 1, 4096)
+            # The float32 matrix takes 1 GiB on CUDA and 128 MiB elsewhere, so that it streams from memory.
+            stream = Case.of(65536 if self._is_cuda else 8192, 1, 4096)
             self._bandwidth = max((stream.byte_count / time for time in self._seconds(stream).values()), default=0)
         peak = self._peaks[square]
         return Roof(peak, self._bandwidth) if peak and self._bandwidth else None
 
     def _peak(self, square: Case) -> float | None:
         side, provider = _SIDES[0], None
-        if not self._is_fast:  # the device or a peer may be slow, so a trial picks the size and the provider
+        if not self._is_cuda:  # the device or a peer may be slow, so a trial picks the size and the provider
             if not (trial := self._seconds(square)):
                 return None
             provider = min(trial, key=trial.__getitem__)
@@ -45,7 +51,7 @@ class Roofs:
         return max((square.flops / time for time in self._seconds(square, provider).values()), default=None)
 
     def _seconds(self, case: Case, provider: str | None = None) -> dict[str, float]:
-        """The time of each provider that can compute the case, or of just one."""
+        """Times the case on every provider that can compute it, or on just the one that is named."""
         bench = replace(self._bench, rivals=[rival for rival in self._bench.rivals if provider in (None, rival[0])])
         rows = bench.measure(case, [DEFAULT] if provider in (None, OURS) else [])
         return {row.provider: row.timing.seconds for row in rows if row.timing}

@@ -1,4 +1,9 @@
-"""The tuning search: a short race of the candidates, then a final between the best of them and the default."""
+"""`Tuner` is the search behind `anygemm tune`.
+
+For each problem it runs a race, in which the candidate configurations are timed briefly, and then a final, in which the
+fastest few are checked and timed in full beside the default. A winner is saved for the problem's bucket: all problems
+with the same types, layouts and epilogue whose sizes round to the same values (`tuning.problem_key`).
+"""
 
 import os
 import time
@@ -18,8 +23,9 @@ from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.timing import clock_for
 
 _FINALISTS = 3
-_LEAST_GAIN = 0.02  # however small the spread: the winner will also run the other sizes of its bucket
-_RACE_SHARE = 0.7  # of a problem's time; the rest is for the final
+# A winner must gain at least this much, however small the spread, because it will also run the bucket's other sizes.
+_LEAST_GAIN = 0.02
+_RACE_SHARE = 0.7  # the fraction of a problem's time that goes to the race; the rest is for the final
 
 
 class Outcome(NamedTuple):
@@ -57,7 +63,7 @@ class Tuner:
         rivals = [each for each in self._bench.configurations(case, self._selections) if each.name != plan.kernel]
         raced = self._run_race(case, rivals, end)
         fastest = sorted((row for row in raced if row.timing), key=lambda row: row.timing or ())[:_FINALISTS]
-        # The final has fresh timings, so that luck in the race does not count, and checks each result.
+        # The final times each kernel afresh, so that luck in the race does not count, and it checks each result.
         default, *finalists = self._bench.measure(case, [DEFAULT, *(Selection(r.kernel, r.kernel) for r in fastest)])
         if not default.timing:
             return Outcome(f"the default is {default.disposition}: {default.status}")
@@ -70,7 +76,10 @@ class Tuner:
         return Outcome(f"tried {len(raced)} of {len(rivals)} others{wrong}", default, winner)
 
     def _run_race(self, case: Case, rivals: Sequence[Selection], end: float) -> list[Row]:
-        """Times the rivals, most promising first, in heats until the time is up. The first heat always runs."""
+        """Times the rivals a few at a time, most promising first, until `end`. The first group always runs.
+
+        On CUDA a group has one rival for each CPU core, because its kernels are compiled in parallel.
+        """
         heat_size = (os.cpu_count() or 1) if self._bench.runtime.device.kind == "cuda" else 2
         rows: list[Row] = []
         for start in range(0, len(rivals), heat_size):
@@ -81,6 +90,7 @@ class Tuner:
 
 
 def _beats(row: Row, default: Row) -> bool:
+    """Whether `row` is faster than the default by more than both _LEAST_GAIN and the sum of their spreads."""
     if not (row.timing and default.timing):
         return False
     noise = max(row.timing.spread + default.timing.spread, _LEAST_GAIN)

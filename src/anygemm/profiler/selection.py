@@ -1,4 +1,4 @@
-"""Turns what is typed after --kernels into the kernels to measure."""
+"""This module turns what is typed after --kernels into the kernels to measure."""
 
 import dataclasses
 import itertools
@@ -11,23 +11,31 @@ from anygemm.generators.names import parse_name
 from anygemm.generators.registry import eligible_families, families
 from anygemm.profiler.cases import OperandFormat, parse_layout
 
+# The type of A and B, and the type of the result, that each BLAS-style name stands for.
 _BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}
+# The kernel and configuration that the name igemm_32x32x128 selects on a GPU.
 _SMALL_DOT_TILE = "dot4:tile_m=32:tile_n=32:tile_k=128:thread_m=4:thread_n=4"
 
 
 class Selection(NamedTuple):
-    name: str  # as the results call it
-    kernel: str | None = None  # as `anygemm.plan` takes it
-    operands: tuple[OperandFormat, OperandFormat, OperandFormat] | None = None  # A, B and C, where the name fixes them
+    """One of anygemm's kernels to measure, which gets a row for each case."""
+
+    name: str  # the name in the results' Operation column
+    kernel: str | None = None  # the `kernel` argument of `anygemm.plan`; None leaves the choice to the planner
+    # The formats of A, B and C, if the name fixes them, as sgemm_nt does.
+    operands: tuple[OperandFormat, OperandFormat, OperandFormat] | None = None
 
 
 DEFAULT = Selection("default")
 
 
 def select(device: Device, patterns: Sequence[str], ignored: Sequence[str] = ()) -> list[Selection]:
-    """A glob stands for every kernel that it matches, and `best:GLOB` for the one that the planner picks among them."""
+    """Returns the kernels that match `patterns` and not `ignored`.
+
+    A glob selects every kernel that it matches. `best:GLOB` selects only the one that the planner picks among them.
+    """
     for pattern in ignored:
-        _matches(device, pattern)
+        _matches(device, pattern)  # raises ValueError if the pattern matches nothing
     chosen = [
         selection
         for selection in dict.fromkeys(each for pattern in patterns for each in _matches(device, pattern))
@@ -65,7 +73,7 @@ def _require_known_parameters(device: Device, kernel: str) -> None:
 
 
 def _blas_names(device: Device) -> Iterator[Selection]:
-    """The names of cutlass_perf_test, which stand for types and layouts."""
+    """Yields cutlass_perf_test's names, such as sgemm_nt, each of which fixes the operands' types and layouts."""
     stems: list[tuple[str, str | None]] = [(stem, None) for stem in _BLAS_TYPES]
     if device.kind != "cpu":
         stems.append(("igemm_32x32x128", f"{device.kind}.{_SMALL_DOT_TILE}"))

@@ -1,4 +1,9 @@
-"""Reads a shapes file: a CSV with the columns m, n and k, and optionally batch, a_layout, b_layout and dtype."""
+"""This module reads a shapes file, which lists problems for --shapes.
+
+A shapes file is CSV with the columns m, n and k, and optionally batch, a_layout, b_layout and dtype. Any other column
+is a label, which is copied into the results. The parser tolerates what spreadsheets write, but refuses a value that
+could be read in two ways.
+"""
 
 import csv
 import io
@@ -13,13 +18,13 @@ from anygemm.profiler.sweep import LARGEST_SIZE, MOST_ROWS, ShapeRow
 
 _DELIMITERS = ",;\t|"
 _LARGEST_FILE = 64 << 20
-_HEADER_WITHIN = 50  # rows
-_GROUPED = re.compile(r"[0-9]{1,3}(,[0-9]{3})+")
+_HEADER_WITHIN = 50  # the header must be among this many first rows
+_GROUPED = re.compile(r"[0-9]{1,3}(,[0-9]{3})+")  # a number with commas between its thousands
 _SYNONYMS = {"batch_count": "batch", "dtype": "type"}
 
 
 def _parse_size(text: str) -> int:
-    """A whole number, also as a spreadsheet writes it: 4096.0, 4,096, 4 096 or 4.096E+03."""
+    """Parses a whole number, including the forms that a spreadsheet writes: 4096.0, 4,096, 4 096 or 4.096E+03."""
     if re.fullmatch(r"[0-9]{1,3}[.,]000|[0-9]{1,3}\.[0-9]{3}", text):
         raise ValueError(f"{text!r} may hold a decimal mark or a thousands separator; write digits alone")
     if re.fullmatch(r"[0-9]{1,3}(?:([,.'\s])[0-9]{3})(?:\1[0-9]{3})*", text):
@@ -36,7 +41,7 @@ _PARSERS |= {"a_layout": parse_layout, "b_layout": parse_layout, "type": parse_t
 
 
 def read_shapes(path: Path) -> list[ShapeRow]:
-    """The file's rows, with every other column as a label. Raises ValueError, naming the line and the cause."""
+    """Returns a file's shapes. Raises ValueError, naming the line and the cause, if the file is malformed."""
     with path.open(encoding="utf-8-sig") as file:
         try:
             text = file.read(_LARGEST_FILE + 1)
@@ -66,7 +71,7 @@ def parse_shapes(text: str) -> list[ShapeRow]:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    """A label may start with # too, but then the sizes follow it."""
+    """Whether a row is a comment. A row that starts with # is still data if a later cell holds a whole number."""
     return cells[0].startswith("#") and not any(cell.isdigit() for cell in cells[1:])
 
 
@@ -76,7 +81,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         for cells in reader:
             if any("\n" in cell and re.search(rf"[0-9] *[{delimiter}] *[0-9]", cell) for cell in cells):
                 raise csv.Error("a quotation mark on an earlier line is not closed, and swallows the rows after it")
-            if delimiter == ",":  # such a file has no decimal commas
+            if delimiter == ",":  # a comma-separated file has no decimal commas, so these separate thousands
                 cells = [cell.replace(",", "") if _GROUPED.fullmatch(cell) else cell for cell in cells]
             yield reader.line_num, [cell.strip() for cell in cells]
     except csv.Error as error:
@@ -84,14 +89,17 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _field(heading: str) -> str:
-    """The field of a shape that a column holds, or "" for a label."""
+    """Returns the key of a shape that the column with this heading sets, or "" if the column is a label."""
     name = re.sub(r"[\s_-]+", "_", heading.lower().lstrip("# "))
     name = _SYNONYMS.get(name, name) if name != "type" else ""
     return name if name in _PARSERS else ""
 
 
 def _find_header(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The first row that names two sizes, under whichever delimiter splits it so, and the rows after it."""
+    """Returns the header and an iterator over the numbered rows after it.
+
+    Each delimiter is tried in turn. The header is the first row that names at least two of m, n and k.
+    """
     for delimiter in _DELIMITERS:
         rows = _rows(text, delimiter)
         for _, (line, cells) in zip(range(_HEADER_WITHIN), rows, strict=False):

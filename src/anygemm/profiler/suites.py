@@ -1,4 +1,4 @@
-"""The benchmark suites that ship with the package."""
+"""This module defines the built-in benchmark suites, which --suite selects. Most scale their sizes to the device."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ _LAYOUTS = list(itertools.product(("row", "col"), repeat=2))
 
 class Suite(NamedTuple):
     shapes: list[ShapeRow]
-    type: str = "f32"  # of the shapes that state none, unless --A is given
-    side_by_side: tuple[str, ...] = ()  # kernels that stand beside the default, on a device that has them
+    type: str = "f32"  # the type of any shape that states none, unless --A or --B is given
+    side_by_side: tuple[str, ...] = ()  # kernel patterns to measure too, and print in columns beside the default
 
 
 def _shape(m: int, n: int, k: int, type: str = "", layouts: tuple[str, ...] = (), **others: object) -> ShapeRow:
@@ -25,12 +25,12 @@ def _shape(m: int, n: int, k: int, type: str = "", layouts: tuple[str, ...] = ()
 
 
 def _is_fast(device: Device) -> bool:
-    """A device whose sizes must be larger to fill it."""
+    """Whether the device is a large GPU, which needs larger problems to keep it busy."""
     return device.kind in ("cuda", "rocm")
 
 
 def _quick(device: Device, seed: int) -> Suite:
-    """A first look: some problems that vendor libraries are good at, and some that they are not."""
+    """Gives a first look: some problems that vendor libraries are good at, and some that they are not."""
     side, half = (4096, "f16") if _is_fast(device) else (1024, "f32") if device.kind == "cpu" else (512, "f32")
     shapes = [
         _shape(side, side, side, half),
@@ -44,6 +44,7 @@ def _quick(device: Device, seed: int) -> Suite:
 
 
 def _dot(device: Device, seed: int) -> Suite:
+    """Covers 40 float16 sizes in all four layouts: squares, few columns, deep K and few rows."""
     sizes = [(s, s, s) for s in (128, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192)]
     sizes += [(s, 16, s) for s in (256, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 5120, 6144, 7168)]
     sizes += [(64, 64, k) for k in (4096, 8192, 16384, 32768, 65536, 131072)]
@@ -54,7 +55,10 @@ def _dot(device: Device, seed: int) -> Suite:
 
 
 def _aligned(device: Device, seed: int) -> Suite:
-    """What models mostly run, and vendor libraries are tuned for: 16-bit types, with rows that start on 16 bytes."""
+    """Draws 100 shapes of the kind that models mostly run and vendor libraries are tuned for.
+
+    They have 16-bit types, and their sides are multiples of 8, so that every row starts on a 16-byte boundary.
+    """
     generator, longest = random.Random(seed), 10_000 if _is_fast(device) else 2000
 
     def side() -> int:
@@ -67,7 +71,7 @@ def _aligned(device: Device, seed: int) -> Suite:
 
 
 def _cliffs(device: Device, seed: int) -> Suite:
-    """One step off the road in each direction: size, layout, shape, batch, type and epilogue."""
+    """Looks for performance cliffs, by leaving the common case in size, layout, shape, batch, type or epilogue."""
     side, half = (4096, "f16") if _is_fast(device) else (512, "f32")
     cube = (side, side, side)
     shapes = [
@@ -88,7 +92,8 @@ def _cliffs(device: Device, seed: int) -> Suite:
 
 
 def _llm(device: Device, seed: int) -> Suite:
-    """The linear layers of two decoders, from their width, key width, feed-forward width and vocabulary."""
+    """Covers the linear layers of two decoder language models, for several numbers of tokens."""
+    # Each model's width, key width, feed-forward width and vocabulary size.
     models = {"8B": (4096, 1024, 14336, 128256), "70B": (8192, 1024, 28672, 128256)}
     shapes = []
     for model, (width, keys, hidden, vocabulary) in list(models.items())[: 2 if _is_fast(device) else 1]:
@@ -100,17 +105,19 @@ def _llm(device: Device, seed: int) -> Suite:
 
 
 def _einsum(device: Device, seed: int) -> Suite:
-    """Each field in the type that it uses most."""
+    """Covers the contractions in `contraction_suite.py`, each in the type that its field uses most."""
     fields = (CHEMISTRY, "f64"), (NETWORKS, "cf32"), (ATTENTION, "bf16" if _is_fast(device) else "f32")
     shapes: list[ShapeRow] = []
     for field, type in fields:
         for subscripts, *sizes in field:
+            # A list of sizes may serve several contractions, so drop the indices that this one lacks.
             own = "".join(each for each in sizes[_is_fast(device)] if not each.isalpha() or each in subscripts)
             shapes.append({**einsum_shape(subscripts, own), "type": type})
     return Suite(shapes)
 
 
-SUITES: dict[str, Callable[[Device, int], Suite]] = {  # of a device, and a seed for those that are random
+# Each function takes the device and a seed, which only the random suites use.
+SUITES: dict[str, Callable[[Device, int], Suite]] = {
     "quick": _quick,
     "dot": _dot,
     "aligned": _aligned,

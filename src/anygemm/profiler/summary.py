@@ -1,4 +1,9 @@
-"""What a report says about some result files: our measurements, the losses, the ladders and the changes."""
+"""`Summary` works out what a report says about some result files.
+
+It holds anygemm's measurements, the losses (rows that are slower than their best peer), the ladders, and the changes
+from the first file to each later one. A ladder is a device's series of teaching kernels, its rungs, which run from the
+naive kernel up to the production one.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +18,7 @@ from anygemm.profiler.timing import too_noisy
 
 @dataclass(frozen=True)
 class Measurement:
-    """One of our rows in a result file. Its columns are read by subscript."""
+    """One of anygemm's rows in a result file. A column is read by subscript, as in `row["Runtime"]`."""
 
     file: str
     record: Record
@@ -40,7 +45,7 @@ class Measurement:
 
     @property
     def labels(self) -> str:
-        """The shapes file's other columns, and the tags."""
+        """The non-standard columns as text: the labels from a shapes file, and the tags."""
         extra = ((name, value) for name, value in self.record.items() if name not in results.COLUMNS and value)
         return ", ".join(f"{name}: {value}" for name, value in extra)
 
@@ -69,12 +74,14 @@ class Series(NamedTuple):
 
 
 class Change(NamedTuple):
+    """The same measurement in an older and a newer file."""
+
     old: Measurement
     new: Measurement
 
     @property
     def gain(self) -> float:
-        """The new speed over the old one: 0 if the row no longer runs."""
+        """The new speed divided by the old speed, or 0 if the row no longer runs."""
         return self.old["Runtime"] / self.new["Runtime"] if self.new["Runtime"] else 0
 
     @property
@@ -85,8 +92,8 @@ class Change(NamedTuple):
 class Comparison(NamedTuple):
     old_file: str
     new_file: str
-    changes: list[Change]  # the worst first
-    unmatched: int  # rows of either file with no timed counterpart
+    changes: list[Change]  # sorted with the worst first
+    unmatched: int  # the number of rows, in either file, that have no timed counterpart
 
 
 class Summary:
@@ -99,10 +106,12 @@ class Summary:
         self.devices = list(dict.fromkeys(f"{row['Device']}, {row['DeviceName']}" for row in self.rows))
 
         ladders = _ladders(self.rows)
+        # Show one ladder for each file and device: the one that was timed on the largest problem.
         largest = {(rungs[0].file, rungs[0]["Device"]): rungs for rungs in sorted(ladders, key=lambda r: r[0]["Flops"])}
         self.ladders = list(largest.values())
-        lessons = {id(rung) for rungs in ladders for rung in rungs[:-1]}  # slow on purpose, so no losses
-        contenders = [row for row in self.rows if id(row) not in lessons]
+        # The rungs below the top are slow on purpose, so they count neither as losses nor towards a mean.
+        lower_rungs = {id(rung) for rungs in ladders for rung in rungs[:-1]}
+        contenders = [row for row in self.rows if id(row) not in lower_rungs]
         self.series = _series([row for row in contenders if row["Runtime"]])
         self.wrong = [row for row in self.rows if row.is_wrong]
         self.losses = sorted((row for row in contenders if (row["Ratio"] or 1) < 1), key=lambda row: row["Ratio"])
@@ -118,7 +127,7 @@ def _read(name: str, path: Path) -> list[Measurement]:
 
 
 def _ladders(rows: Sequence[Measurement]) -> list[list[Measurement]]:
-    """Each set of rungs that were timed on one problem, from the lowest up."""
+    """Returns each set of two or more rungs that were timed on the same problem, sorted from the lowest rung up."""
     groups = defaultdict[Any, dict[int, Measurement]](dict)
     for row in rows:
         if row["Rung"] is not None and row["Runtime"]:
@@ -127,15 +136,20 @@ def _ladders(rows: Sequence[Measurement]) -> list[list[Measurement]]:
 
 
 def _series(rows: Sequence[Measurement]) -> list[Series]:
+    """Groups rows by file, device and kernel. Each series is named by whichever of those three vary."""
     groups = defaultdict[tuple[str, ...], list[Measurement]](list)
     for row in rows:
         groups[row.file, row["Device"], row["Operation"]].append(row)
-    telling = [position for position in range(3) if len({key[position] for key in groups}) > 1]
-    return [Series(", ".join(key[position] for position in telling) or OURS, group) for key, group in groups.items()]
+    varying = [position for position in range(3) if len({key[position] for key in groups}) > 1]
+    return [Series(", ".join(key[position] for position in varying) or OURS, group) for key, group in groups.items()]
 
 
 def _compare(old_file: str, old: Sequence[Measurement], new_file: str, new: Sequence[Measurement]) -> Comparison:
-    """Rows meet on the same device, unless each file has just one, as when two devices are compared."""
+    """Matches the rows of two files, and returns their changes in speed.
+
+    Matching rows must be from the same device, unless each file has just one device. That allows two devices to be
+    compared with each other.
+    """
     by_device = any(len({row["Device"] for row in rows}) > 1 for rows in (old, new))
 
     def key(row: Measurement) -> tuple[Any, ...]:

@@ -1,4 +1,8 @@
-"""Sweeps: what is typed after --m, --A and their like, and the cases that are its product."""
+"""This module parses the lists that are typed after --m, --A and similar options, and expands them into cases.
+
+A sweep is the Cartesian product of some shapes and the values of those options. A shape is a partly specified case,
+such as one row of a suite or of a shapes file.
+"""
 
 import itertools
 import math
@@ -13,7 +17,8 @@ from anygemm.profiler.einsums import Einsum
 MOST_ROWS = 1_000_000
 LARGEST_SIZE = 2**40
 
-# Some fields of a case, by name, and some of `_PARTS`: the type of A and B, and each one's layout.
+# A shape maps names of `Case` fields to values. It may also have the keys in `_PARTS`, which set only a part of an
+# operand's format: the type of both A and B, or the layout of one.
 ShapeRow = Mapping[str, Any]
 _PARTS = ("type", "a_layout", "b_layout")
 
@@ -25,7 +30,7 @@ def items(text: str) -> list[str]:
 
 
 def parse_sizes(text: str) -> list[int]:
-    """A comma list of `v` and `start:end[:step]`, where the end is included and a step is `128`, `+128` or `*2`."""
+    """Parses a comma list of sizes and `start:end[:step]` ranges. The end is included; a step is 128, +128 or *2."""
     runs = [_parse_run(item) for item in items(text)]
     _require_few(sum(map(len, runs)))
     return [size for run in runs for size in run]
@@ -48,7 +53,7 @@ def _parse_run(text: str) -> Sequence[int]:
 
 
 def parse_scalars(text: str) -> list[float]:
-    """Whole numbers come back as integers, which keeps an integer product exact."""
+    """Parses a comma list of numbers. Whole numbers become integers, which keeps an integer product exact."""
     scalars = []
     for item in items(text):
         try:
@@ -62,7 +67,7 @@ def parse_scalars(text: str) -> list[float]:
 
 
 def parse_operands(text: str) -> list[OperandFormat]:
-    """A comma list of what `OperandFormat.parse` takes, where the layout `*` stands for both."""
+    """Parses a comma list of operand formats (see `OperandFormat.parse`). The layout `*` stands for both layouts."""
     operands = []
     for item in items(text):
         name, *others = item.split(":")
@@ -89,6 +94,7 @@ def parse_tags(text: str) -> dict[str, str]:
 
 
 def einsum_shape(subscripts: str, sizes: str) -> ShapeRow:
+    """Returns the shape of an einsum, whose batch, M, N and K are those of its largest pairwise product."""
     einsum = Einsum.of(subscripts, sizes)
     return dict(zip(("batch", "m", "n", "k"), max(einsum.products, key=math.prod), strict=True), einsum=einsum)
 
@@ -100,26 +106,27 @@ def _require_few(count: int) -> None:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Each shape, times the values of each option. What a shape states holds, and options fill in the rest."""
+    """Every shape, combined with every value of each option. Options fill in only what a shape leaves open."""
 
     shapes: Sequence[ShapeRow] = ({},)
-    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by the field of a case
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # keyed by the name of a `Case` field
 
     def _axes(self, shape: ShapeRow) -> dict[str, Sequence[Any]]:
+        """Returns the values to sweep over for each field that the shape leaves open."""
         axes = {name: values for name, values in self.options.items() if name not in shape}
-        for name in ("a", "b"):  # a shape that fixes a type or a layout must not repeat for each of the option's
+        for name in ("a", "b"):  # drop the values that become equal once the shape's type or layout is applied
             if name in axes:
                 axes[name] = list(dict.fromkeys(_overridden(each, shape, name) for each in axes[name]))
         return axes
 
     def with_operands(self, a: OperandFormat, b: OperandFormat, c: OperandFormat) -> "Sweep":
-        """The same sizes, with these types and layouts whatever the shapes and the options say."""
+        """Returns a sweep of the same sizes with these formats, which override the shapes' and the options' formats."""
         shapes = [{name: value for name, value in shape.items() if name not in _PARTS} for shape in self.shapes]
         distinct = {tuple(shape.items()): shape for shape in shapes}
         return Sweep(list(distinct.values()), {**self.options, "a": [a], "b": [b], "c": [c]})
 
     def count(self, kernels: int = 1) -> int:
-        """The number of cases. Raises ValueError if a size is missing, or if there would be too many rows."""
+        """Returns the number of cases. Raises ValueError if a size is missing, or if there would be too many rows."""
         total = 0
         for shape in self.shapes:
             axes = self._axes(shape)
@@ -137,10 +144,12 @@ class Sweep:
 
 
 def _overridden(operand: OperandFormat, shape: ShapeRow, name: str) -> OperandFormat:
+    """Returns the format of operand `name` ("a" or "b"), with any type or layout that the shape sets."""
     return operand._replace(type=shape.get("type", operand.type), layout=shape.get(f"{name}_layout", operand.layout))
 
 
 def case_of(fields: dict[str, Any]) -> Case:
+    """Makes a case from a shape that has all its sizes, filling in default formats. `fields` is modified."""
     given = fields.get("a") or fields.get("b") or OperandFormat("f32")
     a, b = (_overridden(fields.get(name, OperandFormat(given.type)), fields, name) for name in ("a", "b"))
     b = fields["b"]._replace(type=a.type) if b.weights else b

@@ -1,4 +1,7 @@
-"""A benchmark's quantised weights. The peers, and the reference, are given the values that those stand for."""
+"""This module makes a benchmark's quantised weights.
+
+anygemm is given the encoded bytes. The peers and the reference are given the same weights, dequantised.
+"""
 
 import functools
 from dataclasses import dataclass, field, replace
@@ -14,20 +17,22 @@ from anygemm.profiler.check import Values
 from anygemm.profiler.data import Distribution
 from anygemm.support import dtypes
 
-_PERIOD = 61 * LINES  # later lines repeat these, as quantising them all would take longer than the benchmark
+# Only this many columns of B are quantised, and later columns repeat them, because quantising them all would take
+# longer than the benchmark. The encoding stores panels of LINES columns, so this is a whole, prime number of panels.
+_PERIOD = 61 * LINES
 
 
 def weights_view(name: str, group: int, n: int, k: int) -> View:
-    """That of `w.T`."""
+    """Returns the view of quantised N x K weights `w` as the K x N operand `w.T`."""
     coding = replace(formats.OWN[name][0], group=group)
     return view_of(Coded(coding, k), n, k, is_sideways=False)
 
 
 @dataclass(frozen=True)
-class Given(Distribution):
-    """These very bytes, over and over."""
+class FixedBytes(Distribution):
+    """A distribution that fills an operand by repeating the bytes of `content`."""
 
-    kind: str = "sequential"
+    kind: str = "sequential"  # not a periodic kind, so that every pool calls `memory`
     content: Any = field(default=None, compare=False)
 
     def memory(self, view: View, role: int) -> Values:
@@ -41,7 +46,10 @@ def _drawn(distribution: Distribution, name: str, group: int, lines: int, k: int
     return laid_out(encoded._replace(coding=replace(encoded.coding, group=group)), np.asarray)
 
 
-def contents(distribution: Distribution, name: str, group: int, dense: View) -> dict[str, Given]:
-    """For the pools "codes" and "b"."""
+def contents(distribution: Distribution, name: str, group: int, dense: View) -> dict[str, FixedBytes]:
+    """Returns what fills the pool "codes" (the encoded weights) and the pool "b" (their dequantised values)."""
     weights = _drawn(distribution, name, group, min(dense.shape[1], _PERIOD), dense.shape[0])
-    return {"codes": Given(content=weights._content()), "b": Given(content=weights.dequantize().astype(dense.dtype))}
+    return {
+        "codes": FixedBytes(content=weights._content()),
+        "b": FixedBytes(content=weights.dequantize().astype(dense.dtype)),
+    }

@@ -1,4 +1,9 @@
-"""The libraries that anygemm is timed against. Each module has `absence`, and `routes` or `einsum_routes` or both."""
+"""The peers are the libraries that anygemm is timed against. Each has a module in this package.
+
+A peer's module defines `absence(device)`, which returns the reason that the peer cannot be used, or None if it can. It
+also defines `routes(operands)` for matrix products, `einsum_routes(operands)` for einsums, or both. These return the
+ways in which the peer can compute a case: see `routes.py`.
+"""
 
 import contextlib
 import functools
@@ -27,7 +32,7 @@ PEERS = {
 
 
 def module(name: str) -> ModuleType:
-    """A peer's module, which is imported only when that peer is asked for."""
+    """Imports and returns a peer's module. No peer is imported until it is asked for."""
     found: ModuleType
     match name:
         case "numpy":
@@ -51,12 +56,15 @@ def routes_of(name: str, operands: Operands) -> list[Route]:
 
 
 def choose(runtime: Runtime, names: Sequence[str] | None = None) -> list[tuple[str, Runtime]]:
-    """Each peer with the runtime that it uses: all that are installed, or those named, which must be."""
+    """Returns the name of each peer to time, with the runtime that it uses.
+
+    By default these are all the installed peers for the device. A peer that is named but unusable is an error.
+    """
     chosen = []
     for name in PEERS if names is None else names:
         if name not in PEERS:
             raise ValueError(f"unknown peer {name!r}; choose from {', '.join(PEERS)}, or none")
-        home = _home(name, runtime)
+        home = _runtime_of_peer(name, runtime)
         absence = module(name).absence(home.device) if home else f"it does not run on {runtime.device}"
         if home and not absence:
             chosen.append((name, home))
@@ -65,7 +73,8 @@ def choose(runtime: Runtime, names: Sequence[str] | None = None) -> list[tuple[s
     return chosen
 
 
-def _home(name: str, runtime: Runtime) -> Runtime | None:
+def _runtime_of_peer(name: str, runtime: Runtime) -> Runtime | None:
+    """Returns the runtime on which a peer competes with `runtime`, or None if it cannot."""
     if runtime.device.kind in PEERS[name]:
         return runtime
     return _cuda_twin(runtime) if name == "cublaslt" else None
@@ -73,7 +82,10 @@ def _home(name: str, runtime: Runtime) -> Runtime | None:
 
 @functools.cache
 def _cuda_twin(runtime: Runtime) -> Runtime | None:
-    """The same card through CUDA, if it is NVIDIA's: cuBLAS is the yardstick for OpenCL and WebGPU there."""
+    """For an NVIDIA GPU that is driven through OpenCL or WebGPU, returns the first CUDA runtime of the same model.
+
+    This lets cuBLASLt be the peer for those back ends too. Any other device gives None.
+    """
     if runtime.device.kind == "cpu" or "nvidia" not in runtime.device.name.lower():
         return None
     try:
@@ -84,7 +96,10 @@ def _cuda_twin(runtime: Runtime) -> Runtime | None:
 
 @contextlib.contextmanager
 def equal_threads() -> Iterator[None]:
-    """Holds the peers to anygemm's thread count. Some do not read a container's quota, and would be throttled."""
+    """Limits the peers' thread pools to anygemm's thread count, and restores them afterwards.
+
+    Some libraries ignore a container's CPU quota, so they would start too many threads and be throttled.
+    """
     count = thread_count()
     with contextlib.ExitStack() as restoring:
         if (torch := sys.modules.get("torch")) and torch.get_num_threads() > count:

@@ -1,4 +1,4 @@
-"""CLBlast as a peer, with the tuning that it ships with. Constants are from clblast_c.h."""
+"""This peer calls CLBlast, an OpenCL BLAS, with the tuning that it ships with. The constants are from clblast_c.h."""
 
 import ctypes
 import ctypes.util
@@ -49,7 +49,8 @@ def routes(operands: Operands) -> list[Route]:
         return [c_void_p(pool.address(turn).buffer.int_ptr), *map(c_size_t, numbers)]
 
     def multiply(turn: int) -> None:
-        # It updates C in place. Only the turn that is checked pays for a copy of C; the timed ones pile up results.
+        # CLBlast updates C in place, so C is copied into `out` first. Only the first call, whose result is checked,
+        # makes that copy. The timed calls accumulate onto earlier results.
         if case.beta and not started:
             c = cast(DevicePool, operands.addends["c"])
             for copy in range(out.copies):

@@ -1,4 +1,7 @@
-"""cuBLASLt as a peer: every candidate that its heuristic offers. Constants are from cublasLt.h."""
+"""This peer calls cuBLASLt, with one route for each algorithm that the library's heuristic offers.
+
+The numeric constants are from cublasLt.h and the headers that it includes.
+"""
 
 import ctypes
 import functools
@@ -18,8 +21,8 @@ from anygemm.runtimes.runtime import Memory, Runtime
 from anygemm.support import dtypes
 from anygemm.support.errors import UnsupportedError
 
-_CANDIDATES = 16
-_WORKSPACE = 128 << 20
+_CANDIDATES = 16  # the most algorithms to ask the heuristic for
+_WORKSPACE = 128 << 20  # bytes
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "complex64": 4, "complex128": 5, "uint8": 8}
 _TYPES |= {"int32": 10, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
@@ -27,10 +30,12 @@ _COMPUTE_TYPES = {"float32": 68, "complex64": 68, "float64": 70, "complex128": 7
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _BIAS_TYPE = 3, 4, 7, 8, 26
 _BATCH_COUNT, _BATCH_STRIDE, _MAX_WORKSPACE = 5, 6, 1
 _NO_EPILOGUE, _BIAS = 1, 4
-_ACTIVATIONS = {None: 0, "relu": 2, "gelu": 32, "gelu_tanh": 32}  # its only GELU is the tanh approximation
+_ACTIVATIONS = {None: 0, "relu": 2, "gelu": 32, "gelu_tanh": 32}  # cuBLASLt has only the tanh form of GELU
 
 
 class _Candidate(ctypes.Structure):
+    """Mirrors cublasLtMatmulHeuristicResult_t."""
+
     _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("status", c_int), ("rest", c_int * 5))
 
 
@@ -57,7 +62,7 @@ def absence(device: Device) -> str | None:
 
 
 class _Object:
-    """One of the library's descriptors, destroyed with its last reference."""
+    """A cuBLASLt handle or descriptor, which is destroyed when the last reference to it goes."""
 
     def __init__(self, kind: str, *arguments: Any) -> None:
         self._kind, self._as_parameter_ = kind, c_void_p()
@@ -70,13 +75,14 @@ class _Object:
 
 @functools.cache
 def _session(runtime: Runtime) -> tuple[_Object, _Object, Memory]:
+    """Returns the library handle, the heuristic's preferences and the workspace, which all cases share."""
     preference = _Object("MatmulPreference")
     preference.set(_MAX_WORKSPACE, c_uint64(_WORKSPACE))
     return _Object(""), preference, runtime.allocate(_WORKSPACE, runtime.stream)
 
 
 def _layout(pool: CudaPool, order: str, batch: int) -> _Object:
-    """The library is column-major, so it sees a row-major matrix as its transpose."""
+    """Describes a pool's matrix to cuBLASLt, which is column-major and so sees a row-major matrix as its transpose."""
     if pool.dtype.name not in _TYPES:
         raise UnsupportedError(f"cuBLASLt has no {pool.dtype.name} product")
     sizes = map(c_uint64, pool.shape[-2:] if order == "col" else pool.shape[:-3:-1])
@@ -90,7 +96,7 @@ def _layout(pool: CudaPool, order: str, batch: int) -> _Object:
 def _operation(
     operands: Operands, first: OperandFormat, second: OperandFormat
 ) -> tuple[_Object, list[ctypes.Array[Any]]]:
-    """The operation's descriptor, and alpha and beta in the type that it expects."""
+    """Returns the operation's descriptor, and alpha and beta in the type that cuBLASLt expects."""
     case, out = operands.case, operands.case.c
     scale = dtypes.working(out.dtype)
     if case.activation not in _ACTIVATIONS or (case.bias and out.layout == "col"):
@@ -112,6 +118,7 @@ def _operation(
 def routes(operands: Operands) -> list[Route]:
     runtime, pools = cast(CudaRuntime, operands.runtime), cast(dict[str, CudaPool], operands.pools)
     out, c = pools["out"], pools.get("c", pools["out"])
+    # cuBLASLt is column-major, so a row-major result is computed as D.T = B.T @ A.T, with the operands swapped.
     case, names = operands.case, "ba" if operands.case.c.layout == "row" else "ab"
     (first, second), formats = (pools[name] for name in names), [getattr(case, name) for name in names + "cc"]
     layouts = [

@@ -1,4 +1,4 @@
-"""NumPy as a peer."""
+"""This peer calls NumPy's `matmul` and `einsum`, and applies any epilogue as separate passes."""
 
 import functools
 
@@ -20,7 +20,8 @@ from anygemm.profiler.peers.routes import (
 from anygemm.support import dtypes
 from anygemm.support.errors import UnsupportedError
 
-_LONGEST_WAIT = 2**33  # flops, for a type that has neither BLAS nor an exact cast
+# A larger case is refused if NumPy's own loop proves slow and its operands cannot be cast exactly to a BLAS type.
+_MOST_FLOPS_WITHOUT_BLAS = 2**33
 
 
 def absence(device: Device) -> str | None:
@@ -49,6 +50,11 @@ def einsum_routes(operands: Operands) -> list[Route]:
 
 
 def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[Route]:
+    """Returns the routes for one of `ways_to_multiply`.
+
+    `own` multiplies in the result's type, for the direct route. `plain` multiplies in its operands' type, for the route
+    that casts them first.
+    """
     case, wide = operands.case, cast_type(operands)
 
     def finish(total: Values, c: Values | None = None, bias: Values | None = None) -> Values:
@@ -70,11 +76,11 @@ def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[
     def cast(a: Values, b: Values, out: Values, **addends: Values) -> None:
         a = a.astype(wide, copy=False)
         total = finish(plain(a, a.mT if case.symmetric else b.astype(wide, copy=False)), **addends)
-        # A float past the range of a narrow integer does not wrap, as an integer does.
+        # Go through int64, because an out-of-range float does not wrap around when it is cast to a narrow integer.
         out[...] = total.astype(np.int64) if dtypes.is_exact(out.dtype) and out.itemsize < 4 else total
 
     arguments = operands.rotation()[0]
-    if wide is None and case.flops > _LONGEST_WAIT and too_slow(direct, arguments, case):
+    if wide is None and case.flops > _MOST_FLOPS_WITHOUT_BLAS and too_slow(direct, arguments, case):
         raise UnsupportedError("it has no BLAS for the type, and would take many seconds")
     bare = case.is_plain and own is np.matmul
     return host_routes(_matmul if bare else direct, cast if wide else None, operands, arguments, way)

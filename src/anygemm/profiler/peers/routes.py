@@ -1,4 +1,8 @@
-"""The ways in which a peer may compute a case, and the choice among those of an array library on the host."""
+"""A `Route` is one way to compute a case. This module also builds the routes that NumPy and PyTorch share.
+
+A peer offers each route that a careful user might take, and is judged by the fastest. Besides its own `matmul`, an
+array library can cast the operands to a type that BLAS supports, or fold a batch into one large product.
+"""
 
 import contextlib
 import math
@@ -15,28 +19,32 @@ from anygemm.profiler.operands import Operands
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-Function = Callable[..., object]  # takes a, b and out, and c and bias where the case has them, by name
-Product = Callable[..., Any]  # as `matmul`: takes a, b and perhaps `out`, and returns the result
+Function = Callable[..., object]  # takes a, b and out as keywords, and also c and bias if the case has them
+Product = Callable[..., Any]  # like `matmul`: takes a, b and optionally `out`, and returns the result
 
-REFUSALS = (RuntimeError, TypeError, ValueError, OverflowError)  # how libraries say that they have no such product
-_CORNER = 128
-_SLOWEST_BLAS = 8e9  # operations a second
+REFUSALS = (RuntimeError, TypeError, ValueError, OverflowError)  # what libraries raise for an unsupported product
+_CORNER = 128  # the side of the top-left block that `too_slow` times
+_SLOWEST_BLAS = 8e9  # operations a second on one thread; anything slower is assumed not to be using BLAS
 
 
 class Route(NamedTuple):
     name: str
     work: Work
-    checked_work: Work | None = None  # leaves its result in `out`, if `work` makes a new one
+    # If `work` allocates a new result, this variant is run for the check instead. It leaves the result in `out`.
+    checked_work: Work | None = None
 
 
 def rotating(function: Function, rotation: Sequence[dict[str, Any]]) -> Work:
-    """Work that calls a function on each set of arguments in turn."""
+    """Returns work that calls `function` with each set of arguments in turn."""
     count = len(rotation)
     return lambda turn: function(**rotation[turn % count])
 
 
 def einsum_route(einsum: Callable[..., Any], case: Any, rotation: Sequence[dict[str, Any]]) -> Route:
-    """`einsum` makes a new C-ordered result, as people call it. For the check, that is copied to `out`."""
+    """Returns a route that times `einsum` as people call it, allocating a new C-ordered result.
+
+    Only the call that is checked copies its result to `out`.
+    """
     turns = [[array for name, array in arrays.items() if name != "out"] for arrays in rotation]
 
     def work(turn: int) -> Any:
@@ -49,23 +57,32 @@ def einsum_route(einsum: Callable[..., Any], case: Any, rotation: Sequence[dict[
 
 
 def cast_type(operands: Operands) -> DType | None:
-    """The BLAS type that the factors could be cast to without a loss, unless they have it already."""
+    """Returns a BLAS type in which the case can be computed without loss.
+
+    Returns None if A, B and the result already have that type, or if the integer sums could be too large for float64.
+    """
     case = operands.case
     a, b = case.a.dtype, case.b.dtype
     if dtypes.is_exact(a) and dtypes.is_exact(b):
-        largest = case.k * operands.largest_term  # anygemm too looks at the values
+        # The bound uses the actual values, as anygemm itself does. float32 is exact up to 2**24, and float64 to 2**53.
+        largest = case.k * operands.largest_term
         return dtypes.FLOAT32 if largest <= 2**24 else dtypes.FLOAT64 if largest <= 2**53 else None
     wide = dtypes.promote(dtypes.promote(dtypes.promote(a, b), case.c.dtype), dtypes.FLOAT32)
     return None if a == b == case.c.dtype == wide else wide
 
 
 def too_slow(function: Function, arguments: dict[str, Any], case: Case) -> bool:
-    """Whether a corner of the case shows a loop without BLAS that would hold up the sweep for seconds."""
+    """Whether `function` seems to run without BLAS, so slowly that one call would take over half a second.
+
+    The estimate comes from timing the top-left corner of the operands. The thresholds are empirical: a case under 2**28
+    operations is never tried, and a corner that takes under 0.2 ms is not counted as slow.
+    """
     if case.flops < 2**28:
         return False
     corner = {name: _corner(array) for name, array in arguments.items()}
     seconds = []
-    with threadpoolctl.threadpool_limits(1):  # one thread's own time, so that a busy machine cannot bar a fast route
+    # Use one thread's CPU time rather than the wall clock, so that a busy machine cannot rule out a fast route.
+    with threadpoolctl.threadpool_limits(1):
         for _ in range(3):
             start = time.thread_time()
             function(**corner)
@@ -75,13 +92,16 @@ def too_slow(function: Function, arguments: dict[str, Any], case: Case) -> bool:
 
 
 def _corner(array: Any) -> Any:
-    """A compact copy in the same layout: some routines refuse a slice."""
+    """Copies the top-left block of an array's first matrix, in the same layout. Some routines refuse a mere slice."""
     part = array[(slice(1),) * (array.ndim - 2) + (slice(_CORNER),) * 2]
     return part.copy("K") if isinstance(part, np.ndarray) else part.clone()
 
 
 def ways_to_multiply(matmul: Product, case: Case) -> dict[str, Product]:
-    """The library's own product and, for a batch that shares an operand, folding the batch by hand as well."""
+    """Returns the ways to call a library's `matmul`, keyed by a suffix for the route's name.
+
+    The plain call is always one. If a batch shares A or B, the other folds the batch into a single large product.
+    """
 
     def folded(a: Any, b: Any, out: Any = None) -> Any:
         if b.ndim == 2 and out is not None and case.c.layout == "row":
@@ -102,11 +122,14 @@ def ways_to_multiply(matmul: Product, case: Case) -> dict[str, Product]:
 def host_routes(
     direct: Function, cast: Function | None, operands: Operands, arguments: dict[str, Any], way: str = ""
 ) -> list[Route]:
-    """The library's own call, and casting to a BLAS type and back where that loses nothing."""
+    """Returns a library's routes on the CPU: its `direct` call and, if given, a `cast` to a BLAS type and back.
+
+    If there is a cast and the direct call is `too_slow`, the direct call is left out.
+    """
     routes = [Route(f"matmul{way}", rotating(direct, [arguments]))]
     if cast is None:
         return routes
-    with contextlib.suppress(*REFUSALS):  # whether it refuses the case itself is for the race to find
+    with contextlib.suppress(*REFUSALS):  # if the library refuses the case, that shows when the route is run
         if too_slow(direct, arguments, operands.case):
             routes = []
     return [*routes, Route(f"cast to {cast_type(operands)}{way}", rotating(cast, [arguments]))]

@@ -1,4 +1,4 @@
-"""TBLIS as a peer, for einsums."""
+"""This peer calls TBLIS, a tensor contraction library for CPUs. It is timed on einsums only."""
 
 import functools
 import importlib.util

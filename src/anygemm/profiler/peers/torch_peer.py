@@ -1,4 +1,4 @@
-"""PyTorch as a peer, on the CPU and on CUDA."""
+"""This peer calls PyTorch, on the CPU and on CUDA."""
 
 import importlib.util
 from typing import Any
@@ -34,7 +34,7 @@ def absence(device: Device) -> str | None:
 
 
 def tensors(pool: OperandPool) -> list[Any]:
-    """Each copy in a CPU or CUDA pool as a tensor, in place."""
+    """Returns each copy in a CPU or CUDA pool as a tensor that shares the pool's memory."""
     import torch
 
     dtype, steps = getattr(torch, pool.dtype.name), [stride // pool.dtype.itemsize for stride in pool.strides]
@@ -77,13 +77,14 @@ def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul
         dtype = getattr(torch, str(wide))
         a = a.to(dtype)
         total = _finish(case, matmul(a, a.mT if case.symmetric else b.to(dtype)), **addends)
+        # Go through int64, because an out-of-range float does not wrap around when it is cast to a narrow integer.
         out.copy_(total.long() if out.element_size() < 4 and not out.is_floating_point() else total)
 
     return host_routes(_direct(case, kind, matmul), cast if wide else None, operands, rotation[0], way)
 
 
 def _direct(case: Case, kind: str, matmul: Product) -> Function:
-    """The fewest calls that compute the case without casting the factors."""
+    """Returns a function that computes the case in the fewest PyTorch calls, without casting A or B."""
     import torch
 
     a_type, b_type, out_type = case.a.dtype, case.b.dtype, case.c.dtype
@@ -129,6 +130,7 @@ def _direct(case: Case, kind: str, matmul: Product) -> Function:
 
 
 def _finish(case: Case, total: Any, c: Any = None, bias: Any = None) -> Any:
+    """Applies the case's epilogue to `total`, in place."""
     if case.alpha != 1:
         total.mul_(case.alpha)
     if c is not None:
@@ -145,6 +147,7 @@ def _activate(case: Case, total: Any) -> Any:
 
 
 def _with_precision(function: Function, case: Case) -> Function:
+    """Wraps `function` so that PyTorch may use TF32 during the call, if the case asks for TF32."""
     import torch
 
     def permitting_tf32(*arguments: Any, **named: Any) -> Any:
