@@ -115,9 +115,8 @@ class WebGpuRuntime(Runtime):
         scalar_numbers = [argument.index for argument in launch.arguments if type(argument) is Scalar]
         written = tuple(pointer.written for pointer in pointers)
         alignment = max(self._gpu.limits["min-storage-buffer-offset-alignment"], 16)
-        self._pipeline(
-            launch.source, launch.entry, written
-        )  # compile now for the usual case, where no buffer is shared
+        # Compile now for the usual case, in which no input shares a buffer with an output.
+        self._pipeline(launch.source, launch.entry, written)
 
         def enqueue(addresses: Sequence[Region], scalars: Sequence[np.generic], stream: None) -> None:
             ranges, offsets = [], []
