@@ -1,4 +1,9 @@
-"""Auxiliary kernels for quantised weights: decoding them to floats, and reordering A's columns to match them."""
+"""Auxiliary kernels for quantised weights: one decodes them to floats, and one reorders a matrix's columns.
+
+Weights may be stored in another order along K, and the reordering makes A's columns match that order or restores the
+decoded weights' own. `core/encoding.py` defines lines, panels and slabs. A decoding task takes a few panels of lines,
+and a reordering task takes one row.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -20,13 +25,13 @@ _LINES_IN_TASK = 4 * LINES
 
 
 def _rows_of(reader: JobReader, task: Value, count: int) -> list[Value]:
-    """The task's row of each of the first matrices."""
+    """Returns the address of the task's row in each of the launch's first `count` matrices."""
     outer, inner, row = position_of(task, reader.fields(RowSizes))
     return [reader.origin(place, outer, inner) + row * place.row for place in map(reader.place, range(count))]
 
 
 class _Decoding(NamedTuple):
-    """A `Packing` follows."""
+    """The fields in the record of `DecodeLines`. The packer's `Packing` follows them."""
 
     packer: Routine
     lines: int
@@ -35,7 +40,10 @@ class _Decoding(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeLines(Routine):
-    """(job, task, scratch): packs some lines as one panel, whose steps are the target's columns."""
+    """Generates a task that decodes `_LINES_IN_TASK` lines by calling a packer. The entry takes (job, task, scratch).
+
+    The packer treats the lines as one panel, and each step of that panel is a column of the column-major target.
+    """
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -49,7 +57,10 @@ class DecodeLines(Routine):
 
 
 def decoding(device: CpuDevice, lines: Matrix, target: Matrix) -> CpuLaunch:
-    """The target is column-major, with room for whole panels and slabs."""
+    """Returns the launch that decodes `lines` into `target`.
+
+    The target must be column-major, with room for whole panels of lines and whole slabs along K.
+    """
     (count, depth), lanes = lines.shape[2:], device.isa.vector_bytes // max(target.dtype.itemsize, 4)
     packer = Packer(
         device.isa,
@@ -77,7 +88,10 @@ def decoding(device: CpuDevice, lines: Matrix, target: Matrix) -> CpuLaunch:
 
 @dataclass(frozen=True)
 class GatherRow(Routine):
-    """(job, row, scratch)"""
+    """Generates a task that gathers one row. The entry takes (job, task, scratch).
+
+    `RowSizes.depth` holds the number of the source's columns.
+    """
 
     dtype: DType
 
@@ -86,6 +100,7 @@ class GatherRow(Routine):
             reader = JobReader(code.arguments[0])
             (source, target, picks), stride = _rows_of(reader, code.arguments[1], 3), reader.place(0).column
             with code.loop(0, reader.fields(RowSizes).columns) as column:
+                # The comparison is unsigned, so a negative pick is out of range too.
                 pick = (picks + 4 * column).load(I32).resized(I64).with_sign(False)
                 value = code.variable(code.constant(0, elements.vector_type(self.dtype, 1)))
                 with code.when(pick < reader.fields(RowSizes).depth):
@@ -94,7 +109,7 @@ class GatherRow(Routine):
 
 
 def gathering(device: CpuDevice, source: Matrix, picks: Matrix, target: Matrix) -> CpuLaunch:
-    """Each column of the target is the source's that is picked, or zeros if there is no such column."""
+    """Returns the launch that copies column `picks[j]` of `source` to column j of `target`, or zeros if none exists."""
     launch = by_rows(
         "gather columns", GatherRow(GENERIC, source.dtype), target, (source, target, picks), source.shape[3]
     )

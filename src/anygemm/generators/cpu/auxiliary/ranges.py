@@ -1,4 +1,8 @@
-"""The launch that finds how wide the integers of A and B are."""
+"""The auxiliary kernel that finds how many bits the integers of A and B need, so that a narrower type can be used.
+
+Each element is zigzag-encoded (2x, or -2x - 1 if x is negative) and ORed into one word for its operand. A task scans a
+share of the lines of one operand, where the *lines* are the rows or the columns, whichever are better to read along.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,13 +19,15 @@ from anygemm.generators.cpu.loops.blocking import runs_along_k
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-_LANES = 16
-_SHARES = 16  # of each operand
+_LANES = 16  # elements read at once
+_SHARES = 16  # the number of tasks for each operand
 
 
 class _Side(NamedTuple):
-    too_wide: int
-    lines: int  # in the whole batch
+    """The record's fields for one operand, transposed if need be so that its lines are rows. A's come before B's."""
+
+    too_wide: int  # the scan stops once either operand's word reaches this value
+    lines: int  # the rows in the whole batch
     inner_batch: int
     rows: int
     columns: int
@@ -29,7 +35,10 @@ class _Side(NamedTuple):
 
 @dataclass(frozen=True)
 class FindRanges(Routine):
-    """(job, task, scratch): a task is a share of the lines of A or of B. All leave once either is too wide."""
+    """Generates a task of the scan. The entry takes (job, task, scratch).
+
+    Even tasks scan A and odd tasks scan B. Every task stops once either operand is known to be too wide.
+    """
 
     types: tuple[DType, DType]
     contiguous: tuple[bool, bool]
@@ -52,6 +61,7 @@ class FindRanges(Routine):
                         code.builder.atomic_rmw("or", found[number], bits.ir, "monotonic")
 
     def _bits_of_line(self, number: int, reader: JobReader, side: Record, line: Value) -> Value:
+        """Returns the OR of the zigzag encodings of one line's elements, in A (`number` 0) or in B (`number` 1)."""
         code, place, dtype, matrix = line.code, reader.place(number), self.types[number], line // side.rows
         start = (
             reader.origin(place, matrix // side.inner_batch, matrix % side.inner_batch) + line % side.rows * place.row
@@ -68,7 +78,10 @@ class FindRanges(Routine):
 
 
 def ranging(device: CpuDevice, a: Matrix, b: Matrix, found: Matrix, too_wide: int) -> CpuLaunch:
-    """Adds to a word for each the bits of 2 x, or of -2 x - 1 if x is negative. It may stop once they are too wide."""
+    """Returns the launch that ORs the encoded elements of A and of B into the two words of `found`.
+
+    The launch may stop early once a word reaches `too_wide`.
+    """
     sides = [each.distinct() if runs_along_k(each) else each.distinct().transposed() for each in (a, b)]
     routine = FindRanges(device.isa, (a.dtype, b.dtype), (sides[0].row_major, sides[1].row_major))
     fields = [

@@ -1,4 +1,7 @@
-"""The auxiliary kernel that reduces values which are already in memory. It is the blocked kernel's store."""
+"""The auxiliary kernel that reduces values which are already in memory.
+
+It is `cpu.blocked` with K = 0, so that only the store of `loops/segments.py` does any work.
+"""
 
 from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families.blocked import CpuBlocked
@@ -8,6 +11,6 @@ from anygemm.generators.family import Workspace
 
 
 def summarising(device: CpuDevice, problem: Problem) -> CpuLaunch:
-    """The records of a reduced problem whose K is 0."""
+    """Returns the launch that stores the records (see `core/reduction.py`) of a reduced problem whose K is 0."""
     family = CpuBlocked(device)
     return family.emit(problem, next(family.configs(problem)), Workspace(0))[0]

@@ -1,4 +1,10 @@
-"""The launches that measure pairs of rows directly, as `problem/metrics.py` defines that."""
+"""The auxiliary kernels of `distances` and `nearest`, which recompute chosen distances directly from their two rows.
+
+A search first estimates every distance with a matrix product. These kernels then compute the *measure* of the pairs
+that matter, in float64: half the squared distance, 1 - cos, or minus the inner product (see `core/measures.py`).
+
+The problem's A is x and its B is y transposed, so a *column* stands for a row of y. A task takes a few rows of x.
+"""
 
 import operator
 from dataclasses import dataclass
@@ -22,32 +28,34 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 
-_LANES = 16
-_ITEM = 16  # bytes: a measure and a column's number, as float64
-_MOST_IN_SCRATCH = 1 << 18  # items
-_TASK_CYCLES = 50_000
-_X, _Y, _OUT, _BEST = range(4)
+_LANES = 16  # elements taken at once
+_ITEM = 16  # the bytes in an item of a heap: a measure and a column's number, both as float64
+_MOST_IN_SCRATCH = 1 << 18  # the limit on the items of a heap in the scratch, which is 4 MiB of them
+_TASK_CYCLES = 50_000  # the work to aim for in one task
+_X, _Y, _OUT, _BEST = range(4)  # the positions of the launch's matrices
 
 
 class _Sizes(NamedTuple):
+    """The fields in the record of either kernel. Only `SelectBest` reads the last three."""
+
     task_rows: int
     rows: int
     columns: int
     depth: int
-    width: int  # these three are for a selection
-    length: int
-    is_first: int
+    width: int  # the columns in a segment
+    length: int  # the number of neighbours to keep for each row
+    is_first: int  # whether the lists of neighbours start empty, rather than as an earlier launch left them
 
 
 @dataclass(frozen=True)
 class _Measuring(Routine):
-    """(job, task, scratch)"""
+    """The base of both kernels, which generates the measure of one pair. Each entry takes (job, task, scratch)."""
 
     metric: str
-    sides: tuple[tuple[DType, bool], ...]  # the type of x and of y, and whether its rows are contiguous
+    sides: tuple[tuple[DType, bool], ...]  # for x and for y: its type, and whether its rows are contiguous
 
     def define_measure(self, module: ir.Module) -> Code:
-        """(job, row, column): gives the bits of a float64."""
+        """Adds a function of (job, row, column) that returns the pair's measure, as the bits of a float64."""
         with self.helper(module, "measure", "job row column") as code:
             (job, row, column), zeros = code.arguments, code.constant(0, vector(F64, _LANES))
             x, y, depth = (reader := JobReader(job)).place(_X), reader.place(_Y), reader.fields(_Sizes).depth
@@ -74,6 +82,7 @@ class _Measuring(Routine):
 
             measure = code.variable(self._from_sums(*sums()))
             if self.metric == "inner" and any(dtype.itemsize == 8 for dtype, _ in self.sides):
+                # Products of 64-bit elements may have overflowed, so the sum is repeated with both rows scaled down.
                 with code.when(_is_not_finite(measure.get())):
                     shrink = shrinking_factor(dtypes.FLOAT64)
                     again = self._from_sums(*sums(shrink)) * (1 / shrink) * (1 / shrink)
@@ -82,6 +91,10 @@ class _Measuring(Routine):
         return code
 
     def _from_sums(self, total: Value, *squares: Value) -> Value:
+        """Returns the measure, from the sum of the products or squared differences.
+
+        For the cosine, `squares` holds each row's sum of squares. A row of zeros is at distance 1 from any finite row.
+        """
         if self.metric != "cosine":
             return total * (0.5 if self.metric == "euclidean" else -1)
         x, y = squares
@@ -109,11 +122,11 @@ def _scalar(value: Value) -> Value:
 
 @dataclass(frozen=True)
 class MeasureDoubts(_Measuring):
-    """Replaces each result that is in doubt: a negative distance, or an inner product that is not finite."""
+    """Generates a task that recomputes each result in doubt: a negative distance, or a non-finite inner product."""
 
-    expression: Expression
-    stored: DType
-    is_dense: bool
+    expression: Expression  # the epilogue that turns a measure into a result
+    stored: DType  # the result's type
+    is_dense: bool  # whether the result's rows are contiguous
 
     def _is_in_doubt(self, value: Value) -> Value:
         return _is_not_finite(value) if self.metric == "inner" else value < 0
@@ -138,12 +151,16 @@ class MeasureDoubts(_Measuring):
                     with code.when(self._is_in_doubt(_scalar(elements.load(address, self.stored, 1)))):
                         exact = code.call(measure, code.arguments[0], row, column).cast("bitcast", F64).splat(1)
                         elements.store(address, evaluate(self.expression, exact, (), {}, 1), self.stored)
+                # Ctrl-C is checked once in 1024 columns.
                 with code.when((first % 1024).equals(0)), code.when(reader.is_stopped(code.arguments[2])):
                     code.leave()
 
 
 class _Heap:
-    """Items in memory, with the worst first. An empty one is NaN, which ranks last."""
+    """Generates operations on a binary max-heap of (value, column) items in memory, whose root is the worst item.
+
+    An empty place holds NaN, which ranks after every number. Ties go to the lower column.
+    """
 
     def __init__(self, sift: Code, address: Value, length: Value) -> None:
         self._sift, self._address, self._length, self.code = sift, address, length, address.code
@@ -156,7 +173,7 @@ class _Heap:
 
     @classmethod
     def define_sift(cls, code: Code) -> None:
-        """(address, length, value, column): puts an item in place of the worst."""
+        """Emits a function of (address, length, value, column) that puts an item at the root and sifts it down."""
         address, length, *bits = code.arguments
         heap, hole = cls(code, address, length), code.variable(0)
         item = bits[0].cast("bitcast", F64), bits[1].cast("bitcast", F64)
@@ -182,16 +199,18 @@ class _Heap:
             self[at] = self.code.constant(np.nan, F64), self.code.constant(NO_COLUMN, F64)
 
     def offer(self, value: Value, column: Value) -> None:
+        """Replaces the worst item with this one, if this one is better."""
         with self.code.when(self.precedes(item := (value, column.cast("sitofp", F64)), self[0])):
             self._replace_worst(item, self._length)
 
     def sort(self) -> None:
+        """Heapsorts the items, which leaves the best one first."""
         with self.code.loop(1, self._length) as done:
             last, self[self._length - done] = self[self._length - done], self[0]
             self._replace_worst(last, self._length - done)
 
     def unsort(self) -> None:
-        """A list that descends is a heap."""
+        """Turns a sorted list back into a heap by reversing it: a descending list is a max-heap."""
         with self.code.loop(0, self._length // 2) as at:
             self[at], self[self._length - 1 - at] = self[self._length - 1 - at], self[at]
 
@@ -201,7 +220,15 @@ class _Heap:
 
 @dataclass(frozen=True)
 class SelectBest(_Measuring):
-    """Measures first the segments' best columns with the least keys, and then whatever else may still beat those."""
+    """Generates a task that finds each row's nearest columns, while measuring as few as it can.
+
+    The product has left a `least_two` record for each segment of a row (see `core/reduction.py`). Its two keys are
+    lower bounds on the measures of the segment's best column and of all its other columns. For each row, the task:
+
+        1. finds `cut`, the k-th least of the segments' first keys, where k is the number of neighbours wanted;
+        2. measures the best column of each segment up to that key, which gives a tight threshold early;
+        3. measures every other column whose bound may still beat the worst neighbour so far.
+    """
 
     def define(self, module: ir.Module) -> None:
         measure = self.define_measure(module)
@@ -230,6 +257,7 @@ class SelectBest(_Measuring):
             return segment * width + ((records + 8 * segment).load(I32).resized(I64) & (width - 1))
 
         def may_beat(key: Value) -> Value:
+            """Whether a column with this key may be as good as the worst neighbour, allowing for the key's error."""
             return (key < NO_BOUND) | (key - abs(key) * KEY_ERROR - LEAST_KEY > best[0][0]).equals(0)
 
         def offer(column: Value) -> None:
@@ -280,7 +308,7 @@ def _launch(
 
 
 def measuring(device: CpuDevice, problem: Problem, metric: str) -> CpuLaunch:
-    """Each result that is in doubt is measured, and stored through the epilogue."""
+    """Returns the launch that measures each result that is in doubt, and stores it through the epilogue."""
     out = problem.out
     routine = MeasureDoubts(device.isa, metric, _sides(problem), problem.epilogue, out.dtype, out.row_major)
     return _launch("measure the distances that are in doubt", routine, problem, problem.n + problem.k)
@@ -289,15 +317,17 @@ def measuring(device: CpuDevice, problem: Problem, metric: str) -> CpuLaunch:
 def selecting(
     device: CpuDevice, problem: Problem, metric: str, best: Matrix, stored: DType, is_first: bool
 ) -> CpuLaunch:
-    """From the records of `out`. It updates each row of `best`, a sorted list of measures and columns.
+    """Returns the launch that measures the candidates in the records of `problem.out`, and merges them into `best`.
 
-    A measure need only be as exact as the type in which its distance will be `stored`.
+    Each row of `best` is a sorted list of (measure, column) pairs. The CPU always measures in float64, so it ignores
+    `stored`, the type in which the distances will be returned.
     """
+    # This rough estimate is for scanning the records, and for measuring about two candidates for each neighbour.
     row_cycles = 4 * problem.out.records.shape[3] + best.shape[3] * (problem.k + 100)
     routine = SelectBest(device.isa, metric, _sides(problem))
     return _launch("measure the candidates, and keep the best", routine, problem, row_cycles, best, is_first=is_first)
 
 
 def most_selected(device: CpuDevice, depth: int, count: int) -> float:
-    """The columns that one launch may select among."""
+    """Returns the most columns that one `selecting` launch may choose among. The CPU has no limit."""
     return np.inf

@@ -1,7 +1,8 @@
-"""Batches of products of bools that have only a few results each. Each result is a search along K for a true term.
+"""The family `cpu.first_true`, for batches of products of bools that have only a few results each.
 
-Most searches end within the first vector of terms, so the blocked loops would spend longer on reaching a matrix than on
-its sums.
+Each result is a search along K for a term in which both A and B are true, a vector of terms at a time. A task takes a
+range of the batch, and reads the operands in place. Most searches end within their first vector, so the blocked loops
+would spend longer on setting up each product than on its sums.
 """
 
 from collections.abc import Iterable, Sequence
@@ -28,12 +29,14 @@ from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
-_MOST_RESULTS = 16  # of one product. With more, the blocked loops gain by reading each element once for many results.
-_LEAST_BATCH = 8
-_MOST_SHUFFLED_STRIDE = 8  # up to this, a vector of terms is picked out of one wide load
-_SEARCH_CYCLES = 5  # to start a search and store its result
-_EXPECTED_TERMS = 256  # that a search tests, if a sixteenth of each factor is true
-_MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
+# The largest M * N for which this family is a default. With more results, the blocked loops gain by reading each
+# element once for many of them.
+_MOST_RESULTS = 16
+_LEAST_BATCH = 8  # the smallest batch for which this family is a default
+_MOST_SHUFFLED_STRIDE = 8  # up to this stride along K, a vector of terms is shuffled out of one wide load
+_SEARCH_CYCLES = 5  # the cost of starting a search and storing its result
+_EXPECTED_TERMS = 256  # the terms that a search tests on average, if a sixteenth of each operand is true
+_MOST_TASK_CYCLES = 1e7  # Ctrl-C is noticed only between tasks, so each must be brief
 
 
 class _Sizes(NamedTuple):
@@ -47,9 +50,9 @@ class _Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class FirstTrueTerms(Routine):
-    """(job, task, scratch)"""
+    """Generates a task that runs the searches of a range of the batch. The entry takes (job, task, scratch)."""
 
-    strides: tuple[int | None, int | None]  # of A and of B along K, or None for one that is a run-time value
+    strides: tuple[int | None, int | None]  # A's and B's strides along K; None for one that is read at run time
     lanes: int  # the terms that are tested at once
 
     def define(self, module: ir.Module) -> None:
@@ -67,9 +70,10 @@ class FirstTrueTerms(Routine):
                 (out + row * rows[2] + column * columns[2]).store(found.with_sign(False).resized(I8))
 
     def _search(self, starts: tuple[Value, Value], strides: tuple[Value, Value], depth: Value) -> Value:
+        """Emits one search, first by vectors and then term by term, and returns whether it found a true term."""
         code, lanes = depth.code, self.lanes
         k, found = code.variable(0), code.variable(code.constant(0, I1))
-        # A wide load reaches up to the element after its last one, so the last element is left to the second loop.
+        # A wide load also reads the gap after its last term, so K's last term is always left to the second loop.
         with code.repeat() as only_while:
             only_while(k.get() + lanes < depth)
             a, b = (
@@ -89,6 +93,7 @@ class FirstTrueTerms(Routine):
         return found.get()
 
     def _truths(self, first: Value, stride: Value, known_stride: int | None) -> Value:
+        """Returns whether each of `lanes` bytes, `stride` apart, is non-zero."""
         if known_stride:
             span = self.lanes * known_stride
             return first.load(vector(I8, span)).shuffle(range(0, span, known_stride)).differs(0)
@@ -120,7 +125,7 @@ class FirstTrue(Family[NoConfig]):
         return self._cycles(problem, min(problem.k, _EXPECTED_TERMS)) / CYCLES_PER_SECOND
 
     def _cycles(self, problem: Problem, terms: int) -> float:
-        """The work of searches that each test so many terms."""
+        """Estimates one core's cycles if every search tests `terms` terms."""
         routine = self._routine(problem)
         vector_cycles = 1 + sum(stride or routine.lanes for stride in routine.strides) / 2
         return problem.batch_count * problem.m * problem.n * (_SEARCH_CYCLES + terms / routine.lanes * vector_cycles)
@@ -143,5 +148,7 @@ class FirstTrue(Family[NoConfig]):
             stride if 0 < stride <= _MOST_SHUFFLED_STRIDE else None
             for stride in (problem.a.strides[3], problem.b.strides[2])
         )
+        # The dearer the terms are to load, the fewer are tested at once. A short K narrows the vector too, down to 8
+        # lanes, because the vector loop runs only while more than a whole vector is left.
         most_lanes = 8 if None in (a, b) else 32 if a == b == 1 else 16
         return FirstTrueTerms(self.isa, (a, b), min(most_lanes, max(power_of_two_above(problem.k) // 2, 8)))

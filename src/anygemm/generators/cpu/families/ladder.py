@@ -1,6 +1,6 @@
 """The lower rungs of the CPU's teaching ladder. Each adds one idea to the rung below; `cpu.blocked` is the top.
 
-All four take one dot product for each element of the result, and a task is one row.
+All four kernels compute one dot product for each element of the result, and each task is one row of the result.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,12 +24,15 @@ from anygemm.generators.cpu.loops.rows import RowSizes, Source, by_rows, copying
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.support.dtypes import DType
 
-_COLUMNS_AT_ONCE = 1024  # whose sums go to the epilogue together
+_COLUMNS_AT_ONCE = 1024  # the sums that are collected in the scratch for each call of the store
 
 
 @dataclass(frozen=True)
 class RowOfDots(Routine):
-    """(job, row, scratch). With more than one lane, both operands are contiguous along K."""
+    """Generates a task that computes one row of the result. The entry takes (job, task, scratch).
+
+    With more than one lane, both operands must be contiguous along K.
+    """
 
     a: Source
     b: Source
@@ -94,6 +97,7 @@ class Naive(Family[NoConfig]):
         return [NoConfig()]
 
     def estimate(self, problem: Problem, config: NoConfig) -> float:
+        # This nominal figure is 8 cycles for each flop on the lowest rung, and a third as many on each rung above.
         return 8 * problem.flops / 3 ** (self.rung or 0) / CYCLES_PER_SECOND
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:

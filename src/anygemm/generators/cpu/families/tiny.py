@@ -1,4 +1,8 @@
-"""Batches of tiny matrices, and tall ones with short rows: which are unrolled, in which form, and at what cost."""
+"""The family `cpu.tiny`, for batches of tiny matrices and for a tall A with short rows times a tiny B.
+
+This module decides which problems can be unrolled, in which form, and at what cost. `unrolled.py` generates the kernel,
+and defines bands and compact matrices.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,18 +18,19 @@ from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, RecordHe
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
-_MAX_SIZE = 16
-_MAX_INSTRUCTIONS = 800  # more would take long to compile
-_WORTH_COMPILING = 8  # matrices, or bands
-_MOST_TASK_CYCLES = 1e7  # only between tasks is Ctrl-C noticed
+_MAX_SIZE = 16  # the largest K. An A with more rows than this counts as tall, and is cut into bands.
+_MAX_INSTRUCTIONS = 800  # a longer kernel would take too long to compile
+_WORTH_COMPILING = 8  # the fewest matrices, or bands, that repay compiling a kernel for their shape
+_MOST_TASK_CYCLES = 1e7  # Ctrl-C is noticed only between tasks, so each must be brief
 
 
 def _oriented(problem: Problem) -> Problem:
-    """One long row is the same as one long column."""
+    """Transposes a problem whose result is one long row, so that it can run as a tall one."""
     return rewrite.transposed(problem) if problem.m == 1 and problem.n > _MAX_SIZE else problem
 
 
 def _lines_apart(a: Matrix) -> Lines:
+    """Returns None if A is compact, and otherwise whether to load it as separate rows or as separate columns."""
     return None if Compact.of(a) else "rows" if a.row_major else "columns"
 
 
@@ -39,7 +44,10 @@ class Tiny(Family[NoConfig]):
         self.isa = device.isa
 
     def _routine(self, problem: Problem) -> Unrolled | None:
-        """None if some matrix, or some band of a tall one, is not compact. Of A, only the lines need be."""
+        """Returns the kernel with the fewest shuffles, or None if a matrix (or a band of a tall one) is not compact.
+
+        A is an exception: it is enough that each of its rows, or each of its columns, is contiguous.
+        """
         lanes, is_tall = self.isa.vector_bytes // problem.accumulator.itemsize, problem.m > _MAX_SIZE
         rows = lanes if is_tall else problem.m
         a_lines = _lines_apart(problem.a.window((0, 0, 0, 0), (1, 1, rows, problem.k)))
@@ -53,7 +61,8 @@ class Tiny(Family[NoConfig]):
             return None
         lanes, sizes = min(lanes, power_of_two_above(rows * problem.n)), (rows, problem.n, problem.k)
         flat = Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_lines)
-        may_gain = is_tall and (a_lines == "columns" or problem.n > 2)  # or too few share the transposing of A
+        # Summing by columns has to transpose a row-major band of A, which pays only if over two columns share the work.
+        may_gain = is_tall and (a_lines == "columns" or problem.n > 2)
         return min(flat, replace(flat, by_columns=may_gain), key=_shuffles)
 
     def limitation(self, problem: Problem) -> str | None:
@@ -74,7 +83,7 @@ class Tiny(Family[NoConfig]):
         problem = _oriented(problem)
         routine = self._routine(problem)
         assert routine
-        compiling = 1e-3 * (_repeats(problem, routine) < _WORTH_COMPILING)
+        compiling = 1e-3 * (_repeats(problem, routine) < _WORTH_COMPILING)  # a penalty, in seconds
         return compiling + _cycles(problem, routine) / CYCLES_PER_SECOND
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
@@ -84,6 +93,7 @@ class Tiny(Family[NoConfig]):
         cycles, band = _cycles(problem, routine), routine.sizes[0]
 
         def record(threads: int) -> Words:
+            # A brief product has one task for each thread. A longer one has at least 8, to balance the load.
             pieces = threads * (1 if cycles < 1e6 else 8 + int(cycles / _MOST_TASK_CYCLES))
             share = ceil_div(problem.batch_count, pieces)
             rows = round_up(ceil_div(problem.m, ceil_div(pieces, problem.batch_count)), band)
@@ -97,19 +107,24 @@ class Tiny(Family[NoConfig]):
 
 
 def _repeats(problem: Problem, routine: Unrolled) -> int:
+    """Returns how many times the unrolled code runs: once for each matrix, or for each band."""
     return problem.batch_count * ceil_div(problem.m, routine.sizes[0])
 
 
 def _vectors(routine: Unrolled) -> int:
-    """Of the result."""
+    """Returns the number of vectors in one matrix, or one band, of the result."""
     return ceil_div(routine.sizes[0] * routine.sizes[1], routine.lanes)
 
 
 def _shuffles(routine: Unrolled) -> int:
+    """Estimates the shuffle instructions in one unrolled product."""
     (m, n, k), lanes, (a, b, *_) = routine.sizes, routine.lanes, routine.matrices
 
     def to_pick(count: int, stride: int) -> int:
-        """One for each vector that the elements lie in. A lone one is broadcast as it is loaded."""
+        """Counts the shuffles that gather `count` elements, `stride` apart: one for each vector that they lie in.
+
+        A single element needs none, because its load broadcasts it.
+        """
         return min(count, ceil_div((count - 1) * stride + 1, lanes)) if count > 1 else 0
 
     pitch, joining = (power_of_two_above(k), 2 * m) if routine.a_lines == "rows" else (a.row, 0)
@@ -123,11 +138,13 @@ def _shuffles(routine: Unrolled) -> int:
 
 
 def _product_cycles(routine: Unrolled) -> float:
-    per_step = 2.75 if routine.accumulator.kind == "c" else 1  # two multiply-adds, and the parting of A's elements
+    # A complex step takes two multiply-adds, and shuffles to separate A's real and imaginary parts.
+    per_step = 2.75 if routine.accumulator.kind == "c" else 1
     return _vectors(routine) * routine.sizes[2] * per_step + _shuffles(routine) / 2
 
 
 def _cycles(problem: Problem, routine: Unrolled) -> float:
+    """Estimates one core's cycles for the whole problem. The constants are empirical."""
     product, storing = _product_cycles(routine), _vectors(routine) * (len(routine.expression.nodes) - 0.5)
-    spilling = product**2 / 2000  # the longer the code, the fewer of its factors stay in registers
+    spilling = product**2 / 2000  # the longer the code, the fewer of its operands stay in registers
     return _repeats(problem, routine) * (4 + product + spilling + storing)

@@ -1,4 +1,8 @@
-"""One record for all small products of a kind. It is made for the largest, and each call writes in its own sizes."""
+"""The launches that run small products (see `loops/small.py`) without a plan.
+
+All small products of one `Kind` share a launch record. That record is made once, for the largest product of the kind.
+Each call copies it, and writes its own sizes and strides into the copy.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,20 +26,20 @@ PLACE_BYTES = WORD * len(Place._fields)
 
 
 class Lie(IntEnum):
-    """How a matrix lies in memory."""
+    """The layout of a matrix in memory, as far as the choice of routines depends on it."""
 
-    IN_ROWS = 0
-    IN_COLUMNS = 1  # only A and B
-    CONSTANT = 2  # along its rows; only the epilogue's operands
-    STRIDED = 3
+    IN_ROWS = 0  # each row is contiguous
+    IN_COLUMNS = 1  # each column is contiguous; used only for A and B
+    CONSTANT = 2  # each row repeats one element; used only for the epilogue's operands
+    STRIDED = 3  # any other strides
 
 
 class Kind(NamedTuple):
     """All that the routines of a small product depend on, besides its types and its epilogue."""
 
-    streams_b: bool
-    is_transposed: bool  # so that a long vector is A
-    lies: tuple[int, ...]  # by slot, after that
+    streams_b: bool  # whether the dot or the axpy micro-kernel runs, as `small.streams_b` decides
+    is_transposed: bool  # whether the product is transposed, to make a long vector its A
+    lies: tuple[int, ...]  # the `Lie` of the matrix in each slot, after any transposition
 
 
 class Sizes(NamedTuple):
@@ -47,7 +51,7 @@ class Sizes(NamedTuple):
 
 
 def largest_launch(problem: Problem, kind: Kind, device: CpuDevice) -> CpuLaunch:
-    """For the largest product of this kind with the problem's types and epilogue."""
+    """Returns the launch for the largest small product of this kind, with the problem's types and epilogue."""
     side = small.MOST_SIDE
     rows, by_slot = 1 if kind.streams_b else side, {matrix.slot: matrix for matrix in problem.matrices}
     a, b = (B_SLOT, A_SLOT) if kind.is_transposed else (A_SLOT, B_SLOT)
@@ -63,6 +67,7 @@ def largest_launch(problem: Problem, kind: Kind, device: CpuDevice) -> CpuLaunch
 
 
 def _largest(matrix: Matrix, rows: int, kind: Kind) -> Matrix:
+    """Returns a stand-in for the matrix, with `rows` rows, `MOST_SIDE` columns and strides typical of its layout."""
     side, size = small.MOST_SIDE, matrix.dtype.itemsize
     steps: Mapping[int, tuple[int, int]] = {
         Lie.IN_ROWS: (side, 1),
@@ -75,7 +80,10 @@ def _largest(matrix: Matrix, rows: int, kind: Kind) -> Matrix:
 
 
 def fit(record: Value, end: Value, sizes: Sizes, places: Value, streams_b: Value) -> None:
-    """Generates the rewriting of a copy of that launch's record. `places` holds a `Place` for each slot."""
+    """Emits code that writes one call's sizes and strides into a copy of the record of `largest_launch`.
+
+    The copy lies between the addresses `record` and `end`. `places` is the address of the call's `Place` for each slot.
+    """
     code, first = record.code, record + Record(record, RecordHead).places
     with code.loop(first, end, PLACE_BYTES) as address:
         code.copy(address, places + Record(address, Place).slot * PLACE_BYTES, PLACE_BYTES)

@@ -1,9 +1,18 @@
-"""The kernel for tiny matrices, fully unrolled for each shape.
+"""The kernel of `cpu.tiny`, which is fully unrolled for each shape.
 
-A matrix of the result is taken as one flat run of elements, cut into vectors whatever its rows are. For each k, the
-lanes' factors are picked from A and B by shuffles known at compile time. A 3 x 3 product is three multiply-adds.
-A tall matrix with short rows, such as points to be rotated, is taken as a batch of bands that share their B. A band
-has a row for each lane, so it may instead be summed a column to a vector, with no shuffle until it is stored.
+One matrix of the result is treated as a flat run of elements, and is cut into vectors regardless of where its rows end.
+For each k, shuffles that are fixed at compile time give each lane its element of A and of B. So with 16 lanes, a 3 x 3
+product takes three multiply-adds:
+
+    result   c00 c01 c02 c10 c11 c12 c20 c21 c22
+    A        a0k a0k a0k a1k a1k a1k a2k a2k a2k
+    B        bk0 bk1 bk2 bk0 bk1 bk2 bk0 bk1 bk2
+
+A tall A with short rows, such as a list of points to be rotated, is cut into *bands* that are all multiplied by the
+same B. A band has one row for each lane. So it may instead be summed with one vector for each column of the result, and
+those sums are shuffled into rows only when they are stored.
+
+A task takes a range of the batch and, if A is tall, a range of its bands.
 """
 
 import functools
@@ -25,19 +34,19 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import power_of_two_above
 
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 2048  # the prefetch distance along a batch
 
 Lines = Literal["rows", "columns"] | None
 
 
 class Compact(NamedTuple):
-    """A matrix whose elements fill a run of memory."""
+    """A matrix whose elements fill a contiguous run of memory, with no gaps."""
 
     dtype: DType
     conjugate: bool
     size: int  # elements in the run
-    row: int  # strides, in elements
-    column: int
+    row: int  # the stride between rows, in elements
+    column: int  # the stride between columns, in elements
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Compact | None":
@@ -50,7 +59,10 @@ class Compact(NamedTuple):
 
 
 class _Picker:
-    """Picks elements of one matrix, from as small a window of it as holds them all. Each window is loaded once."""
+    """Generates vectors of chosen elements of one matrix.
+
+    Each is shuffled out of the smallest power-of-two window that holds all its elements. Each window is loaded once.
+    """
 
     def __init__(self, address: Value, matrix: Compact, dtype: DType) -> None:
         self._address, self._matrix, self._dtype = address, matrix, dtype
@@ -58,6 +70,7 @@ class _Picker:
         self._shuffled = functools.cache(self._shuffle)
 
     def pick(self, cells: Iterable[tuple[int, int]]) -> Value:
+        """Returns a vector with the element at each (row, column) of `cells`."""
         return self._shuffled(tuple(row * self._matrix.row + column * self._matrix.column for row, column in cells))
 
     def _shuffle(self, positions: tuple[int, ...]) -> Value:
@@ -74,12 +87,12 @@ class _Picker:
 
 
 def _joined(vectors: list[Value]) -> Value:
-    """End to end, with spare lanes after them."""
+    """Concatenates vectors, after padding their number to a power of two with copies of the first."""
     return concatenate(vectors + vectors[:1] * (power_of_two_above(len(vectors)) - len(vectors)))
 
 
 class _RowPicker:
-    """Picks elements of rows that are a run-time stride apart. Each is loaded alone, so that no gap is read."""
+    """A picker for rows whose stride is a run-time value. Each row is loaded alone, so that the gaps are never read."""
 
     def __init__(self, rows: Sequence[_Picker], depth: int, parts: int) -> None:
         self._width, self._parts = power_of_two_above(depth), parts
@@ -90,28 +103,34 @@ class _RowPicker:
 
 
 class Shares(NamedTuple):
+    """The record's fields, which divide the work into tasks."""
+
+    # The lengths of the two batch axes, and M.
     outer: int
     inner: int
     rows: int
+    # The size of a task along each of those axes.
     task_outer: int
     task_inner: int
     task_rows: int
+    # The number of tasks along the inner batch axis and along M.
     inner_tasks: int
     row_tasks: int
 
 
 @dataclass(frozen=True)
 class Unrolled(Routine):
-    """(job, task, scratch)"""
+    """Generates a task of the unrolled kernel. The entry takes (job, task, scratch)."""
 
-    sizes: tuple[int, int, int]
+    sizes: tuple[int, int, int]  # M, N and K
     lanes: int
     accumulator: DType
     expression: Expression
-    matrices: tuple[Compact, ...]
-    is_tall: bool  # the sizes are those of a band of rows
-    a_lines: Lines  # if any, A's entry in `matrices` stands for each of these, which are a run-time stride apart
-    by_columns: bool = False  # of a band
+    matrices: tuple[Compact, ...]  # A, B, the result, and then the epilogue's operands
+    is_tall: bool  # whether A is cut into bands, in which case `sizes` and `matrices` describe one band
+    # If set, A's rows or columns are a run-time stride apart, and A's entry in `matrices` describes one of them.
+    a_lines: Lines
+    by_columns: bool = False  # whether a band is summed with one vector for each column of the result
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -139,6 +158,7 @@ class Unrolled(Routine):
                         self._product(corners, a_stride, scalars)
 
     def _product(self, addresses: list[Value], a_stride: Value, scalars: dict[int, Value]) -> None:
+        """Emits the product, the epilogue and the stores for one matrix or band."""
         (m, n, k), lanes, out = self.sizes, self.lanes, self.matrices[OUT].dtype
         types = [self.accumulator] * 3 + [dtypes.working(operand.dtype) for operand in self.matrices[3:]]
         a, b, _, *operands = map(_Picker, addresses, self.matrices, types)
@@ -151,7 +171,8 @@ class Unrolled(Routine):
             a_by_step = [_RowPicker(lines, k, parts)] * k if self.a_lines == "rows" else lines
 
         def sums(cells: list[tuple[int, int]]) -> Value:
-            totals = [zeros] * parts  # as the micro-kernel keeps them, for the same bits
+            # Complex sums are kept in two parts, as in `microkernels/outer.py`, so that both give the same bits.
+            totals = [zeros] * parts
             for step, a in enumerate(a_by_step):
                 x, y = a.pick((row, step) for row, _ in cells), b.pick((step, column) for _, column in cells)
                 factors = [x] if parts == 1 else [x.shuffle(sorted(2 * [*range(p, x.lanes, 2)])) for p in (0, 1)]

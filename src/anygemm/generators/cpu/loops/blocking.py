@@ -1,4 +1,13 @@
-"""From a micro-kernel and block sizes to the record that drives the loops: scratch layout and shares for threads."""
+"""Turns a micro-kernel and block sizes into the record of numbers that drives the loops of `nest.py`.
+
+This module decides how operands are packed, where the sums are kept, what is prefetched, and how the result is divided
+into tasks for the threads. It also lays out each thread's scratch buffer:
+
+    | packed B | packed A | sums | ... unused ... | buffers for scattered matrices | split-K partial sums |
+
+The last region is used only in the calling thread's scratch, where all threads share it. `nest.py` defines tasks,
+blocks and chunks, and `packers.py` defines lines and panels.
+"""
 
 import itertools
 import math
@@ -24,20 +33,24 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
-# How the scratch is divided. Only what a product needs is touched.
+# The most bytes that each region of the scratch may take. A product touches only the part that it needs.
 PACKED_B_BYTES = 2 << 20
-PACKED_A_BYTES = 9 << 19
-SHARED_BYTES = 3 << 19
+PACKED_A_BYTES = 9 << 19  # 4.5 MiB
+SHARED_BYTES = 3 << 19  # 1.5 MiB, for the partial sums of split-K
+# The sums get the rest, which they share with the buffers for scattered matrices.
 SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 
-DEPTH_UNIT = 64  # blocks and slices of K are multiples of this when they need whole AMX tiles
-SETTLED_SUMS_FOR_THREADS = 2048  # fewer sums of bools may be settled before a worker has woken
-_NEAR_BYTES = 1 << 18  # a matrix no larger than this is taken to be in cache, and is not prefetched
-_FAR_BYTES = 1 << 23
-_SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}  # settle most tiles of bools that are half true
-_MIRRORING_VECTORS = 4  # multiply-adds of whole vectors that take as long as mirroring one element
+DEPTH_UNIT = 64  # the depth of an AMX tile of bytes; blocks and slices of K that need whole tiles are multiples of it
+# A product of bools with fewer sums than this stays on one thread: it may end early, before a worker has woken.
+SETTLED_SUMS_FOR_THREADS = 2048
+_NEAR_BYTES = 1 << 18  # a matrix no larger than this is assumed to be in cache, and is not prefetched
+_FAR_BYTES = 1 << 23  # an unpacked A larger than this is assumed to come from main memory
+# For each style of micro-kernel, the depth of the first block of K in a product of bools. It is enough to settle most
+# tiles if half of the elements are true.
+_SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}
+_MIRRORING_VECTORS = 4  # mirroring one element takes about as long as this many vector multiply-adds
 _PAGE = 4096
-_TILES_IN_CHUNK = 32  # of an A that is read across its rows, so that whole cache lines are used
+_TILES_IN_CHUNK = 32  # a chunk's height in tiles if A is read down its columns, so that whole cache lines are used
 
 
 def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
@@ -47,13 +60,13 @@ def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
 
 
 def runs_along_k(lines: Matrix) -> bool:
-    """Whether a matrix of lines by K is best read along K."""
+    """Whether A, or a transposed B, is best read along K, because K has the smaller stride."""
     line, k = lines.strides[2:]
     return lines.shape[2] == 1 or (lines.shape[3] > 1 and (line == 0 or (k != 0 and abs(k) <= abs(line))))
 
 
 def settles_early(problem: Problem) -> bool:
-    """Whether a sum is settled by its first true term: the factors are bools, and only its truth is asked for."""
+    """Whether each sum is *settled* by its first true term: A and B are bools, and the sum is only cast to bool."""
     nodes = problem.epilogue.nodes
     readers = [node for node in nodes if any(nodes[position].op == "sum" for position in node.inputs)]
     asks_truth = readers and all((node.op, node.dtype) == ("cast", dtypes.BOOL) for node in readers)
@@ -61,29 +74,33 @@ def settles_early(problem: Problem) -> bool:
 
 
 def slice_bytes(problem: Problem, is_amx: bool) -> int:
-    """The room for one slice's partial sums."""
+    """Returns the bytes of scratch that the partial sums of one split-K slice take."""
     rows = round_up(problem.m, amx.TILE) if is_amx else problem.m
     return rows * padded(round_up(problem.n, 2 * amx.TILE) * problem.accumulator.itemsize)
 
 
 @dataclass(frozen=True)
 class CacheBlocking:
+    """A micro-kernel and its block sizes for one problem, with all that follows from them."""
+
     problem: Problem
     isa: InstructionSet
     arithmetic: Arithmetic
-    kernel: Routine
-    tile_rows: int
-    width: int
-    block_depth: int
-    block_columns: int
+    kernel: Routine  # the micro-kernel
+    tile_rows: int  # MR
+    width: int  # NR
+    block_depth: int  # KC, in elements
+    block_columns: int  # NC
     split_k: int
     pack_a: bool
     pack_b: bool
     style: Style = "outer"
-    streams: bool = False  # as `OuterProducts`
-    scattered: Problem | None = None  # if it is: `problem` then has A and B as they are read
-    run: int = 0  # if not 0: blocks of K end at its multiples, so that factors can be read in place
-    a_packer: Routine | None = None  # in place of the usual one. A line of its takes no more room.
+    streams: bool = False  # whether the micro-kernel prefetches B's next block, as `OuterProducts.streams` says
+    # The original problem, if any of its matrices is scattered. `problem` then describes A and B as the packers or the
+    # micro-kernel find them: see `scatter.as_read`.
+    scattered: Problem | None = None
+    run: int = 0  # if not 0, no block of K crosses a multiple of this, so that scattered operands can be read in place
+    a_packer: Routine | None = None  # replaces the usual packer of A, and must write no more bytes for each row
 
     @property
     def is_amx(self) -> bool:
@@ -91,10 +108,12 @@ class CacheBlocking:
 
     @property
     def word(self) -> int:
+        """The bytes in a word, which is as wide as an accumulator."""
         return self.arithmetic.accumulator.itemsize
 
     @cached_property
     def settles(self) -> bool:
+        """Whether the loops check, between blocks of K, for sums of bools that are already true."""
         return self.problem.k > self.block_depth and self.split_k == 1 and settles_early(self.problem)
 
     @cached_property
@@ -103,26 +122,35 @@ class CacheBlocking:
         problem, lanes = self.problem, self.arithmetic.lanes(self.isa)
         if not problem.is_symmetric or self.style != "outer" or self.settles:
             return False
+        # `vectors` is the cost of one element in vector multiply-adds, with AMX counted as 8 times as fast. Strips end
+        # on multiples of 16 columns, so about 16 of the N columns are not saved.
         vectors = problem.k * self.arithmetic.parts / (lanes * self.arithmetic.group * (8 if self.is_amx else 1))
         return problem.n > 16 + self.tile_rows and vectors * (problem.n - 16) / problem.n >= _MIRRORING_VECTORS
 
     @property
     def task_depth(self) -> int:
+        """The elements of K in one split-K slice."""
         return round_up(ceil_div(max(self.problem.k, 1), self.split_k), DEPTH_UNIT)
 
     @cached_property
     def padded_steps(self) -> int:
+        """The words along K in one block, rounded up to whole AMX tiles."""
         return round_up(ceil_div(min(self.block_depth, max(self.problem.k, 1)), self.arithmetic.group), amx.TILE)
 
     @cached_property
     def a_in_panels(self) -> bool:
-        """A is never transposed unless the micro-kernel insists on lines."""
+        """Whether A is packed into panels rather than lines.
+
+        The packer keeps A's own orientation, to avoid transposing it, unless the micro-kernel can only read lines.
+        """
         wants_lines = self.is_amx or self.style != "outer" or self.arithmetic.flips_b
         return self.pack_a and not wants_lines and not runs_along_k(self.problem.a)
 
     @cached_property
     def chunk_rows(self) -> int:
-        if self.scattered and not self.a_in_panels:  # many rows repay the listing of their moves
+        """The rows of A that are gathered or packed at once: a multiple of MR."""
+        # A gather lists its moves once for each chunk, and a chunk of several tiles spreads that cost.
+        if self.scattered and not self.a_in_panels:
             tiles = _TILES_IN_CHUNK // (8 if runs_along_k(self.problem.a) and self.block_depth > 32 else 2)
             return math.lcm(self.tile_rows * tiles, amx.TILE if self.pack_a else 1)
         if not self.pack_a or runs_along_k(self.problem.a):
@@ -133,7 +161,7 @@ class CacheBlocking:
 
     @cached_property
     def buffers(self) -> list[GatheredBlock]:
-        """For A and for B."""
+        """Where a block of A and a block of B are found: in a gather buffer if scattered, and otherwise in place."""
         problem, depth = self.scattered or self.problem, min(self.block_depth, self.problem.k)
         shapes = (min(self.chunk_rows, problem.m), depth), (depth, min(self.block_columns, problem.n))
         return [
@@ -143,7 +171,7 @@ class CacheBlocking:
 
     @property
     def room_bytes(self) -> int:
-        """For all that scattered matrices need, just below the shared part of the scratch."""
+        """The bytes of all the buffers for scattered matrices, which lie just below the scratch's shared region."""
         if not self.scattered:
             return 0
         staged = (1 + len(self.problem.operands)) * STAGED_BYTES
@@ -151,6 +179,7 @@ class CacheBlocking:
 
     @cached_property
     def a_lanes(self) -> int:
+        """The words in each vector that A's packer writes."""
         lanes = self.arithmetic.lanes(self.isa)
         return min(lanes, power_of_two_above(self.tile_rows)) if self.a_in_panels else lanes
 
@@ -168,7 +197,7 @@ class CacheBlocking:
 
     @cached_property
     def packs_edge(self) -> bool:
-        """Whether B is read where it lies, but for a last panel that ends within a vector."""
+        """Whether only B's last panel is packed, because it ends within a vector and masked loads are not cheap."""
         is_in_place = self.style == "outer" and not (self.pack_b or self.problem.b.encoding)
         return is_in_place and not self.isa.has_masks and self.problem.n % self.arithmetic.lanes(self.isa) > 0
 
@@ -179,16 +208,18 @@ class CacheBlocking:
 
     @property
     def chunk_bytes(self) -> int:
-        """Of packed A."""
+        """The bytes in one packed chunk of A, or 0 if A is not packed."""
         return self.pack_a * self.a_packing.pitch * (self.chunk_rows // (self.tile_rows if self.a_in_panels else 1))
 
     @cached_property
     def sums_in(self) -> int:
+        """Where the micro-kernel writes its sums: `IN_RESULT`, `IN_SCRATCH` or `IN_SHARED`."""
         problem = self.problem
         if self.split_k > 1:
             return IN_SHARED
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
-        # Sums that are added to again and again are worth aligned rows that do not compete for the sets of a cache.
+        # With many shallow blocks of K, each sum is updated often. It then pays to keep the sums in the scratch, whose
+        # rows are aligned and do not compete for cache sets. The thresholds are empirical.
         is_busy = self.block_depth <= min(128, problem.k // 8)
         is_in_rows = problem.out.row_major and not (problem.out.scatter or problem.out.reduction)
         return IN_RESULT if is_result and is_in_rows and not (self.is_amx or is_busy) else IN_SCRATCH
@@ -202,7 +233,7 @@ class CacheBlocking:
         return padded(round_up(columns, 2 * amx.TILE) * self.word)
 
     def overflow(self) -> str | None:
-        """Why the blocks do not fit in the scratch, or None."""
+        """Returns the reason why the blocks do not fit in the scratch, or None if they fit."""
         if self.packed_b_bytes > PACKED_B_BYTES or self.chunk_bytes > PACKED_A_BYTES:
             return f"a packed block of B may take {PACKED_B_BYTES} bytes, and one of A {PACKED_A_BYTES}"
         if self.chunk_rows * self.sums_pitch(min(self.block_columns, self.problem.n)) + self.room_bytes > SUMS_BYTES:
@@ -212,7 +243,7 @@ class CacheBlocking:
         return None
 
     def _most_rows(self, columns: int) -> int:
-        """That a task of this many columns has room for. It may be 0."""
+        """Returns the most rows for which a task of this many columns has room in the scratch. That may be 0."""
         most = round_up(self.problem.m, self.chunk_rows)
         if self.pack_a and columns > self.block_columns:
             most = min(most, PACKED_A_BYTES // self.chunk_bytes * self.chunk_rows)
@@ -223,7 +254,10 @@ class CacheBlocking:
         return most
 
     def _square_share(self, threads: int) -> tuple[int, int]:
-        """For a triangle. An even number of tasks along each side makes whole ones of the halves on the diagonal."""
+        """Returns the rows and columns of a task, which is square, when only a triangle is computed.
+
+        A task on the diagonal has half the work of the others. With an even number along each side, those pair up.
+        """
         n, unit = self.problem.n, max(self.width, 16)
         wanted = ceil_div(threads * (1 if threads <= 2 else 2), self.problem.batch_count * self.split_k)
         for count in itertools.count(1 if wanted == 1 else round_up(math.ceil(math.sqrt(2 * wanted)), 2)):
@@ -233,25 +267,27 @@ class CacheBlocking:
         return side, side
 
     def _share(self, threads: int) -> tuple[int, int]:
-        """The rows and columns of a task: those that let the last thread finish first."""
+        """Returns the rows and columns of a task: of several grids, the one whose last thread should finish soonest."""
         problem, panels = self.problem, self.problem.b.encoding
         column_unit = math.lcm(self.width, panels.width) if panels else max(self.width, 16)
         column_unit = math.lcm(column_unit, problem.out.reduction.width) if problem.out.reduction else column_unit
         others = problem.batch_count * self.split_k
-        # The cost of fetching one more line of each operand, in units of one more sum.
+        # The costs below are empirical, in units of the time to compute one element of the result. A task pays
+        # `row_cost` to fetch each row of A, `column_cost` for each column of B, and `reread_cost` to read a row of A
+        # again for each further block of B. AMX computes faster, so fetching weighs more.
         per_sum = 8 if self.is_amx else 1
         if self.style == "axpy":
             row_cost = _PAGE // self.word  # B arrives at full speed only in long runs
         elif self.a_packer:
-            row_cost = 64  # it rounds the row, and a sum of bytes is quick
+            row_cost = 64  # this packer rounds each row to int8, which is slow beside a sum of bytes
         else:
             row_cost = per_sum * (16 if self.pack_a else 12 if problem.a.byte_count > _FAR_BYTES else 4)
         column_cost = per_sum * (16 if self.pack_b else 6)
         reread_cost = per_sum * (12 if self.pack_a else 4)
-        # Where two tasks meet in a row of the result, their cores fight over one cache line.
+        # Where two tasks meet in a row of the result, their cores contend for one cache line (false sharing).
         seam = 3000 // max(problem.k, 8) * (threads > 1 and self.sums_in != IN_SHARED)
         least = ceil_div(problem.n, self.block_columns)
-        counts = {1, *(least >> shift for shift in range(5))}
+        counts = {1, *(least >> shift for shift in range(5))}  # the numbers of tasks to try along N
         if threads > 1:
             counts |= {*range(2, min(threads, 8)), threads // 2, 2 * threads, 4 * threads}
             counts |= {round_up(count, threads) for count in counts}
@@ -269,14 +305,15 @@ class CacheBlocking:
                 height, width = min(rows, problem.m), min(columns, problem.n)
                 per_row = row_cost + (width - 1) // self.block_columns * reread_cost + seam * (width < problem.n)
                 task = height * (width + per_row) + width * column_cost
-                # Threads never run at quite the same speed, and small tasks even that out.
+                # Threads never run at quite the same speed. The extra part of a round favours small tasks, which even
+                # that out.
                 rounds = ceil_div(ceil_div(problem.m, rows) * across, threads) + min(0.25, 0.08 * (threads - 1))
                 options.append((rounds * task, -columns, rows))
         _, columns, rows = min(options)
         return rows, -columns
 
     def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
-        """Into panels of this width, or into lines if it is 0."""
+        """Returns a packer of `lines` (A, or B transposed) into panels of this width, or into lines if `width` is 0."""
         along_k, panels = runs_along_k(lines), lines.encoding
         return Packer(
             self.isa,
@@ -296,10 +333,12 @@ class CacheBlocking:
         )
 
     def record(self, threads: int) -> Words:
+        """Returns the launch's record for this many threads. `nest.Nest` describes the fields."""
         problem, arithmetic, groups = self.problem, self.arithmetic, self.problem.groups
         rows, columns = self._square_share(threads) if self.is_triangle else self._share(threads)
         row_tasks, column_tasks = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
         split_k = ceil_div(max(problem.k, 1), self.task_depth)
+        # A batch is cut into about 8 tasks for each thread, to balance the load.
         task_batch = max(1, problem.batch_count // (8 * threads)) if threads > 1 else problem.batch_count
         tasks = ceil_div(problem.batch_count, task_batch) * split_k * row_tasks * column_tasks
 
@@ -322,9 +361,12 @@ class CacheBlocking:
         elif self.pack_b:
             b_step, b_panel = self.b_packing.step_bytes, self.b_packing.pitch
 
-        # What to prefetch of B: a later step of the same panel, unless the panel is so shallow that it ends first.
+        # B is prefetched 8 steps ahead in the same panel. If the block is shallow and B's rows are far apart, the panel
+        # would end too soon for that, so B is prefetched 4 panels ahead instead.
         b_ahead = 4 * b_panel if abs(b_step) > 4 * abs(b_panel) and self.block_depth <= 64 else 8 * b_step
-        if self.style == "dot":  # later columns, if each ends before the hardware has seen a pattern in it
+        # The dot kernel prefetches 16 columns ahead, but only if the columns are short and have gaps between them. Each
+        # then ends before the hardware prefetcher has detected it.
+        if self.style == "dot":
             column_bytes = min(self.block_depth, problem.k) * abs(b_step)
             b_ahead = 16 * b_panel * (column_bytes <= _PAGE // 4 and 2 * column_bytes <= abs(b_panel))
 
@@ -339,10 +381,12 @@ class CacheBlocking:
             sums, pitch = SCRATCH_BYTES - SHARED_BYTES, self.sums_pitch(problem.n)
         elif self.sums_in == IN_SCRATCH:
             pitch = self.sums_pitch(min(problem.n, columns if self.keeps_sums else self.block_columns))
-        spread = self.keeps_sums or self.sums_in != IN_SCRATCH
+        spread = self.keeps_sums or self.sums_in != IN_SCRATCH  # whether each chunk and block has sums of its own
 
         result_bytes = problem.batch_count * problem.m * problem.n * self.word
         has_slow_rows = problem.out.layout == "row" and result_bytes > _NEAR_BYTES and columns * problem.k >= 1 << 16
+        # Prefetching the sums (`far`) and sharing out page faults (`page_sharers`) pay only if the result is large and
+        # each row has enough work. The thresholds are empirical.
         nest = Nest(
             kernel=self.kernel,
             pack_a=pack_a,

@@ -1,4 +1,8 @@
-"""Prints the epilogue as vector code, and makes the routine that applies it to a block of sums and stores them."""
+"""Translates an epilogue expression to vector code, and generates the *store*, which applies it to a block of sums.
+
+The store goes along each row a vector at a time. It adds up any split-K slices, evaluates the epilogue, converts to the
+result's type and writes the result. A scattered result or operand is staged through a small contiguous buffer.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -19,8 +23,8 @@ from anygemm.generators.cpu.loops.scatter import LIST_BYTES, Shuttle, ShuttledBl
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-STAGED_BYTES = 1 << 15  # the room for a part of each scattered matrix, on its way to or from the epilogue
-_STAGED_COLUMNS = 256
+STAGED_BYTES = 1 << 15  # the size of the staging buffer of each scattered result or epilogue operand
+_STAGED_COLUMNS = 256  # the most columns that are staged at once
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -52,7 +56,7 @@ def complex_multiply(x: Value, y: Value) -> Value:
 
 
 def _complex_divide(x: Value, y: Value) -> Value:
-    """Smith's method, which does not overflow on the way to a result that is in range."""
+    """Divides by Smith's method, which avoids the overflow of squaring the divisor's parts."""
     (a, b), (c, d) = elements.real_and_imaginary(x), elements.real_and_imaginary(y)
     wide = abs(c) >= abs(d)
     large, small = wide.select(c, d), wide.select(d, c)
@@ -71,7 +75,7 @@ _COMPLEX_OPERATIONS: dict[str, Callable[..., Value]] = {
 
 
 def broadcast(address: Value, dtype: DType, lanes: int) -> Value:
-    """One element in memory, in every lane."""
+    """Loads one element into every lane of a vector."""
     return elements.load(address, dtype, 1).shuffle([0] * lanes, parts=elements.parts_of(dtype))
 
 
@@ -91,7 +95,7 @@ def _constant(code: Code, node: Node, lanes: int) -> Value:
 def evaluate(
     expression: Expression, total: Value, operands: Sequence[Value], scalars: dict[int, Value], lanes: int
 ) -> Value:
-    """The operands come in their working types."""
+    """Emits the expression for a vector of sums, `total`. The operands must already be in their working types."""
     values: list[Value] = []
     for node in expression.nodes:
         inputs = [values[position] for position in node.inputs]
@@ -119,11 +123,11 @@ def evaluate(
 
 
 class Access(NamedTuple):
-    """How a row of a matrix is read or written."""
+    """How the store reads or writes the elements along a row of the result or of an epilogue operand."""
 
     dtype: DType
     pattern: Literal["contiguous", "constant", "strided"]
-    shuttle: Shuttle | None = None  # to or from a buffer, if it is scattered
+    shuttle: Shuttle | None = None  # if the matrix is scattered, moves it to or from its staging buffer
 
     @classmethod
     def of(cls, matrix: Matrix, isa: InstructionSet, is_read: bool) -> "Access":
@@ -133,23 +137,26 @@ class Access(NamedTuple):
 
 
 class BlockOfSums(NamedTuple):
-    """A block of sums and its position in the result. Each sum is spread over `split_k` partial ones."""
+    """The store's argument: a block of sums and its position in the result. Distances are in bytes."""
 
-    first: int
-    pitch: int
-    split_k: int
-    slice_bytes: int
-    outer: int
+    first: int  # the address of the first sum
+    pitch: int  # from one row of sums to the next
+    split_k: int  # the number of partial sums to add up for each element
+    slice_bytes: int  # from one of those partial sums to the next
+    outer: int  # this and the next three fields are the index in the result of the block's first element
     inner: int
     row: int
     column: int
     rows: int
     columns: int
-    runs: int  # these two are only read if a matrix is scattered: `words_of_runs`, and room for its lists and buffers
-    room: int
+    # These two addresses are read only if a matrix is scattered.
+    runs: int  # the record's `words_of_runs`
+    room: int  # LIST_BYTES for a `Shuttle`'s lists of moves, and then STAGED_BYTES for each of the store's matrices
 
 
 class _Corner(NamedTuple):
+    """The address of a block's first element, with the strides of its rows and columns."""
+
     address: Value
     row: Value  # strides
     column: Value
@@ -157,7 +164,10 @@ class _Corner(NamedTuple):
 
 @dataclass(frozen=True)
 class Store(Routine):
-    """(job, sums): applies the epilogue to `BlockOfSums` while they are still in cache, and writes the result."""
+    """Generates the store, which applies the epilogue to sums that are still in cache and writes the result.
+
+    The entry takes the job and the address of a `BlockOfSums`.
+    """
 
     accumulator: DType
     expression: Expression
@@ -191,7 +201,10 @@ class Store(Routine):
     def _move(
         self, reader: JobReader, sums: Record, number: int, part: Sequence[Operand], buffer: Value, pitch: Value
     ) -> None:
-        """`part` is a row, a column and the counts of both, within the block."""
+        """Moves part of matrix `number` of `accesses` to or from `buffer`, if that matrix is scattered.
+
+        `part` is (first row, first column, rows, columns) within the block of sums.
+        """
         if shuttle := self.accesses[number].shuttle:
             block = buffer.code.record(ShuttledBlock, runs=sums.runs, matrix=OUT + number, lists=sums.room)
             block.update(origin=reader.origin(reader.place(OUT + number), sums.outer, sums.inner), buffer=buffer)
@@ -201,6 +214,7 @@ class Store(Routine):
             shuttle.move(block)
 
     def _finish_in_parts(self, reader: JobReader, sums: Record) -> None:
+        """Emits the store for scattered matrices, in parts that fit the staging buffers."""
         code, itemsize = sums.address.code, max(access.dtype.itemsize for access in self.accesses)
         pitch = sums.columns.at_most(_STAGED_COLUMNS) * itemsize
         height = code.integer(STAGED_BYTES) // pitch.at_least(1)
@@ -229,7 +243,7 @@ class Store(Routine):
             starts = [(corner.address + row * corner.row).pointer() for corner in corners]
 
             def finish_vector(column: Value, count: Value | None) -> None:
-                # Rows of sums are padded to whole vectors.
+                # Rows of sums are padded to whole vectors, so these loads need no mask.
                 first = source + column * self.accumulator.itemsize
                 total = code.variable(elements.load(first, self.accumulator, lanes))
                 with code.loop(1, split_k) as part:
@@ -241,7 +255,8 @@ class Store(Routine):
                 elements.store(addresses[0], result, dtype, count, None if pattern == "contiguous" else strides[0])
 
             whole = code.integer(0)
-            if len(self.expression.nodes) < 4:  # so short that masks would be most of the work
+            # In a very short epilogue, masks would be most of the work, so whole vectors get an unmasked loop.
+            if len(self.expression.nodes) < 4:
                 whole = columns & -lanes
                 with code.loop(0, whole, lanes) as column:
                     finish_vector(column, None)
@@ -257,7 +272,7 @@ class Store(Routine):
         lanes: int,
         count: Value | None,
     ) -> tuple[Value, list[Value]]:
-        """The epilogue's value, and its operands."""
+        """Loads a vector of each epilogue operand, and returns the epilogue's value with those operands."""
         operands = []
         for (dtype, pattern, _), address, stride in list(zip(self.accesses, addresses, strides, strict=True))[1:]:
             if pattern == "constant":

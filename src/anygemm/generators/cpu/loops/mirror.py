@@ -1,4 +1,4 @@
-"""Completes a symmetric result, by copying what was computed under the diagonal to its place above it."""
+"""Completes a symmetric result by copying each element below the diagonal to its place above the diagonal."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,15 @@ from llvmlite import ir
 from anygemm.generators.cpu.ir.code import CACHE_LINE, Value, concatenate, vector
 from anygemm.generators.cpu.launch import Routine
 
-_BAND = 16  # rows that are read side by side
+_BAND = 16  # the rows that are read together, so that each column of them is one contiguous store
 
 
 @dataclass(frozen=True)
 class Mirror(Routine):
-    """(origin, row_stride, column_stride, top, bottom, left, right): for that block of the matrix at `origin`."""
+    """Generates the mirroring of rows [top, bottom) and columns [left, right) of the matrix at `origin`.
+
+    The entry takes (origin, row_stride, column_stride, top, bottom, left, right).
+    """
 
     itemsize: int
     is_row_major: bool
@@ -27,9 +30,11 @@ class Mirror(Routine):
 
             with code.loop(top, bottom, _BAND) as first:
                 last = (first + _BAND).at_most(bottom)
-                # Left of the diagonal, a column of a whole band is gathered and stored at once.
+                # In a row-major matrix, each column of a whole band that is left of the diagonal is gathered and stored
+                # as one vector. The columns from `ragged` on are copied element by element.
                 ragged = (last - first).equals(_BAND * self.is_row_major).select(first.at_most(right), left)
                 with code.loop(left, ragged) as column:
+                    # The target row that is written 8 iterations later is prefetched.
                     for offset in range(0, _BAND * self.itemsize + 1, CACHE_LINE):
                         (place(column + 8, first) + offset).prefetch()
                     pieces = [place(first + row, column).load(element) for row in range(_BAND)]

@@ -1,21 +1,23 @@
-"""The loops around a micro-kernel. They are compiled once, for every type and instruction set.
+"""The cache-blocking loops around a micro-kernel. One compiled copy serves every type and instruction set.
 
-A task is a block of the result, for a run of the batch or one slice of K. Tasks share nothing and never wait for each
-other. Within a task:
+A *task* is the work that a thread takes at once: a rectangle of the result, for a range of the batch or for one split-K
+slice. Tasks share nothing and never wait for each other. Within a task:
 
-    for each block of K
-        for each block of columns              pack B's block: it stays in the second cache
-            for each chunk of rows             pack A's chunk, the first time round
-                for each tile's rows           the micro-kernel runs across the block of columns
-                after K's last block, store    epilogue and conversion, unless the sums are the result
+    for each block of K (KC)
+        for each block of columns (NC)         pack B's block, which stays in L2
+            for each chunk of rows             pack A's chunk, only for the first block of columns
+                for each strip of MR rows      the micro-kernel runs across the block of columns
+                after K's last block, store    epilogue and conversion, unless the sums are already in the result
 
-A block of a scattered operand is first gathered into the scratch, and then packed or read there.
+A block of a scattered operand (see `scatter.py`) is first gathered into the scratch, and then packed or read there.
 
 The order in which a sum is added up depends only on the blocks and slices of K, and so never on the thread count.
 
-Of a symmetric result, the tasks are square. Those above the diagonal do nothing, those on it stop each strip there, and
-each mirrors its own block. Sums of bools are settled by their first true term, so the blocks of K start short, and a
-tile that is all true is left alone.
+If only a triangle of a symmetric result is computed, the tasks are square. A task above the diagonal does nothing, and
+a task on the diagonal ends each strip there. Each task then mirrors its own rectangle.
+
+A sum of bools is *settled* by its first true term. In such a product the blocks of K start short and grow, and later
+blocks skip each tile whose sums are all true.
 """
 
 from collections.abc import Callable
@@ -33,25 +35,29 @@ from anygemm.generators.cpu.loops.packers import Packing
 from anygemm.generators.cpu.loops.scatter import ShuttledBlock
 from anygemm.generators.cpu.microkernels.outer import Strip
 
-IN_RESULT, IN_SCRATCH, IN_SHARED = range(3)  # where the sums are kept
-_STRIPS_UNWATCHED = 16  # the longest take a few milliseconds each
+# Where the sums are kept: in the result itself, in the thread's own scratch, or (for split-K) in the shared scratch.
+IN_RESULT, IN_SCRATCH, IN_SHARED = range(3)
+_STRIPS_UNWATCHED = 16  # strips between checks for Ctrl-C; the longest strips take a few milliseconds each
 
 
 class Nest(NamedTuple):
-    """The loops' parameters. `Packing`s for A and B follow, then any `words_of_runs`. Distances are in bytes."""
+    """The loops' parameters, as they lie in a launch's record. Distances are in bytes.
 
-    kernel: Routine
-    pack_a: Routine | int  # 0 to read the operand where it lies
+    In the record they are followed by a `Packing` for A, one for B, and then any `words_of_runs`.
+    """
+
+    kernel: Routine  # the micro-kernel
+    pack_a: Routine | int  # the packer, or 0 to read the operand in place
     pack_b: Routine | int
-    pack_edge: Routine | int  # in place of that, for the last panel alone
-    store: Routine | int
-    mirror: Routine | int
+    pack_edge: Routine | int  # if B is read in place, a packer for its last panel alone, or 0
+    store: Routine | int  # an `epilogue.Store`, or 0 if the sums are the result
+    mirror: Routine | int  # a `Mirror`, or 0 unless only a triangle is computed
     m: int
     n: int
     k: int
-    batch: int
-    inner_batch: int
-    # A task's share, and how many such shares there are.
+    batch: int  # the products in the whole batch
+    inner_batch: int  # the length of the inner batch axis
+    # The size of a task along each axis, and then the number of tasks along K, M and N.
     task_batch: int
     task_depth: int
     task_rows: int
@@ -59,61 +65,66 @@ class Nest(NamedTuple):
     split_k: int
     row_tasks: int
     column_tasks: int
-    block_depth: int
+    block_depth: int  # KC
     run: int  # 0, or a length whose multiples no block of K crosses
-    first_depth: int  # of the first block. No later one is deeper than all before it.
+    first_depth: int  # the depth of the first block of K. No later block is deeper than all earlier ones together.
     settles: int  # whether a sum that is not 0 needs no more terms
-    block_columns: int
+    block_columns: int  # NC
     chunk_rows: int
-    tile_rows: int
-    width: int
-    far: int
-    page_sharers: int  # the tasks, side by side, that write to one page of the result. 0 if that does not matter.
-    # The operands as the micro-kernel sees them.
+    tile_rows: int  # MR
+    width: int  # NR
+    far: int  # whether the sums are likely to be outside the caches
+    page_sharers: int  # how many neighbouring tasks write to one page of the result, or 0 to skip `_touch_pages`
+    # The operands as the micro-kernel sees them, after any packing. `Strip` describes the fields that it shares.
     a_row: int
     a_step: int
-    a_tile: int
+    a_tile: int  # from one strip's rows of A to the next strip's
     b_step: int
     b_panel: int
-    tile_panels: int  # a tile's width in steps of `b_panel`, which is one column for some micro-kernels
+    tile_panels: int  # a tile's width in units of `b_panel`: 1, or NR where `b_panel` is the stride of single columns
     a_ahead: int
     b_ahead: int
     b_drift: int
-    b_block: int  # from one block of quantised weights to the next
-    streams: int  # the strips that share the prefetching of B's next block, or 0
-    # Packed B is at the start of the scratch.
-    packed_a: int
-    packed_a_chunk: int  # 0 if no chunk is used twice
-    sums_in: int
-    sums: int
-    sums_pitch: int
-    sums_row: int  # these two are 0 if each chunk's sums are stored at once
+    b_block: int  # from one block of quantised weights to the next along K, or 0 if B is not quantised
+    streams: int  # the number of strips that share the prefetching of B's next block, or 0
+    # The layout of the scratch, which starts with packed B.
+    packed_a: int  # the offset of packed A
+    packed_a_chunk: int  # from one packed chunk of A to the next, or 0 if each is used once and then overwritten
+    sums_in: int  # IN_RESULT, IN_SCRATCH or IN_SHARED
+    sums: int  # the offset of the sums, unless they are in the result
+    sums_pitch: int  # from one row of sums to the next
+    # The strides that locate a chunk's sums among the task's. Both are 0 if each chunk is stored as soon as it is
+    # computed, so that all chunks use the same memory.
+    sums_row: int
     sums_column: int
-    slice_bytes: int
-    # For a grouped product, whose ends are the last of the record's matrices.
-    groups: int
-    ends_size: int
+    slice_bytes: int  # from one split-K slice's sums to the next slice's
+    # These fields describe a grouped product (see `Groups`). The array of ends is the last of the record's matrices.
+    groups: int  # the number of groups, or 0
+    ends_size: int  # the bytes in each end: 4 or 8
     group_stride: int
-    # For scattered matrices: the routines or 0, each one's buffer in the scratch, and the room for `BlockOfSums`.
+    # These fields describe scattered operands: each one's gather routine or 0, and the offset and pitch of its buffer
+    # in the scratch.
     gather_a: Routine | int
     gather_b: Routine | int
     a_buffer: int
     b_buffer: int
     a_pitch: int
     b_pitch: int
-    room: int
+    room: int  # the offset in the scratch of `BlockOfSums.room`
 
 
 def packing_of(nest: Record, operand: int) -> Value:
+    """Returns the address, in the record, of the `Packing` for A (operand 0) or for B (operand 1)."""
     return nest.address + 8 * (len(Nest._fields) + operand * len(Packing._fields))
 
 
 def _runs_of(nest: Record) -> Value:
+    """Returns the address of the record's `words_of_runs`, which follow the two `Packing`s."""
     return packing_of(nest, 2)
 
 
 class _Strips:
-    """Generates one task's calls of the micro-kernel, between which it looks out for Ctrl-C."""
+    """Generates one task's calls of the micro-kernel, and the checks for Ctrl-C between them."""
 
     def __init__(self, reader: JobReader, scratch: Value) -> None:
         self._reader, self._scratch, self._nest = reader, scratch, reader.fields(Nest)
@@ -123,7 +134,7 @@ class _Strips:
         self.b_ahead, self.b_share = scratch.code.variable(self._nest.b_ahead), scratch.code.variable(0)
 
     def packed_b(self, b: Value, columns: Value, depth: Value) -> Value:
-        """A block of B, as the micro-kernel is to read it."""
+        """Packs a block of B, or its last panel, if required. Returns the address for the micro-kernel to read."""
         code, nest, scratch = b.code, self._nest, self._scratch
         with code.when(nest.pack_b.differs(0)):
             code.call(nest.pack_b, packing_of(nest, 1), b, scratch, columns, depth)
@@ -135,7 +146,11 @@ class _Strips:
         return nest.pack_b.differs(0).select(scratch, b)
 
     def run(self, a: Value, b: Value, sums: Value, rows: Value, columns: Value, diagonal: Value | None = None) -> None:
-        """`diagonal` is the first row's last column that is needed, if each row needs one more."""
+        """Emits the loop that calls the micro-kernel for each strip of a chunk.
+
+        Row i of the chunk needs only the columns up to `diagonal + i`. If `diagonal` is None, the code that skips
+        columns and settled tiles is left out.
+        """
         code, tile, nest, strip = a.code, a.code.variable(a), self._nest, self.strip
 
         def multiply(b: Value, sums: Value, columns: Value) -> None:
@@ -150,7 +165,7 @@ class _Strips:
             if diagonal is None:
                 multiply(b, first, columns)
             else:
-                width = columns.at_most((diagonal + done + height + 15) & -16)
+                width = columns.at_most((diagonal + done + height + 15) & -16)  # rounded up to 16 columns
                 with code.either(strip.accumulate.differs(0) & nest.settles.differs(0)) as (may_skip, whole):
                     with may_skip:
                         self._where_unsettled(multiply, b, first, height, width)
@@ -166,7 +181,7 @@ class _Strips:
     def _where_unsettled(
         self, multiply: Callable[..., None], b: Value, sums: Value, rows: Value, columns: Value
     ) -> None:
-        """Multiplies each run of tiles that hold a zero."""
+        """Calls `multiply` for each run of consecutive tiles that still hold a zero, and skips the other tiles."""
         code, nest, start = b.code, self._nest, b.code.variable(0)
         with code.loop(0, columns + nest.width, nest.width) as column:
             width = (columns - column).at_most(nest.width)
@@ -178,7 +193,7 @@ class _Strips:
 
 
 def _has_zero(sums: Value, pitch: Value, rows: Value, columns: Value) -> Value:
-    """Of int32 sums."""
+    """Emits a test of whether any int32 sum in a rectangle is 0."""
     code = sums.code
     row, found = code.variable(0), code.variable(code.constant(0, I1))
     with code.repeat() as only_while:
@@ -191,7 +206,10 @@ def _has_zero(sums: Value, pitch: Value, rows: Value, columns: Value) -> Value:
 
 @dataclass(frozen=True)
 class ShortLoops(Routine):
-    """(job, task, scratch): for whole matrices that are one block each, with only B to pack and no store to run."""
+    """Generates a simpler `Loops`, for products that are one block each, pack at most B and need no store.
+
+    The entry takes (job, task, scratch).
+    """
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -206,7 +224,7 @@ class ShortLoops(Routine):
 
 @dataclass(frozen=True)
 class Loops(Routine):
-    """(job, task, scratch)"""
+    """Generates one task of the loops that the module's docstring shows. The entry takes (job, task, scratch)."""
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -228,7 +246,8 @@ class Loops(Routine):
             outer, inner = code.variable(first_item // nest.inner_batch), code.variable(first_item % nest.inner_batch)
             with code.loop(first_item, (first_item + nest.task_batch).at_most(nest.batch)):
                 self._touch_pages(reader, outer.get(), inner.get(), (row, last_row), column)
-                # An ordinary product is the one group that follows the last end.
+                # The rows past the last group's end count as one more group, whose sums are zeros. A product without
+                # groups runs as that extra group alone, but with all of K.
                 start = code.variable(row)
                 with code.loop(0, nest.groups + 1) as group:
                     stop = self._end(code, reader, group).at_most(last_row)
@@ -247,16 +266,21 @@ class Loops(Routine):
 
     @staticmethod
     def _touch_pages(reader: JobReader, outer: Value, inner: Value, rows: tuple[Value, Value], column: Value) -> None:
-        """A new result's pages are mapped on first use. Tasks that share them divide that, or each waits for all."""
+        """Writes to this task's share of the result's pages, without changing them.
+
+        The system maps a new result's pages on first use. Tasks that lie side by side share pages, so they divide the
+        page faults between them. Otherwise each task would wait for every fault.
+        """
         code, nest, out = column.code, reader.fields(Nest), reader.place(OUT)
         with code.when(nest.page_sharers > 1):
-            zero = code.integer(0).opaque().resized(I8)  # so that it stays a write
+            zero = code.integer(0).opaque().resized(I8)  # hidden from LLVM, so that the XOR remains a write
             corner, turn = reader.origin(out, outer, inner) + column * out.column, column // nest.task_columns
             with code.loop(rows[0] + turn % nest.page_sharers, rows[1], nest.page_sharers) as row:
                 code.builder.atomic_rmw("xor", (corner + row * out.row).pointer().ir, zero.ir, "monotonic")
 
     @staticmethod
     def _end(code: Code, reader: JobReader, group: Value) -> Value:
+        """Returns the row at which a group ends, or M for the extra group after the last."""
         nest = reader.fields(Nest)
         end = code.variable(nest.m)
         with code.when(group < nest.groups):
@@ -271,6 +295,8 @@ class Loops(Routine):
 
 
 class _Block:
+    """Generates the loops over one rectangle of one product, for one group and one split-K slice (`part`)."""
+
     def __init__(
         self, code: Code, reader: JobReader, scratch: Value, outer: Value, inner: Value, part: Value, group: Value
     ) -> None:
@@ -283,7 +309,7 @@ class _Block:
         return self.reader.origin(place, self.outer, self.inner) + place.row * row + place.column * column
 
     def readable(self, matrix: int, row: Value, column: Value, rows: Value, columns: Value) -> Value:
-        """The first element of a block of A or B."""
+        """Returns the address of a block of A (matrix 0) or B (matrix 1), after gathering it if it is scattered."""
         code, nest, first = self.code, self.nest, self.code.variable(self.element(matrix, row, column))
         sides = (nest.gather_a, nest.a_buffer, nest.a_pitch), (nest.gather_b, nest.b_buffer, nest.b_pitch)
         gather, buffer, pitch = sides[matrix]
@@ -295,6 +321,7 @@ class _Block:
         return first.get()
 
     def sums_corner(self, row: Value, column: Value) -> Value:
+        """Returns the address of the first sum of the rectangle that starts at this row and column."""
         nest = self.nest
         shared = self.reader.job.shared + self.part * nest.slice_bytes + row * nest.sums_row + column * nest.sums_column
         private = nest.sums_in.equals(IN_SHARED).select(shared, self.scratch) + nest.sums
@@ -303,9 +330,10 @@ class _Block:
     def compute(
         self, strips: _Strips, rows: tuple[Value, Value], columns: tuple[Value, Value], depths: tuple[Value, Value]
     ) -> None:
+        """Emits the loop over the blocks of K. `rows`, `columns` and `depths` are each a (start, stop) pair."""
         code, nest, k = self.code, self.nest, self.code.variable(depths[0])
         corner = self.sums_corner(rows[0], columns[0])
-        with code.repeat() as only_while:  # once even if K is 0
+        with code.repeat() as only_while:  # runs once even if K is 0, so that the result is still stored
             done = k.get() - depths[0]
             left = code.variable(depths[1] - k.get())
             with code.when(nest.run.differs(0)):
@@ -334,6 +362,7 @@ class _Block:
         depth: Value,
         is_last: Value,
     ) -> None:
+        """Emits the loops over blocks of columns and chunks of rows, for the block of K that starts at `k`."""
         code, nest = self.code, self.nest
         with code.loop(*columns, nest.block_columns) as column:
             width = (columns[1] - column).at_most(nest.block_columns)
@@ -381,7 +410,10 @@ def _mirror(
 
 @dataclass(frozen=True)
 class AddSlices(Routine):
-    """(job): adds up the slices of K, in order, and stores the result. A sliced product has no batch."""
+    """Generates the last step of split-K, which adds up the slices' sums in order and stores the result.
+
+    The entry takes (job). A product with split-K has no batch.
+    """
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job") as code:

@@ -1,11 +1,13 @@
 """Routines that copy a block of A or B into the form that a micro-kernel reads, converting it on the way.
 
-A *line* is a row of A or a column of B, and a *step* is one word along K. The target is either
-- lines: each line's words side by side, or
-- panels: for each panel of `width` lines, the words of step 0, then those of step 1, and so on.
+A *line* is a row of A or a column of B. A *step* is one word along K (see `microkernels/arithmetic.py`). The target has
+one of two layouts:
 
-The source is read in vectors along whichever axis is closer together in memory. If that is not the axis along which
-the target is written, square blocks of words are transposed in registers. Steps past the end of K are zeros.
+- lines: the words of each line are contiguous.
+- panels: a panel holds `width` lines, with all their words of step 0 first, then those of step 1, and so on.
+
+The source is read in vectors along whichever axis has the smaller stride. If the target is written along the other
+axis, squares of words are transposed in registers. Steps past the end of K are filled with zeros.
 """
 
 from dataclasses import dataclass
@@ -20,38 +22,43 @@ from anygemm.generators.cpu.ir.codes import BlockReader
 from anygemm.generators.cpu.launch import Routine
 from anygemm.support.dtypes import FLOAT32, DType
 
-SHALLOW_STEPS = 4  # so few are cheaper to transpose apart than as part of a square
-_SHORT_LINE = 1024  # bytes
-_ROWS_AHEAD = 24  # the hardware does not foresee the jump from one short run of a strided block to the next
+SHALLOW_STEPS = 4  # up to this many steps are cheaper to transpose 16 bytes at a time than as part of a whole square
+_SHORT_LINE = 1024  # bytes; a line no longer than this ends before the hardware prefetcher has detected it
+# The prefetch distance along K in `copy_steps`. The hardware prefetcher does not follow the jump from one short run of
+# a strided block to the next.
+_ROWS_AHEAD = 24
 
 
 class Packing(NamedTuple):
     """A packer's parameters that are the same for every block. Distances are in bytes."""
 
-    line_stride: int
-    k_stride: int
+    line_stride: int  # from one line of the source to the next
+    k_stride: int  # from one element of the source to the next along K
     width: int  # lines in a panel
-    step_bytes: int  # in a panel
+    step_bytes: int  # from one step of a target panel to the next
     pitch: int  # from one of the target's lines, or panels, to the next
 
 
 @dataclass(frozen=True)
 class Packer(Routine):
-    """(packing, source, target, lines, depth)"""
+    """Generates a packer. The entry takes (packing, source, target, lines, depth).
+
+    The first three are the addresses of a `Packing` and of the two blocks. `depth` is in elements.
+    """
 
     source: DType
     conjugate: bool
-    reads_lines: bool  # whether a vector that is read runs along K
-    contiguous: bool  # whether its elements are neighbours
+    reads_lines: bool  # whether each vector that is read runs along K, rather than across the lines
+    contiguous: bool  # whether the elements of such a vector are adjacent in memory
     target: DType
-    group: int
-    writes_lines: bool
+    group: int  # elements in a word
+    writes_lines: bool  # whether the target is laid out as lines, rather than as panels
     lanes: int  # words in a vector
-    panel_vectors: int  # in one step of a panel, if the source is read across lines
-    tiled: bool = False  # for AMX: K is padded to whole vectors, and lines are kept in squares of `lanes` of them
-    flip: bool = False
-    encoding: Panels | Coding | None = None  # of the source: its panels, or the format of its quantised weights
-    padding: int = 1  # lines are filled out with zeros to a multiple of this many steps
+    panel_vectors: int  # the vectors in one step of a panel, if the source is read across the lines
+    tiled: bool = False  # for AMX: K is padded to whole vectors, and lines are kept in `lanes` x `lanes` squares
+    flip: bool = False  # whether to invert the top bit of each byte, for `Arithmetic.flips_b`
+    encoding: Panels | Coding | None = None  # the source's layout, if it is already in panels or is quantised
+    padding: int = 1  # lines are padded with zeros to a multiple of this many steps
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "packing source target lines depth") as code:
@@ -67,13 +74,15 @@ class Packer(Routine):
 
 
 def _ungrouped(words: Value, group: int) -> list[Value]:
-    """The first element of each word, then the second, and so on."""
+    """Splits a vector of words into `group` vectors: the first element of each word, then the second, and so on."""
     if group == 1:
         return [words]
     return [(words.viewed(I32) >> member * 32 // group).resized(words.element) for member in range(group)]
 
 
 class _Block:
+    """Generates the body of a packer, with one method for each pairing of source and target layouts."""
+
     def __init__(self, packer: Packer, code: Code) -> None:
         self.packer, self.code, self.lanes = packer, code, packer.lanes
         address, source, target, self.lines, self.depth = code.arguments
@@ -100,28 +109,30 @@ class _Block:
         return self.converted(elements.load(address, self.packer.source, lanes, count, stride))
 
     def read_line(self, line: Value, step: Value, words: int = 0) -> Value:
-        """Consecutive words of one line: a whole vector of them, unless told."""
+        """Reads consecutive words of one line: `words` of them, or by default a whole vector."""
         k = step * self.packer.group
         return self.read(line, k, (words or self.lanes) * self.packer.group, self.depth - k)
 
     def read_step(self, line: Value, step: Value, count: Value | None) -> Value:
-        """One word of each of `count` consecutive lines. With no count, all are known to be inside the block."""
+        """Reads one word from each of `count` consecutive lines, or a whole unmasked vector if `count` is None."""
         ks = [step * self.packer.group + member for member in range(self.packer.group)]
         counts = [None if count is None else (k < self.depth).select(count, 0) for k in ks]
         return elements.interleave([self.read(line, k, self.lanes, n) for k, n in zip(ks, counts, strict=True)])
 
     def in_line(self, line: Value, step: Value) -> Value:
-        """Where a vector of a target of lines goes."""
+        """Returns the address of a word in a target that is laid out as lines."""
         if not self.packer.tiled:
             return self.target + (line * self.pitch + step * self.word)
         within = line % self.lanes
         return self.target + ((line - within) * self.pitch + (within + step) * (self.lanes * self.word))
 
     def copy_lines(self) -> None:
+        """Reads along K and writes lines, which needs no transposition."""
         with self.code.loop(0, self.lines) as line, self.code.loop(0, self.steps, self.lanes) as step:
             self.in_line(line, step).store(self.read_line(line, step))
 
     def copy_steps(self) -> None:
+        """Reads across the lines and writes panels, which needs no transposition."""
         code, group = self.code, self.packer.group
         vectors = self.packer.panel_vectors
         whole = ((self.lines - vectors * self.lanes) + self.width).at_least(0) // self.width * self.width
@@ -140,16 +151,18 @@ class _Block:
                     panel.add(self.pitch)
 
     def lines_to_panels(self) -> None:
+        """Reads along K and writes panels, by transposing squares of words."""
         code, lanes = self.code, self.lanes
         panel = code.variable(self.target)
-        # Short lines end before the hardware sees a pattern in them, so later ones are asked for.
+        # If the lines are short, later lines are prefetched. Otherwise a later part of the same line is.
         ahead = (self.depth * self.k_stride <= _SHORT_LINE).select(self.line_stride * (2 * lanes), 4 * CACHE_LINE)
         with code.loop(0, self.lines, self.width) as first:
             with code.loop(first, (first + self.width).at_most(self.lines), lanes) as line:
                 # Lines past the edge repeat the last one: their sums are never stored.
                 lines = [(line + offset).at_most(self.lines - 1) for offset in range(lanes)]
                 corner = panel.get() + (line - first) * self.word
-                # What is left after the whole squares goes in thin slabs, unless it nearly fills another.
+                # The steps left after the whole squares are transposed 16 bytes (`slab` steps) at a time, unless there
+                # are enough of them to make one more square cheaper.
                 slab = min(lanes, 16 // self.word)
                 squares = (self.steps + (lanes - 1 - min(SHALLOW_STEPS, lanes - slab))) & -lanes
                 with code.loop(0, squares, lanes) as step:
@@ -168,6 +181,7 @@ class _Block:
             panel.add(self.pitch)
 
     def steps_to_lines(self) -> None:
+        """Reads across the lines and writes lines, by transposing squares of words."""
         code, lanes = self.code, self.lanes
         with code.loop(0, self.steps, lanes) as step, code.loop(0, self.lines, lanes) as line:
             square = [self.read_step(line, step + offset, self.lines - line) for offset in range(lanes)]
@@ -175,7 +189,7 @@ class _Block:
                 self.in_line(line + offset, step).store(words)
 
     def repack(self, panels: Panels) -> None:
-        """From the panels of `pack` to panels of another type or width."""
+        """Converts the panels that `anygemm.pack` made to panels of another type or width."""
         code, packer, lanes = self.code, self.packer, self.lanes
         together = max(panels.interleave, packer.group)
         panel = code.variable(self.target)
@@ -199,10 +213,11 @@ class _Block:
             panel.add(self.pitch)
 
     def decode(self, coding: Coding) -> None:
-        """From quantised weights to panels. It writes whole slabs."""
+        """Decodes quantised weights into panels. K is rounded up to whole slabs (see `core/encoding.py`)."""
         code, packer, group = self.code, self.packer, self.packer.group
         with code.loop(0, self.lines, self.lanes) as line, code.loop(0, self.steps * group, SLAB) as k:
             block = self.source + ((line - line % LINES) * self.line_stride + k // BLOCK * coding.block_bytes)
+            # Each slab prefetches its share of the block after next.
             share = coding.block_bytes * SLAB // BLOCK
             for offset in range(0, share, CACHE_LINE):
                 (block + (k % BLOCK // SLAB * share + (offset + 2 * coding.block_bytes))).prefetch()
@@ -217,7 +232,10 @@ class _Block:
         return value.viewed(I32 if self.word == 4 else I64)
 
     def transposed_in_16_bytes(self, rows: list[Value]) -> list[Value]:
-        """Transposes each square of 16 bytes a side, among as many rows as that has."""
+        """Transposes the square of words in each 16-byte part of the vectors.
+
+        There must be as many vectors in `rows` as there are words in 16 bytes.
+        """
         near, parts = len(rows), 8 * self.word // bits_of(rows[0].element)
         zipped = [
             block + lane // 2 + lane % 2 * self.lanes for block in range(0, self.lanes, near) for lane in range(near)
@@ -228,7 +246,10 @@ class _Block:
         return rows
 
     def transposed(self, rows: list[Value]) -> list[Value]:
-        """First within each 16 bytes, then among them: each shuffle is then one cheap instruction."""
+        """Transposes a square of `lanes` vectors of words.
+
+        Words move first within each 16-byte part, and then whole parts move, so each shuffle is one cheap instruction.
+        """
         rows, near = list(map(self.words, rows)), min(self.lanes, 16 // self.word)
         far, parts = self.lanes // near, 8 * self.word * near // bits_of(rows[0].element)
         for first in range(0, self.lanes, near):

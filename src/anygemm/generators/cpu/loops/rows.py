@@ -1,4 +1,4 @@
-"""Launches in which each task is one row of a matrix, and the simplest of them: a copy to another layout."""
+"""Helpers for launches in which each task is one row of a matrix, and the simplest such launch: a strided copy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,15 +22,17 @@ from anygemm.support.dtypes import DType
 
 
 class RowSizes(NamedTuple):
+    """The fields in the record of a launch that `by_rows` makes."""
+
     inner_batch: int
     rows: int
     columns: int
-    depth: int
-    store: Routine | int
+    depth: int  # K in a product; other routines may give it a meaning of their own
+    store: Routine | int  # an `epilogue.Store`, or 0
 
 
 class Source(NamedTuple):
-    """What the generated code needs to know of an operand."""
+    """The properties of an operand that are compiled into the code that reads it."""
 
     dtype: DType
     conjugate: bool
@@ -42,6 +44,7 @@ class Source(NamedTuple):
         return cls(matrix.dtype, matrix.conjugate, matrix.encoding)
 
     def offset(self, row: Value, column: Value, row_stride: Value, column_stride: Value) -> Value:
+        """Returns an element's distance in bytes from the first element, allowing for any panels."""
         if not self.panels:
             return row * row_stride + column * column_stride
         member, within = row % self.panels.interleave, column % self.panels.width
@@ -55,13 +58,17 @@ class Source(NamedTuple):
 
 
 def position_of(task: Value, sizes: Record) -> tuple[Value, Value, Value]:
+    """Returns the outer batch index, the inner batch index and the row that a task's number stands for."""
     item = task // sizes.rows
     return item // sizes.inner_batch, item % sizes.inner_batch, task % sizes.rows
 
 
 @dataclass(frozen=True)
 class CopyRow(Routine):
-    """(job, row, scratch): copies a row of one matrix to another that has other strides."""
+    """Generates a task that copies one row of a matrix to a matrix of any strides, converting it to `dtype`.
+
+    The entry takes (job, task, scratch).
+    """
 
     source: Source
     dtype: DType
@@ -88,6 +95,7 @@ def copying(source: Matrix, target: Matrix) -> CpuLaunch:
 def by_rows(
     summary: str, task: Routine, result: Matrix, matrices: Sequence[Matrix], depth: int = 1, store: Routine | int = 0
 ) -> CpuLaunch:
+    """Returns a launch that runs `task` once for each row of `result`."""
     outer, inner, rows, columns = result.shape
     sizes, tasks = RowSizes(inner, rows, columns, depth, store), outer * inner * rows
     cycles = tasks * columns * depth

@@ -1,8 +1,12 @@
-"""Moves a block between a scattered matrix and a compact buffer, where kernels and packers see an ordinary one.
+"""Moves a block between a scattered matrix and a compact buffer, where kernels and packers see an ordinary matrix.
 
-The block's *lines* are the rows or the columns, whichever lie further apart. The moves within a line are the same for
-each, so they are listed once. Most are `width` bytes wide, and a run's last overlaps the one before. What the block's
-edges leave of a run may be shorter than that, and goes element by element.
+A matrix is *scattered* if its row or column index stands for several axes of an array, as in an einsum, so that no one
+stride describes it. Each of those axes is a `Run`, with a size and a stride.
+
+A block is copied line by line, where the *lines* are its rows or its columns, whichever lie further apart. Every line
+needs the same *moves* (a load and a store), so their offsets are listed once and then replayed. Most moves are
+`Shuttle.width` bytes wide, and the last move of a run may overlap the one before. Where the block's edge leaves a piece
+of a run that is shorter than that width, the piece is moved element by element.
 """
 
 import math
@@ -19,16 +23,19 @@ from anygemm.generators.cpu.isa import GENERIC, InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.support.sizes import MAX_DIMENSIONS, ceil_div
 
-_WIDTHS_LISTED = 256  # a line is taken in parts this many moves long
-_WIDE_BYTES = (2 * _WIDTHS_LISTED + 2) * 2 * WORD  # each is listed as its two offsets
+_WIDTHS_LISTED = 256  # a line is copied in parts of this many times `Shuttle.width` bytes, which bounds the lists
+# The size of the list of wide moves. Overlaps may double their number, and each is listed as two offsets.
+_WIDE_BYTES = (2 * _WIDTHS_LISTED + 2) * 2 * WORD
+# The list of single-element moves follows. Each end of a part needs fewer than CACHE_LINE of them. The last term rounds
+# the total up to whole cache lines.
 LIST_BYTES = _WIDE_BYTES + 2 * CACHE_LINE * 2 * WORD + 32
-_SHORTEST_BLOCK = 16
-_LINES_AHEAD = 4
-_NOMINAL_PITCH = 3 * CACHE_LINE
+_SHORTEST_BLOCK = 16  # the shortest run of K that is worth reading in place, as a block of its own
+_LINES_AHEAD = 4  # the prefetch distance
+_NOMINAL_PITCH = 3 * CACHE_LINE  # stands in for a buffer's pitch before the block sizes are known
 
 
 def _lies_in_rows(matrix: Matrix) -> bool:
-    """Its transpose gives the other answer."""
+    """Whether the elements of a row lie closer than those of a column. Ties go opposite ways for the transpose."""
     rows, columns = (
         (min((abs(run.stride) for run in runs if run.stride), default=1 << 63), runs)
         for runs in map(matrix.runs, (2, 3))
@@ -37,14 +44,17 @@ def _lies_in_rows(matrix: Matrix) -> bool:
 
 
 def run_in_place(matrix: Matrix, k_axis: int) -> int:
-    """If only K is scattered, and in runs so long that each could be a block of its own: their length. Else 0."""
+    """Returns the length of K's innermost run if the matrix can be read in place, a run at a time, and otherwise 0.
+
+    That requires that only K is scattered, and that each run is long enough to be a block of its own.
+    """
     length = matrix.runs(k_axis)[0].size
     fills_words = length >= _SHORTEST_BLOCK if matrix.dtype.itemsize >= 4 else length % 64 == 0
     return length if matrix.scatter and len(matrix.runs(5 - k_axis)) == 1 and fills_words else 0
 
 
 def common_run(problem: Problem) -> int:
-    """Of K, in the factors that could be read in place. 0 if there are none."""
+    """Returns a length that divides the runs of K in each operand that can be read in place, or 0 if none is useful."""
     if not (problem.a.scatter or problem.b.scatter):
         return 0
     length = math.gcd(run_in_place(problem.a, 3), run_in_place(problem.b, 2))
@@ -52,7 +62,7 @@ def common_run(problem: Problem) -> int:
 
 
 def gathered(matrix: Matrix, pitch: int = _NOMINAL_PITCH) -> Matrix:
-    """A block of it, as it lies in the buffer. Any other matrix is read where it is."""
+    """Returns a scattered matrix with the strides of its gathered blocks, and any other matrix unchanged."""
     if not matrix.scatter:
         return matrix
     row, column = (pitch, matrix.dtype.itemsize) if _lies_in_rows(matrix) else (matrix.dtype.itemsize, pitch)
@@ -61,7 +71,10 @@ def gathered(matrix: Matrix, pitch: int = _NOMINAL_PITCH) -> Matrix:
 
 
 def as_read(problem: Problem, in_place: bool) -> Problem:
-    """With a block of each factor as the kernel finds it: gathered, or else `in_place` if that can be."""
+    """Returns the problem with A and B as the packers or the micro-kernel find their blocks.
+
+    A scattered operand is gathered, unless `in_place` is set and `run_in_place` allows it to be read where it is.
+    """
     if not (problem.a.scatter or problem.b.scatter):
         return problem
     a, b = (
@@ -72,7 +85,11 @@ def as_read(problem: Problem, in_place: bool) -> Problem:
 
 
 def words_of_runs(matrices: Sequence[Matrix]) -> list[int]:
-    """Where the runs of each one's rows and columns start, in bytes. Then those: a count, sizes and strides."""
+    """Returns the table of runs that goes in a launch's record.
+
+    Each matrix has one list for its rows and one for its columns. The table starts with the byte offset of every list,
+    and the lists follow. Each holds its number of runs, and then the size and the stride of each run.
+    """
     sides = [matrix.runs(axis) for matrix in matrices for axis in (2, 3)]
     starts, words = [], list[int]()
     for runs in sides:
@@ -82,22 +99,25 @@ def words_of_runs(matrices: Sequence[Matrix]) -> list[int]:
 
 
 class ShuttledBlock(NamedTuple):
-    """What is moved."""
+    """The argument of a `Shuttle` or a `Locator`: a block of a scattered matrix, and the buffer for that block."""
 
     runs: int  # the address of `words_of_runs`
-    matrix: int  # its position there
-    origin: int  # the address of its first element
+    matrix: int  # the matrix's position in that table
+    origin: int  # the address of the whole matrix's first element
     row: int
     column: int
     rows: int
     columns: int
     buffer: int
-    pitch: int
-    lists: int  # the address of LIST_BYTES of room
+    pitch: int  # the bytes from one line of the buffer to the next
+    lists: int  # the address of LIST_BYTES of memory for the lists of moves
 
 
 class _Walk:
-    """Generates the counting through one side's runs, from some index on."""
+    """Generates a counter over a matrix's rows (side 0) or columns (side 1), starting at index `start`.
+
+    The counter has one digit for each run, like an odometer. `offset` is the byte offset of the current index.
+    """
 
     def __init__(self, block: Record, side: int, start: Value) -> None:
         code = self._code = start.code
@@ -110,14 +130,14 @@ class _Walk:
             self.offset.add(digit * stride)
             rest.set(rest.get() // size)
         self._size, self.stride = self._run(0)
-        self.left = code.variable(self._size - self._digits.load())  # in the innermost run
+        self.left = code.variable(self._size - self._digits.load())  # the indices left in the innermost run
 
     def _run(self, level: Operand) -> tuple[Value, Value]:
         address = self._runs + WORD + level * (2 * WORD)
         return address.load(), (address + WORD).load()
 
     def advance(self, count: Operand) -> None:
-        """By no more than is left."""
+        """Moves on by `count` indices, which must be at most `left`, and carries into the outer runs."""
         code = self._code
         self.offset.add(self.stride * count)
         self.left.set(self.left.get() - count)
@@ -138,12 +158,15 @@ class _Walk:
 
 @dataclass(frozen=True)
 class Shuttle(Routine):
-    """(block): returns its buffer."""
+    """Generates the copy of a block to or from its buffer.
+
+    The entry takes the address of a `ShuttledBlock`, and returns the buffer's address.
+    """
 
     itemsize: int
-    width: int
+    width: int  # the bytes in a wide move
     in_rows: bool  # whether the lines are rows
-    gathers: bool  # into the buffer
+    gathers: bool  # whether the copy is into the buffer, rather than out of it
 
     @classmethod
     def of(cls, matrix: Matrix, isa: InstructionSet, in_rows: bool, gathers: bool) -> "Shuttle":
@@ -179,7 +202,7 @@ class Shuttle(Routine):
                 ahead.advance(1)
 
     def _list(self, code: Code, along: _Walk, start: Value, stop: Value, *lists: Value) -> tuple[Value, Value]:
-        """Returns where the two lists end."""
+        """Lists the wide and the single-element moves for indices [start, stop) of a line. Returns each list's end."""
         (wide, narrow), done, count = map(code.variable, lists), code.variable(start), self.width // self.itemsize
         with code.repeat() as only_while:
             length = along.left.get().at_most(stop - done.get())
@@ -196,15 +219,19 @@ class Shuttle(Routine):
         return wide.get(), narrow.get()
 
     def cycles(self, matrix: Matrix, lines: int, length: int) -> float:
-        """For each element of a block."""
+        """Estimates the cycles for each element of a block of `lines` lines, each of `length` elements."""
         run = min(matrix.runs(2 + self.in_rows)[0].size, length)
         moves = length / run * ceil_div(run * self.itemsize, self.width)
+        # The empirical costs are for the call, each line, each move that is made, and each move and run that is listed.
         return (150 + lines * (10 + 1.3 * moves) + 2 * moves + 8 * length / run) / (lines * length)
 
 
 @dataclass(frozen=True)
 class Locator(Routine):
-    """(block): returns where it starts. It serves in place of a `Shuttle` for a block that lies within one run."""
+    """Generates a stand-in for `Shuttle` that copies nothing, for a block that lies within one run.
+
+    The entry takes the address of a `ShuttledBlock`, and returns the address of the block's first element.
+    """
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "block") as code:
@@ -215,13 +242,13 @@ class Locator(Routine):
 
 
 class GatheredBlock(NamedTuple):
-    """How a kernel or a packer finds a block of A or B. One that is not scattered stays where it is."""
+    """How a micro-kernel or a packer finds a block of A or B. A matrix that is not scattered is read in place."""
 
-    strides: tuple[int, int]  # of its rows and columns
-    routine: Routine | int = 0
-    pitch: int = 0
-    byte_count: int = 0
-    cycles: float = 0  # for each element
+    strides: tuple[int, int]  # of the block's rows and columns, as they are read
+    routine: Routine | int = 0  # a `Shuttle` or a `Locator`, or 0 if the matrix is not scattered
+    pitch: int = 0  # the bytes from one line of the buffer to the next
+    byte_count: int = 0  # the size of the buffer
+    cycles: float = 0  # the estimated cost of the routine, for each element
 
     @classmethod
     def of(cls, matrix: Matrix, shape: tuple[int, int], isa: InstructionSet, in_place: bool) -> "GatheredBlock":

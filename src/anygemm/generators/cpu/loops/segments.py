@@ -1,4 +1,8 @@
-"""The store of a reduced product: from a block of sums to the records of `problem/reduction.py`."""
+"""The store of a product that is reduced along its rows, as by a sum, an argmax or a logsumexp.
+
+The store applies the epilogue to a block of sums, and writes one *record* of one or two words for each *segment* of a
+row. `core/reduction.py` defines segments, records, keys and tags.
+"""
 
 import operator
 from collections.abc import Callable
@@ -25,6 +29,7 @@ def store_for(problem: Problem, isa: InstructionSet) -> Store:
 
 
 def _least_two(firsts: Value, seconds: Value) -> Value:
+    """Returns the two least values of all, given the least and the second least that each lane has seen."""
     while half := firsts.lanes // 2:
         (a, b), (c, d) = ([each.shuffle(range(at, at + half)) for at in (0, half)] for each in (firsts, seconds))
         firsts, seconds = a.at_most(b), a.at_least(b).at_most(c.at_most(d))
@@ -32,6 +37,7 @@ def _least_two(firsts: Value, seconds: Value) -> Value:
 
 
 def across_lanes(value: Value, fold: Fold, parts: int = 1) -> Value:
+    """Folds a vector down to one element, which takes `parts` lanes, by combining its halves repeatedly."""
     while (half := value.lanes // 2) >= parts:
         value = fold(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
     return value
@@ -39,13 +45,17 @@ def across_lanes(value: Value, fold: Fold, parts: int = 1) -> Value:
 
 @dataclass(frozen=True)
 class RecordStore(Store):
-    """The block starts on a segment. A segment's keys wait on the stack for its second pass."""
+    """Generates a store that writes records. The block of sums must start at the start of a segment.
+
+    A first pass over a segment finds the record's first word. If the second word depends on the first, the epilogue's
+    values are kept on the stack for a second pass.
+    """
 
     reduction: Reduction
 
     @property
     def _lanes(self) -> int:
-        """Two vectors at a time, so that no fold waits for the last."""
+        """The elements taken at once: up to two vector registers, so that two independent folds hide the latency."""
         return min(2 * self.isa.vector_bytes // self.accumulator.itemsize, self.reduction.width)
 
     def define(self, module: ir.Module) -> None:
@@ -79,7 +89,10 @@ class RecordStore(Store):
         first_column: Value,
         target: Value,
     ) -> None:
-        """`length` is None for a whole segment."""
+        """Emits the reduction of the segment at column `start` of the block, and stores its record at `target`.
+
+        `length` is the segment's number of columns, or None if the segment is whole.
+        """
         reduction, dtype, lanes = self.reduction, self.expression.dtype, self._lanes
         parts, second_type = elements.parts_of(dtype), reduction.second_type(dtype)
         neutral = code.constant(reduction.neutral(dtype), elements.vector_type(dtype, lanes)).with_sign(
@@ -95,6 +108,7 @@ class RecordStore(Store):
             count = None if length is None else length - place
             key, operands = read(start + place, count)
             if reduction.op == "least_two":
+                # NaN becomes the lowest key, and each key's low bits are replaced by its place in the segment.
                 finite = (key > -LARGEST_KEY).select(key, -LARGEST_KEY)
                 key = (finite.viewed(I32) & -reduction.width | places.get()).viewed(F32)
                 places.add(lanes)
@@ -104,6 +118,7 @@ class RecordStore(Store):
                 key = elements.interleave([exists] * parts).select(key, neutral)
                 tag = exists.select(tag, NO_COLUMN) if tag is not None and reduction.gives_columns else tag
             if reduction.op == "least_two":  # in one pass
+                # The second least is tracked as well, so this reduction needs no second pass.
                 runner_up.set(runner_up.get().at_most(first.get().at_least(key)))
             elif reduction.words == 2:
                 (keys + place * dtype.itemsize).store(key)
@@ -132,6 +147,7 @@ class RecordStore(Store):
         target.store(extreme)
 
     def _second_term(self, key: Value, first: Value, tag: Value) -> Value:
+        """Returns each value's contribution to the record's second word, given the first word."""
         if self.reduction.op == "logsumexp":
             return tag * functions.exp(key - (abs(first) < np.inf).select(first, 0))
         return (key.equals(first) | key.differs(key)).select(tag, NO_COLUMN)

@@ -1,7 +1,9 @@
-"""The multiply-add that a micro-kernel is built around: one for each pair of operand types and instruction set.
+"""Chooses and emits the multiply-add of a micro-kernel, given the operand types and the instruction set.
 
-Kernels work in words. A word is as wide as a sum, and holds `group` neighbours along K: one float32, two bfloat16 or
-four int8, say. One instruction multiplies a vector of A's words by a vector of B's and adds each group to its sum.
+Micro-kernels work in *words*. A word is as wide as an accumulator, and holds `group` elements that are consecutive
+along K: for example one float32, two bfloat16 or four int8. One instruction multiplies a vector of A's words by a
+vector of B's, element by element, and adds the products within each word to that lane's accumulator. A *step* is an
+advance of one word along K.
 """
 
 from dataclasses import dataclass
@@ -21,28 +23,33 @@ Unit = Literal["plain", "int16 pairs", "int8 quads", "bfloat16 pairs", "amx"]
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """A multiply-add instruction, with the types that it reads and accumulates in."""
+
     unit: Unit
     accumulator: DType
-    a: DType  # as the kernel reads it
-    b: DType
-    # The instruction needs B with the other signedness. B is then stored with its top bit flipped, which moves it by
-    # 128, and each sum starts from 128 times the sum of A's row to make up for that.
+    a: DType  # the type in which the micro-kernel reads A, after any packing
+    b: DType  # the type in which it reads B
+    # Whether the instruction needs B's bytes with the opposite signedness. B is then packed with its top bit flipped,
+    # which adds or subtracts 128. To cancel that, each sum starts from -128 or 128 times the sum of A's row.
     flips_b: bool = False
 
     @property
     def group(self) -> int:
+        """The number of operand elements in a word."""
         return self.accumulator.itemsize // self.a.itemsize
 
     @property
     def parts(self) -> int:
+        """The vector lanes that one sum takes: 2 if it is complex, and otherwise 1."""
         return elements.parts_of(self.accumulator)
 
     @property
     def word_lane(self) -> Any:
+        """The LLVM type of one lane of a vector of words."""
         return elements.lane_type(self.accumulator) if self.group == 1 else I32
 
     def lanes(self, isa: InstructionSet) -> int:
-        """The words in a vector."""
+        """The number of words in a vector register."""
         return isa.vector_bytes // self.accumulator.itemsize
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
@@ -64,7 +71,10 @@ class Arithmetic:
         return a.multiply_add(b, total)
 
     def flip_correction(self, row: Value, steps: Value) -> Value:
-        """What a sum starts from when B is flipped, for `steps` contiguous words of a row of A."""
+        """Returns the starting value of a row's sums when `flips_b` is set, in every lane.
+
+        `row` is the address of `steps` contiguous words of A. Their bytes are added up by multiplying them by ones.
+        """
         code, lanes = row.code, self.lanes(row.code.isa)
         total = code.variable(code.constant(0, vector(I32, lanes)))
         with code.loop(0, steps, lanes) as step:
@@ -75,16 +85,18 @@ class Arithmetic:
 
 
 def plain(accumulator: DType) -> Arithmetic:
-    sums = np.dtype(f"i{accumulator.itemsize}") if dtypes.is_exact(accumulator) else accumulator  # signs wrap alike
+    """Returns the arithmetic that converts both operands to the accumulator's type, which every CPU can run."""
+    # Signed and unsigned integers wrap to the same bits, so the signed kernel serves both.
+    sums = np.dtype(f"i{accumulator.itemsize}") if dtypes.is_exact(accumulator) else accumulator
     return Arithmetic("plain", sums, sums, sums)
 
 
 def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
-    """Those that compute the problem's sums to its precision, fastest first. The last is the plain one."""
+    """Returns the arithmetics that are precise enough for the problem, fastest first. The last is the plain one."""
     a, b = (dtypes.native(each.dtype) if each.fits is None else each.fits for each in (problem.a, problem.b))
     found = for_types(a, b, problem.accumulator, isa)
     if problem.b.coded and problem.precision == "int8" and isa.has("amx-bf16") and len(found) == 1:
-        # Rounding both to bfloat16 errs no more than rounding A to int8 may.
+        # The caller allows A to be rounded to int8. Rounding both operands to bfloat16 stays within that error.
         return [*for_types(dtypes.BFLOAT16, dtypes.BFLOAT16, problem.accumulator, isa)[:1], *found]
     # A result of 16 bits depends only on the low 16 bits of the operands.
     if problem.epilogue.is_plain and problem.out.dtype.kind in "iu" and problem.out.dtype.itemsize <= 2:
@@ -93,13 +105,15 @@ def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
 
 
 def for_types(a: DType, b: DType, accumulator: DType, isa: InstructionSet) -> list[Arithmetic]:
+    """Returns the arithmetics that can multiply these types on this instruction set, fastest first."""
     found = []
     if accumulator in (dtypes.INT32, dtypes.UINT32) and all(np.can_cast(each, np.int16) for each in (a, b)):
         if a.itemsize == b.itemsize == 1:
             a, b = (dtypes.INT8 if each == dtypes.INT8 else dtypes.UINT8 for each in (a, b))
             if isa.has("amx-int8"):
                 found.append(Arithmetic("amx", dtypes.INT32, a, b))
-            if isa.has("avx512vnni") or isa.has("dotprod"):  # x86 multiplies unlike signs, Arm like signs
+            # VNNI multiplies an unsigned byte by a signed one. Arm's dot products need both with the same signedness.
+            if isa.has("avx512vnni") or isa.has("dotprod"):
                 found.append(Arithmetic("int8 quads", dtypes.INT32, a, b, flips_b=(a == b) == isa.has("avx512vnni")))
         if isa.has("avx2"):
             found.append(Arithmetic("int16 pairs", dtypes.INT32, dtypes.INT16, dtypes.INT16))

@@ -1,7 +1,11 @@
-"""The micro-kernel for one or two rows against a B whose rows are contiguous.
+"""The axpy micro-kernel, for one or two rows of A and a B whose rows are contiguous.
 
-It sweeps along several of B's rows at once, converting them in registers, and adds their multiples to a row of sums
-that stays in the first cache. B is read where it lies, once, in long runs that the memory system foresees.
+A *sweep* runs along `SWEEP` rows of B at once, a vector of columns at a time, and converts them in registers:
+
+    sums[i, :] += a[i, k] * b[k, :] + ... + a[i, k + 7] * b[k + 7, :]
+
+The elements of A stay broadcast in registers for the whole sweep, and the rows of sums stay in L1. B is not packed. It
+is read once, in long contiguous runs that suit the hardware prefetcher.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,21 +21,24 @@ from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
 from anygemm.generators.cpu.microkernels.outer import Strip, complex_sums
 from anygemm.support.dtypes import DType
 
-SWEEP = 8  # rows of B at once, for a real type
-Sweep = Callable[[Value, Value | None], Iterator[Value]]  # from a column and a count, what it adds to each row's sums
+SWEEP = 8  # rows of B in one sweep; a complex type takes half as many
+# Given a vector's first column and its count of columns (None if it is whole), yields what one sweep adds to each row
+# of sums.
+Sweep = Callable[[Value, Value | None], Iterator[Value]]
 
 
 def tile_rows(isa: InstructionSet) -> int:
+    """Returns MR. Each row of A keeps `SWEEP` broadcast elements in registers, and A may take half of the registers."""
     return isa.registers // (2 * SWEEP)
 
 
 @dataclass(frozen=True)
 class ScaledRows(Routine):
-    """(strip)"""
+    """Generates the axpy micro-kernel. The entry takes the address of a `Strip`."""
 
     arithmetic: Arithmetic
-    b: DType
-    conjugate: bool
+    b: DType  # B's type in memory
+    conjugate: bool  # whether B is conjugated as it is read
 
     @property
     def _lanes(self) -> int:
@@ -52,7 +59,10 @@ class ScaledRows(Routine):
             code.dispatch(Record(code.arguments[0], Strip).rows, tiles, code.arguments[0])
 
     def _sum_in_registers(self, code: Code, strip: Record, rows: int) -> None:
-        """For one vector of columns, where each sweep would wait for the last one's store. The order is the same."""
+        """Emits the case where the columns fit in one vector, adding in the same order as `_sum_in_memory`.
+
+        If so few sums were in memory, each sweep would wait for the store of the sweep before it.
+        """
         dtype, count = self.arithmetic.accumulator, self._count(strip.columns)
         addresses = [strip.sums + strip.sums_pitch * row for row in range(rows)]
         sums = [code.variable(self._zeros(code)) for _ in addresses]
@@ -79,7 +89,7 @@ class ScaledRows(Routine):
                     elements.store(address, part + elements.load(address, dtype, self._lanes, count), dtype, count)
 
     def _sweeps(self, code: Code, strip: Record, rows: int) -> Iterator[Sweep]:
-        """Yields inside a loop over whole sweeps, and then inside one over the rows of B that are left."""
+        """Yields a sweep inside a generated loop over K, and then a one-row sweep inside a loop over the remainder."""
         depth = SWEEP // self.arithmetic.parts
         whole = strip.depth & -depth
         with code.loop(0, whole, depth) as k:
@@ -88,7 +98,7 @@ class ScaledRows(Routine):
             yield self._sweep(code, strip, rows, k, 1)
 
     def _sweep(self, code: Code, strip: Record, rows: int, k: Value, depth: int) -> Sweep:
-        """Over `depth` of B's rows from `k` on."""
+        """Loads A's elements for the `depth` rows of B that start at row `k`, and returns the sweep over those rows."""
         dtype, lanes, parts = self.arithmetic.accumulator, self._lanes, self.arithmetic.parts
 
         def factor(row: int, step: int, part: int) -> Value:
@@ -113,8 +123,9 @@ class ScaledRows(Routine):
         return sums_at
 
     def _vectors(self, code: Code, strip: Record) -> Iterator[tuple[Value, Value | None]]:
-        """Yields the first column of each vector along a row, and its count of columns if it is not whole."""
-        # A short first vector brings the rest of B's first row into line, and with it the others if their pitch allows.
+        """Yields the first column of each vector along a row, and its count of columns, or None if it is whole."""
+        # A short first vector aligns the remaining loads from B's first row, and from the other rows too if their
+        # stride allows.
         columns, lanes = strip.columns, self._lanes
         head = (-strip.b // self.b.itemsize) & (lanes - 1)
         tail = head + ((columns - head) & -lanes)

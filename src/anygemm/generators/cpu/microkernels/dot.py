@@ -1,7 +1,8 @@
-"""The dot-product micro-kernel, for few rows against a B whose columns are contiguous.
+"""The dot-product micro-kernel, for a few rows of A and a B whose columns are contiguous.
 
-Vectors run along K, so B is read where it lies, once, and converted in registers. Each sum of a small tile has a
-vector of partial sums, whose lanes are added at the end.
+A tile is up to `tile_rows` rows of A by `WIDTH` columns of B. Vectors run along K, so B needs no packing: it is read
+once, in place, and converted in registers. Each sum of the tile has a whole vector register of partial sums, whose
+lanes are added together at the end.
 """
 
 from dataclasses import dataclass
@@ -16,15 +17,16 @@ from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
 from anygemm.generators.cpu.microkernels.outer import Strip
 from anygemm.support.dtypes import DType
 
-WIDTH = 4  # columns in a tile
+WIDTH = 4  # NR, the columns in a tile
 
 
 def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> int:
+    """Returns MR: the rows for which a tile's accumulators take half of the vector registers."""
     return isa.registers // (2 * WIDTH * arithmetic.parts)
 
 
 def _add_lanes(totals: list[Value], parts: int) -> Value:
-    """A vector with the sum of each of the given vectors' elements. Two are folded into one at a time."""
+    """Returns a vector whose element i is the sum of the elements of `totals[i]`. Vectors are combined in pairs."""
     count, size = len(totals), totals[0].lanes // parts
     while len(totals) > 1 and size * len(totals) > count:
         pairs = zip(totals[::2], totals[1::2], strict=True)
@@ -40,12 +42,15 @@ def _add_lanes(totals: list[Value], parts: int) -> Value:
 
 @dataclass(frozen=True)
 class DotProducts(Routine):
-    """(strip), whose `b_panel` is the distance between B's columns."""
+    """Generates the dot-product micro-kernel.
+
+    The entry takes the address of a `Strip`, in which `b_panel` is the stride between B's columns.
+    """
 
     arithmetic: Arithmetic
-    b: DType
-    conjugate: bool
-    contiguous: bool
+    b: DType  # B's type in memory
+    conjugate: bool  # whether B is conjugated as it is read
+    contiguous: bool  # whether B's columns are contiguous
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -56,7 +61,8 @@ class DotProducts(Routine):
             self._tiles(tiles[0], 1, 1)
         with self.entry(module, "strip") as code:
             strip = Record(code.arguments[0], Strip)
-            # Not for a last column that is left over, as its bits would then depend on how the work was shared out.
+            # The 1 x 1 tile adds in another order, so it is used only if all of B is one column, whose stride is then
+            # 0. If it took the leftover column of a wider B, the bits would depend on how threads share the work.
             is_lone = (strip.rows * strip.columns).equals(1) & strip.b_panel.equals(0)
             code.dispatch(is_lone.select(0, strip.rows), tiles, strip.address)
 
@@ -64,7 +70,8 @@ class DotProducts(Routine):
         arithmetic, strip = self.arithmetic, Record(code.arguments[0], Strip)
         dtype, lanes, parts = arithmetic.accumulator, arithmetic.lanes(self.isa), arithmetic.parts
         span = lanes * arithmetic.group
-        chains = WIDTH // width  # a lone sum is spread over several, so that no addition waits for the last
+        # A 1 x 1 tile spreads its sum over several accumulators, to hide the latency of the multiply-add.
+        chains = WIDTH // width
         zeros = code.constant(0, elements.vector_type(dtype, lanes))
         a_rows = [(strip.a + strip.a_row * row).pointer() for row in range(rows)]
         depth, b_step = strip.depth, strip.b_step
@@ -114,7 +121,10 @@ class DotProducts(Routine):
 
     @staticmethod
     def _combine(totals: list[Value]) -> Value:
-        """Complex sums come as the products of like parts and those of unlike parts."""
+        """Returns one sum's vector of partial sums, from its one or two accumulators.
+
+        A complex sum has two: `like` holds re * re and im * im, and `unlike` holds im * re and re * im.
+        """
         if len(totals) == 1:
             return totals[0]
         like, unlike = totals

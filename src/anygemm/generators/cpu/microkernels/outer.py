@@ -1,11 +1,20 @@
-"""The vector micro-kernel: a tile of sums stays in registers while it takes one outer product for each step along K.
+"""The outer-product micro-kernel, which keeps an MR x NR tile of accumulators in vector registers.
 
-Each step loads a few vectors of B and broadcasts one word from each row of A. All strides are run-time values, so the
-same code reads packed blocks and the caller's own arrays. There is a variant for each smaller tile, so that edges
-waste no rows and less than one vector of columns.
+For each step along K, the kernel loads NR words of B, broadcasts one word from each row of A, and adds their products:
 
-A complex row of A counts as two real rows, and B as a real matrix of twice the width. The two rows of sums are
-combined when they are stored.
+                b0    b1      1 to 4 vectors of B
+    a0       [ sum | sum ]
+    a1       [ sum | sum ]    up to 8 rows of A
+    ...
+
+One call computes a *strip*: MR rows of the result, tile after tile across a block of B. The NR columns of B that a tile
+reads are a *panel*. `arithmetic.py` defines words and steps.
+
+All strides are run-time values, so the same code reads packed blocks and the caller's own arrays. There is a variant
+for each smaller tile, so that an edge wastes no rows and less than one vector of columns.
+
+A complex row of A counts as two real rows, and a complex B as a real matrix of twice the width. The two rows of sums
+are combined before they are stored.
 """
 
 from dataclasses import dataclass
@@ -19,35 +28,36 @@ from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
 
-MAX_ROWS = 8  # each needs a general register for its offset
+MAX_ROWS = 8  # the largest MR: each row of A needs a general-purpose register for its offset
 
 
 class Strip(NamedTuple):
-    """One call of a micro-kernel: a tile's rows, across several panels of B. Distances are in bytes."""
+    """The argument of every micro-kernel: up to MR rows of A, and several panels of B. Distances are in bytes."""
 
-    a: int
-    a_row: int
-    a_step: int
-    b: int
-    b_step: int
-    b_panel: int
-    b_edge: int  # 0, or a packed copy of the last panel, for a CPU that cannot load part of a vector for free
-    sums: int
-    sums_pitch: int
+    a: int  # the address of A's first word
+    a_row: int  # from one row of A to the next
+    a_step: int  # from one word of A to the next along K
+    b: int  # the address of B's first word
+    b_step: int  # from one word of B to the next along K
+    b_panel: int  # from one panel of B to the next
+    b_edge: int  # 0, or the address of a packed copy of B's last panel, for a CPU without cheap masked loads
+    sums: int  # the address of the first sum
+    sums_pitch: int  # from one row of sums to the next
     rows: int
     columns: int
     depth: int  # elements along K
-    width: int  # columns in a panel
-    accumulate: int  # whether to add to the sums that are there
-    far: int  # whether the sums are likely to be outside the caches
-    a_ahead: int  # from a word of A, or of B, to one that will be needed soon
-    b_ahead: int
-    b_drift: int  # what each tile adds to that, if B streams
+    width: int  # NR, the columns in a panel
+    accumulate: int  # whether to add to the sums in memory, rather than overwrite them
+    far: int  # whether the sums are likely to be outside the caches, and so worth prefetching
+    a_ahead: int  # the prefetch distance: from the word of A that is being read to one that will be needed soon
+    b_ahead: int  # the prefetch distance for B
+    b_drift: int  # what each tile adds to `b_ahead`, if `OuterProducts.streams` is set
 
 
 def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
-    """For each width in vectors, the most rows whose sums fit in registers beside one step of B and of A."""
+    """Maps each tile width, in vectors, to the most rows whose accumulators fit in registers beside one step of B."""
     has_one_instruction = arithmetic.unit != "plain" or (isa.has_fma and arithmetic.accumulator.kind != "i")
+    # One more register holds A's broadcast word. If the multiply and the add are separate, another holds the product.
     spare = 1 if has_one_instruction else 2
     widths = range(1, (4 if isa.registers == 32 else 2) + 1)
     fitting = {width: min(MAX_ROWS, (isa.registers - spare - width) // width) for width in widths}
@@ -55,18 +65,18 @@ def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
 
 
 def complex_sums(by_real: Value, by_imaginary: Value) -> Value:
-    """a b, from the interleaved sums of Re(a) b and Im(a) b."""
+    """Returns the complex sums of a * b, given those of Re(a) * b and Im(a) * b. In each, re and im lanes alternate."""
     crossed = elements.swap_parts(by_imaginary)
     return elements.alternate(by_real - crossed, by_real + crossed)
 
 
 @dataclass(frozen=True)
 class OuterProducts(Routine):
-    """(strip)"""
+    """Generates the outer-product micro-kernel. The entry takes the address of a `Strip`, and modifies the strip."""
 
     arithmetic: Arithmetic
-    streams: bool  # the strips of a block each ask for their share of B's next block, into the second cache
-    streams_a: bool = False  # each step asks for a part of the next strip's A, row after row in turn
+    streams: bool  # whether each strip prefetches its share of B's next block into L2
+    streams_a: bool = False  # whether each step prefetches part of the next strip's A into L2, taking the rows in turn
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -82,7 +92,7 @@ class OuterProducts(Routine):
             only_while(strip.columns > 0)
 
     def _tiles(self, code: Code, rows: int, vectors: int) -> None:
-        """Computes tiles, and moves the strip on, for as long as the columns left need this many vectors."""
+        """Emits a loop that computes tiles and advances the strip, while the columns left need this many vectors."""
         arithmetic, lanes = self.arithmetic, self.arithmetic.lanes(self.isa)
         strip = Record(code.arguments[0], Strip)
         steps = (strip.depth + (arithmetic.group - 1)) // arithmetic.group
@@ -115,6 +125,10 @@ class OuterProducts(Routine):
     def _sum_products(
         self, code: Code, strip: Record, steps: Value, starts: list[Value], vectors: int, in_last: Value
     ) -> list[list[Value]]:
+        """Emits one tile's loop over K, and returns the accumulators, indexed by row and then by vector.
+
+        `starts` holds the starting value of each row, and `in_last` counts the columns left for the last vector.
+        """
         arithmetic, lanes, parts = self.arithmetic, self.arithmetic.lanes(self.isa), self.arithmetic.parts
         words = vector(arithmetic.word_lane, lanes * parts)
         sums = [[code.variable(start) for _ in range(vectors)] for start in starts]
@@ -124,7 +138,8 @@ class OuterProducts(Routine):
             first_b = is_edge.select(strip.b_edge, first_b)
             b_step = is_edge.select(strip.width * arithmetic.b.itemsize, b_step)
         a, b = code.variable(strip.a.pointer()), code.variable(first_b.pointer())
-        # Left to itself, LLVM reaches each row from the one before, in a chain of additions that outlasts a thin tile.
+        # The offsets are hidden from LLVM. It would otherwise compute each row's address from that of the row before,
+        # and that chain of additions takes longer than the arithmetic of a narrow tile.
         offsets = [(a_row * row).opaque() if row else 0 for row in range(len(starts) // parts)]
         masked = self.isa.has_masks and arithmetic.group == 1
         a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
@@ -132,7 +147,8 @@ class OuterProducts(Routine):
             here_a, here_b = a.get(), b.get()
             if self.streams_a:
                 (here_a + a_ahead[0] + step % MAX_ROWS * a_row).prefetch(level=2)
-            if self.isa.has_masks and len(starts) > 4:  # narrower vectors leave no slots to spare
+            # Only tall AVX-512 tiles prefetch A here. Narrower vectors leave no issue slots to spare.
+            if self.isa.has_masks and len(starts) > 4:
                 for distance in a_ahead[: 2 if vectors > 2 else 1]:
                     (here_a + distance).prefetch(level=2)
             for offset in range(0, vectors * self.isa.vector_bytes, CACHE_LINE):
@@ -175,7 +191,8 @@ class OuterProducts(Routine):
         vectors, most_rows = len(sums[0]), tile_rows(self.isa, self.arithmetic)
         if vectors < min(3, max(most_rows)) or len(sums) < most_rows[vectors]:
             return store_tile(in_last)
-        # The largest tiles do most of the work, and a mask or a branch for each row costs time even if it is whole.
+        # The largest tiles do most of the work, so they get an unmasked store too. A mask or a branch in each row costs
+        # time even when the last vector is whole.
         with code.either(in_last >= lanes) as (whole, part):
             with whole:
                 store_tile(None)
