@@ -1,4 +1,7 @@
-"""The CPU: what it can do, its compiler and its threads. Importing this package loads no LLVM."""
+"""The CPU runtime: it detects the CPU's features, compiles generated code with LLVM and runs that code on threads.
+
+Importing this package does not load LLVM.
+"""
 
 from anygemm.runtimes.runtime import Runtime
 

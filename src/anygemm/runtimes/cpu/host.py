@@ -20,7 +20,7 @@ def describe() -> CpuDevice:
 
 
 def host_features() -> set[str]:
-    """Those that both the CPU and the operating system support."""
+    """Returns LLVM's names of the features that both the CPU and the operating system support."""
     features = set()
     with contextlib.suppress(RuntimeError):  # LLVM cannot ask on every system
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
@@ -34,7 +34,10 @@ def host_features() -> set[str]:
 
 
 def choose_isa(features: set[str], ceiling: str | None) -> InstructionSet:
-    """The best that the features allow, up to the ceiling. A ceiling for another architecture limits nothing."""
+    """Returns the best instruction set that the features allow, but none better than the one named `ceiling`.
+
+    A ceiling that belongs to another architecture is ignored.
+    """
     if ceiling and ceiling not in INSTRUCTION_SETS:
         raise ValueError(f"ANYGEMM_CPU_ISA is {ceiling!r}; choose from {', '.join(INSTRUCTION_SETS)}")
     usable = [isa for isa in INSTRUCTION_SETS.values() if features.issuperset(isa.features)]
@@ -43,17 +46,21 @@ def choose_isa(features: set[str], ceiling: str | None) -> InstructionSet:
 
 
 def _has_arm_dot_product() -> bool:
-    """LLVM does not report it on every system."""
+    """Asks the operating system for Arm's dot-product instructions, which LLVM does not always report."""
     if sys.platform != "linux":
         return sys.platform == "darwin"  # every Arm Mac has it
-    hardware_capabilities, dot_product = 16, 1 << 20
+    hardware_capabilities, dot_product = 16, 1 << 20  # AT_HWCAP and HWCAP_ASIMDDP
     return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(hardware_capabilities)) & dot_product)
 
 
 def _may_use_amx() -> bool:
-    """Linux kills a process that uses the tile registers without having asked."""
+    """Asks for permission to use AMX's tile registers, and returns whether it was granted.
+
+    Linux kills a process that uses them without having asked.
+    """
     if sys.platform != "linux":
         return True
+    # These are SYS_arch_prctl on x86-64, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
@@ -68,7 +75,8 @@ def _name() -> str:
 
 
 def _level2_bytes() -> int:
+    """Returns one core's share of the L2 cache, or a guess where the system does not report its size."""
     with contextlib.suppress(OSError, ValueError):
         kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
-        return min(max(kibibytes, 256), 2048) << 10  # a larger one is shared between cores
+        return min(max(kibibytes, 256), 2048) << 10  # an L2 of over 2 MiB is taken to be shared between cores
     return (1024 if sys.platform == "darwin" else 512) << 10

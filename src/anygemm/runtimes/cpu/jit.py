@@ -12,19 +12,20 @@ from anygemm.runtimes.cache import cached_binary
 from anygemm.runtimes.cpu.llvm import COMPILING_BYTES, LOADING_BYTES, binding, entered, require_executable_memory
 from anygemm.support.fork_safety import preparing, require_memory
 
+# These folders hold all the source that can affect generated code. Editing any of it invalidates the disk cache.
 _GENERATING_FOLDERS = ("support", "epilogue", "core", "generators/cpu", "runtimes/cpu")
 
-compiling = threading.RLock()
+compiling = threading.RLock()  # lets only one thread at a time compile or load code
 
 
 class Compiled(NamedTuple):
-    address: int
-    engine: Any  # owns the code
+    address: int  # the routine's entry point
+    engine: Any  # LLVM's execution engine, which owns the memory that holds the code
 
 
 def compiled(routine: Routine) -> Compiled:
-    """The code stays valid for as long as the result is kept."""
-    # An epilogue's repr tells apart constants that compare equal, as 0 and -0 do.
+    """Compiles the routine, or finds it in a cache. The code stays valid for as long as the result is kept."""
+    # The epilogue's repr joins the in-memory cache's key, to tell apart constants that compare equal: 0.0 and -0.0.
     return _compiled(routine, repr(getattr(routine, "expression", None)))
 
 
@@ -53,7 +54,10 @@ def _loaded(routine: Routine, binary: bytes) -> Compiled:
 
 @functools.cache
 def _digest() -> str:
-    """A hash of the generators' source. A cache key holds it in place of the IR, so a hit generates no IR."""
+    """Returns a hash of the generators' source files.
+
+    The disk cache's key holds this hash in place of the IR, so that a cache hit need not generate any IR.
+    """
     package = Path(__file__).parents[2]
     files = sorted(
         file
@@ -65,7 +69,10 @@ def _digest() -> str:
 
 
 def _machine(isa: InstructionSet, triple: str | None = None) -> Any:
-    """The architecture's baseline CPU with the set's features, so that nothing else of the host's can creep in."""
+    """Returns an LLVM target machine: the architecture's baseline CPU, plus the features of `isa`.
+
+    The host's own CPU model is not named, since that would let LLVM use features from outside the instruction set.
+    """
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
@@ -79,7 +86,7 @@ def _machine(isa: InstructionSet, triple: str | None = None) -> Any:
 
 
 def object_code(routine: Routine, triple: str | None = None) -> bytes:
-    """For this machine, or for another `triple` whose target LLVM has initialised."""
+    """Compiles a routine for this machine, or for another `triple` whose target LLVM has initialised."""
     source = routine.llvm_ir()
     require_memory(COMPILING_BYTES, "compile a kernel")
     machine, module = _machine(routine.isa, triple), binding.parse_assembly(source)

@@ -1,4 +1,8 @@
-"""The one way in to LLVM. It ends the process when an allocation fails, so it is only entered with memory to spare."""
+"""Imports llvmlite's binding to LLVM for the rest of the package, and guards the calls into it.
+
+LLVM ends the process when an allocation fails, so callers first check that enough memory is free. The constants below
+say how much each step asks for.
+"""
 
 import errno
 import sys
@@ -12,10 +16,10 @@ from anygemm.support.fork_safety import Result, require_memory
 
 __all__ = ["COMPILING_BYTES", "LOADING_BYTES", "binding", "entered", "require_executable_memory"]
 
-LIBRARY_BYTES = 192 << 20  # of address space, to map LLVM and run its initialisers
-COMPILING_BYTES = 64 << 20
-LOADING_BYTES = 8 << 20
-_LLVMLITE_FRAMES = 40  # of Python's stack, with room to spare
+LIBRARY_BYTES = 192 << 20  # the address space to map the LLVM library and run its initialisers
+COMPILING_BYTES = 64 << 20  # the memory to compile one routine
+LOADING_BYTES = 8 << 20  # the memory to load one routine's object code
+_LLVMLITE_FRAMES = 40  # more Python stack frames than a call into llvmlite needs
 
 if "llvmlite.binding" not in sys.modules:
     require_memory(LIBRARY_BYTES, "load LLVM")
@@ -24,9 +28,12 @@ from llvmlite import binding  # noqa: E402
 
 
 def _llvmlites_lock() -> Any:
-    """llvmlite takes and releases it in Python, where Ctrl-C can come between the two, and other threads then hang.
+    """Returns llvmlite's global lock, after making llvmlite's destructors safe against Ctrl-C.
 
-    Its destructors may run at any time, so they are given the bare lock, which a `with` statement always releases.
+    llvmlite acquires and releases the lock through a wrapper written in Python. Ctrl-C can arrive between the two steps
+    and leave the lock held, and other threads then hang. `entered` repairs that for our own calls, but destructors may
+    run at any time. So they are given the bare lock in place of the wrapper: a `with` statement always releases a bare
+    lock.
     """
     lock = binding.ffi.lib._lock._lock
     for name, function in binding.ffi.lib._fntab.items():
@@ -50,13 +57,19 @@ def entered(work: Callable[[], Result]) -> Result:
 
 
 def _require_frames(count: int) -> None:
-    """Raises RecursionError here, and not inside one of llvmlite's calls or destructors, which would garble it."""
+    """Raises RecursionError unless Python's stack has room for `count` more frames.
+
+    The same error would be garbled if it were raised inside one of llvmlite's calls or destructors.
+    """
     if count:
         _require_frames(count - 1)
 
 
 def require_executable_memory() -> None:
-    """LLVM would load code into memory that cannot be executed, and the first call of that would end the process."""
+    """Raises an error if the process cannot get executable memory.
+
+    LLVM would load the code regardless, and the first call of that code would end the process.
+    """
     try:
         binding.check_jit_execution()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Runs a launch on the OpenMP threads of the caller's array library."""
+"""Runs a launch on the OpenMP threads of the caller's array library, such as PyTorch. `team.py` says why."""
 
 import ctypes
 import functools
@@ -16,24 +16,30 @@ from anygemm.runtimes.cpu.threads import FIRST_PROCESS
 from anygemm.support import probing
 from anygemm.support.fork_safety import preparing
 
-# GNU's, Intel's and LLVM's runtimes all export these.
+# GNU's, Intel's and LLVM's OpenMP runtimes all export these functions.
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 @dataclass(frozen=True)
 class OpenMpLaunch(TeamLaunch):
+    """A launch whose team is an OpenMP parallel region."""
+
     def run_team(self, code: Code, pool: Record, region: Record) -> None:
         with self.helper(code.module, "member", "region") as member:
             number, size = (member.intrinsic(name, I32).resized(I64) for name in _FUNCTIONS[1:])
             take_part(Record(member.arguments[0], TeamWork), number, size)
         address = Value(code, member.function).cast("ptrtoint", I64)
-        # The team keeps its usual size, as GNU's runtime ends the threads that a smaller one leaves over.
+        # The zeros are the thread count and the flags. A count of 0 keeps the team's usual size, because GNU's runtime
+        # ends the threads that a smaller team leaves unused.
         code.intrinsic("GOMP_parallel", VOID, address, region.address, *[code.constant(0, I32)] * 2)
 
 
 def team_launch(library: str) -> int | None:
-    """The address of a launch on a loaded library's OpenMP runtime, or None if it has none that works."""
-    # After a fork, GNU's runtime waits for ever for its parent's threads.
+    """Returns the address of an `OpenMpLaunch` on the OpenMP runtime of the loaded library whose path is `library`.
+
+    Returns None if the library has no OpenMP runtime that works.
+    """
+    # In a forked child, GNU's runtime would wait for ever for the parent's threads.
     return _team_launch(library) if os.getpid() == FIRST_PROCESS else None
 
 
@@ -49,7 +55,10 @@ def _team_launch(library: str) -> int | None:
 
 
 def _runs_a_region(library: ctypes.PyDLL) -> bool:
-    """A team of one, which starts no thread, is to take a reference to an object."""
+    """Tests the library's OpenMP runtime with a parallel region of one thread, which starts no new thread.
+
+    The region's body is `Py_IncRef`, so an object's reference count shows whether it ran.
+    """
     parallel, number, size = (getattr(library, name) for name in _FUNCTIONS)
     sample = object()
     before = sys.getrefcount(sample)

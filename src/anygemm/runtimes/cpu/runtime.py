@@ -1,4 +1,4 @@
-"""The CPU as a `Runtime`."""
+"""Implements `Runtime` for the CPU: it compiles a `CpuLaunch`, and chooses the threads that run each call of it."""
 
 import ctypes
 import functools
@@ -27,21 +27,24 @@ from anygemm.runtimes.runtime import Runtime
 from anygemm.support.forking import unforkable
 from anygemm.support.sizes import round_up
 
-# A longer launch watches for Ctrl-C, though the estimate may be a hundred times too low. It also repays the look at
-# OpenBLAS's threads.
+# A launch estimated at more cycles than this (about 3 ms of one core) is long, and checks for Ctrl-C while it runs.
+# The estimate may be a hundred times too low. A long launch also repays the cost of looking at OpenBLAS's threads.
 _LONG_CYCLES = 1e7
-_MOST_TEAM_CYCLES = 1e9  # for each of another library's threads, as the caller cannot watch while it waits for those
+# Another library's threads are used only for fewer cycles than this on each thread, because the caller cannot check for
+# Ctrl-C while it waits for them.
+_MOST_TEAM_CYCLES = 1e9
 
 
 class HostMemory(NamedTuple):
     address: int
-    owner: NDArray[np.uint8]
+    owner: NDArray[np.uint8]  # the array that keeps the memory alive
 
 
 _new_pool = functools.cache(Pool)
 
 
 def the_pool() -> Pool:
+    """Returns the process's thread pool, which is made on the first call."""
     with unforkable(), compiling:  # two threads must not each make one
         return _new_pool()
 
@@ -52,17 +55,21 @@ class CpuLauncher:
     def __init__(self, launch: CpuLaunch) -> None:
         self.pool, self.useful_threads, self._launch = the_pool(), launch.useful_threads, launch
         self.is_long = launch.cycles > _LONG_CYCLES
-        self._code: dict[Routine, Compiled] = {}
-        self._records: dict[int, bytes] = {}
-        self._natives: dict[tuple[Any, ...], bytes] = {}
-        slots = sorted({matrix.slot for matrix in launch.matrices})  # the others may hold another device's addresses
+        self._code: dict[Routine, Compiled] = {}  # keeps alive the code that the records point to
+        self._records: dict[int, bytes] = {}  # the launch record for each thread count
+        self._natives: dict[tuple[Any, ...], bytes] = {}  # the cached results of `native`
+        # Only the slots that this launch uses are passed on. The others may hold another device's addresses.
+        slots = sorted({matrix.slot for matrix in launch.matrices})
         self._pick: Any = operator.itemgetter(*slots) if len(slots) > 1 else lambda given: [given[at] for at in slots]
         fields = ["Q" if slot in slots else "8x" for slot in range(max(slots, default=0) + 1)]
         self._pack = struct.Struct("".join(fields)).pack
         self.record()
 
     def record(self) -> bytes:
-        """For a launch by the calling thread. It lives as long as the launcher."""
+        """Returns the launch record for as many threads as the calling thread may use, and starts any missing workers.
+
+        The record lives as long as the launcher.
+        """
         threads = self.useful_threads
         if threads > 1:
             allowed = thread_count()
@@ -73,7 +80,10 @@ class CpuLauncher:
         return self._records.get(threads) or self._records.setdefault(threads, self.link(threads))
 
     def link(self, threads: int) -> bytes:
-        """The record for this many threads, which the pool must already have."""
+        """Compiles the launch's routines, and returns its record with their addresses filled in.
+
+        The record is for `threads` threads, which the pool must already have.
+        """
         with unforkable():
             words = [
                 self._code.setdefault(word, compiled(word)).address if isinstance(word, Routine) else word
@@ -82,7 +92,7 @@ class CpuLauncher:
         return struct.pack(f"{len(words)}q", *words)
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[np.generic], stream: str | None = None) -> None:
-        """`stream` is the path of a library whose OpenMP threads are to do the work."""
+        """Runs the launch. `stream` is None, or the path of a library whose OpenMP threads are to do the work."""
         packed = self._pack(*self._pick(addresses)), packed_scalars(scalars) if scalars else b""
         record, team = self.record(), self._team(stream)
         if self.is_long and not stream and self._suits_a_team() and (threads := thread_count()) > 1:
@@ -91,18 +101,19 @@ class CpuLauncher:
             self._run(record, *packed, team)
 
     def _run(self, record: bytes, addresses: bytes, scalars: bytes, team: int | None) -> None:
+        """Runs the record with the `TeamLaunch` at the address `team`, or on the pool's workers if that is None."""
         entry = native_launch(team) if team else None
         if self.is_long and threading.current_thread() is threading.main_thread():
             entry = functools.partial(watched_launch(), team or self.pool.launch_address)
         self.pool.launch(record, addresses, scalars, entry)
 
     def native(self, stream: str | None) -> bytes:
-        """For generated code to do the same: the address of a `PoolLaunch`, and then the record."""
+        """Returns what generated code needs to run the launch: the address of a `PoolLaunch`, and then the record."""
         conditions = stream, thread_count(), self.pool.workers, os.getpid()
         if not (launch := self._natives.get(conditions)):
             record, address = self.record(), self._team(stream) or self.pool.launch_address
             launch = address.to_bytes(WORD, sys.byteorder) + record
-            if not self.pool.is_short_of_threads:  # else the next call asks for them again
+            if not self.pool.is_short_of_threads:  # otherwise the next call tries again to start the workers
                 self._natives[conditions] = launch
             if not self.pool.has_scratch:
                 self.pool.add_scratch()
@@ -112,6 +123,7 @@ class CpuLauncher:
         return team_launch(stream) if stream and self._suits_a_team() else None
 
     def _suits_a_team(self) -> bool:
+        """Whether the launch may run on another library's threads."""
         is_brief = not self.is_long or self._launch.cycles < _MOST_TEAM_CYCLES * thread_count()
         # OpenMP ends the process if it cannot start a thread.
         return is_brief and self.useful_threads > 1 and not self.pool.is_short_of_threads
@@ -136,7 +148,7 @@ class CpuRuntime(Runtime):
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
 
     def synchronize(self) -> None:
-        """A launch returns only when its work is done."""
+        """Does nothing, since a CPU launch returns only when its work is done."""
 
     def time(self, work: Callable[[], object]) -> float:
         start = time.perf_counter()

@@ -1,4 +1,11 @@
-"""Reads quantised weights in generated code. A vector's lanes are neighbouring lines of one panel."""
+"""Generates the code that reads and dequantises quantised weights.
+
+`core/encoding.py` defines the layout and its terms. In brief, a *line* is the weights of one output along K, a *panel*
+is 16 lines, and a *block* is 128 weights of each line of a panel. A *slab* is 16 consecutive codes of a line, and a
+*quad* is four of a slab's codes, one in each byte of a 32-bit word. Slabs are stored in pairs.
+
+Each lane of a vector here belongs to a different line, and neighbouring lanes to neighbouring lines of one panel.
+"""
 
 from typing import TypeAlias
 
@@ -9,24 +16,30 @@ from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import F32, I8, I32, I64, Value, concatenate, vector
 from anygemm.support import dtypes
 
-Count: TypeAlias = "Value | int"
-EACH_BYTE = 0x01010101
+Count: TypeAlias = "Value | int"  # an index that is known either at run time or when the code is generated
+EACH_BYTE = 0x01010101  # a byte times this is that byte repeated throughout a 32-bit word
 
 
 class BlockReader:
-    """For `lanes` lines of one block, from line `first`. A slab is given as its pair, and its half of that."""
+    """Reads `lanes` lines of the block at the address `block`, starting with line `first` of the panel.
+
+    A method names a slab either by its index `slab` in the block, or by `pair` and `half`, where slab = 2 * pair +
+    half.
+    """
 
     def __init__(self, coding: Coding, block: Value, first: Count, lanes: int) -> None:
         self.coding, self.block, self.first, self.lanes, self.code = coding, block.pointer(), first, lanes, block.code
+        # A coding with nested scales also has factors for the whole block, which are loaded once.
         self._outer = {name: self._field(name, 0) for name in coding.fields if name.startswith("block_")}
 
     def _field(self, name: str, slab: Count) -> Value:
+        """Loads each line's value of one of `Coding.fields` for a slab, as float32."""
         offset, dtype, span = self.coding.fields[name]
         address = self.block + (offset + (slab // (span // SLAB) * LINES + self.first) * dtype.itemsize)
         return elements.convert(elements.load(address, dtype, self.lanes), dtype, dtypes.FLOAT32)
 
     def factor(self, name: str, slab: Count) -> Value:
-        """Its "scales" or "minima"."""
+        """Returns a slab's "scales" or "minima", as `name` says. Nested ones are multiplied by the block's factor."""
         value = self._field(name, slab)
         return value * self._outer[f"block_{name}"] if self.coding.is_nested else value
 
@@ -34,16 +47,21 @@ class BlockReader:
         return self._field("zeros", slab) if self.coding.has_zeros else self.coding.fixed_zero
 
     def offsets(self, scales: Value, slab: Count) -> Value:
-        """The weight whose level is 0. It is exact unless the scales are float32."""
+        """Returns minimum - zero * scale, so that weight = level * scale + offset.
+
+        The offset is exact unless the scales are stored as float32.
+        """
         shift = scales * -self.zeros(slab)
         if not self.coding.has_minima:
             return shift
         return self.factor("minima", slab) + shift if self.coding.has_zeros else self.factor("minima", slab)
 
     def quad(self, pair: Count, half: Count, number: int) -> Value:
+        """Loads quad `number`, from 0 to 3, of a slab. Each 32-bit lane holds four codes, one in each byte."""
         bits = self.coding.bits
 
         def word(index: Count, shift: Count = 0) -> Value:
+            """Loads word `index` of the pair of slabs for each line, shifted right by `shift` bits."""
             address = self.block + ((pair * bits + index) * ROW_BYTES + self.first * 4)
             distance = shift.resized(I32).splat(self.lanes) if isinstance(shift, Value) else shift
             return address.load(vector(I32, self.lanes)).with_sign(False) >> distance
@@ -61,16 +79,18 @@ class BlockReader:
 
 
 class Slab:
-    """Gives the float32 weights one at a time, so that few registers are in use."""
+    """Dequantises one slab to float32, one position along K at a time, so that few registers are in use."""
 
     def __init__(self, reader: BlockReader, pair: Count, half: Count) -> None:
         coding, slab = reader.coding, pair * 2 + half
         self._reader, self._place, self._scales = reader, (pair, half), reader.factor("scales", slab)
+        # With the zero point folded into an offset, each weight takes a single multiply-add.
         folds_zeros = coding.has_minima or (coding.factor_type.itemsize == 2 and not coding.levels)
         self._offsets = reader.offsets(self._scales, slab) if folds_zeros else None
         self._zeros = 0 if folds_zeros else reader.zeros(slab)
 
     def weights(self, k: int) -> Value:
+        """Returns each line's weight at position `k` of the slab, from 0 to 15."""
         number, byte = divmod(SLAB_ORDER.index(k), 4)
         codes = (self._reader.quad(*self._place, number) >> 8 * byte & 0xFF).with_sign(True)
         table = self._reader.coding.levels
@@ -81,15 +101,17 @@ class Slab:
 
 
 def _looked_up(codes: Value, levels: tuple[float, ...]) -> Value:
+    """Returns the float32 level of each lane's 4-bit code, from a table of 16 levels."""
     code, lanes, isa = codes.code, codes.lanes, codes.code.isa
-    if isa.has("avx2"):  # a table is one register, or two
+    if isa.has("avx2"):  # the table fills one AVX-512 register, or two AVX2 registers
         full = isa.vector_bytes // 4
         indices = codes.shuffle([lane % lanes for lane in range(full)])
         name = "llvm.x86.avx512.permvar.sf.512" if full == 16 else "llvm.x86.avx2.permps"
         tables = [code.constant(list(levels[at : at + full]), vector(F32, full)) for at in range(0, 16, full)]
         found = [code.intrinsic(name, table.type, table, indices) for table in tables]
+        # With two registers, bit 3 of the code chooses between them. The shift moves that bit into the sign.
         return (found[0] if full == 16 else (indices << 28 < 0).select(found[1], found[0])).shuffle(range(lanes))
-    if isa.has("neon"):  # its look-up is by bytes
+    if isa.has("neon"):  # NEON's TBL looks up bytes, so code c becomes the byte indices 4c to 4c + 3
         rows = np.array(levels, np.float32).view(np.int8).reshape(4, 16).tolist()
         indices = (codes.shuffle([lane % lanes for lane in range(4)]) * (4 * EACH_BYTE) + 0x03020100).viewed(I8)
         tables = [code.constant(row, indices.type) for row in rows]
@@ -98,6 +120,7 @@ def _looked_up(codes: Value, levels: tuple[float, ...]) -> Value:
             .viewed(F32)
             .shuffle(range(lanes))
         )
+    # With neither instruction set, the table is put on the stack and read one lane at a time.
     table = code.reserve(vector(F32, 16))
     table.store(code.constant(list(levels), vector(F32, 16)))
     places = [codes.wrap(code.builder.extract_element(codes.ir, I32(lane))).resized(I64) for lane in range(lanes)]

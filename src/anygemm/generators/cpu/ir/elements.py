@@ -1,7 +1,8 @@
-"""Loads, stores and conversions of vectors of every element type.
+"""Generates loads, stores and conversions of vectors of every element type.
 
-In registers a complex vector is interleaved as in memory, a bool is one bit, and a narrow float is its bits as an
-integer. Memory past the `count` elements asked for is never touched.
+In registers, a complex vector has its real and imaginary parts interleaved as in memory, a bool is one bit, and a
+*narrow float* (float8, float16 or bfloat16) is held as an integer with the same bits. A load or store of `count`
+elements never touches the memory past them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -33,11 +34,12 @@ NARROW_FLOATS = (*dtypes.FLOAT8S, dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
 def parts_of(dtype: DType) -> int:
-    """The lanes that one element fills."""
+    """Returns the number of LLVM lanes that one element fills: 2 for a complex type, and otherwise 1."""
     return 2 if dtype.kind == "c" else 1
 
 
 def lane_type(dtype: DType) -> Any:
+    """Returns the LLVM type of one lane, as it is loaded from memory."""
     bits = 8 * dtype.itemsize // parts_of(dtype)
     return ir.IntType(bits) if dtypes.is_exact(dtype) or bits < 32 else {32: F32, 64: F64}[bits]
 
@@ -49,7 +51,10 @@ def vector_type(dtype: DType, lanes: int) -> Any:
 def load(
     address: Value, dtype: DType, lanes: int, count: "Operand | None" = None, stride: Value | None = None
 ) -> Value:
-    """The first `count` of `lanes` elements, then zeros. They are `stride` bytes apart, or else contiguous."""
+    """Loads a vector of `lanes` elements. If `count` is given, only that many are read, and the rest are zeros.
+
+    The elements lie `stride` bytes apart in memory, or are contiguous if `stride` is None.
+    """
     value = _load_bits(address, dtype, lanes, count, stride)
     if dtype == dtypes.BOOL:
         return value.differs(0)
@@ -59,7 +64,7 @@ def load(
 def store(
     address: Value, value: Value, dtype: DType, count: "Operand | None" = None, stride: Value | None = None
 ) -> None:
-    """Stores the first `count` elements."""
+    """Stores a vector's first `count` elements, or all of them. They go `stride` bytes apart, or are contiguous."""
     code, lanes = address.code, value.lanes // parts_of(dtype)
     value = value.cast("zext", I8) if dtype == dtypes.BOOL else _in_byte_order(value, dtype)
     wanted = code.integer(lanes if count is None else count)
@@ -97,7 +102,10 @@ def store(
 
 
 def _store_in_halves(address: Value, value: Value, dtype: DType, count: Value) -> None:
-    """Less than the whole vector, as one piece for each bit of `count`. AMD's masked stores take far longer."""
+    """Stores `count` elements, fewer than the whole vector, with one plain store for each set bit of `count`.
+
+    The pieces are half of the vector, a quarter, and so on. AVX2's masked stores take far longer on AMD's CPUs.
+    """
     code, parts = address.code, parts_of(dtype)
     place = code.variable(address.pointer())
     while (half := value.lanes // parts // 2) > 0:
@@ -111,6 +119,7 @@ def _store_in_halves(address: Value, value: Value, dtype: DType, count: Value) -
 
 
 def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None", stride: Value | None) -> Value:
+    """Loads as `load` does, but leaves bools as bytes and does not correct the byte order."""
     code, kind = address.code, vector_type(dtype, lanes)
     wanted, zeros = code.integer(lanes if count is None else count), code.constant(0, kind)
 
@@ -137,7 +146,10 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
         return concatenate([(address + offset).load(vector_type(dtype, 1)) for offset in offsets])
 
     def some_lanes(step: Value) -> Value:
-        """Those past the end repeat the last, and are cleared. A vector built in memory would stall its load."""
+        """Loads a partial strided vector. Lanes past `count` load the last element again, and are then cleared.
+
+        Gathering the elements in memory would instead stall the vector load that followed.
+        """
         result = code.variable(zeros)
         with code.when(wanted > 0):
             loaded = lane_by_lane(step * (wanted - 1).at_most(lane) for lane in range(lanes))
@@ -159,7 +171,7 @@ def _load_bits(address: Value, dtype: DType, lanes: int, count: "Operand | None"
 
 
 def _load_in_halves(address: Value, dtype: DType, lanes: int, count: Value) -> Value:
-    """As `_store_in_halves`, from the last piece to the first."""
+    """Loads `count` elements in the pieces that `_store_in_halves` uses, from the last and smallest to the first."""
     code, value = address.code, address.code.constant(0, vector_type(dtype, 1))
     for half in (1 << bit for bit in range(lanes.bit_length() - 1)):
         longer = code.variable(concatenate([value, value.like(0)]))
@@ -170,12 +182,18 @@ def _load_in_halves(address: Value, dtype: DType, lanes: int, count: Value) -> V
 
 
 def can_unroll(dtype: DType, lanes: int) -> bool:
-    """Whether to move strided elements straight to or from their lanes. A loop by way of memory is less code."""
+    """Whether strided elements are moved straight to or from their lanes, with separate code for each lane.
+
+    Otherwise a loop copies them through a buffer on the stack, which takes less code.
+    """
     return dtype.itemsize >= 4 and lanes <= 16
 
 
 class MaskedCount(Value):
-    """A count whose mask is made here and now, rather than by each load or store that it is given to."""
+    """A count of elements that carries its lane mask, for use as the `count` of `load` and `store`.
+
+    The mask is computed once, where the object is made, rather than by each load or store that uses the count.
+    """
 
     __slots__ = ("mask",)
 
@@ -185,10 +203,11 @@ class MaskedCount(Value):
 
 
 def _mask(count: Value, dtype: DType, lanes: int) -> Value:
+    """Returns a vector of bits that is true in the lanes of the first `count` elements."""
     if isinstance(count, MaskedCount):
         return count.mask
     positions = [lane for lane in range(lanes) for _ in range(parts_of(dtype))]
-    element = I8 if 16 < len(positions) <= 64 else I32
+    element = I8 if 16 < len(positions) <= 64 else I32  # over 16 lanes of int32 would not fit in one register
     limit = count.at_most(lanes).at_least(0).resized(element).splat(len(positions))
     return count.code.constant(positions, limit.type) < limit
 
@@ -196,18 +215,20 @@ def _mask(count: Value, dtype: DType, lanes: int) -> Value:
 def _copy_elements(
     target: Value, to_next: Operand, source: Value, from_next: Operand, count: Value, dtype: DType
 ) -> None:
+    """Generates a loop that copies `count` elements. `to_next` and `from_next` are the strides in bytes."""
     with count.code.loop(0, count) as index:
         (target + index * to_next).store((source + index * from_next).load(ir.IntType(8 * dtype.itemsize)))
 
 
 def _in_byte_order(value: Value, dtype: DType) -> Value:
+    """Swaps the bytes of each lane if `dtype` is not in the machine's byte order."""
     if dtype.isnative or dtype.itemsize == 1:
         return value
     return value.viewed(ir.IntType(bits_of(value.element))).apply("bswap").viewed(value.element)
 
 
 def interleave(pieces: Sequence[Value]) -> Value:
-    """Lane 0 of each piece, then lane 1 of each, and so on. Their number is a power of two."""
+    """Returns lane 0 of each piece, then lane 1 of each, and so on. The number of pieces must be a power of two."""
     if len(pieces) == 1:
         return pieces[0]
     even, odd = interleave(pieces[::2]), interleave(pieces[1::2])
@@ -219,11 +240,12 @@ def real_and_imaginary(value: Value) -> tuple[Value, Value]:
 
 
 def alternate(even: Value, odd: Value) -> Value:
-    """The real lanes of one vector with the imaginary lanes of another."""
+    """Returns the even (real) lanes of `even` merged with the odd (imaginary) lanes of `odd`."""
     return even.shuffle([lane + lane % 2 * even.lanes for lane in range(even.lanes)], odd)
 
 
 def swap_parts(value: Value) -> Value:
+    """Swaps the real and imaginary parts of each complex element."""
     return value.shuffle([lane ^ 1 for lane in range(value.lanes)])
 
 
@@ -232,7 +254,7 @@ def conjugate(value: Value) -> Value:
 
 
 def convert(value: Value, source: DType, target: DType) -> Value:
-    """The `cast` of an epilogue, extended to the stored types."""
+    """Converts a vector as an epilogue's `cast` does. It also takes types that are only stored, such as float8."""
     source, target = dtypes.native(source), dtypes.native(target)
     value = value.with_sign(source.kind not in "ub")
     if source == target:
@@ -259,6 +281,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
 
 
 def _saturate(value: Value, target: DType) -> Value:
+    """Converts floats to integers, rounding towards zero and clamping to the target's range. NaN becomes 0."""
     limits = np.iinfo(target)
     too_high = value >= float(limits.max + 1)  # a power of two, so exact
     inside = (too_high | value.differs(value)).select(0, value.at_least(limits.min))
@@ -270,16 +293,22 @@ def _float32_bits(number: float) -> int:
 
 
 def _widen_float(bits: Value, dtype: DType) -> Value:
+    """Converts the bits of a narrow float to float32, exactly."""
     has_float16 = bits.code.isa.has_float16
     if dtype == dtypes.BFLOAT16:
         return (bits.resized(I32) << 16).viewed(F32)
-    if dtype == dtypes.FLOAT8_E5M2:  # the upper half of a float16
+    if dtype == dtypes.FLOAT8_E5M2:  # E5M2 is the upper byte of a float16
         return _widen_float(bits.resized(I16) << 8, dtypes.FLOAT16)
-    if dtype == dtypes.FLOAT8_E4M3:  # moved one bit down, it is the float16 of 1/256 of its value
+    if dtype == dtypes.FLOAT8_E4M3:
+        # With a 0 inserted above its exponent, E4M3 reads as a float16 of 1/256 of its value, since the biases are 7
+        # and 15. The code 0x7F is E4M3's NaN, and 0x7E00 is float16's.
         moved = (bits.with_sign(True).resized(I16) << 7) & ~0x4000
         return _widen_float((bits & 0x7F).equals(0x7F).select(0x7E00, moved), dtypes.FLOAT16) * 256
     if has_float16:
         return bits.viewed(F16).cast("fpext", F32)
+    # Convert float16 in software. The fraction gains 13 bits, and the exponent's bias goes from 15 to 127. Magnitudes
+    # from 0x7C00 up are infinity and NaN, whose exponent goes from 31 to 255. Those under 0x400 are subnormal, and
+    # count in steps of 2^-24.
     wide = bits.with_sign(True).resized(I32)
     magnitude = wide & 0x7FFF
     normal = (magnitude << 13) + (magnitude >= 0x7C00).select(wide.like((255 - 31) << 23), (127 - 15) << 23)
@@ -288,22 +317,29 @@ def _widen_float(bits: Value, dtype: DType) -> Value:
 
 
 def _narrow_float(value: Value, dtype: DType) -> Value:
-    """Rounds float32 to nearest even. Overflow gives infinity, or NaN in the one type that has none."""
+    """Rounds float32 to a narrow float, to nearest with ties to even, and returns the bits.
+
+    Overflow gives infinity, or NaN in E4M3, which has no infinity.
+    """
     if dtype == dtypes.FLOAT16 and value.code.isa.has_float16:
         return value.cast("fptrunc", F16).viewed(I16)
     info, width = ml_dtypes.finfo(dtype), 8 * dtype.itemsize
-    dropped, bits = 23 - info.nmant, value.viewed(I32).with_sign(False)
-    not_a_number = 2 ** (width - 1) - 1
+    dropped, bits = 23 - info.nmant, value.viewed(I32).with_sign(False)  # float32 has 23 bits of fraction
+    not_a_number = 2 ** (width - 1) - 1  # all ones but the sign is a NaN in every narrow float
 
     def rounded(exact: Value) -> Value:
+        """Shifts out the `dropped` low bits, rounding to nearest with ties to even."""
         return (exact + ((exact >> dropped) & 1) + (2 ** (dropped - 1) - 1)) >> dropped
 
     if dtype == dtypes.BFLOAT16:
         return value.differs(value).select(not_a_number, rounded(bits)).resized(I16)
     magnitude = bits & (2**31 - 1)
+    # The code after the largest finite value is infinity, or NaN in E4M3.
     past_largest = int(np.array(info.max, dtype).view(f"u{dtype.itemsize}")) + 1
+    # The exponent's bias goes from 127 to 1 - minexp.
     normal = (rounded(magnitude) - ((126 + info.minexp) << info.nmant)).at_most(past_largest)
-    # Adding this leaves the count of subnormal steps, correctly rounded, in the low bits.
+    # One ulp of `aligner` is the target's smallest subnormal. So adding it to a tiny magnitude leaves the subnormal's
+    # code, correctly rounded, in the low bits of the sum.
     aligner = 2.0 ** (info.minexp + dropped)
     subnormal = (magnitude.viewed(F32) + aligner).viewed(I32) - _float32_bits(aligner)
     result = (magnitude < _float32_bits(2.0**info.minexp)).select(subnormal, normal)

@@ -1,8 +1,13 @@
-"""The function itself. It describes the arrays, joins that into a key, and finds in a table what to run.
+"""Generates the function that runs a whole product without the interpreter. `call/fast_path.py` fills its table.
 
-An *exact* key holds the shapes and strides, and whether A starts where B does. It leads to a plan's record. Failing
-that, a small product has a *general* key, which holds only its types and its `Kind`, and leads to a record that is
-fitted to the call.
+The function describes the call's arrays, joins the descriptions into a key, and looks the key up in a table to find
+what to run. There are two kinds of key:
+
+- An *exact* key holds the arrays' types, shapes and strides, and whether A starts at the same address as B. It leads
+  to the launch record of a plan made for just that call.
+- A *general* key is tried for a small product whose exact key is missing. It holds only the types and the product's
+  `Kind` (see `generators/cpu/families/unplanned.py`). It leads to a record that serves all such products: the function
+  copies the record, and writes the call's sizes and strides into the copy.
 """
 
 import ctypes
@@ -27,62 +32,74 @@ from anygemm.runtimes.cpu.native.shapes import MOST_ARRAYS, Shapes
 from anygemm.runtimes.cpu.pool import for_ever, python_function
 from anygemm.runtimes.cpu.runtime import the_pool
 
-_METH_FASTCALL = 0x80
-_MOST_RECORD_BYTES = 1024 + MOST_ARRAYS * unplanned.PLACE_BYTES
-_ACCOUNTS = 1 << 12
-# Work is counted in multiply-adds. A product asks for a plan when it has done as much without one as that would cost.
-_WORK_OF_A_MATRIX = 1 << 10
-_WORK_OF_FITTING = 1 << 14
-_BRIEF_WORK = 1 << 16  # a product that takes less keeps the GIL, as getting it back could take far longer
-_WORK_FOR_THREADS = 1 << 20
-_WORK_OF_PLANNING = 1 << 27
+_METH_FASTCALL = 0x80  # CPython's flag for a C function that takes (self, arguments, count)
+_MOST_RECORD_BYTES = 1024 + MOST_ARRAYS * unplanned.PLACE_BYTES  # stack room for the copy of a general record
+_WORK_COUNTERS = 1 << 12  # the entries in the hash table of `_WorkCounter`s
+# These empirical costs are counted in multiply-adds. A repeated small product asks for a plan once the work that it
+# has done without one adds up to the cost of planning.
+_WORK_OF_A_MATRIX = 1 << 10  # the overhead of each product in a batch
+_WORK_OF_FITTING = 1 << 14  # the overhead of a call that has to adapt a general record
+_BRIEF_WORK = 1 << 16  # a product with less work keeps the GIL, as getting the GIL back could take far longer
+_WORK_FOR_THREADS = 1 << 20  # with more work a plan would use several threads, which a general record never does
+_WORK_OF_PLANNING = 1 << 27  # the cost of making a plan
 
 
 class NativeEntry(NamedTuple):
     """What the table holds for a key."""
 
     numbers: bytes  # a packed `Numbers`, and then the result's sizes
-    # The address of a `PoolLaunch`, then its record. If they depend on the thread count, a function gives them.
+    # The address of a `PoolLaunch` followed by its record, or a function that returns them if they depend on the thread
+    # count. For a GPU, the address is that of a function with the same parameters, the last being the stream.
     launch: bytes | Callable[[], bytes]
-    stream: Callable[[], int] | None  # for a GPU's launch
-    pack_scalars: Callable[[Any], bytes] | None
-    empty: Callable[..., Any] | None  # with `dtype`, as `new_array` takes them
+    stream: Callable[[], int] | None  # returns the stream for a GPU's launch; None on the CPU
+    pack_scalars: Callable[[Any], bytes] | None  # converts the epilogue's scalars to the bytes that a launch reads
+    empty: Callable[..., Any] | None  # allocates the result; `arrays.new_array` describes this field and `dtype`
     dtype: Any
-    finish: Callable[[Any, Any, None], Any]  # as an adapter's. It is called for `out` and for a result with no axes.
-    kept: Any  # whatever the key and the record point to
+    # `Adapter.finish`. It is called only if `out` was given or the result has no axes.
+    finish: Callable[[Any, Any, None], Any]
+    kept: Any  # keeps alive the objects whose addresses are in the key and the record
 
 
 class Numbers(NamedTuple):
-    launch_bytes: int  # 0 if a function gives them, and -1 if Python is to run such products
+    """The integer fields of a `NativeEntry`, which generated code reads without calling CPython."""
+
+    launch_bytes: int  # the length of `launch`; 0 if that is a function, and -1 if such products always need a plan
     releases_gil: bool
-    itemsize: int  # of the result
-    rank: int
+    itemsize: int  # the bytes in an element of the result
+    rank: int  # the number of axes of the result
 
 
-class _Account(NamedTuple):
-    """The work done without a plan for one exact key. Another key may take its place."""
+class _WorkCounter(NamedTuple):
+    """The work that calls with one exact key have done without a plan. A colliding key overwrites the counter."""
 
     key_hash: int
     work: int
 
 
 class _Prepared(NamedTuple):
-    entry: Value
-    launch: Value  # the address of what `NativeEntry.launch` holds
+    """What `_Generator.multiply` needs to run a product, whichever kind of key was found."""
+
+    entry: Value  # the `NativeEntry`
+    launch: Value  # points to the launch's address and record, laid out as in `NativeEntry.launch`
     releases_gil: Value
     rank: Value
-    sizes: Value  # the address of the result's
+    sizes: Value  # points to the result's `rank` sizes
 
 
 class _Generator:
-    """(surroundings, owned, caller, arrays, scalars, transposed)"""
+    """Generates the body of the function (surroundings, owned, caller, arrays, scalars, transposed).
+
+    `Interpreter` describes the first two parameters, and `native_call` the others. `transposed` is -1 if it was not
+    given.
+    """
 
     def __init__(self, code: Code, describe: Code) -> None:
         self.code, self.describe, self.python = code, describe, Interpreter(*code.arguments[:2])
         self.caller, self.arrays, self.scalars, self.transposed = code.arguments[2:]
         self.known, self.count = self.python.known, self.python.call("PyTuple_Size", self.arrays)
+        # For each slot, these two arrays hold the address of the array's data and the address of its `Described`.
         self.addresses, self.described = code.room(MOST_ARRAYS * WORD), code.room(MOST_ARRAYS * WORD)
-        self.buffer = code.room(WORD + MOST_ARRAYS * arrays.MOST_BYTES)
+        self.buffer = code.room(WORD + MOST_ARRAYS * arrays.MOST_BYTES)  # the exact key is built here
 
     def run(self) -> None:
         code, python = self.code, self.python
@@ -106,7 +123,7 @@ class _Generator:
         return Record(content(self.field(entry, "numbers")), Numbers)
 
     def describe_arrays(self) -> Value:
-        """Returns the exact key."""
+        """Describes every array, and returns the exact key: a word for the caller, and then the descriptions."""
         code, end = self.code, self.code.variable(self.buffer + WORD)
         with code.loop(0, self.count) as slot:
             array, described = self.python.call("PyTuple_GetItem", self.arrays, slot), Record(end.get(), Described)
@@ -120,11 +137,12 @@ class _Generator:
                 arrays.reverse_last_axes(described)
             end.set(arrays.end_of(described))
         a, b = ((self.addresses + slot * WORD).load() for slot in (A_SLOT, B_SLOT))
-        self.buffer.store(self.caller + a.equals(b).select(1, 0))  # an `id` is even
+        # An `id` is even, so its low bit is free for this flag.
+        self.buffer.store(self.caller + a.equals(b).select(1, 0))
         return self.python.text(self.buffer, end.get())
 
     def decline_overlap(self) -> None:
-        """An operand of the epilogue may be `out` itself."""
+        """Leaves the call to Python if `out` may overlap an input. An epilogue operand may be `out` itself, though."""
         code = self.code
 
         def extent(slot: Value | int) -> tuple[Value, Value, Value]:
@@ -139,9 +157,11 @@ class _Generator:
             self.python.decline_if((low < out_high) & (out_low < high) & is_twin.equals(0))
 
     def look_up(self, key: Value) -> Value:
+        """Returns the table's `NativeEntry` for a key, or Python's None."""
         return self.python.own(self.python.call_object(self.known.look_up, key))
 
     def planned(self, entry: Value) -> _Prepared:
+        """Prepares the launch of an entry that was found by its exact key."""
         numbers, launch = self.numbers(entry), self.code.variable(self.field(entry, "launch"))
         with self.code.when(numbers.launch_bytes.equals(0)):
             launch.set(self.python.own(self.python.call_object(launch.get())))
@@ -149,22 +169,31 @@ class _Generator:
         return _Prepared(entry, content(launch.get()), numbers.releases_gil, numbers.rank, sizes)
 
     def unplanned(self, key: Value) -> _Prepared:
+        """Prepares a small product from the entry for its general key. `key` is the exact key, which was not found.
+
+        If the product needs a plan, or the general entry is missing, the generated code returns the missing keys to
+        Python.
+        """
         code, python = self.code, self.python
         general_key, wants_plan = code.variable(self.known.none), code.builder.append_basic_block("wants_plan")
 
         def require(condition: Value) -> None:
+            """Jumps to `wants_plan` unless the condition holds."""
             onward = code.builder.append_basic_block("onward")
             code.builder.cbranch(condition.ir, onward, wants_plan)
             code.builder.position_at_end(onward)
 
+        # The general key has three words, and then three more for each array: see `Shapes.write_key`.
         shapes, start = Shapes(self.described, self.count, require), code.room((3 + 3 * MOST_ARRAYS) * WORD)
         start.store(self.caller)
         general_key.set(python.text(start, shapes.write_key(start + WORD)))
         require(python.is_given(entry := self.look_up(general_key.get())))
         general_key.set(self.known.none)
         numbers, (outer, inner, m, n, k) = self.numbers(entry), shapes.sizes
+        # The 16 and the 8 are empirical allowances for overheads that do not shrink with N and K.
         work = outer * inner * (m * (n + 16) * (k + 8) + _WORK_OF_A_MATRIX)
-        would_share = work > _WORK_FOR_THREADS  # so a plan would save most of its time
+        # Threads would save most of such a product's time, so it counts fourfold.
+        would_share = work > _WORK_FOR_THREADS
         loss = would_share.select(4 * work, work + _WORK_OF_FITTING)
         require((numbers.launch_bytes > 0) & (self.charge(key, loss) < _WORK_OF_PLANNING))
         with code.builder.goto_block(wants_plan):
@@ -178,14 +207,17 @@ class _Generator:
         return _Prepared(entry, launch, (work > _BRIEF_WORK).select(1, 0), shapes.rank, shapes.result_sizes())
 
     def charge(self, key: Value, work: Value) -> Value:
-        """Returns the work that earlier calls with this key have done."""
+        """Adds `work` to the key's `_WorkCounter`, and returns the work that earlier calls with the key have done."""
         key_hash = self.python.call("PyObject_Hash", key)
-        account = Record(self.known.spent + key_hash % _ACCOUNTS * (WORD * len(_Account._fields)), _Account)
-        before = account.key_hash.equals(key_hash).select(account.work, 0)
-        account.update(key_hash=key_hash, work=before + work)
+        counter = Record(
+            self.known.spent + key_hash % _WORK_COUNTERS * (WORD * len(_WorkCounter._fields)), _WorkCounter
+        )
+        before = counter.key_hash.equals(key_hash).select(counter.work, 0)
+        counter.update(key_hash=key_hash, work=before + work)
         return before
 
     def multiply(self, prepared: Record) -> None:
+        """Allocates the result unless `out` was given, runs the launch, and returns the result to Python."""
         code, python, entry, launch = self.code, self.python, prepared.entry, prepared.launch
         result, scalars, stream, thread = code.variable(self.out), *(code.variable(0) for _ in range(3))
         with code.when(python.is_given(find_stream := self.field(entry, "stream"))):
@@ -212,9 +244,14 @@ class _Generator:
 
 @dataclass(frozen=True)
 class NativeCall(Routine):
-    """(surroundings, arguments, count), where the surroundings are in a bytes object."""
+    """The code of the function that `native_call` returns.
 
-    layout: tuple[int, int] = (object.__basicsize__, bytes.__basicsize__)  # differs between builds of Python
+    The entry takes (surroundings, arguments, count), by CPython's METH_FASTCALL convention. The first parameter, which
+    CPython calls `self`, is a bytes object that holds the `Surroundings`.
+    """
+
+    # These sizes differ between builds of Python and the code depends on them, so they must be in the cache key.
+    layout: tuple[int, int] = (object.__basicsize__, bytes.__basicsize__)
 
     def define(self, module: ir.Module) -> None:
         with self.helper(module, "describe", "surroundings array described is_new") as describe:
@@ -235,16 +272,23 @@ class NativeCall(Routine):
 
 
 class _MethodDefinition(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 def native_call(table: dict[bytes, NativeEntry], readers: dict[type, Reader], declined: object) -> Callable[..., Any]:
-    """A function of (caller, arrays, scalars), and perhaps of the slot of an array that is to be read transposed.
+    """Returns a built-in function (caller, arrays, scalars[, transposed]) that runs the products found in `table`.
 
-    `arrays` is a tuple: a, b, out or None, and the others. Every key starts with the caller's `id`. The function
-    returns the result, or else the exact key and the general one that it lacks, either of which may be None.
+    `caller` is any object that stands for the operation and its options: every key starts with its `id`. `arrays` is a
+    tuple of a, b, out or None, and then any other operands. `transposed` is the slot of an array that is to be read
+    transposed.
+
+    The function returns the product's result if it can run it. If the table lacks an entry, it returns a tuple of the
+    exact key and the general key, where the general key is None unless that entry is missing too. If it cannot handle
+    the call at all, it returns `declined`.
     """
-    spent = for_ever((ctypes.c_int64 * (_ACCOUNTS * len(_Account._fields)))())
+    spent = for_ever((ctypes.c_int64 * (_WORK_COUNTERS * len(_WorkCounter._fields)))())
     objects = for_ever((table.get, readers, None, declined, np.ndarray))
     others = arrays.numpy_interface()[arrays.NEW_FROM_DESCR], id(Exception), the_pool().address, ctypes.addressof(spent)
     functions = [python_function(name) for name in Surroundings._fields if name.startswith("Py")]

@@ -1,7 +1,13 @@
-"""Stands in front of NumPy's own functions, and lets the calls that stay with NumPy by without entering Python.
+"""Intercepts calls of NumPy's functions, and forwards those that stay with NumPy without running any Python.
 
-The gate hashes a call's shapes, strides and types into a *ticket*. If Python has granted passes for that ticket, it
-spends one and goes on to NumPy. Otherwise it asks Python, which may compute the product itself.
+`takeover/numpy_hooks.py` replaces the C function behind each of NumPy's products with a generated one, its *gate*. The
+gate hashes the function's identity and the arguments' shapes, strides and types into a *call hash*, and looks that up
+in a table of *allowances*. An allowance is the number of calls with that hash that may go straight to NumPy. Python
+sets it with `Gate.grant`, and the gate takes one off for each call that it forwards.
+
+When a call has no allowance left, the gate asks Python, which either computes the product or leaves it to NumPy.
+
+A call is *slight* if its arrays are too small to be worth taking from NumPy. `_bulk` measures them.
 """
 
 import ctypes
@@ -20,25 +26,36 @@ from anygemm.runtimes.cpu.native.arrays import numpy_fields
 from anygemm.runtimes.cpu.native.python import class_of
 from anygemm.runtimes.cpu.pool import for_ever, python_function
 
-SLOTS = 1 << 16
-_MOST_ARGUMENTS = 72
-_WITHOUT_FLAG = 2**63 - 1
-_MIXER, _SIZE_MIXER = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D
-_WEIGHT_WITHOUT_BLAS = 64  # of an element, in a call's bulk
+SLOTS = 1 << 16  # the entries in the hash table of allowances
+_MOST_ARGUMENTS = 72  # a call with more arguments goes to NumPy without Python being asked
+_WITHOUT_FLAG = 2**63 - 1  # clears the top bit, where a vectorcall's count has PY_VECTORCALL_ARGUMENTS_OFFSET
+_MIXER, _SIZE_MIXER = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D  # odd multipliers that mix the hash's bits
+_WEIGHT_WITHOUT_BLAS = 64  # what `_bulk` counts for each element of an array that does not suit BLAS (empirical)
 
 
 class Door(NamedTuple):
-    """One of NumPy's functions. It is called with (self, arguments, count, keywords), as is the gate in its place."""
+    """One intercepted function of NumPy's, and how its gate treats calls of it.
 
-    function: int
-    consider: Any  # (ticket, is_slight, self, *arguments, **keywords) -> the result, or () or (after,) to leave it
-    slight_bulk: int  # a call with less is slight
-    is_method: bool
+    NumPy's C function and the gate that replaces it both take (self, arguments, count, keywords), as in a vectorcall.
+    """
+
+    function: int  # the address of NumPy's own C function
+    # The Python function that the gate asks, with (call_hash, is_slight, self, *arguments, **keywords). It returns the
+    # product, or else a tuple to leave the call to NumPy: either (), or (after,) to have `after()` run once NumPy has
+    # succeeded.
+    consider: Any
+    slight_bulk: int  # a call is slight if the `_bulk` of its arguments adds up to less than this
+    is_method: bool  # whether `self` is an operand, as in `ndarray.dot`
 
 
 class _Shared(NamedTuple):
-    lumps_slight_calls: int  # if set, they have one ticket for each door
-    slots: int
+    """The state that all gates share. In memory it is followed by the `Door` of each gate.
+
+    The fields after `slots` are the addresses of Python's classes and of functions of CPython's C API.
+    """
+
+    lumps_slight_calls: int  # if non-zero, all slight calls of a function share one allowance, whatever their shapes
+    slots: int  # the address of the table of `_Allowance`s
     ndarray: int
     str: int
     type: int
@@ -57,13 +74,15 @@ class _Shared(NamedTuple):
     PyTuple_Size: int
 
 
-class _Slot(NamedTuple):
-    ticket: int
-    passes: int
+class _Allowance(NamedTuple):
+    """An entry of the hash table: how many more calls with this hash the gate may forward without asking Python."""
+
+    call_hash: int
+    calls_left: int
 
 
 def _argument_count(shared: Record, flagged_count: Value, keywords: Value) -> Value:
-    """With those that are keywords."""
+    """Returns the number of a vectorcall's arguments, including the keyword arguments."""
     total = keywords.code.variable(flagged_count & _WITHOUT_FLAG)
     with keywords.code.when(keywords.differs(0)):
         total.add(keywords.code.call(shared.PyTuple_Size, keywords))
@@ -71,12 +90,17 @@ def _argument_count(shared: Record, flagged_count: Value, keywords: Value) -> Va
 
 
 def _axes(argument: Value) -> tuple[Record, Value, Value]:
-    """An array's fields, what stands for its type, and the bytes of its shape."""
+    """Returns an array's fields, the word that identifies its element type, and the length of its shape in bytes."""
     array, dtype = numpy_fields(argument)
     return array, dtype.element, array.field("dimensions").load(I32).resized(I64) * WORD
 
 
-def _ticket(shared: Record, door: Value, call: Sequence[Value], is_method: bool) -> Value:
+def _hash_call(shared: Record, door: Value, call: Sequence[Value], is_method: bool) -> Value:
+    """Generates the call hash, which is never negative. The address of the `Door` seeds it.
+
+    An array contributes its element type, shape and strides. A class, a bool or a string contributes its value, and any
+    other argument only its class. The keywords' names are hashed too.
+    """
     code, (receiver, arguments, flagged_count, keywords), hashed = door.code, call, door.code.variable(door)
 
     def mix(word: Value) -> None:
@@ -101,14 +125,20 @@ def _ticket(shared: Record, door: Value, call: Sequence[Value], is_method: bool)
     with code.loop(0, _argument_count(shared, flagged_count, keywords) * WORD, WORD) as offset:
         add((arguments + offset).load())
     whole = hashed.get().with_sign(False)
-    return (whole ^ (whole >> 40)) & _WITHOUT_FLAG  # its high bits are the better mixed
+    return (whole ^ (whole >> 40)) & _WITHOUT_FLAG  # fold in the high bits, which are the better mixed
 
 
 def _bulk(shared: Record, argument: Value) -> Value:
+    """Generates a weighted count of an argument's elements, which is 0 unless it is a NumPy array.
+
+    An array suits BLAS if it has at most two axes and holds real or complex floats of single or double precision. Each
+    element then counts as 1, and otherwise as _WEIGHT_WITHOUT_BLAS. The count stops at 2^30, so that it cannot
+    overflow.
+    """
     code, bulk = argument.code, argument.code.variable(0)
     with code.when(class_of(argument).equals(shared.ndarray)):
         array, element, length = _axes(argument)
-        letter = (element >> 8) & 0xFF | ord(" ")
+        letter = (element >> 8) & 0xFF | ord(" ")  # the type's letter in lower case, so complex F and D match too
         suits_blas = (letter.equals(ord("f")) | letter.equals(ord("d"))) & (length <= 2 * WORD)
         bulk.set(suits_blas.select(1, _WEIGHT_WITHOUT_BLAS))
         with code.loop(0, length, WORD) as offset:
@@ -116,18 +146,23 @@ def _bulk(shared: Record, argument: Value) -> Value:
     return bulk.get()
 
 
-def _leave_on_a_pass(shared: Record, door: Record, ticket: Value, call: Sequence[Value]) -> None:
-    code, slot = ticket.code, Record(shared.slots + ticket % SLOTS * (WORD * len(_Slot._fields)), _Slot)
-    with code.when(slot.ticket.equals(ticket) & (slot.passes > 0)):
-        slot.update(passes=slot.passes - 1)
+def _forward_if_allowed(shared: Record, door: Record, call_hash: Value, call: Sequence[Value]) -> None:
+    """Generates code that uses up one call of the hash's allowance, if any is left, and tail-calls NumPy."""
+    code, slot = call_hash.code, Record(shared.slots + call_hash % SLOTS * (WORD * len(_Allowance._fields)), _Allowance)
+    with code.when(slot.call_hash.equals(call_hash) & (slot.calls_left > 0)):
+        slot.update(calls_left=slot.calls_left - 1)
         result = code.call(door.function, *call)
         result.ir.tail = "tail"
         code.leave(result)
 
 
 def _define_asking(code: Code) -> None:
-    """For a call whose own ticket has no pass."""
-    address, door_address, ticket, *call = code.arguments
+    """Generates the slow path, for a call whose own hash has no allowance left.
+
+    A slight call may still use the allowance that its function's slight calls share, whose hash is the address of the
+    `Door`. Any other call is put to `Door.consider`.
+    """
+    address, door_address, call_hash, *call = code.arguments
     shared, door = Record(address, _Shared), Record(door_address, Door)
     receiver, arguments, flagged_count, keywords = call
     total, bulk = _argument_count(shared, flagged_count, keywords), code.variable(_bulk(shared, receiver))
@@ -136,8 +171,8 @@ def _define_asking(code: Code) -> None:
     with code.loop(0, total * WORD, WORD) as offset:
         bulk.add(_bulk(shared, (arguments + offset).load()))
     is_slight = bulk.get() < door.slight_bulk
-    number = (is_slight & shared.lumps_slight_calls.differs(0)).select(door_address, ticket)
-    _leave_on_a_pass(shared, door, number, call)
+    number = (is_slight & shared.lumps_slight_calls.differs(0)).select(door_address, call_hash)
+    _forward_if_allowed(shared, door, number, call)
 
     asked = code.room((3 + _MOST_ARGUMENTS) * WORD)
     made = code.call(shared.PyLong_FromSsize_t, number), code.call(shared.PyBool_FromLong, is_slight.select(1, 0))
@@ -167,7 +202,11 @@ def _define_asking(code: Code) -> None:
 
 
 def _leave_unless_too_deep(shared: Record, *owned: Value) -> None:
-    """For when Python has raised. NumPy needs no frames of Python, so a RecursionError in ours is not the program's."""
+    """Generates the handling of an exception from our Python code: it releases the `owned` references and returns null.
+
+    A RecursionError is cleared instead, and the call goes on. NumPy needs no Python frames, so the program would not
+    have met that error without the gate.
+    """
     code = shared.address.code
     with code.when(code.call(shared.PyErr_ExceptionMatches, shared.recursion_error).resized(I32).equals(0)):
         for reference in owned:
@@ -178,15 +217,19 @@ def _leave_unless_too_deep(shared: Record, *owned: Value) -> None:
 
 @dataclass(frozen=True)
 class GateCode(Routine):
-    """(shared, gates): keeps the first address, where the doors follow `_Shared`, and lists each one's gate."""
+    """The code of all the gates: one for each item of `are_methods`, which holds each `Door.is_method`.
+
+    The entry takes (shared, gates) and is called once. It saves `shared`, the address of the `_Shared`, in a global
+    variable for the gates to read, and writes the address of each gate to the array `gates`.
+    """
 
     are_methods: tuple[bool, ...]
-    header_bytes: int = object.__basicsize__  # differs between builds of Python
+    header_bytes: int = object.__basicsize__  # differs between builds of Python, so it must be in the cache key
 
     def define(self, module: ir.Module) -> None:
         kept = ir.GlobalVariable(module, I64, "shared")
         kept.initializer, kept.linkage = I64(0), "internal"
-        with self.helper(module, "ask", "shared door ticket receiver arguments count keywords") as ask:
+        with self.helper(module, "ask", "shared door call_hash receiver arguments count keywords") as ask:
             _define_asking(ask)
         with self.entry(module, "shared gates") as code:
             code.builder.store(code.arguments[0].ir, kept)
@@ -194,17 +237,20 @@ class GateCode(Routine):
                 with self.helper(module, f"gate_{number}", "receiver arguments count keywords") as own:
                     shared = Value(own, own.builder.load(kept))
                     door = shared + WORD * (len(_Shared._fields) + number * len(Door._fields))
-                    ticket = _ticket(Record(shared, _Shared), door, own.arguments, is_method)
-                    _leave_on_a_pass(Record(shared, _Shared), Record(door, Door), ticket, own.arguments)
-                    own.leave(own.call(ask, shared, door, ticket, *own.arguments))
+                    call_hash = _hash_call(Record(shared, _Shared), door, own.arguments, is_method)
+                    _forward_if_allowed(Record(shared, _Shared), Record(door, Door), call_hash, own.arguments)
+                    own.leave(own.call(ask, shared, door, call_hash, *own.arguments))
                 (code.arguments[1] + number * WORD).store(Value(code, own.function).cast("ptrtoint", I64))
 
 
 class Gate:
-    """A process has one, for ever, as a thread may be inside it at any time."""
+    """Compiles a gate for each `Door`, and manages their allowances. `addresses` holds each gate's entry point.
+
+    A process has one instance, which is never freed, because a thread may be inside a gate at any time.
+    """
 
     def __init__(self, doors: Sequence[Door]) -> None:
-        self._slots = (ctypes.c_int64 * (SLOTS * len(_Slot._fields)))()
+        self._slots = (ctypes.c_int64 * (SLOTS * len(_Allowance._fields)))()
         words = [0, ctypes.addressof(self._slots), *map(id, (np.ndarray, str, type, bool, tuple, RecursionError))]
         words += [python_function(name) for name in _Shared._fields if name.startswith("Py")]
         words += [word for door in doors for word in door._replace(consider=id(door.consider))]
@@ -213,23 +259,28 @@ class Gate:
         ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(routine.address)(
             self._shared, self.addresses
         )
-        self._spenders: dict[int, tuple[int, Callable[[int], None]]] = {}
+        # For each table entry in use, this holds the number of calls granted and the function to report their use to.
+        self._grants: dict[int, tuple[int, Callable[[int], None]]] = {}
         for_ever((self, doors, routine))
 
     def lump_slight_calls(self, lumps: bool) -> None:
+        """Sets whether all slight calls of a function share one allowance, whatever their shapes."""
         self._shared[_Shared._fields.index("lumps_slight_calls")] = lumps
 
-    def grant(self, ticket: int, passes: int, spent: Callable[[int], None]) -> None:
-        """`spent` is later told how many were used."""
-        self._settle(slot := ticket % SLOTS)
-        self._slots[2 * slot], self._slots[2 * slot + 1], self._spenders[slot] = ticket, passes, (passes, spent)
+    def grant(self, call_hash: int, calls: int, spent: Callable[[int], None]) -> None:
+        """Lets the next `calls` calls with this hash go straight to NumPy.
+
+        When the allowance is replaced or withdrawn, `spent` is called with the number of calls that used it.
+        """
+        self._settle(slot := call_hash % SLOTS)
+        self._slots[2 * slot], self._slots[2 * slot + 1], self._grants[slot] = call_hash, calls, (calls, spent)
 
     def settle(self) -> None:
-        """Takes back every pass."""
-        for slot in list(self._spenders):
+        """Withdraws every allowance, and reports how many calls used each to the `spent` function given to `grant`."""
+        for slot in list(self._grants):
             self._settle(slot)
 
     def _settle(self, slot: int) -> None:
-        if spender := self._spenders.pop(slot, None):
+        if granted := self._grants.pop(slot, None):
             unused, self._slots[2 * slot + 1] = self._slots[2 * slot + 1], 0
-            spender[1](spender[0] - unused)
+            granted[1](granted[0] - unused)

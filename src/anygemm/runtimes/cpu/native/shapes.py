@@ -1,4 +1,8 @@
-"""`normalise` for a small product, in generated code. Whatever is unusual or wrong it leaves to Python."""
+"""Generates the code that checks a small product's shapes and reduces them to batch sizes, M, N, K and strides.
+
+This is the counterpart of `core/normalise.py`, for products that run without a plan. The code leaves any unusual or
+invalid call to Python.
+"""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -11,19 +15,24 @@ from anygemm.generators.cpu.launch import Place
 from anygemm.generators.cpu.loops import small
 from anygemm.runtimes.cpu.native.arrays import AXIS_BYTES, HOST, WRITABLE, Described, axes_of
 
-MOST_ARRAYS = 32
-_MOST_SIZE = 1 << 15  # of any axis, so that the product of all five cannot overflow
+MOST_ARRAYS = 32  # a call with more arrays, counting a, b and out, is left to Python
+# The longest axis that is accepted. As K and N are further limited to `small.MOST_SIDE`, the product of all five sizes
+# of an accepted call fits in a signed 64-bit integer.
+_MOST_SIZE = 1 << 15
 _AXES = ("outer", "inner", "row", "column")
 
 
 def kind_of(key: bytes) -> Kind:
-    """Reads what `Shapes.write_key` wrote."""
+    """Returns the `Kind` that `Shapes.write_key` wrote into a general key."""
     _, streams_b, is_transposed, *words = struct.unpack(f"{len(key) // WORD}q", key)
     return Kind(bool(streams_b), bool(is_transposed), tuple(words[2::3]))
 
 
 def _axis(array: Record, from_end: Value | int, is_there: Value | None = None) -> tuple[Value, Value]:
-    """Its size and stride. One that the array lacks has size 1, and one of size 1 has stride 0."""
+    """Returns the size and stride of the axis that lies `from_end` places before the array's last.
+
+    The size is 1 if the array has no such axis, or if `is_there` is false. An axis of size 1 has stride 0.
+    """
     index = array.dimensions - 1 - from_end
     address = axes_of(array) + index.at_least(0) * AXIS_BYTES
     size = ((index >= 0) if is_there is None else (index >= 0) & is_there).select(address.load(), 1)
@@ -34,14 +43,18 @@ class Shapes:
     """Generates the checks of a call's shapes, and a `Place` for each of its arrays."""
 
     def __init__(self, described: Value, count: Value, require: Callable[[Value], None]) -> None:
-        """`described` holds the address of each array's description."""
+        """Generates the checks and the places for `count` arrays.
+
+        `described` points to the address of each array's `Described`. `require` generates an exit to Python, which is
+        taken unless its condition holds.
+        """
         self.code: Code = described.code
         self._described, self._count, self._require = described, count, require
         self.places = self.code.room(MOST_ARRAYS * PLACE_BYTES)
         with self.code.loop(0, count) as slot:
             require(self._array(slot).device.equals(HOST) | self._array(slot).library.equals(0))
         self.sizes = self._read_factors()
-        self._result = self.sizes[:4]
+        self._result = self.sizes[:4]  # the result's shape, before any folding or transposing
         self._read_operands()
         self._fold()
         self._orient()
@@ -57,14 +70,17 @@ class Shapes:
 
     @contextmanager
     def _inputs(self) -> Iterator[Value]:
+        """Generates a loop over every slot but that of `out`."""
         with self.code.loop(0, self._count) as slot, self.code.when(slot.differs(OUT_SLOT)):
             yield slot
 
     def _read_factors(self) -> Sizes:
+        """Checks the shapes of A and B by the rules of `numpy.matmul`, sets their places, and returns the sizes."""
         a, b = self._array(A_SLOT), self._array(B_SLOT)
         most = a.dimensions.at_least(b.dimensions)
         self._require((a.dimensions > 0) & (b.dimensions > 0) & (most <= 4))
         self._has_rows, self._has_columns = a.dimensions > 1, b.dimensions > 1
+        # This says which of _AXES the result has. It lacks rows if A is a vector, and columns if B is one.
         self._has_axis = [most > 3, most > 2, self._has_rows, self._has_columns]
         a_axes = [_axis(a, from_end) for from_end in (3, 2, 1, 0)]
         b_axes = [_axis(b, 3), _axis(b, 2), _axis(b, self._has_columns.select(1, 0)), _axis(b, 0, self._has_columns)]
@@ -81,7 +97,11 @@ class Shapes:
         return sizes
 
     def _read_operands(self) -> None:
-        """They broadcast against the result. `out`, if there is one, must be as a new result would."""
+        """Checks `out` and the epilogue's operands against the result's shape, and sets their places.
+
+        An operand must broadcast to the result. `out`, if it is given, must be writable and laid out as a new result
+        would be.
+        """
         self.rank, positions = self.code.integer(0), list[Value]()
         for is_there in reversed(self._has_axis):
             positions.insert(0, self.rank)
@@ -99,7 +119,10 @@ class Shapes:
             self._set_place(slot, *(stride for _, stride in axes))
 
     def _fold(self) -> None:
-        """The inner batch axis extends the rows, if B stays put along it."""
+        """Merges the inner batch axis into M, if all products along that axis have the same B.
+
+        In every other input, the rows must continue from one product to the next at the same stride.
+        """
         outer, inner, m, n, k = self.sizes
         folds = self.code.variable(self._place(B_SLOT).inner.equals(0) & (inner > 1))
         with self._inputs() as slot:
@@ -110,10 +133,12 @@ class Shapes:
         self.sizes = Sizes(outer, folds.get().select(1, inner), folds.get().select(m * inner, m), n, k)
 
     def _orient(self) -> None:
+        """Checks that the product is small, and transposes it if B is a long vector, so that the vector becomes A."""
         outer, inner, m, n, k = self.sizes
         self._is_transposed = small.has_long_vector(m, n, k) & (m > 1)
         a, b = self._place(A_SLOT), self._place(B_SLOT)
-        # A plan might fold an axis along which an operand stays put, and then have no vector.
+        # If A or B is broadcast along a batch axis, a plan might fold that axis into N or M. A vector would then become
+        # a matrix, whose sums are added in another order, so such a call is left to the planner.
         is_shared = [(outer > 1) & place.outer.equals(0) | (inner > 1) & place.inner.equals(0) for place in (a, b)]
         may_lose_vector = ((m < 2) | (n < 2)) & (is_shared[0] | is_shared[1])
         self._require(small.is_small(outer * inner, m, n, k) & may_lose_vector.equals(0))
@@ -127,7 +152,10 @@ class Shapes:
         self.streams_b = small.streams_b(*self.sizes[2:], is_in_rows)
 
     def write_key(self, start: Value) -> Value:
-        """What follows a key's first word: the `Kind`, with each array's library and type. Returns its end."""
+        """Writes a general key from its second word on, and returns the address of the key's end.
+
+        The words are `Kind.streams_b` and `Kind.is_transposed`, and then each array's library, element type and `Lie`.
+        """
         start.store(self.streams_b.select(1, 0))
         (start + WORD).store(self._is_transposed.select(1, 0))
         with self.code.loop(0, self._count) as slot:
@@ -142,11 +170,12 @@ class Shapes:
         return start + (2 + 3 * self._count) * WORD
 
     def place_result(self, itemsize: Value) -> None:
+        """Sets the `Place` of the result, which is contiguous and row-major."""
         _, inner, m, n, _ = self.sizes
         self._set_place(OUT_SLOT, inner * m * n * itemsize, m * n * itemsize, n * itemsize, itemsize)
 
     def result_sizes(self) -> Value:
-        """The address of `rank` of them."""
+        """Writes the result's `rank` sizes to the stack, and returns their address."""
         end = first = self.code.room(len(self._result) * WORD)
         for is_there, size in zip(self._has_axis, self._result, strict=True):
             end.store(size)
