@@ -1,10 +1,12 @@
-"""The three languages, and how the shared subset of C becomes each of them.
+"""Defines the three GPU languages, and the regular expressions that rewrite the shared subset of C into each.
 
-The subset is what the languages agree on, given each one's prelude:
+The rewriting is textual, so it also applies to comments. The subset is what the languages agree on, once each has
+its prelude (the `prelude.*` files in this folder):
 - Types are `f32`, `i32`, `u32` and so on. A cast is `f32(x)`, and nothing converts implicitly.
 - A statement declares one variable. A function starts with `inline`, and a workgroup's array with `shared`.
 - Every branch and loop has braces. `select(no, yes, condition)` stands in for `?:`.
-- `barrier()` orders a workgroup's own arrays, and `memory_barrier()` global memory too.
+- `barrier()` synchronises a workgroup's threads, and orders their accesses to `shared` arrays. `memory_barrier()`
+  also orders their accesses to global memory.
 """
 
 import functools
@@ -27,13 +29,13 @@ _IRREGULAR_NAMES = {
 
 
 def type_name(dtype: DType) -> str:
-    """What generated code calls a type: f32, u8, c64, bf16, e4m3, bool and so on."""
+    """Returns the name of a type in generated code: f32, u8, c64, bf16, e4m3, bool and so on."""
     return _IRREGULAR_NAMES.get(dtype) or f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 @functools.cache
 def templates(folder: Path) -> jinja2.Environment:
-    """A folder's templates. In them a line that starts with % is a Jinja statement."""
+    """Returns the Jinja environment of a folder of templates. A line that starts with % is a Jinja statement."""
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
@@ -47,7 +49,7 @@ def templates(folder: Path) -> jinja2.Environment:
 class Dialect:
     name: str
     prelude_file: str
-    rewrites: Mapping[str, str | Callable[[re.Match[str]], str]]  # regular expressions, applied in order
+    rewrites: Mapping[str, str | Callable[[re.Match[str]], str]]  # pattern -> replacement, applied in order
 
     def translate(self, source: str) -> str:
         for pattern, replacement in self.rewrites.items():
@@ -56,20 +58,24 @@ class Dialect:
 
     @functools.cached_property
     def prelude(self) -> str:
-        """The element types, their conversions, and every function that an epilogue may call."""
+        """The source that defines the element types, their conversions and every function that an epilogue may call."""
         return self.translate(templates(Path(__file__).parent).get_template(self.prelude_file).render()) + "\n"
 
 
+# The types of the variables whose declarations are rewritten for WGSL. `simt/templates/common.c` describes the last
+# four.
 _TYPE = r"\b(bool|[fiu]32(?:x\d)?|Index|Sum|Terms?)"
 
 
 def _wgsl_function(match: re.Match[str]) -> str:
+    """Rewrites `inline T name(U x)` as `fn name(x: U) -> T`."""
     result, name, parameters = match.groups()
     parameters = re.sub(r"(\w+) (\w+)", r"\2: \1", parameters)
     return f"fn {name}({parameters}) -> {result}"
 
 
 def _wgsl_workgroup_array(match: re.Match[str]) -> str:
+    """Rewrites `shared T name[2][8]` as `var<workgroup> name: array<array<T, 8>, 2>`."""
     array, name, lengths = match.groups()
     for length in reversed(re.findall(r"\d+", lengths)):
         array = f"array<{array}, {length}>"

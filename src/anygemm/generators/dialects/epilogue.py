@@ -1,4 +1,8 @@
-"""Prints a problem's epilogue as one pure device function."""
+"""Prints a problem's epilogue as one pure device function, with a constant for each node of its expression.
+
+The tables below give the format string of each operation. A table for a kind of type overrides `_ANY_TYPE`, and
+`_OVERRIDES` overrides both for one dialect and type.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +16,8 @@ from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, templates, 
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-# In these formats {0}, {1} and {2} are the inputs, {T} is the node's type and {U} is its unsigned twin.
+# In these formats {0}, {1} and {2} are the inputs, {T} is the node's type and {U} is the unsigned integer
+# type of the same size.
 _ANY_TYPE = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -53,9 +58,9 @@ _COMPLEX = {
     "negative": "{T}(-{0}.x, -{0}.y)",
     "conjugate": "{T}({0}.x, -{0}.y)",
 }
-_BY_RANK = (_BOOL, _INTEGER, _REAL, _COMPLEX)
+_BY_RANK = (_BOOL, _INTEGER, _REAL, _COMPLEX)  # indexed by `dtypes.rank`
 
-_PORTABLE_SINES = {"sin": "accurate_sin({0})", "cos": "accurate_cos({0})"}
+_PORTABLE_SINES = {"sin": "accurate_sin({0})", "cos": "accurate_cos({0})"}  # defined in portable.c
 _OVERRIDES = {
     # These multiplications are never fused with a later addition, so they round as NumPy's do.
     (CUDA, dtypes.FLOAT32): {
@@ -65,7 +70,7 @@ _OVERRIDES = {
         **_PORTABLE_SINES,
     },
     (CUDA, dtypes.FLOAT64): {"multiply": "__dmul_rn({0}, {1})"},
-    # WGSL lets a compiler assume that there is no NaN, and promises little of some functions.
+    # WGSL lets a compiler assume that there is no NaN, and allows large errors in tanh, log, sin and cos.
     (WGSL, dtypes.FLOAT32): {
         "not_equal": "{0} != {1} || is_nan({0}) || is_nan({1})",
         "tanh": "accurate_tanh({0})",
@@ -73,17 +78,18 @@ _OVERRIDES = {
         **_PORTABLE_SINES,
     },
 }
-_QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}
+_QUICK = {"exp": "quick_exp({0})", "divide": "{0} * quick_rcp({1})"}  # CUDA's hardware approximations
 _ARITHMETIC = {"add", "subtract", "multiply", "divide"}
+# Operations whose result can jump when an input changes by one bit.
 _STEP_FUNCTIONS = {"rint", "floor", "equal", "not_equal", "less", "less_equal", "cast"}
 
 
 def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool = True) -> str:
-    """The function `epilogue(sum, operand0, ..., scalar0, ...)`, which needs the dialect's prelude ahead of it.
+    """Returns the source of `epilogue(sum, operand0, ..., scalar0, ...)`, which needs the dialect's prelude before it.
 
-    It takes every operand of the problem and then the scalars that are read, by ascending number. The arguments and
-    the result have working types. Only CUDA can be told not to inline it. Those of `reduction.c` follow, if the
-    result is reduced.
+    That function takes an element of every operand of the problem, and then the scalars that the epilogue reads, by
+    ascending number. Its arguments and result have working types (see `dtypes.working`). `inline=False` has an effect
+    only on CUDA. If the result is reduced, the functions of `reduction.c` are appended.
     """
     nodes = problem.epilogue.nodes
     parameters = [(problem.accumulator, "sum")]
@@ -127,7 +133,7 @@ def _format(op: str, dtype: DType, dialect: Dialect) -> str:
 
 
 def _quick_formats(problem: Problem, dialect: Dialect) -> dict[str, str]:
-    """Approximations whose error is lost when the result is rounded to a narrow float."""
+    """Returns formats that are faster but approximate, if rounding the result to a narrow float hides their error."""
     stored = problem.out.dtype
     if dialect is not CUDA or stored not in dtypes.FLOATS or stored.itemsize > 2:
         return {}
@@ -140,7 +146,10 @@ def _quick_formats(problem: Problem, dialect: Dialect) -> dict[str, str]:
 
 
 def _feeding_step_functions(nodes: tuple[Node, ...]) -> set[int]:
-    """The nodes in which an error of one bit could become a whole step, as in floor(6 / 3)."""
+    """Returns the positions of the nodes that a step function depends on, directly or not.
+
+    These nodes must not be approximated, as an error of one bit could become a whole step: floor(6 / 3) could be 1.
+    """
     found: set[int] = set()
     for position, node in reversed(list(enumerate(nodes))):
         if position in found or node.op in _STEP_FUNCTIONS:
@@ -149,6 +158,7 @@ def _feeding_step_functions(nodes: tuple[Node, ...]) -> set[int]:
 
 
 def _value(node: Node, nodes: tuple[Node, ...], dialect: Dialect, quick: dict[str, str]) -> str:
+    """Returns the C expression for one node. A format in `quick` takes the place of the exact one."""
     inputs = [f"v{position}" for position in node.inputs]
     match node.op:
         case "sum":
@@ -168,6 +178,7 @@ def _value(node: Node, nodes: tuple[Node, ...], dialect: Dialect, quick: dict[st
 
 
 def literal(number: Any, dtype: DType) -> str:
+    """Returns a C expression for `number` as a constant of type `dtype`."""
     value: Any = np.asarray(number).astype(dtype)[()]
     if dtype == dtypes.BOOL:
         return str(value).lower()
@@ -179,7 +190,11 @@ def literal(number: Any, dtype: DType) -> str:
 
 
 def cast(value: str, source: DType, target: DType, dialect: Dialect) -> str:
-    """Converts between working types, as the `cast` operation does. `value` may be printed more than once."""
+    """Returns a C expression that converts `value` between working types, as the epilogue's `cast` operation does.
+
+    A float that becomes an integer is truncated and saturated, and NaN becomes 0. `value` may be printed more than
+    once.
+    """
     name = type_name(target)
     if source == target:
         return value
@@ -194,7 +209,7 @@ def cast(value: str, source: DType, target: DType, dialect: Dialect) -> str:
         return f"({value} != {literal(0, source)}" + (f" || is_nan({value}))" if source in dtypes.FLOATS else ")")
     if source not in dtypes.FLOATS or target in dtypes.FLOATS:
         return f"{name}({value})"
-    if dialect is CUDA and source.itemsize == target.itemsize == 4:  # the instruction has these very rules
+    if dialect is CUDA and source.itemsize == target.itemsize == 4:  # CUDA's conversion follows the same rules
         return f"__float2{'u' * (target.kind == 'u')}int_rz({value})"
     limits = np.iinfo(target)
     inside = f"select({name}({value}), {literal(limits.min, target)}, {value} <= {literal(limits.min, source)})"

@@ -1,6 +1,10 @@
-{# Routines for the languages and targets that have no instruction of their own. #}
+{# Routines in the shared subset of C, which a prelude includes where its language or GPU has no suitable built-in. #}
 
-{# Rounds to nearest even. `overflow` is infinity's code, or NaN's in a format with no infinity. #}
+{#
+Defines encode_NAME, which rounds a float32 to the nearest narrow float, ties to even, and returns its bits. `overflow`
+is the code of infinity, or of NaN in a format that has no infinity. A float32 has 23 fraction bits and an exponent bias
+of 127.
+#}
 % macro encode(name, exponent_bits, fraction_bits, overflow)
 %   set bias = 2 ** (exponent_bits - 1) - 1
 %   set dropped = 23 - fraction_bits
@@ -9,7 +13,7 @@ inline u32 encode_{{name}}(f32 value) {
     const u32 magnitude = bits_of(value) & 0x7fffffffu;
     if (magnitude > 0x7f800000u) { return {{2 ** (exponent_bits + fraction_bits) - 1}}u; }
 %   if bias < 127
-    if (magnitude < {{128 - bias}}u << 23u) {  // subnormal: a count of the smallest step
+    if (magnitude < {{128 - bias}}u << 23u) {  // a subnormal's code counts multiples of the smallest value
         return sign_bit | u32(rint(from_bits(magnitude) * {{2.0 ** (bias - 1 + fraction_bits)}}f));
     }
 %   endif
@@ -26,11 +30,16 @@ inline u32 encode_{{name}}(f32 value) {
 {{ encode("bf16", 8, 7, "0x7f80") -}}
 % endmacro
 
+{# A bfloat16 is the top half of a float32, and an e5m2 is the top half of a float16. #}
 % macro decode_by_shifting()
 inline f32 decode_bf16(u32 bits) { return from_bits(bits << 16u); }
 inline f32 decode_e5m2(u32 bits) { return decode_f16(bits << 8u); }
 % endmacro
 
+{#
+An e4m3 is decoded by moving its bits into a float16. The exponent biases are 7 and 15, so the result is scaled by 2^8.
+The magnitude 0x7f is NaN.
+#}
 % macro float8()
 {{ encode("e4m3", 4, 3, "0x7f") -}}
 {{ encode("e5m2", 5, 2, "0x7c") -}}
@@ -55,21 +64,28 @@ inline {{complex}} divide_{{complex}}({{complex}} a, {{complex}} b) {
 }
 % endmacro
 
-{# x times a polynomial in x * x, by Horner's rule. #}
+{# Expands to x times a polynomial in x * x, by Horner's rule. The lowest coefficient comes first. #}
 % macro odd_series(x, coefficients)
 {{x}} * {% for each in coefficients[:-1] %}({{"%.9ef" % each}} + {{x}} * {{x}} * {% endfor %}{{"%.9ef" % coefficients[-1]}}{{")" * (coefficients|length - 1)}}
 %- endmacro
 
-{# WGSL bounds the error of its own only within half a turn, and CUDA's have long branches that a tile cannot afford. #}
+{#
+Defines accurate_sin and accurate_cos, which have no branches. WGSL bounds the error of its built-ins only from -pi to
+pi, and CUDA's have long branches that are too costly to repeat for every sum of a register tile.
+
+An *angle* here is a u32 that counts 2^-32 of a turn, so it wraps round once in a turn. 0x40000000 is a quarter turn.
+#}
 % macro sine_and_cosine()
-inline u32 word_of_inverse_turn(u32 index) {  // of 1 / (2 pi), after two of zeros
+// Returns 32 bits of the binary fraction 1 / (2 pi). Words 0 and 1 are zeros that pad it in front.
+inline u32 word_of_inverse_turn(u32 index) {
     u32 word = 0u;
 %   for word in [0x28be60db, 0x9391054a, 0x7f09d5f4, 0x7d4d3770, 0x36d8a566, 0x4f10e410]
     word = select(word, {{"%#x" % word}}u, index == {{loop.index + 1}}u);
 %   endfor
     return word;
 }
-// |x| in units of 2^-32 turns, modulo a turn. Only 64 bits of 1 / (2 pi), picked by the exponent, affect that.
+// Returns |x| in units of 2^-32 turns, modulo a turn (Payne-Hanek reduction). Only 64 bits of 1 / (2 pi) affect the
+// result. They start at bit `place` of the padded fraction: the biased exponent, less 127 + 23, plus 64 of padding.
 inline u32 angle_of(f32 x) {
     const u32 mantissa = (bits_of(x) & 0x7fffffu) | 0x800000u;
     const u32 place = max((bits_of(x) >> 23u) & 0xffu, 86u) - 86u;
@@ -79,6 +95,8 @@ inline u32 angle_of(f32 x) {
     const u32 low = (middle << up) | ((word_of_inverse_turn(place / 32u + 2u) >> 1u) >> (31u - up));
     return mantissa * high + ((mantissa * (low >> 24u)) >> 8u) + u32(f32(mantissa) * f32(low & 0xffffffu) * {{2.0 ** -32}}f);
 }
+// Mirrors the angle to within a quarter turn of zero, scales it by 2 pi / 2^32, and sums the sine's Taylor series. If
+// `is_small`, x itself is used, which keeps its relative precision. An infinite or NaN x gives NaN.
 inline f32 sine_of(u32 angle, f32 x, bool is_small) {
     const u32 mirrored = select(angle, 0x80000000u - angle, angle + 0x40000000u >= 0x80000000u);
     const f32 r = select(f32(i32(mirrored)) * 1.46291808e-9f, x, is_small);

@@ -1,5 +1,8 @@
+{# The OpenCL prelude: the types, casts and conversions that the shared subset of C assumes. See dialect.py. #}
 % import "portable.c" as portable
+{# With contraction off, only an explicit fma is fused. `unfused` relies on that. #}
 #pragma OPENCL FP_CONTRACT OFF
+{# Each type's name is also a function-like macro, so that a cast can be written `f32(x)`. #}
 % macro scalar(name, native)
 typedef {{native}} {{name}};
 #define {{name}}(x) (({{native}})(x))
@@ -30,7 +33,7 @@ typedef {{native}}2 {{name}};
 #define bits_of as_uint
 #define from_bits as_float
 
-// Storing halves needs no extension; computing with them would.
+// vload_half needs no extension, whereas arithmetic on halves would need cl_khr_fp16.
 inline f32 decode_f16(u32 bits) { const u16 stored = u16(bits); return vload_half(0, (const half*)&stored); }
 {{ portable.decode_by_shifting() -}}
 {{ portable.encode_f16() -}}

@@ -1,3 +1,4 @@
+{# The CUDA prelude: the types, conversions and functions that the shared subset of C assumes. See dialect.py. #}
 % import "portable.c" as portable
 typedef signed char i8;
 typedef unsigned char u8;
@@ -27,12 +28,14 @@ template <class T>
 inline T select(T no, T yes, bool condition) { return condition ? yes : no; }
 template <class T>
 inline bool is_nan(T value) { return value != value; }
+// A product that the compiler may not fuse with a later addition.
 inline f32 unfused(f32 a, f32 b) { return __fmul_rn(a, b); }
 inline f64 unfused(f64 a, f64 b) { return __dmul_rn(a, b); }
 inline u32 bits_of(f32 value) { return __float_as_uint(value); }
 inline f32 from_bits(u32 bits) { return __uint_as_float(bits); }
 
-// A narrow float's bits to and from float32. Of a pair, `low` is the one at the lower address.
+// decode_* converts a narrow float's bits to float32, and encode_* converts back. encode_pair_* packs two values in a
+// word, with `low` at the lower address.
 inline f32 decode_f16(u32 bits) { f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(u16(bits))); return r; }
 inline u32 encode_f16(f32 value) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(value)); return r; }
 {{ portable.decode_by_shifting() }}
@@ -58,7 +61,8 @@ inline f32 maximum(f32 a, f32 b) { return a > b || is_nan(a) ? a : b; }
 #endif
 
 #if __CUDA_ARCH__ >= 890
-// The instruction only saturates. The code after the largest finite one is where NumPy's rounding overflows to.
+// The instruction saturates, whereas NumPy overflows to NaN (e4m3) or infinity (e5m2). Either is the code after the
+// largest finite one, so 1 is added on overflow. Each threshold is half a step above the largest finite value.
 % for name, overflows in (("e4m3", "> 464.0f"), ("e5m2", ">= 61440.0f"))
 inline u32 encode_{{name}}(f32 value) {
     u16 r;
@@ -75,7 +79,8 @@ inline f32 decode_e4m3(u32 bits) {
 {{ portable.float8() -}}
 #endif
 
-// widen: a stored element as its working type. narrow<T>: the way back. narrow_pair<T>: two, packed from bit 0.
+// widen converts a stored element to its working type, and narrow<T> converts back. narrow_pair<T> converts two values
+// and packs them in one word, starting at bit 0.
 template <class T>
 inline T widen(T value) { return value; }
 template <class T, class Work>
@@ -109,7 +114,7 @@ inline f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : 
 #else
 inline f32 quick_tanh(f32 x) { return tanhf(x); }
 #endif
-inline f32 quick_exp(f32 x) { return quick_ex2(x * 1.44269504f); }
+inline f32 quick_exp(f32 x) { return quick_ex2(x * 1.44269504f); }  // the factor is log2(e)
 
 {{ portable.sine_and_cosine() -}}
 {{ portable.complex_divide("c64", "f32") -}}

@@ -1,13 +1,15 @@
+{# The WGSL prelude: the conversions and functions that the shared subset of C assumes. See dialect.py. #}
 % import "portable.c" as portable
 inline u32 bits_of(f32 value) { return bitcast<u32>(value); }
 inline f32 from_bits(u32 bits) { return bitcast<f32>(bits); }
 inline bool is_nan(f32 value) { return (bits_of(value) & 0x7fffffffu) > 0x7f800000u; }
-// WGSL lets a compiler fuse and regroup arithmetic. It cannot do so across this function, which only quietens a NaN.
+// WGSL lets a compiler fuse and regroup arithmetic, but it cannot do so across this function's bit operations. The
+// function returns its argument unchanged, except that it sets a NaN's quiet bit.
 inline f32 fenced(f32 value) { return select(value, from_bits(bits_of(value) | 0x400000u), is_nan(value)); }
 inline f32 fabs(f32 value) { return abs(value); }
 inline f32 rint(f32 value) { return round(value); }
 
-// pack2x16float promises neither a rounding nor an infinity, so only its inverse is used.
+// pack2x16float guarantees neither its rounding nor overflow to infinity, so only unpacking uses the built-in.
 inline f32 decode_f16(u32 bits) { return unpack2x16float(bits).x; }
 {{ portable.decode_by_shifting() -}}
 {{ portable.encode_f16() -}}

@@ -1,10 +1,17 @@
-{# The steps that make a record; problem/reduction.py says what that is. T is the values' type, and S the tags'. #}
+{#
+The functions that build the record of one segment of a reduced row. core/reduction.py defines records, keys and tags.
+
+    first word  = fold_first  over key_of(value, place in the segment)
+    second word = fold_second over second_term(key, first word, tag)
+
+T is the type of the values and of the first word, and S is the type of the tags and of the second word.
+#}
 % set op = reduction.op
 inline {{T}} key_of({{T}} value, i32 place) {
 % if op == "least_two"
     const f32 lowest = -{{largest_key}};
 %   if is_cuda
-    u32 key;  // (a & b) | c, which a compiler would make two instructions of
+    u32 key;  // lop3 with table 0xea is (a & b) | c, for which the compiler would use two instructions
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(key) : "r"(bits_of(fmaxf(value, lowest))), "r"(-{{reduction.width}}), "r"(place));
     return from_bits(key);
 %   else

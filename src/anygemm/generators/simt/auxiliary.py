@@ -1,4 +1,7 @@
-"""The GPUs' kernels that are not products. This module implements `generators.auxiliary.AuxiliaryKernels`."""
+"""Implements `generators.auxiliary.AuxiliaryKernels` for GPUs: the kernels that are not products.
+
+That protocol says what each function does. The kernels for reductions and searches are imported from `searches.py`.
+"""
 
 import math
 from dataclasses import replace
@@ -13,18 +16,22 @@ from anygemm.generators.simt.source import Kernel
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div
 
-_THREADS = 128
+_THREADS = 128  # in a workgroup
 
 
 def _kernel(device: GpuDevice, source: Matrix, target: Matrix, **sizes: int) -> Kernel:
-    """One that stores its values as they are."""
+    """Returns a `Kernel` that stores values in `target` with no epilogue.
+
+    `source` stands in for both factors, so the template's `k_size` is its number of columns.
+    """
     working = dtypes.working(target.dtype)
     return Kernel(device, Problem(source, source, target, working, Expression.plain(working)), sizes=sizes)
 
 
 def decoding(device: GpuDevice, lines: Matrix, target: Matrix) -> GpuLaunch:
     kernel = _kernel(device, lines, target, runs=(runs := ceil_div(target.shape[3], PAIR)))
-    whole = replace(lines, shape=(*lines.shape[:3], runs * PAIR))  # its last block is all there
+    # Round the lines up to whole pairs of slabs, so that every thread can load a pair at once.
+    whole = replace(lines, shape=(*lines.shape[:3], runs * PAIR))  # the last block is stored in full
     kernel.bind("lines", whole, kernel.problem.accumulator, (1, PAIR))
     kernel.bind_result((1, 8))
     return kernel.launch(

@@ -1,4 +1,10 @@
-"""What the families share: the device's limits, split-K, and the parts of a cost model."""
+"""Defines `SimtFamily`, the base class of this package's families: the device's limits, split-K and the cost model.
+
+With split-K, the product's kernel stores each split's partial sums in a workspace. A second launch, templates/reduce.c,
+adds them in a fixed order and applies the epilogue.
+
+The cost model counts arithmetic in *issue slots*: cycles for which a warp occupies one of its core's four schedulers.
+"""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -11,7 +17,7 @@ from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import CostModel, Demands, ModelledFamily, traffic
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
-from anygemm.generators.simt.limits import brief_pieces, pieces, scatter_refusal, type_refusal
+from anygemm.generators.simt.limits import pieces, scatter_refusal, type_refusal, watchdog_pieces
 from anygemm.generators.simt.source import Kernel
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -21,14 +27,14 @@ from anygemm.support.sizes import ceil_div
 ConfigT = TypeVar("ConfigT")
 
 MAX_SPLITS = 4096
-CORE_REGISTERS = 65536
-_LAUNCH_COSTS = {"cuda": 1, "opencl": 4.3, "webgpu": 3.6}  # relative to CUDA's
-_EMULATED_LAUNCH_COST = 40
-_SHARE_MULTIPLE = 32  # elements of K: every split starts as aligned as the first
-_REDUCE_THREADS = 64
-_REDUCE_LOADS_IN_FLIGHT = 8
+CORE_REGISTERS = 65536  # 32-bit registers in one SM of an NVIDIA GPU
+_LAUNCH_COSTS = {"cuda": 1, "opencl": 4.3, "webgpu": 3.6}  # the time of a launch, relative to CUDA's
+_EMULATED_LAUNCH_COST = 40  # the time of a launch on a CPU driver, relative to CUDA's
+_SHARE_MULTIPLE = 32  # a split's length is a multiple of this, so that every split starts as aligned as the first
+_REDUCE_THREADS = 64  # in a workgroup of reduce.c
+_REDUCE_LOADS_IN_FLIGHT = 8  # the partial sums that a thread of reduce.c loads before it adds any
 
-# Issue slots that a warp's multiply-add takes, where float64 runs at half the speed of float32.
+# The issue slots of one multiply-add of a warp, on a GPU whose float64 runs at half the speed of its float32.
 _MULTIPLY_ADD_SLOTS = {
     dtypes.FLOAT32: 1,
     dtypes.INT32: 2,
@@ -40,38 +46,40 @@ _MULTIPLY_ADD_SLOTS = {
     dtypes.COMPLEX128: 8,
 }
 
+# The nanoseconds that one unit of each demand takes, as `benchmarks/fit_costs.py` fitted them to timings. The first
+# table's costs add up. Each later table is a resource that works in parallel with the others.
 MODEL = CostModel(
     {
-        "launch": 791,
-        "batched": 204,
-        "operands": 122,
-        "shares": 180,
-        "code": 1.46,
-        "first_ending": 1.67,
-        "reduction": 1430,
-        "rounds": 136,
-        "slice_sums": 2.43,
-        "narrow_stores": 0.535,
-        "decoding": 0.262,
-        "rereads": 0.158,
+        "launch": 791,  # launches, weighted by `_LAUNCH_COSTS`
+        "batched": 204,  # 1 if there is more than one product
+        "operands": 122,  # 1 if the epilogue reads matrices
+        "shares": 180,  # 1 if several threads share each sum, and combine it in workgroup memory
+        "code": 1.46,  # fetching the main loop's instructions, on its first trip
+        "first_ending": 1.67,  # one warp's epilogue and stores
+        "reduction": 1430,  # 1 if K is split
+        "rounds": 136,  # the trips of reduce.c's loop
+        "slice_sums": 2.43,  # moving split-K's partial sums through memory
+        "narrow_stores": 0.535,  # storing results in pieces narrower than a vector
+        "decoding": 0.262,  # decoding quantised weights
+        "rereads": 0.158,  # reading both factors several times, in the direct kernel
     },
     (
-        {"issue": 0.999, "ending": 0.833},
-        {"lines": 0.274, "stores": 9.69},
-        {"fetched": 0.176},
-        {"reads": 0.972, "writes": 1.03, "straddled": 2.97},
-        {"steps": 489, "lone_issue": 0.997},
+        {"issue": 0.999, "ending": 0.833},  # the schedulers: every warp's main loop, and its epilogue
+        {"lines": 0.274, "stores": 9.69},  # L1: cache lines read, and stores
+        {"fetched": 0.176},  # L2
+        {"reads": 0.972, "writes": 1.03, "straddled": 2.97},  # global memory
+        {"steps": 489, "lone_issue": 0.997},  # latency: the steps that one warp takes in turn, and their issue slots
     ),
 )
 
 
 def k_share(problem: Problem, splits: int) -> int:
-    """How much of K each split takes."""
+    """Returns the elements of K that each split takes. The last split may have fewer."""
     return problem.k if splits == 1 else ceil_div(problem.k, splits * _SHARE_MULTIPLE) * _SHARE_MULTIPLE
 
 
 class SimtFamily(ModelledFamily[ConfigT]):
-    """A family whose product is one launch, and one more if its configuration has `split_k` above 1."""
+    """A family that computes a product in one launch, or in two if its configuration has `split_k` above 1."""
 
     model = MODEL
 
@@ -93,11 +101,15 @@ class SimtFamily(ModelledFamily[ConfigT]):
         return type_refusal(self.device, problem)
 
     def multiply_add_slots(self, accumulator: DType) -> int:
+        """Returns the issue slots of one multiply-add, allowing for a device whose float64 is slow."""
         is_double = dtypes.part_of(accumulator) == dtypes.FLOAT64
         return _MULTIPLY_ADD_SLOTS[accumulator] * max(getattr(self.device, "float64_ratio", 2) // 2 * is_double, 1)
 
     def split_refusal(self, problem: Problem, splits: int, k_step: int) -> str | None:
-        """`k_step` is how far one trip of the kernel's loop takes it along K."""
+        """Returns why K cannot be cut into `splits` parts, or None if it can.
+
+        `k_step` is the elements of K that one trip of the kernel's main loop consumes.
+        """
         if not 1 <= splits <= MAX_SPLITS:
             return f"split_k must be from 1 to {MAX_SPLITS}"
         if splits > 1 and (problem.batch_invariant or problem.groups):
@@ -109,14 +121,19 @@ class SimtFamily(ModelledFamily[ConfigT]):
         return None
 
     def fewest_splits(self, problem: Problem, k_step: int) -> int:
+        """Returns the fewest splits that keep a thread within the driver's limit on loop trips, if it has one."""
         trips = self.device.max_loop_trips
-        # Some of the trips are left for a kernel's other loops.
+        # A sixteenth of the trips are left for the kernel's other loops.
         return max(ceil_div(problem.k, k_step * (trips - trips // 16)), 1) if trips else 1
 
     def splits_to_try(self, problem: Problem, group_count: int, k_step: int) -> list[int]:
-        """No more than are needed, and enough to give each core one, two or four workgroups. All are allowed."""
+        """Returns the values of `split_k` worth estimating, for a kernel that has `group_count` workgroups unsplit.
+
+        They are the fewest splits possible, and the numbers that give each core one, two or four workgroups. Any value
+        above 1 that `split_refusal` rejects is left out.
+        """
         fewest = self.fewest_splits(problem, k_step)
-        most = min(problem.k // (4 * k_step), MAX_SPLITS)
+        most = min(problem.k // (4 * k_step), MAX_SPLITS)  # each split should have at least four steps
         filling = {max(min(depth * self.device.cores // group_count, most), fewest) for depth in (1, 2, 4)}
         return [
             each for each in sorted({fewest, *filling}) if each == 1 or not self.split_refusal(problem, each, k_step)
@@ -124,14 +141,17 @@ class SimtFamily(ModelledFamily[ConfigT]):
 
     @abstractmethod
     def work(self, problem: Problem, config: ConfigT) -> Demands:
-        """The family's own demands, on the busiest core. A `lone` one is that of one warp in each wave."""
+        """Returns the demands that are particular to the family, for the busiest core. `MODEL` lists them.
+
+        "steps" and "lone_issue" measure latency. They count the work of just one warp in each wave of workgroups.
+        """
 
     def demands(self, problem: Problem, config: ConfigT) -> Demands:
         device, splits = self.device, getattr(config, "split_k", 1)
         launch = _EMULATED_LAUNCH_COST if device.emulated else _LAUNCH_COSTS[device.kind]
         common = {"launch": launch, "batched": problem.batch_count > 1, "operands": bool(problem.operands)}
         reduction = {
-            "launch": 2 * launch - 1,  # the next rate includes one of CUDA's
+            "launch": 2 * launch - 1,  # two launches, less the CUDA launch that "reduction" already includes
             "reduction": 1,
             "rounds": ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT),
             "slice_sums": splits * self._sum_bytes(problem) * 1e9 / device.bandwidth,
@@ -142,7 +162,10 @@ class SimtFamily(ModelledFamily[ConfigT]):
         )
 
     def emulated_work(self, problem: Problem, group_count: int, cycles_each: float) -> Demands:
-        """On a CPU driver, given the cycles of one multiply-add. A core runs one workgroup at a time."""
+        """Returns the demands on a CPU driver, where a core runs one workgroup at a time.
+
+        `cycles_each` is the cycles that one multiply-add takes.
+        """
         return {
             "issue": problem.flops / 2 * cycles_each / min(group_count, self.device.cores) * 1e9 / self.device.clock
         }
@@ -161,10 +184,12 @@ class SimtFamily(ModelledFamily[ConfigT]):
         return launches
 
     def _pieces(self, problem: Problem, config: Any, workspace: Workspace) -> Iterator[Problem]:
+        """Cuts a problem into pieces that the device can bind, and that its watchdog will let finish."""
         for piece in pieces(self.device, problem, workspace):
-            yield from brief_pieces(self.device, piece, workspace, lambda part: self.estimate(part, config))
+            yield from watchdog_pieces(self.device, piece, workspace, lambda part: self.estimate(part, config))
 
     def _reduction(self, problem: Problem, partial: Matrix) -> GpuLaunch:
+        """Returns split-K's second launch, which adds the sums in `partial` and applies the epilogue."""
         splits, count = partial.shape[0] // problem.batch[0], problem.batch_count * problem.m * problem.n
         kernel = Kernel(self.device, problem, sizes={"split_count": splits, "result_count": count})
         kernel.bind("partial", Matrix.dense(partial.slot, partial.dtype, (1, 1, splits, count)), partial.dtype, None)
@@ -175,4 +200,5 @@ class SimtFamily(ModelledFamily[ConfigT]):
 
     @staticmethod
     def _sum_bytes(problem: Problem) -> int:
+        """Returns the size of one split's partial sums."""
         return problem.batch_count * problem.m * problem.n * problem.accumulator.itemsize

@@ -1,4 +1,10 @@
-"""The kernel for products that memory limits, templates/direct.c: few rows or columns, tiny matrices, and K = 0."""
+"""The family for memory-bound products: those with few rows or columns, batches of tiny matrices, and K = 0.
+
+Its kernel, templates/direct.c, stages no tiles in workgroup memory. Each thread keeps a *patch* of rows x columns sums
+in registers, and loads A and B straight from global memory, `depth` elements of K in each *step*. When there are too
+few patches to fill the GPU, `k_lanes` threads (the *lanes*) share each patch and divide K between them. With K = 0 only
+the epilogue runs, which makes this the kernel for copies, transposes and conversions too.
+"""
 
 import itertools
 import math
@@ -17,21 +23,23 @@ from anygemm.generators.simt.source import Kernel
 from anygemm.generators.simt.views import runs_along_rows, widest_chunk, words_in_pair
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
-_LINE = 128  # bytes: the cache serves a warp one of these in a cycle
-_THIN = 32  # a side up to this leaves tiles too little to share
+_LINE = 128  # the bytes in an L1 cache line. L1 serves a warp one line in each cycle.
+_THIN = 32  # a product is thin if M, N or K is at most this, which leaves a tiled kernel little to reuse
 
 
 @dataclass(frozen=True)
 class Patch:
-    rows: int  # of each thread's results
+    """A configuration of the direct kernel."""
+
+    rows: int  # a thread computes rows x columns results
     columns: int
-    depth: int  # elements of K that a thread loads at once
-    k_lanes: int = 1  # threads that share a patch
+    depth: int  # the elements of K that a thread loads in one step
+    k_lanes: int = 1  # the threads that share a patch, each summing a part of K
     split_k: int = 1
 
     @property
     def step(self) -> int:
-        """How far along K one trip of the loop goes."""
+        """The elements of K that a patch's threads consume together in one trip of the main loop."""
         return self.depth * self.k_lanes
 
 
@@ -57,13 +65,17 @@ class Direct(SimtFamily[Patch]):
         return self._size_refusal(problem, config) or self.split_refusal(problem, config.split_k, config.step)
 
     def _size_refusal(self, problem: Problem, config: Patch) -> str | None:
+        """Returns why a patch does not fit in registers or workgroup memory, or None if it fits.
+
+        A thread may use 64 registers for its sums and 128 for one step's loads, which leaves room for its addresses.
+        """
         words = problem.accumulator.itemsize // 4
         if config.rows * config.columns * (words if problem.k else 1) > 64:
             return f"{config.rows} x {config.columns} sums of {problem.accumulator} do not fit in registers"
         if problem.k and sum(self._staged_words(problem, config)) > 128:
             return "that depth does not fit in registers"
         threads = self._threads(problem, config)
-        shared = config.rows * config.columns * (threads + 1) * 4 * words * (config.k_lanes > 1)
+        shared = config.rows * config.columns * (threads + 1) * 4 * words * (config.k_lanes > 1)  # the array `shares`
         return workgroup_refusal(self.device, max(threads, config.k_lanes), shared)
 
     def configs(self, problem: Problem) -> Iterator[Patch]:
@@ -71,15 +83,21 @@ class Direct(SimtFamily[Patch]):
             yield self._copying_patch(problem)
             return
         words = problem.accumulator.itemsize // 4
+        # If there is no thin patch, use 4 x 8 sums, or 4 x 4 of a wide type.
         general = Patch(4 if problem.m > 1 else 1, max(8 // words, 4) if problem.n > 1 else 1, 2)
         for patch in dict.fromkeys(self._thin_patches(problem)) or [general]:
             if not self._size_refusal(problem, patch):
                 options = self.splits_to_try(problem, self._group_count(problem, patch), patch.step)
-                # Sharing K within a workgroup is cheaper than a second launch, so that comes first.
+                # Lanes divide K more cheaply than split-K's second launch, so a GPU tries split-K only with many lanes.
                 for splits in options if patch.k_lanes >= 32 or self.device.emulated else options[:1]:
                     yield Patch(patch.rows, patch.columns, patch.depth, patch.k_lanes, splits)
 
     def work(self, problem: Problem, config: Patch) -> Demands:
+        """Returns the busiest core's demands, which `MODEL` in base.py describes.
+
+        The constants in the counts of issue slots and registers are empirical allowances for addresses and control
+        flow. A warp has 32 threads, and a core has 4 schedulers and holds at most 2048 threads.
+        """
         if self.device.emulated:
             return self.emulated_work(problem, self._group_count(problem, config) * config.split_k, 0.5)
         sums, threads = config.rows * config.columns, self._threads(problem, config)
@@ -89,15 +107,20 @@ class Direct(SimtFamily[Patch]):
         staged = self._staged_words(problem, config)
         loads, lines, fetched = map(sum, zip(*self._traffic(problem, config), strict=True))
         decoded = sum(side * config.depth * _decoding_slots(matrix) for side, matrix in _sides(problem, config))
+        # A warp's issue slots for one step, and then for its ending: combining the lanes' sums, the epilogue and the
+        # stores.
         slots = config.depth * sums * self.multiply_add_slots(problem.accumulator) + decoded + 5 * loads + 10
         ending = (
             150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, _gatherers(config))
         )
         registers = sums * problem.accumulator.itemsize // 4 + sum(staged) + 40
+        # The steps that run one after another: a workgroup's steps times the waves of resident workgroups.
         lone_steps = steps * ceil_div(per_core, max(min(CORE_REGISTERS // registers, 2048) // threads, 1))
+        # A thread stores `run` results at once, and a warp stores `side_by_side` contiguous bytes. Stores cost more if
+        # those bytes do not fill a 32-byte sector.
         run = widest_chunk(problem.out, (1, config.columns))[1] if config.k_lanes == 1 else 1
         side_by_side = min(ceil_div(problem.n, config.columns), 32) * run * problem.out.dtype.itemsize
-        stores = sums / run / config.k_lanes * max(32 / side_by_side, 1) ** 0.5  # dearer if they fill no sector
+        stores = sums / run / config.k_lanes * max(32 / side_by_side, 1) ** 0.5
         cycle = 1e9 / self.device.clock
         return {
             "shares": config.k_lanes > 1,
@@ -105,7 +128,7 @@ class Direct(SimtFamily[Patch]):
             "first_ending": ending * cycle,
             "issue": warps / 4 * steps * slots * cycle,
             "ending": warps / 4 * ending * cycle,
-            "lines": warps * steps * lines * cycle,  # the L1 cache's turns
+            "lines": warps * steps * lines * cycle,  # L1 serves one line in each cycle
             "stores": warps * stores * cycle,
             "fetched": per_core * steps * fetched * self.device.cores * 1e9 / self.device.bandwidth,
             "decoding": bool(problem.b.coded) * (warps / 4 * steps * decoded) * cycle,
@@ -117,6 +140,7 @@ class Direct(SimtFamily[Patch]):
 
     def launch(self, kernel: Kernel, config: Patch) -> GpuLaunch:
         problem, rows, columns = kernel.problem, config.rows, config.columns
+        # Lanes that share a patch store single results. A run is the longest vector that any matrix has along an axis.
         views = kernel.bind_result((rows, columns) if config.k_lanes == 1 else (1, 1))
         row_run, column_run = (max(view.chunk[axis] for view in views) for axis in (0, 1))
         k_run = 1
@@ -148,6 +172,11 @@ class Direct(SimtFamily[Patch]):
         )
 
     def _thin_patches(self, problem: Problem) -> Iterator[Patch]:
+        """Yields the patches worth estimating for a thin product, perhaps with repeats. A CPU driver gets none.
+
+        The numbers here are empirical. A larger or deeper patch keeps more loads in flight, but its registers leave
+        room for fewer threads.
+        """
         words = problem.accumulator.itemsize // 4
         if self.device.emulated or min(problem.m, problem.n, problem.k) > _THIN:
             return
@@ -158,14 +187,16 @@ class Direct(SimtFamily[Patch]):
                 if patch.step <= problem.k and sum(self._staged_words(problem, patch)) <= 80:
                     yield patch
             return
-        most_lanes = power_of_two_above(problem.k) // 8
+        most_lanes = power_of_two_above(problem.k) // 8  # each lane should have about 8 elements of K or more
         lane_counts = [1, *(count for count in (8, 32, 128) if count <= most_lanes)]
+        # The most lanes are for very few results, which would otherwise leave the cores idle.
         lane_counts += [512] * (
             most_lanes >= 512 and problem.batch_count * problem.m * problem.n <= 4 * self.device.cores
         )
         for rows, columns in itertools.product(_patch_sides(problem.a), _patch_sides(problem.b.transposed())):
             for k_lanes in lane_counts * (rows * columns * words <= 32):
                 patch = Patch(rows, columns, min(power_of_two_above(ceil_div(problem.k, k_lanes)), 32), k_lanes)
+                # Limit a step to 48 registers of loads and 512 multiply-adds.
                 while patch.depth > 1 and (
                     sum(self._staged_words(problem, patch)) > 48 or patch.depth * rows * columns > 512
                 ):
@@ -173,7 +204,11 @@ class Direct(SimtFamily[Patch]):
                 yield patch
 
     def _copying_patch(self, problem: Problem) -> Patch:
-        """Enough loads to keep memory busy. Where a source runs down the columns, a square is turned in registers."""
+        """Returns the patch for K = 0, which has enough loads in flight to keep memory busy.
+
+        A patch is usually 4 rows of one 16-byte vector each. If an operand is column-major, the patch is a square that
+        the thread transposes in its registers.
+        """
         itemsize = min(matrix.dtype.itemsize for matrix in (problem.out, *problem.operands))
         side = 8 if itemsize < 4 else 4 if itemsize < 16 else 2
         rows, columns = (side, side) if _is_transposing(problem) else (4, max(16 // itemsize, 2))
@@ -184,22 +219,33 @@ class Direct(SimtFamily[Patch]):
         return Patch(rows, min(columns, power_of_two_above(problem.n)), 1)
 
     def _threads(self, problem: Problem, config: Patch) -> int:
-        wide = config.k_lanes > 16 and not _lanes_follow_k(problem)  # then it takes more to span a cache line
+        """Returns the threads in a workgroup: a power of two, and at least 128 if the device allows.
+
+        If neighbouring threads take different patches, a workgroup with many lanes has few patches, and it needs more
+        threads to span a cache line. With quantised weights it has a patch for each of a panel's 16 lines, up to 512
+        threads.
+        """
+        wide = config.k_lanes > 16 and not _lanes_follow_k(problem)
         least = min(LINES * config.k_lanes, 512) if _reads_pairs(problem) else 256 * wide
         return min(max(least, 128, config.k_lanes), power_of_two_above(self.device.max_threads + 1) // 2)
 
     @staticmethod
     def _band(problem: Problem, config: Patch) -> int:
+        """Returns how many patches are numbered down a column before the numbering moves along the row.
+
+        A transposing copy uses bands of 4, so that a warp touches neighbouring addresses along both axes.
+        """
         return 4 if problem.k == 0 and _is_transposing(problem) and problem.m >= 4 * config.rows else 1
 
     def _group_count(self, problem: Problem, config: Patch) -> int:
+        """Returns the number of workgroups for one split of K."""
         band = self._band(problem, config)
         patches = ceil_div(problem.m, config.rows * band) * band * ceil_div(problem.n, config.columns)
         return ceil_div(problem.batch_count * patches * config.k_lanes, self._threads(problem, config))
 
     @staticmethod
     def _staged_words(problem: Problem, config: Patch) -> list[int]:
-        """The registers that one step's loads of A and of B fill."""
+        """Returns the registers that one step's loads fill, for A and for B."""
         chunks = [
             (side, matrix, widest_chunk(matrix, (side, config.depth))) for side, matrix in _sides(problem, config)
         ]
@@ -208,16 +254,21 @@ class Direct(SimtFamily[Patch]):
         ]
 
     def _traffic(self, problem: Problem, config: Patch) -> Iterator[tuple[float, float, float]]:
-        """For A and for B in one step: a thread's loads, a warp's cache lines, and a workgroup's bytes from L2."""
+        """Yields three counts for one step of A, and then of B.
+
+        The counts are a thread's loads, the L1 lines that a warp reads, and the bytes that a workgroup fetches from L2.
+        A short or strided read is charged for up to a whole 32-byte sector, or two sectors if it runs across K.
+        """
         group = self._extents(problem, config, self._threads(problem, config))
         for index, (side, matrix) in enumerate(_sides(problem, config)):
             (rows, run), itemsize = widest_chunk(matrix, (side, config.depth)), matrix.dtype.itemsize
             loads = side * config.depth // (rows * run)
-            if matrix.coding:  # a warp's words lie in the rows of two panels
+            if matrix.coding:  # each load of a warp touches two panels, and so two cache lines
                 loads *= words_in_pair(matrix.coding) if run > 1 else 1 + len(matrix.coding.fields)
                 yield loads, 2 * loads, group[index] * group[2] * side * config.depth * matrix.coding.bits / 8
                 continue
-            together = min(_LINE // (rows * run * itemsize), 32)  # a warp's wide load is served in parts
+            # L1 serves a warp's vector load in parts, each for as many threads as fill one line.
+            together = min(_LINE // (rows * run * itemsize), 32)
             part = self._extents(problem, config, together)
             if _is_interleaved_dots(problem):
                 yield loads, loads * 32 / together * part[2], group[2] * config.depth * max(group[3] * itemsize, 64)
@@ -235,7 +286,11 @@ class Direct(SimtFamily[Patch]):
             yield loads, loads * 32 / together * max(lines, 1) * part[3], fetched * group[3]
 
     def _straddled(self, problem: Problem, config: Patch) -> Iterator[float]:
-        """The bytes that memory sends in vain, where a workgroup reads short, unaligned pieces of columns."""
+        """Yields the bytes that memory sends in vain, for each factor that is contiguous across K rather than along it.
+
+        If a workgroup reads only a piece of each contiguous column, an unaligned piece straddles an extra 32-byte
+        sector.
+        """
         group = self._extents(problem, config, self._threads(problem, config))
         for index, (side, matrix) in enumerate(_sides(problem, config)):
             if not (matrix.coded or runs_along_rows(matrix)) and group[index] * side < matrix.shape[2]:
@@ -243,7 +298,7 @@ class Direct(SimtFamily[Patch]):
                 yield matrix.byte_count * (32 - math.gcd(32, matrix.strides[3])) / max(piece, 32)
 
     def _extents(self, problem: Problem, config: Patch, threads: int) -> tuple[int, int, int, int]:
-        """How many row lanes, column lanes, lanes of K and products so many consecutive threads cover."""
+        """Returns how many patch rows, patch columns, lanes and products `threads` consecutive threads cover."""
         if _lanes_follow_k(problem):
             patches = max(threads // config.k_lanes, 1)
         else:
@@ -254,33 +309,47 @@ class Direct(SimtFamily[Patch]):
 
 
 def _reads_pairs(problem: Problem) -> bool:
-    """Whether B is quantised, in whole pairs of slabs."""
+    """Returns whether B is quantised and K is a multiple of 32, so that a thread can load whole pairs of slabs."""
     return bool(problem.b.coded) and problem.k % PAIR == 0
 
 
 def _words_in(matrix: Matrix, chunk: int) -> int:
+    """Returns the registers that hold a chunk of `chunk` elements."""
     if matrix.coding:
         return words_in_pair(matrix.coding) if chunk > 1 else 1
     return max(chunk * matrix.dtype.itemsize // 4, 1)
 
 
 def _decoding_slots(matrix: Matrix) -> int:
+    """Estimates the issue slots that converting one element takes.
+
+    A quantised weight takes 4 as part of a pair of slabs, and 20 alone. A type narrower than 32 bits takes 1.
+    """
     return (4 if matrix.shape[3] % PAIR == 0 else 20) if matrix.coded else matrix.dtype.itemsize < 4
 
 
 def _gatherers(config: Patch) -> int:
-    """The lanes whose shares one thread adds up. Of very many, these first add up those of the others."""
+    """Returns how many partial sums one thread adds to finish a result.
+
+    There is one from each lane, unless there are over 128 lanes. A first pass then reduces their sums to 32.
+    """
     return 32 if config.k_lanes > 128 else config.k_lanes
 
 
 def _sides(problem: Problem, config: Patch) -> tuple[tuple[int, Matrix], ...]:
+    """Returns A and the transpose of B, each with the number of its rows that a patch reads."""
     return (config.rows, problem.a), (config.columns, problem.b.transposed())
 
 
 def _patch_sides(matrix: Matrix) -> set[int]:
-    """For A, or B transposed: all of a few rows, or else one row, a few, or a whole vector of them."""
+    """Returns the numbers of rows that a patch might read from `matrix`, which is A or the transpose of B.
+
+    If K is the contiguous axis the choices are 1, 4 and 8, and otherwise they are whole vectors of rows. A matrix with
+    few rows gets smaller choices.
+    """
     rows, k = matrix.shape[2:]
-    if rows == 1 or (rows == 2 and k <= _THIN):  # two long rows share the kernel for four, as memory sets its pace
+    # Two long rows use the kernel that is compiled for four, which is no slower as memory sets the pace.
+    if rows == 1 or (rows == 2 and k <= _THIN):
         return {rows}
     rows, itemsize = max(rows, 4), matrix.dtype.itemsize
     sides = {1, 4, 8} if runs_along_rows(matrix) else {max(8 // itemsize, 4), min(16 // itemsize, 8)}
@@ -288,17 +357,24 @@ def _patch_sides(matrix: Matrix) -> set[int]:
 
 
 def _is_interleaved_dots(problem: Problem) -> bool:
-    """Whether it is a batch of dot products, such as those of columns, whose elements are interleaved."""
+    """Returns whether the problem is a batch of dot products whose contiguous axis is the batch.
+
+    The sums of squares of a row-major matrix's columns are an example. There must be at least a warp's worth.
+    """
     are_interleaved = all(abs(each.strides[1]) == each.dtype.itemsize for each in (problem.a, problem.b))
     return problem.m == problem.n == 1 and problem.batch[1] >= 32 and are_interleaved
 
 
 def _lanes_follow_k(problem: Problem) -> bool:
-    """Whether K is the contiguous axis of the larger factor."""
+    """Returns whether neighbouring threads are lanes of one patch, rather than working on neighbouring patches.
+
+    They are lanes if K is the contiguous axis of the larger factor, so that its loads coalesce.
+    """
     if problem.b.coded or _is_interleaved_dots(problem):
         return False
     return runs_along_rows(problem.a if problem.m > problem.n else problem.b.transposed())
 
 
 def _is_transposing(problem: Problem) -> bool:
+    """Returns whether an epilogue operand is laid out down its columns, rather than along its rows."""
     return any(operand.strides[3] and not runs_along_rows(operand) for operand in problem.operands)

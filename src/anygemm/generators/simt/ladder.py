@@ -1,4 +1,8 @@
-"""The teaching ladder: each rung, in templates/ladder, adds one idea to the one before. docs/ladder.md explains."""
+"""The teaching ladder: a series of kernels (*rungs*), each of which adds one optimisation to the one before.
+
+The rungs are in templates/ladder, except for the top one, which is the production kernel. A rung runs only when the
+caller names it. docs/ladder.md explains and times them.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,18 +20,20 @@ from anygemm.support.sizes import ceil_div
 
 
 class RungTile(NamedTuple):
-    tile: int  # a workgroup's results, along each side
-    tile_k: int  # 0 for a rung that uses no workgroup memory
-    outputs: int  # for each thread
+    tile: int  # a workgroup computes tile x tile results
+    tile_k: int  # the elements of K in a step, or 0 for a rung that uses no workgroup memory
+    outputs: int  # the results that each thread computes
 
 
 class Design(NamedTuple):
+    """Describes one rung, whose template is templates/ladder/NAME.c."""
+
     name: str
     idea: str
     shapes: tuple[RungTile, ...]  # the first that the device can hold is used
     a_chunk: tuple[int, int] | None  # the most rows and columns of A in one access to global memory
-    vector: int  # likewise along the rows of B and of the result
-    slots: float  # issue slots for each multiply-add, about
+    vector: int  # the most elements in one access along a row of B or of the result
+    slots: float  # roughly the issue slots for each multiply-add, its share of the loads included
 
 
 _BARE = (RungTile(16, 0, 1), RungTile(8, 0, 1))
@@ -49,7 +55,7 @@ _DESIGNS = (
 
 
 class Rung(SimtFamily[NoConfig]):
-    """Like every rung, it takes any type, layout, batch and epilogue. It never splits K."""
+    """The family of one rung below the top. It takes any type, layout, batch and epilogue, and never splits K."""
 
     config_type = NoConfig
     features = frozenset({Feature.BATCH_INVARIANCE, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY})
@@ -64,13 +70,14 @@ class Rung(SimtFamily[NoConfig]):
         return (
             super().limitation(problem)
             or self._shape_refusal(problem, shape)
-            or self.split_refusal(problem, 1, 1)  # the loop within a tile counts too
+            or self.split_refusal(problem, 1, 1)  # assumes the worst: one loop trip for each element of K
         )
 
     def configs(self, problem: Problem) -> Iterable[NoConfig]:
         return (NoConfig(),)
 
     def work(self, problem: Problem, config: NoConfig) -> Demands:
+        # A multiply-add is 2 flops, a warp does 32 at once, and a core has 4 schedulers.
         slots = problem.flops / 2 / 32 * (self.design.slots + self.multiply_add_slots(problem.accumulator) - 1)
         return {"issue": slots / 4 / self.device.cores * 1e9 / self.device.clock, "steps": problem.k / 8}
 
@@ -98,13 +105,16 @@ class Rung(SimtFamily[NoConfig]):
 
     def _shape_refusal(self, problem: Problem, shape: RungTile) -> str | None:
         itemsize, threads = problem.accumulator.itemsize, shape.tile**2 // shape.outputs
+        # A thread's sums may fill 64 registers. A workgroup may have 1024 threads with 32-bit sums, and proportionally
+        # fewer with wider ones.
         if shape.outputs * itemsize > 256 or threads * itemsize > 4096:
             return f"its sums of {problem.accumulator} do not fit in registers"
+        # The size is an upper bound for the two tiles, with their padding.
         return workgroup_refusal(self.device, threads, 2 * (shape.tile + 4) * (shape.tile_k + 4) * itemsize)
 
 
 class TopRung(GpuBlocked):
-    """The production kernel, held to its largest tile and to one split."""
+    """The production kernel as a rung: it uses the first of its tiles that suits the device, and does not split K."""
 
     idea = "warp tiles and double buffering"
     automatic = False

@@ -1,4 +1,9 @@
-"""What a device cannot hold, and how a problem that is past its limits is cut into ones that are not."""
+"""Checks a problem against a device's limits, and cuts one that exceeds them into smaller problems.
+
+Two limits call for cutting. A *binding* is the range of a buffer that a launch may reach, and WebGPU limits its size. A
+*watchdog* is the operating system's limit on the time of one launch. Each `*_refusal` function returns the reason why
+the device cannot run something, or None if it can.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,13 +18,15 @@ from anygemm.support import dtypes
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div, round_up
 
-_STATIC_SHARED_MEMORY = 48 << 10  # CUDA allows no more in arrays of a fixed size
-_OPTIONAL_TYPES = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64, *dtypes.COMPLEXES)
-_CUT_MULTIPLE = 16  # elements; cutting at one keeps every piece as aligned as the whole
-# Windows resets a GPU that spends 2 s on one launch. A weak GPU may take 50 times the estimate; a CPU's is about right.
+_STATIC_SHARED_MEMORY = 48 << 10  # CUDA's limit on statically sized shared arrays
+_OPTIONAL_TYPES = (dtypes.FLOAT64, dtypes.INT64, dtypes.UINT64, *dtypes.COMPLEXES)  # a device may lack these
+_CUT_MULTIPLE = 16  # a cut at a multiple of this many elements keeps every piece as aligned as the whole
+# The longest estimated time of one launch. Windows resets a GPU that spends 2 s on a launch, and a weak GPU may take 50
+# times the estimate. The estimate for a CPU driver is about right.
 _MOST_SECONDS, _MOST_EMULATED_SECONDS = 0.02, 1.0
-_MOST_UNCUT_FLOPS = 1 << 32
-_INVARIANT_DEPTH = 1 << 20  # where a batch-invariant K is cut, whatever the other sizes are
+_MOST_UNCUT_FLOPS = 1 << 32  # the largest scattered product, which cannot be cut, that is run under a watchdog
+# Under a watchdog, a batch-invariant K is cut at multiples of this, so that the cuts do not depend on the other sizes.
+_INVARIANT_DEPTH = 1 << 20
 
 
 def type_refusal(device: GpuDevice, problem: Problem) -> str | None:
@@ -40,7 +47,7 @@ def workgroup_refusal(device: GpuDevice, threads: int, shared_memory: int) -> st
 
 
 def scatter_refusal(device: GpuDevice, problem: Problem) -> str | None:
-    """A scattered problem cannot be cut."""
+    """Refuses a problem with a scattered matrix if it would have to be cut, which is not possible."""
     if device.max_binding and max(map(_length, problem.matrices)) > device.max_binding:
         return f"a scattered matrix is past the {device.max_binding} bytes that {device} can bind"
     if _has_watchdog(device) and problem.flops > _MOST_UNCUT_FLOPS:
@@ -53,7 +60,10 @@ def _has_watchdog(device: GpuDevice) -> bool:
 
 
 def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterator[Problem]:
-    """Problems that compute this one, in order, and in which every matrix fits one binding."""
+    """Yields problems whose matrices each fit one binding. Run in order, they compute `problem`.
+
+    Raises `UnsupportedError` if the problem cannot be cut in that way.
+    """
     if device.max_bindings and (count := len(problem.arrays)) > device.max_bindings:
         raise UnsupportedError(f"it reads {count} arrays, and {device} binds at most {device.max_bindings} at once")
     limit = device.max_binding
@@ -67,6 +77,7 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
         yield problem
         return
     else:
+        # Cut the largest matrix along the axis that spans the most bytes.
         size, _, axis = max(
             zip(largest.shape, largest.strides, axes, strict=True), key=lambda each: (each[0] - 1) * abs(each[1])
         )
@@ -82,10 +93,13 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
         yield from pieces(device, part, workspace)
 
 
-def brief_pieces(
+def watchdog_pieces(
     device: GpuDevice, problem: Problem, workspace: Workspace, seconds: Callable[[Problem], float]
 ) -> Iterator[Problem]:
-    """Problems that compute this one, in order, none of which is expected to outlast the system's watchdog."""
+    """Yields problems that should each finish within the watchdog's limit. Run in order, they compute `problem`.
+
+    `seconds` estimates a problem's time. A problem that is too slow is halved along the axis that saves most time.
+    """
     if not _has_watchdog(device) or problem.is_scattered:
         yield problem
         return
@@ -97,7 +111,11 @@ def brief_pieces(
         halves = {axis: _half(size) for axis, size in enumerate(sizes) if size > 1}
 
         def cost(axis: int) -> tuple[float, int]:
-            """Cutting K takes a workspace and more traffic, so it must gain more. Long sides make better tiles."""
+            """Ranks an axis by the time of half the problem, as a share of the whole and to the nearest tenth.
+
+            Cutting K needs a workspace and more traffic, so it has a penalty of 0.2. A tie goes to the longest axis,
+            since cutting that one leaves the pieces best shaped for tiles.
+            """
             half = _cut(problem, axis, halves[axis], Workspace(0))[0]
             return round(seconds(half) / whole + 0.2 * (axis == DEPTH), 1), -sizes[axis]
 
@@ -106,7 +124,7 @@ def brief_pieces(
     if not parts:
         yield problem
     for part in parts:
-        yield from brief_pieces(device, part, workspace, seconds)
+        yield from watchdog_pieces(device, part, workspace, seconds)
 
 
 def _half(size: int) -> int:
@@ -115,6 +133,7 @@ def _half(size: int) -> int:
 
 
 def _cut(problem: Problem, axis: int, length: int, workspace: Workspace) -> list[Problem]:
+    """Cuts a problem along `axis` into parts of `length`. Parts of K keep a running sum in a new workspace buffer."""
     if axis == DEPTH:
         return rewrite.split_k(problem, length, workspace.matrix(problem.accumulator, problem.out.shape))
     size, length = problem.sizes[axis], round_up(length, LINES if problem.b.coded and axis == COLUMNS else 1)
@@ -122,5 +141,6 @@ def _cut(problem: Problem, axis: int, length: int, workspace: Workspace) -> list
 
 
 def _length(matrix: Matrix) -> int:
+    """Returns the bytes that a binding must cover to hold the matrix."""
     start, end = matrix.span
     return end - start

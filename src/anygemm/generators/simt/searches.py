@@ -1,4 +1,9 @@
-"""The launches that follow a reduced product. `cpu/searches.py` says what each does."""
+"""The GPU launches that finish a reduction, a nearest-neighbour search or a matrix of distances.
+
+`generators.auxiliary.AuxiliaryKernels` says what each public function does. `core/reduction.py` defines segments,
+records and keys. To *measure* two rows is to compute their distance directly, as `core/measures.py` defines it, rather
+than from a matrix product.
+"""
 
 import math
 from dataclasses import replace
@@ -18,9 +23,9 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
-_THREADS = 128
-_STEP_BYTES = 128  # of each row, that a thread has on their way
-_EMULATED_LANES = 64
+_THREADS = 128  # in a workgroup
+_STEP_BYTES = 128  # the bytes of each row that a thread has in flight, when it sums long rows in float32
+_EMULATED_LANES = 64  # the threads for each query, on a driver that limits a thread's loop trips
 
 
 def summarising(device: GpuDevice, problem: Problem) -> GpuLaunch:
@@ -38,18 +43,24 @@ def summarising(device: GpuDevice, problem: Problem) -> GpuLaunch:
     )
 
 
-def _reading_rows(
+def _metric_kernel(
     device: GpuDevice, problem: Problem, metric: str, stored: DType, **sizes: int
 ) -> tuple[Kernel, dict[str, Any]]:
-    """With the constants of `metrics.c`."""
+    """Returns a `Kernel` with the two sets of rows bound, and the constants that templates/metrics.c needs.
+
+    `stored` is the type in which distances are returned. `step` is the elements of each row that a thread loads at
+    once.
+    """
     kernel, itemsize = Kernel(device, problem, sizes=sizes), max(problem.a.dtype.itemsize, problem.b.dtype.itemsize, 2)
     is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == dtypes.FLOAT32
+    # If the data and the distances need only float32, each step is summed in float32 and added to a float64 total.
     is_brisk = metric == "euclidean" and is_narrow and device.has_float64
     step = 8 if problem.k <= 8 or device.emulated else _STEP_BYTES // itemsize if is_brisk and problem.k > 32 else 16
     real = dtypes.FLOAT32 if is_brisk else problem.accumulator
     kernel.bind("a", problem.a, real, (1, step))
     kernel.bind("b", problem.b.transposed(), real, (1, step))
     exact = problem.accumulator
+    # An inner product that overflows is summed again, with both rows scaled down by `shrink`.
     may_overflow = metric == "inner" and (exact == dtypes.FLOAT32 or itemsize == 8)
     numbers = shrinking_factor(exact), 1 / shrinking_factor(exact), np.finfo(exact).max
     shrink, grow, largest = (literal(float(number), exact) for number in numbers)
@@ -58,7 +69,7 @@ def _reading_rows(
 
 
 def measuring(device: GpuDevice, problem: Problem, metric: str) -> GpuLaunch:
-    kernel, constants = _reading_rows(device, problem, metric, problem.out.dtype, result_count=problem.m * problem.n)
+    kernel, constants = _metric_kernel(device, problem, metric, problem.out.dtype, result_count=problem.m * problem.n)
     kernel.bind_result(None)
     summary, groups = "measure the distances that are in doubt", ceil_div(problem.m * problem.n, _THREADS)
     return kernel.launch("measure.c", summary, groups, _THREADS, **constants)
@@ -72,7 +83,7 @@ def selecting(
     segments, count = records.shape[3] // 2, best.shape[3] // 2
     plain = replace(problem, out=replace(problem.out, reduction=None))
     sizes = {"segments": segments, "count": count, "is_first": is_first}
-    kernel, constants = _reading_rows(device, plain, metric, stored, **sizes)
+    kernel, constants = _metric_kernel(device, plain, metric, stored, **sizes)
     kernel.bind("records", records, dtypes.FLOAT32, None)
     kernel.bind("out", best, best.dtype, None)
     lanes = _lanes(device, problem.m, segments, count)
@@ -83,7 +94,7 @@ def selecting(
         ceil_div(problem.m * lanes, threads),
         threads,
         lanes=lanes,
-        deals=count > 16,  # a shorter list is settled in a round or two anyway
+        deals=count > 16,  # see `deal` in select.c; a shorter list is settled in a round or two without it
         width=reduction.width,
         key_error=KEY_ERROR,
         least_key=LEAST_KEY,
@@ -94,19 +105,27 @@ def selecting(
 
 
 def _lanes(device: GpuDevice, queries: int, segments: int, count: int) -> int:
-    """Every lane measures at least one row, so a team is no larger than the list, unless the device would idle."""
+    """Returns how many threads work together on one query, to find `count` neighbours: 1, or from 32 to 256.
+
+    Every thread measures at least one row, so a team larger than the list of neighbours does needless work. A team is
+    made larger only to keep the device busy. The thresholds are empirical.
+    """
     if device.max_loop_trips:
         return _EMULATED_LANES
-    if count <= 4 and segments <= 64 and queries >= 64 * device.cores:
+    if count <= 4 and segments <= 64 and queries >= 64 * device.cores:  # an easy search, with many queries
         return 1
-    filling = min(device.cores * 512 // queries, segments // 4)
+    filling = min(device.cores * 512 // queries, segments // 4)  # 512 threads a core, but 4 segments a thread
     return min(max(power_of_two_above(max(count, filling)), 32), 256, power_of_two_above(device.max_threads + 1) // 2)
 
 
 def most_selected(device: GpuDevice, depth: int, count: int) -> float:
-    """A device that limits a thread's trips through loops must have room for the measuring of every column."""
+    """Returns the most columns that one `selecting` launch may choose among.
+
+    A driver that limits a thread's loop trips must leave enough of them for the worst case, in which every column is
+    measured. Each round of select.c measures up to one column for each thread of the team.
+    """
     if not device.max_loop_trips:
         return math.inf
-    round_trips = depth // 4 + 2 * _EMULATED_LANES + count // 6 + 48
-    rounds = device.max_loop_trips // round_trips - 2  # less those of dealing
-    return max(rounds * _EMULATED_LANES * 3 // 4, 16)
+    round_trips = depth // 4 + 2 * _EMULATED_LANES + count // 6 + 48  # an allowance for all the loops of one round
+    rounds = device.max_loop_trips // round_trips - 2  # two rounds' worth of trips are left for dealing
+    return max(rounds * _EMULATED_LANES * 3 // 4, 16)  # a quarter is kept as a margin

@@ -1,4 +1,7 @@
-"""Turns a template, its matrices and its sizes into a launch."""
+"""Renders a kernel template into a `GpuLaunch`: its source, its grid and its arguments.
+
+A family makes a `Kernel`, binds each matrix that the template reads or writes, and calls `Kernel.launch`.
+"""
 
 import functools
 import itertools
@@ -21,29 +24,43 @@ from anygemm.support.sizes import ceil_div
 
 _AXES = ("outer", "inner", *SIDES)
 _TARGET_FILES = {"cuda": "targets/cuda.cu", "opencl": "targets/opencl.cl", "webgpu": "targets/webgpu.wgsl"}
-_MAX_INLINED_NODES = 40  # a tile holds 128 copies of the epilogue, and long ones take many seconds to compile
-_NARROW_INDEX_LIMIT = 2**30  # leaves an index room to pass the edge by a tile
+# An epilogue with more nodes than this is called rather than inlined. A thread's register tile inlines up to 128
+# copies, so a long epilogue would take many seconds to compile. The threshold is empirical.
+_MAX_INLINED_NODES = 40
+# Indices have 32 bits while every size, stride and span is below this. The margin under 2^31 lets an index run past the
+# edge of a matrix by a tile.
+_NARROW_INDEX_LIMIT = 2**30
 
 
 @dataclass
 class Kernel:
-    """A launch in the making. Sizes and strides become run-time parameters; views and constants are compiled in."""
+    """Collects the matrices and sizes of one launch.
+
+    Sizes and strides become run-time parameters. Views, and the constants given to `launch`, are compiled in.
+    """
 
     device: GpuDevice
     problem: Problem
-    k_share: int | None = None  # if K is split, each split's part of it; `out` then has an outer index for each
+    # The elements of K in each split, if K is split. The outer batch axis of `out` then runs over the splits too.
+    k_share: int | None = None
     views: dict[str, KernelView] = field(default_factory=dict)
     pointers: list[Pointer] = field(default_factory=list)
-    sizes: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)  # the integer parameters, by their names in the template
 
     def bind(self, name: str, matrix: Matrix, dtype: DType, limit: Chunk | None) -> KernelView:
-        """Makes a matrix visible to the template, read as `dtype` in chunks of at most `limit`."""
+        """Makes a matrix visible to the template as `name`, read as `dtype` in chunks of at most `limit`.
+
+        The strides that the view does not compile in become the parameters `NAME_outer`, `NAME_inner`, `NAME_row` and
+        `NAME_column`, which count elements.
+        """
+        # Quantised weights are addressed in 32-bit words, and decode to float32.
         matrix = replace(matrix, dtype=dtypes.FLOAT32) if matrix.coded else matrix
         view = self.views[name] = KernelView.of(name, matrix, dtype, limit)
         self.pointers.append(Pointer(matrix.slot, matrix.offset, matrix.span, view.written))
         for axis, step, fixed in zip(_AXES, matrix.steps, (None, None, *view.fixed_steps), strict=True):
             if fixed is None:
                 self.sizes[f"{name}_{axis}"] = step
+        # A scattered axis needs the stride and size of each of its runs: see `KernelView.offset`.
         for side, runs in zip(SIDES, matrix.scatter or (), strict=False):
             for level, (below, run) in enumerate(itertools.pairwise(runs), 1):
                 self.sizes[f"{name}_{side}_{level}"] = run.stride // matrix.dtype.itemsize
@@ -52,11 +69,12 @@ class Kernel:
         return view
 
     def bind_factors(self, a_limit: Chunk | None, b_limit: Chunk | None) -> tuple[KernelView, KernelView]:
+        """Binds A as `a` and the transpose of B as `b`, so that K runs along the rows of both."""
         a, b, dtype = self.problem.a, self.problem.b.transposed(), self.problem.accumulator
         return self.bind("a", a, dtype, a_limit), self.bind("b", b, dtype, b_limit)
 
     def bind_result(self, limit: Chunk | None) -> list[KernelView]:
-        """Binds `out` and the epilogue's operands."""
+        """Binds `out` and the epilogue's operands. `out` is stored in vectors only along its rows."""
         out = self.problem.out
         return [self.bind("out", out, dtypes.working(out.dtype), limit and (1, limit[1]))] + [
             self.bind(f"operand{index}", operand, dtypes.working(operand.dtype), limit)
@@ -64,12 +82,13 @@ class Kernel:
         ]
 
     def launch(self, template: str, summary: str, group_count: int, threads: int, **constants: Hashable) -> GpuLaunch:
+        """Renders `template` with `constants`, as a launch of `group_count` workgroups of `threads` threads each."""
         problem, dialect = self.problem, DIALECTS[self.device.kind]
         grid_height = ceil_div(group_count, self.device.max_grid[0])
         grid_width = ceil_div(group_count, grid_height)
         sizes = {"m": problem.m, "n": problem.n, "k_size": problem.k, "k_share": self.k_share or problem.k}
         sizes |= {"outer_count": problem.a.shape[0], "inner_count": problem.batch[1]} | self.sizes
-        if dialect is WGSL:  # a dispatch is narrow, so long ones are folded
+        if dialect is WGSL:  # WebGPU allows few workgroups along one axis, so a long grid is folded into two
             sizes |= {"grid_width": grid_width, "group_count": group_count}
         reaches = [pointer.span[1] - pointer.span[0] for pointer in self.pointers]
         wide = dialect is not WGSL and max(*reaches, *map(abs, sizes.values())) >= _NARROW_INDEX_LIMIT
@@ -110,12 +129,15 @@ class Kernel:
 
 
 def _passed_type(dtype: DType) -> str:
-    """Neither OpenCL nor WGSL lets a kernel take a bool."""
+    """Returns the type of a scalar as a parameter. Neither OpenCL nor WGSL lets a kernel take a bool."""
     return "Flag" if dtype == dtypes.BOOL else type_name(dtype)
 
 
 def _spread(first: str, count: int, run: int = 1, gap: int | str = 1) -> list[str]:
-    """`count` coordinates from `first`, as C expressions: runs of neighbours that start `gap` apart."""
+    """Returns `count` coordinates as C expressions, in runs of `run` consecutive values that start `gap` apart.
+
+    For example, `_spread("row", 4, 2, 16)` gives row, row + 1, row + 16 and row + 16 + 1.
+    """
 
     def coordinate(repeat: int, place: int) -> str:
         jump = repeat * gap if isinstance(gap, int) else repeat and f"{repeat} * {gap}"
@@ -140,7 +162,7 @@ def _render(dialect: Dialect, template: str, **context: Any) -> str:
 
 
 def _indented(source: str) -> str:
-    """Macros do not know how deep they are called, so the finished source is indented by its brackets."""
+    """Indents finished source by its brackets, since a Jinja macro cannot know how deeply its text is nested."""
     lines: list[str] = []
     depth = 0
     for line in map(str.strip, source.splitlines()):

@@ -1,4 +1,9 @@
-"""How a kernel sees one matrix: the facts about it that are compiled in."""
+"""Defines `KernelView`, which holds the facts about one matrix that are compiled into a kernel.
+
+A *chunk* is the elements that one load or store moves: a single element, or a vector along a row or down a column. A
+*patch* is the rows and columns of a matrix that one thread holds in registers, as a grid of chunks. `core/encoding.py`
+defines the words for quantised weights: line, panel, block, slab and field.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,20 +16,21 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 
-Chunk = tuple[int, int]
+Chunk = tuple[int, int]  # (rows, columns)
 SIDES = ("row", "column")
 
 
 def runs_along_rows(matrix: Matrix) -> bool:
-    """Whether the next element of a row is nearer in memory than the next of a column."""
+    """Returns whether a row's elements lie closer in memory than a column's. A broadcast axis counts as far apart."""
     row_stride, column_stride = (abs(stride) or math.inf for stride in matrix.strides[2:])
     return column_stride <= row_stride
 
 
 def widest_chunk(matrix: Matrix, limit: Chunk) -> Chunk:
-    """The longest aligned vector, down a column or along a row, whose sides divide both the matrix's and the limit's.
+    """Returns the longest aligned vector, in a column or a row, whose sides divide both the matrix's and the limit's.
 
-    A chunk is then wholly inside the matrix or wholly outside it. Types wider than a word are read singly.
+    Such a chunk lies wholly inside the matrix or wholly outside it. Types wider than 32 bits are read one element at a
+    time. Quantised weights are read either singly or a pair of slabs (32 weights) at a time.
     """
     if matrix.coded:
         return 1, PAIR if limit[1] % PAIR == matrix.shape[3] % PAIR == 0 else 1
@@ -37,26 +43,31 @@ def widest_chunk(matrix: Matrix, limit: Chunk) -> Chunk:
 
 
 def words_in_pair(coding: Coding) -> int:
-    """That hold a line's codes and fields for one pair of slabs."""
+    """Returns how many 32-bit words hold the codes and fields of one pair of slabs of a line."""
     return coding.bits + sum(ceil_div(PAIR, field.span) for field in coding.fields.values())
 
 
 @dataclass(frozen=True)
 class KernelView:
-    """Elements of up to 32 bits travel as raw words, one, two or four to a chunk, and are decoded when used."""
+    """Tells a template how to address, load and store one matrix. Most methods return fragments of C.
+
+    Elements of up to 32 bits are loaded as raw 32-bit words, one, two or four to a chunk, and are decoded when they are
+    used. Wider elements are loaded as their own type. The chunk that starts at row i and column j of a patch is held in
+    the variable `NAME_i_j`.
+    """
 
     name: str
     dtype: DType
     value_dtype: DType  # what an element is converted to when it is read
     chunk: Chunk  # the elements that one access moves
-    fixed_steps: tuple[int | None, int | None]  # between rows and between columns, where they are compiled in
+    fixed_steps: tuple[int | None, int | None]  # row and column strides in elements, or None if passed at run time
     conjugate: bool
-    runs: tuple[int, int]  # how many its rows and its columns count through
-    coding: Coding | None = None  # of quantised weights, whose lines are its rows
+    runs: tuple[int, int]  # how many array axes its rows and its columns span: over 1 only if it is scattered
+    coding: Coding | None = None  # set for quantised weights, whose lines are the view's rows
 
     @classmethod
     def of(cls, name: str, matrix: Matrix, value_dtype: DType, limit: Chunk | None) -> "KernelView":
-        """With no limit on the chunk, a view that reads single elements and serves every layout."""
+        """Returns the view of a matrix. If `limit` is None, the view reads single elements and suits every layout."""
         others = matrix.conjugate, (len(matrix.runs(2)), len(matrix.runs(3)))
         if matrix.coded:
             return cls(
@@ -81,6 +92,7 @@ class KernelView:
 
     @property
     def levels(self) -> list[str]:
+        """The look-up table from a quantised code to its level, as C literals."""
         assert self.coding and self.coding.levels
         return [literal(level, dtypes.FLOAT32) for level in self.coding.levels.values]
 
@@ -90,6 +102,7 @@ class KernelView:
 
     @property
     def width(self) -> int:
+        """The number of elements in a chunk."""
         return self.chunk[0] * self.chunk[1]
 
     @property
@@ -97,7 +110,10 @@ class KernelView:
         return 4 if self.coding else self.width * self.dtype.itemsize
 
     def offset(self, side: str, index: str) -> str:
-        """The elements from the first "row" or "column" to this one. Each run takes a digit of its index."""
+        """Returns the distance in elements from the first row or column (as `side` says) to the one at `index`.
+
+        Along a scattered axis the index is a mixed-radix number, with one digit and one stride for each run.
+        """
         position, name = SIDES.index(side), f"{self.name}_{side}"
         steps = [name if self.fixed_steps[position] is None else self.fixed_steps[position]]
         steps += [f"{name}_{level}" for level in range(1, self.runs[position])]
@@ -119,21 +135,22 @@ class KernelView:
 
     @property
     def word_type(self) -> str:
+        """The type of one undecoded word in a register."""
         return "u32" if self.dtype.itemsize <= 4 else self.type
 
     @property
     def stored_type(self) -> str:
-        """One element in memory."""
+        """The type of one element in memory."""
         return f"u{8 * self.dtype.itemsize}" if self.dtype.itemsize <= 4 else self.type
 
     @property
     def chunk_type(self) -> str:
-        """One chunk in memory."""
+        """The type of one chunk in memory."""
         return f"u{8 * self.chunk_bytes}" if self.chunk_bytes < 4 else self.raw_type
 
     @property
     def raw_type(self) -> str:
-        """One chunk in registers."""
+        """The type of one undecoded chunk in registers."""
         return f"u32x{self._word_count}" if self._word_count > 1 else self.word_type
 
     @property
@@ -141,21 +158,22 @@ class KernelView:
         return self._from_words(["0u" if self.dtype.itemsize <= 4 else literal(0, self.dtype)] * self._word_count)
 
     def word(self, row: int, column: int) -> str:
-        """The variable, or the part of one, that holds this element of a loaded patch."""
+        """Returns the variable, or the vector component, that holds this element of a loaded patch."""
         chunk = f"{self.name}_{row - row % self.chunk[0]}_{column - column % self.chunk[1]}"
         return chunk if self._word_count == 1 else f"{chunk}.{'xyzw'[self._position(row, column) // self._per_word]}"
 
     def chunk_names(self, row: int, column: int) -> list[str]:
-        """The variables that hold the chunk which starts here."""
+        """Returns the variables that hold the chunk at this place in a patch. A pair of slabs takes several."""
         name = f"{self.name}_{row}_{column}"
         return (
             [f"{name}_{at}" for at in range(words_in_pair(self.coding))] if self.coding and self.width > 1 else [name]
         )
 
     def coded_words(self, row: int, column: int) -> list[str]:
-        """Those among a pair of slabs' that hold this weight's code, and then each of its fields."""
+        """Returns the variables of a loaded pair of slabs that hold this weight's code, and then each of its fields."""
         assert self.coding
         names, bits, k = self.chunk_names(row, column - column % PAIR), self.coding.bits, column % PAIR
+        # `core/encoding.py` gives the layout: first the word of the weight's quad, then any with its high bits.
         picks, first = [k % 8 // 2 + k // SLAB * 4 * (bits == 8), *{5: [4], 6: [4 + k // SLAB]}.get(bits, [])], bits
         for field in self.coding.fields.values():
             picks.append(first + k // field.span)
@@ -163,17 +181,18 @@ class KernelView:
         return [names[pick] for pick in picks]
 
     def place(self, row: int, column: int) -> int:
-        """Which of its word's elements it is."""
+        """Returns the position of this element within its word, counted in elements from the low bits."""
         return self._position(row, column) % self._per_word
 
     def joined(self, prefix: str) -> str:
-        """A chunk made of the encoded elements in the variables `prefix`0, `prefix`1 and so on."""
+        """Returns a chunk that packs the encoded elements in the variables `prefix`0, `prefix`1 and so on."""
         shifts = [8 * self.dtype.itemsize * (position % self._per_word) for position in range(self.width)]
         fields = [f"({prefix}{at} << {shift}u)" if shift else f"{prefix}{at}" for at, shift in enumerate(shifts)]
         starts = range(0, self.width, self._per_word)
         return self._from_words([" | ".join(fields[start : start + self._per_word]) for start in starts])
 
     def converted(self, value: str, dialect: Dialect) -> str:
+        """Returns `value`, which has the matrix's working type, converted to `value_dtype`."""
         return cast(value, dtypes.working(self.dtype), self.value_dtype, dialect)
 
     @property

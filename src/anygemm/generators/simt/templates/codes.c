@@ -1,10 +1,17 @@
 {#
-Quantised weights; problem/coding.py has the layout. Their view is of 32-bit words. `at` is the first word of a line's
-panel plus the line's place in that, which is its `lane`. A chunk is one weight, which is decoded as it is loaded, or
-a pair of slabs, whose words wait in registers.
+Loads and decodes quantised weights. core/encoding.py gives their layout, and defines a line, panel (16 lines), block
+(128 weights of each), slab (16 weights), quad and field.
+
+The view of the weights counts in 32-bit words. For row i of a patch, NAME_lane_i is the line's place in its panel, and
+NAME_at_i is the offset of the panel's first word plus that lane. A chunk is either one weight, which is decoded as it
+is loaded, or a pair of slabs, whose words stay in registers until their weights are used.
 #}
 % import target_file as target with context
 
+{#
+Defines two functions. NAME_shift gives the bit at which the code of weight k starts in its word. NAME_weight decodes
+that weight, from the words that hold its code (or from its level, if there is a table) and its fields.
+#}
 % macro weight_function(view)
 %   set coding = view.coding
 inline u32 {{view.name}}_shift(u32 k) { return (k & 8u) + (k & 1u) * 16u{{" + ((k >> 2u) & 4u)" if coding.bits < 8}}; }
@@ -17,7 +24,8 @@ inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.levels 
         uint8="f32" ~ field, int8="f32(i32({} ^ 128u) - 128)".format(field))[dtype.name]}};
 %   endfor
 %   if not coding.levels
-    // The code stays where it lies, in a float whose exponent makes that the place of the units.
+    // Convert the code without an integer-to-float instruction. It is ORed into the fraction of the float `magic`,
+    // whose exponent (127 + 23 - place) gives bit `place` the value 1. Subtracting `magic` then leaves the code.
     const u32 shift = {{view.name}}_shift(k);
     const u32 place = shift % 16u;
     const u32 magic = (150u - place) << 23u;
@@ -33,7 +41,7 @@ inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.levels 
 }
 %- endmacro
 
-{# Fills the workgroup's table of NormalFloat. #}
+{# Fills `levels`, the table in workgroup memory that maps a 4-bit code to its level, as for NormalFloat. #}
 % macro fill_levels(view)
 if (thread == 0) {
 %   for level in view.levels
@@ -43,13 +51,13 @@ if (thread == 0) {
 barrier();
 % endmacro
 
-{# The bits of a float32, from the words that hold a weight's code and then its fields. #}
+{# Expands to the bits of one decoded float32 weight. `words` hold its code, and then each of its fields. #}
 % macro weight(view, lane, k, words)
 %   set first = "levels[({} >> {}_shift(u32({}))) & 15u]".format(words[0], view.name, k) if view.coding.levels else words[0]
 bits_of({{view.name}}_weight(u32({{k}}), u32({{lane}}), {{([first] + words[1:])|join(", ")}}))
 %- endmacro
 
-{# Loads the chunk at (i, j) of a patch. #}
+{# Loads the chunk at row i and column j of a patch. `k` is the chunk's position along its line. #}
 % macro load_codes(view, i, j, k)
 %   set coding, lane = view.coding, "{}_lane_{}".format(view.name, i)
 %   set block = "{}_at_{} + {} / 128 * {}".format(view.name, i, k, coding.block_bytes // 4)

@@ -1,14 +1,28 @@
 {#
-What every kernel is written with. A view (views.py) is a matrix and the chunk, one element or a vector of them, by
-which it is read. B's view is transposed, so that K is the column of both A and B.
+The macros that every kernel is written with.
 
-A thread works on patches: a list of rows by a list of columns, each given as C expressions. Values live in variables
-named for their place in the patch, never in arrays, because WGSL cannot be told to unroll a loop.
+A *view* (see simt/views.py) is a matrix together with its *chunk*: the single element, or the vector, that one access
+moves. B's view is transposed, so K runs along the rows of both `a` and `b`.
+
+A thread works on *patches*. A patch is a list of rows by a list of columns, each given as a C expression. Its values
+live in variables that are named for their place in the patch, never in arrays, because WGSL cannot be told to unroll a
+loop.
+
+Every kernel has these names, from targets/ and simt/source.py:
+
+    thread, group   the thread's index in its workgroup, and the workgroup's index in the launch
+    m, n, k_size    the sizes of the product
+    Index           the type of sizes and offsets
+    Sum             the accumulator's type
+    Term, Terms     an input of multiply_add, and a vector of four. A term is a Sum, or four bytes of K if `packed`.
 #}
 % import target_file as target with context
 % from "codes.c" import fill_levels, load_codes, weight, weight_function with context
 
-{# The whole source: `caller` is the kernel's body, and the arguments declare its workgroup arrays and `functions`. #}
+{#
+Expands to a kernel's whole source. The call block is the kernel's body. Each positional argument declares an array in
+workgroup memory, and the keyword `functions` is source to put ahead of the kernel.
+#}
 % macro kernel()
 {{ target.types() }}
 {{ arithmetic() }}
@@ -31,6 +45,7 @@ shared {{declaration}};
 }
 % endmacro
 
+{# Defines multiply_add and add for the type Sum. Integers go through the unsigned type, so that overflow wraps. #}
 % macro arithmetic()
 %   if packed
 {{ target.byte_functions(a.is_signed|int, b.is_signed|int) -}}
@@ -59,7 +74,10 @@ inline Sum add(Sum a, Sum b) {
 }
 % endmacro
 
-{# The value at one place of a word that was read. Types wider than a word are read as themselves. #}
+{#
+Defines NAME_value, which extracts the element at `place` in a loaded word and converts it to the view's value type. For
+a type wider than 32 bits, the word is the element itself.
+#}
 % macro decoder(view)
 %   set bits = 8 * view.dtype.itemsize
 inline {{view.value_type}} {{view.name}}_value({{view.word_type}} word, u32 place) {
@@ -77,6 +95,7 @@ inline {{view.value_type}} {{view.name}}_value({{view.word_type}} word, u32 plac
 }
 %- endmacro
 
+{# Defines NAME_field, which converts a value of the working type to the bits that are stored. #}
 % macro encoder(view)
 %   set bits = 8 * view.dtype.itemsize
 inline {{view.word_type}} {{view.name}}_field({{view.working_type}} value) {
@@ -91,8 +110,9 @@ inline {{view.word_type}} {{view.name}}_field({{view.working_type}} value) {
 %- endmacro
 
 {#
-Finds the matrices of one product, and its share of K. Products count through the batch, then through the splits.
-A lone product skips the divisions, which a small launch would wait for.
+Declares NAME_base, the offset of each view's matrix for one product, and k_begin and k_end, that product's part of K.
+`product` counts through the batch, and then through the splits of K. A launch with only one product (`is_lone`) skips
+the divisions, whose latency would show in a small launch.
 #}
 % macro locate(product)
 const Index outer = {{0 if is_lone else product ~ " / inner_count"}};
@@ -105,7 +125,10 @@ Index {{view.name}}_base = {{target.start(view)}} + {{"outer" if view.written el
 %   endfor
 %- endmacro
 
-{# Where a patch's rows start. Rows past the edge repeat the last ones, so loads need no test; they are never stored. #}
+{#
+Declares NAME_at_i, the offset of row i of a patch. Rows at or past `extent` are clamped to the last ones, so loads need
+no bounds test. The results of such rows are never stored. codes.c describes the offsets of quantised weights.
+#}
 % macro find_rows(view, rows, extent)
 %   for i in range(0, rows|length, view.chunk[0])
 %     set row = "min({}, {} - {})".format(rows[i], extent, view.chunk[0])
@@ -118,7 +141,7 @@ const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", r
 %   endfor
 %- endmacro
 
-{# A patch's chunks, all zero. #}
+{# Declares the variables that hold a patch's chunks, and sets them to zero. #}
 % macro declare(view, row_count, column_count)
 %   for i in range(0, row_count, view.chunk[0])
 %     for j in range(0, column_count, view.chunk[1])
@@ -129,7 +152,7 @@ const Index {{view.name}}_at_{{i}} = {{view.name}}_base + {{view.offset("row", r
 %   endfor
 %- endmacro
 
-{# Loads a declared patch. `guard`, with {} for a column, says which columns exist. #}
+{# Loads a declared patch. `guard` is a condition, with {} for the column, under which a column is loaded. #}
 % macro load(view, row_count, columns, guard=None)
 %   for j in range(0, columns|length, view.chunk[1])
 %     if guard
@@ -149,14 +172,14 @@ if ({{guard.format(columns[j])}}) {
 %   endfor
 %- endmacro
 
-{# The three steps above at once, for a patch of A or B. Past the end of K it holds zeros. #}
+{# Does find_rows, declare and load for a patch of A or B. Columns past the end of K hold zeros. #}
 % macro fetch(view, rows, columns)
 {{ find_rows(view, rows, "m" if view.name == "a" else "n") -}}
 {{ declare(view, rows|length, columns|length) -}}
 {{ load(view, rows|length, columns, "{} < k_end") -}}
 % endmacro
 
-{# One element of a loaded patch. #}
+{# Expands to the decoded element at row i and column j of a loaded patch. #}
 % macro value(view, i=0, j=0)
 %   if view.coding and view.width > 1
 {{view.name}}_value({{ weight(view, "{}_lane_{}".format(view.name, i), j, view.coded_words(i, j)) }}, 0u)
@@ -169,12 +192,12 @@ if ({{guard.format(columns[j])}}) {
 {{view.name}}_base + {{view.offset("row", "({})".format(row))}} + {{view.offset("column", "({})".format(column))}}
 %- endmacro
 
-{# One element straight from memory, of a view whose chunk is one element. #}
+{# Expands to one element, loaded from memory and decoded. The view's chunk must be a single element. #}
 % macro read(view, row, column)
 {{view.name}}_value({{ target.load(view, address(view, row, column)) }}, 0u)
 %- endmacro
 
-{# The second word of a record, whose type may not be that of `out`. #}
+{# Stores the second word of a record (see core/reduction.py) in `out`. `type` may differ from the type of `out`. #}
 % macro store_second(index, value, type)
 %   set is_bits = type == "i32" and out.dtype.itemsize == 4
 {{ target.store(out, index, ("u32({})" if is_bits else "out_field(" ~ out.type ~ "({}))").format(value)) }}
@@ -188,6 +211,7 @@ Sum sum_{{i}}_{{j}} = {{zero}};
 %   endfor
 %- endmacro
 
+{# Loads a patch of each epilogue operand. Rows and columns past the edge are clamped. #}
 % macro load_operands(rows, columns)
 %   for view in operands
 %     set clamped = []
@@ -201,8 +225,11 @@ Sum sum_{{i}}_{{j}} = {{zero}};
 %- endmacro
 
 {#
-Applies the epilogue to a patch and stores it. `sums` names a sum, given its place in the patch plus `origin`.
-All operands are loaded first, unless they have been: one may be `out` itself, so no load could move past a store.
+Applies the epilogue to a patch of sums, and stores the results that lie inside the matrix. `sums` is the format of a
+sum's name, and is given the sum's row and column in the patch plus `origin`.
+
+All the operands are loaded before any store, unless `has_operands` says that the caller has loaded them. An operand may
+be `out` itself, so the compiler could not move a load ahead of a store.
 #}
 % macro finish(rows, columns, sums="sum_{}_{}", origin=(0, 0), row_end="m", has_operands=False)
 {
@@ -221,7 +248,7 @@ const {{out.word_type}} field_{{place}} = out_field(epilogue({{sums.format(origi
 }
 %- endmacro
 
-{# Finishes a register tile four rows by four columns at a time, which bounds the registers that operands take. #}
+{# Does `finish` on a register tile, 4 x 4 sums at a time, which bounds the registers that the operands take. #}
 % macro finish_tile(rows, columns, row_end="m")
 %   for i in range(0, rows|length, 4)
 %     for j in range(0, columns|length, 4)
@@ -230,7 +257,7 @@ const {{out.word_type}} field_{{place}} = out_field(epilogue({{sums.format(origi
 %   endfor
 %- endmacro
 
-{# Runs its block for this thread's `row` and `column`, where each thread has one result. #}
+{# Gives each thread one result, and runs the call block with `result` (its number), `row` and `column` declared. #}
 % macro one_result()
 const Index result = group * {{threads}} + thread;
 if (result < result_count) {
@@ -241,7 +268,7 @@ if (result < result_count) {
 }
 % endmacro
 
-{# Gives the workgroup one tile of one product. #}
+{# Gives the workgroup one tile of one product: declares first_row and first_column, and does `locate`. #}
 % macro claim_tile(tile_m, tile_n)
 const Index column_tiles = (n + {{tile_n - 1}}) / {{tile_n}};
 const Index row_tiles = (m + {{tile_m - 1}}) / {{tile_m}};

@@ -1,6 +1,8 @@
 % from "common.c" import kernel, locate, find_rows, declare, load, value, finish with context
-// Each thread decodes a pair of slabs of one line.
+// Decodes quantised weights to floats. Each thread decodes a pair of slabs: 32 consecutive weights of one line, which
+// is one row of the result. core/encoding.py gives the layout.
 % call kernel()
+{# `runs` is the number of pairs of slabs in a line. #}
 const Index row = (group * {{threads}} + thread) / runs;
 const Index column = (group * {{threads}} + thread) % runs * 32;
 %   set columns = spread("column", 32)

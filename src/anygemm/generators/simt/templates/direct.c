@@ -1,3 +1,16 @@
+{#
+The kernel for memory-bound products, which simt/direct.py configures. A thread keeps a patch of rows x columns sums in
+registers. In each step it loads `depth` elements of K for each of the patch's rows of A and columns of B.
+
+A patch is not contiguous. With columns = 4 and column_run = 2, three patches divide a row of the result like this:
+
+    column   0 1 2 3 4 5 6 7 8 9 10 11
+    patch    0 0 1 1 2 2 0 0 1 1  2  2
+             |column_gap|
+
+Rows are divided between patches in the same way, and so is each step of K between the k_lanes threads (the *lanes*)
+that share a patch. Workgroup memory holds only `shares`, through which the lanes add up their sums.
+#}
 % from "common.c" import kernel, locate, find_rows, declare, load, load_operands, value, declare_sums, finish with context
 % set patches = threads // k_lanes
 // Each thread computes {{rows}} x {{columns}} results straight from global memory: the caches do the sharing that tiles would.
@@ -10,10 +23,11 @@
 % set lane_step, patch_step = (1, k_lanes) if along_k else (patches, 1)
 const i32 k_lane = thread / {{lane_step}} % {{k_lanes}};
 const Index claimed = group * {{patches}} + thread / {{patch_step}} % {{patches}};
+// A thread past the last patch repeats it, so that it still reaches any barrier, but has no rows to store.
 const Index patch_number = min(claimed, patch_count - 1);
 const Index row_end = select(Index(0), m, claimed < patch_count);
 
-// Patches run down a band of {{band}}, then along the rows, then on to the next band.
+// A band is one or more rows of patches. Patches are numbered down a band, then across it, then through the next band.
 const Index band_number = patch_number / {{band}} / column_lanes;
 const Index product = {{0 if is_lone else "band_number / band_count"}};
 const Index row = ((band_number - product * band_count) * {{band}} + patch_number % {{band}}) * {{row_run}};
@@ -24,6 +38,7 @@ const Index column_gap = column_lanes * {{column_run}};
 %   set patch_columns = spread("column", columns, column_run, "column_gap")
 {{ locate("product") }}
 {{ declare_sums(rows, columns) }}
+{# A few operand elements are loaded before the main loop, which hides their latency. #}
 %   set loads_early = k_lanes == 1 and rows * columns * operands|length <= 16
 {{ load_operands(patch_rows, patch_columns) if loads_early -}}
 
@@ -32,8 +47,9 @@ const Index column_gap = column_lanes * {{column_run}};
 %     set ks = spread("k", depth, k_run, k_lanes * k_run)
 {{ find_rows(a, patch_rows, "m") -}}
 {{ find_rows(b, patch_columns, "n") -}}
-// The first step is the short one, padded in front with zeros. A step's loads are issued at the end of the one before,
-// where a compiler cannot put each off until its use, so they are all in flight together.
+// Any partial step comes first, padded in front with zeros, so that later loads need no test of K. Each step's loads
+// are issued at the end of the step before. The compiler then cannot delay each until its use, so all are in flight
+// together.
 Index k = k_end - (k_end - k_begin + {{stride - 1}}) / {{stride}} * {{stride}} + k_lane * {{k_run}};
 {{ declare(a, rows, depth) -}}
 {{ declare(b, columns, depth) -}}
@@ -66,6 +82,7 @@ shares[{{i * columns + j}}][thread] = sum_{{i}}_{{j}};
 barrier();
 const i32 first_share = thread - k_lane * {{lane_step}};
 %     if gatherers < k_lanes
+// With very many lanes, a first pass reduces each result's partial sums to a few subtotals.
 for (i32 task = k_lane; task < {{rows * columns * gatherers}}; task += {{k_lanes}}) {
     const i32 own_share = first_share + task % {{gatherers}} * {{lane_step}};
     Sum subtotal = {{zero}};
@@ -76,6 +93,7 @@ for (i32 task = k_lane; task < {{rows * columns * gatherers}}; task += {{k_lanes
 }
 barrier();
 %     endif
+// The lanes divide the patch's results between them. Each adds up a result's partial sums, and stores it.
 for (i32 result = k_lane; result < {{rows * columns}}; result += {{k_lanes}}) {
     Sum total = {{zero}};
     for (i32 lane = 0; lane < {{gatherers}}; lane += 4) {

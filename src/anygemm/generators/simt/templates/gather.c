@@ -1,5 +1,5 @@
 % from "common.c" import kernel, one_result, read, finish with context
-// Each thread copies one element from the column that is picked for it, or stores 0 if there is no such column.
+// Each thread stores one element: out[row, column] = source[row, picks[column]], or 0 if source has no such column.
 % call kernel()
 %   call one_result()
 const Index pick = Index({{ read(picks, "0", "column") }});

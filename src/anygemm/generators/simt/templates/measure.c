@@ -1,7 +1,8 @@
 % from "common.c" import kernel, one_result, address, finish with context
 % from "metrics.c" import measure with context
 % import target_file as target with context
-// Each thread looks at one distance, and measures it if the product left it in doubt: that is, {{"not finite" if metric == "inner" else "negative"}}.
+// Each thread checks one distance that a matrix product has stored, and recomputes it from its two rows if it is in
+// doubt. An inner product is in doubt if it is not finite, and any other distance if it is negative.
 % call kernel()
 %   call one_result()
 const {{out.word_type}} held = {{ target.load(out, address(out, "row", "column")) }};

@@ -1,8 +1,13 @@
-{# Leaves the measure of two rows, as problem/metrics.py has it, in `sum_0_0`. One thread reads both. #}
+{#
+Computes the *measure* of a row of `a` and a row of `b` directly: half their squared distance, 1 - cos, or minus their
+inner product (see core/measures.py). One thread reads both rows from global memory, `step` elements at a time.
+simt/searches.py supplies the constants.
+#}
 % from "common.c" import find_rows, declare, load, value with context
 
 % set sums = ["total", "a_squares", "b_squares"] if metric == "cosine" else ["total"]
 
+{# Loads `count` elements of both rows from `k` on, with zeros past their end. #}
 % macro load_both(k, count)
 %   for view in (a, b)
 {{ declare(view, 1, count) -}}
@@ -10,7 +15,7 @@
 %   endfor
 % endmacro
 
-{# A WGSL compiler may regroup multiplications, which would undo a scaling. #}
+{# Expands to value * factor, if there is a factor. WGSL needs a fence, as regrouping could undo the scaling. #}
 % macro scaled(value, factor)
 %   if not factor
 {{value}}
@@ -21,6 +26,10 @@ fenced({{value}} * {{factor}})
 %-  endif
 % endmacro
 
+{#
+Adds the terms from `start` to `end` to each of `sums`, in the type Sum, loading `count` at a time. Both rows are first
+scaled by `factor`, if it is given. Each sum has two accumulators, for the even and the odd places in a load.
+#}
 % macro add_exactly(start, end, count, factor="")
 for (Index k = {{start}}; k < {{end}}; k += {{count}}) {
     {{ load_both("k", count) -}}
@@ -37,6 +46,7 @@ for (Index k = {{start}}; k < {{end}}; k += {{count}}) {
 }
 % endmacro
 
+{# Declares `sum_0_0`, the measure of row `row` of `a` and row `column` of `b`. #}
 % macro measure(row, column)
 {{ find_rows(a, [row], "m") -}}
 {{ find_rows(b, [column], "n") -}}
@@ -45,7 +55,8 @@ Sum {{name}}_0 = {{zero}};
 Sum {{name}}_1 = {{zero}};
 %   endfor
 %   if is_brisk
-// A step whose sum is well within float32's range keeps eighteen bits there, and is converted just once.
+// Each step is summed in float32, which keeps at least 18 bits, and is converted to float64 only once. A step whose sum
+// is not well within float32's range may have overflowed or underflowed, so it is summed again in float64.
 for (Index first = 0; first < k_size; first += {{step}}) {
     f32 brisk = 0.0f;
     {
@@ -70,13 +81,13 @@ const Sum {{name}} = {{name}}_0 + {{name}}_1;
 %   if metric == "cosine"
 const Sum larger = max(a_squares, b_squares);  // so that the order of the two rows does not matter
 const Sum turned = Sum(1) - total / larger * (sqrt(larger) / sqrt(min(a_squares, b_squares)));
-const bool is_parallel = total == a_squares && total == b_squares;  // not every device rounds its division
+const bool is_parallel = total == a_squares && total == b_squares;  // division is inexact on some devices
 const bool has_zeros = (a_squares == {{zero}} || b_squares == {{zero}}) && !is_nan(total);
 const Sum clipped = select(min(max(turned, {{zero}}), Sum(2)), turned, is_nan(turned));
 const Sum sum_0_0 = select(select(clipped, {{zero}}, is_parallel && !is_nan(turned)), Sum(1), has_zeros);
 %   elif shrink
 Sum sum_0_0 = -total;
-if (is_nan(total) || fabs(total) > {{largest}}) {  // a term may have overflowed, so add up smaller ones
+if (is_nan(total) || fabs(total) > {{largest}}) {  // a term may have overflowed, so sum again with scaled-down rows
     total_0 = {{zero}};
     total_1 = {{zero}};
     {{ add_exactly(0, "k_size", [a.width, b.width]|max, shrink) -}}

@@ -1,5 +1,6 @@
 % from "common.c" import kernel, one_result, read, finish with context
-// Ends a split product. Each thread adds one result's partial sums, always in the same order, and applies the epilogue.
+// The second launch of split-K. Each thread adds one result's partial sums, always in the same order, and applies the
+// epilogue. It loads several sums before adding any, so that the loads are in flight together.
 // The view `partial` has a row for each split and a column for each result.
 % call kernel()
 %   call one_result()

@@ -1,10 +1,24 @@
+{#
+The last launch of a nearest-neighbour search. A query is a row of `a`, and each candidate is a row of `b`, which is
+numbered by its `column` in the product. metrics.c computes the exact *measure* of a pair, which is least for the best.
+
+The product has already left in `records` the two least *keys* of each *segment* of `width` columns. A key is a lower
+bound on a column's measure, with the column's place in its segment in the low bits (see core/reduction.py).
+
+A *team* of `lanes` threads works on one query. It is a whole workgroup, or a single thread if `lanes` is 1. The team
+keeps a sorted *list* of the `count` best (measure, column) pairs in the query's row of `out`, in global memory. In each
+*round*, every lane measures at most one column, and the team merges the results into the list through the workgroup
+arrays `values` and `offers`.
+#}
 % from "common.c" import kernel, locate, read, address, store_second with context
 % from "metrics.c" import measure with context
 % import target_file as target with context
 % set meet = "memory_barrier();" if lanes > 1 else ""
 
-{# Every lane has worked out the same value. WGSL allows a barrier in a branch on it only if it can prove that, so one
-   lane hands its value to the others. #}
+{#
+make_uniform is for a variable that has the same value in every lane. WGSL allows a barrier under a branch only if it
+can prove that all threads take the branch, so there one lane broadcasts its value to the others.
+#}
 % set proves_uniformity = lanes > 1 and dialect.name == "webgpu"
 % macro make_uniform(name, type="i32")
 %   if proves_uniformity
@@ -13,6 +27,7 @@ if (thread == 0) { uniform_value[0] = i32({{name}}); }
 %   endif
 % endmacro
 
+{# held_value and held_column read entry `at` of the list, and hold writes it. #}
 % macro held_value(at)
 {{"from_bits" if sum_type == "f32"}}({{ target.load(out, address(out, "row", "2 * ({})".format(at))) }})
 %- endmacro
@@ -23,16 +38,23 @@ i32({{ target.load(out, address(out, "row", "2 * ({}) + 1".format(at))) }})
 {{ target.store(out, address(out, "row", "2 * ({})".format(at)), "out_field({})".format(value)) }}
 {{ store_second(address(out, "row", "2 * ({}) + 1".format(at)), column, "i32") }}
 %- endmacro
+{# Expands to a segment's least key if `which` is 0, or to its second least if `which` is 1. #}
 % macro key(segment, which)
 {{ read(records, "row", "2 * {} + {}".format(segment, which)) }}
 %- endmacro
 
+{# Expands to the column that a segment's least key belongs to. #}
 % macro column_of(segment, first_key)
 {{segment}} * {{width}} + i32(bits_of({{first_key}}) % {{width}}u)
 %- endmacro
 
-{# Gives each lane at most one `column`, from all keys under a limit. If three lanes in five own such a key, there are
-   nearly as many keys as lanes. A lane whose keys find no seats keeps them for later rounds. #}
+{#
+Shares the team's least keys evenly between the lanes, by setting each lane's `column` to one of them or to IDLE.
+
+All first keys below a limit are dealt. The limit is chosen so that three lanes in five own such a key. If keys fall on
+lanes at random, there are then nearly as many keys as lanes: -ln(2 / 5) = 0.92 for each. `seat` is a lane's first place
+in the array `dealt`. A lane whose keys do not all fit there keeps them for later rounds.
+#}
 % macro deal()
 values[lane] = Sum(next_key);
 dealt[lane] = IDLE;
@@ -65,7 +87,10 @@ if (seat + owned <= {{lanes}}) {
 column = dealt[lane];
 % endmacro
 
-{# Leaves in `low` how many of a sorted run come before an item. `value` and `column` are those at `middle`. #}
+{#
+A binary search. It declares `low`, the number of entries in a sorted sequence of `length` that precede `item`. `value`
+and `column` are expressions for the entry at index `middle`.
+#}
 % macro count_before(length, value, column, item)
 i32 low = 0;
 i32 high = {{length}};
@@ -75,7 +100,11 @@ while (low < high) {
 }
 % endmacro
 
-{# Each lane measures its `column`, unless that is negative, and the team merges the good ones into its list. #}
+{#
+Runs one round. Each lane measures its `column`, unless that is negative, and the team merges the columns that beat the
+list's worst entry into the list. A lane's `offer` is its column if that is good enough, -1 if it is not, and IDLE if
+the lane had none. Sets `is_busy` if any lane had a column.
+#}
 % macro round()
 Sum found = worst;
 i32 offer = min(column, -1);
@@ -100,6 +129,7 @@ for (i32 other = team; other < team + {{lanes}}; other += 1) {
 {{meet}}
 {{ make_uniform("offered") -}}
 if (offered > 0) {
+    // Sort the offers, and find where each belongs in the list.
     i32 own_place = i32(count);
     if (offer >= 0) {
         offers[team + rank] = offer;
@@ -108,6 +138,8 @@ if (offered > 0) {
         own_place = rank + low;
     }
     {{meet}}
+    // Move each old entry back by the number of offers that precede it. The list is rewritten in place from its end,
+    // with a barrier between the reads and the writes.
     for (i32 top = i32(count) - 2; top >= 0; top -= {{lanes}}) {
         const i32 at = max(top - lane, 0);
         const Sum old_value = {{ held_value("at") }};
@@ -128,20 +160,21 @@ if (offered > 0) {
 % endmacro
 
 % set functions
+// The order of the list: the lesser measure first, NaN last, and ties to the lower column.
 inline bool precedes(Sum value, i32 column, Sum other, i32 other_column) {
     if (is_nan(value) || is_nan(other)) { return is_nan(other) && (!is_nan(value) || column < other_column); }
     return value < other || (value == other && column < other_column);
 }
+// Whether a column with this key could enter the list, allowing for the key's error. See core/measures.py.
 inline bool may_beat(f32 key, Sum worst) {
     return is_nan(worst) || key < {{no_bound}}f || Sum(key - fabs(key) * {{key_error}}f - {{least_key}}f) <= worst;
 }
 % endset
-// A team of {{lanes}} keeps a sorted list of the best rows for one query. Each lane owns every {{lanes}}th segment. In each
-// round of the first stage it measures the best column of its most promising one. In the second, the team measures
-// whole segments whose second key may also beat the list's worst. A list is rewritten in place, from its end, with
-// a barrier between the reads and the writes.
+// A team of threads (its lanes) keeps a sorted list of the best columns for one query. The segments are assigned to the
+// lanes in turn. In each round of the first stage, a lane measures the best column of its most promising unvisited
+// segment. In the second stage, the team measures the rest of each segment whose second key may beat the list's worst.
 % if deals
-// The first round deals the team's least keys out among the lanes instead, which leaves little for the others.
+// With an empty list, the first round deals the team's least keys out evenly, which leaves little for later rounds.
 % endif
 % call kernel("Sum values[{}]".format(threads), "i32 offers[{}]".format(threads), *["i32 dealt[{}]".format(lanes)] * deals + ["i32 uniform_value[1]"] * proves_uniformity, functions=functions)
 const i32 IDLE = -2;
@@ -152,6 +185,7 @@ const Index row = group * {{threads // lanes}} + thread / {{lanes}};
 if (row >= m) { return; }
 %   endif
 {{ locate("0") }}
+// An empty entry is NaN, which ranks last. Adding is_first makes it a run-time value, as WGSL rejects a constant NaN.
 if (is_first != 0) {
     for (Index at = lane; at < count; at += {{lanes}}) {
         {{ hold("at", "Sum(from_bits(0x7fc00000u + u32(is_first)))", no_column) }}
@@ -161,6 +195,7 @@ if (is_first != 0) {
 Sum worst = {{ held_value("count - 1") }};
 i32 worst_column = {{ held_column("count - 1") }};
 
+// The first stage. A lane visits its segments in the order of their least keys. 3.4e38 is beyond every key.
 f32 last_key = -3.4e38f;
 i32 last_segment = -1;
 bool is_busy = true;
@@ -193,6 +228,8 @@ while (is_busy) {
 }
 
 %   set span = [lanes, width]|min
+// The second stage. Each lane posts its next segment that needs measuring in full. The team takes as many of those as
+// it has lanes for, and measures all their columns but the best, which the first stage dealt with.
 i32 own_segment = lane;
 while (true) {
     while (own_segment < segments && !may_beat({{ key("min(own_segment, i32(segments) - 1)", 1) }}, worst)) { own_segment += {{lanes}}; }

@@ -1,11 +1,31 @@
+{#
+The production tiled kernel. simt/blocked.py configures it, and defines a term, a quad and a staging.
+
+    workgroup   tile_m x tile_n results; tile_k elements of K in each step, from tiles in workgroup memory
+    warp        lanes_m x lanes_n threads, which compute one contiguous part of the workgroup's tile
+    thread      thread_m x thread_n sums in registers, in blocks of 4 x 4
+
+    global memory --load_tiles--> registers --store_tiles--> a_tile, b_tile --read_fragments--> registers
+
+A *fragment* is the quads of A or of B that a thread multiplies at one k. In a warp of 4 x 8 threads, the blocks of 4 x
+4 sums belong to these lanes, and the pattern repeats thread_m / 4 times down and thread_n / 4 times across:
+
+     0  2  4  6  8 10 12 14
+     1  3  5  7  9 11 13 15
+    16 18 20 22 24 26 28 30
+    17 19 21 23 25 27 29 31
+#}
 % from "common.c" import kernel, claim_tile, find_rows, declare, load, value, declare_sums, finish_tile with context
 % from "grouped.c" import claim_grouped_tile with context
 % set sides = ((a, a_staging), (b, b_staging))
 % set depth = tile_k // (4 if packed else 1)
-{# WGSL checks every index and counts every trip, so short steps go in pairs, whose stages are constants. #}
+{#
+WGSL checks the bounds of every index and counts every loop trip. With `in_pairs` a trip takes two steps, so that there
+are half as many trips and each step's stage is a constant.
+#}
 % set stages = (0, 1) if in_pairs else ("stage",)
 
-{# What a tile holds for one row of a staged patch: a value, or four bytes of K in one word. #}
+{# Expands to the term at row i and column j of a loaded patch: one value, or four bytes of K in one word. #}
 % macro term(view, i, j)
 %   if not packed
 {{ value(view, i, j) }}
@@ -16,7 +36,7 @@ gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{
 %-  endif
 % endmacro
 
-{# Runs its block for A and for B. A small tile has too little to load for every thread to take part. #}
+{# Runs the call block for A and then for B. Some threads skip it if a tile is too small to give each a load. #}
 % macro each_side()
 %   for view, staging in sides
 {{ "if (thread < {}) ".format(staging.threads) if staging.threads < threads }}{
@@ -25,13 +45,17 @@ gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{
 %   endfor
 % endmacro
 
+{# Loads this thread's part of both tiles at `k`, from global memory into registers. #}
 % macro load_tiles(guard=None)
 %   call(view, staging) each_side()
 {{ load(view, staging.rows, spread("k + " ~ view.name ~ "_k", staging.columns, staging.run, staging.k_lanes * staging.run), guard) -}}
 %   endcall
 % endmacro
 
-{# Loads are issued in one trip of the loop and used in the next. A compiler would otherwise put them off until their use. #}
+{#
+Advances `k` by a step and loads the tiles there. The loads are issued in one trip of the loop and used in the next,
+because within one trip a compiler would delay them until their use.
+#}
 % macro load_next_tiles(guard=None)
 k += {{tile_k}};
 if (k < k_end) {
@@ -39,6 +63,7 @@ if (k < k_end) {
 }
 % endmacro
 
+{# Stores the loaded registers in one stage of workgroup memory. #}
 % macro store_tiles(stage)
 %   set per_term = 4 if packed else 1
 %   call(view, staging) each_side()
@@ -57,6 +82,7 @@ if (k < k_end) {
 %   endcall
 % endmacro
 
+{# Reads the fragments at `k` from workgroup memory, into one of two alternating sets of registers. #}
 % macro read_fragments(k, stage)
 %   for i in range(thread_m // 4)
 a_fragment_{{k % 2}}_{{i}} = a_tile[{{stage}}][{{k}}][row_quad + {{i * lanes_m}}];
@@ -66,7 +92,10 @@ b_fragment_{{k % 2}}_{{j}} = b_tile[{{stage}}][{{k}}][column_quad + {{j * lanes_
 %   endfor
 % endmacro
 
-{# Each column is walked the other way from the last, so that every product shares a register with the one before it. #}
+{#
+Adds the outer product of the fragments to the sums. Odd columns are walked backwards, so that every multiply-add shares
+an input register with the one before it.
+#}
 % macro multiply_fragments(k)
 %   for j in range(thread_n)
 %     for i in (range(thread_m)|reverse if j % 2 else range(thread_m))
@@ -78,11 +107,12 @@ sum_{{i}}_{{j}} = multiply_add(a_fragment_{{k % 2}}_{{i // 4}}.{{"xyzw"[i % 4]}}
 // A workgroup computes a {{tile_m}} x {{tile_n}} tile, {{tile_k}} of K at a time, and each thread {{thread_m}} x {{thread_n}} of it.
 //
 // Both tiles lie in workgroup memory as [stage][k][quad], where a quad is four neighbouring rows of A or columns of B.
-// One spare quad in each line keeps the threads that store down a column of it in different banks.
+// Each line is padded by one quad, so that threads that store the same quad at different k use different banks.
 //
-// There are two stages. While one is multiplied, the next tiles travel through registers into the other, so one barrier
-// for each step is enough: a stage is written only after the barrier that followed its last read. Fragments are read
-// one k ahead in the same way. Each sum takes its products in the order of K, whatever the tile's size.
+// The two stages are a double buffer. While one is multiplied, the next tiles pass through registers into the other.
+// One barrier for each step is enough, since a stage is written only after the barrier that followed its last read.
+// A thread's fragments of A and B are double-buffered too: they are read from workgroup memory one k ahead.
+// Each sum adds its products in the order of K, whatever the tile's size.
 % call kernel("Terms a_tile[2][{}][{}]".format(depth, tile_m // 4 + 1), "Terms b_tile[2][{}][{}]".format(depth, tile_n // 4 + 1))
 {{ claim_grouped_tile(tile_m, tile_n) if grouped else claim_tile(tile_m, tile_n) }}
 
@@ -101,7 +131,7 @@ const i32 {{view.name}}_lane = thread % {{staging.row_lanes}};
 %   endfor
 
 // For multiplying, a warp is {{lanes_m}} x {{lanes_n}} threads with a compact tile of its own. Threads pair up along both axes,
-// which lets the hardware serve a quad to two of them at once.
+// which lets workgroup memory broadcast one quad to two threads at once.
 const i32 warp = thread / {{lanes_m * lanes_n}};
 const i32 lane = thread % {{lanes_m * lanes_n}};
 % set warps_n = tile_n // (thread_n * lanes_n)
@@ -109,7 +139,7 @@ const i32 row_quad = warp / {{warps_n}} * {{lanes_m * thread_m // 4}} + lane / {
 const i32 column_quad = warp % {{warps_n}} * {{lanes_n * thread_n // 4}} + lane / 2 % {{lanes_n}};
 {{ declare_sums(thread_m, thread_n) }}
 
-// The first trip is the short one, padded in front with zeros, so that no later load tests K.
+// Any partial trip comes first, padded in front with zeros, so that later loads need no test of K.
 %   set trip = tile_k * stages|length
 const Index trip_count = max((k_end - k_begin + {{trip - 1}}) / {{trip}}, Index(1));
 Index k = k_end - trip_count * {{trip}};
@@ -132,7 +162,8 @@ for (Index trip = 0; trip < trip_count; trip += 1) {
 %   for stage in stages
 %     set next = 1 - stage if in_pairs else stage
 %     if in_pairs
-    // The last loads repeat a step, which costs less than a branch. WGSL keeps them within the operands.
+    // At the end of K the last step is loaded again, which costs less than a branch. If K is shorter than a step, these
+    // unused loads start before the matrix, and WGSL's bounds checks keep them within the buffer.
     {{ store_tiles(next) -}}
     k = min(k + {{tile_k}}, k_end - {{tile_k}});
     {{ load_tiles() -}}

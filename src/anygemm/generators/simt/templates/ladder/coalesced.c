@@ -1,6 +1,7 @@
 % from "common.c" import kernel, claim_tile, read, finish with context
-// Neighbouring threads now lie along a row. They share their element of A, and their elements of B and of the result
-// are neighbours in memory, so a warp's accesses merge into few transactions.
+// Each thread computes one output, straight from global memory, and neighbouring threads lie along a row. They share
+// their element of A, and their elements of B and of the result are neighbours in memory, so a warp's accesses coalesce
+// into few transactions.
 % call kernel()
 {{ claim_tile(tile, tile) }}
 const Index row = first_row + thread / {{tile}};

@@ -1,9 +1,12 @@
-{# The workgroup's copy of one tile, for the rungs that have more elements than threads. #}
+{#
+Macros that copy a tile from global memory to workgroup memory, for rungs whose tiles have more elements than the
+workgroup has threads.
+#}
 % from "common.c" import fetch, value with context
 
 {#
-Threads take runs of `width` elements along the rows of A's tile, or of B's. The caller's block stores one run: it is
-given the run's row and first column in the tile, and its values.
+Loads the tile of A or of B. Threads take runs of `width` elements along the tile's rows. The call block stores one run,
+and is given the run's row in the tile, its first column and its values.
 #}
 % macro copy_tile(view, width)
 %   set runs_in_row = (tile_k if view.name == "a" else tile) // width
@@ -26,7 +29,7 @@ given the run's row and first column in the tile, and its values.
 %   endfor
 % endmacro
 
-{# The same tile as the matrix, in single elements. #}
+{# Copies a tile without transposing it, and stores one element at a time. #}
 % macro copy_singly(view, width)
 %   call(row, column, values) copy_tile(view, width)
 %     for each in values
@@ -35,7 +38,7 @@ given the run's row and first column in the tile, and its values.
 %   endcall
 % endmacro
 
-{# The same tile as the matrix, in 4-vectors along its rows. #}
+{# Copies a tile without transposing it, and stores 4-vectors along its rows. #}
 % macro copy_as_vectors(view, width)
 %   call(row, column, values) copy_tile(view, width)
 %     for four in values|batch(4)
@@ -44,7 +47,7 @@ given the run's row and first column in the tile, and its values.
 %   endcall
 % endmacro
 
-{# A's tile turned on its side, in 4-vectors down the columns of A. Each thread reads four rows at one k. #}
+{# Copies A's tile transposed, as a_tile[k][row / 4]. A thread reads four rows at one k, and stores one 4-vector. #}
 % macro copy_transposed()
 %   for first in range(0, tile * tile_k // 4, threads)
 {

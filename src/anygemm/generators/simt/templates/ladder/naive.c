@@ -1,6 +1,7 @@
 % from "common.c" import kernel, claim_tile, read, finish with context
-// One thread for each output. Neighbouring threads lie down a column, so with row-major matrices each of them reads
-// its own row of A and writes its own row of the result: every access of a warp is many memory transactions.
+// Each thread computes one output, straight from global memory. Neighbouring threads lie down a column, so with
+// row-major matrices each reads its own row of A and writes its own row of the result. Each of those accesses costs a
+// warp many memory transactions.
 % call kernel()
 {{ claim_tile(tile, tile) }}
 const Index row = first_row + thread % {{tile}};

@@ -1,7 +1,8 @@
 % from "common.c" import kernel, claim_tile, declare_sums, finish with context
 % from "ladder/copying.c" import copy_singly with context
-// Each thread computes eight outputs of one column. An element of B is read from workgroup memory once and used eight
-// times from a register, and the larger tile halves the traffic from global memory.
+// Each thread computes eight outputs of one column, from tiles of A and B in workgroup memory. An element of B is read
+// from there once and used eight times from a register. The workgroup's tile is also twice as wide and high as in
+// tiled.c, which halves the traffic from global memory.
 % call kernel("Term a_tile[{}][{}]".format(tile, tile_k), "Term b_tile[{}][{}]".format(tile_k, tile))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{tile}} * 8;

@@ -1,8 +1,9 @@
 % from "common.c" import kernel, claim_tile, declare_sums, finish_tile with context
 % from "ladder/copying.c" import copy_as_vectors, copy_transposed with context
 % set lanes = tile // side
-// B is held as 4-vectors too. A thread's vectors lie {{lanes}} apart, so that neighbouring threads read neighbouring vectors
-// and no two of them want the same bank of workgroup memory.
+// Each thread keeps a square of sums in registers, and the tiles of both A and B are held as 4-vectors in workgroup
+// memory. A thread's vectors of B are interleaved with those of the other threads in its row, so that neighbouring
+// threads read neighbouring vectors and avoid bank conflicts.
 % call kernel("Terms a_tile[{}][{}]".format(tile_k, tile // 4 + 1), "Terms b_tile[{}][{}]".format(tile_k, tile // 4))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{lanes}} * {{side // 4}};

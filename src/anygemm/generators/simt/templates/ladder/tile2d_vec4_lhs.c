@@ -1,7 +1,7 @@
 % from "common.c" import kernel, claim_tile, declare_sums, finish_tile with context
 % from "ladder/copying.c" import copy_singly, copy_transposed with context
-// A's tile is turned on its side as it is copied. A thread's rows are then neighbours in workgroup memory, and it reads
-// four of them with one instruction.
+// Each thread keeps a square of sums in registers, as in tile2d.c, but A's tile is transposed as it is copied. A
+// thread's rows are then neighbours in workgroup memory, and it reads four of them with one instruction.
 % call kernel("Terms a_tile[{}][{}]".format(tile_k, tile // 4 + 1), "Term b_tile[{}][{}]".format(tile_k, tile))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{tile // side}} * {{side // 4}};

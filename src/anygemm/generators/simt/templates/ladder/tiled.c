@@ -1,7 +1,7 @@
 % from "common.c" import kernel, claim_tile, fetch, value, finish with context
-// The workgroup copies a square of A and a square of B into its own memory, one element for each thread, and then every
-// thread reads its row and its column from there. One barrier ends the copying; another keeps the next copy from
-// overwriting what is still being read.
+// Each thread computes one output. In each step the workgroup copies a square of A and a square of B into workgroup
+// memory, one element of each for each thread, and every thread then reads its row and its column from there. One
+// barrier ends the copying; another keeps the next copy from overwriting what is still being read.
 % call kernel("Term a_tile[{0}][{0}]".format(tile), "Term b_tile[{0}][{0}]".format(tile))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{tile}};

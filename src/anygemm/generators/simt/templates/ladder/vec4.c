@@ -1,7 +1,8 @@
 % from "common.c" import kernel, claim_tile, declare_sums, finish with context
 % from "ladder/copying.c" import copy_as_vectors with context
-// Every load and store moves four elements, in global memory and in workgroup memory. A thread's eight outputs become
-// two runs of four. A matrix whose address, stride or width does not divide by four is read in narrower pieces.
+// Each thread computes 2 rows x 4 columns of outputs, from tiles of A and B in workgroup memory. Every load and store
+// moves four elements, in global memory and in workgroup memory. A matrix whose address, stride or width is not a
+// multiple of four elements is read in narrower pieces.
 % call kernel("Terms a_tile[{}][{}]".format(tile, tile_k // 4 + 1), "Terms b_tile[{}][{}]".format(tile_k, tile // 4))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{tile // 4}} * 2;

@@ -1,8 +1,9 @@
 % from "common.c" import kernel, claim_tile, declare_sums, finish with context
 % from "ladder/copying.c" import copy_as_vectors, copy_tile with context
-// Runs of eight. No GPU moves more than 16 bytes in one instruction, so for float32 a run is two of them, with one
-// address and one test of the edge. A thread's outputs become two runs of eight. B's tile holds all the first
-// halves of a row's runs and then all the second halves, so that neighbouring threads still read neighbouring vectors.
+// Each thread computes 2 rows x 8 columns of outputs, and the tiles are copied in runs of eight elements. No GPU moves
+// more than 16 bytes in one instruction, so a run of float32 takes two, but they share one address and one bounds test.
+// A row of B's tile holds the first halves of all its runs and then the second halves, so that neighbouring threads
+// still read neighbouring vectors.
 % call kernel("Terms a_tile[{}][{}]".format(tile, tile_k // 4 + 1), "Terms b_tile[{}][{}]".format(tile_k, tile // 4))
 {{ claim_tile(tile, tile) }}
 const i32 y = thread / {{tile // 8}} * 2;

@@ -1,3 +1,4 @@
+{# The parts of a kernel that are particular to OpenCL. cuda.cu describes the macros. #}
 % import "targets/bytes.c" as bytes
 
 % macro types()
@@ -35,7 +36,7 @@ inline u32 add_dot4(u32 a, u32 b, u32 sum) {
 {{ bytes.gather() -}}
 % endmacro
 
-{# An address arrives as a buffer and a count of bytes. #}
+{# Each matrix is passed as a buffer and an offset in bytes. #}
 % macro begin(arrays)
 __kernel __attribute__((reqd_work_group_size({{threads}}, 1, 1))) void {{entry}}(
 %   for view in views

@@ -1,3 +1,4 @@
+{# The parts of a kernel that are particular to WebGPU. cuda.cu describes the macros. #}
 % import "targets/bytes.c" as bytes
 
 % macro types()
@@ -16,14 +17,15 @@ inline u32 add_dot4(u32 a, u32 b, u32 sum) {
     return sum + u32(dot4{{"UI"[a_signed]}}8Packed(a, b));
 %   else
 %     set signed, unsigned = ("a", "b") if a_signed else ("b", "a")
-    // There is no mixed form. Flipping its top bit takes 128 from an unsigned byte; the second product restores it.
+    // WGSL has no dot product of signed by unsigned bytes. Flipping an unsigned byte's top bit gives a signed byte that
+    // is 128 less, and subtracting the product with -128 makes up the difference.
     return sum + u32(dot4I8Packed({{signed}}, {{unsigned}} ^ 0x80808080u) - dot4I8Packed({{signed}}, 0x80808080u));
 %   endif
 }
 {{ bytes.gather() -}}
 % endmacro
 
-{# Binding 0 holds the byte at which each later binding's matrix starts, and then the parameters. #}
+{# Binding 0 holds the byte offset of each matrix within its own binding, and then the kernel's parameters. #}
 % macro begin(arrays)
 struct Parameters {
 %   for view in views
@@ -40,7 +42,7 @@ struct Parameters {
 %   endfor
 {{ arrays }}
 %   if out.chunk_bytes < 4
-// Memory is written in words. An atomic that flips only this thread's bits leaves its neighbours' bytes alone.
+// WGSL stores only whole words. An atomic XOR that flips only this thread's bits leaves its neighbours' bytes alone.
 fn store_part_of_word(byte: i32, raw: u32) {
     let shift = u32(byte & 3) * 8u;
     let held = atomicLoad(&out[byte >> 2u]) >> shift;
