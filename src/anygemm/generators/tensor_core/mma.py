@@ -1,4 +1,8 @@
-"""The family for every GPU from Turing on: mma.sync fed by cp.async. The kernel is `cuda/mma.cu`."""
+"""The `cuda.mma` family, for every GPU from Turing on: mma.sync fed by cp.async.
+
+The kernel is `cuda/mma.cu`. `mma_layout.py` derives its sizes from a configuration, and `mma_cost.py` is its cost
+model.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -49,12 +53,13 @@ class Mma(ModelledFamily[MmaConfig]):
         arithmetic = mma_arithmetic(problem, self.device.capability)
         if arithmetic is None:
             return type_refusal(problem)
+        # An SM's ordinary float32 units do 128 multiply-adds a cycle.
         if arithmetic.is_double and arithmetic.sum != problem.accumulator and mma_cost.peak_rates(self.device)[1] < 128:
             return "exact float32 products need float64 tensor cores, which are slower here than ordinary ones"
         if problem.is_scattered and not any(self.configs(problem)):
             return "it reads a scattered operand only in place, so not one of bytes, of another type or with odd runs"
         if problem.out.reduction and not any(self.configs(problem)):
-            return results.segment_refusal(problem, 16)
+            return results.segment_refusal(problem, 16)  # the width of the narrowest warp tile
         return size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
@@ -76,24 +81,29 @@ class Mma(ModelledFamily[MmaConfig]):
     def configs(self, problem: Problem) -> Iterable[MmaConfig]:
         capability = self.device.capability
         (arithmetic, *aligned), (_, *in_place) = (mma_inputs(problem, capability, flag) for flag in (False, True))
+        # `realign` matters only if it would copy an operand that could also be read in place.
         may_realign = [each.staged for each in aligned] != [each.staged for each in in_place]
         may_realign &= not (problem.a.scatter or problem.b.scatter)
         steps, tiles, cores = arithmetic.steps(problem.k), tiles_for(arithmetic), self.device.cores
         areas = [round_up(problem.m, rows) * round_up(problem.n, columns) for rows, columns in tiles]
         for (tile_m, tile_n), area in zip(tiles, areas, strict=True):
-            if area > 2 * min(areas):  # mostly padding
+            if area > 2 * min(areas):  # this tile would compute mostly padding
                 continue
             stages = 2 if is_turing(capability) else 3 if tile_m == 128 and not arithmetic.is_double else 4
             whole = MmaConfig(tile_m, tile_n, stages)
             layout = MmaLayout(self.device, problem, whole)
-            if layout.parts == 2 and tile_m * tile_n > 64 * 32:  # two smaller blocks hide each other's barriers
+            # For complex types, two smaller thread blocks on an SM hide each other's waits at barriers.
+            if layout.parts == 2 and tile_m * tile_n > 64 * 32:
                 continue
             if not layout.is_readable or results.segment_refusal(problem, layout.warp_n):
                 continue
             count, resident = layout.jobs.count, layout.resident_blocks
-            filling = {min(depth * cores // count, steps // 4) for depth in (1, resident, 2 * resident)}
-            evening = {2, 3, 4} if count < 4 * cores < 16 * count and steps >= 32 else set()  # of a last wave
-            for split_k in sorted({1, *filling, *evening} - {0}):
+            # These values of split_k give each SM one thread block, as many as it holds, or twice that, while each
+            # slice keeps at least 4 steps.
+            filling = {min(per_sm * cores // count, steps // 4) for per_sm in (1, resident, 2 * resident)}
+            # With between 1/4 and 4 tiles for each SM and a deep K, a small split may fill the last wave better.
+            balancing = {2, 3, 4} if count < 4 * cores < 16 * count and steps >= 32 else set()
+            for split_k in sorted({1, *filling, *balancing} - {0}):
                 if results.slices_refusal(problem, split_k, steps) is None:
                     for realign in (False, True)[: 1 + (may_realign and tile_m <= 64)]:
                         yield replace(whole, split_k=split_k, realign=realign)
@@ -102,6 +112,7 @@ class Mma(ModelledFamily[MmaConfig]):
         return mma_cost.demands(self.device, MmaLayout(self.device, problem, config))
 
     def emit(self, problem: Problem, config: MmaConfig, workspace: Workspace) -> Sequence[GpuLaunch]:
+        # From compute capability 9.0, a launch may start `early`, before the one ahead of it ends.
         layout, early = MmaLayout(self.device, problem, config), self.device.capability >= 90
         arithmetic, a, b, jobs = layout.arithmetic, layout.a, layout.b, layout.jobs
         matrices, before = staging.stage((a, b), problem.is_gram, workspace, early)
@@ -138,7 +149,7 @@ class Mma(ModelledFamily[MmaConfig]):
         }
         instruction = render(
             "mma_instruction.cuh.j2",
-            depth=32 // arithmetic.a.itemsize,
+            depth=32 // arithmetic.a.itemsize,  # one instruction covers 32 bytes of K
             types=arithmetic.ptx,
             is_turing=layout.is_turing,
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
@@ -156,7 +167,7 @@ class Mma(ModelledFamily[MmaConfig]):
                 *ints(problem.k),
                 jobs.argument(arithmetic.steps(problem.k)),
                 results.result_argument(stored),
-                view(problem.marks or problem.out),
+                view(problem.marks or problem.out),  # without marks, a placeholder that is never read
             ),
             shared_memory=layout.shared_memory,
             signals_early=True,

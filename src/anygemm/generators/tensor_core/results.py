@@ -1,4 +1,10 @@
-"""Where a kernel's sums go: through the epilogue to the result, or to slices that a second launch adds up."""
+"""Builds the parameters, source and arguments with which a kernel stores its sums.
+
+The sums normally go through the epilogue into the result (`cuda/result.cuh.j2`). If the result is reduced along its
+rows, the kernel stores one *record* for each *segment* of a row, as `core/reduction.py` defines them. With split-K, the
+kernel stores the partial sums of each slice of K in the workspace, and `cuda/reduce.cu` adds them up and applies the
+epilogue.
+"""
 
 import math
 
@@ -18,13 +24,14 @@ _REDUCE_THREADS = 256
 
 
 def access_bytes(matrix: Matrix) -> int:
-    """The widest aligned access, up to 16 bytes, that divides every row, or run of one, exactly."""
+    """Returns the size of the widest aligned access, up to 16 bytes, that divides each contiguous run of a row."""
     if matrix.reduction or not matrix.row_major:
         return matrix.dtype.itemsize
     return math.gcd(matrix.alignment_along(3), matrix.runs(3)[0].size * matrix.dtype.itemsize)
 
 
 def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
+    """Returns the compile-time parameters of `cuda/result.cuh.j2` and `cuda/segments.cuh`."""
     return {
         "Sum": sum_type,
         "Accumulator": problem.accumulator,
@@ -50,13 +57,14 @@ def _record_parameters(out: Matrix) -> Parameters:
 
 
 def segment_refusal(problem: Problem, columns: int) -> str | None:
-    """Why a warp with so many columns cannot store the result's records, or None."""
+    """Returns why a warp whose tile is `columns` wide cannot store a reduced result's records, or None."""
     if (reduction := problem.out.reduction) and columns % reduction.width:
         return f"a warp's {columns} columns are not whole segments of {reduction.width}"
     return "it reduces no complex numbers" if reduction and Feature.COMPLEX in problem.features else None
 
 
 def result_source(problem: Problem) -> str:
+    """Returns the source of the epilogue, of the `Result` struct, and of `store_records` if the result is reduced."""
     operands = tuple(
         (type_name(each.dtype), _spacing(each, problem), each.strides[2] != 0) for each in problem.operands
     )
@@ -64,12 +72,14 @@ def result_source(problem: Problem) -> str:
     source = epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
     if not (reduction := problem.out.reduction):
         return source
+    # `literal` prints an infinity as "inf" or "inff", which is not C++, so it is replaced by its float32 bits.
     neutral = literal(reduction.neutral(problem.out.dtype), problem.out.dtype).replace("inff", "inf")
     neutral = neutral.replace("inf", "from_bits(0x7f800000)")
     return f"{source}DEVICE Work neutral_value() {{ return {neutral}; }}\n\n{read('segments.cuh')}"
 
 
 def _spacing(operand: Matrix, problem: Problem) -> str:
+    """Returns the name of the kernel's `Spacing` for an epilogue operand: how two neighbours in a row are loaded."""
     if operand.strides[3] == 0:
         return "BROADCAST"
     aligned = operand.alignment_along(3) if problem.out.reduction and operand.row_major else access_bytes(operand)
@@ -77,16 +87,18 @@ def _spacing(operand: Matrix, problem: Problem) -> str:
 
 
 def result_argument(problem: Problem) -> Argument:
+    """Returns the kernel's `Result` struct."""
     scalars = (Scalar(index, dtype) for index, dtype in sorted(problem.epilogue.scalars.items()))
     return (view(problem.out), *(view(operand) for operand in problem.operands), *scalars)
 
 
 def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
-    """Why K cannot be cut in so many parts, or None."""
+    """Returns why a K of `steps` steps cannot be split into `parts` ranges, or None."""
     if parts > 1 and (problem.batch_invariant or problem.groups or problem.out.reduction or problem.marks):
         return "K cannot be split in a batch-invariant, grouped, reduced or marked product"
     if parts > steps:
         return f"K is only {steps} steps deep, so it cannot be split in {parts}"
+    # `in_slices` pads each row of partial sums by up to 3 elements.
     if parts > 1 and parts * problem.batch_count * problem.m * (problem.n + 3) >= 2**31:
         return "the partial sums would number more than 2**31"
     return None
@@ -95,22 +107,28 @@ def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
 def in_slices(
     problem: Problem, sum_type: DType, split_k: int, workspace: Workspace, early: bool
 ) -> tuple[Problem, list[GpuLaunch]]:
-    """The problem whose result the main kernel stores, and the launch, if any, that finishes the real one from it."""
+    """Sets up split-K. Returns the problem whose result the main kernel stores, and the launches that follow it.
+
+    If `split_k` is 1, these are the problem itself and no launch. Otherwise the main kernel stores partial sums in the
+    workspace, and one launch adds them up and applies the epilogue.
+    """
     if split_k == 1:
         return problem, []
     outer, inner = problem.batch
+    # The slices lie along the outer batch axis. Rows are padded to 4 elements, so that they start on 16 bytes.
     sums = workspace.matrix(sum_type, (outer * split_k, inner, problem.m, round_up(problem.n, 4)))
     pairs_in_row = ceil_div(problem.n, 2)
     pairs = outer * inner * problem.m * pairs_in_row
-    depth = min(16, power_of_two_above(ceil_div(split_k, 8)))
+    # Each thread adds about 8 slices of a pair of results, which is as many loads as it keeps in flight.
+    threads_per_pair = min(16, power_of_two_above(ceil_div(split_k, 8)))
     sizes = (*ints(split_k, problem.n, pairs), divisor(pairs_in_row), divisor(problem.m), divisor(inner))
     parameters = {**result_parameters(problem, sum_type), "THREADS": _REDUCE_THREADS}
     launch = GpuLaunch(
         summary=f"add up {split_k} slices of K",
         source=assemble(parameters, result_source(problem), read("reduce.cu")),
         entry="reduce",
-        grid=(ceil_div(pairs * depth, _REDUCE_THREADS), 1, 1),
-        block=(_REDUCE_THREADS // depth, depth, 1),
+        grid=(ceil_div(pairs * threads_per_pair, _REDUCE_THREADS), 1, 1),
+        block=(_REDUCE_THREADS // threads_per_pair, threads_per_pair, 1),
         arguments=((view(sums), *sizes), result_argument(problem)),
         starts_early=early,
     )

@@ -1,4 +1,8 @@
-"""Cuts a product into the jobs of `cuda/schedule.cuh`."""
+"""Cuts a product into jobs, and builds the argument from which `cuda/schedule.cuh` finds each thread block's tiles.
+
+A *job* is one tile for each thread block of a cluster, over one slice of K. A *band* is several rows of jobs. The jobs
+run down a band before they move across it, so that those in flight share their operands in L2.
+"""
 
 from dataclasses import dataclass
 
@@ -8,9 +12,11 @@ from anygemm.generators.tensor_core.source import Parameters, divisor, ints, vie
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div
 
-_BAND_ROWS = 2048  # with this many, the tiles that a large GPU has in flight cover about a square
-_HALVING_BYTES = 1024  # along K
-_SHALLOW_BYTES = 256  # along K
+# The rows of the result in a band. With 2048, the tiles that a large GPU has in flight cover about a square.
+_BAND_ROWS = 2048
+# These two thresholds on the length of K, in bytes, are empirical.
+_HALVING_BYTES = 1024  # from this length, computing one triangle of a symmetric result repays the mirroring
+_SHALLOW_BYTES = 256  # up to this length, a tile takes longer to store than to multiply
 _CACHED_BYTES = 4 << 20  # a B of this size stays in L2 while the result passes through
 
 
@@ -22,47 +28,49 @@ def is_bound_by_stores(problem: Problem) -> bool:
 def band_height(problem: Problem, height: int) -> int:
     """How many rows of jobs make a band. The last band may have fewer."""
     if is_bound_by_stores(problem) and problem.out.row_major and problem.b.byte_count <= _CACHED_BYTES:
-        return 1  # memory takes stores fastest along its rows
+        return 1  # the jobs then follow the result's rows, which is the order that memory stores fastest
     down = ceil_div(problem.m, height)
     return ceil_div(down, max(1, round(down * height / _BAND_ROWS)))
 
 
 def is_worth_halving(problem: Problem, height: int, width: int) -> bool:
-    """Whether jobs of this shape save more by leaving out a symmetric result's upper triangle than mirroring costs."""
+    """Whether skipping a symmetric result's upper triangle saves more than mirroring costs, for jobs of this shape."""
     return height == width < problem.m and problem.k * problem.a.dtype.itemsize >= _HALVING_BYTES
 
 
 @dataclass(frozen=True)
 class Jobs:
-    """Each covers `height` by `width` results over one of `split_k` slices of K, which `parts` blocks divide."""
+    """The jobs of one launch."""
 
     problem: Problem
-    height: int
-    width: int
-    split_k: int = 1
-    parts: int = 1
-    skipped: int = 0  # the last so many are left to another launch
-    mirrors: bool = False  # only sums on or under the diagonal are stored, each on both sides of it
+    height: int  # the rows of the result that one job covers
+    width: int  # the columns of the result that one job covers
+    split_k: int = 1  # the slices of K, each of which has jobs of its own
+    parts: int = 1  # the thread blocks of a cluster that divide a job's slice of K between them
+    skipped: int = 0  # the number of jobs at the end of the schedule that are left to another launch
+    mirrors: bool = False  # whether only results on or under the diagonal are stored, each on both sides of it
 
     @property
     def is_triangle(self) -> bool:
+        """Whether the jobs above the diagonal are left out."""
         return self.mirrors and self.height == self.width
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The jobs down and across one matrix."""
+        """The number of jobs down and across one matrix. A triangle is folded into a rectangle of half its height."""
         down, across = ceil_div(self.problem.m, self.height), ceil_div(self.problem.n, self.width)
         return (ceil_div(down, 2), across | 1) if self.is_triangle else (down, across)
 
     @property
     def count(self) -> int:
-        """For a grouped product, the most that any ends can give."""
+        """The number of jobs. For a grouped product it is an upper bound, as only the device knows the groups' ends."""
         problem, (down, across) = self.problem, self.grid
         down += problem.groups.count if problem.groups else 0
         return problem.batch_count * self.split_k * down * across - self.skipped
 
     @property
     def parameters(self) -> Parameters:
+        """The compile-time parameters of `cuda/schedule.cuh`."""
         groups = self.problem.groups
         return {
             "GROUPED": groups is not None,
@@ -73,6 +81,7 @@ class Jobs:
         }
 
     def argument(self, steps: int) -> Argument:
+        """Returns the kernel's `Jobs` struct, for a K that is `steps` steps long."""
         problem, groups, (down, across) = self.problem, self.problem.groups, self.grid
         band = min(down, band_height(problem, self.height))
         steps, longer_parts = divmod(steps, self.split_k * self.parts)
@@ -84,5 +93,5 @@ class Jobs:
             *ints(problem.m, problem.n, self.parts, longer_parts, self.is_triangle * ceil_div(problem.m, self.height)),
             *map(divisor, (down * across, self.split_k, problem.batch[1])),
             *ints(groups.count if groups else 0),
-            view(groups.ends if groups else problem.out),
+            view(groups.ends if groups else problem.out),  # without groups, a placeholder that is never read
         )

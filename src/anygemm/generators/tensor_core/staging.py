@@ -1,4 +1,8 @@
-"""The launches that prepare operands which tensor cores cannot read where they lie."""
+"""Builds the launches that copy operands into the workspace when the tensor cores cannot read them in place.
+
+`stage` converts, transposes or aligns operands with `cuda/copy.cu`. `split` turns a float32 operand into two float16
+matrices with `cuda/split.cu`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,14 +25,18 @@ def _reserve_copy(operand: TensorOperand, workspace: Workspace) -> Matrix:
 
 
 def _shift_for(count: int, limit: int) -> int:
-    """The exponent of the least power of two that covers `count`, up to `limit`."""
+    """Returns log2 of `min(count, limit)`, rounded up."""
     return (min(count, limit) - 1).bit_length()
 
 
 def stage(
     operands: Sequence[TensorOperand], is_gram: bool, workspace: Workspace, early: bool
 ) -> tuple[list[Matrix], list[GpuLaunch]]:
-    """Each operand as the kernel reads it, contiguous along its last axis, and the launch that makes the copies."""
+    """Returns each operand as the main kernel reads it, and the launch, if one is needed, that makes the copies.
+
+    If `is_gram`, B is the transpose of A, so one copy may serve both. If `early`, the launch may start before the one
+    ahead of it ends.
+    """
     if is_gram and all(each.staged for each in operands) and len({each.k_major for each in operands}) == 1:
         copy, launches = stage(operands[:1], False, workspace, early)
         return 2 * copy, launches
@@ -39,6 +47,7 @@ def stage(
     parameters: dict[str, int | DType] = {"THREADS": _COPY_THREADS}
     jobs: list[Argument] = []
     blocks = []
+    # The kernel always takes two copies. A single copy is passed twice, and the second gets no thread blocks.
     for position, (operand, target) in (("First", copies[0]), ("Second", copies[-1])):
         source = operand.stored
         parameters |= {
@@ -49,6 +58,7 @@ def stage(
         }
         outer, inner, rows, columns = source.shape
         chunks = ceil_div(columns * target.dtype.itemsize, 16)
+        # Up to 32 threads share a row. A transposing copy gives a row only 2, so that a warp reads down the columns.
         row_shift = _shift_for(chunks, 2 if 0 < abs(source.strides[2]) < abs(source.strides[3]) else 32)
         across, down = ceil_div(chunks, 1 << row_shift), ceil_div(rows, _COPY_THREADS >> row_shift)
         sizes = (*ints(rows, columns, row_shift), divisor(across), divisor(down), divisor(inner))
@@ -73,24 +83,28 @@ def _describe_copy(operand: TensorOperand) -> str:
 
 
 class Halves(NamedTuple):
+    """A float32 operand as two float16 matrices, and the launch that fills them."""
+
     high: Matrix
     low: Matrix
-    scales: Matrix
+    scales: Matrix  # an int32 for each line: twice its exponent, plus 1 if its elements span a very wide range
     launch: GpuLaunch
 
 
 def split(operand: TensorOperand, workspace: Workspace) -> Halves:
-    """Splits a float32 operand into two float16 halves and a scale for each line."""
+    """Builds the launch that splits a float32 operand into high and low float16 parts and a scale for each line."""
     source = operand.stored
     outer, inner, lines, k = operand.lines.shape
     high, low = _reserve_copy(operand, workspace), _reserve_copy(operand, workspace)
     scales = workspace.matrix(dtypes.INT32, (outer, inner, lines, 1))
     aligned = source.row_major and math.gcd(source.alignment, *source.strides[:3], 4 * source.shape[3]) == 16
-    width = 4 if aligned else 1
+    width = 4 if aligned else 1  # the elements in one load
     if operand.k_major:
+        # A line gets enough threads for about 8 loads each, up to the whole thread block.
         threads, row_shift = 256, _shift_for(ceil_div(k, 8 * width), 256)
         lines_in_block = threads >> row_shift
     else:
+        # Neighbouring lines are neighbours in memory, and 32 of them fill a cache line.
         threads, lines_in_block = 1024, 32
         row_shift = _shift_for(lines_in_block // width, threads)
     blocks = ceil_div(lines, lines_in_block)

@@ -1,4 +1,13 @@
-"""Hopper's family: wgmma fed by TMA. The kernel is `cuda/wgmma.cu`."""
+"""The `cuda.wgmma` family, for Hopper: warpgroups multiply with wgmma while TMA loads their tiles.
+
+The kernel is `cuda/wgmma.cu`. These modules support it:
+
+    wgmma_layout.py       a configuration, and the threads, registers and shared memory that follow from it
+    wgmma_choices.py      the candidate configurations for a problem, most of them from `wgmma_tiles.py`
+    wgmma_cost.py         the cost model that ranks the candidates
+    wgmma_tail.py         cutting off a thin last wave of tiles for a second launch
+    wgmma_transfers.py    the arguments for TMA and for the prefetches
+"""
 
 import math
 from collections.abc import Iterable, Sequence, Set
@@ -31,7 +40,7 @@ from anygemm.generators.tensor_core.wgmma_tail import cut_tail
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div
 
-_MOST_CLUSTERS = 65535  # a grid's z
+_MOST_CLUSTERS = 65535  # CUDA's limit on a grid's z dimension, which counts the clusters
 
 
 class Wgmma(ModelledFamily[WgmmaConfig]):
@@ -81,7 +90,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return "alternate needs tile_m=128, an undivided K, no groups, and 16-bit or integer operands"
         if config.tile_n % (widths := tile_widths(layout.inputs, config.tile_m)).step:
             return f"for these types tile_n must be a multiple of {widths.step}"
-        if layout.spare_registers < 8 or config.tile_n not in widths:
+        if layout.spare_registers < 8 or config.tile_n not in widths:  # 8 is a margin against spills
             return "the tile's sums do not fit in registers"
         if (needed := layout.shared_memory(self.device.shared_memory)) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
@@ -90,6 +99,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return results.slices_refusal(problem, config.cluster_k * config.split_k, arithmetic.steps(problem.k))
 
     def completed(self, problem: Problem, config: WgmmaConfig, named: Set[str]) -> WgmmaConfig:
+        """Lowers the number of stages to what fits in shared memory, unless the user named it."""
         if "stages" in named or self.config_refusal(problem, replace(config, stages=2)):
             return config
         return replace(
@@ -98,6 +108,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
 
     def configs(self, problem: Problem) -> Iterable[WgmmaConfig]:
         configs = self._valid(problem, choices(self.device, problem))
+        # Only one candidate is also tried with a tail: the largest tile among those whose clusters of two share loads.
         paired = [config for config in configs if config.cluster_m * config.cluster_n == config.cluster == 2]
         largest = max(paired, key=lambda config: (config.tile_n, config.tile_m, config.cluster_m), default=None)
         if largest and self._may_leave_a_tail(problem, largest):
@@ -105,6 +116,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return configs
 
     def _may_leave_a_tail(self, problem: Problem, config: WgmmaConfig) -> bool:
+        """Whether the tile is large enough that smaller ones could share out its last wave, and that wave is thin."""
         is_plain = not (config.alternate or config.whole_rows or problem.out.reduction)
         return is_plain and config.tile_m * config.tile_n >= 128 * 128 and bool(cut_tail(self.device, problem, config))
 
@@ -112,7 +124,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return [config for config in configs if self.config_refusal(problem, config) is None]
 
     def _parts(self, problem: Problem, config: WgmmaConfig) -> list[tuple[Problem, WgmmaConfig, int]]:
-        """The problem whole, or its body and its tail, each with the number of jobs to skip."""
+        """Returns the whole problem, or its body and its tail, each with its configuration and the jobs to skip."""
         if not config.tail or not (cut := cut_tail(self.device, problem, config)):
             return [(problem, config, 0)]
         options = self._valid(cut.tail, common_choices(self.device, cut.tail))
@@ -120,7 +132,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return [(cut.body, config, cut.skipped_jobs), (cut.tail, best, 0)]
 
     def demands(self, problem: Problem, config: WgmmaConfig, skipped_jobs: int = 0) -> Demands:
-        """Of one launch, so with no tail."""
+        """Returns the demands of a single launch of the kernel, ignoring `config.tail`."""
         return wgmma_cost.demands(self.device, layout_of(problem, config), skipped_jobs)
 
     def estimate(self, problem: Problem, config: WgmmaConfig) -> float:
@@ -131,9 +143,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return [launch for part in self._parts(problem, config) for launch in self._launches(*part, workspace)]
 
     def _launches(self, problem: Problem, config: WgmmaConfig, skipped: int, workspace: Workspace) -> list[GpuLaunch]:
+        """Returns the launches for one of the `_parts`: any copies, the main kernel, and any split-K reduction."""
         layout = layout_of(problem, config)
         _, arithmetic, a, b, *_ = layout.inputs
-        unsplit: tuple[Argument, ...] = ()
+        unsplit: tuple[Argument, ...] = ()  # the kernel's `Unsplit` struct, which only a split product has
         if arithmetic.split:
             a_halves, b_halves = staging.split(a, workspace), staging.split(b, workspace)
             matrices, before = [a_halves.high, b_halves.high], [a_halves.launch, b_halves.launch]
@@ -148,6 +161,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         out_maps = wgmma_transfers.result_maps(layout, stored.out, stand_in=maps[0][0])
         stored = rewrite.transposed(stored) if config.swap else stored
         jobs = layout.jobs(skipped)
+        # With -1, every other tile of a thread block runs through K backwards. That changes the order of the additions,
+        # so it is not allowed where results in different tiles must have the same bits.
         turn = 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1
         pipeline = (*ints(config.stages, layout.stage_bytes, layout.a_bytes, turn), *wgmma_transfers.feeds(layout))
         lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
@@ -165,13 +180,14 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             arguments=(arguments,),
             shared_memory=layout.shared_memory(self.device.shared_memory),
             cluster=cluster,
-            persistent=config.cluster_k == 1,  # adding up the parts takes over the stages, so such a block has one tile
+            # Blocks that divide K exchange their partial sums through the stages' memory, so each computes one tile.
+            persistent=config.cluster_k == 1,
             starts_early=True,
         )
         return [*before, launch, *after]
 
     def _streams(self, operand: TensorOperand, readers: int) -> bool:
-        """Whether an operand is large and is read only once, so that L2 should not keep it.
+        """Whether an operand is read only once and is over a quarter of L2, so that L2 should evict it first.
 
         `readers` is the number of tiles along the result's other side, times the products in the batch.
         """
@@ -180,6 +196,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         return is_read_once and 4 * size > self.device.l2_cache
 
     def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
+        """Returns the kernel's source. `stored` is the problem as the kernel stores it, after any split-K and swap."""
         _, arithmetic, a, b, *_ = layout.inputs
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
@@ -214,14 +231,15 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "PRODUCER_REGISTERS": layout.producer_registers,
             "CONSUMER_REGISTERS": layout.consumer_registers,
         }
-        # After the descriptors come the signs of A and B, for floats, and whether each is transposed, for halves.
+        # The instruction's last operands are the signs of A and B, for floats, and then, for 16-bit types, whether each
+        # operand in shared memory is transposed.
         modifiers = [1, 1] if arithmetic.sum == dtypes.FLOAT32 else []
         modifiers += [int(not a.k_major), int(not b.k_major)][layout.a_in_registers :] * (arithmetic.a.itemsize == 2)
         instruction = render(
             "wgmma_instruction.cuh.j2",
             columns=layout.partial_n or layout.config.tile_n,
             a_in_registers=layout.a_in_registers,
-            depth=32 // arithmetic.a.itemsize,
+            depth=32 // arithmetic.a.itemsize,  # one instruction covers 32 bytes of K
             types=arithmetic.ptx,
             modifiers="".join(f", {modifier}" for modifier in modifiers),
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",

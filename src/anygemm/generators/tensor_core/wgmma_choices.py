@@ -1,4 +1,8 @@
-"""Lists the configurations of the Hopper kernel that the cost model compares for a product."""
+"""Lists the configurations of the Hopper kernel that the cost model compares for a product.
+
+An *outline* is a configuration whose `stages` is still 0. `_with_stages` completes it. The thresholds in this module
+are empirical: they only limit which candidates are estimated.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -7,19 +11,27 @@ from dataclasses import replace
 from anygemm.core.problem import Problem
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.wgmma_cost import usable_cores
-from anygemm.generators.tensor_core.wgmma_layout import Inputs, Layout, WgmmaConfig, inputs_of, may_alternate, share_of
+from anygemm.generators.tensor_core.wgmma_layout import (
+    Inputs,
+    Layout,
+    WgmmaConfig,
+    inputs_of,
+    may_alternate,
+    shared_memory_per_block,
+)
 from anygemm.generators.tensor_core.wgmma_tiles import fitted_tiles
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
+# The tiles for a reduced result. Its segments are a power of two wide, and a tile must hold whole ones.
 _REDUCING_TILES = ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256))
-_SHALLOW_STEPS = 8  # up to here the stores may set the pace
+_SHALLOW_STEPS = 8  # up to this many steps of K, the stores may be the bottleneck
 _MOST_ALTERNATING_STEPS = 24  # with a deeper K, a larger tile gains more than a hidden epilogue does
-_USEFUL_STAGES = 16
+_USEFUL_STAGES = 16  # no candidate gets more stages than this
 
 
 def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
-    """The candidate configurations. Some may be too large for the types, and the family leaves those out."""
+    """Yields the candidate configurations. Some may be too large for the types, and the family leaves those out."""
     if problem.b.coded:
         yield from _decoding_choices(device, inputs_of(problem, True))
         return
@@ -34,10 +46,12 @@ def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
             yield from _with_stages(device, inputs, outline)
             if _may_gain_by_whole_rows(inputs, outline):
                 yield from _with_stages(device, inputs, replace(outline, whole_rows=True))
+    # `alternate` can hide an epilogue only if thread blocks have several tiles each.
     has_waves = min(problem.m, problem.n) > 128 and _count(problem, 128, 192) > device.cores
     has_slow_epilogue = plain.epilogue_cost and plain.arithmetic.steps(problem.k) <= _MOST_ALTERNATING_STEPS
     if has_slow_epilogue and may_alternate(plain) and has_waves and not problem.out.reduction:
-        # A lane holds two rows and many columns, so an operand such as a bias costs least along the kernel's rows.
+        # A lane holds two rows and many columns, so an operand such as a bias costs least if it varies only from row to
+        # row of the kernel's tile. Swapping makes that true of operands that vary only from column to column.
         swap = may_swap and bool(problem.operands) and not any(each.strides[2] for each in problem.operands)
         for tile_n in (128, 192):
             yield from _with_pairs(
@@ -46,7 +60,10 @@ def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
 
 
 def common_choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
-    """A few round tiles, for products whose jobs are no plain grid: groups, triangles, segments and tails."""
+    """Yields a few standard tiles, for the cases that fitted tiles may not suit.
+
+    These are grouped products, symmetric or reduced results, and the tails that `wgmma_tail.py` cuts off.
+    """
     inputs = inputs_of(problem, False)
     for tile_m, tile_n in _REDUCING_TILES if problem.out.reduction else _COMMON_TILES:
         is_mostly_padding = problem.m <= tile_m - 64 or (
@@ -57,7 +74,7 @@ def common_choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig
 
 
 def _may_gain_by_whole_rows(inputs: Inputs, outline: WgmmaConfig) -> bool:
-    """Whether the stores may set the pace, and a row's patches would share cache lines."""
+    """Whether the stores may be the bottleneck, and neighbouring patches of a row would share cache lines."""
     problem, out = inputs.problem, inputs.problem.out
     if outline.swap or outline.cluster_k * outline.split_k > 1 or problem.is_symmetric or not out.row_major:
         return False
@@ -66,26 +83,33 @@ def _may_gain_by_whole_rows(inputs: Inputs, outline: WgmmaConfig) -> bool:
 
 
 def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:
-    """The weights are the kernel's A, as only that can come from registers."""
+    """Yields the candidates for quantised weights.
+
+    The weights are decoded into registers, and wgmma takes only A from registers. So `inputs` is the swapped problem,
+    whose N counts the rows of the caller's A.
+    """
     rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
     widths = [max(power_of_two_above(rows), 8)] if rows <= 64 else [64, 128] + [256] * (rows > 128)
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
         tile, count = WgmmaConfig(tile_m, tile_n, 0, swap=True), _count(inputs.problem, tile_m, tile_n)
         places = max(2, Layout(tile, inputs).resident_blocks) * device.cores
         for parts in (1, 2, 3, 4, 6, 8):
+            # A cluster divides K only if all the thread blocks fit on the GPU at once, and each gets two steps.
             if parts == 1 or (count * parts <= places and 2 * parts <= steps):
                 yield from _with_stages(device, inputs, replace(tile, cluster_k=parts))
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:
+    """Returns the number of tiles in the whole batch. Each group is taken to need a row of tiles at least."""
     down = max(ceil_div(problem.m, tile_m), min(problem.groups.count, problem.m) if problem.groups else 0)
     return problem.batch_count * down * ceil_div(problem.n, tile_n)
 
 
 def _with_pairs(device: CudaDevice, inputs: Inputs, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:
-    """The tile alone, and in clusters of two that share their loads."""
+    """Yields the tile with no cluster, and in clusters of two that share their loads."""
     problem = inputs.problem
     yield from _with_stages(device, inputs, tile)
+    # Clusters are tried only if K is not very short and the tiles occupy more than half of the SMs.
     if inputs.arithmetic.steps(problem.k) > 4 and 2 * _count(problem, tile.tile_m, tile.tile_n) > device.cores:
         if problem.m > tile.tile_m and not problem.groups:
             yield from _with_stages(device, inputs, replace(tile, cluster_m=2))
@@ -94,17 +118,19 @@ def _with_pairs(device: CudaDevice, inputs: Inputs, tile: WgmmaConfig) -> Iterat
 
 
 def _with_stages(device: CudaDevice, inputs: Inputs, outline: WgmmaConfig) -> Iterator[WgmmaConfig]:
-    """Gives a configuration the stages that fill a multiprocessor's shared memory.
+    """Yields the outline with as many stages as fill an SM's shared memory.
 
-    If there are more blocks than multiprocessors, it also comes with few enough stages for blocks to share one.
+    If there are more thread blocks than SMs, it also yields the outline with few enough stages for two or four blocks
+    to share an SM, provided that their registers fit and each keeps three stages.
     """
     layout = Layout(outline, inputs)
     blocks = _count(inputs.problem, layout.height, layout.width) * outline.cluster * outline.split_k
     steps = ceil_div(inputs.arithmetic.steps(inputs.problem.k), outline.cluster_k * outline.split_k)
-    for sharers in (1, 2, 4)[: layout.resident_blocks.bit_length()]:
-        stages = min(layout.most_stages(share_of(device, sharers)), _USEFUL_STAGES)
-        is_one_wave = blocks <= sharers * usable_cores(device, outline.cluster, sharers)
-        if sharers == 1 or stages >= 3:
+    for blocks_per_sm in (1, 2, 4)[: layout.resident_blocks.bit_length()]:
+        stages = min(layout.most_stages(shared_memory_per_block(device, blocks_per_sm)), _USEFUL_STAGES)
+        is_one_wave = blocks <= blocks_per_sm * usable_cores(device, outline.cluster, blocks_per_sm)
+        if blocks_per_sm == 1 or stages >= 3:
+            # In a single wave each thread block has one tile, so it has no use for more stages than steps.
             yield replace(outline, stages=max(2, min(stages, steps) if is_one_wave else stages))
         if is_one_wave:
             return

@@ -1,4 +1,8 @@
-"""Cuts a thin last wave of tiles off a product, for a second launch to spread over the device in smaller tiles."""
+"""Cuts a thin last wave of tiles off a product, for a second launch to spread over the GPU in smaller tiles.
+
+A last wave with few jobs leaves most SMs idle. The part of the result that is cut off is the *tail*, and the rest is
+the *body*.
+"""
 
 from typing import NamedTuple
 
@@ -9,17 +13,21 @@ from anygemm.generators.tensor_core.schedule import band_height
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig, inputs_of
 from anygemm.support.sizes import ceil_div
 
-_THIN = 0.7  # of a wave
+_LARGEST_TAIL = 0.7  # empirical: a tail of more than this share of a wave gains too little to repay a second launch
 
 
 class Cut(NamedTuple):
     body: Problem
-    skipped_jobs: int  # of the body's, because they lie in the tail
+    skipped_jobs: int  # the number of jobs at the end of the body's schedule that lie in the tail
     tail: Problem
 
 
 def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut | None:
-    """The tail is the last rows of jobs, or the corner in which the schedule ends: whichever is smaller."""
+    """Returns the body and the tail, or None if the last wave is not thin or the product cannot be cut.
+
+    The tail is a rectangle that covers as many jobs as the last wave has. It is either the last rows of jobs or the
+    corner in which the schedule ends, whichever is smaller.
+    """
     problem, arithmetic, a, b, *_ = inputs_of(problem, config.swap)
     if problem.batch_count > 1 or problem.groups or problem.is_symmetric or a.staged or b.staged or arithmetic.split:
         return None
@@ -28,10 +36,15 @@ def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut |
     waves, excess = divmod(down * across, wave)
     band = band_height(problem, height)
     last_band = (down - 1) // band
-    top = last_band * band
+    top = last_band * band  # the first row of jobs in the last band
+    # The whole rows of jobs, or the columns of the last band, that would cover the last wave's `excess` jobs.
     rows, columns = ceil_div(excess, across), ceil_div(excess, down - top)
     corner_jobs = columns * (down - top) if columns < across else wave
-    if not waves or not 0 < min(rows * across, corner_jobs) <= _THIN * wave or config.cluster_k * config.split_k > 1:
+    if (
+        not waves
+        or not 0 < min(rows * across, corner_jobs) <= _LARGEST_TAIL * wave
+        or config.cluster_k * config.split_k > 1
+    ):
         return None
 
     if rows * across <= corner_jobs:
@@ -39,6 +52,7 @@ def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut |
         body, skipped = _window(problem, range(end), range(problem.n)), 0
         tail = _window(problem, range(end, problem.m), range(problem.n))
     else:
+        # Odd bands run from right to left.
         side = range(columns * width) if last_band % 2 else range((across - columns) * width, problem.n)
         body, skipped, tail = problem, corner_jobs, _window(problem, range(top * height, problem.m), side)
     return Cut(rewrite.transposed(body), skipped, rewrite.transposed(tail)) if config.swap else Cut(body, skipped, tail)

@@ -1,4 +1,7 @@
-"""The arguments that tell the Hopper kernel what to move: TMA's tensor maps and boxes, and the prefetches into L2."""
+"""Builds the arguments that tell the Hopper kernel what to move: TMA's tensor maps, and the prefetches into L2.
+
+A *box* is the rectangle of a matrix that one TMA instruction copies.
+"""
 
 from collections.abc import Sequence
 
@@ -12,13 +15,15 @@ from anygemm.generators.tensor_core.source import ints
 from anygemm.generators.tensor_core.wgmma_layout import Layout
 from anygemm.support.sizes import ceil_div, round_up
 
-_Box = tuple[int, int]  # the items in a row, and the rows
-_PREFETCHED_LINES = 8192  # of 128 bytes, for both operands together
+_Box = tuple[int, int]  # the elements in a row, and the number of rows
+# As it starts, the kernel prefetches the first steps of K into L2: about this many cache lines (1 MiB) of A and B
+# together, but at least one step and at most _MOST_PREFETCHED_STEPS.
+_PREFETCHED_LINES = 8192
 _MOST_PREFETCHED_STEPS = 16
 
 
 def _boxes(layout: Layout) -> tuple[_Box, _Box]:
-    """What one block loads of A and of B with one instruction."""
+    """Returns the boxes of A and of B that one thread block loads. Blocks that share a tile divide its rows."""
     config, (problem, arithmetic, a, b, *_) = layout.config, layout.inputs
     step = STEP_BYTES // arithmetic.a.itemsize
     a_box = step, (layout.a_rows if a.k_major else step) // config.cluster_n
@@ -35,14 +40,17 @@ def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, Tenso
 
 
 def result_maps(layout: Layout, out: Matrix, stand_in: TensorMap) -> tuple[TensorMap, ...]:
-    """The kernel's `ResultMaps`. Where TMA does not store, the `stand_in` fills their places."""
+    """Returns the kernel's `ResultMaps`: one map for a whole patch, and another if the last patch is narrower.
+
+    If TMA does not store the result, `stand_in` fills their places and is never used.
+    """
     widths = filter(None, (layout.patch_n, layout.config.tile_n % layout.patch_n))
     boxes = [(16 * layout.store_warps, width) if layout.config.swap else (width, 16) for width in widths]
     return tuple(_tensor_map(out, box) if layout.stores_by_tma else stand_in for box in boxes)
 
 
 def feeds(layout: Layout) -> list[Argument]:
-    """The kernel's `Feed` for A and for B."""
+    """Returns the kernel's `Feed` structs for A and for B."""
     (_, arithmetic, a, b, *_), boxes = layout.inputs, _boxes(layout)
     landing_bytes = [(1 + arithmetic.split) * size for size in (layout.a_bytes, layout.b_lines * STEP_BYTES)]
     if layout.coding:
@@ -54,7 +62,7 @@ def feeds(layout: Layout) -> list[Argument]:
 
 
 def lookaheads(layout: Layout, matrices: Sequence[Matrix], blocks: int) -> Argument:
-    """The kernel's `Lookahead` for A and for B. The shorter the sides, the more steps of K they cover."""
+    """Returns the kernel's `Lookahead` structs for A and for B. The smaller M and N are, the more of K they cover."""
     problem, _, a, b, *_ = layout.inputs
     steps = min(_MOST_PREFETCHED_STEPS, max(1, _PREFETCHED_LINES // (problem.m + problem.n)))
     return tuple(
@@ -68,7 +76,8 @@ def _lookahead(matrix: Matrix, k_major: bool, steps: int, threads: int) -> Argum
     if coded := matrix.coded:
         rows, row_stride = ceil_div(rows, LINES), coded.panel_bytes
         row_bytes = min(row_stride, LINES * STEP_BYTES * steps)
-    elif k_major:  # every row gets a thread before any gets a second
+    elif k_major:
+        # A thread prefetches one cache line. Rows are cut short so that each gets a thread before any gets a second.
         row_bytes = min(row_bytes, STEP_BYTES * steps, 128 << max(threads // rows, 1).bit_length() - 1)
     else:
         rows = min(rows, STEP_BYTES // matrix.dtype.itemsize * steps)
@@ -77,7 +86,7 @@ def _lookahead(matrix: Matrix, k_major: bool, steps: int, threads: int) -> Argum
 
 
 def _tensor_map(matrix: Matrix, box: _Box, rounds_to_tf32: bool = False) -> TensorMap:
-    """Describes a matrix with contiguous, aligned rows, swizzled by the width of the box."""
+    """Returns the tensor map of a matrix with contiguous, aligned rows. It swizzles if the box's width allows."""
     row_bytes = box[0] * matrix.dtype.itemsize
     unused = round_up(matrix.shape[3] * matrix.dtype.itemsize, 16)  # an axis of length 1 still needs a stride
     return TensorMap(
@@ -92,7 +101,10 @@ def _tensor_map(matrix: Matrix, box: _Box, rounds_to_tf32: bool = False) -> Tens
 
 
 def _map_of_blocks(lines: Matrix, coded: Coded, tile: int) -> TensorMap:
-    """The map of quantised weights, whose rows are the halves of blocks."""
+    """Returns the tensor map of quantised weights, whose box is one block of weights from each of a tile's panels.
+
+    A box is at most 256 elements wide, so the map has elements of 8 bytes and treats each block as two rows.
+    """
     half, panels = coded.coding.block_bytes // 2, ceil_div(lines.shape[2], LINES)
     shape, strides = (half // 8, coded.panel_bytes // half, panels, 1), (half, coded.panel_bytes, coded.panel_bytes)
     return TensorMap(Pointer.to(lines), 8, shape, strides, box=(half // 8, 2, tile // LINES, 1), swizzle=0)

@@ -1,8 +1,9 @@
-// What all of these kernels share. The element types and the kernel's compile-time parameters come before it.
+// The types and helpers that all the tensor-core kernels share. source.py puts the element types and the kernel's
+// compile-time parameters ahead of this file, and builds the arguments for these structs.
 
 #define DEVICE __device__ __forceinline__
 
-// A batch of matrices. Strides are in bytes.
+// A batch of matrices, with an outer and an inner batch axis. Strides are in bytes.
 struct View {
     char* base;
     i64 outer_stride, inner_stride, row_stride, column_stride;
@@ -16,7 +17,7 @@ struct View {
     }
 };
 
-// Divides a non-negative int by one multiplication, with constants that the host worked out.
+// Divides a non-negative int by one multiplication, with constants that `divisor` in source.py works out.
 struct Divisor {
     int value;
     u32 multiplier, shift;
@@ -31,11 +32,12 @@ struct Divisor {
     }
 };
 
-// Rows, or columns, that count through several axes of an array, innermost first.
+// A matrix's rows, or its columns, when their index counts through COUNT axes of an array, innermost first.
 template <int COUNT>
 struct Runs {
     struct { Divisor size; i64 stride; } runs[COUNT];
 
+    // Returns the byte offset of a row or column.
     DEVICE i64 offset(int index) const {
         i64 total = 0;
 #pragma unroll
@@ -44,7 +46,8 @@ struct Runs {
     }
 };
 
-// With no runs, it is a plain view.
+// A batch of matrices whose rows or columns span several axes of an array, as an einsum's may. Scattered<0, 0> is a
+// plain View.
 template <int ROW_RUNS, int COLUMN_RUNS>
 struct Scattered {
     View view;
@@ -59,7 +62,7 @@ struct Scattered {
 template <>
 struct Scattered<0, 0> : View {};
 
-// COUNT neighbours that move as one access.
+// COUNT neighbouring elements, aligned so that they are loaded or stored together.
 template <class T, int COUNT>
 struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Vector {
     T items[COUNT];
@@ -72,8 +75,8 @@ struct Either<false, IfTrue, IfFalse> { using Type = IfFalse; };
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// From Hopper on, a launch may start while the one ahead of it still runs. Every thread waits for that one to end
-// before it touches global memory, so only launch latency and set-up overlap.
+// From Hopper on, a launch may start while the one ahead of it still runs (programmatic dependent launch). Every thread
+// waits for that one to end before it touches global memory, so only launch latency and set-up overlap.
 DEVICE void wait_for_earlier_launch() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -86,7 +89,7 @@ DEVICE void let_next_launch_start() {
 #endif
 }
 
-// Integer sums wrap.
+// Adds a term to a sum. Integer sums wrap on overflow.
 template <class T>
 DEVICE void add_to(T& sum, T term) { sum += term; }
 DEVICE void add_to(i32& sum, i32 term) { sum = u32(sum) + u32(term); }

@@ -1,13 +1,17 @@
 // Copies up to two operands into the form that tensor cores read: converted, perhaps transposed, with aligned rows.
-// A thread writes 16 bytes. Neighbouring threads follow the source's contiguous axis as far as they can.
+//
+// A thread writes one chunk of 16 bytes. A thread block covers 2^row_shift chunks of each of THREADS >> row_shift rows,
+// a shape that staging.py chooses so that neighbouring threads follow the source's contiguous axis as far as they can.
+// The first `first_blocks` blocks copy the first operand, and the rest the second.
 
 struct Copy {
     View source, target;
     int rows, columns;
     int row_shift;  // 2^row_shift threads of a block share a row
-    Divisor blocks_across, blocks_down, inner;
+    Divisor blocks_across, blocks_down, inner;  // the blocks across and down a matrix, and the inner batch size
 };
 
+// Copies this thread's chunk. CONTIGUOUS means that the source's rows are contiguous and need no conversion.
 template <class Source, class Target, class Work, bool CONTIGUOUS>
 DEVICE void copy_chunk(const Copy& job, int block) {
     constexpr int COUNT = 16 / sizeof(Target);

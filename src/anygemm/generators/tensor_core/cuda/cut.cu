@@ -1,25 +1,32 @@
-// Cuts an operand into planes of bytes, with K contiguous and padded with zeros. See problem/slicing.py.
+// Cuts an operand into planes of bytes, with K contiguous and padded with zeros. A plane holds one digit of each
+// element, or its residue modulo a small number: see core/byte_planes.py. Floats are first scaled and rounded to
+// integers of type Whole, and also get MAGNITUDES planes of their absolute values, from which the sums are checked.
 //
-// A block reads LINES lines by 128 of K along whichever is contiguous, and meets once, in shared memory. A warp then
-// takes a line. Lane l packs elements l, l + 32, l + 64 and l + 96 into a word: both operands reorder K alike.
+// A thread block reads a tile of LINES lines (rows of A or columns of B) by 128 elements of K into shared memory, along
+// whichever axis is contiguous. After one barrier, each warp takes a line at a time.
+// Lane l packs elements l, l + 32, l + 64 and l + 96 into one word of each plane. That permutes K, but in the same way
+// for both operands.
 
+// PARTS is 2 for complex numbers. WORDS is the number of 32-bit words in an element, once it is an integer.
 constexpr int THREADS = 256, DEPTH = 128, PARTS = MAGNITUDES > 1 ? 2 : 1, WORDS = PARTS * sizeof(Whole) / 4;
 
+// An element's byte in a plane is a weighted sum of the element's own bytes, modulo `modulus`.
 struct Plane {
-    u32 weights[WORDS];  // of four bytes each
-    u32 start;           // the bits of a float32 from 2^23, so that the sum can be read as either
+    u32 weights[WORDS];  // one byte for each byte of an element, packed four to a word
+    u32 start;  // the sum's first value: the bits of a float32 near 2^23, so the sum can be read as a float too
     u32 modulus;
     f32 reciprocal;
 };
 
 struct Job {
-    View source, target, squares;  // the last two count the batch along their outer axis
+    View source, target, squares;  // `target` and `squares` count the whole batch along their outer axis
     int lines, k;
-    Divisor steps, bands, inner;
-    int reads_along_k, conjugate, limit;
-    f64 magnitude_norm;  // what a line's norm is scaled to for the planes of magnitudes
+    Divisor steps, bands, inner;  // the tiles along K and along the lines, and the inner batch size
+    int reads_along_k, conjugate, limit;  // `limit` is the argument of Scale::exponent
+    f64 magnitude_norm;  // the norm that each line is scaled to for the planes of magnitudes
     Plane planes[PLANES];
-    // For later launches, it also fills a table with the planes' moduli and reciprocals, and then with zeros.
+    // For later launches, the first block also fills this table with `divisors` (each plane's modulus and reciprocal),
+    // and then with zeros.
     View table;
     int table_length, divisors[2 * PLANES];
 };
@@ -42,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) slice(const __grid_constan
     }
 
     constexpr int COUNT = LINES * DEPTH / THREADS;
+    // `own` is the line (x) and the k (y) of this thread's first element, and `hop` leads from one element to its next.
     const int2 own = job.reads_along_k ? make_int2(threadIdx.x / DEPTH, threadIdx.x % DEPTH)
                                        : make_int2(threadIdx.x % LINES, threadIdx.x / LINES);
     const int2 hop = job.reads_along_k ? make_int2(THREADS / DEPTH, 0) : make_int2(0, THREADS / LINES);
@@ -70,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) slice(const __grid_constan
 #pragma unroll
         for (int i = 0; i < 4 * PARTS; ++i) {
             const f64 value = part_of(tile[line][lane + i % 4 * 32], i / 4);
-            if (scale.is_zero() && value != 0) *squares = __longlong_as_double(-1);  // they had underflowed
+            // If all the squares underflowed, a NaN replaces their sum, so join.cu does not take the line for zeros.
+            if (scale.is_zero() && value != 0) *squares = __longlong_as_double(-1);
             const Whole whole = scale.is_usable() ? __double2ll_rn(value * factor) : 0;
             wholes[i % 4][i / 4] = i / 4 && job.conjugate ? -whole : whole;
             magnitudes[i / 4][i % 4] = scale.is_usable() ? min(__double2uint_rz(fabs(value) * to_magnitude), 255u) : 0;
@@ -83,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) slice(const __grid_constan
 #pragma unroll
         for (int i = 0; i < 4; ++i) wholes[i][0] = Whole(tile[line][lane + 32 * i]);
 #endif
-        // With its sign bit flipped, a number's bytes are all unsigned. `start` makes up for that.
+        // With its sign bit flipped, a number's bytes are all unsigned. `Plane::start` makes up for the flip.
         constexpr Whole SIGN = Whole(Whole(-1) < 0) << 8 * sizeof(Whole) - 1;
         u32 words[4][WORDS];
 #pragma unroll
@@ -100,6 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) slice(const __grid_constan
                 u32 sum = plane.start;
 #pragma unroll
                 for (int word = 0; word < WORDS; ++word) sum = __dp4a(words[i][word], plane.weights[word], sum);
+                // Adding 1.5 * 2^23 rounds the quotient to an integer in the float's low bits. Only the low byte of the
+                // difference is kept, and that byte is the remainder nearest to zero.
                 remainders[i] = sum - bits_of(fmaf(from_bits(sum), plane.reciprocal, 0x1.8p23f)) * plane.modulus;
             }
             *(u32*)target = low_bytes(remainders);

@@ -1,18 +1,18 @@
-// Hopper's instructions for clusters, barriers in shared memory, bulk copies (TMA) and warpgroup products.
-// Addresses in shared memory are u32.
+// Wrappers for Hopper's PTX instructions: clusters, mbarriers, TMA copies and wgmma. Addresses in shared memory are
+// u32. A box is the rectangle of a matrix that one TMA instruction copies.
 
 struct alignas(128) TensorMap {
     char opaque[128];
 };
 
-// True in one lane of a converged warp, always the same one.
+// Returns true in one lane of a converged warp, always the same one.
 DEVICE bool is_leader() {
     u32 elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
 }
 
-// The same place in the shared memory of another block of the cluster.
+// Returns the address of the same place in the shared memory of the cluster's block `rank`.
 DEVICE u32 in_block(int rank, u32 address) {
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
     return address;
@@ -22,14 +22,15 @@ DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 DEVICE void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
 
-// Stores four words in another block, and counts them on a barrier there.
+// Stores four words in another block's shared memory, and counts their bytes on an mbarrier in that block.
 DEVICE void post(u32 target, const void* four, u32 barrier) {
     const u32* words = (const u32*)four;
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
                  ::"r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier) : "memory");
 }
 
-// Two warpgroups hand something back and forth.
+// Two warpgroups take turns: `group` waits in await_turn until the other calls give_turn(group). They use the named
+// barriers 1 and 2, for their 256 threads.
 DEVICE void await_turn(int group) {
     if (group) asm volatile("bar.sync 2, 256;" ::: "memory");
     else asm volatile("bar.sync 1, 256;" ::: "memory");
@@ -40,18 +41,21 @@ DEVICE void give_turn(int group) {
     else asm volatile("bar.arrive 1, 256;" ::: "memory");
 }
 
+// Synchronises one warpgroup's 128 threads, on a named barrier from 3 up.
 DEVICE void meet_warpgroup(int group) { asm volatile("bar.sync %0, 128;" ::"r"(3 + group) : "memory"); }
 
 DEVICE void barrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+// Makes the mbarriers that this thread has initialised visible to the cluster.
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 DEVICE void barrier_arrive(u32 barrier_in_cluster) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier_in_cluster) : "memory");
 }
 
+// Arrives on an mbarrier, and makes its current phase wait for `bytes` more of asynchronous copies as well.
 DEVICE void barrier_expect(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -71,7 +75,8 @@ DEVICE void load_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
                  ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier) : "memory");
 }
 
-// For a box that nothing else reads: it leaves L2 first. Any cache policy slows a box that several blocks read.
+// Loads a box that nothing else reads, and tells L2 to evict it first. Any cache policy slows the loading of a box that
+// several blocks read.
 DEVICE void stream_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -81,7 +86,7 @@ DEVICE void stream_box(u32 target, const TensorMap& map, int4 at, u32 barrier) {
                  : "memory");
 }
 
-// Every block in the mask gets the box, and the signal on its own barrier.
+// Loads a box into every block in the mask, and counts its bytes on each of those blocks' own mbarrier.
 DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier, u16 mask) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
@@ -105,7 +110,7 @@ DEVICE void wait_for_stores() {
 // Makes this thread's writes to shared memory visible to TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Stores COUNT matrices of 8 x 8 halves: four, or two.
+// Stores COUNT (two or four) 8 x 8 matrices of 16-bit elements to shared memory.
 template <bool TRANSPOSED, int COUNT>
 DEVICE void store_matrices(u32 address, const u32* pairs) {
 #define STORE_MATRICES(form, registers)                                                                       \
@@ -126,7 +131,8 @@ DEVICE void wait_for_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Products write their registers asynchronously. This keeps the compiler from moving a use of them across a wait.
+// Tells the compiler that a value may change here, at no cost in instructions. wgmma writes its registers
+// asynchronously, so this is what keeps a use of them from being moved across a wait.
 DEVICE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -1,23 +1,30 @@
-// Joins planes of residues into exact sums, by the Chinese remainder theorem. See problem/slicing.py.
+// Joins the planes of residues of a product into exact sums, by the Chinese remainder theorem. See core/byte_planes.py.
 //
-// A sum is its residues times wide weights, less the multiple of the span that brings it nearest to 0. One instruction
-// takes four residues by one byte of each of their weights. The sum is carried in limbs of 40 bits.
-// A thread takes four neighbours in a row, and shares nothing.
+// The span is the product of the moduli. A sum is the dot product of its residues with weights of BYTES bytes, less the
+// multiple of the span that brings it nearest to 0. One dp4a multiplies four residues by one byte of each of their
+// weights. The sum is carried in limbs of 40 bits (5 bytes).
+//
+// A thread computes four neighbours in a row of the result, and shares nothing with other threads. For floats it also
+// undoes the scaling, and marks the square of the result around any sum that may be inaccurate.
 
 constexpr int THREADS = 256, QUADS = (PLANES + 3) / 4, PARTS = CHECKS > 1 ? 2 : 1, LIMBS = (BYTES + 4) / 5;
 
-using Residues = u32[QUADS];
-using Weights = u32[QUADS];  // one byte of each
+using Residues = u32[QUADS];  // one byte for each plane, packed four to a word
+using Weights = u32[QUADS];  // one byte of each plane's weight, packed in the same way
 
 struct Job {
-    View residues, checks, a_squares, b_squares;  // these count the batch along their outer axis
+    View residues, checks, a_squares, b_squares;  // these count the whole batch along their outer axis
     View out, marks;
+    // `count` is the number of threads with work, and `limit` the argument of Scale::exponent. A sum is accepted if its
+    // entry in `checks`, a lower bound on |a| @ |b|, is at least `least_check`.
     int n, count, limit, least_check;
     Divisor threads_in_row, m, inner;
     i64 span[LIMBS];
-    struct { Weights fraction[2], whole[BYTES]; } parts[PARTS];  // `fraction` is of the span, in 16 bits
+    // The weights for the real part and any imaginary part, byte by byte: as 16-bit fractions of the span, and whole.
+    struct { Weights fraction[2], whole[BYTES]; } parts[PARTS];
 };
 
+// Returns the dot product of the signed residues with unsigned bytes.
 DEVICE i32 weighed(const Residues& residues, const Weights& weights) {
     i32 sum = 0;
 #pragma unroll
@@ -25,8 +32,11 @@ DEVICE i32 weighed(const Residues& residues, const Weights& weights) {
     return sum;
 }
 
+// Computes the real or the imaginary part of one sum. Each limb's bits above the low 40 are carried into the next limb,
+// but are not cleared.
 DEVICE void join_part(const Job& job, const Residues& residues, int part, i64 (&limbs)[LIMBS]) {
     const auto& weights = job.parts[part];
+    // The number of spans to subtract is the dot product with the fractions, rounded from 16 fractional bits.
     const i32 quotient = weighed(residues, weights.fraction[0]) + 256 * weighed(residues, weights.fraction[1]) + 0x8000 >> 16;
 #pragma unroll
     for (int limb = 0; limb < LIMBS; ++limb) {
@@ -67,6 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant
         Residues residues;
 #pragma unroll
         for (int quad = 0; quad < QUADS; ++quad) {
+            // Each loaded word has one plane's residues for four columns. The permutations gather byte i of four words.
             const u32* four = loaded + 4 * quad;
             const u32 picks = i / 2 * 0x2222 + 0x5140;
             residues[quad] = __byte_perm(__byte_perm(four[0], four[1], picks), __byte_perm(four[2], four[3], picks),
@@ -79,12 +90,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
             join_part(job, residues, part, limbs);
+            // The shifts by 24 extend the sign of the top limb's 40 bits.
             const f64 upper = fma(f64(i64(u64(limbs[2]) << 24) >> 24), 0x1p40, f64(low_bits(limbs[1])));
             const f64 scale = power_of_two(-a.exponent(job.limit) - b.exponent(job.limit));
             reinterpret_cast<f64*>(sums + i)[part] = fma(upper, 0x1p40, f64(low_bits(limbs[0]))) * scale;
             is_sure &= checks[part].items[i] >= job.least_check;
         }
-        // An unusable line has no magnitudes. The sum is right all the same where zeros meet finite numbers.
+        // An unusable line has only zeros for magnitudes, so its sums fail the check. But a line that really is all
+        // zeros gives the right sum with any finite line.
         is_sure |= (a.is_zero() && (b.is_zero() || b.is_usable())) || (b.is_zero() && a.is_usable());
         is_in_doubt |= !is_sure && column + i < job.n;
 #else

@@ -1,19 +1,28 @@
-// A product on mma.sync, for compute capability 7.5 and later.
+// A matrix product on mma.sync, for compute capability 7.5 and later. mma.py sets its parameters.
 //
-// A block computes a TILE_M x TILE_N tile, and each of its warps a WARP_M x WARP_N part. All threads fill a ring of
-// STAGES stages with cp.async, each holding 128 bytes of K, and one barrier a step both publishes the oldest stage and
-// frees the one before it. Fragments are read one instruction's depth ahead of the products that use them.
+// A thread block computes one TILE_M x TILE_N tile of the result, and each of its warps a WARP_M x WARP_N part of that.
+// One step of the loop over K covers 128 bytes of each line, where a line is a row of A or a column of B.
+//
+//     A and B in        cp.async     a ring of STAGES stages      ldmatrix    fragments in    mma.sync    sums in
+//     global memory   ----------->   in shared memory, each     ---------->   registers     ---------->   registers
+//                     all threads    one step of both tiles      each warp
+//
+// Each step has one barrier, which both shows that the oldest stage has arrived and frees the stage before it for the
+// next copy. Fragments are read one instruction's depth ahead of the products that use them. After the last step, each
+// warp passes its sums through shared memory and the epilogue to the result (see Writer).
+//
 // TURING (7.5) has no cp.async, so there every load waits in registers for one step, and two stages are enough.
-// A SHALLOW kernel branches around whatever lies past the end of K; others multiply zeros there.
+// A SHALLOW kernel, for a short K, branches around whatever lies past the end of K. The others multiply zeros there.
 //
-// A complex product is a real one that is twice as deep and twice as tall. An instruction takes four real parts of B
-// and then their imaginary parts. Against (re, -im) of A it gives real parts, and against (im, re) imaginary ones.
+// A complex product runs as a real one with twice the K and twice the rows. An instruction takes four real parts of B
+// and then their imaginary parts. A row that holds (re, -im) of A gives the real parts of the sums, and a row that
+// holds (im, re) gives the imaginary parts.
 
-constexpr int PARTS = sizeof(Item) / sizeof(Part);
+constexpr int PARTS = sizeof(Item) / sizeof(Part);  // 2 if an element (Item) is complex, else 1
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / sizeof(Item);
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP_BYTES;
 constexpr int WARPS_ACROSS = TILE_N / WARP_N, THREADS = 32 * TILE_M / WARP_M * WARPS_ACROSS;
-constexpr int A_FRAGMENTS = WARP_M * PARTS / 16, B_FRAGMENTS = WARP_N / 16;
+constexpr int A_FRAGMENTS = WARP_M * PARTS / 16, B_FRAGMENTS = WARP_N / 16;  // a fragment is 16 lines by DEPTH
 extern __shared__ __align__(128) char shared[];
 
 template <class T>
@@ -22,13 +31,13 @@ DEVICE Register widened(T part) {
     else return Register(widen(part));
 }
 
-// By its bit, as a subtraction would compete with the products.
+// Negates a float64 if NEGATED. It flips the sign bit, because a subtraction would compete with the float64 products.
 template <bool NEGATED, class T>
 DEVICE T signed_as(T value) {
     return NEGATED ? T(__longlong_as_double(__double_as_longlong(value) ^ 1ll << 63)) : value;
 }
 
-// Reads the first `bytes` of a chunk into registers. The rest of it is zeros.
+// Reads the first `bytes` of a chunk of CHUNK bytes into registers, and fills the rest with zeros.
 template <int CHUNK>
 DEVICE auto load_chunk(const char* chunk, int bytes) {
     if constexpr (CHUNK == 2) {
@@ -47,7 +56,7 @@ DEVICE auto load_chunk(const char* chunk, int bytes) {
     }
 }
 
-// Starts to copy the first `bytes` of a chunk to shared memory. The rest of it arrives as zeros.
+// Starts to copy the first `bytes` of a chunk to shared memory. The rest of the chunk arrives as zeros.
 template <int CHUNK>
 DEVICE void copy_chunk(char* target, const char* chunk, int bytes) {
     if constexpr (CHUNK == 16) {
@@ -68,8 +77,10 @@ DEVICE void wait_for_copies() {
     if constexpr (!TURING) asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// An operand's tile of LINES lines (rows of A, columns of B), in a stage just as it lies in memory. A thread moves
-// CHUNK bytes at a time. Two are too few for cp.async, so such chunks wait in registers for one step.
+// Loads an operand's tile of LINES lines into the stages, and reads fragments from them. A stage keeps the layout of
+// global memory, so a "row" here runs along the contiguous axis: it is a line if K_MAJOR, and one k of all the lines
+// otherwise. A thread moves CHUNK bytes at a time. Two bytes are too few for cp.async, so such chunks are held in
+// registers for one step (IS_HELD).
 template <int LINES, bool K_MAJOR, int CHUNK, bool IS_B, int ROW_RUNS, int COLUMN_RUNS>
 struct OperandTile {
     using Source = Scattered<ROW_RUNS, COLUMN_RUNS>;
@@ -81,17 +92,18 @@ struct OperandTile {
     using Chunk = decltype(load_chunk<CHUNK>(nullptr, 0));
     static_assert(ROWS_AT_ONCE >= 1 && ROWS % ROWS_AT_ONCE == 0);
 
-    // Rows are swizzled, so that a read of SPAN bytes from each of 128 / SPAN rows meets no bank twice.
+    // Returns the offset in a stage of a row's byte.
+    // Rows are swizzled, so that reading SPAN bytes from each of 128 / SPAN rows causes no bank conflict.
     static DEVICE int swizzled(int row, int byte) {
         constexpr u32 SPAN = sizeof(Part) < 4 ? 16 : K_MAJOR ? 4 * sizeof(Item) : 32;
         return OFFSET + row * ROW_BYTES + (byte ^ row % (128 / SPAN) * SPAN % ROW_BYTES);
     }
 
     const Source& view;
-    const char* source;  // this thread's first chunk of the next step; if the operand is scattered, its first element
+    const char* source;  // this thread's first chunk of the next step, or a scattered operand's first element
     i64 row_stride, step_stride;
-    int first_row, first_item;  // of that chunk
-    int rows_left, items_left;  // from there to the operand's edges
+    int first_row, first_item;  // the position of that chunk: its row, and its first element in the row
+    int rows_left, items_left;  // the distances from that chunk to the operand's edges
     Chunk held[IS_HELD ? ROWS / ROWS_AT_ONCE : 1];
 
     DEVICE OperandTile(const Source& view, const Tile& tile, int line, int lines, int k) : view(view) {
@@ -110,26 +122,30 @@ struct OperandTile {
         items_left = (K_MAJOR ? k : lines) - first_item;
     }
 
+    // Returns where this thread's chunk goes in a stage, `row` rows below its first chunk.
     static DEVICE char* chunk_in(char* stage, int row) {
         const int offset = swizzled(row % 8 + threadIdx.x / ROW_THREADS, threadIdx.x % ROW_THREADS * CHUNK);
-        return stage + offset + row / 8 * 8 * ROW_BYTES;  // the swizzle repeats, so a few offsets serve all rows
+        return stage + offset + row / 8 * 8 * ROW_BYTES;  // the swizzle repeats every 8 rows, so few offsets serve all
     }
 
     // Starts the copy of the next step. What lies past an edge is not read, and arrives as zeros.
     DEVICE void fetch(char* stage) {
-        // A copy of part of a chunk takes several more instructions than one of all or nothing.
+        // Copying part of a chunk takes several more instructions than copying all or nothing. Only an operand whose
+        // rows end within a chunk (IS_RAGGED) pays for that.
         const int bytes = IS_RAGGED ? min(max(items_left, 0), CHUNK_ITEMS) * sizeof(Item) : items_left > 0 ? CHUNK : 0;
         const char *chunk = source, *column = source;
         if constexpr (ROW_RUNS) column += view.columns.offset(first_item);
 #pragma unroll
         for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) {
             if constexpr (ROW_RUNS) {
-                asm volatile("" : "+r"(first_row));  // to work a row's offset out again costs less than to keep it
+                // The empty asm makes the compiler recompute the row's offset, which costs less than keeping it.
+                asm volatile("" : "+r"(first_row));
                 chunk = column + view.rows.offset(first_row + row);
             } else if (row) {
                 chunk += ROWS_AT_ONCE * row_stride;
             }
-            // Or each row's address gets registers of its own. Only float64's few, whole chunks gain by that.
+            // The empty asm stops the compiler from keeping each row's address in registers of its own. Only the
+            // float64 kernels with 16-byte chunks, which have few addresses, gain by keeping them.
             if (CHUNK < 16 || sizeof(Register) == 4) asm volatile("" : "+l"(chunk));
             if constexpr (IS_HELD) held[row / ROWS_AT_ONCE] = load_chunk<CHUNK>(chunk, row < rows_left ? bytes : 0);
             else copy_chunk<CHUNK>(chunk_in(stage, row), chunk, row < rows_left ? bytes : 0);
@@ -139,7 +155,7 @@ struct OperandTile {
         (K_MAJOR ? items_left : rows_left) -= STEP;
     }
 
-    // Hands the chunks that are held to their stage, and asks for the next ones.
+    // Writes the chunks that are held in registers to their stage, and starts to load the next step's.
     DEVICE void pass_on(char* stage, bool has_next) {
         if constexpr (IS_HELD) {
 #pragma unroll
@@ -148,8 +164,9 @@ struct OperandTile {
         }
     }
 
-    // Reads 16 lines by DEPTH as four quarters. A wants the two halves of the lines side by side, B those of K.
-    // A complex A has 8 lines, and each serves both halves.
+    // Reads a fragment of 16 lines by DEPTH into four registers, each for 8 lines by half of DEPTH. mma.sync takes A's
+    // quarters with the two halves of the lines adjacent, and B's with the two halves of K adjacent. A complex fragment
+    // of A has only 8 lines, which fill both halves: see the top of this file.
     static DEVICE void read(Register (&quarters)[4], const char* stage, int line, int k, int lane, int = 0) {
         // Where the swizzle repeats from one fragment to the next, all of them share a lane's few offsets.
         if (K_MAJOR || sizeof(Part) == 8) stage += line * (K_MAJOR ? ROW_BYTES : sizeof(Item)), line = 0;
@@ -195,7 +212,9 @@ struct OperandTile {
 using TileOfA = OperandTile<TILE_M, A_K_MAJOR, A_CHUNK, false, A_ROW_RUNS, A_COLUMN_RUNS>;
 
 #if CODED
-// A step is half a block of quantised weights. For each panel a stage holds that half of the codes, then all the fields.
+// Takes OperandTile's place when B is quantised weights, laid out as core/encoding.py says. A step is half a block of
+// weights. For each panel of 16 lines, a stage holds that half of the block's codes and then all of the block's fields
+// (its scales, zero points and minima).
 struct TileOfB {
     using Source = Scattered<0, 0>;
     static constexpr bool IS_HELD = TURING;
@@ -214,6 +233,8 @@ struct TileOfB {
 #pragma unroll
         for (int first = 0; first < CHUNKS; first += THREADS) {
             const int chunk = first + threadIdx.x, panel = chunk / (PANEL_BYTES / 16), byte = chunk * 16 % PANEL_BYTES;
+            // The fields, and the codes of an odd step, lie half of the codes further on in the block than in the
+            // stage.
             const int skipped = byte >= CODE_BYTES / 2 || k & STEP ? CODE_BYTES / 2 : 0;
             if (chunk >= CHUNKS) break;
             const char* at = source + panel * panel_stride + (i64(k / 128) * BLOCK_BYTES + skipped + byte);
@@ -233,6 +254,7 @@ struct TileOfB {
         if (IS_HELD && has_next) fetch(nullptr);
     }
 
+    // Decodes a fragment of 16 lines by DEPTH.
     DEVICE void read(u32 (&quarters)[4], const char* stage, int line, int k, int lane, int step) const {
         const char* panel = stage + TILE_M * STEP_BYTES + line / 16 * PANEL_BYTES;
 #pragma unroll
@@ -256,19 +278,21 @@ struct Fragments {
     }
 };
 
+// A lane's four sums for each 16 x 8 instruction of the warp's tile.
 using Sums = PartSum[A_FRAGMENTS][2 * B_FRAGMENTS][4];
 
-// A warp's sums leave 16 rows at a time through its own patch of the stages, so that its lanes store neighbours.
+// Stores a warp's sums, 16 rows at a time. The rows pass through the warp's own patch of shared memory, so that
+// neighbouring lanes store neighbouring results. The patches reuse the memory of the stages.
 struct Writer {
-    static constexpr int UNIT = !MIRRORS && STORE_BYTES >= 2 * sizeof(Out) ? 2 : 1;  // results in one store
+    static constexpr int UNIT = !MIRRORS && STORE_BYTES >= 2 * sizeof(Out) ? 2 : 1;  // the results in one store
     static constexpr int ROW_LANES = WARP_N / UNIT < 32 ? WARP_N / UNIT : 32, ROWS_AT_ONCE = 32 / ROW_LANES;
-    static constexpr int BATCH = 4;  // rows whose operands are loaded together
+    static constexpr int BATCH = 4;  // the rows whose epilogue operands a lane loads together
     const Result& result;
     int outer, inner, first_row, first_column, row_end, n;
     int lane = threadIdx.x % 32;
     Sum (*patch)[WARP_N + 2] = (Sum(*)[WARP_N + 2])shared + threadIdx.x / 32 * 16;
 
-    // The sums of the 16 rows that start with a given fragment of A.
+    // Writes to the patch the 16 rows of sums that start with the given fragment of A.
     DEVICE void take(const Sums& sums, int fragment) const {
 #pragma unroll
         for (int j = 0; j < WARP_N / 4; ++j) {
@@ -281,6 +305,8 @@ struct Writer {
         }
     }
 
+    // Applies the epilogue to this lane's rows of UNIT columns of the patch, from column x, and stores them. If the
+    // kernel MIRRORS, results above the diagonal are left to `mirror`.
     DEVICE void store_column(int x) const {
         const int column = first_column + x, top = lane / ROW_LANES;
         const int rows = column < n ? row_end - first_row - top : 0, above = MIRRORS ? column - first_row - top : 0;
@@ -314,7 +340,8 @@ struct Writer {
         }
     }
 
-    // Stores what is under the diagonal in its mirror image's place. Such an epilogue has no operands.
+    // Stores each result under the diagonal at its transposed position too. A symmetric product's epilogue has no
+    // operands, so none is loaded.
     DEVICE void mirror() const {
 #if MIRRORS
         const int row = first_row + lane % 16, columns = row < n ? row - first_column : 0;
@@ -346,6 +373,7 @@ struct Writer {
     }
 };
 
+// Computes and stores one tile.
 DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileOfB::Source& b_view, int k, int n,
                     const Result& result) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -353,6 +381,7 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
     k = min(k, (tile.first_step + tile.steps) * STEP);  // so that the last fetches read nothing, and need no branch
     TileOfA a(a_view, tile, tile.row, tile.row_end, k);
     TileOfB b(b_view, tile, tile.column, n, k);
+    // Starts to load a step into a stage. After its first step, an operand that IS_HELD is loaded by `pass_on` instead.
     const auto fetch = [&](int stage, int step, bool is_first) {
         if (!SHALLOW || is_first || step < tile.steps) {
             if (is_first || !a.IS_HELD) a.fetch(shared + stage * STAGE_BYTES);
@@ -360,6 +389,7 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
         }
         commit_copies();
     };
+    // Waits until the oldest stage is complete for the whole thread block.
     const auto await_oldest = [&](int stage, int step) {
         const bool has_next = !SHALLOW || step + 1 < tile.steps;
         a.pass_on(shared + stage * STAGE_BYTES, has_next), b.pass_on(shared + stage * STAGE_BYTES, has_next);
@@ -374,7 +404,7 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
     }
     await_oldest(0, 0);
 
-    constexpr int TURNS = STEP * PARTS / DEPTH;
+    constexpr int TURNS = STEP * PARTS / DEPTH;  // the instructions along K in one step
     Sums sums = {};
     Fragments fragments[2];
     fragments[0].read_b(b, shared, column, 0, lane, tile.first_step);
@@ -382,7 +412,8 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
     for (int i = 0; i < A_FRAGMENTS; ++i) TileOfA::read(fragments[0].a[i], shared, row + 16 / PARTS * i, 0, lane);
 #pragma unroll 1
     for (int step = 0, stage = 0, spare = STAGES - 1; step < tile.steps; ++step) {
-        // Tensor cores keep few bits of a sum of float8 products, so each step's 128 terms are summed apart.
+        // Tensor cores keep few bits of a sum of float8 products, so each step's 128 terms are summed from zero and
+        // then added to the totals in ordinary arithmetic.
         Sums step_sums = {};
         Sums& target = SUMS_STEPS_APART ? step_sums : sums;
 #pragma unroll
@@ -397,7 +428,7 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
             Fragments &ready = fragments[turn % 2], &next = fragments[1 - turn % 2];
             next.read_b(b, shared + stage * STAGE_BYTES, column, next_k, lane, tile.first_step + step + !next_k);
 #pragma unroll
-            for (int i = 0; i < A_FRAGMENTS; ++i) {  // each of A's can take the registers of the one before
+            for (int i = 0; i < A_FRAGMENTS; ++i) {  // each new fragment of A can reuse a spent one's registers
                 TileOfA::read(next.a[i], shared + stage * STAGE_BYTES, row + 16 / PARTS * i, next_k, lane);
 #pragma unroll
                 for (int j = 0; j < 2 * B_FRAGMENTS; ++j) {
@@ -416,8 +447,9 @@ DEVICE void compute(const Tile& tile, const TileOfA::Source& a_view, const TileO
         .store(sums);
 }
 
-// It does not start early: it has no set-up to overlap, and its blocks would crowd on the multiprocessors that are free.
-// Unless it is told how many blocks are to share a multiprocessor, ptxas spills to make room for one more.
+// This kernel is not launched early, while the launch ahead of it still runs. It has no set-up to overlap, and its
+// blocks would crowd onto the SMs that happened to be free.
+// RESIDENT_BLOCKS tells ptxas how many blocks are to share an SM. Without it, ptxas spills to make room for one more.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 mma(const __grid_constant__ TileOfA::Source a, const __grid_constant__ TileOfB::Source b, int k,
     const __grid_constant__ Jobs jobs, const __grid_constant__ Result result, const __grid_constant__ View marks) {
@@ -425,6 +457,7 @@ mma(const __grid_constant__ TileOfA::Source a, const __grid_constant__ TileOfB::
     Tile tile;
     if (!schedule.next(jobs, tile)) return;
 #if MARKED_SIDE
+    // A marked product computes only those squares of the result whose entry in `marks` is not 0.
     static_assert(MARKED_SIDE % TILE_M == 0 && MARKED_SIDE % TILE_N == 0);
     if (!*(const int*)marks.element(tile.outer, tile.inner, tile.row / MARKED_SIDE, tile.column / MARKED_SIDE)) return;
 #endif

@@ -1,9 +1,12 @@
-// Adds up the slices of a product that was split along K, always in the same order, and applies the epilogue.
-// A block is blockDim.x pairs of results by blockDim.y threads that each add some of a pair's slices.
+// The second launch of split-K. It adds up the partial sums of the slices of K, always in the same order, and applies
+// the epilogue.
+//
+// A thread block takes blockDim.x pairs of neighbouring results. Each pair has blockDim.y threads, which each add some
+// of its slices and then combine their subtotals through shared memory.
 
 struct Slices {
-    View sums;  // slices run along the outer batch axis, and rows are padded to whole pairs
-    int count, n, pairs;
+    View sums;  // the slices lie along the outer batch axis, and rows are padded to whole pairs
+    int count, n, pairs;  // the number of slices, of columns, and of pairs in the whole result
     Divisor pairs_in_row, m, inner;
 };
 
@@ -20,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(const Slices slices
     const auto add = [&](Vector<Sum, 2> term) {
         add_to(total.items[0], term.items[0]), add_to(total.items[1], term.items[1]);
     };
-    constexpr int BATCH = 8;  // loads in flight
+    constexpr int BATCH = 8;  // the loads that a thread keeps in flight
     for (int first = threadIdx.y; first < slices.count; first += BATCH * blockDim.y) {
         Vector<Sum, 2> terms[BATCH] = {};
 #pragma unroll

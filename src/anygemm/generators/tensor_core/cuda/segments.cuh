@@ -1,9 +1,12 @@
-// From a warp's sums to the records of problem/reduction.py, without leaving registers.
+// Reduces a warp's sums along their rows without leaving registers, and stores one record for each segment of SEGMENT
+// columns. core/reduction.py defines records, and generators/dialects/reduction.c has `key_of`, `second_term` and the
+// folds. A key is a result after the epilogue, in the form in which it is folded.
 //
-// The sums are 16 rows as tensor cores hold them: a quad of lanes has two rows, and each lane two neighbouring columns
-// in every eight. A lane folds its own part of a row's segment, and two shuffles join those of the quad.
+// The sums are 16 rows, laid out as tensor cores hold them: each group of four lanes has two rows, and each lane has
+// two neighbouring columns in every eight. A lane folds its own part of a segment, and two shuffles combine the four
+// lanes.
 
-constexpr int KEYS = SEGMENT / 4;  // that a lane has for one row
+constexpr int KEYS = SEGMENT / 4;  // the keys that a lane holds for one segment of one row
 
 struct alignas(RECORD_WORDS * sizeof(Work)) Record {
     Work first;
@@ -12,15 +15,17 @@ struct alignas(RECORD_WORDS * sizeof(Work)) Record {
 #endif
 };
 
-// Of a key in its segment, from the lane's first.
+// Returns the column of a lane's i-th key, relative to that of its first key.
 DEVICE constexpr int place_of(int i) { return i / 2 * 8 + i % 2; }
 
 #if KEEPS_LEAST_TWO
+// Returns the two least keys of two records.
 DEVICE Record joined(Record a, Record b) {
     return {fminf(a.first, b.first), fminf(fmaxf(a.first, b.first), fminf(a.second, b.second))};
 }
 
-// One pass takes fewer instructions than two. The lane's bits join a place only at the end.
+// Finds the two least keys of a segment together, which takes fewer instructions than two passes. A key's low bits hold
+// its column in the segment. The lane's offset is added to those bits only once, in the lane's least key.
 DEVICE Record record_of(const Work (&keys)[KEYS], int, int lane) {
     Record record;
 #pragma unroll
@@ -36,6 +41,7 @@ DEVICE Record record_of(const Work (&keys)[KEYS], int, int lane) {
     return record;
 }
 #else
+// Folds term(0) to term(KEYS - 1) in two independent chains, and then across the four lanes that share a row.
 template <class Term, class Fold>
 DEVICE auto folded(Term term, Fold fold) {
     decltype(term(0)) chains[2] = {term(0), term(1)};
@@ -56,7 +62,8 @@ DEVICE Record record_of(const Work (&keys)[KEYS], int column, int) {
 }
 #endif
 
-// `sum(i)` is for row lane / 4 + i / 2 % 2 * 8 and column i / 4 * 8 + lane % 4 * 2 + i % 2.
+// Applies the epilogue to 16 rows of COLUMNS sums, and stores their records.
+// `sum(i)` is this lane's sum for row lane / 4 + i / 2 % 2 * 8 and column i / 4 * 8 + lane % 4 * 2 + i % 2.
 template <int COLUMNS, class Sums>
 DEVICE void store_records(const Result& result, Sums sum, int outer, int inner, int first_row, int row_end,
                           int first_column, int n, int lane) {

@@ -1,23 +1,26 @@
-// Splits a float32 operand into two float16 halves, x = 2^exponent * (high + low / 2^11), with an exponent for each
-// line that puts the line's largest element just under 2^15. The halves keep the operand's layout.
+// Splits a float32 operand into two float16 matrices, so that x = 2^exponent * (high + low / 2^11). Each line (a row of
+// A or a column of B) has its own exponent, which puts its largest element just under 2^15. `high` and `low` keep the
+// operand's layout.
 //
-// A block takes whole lines. It finds their ranges, then reads them again to split them, backwards, because the end
-// that it read last is still in the cache. A thread moves WIDTH neighbours at a time.
+// A thread block takes whole lines. It first finds each line's largest and smallest magnitudes. It then reads the lines
+// again to split them, backwards, because the end that it read last is still in the cache. A thread moves WIDTH
+// neighbouring elements at a time: these belong to one line if K_MAJOR, and to WIDTH lines otherwise.
 
-// An element this many binades under the largest of its line still keeps all of its bits. A line with a smaller one is
-// wide, and the product checks the sums that it takes part in.
+// An element that is up to this many powers of two under the largest of its line still keeps all of its bits. A line
+// with a smaller non-zero element is called wide, and wgmma_split.cuh checks the sums that such a line takes part in.
 constexpr int EXACT_BINADES = 26;
-constexpr int OWN_LINES = K_MAJOR ? 1 : WIDTH;
+constexpr int OWN_LINES = K_MAJOR ? 1 : WIDTH;  // the lines that one thread works on
 
 struct Split {
-    View source, high, low, scales;  // a row of the first three runs along the contiguous axis
+    View source, high, low, scales;  // the rows of the first three run along the contiguous axis
     int lines, k;
     int row_shift;  // 2^row_shift threads of a block share a row
-    Divisor blocks, inner;
+    Divisor blocks, inner;  // the thread blocks for one matrix, and the inner batch size
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) split(const Split job) {
-    // The bits of magnitudes. `smallest` is less 1, so that 0 never wins.
+    // Each line's extreme magnitudes, as float32 bits. `smallest` holds the bits minus 1, so a zero wraps and never
+    // wins.
     __shared__ u32 largest[THREADS], smallest[THREADS];
     const int row_threads = 1 << job.row_shift, rows = THREADS >> job.row_shift;
     const int along = (threadIdx.x & row_threads - 1) * WIDTH, down = threadIdx.x >> job.row_shift;
@@ -56,16 +59,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) split(const Split job) {
     }
     __syncthreads();
 
-    f32 factors[OWN_LINES][2];  // their product may be past float32's range
+    f32 factors[OWN_LINES][2];  // 2^-exponent as two factors, since it may be outside float32's range
 #pragma unroll
     for (int i = 0; i < OWN_LINES; ++i) {
+        // 127 is float32's exponent bias, and 14 scales the largest element to between 2^14 and 2^15.
         const int binade = largest[slot + i] >> 23, exponent = binade - 127 - 14;
         const bool wide = int(smallest[slot + i] >> 23) < binade - EXACT_BINADES;
         if (first_k == 0 && line < job.lines) *(int*)job.scales.row(outer, inner, line + i) = 2 * exponent + wide;
         factors[i][0] = from_bits(127 - exponent / 2 << 23);
         factors[i][1] = from_bits(127 - (exponent - exponent / 2) << 23);
     }
-    constexpr int BATCH = 4;  // loads in flight
+    constexpr int BATCH = 4;  // the loads that a thread keeps in flight
     for (int last = turns - 1; last >= 0; last -= BATCH) {
         Vector<f32, WIDTH> values[BATCH];
 #pragma unroll

@@ -1,18 +1,26 @@
-// A persistent, warp-specialised product for Hopper.
+// A persistent, warp-specialised matrix product for Hopper. wgmma.py sets its parameters.
 //
-// A block computes TILE_M x TILE_N tiles, one after another. Two producer warps, one for A and one for B, keep the ring
-// of stages full with TMA, and run ahead into the next tile while this one is being stored. Each consumer warpgroup
-// multiplies 64 rows. (With ALTERNATE, each multiplies all 128 rows of every other tile.)
+// A thread block computes TILE_M x TILE_N tiles of the result, one after another. One step of the loop over K covers
+// 128 bytes of each line, where a line is a row of A or a column of B.
+//
+//     producer warp for A --TMA--+     a ring of stages in       +--wgmma--> consumer warpgroup 0: rows 0 to 63
+//                                +-->  shared memory, each    ---+--wgmma--> consumer warpgroup 1: rows 64 to 127
+//     producer warp for B --TMA--+     one step of A and B       +--wgmma--> consumer warpgroup 2: rows 128 to 191
+//
+// There are TILE_M / 64 consumer warpgroups, which hold their sums in registers and store them. The producers keep the
+// ring full, and run ahead into the next tile while this one is being stored. With ALTERNATE, each of two warpgroups
+// instead multiplies all 128 rows of every other tile. The ring is in wgmma_pipeline.cuh, a consumer's step in
+// wgmma_sum.cuh, and the stores in wgmma_store.cuh.
 //
 // The blocks of a cluster either share loads between neighbouring tiles, or divide K between them for a single tile.
 // The grid is one cluster along x and y, and its z counts the clusters, so a block finds its place with no division.
 //
-// A small product lasts a few thousand cycles, and each dependent instruction before the first load adds ten. So the
-// producers work out their first tile while the consumers initialise the barriers.
+// A small product lasts a few thousand cycles, and each dependent instruction before the first load adds ten cycles. So
+// the producers work out their first tile while the consumers initialise the barriers.
 
 constexpr int BLOCK_THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS);
 
-// The start of an operand, which the whole grid prefetches into L2: each thread asks for one cache line.
+// The first steps of an operand, which the whole grid prefetches into L2: each thread asks for one 128-byte cache line.
 struct Lookahead {
     const char* base;
     i64 row_stride;
@@ -26,19 +34,19 @@ struct Lookahead {
 };
 
 struct Arguments {
-    TensorMap a[HALVES], b[HALVES];
+    TensorMap a[HALVES], b[HALVES];  // a split product has maps for the high and for the low float16 parts
     ResultMaps out;
     Pipeline pipeline;
     Lookahead lookahead[2];
     Jobs jobs;
-    Divisor parts;
+    Divisor parts;  // the blocks of a cluster that divide K
     Result result;
 #if SPLIT
     Unsplit split;
 #endif
 };
 
-// This block's place in its cluster.
+// This block's position in its cluster, along M, N and K.
 DEVICE int rank_down() { return CLUSTER_M > 1 ? blockIdx.x : 0; }
 DEVICE int rank_across() { return CLUSTER_N > 1 ? blockIdx.y : 0; }
 DEVICE int rank_along_k() { return DIVIDES_K ? blockIdx.x : 0; }
@@ -47,20 +55,23 @@ DEVICE Schedule schedule_of_block() {
     return {int(blockIdx.z), int(gridDim.z), rank_along_k(), rank_down() * TILE_M, rank_across() * TILE_N};
 }
 
-// Masks of the ranks that need the same tile of A, and the same tile of B, as this block.
+// Bit masks of the cluster's blocks that need the same tile of A, or of B, as this block. A block's bit is its rank in
+// the cluster, rank_down() + CLUSTER_M * rank_across().
 constexpr u32 FIRST_COLUMN = (1 << CLUSTER_M) - 1, FIRST_ROW = ((1 << CLUSTER_M * CLUSTER_N) - 1) / FIRST_COLUMN;
 DEVICE u32 sharers_of_a() { return FIRST_ROW << rank_down(); }
 DEVICE u32 sharers_of_b() { return FIRST_COLUMN << rank_across() * CLUSTER_M; }
 
-// No warp may touch a barrier, its own block's or a neighbour's, before that is initialised.
+// No warp may touch an mbarrier, its own block's or a neighbour's, before the mbarrier is initialised. So every warp
+// calls announce_barriers when it has done its share of that, if any, and await_barriers before it first uses one.
 DEVICE void announce_barriers() {
     if (SHARES_LOADS) arrive_at_cluster();
 }
 
 DEVICE void await_barriers() { SHARES_LOADS ? wait_for_cluster() : __syncthreads(); }
 
-// Loads one operand's tiles. The blocks that need the same tile each load a part of it, and multicast that.
-// The whole warp runs this, though one lane issues the copies: TMA takes its arguments from uniform registers.
+// A producer warp's loop, which loads one operand's tiles. The blocks that need the same tile each load a part of it,
+// and multicast that part to the others. The whole warp runs the loop although one lane issues the copies, because TMA
+// takes its arguments from uniform registers.
 template <bool IS_B>
 DEVICE void produce(const Arguments& arguments) {
     using OperandTile = typename Either<IS_B, TileOfB, TileOfA>::Type;
@@ -78,7 +89,7 @@ DEVICE void produce(const Arguments& arguments) {
 
     Schedule schedule = schedule_of_block();
     Tile tile;
-    if (GROUPED) wait_for_earlier_launch();
+    if (GROUPED) wait_for_earlier_launch();  // the schedule reads the groups' ends from global memory
     bool more = schedule.next(arguments.jobs, tile);
     pin(stage.start), pin(stage.full);
     await_barriers();
@@ -89,7 +100,7 @@ DEVICE void produce(const Arguments& arguments) {
         __builtin_assume(GROUPED || tile.steps > 0);
 #pragma unroll 1
         for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
-            barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first lap
+            barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first trip round the ring
             if (!is_leader()) continue;
 #pragma unroll
             for (int i = 0; i < HALVES * OperandTile::PANELS; ++i) {
@@ -103,12 +114,13 @@ DEVICE void produce(const Arguments& arguments) {
     if (IS_B) return;
     let_next_launch_start();
 
-    // The block must outlive the last signals from its neighbours.
+    // Neighbouring blocks arrive on this block's empty barriers, so it must not exit before their last arrivals.
 #pragma unroll 1
     for (int i = 0; SHARES_LOADS && i < pipeline.stages; ++i, stage.advance()) barrier_wait(stage.empty(), stage.parity ^ 1);
 }
 
-// What a consumer warp does before its first tile.
+// Prepares a consumer warp for its first tile: initialises its share of the mbarriers, starts the prefetches, and
+// returns its Reader. `first_row` is the first row of the tile that its warpgroup multiplies.
 DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int lane) {
     const Pipeline& pipeline = arguments.pipeline;
     if (is_leader()) {
@@ -117,7 +129,7 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
         for (int stage = 0; stage < MAX_STAGES; stage += CONSUMER_WARPS) {
             if (stage >= 16 && pipeline.stages <= 16) break;
             if (MAX_STAGES % CONSUMER_WARPS && stage + warp >= MAX_STAGES) break;
-            barrier_init(full_barrier(stage + warp), 2);
+            barrier_init(full_barrier(stage + warp), 2);  // each of the two producers arrives once
             barrier_init(full_barrier(stage + warp) + EMPTY_BARRIERS, RELEASES);
         }
         publish_barriers();
@@ -131,8 +143,9 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
     arguments.lookahead[0].prefetch(thread), arguments.lookahead[1].prefetch(thread);
     if (STORES_BY_TMA && warp == 0 && is_leader()) arguments.out.prefetch();
 
-    // A warpgroup's products end together, so one of its lanes speaks for it to each block that fills its stages. Warps
-    // that read A themselves each speak for their own.
+    // A consumer releases a stage to every block that fills it, and each lane signals at most one block, `rank`. A
+    // warpgroup's products end together, so one lane of the warpgroup signals each block. If A_IN_REGISTERS, each warp
+    // reads A for itself, so one lane of every warp does. A cluster has at most 8 blocks.
     const u32 rank = A_IN_REGISTERS ? lane : 4 * lane + warp % 4;
     const u32 fillers = (sharers_of_a() | sharers_of_b()) << rank_along_k();
     const bool signals = rank < 8 && fillers >> rank & 1;
@@ -143,8 +156,8 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
 }
 
 #if ALTERNATE
-// For an epilogue too long to fit between steps. Each warpgroup takes every other tile, whole, and finishes it while
-// the other has the tensor cores.
+// A consumer warp's loop, for an epilogue that is too long to fit between steps. Each warpgroup takes every other tile,
+// whole, and runs its epilogue while the other warpgroup has the tensor cores.
 DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
     Reader reader = set_up(arguments, 0, warp, lane);
@@ -162,7 +175,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
         if (waits) {
 #pragma unroll 1
-            for (int step = 0; step < tile.steps; ++step) reader.stage.advance();  // past the other's tile
+            for (int step = 0; step < tile.steps; ++step) reader.stage.advance();  // skips the other warpgroup's tile
             await_turn(group);
         }
         Reader::Sums sums;
@@ -170,7 +183,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         reader.step(sums, false);
 #pragma unroll 1
         for (int step = 1; step < tile.steps; ++step) reader.step(sums, true);
-        if (schedule.job - clusters < jobs.count) give_turn(1 - group);
+        if (schedule.job - clusters < jobs.count) give_turn(1 - group);  // if the other warpgroup has a tile left
         reader.end_tile(sums);
         pin(sums.lower);
         writer.take(sums.totals, {}, tile, 16 * (warp % 4));
@@ -179,6 +192,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     wait_for_stores<0>();
 }
 #else
+// A consumer warp's loop, which multiplies and stores 16 rows of each tile.
 DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     const Jobs& jobs = arguments.jobs;
     Reader reader = set_up(arguments, warp / 4 * 64, warp, lane);
@@ -203,6 +217,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
             pin(sums.totals);
             reader.step(sums, false);
             more = schedule.next(jobs, next);
+            // The steps run in stretches. Between two of them, the warp stores a patch held over from the last tile.
 #pragma unroll 1
             for (int step = 1;; writer.resume()) {
 #pragma unroll 1
@@ -215,6 +230,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         if (tile.steps > 0) unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
 #endif
         writer.take(sums.totals, {arguments.parts, rank_along_k(), warp, lane}, tile, 16 * warp);
+        // After the last tile there are no steps to hide the held patches behind, so they are stored at once.
 #pragma unroll 1
         while (HELD_PATCHES && writer.waiting && !more) writer.resume();
     }
@@ -227,8 +243,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
 __cluster_dims__(CLUSTER_M, CLUSTER_N, 1)
 #endif
 wgmma(const __grid_constant__ Arguments arguments) {
+    // The shuffle lets the compiler see that `warp` is the same in all lanes.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    // For large tiles the producers bring a whole warpgroup, so that it can hand its registers to the consumers.
+    // For large tiles the producers are a whole warpgroup, so that setmaxnreg can hand its registers to the consumers.
+    // Its last two warps load nothing.
     if (warp >= CONSUMER_WARPS) {
         if (is_leader()) prefetch_map(warp % 2 ? arguments.b[0] : arguments.a[0]);
         announce_barriers();
@@ -237,7 +255,7 @@ wgmma(const __grid_constant__ Arguments arguments) {
         else if (PRODUCER_WARPS == 2 || warp == CONSUMER_WARPS + 1) produce<true>(arguments);
         else await_barriers();
         __syncwarp();
-        if (DIVIDES_K) meet_cluster();  // in Mail::exchange
+        if (DIVIDES_K) meet_cluster();  // matches the consumers' cluster barrier in Mail::exchange
     } else {
         if constexpr (PRODUCER_WARPS == 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
         consume(arguments, warp, lane);

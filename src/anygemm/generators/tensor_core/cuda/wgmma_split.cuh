@@ -1,17 +1,20 @@
-// Turns the sums of a split product back into float32's range. See split.cu for the halves and their scales.
+// Undoes the scaling of a split product's sums. split.cu explains the high and low float16 parts, their scales, and
+// what makes a line (a row of A or a column of B) wide.
 
 struct Unsplit {
-    View a, b;  // the float32 operands, a line to a row
+    View a, b;  // the original float32 operands, each as lines by K
     View a_scales, b_scales;  // an int for each line: twice its exponent, plus 1 if the line is wide
     int k;
 };
 
-// Underflow in a wide line costs each term at most 2^-21 in scaled units, which a sum of this size cannot show.
+// Underflow in a wide line changes each term by at most 2^-21 in scaled units, which is too little to show in a scaled
+// sum of this size or more.
 constexpr f32 SAFE_SUM = 128.0f;
 
-// A sum that is not finite, or that underflow may have spoilt, is computed again from the float32 operands.
+// Scales a lane's sums back by their lines' exponents. A sum that is not finite, or that underflow may have spoilt, is
+// computed again from the float32 operands.
 DEVICE void unsplit(f32 (&sums)[SUMS], const Unsplit& source, const Tile& tile, int n, int warp, int lane) {
-    constexpr int COLUMNS = 4;  // that a thread takes at a time
+    constexpr int COLUMNS = 4;  // the columns that a lane handles at a time, in each of its two rows
     const auto scale = [&](const View& scales, int line) {
         return *(const int*)scales.row(tile.outer, tile.inner, line);
     };

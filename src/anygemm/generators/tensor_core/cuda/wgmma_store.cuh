@@ -1,16 +1,21 @@
-// From a consumer warp's registers to the result.
+// Stores a consumer warp's sums, through the epilogue and shared memory, to the result.
 //
-// A warp owns 16 rows of the tile. Lane l holds sums[4 * i + 2 * h + j] for row l / 4 + 8 * h and column
-// 8 * i + 2 * (l % 4) + j. The rows leave in patches of PATCH_N columns, through the warp's own swizzled buffers in
-// shared memory, so warps never wait for each other. TMA stores a patch if it can, and the warp's lanes otherwise.
-// If the operands were SWAPPED, the result's columns are contiguous, and a buffer holds its patch by columns. Those of
-// one warp would be too short for TMA, so STORE_WARPS warps share a buffer.
+// A warp owns 16 rows. Lane l holds sums[4 * i + 2 * h + j] for row l / 4 + 8 * h and column 8 * i + 2 * (l % 4) + j.
+// The warp stores its rows in patches of 16 x PATCH_N:
+//
+//     sums in registers --epilogue--> Patch, in registers --> Buffer, in shared memory --TMA or the lanes--> result
+//
+// Each warp has its own swizzled buffers, so warps need not wait for each other. TMA stores a patch if it can, and the
+// warp's lanes do otherwise. If the operands were SWAPPED, the tile's columns are contiguous in the result, so a buffer
+// holds its patch column by column. One warp's columns may be too short for TMA, so STORE_WARPS warps share a buffer.
 
+// SUMS and PATCH_SUMS are the sums that one lane holds for a tile and for a patch.
 constexpr int SUMS = TILE_N / 2, PATCHES = (TILE_N + PATCH_N - 1) / PATCH_N, PATCH_SUMS = PATCH_N / 2;
 
 // The last patch is narrower if PATCH_N does not divide the tile.
 DEVICE constexpr int columns_of(int patch) { return patch < TILE_N / PATCH_N ? PATCH_N : TILE_N % PATCH_N; }
 
+// The result's tensor maps: one whose box is a whole patch, and one for a narrower last patch if there is any.
 struct ResultMaps {
     TensorMap whole;
 #if TILE_N % PATCH_N
@@ -24,11 +29,12 @@ struct ResultMaps {
 #endif
 };
 
-// A patch in shared memory. Its lines are swizzled if their length is a power of two.
+// A patch in shared memory. Its contiguous rows, or columns if SWAPPED, are swizzled as TMA expects if their length in
+// bytes is a power of two.
 struct Buffer {
     char* start;
     int columns;
-    int first_row;  // of this warp
+    int first_row;  // where this warp's rows start, if several warps share the buffer
 
     DEVICE char* at(int row, int column) const {
         const int line_bytes = (SWAPPED ? 16 * STORE_WARPS : STORES_BY_TMA ? columns : PATCH_N) * sizeof(Out);
@@ -38,7 +44,7 @@ struct Buffer {
     }
 };
 
-// A lane's part of a patch, as it is stored. Halves are packed in pairs.
+// A lane's part of a patch, after the epilogue and in the result's type.
 template <int BYTES = sizeof(Out)>
 struct Patch {
     Vector<Out, 2> pairs[PATCH_SUMS / 2];
@@ -60,6 +66,7 @@ struct Patch {
     }
 };
 
+// Two-byte results are packed in pairs, and written with stmatrix.
 template <>
 struct Patch<2> {
     u32 pairs[PATCH_SUMS / 2];
@@ -80,12 +87,14 @@ struct Patch<2> {
     }
 };
 
-// Stores the top left corner of so many patches side by side, whose buffers follow one another. Neighbouring lanes take
-// neighbouring addresses.
+// Stores COUNT adjacent patches with ordinary stores instead of TMA, clipped to `rows` by `columns`. Their buffers
+// follow one another in shared memory. Neighbouring lanes write neighbouring addresses.
 template <int COUNT>
 DEVICE void copy_patches(const Buffer& buffer, const View& out, char* target, int rows, int columns, int lane) {
     using Unit = Vector<u8, STORE_BYTES>;
-    pin(lane);  // or its many offsets are worked out once, and crowd the sums out of their registers
+    // Without the pin, the compiler computes the lane's many offsets just once, and they crowd the sums out of
+    // registers.
+    pin(lane);
     constexpr int UNIT_COLUMNS = STORE_BYTES / sizeof(Out), UNITS = (COUNT == 3 ? 4 : COUNT) * PATCH_N / UNIT_COLUMNS;
     constexpr int ROW_LANES = UNITS < 32 ? UNITS : 32, ROWS_AT_ONCE = 32 / ROW_LANES;
     const i64 column_stride = OUT_ROW_MAJOR ? sizeof(Out) : out.column_stride;
@@ -103,8 +112,8 @@ DEVICE void copy_patches(const Buffer& buffer, const View& out, char* target, in
     }
 }
 
-// Stores the part of a patch that is not above the diagonal, in the mirror image of its place. Neighbouring lanes take
-// neighbouring rows, and so neighbouring addresses there.
+// Stores the results of a patch that are on or under the diagonal at their transposed positions. Neighbouring lanes
+// take neighbouring rows of the patch, and so write neighbouring addresses.
 DEVICE void mirror_patch(const Buffer& buffer, const View& out, int outer, int inner, int first_row, int first_column,
                          int n, int lane) {
     pin(lane);
@@ -118,23 +127,28 @@ DEVICE void mirror_patch(const Buffer& buffer, const View& out, int outer, int i
     }
 }
 
-// Adds up the sums of the blocks of a cluster that divide K. The patches are dealt out among the blocks. Every other
-// block posts its sums for a patch into the owner's stages, and the owner adds them to its own in rank order.
+// Adds up the partial sums of the blocks of a cluster that divide K, through distributed shared memory.
+//
+// The tile's patches are dealt out in turn among the blocks, so each patch has one owner. Every other block writes its
+// partial sums for that patch, which are called a letter, into the memory of the owner's stages. The owner adds the
+// letters to its own sums, in the order of the senders' ranks, and stores the patch.
 struct Mail {
     static constexpr int LETTER_BYTES = 32 * PATCH_SUMS * sizeof(Sum);
-    Divisor parts;
+    Divisor parts;  // the blocks in the cluster
     int rank, warp, lane;
 
+    // Returns the mbarrier that counts the bytes of a warp's incoming letters.
     static DEVICE u32 barrier(int warp) { return shared_address(shared) + MAIL_BARRIERS + 8 * warp; }
 
+    // Returns the address of this lane's part of a patch's first letter, which is the same in whichever block owns it.
     DEVICE const char* letters(int patch) const {
         const int mailbox = parts.quotient(warp * PATCHES + patch);
         return shared + STAGES_START + 16 * lane + mailbox * (parts.value - 1) * LETTER_BYTES;
     }
 
-    // Returns a mask of the patches that this warp owns, once their letters have come.
+    // Sends this warp's letters and waits for those addressed to it. Returns a bit mask of the patches that it owns.
     DEVICE u32 exchange(const Sum (&sums)[SUMS], bool has_rows) const {
-        meet_cluster();  // no block needs its stages any more
+        meet_cluster();  // after this no block reads its stages, so letters may overwrite them
         if (!has_rows) return 0;
         u32 owned = 0, owned_columns = 0;
 #pragma unroll
@@ -170,29 +184,35 @@ struct Mail {
     }
 };
 
-// Tensor cores would idle while a tile is stored. So its last HELD_PATCHES patches only move to spare registers, and
-// are stored one by one between the next tile's steps: finished if that halves them, else as sums. Only a
-// trivial epilogue fits there; see ALTERNATE for the others.
+// Applies the epilogue to a warp's sums and stores them.
+//
+// The tensor cores would idle while a whole tile was stored. So the tile's last HELD_PATCHES patches only move to spare
+// registers, and are stored one by one between the next tile's steps. They are held after the epilogue if that halves
+// their size (HOLDS_FINISHED), and as sums otherwise. Only a trivial epilogue fits between steps; for the others, see
+// ALTERNATE in wgmma.cu.
 struct Writer {
     const Result& result;
     const ResultMaps& maps;
     int n, warp, lane;
     int next_buffer = 0;
 
-    // Of the tile that is being stored:
+    // This warp's part of the tile that is being stored. `rows` counts from `row` to the end of the result or group.
     int outer, inner, row, rows, first_column;
-    u32 owned;
-    int waiting = 0;
+    u32 owned;  // a bit mask of the patches that this warp stores
+    int waiting = 0;  // the number of held patches that are not yet stored
 #if HOLDS_FINISHED
     Patch<> held[HELD_PATCHES + 1];
 #else
     Vector<Sum, PATCH_SUMS> held[HELD_PATCHES + 1];
 #endif
 
+    // Whether this warp stores a patch: it owns the patch, which is in the result and, if MIRRORS, not above the
+    // diagonal.
     DEVICE bool stores(int patch) const {
         return first_column + patch * PATCH_N < (MIRRORS ? min(n, row + 16) : n) && owned >> patch & 1;
     }
 
+    // Applies the epilogue to a patch.
     DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
         OperandPairs operands[PATCH_SUMS / 2];
 #pragma unroll
@@ -209,6 +229,7 @@ struct Writer {
         return finished;
     }
 
+    // Writes a patch to its buffer, and stores it from there. With WHOLE_ROWS, `take` stores all the buffers together.
     DEVICE void send(const Patch<>& finished, int patch) {
         const int column = first_column + patch * PATCH_N;
         const int place = warp / STORE_WARPS * PATCH_BUFFERS + (WHOLE_ROWS ? patch : next_buffer), shift = 16 * (warp % STORE_WARPS);
@@ -221,7 +242,8 @@ struct Writer {
         if (STORES_BY_TMA) publish_shared();
         meet_sharers();
         if (MIRRORS) mirror_patch(buffer, result.out, outer, inner, row, column, n, lane);
-        if (MIRRORS && column + PATCH_N > row) {  // on the diagonal: mirrored into a transposed view, it is in place
+        if (MIRRORS && column + PATCH_N > row) {
+            // The patch crosses the diagonal. Mirroring it into a transposed view stores just its lower part, in place.
             const View& out = result.out;
             const View transposed{out.base, out.outer_stride, out.inner_stride, out.column_stride, out.row_stride};
             mirror_patch(buffer, transposed, outer, inner, row, column, n, lane);
@@ -235,7 +257,7 @@ struct Writer {
         if (STORES_BY_TMA) commit_stores();
     }
 
-    // Takes a tile's sums. No patch may still be waiting.
+    // Takes a tile's sums, and stores all but the held patches. No patch of the last tile may still be waiting.
     DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile, int first_row) {
 #if SEGMENT
         store_records<TILE_N>(result, [&](int i) { return sums[i]; }, tile.result_outer, tile.result_inner,
@@ -269,7 +291,7 @@ struct Writer {
 #endif
     }
 
-    // Stores the first waiting patch.
+    // Stores the first of the held patches that are still waiting.
     DEVICE void resume() {
 #pragma unroll
         for (int place = 0; place < HELD_PATCHES; ++place) {  // registers cannot be indexed at run time
@@ -284,8 +306,8 @@ struct Writer {
         --waiting;
     }
 
-    // The step before which to store the next patch. They are spread over the tile, and the warpgroups take turns, so
-    // that one of them always feeds the tensor cores.
+    // Returns the step before which to store the next held patch, or `steps` if there is none. The stores are spread
+    // over the tile's steps, and the warpgroups take turns, so that one of them always feeds the tensor cores.
     DEVICE int due(int steps) const {
         if (!HELD_PATCHES || !waiting) return steps;
         const int half_turns = 2 * (HELD_PATCHES - waiting) + warp / 4 % 2;

@@ -1,8 +1,15 @@
-// A consumer warp's end of the pipeline: one step along K, in the form that the types need.
-// Places in shared memory are in the descriptors' units of 16 bytes.
+// A consumer warp's side of the ring of stages. Reader::step multiplies one stage, and has four versions:
+//
+//     PARTIAL_N         float8 and split products, which sum each step from zero and add it to the totals
+//     CODED             A is quantised weights, which the warps decode into registers
+//     A_IN_REGISTERS    a tf32 A with contiguous columns, which the warps transpose into registers
+//     otherwise         wgmma reads both operands from shared memory
+//
+// `accumulate` is false for a tile's first step, and `end_tile` follows its last. Addresses of tiles in shared memory
+// are in the descriptors' units of 16 bytes.
 
 #if !A_IN_REGISTERS
-// Starts the products of one stage.
+// Starts the four wgmma instructions that multiply one stage.
 template <int COUNT>
 DEVICE void multiply_stage(Sum (&sums)[COUNT], u32 a, u32 b, bool accumulate) {
     const u64 a_start = TileOfA::descriptor(a), b_start = TileOfB::descriptor(b);
@@ -14,11 +21,12 @@ DEVICE void multiply_stage(Sum (&sums)[COUNT], u32 a, u32 b, bool accumulate) {
 #endif
 
 struct Reader {
-    Stage stage;  // its start is that of this warpgroup's rows of A
-    u32 to_b;
-    u32 to_empty;  // from a full barrier to the empty one in the block that this lane signals
-    bool signals;
+    Stage stage;  // its `start` is the address of this warpgroup's rows of A
+    u32 to_b;  // the offset from there to the tile of B
+    u32 to_empty;  // the offset from a full barrier to its empty barrier in the block that this lane signals
+    bool signals;  // whether this lane signals any block
 
+    // Tells the producers that the stage with this full barrier may be filled again.
     DEVICE void release(u32 full) const {
         if (signals) barrier_arrive(full + to_empty);
     }
@@ -27,6 +35,7 @@ struct Reader {
     // Tensor cores truncate their sums, and keep few bits of float8's. So each step's sums start from zero and are
     // added up in ordinary registers, PARTIAL_N columns at a time, while the other warpgroup multiplies.
     struct Sums {
+        // `cross` is for a split product's cross terms, low * high + high * low.
         f32 totals[SUMS], partial[PARTIAL_N / 2], cross[PARTIAL_N / 2];
     };
 
@@ -39,7 +48,8 @@ struct Reader {
             begin_products();
             multiply_stage(sums.partial, a, b + column * STEP_BYTES / 16, false);
             commit_products();
-            if constexpr (SPLIT) {  // the cross terms count 2^-11 as much, so their truncation does no harm
+            // The cross terms weigh only 2^-11 as much, so they accumulate across steps: truncating them does no harm.
+            if constexpr (SPLIT) {
                 multiply_stage(sums.cross, a + to_low, b, accumulate);
                 multiply_stage(sums.cross, a, b + to_low, true);
                 commit_products();
@@ -66,9 +76,9 @@ struct Reader {
 #else
     struct Sums {
         Sum totals[SUMS], lower[SUMS];  // `lower` is for rows 64 to 127, if the warpgroups ALTERNATE
-        i32 fragments[2][16];           // of an A that is CODED
-        Sum unscaled[SUMS];             // of the latest group, if it SCALES_SUMS
-        f32 scales[2];                  // of those, for a lane's two lines
+        i32 fragments[2][16];  // the decoded weights for each half of a step, if A is CODED
+        Sum unscaled[SUMS];  // the sums of the latest group of weights, if SCALES_SUMS
+        f32 scales[2];  // that group's scales, for the lane's two lines of A
     };
 
     u32 previous;  // the full barrier of the stage whose products may still be running
@@ -76,6 +86,8 @@ struct Reader {
 #if CODED
     f32 level = level_of_lane();
 
+    // Scales the latest group's sums and adds them to the totals. Without `has_any`, no group has been multiplied yet,
+    // and it clears the totals.
     static DEVICE void add_scaled(Sums& sums, bool has_any) {
         wait_for_products<0>();
         pin(sums.unscaled);
@@ -85,13 +97,14 @@ struct Reader {
         }
     }
 
-    // Each warp decodes its own panel into registers, half a block at a time, while the other half is multiplied.
-    // A narrow tile has fewer sums than weights, so it SCALES_SUMS instead.
+    // Each warp decodes its own 16 lines of weights into registers, half a block at a time, while the other half is
+    // multiplied. A narrow tile has fewer sums than weights, so it applies the scales to the sums (SCALES_SUMS).
     DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32;
         const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
         const u64 b = TileOfB::descriptor(stage.start + to_b);
         barrier_wait(stage.full, stage.parity);
+        // Half a block is 64 weights of a line: 4 slabs of 16, in GROUPS groups that each have a scale.
         constexpr int SLABS = 4, GROUPS = GROUP < 64 ? 64 / GROUP : 1;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -133,8 +146,8 @@ struct Reader {
         stage.advance();
     }
 #elif A_IN_REGISTERS
-    // wgmma transposes only 16-bit types, so a tf32 A with contiguous columns goes through registers. They are busy
-    // until the products end, and the other warpgroup multiplies while they are refilled.
+    // wgmma transposes only 16-bit types, so a tf32 A with contiguous columns goes through registers. Those registers
+    // are busy until the products end, and the other warpgroup multiplies while they are refilled.
     DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane / 4;
         const char* panel = shared + 16 * (stage.start - descriptor_units(shared)) + line / 32 * TileOfA::PANEL_BYTES;
@@ -145,6 +158,7 @@ struct Reader {
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
             const int k = i / 2 * 4 + lane % 4;
+            // The XOR follows the swizzle with which TMA wrote the panel.
             a[i] = *(const i32*)(panel + 128 * k + (4 * (line % 32 + i % 2 * 8) ^ 16 * (k % 8)));
         }
         pin(a);
@@ -157,7 +171,7 @@ struct Reader {
         stage.advance();
     }
 #else
-    // One step's products are always queued behind another's.
+    // Starts this step's products before it waits for the last step's, so the tensor cores always have work queued.
     DEVICE void step(Sums& sums, bool accumulate) {
         const u32 start = stage.start, finished = previous;
         barrier_wait(stage.full, stage.parity);
