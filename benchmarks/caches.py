@@ -19,7 +19,7 @@ class Forgetful(dict):
 
 def no_generated_call():
     return [
-        patch("anygemm.call.fast_path.call", lambda *_: (None, None)),
+        patch("anygemm.call.fast_path.run", lambda *_: (None, None)),
         patch("anygemm.call.fast_path.learn", lambda *_: False),
     ]
 

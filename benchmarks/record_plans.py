@@ -20,14 +20,15 @@ import warnings
 import numpy as np
 
 import anygemm as ag
-from anygemm.core import metrics, reduction
 from anygemm.core.matrix import alignment_of
 from anygemm.core.views import View
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Place, RecordHead, Routine
 from anygemm.generators.gpu import CudaDevice, GpuDevice, Pointer
+from anygemm.ops.reduce.operation import REDUCTIONS
+from anygemm.ops.search import metrics
 from anygemm.ops.wide import narrowing
-from anygemm.planning.blocks import movers
+from anygemm.planning import movers
 from anygemm.runtimes import registry
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
@@ -216,7 +217,7 @@ def draw_call(draw, runtime, host):
         ("c", 0.15, lambda: options.get("out") or array(draw, home, result, shape)),
         ("bias", 0.25, lambda: array(draw, home, draw.choice([result, result, dtypes.FLOAT64, dtypes.INT64]), (n,))),
         ("activation", 0.15, lambda: draw.choice(["relu", "gelu"])),
-        ("reduce", 0.08, lambda: draw.choice(reduction.OPERATIONS)),
+        ("reduce", 0.08, lambda: draw.choice(REDUCTIONS)),
     ):
         if draw.random() < chance:
             options[name] = make()

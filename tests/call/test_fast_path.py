@@ -202,7 +202,7 @@ def test_no_reference_is_leaked_or_lost():
         ag.gemm(x, x, alpha=2.0), ag.matmul(large, large.T)
 
     def counts():
-        entries = list(cache.shortcuts.values())
+        entries = list(cache.fast_calls.values())
         return [sys.getrefcount(each) for each in (x, vector, out, x.dtype, *entries, *(e.launch for e in entries))]
 
     for _ in range(2500):  # which fills Python's lists of free objects
@@ -219,7 +219,7 @@ def test_the_table_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "MAX_PLANS", 5)
     for size in range(300, 310):
         assert ag.matmul(np.ones(size), np.ones(size)) == size
-    assert len(cache.shortcuts) == 5
+    assert len(cache.fast_calls) == 5
 
 
 def test_a_repeated_call_on_cuda_keeps_its_bits_its_stream_and_its_numbers(plans_made):

@@ -10,7 +10,9 @@ import pytest
 
 import anygemm as ag
 from anygemm.call.cache import plan_for
-from anygemm.core.recipe import Recipe
+from anygemm.call.operation import Call
+from anygemm.core.options import Options
+from anygemm.ops.matmul.operation import Matmul
 from anygemm.planning.choice import candidates
 from anygemm.support import dtypes
 from anygemm.support.errors import UnsupportedError
@@ -183,7 +185,7 @@ def test_configurations_by_their_printed_names(device, kernel):
         Guarded(x, device, layout).array
         for x, layout in zip(factors(small_integers, shape, dtype), LAYOUTS[1], strict=True)
     )
-    plan, _ = plan_for(Recipe(dtype=natural_result(dtype), precision=precision), (a, b, None))
+    plan, _ = plan_for(Call(Matmul(), Options(dtype=natural_result(dtype), precision=precision)), (a, b, None))
     names = [choice.name for choice in candidates(plan.product.problem, DEVICES[device], str(kernel))]
     most = 12 if device == "cuda" else 4
     for name in names[:: -(-len(names) // most)]:

@@ -8,9 +8,9 @@ import pytest
 
 import anygemm as ag
 from anygemm.call.cache import forget_plans
-from anygemm.core.contraction import Contraction
 from anygemm.core.features import Feature
 from anygemm.ops.einsum import lowering
+from anygemm.ops.einsum.contraction import Contraction
 from anygemm.support import dtypes
 from tests.support import natural_result
 from tests.support.einsum import check_guarded, operands_of

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from anygemm.core.options import Options
 from anygemm.epilogue.derivatives import Pullback, Recording
 from anygemm.epilogue.tracing import ACTIVATIONS, UFUNCS
 from anygemm.ops.matmul.arguments import record_arguments
@@ -13,12 +14,12 @@ STEP = 1e-6
 
 
 def check(function=None, activation=None):
-    recipe, _, scalars = record_arguments(
-        (1, None, None, 1, None, None, *[Y] * bool(function)), activation, function, ()
+    call, _, scalars = record_arguments(
+        (1, None, None, 1, None, None, *[Y] * bool(function)), activation, function, Options()
     )
     forward = function or (lambda x, y: x._tape.apply(activation, x))
     for argument, (dx, dy) in enumerate([(STEP, 0), (0, STEP)][: 1 + bool(function)]):
-        pullback = Pullback(Recording(recipe.formula, tuple(scalars)), argument)
+        pullback = Pullback(Recording(call.operation.formula, tuple(scalars)), argument)
         expected = (lowered(forward, X + dx, Y + dy) - lowered(forward, X - dx, Y - dy)) / (2 * STEP)
         found = lowered(lambda x, y: pullback(x, *[y] * bool(function), 3.0), X, Y)  # noqa: B023
         is_defined = np.isfinite(expected)

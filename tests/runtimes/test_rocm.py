@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from anygemm.core.normalise import normalise
-from anygemm.core.recipe import Recipe
+from anygemm.core.normalise import CallArrays, normalise_matmul
+from anygemm.core.options import Options
 from anygemm.core.views import View
+from anygemm.epilogue.formula import PLAIN
 from anygemm.generators.family import Workspace
 from anygemm.planning.choice import choose
 from anygemm.runtimes.registry import runtime_for
@@ -36,7 +37,9 @@ def test_a_product_from_upload_to_download(runtime, on_side_stream):
     side = torch.cuda.Stream()
     stream = side.cuda_stream if on_side_stream else runtime.stream
     a, b, out = small_integers((20, 24), np.float16, 1), small_integers((24, 8), np.float16, 2), np.ones((20, 8), "f2")
-    problem = normalise(Recipe(), (View.dense(a.dtype, a.shape), View.dense(b.dtype, b.shape), None)).problem
+    problem = normalise_matmul(
+        PLAIN, Options(), CallArrays((View.dense(a.dtype, a.shape), View.dense(b.dtype, b.shape), None))
+    ).problem
     choice = choose(problem, runtime.device, "triton.pointer")
     (launch,) = map(runtime.load, choice.family.emit(problem, choice.config, Workspace(3)))
     memory = [runtime.allocate(x.nbytes, stream) for x in (a, b, out)]

@@ -1,20 +1,24 @@
-"""The object that `anygemm.plan` returns."""
+"""`plan`, and the `Plan` that it returns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from anygemm import frameworks
+from anygemm.api.keywords import Activation, DeviceLike, KernelLike, single_out
 from anygemm.call import dispatch, fast_path
 from anygemm.call.cache import plan_for
-from anygemm.core.recipe import Recipe
-from anygemm.core.slots import OUT_SLOT
+from anygemm.call.operation import Call
+from anygemm.core.options import options_of
+from anygemm.core.problem import Precision
+from anygemm.core.slots import FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.core.views import View
 from anygemm.epilogue.tracing import NUMBERS
 from anygemm.frameworks.torch.autograd import needs_operator
-from anygemm.ops.matmul.arguments import TERM_NAMES, term_names
+from anygemm.ops.matmul.arguments import TERM_NAMES, formula_of, record_arguments, term_names, terms_of
+from anygemm.ops.reduce.operation import Reduce, ReduceName
 
 if TYPE_CHECKING:
     from anygemm.call.plan import CallPlan
@@ -27,17 +31,17 @@ class Plan:
     `str(plan)` say what runs and why; their text may change between releases.
     """
 
-    def __init__(self, recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], terms: Sequence[Any]) -> None:
+    def __init__(self, call: Call, arrays: Sequence[Any], scalars: Sequence[Any], terms: Sequence[Any]) -> None:
         if any(map(frameworks.is_lazy, arrays)):
             raise TypeError("Dask arrays cannot be planned: their product is a graph, which is its own plan")
-        natives, _ = frameworks.naturalise(arrays, recipe.array_names)
-        self._planned, self._views = plan_for(recipe, natives)[0], frameworks.views_of(natives)
+        natives, _ = frameworks.naturalise(arrays, call.operation.array_names)
+        self._planned, self._views = plan_for(call, natives)[0], frameworks.views_of(natives)
         self._program = self._planned.program if self._planned else None
-        self._recipe, self._scalars = recipe, scalars
+        self._call, self._scalars = call, scalars
         named = dict(zip(term_names(len(terms) - len(TERM_NAMES)), terms, strict=True))
         self._numbers = {name: value for name, value in named.items() if isinstance(value, NUMBERS)}
         self._array_names = {name for name, value in named.items() if value is not None} - self._numbers.keys()
-        self._names = recipe.formula.operand_names  # of the arrays that are read
+        self._names = call.operation.array_names[FIRST_OPERAND_SLOT:]  # of the arrays that are read
 
     @property
     def kernel(self) -> str:
@@ -77,12 +81,12 @@ class Plan:
             raise ValueError("a plan records no gradients and cannot be compiled; call gemm, or use torch.no_grad()")
         if len(arrays) != len(self._names):
             self._check_names(arrays)
-        if type(outcome := fast_path.call(self, given, self._scalars)) is not tuple:
+        if type(outcome := fast_path.run(self, given, self._scalars)) is not tuple:
             return outcome
         self._check_names(arrays)
         if all(type(array) in frameworks.ADAPTERS for array in given):
             return self._run(given, outcome)
-        natives, restore = frameworks.naturalise(given, self._recipe.array_names)
+        natives, restore = frameworks.naturalise(given, self._call.operation.array_names)
         return restore(self._run(tuple(natives), None))
 
     def _check_names(self, named: dict[str, Any]) -> None:
@@ -94,26 +98,22 @@ class Plan:
             raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")
 
     def _run(self, arrays: tuple[Any, ...], keys: fast_path.Keys | None) -> Any:
-        recipe = self._recipe
-        if (
-            arrays[OUT_SLOT] is None
-            and (planned_out := self._views[OUT_SLOT])
-            and recipe.dtype is None
-            and not recipe.reduce
-        ):
-            recipe = recipe._replace(dtype=planned_out.dtype)
-        plan, addresses = plan_for(recipe, arrays)
+        call, planned_out = self._call, self._views[OUT_SLOT]
+        is_typed_by_out = planned_out and call.options.dtype is None and not isinstance(call.operation, Reduce)
+        if arrays[OUT_SLOT] is None and is_typed_by_out:  # the result keeps the type that was planned
+            call = Call(call.operation, call.options._replace(dtype=planned_out.dtype))
+        plan, addresses = plan_for(call, arrays)
         if plan is not self._planned or not plan:  # another alignment, say, is no concern of the caller's
             self._compare(plan, plan.views if plan else frameworks.views_of(arrays))
         if not plan:
-            return dispatch.run(recipe, arrays, self._scalars)
+            return dispatch.run(call, arrays, self._scalars)
         if keys and plan.is_one_launch:
             fast_path.learn(self, plan, arrays, keys)
         return plan.run(arrays, addresses, self._scalars)
 
     def _compare(self, plan: CallPlan | None, views: Sequence[View]) -> None:
         planned = self._planned
-        for name, old, new in zip(self._recipe.array_names, self._views, views, strict=True):
+        for name, old, new in zip(self._call.operation.array_names, self._views, views, strict=True):
             if name == "out" and new and not old and planned:
                 old = replace(planned.product.result, strides=new.strides)
             if old and new and _layout(old) != _layout(new):
@@ -125,3 +125,34 @@ class Plan:
 def _layout(view: View) -> str:
     strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=False))
     return f"{view.dtype} of shape {view.shape}" + f" with strides {strides}" * (0 not in view.shape)
+
+
+def plan(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    activation: Activation | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    reduce: ReduceName | None = None,
+    out: Any = None,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    kernel: KernelLike = None,
+    precision: Precision = "ieee",
+    memory: int | None = None,
+    batch_invariant: bool = False,
+) -> Plan:
+    """Plans a call to `gemm` without running it. `print` the plan to see what would run, and why."""
+    terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
+    options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
+    call, pick, scalars = record_arguments(terms, activation, epilogue, options)
+    if reduce is not None:
+        call = Call(Reduce(formula_of(call), reduce), options)
+    return Plan(call, pick((a, b, single_out(out), *terms)), scalars, terms)

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from anygemm.call import in_numpy
+from anygemm.call.operation import Call
 from anygemm.call.overlap import overlaps
-from anygemm.core.recipe import Recipe
 from anygemm.core.slots import A_SLOT, B_SLOT
 from anygemm.frameworks import ADAPTERS
-from anygemm.ops.matmul import in_numpy
 from anygemm.runtimes.runtime import Address
 from anygemm.support.fork_safety import preparing
 
@@ -19,41 +19,41 @@ if TYPE_CHECKING:
 
 MAX_PLANS = 2048
 
-# By the recipe, the signatures, and whether A starts where B does.
+# A plan's key is the call, each array's signature, whether A starts where B does, and whether `out` overlaps an input.
 plans: dict[tuple[Any, ...], CallPlan | None] = {}
-shortcuts: dict[bytes, Any] = {}  # what generated code runs, by a key that it can make
+fast_calls: dict[bytes, Any] = {}  # what generated code runs, by a key that it can make
 
 
-def plan_for(recipe: Recipe, arrays: Sequence[Any]) -> tuple[CallPlan | None, list[Address]]:
+def plan_for(call: Call, arrays: Sequence[Any], out_overlaps: bool = False) -> tuple[CallPlan | None, list[Address]]:
     """The plan for arrays that all have adapters, or None if their product is NumPy's, and their addresses."""
-    signatures: list[Any] = [recipe]
+    signatures: list[Any] = [call]
     addresses = []
     for array in arrays:
         signature, address = ADAPTERS[type(array)].describe(array)
         signatures.append(signature)
         addresses.append(address)
     factors_coincide = addresses[A_SLOT] == addresses[B_SLOT]
-    key = (*signatures, factors_coincide)
+    key = (*signatures, factors_coincide, out_overlaps)
     try:
         plan, is_known = plans[key], True
     except (KeyError, TypeError):  # an option that cannot be hashed gets its own error from `checked`
         is_known = False
     if not is_known:
-        plan = _new_plan(recipe._replace(factors_coincide=True) if factors_coincide else recipe, arrays)
+        plan = _new_plan(call, arrays, factors_coincide, out_overlaps)
         remember(plans, key, plan)
     if plan and plan.hazards and overlaps(plan.hazards, addresses):
-        return plan_for(recipe._replace(out_overlaps=True), arrays)
+        return plan_for(call, arrays, out_overlaps=True)
     return plan, addresses
 
 
 @preparing
-def _new_plan(recipe: Recipe, arrays: Sequence[Any]) -> CallPlan | None:
+def _new_plan(call: Call, arrays: Sequence[Any], factors_coincide: bool, out_overlaps: bool) -> CallPlan | None:
     if arrays[0] is None or arrays[1] is None:
         raise ValueError(f"{'a' if arrays[0] is None else 'b'} is None, and must be an array")
     from anygemm.call.plan import CallPlan  # it loads the generators, which `import anygemm` does not
 
-    recipe = recipe.checked()
-    return None if in_numpy.takes(recipe, arrays) else CallPlan(recipe, arrays)
+    call = call.checked()
+    return None if in_numpy.takes(call, arrays) else CallPlan(call, arrays, factors_coincide, out_overlaps)
 
 
 def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
@@ -66,4 +66,4 @@ def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
 def forget_plans() -> None:
     """For when the tuning has changed."""
     plans.clear()
-    shortcuts.clear()
+    fast_calls.clear()

@@ -1,52 +1,48 @@
-"""The path of every call: hand on those that are another library's, and run the plan of the rest."""
+"""`run` is the way in for every call. It tries the fast path, then finds or makes the call's plan and runs that."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from anygemm import frameworks
-from anygemm.call import fast_path
+from anygemm.call import fast_path, in_numpy
 from anygemm.call.cache import plan_for
-from anygemm.core.recipe import DEFAULTS, Recipe, first_equal
-from anygemm.core.slots import OUT_SLOT
-from anygemm.epilogue.formula import PLAIN
+from anygemm.call.operation import Call, first_equal
 from anygemm.frameworks import ADAPTERS
-from anygemm.frameworks.meaning import defers_in_numpy
-from anygemm.ops.matmul import in_numpy
-from anygemm.support.fork_safety import import_whole
+from anygemm.support.fork_safety import preparation
 
 
-def run(recipe: Recipe, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
-    """Computes one call. `arrays` is a, b, out or None, and then whatever else the recipe reads."""
-    outcome = fast_path.call(recipe, arrays, scalars)
+def run(call: Call, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
+    """Computes one call and returns its result.
+
+    `arrays` holds A, B, `out` or None, and then the operation's other arrays. `scalars` holds the epilogue's numbers.
+    """
+    outcome = fast_path.run(call, arrays, scalars)
     if type(outcome) is not tuple:
         return outcome
-    if outcome[0] and (first := first_equal(recipe)) is not recipe:  # the shortcut knows a recipe by its identity
+    if outcome[0] and (first := first_equal(call)) is not call:  # the fast path knows a call by its identity
         return run(first, arrays, scalars)
     for array in arrays:
         if type(array) not in ADAPTERS:
-            return _run_guests(recipe, arrays, scalars)
-    plan, addresses = plan_for(recipe, arrays)
+            return _run_guests(call, arrays, scalars)
+    plan, addresses = plan_for(call, arrays)
     if not plan:
-        return in_numpy.product(recipe.checked(), arrays, scalars)
-    if plan.is_one_launch and fast_path.learn(recipe, plan, arrays, outcome):
-        return run(recipe, arrays, scalars)
+        return in_numpy.product(call.checked(), arrays, scalars)
+    if plan.is_one_launch and fast_path.learn(call, plan, arrays, outcome):
+        return run(call, arrays, scalars)
     if not plan.program.is_loaded:
-        import_whole("anygemm.call.precompile").anticipate(plan)
+        with preparation():
+            from anygemm.call import precompile
+        precompile.anticipate(plan)
     return plan.run(arrays, addresses, scalars)
 
 
-def _run_guests(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
-    if any(map(frameworks.is_lazy, arrays)):
-        whole = recipe.checked()._replace(reduce=None)
-        product = import_whole("anygemm.ops.matmul.dask_graph").lazy_product(whole, arrays, scalars, run)
-        return (
-            import_whole("anygemm.ops.search.dask_graph").reduced(product, recipe.reduce) if recipe.reduce else product
-        )
-    if any(map(frameworks.is_traced, arrays)) and not (recipe.is_grouped or recipe.reduce):
-        return import_whole("anygemm.ops.matmul.jax_gradient").traced_product(recipe.checked(), arrays, scalars)
-    if recipe._replace(dtype=None) == DEFAULTS and any(map(defers_in_numpy, arrays)):
-        given = {"out": arrays[OUT_SLOT], "dtype": recipe.dtype}
-        return in_numpy.MATMUL(*arrays[:2], **{name: value for name, value in given.items() if value is not None})
-    is_matmul = recipe.formula is PLAIN and not (recipe.is_grouped or recipe.reduce)
-    natives, restore = frameworks.naturalise(arrays, recipe.array_names, follows_numpy=is_matmul)
-    return restore(run(recipe, tuple(natives), scalars))
+def _run_guests(call: Call, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    """Computes a call in which some array has no adapter."""
+    operation = call.operation
+    if (result := operation.delegate(call.options, arrays, scalars)) is not NotImplemented:
+        return result
+    for name, array in zip(operation.array_names, arrays, strict=True):
+        if frameworks.is_lazy(array):
+            raise TypeError(f"{name} is a Dask array, which this function does not take; compute it first")
+    natives, restore = frameworks.naturalise(arrays, operation.array_names, operation.wraps_like_numpy)
+    return restore(run(call, tuple(natives), scalars))

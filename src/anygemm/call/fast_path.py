@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm import frameworks
 from anygemm.call import cache
+from anygemm.call.operation import Call
 from anygemm.core.problem import Problem
 from anygemm.core.promotion import decide_types
-from anygemm.core.recipe import Recipe
-from anygemm.core.slots import FIRST_OPERAND_SLOT
 from anygemm.core.views import FACTORS
 from anygemm.runtimes.torch_stream import stream_reader
 from anygemm.support import probing
@@ -37,20 +36,20 @@ _met: set[type] = set()
 
 
 # As `native_call` gives it. Nothing is generated until `learn` finds a use for it.
-call: Callable[..., Any] = lambda *_: _DECLINED  # noqa: E731
+run: Callable[..., Any] = lambda *_: _DECLINED  # noqa: E731
 
 
 def learn(caller: Any, plan: CallPlan, arrays: Sequence[Any], keys: Keys) -> bool:
-    """Returns whether the same `call` would now get further. `caller` is the recipe, or a holder of this one plan."""
+    """Returns whether the same `run` would now get further. `caller` is the `Call`, or a holder of this one plan."""
     exact, general = keys
-    if plan.home.device.kind != "cpu" and not (plan.adapter.questions and plan.program.is_loaded):
+    if not plan.home.device.is_host and not (plan.adapter.questions and plan.program.is_loaded):
         return False  # on a GPU, only a call that is repeated is worth loading LLVM for
     if not exact:
         return not _met.issuperset(map(type, arrays)) and _meet(arrays)
-    key = general if general and isinstance(caller, Recipe) else exact
+    key = general if general and isinstance(caller, Call) else exact
     launch = _planned_launch(plan, arrays) if key is exact else _general_launch(plan, key)
     if launch:
-        cache.remember(cache.shortcuts, key, _entry(caller, plan, arrays[plan.leader], launch))
+        cache.remember(cache.fast_calls, key, _entry(caller, plan, arrays[plan.leader], launch))
     return bool(launch)
 
 
@@ -59,10 +58,10 @@ def _meet(arrays: Sequence[Any]) -> bool:
     from anygemm.runtimes.cpu.native.arrays import layouts_hold, own_reader, reader_for
     from anygemm.runtimes.cpu.native.call import native_call
 
-    global call
+    global run
     if not _met and probing.holds(layouts_hold):
         with contextlib.suppress(UnavailableError):  # a GPU's products need no executable memory on the host
-            call = native_call(cache.shortcuts, _readers, _DECLINED)
+            run = native_call(cache.fast_calls, _readers, _DECLINED)
     for array in arrays:
         questions = array is not None and type(array) not in _met and frameworks.adapter_of(array).questions
         if questions and (reader := reader_for(array, questions)):
@@ -81,16 +80,16 @@ class _Launch(NamedTuple):
 
 
 def _planned_launch(plan: CallPlan, arrays: Sequence[Any]) -> _Launch | None:
-    launcher, choice, device = plan.sole_launcher(), plan.program.choice, plan.home.device
+    launcher, device = plan.sole_launcher(), plan.home.device
     if not hasattr(launcher, "native"):
         return None
-    if device.kind != "cpu":
+    if not device.is_host:
         content = preparing(launcher.native)()
         return _Launch(content, launcher, stream=stream_reader(device.index)) if content else None
     if launcher.is_long:
         return None
     content = functools.partial(launcher.native, plan.adapter.stream(arrays[plan.leader], arrays))
-    is_brief = choice and choice.estimate <= _BRIEF_SECONDS
+    is_brief = plan.program.estimate <= _BRIEF_SECONDS
     return _Launch(content() if launcher.useful_threads == 1 else content, launcher, not is_brief)
 
 
@@ -111,17 +110,16 @@ def _needs_no_plan(plan: CallPlan, problem: Problem) -> bool:
     from anygemm.generators.cpu.loops import small
     from anygemm.planning import tuning
 
-    recipe, device, (a, b, out) = plan.program.recipe, plan.home.device, plan.views[:FIRST_OPERAND_SLOT]
-    if recipe.kernel or recipe.memory or recipe.batch_invariant or recipe.is_grouped or recipe.types or recipe.indices:
+    formula, options, device = plan.operation.matmul_formula, plan.options, plan.home.device
+    if formula is None or options.kernel or options.memory or options.batch_invariant:
         return False
-    if not recipe.stores_product:
-        return False
-    others = out, plan.views[FIRST_OPERAND_SLOT:], recipe.formula, recipe.dtype, True
+    a, b, out, *operands = plan.views
+    others = out, operands, formula, options.dtype, True
     shallow, deep = (decide_types(replace(a, shape=(k,)), b, *others) for k in (1, small.MOST_SIDE))
     return (
         shallow == deep
-        and not recipe.formula.skips_product
-        and set(FACTORS).isdisjoint(recipe.formula.operand_names)
+        and not formula.skips_product
+        and set(FACTORS).isdisjoint(formula.operand_names)
         and small.has_one_rounding(problem, device.isa)  # type: ignore[attr-defined]
         and not tuning.covers_work_under(small.MOST_WORK, device)
     )

@@ -1,18 +1,20 @@
 """What one kind of call does each time: allocate the result and the workspace, find the stream, and run its steps."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from anygemm.call.operation import Call
 from anygemm.call.overlap import hazards_of
-from anygemm.core.normalise import normalise
-from anygemm.core.recipe import Recipe
+from anygemm.call.rules import CALL_RULES, NormalisedCall
+from anygemm.core.normalise import CallArrays
 from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.frameworks import adapter_of, home_of, leader_of, views_of
-from anygemm.ops.rules import lower_call
 from anygemm.planning.program import Program, Progress
+from anygemm.planning.rules import apply_rules
 from anygemm.planning.steps import Compute, computes_in
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Address, Runtime
@@ -20,15 +22,26 @@ from anygemm.support import dtypes
 
 
 class CallPlan:
-    """Serves every call with the same recipe and array signatures. It holds no array."""
+    """Serves every call with the same operation, options and array signatures. It holds no array."""
 
-    def __init__(self, recipe: Recipe, arrays: Sequence[Any], progress: Progress | None = None) -> None:
-        self.views, self.home = views_of(arrays), home_of(arrays, recipe.array_names)
-        self.program = Program(recipe, self.home, _asked_for(recipe.device, self.home), len(arrays), progress)
-        # The types are the plain call's, wherever the work goes.
-        self.product = normalise(recipe, self.views, self.home.device.has_float64)
-        lower_call(self.program, self.product, self.views)
-        self.hazards = {} if recipe.out_overlaps else hazards_of(self.product, self.views)
+    def __init__(
+        self,
+        call: Call,
+        arrays: Sequence[Any],
+        factors_coincide: bool = False,
+        out_overlaps: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self.operation, self.options = operation, options = call
+        self.views, self.home = views_of(arrays), home_of(arrays, operation.array_names)
+        runtime = _asked_for(options.device, self.home)
+        # The types are decided for the device that holds the arrays, wherever the work goes.
+        described = CallArrays(self.views, (), self.home.device.has_float64, factors_coincide)
+        self.product = operation.normalise(options, described)
+        lowering = functools.partial(apply_rules, operation.rules)
+        self.program = Program(options, lowering, self.home, runtime, len(arrays), progress)
+        apply_rules(CALL_RULES, self.program, NormalisedCall(operation, described, self.product, out_overlaps))
+        self.hazards = {} if out_overlaps else hazards_of(self.product, self.views)
 
         self.leader = leader_of(arrays)
         like = arrays[self.leader]
@@ -38,12 +51,12 @@ class CallPlan:
         self._new_scratch = [adapter.allocator(like, View.dense(dtypes.UINT8, (size,))) for size in sizes]
         # Arrays of another library, which may have work pending on another stream.
         others = {adapter_of(array): slot for slot, array in enumerate(arrays) if array is not None}
-        self._visitors = [pair for pair in others.items() if pair[0] is not adapter and self.home.device.kind != "cpu"]
+        self._visitors = [pair for pair in others.items() if pair[0] is not adapter and not self.home.device.is_host]
         scalars = self.product.problem.epilogue.scalars if self.product.problem else {}
         self.scalar_types = [
             scalars[index].type if index in scalars else np.bool_ for index in range(max(scalars, default=-1) + 1)
         ]
-        steps, is_at_home = self.program.steps, self.program.runtime is self.home
+        steps, is_at_home = self.program.steps, not self.program.is_remote
         self.is_one_launch = is_at_home and not sizes and len(steps) == 1 and isinstance(steps[0], Compute)
 
     def sole_launcher(self) -> Any:
@@ -74,9 +87,7 @@ class CallPlan:
 
     def describe(self) -> list[str]:
         a, b, out = (f"{view.dtype}{list(view.shape)}" for view in (*self.views[:2], self.product.result))
-        lines = [f"{self.program.recipe.indices or ''} {a} @ {b} -> {out} on {self.program.runtime.device}".lstrip()]
-        if (problem := self.product.problem) and problem.n and not self.product.contraction:
-            lines.append(problem.summary + ", as b.T @ a.T" * (problem.a.slot != 0) + ", symmetric" * problem.is_gram)
+        lines = [f"{a} @ {b} -> {out} on {self.program.runtime.device}", *self.operation.describe(self.product)]
         return [*lines, *self.program.describe(), f"workspace: {sum(self.program.workspace.sizes)} bytes"]
 
 
@@ -84,6 +95,6 @@ def _asked_for(device: str | None, home: Runtime) -> Runtime:
     if device in (None, home.device.kind, str(home.device)):  # "cuda" means whichever GPU the operands are on
         return home
     runtime = runtime_for(device)
-    if runtime is not home and home.device.kind != "cpu":
+    if runtime is not home and not home.device.is_host:
         raise ValueError(f"the operands are on {home.device}, but device={device!r}; move them first")
     return runtime

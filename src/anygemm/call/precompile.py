@@ -50,14 +50,9 @@ _survey_of = functools.lru_cache(maxsize=32)(_Survey)
 def anticipate(plan: CallPlan) -> None:
     """For a plan that is about to run for the first time."""
     problem, program, runtime = plan.product.problem, plan.program, plan.home
-    if (
-        not problem
-        or plan.product.contraction
-        or program.runtime is not runtime
-        or not program.recipe.stores_product
-        or program.recipe.kernel
-        or program.recipe.memory
-    ):
+    if not problem or plan.operation.matmul_formula is None or program.is_remote:
+        return
+    if plan.options.kernel or plan.options.memory:
         return
     if problem.batch_count > 1 or problem.groups or not problem.a.row_major or problem.n * problem.k < _LEAST_WEIGHTS:
         return

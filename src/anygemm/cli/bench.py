@@ -43,7 +43,7 @@ def bench(
     symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
-    einsum: options.Einsum = None,
+    einsum: options.EinsumSpec = None,
     sizes: options.Sizes = None,
     shapes: options.Shapes = None,
     suite: options.SuiteName = None,

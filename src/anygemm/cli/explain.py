@@ -24,7 +24,7 @@ def explain(
     symmetric: options.Symmetric = False,
     activation: options.Activations = None,
     precision: options.Precisions = None,
-    einsum: options.Einsum = None,
+    einsum: options.EinsumSpec = None,
     sizes: options.Sizes = None,
     kernel: Annotated[
         str | None, Option("--kernel", "--kernels", metavar="GLOB", help="Choose among these kernels only.")

@@ -12,12 +12,14 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
+from anygemm.call.operation import Call
 from anygemm.call.plan import CallPlan
 from anygemm.cli import npy_files, options
 from anygemm.cli.terminal import say
-from anygemm.core.recipe import Recipe
+from anygemm.core.options import Options
 from anygemm.core.views import View
 from anygemm.frameworks.numpy import address_of
+from anygemm.ops.matmul.operation import Matmul
 from anygemm.support import dtypes
 
 _NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
@@ -57,17 +59,17 @@ def multiply(
         task = bar.add_task("multiplying", total=1)
         try:
             result = _multiply_files(
-                a, b, output, Recipe(dtype=dtype, device=device, memory=budget), lambda share: bar.advance(task, share)
+                a, b, output, Options(dtype=dtype, device=device, memory=budget), lambda share: bar.advance(task, share)
             )
         except TypeError as error:  # types that do not go together are bad input like any other
             raise ValueError(error) from None
     say(f"wrote {result.dtype}{list(result.shape)} to {output} in {time.perf_counter() - began:.1f} s")
 
 
-def _multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Callable[[float], None]) -> View:
+def _multiply_files(a: Path, b: Path, output: Path, chosen: Options, report: Callable[[float], None]) -> View:
     """Writes `a @ b` to `output`, which is replaced whole or not at all. `report` gets each block's share of it."""
-    recipe, lhs, rhs = recipe.checked(), npy_files.map_array(a), npy_files.map_array(b)
-    result = CallPlan(recipe, (lhs, rhs, None)).product.result
+    call, lhs, rhs = Call(Matmul(), chosen.checked()), npy_files.map_array(a), npy_files.map_array(b)
+    result = CallPlan(call, (lhs, rhs, None)).product.result
     if result.dtype in _NOT_IN_NPY:
         raise ValueError(f"a .npy file cannot hold {result.dtype}; choose another type")
     work = max(math.prod(result.shape) * lhs.shape[-1], 1)
@@ -78,7 +80,7 @@ def _multiply_files(a: Path, b: Path, output: Path, recipe: Recipe, report: Call
             write_behind(frontier - address_of(out))
 
         arrays = lhs, rhs, out
-        plan = CallPlan(recipe, arrays, progress)
+        plan = CallPlan(call, arrays, progress=progress)
         plan.run(arrays, [address_of(array) for array in arrays], ())
         del arrays, lhs, rhs  # the output may be one of them, and Windows replaces no file that is mapped
     return result

@@ -46,7 +46,7 @@ Precisions = Annotated[
     str | None,
     Option("--precision", metavar="NAMES", help="ieee; split or tf32 for float32; int8 for quantised weights."),
 ]
-Einsum = Annotated[str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Such as 'ikac,kbcj->ijab'.")]
+EinsumSpec = Annotated[str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Such as 'ikac,kbcj->ijab'.")]
 Sizes = Annotated[
     str | None,
     Option("--sizes", metavar="[INDICES=]N,...", help="Of the einsum's indices, such as 54,ijk=18.  [default: 32]"),

@@ -1,138 +1,108 @@
-"""Turns a call's views into one Problem: checks them, merges and folds batch axes, and makes the output row-major."""
+"""Turns the views of a call's arrays into one `Problem`, by the rules of `numpy.matmul`.
 
-import math
+The shapes are checked and broadcast, batch axes are merged or folded into M and N, and A and B change places if that
+makes the result row-major. `normalise_matmul` does all of this. Other operations use its parts.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygemm.core import rewrite
 from anygemm.core.axes import Axis, BatchLoop, in_result_order, two_longest
-from anygemm.core.contraction import Contraction
-from anygemm.core.matrix import Groups, Matrix, alignment_of
+from anygemm.core.matrix import Matrix, alignment_of
+from anygemm.core.options import Options
 from anygemm.core.problem import COLUMNS, ROWS, Problem
-from anygemm.core.promotion import decide_types
-from anygemm.core.recipe import Recipe
-from anygemm.core.reduced_types import asked_type, reduced_types
+from anygemm.core.promotion import Types, decide_types
 from anygemm.core.slots import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
-from anygemm.core.subscripts import Indices, broadcast_sizes
 from anygemm.core.views import Geometry, View
-from anygemm.epilogue.formula import COPY
+from anygemm.epilogue.formula import Formula
 from anygemm.support import dtypes
+
+
+class CallArrays(NamedTuple):
+    """What an operation is told about the arrays of a call."""
+
+    views: Sequence[Any]  # a `View` of A, B, the result and the other arrays. The result's is None without an `out`.
+    slots: Sequence[int] = ()  # the slot of each array, if the slots are not simply 0, 1, 2 and so on
+    has_float64: bool = True  # whether the device that holds the arrays has float64, which some promotions ask for
+    factors_coincide: bool = False  # whether A and B start at the same address
+
+    def slot(self, position: int) -> int:
+        return self.slots[position] if self.slots else position
 
 
 @dataclass(frozen=True)
 class Product:
+    """A call once it has been normalised."""
+
     result: View
     problem: Problem | None  # None if the result is empty
-    loops: tuple[BatchLoop, ...] = ()
-    contraction: Contraction | None = None  # `problem` is then only its outline
-    indices: Matrix | None = None  # of a search
+    loops: tuple[BatchLoop, ...] = ()  # the batch axes beyond the problem's two, along which it must be repeated
 
 
-def normalise(recipe: Recipe, arrays: Sequence[Any], has_float64: bool = True, slots: Sequence[int] = ()) -> Product:
-    """`arrays` holds a view of each of the call's, and `slots` says where they are if that is not in their order."""
-    (a, b, out, *operands), names, formula = arrays, recipe.array_names, recipe.formula
-    if recipe.search:
-        _check_writable(out)
-        asked = recipe.dtype, recipe.precision, recipe.batch_invariant
-        result, outline, indices = recipe.search.outline(arrays, slots or range(len(arrays)), *asked)
-        return Product(result, outline, indices=indices)
-    for name, view in zip(names, arrays, strict=True):
+def array_names(formula: Formula) -> tuple[str, ...]:
+    """What error messages call the arrays of a product with this epilogue."""
+    return ("a", "b", "out", *formula.operand_names)
+
+
+def normalise_matmul(formula: Formula, options: Options, arrays: CallArrays, types: Types | None = None) -> Product:
+    """The product `formula(a @ b)`. `types` are decided here, unless the product is a part of one that has its own."""
+    a, b, out, *operands = checked_views(arrays.views, array_names(formula), options)
+    types = types or decide_types(a, b, out, operands, formula, options.dtype, arrays.has_float64)
+    geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
+    result = out or View.dense(types.result, geometry.shape)
+    product = product_of(formula, options, arrays._replace(views=(a, b, result, *operands)), types, geometry)
+    return replace(product, problem=rewrite.upright(product.problem)) if product.problem else product
+
+
+def checked_views(views: Sequence[Any], names: Sequence[str], options: Options) -> list[Any]:
+    """The same views, once their encodings and `out` have been checked. Quantised weights are given A's type."""
+    for name, view in zip(names, views, strict=True):
         if view and view.encoding and name != "b":
             raise TypeError(f"{name} is {'quantised' if view.coded else 'packed'}, and only b may be")
-    b = _as_decoded(b, a, recipe)
-    _check_writable(out)
-    if recipe.indices:
-        return _contraction(recipe, recipe.indices, arrays, has_float64, slots)
-    b, groups = _first_of_groups(a, b, out, operands.pop()) if recipe.is_grouped else (b, None)
-    stored = None if recipe.reduce else out
-    types = recipe.types or decide_types(a, b, stored, operands, formula, asked_type(recipe, out), has_float64)
-    geometry = Geometry.of(a.shape, b.shape, stored.shape if stored else None)
-    result = target_view = stored or View.dense(types.result, geometry.shape)
-    if recipe.reduce:
-        types, result = reduced_types(recipe.reduce, types, geometry, out, has_float64)
-        target_view = result.with_axis(0)
-    stretched = [geometry.like_result(*named) for named in zip(operands, names[FIRST_OPERAND_SLOT:], strict=False)]
-    if 0 in result.shape:
-        return Product(result, None)
-
-    read = [*types.operands_read, *[len(operands) - 1] * recipe.resumes]
-    views = [
-        geometry.lhs(a),
-        geometry.rhs(b),
-        geometry.like_result(target_view, "out"),
-        *(stretched[at] for at in read),
-    ]
-    positions = [A_SLOT, B_SLOT, OUT_SLOT, *(FIRST_OPERAND_SLOT + at for at in read)]
-    depth = 0 if formula.skips_product else geometry.k
-    kept = (ROWS if geometry.b_is_vector else COLUMNS) if recipe.reduce else None
-    positions = [slots[at] for at in positions] if slots else positions
-    (lhs, rhs, target, *others), loops = _matrices(views, positions, depth, kept)
-    earlier_sums = others.pop() if recipe.resumes else None
-    rhs = replace(rhs, groups=groups) if groups else rhs
-    is_gram = recipe.factors_coincide and not recipe.batch_invariant and rewrite.are_transposes(lhs, rhs, loops)
-    options = recipe.precision, recipe.batch_invariant, is_gram and not recipe.reduce
-    problem = Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(others), *options)
-    if earlier_sums:
-        problem = rewrite.resumed(problem, earlier_sums)
-    is_all_zeros = groups and not groups.count * depth
-    if rhs.coded and not depth:
-        problem = replace(problem, b=replace(rhs, encoding=None, strides=(0, 0, 0, 0)))
-    if kept == ROWS and rhs.encoding:
-        raise TypeError("b is a packed vector, whose product cannot be reduced")
-    if kept:
-        return Product(result, rewrite.transposed(problem) if kept == ROWS else problem, loops)
-    return Product(result, rewrite.epilogue_only(problem) if is_all_zeros else rewrite.upright(problem), loops)
+    a, b, out, *others = views
+    if b.coded:
+        if (dtype := dtypes.native(a.dtype)) not in dtypes.FLOATS or dtype in dtypes.FLOAT8S:
+            raise TypeError(f"a has type {a.dtype}, and quantised weights take float16, bfloat16, float32 or float64")
+        b = replace(b, dtype=dtype)
+    elif options.precision == "int8":
+        raise ValueError("precision='int8' is for a b of quantised weights; see anygemm.quantize")
+    check_writable(out)
+    return [a, b, out, *others]
 
 
-def _as_decoded(b: View, a: View, recipe: Recipe) -> View:
-    if not b.coded:
-        if recipe.precision == "int8":
-            raise ValueError("precision='int8' is for a b of quantised weights; see anygemm.quantize")
-        return b
-    if (dtype := dtypes.native(a.dtype)) not in dtypes.FLOATS or dtype in dtypes.FLOAT8S:
-        raise TypeError(f"a has type {a.dtype}, and quantised weights take float16, bfloat16, float32 or float64")
-    return replace(b, dtype=dtype)
-
-
-def _check_writable(out: View | None) -> None:
+def check_writable(out: View | None) -> None:
     if out and not out.writable:
         raise ValueError("out is read-only")
     if out and out.may_overlap_itself:
         raise ValueError(f"out overlaps itself: it has shape {out.shape} and strides {out.strides}")
 
 
-def _contraction(
-    recipe: Recipe, indices: Indices, arrays: Sequence[Any], has_float64: bool, slots: Sequence[int]
+def product_of(
+    formula: Formula, options: Options, arrays: CallArrays, types: Types, geometry: Geometry, kept: int | None = None
 ) -> Product:
-    """The sizes have been checked. A repeated index walks a diagonal, and a missing one has stride 0."""
-    (a, b, out), terms = arrays, (indices.a, indices.b or "", indices.out)
-    if b.encoding:
-        raise TypeError("a packed or quantised array can only be the b of matmul, gemm or dot")
-    sizes = broadcast_sizes(terms[0] + terms[1], a.shape + b.shape)
-    summed = [index for index in reversed(sizes) if index not in indices.out and sizes[index] != 1]
-    depth = math.prod(sizes[index] for index in summed)
-    types = decide_types(replace(a, shape=(depth,)), b, out, (), recipe.formula, recipe.dtype, has_float64)
-    result = out or View.dense(types.result, tuple(sizes[index] for index in indices.out))
+    """Broadcasts checked views together, and makes a problem of them. A and B keep their places.
+
+    The views must include one of the result. No batch axis is folded into the axis `kept`, which is ROWS or COLUMNS.
+    """
+    a, b, result, *operands = arrays.views
+    stretched = [geometry.like_result(*named) for named in zip(operands, formula.operand_names, strict=True)]
     if 0 in result.shape:
         return Product(result, None)
-
-    def axis(index: str) -> Axis:
-        found = (zip(term, view.shape, view.strides, strict=True) for term, view in zip(terms, views, strict=True))
-        strides = (sum(stride for name, size, stride in each if name == index and size > 1) for each in found)
-        return Axis(sizes[index], tuple(stride * bool(depth or at == OUT_SLOT) for at, stride in enumerate(strides)))
-
-    views, shapes = (a, b, result), ((1, 1, 1, min(depth, 1)), (1, 1, min(depth, 1), 1), (1, 1, 1, 1))
-    lhs, rhs, target = map(_matrix, views, range(3), slots or range(3), shapes, [(0, 0, 0, 0)] * 3)
-    options = recipe.precision, recipe.batch_invariant, recipe.factors_coincide and not recipe.batch_invariant
-    outline = Problem(lhs, rhs, target, types.accumulator, types.epilogue, (), *options, is_contraction=True)
-    kept = tuple(axis(index) for index in indices.out if sizes[index] > 1)
-    contraction = Contraction(outline, kept, tuple(map(axis, summed)) if depth else ())
-    is_copy = indices.b is None and depth == 1
-    return Product(result, outline, contraction=contraction.elementwise(factors=1) if is_copy else contraction)
+    views = [geometry.lhs(a), geometry.rhs(b), geometry.like_result(result, "out")]
+    views += [stretched[number] for number in types.operands_read]
+    positions = [A_SLOT, B_SLOT, OUT_SLOT, *(FIRST_OPERAND_SLOT + number for number in types.operands_read)]
+    depth = 0 if formula.skips_product else geometry.k
+    (lhs, rhs, target, *read), loops = _matrices(views, list(map(arrays.slot, positions)), depth, kept)
+    is_gram = arrays.factors_coincide and not options.batch_invariant and rewrite.are_transposes(lhs, rhs, loops)
+    if rhs.coded and not depth:
+        rhs = replace(rhs, encoding=None, strides=(0, 0, 0, 0))
+    settings = options.precision, options.batch_invariant, is_gram
+    return Product(result, Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(read), *settings), loops)
 
 
-def _matrix(view: View, position: int, slot: int, shape: Any, strides: Any, hops: Sequence[int] = ()) -> Matrix:
+def matrix_of(view: View, position: int, slot: int, shape: Any, strides: Any, hops: Sequence[int] = ()) -> Matrix:
     """`hops` are the strides along which a loop moves it."""
     conjugate = view.conjugate and position < OUT_SLOT and view.dtype.kind == "c"
     return Matrix(slot, view.dtype, shape, strides, alignment_of(view.alignment, *hops), 0, conjugate, view.encoding)
@@ -164,7 +134,7 @@ def _matrices(
         elif index == B_SLOT:
             axes[2] = depth, view.strides[-2]
         shape, strides = zip(*axes, strict=True)
-        return _matrix(view, index, slots[index], shape, strides, [axis.strides[index] for axis in looped])
+        return matrix_of(view, index, slots[index], shape, strides, [axis.strides[index] for axis in looped])
 
     loops = tuple(BatchLoop(axis.size, dict(zip(slots, axis.strides, strict=True))) for axis in looped)
     return [matrix(index, view) for index, view in enumerate(views)], loops
@@ -179,24 +149,7 @@ def _folded(side: Axis, batch: list[Axis], shared: int) -> Axis:
     return side
 
 
-def _first_of_groups(a: View, b: View, out: View | None, ends: View) -> tuple[View, Groups]:
-    """The first of B's matrices, and the way to the others."""
-    if len(a.shape) != 2 or len(b.shape) != 3:
-        raise ValueError(f"a grouped product takes a (rows, K) and b (groups, K, N), not {a.shape} and {b.shape}")
-    count = b.shape[0]
-    if ends.shape != (count,):
-        raise ValueError(f"offsets must hold the end of each of b's {count} groups, but has shape {ends.shape}")
-    if ends.dtype not in (dtypes.INT32, dtypes.INT64):
-        raise TypeError(f"offsets must be int32 or int64, not {ends.dtype}")
-    if out and len(out.shape) != 2:
-        raise ValueError(f"out has shape {out.shape}, but the result's is {(a.shape[0], b.shape[2])}")
-    b_stride, ends_stride = (view.strides[0] * (count > 1) for view in (b, ends))
-    first = replace(b, shape=b.shape[1:], strides=b.strides[1:], alignment=alignment_of(b.alignment, b_stride))
-    row = Matrix(FIRST_OPERAND_SLOT, ends.dtype, (1, 1, 1, count), (0, 0, 0, ends_stride), ends.alignment)
-    return first, Groups(count, row, b_stride)
-
-
-def copying(target: View) -> tuple[Recipe, View, View]:
-    """A strided copy is a product with K = 0 whose epilogue returns its operand. Gives its recipe, A and B."""
+def factors_of_copy(target: View) -> tuple[View, View]:
+    """The A and B of a strided copy to `target`, which is a product with K = 0 whose epilogue is `formula.COPY`."""
     dtype = dtypes.native(target.dtype)
-    return Recipe(COPY, dtype), View.dense(dtype, (*target.shape[:-1], 0)), View.dense(dtype, (0, *target.shape[-1:]))
+    return View.dense(dtype, (*target.shape[:-1], 0)), View.dense(dtype, (0, *target.shape[-1:]))

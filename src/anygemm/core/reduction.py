@@ -20,7 +20,6 @@ import numpy as np
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-OPERATIONS = ("sum", "max", "min", "argmax", "argmin", "logsumexp")
 WIDEST_SEGMENT = 256
 NO_COLUMN = 2**31 - 1  # the tag of one that does not exist
 MOST_COLUMNS = 2**31 - 1024  # that can be numbered, with the rest of their segment

@@ -31,6 +31,16 @@ class Device:
         return self.kind == "cpu"
 
     @property
+    def has_quick_int16(self) -> bool:
+        """Whether it multiplies int16 faster than float32."""
+        return False
+
+    @property
+    def has_quick_int8(self) -> bool:
+        """Whether its int8 products are so fast that a few dozen of them can beat one product of a wide type."""
+        return False
+
+    @property
     def lacking(self) -> list[DType]:
         """The 64-bit types that it cannot compute in."""
         reals, integers = [dtypes.FLOAT64, dtypes.COMPLEX128], [dtypes.INT64, dtypes.UINT64]

@@ -39,6 +39,10 @@ class CudaDevice(GpuDevice):
     float64_ratio: int = 2  # how many times as fast as float64 its float32 is
     has_memory_pools: bool = True  # many virtual GPUs lack stream-ordered allocation
 
+    @property
+    def has_quick_int8(self) -> bool:
+        return self.capability >= 80
+
 
 @dataclass(frozen=True)
 class Pointer:

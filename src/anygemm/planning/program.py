@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anygemm.core.axes import BatchLoop, turn_count
+from anygemm.core.options import Options
 from anygemm.core.problem import Problem
-from anygemm.core.recipe import Recipe
 from anygemm.generators.family import Launch, Workspace
-from anygemm.planning.blocks.movers import Mover
 from anygemm.planning.choice import Choice, choose
+from anygemm.planning.movers import Mover
 from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
 
@@ -19,36 +19,81 @@ Progress = Callable[[int, Address], None]
 
 
 class Program(Step):
-    """The arrays lie on `home`, and `runtime` multiplies them. Nothing is compiled until it first runs."""
+    """The steps of one call, or of one part of it. Nothing is compiled until the program first runs.
+
+    The call's arrays lie on the device `home`, and the device `runtime` multiplies them. The two differ when host
+    arrays are streamed through a GPU.
+
+    Only a program sets its `choice`, which is the kernel of the first product given to `emit`.
+    """
 
     def __init__(
-        self, recipe: Recipe, home: Runtime, runtime: Runtime, first_slot: int, progress: Progress | None = None
+        self,
+        options: Options,
+        lowering: Callable[["Program", Problem], None],
+        home: Runtime,
+        runtime: Runtime,
+        first_slot: int,
+        progress: Progress | None = None,
     ) -> None:
-        self.recipe, self.home, self.runtime, self.progress = recipe, home, runtime, progress
+        self.options, self.home, self.runtime, self.progress = options, home, runtime, progress
+        self._lowering = lowering
         self.steps: list[Step] = []
-        self.workspace = Workspace(first_slot)  # which the caller allocates, beside the arrays
-        self.remote: dict[int, int] = {}  # the bytes of those of its slots that lie on `runtime` instead
-        self.mover: type[Mover] | None = None
-        self.choice: Choice | None = None  # of the kernel that multiplies
-        self.notes: list[str] = []
+        self.workspace = Workspace(first_slot)  # the caller allocates its buffers, on `home`
+        self.remote: dict[int, int] = {}  # the size of each slot of the workspace that lies on `runtime` instead
+        self.mover: type[Mover] | None = None  # what carries the transfers, if there are any
+        self.notes: list[str] = []  # lines for `str(plan)`
+        self.estimate = 0.0  # the seconds that `choice` should take, unless a lowering has added its other launches
         self.is_loaded = False
+        self._choice: Choice | None = None
 
-    def emit(self, problem: Problem, runtime: Runtime, kernel: str | None = None) -> None:
-        """Adds the launches of the best kernel for a problem that the device can take as it stands."""
-        self.add(problem, runtime, choose(problem, runtime.device, kernel))
+    @property
+    def choice(self) -> Choice | None:
+        """The kernel that does the call's multiplying, which `Plan.kernel` shows. None if the result is empty."""
+        return self._choice
 
-    def add(self, problem: Problem, runtime: Runtime, choice: Choice) -> None:
-        launches = choice.family.emit(problem, choice.config, self.workspace)
-        self.steps += [Compute(runtime, launch, runtime is not self.home) for launch in launches]
-        self.choice = self.choice or choice
+    @property
+    def is_remote(self) -> bool:
+        """Whether the arrays lie elsewhere than on the device that multiplies them."""
+        return self.runtime is not self.home
 
-    def launch(self, launch: Launch) -> None:
-        """One that is no product, on the device that multiplies."""
-        self.steps.append(Compute(self.runtime, launch, self.runtime is not self.home))
+    def lower(self, problem: Problem) -> None:
+        """Adds the steps for any problem, by the operation's rules."""
+        self._lowering(self, problem)
+
+    def choose(self, problem: Problem) -> Choice:
+        """The best kernel for a problem, among those that the caller's `kernel` option allows."""
+        return choose(problem, self.runtime.device, self.options.kernel)
+
+    def emit(self, problem: Problem, choice: Choice | None = None, on: Runtime | None = None) -> None:
+        """Adds the launches for the call's product, or a part of it, which a kernel can take as it stands."""
+        choice = choice or self.choose(problem)
+        self.emit_auxiliary(problem, choice, on)
+        self._offer(choice, choice.estimate)
+
+    def emit_auxiliary(self, problem: Problem, choice: Choice | None = None, on: Runtime | None = None) -> None:
+        """Adds the launches for a problem that only serves the product, such as a copy. It may take any kernel."""
+        choice = choice or choose(problem, (on or self.runtime).device)
+        for launch in choice.family.emit(problem, choice.config, self.workspace):
+            self.launch(launch, on)
+
+    def launch(self, launch: Launch, on: Runtime | None = None) -> None:
+        """Adds one launch. Like the two methods above, it uses the device that multiplies unless `on` is given."""
+        runtime = on or self.runtime
+        self.steps.append(Compute(runtime, launch, runtime is not self.home))
+
+    def add_steps(self, steps: Sequence[Step], typical: "Program") -> None:
+        """Adds steps that were put together from branches, such as a loop. The branch `typical` speaks for them."""
+        self.steps += steps
+        self._offer(typical.choice, typical.estimate)
+
+    def _offer(self, choice: Choice | None, estimate: float) -> None:
+        if not self._choice:
+            self._choice, self.estimate = choice, estimate
 
     def reserve(self, byte_count: int) -> int:
         """Adds a buffer on the device that multiplies, and returns its slot."""
-        if self.runtime is self.home:
+        if not self.is_remote:
             return self.workspace.reserve(byte_count)
         self.remote[slot := self.workspace.reserve(0)] = byte_count
         return slot
@@ -59,15 +104,35 @@ class Program(Step):
 
     def branch(self) -> "Program":
         """An empty one whose slots follow these: to try a lowering, or to make the body of a loop."""
-        return Program(self.recipe, self.home, self.runtime, self.workspace.next_slot, self.progress)
+        return Program(self.options, self._lowering, self.home, self.runtime, self.workspace.next_slot, self.progress)
 
     def extend(self, branch: "Program") -> None:
         assert branch.workspace.first_slot == self.workspace.next_slot
-        self.steps += branch.steps
+        self.add_steps(branch.steps, branch)
         self.workspace.sizes += branch.workspace.sizes
         self.remote |= branch.remote
         self.notes += branch.notes
-        self.mover, self.choice = self.mover or branch.mover, self.choice or branch.choice
+        self.mover = self.mover or branch.mover
+
+    @contextlib.contextmanager
+    def repeated(self, loops: Sequence[BatchLoop]) -> Iterator["Program"]:
+        """Gives a branch, whose steps the program then repeats along some axes."""
+        yield (body := self.branch())
+        steps = body.steps
+
+        def turns(addresses: list[Address]) -> Iterator[Turn]:
+            for indices in itertools.product(*(range(loop.turns) for loop in loops)):
+                moved = list(addresses)
+                for index, loop in zip(indices, loops, strict=True):
+                    for slot, stride in loop.strides.items():
+                        moved[slot] = shifted(moved[slot], loop.start(index) * stride)
+                yield steps, moved
+
+        if loops:
+            is_cut = any(loop.piece > 1 for loop in loops)
+            reason = "to keep the copies small" if is_cut else "over batch axes that do not merge"
+            body.steps = [Loop(f"repeated {turn_count(loops)} times, {reason}:", [steps], turns)]
+        self.extend(body)
 
     def load(self) -> None:
         for step in () if self.is_loaded else computes_in(self.steps):
@@ -100,26 +165,5 @@ class Program(Step):
     def describe(self) -> list[str]:
         if not (choice := self.choice):
             return ["kernel: none, as the result is empty"]
-        lines = [f"kernel: {choice.name}", f"why: {choice.reason}", f"estimate: {choice.estimate * 1e6:.1f} us"]
+        lines = [f"kernel: {choice.name}", f"why: {choice.reason}", f"estimate: {self.estimate * 1e6:.1f} us"]
         return [*lines, *self.notes, *(line for step in self.steps for line in step.describe())]
-
-
-@contextlib.contextmanager
-def repeated(program: Program, loops: Sequence[BatchLoop]) -> Iterator[Program]:
-    """Gives a branch, whose steps the program then repeats along some axes."""
-    yield (body := program.branch())
-    steps = body.steps
-
-    def turns(addresses: list[Address]) -> Iterator[Turn]:
-        for indices in itertools.product(*(range(loop.turns) for loop in loops)):
-            moved = list(addresses)
-            for index, loop in zip(indices, loops, strict=True):
-                for slot, stride in loop.strides.items():
-                    moved[slot] = shifted(moved[slot], loop.start(index) * stride)
-            yield steps, moved
-
-    if loops:
-        is_cut = any(loop.piece > 1 for loop in loops)
-        reason = "to keep the copies small" if is_cut else "over batch axes that do not merge"
-        body.steps = [Loop(f"repeated {turn_count(loops)} times, {reason}:", [steps], turns)]
-    program.extend(body)

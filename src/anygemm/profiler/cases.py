@@ -11,7 +11,7 @@ import numpy as np
 from anygemm.core.problem import Precision
 from anygemm.core.views import View
 from anygemm.profiler.check import Values
-from anygemm.profiler.einsums import Einsum
+from anygemm.profiler.einsums import EinsumSpec
 from anygemm.profiler.weights import weights_view
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -267,7 +267,7 @@ class EinsumCase(Case):
     and `b` is the format of every other operand.
     """
 
-    einsum: Einsum = field(kw_only=True)
+    einsum: EinsumSpec = field(kw_only=True)
 
     @property
     def _formats(self) -> list[OperandFormat]:

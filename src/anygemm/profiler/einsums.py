@@ -1,4 +1,4 @@
-"""An einsum as a benchmark's problem: what people type for it, and the reference for its result."""
+"""`EinsumSpec` is the einsum of a benchmark case. It parses --einsum and --sizes, and computes the reference result."""
 
 import functools
 import math
@@ -8,24 +8,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygemm.core.subscripts import Equation, parse
 from anygemm.core.views import Shape
 from anygemm.ops.einsum.pairing import Pair, pairs_of
+from anygemm.ops.einsum.subscripts import Equation, parse
 from anygemm.profiler import check
 from anygemm.profiler.check import Positions, Sums, Values
 from anygemm.support import dtypes
 
-_SAMPLED_TERMS = 2**24
+_SAMPLED_TERMS = 2**24  # the budget of terms for the reference, which sets the number of samples (8 to 512)
 
 
 @dataclass(frozen=True)
-class Einsum:
+class EinsumSpec:
     subscripts: str
-    sizes: tuple[tuple[str, int], ...]  # of each index
+    sizes: tuple[tuple[str, int], ...]  # each index with its size
 
     @classmethod
-    def of(cls, subscripts: str, sizes: str) -> "Einsum":
-        """`sizes` is such as `64,ij=16`: one for some indices, and one for all others."""
+    def of(cls, subscripts: str, sizes: str) -> "EinsumSpec":
+        """Parses subscripts and sizes. The sizes `64,ij=16` make i and j 16 long, and every other index 64."""
         if "." in (subscripts := subscripts.replace(" ", "")):
             raise ValueError("an ellipsis has no sizes; write a letter for each axis")
         indices = dict.fromkeys(re.sub("[,>-]", "", subscripts))
@@ -44,7 +44,7 @@ class Einsum:
 
     @functools.cached_property
     def shapes(self) -> list[Shape]:
-        """Of the operands."""
+        """The shape of each operand."""
         return [tuple(map(dict(self.sizes).__getitem__, term)) for term in self.subscripts.split("->")[0].split(",")]
 
     @functools.cached_property
@@ -53,7 +53,7 @@ class Einsum:
 
     @functools.cached_property
     def products(self) -> list[tuple[int, ...]]:
-        """The batch, M, N and K of each."""
+        """The batch, M, N and K of each pairwise product that the einsum is broken into."""
 
         def sizes(pair: Pair) -> tuple[int, ...]:
             a, b, out = (set(term or "") for term in pair.indices)
@@ -64,11 +64,15 @@ class Einsum:
 
     @property
     def typed_sizes(self) -> str:
+        """The sizes as they would be typed after --sizes."""
         by_size = {size: "".join(index for index, own in self.sizes if own == size) for _, size in self.sizes}
         return ",".join(f"{indices}={size}" if len(by_size) > 1 else str(size) for size, indices in by_size.items())
 
     def reference(self, operands: Sequence[Values]) -> tuple[Positions, Sums]:
-        """For a sample of the result, which counts as having one more axis, of length 1, in front."""
+        """Returns the positions of a sample of the result, and the reference sums at them.
+
+        The positions have an extra leading axis of length 1, so that even a scalar result can be indexed.
+        """
         inputs, output, sizes = self.equation
         depth, shape = math.prod(size for index, size in sizes.items() if index not in output), self.equation.shape
         most = min(max(_SAMPLED_TERMS // depth, 8), 512)
@@ -85,7 +89,8 @@ class Einsum:
             ]
             total[sample] = np.einsum(inner, *parts, optimize=len(parts) > 2)
             magnitude[sample] = np.einsum(inner, *(np.abs(x).astype(float) for x in parts), optimize=len(parts) > 2)
-        # Each intermediate is rounded, which a half does 2**13 times as coarsely as a sum's bound allows for.
+        # Each intermediate result is rounded, so each widens the error bound. The bound assumes float32 rounding, and
+        # float16 rounds 2**13 times as coarsely. bfloat16 and float8 are given the same factor.
         magnitude *= 1 + (len(self.products) - 1) * (2**13 if operands[0].dtype in dtypes.FLOATS[:4] else 1)
         return positions, Sums(
             total, magnitude, sum(k for *_, k in self.products), (operands[0].dtype, operands[-1].dtype)

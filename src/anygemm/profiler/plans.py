@@ -6,9 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from anygemm.api import contractions, products
+from anygemm.api.einsum import einsum
+from anygemm.api.matmul import matmul
+from anygemm.api.plan import plan as public_plan
 from anygemm.call.cache import plan_for
 from anygemm.call.plan import CallPlan
+from anygemm.core.options import Options
 from anygemm.core.problem import Problem
 from anygemm.core.views import View
 from anygemm.frameworks.array import Array, upload
@@ -35,10 +38,10 @@ class CasePlan:
         self._numbers: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta or 1}
         given = self._stand_ins | self._numbers
         terms = list(map(given.get, TERM_NAMES))
-        options = case.c.dtype, None, kernel, case.precision
-        self._recipe, _, scalars = record_arguments(terms, case.activation, None, options)
-        arrays = [self._stand_ins[name] for name in self._recipe.array_names]
-        plan = cast(CallPlan, plan_for(self._recipe, arrays)[0])
+        options = Options(case.c.dtype, None, kernel, case.precision)
+        self._call, _, scalars = record_arguments(terms, case.activation, None, options)
+        arrays = [self._stand_ins[name] for name in self._call.operation.array_names]
+        plan = cast(CallPlan, plan_for(self._call, arrays)[0])
         self.problem, self._program = cast(Problem, plan.product.problem), plan.program
         self.kernel = cast(Choice, self._program.choice).name
         self._scalars = [convert(value) for convert, value in zip(plan.scalar_types, scalars, strict=False)]
@@ -53,7 +56,7 @@ class CasePlan:
     def public(self, arrays: dict[str, Any] | None = None) -> Any:
         """What `anygemm.plan` returns for the case."""
         options: dict[str, Any] = {"activation": self._case.activation, "precision": self._case.precision}
-        return products.plan(
+        return public_plan(
             **(arrays or self._stand_ins), **self._numbers, **options, dtype=self._case.c.dtype, kernel=self._asked
         )
 
@@ -76,7 +79,7 @@ class CasePlan:
         """Every launch of the call. As with cuBLASLt, the workspace is allocated once, outside the graph."""
         runtime = self._runtime
         pools: Sequence[Any] = [
-            (name == "b" and operands.codes) or operands.pools[name] for name in self._recipe.array_names
+            (name == "b" and operands.codes) or operands.pools[name] for name in self._call.operation.array_names
         ]
         scratch = [runtime.allocate(size, runtime.stream) for size in self._program.workspace.sizes]
 
@@ -101,13 +104,13 @@ class EinsumPlan:
             "precision": case.precision,
         }
         forms = [(array.shape, array.dtype) for array in arrays]
-        steps = pairwise.steps_for(case.einsum.subscripts, forms, False, True, tuple(self._options.values()))
+        steps = pairwise.steps_for(case.einsum.subscripts, forms, False, True, Options(**self._options))
         self._steps = cast(list[pairwise.PairStep], steps)  # with no limit, it is never cut into blocks
         self._plans: list[CallPlan] = []
-        for a, b, recipe, shape in self._steps:
+        for a, b, call, shape in self._steps:
             one = Array(runtime, None, -1 << 128, View.dense(arrays[a].dtype, ()))
-            self._plans.append(cast(CallPlan, plan_for(recipe, (arrays[a], one if b is None else arrays[b], None))[0]))
-            arrays.append(Array(runtime, None, len(arrays) << 128, View.dense(recipe.dtype, shape)))
+            self._plans.append(cast(CallPlan, plan_for(call, (arrays[a], one if b is None else arrays[b], None))[0]))
+            arrays.append(Array(runtime, None, len(arrays) << 128, View.dense(call.options.dtype, shape)))
         self.kernel = " ".join(dict.fromkeys(cast(Choice, plan.program.choice).name for plan in self._plans))
 
     def compile(self) -> None:
@@ -123,11 +126,11 @@ class EinsumPlan:
     def route(self, operands: Operands) -> Route:
         if self._runtime.device.kind == "cuda":
             return Route(self.kernel, self._launches(operands))
-        einsum: Any = functools.partial(contractions.einsum, **self._options)
+        contract: Any = functools.partial(einsum, **self._options)
         rotation = operands.rotation()
         *arrays, out = rotation[0].values()
-        work = einsum_route(einsum, self._case, rotation).work
-        return Route(self.kernel, work, lambda _: einsum(self._case.einsum.subscripts, *arrays, out=out))
+        work = einsum_route(contract, self._case, rotation).work
+        return Route(self.kernel, work, lambda _: contract(self._case.einsum.subscripts, *arrays, out=out))
 
     def _launches(self, operands: Operands) -> Work:
         """The intermediates are allocated once, outside the graph, as the workspaces are."""
@@ -176,4 +179,4 @@ def _require_meaning(case: Case) -> None:
 
 
 def _matmul(a: Any, b: Any, out: Any) -> None:
-    products.matmul(a, b, out=out)
+    matmul(a, b, out=out)

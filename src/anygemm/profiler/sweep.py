@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anygemm.profiler.cases import Case, EinsumCase, OperandFormat, default_result
-from anygemm.profiler.einsums import Einsum
+from anygemm.profiler.einsums import EinsumSpec
 
 MOST_ROWS = 1_000_000
 LARGEST_SIZE = 2**40
@@ -95,7 +95,7 @@ def parse_tags(text: str) -> dict[str, str]:
 
 def einsum_shape(subscripts: str, sizes: str) -> ShapeRow:
     """Returns the shape of an einsum, whose batch, M, N and K are those of its largest pairwise product."""
-    einsum = Einsum.of(subscripts, sizes)
+    einsum = EinsumSpec.of(subscripts, sizes)
     return dict(zip(("batch", "m", "n", "k"), max(einsum.products, key=math.prod), strict=True), einsum=einsum)
 
 

@@ -1,7 +1,6 @@
 """Imports, plans and compilations, which neither a fork nor a lack of memory may leave half done."""
 
 import functools
-import importlib
 import mmap
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -41,8 +40,3 @@ def preparing(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
             return function(*arguments, **keywords)
 
     return prepare
-
-
-@preparing
-def import_whole(name: str) -> Any:
-    return importlib.import_module(name)

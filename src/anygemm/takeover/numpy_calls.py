@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.api import contractions, products
-from anygemm.core.subscripts import from_lists, in_letters, of_tensordot, parse
+from anygemm.api.einsum import dot, einsum
+from anygemm.api.matmul import matmul
+from anygemm.call import in_numpy
 from anygemm.core.views import Shape
-from anygemm.ops.matmul import in_numpy
+from anygemm.ops.einsum.subscripts import from_lists, in_letters, of_tensordot, parse
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.takeover import rules
@@ -32,7 +33,7 @@ _ERRORS = (ValueError, TypeError)
 _INTERMEDIATE_BYTES = 12 << 20  # NumPy's plain loop has no intermediates, so an einsum keeps ours small by blocks
 
 
-class Call(NamedTuple):
+class NumpyCall(NamedTuple):
     name: str
     subscripts: Any  # of an einsum
     operands: Sequence[Any]
@@ -40,7 +41,7 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
     @classmethod
-    def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> "Call":
+    def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> "NumpyCall":
         """`keywords` loses its `out`."""
         out = keywords.pop("out", None)
         if name == "einsum" and arguments:
@@ -88,7 +89,7 @@ class Result(NamedTuple):
         return stored if self.axes is None else stored.transpose(self.axes)
 
 
-def decide(call: Call) -> tuple[Ruling, Result | None]:
+def decide(call: NumpyCall) -> tuple[Ruling, Result | None]:
     """It depends on no more than the gate's ticket holds, unless the call is an einsum with lists."""
     if not call.operands or any(type(each) is not np.ndarray for each in (*call.operands, *_given(call.out))):
         return Ruling(False, "not all plain arrays"), None
@@ -109,7 +110,7 @@ def _given(out: Any) -> tuple[Any, ...]:
     return () if out is None else (out,)
 
 
-def _by_rule(call: Call) -> Ruling:
+def _by_rule(call: NumpyCall) -> Ruling:
     shapes, asked = [each.shape for each in call.operands], call.keywords.get("dtype")
     dtype = np.result_type(*call.operands) if asked is None else np.dtype(asked)
     if dtype not in _BUILT_IN:
@@ -131,7 +132,7 @@ def _by_rule(call: Call) -> Ruling:
     return rules.numpy_matmul(extent, dtype, has_one_b=math.prod(b[:-2]) == 1)
 
 
-def _foreseen(call: Call) -> Result | None:
+def _foreseen(call: NumpyCall) -> Result | None:
     """The miniature keeps the strides, and which sizes are 1, equal or larger."""
     sizes = sorted({0, 1}.union(*(each.shape for each in call.operands)))
     miniatures = [each[(*(slice(sizes.index(size)) for size in each.shape), ...)] for each in call.operands]
@@ -150,7 +151,7 @@ def _foreseen(call: Call) -> Result | None:
     return Result(model.dtype, tuple(shape[axis] for axis in order), axes, isinstance(model, np.generic), *_sums(call))
 
 
-def _sums(call: Call) -> tuple[int, bool]:
+def _sums(call: NumpyCall) -> tuple[int, bool]:
     """The number of terms in each of the call's sums, and whether we would reorder them."""
     if call.name != "einsum":
         return call.operands[0].shape[-1], False
@@ -160,7 +161,7 @@ def _sums(call: Call) -> tuple[int, bool]:
     return math.prod(sizes[index] for index in summed), is_reordered
 
 
-def multiply(call: Call, result: Result) -> tuple[Any, Ruling | None]:
+def multiply(call: NumpyCall, result: Result) -> tuple[Any, Ruling | None]:
     """The product. If the call has to go to NumPy after all, there is none, and a ruling says why."""
     if call.out is not None and any(np.may_share_memory(call.out, each) for each in call.operands):
         return None, rules.UNUSUAL
@@ -178,7 +179,7 @@ def multiply(call: Call, result: Result) -> tuple[Any, Ruling | None]:
     return out[()] if result.is_scalar and call.out is None else out, None
 
 
-def _order_matters(call: Call, result: Result) -> bool:
+def _order_matters(call: NumpyCall, result: Result) -> bool:
     """Whether one order of the products might overflow or underflow where another does not."""
     if dtypes.is_exact(result.dtype):
         return False
@@ -188,7 +189,7 @@ def _order_matters(call: Call, result: Result) -> bool:
     return reach.may_overflow(dtype, result.terms) or reach.may_underflow(dtype)
 
 
-def _may_signal(call: Call, result: Result, out: Any) -> bool:
+def _may_signal(call: NumpyCall, result: Result, out: Any) -> bool:
     """For a result that is not finite. NumPy signals nothing if that is only because an operand holds a quiet NaN."""
     if (modes := np.geterr())["over"] == modes["invalid"] == "ignore":
         return False
@@ -197,24 +198,24 @@ def _may_signal(call: Call, result: Result, out: Any) -> bool:
     return Reach.of(call.operands, out.dtype).may_overflow(dtypes.working(out.dtype), result.terms)
 
 
-def _einsum(call: Call, out: Any) -> None:
+def _einsum(call: NumpyCall, out: Any) -> None:
     limit = _INTERMEDIATE_BYTES // dtypes.working(out.dtype).itemsize
     if call.optimises:  # NumPy then allows itself intermediates as large as its largest array
         limit = max(limit, out.size, *(each.size for each in call.operands))
-    contractions.einsum(call.subscripts, *call.operands, out=out, optimize=("auto", limit))
+    einsum(call.subscripts, *call.operands, out=out, optimize=("auto", limit))
 
 
-def _inner(call: Call, out: Any) -> None:
+def _inner(call: NumpyCall, out: Any) -> None:
     a, b = call.operands
     if b.ndim <= 2:
-        products.matmul(a, b.T, out)
+        matmul(a, b.T, out)
     else:
-        contractions.einsum(of_tensordot(a.shape, b.shape, (-1, -1)), a, b, out=out)
+        einsum(of_tensordot(a.shape, b.shape, (-1, -1)), a, b, out=out)
 
 
-_MULTIPLIERS: dict[str, Callable[[Call, Any], Any]] = {
-    "matmul": lambda call, out: products.matmul(call.operands[0], call.operands[1], out),
-    "dot": lambda call, out: contractions.dot(call.operands[0], call.operands[1], out),
+_MULTIPLIERS: dict[str, Callable[[NumpyCall, Any], Any]] = {
+    "matmul": lambda call, out: matmul(call.operands[0], call.operands[1], out),
+    "dot": lambda call, out: dot(call.operands[0], call.operands[1], out),
     "inner": _inner,
     "einsum": _einsum,
 }

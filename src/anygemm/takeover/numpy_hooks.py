@@ -20,7 +20,7 @@ from anygemm.runtimes.cpu.native.arrays import layouts_hold, words_at
 from anygemm.runtimes.cpu.native.gate import Door, Gate
 from anygemm.runtimes.cpu.pool import python_function
 from anygemm.takeover import rules, tally
-from anygemm.takeover.numpy_calls import FUNCTIONS, Call, Result, decide, multiply
+from anygemm.takeover.numpy_calls import FUNCTIONS, NumpyCall, Result, decide, multiply
 from anygemm.takeover.tally import Account, Heading
 
 _SLIGHT_BULK = 1 << 16
@@ -57,7 +57,7 @@ def _consider(name: str, is_method: bool, ticket: int, is_slight: bool, /, *argu
         return ()
     arguments = arguments if is_method else arguments[1:]
     key: Hashable = (ticket, *map(_form, arguments), *keywords, *map(_form, keywords.values()))
-    call = Call.of(name, arguments, keywords)
+    call = NumpyCall.of(name, arguments, keywords)
     # The ticket does not tell one list from another.
     has_lists = name == "einsum" and (str not in map(type, arguments[:1]) or _has_path(call))
     if has_lists:
@@ -83,11 +83,11 @@ def _consider(name: str, is_method: bool, ticket: int, is_slight: bool, /, *argu
     return (lambda: _count(account, perf_counter() - start, None if result or has_lists else ticket),)
 
 
-def _has_path(call: Call) -> bool:
+def _has_path(call: NumpyCall) -> bool:
     return type(call.keywords.get("optimize", False)) not in (bool, str)
 
 
-def _new_decision(key: Hashable, call: Call, is_slight: bool) -> _Decision:
+def _new_decision(key: Hashable, call: NumpyCall, is_slight: bool) -> _Decision:
     ruling, result = (rules.TOO_SMALL, None) if is_slight else decide(call)
     operands = tuple((each.dtype, each.shape) for each in call.operands if isinstance(each, np.ndarray))
     if is_slight and len(tally.accounts) >= tally.MOST_ACCOUNTS // 2:  # a program may never repeat a shape

@@ -9,6 +9,8 @@ import opt_einsum  # noqa: F401
 from anygemm.call import precompile  # noqa: F401
 from anygemm.generators.cpu.families import unplanned  # noqa: F401
 from anygemm.generators.registry import auxiliary_kernels, families
+from anygemm.ops import rules  # noqa: F401
+from anygemm.ops.einsum import lowering  # noqa: F401
 from anygemm.runtimes.cpu.llvm import entered, require_executable_memory
 from anygemm.runtimes.cpu.native import call  # noqa: F401
 from anygemm.runtimes.registry import runtime_for

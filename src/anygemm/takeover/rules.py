@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anygemm.core.subscripts import Equation
 from anygemm.core.views import Shape
 from anygemm.generators.cpu.loops import small
+from anygemm.ops.einsum.subscripts import Equation
 from anygemm.runtimes.registry import runtime_for
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType

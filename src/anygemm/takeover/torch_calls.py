@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anygemm.call import dispatch
+from anygemm.core.options import Options
 from anygemm.ops.matmul.arguments import sort_arguments
 from anygemm.runtimes.cpu.threads import limit_threads, thread_count
 from anygemm.runtimes.registry import runtime_for
@@ -88,12 +89,15 @@ def multiply(tensors: tuple[Tensor, ...], beta: Any = 1, alpha: Any = 1) -> Tens
         c = c if c.ndim else c.view(1)
     else:
         alpha = beta = 1
-    terms, options = (alpha, None, None, beta, c, None), (a.dtype, None, None, "tf32" if _allows_tf32(a) else "ieee")
+    terms, options = (
+        (alpha, None, None, beta, c, None),
+        Options(a.dtype, None, None, "tf32" if _allows_tf32(a) else "ieee"),
+    )
     try:
-        recipe, pick, scalars = sort_arguments(terms, None, None, options)
+        call, pick, scalars = sort_arguments(terms, None, None, options)
         if a.is_cuda or torch.get_num_threads() >= thread_count():
-            return dispatch.run(recipe, pick((a, b, None, *terms)), scalars)
+            return dispatch.run(call, pick((a, b, None, *terms)), scalars)
         with limit_threads(torch.get_num_threads()):
-            return dispatch.run(recipe, pick((a, b, None, *terms)), scalars)
+            return dispatch.run(call, pick((a, b, None, *terms)), scalars)
     except (ValueError, TypeError, MemoryError):
         return None

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from anygemm.api import products
+from anygemm.api.matmul import gemm
+from anygemm.core.options import options_of
 from anygemm.core.problem import Precision
 from anygemm.frameworks.torch.autocast import autocast
 from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.frameworks.torch.routing import is_foreign
 from anygemm.ops.matmul.torch.linear import eager_linear, quantised_linear
-from anygemm.ops.matmul.torch.routing import is_foreign
 from anygemm.ops.quantised.weights import Quantized, header_of
 from anygemm.torch import operators, owners
 from anygemm.torch.weight import QuantizedWeight, is_packed
@@ -42,7 +43,7 @@ class Layer:
                 weight = weight.dequantize() if self.batch_invariant else weight
         precision = "ieee" if self.precision == "int8" else self.precision  # that one is for quantised weights
         if type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
-            options = None, None, None, precision, None, self.batch_invariant
+            options = options_of(None, None, None, precision, None, self.batch_invariant)
             if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:
                 return result
         if _belongs_to_pytorch(x, weight, bias):
@@ -50,13 +51,13 @@ class Layer:
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
         b = weight.T if self._has_inputs_last else weight
-        return products.gemm(x, b, bias=bias, precision=precision, batch_invariant=self.batch_invariant)
+        return gemm(x, b, bias=bias, precision=precision, batch_invariant=self.batch_invariant)
 
     def _forward_quantised(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         content, precision, batch_invariant = weight.content, self.precision, self.batch_invariant
         if is_recording(torch) or content.is_meta:
             return operators.linear(autocast(x), content, weight.header, bias, False, precision, batch_invariant)
-        b, options = weight.held.operand(), (None, None, None, precision, None, batch_invariant)
+        b, options = weight.held.operand(), options_of(None, None, None, precision, None, batch_invariant)
         is_dense = type(x) in _PLAIN and not x.is_nested and x.layout is torch.strided
         if is_dense and (result := quantised_linear(x, b, bias, options)) is not None:
             return result
@@ -65,7 +66,7 @@ class Layer:
             return self._forward_in_pytorch(x, QuantizedWeight.over(packed, x.dtype), bias)
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
-        return products.gemm(x, b, bias=bias, precision=precision, batch_invariant=batch_invariant)
+        return gemm(x, b, bias=bias, precision=precision, batch_invariant=batch_invariant)
 
     def _forward_in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.batch_invariant and not weight.is_meta:

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from anygemm.core.options import Options
 from anygemm.core.problem import Precision
-from anygemm.core.recipe import Recipe
+from anygemm.ops.quantised.weights import WeightFormat
 from anygemm.support.fork_safety import preparation
 from anygemm.torch.layer import Layer
 from anygemm.torch.quantising import original_conv1d, quantise_layers
@@ -45,7 +46,7 @@ def swap_linears(
     *,
     precision: Precision | None = None,
     batch_invariant: bool | None = None,
-    weights: str | None = None,
+    weights: WeightFormat | None = None,
     group: int = 128,
 ) -> ModelT:
     """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and returns the model.
@@ -61,7 +62,7 @@ def swap_linears(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    Recipe(precision="ieee" if precision is None else precision).checked()
+    Options(precision="ieee" if precision is None else precision).checked()
     if weights is not None:
         quantise_layers(model, weights, group)
     elif precision == "int8" and not any(map(is_packed, model.parameters())):

@@ -4,11 +4,13 @@ A compiler cannot look inside a `Quantized`, and a tensor on the meta device has
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from anygemm.core.options import Options
+from anygemm.core.problem import Precision
 from anygemm.ops.matmul.torch.linear import run_linear
 from anygemm.ops.quantised import weights
 from anygemm.ops.quantised.weights import Quantized
@@ -27,7 +29,7 @@ def shape_in(header: Sequence[int]) -> tuple[int, int]:
 @torch.library.custom_op("anygemm::quantize", mutates_args=())
 def quantize(values: Tensor, format: str, group: int) -> Tensor:
     """The bytes, as int8, for a matrix of outputs by inputs."""
-    content: Any = weights.quantize(values.detach().cpu(), format, group)._owner
+    content: Any = weights.rounded(values.detach().cpu(), format, group)._owner
     return content.view(torch.int8).to(values.device, copy=True)
 
 
@@ -57,7 +59,10 @@ def linear(
     batch_invariant: bool,
 ) -> Tensor:
     """`x @ weights.T + bias`, or `x @ weights + bias` if it `is_backward`."""
-    matrix, options = readable(content, header), (None, None, None, precision, None, batch_invariant)
+    matrix, options = (
+        readable(content, header),
+        Options(precision=cast(Precision, precision), batch_invariant=batch_invariant),
+    )
     return run_linear(x, matrix if is_backward else matrix.T, bias, options)
 
 

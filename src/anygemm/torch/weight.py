@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from anygemm.core.options import DEFAULT_OPTIONS
 from anygemm.frameworks.torch.autograd import is_recording
 from anygemm.ops.matmul.torch.linear import run_linear
 from anygemm.torch import operators
@@ -25,7 +26,6 @@ from anygemm.torch.weight_storage import WeightStorage
 
 aten = torch.ops.aten
 _PICKLE_FORMAT = 1
-_PLAIN_OPTIONS = None, None, None, "ieee", None, False
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # a view's sizes, strides and offset, in elements
 
@@ -308,7 +308,7 @@ def _product(left: Tensor, right: Any, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if type(left) is not Tensor or left.is_meta or is_recording(torch):
         return operators.linear(left, right.content, right.header, bias, not is_forward, "ieee", False)
-    return run_linear(left, right.held.operand() if is_forward else right.held.operand().T, bias, _PLAIN_OPTIONS)
+    return run_linear(left, right.held.operand() if is_forward else right.held.operand().T, bias, DEFAULT_OPTIONS)
 
 
 def _either_product(left: Tensor, right: Tensor) -> Any:

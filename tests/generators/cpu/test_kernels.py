@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from anygemm.core.normalise import normalise
-from anygemm.core.recipe import Recipe
-from anygemm.core.subscripts import Indices
+from anygemm.core.normalise import CallArrays
+from anygemm.core.options import Options
 from anygemm.core.views import View
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.cpu.families.loop_family import LoopFamily
@@ -18,6 +17,8 @@ from anygemm.generators.cpu.launch import SCRATCH_BYTES, RecordHead
 from anygemm.generators.cpu.loops.blocking import SHARED_BYTES
 from anygemm.generators.cpu.loops.nest import IN_SCRATCH, Nest
 from anygemm.generators.cpu.microkernels.arithmetic import for_types
+from anygemm.ops.einsum.operation import Einsum
+from anygemm.ops.einsum.subscripts import Indices
 from anygemm.support import dtypes
 from tests.support import assert_product, exact_product, natural_result, random_values, small_integers
 from tests.support.cpu import CODE_PATHS, USABLE, at_page_edge, choices, launch, problem_of
@@ -154,7 +155,9 @@ def test_scratch_holds_any_scattered_problem(isa, level2_bytes, dtype):
         sizes = {"i": i, "a": a, "j": j, "b": a, "k": k, "c": 64}
         for terms in (("ikac", "kbcj", "ijab"), ("cika", "jkbc", "iajb")):
             views = [View.dense(np.dtype(dtype), tuple(map(sizes.get, term))) for term in terms]
-            problem, _ = next(normalise(Recipe(indices=Indices(*terms)), views).contraction.arrangements())
+            problem, _ = next(
+                Einsum(Indices(*terms)).normalise(Options(), CallArrays(views)).contraction.arrangements()
+            )
             for family, config in choices(problem, isa, level2_bytes=level2_bytes):
                 assert family.config_refusal(problem, config) is None
                 assert family.emit(problem, config, None)[0].record(3)

@@ -6,9 +6,10 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from anygemm.core.normalise import normalise
-from anygemm.core.recipe import Recipe
+from anygemm.core.normalise import CallArrays, normalise_matmul
+from anygemm.core.options import Options
 from anygemm.core.views import View
+from anygemm.epilogue.formula import PLAIN
 from anygemm.epilogue.tracing import gemm_formula
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuDevice
@@ -43,7 +44,9 @@ def cuda_device(capability=90, **changes):
 
 def product(m, n, k, dtype="float32", result=None, batch=(), **options):
     a, b = (View.dense(np.dtype(dtype), (*batch, *shape)) for shape in ((m, k), (k, n)))
-    return normalise(Recipe(dtype=result and np.dtype(result), **options), (a, b, None)).problem
+    return normalise_matmul(
+        PLAIN, Options(dtype=result and np.dtype(result), **options), CallArrays((a, b, None))
+    ).problem
 
 
 def steps_of(problem, kernel, device):
@@ -144,7 +147,11 @@ def test_the_quick_tanh_is_used_only_where_it_exists(capability):
     compiler = cuda_compiler()
     formula, _, _ = gemm_formula(1, None, None, 1, None, None, None, np.tanh, ())
     view = View.dense(dtypes.BFLOAT16, (64, 64))
-    [step] = steps_of(normalise(Recipe(formula), (view, view, None)).problem, "cuda.naive", cuda_device(capability))
+    [step] = steps_of(
+        normalise_matmul(formula, Options(), CallArrays((view, view, None))).problem,
+        "cuda.naive",
+        cuda_device(capability),
+    )
     # CUDA 13 has no target so old, so its preprocessor is told that it has.
     source = step.source.replace("__CUDA_ARCH__", str(capability * 10))
     marked = source.replace("tanh.approx", "no.such.instruction")

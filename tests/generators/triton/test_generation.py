@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anygemm.core.normalise import normalise
-from anygemm.core.recipe import Recipe
+from anygemm.core.normalise import CallArrays, normalise_matmul
+from anygemm.core.options import Options
 from anygemm.core.views import View
 from anygemm.epilogue.formula import PLAIN
 from anygemm.epilogue.tracing import gemm_formula
@@ -19,6 +19,7 @@ from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, GpuDevice
 from anygemm.generators.triton import families
 from anygemm.generators.triton.launch import Integer
+from anygemm.ops.grouped.operation import Grouped
 from anygemm.planning.choice import candidates
 from anygemm.support import dtypes
 
@@ -43,7 +44,7 @@ MATRIX_INSTRUCTIONS = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05
 def problem_of(m, n, k, stored=dtypes.FLOAT16, batch=(), formula=PLAIN, operands=(), **options):
     a, b = View.dense(stored, (*batch, m, k)), View.dense(stored, (*batch, n, k))
     b = replace(b, shape=(*batch, k, n), strides=(*b.strides[:-2], *b.strides[:-3:-1]))
-    return normalise(Recipe(formula, **options), (a, b, None, *operands)).problem
+    return normalise_matmul(formula, Options(**options), CallArrays((a, b, None, *operands))).problem
 
 
 def steps_of(problem, device):
@@ -79,7 +80,7 @@ def compile_samples(architecture):
         (problem_of(2048, 2048, 2048, dtypes.FLOAT32, precision="tf32"), True),
         (problem_of(255, 255, 31, dtypes.FLOAT32), False),
         (problem_of(2**31, 16, 16, dtypes.INT64), False),
-        (normalise(Recipe(is_grouped=True), (a, b, None, View.dense(ends.dtype, ends.shape))).problem, False),
+        (Grouped().normalise(Options(), CallArrays((a, b, None, View.dense(ends.dtype, ends.shape)))).problem, False),
     ]:
         product, *_ = (compile_launch(step, device) for step in steps_of(problem, device))
         assembly = product.asm["amdgcn" if device is AMD else "ptx"]

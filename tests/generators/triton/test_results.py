@@ -9,8 +9,10 @@ import pytest
 
 import anygemm as ag
 from anygemm.call import dispatch
-from anygemm.core.recipe import Recipe
+from anygemm.call.operation import Call
+from anygemm.core.options import Options
 from anygemm.generators.triton import interpreting
+from anygemm.ops.grouped.operation import Grouped
 from anygemm.support import dtypes
 from anygemm.support.errors import UnsupportedError
 from tests.support import (
@@ -198,7 +200,7 @@ def test_groups_clamp_whatever_the_ends_hold(device, ends, split_k):
     out = Guarded(np.empty((70, 20), np.float16), device, poisoned=True)
     lhs, rhs, offsets = (Guarded(x, device).array for x in (a, b, np.array(ends)))
     # Past the check that grouped_matmul makes of offsets on the host.
-    dispatch.run(Recipe(kernel=f"{POINTER}:split_k={split_k}", is_grouped=True), (lhs, rhs, out.array, offsets))
+    dispatch.run(Call(Grouped(), Options(kernel=f"{POINTER}:split_k={split_k}")), (lhs, rhs, out.array, offsets))
     expected = np.zeros((70, 20))
     for group, (start, end) in enumerate(itertools.pairwise(np.maximum.accumulate([0, *np.clip(ends, 0, 70)]))):
         expected[start:end] = exact_product(a[start:end], b[group])

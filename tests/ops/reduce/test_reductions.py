@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.core.reduction import OPERATIONS
+from anygemm.ops.reduce.operation import REDUCTIONS
 from anygemm.support.dtypes import BFLOAT16
 from tests.support import Guarded, on, random_values, require, small_integers
 from tests.support.quantised import weights_of
@@ -28,7 +28,7 @@ def factors(m, n, k, dtype="f4"):
     return small_integers((m, k), dtype, 1), small_integers((k, n), dtype, 2)
 
 
-@pytest.mark.parametrize("op", OPERATIONS)
+@pytest.mark.parametrize("op", REDUCTIONS)
 def test_each_operation_inside_guards(device, op):
     for m, n, k in ((70, 1100, 40), (3, 9001, 8)):
         (a, b), bias = factors(m, n, k), small_integers(n, "f4")
@@ -81,7 +81,7 @@ def test_the_product_is_never_held(device):
     assert ag.plan(a, b, reduce="argmax").workspace < 280 << 20
 
 
-@pytest.mark.parametrize("op", OPERATIONS)
+@pytest.mark.parametrize("op", REDUCTIONS)
 def test_special_values(device, op):
     c = np.zeros((6, 700), "f4")
     c[0, [300, 650]], c[1, 699], c[5, [9, 400]] = np.nan, np.inf, 2.0**100
@@ -163,7 +163,7 @@ def test_tensors(place):
         (lambda a: ag.gemm(a.astype(int), a.astype(int), reduce="logsumexp"), "pass a float dtype"),
         (lambda a: ag.gemm(a, a, reduce="max", out=a.copy()), r"result's shape, \(3,\)"),
         (lambda a: ag.gemm(a, a, reduce="argmax", out=np.empty(3, "i1")), "cannot hold"),
-        (lambda a: ag.gemm(a.astype(object), a, reduce="max"), "go to NumPy"),
+        (lambda a: ag.gemm(a.astype(object), a, reduce="max"), "a has type object"),
         (lambda a: ag.gemm(a, np.broadcast_to(1.0, (3, 2**31)), reduce="argmax"), "rows of up to"),
     ],
 )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.core.metrics import METRICS
+from anygemm.ops.search.metrics import METRICS
 from anygemm.support.dtypes import BFLOAT16
 from tests.support import Guarded, on, random_values, small_integers
 

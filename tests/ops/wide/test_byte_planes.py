@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import anygemm as ag
 from anygemm.core.byte_planes import FILL, MOST_DEPTH, RECIPROCAL_BITS, remainder, scheme_for
-from anygemm.core.recipe import Recipe
+from anygemm.core.options import Options
 from anygemm.generators.tensor_core.byte_planes import plane_argument
 from anygemm.ops.wide import byte_planes
 from anygemm.planning.program import Program
@@ -65,7 +65,8 @@ def test_residues_join_to_the_number(system, real, imaginary):
 
 def lowered(problem, device=H100, **options):
     runtime = type("Described", (Runtime,), dict.fromkeys(Runtime.__abstractmethods__) | {"device": device})()
-    return byte_planes.if_quicker(Program(Recipe(**options), runtime, runtime, 4), problem)
+    program = Program(Options(**options), None, runtime, runtime, 4)
+    return byte_planes.if_quicker(program, problem) if device.has_quick_int8 else None
 
 
 @pytest.mark.parametrize(("dtype", "products"), [(INT16, 3), (INT32, 10), (INT64, 18), (FLOAT64, 16), (COMPLEX128, 36)])

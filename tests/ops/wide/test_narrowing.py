@@ -19,8 +19,8 @@ def always(patch_planner):
 @pytest.fixture
 def routes(patch_planner):
     """The problems that kernels have been given."""
-    problems, add = [], Program.add
-    patch_planner(Program, "add", lambda self, problem, *rest: (problems.append(problem), add(self, problem, *rest)))
+    problems, emit = [], Program.emit
+    patch_planner(Program, "emit", lambda self, problem, *rest: (problems.append(problem), emit(self, problem, *rest)))
     return problems
 
 

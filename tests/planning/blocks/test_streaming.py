@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.planning.blocks import loop, movers
+from anygemm.planning import movers
+from anygemm.planning.blocks import loop
 from anygemm.runtimes.registry import runtime_for
 from tests.support import Guarded, assert_product, exact_product, random_values, require, small_integers
 

@@ -1,35 +1,35 @@
 """A call's arguments in the only forms that a custom operator takes: tensors, numbers and strings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from anygemm.core.options import Options
 from anygemm.frameworks.meaning import refuse_mask, refuse_own_product
 from anygemm.support import dtypes
 
-
-class Options(NamedTuple):
-    """In the order of `Recipe`, and of `OPTIONS_SCHEMA`."""
-
-    dtype: Any = None
-    device: Any = None
-    kernel: Any = None
-    precision: Any = "ieee"
-    memory: int | None = None
-    batch_invariant: bool = False
-
-    def for_operator(self) -> "Options":
-        dtype = self.dtype if self.dtype is None or isinstance(self.dtype, torch.dtype) else torch_dtype(self.dtype)
-        device, kernel = (None if name is None else str(name) for name in (self.device, self.kernel))
-        memory = None if self.memory is None else math.floor(self.memory)
-        return Options(dtype, device, kernel, str(self.precision), memory, bool(self.batch_invariant))
-
-
+# The fields of `Options`, as the last parameters of an operator.
 OPTIONS_SCHEMA = "ScalarType? dtype, str? device, str? kernel, str precision, int? memory, bool batch_invariant"
+
+
+def operator_options(options: Options, out: Any = None) -> Options:
+    """The options in the types of `OPTIONS_SCHEMA`. An operator has no `out`, so that gives its type to `dtype`."""
+    dtype = out.dtype if options.dtype is None and out is not None else options.dtype
+    dtype = dtype if dtype is None or isinstance(dtype, torch.dtype) else torch_dtype(dtype)
+    device, kernel = (None if name is None else str(name) for name in (options.device, options.kernel))
+    memory = None if options.memory is None else math.floor(options.memory)
+    precision: Any = str(options.precision)
+    return Options(dtype, device, kernel, precision, memory, bool(options.batch_invariant))
+
+
+def custom_operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:
+    """A decorator that defines `anygemm::name`, which takes `parameters` and then the options, and returns a tensor."""
+    schema = f"({parameters}, {OPTIONS_SCHEMA}) -> Tensor"
+    return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema, tags=tags)
 
 
 class Terms(NamedTuple):

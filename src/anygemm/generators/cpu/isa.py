@@ -52,3 +52,7 @@ class CpuDevice(Device):
     @property
     def isa(self) -> InstructionSet:
         return INSTRUCTION_SETS[self.architecture]
+
+    @property
+    def has_quick_int16(self) -> bool:
+        return self.isa.has("avx2")  # vpmaddwd takes a pair of int16 in each lane

@@ -3,17 +3,17 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import NamedTuple
 
 from anygemm.core.axes import OUT, BatchLoop, turn_count
-from anygemm.core.contraction import A, Arrangement, B, Contraction
 from anygemm.core.problem import Problem
 from anygemm.generators.family import Device, Workspace
-from anygemm.planning.alternatives import LEAST_GAIN, overhead
+from anygemm.ops.einsum.contraction import A, Arrangement, B, Contraction
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.choice import choose
-from anygemm.planning.program import Program, repeated
+from anygemm.planning.costs import LEAST_GAIN, overhead
+from anygemm.planning.program import Program
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div
 
@@ -35,30 +35,29 @@ class _Route(NamedTuple):
     steps: list[tuple[Arrangement, bool]]  # each, and whether it is the product
 
 
-def lower(program: Program, contraction: Contraction, lower_problem: Callable[[Program, Problem], None]) -> None:
-    route, recipe = _quickest_route(program, contraction), program.recipe
+def lower(program: Program, contraction: Contraction) -> None:
+    route, options = _quickest_route(program, contraction), program.options
     if route.copied:
         program.notes.append(f"by way of a copy of {' and '.join(_NAMES[index] for index in sorted(route.copied))}")
     program.workspace.sizes += route.scratch
     if (left := _budget(program) - sum(route.scratch)) < math.inf:
-        program.recipe = recipe._replace(memory=int(left))
-    with repeated(program, route.loops) as body:
+        program.options = options._replace(memory=int(left))
+    with program.repeated(route.loops) as body:
         for (problem, loops), is_product in route.steps:
-            with repeated(body, loops) as step:
+            with body.repeated(loops) as step:
                 if is_product:
                     step.notes.append(problem.summary + ", symmetric" * problem.is_gram)
-                    lower_problem(step, problem)
+                    step.lower(problem)
                 else:
-                    step.emit(problem, step.home)
-                    step.choice = None
-    program.recipe = recipe
+                    step.emit_auxiliary(problem, on=step.home)
+    program.options = options
 
 
 def _quickest_route(program: Program, contraction: Contraction) -> _Route:
     if _is_plain(first := next(contraction.arrangements())):
         return _Route(0, set(), (), [], [(first, True)])
     forms = [(contraction, copied) for copied in (_COPIES if contraction.outline.k else _COPIES[:1])]
-    if contraction.outline.k and not (contraction.summed or program.recipe.batch_invariant):
+    if contraction.outline.k and not (contraction.summed or program.options.batch_invariant):
         forms.insert(0, (contraction.elementwise(), set()))
     best, refusal, home = None, None, program.home.device
 
@@ -112,35 +111,35 @@ def _route(program: Program, whole: Contraction, copied: Set[int], to_beat: floa
 
 
 def _quickest_arrangement(program: Program, contraction: Contraction, is_product: bool) -> tuple[float, Arrangement]:
-    recipe, refusal = program.recipe, UnsupportedError("no kernel follows these axes")
-    options: list[tuple[float, Arrangement]] = []
-    device, kernel = (program.runtime.device, recipe.kernel) if is_product else (program.home.device, None)
+    options, refusal = program.options, UnsupportedError("no kernel follows these axes")
+    found: list[tuple[float, Arrangement]] = []
+    device, kernel = (program.runtime.device, options.kernel) if is_product else (program.home.device, None)
     # Other lowerings cut a problem into blocks, which a scattered one cannot be. Nor may sizes decide its kernel.
-    is_cut = is_product and (program.runtime is not program.home or recipe.memory or recipe.batch_invariant)
+    is_cut = is_product and (program.is_remote or options.memory or options.batch_invariant)
     for arrangement in contraction.arrangements():
         if is_cut and arrangement.problem.is_scattered:
             continue
         try:
             choice = choose(arrangement.problem, device, kernel)
-            seconds = choice.estimate * (_INDEXING if device.kind != "cpu" and arrangement.problem.is_scattered else 1)
+            seconds = choice.estimate * (_INDEXING if not device.is_host and arrangement.problem.is_scattered else 1)
             seconds += _waste(arrangement.problem, device, choice.family.runs_along_batch)
         except UnsupportedError as error:
             refusal, seconds = error, _LAST_RESORT
             if device is program.home.device:  # else the transfers, or a later rule, may yet find a way
                 continue
         # A CPU's estimates flatter a batch that reads one operand again and again.
-        seconds = seconds * (LEAST_GAIN if options and device.kind == "cpu" else 1) + overhead(device, 1, 0)
-        options.append((seconds + (turn_count(arrangement.loops) - 1) * max(seconds, _TURN_SECONDS), arrangement))
-        if options[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
+        seconds = seconds * (LEAST_GAIN if found and device.is_host else 1) + overhead(device, 1, 0)
+        found.append((seconds + (turn_count(arrangement.loops) - 1) * max(seconds, _TURN_SECONDS), arrangement))
+        if found[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
             break
-    if not options:
+    if not found:
         raise refusal
-    return min(options, key=lambda option: option[0])
+    return min(found, key=lambda option: option[0])
 
 
 def _budget(program: Program) -> float:
     """For the device that the arrays, and so the copies, are on."""
-    return program.recipe.memory if program.recipe.memory and program.runtime is program.home else math.inf
+    return program.options.memory if program.options.memory and not program.is_remote else math.inf
 
 
 def _bandwidth(device: Device) -> float:
@@ -149,7 +148,7 @@ def _bandwidth(device: Device) -> float:
 
 def _waste(problem: Problem, device: Device, runs_along_batch: bool) -> float:
     """The seconds spent on the rest of each line of memory, where a block of a matrix lies in shorter pieces."""
-    line, is_host = (_HOST_LINE, True) if device.kind == "cpu" else (_GPU_SECTOR, False)
+    line, is_host = (_HOST_LINE, True) if device.is_host else (_GPU_SECTOR, False)
     products = _BLOCK if runs_along_batch else max(_BLOCK // (problem.m * problem.n), 1)
     block = (products if runs_along_batch else 1, products, _BLOCK, _BLOCK)
     weights = (1, 1, 2 if is_host else 3, *[1] * len(problem.operands))  # part of a line is read before it is written
@@ -160,7 +159,7 @@ def _waste(problem: Problem, device: Device, runs_along_batch: bool) -> float:
 def _pieces(program: Program, contraction: Contraction, copied: Set[int]) -> dict[int, int]:
     """The lengths to which axes of the result are cut, by their positions, for the copies to fit their room."""
     room = _budget(program) / 2
-    if program.home.device.kind == "cpu":
+    if program.home.device.is_host:
         room = min(room, max((contraction.byte_count(A) + contraction.byte_count(B)) // _HOST_SHARE, _LEAST_HOST_ROOM))
     lengths, kept = [axis.size for axis in contraction.kept], contraction.kept
     sizes = {index: float(contraction.byte_count(index)) for index in copied}

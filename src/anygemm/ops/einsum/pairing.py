@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from anygemm.core.subscripts import Equation, Indices
 from anygemm.core.views import Shape
+from anygemm.ops.einsum.subscripts import Equation, Indices
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 

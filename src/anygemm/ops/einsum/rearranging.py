@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anygemm.core.recipe import Recipe
-from anygemm.core.subscripts import Indices, broadcast_sizes
+from anygemm.call.operation import Call
+from anygemm.ops.einsum.operation import Einsum
+from anygemm.ops.einsum.subscripts import broadcast_sizes
+from anygemm.ops.matmul.operation import Matmul
 
 
 def diagonals(library: Any, array: Any, term: str) -> tuple[Any, str]:
@@ -17,9 +19,10 @@ def diagonals(library: Any, array: Any, term: str) -> tuple[Any, str]:
     return array, term
 
 
-def as_matmul(library: Any, matmul: Callable[[Recipe, Any, Any], Any], recipe: Recipe, a: Any, b: Any) -> Any:
+def as_matmul(library: Any, matmul: Callable[[Call, Any, Any], Any], call: Call, a: Any, b: Any) -> Any:
     """For arrays that are only being traced. Their library moves the axes, where its compiler can see that."""
-    indices: Indices = recipe.indices  # type: ignore[assignment]
+    assert isinstance(call.operation, Einsum)
+    indices = call.operation.indices
     if b is None:
         b = library.ones((), dtype=a.dtype) if not hasattr(a, "new_ones") else a.new_ones(())
     (a, left), (b, right) = diagonals(library, a, indices.a), diagonals(library, b, indices.b or "")
@@ -40,5 +43,5 @@ def as_matmul(library: Any, matmul: Callable[[Recipe, Any, Any], Any], recipe: R
         return moved(array, whole, order).reshape([math.prod(sizes[index] for index in group) for group in groups])
 
     lhs, rhs = matrices(a, left, batch, rows, depth), matrices(b, right, batch, depth, columns)
-    result, order = matmul(recipe._replace(indices=None), lhs, rhs), batch + rows + columns
+    result, order = matmul(Call(Matmul(), call.options), lhs, rhs), batch + rows + columns
     return moved(result.reshape([sizes[index] for index in order]), order, indices.out)

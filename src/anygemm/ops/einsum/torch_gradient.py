@@ -2,56 +2,82 @@
 
 import ast
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anygemm.call import dispatch
-from anygemm.core.recipe import Recipe
-from anygemm.core.subscripts import Indices
-from anygemm.frameworks.torch.arguments import OPTIONS_SCHEMA, Options
+from anygemm.call.operation import Call
+from anygemm.core.options import Options
+from anygemm.frameworks.torch.arguments import OPTIONS_SCHEMA, as_term, operator_options
+from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.frameworks.torch.gradients import backward_options, gradient_type, readable, reduced
+from anygemm.frameworks.torch.routing import delivered, prepared
 from anygemm.ops.einsum import pairwise
+from anygemm.ops.einsum.operation import Einsum
 from anygemm.ops.einsum.rearranging import as_matmul, diagonals
+from anygemm.ops.einsum.subscripts import Indices
 from anygemm.ops.matmul.arguments import layer_terms
-from anygemm.ops.matmul.torch.gradients import fused, gradient_type, readable, reduced
+from anygemm.ops.matmul.torch.gradients import fused
 
 
-def eager(subscripts: str, tensors: Sequence[Tensor], optimize: Any, options: Sequence[Any]) -> Tensor:
-    return pairwise.run_in_library(torch, _differentiable, subscripts, tensors, optimize, options)
+def route(subscripts: str, operands: tuple[Any, ...], out: Any, optimize: Any, options: Options) -> Any:
+    """Applies autocast, and lets autograd or a compiler see the products if either has to."""
+    factors, differentiates = prepared(operands, out, ())
+    if not differentiates and not is_recording(torch):
+        return pairwise.run(subscripts, factors, out, optimize, options)
+    given = [each for each in (*factors, out) if isinstance(each, Tensor)]
+    like = ([each for each in given if not each.is_cpu] or given)[0]
+    tensors = [_as_tensor(each, f"operand {number}", like) for number, each in enumerate(factors)]
+    if is_recording(torch):
+        result = torch.ops.anygemm.einsum(subscripts, tensors, repr(optimize), *operator_options(options, out))
+    else:
+        result = pairwise.run_in_library(torch, _differentiable, subscripts, tensors, optimize, options)
+    return delivered(result, out, differentiates)
 
 
-def _differentiable(recipe: Recipe, a: Tensor, b: Tensor | None) -> Tensor:
-    indices: Indices = recipe.indices  # type: ignore[assignment]
+def _as_tensor(value: Any, name: str, like: Tensor) -> Tensor:
+    """A number has the type that NumPy would give it, and goes where the tensors are."""
+    tensor = as_term(value, name)
+    if not isinstance(tensor, Tensor):
+        tensor = torch.tensor(tensor, dtype={float: torch.float64, complex: torch.complex128}.get(type(tensor)))
+    return tensor.to(like.device) if tensor.ndim == 0 else tensor
+
+
+def _differentiable(call: Call, a: Tensor, b: Tensor | None) -> Tensor:
+    assert isinstance(call.operation, Einsum)
+    indices = call.operation.indices
     a, left = diagonals(torch, a, indices.a)
     b, right = (a.new_ones(()), None) if b is None else diagonals(torch, b, indices.b or "")
-    return _Pair.apply(a, b, recipe._replace(indices=Indices(left, right, indices.out)))
+    return _Pair.apply(a, b, Call(Einsum(Indices(left, right, indices.out)), call.options))
 
 
 class _Pair(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, recipe: Recipe) -> Tensor:
-        ctx.recipe = recipe
+    def forward(ctx: Any, a: Tensor, b: Tensor, call: Call) -> Tensor:
+        ctx.call = call
         ctx.save_for_backward(a, b)
-        return dispatch.run(recipe, (a, b, None))
+        return dispatch.run(call, (a, b, None))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), (left, right, out), gradient = ctx.saved_tensors, ctx.recipe.indices, readable(gradient)
+        (a, b), (left, right, out), gradient = ctx.saved_tensors, ctx.call.operation.indices, readable(gradient)
         sides = (a, left, b, right or ""), (b, right or "", a, left)
         found = (
-            _gradient(ctx.recipe, gradient, out, *side) if is_wanted else None
+            _gradient(ctx.call.options, gradient, out, *side) if is_wanted else None
             for side, is_wanted in zip(sides, ctx.needs_input_grad, strict=False)
         )
         return *found, None
 
 
-def _gradient(recipe: Recipe, gradient: Tensor, out: str, own: Tensor, term: str, other: Tensor, others: str) -> Tensor:
+def _gradient(
+    options: Options, gradient: Tensor, out: str, own: Tensor, term: str, other: Tensor, others: str
+) -> Tensor:
     """It is summed along the axes that `own` was broadcast along, and constant along those that nothing else has."""
     kept = "".join(index for index, size in zip(term, own.shape, strict=True) if size != 1 and index in out + others)
-    recipe = recipe._replace(dtype=gradient_type(gradient, other, own), kernel=None, indices=Indices(out, others, kept))
-    found = _Pair.apply(gradient, other.conj(), recipe)
+    call = Call(Einsum(Indices(out, others, kept)), backward_options(options, gradient_type(gradient, other, own)))
+    found = _Pair.apply(gradient, other.conj(), call)
     sizes = dict(zip(kept, found.shape, strict=True))
     return reduced(found.reshape([sizes.get(index, 1) for index in term]).expand(own.shape), own)
 
@@ -64,8 +90,8 @@ def _traced(subscripts: str, tensors: list[Tensor], optimize: str, *options: Any
     """A compiler sees through this, to reshapes and plain products."""
     multiply = functools.partial(as_matmul, torch, _matmul)
     order = ast.literal_eval(optimize)
-    return pairwise.run_in_library(torch, multiply, subscripts, tensors, order, options).contiguous()
+    return pairwise.run_in_library(torch, multiply, subscripts, tensors, order, Options(*options)).contiguous()
 
 
-def _matmul(recipe: Recipe, a: Tensor, b: Tensor) -> Tensor:
-    return fused(a, b, layer_terms(None), None, None, Options(*(getattr(recipe, name) for name in Options._fields)))
+def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return fused(a, b, layer_terms(None), None, None, call.options)

@@ -1,4 +1,4 @@
-"""Sorts the arguments of the public functions into a recipe, arrays and scalars."""
+"""Sorts the arguments of the public functions into a `Call`, arrays and scalars."""
 
 import contextlib
 import operator
@@ -9,26 +9,22 @@ import numpy as np
 
 from anygemm import frameworks
 from anygemm.call.cache import remember
-from anygemm.core.recipe import Recipe, first_equal
+from anygemm.call.operation import Call, first_equal
+from anygemm.core.options import Options
 from anygemm.core.slots import FIRST_OPERAND_SLOT
 from anygemm.epilogue.fingerprints import UnknowableError, fingerprint, number_key
+from anygemm.epilogue.formula import Formula
 from anygemm.epilogue.tracing import NUMBERS, gemm_formula
-from anygemm.frameworks.array import upload
-from anygemm.support import dtypes
+from anygemm.ops.matmul.operation import Matmul
 
 # What gemm's epilogue reads, in the order of a call's `terms`. The operands of the caller's own function follow.
 TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
 MAX_OPERANDS = 16
 
-# A recipe; what picks its arrays out of (a, b, out, *terms); and its scalars.
-Sorted = tuple[Recipe, Callable[[tuple[Any, ...]], tuple[Any, ...]], list[Any]]
+# A call; what picks its arrays out of (a, b, out, *terms); and its scalars.
+Sorted = tuple[Call, Callable[[tuple[Any, ...]], tuple[Any, ...]], list[Any]]
 
 _recorded: dict[tuple[Any, ...], Sorted] = {}
-
-
-def single_out(out: Any) -> Any:
-    """NumPy also takes `out` as a tuple of one."""
-    return out[0] if type(out) is tuple and len(out) == 1 else out
 
 
 def _as_number(value: Any, name: str) -> Any:
@@ -36,7 +32,7 @@ def _as_number(value: Any, name: str) -> Any:
     if getattr(value, "ndim", 1) != 0 or isinstance(value, np.generic) or frameworks.is_deferred(value):
         return value
     array = frameworks.native(value, name)
-    return frameworks.to_numpy(array)[()] if frameworks.adapter_of(array).runtime(array).device.kind == "cpu" else value
+    return frameworks.to_numpy(array)[()] if frameworks.adapter_of(array).runtime(array).device.is_host else value
 
 
 def _form(term: Any) -> Any:
@@ -64,10 +60,10 @@ def sort_arguments(
     terms: Sequence[Any],
     activation: str | None,
     epilogue: Callable[..., Any] | None,
-    options: tuple[Any, ...],
+    options: Options,
     forms: Sequence[Any] = (),
 ) -> Sorted:
-    """`options` follow the formula in a recipe. `forms` tell the terms apart, if the caller knows a quicker way to.
+    """`forms` tell the terms apart, if the caller knows a quicker way to.
 
     Recording takes longer than a small product, so it is not repeated while the function and the numbers are the same.
     """
@@ -90,7 +86,7 @@ def sort_arguments(
 
 
 def record_arguments(
-    terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: tuple[Any, ...]
+    terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: Options
 ) -> Sorted:
     """As `sort_arguments`, but afresh, and every array stays one."""
     alpha, scale_a, scale_b, beta, c, bias, *operands = terms
@@ -100,31 +96,18 @@ def record_arguments(
         raise TypeError("one of the operands is None; each must be a number or an array")
     formula, _, scalars = gemm_formula(alpha, scale_a, scale_b, beta, c, bias, activation, epilogue, operands)
     positions = [FIRST_OPERAND_SLOT + term_names(len(operands)).index(name) for name in formula.operand_names]
-    return first_equal(Recipe(formula, *options)), operator.itemgetter(*range(FIRST_OPERAND_SLOT), *positions), scalars
+    return (
+        first_equal(Call(Matmul(formula), options)),
+        operator.itemgetter(*range(FIRST_OPERAND_SLOT), *positions),
+        scalars,
+    )
 
 
 def term_names(operand_count: int) -> list[str]:
     return [*TERM_NAMES, *(f"operands[{index}]" for index in range(operand_count))]
 
 
-def checked_offsets(offsets: Any, a: Any) -> Any:
-    """Offsets on the host are checked and sent to where `a` is. Those on a GPU cannot be read without waiting."""
-    array = frameworks.native(offsets, "offsets")
-    if frameworks.adapter_of(array).runtime(array).device.kind != "cpu":
-        return offsets
-    ends = frameworks.to_numpy(array)
-    if ends.size and ends.dtype.kind not in "iu":
-        raise TypeError(f"offsets must be integers, not {ends.dtype}")
-    if ends.ndim != 1:
-        raise ValueError(f"offsets must have one dimension, but has shape {ends.shape}")
-    if frameworks.is_lazy(a):
-        raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
-    lhs = frameworks.native(a, "a")
-    rows = (*frameworks.adapter_of(lhs).view(lhs).shape, 0)[0]
-    if ends.size and (ends[0] < 0 or (ends[1:] < ends[:-1]).any()):
-        raise ValueError(f"offsets are the groups' ends, so they start at 0 or more and never decrease: {ends}")
-    if ends.size and ends[-1] > rows:
-        raise ValueError(f"the last of the offsets, {ends[-1]}, passes the {rows} rows of a")
-    ends = ends.astype(dtypes.INT32 if rows < 2**31 else dtypes.INT64)
-    home = frameworks.adapter_of(lhs).runtime(lhs)
-    return ends if home.device.kind == "cpu" else upload(home, ends)
+def formula_of(call: Call) -> Formula:
+    """The epilogue of a call that `sort_arguments` or `record_arguments` returned."""
+    assert isinstance(call.operation, Matmul)
+    return call.operation.formula

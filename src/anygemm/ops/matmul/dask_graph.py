@@ -10,13 +10,15 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from anygemm import frameworks
+from anygemm.core.normalise import array_names
+from anygemm.core.options import Options
 from anygemm.core.problem import A_AXES, B_AXES, DEPTH, RESULT_AXES
 from anygemm.core.promotion import decide_types
-from anygemm.core.recipe import Recipe
-from anygemm.core.views import Geometry, View
+from anygemm.core.views import FACTORS, Geometry, View
+from anygemm.epilogue.formula import Formula
 from anygemm.frameworks.meaning import check_product_labels, refuse_own_product
 from anygemm.generators.registry import eligible_families
-from anygemm.ops.matmul.dask_tasks import ChunkProduct, Run
+from anygemm.ops.matmul.dask_tasks import ChunkProduct
 from anygemm.planning.blocks.blocking import Blocking, Demand, Part, plan_blocks
 from anygemm.runtimes.registry import KINDS, runtime_for
 from anygemm.support import dtypes
@@ -26,28 +28,25 @@ Chunks = tuple[int, ...]  # along one axis
 
 _TASK_BUDGET = 1 << 30  # for the chunks that one task holds, if the call gives no `memory`
 _DEPTH_RATIO = 8  # a task this many times deeper than wide has sums that are small beside its operands
-_FACTORS = ("alpha", "beta", "scale_a", "scale_b")  # these broadcast against the matrices, the rest against the result
 
 
-def lazy_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], run: Run) -> da.Array:
-    """A call with at least one Dask array, checked now and computed later. `run` computes a call on chunks."""
-    if recipe.is_grouped:
-        raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
+def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scalars: Sequence[Any]) -> da.Array:
+    """A call with at least one Dask array, checked now and computed later."""
     if arrays[2] is not None:
         raise TypeError("out cannot be used with Dask arrays, whose product is lazy; pass it to dask.array.store")
-    check_product_labels(arrays, recipe.array_names)
-    names = recipe.formula.operand_names
+    check_product_labels(arrays, array_names(formula))
+    names = formula.operand_names
     a, b, *operands = map(_checked, (*arrays[:2], *arrays[3:]), ("a", "b", *names))
-    _check_device(recipe, a)
+    _check_device(options, a)
     lhs, rhs, *views = (View.dense(array.dtype, array.shape) for array in (a, b, *operands))
-    types = decide_types(lhs, rhs, None, views, recipe.formula, recipe.dtype, has_float64=True)
+    types = decide_types(lhs, rhs, None, views, formula, options.dtype, has_float64=True)
     geometry = Geometry.of(a.shape, b.shape)
     for view, name in zip(views, names, strict=True):
         geometry.like_result(view, name)
 
     a = a[np.newaxis] if geometry.a_is_vector else a
     b = b[:, np.newaxis] if geometry.b_is_vector else b
-    if recipe.formula.skips_product:
+    if formula.skips_product:
         a, b = _without_empty_chunks(a[..., :0]), _without_empty_chunks(b[..., :0, :])
         geometry = replace(geometry, k=0)
     operands = [_as_matrices(operand, name, geometry) for operand, name in zip(operands, names, strict=True)]
@@ -55,16 +54,16 @@ def lazy_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any], 
     depths = _chunks_along(geometry.k, [(a, -1), (b, -2)])
     shape = (1, math.prod(map(max, batch)), max(rows), max(columns), geometry.k)
     parts = Part(A_AXES, a.dtype.itemsize), Part(B_AXES, b.dtype.itemsize), Part(RESULT_AXES, types.result.itemsize)
-    demand = Demand(shape, parts, types.accumulator.itemsize, whole=(DEPTH,) * recipe.batch_invariant)
-    if recipe.memory:
-        plan_blocks(demand, recipe.memory)  # a budget that is too small is refused now
-    tasks = (geometry.k,) if recipe.batch_invariant else _task_depths(demand, depths, recipe.memory or _TASK_BUDGET)
-    if len(tasks) > 1 or recipe.batch_invariant:
+    demand = Demand(shape, parts, types.accumulator.itemsize, whole=(DEPTH,) * options.batch_invariant)
+    if options.memory:
+        plan_blocks(demand, options.memory)  # a budget that is too small is refused now
+    tasks = (geometry.k,) if options.batch_invariant else _task_depths(demand, depths, options.memory or _TASK_BUDGET)
+    if len(tasks) > 1 or options.batch_invariant:
         depths = tasks
 
     product = ChunkProduct(
-        run,
-        recipe,
+        formula,
+        options,
         types,
         tuple(scalars),
         tuple(dtypes.native(array.dtype) for array in (a, b, *operands)),
@@ -98,18 +97,18 @@ def _without_empty_chunks(array: Any) -> Any:
     return _aligned(array, [tuple(filter(None, chunks)) or (0,) for chunks in array.chunks])
 
 
-def _check_device(recipe: Recipe, a: Any) -> None:
+def _check_device(options: Options, a: Any) -> None:
     """Checks what can be checked here. Whether the workers have a GPU shows only when they run."""
-    kind = (recipe.device or ("cpu" if isinstance(meta_from_array(a), np.ndarray) else "cuda")).partition(":")[0]
+    kind = (options.device or ("cpu" if isinstance(meta_from_array(a), np.ndarray) else "cuda")).partition(":")[0]
     if kind not in KINDS:
-        raise ValueError(f"unknown device {recipe.device!r}; choose from {', '.join(KINDS)}")
-    if kind == "cpu" and recipe.kernel:
-        eligible_families(runtime_for(kind).device, recipe.kernel)
+        raise ValueError(f"unknown device {options.device!r}; choose from {', '.join(KINDS)}")
+    if kind == "cpu" and options.kernel:
+        eligible_families(runtime_for(kind).device, options.kernel)
 
 
 def _as_matrices(operand: Any, name: str, geometry: Geometry) -> Any:
     """An operand of the epilogue, so that it broadcasts against a batch of M x N matrices."""
-    if name in _FACTORS:
+    if name in FACTORS:
         return operand.reshape(()) if operand.size == 1 else operand
     operand = operand[(np.newaxis,) * (len(geometry.shape) - operand.ndim) + (...,)]
     operand = operand[..., np.newaxis] if geometry.b_is_vector else operand

@@ -4,29 +4,68 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
 import numpy as np
 from dask.system import CPU_COUNT
 
+from anygemm.call import dispatch
+from anygemm.call.operation import Call, Operation
+from anygemm.core import rewrite
+from anygemm.core.normalise import CallArrays, Product, array_names, normalise_matmul
+from anygemm.core.options import Options
+from anygemm.core.problem import Problem
 from anygemm.core.promotion import Types
-from anygemm.core.recipe import Recipe
+from anygemm.core.slots import FIRST_OPERAND_SLOT
 from anygemm.epilogue.formula import PLAIN, Formula
+from anygemm.ops.rules import RULES
+from anygemm.planning.rules import Rule
 from anygemm.runtimes.cpu.threads import limit_threads, thread_count
 from anygemm.support.dtypes import DType
 
-Run = Callable[[Recipe, Sequence[Any], Sequence[Any]], Any]
+
+@dataclass(frozen=True)
+class PartialMatmul(Operation):
+    """The product of some chunks. It takes the whole product's types: its own would differ, as they depend on K."""
+
+    formula: Formula
+    types: Types
+    resumes: bool  # whether the last array holds the sums of earlier chunks, to be added ahead of the epilogue
+
+    @property
+    def array_names(self) -> tuple[str, ...]:
+        return (*array_names(self.formula), *["the partial sums"] * self.resumes)
+
+    def normalise(self, options: Options, arrays: CallArrays) -> Product:
+        if not self.resumes:
+            return normalise_matmul(self.formula, options, arrays, self.types)
+        # The earlier sums are laid out as one more operand of the epilogue, which is then rewritten to add them.
+        names = self.array_names[FIRST_OPERAND_SLOT:]
+        types = self.types._replace(operands_read=(*self.types.operands_read, len(names) - 1))
+        product = normalise_matmul(replace(self.formula, operand_names=names), options, arrays, types)
+        if not (problem := product.problem):
+            return product
+        *operands, sums = problem.operands
+        return replace(product, problem=rewrite.resumed(replace(problem, operands=tuple(operands)), sums))
+
+    @property
+    def rules(self) -> Sequence[Rule[Problem]]:
+        return RULES
+
+    @property
+    def wraps_like_numpy(self) -> bool:
+        return self.formula is PLAIN
 
 
 @dataclass(frozen=True)
 class ChunkProduct:
-    """Every call takes the whole product's types. A chunk's own would differ, since they depend on K."""
+    """The functions that a product's tasks run, with all that they need to know of the whole product."""
 
-    run: Run
-    recipe: Recipe
+    formula: Formula
+    options: Options
     types: Types
     scalars: tuple[Any, ...]
     array_types: tuple[DType, ...]  # of A, B and the epilogue's operands
@@ -57,12 +96,12 @@ class ChunkProduct:
         out = sums if owns_sums and self.types.result == self.types.accumulator else None
         # Dask does not hold a chunk to its array's type.
         typed = (each.astype(dtype, copy=False) for each, dtype in zip(operands, self.array_types[2:], strict=True))
-        return self._call(self.recipe.formula, self.types, (a, b, out, *typed), sums)
+        return self._call(self.formula, self.types, (a, b, out, *typed), sums)
 
     def _call(self, formula: Formula, types: Types, arrays: Sequence[Any], sums: Any) -> Any:
-        recipe = self.recipe._replace(formula=formula, types=types, resumes=sums is not None)
+        operation = PartialMatmul(formula, types=types, resumes=sums is not None)
         with limit_threads(threads_for_a_task(self.task_count)):
-            return self.run(recipe, (*arrays, *[sums] * recipe.resumes), self.scalars)
+            return dispatch.run(Call(operation, self.options), (*arrays, *[sums] * operation.resumes), self.scalars)
 
 
 def threads_for_a_task(task_count: int) -> int:

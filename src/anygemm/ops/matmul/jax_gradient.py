@@ -1,8 +1,8 @@
 """Products inside `jax.jit`, `grad` and `vmap`. XLA calls back with its buffers, and the gradients are products too."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +10,36 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from anygemm.call import dispatch
-from anygemm.core.normalise import normalise
-from anygemm.core.recipe import Recipe
+from anygemm.call.operation import Call, Operation
+from anygemm.core.normalise import CallArrays, array_names, normalise_matmul
+from anygemm.core.options import Options
 from anygemm.core.slots import FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.core.views import FACTORS, View
 from anygemm.epilogue.derivatives import Pullback, Recording
-from anygemm.epilogue.formula import PLAIN
+from anygemm.epilogue.formula import PLAIN, Formula
+from anygemm.epilogue.tracing import gemm_formula
 from anygemm.frameworks import xla
 from anygemm.frameworks.array import OwnArray
 from anygemm.frameworks.meaning import check_product_labels, refuse_mask
-from anygemm.ops.matmul.arguments import record_arguments
 
 
-def traced_product(recipe: Recipe, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
+def traced_product(
+    matmul: Callable[[Formula], Operation],
+    formula: Formula,
+    options: Options,
+    arrays: Sequence[Any],
+    scalars: Sequence[Any],
+) -> Any:
+    """A product of arrays that JAX is tracing. `matmul` makes the operation that XLA's callbacks will run."""
     if arrays[OUT_SLOT] is not None:
         raise ValueError("out cannot be used while JAX traces the call; use the result")
-    check_product_labels(arrays, recipe.array_names)
-    for name, array in zip(recipe.array_names, arrays, strict=True):
+    check_product_labels(arrays, array_names(formula))
+    for name, array in zip(array_names(formula), arrays, strict=True):
         refuse_mask(array, name)
         if isinstance(array, OwnArray):
             raise TypeError(f"{name} is an anygemm.{type(array).__name__}, which JAX cannot trace; pass a JAX array")
     given = [jnp.asarray(each) for each in (*arrays[:OUT_SLOT], *arrays[FIRST_OPERAND_SLOT:])]
-    return _product((recipe, tuple(scalars)), *(_varying_as(given, each) for each in given))
+    return _product(_Constants(matmul, formula, options, tuple(scalars)), *(_varying_as(given, each) for each in given))
 
 
 def _varying_as(arrays: Sequence[Any], value: Any) -> Any:
@@ -47,18 +55,24 @@ def _varying_axes(array: Any) -> frozenset[str]:
     return getattr(getattr(jax.typeof(array), "mat", None), "varying", frozenset())
 
 
-Call = tuple[Recipe, tuple[Any, ...]]  # with its scalars
+class _Constants(NamedTuple):
+    """All of a product that JAX does not differentiate."""
+
+    matmul: Callable[[Formula], Operation]
+    formula: Formula
+    options: Options
+    scalars: tuple[Any, ...] = ()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(call: Call, a: Any, b: Any, *operands: Any) -> Any:
-    recipe, scalars = call
+def _product(constants: _Constants, a: Any, b: Any, *operands: Any) -> Any:
+    matmul, formula, options, scalars = constants
     views = [View.dense(each.dtype, each.shape) for each in (a, b, *operands)]
-    result = normalise(recipe, [*views[:OUT_SLOT], None, *views[OUT_SLOT:]]).result
+    result = normalise_matmul(formula, options, CallArrays([*views[:OUT_SLOT], None, *views[OUT_SLOT:]])).result
     stored = jax.ShapeDtypeStruct(result.shape, jax.dtypes.canonicalize_dtype(result.dtype))
     if 0 in result.shape:
         return _varying_as([a], jnp.zeros(stored.shape, stored.dtype))
-    typed = recipe._replace(dtype=result.dtype)
+    typed = Call(matmul(formula), options._replace(dtype=result.dtype))
 
     def multiply(context: Any, out: Any, *buffers: Any) -> None:
         target, a, b, *operands = xla.arrays_of(context, (out, *buffers))
@@ -67,38 +81,39 @@ def _product(call: Call, a: Any, b: Any, *operands: Any) -> Any:
     return _varying_as([a], buffer_callback(multiply, stored, vmap_method="sequential")(a, b, *operands))
 
 
-def _forward(call: Call, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
-    return _product(call, *arrays), arrays
+def _forward(constants: _Constants, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
+    return _product(constants, *arrays), arrays
 
 
-def _backward(call: Call, arrays: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
+def _backward(constants: _Constants, arrays: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
     """XLA drops the gradients that nobody asked for. A `Pullback`'s complex ones are the conjugates of JAX's."""
-    (recipe, scalars), (a, b, *operands) = call, arrays
+    (matmul, formula, options, scalars), (a, b, *operands) = constants, arrays
     if not jnp.issubdtype(cotangent.dtype, jnp.inexact):
         return (None,) * len(arrays)
-    recipe, names = recipe._replace(kernel=None), recipe.formula.operand_names
+    options, names = options._replace(kernel=None), formula.operand_names
     stretched = [
         _as_operand(each, a, b) if name in FACTORS else each for name, each in zip(names, operands, strict=True)
     ]
 
     def through_formula(argument: int, is_summed: bool) -> Any:
-        function = Pullback(Recording(recipe.formula, scalars), argument)
+        function = Pullback(Recording(formula, scalars), argument)
         reads_sum, is_unchanged = function.reach()
         if is_unchanged:
             return cotangent
         # float16 and float8 have so little range that a gradient could overflow or vanish on its way.
         is_roomy = cotangent.dtype == jnp.bfloat16 and not is_summed
         dtype = cotangent.dtype if is_roomy or cotangent.dtype.itemsize >= 4 else np.dtype(np.float32)
-        terms = int(reads_sum), None, None, 1, None, None, *stretched, cotangent.conj()
-        inner, _, numbers = record_arguments(terms, None, function, (dtype, *recipe[2:]))
-        return _product((inner, tuple(numbers)), a, b, *terms[6:]).conj()
+        inputs = *stretched, cotangent.conj()
+        inner, _, numbers = gemm_formula(int(reads_sum), None, None, 1, None, None, None, function, inputs)
+        typed = _Constants(matmul, inner, options._replace(dtype=dtype), tuple(numbers))
+        return _product(typed, a, b, *inputs).conj()
 
     gradient = through_formula(0, is_summed=False)
     # From here on a vector is a matrix of one row or column.
     lhs, rhs = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     gradient = gradient[..., None] if b.ndim == 1 else gradient
     gradient = gradient[..., None, :] if a.ndim == 1 else gradient
-    plain = recipe._replace(formula=PLAIN)
+    plain = _Constants(matmul, PLAIN, options)
     found = [_summed_product(plain, gradient, rhs.mT, lhs), _summed_product(plain, lhs.mT, gradient, rhs)]
     for argument, like in enumerate(stretched, 1):
         whole = through_formula(argument, is_summed=like.shape != cotangent.shape)
@@ -121,7 +136,7 @@ def _broadcast_axes(shape: tuple[int, ...], whole: tuple[int, ...]) -> list[int]
     return [axis for axis, size in enumerate((1,) * (len(whole) - len(shape)) + shape) if size == 1]
 
 
-def _summed_product(recipe: Recipe, left: Any, right: Any, like: Any) -> Any:
+def _summed_product(plain: _Constants, left: Any, right: Any, like: Any) -> Any:
     """`left @ right`. The batch axes that `like` was broadcast along only make the sum longer."""
     if not jnp.issubdtype(like.dtype, jnp.inexact):
         return None
@@ -132,7 +147,8 @@ def _summed_product(recipe: Recipe, left: Any, right: Any, like: Any) -> Any:
     left = jax.lax.collapse(left.transpose(*kept, count, *summed, count + 1), len(kept) + 1)
     right = jax.lax.collapse(right.transpose(*kept, *summed, count, count + 1), len(kept), -1)
     is_complex = jnp.iscomplexobj(left) or jnp.iscomplexobj(right)
-    return _product((recipe._replace(dtype=None if is_complex else like.dtype), ()), left, right)
+    options = plain.options._replace(dtype=None if is_complex else like.dtype)
+    return _product(plain._replace(options=options), left, right)
 
 
 def _as_gradient(found: Any, like: Any) -> Any:

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from anygemm import frameworks
 from anygemm.call import dispatch
-from anygemm.core.measures import real_for
-from anygemm.core.normalise import copying
-from anygemm.core.recipe import Recipe
-from anygemm.core.subscripts import Indices
+from anygemm.call.operation import Call
+from anygemm.core.normalise import factors_of_copy
+from anygemm.core.options import Options
 from anygemm.core.views import View
+from anygemm.epilogue.formula import COPY
 from anygemm.frameworks.adapter import Allocator
 from anygemm.frameworks.array import Array, Borrowed, OwnAdapter, OwnArray
 from anygemm.frameworks.meaning import labels_of
+from anygemm.ops.matmul.operation import DEFAULT_MATMUL, Matmul
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.fork_safety import preparing
@@ -33,7 +34,7 @@ class Packed(OwnArray):
     _squares: Any = None
 
     def __rmatmul__(self, other: Any) -> Any:
-        return dispatch.run(Recipe(), (other, self, None))
+        return dispatch.run(DEFAULT_MATMUL, (other, self, None))
 
     def __deepcopy__(self, memo: object) -> "Packed":
         return self
@@ -71,7 +72,7 @@ def pack(b: Any) -> Packed:
         raise TypeError(f"b has type {view.dtype}, which cannot be packed; use one of {', '.join(dtypes.BY_NAME)}")
     if not view.shape:
         raise ValueError("b is a scalar, and a matrix product needs at least one dimension")
-    is_on_host = runtime.device.kind == "cpu"
+    is_on_host = runtime.device.is_host
     packed = _on_host(frameworks.to_numpy(array), runtime) if is_on_host else _on_gpu(array, view, runtime)
     packed._anygemm_labels = labels_of(b)
     return packed
@@ -88,18 +89,6 @@ def rows_of(packed: Packed) -> Any:
     elif packed._rows is None:
         packed._rows = Array(packed._runtime, Borrowed(packed._owner), packed._address, packed._view)
     return packed._rows
-
-
-def squares_of(packed: Packed) -> Any:
-    """The sum of those of each row."""
-    if packed._squares is not None:
-        return packed._squares
-    rows, runtime = rows_of(packed), packed._runtime
-    dtype = real_for(packed.dtype) if runtime.device.has_float64 else dtypes.FLOAT32
-    squares = dispatch.run(Recipe(dtype=dtype, indices=Indices("ij", "ij", "i")), (rows, rows, None))
-    if runtime.current_stream() == runtime.stream:  # in a graph's capture, they are not computed until it replays
-        packed._squares = squares
-    return squares
 
 
 def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
@@ -124,6 +113,6 @@ def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
     target = View(dtype, view.shape, strides[: len(view.shape)])
     # From b's own library, so that it is freed as safely as b would be.
     owner, address = frameworks.adapter_of(b).allocator(b, View.dense(dtypes.UINT8, (stored.span[1],)))(b)
-    recipe, *factors = copying(target)
-    dispatch.run(recipe, (*(Array(runtime, owner, address, each) for each in (*factors, target)), b))
+    call, factors = Call(Matmul(COPY), Options(dtypes.native(dtype))), factors_of_copy(target)
+    dispatch.run(call, (*(Array(runtime, owner, address, each) for each in (*factors, target)), b))
     return Packed(runtime, owner, address, replace(target, writable=False))

@@ -9,16 +9,15 @@ from anygemm.core.problem import Problem
 from anygemm.generators.registry import auxiliary_kernels, eligible_families
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.program import Program
-from anygemm.planning.steps import Compute
 from anygemm.support import dtypes
 from anygemm.support.sizes import round_up
 
 
-def readable(program: Program, problem: Problem) -> Problem:
+def make_readable(program: Program, problem: Problem) -> Problem:
     """Adds the steps that it takes, where the arrays are. Returns the problem itself if there are none."""
     b, coded = problem.b, problem.b.coded
     assert coded
-    families = eligible_families(program.runtime.device, program.recipe.kernel)
+    families = eligible_families(program.runtime.device, program.options.kernel)
     if coded.is_sideways or not any(Feature.CODES in family.features for family in families):
         program.notes.append("no kernel reads the quantised weights this way, so they are decoded first")
         lines = _decoded(program, b if coded.is_sideways else b.transposed())
@@ -29,8 +28,8 @@ def readable(program: Program, problem: Problem) -> Problem:
         a = _gathered(program, problem.a, _list(b, 0, coded.depth))
         in_order = replace(coded, is_reordered=False)
         problem = replace(problem, a=a, b=replace(b, shape=(*b.shape[:2], coded.depth, b.shape[3]), encoding=in_order))
-    if program.runtime is program.home and program.memory > (program.recipe.memory or program.memory):
-        raise BudgetError(program.recipe.memory or 0, program.memory)
+    if not program.is_remote and program.memory > (program.options.memory or program.memory):
+        raise BudgetError(program.options.memory or 0, program.memory)
     return problem
 
 
@@ -43,17 +42,17 @@ def _decoded(program: Program, lines: Matrix) -> Matrix:
     assert lines.coded
     (n, k), depth, device = lines.shape[2:], lines.coded.depth, program.home.device
     stored = replace(lines, shape=(1, 1, n, depth))
-    if device.kind == "cpu":  # which writes whole panels and slabs, across the lines
+    if device.is_host:  # which writes whole panels and slabs, across the lines
         room = program.workspace.matrix(lines.dtype, (1, 1, round_up(depth, LINES), round_up(n, LINES))).transposed()
     else:
         room = program.workspace.matrix(lines.dtype, stored.shape, pitch=16)
     plain = room.window((0, 0, 0, 0), stored.shape)
-    program.steps.append(Compute(program.home, auxiliary_kernels(device).decoding(device, stored, plain)))
+    program.launch(auxiliary_kernels(device).decoding(device, stored, plain), on=program.home)
     return _gathered(program, plain, _list(lines, depth, k)) if lines.coded.is_reordered else plain
 
 
 def _gathered(program: Program, source: Matrix, picks: Matrix) -> Matrix:
     device = program.home.device
     target = program.workspace.matrix(dtypes.native(source.dtype), (*source.shape[:3], picks.shape[3]), pitch=16)
-    program.steps.append(Compute(program.home, auxiliary_kernels(device).gathering(device, source, picks, target)))
+    program.launch(auxiliary_kernels(device).gathering(device, source, picks, target), on=program.home)
     return target

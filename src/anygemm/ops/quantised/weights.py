@@ -4,7 +4,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.memory import aligned_zeros
 
+WeightFormat = Literal["int8", "int4", "nf4"]  # those that `quantize` makes
 FORMAT_VERSION = 1
 _SAVED_LEVELS = (None, NORMAL_FLOAT)  # a header names a table of levels by its position here
 Delivery = Callable[[NDArray[Any]], Any]  # gives a host array the kind and the device of the caller's
@@ -110,7 +111,7 @@ class Quantized(OwnArray):
     @functools.cached_property
     def _summary(self) -> bytes:
         """For generated code. Its address is 0 where that code could not keep a graph's memory alive."""
-        is_plain = self._runtime.device.kind == "cpu" or type(self._owner) is not Array
+        is_plain = self._runtime.device.is_host or type(self._owner) is not Array
         return struct.pack("Qq", self._address if is_plain and type(self._address) is int else 0, hash(self._signature))
 
     @property
@@ -142,7 +143,7 @@ class _QuantizedAdapter(OwnAdapter):
 frameworks.ADAPTERS[Quantized] = _QuantizedAdapter()
 
 
-def quantize(weight: Any, format: str, group: int = 128) -> Quantized:
+def rounded(weight: Any, format: str, group: int) -> Quantized:
     """Rounds a matrix (N, K) to "int8", "int4" or "nf4", with a scale for each `group` weights along K."""
     weights = laid_out(formats.rounded(_on_host(weight, "weight"), format, group), _delivery_like(weight))
     weights._anygemm_labels = labels_of(weight)
@@ -211,7 +212,7 @@ def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
 def moved(weights: Quantized, runtime: Runtime) -> Quantized:
     if runtime is weights._runtime:
         return weights
-    if runtime.device.kind != "cpu":
+    if not runtime.device.is_host:
         deliver: Delivery = functools.partial(upload, runtime)
         return _held(deliver(weights._content()), weights._view, deliver)
     memory = aligned_zeros((weights.nbytes,), dtypes.UINT8)

@@ -12,10 +12,12 @@ from anygemm.core.reduction import WIDEST_SEGMENT, Reduction
 from anygemm.epilogue.builder import Symbol
 from anygemm.generators.gpu import GpuDevice
 from anygemm.generators.registry import auxiliary_kernels
+from anygemm.ops.rules import ENCODING_RULES
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import Block
 from anygemm.planning.choice import Choice, choose
 from anygemm.planning.program import Program
+from anygemm.planning.rules import Rule, always
 from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div, power_of_two_above
@@ -26,7 +28,11 @@ _NARROWING_COST = 1.05  # of each halving of the width that was asked for
 _CORE_BANDWIDTH = 20e9  # bytes a second
 
 
-def lower(program: Program, problem: Problem, op: str) -> None:
+def rules_for(op: str) -> tuple[Rule[Problem], ...]:
+    return (*ENCODING_RULES, Rule("reduce rows", always, lambda program, problem: _lower(program, problem, op)))
+
+
+def _lower(program: Program, problem: Problem, op: str) -> None:
     """The problem's `out` is the result, broadcast along its rows."""
     dtype, whole = problem.epilogue.dtype, Reduction(op, WIDEST_SEGMENT)
     first = Reduction(op, width_for(problem.n, WIDEST_SEGMENT))
@@ -37,7 +43,8 @@ def lower(program: Program, problem: Problem, op: str) -> None:
             zero = unread.build.cast(0, dtype)
             return zero if op == "sum" else zero.build.apply("log", zero)
 
-        return program.emit(rewrite.mapped(of_nothing, result, result), program.home)
+        fill = rewrite.mapped(of_nothing, result, result)
+        return program.emit(fill, choose(fill, program.home.device), on=program.home)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         state = words_of(part.out, dtype)  # the record so far, and room for this block's
@@ -59,7 +66,7 @@ def lower(program: Program, problem: Problem, op: str) -> None:
             return value
         return second + last_start if whole.gives_columns else value + value.build.apply("log", second)
 
-    program.emit(rewrite.upright(rewrite.mapped(finish, result, *parts)), program.home)
+    program.emit_auxiliary(rewrite.upright(rewrite.mapped(finish, result, *parts)), on=program.home)
 
 
 def width_for(columns: int, widest: int) -> int:
@@ -108,38 +115,38 @@ def seconds(records: Matrix, dtype: DType) -> Matrix:
 
 def shift_columns(program: Program, columns: Matrix, hop: int) -> None:
     """Columns are numbered from the start of the latest block, so no kernel need know where that is."""
-    program.emit(rewrite.upright(rewrite.mapped(lambda column: column - hop, columns, columns)), program.runtime)
+    program.emit_auxiliary(rewrite.upright(rewrite.mapped(lambda column: column - hop, columns, columns)))
 
 
 def add_records(program: Program, problem: Problem, reduction: Reduction) -> Matrix:
     """In the product's own store, or else from a scratch that holds its values. Gives the result, with its records."""
-    dtype, runtime = problem.epilogue.dtype, program.runtime
+    dtype = problem.epilogue.dtype
     if fused := _best_fused(program, problem, reduction):
         reduced = replace(problem, out=_room(program, problem.out.shape, dtype, fused[0]))
-        program.add(reduced, runtime, fused[1])
+        program.emit(reduced, fused[1])
         return reduced.out
     values = program.workspace.matrix(dtype, problem.out.shape, pitch=16)
-    program.emit(replace(problem, out=values), runtime, program.recipe.kernel)
+    program.emit(replace(problem, out=values))
     return _add_summary(program, _room(program, values.shape, dtype, reduction), values)
 
 
 def _best_fused(program: Program, problem: Problem, reduction: Reduction) -> tuple[Reduction, Choice] | None:
     """None if no kernel can store records, or if one that cannot is quicker all the same."""
-    device, kernel, dtype = program.runtime.device, program.recipe.kernel, problem.epilogue.dtype
+    device, dtype = program.runtime.device, problem.epilogue.dtype
     values = Matrix.dense(problem.out.slot, dtype, problem.out.shape, pitch=16)
     options: list[tuple[float, tuple[Reduction, Choice] | None]] = []
-    if problem.batch_invariant and device.kind != "cpu":  # each kernel folds in an order of its own
+    if problem.batch_invariant and not device.is_host:  # each kernel folds in an order of its own
         return None
-    narrower = [] if device.kind == "cpu" else [width for width in (128, 64, 32, 16) if width < reduction.width]
+    narrower = [] if device.is_host else [width for width in (128, 64, 32, 16) if width < reduction.width]
     for halvings, width in enumerate([reduction.width, *narrower]):
         narrowed = reduction._replace(width=width)
         with contextlib.suppress(UnsupportedError):
-            choice = choose(replace(problem, out=values.reduced(narrowed)), device, kernel)
+            choice = program.choose(replace(problem, out=values.reduced(narrowed)))
             options.append((choice.estimate * _NARROWING_COST**halvings, (narrowed, choice)))
     if options and not problem.batch_invariant:
         bandwidth = device.bandwidth if isinstance(device, GpuDevice) else _CORE_BANDWIDTH
         trips = 3 * values.byte_count / bandwidth
-        options.append((choose(replace(problem, out=values), device, kernel).estimate + trips + 3e-6, None))
+        options.append((program.choose(replace(problem, out=values)).estimate + trips + 3e-6, None))
     return min(options, key=lambda option: option[0], default=(0, None))[1]
 
 

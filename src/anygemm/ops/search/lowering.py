@@ -5,18 +5,18 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from anygemm.core import metrics, rewrite
+from anygemm.core import rewrite
 from anygemm.core.matrix import Matrix
 from anygemm.core.measures import real_for
-from anygemm.core.metrics import QuickForm
 from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY, WIDEST_SEGMENT, Reduction, column_type
-from anygemm.core.search import Search
 from anygemm.epilogue.builder import Builder, Symbol
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.family import Device
 from anygemm.generators.registry import auxiliary_kernels
-from anygemm.ops.reduce import lowering
+from anygemm.ops.reduce import lowering as reducing
+from anygemm.ops.search import metrics
+from anygemm.ops.search.metrics import QuickForm, measure_of
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import Block
 from anygemm.planning.program import Program
@@ -33,16 +33,16 @@ _MOST_HOST_DOUBT, _MOST_GPU_DOUBT = 0.02, 0.25  # of float32. Past it, measuring
 Term = Callable[[Symbol], Symbol]
 
 
-def lower_nearest(program: Program, problem: Problem, search: Search, indices: Matrix) -> None:
+def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matrix) -> None:
     """The problem's `out` is the first of the distances, broadcast. Its operand, if any, is y's sums of squares."""
     device, kernels, count = program.runtime.device, auxiliary_kernels(program.runtime.device), indices.shape[3]
     exact = _measuring_type(program)
     real = real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
     is_centred, is_rounded = (
-        _gains_by_centring(problem, search),
+        _gains_by_centring(problem, metric),
         real == FLOAT32 and _gains_by_rounding(problem, device),
     )
-    form = QuickForm.of(search.metric, problem.k, real, "int16" if is_rounded else problem.precision)
+    form = QuickForm.of(metric, problem.k, real, "int16" if is_rounded else problem.precision)
     error = _coarse(form.error)
 
     def term(squares: Symbol) -> Symbol:
@@ -53,75 +53,75 @@ def lower_nearest(program: Program, problem: Problem, search: Search, indices: M
         return product.build.cast(form.estimate(product, x, y, error), FLOAT32)
 
     most_columns, has_terms = kernels.most_selected(device, problem.k, count), False
-    if is_direct := _gains_by_measuring(problem, search, device) and not program.recipe.kernel:
+    if is_direct := _gains_by_measuring(problem, metric, device) and not program.options.kernel:
         most_columns = _MEASURED_ROWS
     elif is_rounded or is_centred:
         most_columns = min(most_columns, _COPIED_BYTES // (problem.k * (2 if is_rounded else real.itemsize)))
-    elif device.kind == "cpu" and problem.m <= _FEW_QUERIES and not problem.operands:
+    elif device.is_host and problem.m <= _FEW_QUERIES and not problem.operands:
         # A block is read for its squares, and the product then finds it in a cache.
         most_columns = max(_CACHED_BYTES // max(problem.k * problem.b.dtype.itemsize, 64), 64 * count)
-    elif has_terms := program.runtime is program.home and program.recipe.memory is None:  # once for all the blocks
+    elif has_terms := not program.is_remote and program.options.memory is None:  # once for all the blocks
         terms = _add_map(program, term, _add_squares(program, problem.b.transposed(), real, problem.operands))
         problem = replace(problem, operands=(replace(terms, shape=problem.out.shape),))
 
     def add_bounds(branch: Program, part: Problem) -> Problem:
         if is_direct:
-            return _add_measures(branch, part, search.measure)
+            return _add_measures(branch, part, measure_of(metric))
         quick = _add_centring(branch, part, real) if is_centred else part
         quick = _add_rounding(branch, quick, term) if is_rounded else _add_terms(branch, quick, real, term, has_terms)
         return _ending_in(quick, bound)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
-        reduced = lowering.add_records(branch, add_bounds(branch, part), _segments(part, count))
-        best = lowering.words_of(part.out, exact)
+        reduced = reducing.add_records(branch, add_bounds(branch, part), _segments(part, count))
+        best = reducing.words_of(part.out, exact)
         if not block.is_first:
-            lowering.shift_columns(branch, lowering.seconds(best, column_type(exact)), hop)
+            reducing.shift_columns(branch, reducing.seconds(best, column_type(exact)), hop)
         measured = replace(part, out=reduced, accumulator=exact, epilogue=Expression.plain(exact), operands=())
-        branch.launch(kernels.selecting(device, measured, search.measure, best, problem.out.dtype, block.is_first))
+        branch.launch(kernels.selecting(device, measured, measure_of(metric), best, problem.out.dtype, block.is_first))
 
     build = Builder(real, {})
     keys = build.expression(build.cast(build.node("sum", sums := _sum_type(problem, real)), FLOAT32))[0]
     outline, segments = replace(problem, accumulator=sums, epilogue=keys), _segments(problem, count)
-    best, start = lowering.in_blocks(program, outline, exact, 2 * count, segments, add_block, most_columns)
+    best, start = reducing.in_blocks(program, outline, exact, 2 * count, segments, add_block, most_columns)
     found = replace(problem.out, shape=indices.shape, strides=(*problem.out.strides[:3], problem.out.dtype.itemsize))
     for finish in (
-        rewrite.mapped(lambda measure: metrics.distance(search.metric, measure), found, lowering.firsts(best)),
-        rewrite.mapped(lambda column: column + start, indices, lowering.seconds(best, column_type(exact))),
+        rewrite.mapped(lambda measure: metrics.distance(metric, measure), found, reducing.firsts(best)),
+        rewrite.mapped(lambda column: column + start, indices, reducing.seconds(best, column_type(exact))),
     ):
-        program.emit(rewrite.upright(finish), program.home)
+        program.emit_auxiliary(rewrite.upright(finish), on=program.home)
 
 
-def lower_distances(program: Program, problem: Problem, search: Search) -> None:
+def lower_distances(program: Program, problem: Problem, metric: str, is_symmetric: bool) -> None:
     device, stored = program.runtime.device, problem.out.dtype
     exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
-    narrow_doubt = QuickForm.of(search.metric, problem.k, FLOAT32).doubt(tolerance)
+    narrow_doubt = QuickForm.of(metric, problem.k, FLOAT32).doubt(tolerance)
     is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
-    is_narrow &= narrow_doubt <= (_MOST_HOST_DOUBT if device.kind == "cpu" else _MOST_GPU_DOUBT)
+    is_narrow &= narrow_doubt <= (_MOST_HOST_DOUBT if device.is_host else _MOST_GPU_DOUBT)
     real = FLOAT32 if is_narrow else exact
-    form = QuickForm.of(search.metric, problem.k, real)
+    form = QuickForm.of(metric, problem.k, real)
 
     def trusted(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
         return product.build.for_store(form.trusted_distance(product, x, y, _coarse(form.doubt(tolerance))), stored)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
-        is_whole_square = search.is_symmetric and program.recipe.factors_coincide and part.sizes == problem.sizes
-        is_centred = _gains_by_centring(problem, search) and (is_whole_square or not problem.batch_invariant)
+        is_whole_square = is_symmetric and part.sizes == problem.sizes
+        is_centred = _gains_by_centring(problem, metric) and (is_whole_square or not problem.batch_invariant)
         quick = _add_centring(branch, part, real) if is_centred else part
         quick = _add_terms(branch, replace(quick, precision="ieee"), real, lambda squares: form.term(squares, 0.0))
-        branch.emit(_ending_in(quick, trusted), branch.runtime, branch.recipe.kernel)
-        _add_measuring(branch, part, search.metric)
+        branch.emit(_ending_in(quick, trusted))
+        _add_measuring(branch, part, metric)
 
     budget.lower_blocks(program, problem, add_block, scratch=0)
 
 
-def lower_inner_products(program: Program, problem: Problem, lower: Callable[[Program, Problem], None]) -> None:
+def lower_inner_products(program: Program, problem: Problem) -> None:
     """A plain product. A sum that overflows on its way stays infinite or NaN, and is then measured directly."""
     if all(dtypes.is_exact(each.dtype) or each.dtype == dtypes.FLOAT16 for each in (problem.a, problem.b)):
-        return lower(program, problem)  # no sum of such terms can overflow
+        return program.lower(problem)  # no sum of such terms can overflow
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
-        branch.emit(part, branch.runtime, branch.recipe.kernel)
+        branch.emit(part)
         _add_measuring(branch, part, "inner")
 
     budget.lower_blocks(program, problem, add_block, scratch=0)
@@ -137,7 +137,7 @@ def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
     build = Builder(exact := _measuring_type(program), {})
     value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
     measured = replace(problem, accumulator=exact, epilogue=build.expression(value)[0])
-    program.launch(auxiliary_kernels(device).measuring(device, measured, Search(metric).measure))
+    program.launch(auxiliary_kernels(device).measuring(device, measured, measure_of(metric)))
 
 
 def _coarse(number: float) -> float:
@@ -150,27 +150,26 @@ def _segments(problem: Problem, count: int) -> Reduction:
     pairs = count * (count - 1) + 0.1  # or two are too close to tell apart
     width = (_RECORD_COST * problem.n**2 / (pairs * max(problem.k, 8))) ** (1 / 3)
     widest = min(power_of_two_above(int(0.7 * width) + 1), WIDEST_SEGMENT)
-    return Reduction("least_two", lowering.width_for(problem.n, widest))
+    return Reduction("least_two", reducing.width_for(problem.n, widest))
 
 
-def _gains_by_centring(problem: Problem, search: Search) -> bool:
+def _gains_by_centring(problem: Problem, metric: str) -> bool:
     """Short rows are cheap to copy, and are often coordinates, which lie far from the origin."""
     is_wide = min(problem.a.dtype.itemsize, problem.b.dtype.itemsize) >= 4
-    return search.measure == "euclidean" and is_wide and 0 < problem.k <= _SHORT_ROW and problem.m > _FEW_QUERIES
+    return measure_of(metric) == "euclidean" and is_wide and 0 < problem.k <= _SHORT_ROW and problem.m > _FEW_QUERIES
 
 
 def _gains_by_rounding(problem: Problem, device: Device) -> bool:
     """x86 multiplies int16 twice as fast as float32. The rounding must be shared by many rows, and lose little."""
-    has_pairs = device.kind == "cpu" and device.architecture.startswith(("avx", "amx"))
     is_single = FLOAT32 in (problem.a.dtype, problem.b.dtype)
-    return has_pairs and is_single and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
+    return device.has_quick_int16 and is_single and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
 
 
-def _gains_by_measuring(problem: Problem, search: Search, device: Device) -> bool:
+def _gains_by_measuring(problem: Problem, metric: str, device: Device) -> bool:
     """A lone query's one sum keeps up with memory, and a product would read y again for its squares."""
-    y, is_one_sum = problem.b, problem.m == 1 and search.measure != "cosine"
+    y, is_one_sum = problem.b, problem.m == 1 and measure_of(metric) != "cosine"
     has_wide_rows = y.column_major and y.dtype.itemsize >= 4 and problem.k >= 2 * _SHORT_ROW
-    return device.kind == "cpu" and is_one_sum and has_wide_rows and not problem.operands
+    return device.is_host and is_one_sum and has_wide_rows and not problem.operands
 
 
 def _sum_type(problem: Problem, real: DType) -> DType:
@@ -203,7 +202,7 @@ def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
     """Gives a problem with no product, whose values are the measures. The threads share out the rows of y."""
     device, values = program.runtime.device, program.workspace.matrix(FLOAT32, problem.out.shape, pitch=16)
     # Minus infinity is in doubt for every metric.
-    _add_aside(program, rewrite.mapped(lambda unread: unread.build.apply("divide", -1.0, 0.0), values, values))
+    program.emit_auxiliary(rewrite.mapped(lambda unread: unread.build.apply("divide", -1.0, 0.0), values, values))
     build = Builder(FLOAT64, {})
     key = build.cast(build.apply("minimum", build.node("sum", FLOAT64), LARGEST_KEY), FLOAT32)
     measured = replace(problem, out=values, accumulator=FLOAT64, epilogue=build.expression(key)[0])
@@ -245,18 +244,11 @@ def _add_squares(
     if known and known[0].dtype == real:
         return known[0].window((0, 0, 0, 0), shape)
     squares = program.workspace.matrix(real, shape, pitch=16)
-    _add_aside(program, replace(rewrite.squares(rows, squares), batch_invariant=batch_invariant))
+    program.emit_auxiliary(replace(rewrite.squares(rows, squares), batch_invariant=batch_invariant))
     return squares
 
 
 def _add_map(program: Program, function: Callable[..., Symbol], *sources: Matrix, dtype: DType | None = None) -> Matrix:
     target = program.workspace.matrix(dtype or sources[0].dtype, sources[0].shape, pitch=16)
-    _add_aside(program, rewrite.mapped(function, target, *sources))
+    program.emit_auxiliary(rewrite.mapped(function, target, *sources))
     return target
-
-
-def _add_aside(program: Program, problem: Problem) -> None:
-    """Its kernel is not the one that the plan shows."""
-    choice = program.choice
-    program.emit(problem, program.runtime)
-    program.choice = choice

@@ -11,10 +11,10 @@ from anygemm.epilogue.expression import Expression
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core import byte_planes
 from anygemm.generators.tensor_core.byte_planes import CutOperand
-from anygemm.planning.alternatives import LEAST_GAIN
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.choice import Choice, choose
+from anygemm.planning.costs import LEAST_GAIN
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
 from anygemm.support.dtypes import INT8, INT32, UINT8
@@ -28,13 +28,12 @@ _BLOCK_SECONDS = 50e-6  # the host's time for one block's launches
 def if_quicker(program: Program, problem: Problem) -> Program | None:
     """A branch with all of the steps."""
     device = program.runtime.device
-    if not isinstance(device, CudaDevice) or device.capability < 80:
-        return None
+    assert isinstance(device, CudaDevice)
     if not problem.k or problem.is_scattered or not problem.b.is_strided or not (scheme := scheme_for(problem)):
         return None
     if scheme.checks and problem.batch_invariant:  # the number of rows would decide between two roundings
         return None
-    if _passes(device, scheme, problem) >= (limit := _time_to_beat(problem, device, program.recipe.kernel)):
+    if _passes(device, scheme, problem) >= (limit := _time_to_beat(problem, device, program.options.kernel)):
         return None
     try:
         blocking = budget.blocks_for_byte_planes(
@@ -42,9 +41,8 @@ def if_quicker(program: Program, problem: Problem) -> Program | None:
         )
     except BudgetError:
         return None
-    assert branch.choice
-    seconds = branch.choice.estimate
-    branch.choice = branch.choice._replace(estimate=blocking.count * seconds)
+    seconds = branch.estimate  # of one block
+    branch.estimate = blocking.count * seconds
     return branch if blocking.count * max(seconds, _BLOCK_SECONDS) < limit else None
 
 
@@ -84,8 +82,7 @@ def _add_block(program: Program, problem: Problem) -> None:
     assert scheme and isinstance(device, CudaDevice)
     block = _Block(program, problem, scheme, device)
     block.add_digits() if scheme.has_digits else block.add_residues()
-    seconds = _passes(device, scheme, problem) + sum(choice.estimate for choice in block.choices)
-    program.choice = block.choices[0]._replace(estimate=seconds)
+    program.estimate = _passes(device, scheme, problem) + sum(choice.estimate for choice in block.choices)
     program.notes.append(f"cut into {'digits' if scheme.has_digits else 'residues'}: {scheme.products} int8 products")
 
 
@@ -129,7 +126,7 @@ class _Block:
         marks = Matrix.dense(table.slot, INT32, marks_shape).shifted(8 * count) if checks else None
         self.program.launch(byte_planes.joining(self.device, scheme, (a, b), residues, sums, checks, marks))
         if marks:  # as a rule there are none, so this is not counted
-            self.program.emit(replace(rewrite.sums_only(problem, sums), marks=marks), self.program.runtime)
+            self.program.emit_auxiliary(replace(rewrite.sums_only(problem, sums), marks=marks))
         if not is_finished:
             self._emit(rewrite.resumed(rewrite.epilogue_only(problem), sums))
 
@@ -162,7 +159,7 @@ class _Block:
         for index in range(outer):
             rows = lines.window((index, 0, 0, 0), (1, inner, count, k))
             target = squares.window((0, 0, index * inner, 0), (1, 1, inner, count))
-            self.program.emit(rewrite.squares(rows, target), self.program.runtime)
+            self.program.emit_auxiliary(rewrite.squares(rows, target))
         return squares
 
     @staticmethod
@@ -178,6 +175,8 @@ class _Block:
 
     def _emit(self, problem: Problem) -> None:
         """The first is the longest product, and the one that a caller's `kernel` is for."""
-        choice = choose(problem, self.device, None if self.choices else self.program.recipe.kernel)
+        if self.choices:
+            self.program.emit_auxiliary(problem, choice := choose(problem, self.device))
+        else:
+            self.program.emit(problem, choice := self.program.choose(problem))
         self.choices.append(choice)
-        self.program.add(problem, self.program.runtime, choice)

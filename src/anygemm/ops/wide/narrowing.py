@@ -12,7 +12,6 @@ from anygemm.core.problem import Problem
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
 from anygemm.generators.cpu.isa import CpuDevice
-from anygemm.generators.family import Workspace
 from anygemm.generators.registry import host_kernels
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.program import Program
@@ -27,10 +26,10 @@ _LEAST_LOOKS = 12  # a product must take as long as so many, since a look may be
 _EXACT_SUMS = {INT32: 2**31 - 1, FLOAT32: 2**24, FLOAT64: 2**53}
 
 
-def add(program: Program, problem: Problem, direct: Choice) -> None:
+def emit(program: Program, problem: Problem, direct: Choice) -> None:
     """Adds any product that the device can take as it stands."""
     if not _repays_a_look(program, problem, direct):
-        return program.add(problem, program.runtime, direct)
+        return program.emit(problem, direct)
     runtime, ranges = program.runtime, program.workspace.matrix(dtypes.UINT64, (1, 1, 1, 2))
     # Modulo the sums' type an operand as wide is the same if signed, and a small negative number is then small.
     signed = np.dtype(f"i{problem.accumulator.itemsize}")
@@ -47,7 +46,7 @@ def add(program: Program, problem: Problem, direct: Choice) -> None:
         options = [rewrite.summed_in(known, dtype) for dtype in sum_types]
         routes = [(problem, direct), *((each, candidates(each, runtime.device)[0]) for each in options)]
         part, choice = min(routes, key=lambda route: route[1].estimate)
-        (body := start.branch()).add(part, runtime, choice)
+        (body := start.branch()).emit(part, choice)
         assert not body.workspace.sizes
         return body
 
@@ -63,15 +62,14 @@ def add(program: Program, problem: Problem, direct: Choice) -> None:
         exact = [dtype for dtype, most in _EXACT_SUMS.items() if largest <= most or dtype == signed]
         yield [planned(_narrowest(a_bits), _narrowest(b_bits), tuple(exact))], addresses
 
-    plain = direct.family.emit(problem, direct.config, Workspace(0))
-    body = [look, *(Compute(runtime, launch) for launch in plain)]
-    program.steps.append(Loop("in a narrower type, if the values allow that; else:", [body], turns))
-    program.choice = program.choice or direct
+    (plain := start.branch()).emit(problem, direct)
+    loop = Loop("in a narrower type, if the values allow that; else:", [[look, *plain.steps]], turns)
+    program.add_steps([loop], plain)
 
 
 def _repays_a_look(program: Program, problem: Problem, direct: Choice) -> bool:
     a, b, accumulator = problem.a, problem.b, problem.accumulator
-    if program.runtime.device.kind != "cpu" or program.recipe.kernel or not dtypes.is_exact(accumulator):
+    if not program.runtime.device.is_host or program.options.kernel or not dtypes.is_exact(accumulator):
         return False
     is_wide = accumulator.itemsize == 8 or max(a.dtype.itemsize, b.dtype.itemsize) == 4
     if not (is_wide and problem.k and b.is_strided) or problem.is_scattered:

@@ -9,9 +9,9 @@ from anygemm.generators.gpu import GpuDevice
 from anygemm.planning.blocks.blocking import Blocking, BudgetError, Demand, plan_blocks
 from anygemm.planning.blocks.epilogues import narrowed
 from anygemm.planning.blocks.loop import BlockLowering, emit_blocks
-from anygemm.planning.blocks.movers import OVERLAPPING
 from anygemm.planning.blocks.sources import BlockSource, sources_of
-from anygemm.planning.choice import candidates
+from anygemm.planning.choice import candidates, choose
+from anygemm.planning.movers import OVERLAPPING
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
 
@@ -22,7 +22,7 @@ _WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progr
 _LAUNCH_SECONDS = 20e-6  # the host's time for one block
 
 
-def stream_blocks(program: Program, problem: Problem) -> None:
+def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> None:
     """For arrays on the host, whose blocks pass through buffers on the device."""
     device = program.runtime.device
     epilogue, operand_types = narrowed(problem, device.lacking)
@@ -31,31 +31,33 @@ def stream_blocks(program: Program, problem: Problem) -> None:
         _demand(problem, sources, device, whole_groups=(ROWS, COLUMNS, DEPTH)),
         sums_in_result=dtypes.native(problem.out.dtype) == problem.accumulator,
         overlaps=device.kind in OVERLAPPING,
-        most_work=_WATCHED_WORK * device.cores if program.progress and device.kind == "cpu" else math.inf,
+        most_work=_WATCHED_WORK * device.cores if program.progress and device.is_host else math.inf,
     )
-    budget = _budget(device, program.recipe.memory)
-    program.extend(_fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget)[0])
+    budget = _budget(device, program.options.memory)
+    program.extend(_fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget, lower)[0])
 
 
 def bound_workspace(program: Program, problem: Problem) -> None:
     """For arrays on their GPU. The workspace shrinks with smaller blocks or a leaner kernel, whichever is faster."""
-    runtime, kernel, budget = program.runtime, program.recipe.kernel, program.recipe.memory or 0
-    (best := program.branch()).emit(problem, runtime, kernel)
+    runtime, kernel, budget = program.runtime, program.options.kernel, program.options.memory or 0
+    (best := program.branch()).emit(problem)
     if best.memory <= budget:
         return program.extend(best)
     options: list[tuple[float, Program]] = []
     for choice in candidates(problem, runtime.device, kernel):
         choice.family.emit(problem, choice.config, workspace := Workspace(0))
         if sum(workspace.sizes) <= budget:
-            (leaner := program.branch()).emit(problem, runtime, choice.name)
+            (leaner := program.branch()).emit(problem, choose(problem, runtime.device, choice.name))
             options.append((choice.estimate, leaner))
             break
     sources = sources_of(problem, [operand.dtype for operand in problem.operands])
     demand = _demand(problem, sources, runtime.device, whole_groups=(ROWS, DEPTH))
     try:
-        blocked, blocking = _fitted(program, problem, sources, demand, Blocking(demand, demand.sizes).memory, budget)
-        assert blocked.choice
-        options.append((blocking.count * max(blocked.choice.estimate, _LAUNCH_SECONDS), blocked))
+        room = Blocking(demand, demand.sizes).memory
+        blocked, blocking = _fitted(
+            program, problem, sources, demand, room, budget, lambda body, part, *_: body.emit(part)
+        )
+        options.append((blocking.count * max(blocked.estimate, _LAUNCH_SECONDS), blocked))
     except BudgetError:
         if not options:
             raise
@@ -74,16 +76,16 @@ def lower_blocks(
 
     A row of blocks may be chained: each then takes over the result that the one before it left.
     """
-    device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
+    device, memory, is_at_home = program.runtime.device, program.options.memory, not program.is_remote
     has_panels = bool(problem.b.encoding and not problem.b.coded)
-    in_place = is_at_home and (device.kind != "cpu" or memory is None or has_panels)
+    in_place = is_at_home and (not device.is_host or memory is None or has_panels)
     epilogue, operand_types = narrowed(problem, () if is_at_home else device.lacking)
     sources = sources_of(problem, operand_types)
     if not in_place:
         room: float = _budget(device, memory)
         budget = room
     else:
-        room = min(memory or math.inf, _HOST_SCRATCH if device.kind == "cpu" else _SCRATCH)
+        room = min(memory or math.inf, _HOST_SCRATCH if device.is_host else _SCRATCH)
         budget = (memory or math.inf) - program.memory
     fixes_order = problem.batch_invariant and is_chained
     # Whole rows make the fewest records, so they are kept unless few of them fit.
@@ -112,7 +114,7 @@ def lower_blocks(
 
 def blocks_for_byte_planes(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
     """For a lowering whose workspace is several times its matrices, which may be on the GPU or on the host."""
-    device, memory, is_at_home = program.runtime.device, program.recipe.memory, program.runtime is program.home
+    device, memory, is_at_home = program.runtime.device, program.options.memory, not program.is_remote
     assert isinstance(device, GpuDevice)
     sources = sources_of(problem, [dtypes.native(operand.dtype) for operand in problem.operands])
     demand = replace(
@@ -131,7 +133,7 @@ def _fitted(
     demand: Demand,
     room: int,
     budget: float,
-    lower: BlockLowering | None = None,
+    lower: BlockLowering,
 ) -> tuple[Program, Blocking]:
     """A branch, and its blocks. They shrink from `room` until their kernels' workspace fits as well."""
     least = None
@@ -159,6 +161,6 @@ def _demand(problem: Problem, sources: list[BlockSource], device: Device, whole_
         parts=tuple(source.part for source in sources),
         sum_size=problem.accumulator.itemsize,
         whole=whole_groups if problem.groups else (DEPTH,) * bool(problem.batch_invariant or problem.b.coded),
-        reread_cost=0.25 if device.kind == "cpu" else 0.05,
+        reread_cost=0.25 if device.is_host else 0.05,
         most_buffer=getattr(device, "max_binding", None) or math.inf,
     )

@@ -8,11 +8,9 @@ from dataclasses import replace
 from anygemm.core import rewrite
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import COLUMNS, DEPTH, Problem
-from anygemm.ops.wide import narrowing
 from anygemm.planning.blocks.blocking import Block, Blocking
-from anygemm.planning.blocks.movers import LEAST_PIECE, OVERLAPPING, Mover
 from anygemm.planning.blocks.sources import RESULT, BlockSource
-from anygemm.planning.choice import choose
+from anygemm.planning.movers import LEAST_PIECE, OVERLAPPING, Mover
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
 from anygemm.runtimes.runtime import Address, shifted
@@ -22,20 +20,21 @@ BlockLowering = Callable[[Program, Problem, Block, int], None]
 
 
 def emit_blocks(
-    program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking, lower: BlockLowering | None
+    program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking, lower: BlockLowering
 ) -> None:
-    """Adds the buffers and the steps to an empty program. With no `lower`, a block is a part of the product."""
-    device, is_remote = program.runtime.device, program.runtime is not program.home
+    """Adds the buffers and the steps to an empty program."""
+    device, is_remote = program.runtime.device, program.is_remote
     blocks = _Blocks(program, problem, sources, blocking, lower)
     bodies = [[*sends.values(), *work] for sends, work in blocks.kinds.values()]
     needs_loop = blocking.count > 1 or program.progress
-    program.steps += [Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0]
+    program.add_steps([Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0], blocks.first)
+    program.notes += blocks.first.notes
     if any(blocks.buffers):
         program.steps.append(Wait(blocks.buffers[RESULT]))
         is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
         program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
 
-    if lower and blocking.count == 1 and not is_remote:
+    if blocking.count == 1 and not is_remote:
         return
     outer, inner, m, n, k = blocking.shape
     parts = f", K in {blocking.counts[DEPTH]} parts summed in {problem.accumulator}" * (blocking.counts[DEPTH] > 1)
@@ -53,7 +52,7 @@ class _Blocks:
         problem: Problem,
         sources: Sequence[BlockSource],
         blocking: Blocking,
-        lower: BlockLowering | None,
+        lower: BlockLowering,
     ) -> None:
         self._lower = lower
         self._program, self._problem, self._sources, self._blocking = program, problem, sources, blocking
@@ -61,7 +60,7 @@ class _Blocks:
         for source, matrix in zip(sources, self._window(blocking.shape).arrays, strict=True):
             size, (start, end) = source.part.size(blocking.shape), matrix.span
             # The CPU gathers scattered blocks. In a file, the pages read ahead of them would overflow the budget.
-            travels = program.runtime is not program.home or (program.home.device.kind == "cpu" and end - start > size)
+            travels = program.is_remote or (program.home.device.is_host and end - start > size)
             travels &= not blocking.demand.in_place
             self.buffers.append([program.reserve(size) for _ in range(blocking.buffers(source.part) * travels)])
         is_in_result = blocking.demand.sums_in_result and self.buffers[RESULT]
@@ -72,8 +71,7 @@ class _Blocks:
         self.kinds = {kind: self._steps(blocks[kind], branch) for kind, branch in zip(blocks, branches, strict=True)}
         for sizes in itertools.zip_longest(*(branch.workspace.sizes for branch in branches), fillvalue=0):
             program.reserve(max(sizes))  # the kernels take turns in one workspace
-        program.choice = branches[0].choice
-        program.notes += branches[0].notes
+        self.first = branches[0]  # the steps of the first block, which speak for all
 
     def _window(self, shape: tuple[int, ...]) -> Problem:
         hops = [side * (count > 1) for side, count in zip(self._blocking.shape, self._blocking.counts, strict=True)]
@@ -94,10 +92,7 @@ class _Blocks:
         if self._blocking.demand.chain == DEPTH:
             sums = part.out if self._sums is None else Matrix.dense(self._sums, part.accumulator, part.out.shape)
             part = rewrite.chained(part, sums, block.is_first, block.is_last)
-        if self._lower:
-            self._lower(branch, part, block, self._blocking.shape[COLUMNS])
-        else:
-            narrowing.add(branch, part, choose(part, branch.runtime.device, branch.recipe.kernel))
+        self._lower(branch, part, block, self._blocking.shape[COLUMNS])
         if not any(self.buffers):
             return {}, branch.steps
         work = [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, Wait(for_launches=True)]

@@ -19,12 +19,13 @@ from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 
+from anygemm.core.options import DEFAULT_OPTIONS
 from anygemm.epilogue import fingerprints
 from anygemm.epilogue.derivatives import Pullback, Recording
 from anygemm.epilogue.formula import Term, interned
 from anygemm.epilogue.tracing import MAX_TERMS
 from anygemm.frameworks.torch.arguments import Terms
-from anygemm.ops.matmul.arguments import layer_terms, sort_arguments
+from anygemm.ops.matmul.arguments import formula_of, layer_terms, sort_arguments
 
 _ARRAY = np.empty(1)
 _NUMBERS = (bool, int, float, complex)  # NumPy's own stand for tensors of no dimensions
@@ -106,8 +107,8 @@ def resolved(key: str, operands: Sequence[Any], snapshot: Tensor | None) -> tupl
 def recorded(function: Any, operands: Sequence[Any]) -> tuple[Recording, list[Any]]:
     """An epilogue function as it stands now, and those of its operands that are not numbers."""
     stand_ins = [operand if type(operand) in _NUMBERS else _ARRAY for operand in operands]
-    recipe, _, scalars = sort_arguments((*layer_terms(None), *stand_ins), None, function, ())
-    return Recording(recipe.formula, tuple(scalars)), _arrays_among(operands)
+    call, _, scalars = sort_arguments((*layer_terms(None), *stand_ins), None, function, DEFAULT_OPTIONS)
+    return Recording(formula_of(call), tuple(scalars)), _arrays_among(operands)
 
 
 def _arrays_among(operands: Sequence[Any]) -> list[Any]:

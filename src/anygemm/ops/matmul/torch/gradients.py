@@ -6,19 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anygemm.core.options import Options
 from anygemm.epilogue.derivatives import Pullback
-from anygemm.frameworks.torch.arguments import Options, Terms
+from anygemm.frameworks.torch.arguments import Terms, operator_options
 from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.frameworks.torch.gradients import backward_options, gradient_type, readable, reduced, widened
 from anygemm.ops.matmul.arguments import TERM_NAMES
 from anygemm.ops.matmul.torch import operators, stages
 from anygemm.ops.matmul.torch.epilogues import epilogue_key, recorded
 
 FACTORS = ("alpha", "scale_a", "scale_b")
-
-
-def _backward_options(options: Options, dtype: torch.dtype) -> Options:
-    """A kernel named for the forward product need not take the transposed ones."""
-    return options._replace(dtype=dtype, kernel=None)
 
 
 def fused(
@@ -27,48 +24,22 @@ def fused(
     terms: Sequence[Any],
     activation: str | None,
     epilogue: Any,
-    options: Any,
+    options: Options,
     snapshot: Tensor | None = None,
 ) -> Tensor:
     """`epilogue` is a function. If the forward product was an operator, it is a key, which may have a `snapshot`."""
     if isinstance(epilogue, str) or is_recording(torch):
         key = epilogue if epilogue is None or isinstance(epilogue, str) else epilogue_key(epilogue)
-        return operators.recorded_gemm(
-            a, b, Terms.of(terms), snapshot, activation, key, *Options(*options).for_operator()
-        )
+        return operators.recorded_gemm(a, b, Terms.of(terms), snapshot, activation, key, *operator_options(options))
     if torch.is_grad_enabled():
         packed = Terms.of(terms)
-        return EagerGemm.apply(a, b, (packed, activation, epilogue, Options(*options)), *packed.tensors)
+        return EagerGemm.apply(a, b, (packed, activation, epilogue, options), *packed.tensors)
     return operators.run_gemm(a, b, terms, activation, epilogue, options)
 
 
 def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
     terms = list(map(({"alpha": 1, "beta": 1} | named).get, TERM_NAMES))
-    return fused(a, b, terms, None, None, _backward_options(options, dtype))
-
-
-def readable(gradient: Tensor) -> Tensor:
-    if gradient._is_zerotensor():  # it has no memory
-        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    return gradient if gradient.layout is torch.strided else gradient.to_dense()
-
-
-def _widened(value: Tensor) -> Tensor:
-    """For a value on its way to a gradient. float16 has so little range that it could overflow or vanish there."""
-    return value.float() if value.dtype == torch.float16 else value
-
-
-def reduced(gradient: Tensor, like: Tensor) -> Tensor:
-    """The gradient of a tensor that was broadcast and promoted on its way in."""
-    if gradient.shape != like.shape:
-        gradient = gradient if gradient.dtype == like.dtype else _widened(gradient)  # its sum may fit only `like`
-        gradient = gradient.sum_to_size(like.shape) if like.numel() != 1 else gradient.sum().reshape(like.shape)
-    return (gradient.real if gradient.is_complex() and not like.is_complex() else gradient).to(like)
-
-
-def gradient_type(left: Tensor, right: Tensor, like: Tensor) -> torch.dtype:
-    """A complex product stays complex until `reduced` takes its real part."""
-    return torch.promote_types(like.dtype, torch.complex64) if left.is_complex() or right.is_complex() else like.dtype
+    return fused(a, b, terms, None, None, backward_options(options, dtype))
 
 
 def _conjugate(value: Any) -> Any:
@@ -147,7 +118,7 @@ def _gemm_gradients(
     factors = {name: terms[name] for name in FACTORS if terms[name] is not None}
     is_curved = ctx.activation not in (None, "relu") or ctx.epilogue is not None
     if is_curved and any(_may_scale(terms[name]) for name in (*factors, "beta")):
-        gradient = _widened(gradient)
+        gradient = widened(gradient)
     operand_gradients: list[Tensor | None] = []
     if ctx.epilogue is not None:
         snapshot = operators.snapshot_among(tensors, ctx.forms)
@@ -173,8 +144,8 @@ def _gemm_gradients(
             wide = torch.promote_types(gradient.dtype, torch.float32)
             return matrix_gradient * _gemm(lhs, rhs, ctx.options, wide, **others).conj()
         if name == "beta":
-            return _widened(gradient) * _conjugate(0 if terms["c"] is None else terms["c"])
-        return _widened(gradient) * _conjugate(terms["beta"]) if name == "c" and _may_scale(terms["beta"]) else gradient
+            return widened(gradient) * _conjugate(0 if terms["c"] is None else terms["c"])
+        return widened(gradient) * _conjugate(terms["beta"]) if name == "c" and _may_scale(terms["beta"]) else gradient
 
     term_gradients = [
         reduced(term_gradient(name), terms[name]) if wanted else None
@@ -185,7 +156,7 @@ def _gemm_gradients(
     scaled, numbers = matrix_gradient, {}
     for name, factor in factors.items():
         if isinstance(factor, Tensor) and factor.numel() != 1:
-            scaled = _widened(scaled) * factor.conj()
+            scaled = widened(scaled) * factor.conj()
         else:
             numbers[name] = _conjugate(factor.reshape(()) if isinstance(factor, Tensor) else factor)
     a_gradient = b_gradient = None
@@ -211,7 +182,7 @@ def _through_epilogue(
         inputs = [*operands, gradient]
         # What is still to be summed must not be rounded first.
         dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
-        options = _backward_options(ctx.options, dtype)
+        options = backward_options(ctx.options, dtype)
         if kept is None:
             return fused(a, b, [*head, *inputs], ctx.activation, function, options, snapshot)
         return stages.finished(kept, inputs, ctx.activation, function, options)
@@ -245,36 +216,5 @@ def _summing_along_k(left: Tensor, right: Tensor, like: Tensor) -> tuple[Tensor,
     return left, right.permute(*kept, *summed, -2, -1).flatten(len(kept), -2)
 
 
-def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options = Options(*inputs[3:])
-    ctx.save_for_backward(*inputs[:3])
-
-
-def _grouped_gradients(ctx: Any, saved: tuple[Tensor, ...], *recipes: tuple[Any, Tensor, Tensor]) -> tuple[Any, ...]:
-    """Applies an operator to two tensors for each of a and b that wants a gradient."""
-    *inputs, offsets = saved
-    gradients = [None] * len(ctx.needs_input_grad)
-    for position, (like, (operator, left, right)) in enumerate(zip(inputs, recipes, strict=True)):
-        if ctx.needs_input_grad[position]:
-            options = _backward_options(ctx.options, gradient_type(left, right, like))
-            gradients[position] = reduced(operator(left, right, offsets, *options), like)
-    return tuple(gradients)
-
-
-def _grouped_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    a, b, _ = saved = ctx.saved_tensors
-    return _grouped_gradients(
-        ctx, saved, (operators.grouped_matmul, gradient, b.mH), (operators.grouped_sums, a.conj(), gradient)
-    )
-
-
-def _grouped_sums_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    a, b, _ = saved = ctx.saved_tensors
-    product = operators.grouped_matmul
-    return _grouped_gradients(ctx, saved, (product, b.conj(), gradient.mT), (product, a.conj(), gradient))
-
-
 operators.gemm.register_autograd(_gemm_backward, setup_context=_save_gemm)
 operators.gemm_with_snapshot.register_autograd(_gemm_backward, setup_context=_save_gemm)
-operators.grouped_matmul.register_autograd(_grouped_backward, setup_context=_save_grouped)
-operators.grouped_sums.register_autograd(_grouped_sums_backward, setup_context=_save_grouped)

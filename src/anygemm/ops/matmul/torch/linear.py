@@ -8,19 +8,23 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from anygemm.call import dispatch, fast_path
-from anygemm.core.recipe import Recipe
+from anygemm.call.operation import Call
+from anygemm.core.options import Options
 from anygemm.core.slots import A_SLOT, B_SLOT
 from anygemm.frameworks.torch.adapter import require_storage
 from anygemm.frameworks.torch.autocast import autocast
 from anygemm.frameworks.torch.autograd import is_recording
+from anygemm.frameworks.torch.gradients import readable, reduced
 from anygemm.ops.matmul.arguments import layer_terms, record_arguments
-from anygemm.ops.matmul.torch.gradients import fused, readable, reduced
+from anygemm.ops.matmul.torch.gradients import fused
 
 _REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NEITHER = -1
 
 
-def eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last: bool, options: Any) -> Tensor | None:
+def eager_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last: bool, options: Options
+) -> Tensor | None:
     """The layer's result, or None if the call is unusual."""
     if not _is_unwatched():
         return None
@@ -42,7 +46,7 @@ def eager_linear(x: Tensor, weight: Tensor, bias: Tensor | None, has_inputs_last
     return _apply(x, weight, bias, (has_inputs_last, options))
 
 
-def quantised_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any) -> Tensor | None:
+def quantised_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Options) -> Tensor | None:
     """None if PyTorch has to see the call."""
     if torch._C._is_any_autocast_enabled() or not _is_unwatched():
         return None
@@ -51,9 +55,9 @@ def quantised_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any)
     return run_linear(x, weights, bias, options)
 
 
-def run_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Any) -> Tensor:
+def run_linear(x: Tensor, weights: Any, bias: Tensor | None, options: Options) -> Tensor:
     return dispatch.run(
-        _recipe(bias is not None, options), (x, weights, None) if bias is None else (x, weights, None, bias)
+        _layer_call(bias is not None, options), (x, weights, None) if bias is None else (x, weights, None, bias)
     )
 
 
@@ -67,31 +71,31 @@ def _are_dense(a: Tensor, b: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _recipe(has_bias: bool, options: tuple[Any, ...]) -> Recipe:
+def _layer_call(has_bias: bool, options: Options) -> Call:
     return record_arguments(layer_terms(... if has_bias else None), None, None, options)[0]
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None, transposed: int, options: Any) -> Any:
+def _product(a: Tensor, b: Tensor, bias: Tensor | None, transposed: int, options: Options) -> Any:
     """None unless both are dense. `transposed` is a factor's slot: making its view would take longer than the rest."""
-    recipe, arrays = _recipe(bias is not None, options), (a, b, None) if bias is None else (a, b, None, bias)
-    if type(outcome := fast_path.call(recipe, arrays, (), transposed)) is not tuple:
+    call, arrays = _layer_call(bias is not None, options), (a, b, None) if bias is None else (a, b, None, bias)
+    if type(outcome := fast_path.run(call, arrays, (), transposed)) is not tuple:
         return outcome
     if not _are_dense(a, b):
         return None
     if transposed == B_SLOT:
         require_storage(b)  # making its view would raise an obscure error
-        return dispatch.run(recipe, (a, b.T, *arrays[2:]))
-    return dispatch.run(recipe, (a.T, *arrays[1:]) if transposed == A_SLOT else arrays)
+        return dispatch.run(call, (a, b.T, *arrays[2:]))
+    return dispatch.run(call, (a.T, *arrays[1:]) if transposed == A_SLOT else arrays)
 
 
-def _differentiable_product(a: Tensor, b: Tensor, _: None, transposed: int, options: Any) -> Tensor:
+def _differentiable_product(a: Tensor, b: Tensor, _: None, transposed: int, options: Options) -> Tensor:
     a, b = a.T if transposed == A_SLOT else a, b.T if transposed == B_SLOT else b
     return fused(a, b, layer_terms(None), None, None, options)
 
 
 class EagerLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[bool, Any]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[bool, Options]) -> Tensor:
         has_inputs_last, options = ctx.settings = settings
         ctx.save_for_backward(x, weight, None if bias is None or bias.dtype is x.dtype else bias)
         return _product(x, weight, bias, B_SLOT if has_inputs_last else _NEITHER, options)

@@ -1,6 +1,5 @@
 """The custom operators, and what each returns for tensors without data. `gradients` gives their derivatives."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor
 
 from anygemm.call import dispatch
+from anygemm.core.options import Options
 from anygemm.core.promotion import decide_types
-from anygemm.core.recipe import Recipe
 from anygemm.core.views import View
 from anygemm.epilogue.formula import PLAIN, Formula
 from anygemm.epilogue.tracing import gemm_formula
-from anygemm.frameworks.torch.arguments import OPTIONS_SCHEMA, Options, Terms, torch_dtype
-from anygemm.ops.matmul.arguments import TERM_NAMES, checked_offsets, sort_arguments
+from anygemm.frameworks.torch.arguments import Terms, custom_operator, torch_dtype
+from anygemm.ops.matmul.arguments import TERM_NAMES, sort_arguments
 from anygemm.ops.matmul.torch import epilogues
 from anygemm.support import dtypes
 
@@ -26,21 +25,12 @@ def run_gemm(
     terms: Sequence[Any],
     activation: str | None,
     epilogue: Callable[..., Any] | None,
-    options: tuple[Any, ...],
+    options: Options,
     out: Any = None,
 ) -> Any:
     """The product itself, unseen by PyTorch."""
-    recipe, pick, scalars = sort_arguments(terms, activation, epilogue, options)
-    return dispatch.run(recipe, pick((a, b, out, *terms)), scalars)
-
-
-def run_grouped(a: Any, b: Any, offsets: Any, options: tuple[Any, ...], out: Any = None) -> Any:
-    return dispatch.run(Recipe(PLAIN, *options)._replace(is_grouped=True), (a, b, out, checked_offsets(offsets, a)))
-
-
-def _operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:
-    schema = f"({parameters}, {OPTIONS_SCHEMA}) -> Tensor"
-    return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema, tags=tags)
+    call, pick, scalars = sort_arguments(terms, activation, epilogue, options)
+    return dispatch.run(call, pick((a, b, out, *terms)), scalars)
 
 
 _GEMM_PARAMETERS = "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str forms, str? activation, str? epilogue"
@@ -64,9 +54,9 @@ def _with_epilogue(terms: list[Any], key: str | None, snapshot: Tensor | None) -
     return function, [*terms[: len(TERM_NAMES)], *operands]
 
 
-gemm = _operator("gemm", _GEMM_PARAMETERS)(_gemm)
+gemm = custom_operator("gemm", _GEMM_PARAMETERS)(_gemm)
 # A CUDA graph would replay the numbers of the snapshot that it was captured with.
-gemm_with_snapshot = _operator("gemm_with_snapshot", _GEMM_PARAMETERS, torch.Tag.cudagraph_unsafe)(_gemm)
+gemm_with_snapshot = custom_operator("gemm_with_snapshot", _GEMM_PARAMETERS, torch.Tag.cudagraph_unsafe)(_gemm)
 
 
 def recorded_gemm(a: Tensor, b: Tensor, terms: Terms, snapshot: Tensor | None, *others: Any) -> Tensor:
@@ -74,22 +64,6 @@ def recorded_gemm(a: Tensor, b: Tensor, terms: Terms, snapshot: Tensor | None, *
     if snapshot is None:
         return gemm(a, b, *terms, *others)
     return gemm_with_snapshot(a, b, [*terms.tensors, snapshot], terms.numbers, terms.forms, *others)
-
-
-@_operator("grouped_matmul", "Tensor a, Tensor b, Tensor offsets")
-def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
-    return run_grouped(a, b, offsets, Options(*options))
-
-
-@_operator("grouped_sums", "Tensor a, Tensor b, Tensor offsets", torch.Tag.cudagraph_unsafe)
-def grouped_sums(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
-    """`a[rows].T @ b[rows]` for the rows of each group: the gradient of a grouped product's weights."""
-    result = _grouped_sums_result(a, b, offsets, *options)
-    # Each product has a K of its own, so the offsets are read on the host, and clamped as a grouped kernel would.
-    ends = itertools.accumulate((min(end, len(a)) for end in offsets.tolist()), max, initial=0)
-    for out, (start, end) in zip(result, itertools.pairwise(ends), strict=True):
-        dispatch.run(Recipe(PLAIN, *options), (a[start:end].T, b[start:end], out))
-    return result
 
 
 @gemm.register_fake
@@ -107,19 +81,7 @@ def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
     )
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *rows, *columns)
-    return a.new_empty(shape, dtype=dtype or _result_type(a, b, formula, operands))
-
-
-@grouped_matmul.register_fake
-def _grouped_result(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype or _result_type(a, b))
-
-
-def _grouped_sums_result(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return a.new_empty((offsets.shape[0], a.shape[1], b.shape[1]), dtype=dtype or _result_type(a, b))
-
-
-grouped_sums.register_fake(_grouped_sums_result)
+    return a.new_empty(shape, dtype=dtype or result_type(a, b, formula, operands))
 
 
 def _stand_in(term: Any) -> Any:
@@ -134,5 +96,5 @@ def _view(tensor: Tensor) -> View:
     return View.dense(dtypes.parse(tensor.dtype), (1, 1))
 
 
-def _result_type(a: Tensor, b: Tensor, formula: Formula = PLAIN, operands: Sequence[View] = ()) -> torch.dtype:
+def result_type(a: Tensor, b: Tensor, formula: Formula = PLAIN, operands: Sequence[View] = ()) -> torch.dtype:
     return torch_dtype(decide_types(_view(a), _view(b), None, operands, formula, None, has_float64=True).result)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anygemm import frameworks
 from anygemm.call.cache import plan_for
-from anygemm.frameworks.torch.arguments import Options
+from anygemm.core.options import Options
 from anygemm.ops.matmul.arguments import TERM_NAMES, sort_arguments
 from anygemm.ops.matmul.torch.operators import run_gemm
 
@@ -27,9 +27,9 @@ def linear_part(
         return None
     if a.shape[-1] < _LEAST_DEPTH or a.numel() * b.shape[-1] < _LEAST_SUMS * a.shape[-1] or options.memory:
         return None
-    recipe, pick, _ = sort_arguments(terms, activation, epilogue, options)
+    call, pick, _ = sort_arguments(terms, activation, epilogue, options)
     arrays = pick((a, b, None, *terms))
-    plan = plan_for(recipe, arrays)[0] if all(map(frameworks.has_adapter, arrays)) else None
+    plan = plan_for(call, arrays)[0] if all(map(frameworks.has_adapter, arrays)) else None
     if not (plan and plan.is_one_launch and plan.program.choice and plan.product.result.dtype == plan.views[0].dtype):
         return None
     return run_gemm(a, b, terms[: len(TERM_NAMES)], None, None, options._replace(kernel=plan.program.choice.name))

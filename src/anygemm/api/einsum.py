@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from anygemm import frameworks
-from anygemm.api import products
-from anygemm.api.products import DeviceLike, KernelLike
+from anygemm.api.keywords import DeviceLike, KernelLike, single_out
+from anygemm.api.matmul import matmul
+from anygemm.api.torch_loader import torch_routes
+from anygemm.core.options import Options, options_of
 from anygemm.core.problem import Precision
-from anygemm.core.subscripts import from_lists, of_tensordot
 from anygemm.core.views import Shape
 from anygemm.frameworks.array import Array
 from anygemm.frameworks.meaning import is_maskable
 from anygemm.frameworks.torch.autograd import needs_operator
 from anygemm.ops.einsum import pairwise
-from anygemm.ops.matmul.arguments import single_out
+from anygemm.ops.einsum.subscripts import from_lists, of_tensordot
 
 
 def einsum(
@@ -39,7 +40,8 @@ def einsum(
     """
     if not isinstance(subscripts, str):
         subscripts, operands = from_lists((subscripts, *operands))
-    return _contract(subscripts, operands, out, optimize, (dtype, device, kernel, precision, memory, batch_invariant))
+    options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
+    return _contract(subscripts, operands, out, optimize, options)
 
 
 def tensordot(
@@ -56,7 +58,8 @@ def tensordot(
 ) -> Any:
     """As `numpy.tensordot`: sums over the last `axes` of `a` and the first of `b`, or over a pair of lists of axes."""
     subscripts = of_tensordot(_shape_of(a, "a"), _shape_of(b, "b"), axes)
-    return _contract(subscripts, (a, b), None, True, (dtype, device, kernel, precision, memory, batch_invariant))
+    options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
+    return _contract(subscripts, (a, b), None, True, options)
 
 
 def dot(
@@ -74,17 +77,18 @@ def dot(
     """As `numpy.dot`: sums over the last axis of `a` and the last but one of `b`. A scalar multiplies the other."""
     left, right = _shape_of(a, "a"), _shape_of(b, "b")
     if masked := [each for each in (a, b) if is_maskable(each)]:
-        options: Any = {"dtype": dtype, "device": device, "kernel": kernel, "precision": precision, "memory": memory}
+        keywords: Any = {"dtype": dtype, "device": device, "kernel": kernel, "precision": precision, "memory": memory}
         a, b = (np.asarray(each) if is_maskable(each) else each for each in (a, b))
-        result = dot(a, b, out, batch_invariant=batch_invariant, **options)
+        result = dot(a, b, out, batch_invariant=batch_invariant, **keywords)
         return _as_dot_wraps(result, masked[0]) if out is None and isinstance(result, np.ndarray) else result
     if left and len(right) in (1, 2):
-        return products.matmul(
+        return matmul(
             a, b, out, dtype=dtype, device=device, kernel=kernel, precision=precision, memory=memory,
             batch_invariant=batch_invariant,
         )  # fmt: skip
     subscripts = of_tensordot(left, right, (-1, -2) if left and right else 0)
-    return _contract(subscripts, (a, b), out, True, (dtype, device, kernel, precision, memory, batch_invariant))
+    options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
+    return _contract(subscripts, (a, b), out, True, options)
 
 
 def _as_dot_wraps(result: Any, like: Any) -> Any:
@@ -103,8 +107,8 @@ def _shape_of(array: Any, name: str) -> Shape:
     return array.shape if hasattr(array, "shape") else frameworks.native(array, name).shape
 
 
-def _contract(subscripts: str, operands: tuple[Any, ...], out: Any, optimize: Any, options: tuple[Any, ...]) -> Any:
+def _contract(subscripts: str, operands: tuple[Any, ...], out: Any, optimize: Any, options: Options) -> Any:
     out = None if out is None else single_out(out)
     if needs_operator((*operands, out)):
-        return products.torch_routing().einsum(subscripts, operands, out, optimize, options)
+        return torch_routes().einsum(subscripts, operands, out, optimize, options)
     return pairwise.run(subscripts, operands, out, optimize, options)

@@ -7,15 +7,13 @@ from typing import NamedTuple
 from anygemm.core import rewrite
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import INNER, Problem
-from anygemm.generators.family import Device, Workspace
+from anygemm.generators.family import Workspace
 from anygemm.ops.wide import narrowing
 from anygemm.planning.choice import choose
+from anygemm.planning.costs import LEAST_GAIN, overhead
 from anygemm.planning.program import Program
 from anygemm.support.dtypes import DType
 
-# A GPU's estimates count its launches and its traffic. A CPU's leave out the launch, and the mapping of new pages.
-_HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.25e-9
-LEAST_GAIN = 1.1  # that a way through scratch must promise
 _NARROW_BYTES = 32  # shorter rows are quicker to transpose than to move one by one
 
 
@@ -29,8 +27,8 @@ class Chain(NamedTuple):
 def emit_quickest(program: Program, problem: Problem) -> None:
     """For a problem that the device can take as it stands."""
     device = program.runtime.device
-    direct = choose(problem, device, program.recipe.kernel)
-    is_free = not (program.recipe.kernel or direct.is_tuned or problem.batch_invariant or problem.is_scattered)
+    direct = program.choose(problem)
+    is_free = not (program.options.kernel or direct.is_tuned or problem.batch_invariant or problem.is_scattered)
     for alternative in _ALTERNATIVES if is_free and problem.k and problem.b.is_strided else ():
         branch = program.branch()
         if not (chain := alternative(problem, branch.workspace)):
@@ -40,16 +38,13 @@ def emit_quickest(program: Program, problem: Problem) -> None:
         seconds = sum(choice.estimate for choice in choices) + overhead(device, len(parts), branch.memory)
         if LEAST_GAIN * seconds < direct.estimate:
             branch.notes.append(chain.note)
-            branch.choice = choices[len(chain.before)]
-            for part, choice in zip(parts, choices, strict=True):
-                narrowing.add(branch, part, choice)
+            for position, (part, choice) in enumerate(zip(parts, choices, strict=True)):
+                if position == len(chain.before):
+                    narrowing.emit(branch, part, choice)
+                else:
+                    branch.emit_auxiliary(part, choice)
             return program.extend(branch)
-    narrowing.add(program, problem, direct)
-
-
-def overhead(device: Device, launches: int, scratch_bytes: int) -> float:
-    """The seconds that a device's estimates leave out."""
-    return (launches * _HOST_STEP_SECONDS + scratch_bytes * _HOST_BYTE_SECONDS) * (device.kind == "cpu")
+    narrowing.emit(program, problem, direct)
 
 
 def _sums_first(problem: Problem, workspace: Workspace) -> Chain | None:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.planning import alternatives
+from anygemm.ops import alternatives
 from tests.support import LAYOUTS, Guarded, exact_product, guarded_product, natural_result, small_integers
 
 

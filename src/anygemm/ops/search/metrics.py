@@ -5,7 +5,7 @@ minus the inner product. The quick form takes one *term* for each row of x and o
 squares. The term is NaN where the product might overflow or underflow, so such a row is always measured.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -13,9 +13,15 @@ from anygemm.core.measures import LEAST_KEY
 from anygemm.epilogue.builder import Symbol
 from anygemm.support.dtypes import DType
 
-METRICS = ("euclidean", "sqeuclidean", "cosine", "inner")
+Metric = Literal["euclidean", "sqeuclidean", "cosine", "inner"]
+METRICS = get_args(Metric)
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
 _UNITS_IN_ROW = 32000  # the length of one that is rounded to int16. Its products then fit int32.
+
+
+def measure_of(metric: str) -> str:
+    """The name by which kernels know a metric's measure. Both Euclidean metrics have the same one."""
+    return metric.removeprefix("sq")
 
 
 class QuickForm(NamedTuple):

@@ -1,35 +1,63 @@
-"""What `nearest` or `distances` is asked for, and the problem that its arrays make."""
+"""The operation of `nearest` and `distances`: its checks, and the problem that its arrays make."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
+from anygemm.call.operation import Operation
 from anygemm.core.matrix import Matrix
 from anygemm.core.measures import real_for
-from anygemm.core.problem import Precision, Problem
+from anygemm.core.normalise import (
+    CallArrays,
+    Product,
+    check_writable,
+)
+from anygemm.core.options import Options
+from anygemm.core.problem import Problem
 from anygemm.core.reduction import MOST_COLUMNS
 from anygemm.core.views import Shape, View
 from anygemm.epilogue.builder import Builder
+from anygemm.ops.search.metrics import METRICS, Metric
 from anygemm.support import dtypes
-from anygemm.support.dtypes import FLOAT32, FLOAT64, DType
+from anygemm.support.dtypes import FLOAT32, FLOAT64
+
+if TYPE_CHECKING:
+    from anygemm.planning.program import Program
+    from anygemm.planning.rules import Rule
 
 _MOST_NEIGHBOURS = 2**26
 
 
-class Search(NamedTuple):
-    metric: str
+@dataclass(frozen=True, kw_only=True)
+class SearchProduct(Product):
+    """A search, whose `problem` is x @ y.T. That problem's operand, if it has one, is y's sums of squares.
+
+    For `nearest`, the problem's `out` is the best distance of each query, broadcast along the query's row.
+    """
+
+    indices: Matrix | None  # where `nearest` stores the numbers of the best rows
+    factors_coincide: bool  # whether x and y start at the same address
+
+
+@dataclass(frozen=True)
+class Search(Operation):
+    """The distances from the rows of x, which is A, to those of y, which is B transposed: all, or the `k` best."""
+
+    metric: Metric
     k: int | None = None  # the number of best rows. None asks for every distance.
     has_squares: bool = False  # the call's last array holds the sum of those of each row of y
     is_symmetric: bool = False  # y is x, and the call is batch-invariant for that reason alone
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.metric, str) or self.metric not in METRICS:
+            raise ValueError(f"unknown metric {self.metric!r}; choose from {', '.join(METRICS)}")
+
     @property
     def array_names(self) -> tuple[str, ...]:
         return ("x", "y", "out", *["the indices"] * (self.k is not None), *["y's squares"] * self.has_squares)
-
-    @property
-    def measure(self) -> str:
-        return self.metric.removeprefix("sq")
 
     def result_shape(self, x: View, y: View) -> Shape:
         """Checks both. A vector is one query, and the result then lacks that axis."""
@@ -50,11 +78,9 @@ class Search(NamedTuple):
             raise ValueError(f"y may have {MOST_COLUMNS} rows, and k be {_MOST_NEIGHBOURS}; search it in parts")
         return (*x.shape[:-1], self.k or y.shape[0])
 
-    def outline(
-        self, views: Sequence[Any], slots: Sequence[int], asked: DType | None, precision: Precision, is_invariant: bool
-    ) -> tuple[View, Problem | None, Matrix | None]:
-        """The result, x @ y.T, and the indices. With those, the problem's `out` is the best distance, broadcast."""
-        x, y, out, *others = views
+    def normalise(self, options: Options, arrays: CallArrays) -> Product:
+        (x, y, out, *others), asked, precision = arrays.views, options.dtype, options.precision
+        check_writable(out)
         shape, is_double = self.result_shape(x, y), FLOAT64 in (dtypes.native(x.dtype), dtypes.native(y.dtype))
         dtype = out.dtype if out else asked or (FLOAT64 if is_double else FLOAT32)
         if dtype not in (FLOAT32, FLOAT64) or (asked is not None and asked != dtype):
@@ -65,11 +91,11 @@ class Search(NamedTuple):
             raise ValueError(f"out must be a plain array of the result's shape, {shape}, but has shape {out.shape}")
         result, m, (n, k) = out or View.dense(dtype, shape), math.prod(shape[:-1]), y.shape
         if not m:
-            return result, None, None
+            return Product(result, None)
 
         def matrix(position: int, view: View, rows: int, columns: int) -> Matrix:
             whole: Any = view.broadcast((1, 1, rows, columns), "")
-            return Matrix(slots[position], view.dtype, whole.shape, whole.strides, view.alignment)
+            return Matrix(arrays.slot(position), view.dtype, whole.shape, whole.strides, view.alignment)
 
         target, indices = matrix(2, result, m, shape[-1]), matrix(3, others[0], m, self.k) if self.k else None
         if indices:
@@ -77,5 +103,24 @@ class Search(NamedTuple):
         build = Builder(real := real_for(x.dtype, y.dtype, dtype), {})
         epilogue = build.expression(build.for_store(build.node("sum", real), dtype))[0]
         factors = matrix(0, x, m, k), matrix(1, y, n, k).transposed()
-        squares = (matrix(-1, others[-1], m, n),) if self.has_squares else ()
-        return result, Problem(*factors, target, real, epilogue, squares, precision, is_invariant), indices
+        squares = (matrix(len(arrays.views) - 1, others[-1], m, n),) if self.has_squares else ()
+        problem = Problem(*factors, target, real, epilogue, squares, precision, options.batch_invariant)
+        return SearchProduct(result, problem, indices=indices, factors_coincide=arrays.factors_coincide)
+
+    @property
+    def rules(self) -> Sequence[Rule[Problem]]:
+        from anygemm.ops.rules import RULES
+
+        return RULES
+
+    def lower(self, program: Program, product: Product) -> None:
+        from anygemm.ops.search import lowering
+
+        assert isinstance(product, SearchProduct) and product.problem
+        if product.indices:
+            lowering.lower_nearest(program, product.problem, self.metric, product.indices)
+        elif self.metric == "inner":
+            lowering.lower_inner_products(program, product.problem)
+        else:
+            is_symmetric = self.is_symmetric and product.factors_coincide
+            lowering.lower_distances(program, product.problem, self.metric, is_symmetric)

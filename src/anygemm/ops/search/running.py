@@ -1,0 +1,60 @@
+"""Runs a search on arrays of any library. It allocates the indices, and returns results of the caller's kind."""
+
+from typing import Any
+
+import numpy as np
+
+from anygemm import frameworks
+from anygemm.call import dispatch
+from anygemm.call.operation import Call
+from anygemm.core.measures import real_for
+from anygemm.core.options import Options
+from anygemm.core.views import View
+from anygemm.ops.einsum.operation import Einsum
+from anygemm.ops.einsum.subscripts import Indices
+from anygemm.ops.matmul import packing
+from anygemm.ops.search.operation import Search
+from anygemm.support import dtypes
+
+
+def _guests(x: Any, y: Any) -> list[frameworks.Guest]:
+    rows = packing.rows_of(y) if isinstance(y, packing.Packed) else y
+    guests = [queries := frameworks.guest_of(x, "x"), queries if rows is x else frameworks.guest_of(rows, "y")]
+    # A subclass of NumPy's arrays that would wrap a product cannot wrap these.
+    return [
+        guest._replace(convert=None) if isinstance(each, np.ndarray) else guest
+        for guest, each in zip(guests, (x, rows), strict=True)
+    ]
+
+
+def nearest(search: Search, options: Options, x: Any, y: Any) -> tuple[Any, Any]:
+    guests = _guests(x, y)
+    arrays = [guests[0].native, guests[1].native, None]
+    queries, rows = frameworks.views_of(arrays[:2])
+    shape = search.result_shape(queries, rows)
+    adapter = frameworks.adapter_of(like := arrays[frameworks.leader_of(arrays)])
+    index_type = dtypes.INT64 if adapter.runtime(like).device.has_int64 else dtypes.INT32
+    indices, _ = adapter.allocator(like, View.dense(index_type, shape))(like)
+    found = dispatch.run(Call(search, options), (*arrays, indices, *([_squares_of(y)] if search.has_squares else [])))
+    return frameworks.in_leading_kind(found, guests), frameworks.in_leading_kind(indices, guests)
+
+
+def distances(search: Search, options: Options, x: Any, y: Any, out: Any = None) -> Any:
+    guests = _guests(x, y)
+    result = dispatch.run(
+        Call(search, options),
+        (guests[0].native, guests[1].native, None if out is None else frameworks.native(out, "out")),
+    )
+    return frameworks.in_leading_kind(result, guests) if out is None else out
+
+
+def _squares_of(packed: packing.Packed) -> Any:
+    """The sum of those of each row."""
+    if packed._squares is not None:
+        return packed._squares
+    rows, runtime = packing.rows_of(packed), packed._runtime
+    dtype = real_for(packed.dtype) if runtime.device.has_float64 else dtypes.FLOAT32
+    squares = dispatch.run(Call(Einsum(Indices("ij", "ij", "i")), Options(dtype)), (rows, rows, None))
+    if runtime.current_stream() == runtime.stream:  # in a graph's capture, they are not computed until it replays
+        packed._squares = squares
+    return squares
