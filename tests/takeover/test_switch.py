@@ -37,13 +37,24 @@ def test_runs_nest_and_may_stop_in_any_order():
 
 def test_afterwards_numpy_is_as_it_was():
     def state():
-        return [pointer.value for pointer in numpy_hooks._pointers().values()], list(sys.meta_path), np.dot
+        return [pointer.value for pointer in numpy_hooks._pointers().values()], np.dot
 
     before = state()
     with pytest.raises(ZeroDivisionError), ag.accelerate():
         assert state() != before
         raise ZeroDivisionError
     assert state() == before
+
+
+def test_pytorch_is_left_alone_if_it_is_imported_after_the_run():
+    pytest.importorskip("torch")
+    code = """
+import sys, anygemm as ag
+ag.accelerate().stop()
+import torch
+print("anygemm.takeover.torch_hooks" in sys.modules)
+"""
+    assert run_python(code).strip() == "False"
 
 
 def test_no_call_leaks_a_reference(run):

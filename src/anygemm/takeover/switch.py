@@ -1,6 +1,7 @@
 """The switch. The hooks are the process's, and stay for as long as any run is active."""
 
 import atexit
+import functools
 import io
 import sys
 import threading
@@ -12,7 +13,6 @@ from anygemm.support.errors import UnavailableError, warn_once
 from anygemm.support.fork_safety import preparing
 from anygemm.support.forking import unforkable
 from anygemm.takeover import tally
-from anygemm.takeover.importing import ImportWatch
 from anygemm.takeover.tally import Reading
 
 _lock = threading.RLock()
@@ -60,7 +60,12 @@ def _unhook(library: str) -> None:
         del _hooks[library]
 
 
-_torch_watch = ImportWatch("torch", lambda: _hook("torch"))
+@functools.cache
+def _watch_for_torch() -> None:
+    """Hooks PyTorch when the program imports it, if a run is active then. It does not import PyTorch itself."""
+    import wrapt
+
+    wrapt.register_post_import_hook(lambda _: _hook("torch"), "torch")
 
 
 class Acceleration(io.IOBase):
@@ -97,7 +102,7 @@ class Acceleration(io.IOBase):
             if sys.modules.get("torch"):
                 _hook("torch")
             else:
-                _torch_watch.start()
+                _watch_for_torch()
 
     @property
     def taken(self) -> int:
@@ -115,7 +120,6 @@ class Acceleration(io.IOBase):
             self._final = self._reading()
             _active.discard(self)
             if not _active:
-                _torch_watch.stop()
                 for library in list(_hooks):
                     _unhook(library)
                 tally.accounts.clear()
