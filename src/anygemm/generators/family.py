@@ -22,6 +22,9 @@ class Device:
     name: str  # as its maker calls it
     architecture: str  # what code is generated for, such as "avx512" or "sm_90"
     cores: int  # CPU cores, or a GPU's multiprocessors
+    bandwidth: float  # the bytes a second that a launch can move to or from memory
+    transaction_bytes: int  # the least that one access to memory moves
+    launch_seconds: float  # what one more launch costs, however little it does
     has_float64: bool = True
     has_int64: bool = True
 

@@ -17,8 +17,9 @@ class GpuDevice(Device):
     max_threads: int  # in one workgroup
     max_grid: tuple[int, int, int]  # workgroups along each dimension
     warp_size: int
-    bandwidth: float  # bytes a second; an estimate where the driver does not say
-    clock: float  # cycles a second; likewise
+    clock: float  # cycles a second. Like `bandwidth`, it is an estimate where the driver does not say.
+    transaction_bytes: int = 32  # a sector of L2
+    launch_seconds: float = 4e-6  # the host's time to queue a launch, and about the least that a kernel takes
     registers: int = 255  # 32-bit ones that a thread can use at full speed
     emulated: bool = False  # the "GPU" is a driver that runs kernels on the CPU
     max_binding: int | None = None  # the most bytes of one buffer that a launch may reach

@@ -1,12 +1,23 @@
 """The costs that lie between kernels, which lowerings add to the kernels' own estimates."""
 
 from anygemm.generators.family import Device
+from anygemm.planning.program import Program
+from anygemm.planning.steps import launches_in_one_turn
 
-# A GPU's estimates count its launches and its traffic. A CPU's leave out the launch, and the mapping of new pages.
-_HOST_STEP_SECONDS, _HOST_BYTE_SECONDS = 25e-6, 0.25e-9
-LEAST_GAIN = 1.1  # that a way through scratch must promise
+LEAST_GAIN = 1.1  # estimates are rough, so a route by way of scratch memory must promise to be this many times as fast
+_NEW_BYTE_SECONDS = 0.25e-9  # the page faults when the CPU first writes a buffer: 1 us for each page of 4 KiB
+_LAUNCHES_FOR_A_TURN = 4  # moving the addresses to the next block takes Python about as long as this many launches
 
 
 def overhead(device: Device, launches: int, scratch_bytes: int) -> float:
-    """The seconds that a device's estimates leave out."""
-    return (launches * _HOST_STEP_SECONDS + scratch_bytes * _HOST_BYTE_SECONDS) * (device.is_host)
+    """The seconds that a device's estimates leave out. A GPU's leave out nothing: they count launches and traffic."""
+    return launches * device.launch_seconds + scratch_bytes * _NEW_BYTE_SECONDS if device.is_host else 0
+
+
+def seconds_for_blocks(program: Program, count: int) -> float:
+    """The time for `count` blocks on a GPU, if `program` has the launches and the estimate of a typical block.
+
+    The host queues one block while the GPU works on another, so the slower of the two sets the pace.
+    """
+    launches = _LAUNCHES_FOR_A_TURN + launches_in_one_turn(program.steps)
+    return count * max(program.estimate, launches * program.runtime.device.launch_seconds)

@@ -98,3 +98,9 @@ def computes_in(steps: Iterable[Step]) -> Iterator[Compute]:
             yield step
         elif isinstance(step, Loop):
             yield from computes_in(each for body in step.bodies for each in body)
+
+
+def launches_in_one_turn(steps: Sequence[Step]) -> int:
+    """The number of launches among some steps, where a loop counts as its first kind of turn."""
+    bodies = [step.bodies[0] for step in steps if isinstance(step, Loop) and step.bodies]
+    return sum(isinstance(step, Compute) for step in steps) + sum(map(launches_in_one_turn, bodies))

@@ -47,7 +47,10 @@ INSTRUCTION_SETS = {isa.name: isa for isa in (GENERIC, AVX2, AVX512, AVX512_VNNI
 class CpuDevice(Device):
     """`architecture` names the instruction set."""
 
-    level2_bytes: int  # one core's share
+    level2_bytes: int  # one core's share of L2
+    bandwidth: float = 30e9  # about what one core gets, since the CPU's estimates are for one core
+    transaction_bytes: int = 64  # a cache line
+    launch_seconds: float = 25e-6  # Python's time for one step of a plan, and waking the threads
 
     @property
     def isa(self) -> InstructionSet:

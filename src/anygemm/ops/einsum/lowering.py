@@ -20,11 +20,10 @@ from anygemm.support.sizes import ceil_div
 _COPIES = [set(chosen) for count in range(4) for chosen in itertools.combinations((A, B, OUT), count)]
 _NAMES = {A: "a", B: "b", OUT: "the result"}
 _HOST_SHARE, _LEAST_HOST_ROOM = 16, 2 << 20  # on the CPU, copies take this part of the operands' bytes, or this many
-_TURN_SECONDS = 4e-6  # the host's time for one more launch
 _INDEXING = 1.1  # what a GPU's estimates leave out: the divisions that find a scattered element
 _LAST_RESORT = 1e6  # seconds
 _BLOCK = 64  # about the side of what a kernel reads or writes at once
-_HOST_LINE, _HOST_BANDWIDTH, _GPU_SECTOR = 64, 30e9, 32
+_CACHE_LINE = 64  # bytes
 
 
 class _Route(NamedTuple):
@@ -68,7 +67,7 @@ def _quickest_route(program: Program, contraction: Contraction) -> _Route:
 
     def may_beat(copied: Set[int], seconds: float) -> bool:
         """By the least that a route with these copies could take. This spares most of the estimates."""
-        copying = sum(2 * contraction.byte_count(index) / _bandwidth(home) + _TURN_SECONDS / 2 for index in copied)
+        copying = sum(2 * contraction.byte_count(index) / home.bandwidth + home.launch_seconds / 2 for index in copied)
         left = seconds / LEAST_GAIN - copying - overhead(home, 2 * len(copied), 0)
         return not copied or (left > 0 and left > compact_seconds())
 
@@ -129,7 +128,8 @@ def _quickest_arrangement(program: Program, contraction: Contraction, is_product
                 continue
         # A CPU's estimates flatter a batch that reads one operand again and again.
         seconds = seconds * (LEAST_GAIN if found and device.is_host else 1) + overhead(device, 1, 0)
-        found.append((seconds + (turn_count(arrangement.loops) - 1) * max(seconds, _TURN_SECONDS), arrangement))
+        later_turns = (turn_count(arrangement.loops) - 1) * max(seconds, device.launch_seconds)
+        found.append((seconds + later_turns, arrangement))
         if found[-1][0] < overhead(device, 3, 0):  # so brief that no more planning would be repaid
             break
     if not found:
@@ -142,18 +142,14 @@ def _budget(program: Program) -> float:
     return program.options.memory if program.options.memory and not program.is_remote else math.inf
 
 
-def _bandwidth(device: Device) -> float:
-    return getattr(device, "bandwidth", _HOST_BANDWIDTH)
-
-
 def _waste(problem: Problem, device: Device, runs_along_batch: bool) -> float:
     """The seconds spent on the rest of each line of memory, where a block of a matrix lies in shorter pieces."""
-    line, is_host = (_HOST_LINE, True) if device.is_host else (_GPU_SECTOR, False)
+    line, is_host = device.transaction_bytes, device.is_host
     products = _BLOCK if runs_along_batch else max(_BLOCK // (problem.m * problem.n), 1)
     block = (products if runs_along_batch else 1, products, _BLOCK, _BLOCK)
     weights = (1, 1, 2 if is_host else 3, *[1] * len(problem.operands))  # part of a line is read before it is written
     wasted = (matrix.byte_count * max(line / matrix.piece_bytes(block) - 1, 0) for matrix in problem.matrices)
-    return sum(weight * count for weight, count in zip(weights, wasted, strict=True)) / _bandwidth(device)
+    return sum(weight * count for weight, count in zip(weights, wasted, strict=True)) / device.bandwidth
 
 
 def _pieces(program: Program, contraction: Contraction, copied: Set[int]) -> dict[int, int]:
@@ -169,7 +165,7 @@ def _pieces(program: Program, contraction: Contraction, copied: Set[int]) -> dic
         strides = [abs(kept[position].strides[index]) for index in sizes]
         saved = sum(size for size, stride in zip(sizes.values(), strides, strict=True) if stride)
         reach = lengths[position] * min(filter(None, strides), default=0)
-        return saved * min(reach / (2 * _HOST_LINE), 1) * (lengths[position] > 1), reach
+        return saved * min(reach / (2 * _CACHE_LINE), 1) * (lengths[position] > 1), reach
 
     while sum(sizes.values()) > room and (useful := [at for at in range(len(kept)) if gain(at)[0]]):
         position = max(useful, key=gain)

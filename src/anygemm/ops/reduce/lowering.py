@@ -10,7 +10,6 @@ from anygemm.core.matrix import Matrix
 from anygemm.core.problem import COLUMNS, Problem
 from anygemm.core.reduction import WIDEST_SEGMENT, Reduction
 from anygemm.epilogue.builder import Symbol
-from anygemm.generators.gpu import GpuDevice
 from anygemm.generators.registry import auxiliary_kernels
 from anygemm.ops.rules import ENCODING_RULES
 from anygemm.planning.blocks import budget
@@ -25,7 +24,6 @@ from anygemm.support.sizes import ceil_div, power_of_two_above
 NARROWEST_SEGMENT = 16
 _LATER_WIDTH = 32  # of the segments of records
 _NARROWING_COST = 1.05  # of each halving of the width that was asked for
-_CORE_BANDWIDTH = 20e9  # bytes a second
 
 
 def rules_for(op: str) -> tuple[Rule[Problem], ...]:
@@ -144,9 +142,8 @@ def _best_fused(program: Program, problem: Problem, reduction: Reduction) -> tup
             choice = program.choose(replace(problem, out=values.reduced(narrowed)))
             options.append((choice.estimate * _NARROWING_COST**halvings, (narrowed, choice)))
     if options and not problem.batch_invariant:
-        bandwidth = device.bandwidth if isinstance(device, GpuDevice) else _CORE_BANDWIDTH
-        trips = 3 * values.byte_count / bandwidth
-        options.append((program.choose(replace(problem, out=values)).estimate + trips + 3e-6, None))
+        trips = 3 * values.byte_count / device.bandwidth
+        options.append((program.choose(replace(problem, out=values)).estimate + trips + device.launch_seconds, None))
     return min(options, key=lambda option: option[0], default=(0, None))[1]
 
 

@@ -14,15 +14,14 @@ from anygemm.generators.tensor_core.byte_planes import CutOperand
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.choice import Choice, choose
-from anygemm.planning.costs import LEAST_GAIN
+from anygemm.planning.costs import LEAST_GAIN, seconds_for_blocks
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
 from anygemm.support.dtypes import INT8, INT32, UINT8
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div, round_up
 
-_PASS_SECONDS, _PASS_BANDWIDTH = 4e-6, 0.75  # of cutting or joining: its start, and its share of the device's peak
-_BLOCK_SECONDS = 50e-6  # the host's time for one block's launches
+_PASS_BANDWIDTH = 0.75  # the share of the device's peak bandwidth that the launches which cut or join reach
 
 
 def if_quicker(program: Program, problem: Problem) -> Program | None:
@@ -41,9 +40,10 @@ def if_quicker(program: Program, problem: Problem) -> Program | None:
         )
     except BudgetError:
         return None
-    seconds = branch.estimate  # of one block
-    branch.estimate = blocking.count * seconds
-    return branch if blocking.count * max(seconds, _BLOCK_SECONDS) < limit else None
+    if seconds_for_blocks(branch, blocking.count) >= limit:
+        return None
+    branch.estimate *= blocking.count
+    return branch
 
 
 def _time_to_beat(problem: Problem, device: CudaDevice, kernel: str | None) -> float:
@@ -64,7 +64,7 @@ def _passes(device: CudaDevice, scheme: PlaneScheme, problem: Problem) -> float:
     )
     if not scheme.has_digits:
         moved += math.prod(problem.out.shape) * (len(scheme.planes) + 4 * scheme.checks + problem.out.dtype.itemsize)
-    return (2 * reads + 1) * _PASS_SECONDS + moved / (_PASS_BANDWIDTH * device.bandwidth)
+    return (2 * reads + 1) * device.launch_seconds + moved / (_PASS_BANDWIDTH * device.bandwidth)
 
 
 def _each_matrix(lines: Matrix) -> Matrix:

@@ -21,7 +21,7 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import FLOAT32, FLOAT64, INT32, DType
 from anygemm.support.fork_safety import preparing
 
-_LOOK_SECONDS, _LOOK_BYTE_SECONDS = 30e-6, 0.06e-9  # of one core
+_LOOK_BYTE_SECONDS = 0.06e-9  # one core's time for each byte that it looks at
 _LEAST_LOOKS = 12  # a product must take as long as so many, since a look may be in vain
 _EXACT_SUMS = {INT32: 2**31 - 1, FLOAT32: 2**24, FLOAT64: 2**53}
 
@@ -74,7 +74,8 @@ def _repays_a_look(program: Program, problem: Problem, direct: Choice) -> bool:
     is_wide = accumulator.itemsize == 8 or max(a.dtype.itemsize, b.dtype.itemsize) == 4
     if not (is_wide and problem.k and b.is_strided) or problem.is_scattered:
         return False
-    return direct.estimate > _LEAST_LOOKS * (_LOOK_SECONDS + _LOOK_BYTE_SECONDS * (a.byte_count + b.byte_count))
+    look = program.runtime.device.launch_seconds + _LOOK_BYTE_SECONDS * (a.byte_count + b.byte_count)
+    return direct.estimate > _LEAST_LOOKS * look
 
 
 def _as_signed(matrix: Matrix, signed: DType) -> Matrix:

@@ -11,6 +11,7 @@ from anygemm.planning.blocks.epilogues import narrowed
 from anygemm.planning.blocks.loop import BlockLowering, emit_blocks
 from anygemm.planning.blocks.sources import BlockSource, sources_of
 from anygemm.planning.choice import candidates, choose
+from anygemm.planning.costs import seconds_for_blocks
 from anygemm.planning.movers import OVERLAPPING
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
@@ -19,7 +20,6 @@ _DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few co
 _SCRATCH, _HOST_SCRATCH = 256 << 20, 16 << 20  # for the blocks of a reduced product, with no budget
 _FEW_ROWS = 256
 _WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
-_LAUNCH_SECONDS = 20e-6  # the host's time for one block
 
 
 def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> None:
@@ -57,7 +57,7 @@ def bound_workspace(program: Program, problem: Problem) -> None:
         blocked, blocking = _fitted(
             program, problem, sources, demand, room, budget, lambda body, part, *_: body.emit(part)
         )
-        options.append((blocking.count * max(blocked.estimate, _LAUNCH_SECONDS), blocked))
+        options.append((seconds_for_blocks(blocked, blocking.count), blocked))
     except BudgetError:
         if not options:
             raise
