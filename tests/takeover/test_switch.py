@@ -172,7 +172,7 @@ def test_ctrl_c_leaves_no_lock_held_and_the_switch_off(loop):
         pytest.importorskip("torch")
     script = f"""
 import itertools, os, random, signal, sys, threading
-from anygemm.accelerating import switch
+from anygemm.takeover import switch
 a, sizes, kept = np.ones((3000 if {"einsum" in loop} else 40, 40), int), itertools.cycle([3000, *range(2, 3000)]), []
 {"import torch; t = torch.from_numpy(a)" * ("t @" in loop)}
 for _ in range(2):  # to import all that it needs, as Python's own import lock does not survive Ctrl-C
