@@ -9,24 +9,22 @@ from anygemm.core.encoding import Panels
 from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families import cost
+from anygemm.generators.cpu.families.block_sizes import FEW_STRIPS, LARGE_LEVEL2, Tiling, architecture_of
 from anygemm.generators.cpu.families.loop_family import (
-    LEVEL1_BYTES,
     LoopConfig,
     LoopFamily,
     block_depth,
+    least_slice_depth,
     orientations,
     slice_count,
 )
 from anygemm.generators.cpu.isa import InstructionSet
-from anygemm.generators.cpu.loops import small
-from anygemm.generators.cpu.loops.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as, runs_along_k
+from anygemm.generators.cpu.loops.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as
 from anygemm.generators.cpu.microkernels import amx, outer
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic, candidates
 from anygemm.support.sizes import ceil_div, even_blocks, round_up
 
 _MOST_ROW_BYTES = 16 << 10  # of a block, so that the sums of a chunk of rows fit in the scratch
-_FEW_STRIPS = 6
-_LARGE_LEVEL2 = 1 << 20
 _FAR_A_BYTES = 4 << 20
 
 
@@ -122,14 +120,14 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     def _streams(self, problem: Problem, config: BlockedConfig, tile_rows: int) -> bool:
         """Whether each block of B is asked for during the one before. A small second cache cannot hold both."""
         is_shallow = not (config.pack_b or problem.b.encoding) and 4 * config.depth <= min(problem.k, 256)
-        return is_shallow and problem.m <= _FEW_STRIPS * tile_rows and self.device.level2_bytes >= _LARGE_LEVEL2
+        return is_shallow and problem.m <= FEW_STRIPS * tile_rows and self.device.level2_bytes >= LARGE_LEVEL2
 
     def _streams_a(self, problem: Problem, config: BlockedConfig, width: int) -> bool:
         """Whether A comes from memory for so few tiles that the wait costs more than asking for it ahead."""
         a, is_narrow = problem.a, problem.n <= 4 * width
         is_spread = a.strides[2] % 2048 > 0  # or two strips' rows would not fit in the same sets of the first cache
         is_far = a.byte_count > _FAR_A_BYTES and a.row_major and not config.pack_a
-        return is_far and is_narrow and is_spread and self.isa.registers < 32
+        return is_far and is_narrow and is_spread and architecture_of(self.device).has_small_tiles
 
     def _configs(self, problem: Problem) -> Iterator[BlockedConfig]:
         choices = candidates(problem, self.isa)
@@ -152,7 +150,8 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         """
         b = problem.b
         is_read_in_place = b.column_major and b.dtype == problem.accumulator and b.dtype.kind in "fc"
-        return self.isa.registers < 32 and is_read_in_place and 2 < problem.m <= 32 and problem.k >= 256
+        has_small_tiles = architecture_of(self.device).has_small_tiles
+        return has_small_tiles and is_read_in_place and 2 < problem.m <= 32 and problem.k >= 256
 
     def one_block(self, problem: Problem) -> BlockedConfig:
         """The widest tiles, with no cut along N or K, and nothing packed that can be read where it lies."""
@@ -164,49 +163,21 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     def _config(
         self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
     ) -> BlockedConfig:
-        a, b, word, is_amx = problem.a, problem.b, arithmetic.accumulator.itemsize, arithmetic.unit == "amx"
-        width, level2 = vectors * arithmetic.lanes(self.isa), self.device.level2_bytes
-        split_k = slice_count(problem, max(4 * max(problem.m, problem.n), 512), is_amx)
-        tile_rows = tile_shapes(self.isa, arithmetic)
-        strips = ceil_div(cost.average_rows(problem), tile_rows[vectors])
-        # Read across its rows, A depends on the micro-kernel's prefetching, and is fetched again for each block of B.
-        a_bytes = problem.m * problem.k * word
-        is_brief = a.strides[3] % 1024 and (problem.n <= 256 or a_bytes <= 8 * level2)
-        is_handy = a.row_major or a_bytes <= level2 // 4 or (a.column_major and self.isa.has_masks and is_brief)
-        pack_a = not (self._reads_a(problem, arithmetic) and is_handy)
-        pack_b = not self._reads_b(problem, arithmetic, vectors)
+        """The configuration for tiles that are `vectors` wide, with the `number`th arithmetic that suits the types."""
+        width, is_amx = vectors * arithmetic.lanes(self.isa), arithmetic.unit == "amx"
+        m, shapes = cost.average_rows(problem), tile_shapes(self.isa, arithmetic)
+        strips = {each: ceil_div(m, rows) for each, rows in shapes.items()}
+        readable = self._reads_a(problem, arithmetic), self._reads_b(problem, arithmetic, vectors)
+        tiling = Tiling(problem, self.device, arithmetic, width, strips[vectors], *readable)
+        blocks = tiling.blocks()
+        if blocks.streams_b and vectors > 2 and strips[vectors - 1] < strips[vectors]:
+            # Each strip reads the streamed rows again, so taller and narrower tiles are better.
+            return self._config(problem, transposed, number, arithmetic, vectors - 1)
 
-        # A block of B takes half of the second cache. Only the columns may change if the rows' bits must not.
-        room, steps = (level2 // 2, 1024) if is_amx else (min(level2 // 2, 1 << 20), max(2048 // word, 256))
-        b_bytes, pitch = problem.n * problem.k * word, abs(b.strides[2])
-        # Rows a large power of two apart share too few of the cache's sets for a block to stay there unpacked.
-        is_spread = (pitch % 1024 and strips <= 16) or min(problem.k, steps) * pitch <= level2
-        # From memory, only short rows arrive fast enough when they are read a panel at a time.
-        stays_cached = is_spread and (pitch <= 1024 or problem.batch_count * b_bytes <= 8 * level2)
-        has_few_strips = strips <= (_FEW_STRIPS if level2 >= _LARGE_LEVEL2 else 3)
-        if small.has_fixed_order(problem, self.isa):
-            steps = small.MOST_SIDE
-        elif not (problem.batch_invariant or is_amx):
-            if pack_b and strips <= 2 and (b.encoding or runs_along_k(b.transposed())):
-                steps, room = steps // 4, LEVEL1_BYTES  # a block that is used so briefly need not leave the first cache
-            elif not pack_a and a.row_major and (problem.n <= width or (b.encoding and strips <= 4)):
-                steps = min(room // (width * word), 4096)  # the longer the runs of the large operand, the better
-            elif has_few_strips and not stays_cached and not (b.encoding or runs_along_k(b.transposed())):
-                # B streams by in long rows, a few at a time, and is read again by each strip.
-                if vectors > 2 and ceil_div(cost.average_rows(problem), tile_rows[vectors - 1]) < strips:
-                    return self._config(problem, transposed, number, arithmetic, vectors - 1)
-                unaliased_rows = level2 // math.gcd(pitch, level2)
-                fewest = 16 if pack_b or level2 >= _LARGE_LEVEL2 else 8  # a small cache has only so many ways
-                steps = max(min(unaliased_rows // 4, 64), fewest, LEVEL1_BYTES // 2 // (problem.n * word))
-                room, stays_cached = 4 * LEVEL1_BYTES, True
-            elif pack_a and not runs_along_k(a):
-                # Packed A comes back from afar for each block of B, so those are wide and few, at some cost in depth.
-                steps, room = 128 if problem.n <= 256 else 256, 1 << 20
-        if not b.encoding and b_bytes > LEVEL1_BYTES:
-            pack_b |= strips > 24 or not stays_cached
-
-        depth = block_depth(
-            problem, split_k, steps * arithmetic.group, DEPTH_UNIT if is_amx else 16 if steps > 8 else 8
-        )
-        columns = even_blocks(problem.n, min(room // (depth // arithmetic.group), _MOST_ROW_BYTES) // word, width)
-        return BlockedConfig(depth, split_k, transposed, columns, vectors, number, pack_a, pack_b)
+        split_k = slice_count(problem, least_slice_depth(problem), is_amx)
+        depth_unit = DEPTH_UNIT if is_amx else 16 if blocks.steps > 8 else 8
+        depth = block_depth(problem, split_k, blocks.steps * arithmetic.group, depth_unit)
+        row_bytes = min(blocks.byte_count // (depth // arithmetic.group), _MOST_ROW_BYTES)
+        columns = even_blocks(problem.n, row_bytes // tiling.word, width)
+        packing = tiling.packs_a, tiling.packs_b(blocks)
+        return BlockedConfig(depth, split_k, transposed, columns, vectors, number, *packing)

@@ -10,6 +10,7 @@ from anygemm.generators.cpu.families.loop_family import (
     LoopConfig,
     LoopFamily,
     block_depth,
+    least_slice_depth,
     orientations,
     slice_count,
 )
@@ -81,7 +82,7 @@ class Dot(LoopFamily[LoopConfig]):
 
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
-            split_k = slice_count(oriented, max(4 * max(problem.m, problem.n), 512))
+            split_k = slice_count(oriented, least_slice_depth(problem))
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
             yield LoopConfig(block_depth(problem, split_k, most, DEPTH_UNIT), split_k, transposed)
 

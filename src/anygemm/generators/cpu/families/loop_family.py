@@ -45,6 +45,11 @@ def block_depth(problem: Problem, split_k: int, most: int, unit: int) -> int:
     return even_blocks(ceil_div(problem.k, split_k), most, BLOCK if problem.b.coded else unit)
 
 
+def least_slice_depth(problem: Problem) -> int:
+    """The shallowest slice of K whose products far outweigh storing and adding up its partial sums."""
+    return max(4 * max(problem.m, problem.n), 512)
+
+
 def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int:
     """A small result with a deep K is shared out by cutting K. The cut ignores the thread count, so the bits do too."""
     if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
