@@ -20,6 +20,7 @@ from anygemm.planning.rules import Rule, always
 
 
 def _has_unreadable_panels(program: Program, problem: Problem) -> bool:
+    """Whether B was packed for the CPU, and no kernel that may run the product can read it in that form."""
     if Feature.PANELS not in problem.features:
         return False
     if program.is_remote:
@@ -36,6 +37,7 @@ def _unpack(program: Program, problem: Problem) -> Problem:
 
 
 def _has_unusable_symmetry(program: Program, problem: Problem) -> bool:
+    """Whether B is A transposed, and no eligible kernel can exploit that."""
     if not problem.is_gram:
         return False
     families = eligible_families(program.runtime.device, program.options.kernel)
@@ -43,6 +45,7 @@ def _has_unusable_symmetry(program: Program, problem: Problem) -> bool:
 
 
 def _try_byte_planes(program: Program, problem: Problem) -> Problem | None:
+    """Lowers the problem to int8 products if they should be quicker. Otherwise returns it for the later rules."""
     from anygemm.ops.wide import byte_planes  # it imports CUDA's generators, which would delay a CPU's first product
 
     if not (branch := byte_planes.if_quicker(program, problem)):
@@ -52,12 +55,16 @@ def _try_byte_planes(program: Program, problem: Problem) -> Problem | None:
 
 
 def _needs_no_blocks(program: Program, problem: Problem) -> bool:
-    """A CPU kernel that reads an encoded B where it lies takes no workspace, so a budget is no concern of that one."""
+    """Whether the product can run whole: its arrays are on the device that multiplies, and no budget limits it.
+
+    A CPU kernel reads a packed or quantised B in place and takes no workspace, so a budget does not limit that product.
+    """
     is_read_in_place = bool(problem.b.encoding) and program.home.device.is_host
     return not program.is_remote and (program.options.memory is None or is_read_in_place)
 
 
 def _lacks_only_epilogue_types(program: Program, problem: Problem) -> bool:
+    """Whether the device can compute the sums, but lacks a type that the epilogue needs."""
     lacking = program.runtime.device.lacking
     nodes = narrowed(problem, lacking)[0].nodes
     return problem.accumulator not in lacking and any(node.dtype in lacking for node in nodes)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ContractedProduct(Product):
-    """A product over any number of axes. Its `problem` is only the contraction's outline, which has no sizes."""
+    """A normalised product over any number of axes. Its `problem` is only the contraction's outline, with no sizes."""
 
     contraction: Contraction
 
@@ -44,7 +44,11 @@ class Einsum(Operation):
     array_names = ("a", "b", "out")
 
     def normalise(self, options: Options, arrays: CallArrays) -> Product:
-        """A repeated index walks along a diagonal, and an index that an array lacks has stride 0 in it."""
+        """Describes the product as a `Contraction`, with one axis for each index whose size is not 1.
+
+        An array that lacks an index has stride 0 along that axis. An array that repeats an index has the sum of the
+        repeats' strides, which walks along its diagonal.
+        """
         a, b, out = checked_views(arrays.views, self.array_names, options)
         indices, terms = self.indices, (self.indices.a, self.indices.b or "", self.indices.out)
         if b.encoding:

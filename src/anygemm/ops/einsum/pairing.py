@@ -1,4 +1,8 @@
-"""Turns an einsum into products of two operands each, and into blocks if it must. opt_einsum finds their order."""
+"""Splits an einsum into *pairs*: products of two operands each, whose order opt_einsum finds.
+
+The result of any pair but the last is an *intermediate*. If an intermediate would pass the caller's limit, the einsum
+is cut into blocks along one index.
+"""
 
 import math
 import numbers
@@ -10,18 +14,24 @@ from anygemm.ops.einsum.subscripts import Equation, Indices
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 
-# The time of these searches grows exponentially. With this many operands it can reach a few minutes.
+# The most operands that each of these searches for an order is given. Their time grows exponentially, and with this
+# many operands it can reach a few minutes.
 _MOST_OPERANDS = {"optimal": 9, "branch-all": 9, "dp": 16, "dynamic-programming": 16, "branch-2": 24}
-_LEAST_LIMIT = 4096  # elements of an intermediate. Smaller blocks would only multiply the calls.
+# A caller's limit on an intermediate is raised to this many elements. Smaller blocks would only multiply the calls.
+_LEAST_LIMIT = 4096
 
 
 class Pair(NamedTuple):
-    """The operands are numbered from 0, and each pair's result takes the next number."""
+    """One product of an einsum.
+
+    `a` and `b` are the numbers of its factors. The einsum's operands are numbered from 0, and each pair's result takes
+    the next number.
+    """
 
     a: int
-    b: int | None
+    b: int | None  # None if `a` is only summed or copied
     indices: Indices
-    shape: Shape  # of its result
+    shape: Shape  # the shape of the pair's result
 
 
 class BlockedEinsum(NamedTuple):
@@ -29,9 +39,9 @@ class BlockedEinsum(NamedTuple):
 
     equation: Equation
     cut_index: str
-    length: int  # of a block, along that index
-    dtype: DType  # of the result
-    sum_type: DType  # of the partial sums
+    length: int  # a block's length along that index
+    dtype: DType  # the result's type
+    sum_type: DType  # the type of the partial sums, if the index is a summed one
 
     @property
     def subscripts(self) -> str:
@@ -43,7 +53,10 @@ class BlockedEinsum(NamedTuple):
         return self.equation.output.find(self.cut_index)
 
     def blocks(self, operands: Sequence[Any], part_of: Callable[..., Any]) -> Iterator[tuple[slice, list[Any]]]:
-        """Each block's place and operands. An axis of length 1 is broadcast, and stays whole."""
+        """Yields each block's slice of the cut index, and its operands, which `part_of(array, axis, slice)` cuts.
+
+        An axis of length 1 is broadcast, so it stays whole.
+        """
         cut_axes = [
             [axis for axis, index in enumerate(term) if index == self.cut_index and operand.shape[axis] != 1]
             for operand, term in zip(operands, self.equation.inputs, strict=True)
@@ -58,6 +71,8 @@ class BlockedEinsum(NamedTuple):
 
 
 class _Term(NamedTuple):
+    """An operand or an intermediate that has yet to be multiplied. `number` is as in `Pair`."""
+
     number: int
     indices: str
     sizes: dict[str, int]
@@ -68,7 +83,7 @@ class _Term(NamedTuple):
 
 
 def pairs_of(equation: Equation, shapes: Sequence[Shape], optimize: Any) -> list[Pair]:
-    """The last gives the einsum's result. `optimize` as `numpy.einsum` takes it."""
+    """Returns the pairs in order, of which the last gives the result. `optimize` is as `numpy.einsum` takes it."""
     pairs: list[Pair] = []
     terms = [
         _Term(number, indices, dict(zip(indices, shape, strict=True)))
@@ -76,6 +91,7 @@ def pairs_of(equation: Equation, shapes: Sequence[Shape], optimize: Any) -> list
     ]
 
     def add(a: _Term, b: _Term | None, others: Sequence[_Term]) -> _Term:
+        """Appends the pair of `a` and `b`, and returns its result. `others` are the terms that are still to come."""
         needed = set(equation.output).union(*(term.indices for term in others))
         indices = _intermediate(a, b or a, needed) if others else equation.output
         sizes = {index: size for term in (a, b or a) for index, size in term.sizes.items() if size != 1}
@@ -99,7 +115,11 @@ def pairs_of(equation: Equation, shapes: Sequence[Shape], optimize: Any) -> list
 
 
 def _intermediate(a: _Term, b: _Term, needed: set[str]) -> str:
-    """It lies as the larger operand does, with the other's indices in place of the last that is summed."""
+    """Returns the indices of the product of `a` and `b`: those of theirs that are in `needed`.
+
+    The indices keep the larger operand's order. The smaller operand's own indices take the place of the last summed
+    index, or come first if none is summed.
+    """
     large, small = (a, b) if a.size >= b.size else (b, a)
     own = list(large.sizes)
     place = max((at for at, index in enumerate(own) if index not in needed), default=0)
@@ -108,7 +128,10 @@ def _intermediate(a: _Term, b: _Term, needed: set[str]) -> str:
 
 
 def _order(terms: Sequence[_Term], equation: Equation, optimize: Any) -> Sequence[Sequence[int]]:
-    """Positions in the list of terms, which each step takes out. Its result goes to the end."""
+    """Returns the order of the products, as a path in opt_einsum's form.
+
+    Each step of a path holds positions in the list of terms. Those terms are removed, and their product is appended.
+    """
     from opt_einsum.paths import get_path_fn
 
     if is_path(optimize):
@@ -129,6 +152,7 @@ def _order(terms: Sequence[_Term], equation: Equation, optimize: Any) -> Sequenc
 
 
 def is_path(optimize: Any) -> bool:
+    """Whether `optimize` is an explicit path, as `numpy.einsum_path` returns it."""
     return isinstance(optimize, (list, tuple)) and bool(optimize) and optimize[0] == "einsum_path"
 
 
@@ -137,6 +161,7 @@ def _has_limit(optimize: Any) -> bool:
 
 
 def check_search(optimize: Any, operand_count: int) -> None:
+    """Raises ValueError if `optimize` names a search that would take too long for this many operands."""
     name = optimize[0] if _has_limit(optimize) else optimize
     if isinstance(name, str) and operand_count > (most := _MOST_OPERANDS.get(name.lower(), operand_count)):
         raise ValueError(
@@ -155,9 +180,9 @@ def limit_of(optimize: Any) -> float:
 
 
 def index_to_cut(equation: Equation, largest: Pair, limit: float, may_cut_sums: bool) -> tuple[str, int]:
-    """For an einsum whose largest intermediate passes the limit: an index to cut into blocks, and their length.
+    """Returns an index to cut into blocks, and a block's length, where the intermediate `largest` passes the limit.
 
-    A block that is still too large is cut again, along another index.
+    A block that is still too large is cut again when it runs, along another index.
     """
     sizes, size = dict(zip(largest.indices.out, largest.shape, strict=True)), math.prod(largest.shape)
     allowed = [index for index in sizes if sizes[index] > 1 and (may_cut_sums or index in equation.output)]
@@ -170,6 +195,7 @@ def index_to_cut(equation: Equation, largest: Pair, limit: float, may_cut_sums: 
     if index not in equation.output and math.prod(equation.shape) > limit:  # the partial sums would be too large
         index, size = max(equation.output, key=equation.sizes.__getitem__), math.prod(equation.shape)
     whole = equation.sizes[index]
+    # The length is the longest that keeps to the limit, shortened to make the blocks about equal.
     return index, ceil_div(whole, ceil_div(whole, max(int(limit * whole // size), 1)))
 
 

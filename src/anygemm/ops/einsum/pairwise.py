@@ -1,7 +1,7 @@
-"""Runs an einsum as its products, in turn. Which they are is worked out once for the operands' shapes and types.
+"""Runs an einsum as a series of products of two operands. The series is cached for the operands' shapes and types.
 
 An einsum whose intermediates would pass the caller's limit is cut into blocks along one index. Each block is an einsum
-of the same kind, whose result is either a part of the whole's or a partial sum.
+with the same subscripts. Its result is a part of the whole result, or a partial sum if the index is a summed one.
 """
 
 import functools
@@ -31,23 +31,25 @@ from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.fork_safety import preparing
 
-Form = tuple[Shape, Any]  # of an array: its shape and its type
+Form = tuple[Shape, Any]  # an array's shape and type
 _MOST_BYTES = 1 << 56  # more than any machine can address
 
 
 class PairStep(NamedTuple):
-    a: int  # as in `Pair`
+    """A `Pair`, with the call that computes it."""
+
+    a: int  # `a` and `b` number the factors, as in `Pair`
     b: int | None
     call: Call
     shape: Shape
 
 
 _SUM_OF_FIRST_AXIS = "z...->..."
-_known: dict[tuple[Any, ...], list[PairStep] | BlockedEinsum] = {}
+_known: dict[tuple[Any, ...], list[PairStep] | BlockedEinsum] = {}  # the cache of `steps_for`
 
 
 def run(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, options: Options) -> Any:
-    """Computes an einsum, unseen by PyTorch's autograd and compiler."""
+    """Computes an einsum directly. PyTorch's autograd and compiler do not see this call."""
     forms, has_numbers = [], False
     for array in operands if out is None else (*operands, out):
         if type(array) not in ADAPTERS or array is None:
@@ -63,7 +65,7 @@ def run(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, optio
 
 
 def _run_blocks(cut: BlockedEinsum, operands: Sequence[Any], out: Any, optimize: Any, options: Options) -> Any:
-    """For arrays that have adapters. Each block writes into a part of the result, or into a buffer of sums."""
+    """Runs a blocked einsum of arrays that have adapters. Each block writes a part of the result, or partial sums."""
     like, shape = max(operands, key=lambda each: frameworks.adapter_of(each).precedence), cut.equation.shape
 
     def part_of(array: Any, axis: int, place: slice | int) -> Any:
@@ -82,7 +84,7 @@ def _run_blocks(cut: BlockedEinsum, operands: Sequence[Any], out: Any, optimize:
         return run(
             _SUM_OF_FIRST_AXIS, [sums], out, True, options if out is not None else options._replace(dtype=cut.dtype)
         )
-    # A block may not be written where a later one is still to be read.
+    # A block must not overwrite what a later one reads, so `out` is written directly only if it overlaps no operand.
     is_apart = all(type(each) is type(out) is np.ndarray and not np.may_share_memory(each, out) for each in operands)
     result = out if is_apart else empty(cut.dtype, shape)
     for place, block in cut.blocks(operands, part_of):
@@ -91,6 +93,7 @@ def _run_blocks(cut: BlockedEinsum, operands: Sequence[Any], out: Any, optimize:
 
 
 def _run_in_numpy(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, options: Options) -> Any:
+    """Hands an einsum of `object` or `longdouble` arrays, which no kernel takes, to NumPy."""
     in_numpy.check_options(options)
     equation = parse(subscripts, [operand.shape for operand in operands])
     numbers = [[list(equation.sizes).index(index) for index in term] for term in (*equation.inputs, equation.output)]
@@ -109,8 +112,9 @@ def run_in_library(
     optimize: Any,
     options: Options,
 ) -> Any:
-    """For arrays that their library traces or differentiates. `multiply` takes a `Call`, A, and B or None."""
-    # PyTorch's compiler has symbols for sizes. The products hold for any sizes, so none is fixed by reading its hint.
+    """Runs an einsum of arrays that `library` traces or differentiates. `multiply` takes a `Call`, A, and B or None."""
+    # Under PyTorch's compiler a size may be a symbol. Its hint, an example value, is read instead, which does not tie
+    # the graph to that size. That is safe because the products are valid for any sizes.
     forms = [(tuple(getattr(getattr(n, "node", n), "hint", n) for n in x.shape), x.dtype) for x in operands]
     if not (steps := steps_for(subscripts, forms, False, optimize, options)):
         raise UnsupportedError("object and longdouble contractions go to NumPy; compute the arrays first")
@@ -132,7 +136,10 @@ def _multiply(call: Call, a: Any, b: Any, out: Any = None) -> Any:
 def _run_steps(
     steps: Sequence[PairStep], operands: Sequence[Any], multiply: Callable[..., Any], out: Any = None
 ) -> Any:
-    """`multiply` takes a `Call`, A, and B or None; and then `out`, if there is one."""
+    """Runs the steps in order, and returns the last one's result.
+
+    `multiply` takes a `Call`, A, and B or None. For the last step it is also given `out`, if there is one.
+    """
     values, last = list(operands), steps[-1]
     for step in steps:
         first, second, call, _ = step
@@ -159,7 +166,11 @@ def _too_large(step: PairStep) -> MemoryError:
 def steps_for(
     subscripts: str, forms: Sequence[Form], has_out: bool, optimize: Any, options: Options
 ) -> list[PairStep] | BlockedEinsum:
-    """`forms` ends with that of any `out`. There are no steps if the types are NumPy's to multiply."""
+    """Returns the steps of an einsum, or the way to cut it into blocks. The answer is cached.
+
+    `forms` describes the operands, and then `out` if `has_out`. An empty list means that only NumPy can multiply these
+    types.
+    """
     key = subscripts, has_out, optimize is True or repr(optimize), options, *forms
     try:
         return _known[key]
@@ -209,13 +220,19 @@ def _new_steps(
 
 
 def _intermediate_type(pair: Pair, common: DType, asked: DType | None, is_explicit: bool) -> DType:
-    """float16 has so little range that a value could overflow on its way. A plain sum is small, so it is kept wide."""
+    """Returns the type of an intermediate, which is normally the common type of the operands and the result.
+
+    Two kinds of float are widened to their working type. A sum of one operand is small, so keeping it wide costs
+    little. A float16 could overflow on its way to the result, so it is widened unless the caller gave `dtype`
+    explicitly.
+    """
     dtype = common if asked is None else dtypes.promote(common, asked)
     is_widened = not dtypes.is_exact(dtype) and (pair.b is None or (dtype == dtypes.FLOAT16 and not is_explicit))
     return dtypes.working(dtype) if is_widened else dtype
 
 
 def _run_guests(subscripts: str, operands: Sequence[Any], out: Any, optimize: Any, options: Options) -> Any:
+    """Runs an einsum in which some array has no adapter, such as a list or an array of Dask or JAX."""
     _check_labels(subscripts, operands)
     if deferred := [each for each in operands if frameworks.is_deferred(each)]:
         if out is not None:
@@ -230,7 +247,7 @@ def _run_guests(subscripts: str, operands: Sequence[Any], out: Any, optimize: An
     ]
     target = None if out is None else frameworks.guest_of(out, "out").native
     result = run(subscripts, [guest.native for guest in guests], target, optimize, options)
-    # As in NumPy, a subclass of its arrays does not wrap the result.
+    # As in `numpy.einsum`, an operand that is a subclass of ndarray does not give its class to the result.
     kinds = [guest for guest, each in zip(guests, operands, strict=True) if not isinstance(each, np.ndarray)]
     return frameworks.in_leading_kind(result, kinds) if out is None else out
 
@@ -248,6 +265,7 @@ def _dask_or_jax(array: Any) -> Any:
 
 
 def _check_labels(subscripts: str, operands: Sequence[Any]) -> None:
+    """Raises UnsupportedError if axes that share an index have labels, such as pandas's, that do not line up."""
     if any(map(labels_of, operands)):
         terms, output, sizes = parse(subscripts, [np.shape(each) for each in operands])
         axes = [(f"operand {number}", each, terms[number][::-1]) for number, each in enumerate(operands)]

@@ -1,4 +1,8 @@
-"""A contraction by way of another library's own views and reshapes, which it can trace and differentiate."""
+"""Expresses one product of an einsum with another library's own views and reshapes, around a batched matmul.
+
+That library can then trace and differentiate the product. `library` is its module of NumPy-like functions: `torch`,
+`jax.numpy` or `dask.array`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +15,7 @@ from anygemm.ops.matmul.operation import Matmul
 
 
 def diagonals(library: Any, array: Any, term: str) -> tuple[Any, str]:
-    """A view in which no index is repeated, and its indices."""
+    """Takes the diagonal along each index that `term` repeats. Returns that view of the array, and its indices."""
     while repeated := [index for index in term if term.count(index) > 1]:
         first, last = term.index(index := repeated[0]), term.rindex(index)
         array, term = library.diagonal(array, 0, first, last), term[:first] + term[first + 1 : last] + term[last + 1 :]
@@ -20,7 +24,10 @@ def diagonals(library: Any, array: Any, term: str) -> tuple[Any, str]:
 
 
 def as_matmul(library: Any, matmul: Callable[[Call, Any, Any], Any], call: Call, a: Any, b: Any) -> Any:
-    """For arrays that are only being traced. Their library moves the axes, where its compiler can see that."""
+    """Computes an `Einsum` call as `matmul` of a (batch, M, K) array and a (batch, K, N) array.
+
+    This is for arrays that are only being traced. Their library moves the axes, so its compiler can see those moves.
+    """
     assert isinstance(call.operation, Einsum)
     indices = call.operation.indices
     if b is None:
@@ -37,6 +44,7 @@ def as_matmul(library: Any, matmul: Callable[[Call, Any, Any], Any], call: Call,
         return library.moveaxis(array, tuple(map(term.index, order)), tuple(range(len(order))))
 
     def matrices(array: Any, term: str, *groups: list[str]) -> Any:
+        """Broadcasts and reshapes an array so that it has one axis for each group of indices."""
         order = [index for group in groups for index in group]
         whole = [index for index in order if index not in term] + list(term)
         array = library.broadcast_to(array, tuple(sizes[index] for index in whole))

@@ -1,4 +1,8 @@
-"""The notation of `numpy.einsum`: which index each axis has, and whether the sizes agree. An index is a character."""
+"""Parses the notation of `numpy.einsum`: finds the index of each axis, and checks that the sizes agree.
+
+An *index* is one character, and a *term* is the string of one array's indices. Indices that the caller gave as numbers,
+in the form `einsum(a, [0, 1], ...)`, become characters of Unicode's private use area.
+"""
 
 import operator
 import string
@@ -8,12 +12,12 @@ from typing import Any, NamedTuple
 from anygemm.core.views import Shape
 from anygemm.support.sizes import MAX_DIMENSIONS
 
-_FIRST_NUMBERED = 0xE000  # the character for index 0 of the form with lists
-_MOST_NUMBERED = 52
+_FIRST_NUMBERED = 0xE000  # the code point that stands for the index numbered 0
+_MOST_NUMBERED = 52  # as in NumPy, which spells numbered indices with the 52 letters
 
 
 class Indices(NamedTuple):
-    """Of one product."""
+    """The indices of the two factors and of the result, in one product of an einsum."""
 
     a: str
     b: str | None  # None if B is the number 1, so that A is only summed or copied
@@ -24,6 +28,8 @@ class Indices(NamedTuple):
 
 
 class Equation(NamedTuple):
+    """A parsed einsum: the terms of its operands and of its result, and the size of each index."""
+
     inputs: list[str]
     output: str
     sizes: dict[str, int]
@@ -34,12 +40,15 @@ class Equation(NamedTuple):
 
 
 def broadcast_sizes(indices: str, sizes: Sequence[int]) -> dict[str, int]:
-    """Of each index, in the order of their first appearance. The sizes are known to agree, unless they are 1."""
+    """Returns the size of each index, in order of first appearance.
+
+    `sizes` has an entry for each character of `indices`. The sizes of one index must already agree, apart from any 1.
+    """
     return dict.fromkeys(indices, 1) | {index: size for index, size in zip(indices, sizes, strict=True) if size != 1}
 
 
 def from_lists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
-    """The subscripts and the operands of `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
+    """Returns the subscripts and the operands of a call in the form `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
     if len(arguments) < 2:
         raise ValueError("einsum takes subscripts and then operands, or each operand followed by a list of its indices")
     inputs = ",".join([_spelled(indices) for indices in arguments[1::2]])
@@ -47,6 +56,7 @@ def from_lists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
 
 
 def _spelled(indices: Any) -> str:
+    """Checks a caller's list of numbered indices, and returns it as a term."""
     try:
         numbers = [index if index is ... else operator.index(index) for index in indices]
     except TypeError:
@@ -58,16 +68,17 @@ def _spelled(indices: Any) -> str:
 
 
 def numbered(numbers: Sequence[Any]) -> str:
+    """Returns the term for a list of numbered indices, which may include `...`."""
     return "".join(["..." if number is ... else chr(_FIRST_NUMBERED + number) for number in numbers])
 
 
 def in_letters(subscripts: str) -> str:
-    """Those of `from_lists`, as NumPy spells them."""
+    """Respells the subscripts that `from_lists` returned with the letters that NumPy would use."""
     return subscripts.translate(dict(enumerate(string.ascii_uppercase + string.ascii_lowercase, _FIRST_NUMBERED)))
 
 
 def parse(subscripts: str, shapes: Sequence[Shape]) -> Equation:
-    """With the ellipses spelled out, and the output too."""
+    """Checks the subscripts against the shapes. Ellipses and an implicit output become explicit indices."""
     from opt_einsum.parser import parse_einsum_input
 
     written = subscripts.replace(" ", "")
@@ -118,13 +129,13 @@ def _name(index: str, written: str) -> str:
 
 
 def _shown(term: str) -> str:
-    """As the caller wrote it."""
+    """Formats a term for an error message as the caller wrote it: as a string, or as a list of numbers."""
     numbers = [ord(index) - _FIRST_NUMBERED for index in term.replace("...", "")]
     return str(numbers) if numbers and all(0 <= each < 2 * MAX_DIMENSIONS for each in numbers) else repr(term)
 
 
 def of_tensordot(a: Shape, b: Shape, axes: Any) -> str:
-    """`axes` as `numpy.tensordot` takes them."""
+    """Returns the subscripts of `numpy.tensordot` for operands of these shapes. `axes` is as NumPy takes it."""
     if not isinstance(axes, (tuple, list)) and getattr(axes, "ndim", 0) == 0:
         count = operator.index(axes)
         if not 0 <= count <= min(len(a), len(b)):
@@ -147,6 +158,7 @@ def of_tensordot(a: Shape, b: Shape, axes: Any) -> str:
 
 
 def _positions(axes: Any, rank: int, name: str) -> list[int]:
+    """Checks one operand's axis or axes in a `tensordot`, and returns them as non-negative positions."""
     is_several = isinstance(axes, (tuple, list, range)) or getattr(axes, "ndim", 0) > 0
     given = [operator.index(axis) for axis in (axes if is_several else [axes])]
     if any(not -rank <= axis < rank for axis in given) or len({axis % rank for axis in given}) < len(given):

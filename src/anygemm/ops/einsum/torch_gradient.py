@@ -1,4 +1,8 @@
-"""An einsum that PyTorch has to see. Each of its products has a gradient, which is another such product."""
+"""Makes an einsum visible to PyTorch's autograd and compiler.
+
+In eager mode each product of two operands is an autograd function, whose gradients are products of the same kind. Under
+the compiler the einsum is one operator, which decomposes into reshapes and matmuls.
+"""
 
 import ast
 import functools
@@ -23,7 +27,7 @@ from anygemm.ops.matmul.torch.gradients import fused
 
 
 def route(subscripts: str, operands: tuple[Any, ...], out: Any, optimize: Any, options: Options) -> Any:
-    """Applies autocast, and lets autograd or a compiler see the products if either has to."""
+    """Applies autocast and runs the einsum, in a way that autograd or a compiler can see if either needs to."""
     factors, differentiates = prepared(operands, out, ())
     if not differentiates and not is_recording(torch):
         return pairwise.run(subscripts, factors, out, optimize, options)
@@ -38,7 +42,7 @@ def route(subscripts: str, operands: tuple[Any, ...], out: Any, optimize: Any, o
 
 
 def _as_tensor(value: Any, name: str, like: Tensor) -> Tensor:
-    """A number has the type that NumPy would give it, and goes where the tensors are."""
+    """Converts an operand to a tensor. A number gets the type that NumPy would give it, and the device of `like`."""
     tensor = as_term(value, name)
     if not isinstance(tensor, Tensor):
         tensor = torch.tensor(tensor, dtype={float: torch.float64, complex: torch.complex128}.get(type(tensor)))
@@ -46,6 +50,7 @@ def _as_tensor(value: Any, name: str, like: Tensor) -> Tensor:
 
 
 def _differentiable(call: Call, a: Tensor, b: Tensor | None) -> Tensor:
+    """Computes one product under autograd. PyTorch takes any diagonals, so `_Pair` sees no repeated index."""
     assert isinstance(call.operation, Einsum)
     indices = call.operation.indices
     a, left = diagonals(torch, a, indices.a)
@@ -74,7 +79,11 @@ class _Pair(torch.autograd.Function):
 def _gradient(
     options: Options, gradient: Tensor, out: str, own: Tensor, term: str, other: Tensor, others: str
 ) -> Tensor:
-    """It is summed along the axes that `own` was broadcast along, and constant along those that nothing else has."""
+    """Returns the gradient of the factor `own`: the product of the result's gradient and the other factor.
+
+    `out`, `term` and `others` are the indices of `gradient`, `own` and `other`. The product is summed along the axes
+    that `own` was broadcast along, and is constant along the indices that only `own` has.
+    """
     kept = "".join(index for index, size in zip(term, own.shape, strict=True) if size != 1 and index in out + others)
     call = Call(Einsum(Indices(out, others, kept)), backward_options(options, gradient_type(gradient, other, own)))
     found = _Pair.apply(gradient, other.conj(), call)
@@ -87,7 +96,7 @@ torch.library.define("anygemm::einsum", f"(str subscripts, Tensor[] tensors, str
 
 @torch.library.impl("anygemm::einsum", "CompositeImplicitAutograd")
 def _traced(subscripts: str, tensors: list[Tensor], optimize: str, *options: Any) -> Tensor:
-    """A compiler sees through this, to reshapes and plain products."""
+    """Implements the operator with reshapes and matmuls, into which PyTorch's compiler decomposes it."""
     multiply = functools.partial(as_matmul, torch, _matmul)
     order = ast.literal_eval(optimize)
     return pairwise.run_in_library(torch, multiply, subscripts, tensors, order, Options(*options)).contiguous()

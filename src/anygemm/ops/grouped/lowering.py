@@ -1,4 +1,8 @@
-"""Lowers a grouped product. Kernels read the groups themselves, so one rule is added: for groups that do not fit."""
+"""Lowers a grouped product.
+
+Kernels read the groups' ends themselves, so the usual rules of `ops/rules.py` apply. One rule is added, for host arrays
+that are streamed in blocks, because their groups may not all fit the memory budget at once.
+"""
 
 import contextlib
 import functools
@@ -19,20 +23,25 @@ from anygemm.support.fork_safety import preparing
 
 def _stream_groups(program: Program, problem: Problem) -> None:
     """Multiplies host arrays all at once if all the groups fit the budget, and otherwise one group at a time."""
-    if not problem.batch_invariant:  # if it is, the number of rows must not decide between the two routes
+    if not problem.batch_invariant:  # with batch invariance, the number of rows must not decide the route
         with contextlib.suppress(BudgetError):
             return stream_blocks(program, problem)
     _group_by_group(program, problem)
 
 
 def _group_by_group(program: Program, problem: Problem) -> None:
-    """One plain product for each group. The ends are on the host, so each call reads them, and plans for its rows."""
+    """Adds a loop that runs one plain product for each group.
+
+    The ends are on the host, so each call reads them and plans a product for each group's number of rows. The most
+    recently used of those plans are kept.
+    """
     a, b, out, groups, start_of_plan = problem.a, problem.b, problem.out, problem.groups, program.branch()
     assert groups
 
     @functools.lru_cache(maxsize=256)
     @preparing
     def planned(rows: int, has_b: bool) -> Program:
+        """Plans a group of this many rows. Rows past the last end have no B, and are stored as zeros."""
         part = rewrite.moving_window(problem, (1, 1, rows, problem.n, problem.k), hops=(0, 0, 1, 0, 0))
         (body := start_of_plan.branch()).lower(rewrite.first_group(part) if has_b else rewrite.epilogue_only(part))
         return body
@@ -50,7 +59,7 @@ def _group_by_group(program: Program, problem: Problem) -> None:
                 yield [body], moved
                 start = end
 
-    typical = planned(problem.m, True)  # planned now, so that any refusal comes before anything is written
+    typical = planned(problem.m, True)  # planned ahead, so that any refusal comes before anything is written
     program.add_steps([Loop(f"planned anew for each of {groups.count} groups", [], turns)], typical)
 
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Grouped(Operation):
-    """`a[ends[g - 1]:ends[g]] @ b[g]` for each group g. The array after `out` holds the ends."""
+    """Computes `a[ends[g - 1]:ends[g]] @ b[g]` for each group g. The ends are the call's fourth array, `offsets`."""
 
     array_names = ("a", "b", "out", "offsets")
 
@@ -58,7 +58,7 @@ class Grouped(Operation):
 
 
 def run(a: Any, b: Any, offsets: Any, out: Any, options: Options) -> Any:
-    """Computes a grouped product, unseen by PyTorch's autograd and compiler."""
+    """Computes a grouped product directly. PyTorch's autograd and compiler do not see this call."""
     return dispatch.run(Call(_GROUPED, options), (a, b, out, _checked_offsets(offsets, a)))
 
 
@@ -66,7 +66,7 @@ _GROUPED = Grouped()
 
 
 def _first_of_groups(a: View, b: View, out: View | None, ends: View) -> tuple[View, Groups]:
-    """The first of B's matrices, and the way to the others."""
+    """Checks the shapes. Returns a view of B's first matrix, and the `Groups` that lead to the other matrices."""
     if len(a.shape) != 2 or len(b.shape) != 3:
         raise ValueError(f"a grouped product takes a (rows, K) and b (groups, K, N), not {a.shape} and {b.shape}")
     count = b.shape[0]
@@ -83,7 +83,10 @@ def _first_of_groups(a: View, b: View, out: View | None, ends: View) -> tuple[Vi
 
 
 def _checked_offsets(offsets: Any, a: Any) -> Any:
-    """Offsets on the host are checked and sent to where `a` is. Those on a GPU cannot be read without waiting."""
+    """Checks offsets that are on the host, and returns them on the device of `a`.
+
+    Offsets on a GPU are returned unchecked, because reading them would mean waiting for the GPU.
+    """
     array = frameworks.native(offsets, "offsets")
     if not frameworks.adapter_of(array).runtime(array).device.is_host:
         return offsets
@@ -95,7 +98,7 @@ def _checked_offsets(offsets: Any, a: Any) -> Any:
     if frameworks.is_lazy(a):
         raise TypeError("grouped_matmul does not take Dask arrays; compute them first")
     lhs = frameworks.native(a, "a")
-    rows = (*frameworks.adapter_of(lhs).view(lhs).shape, 0)[0]
+    rows = (*frameworks.adapter_of(lhs).view(lhs).shape, 0)[0]  # 0 if `a` has no axes
     if ends.size and (ends[0] < 0 or (ends[1:] < ends[:-1]).any()):
         raise ValueError(f"offsets are the groups' ends, so they start at 0 or more and never decrease: {ends}")
     if ends.size and ends[-1] > rows:

@@ -1,4 +1,8 @@
-"""A grouped product that PyTorch has to see: its custom operators, and their gradients."""
+"""Makes a grouped product visible to PyTorch's autograd and compiler, as two custom operators.
+
+`grouped_matmul` is the product, and `grouped_sums` is its gradient with respect to B. The gradients of both are built
+from these same two operators, so they can be differentiated again.
+"""
 
 import itertools
 from typing import Any
@@ -19,7 +23,7 @@ from anygemm.ops.matmul.torch.operators import result_type
 
 
 def route(a: Any, b: Any, offsets: Any, out: Any, options: Options) -> Any:
-    """Applies autocast, and uses the operator if gradients are wanted or a compiler is watching."""
+    """Applies autocast and runs the product, as the custom operator if gradients are wanted or PyTorch is tracing."""
     (a, b), differentiates = prepared((a, b), out, ())
     if not differentiates and not is_recording(torch):
         return operation.run(a, b, offsets, out, options)
@@ -35,7 +39,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tens
 
 @custom_operator("grouped_sums", "Tensor a, Tensor b, Tensor offsets", torch.Tag.cudagraph_unsafe)
 def grouped_sums(a: Tensor, b: Tensor, offsets: Tensor, *options: Any) -> Tensor:
-    """`a[rows].T @ b[rows]` for the rows of each group: the gradient of a grouped product's weights."""
+    """Computes `a[rows].T @ b[rows]` for the rows of each group: the gradient of a grouped product's weights."""
     result = _grouped_sums_result(a, b, offsets, *options)
     # Each product has a K of its own, so the offsets are read on the host, and clamped as a grouped kernel would.
     ends = itertools.accumulate((min(end, len(a)) for end in offsets.tolist()), max, initial=0)
@@ -62,7 +66,10 @@ def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _grouped_gradients(ctx: Any, saved: tuple[Tensor, ...], *products: tuple[Any, Tensor, Tensor]) -> tuple[Any, ...]:
-    """Applies an operator to two tensors for each of a and b that wants a gradient."""
+    """Returns a gradient for each input of an operator, or None for an input that needs none.
+
+    `products` holds an (operator, left, right) for a and another for b, which says how that gradient is computed.
+    """
     *inputs, offsets = saved
     gradients = [None] * len(ctx.needs_input_grad)
     for position, (like, (operator, left, right)) in enumerate(zip(inputs, products, strict=True)):

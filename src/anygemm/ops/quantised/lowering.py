@@ -1,4 +1,7 @@
-"""Lowers a product with quantised weights that no kernel can read as they stand."""
+"""Lowers a product with quantised weights that no kernel can read as they stand.
+
+`core/encoding.py` defines the terms line, panel and slab, and describes weights that are sideways or reordered.
+"""
 
 from dataclasses import replace
 
@@ -14,7 +17,12 @@ from anygemm.support.sizes import round_up
 
 
 def make_readable(program: Program, problem: Problem) -> Problem:
-    """Adds the steps that it takes, where the arrays are. Returns the problem itself if there are none."""
+    """Returns an equivalent problem whose B a kernel can read, and adds any steps that prepare its operands.
+
+    If no eligible kernel reads the codes, B is decoded into scratch. If B is only stored in another order along K, the
+    columns of A are gathered into that order. These steps run on the device that holds the arrays. Raises BudgetError
+    if their scratch exceeds the caller's `memory`.
+    """
     b, coded = problem.b, problem.b.coded
     assert coded
     families = eligible_families(program.runtime.device, program.options.kernel)
@@ -25,7 +33,7 @@ def make_readable(program: Program, problem: Problem) -> Problem:
         problem = replace(problem, b=plain, precision="ieee" if problem.precision == "int8" else problem.precision)
     elif coded.is_reordered:
         program.notes.append("the weights are stored in the order of their groups, so A is gathered likewise")
-        a = _gathered(program, problem.a, _list(b, 0, coded.depth))
+        a = _gathered(program, problem.a, _index_list(b, 0, coded.depth))
         in_order = replace(coded, is_reordered=False)
         problem = replace(problem, a=a, b=replace(b, shape=(*b.shape[:2], coded.depth, b.shape[3]), encoding=in_order))
     if not program.is_remote and program.memory > (program.options.memory or program.memory):
@@ -33,25 +41,28 @@ def make_readable(program: Program, problem: Problem) -> Problem:
     return problem
 
 
-def _list(weights: Matrix, skipped: int, length: int) -> Matrix:
-    """One of those that follow the panels."""
+def _index_list(weights: Matrix, skipped: int, length: int) -> Matrix:
+    """Describes one of the two int32 lists that follow reordered weights. It starts `skipped` entries past them."""
     return Matrix.dense(weights.slot, dtypes.INT32, (1, 1, 1, length)).shifted(weights.span[1] + 4 * skipped)
 
 
 def _decoded(program: Program, lines: Matrix) -> Matrix:
+    """Adds the steps that decode weights to floats. Returns a matrix with one line in each row, in the order of K."""
     assert lines.coded
     (n, k), depth, device = lines.shape[2:], lines.coded.depth, program.home.device
     stored = replace(lines, shape=(1, 1, n, depth))
-    if device.is_host:  # which writes whole panels and slabs, across the lines
+    if device.is_host:
+        # The CPU's kernel writes whole panels and slabs, so both sides are padded. It stores the lines side by side.
         room = program.workspace.matrix(lines.dtype, (1, 1, round_up(depth, LINES), round_up(n, LINES))).transposed()
     else:
         room = program.workspace.matrix(lines.dtype, stored.shape, pitch=16)
     plain = room.window((0, 0, 0, 0), stored.shape)
     program.launch(auxiliary_kernels(device).decoding(device, stored, plain), on=program.home)
-    return _gathered(program, plain, _list(lines, depth, k)) if lines.coded.is_reordered else plain
+    return _gathered(program, plain, _index_list(lines, depth, k)) if lines.coded.is_reordered else plain
 
 
 def _gathered(program: Program, source: Matrix, picks: Matrix) -> Matrix:
+    """Adds a launch that copies column `picks[j]` of `source` to column j of a new matrix. Returns that matrix."""
     device = program.home.device
     target = program.workspace.matrix(dtypes.native(source.dtype), (*source.shape[:3], picks.shape[3]), pitch=16)
     program.launch(auxiliary_kernels(device).gathering(device, source, picks, target), on=program.home)

@@ -7,6 +7,7 @@ from anygemm.support import dtypes
 
 
 def reduced(product: da.Array, op: str) -> da.Array:
+    """Applies `op` along the last axis. A sum keeps the product's type, unless it counts bools."""
     if op != "logsumexp":
         return getattr(product, op)(
             axis=-1, **({"dtype": product.dtype} if op == "sum" and product.dtype != bool else {})

@@ -37,7 +37,10 @@ REDUCTIONS = get_args(ReduceName)
 
 @dataclass(frozen=True)
 class Reduce(Operation):
-    """`op` of each row of `formula(a @ b, *operands)`. The problem's `out` is the result, broadcast along each row."""
+    """Applies the reduction `op` to each row of `formula(a @ b, *operands)`.
+
+    The problem's `out` has the product's shape, M x N. It is the reduced result, with a stride of 0 along each row.
+    """
 
     formula: Formula
     op: ReduceName
@@ -52,12 +55,13 @@ class Reduce(Operation):
 
     def normalise(self, options: Options, arrays: CallArrays) -> Product:
         a, b, out, *operands = checked_views(arrays.views, self.array_names, options)
-        # An `out` gives the product its type, as it would without `reduce`, unless `out` holds the numbers of columns.
+        # An `out` gives the product its type, as it would without `reduce`, unless `out` holds column indices.
         is_typed_by_out = out and options.dtype is None and not self.op.startswith("arg")
         asked = dtypes.native(out.dtype) if is_typed_by_out else options.dtype
         types = decide_types(a, b, None, operands, self.formula, asked, arrays.has_float64)
         geometry = Geometry.of(a.shape, b.shape)
         types, result = _reduced_types(self.op, types, geometry, out, arrays.has_float64)
+        # If B is a vector, the product's last axis is M. The problem is then transposed, since kernels reduce along N.
         along = ROWS if geometry.b_is_vector else COLUMNS
         arrays = arrays._replace(views=(a, b, result.with_axis(0), *operands), factors_coincide=False)
         product = product_of(self.formula, options, arrays, types, geometry, kept=along)
@@ -74,7 +78,7 @@ class Reduce(Operation):
         return rules_for(self.op)
 
     def sum_types(self, problem: Problem) -> list[DType]:
-        return [problem.accumulator, problem.epilogue.dtype]  # the epilogue's values are summed in their turn
+        return [problem.accumulator, problem.epilogue.dtype]  # the reduction computes in the epilogue's type
 
     def delegate(self, options: Options, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
         if not any(map(frameworks.is_lazy, arrays)):
@@ -85,7 +89,10 @@ class Reduce(Operation):
 
 
 def _reduced_types(op: str, types: Types, geometry: Geometry, out: View | None, is_wide: bool) -> tuple[Types, View]:
-    """The types of the values that are reduced, and the result."""
+    """Checks that the product can be reduced by `op`. Returns the types of the values to reduce, and the result's view.
+
+    An index or a count of bools is int64 if `is_wide`, and otherwise int32.
+    """
     dtype, whole = types.result, dtypes.INT64 if is_wide else dtypes.INT32
     if not geometry.shape:
         raise ValueError("the product of two vectors has no axis to reduce")
@@ -107,6 +114,6 @@ def _reduced_types(op: str, types: Types, geometry: Geometry, out: View | None, 
         raise TypeError(f"out has type {out.dtype}, which cannot hold a result of {result.dtype}")
     build = Builder(dtypes.FLOAT32, {})
     value = build.resume(types.epilogue)
-    if dtypes.is_exact(dtype):  # they wrap before they are compared, as if they had been stored
+    if dtypes.is_exact(dtype):  # integers wrap to the product's type before they are reduced, as if stored
         value = build.cast(value, dtypes.INT32) if dtype == dtypes.BOOL else build.astype(value, dtype)
     return types._replace(epilogue=build.expression(value)[0]), out or result

@@ -1,4 +1,4 @@
-"""Searches of Dask arrays. A task takes one chunk of the rows of each."""
+"""Builds the graph of a search of Dask arrays. Each task compares one chunk of x's rows with one chunk of y's."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from anygemm.support import dtypes
 
 
 def _in_rows(search: Search, options: Options, x: Any, y: Any) -> tuple[da.Array, da.Array, View]:
-    """Both, with whole rows in each chunk, and the result's shape and type."""
+    """Checks the call. Returns x and y with whole rows in each chunk, and a view with the result's shape and type."""
     x, y = da.asarray(x), da.asarray(y)
     if x.ndim != 2:
         raise ValueError(f"x has shape {x.shape}; beside a Dask array it must have two dimensions")
@@ -37,7 +37,11 @@ def distances(search: Search, options: Options, x: Any, y: Any, out: Any) -> da.
 
 
 def nearest(search: Search, options: Options, x: Any, y: Any) -> tuple[da.Array, da.Array]:
-    """Each chunk of y gives its best, as pairs of float64, and a stable sort of those keeps ties in order."""
+    """Searches each chunk of y separately, and merges the chunks' best rows.
+
+    A task returns (distance, index) pairs in one float64 array. They are merged by a stable sort, so ties still go to
+    the lower index.
+    """
     x, y, result = _in_rows(search, options, x, y)
     assert search.k
     count, sign = search.k, -1 if search.metric == "inner" else 1

@@ -1,4 +1,19 @@
-"""Lowers `nearest` and `distances`: a product finds what is in doubt, and a last launch measures that directly."""
+"""Lowers `nearest` and `distances`: a product estimates every distance, and a last launch measures those in doubt.
+
+To *measure* a pair is to sum its distance directly from its two rows, in float64 if the device has it. `metrics.py`
+defines measures, terms and estimates, and `core/reduction.py` defines segments, records and keys.
+
+`nearest` takes these steps for each block of y:
+
+1. The product's epilogue gives a lower bound on each pair's measure.
+2. For each segment of a query's row, only the two least bounds are stored.
+3. A last launch measures every row of y whose bound may beat the query's k-th best, and updates the query's list.
+
+`distances` stores each estimate that is accurate enough, and -1 in place of the rest, which a last launch measures.
+
+The problem's A is x and its B is y transposed, so M counts the queries, N the rows of y, and K the elements of a row.
+In this module `real` is the float type of the estimates, and `exact` is the type in which pairs are measured.
+"""
 
 import math
 import operator
@@ -24,17 +39,24 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import FLOAT32, FLOAT64, DType
 from anygemm.support.sizes import power_of_two_above
 
-_FEW_QUERIES, _SHORT_ROW = 32, 32
-_CACHED_BYTES, _COPIED_BYTES = 8 << 20, 128 << 20  # of y in one block
-_MEASURED_ROWS = 1 << 18  # likewise
-_RECORD_COST = 24  # in elements that could be measured meanwhile
-_MOST_HOST_DOUBT, _MOST_GPU_DOUBT = 0.02, 0.25  # of float32. Past it, measuring costs more than float64 products.
+# These thresholds choose between routes. They are empirical, and affect speed but not accuracy.
+_FEW_QUERIES, _SHORT_ROW = 32, 32  # up to these, x counts as having few rows, and a row as having few elements
+# The most bytes of y in one block: if it should stay in a CPU's cache, and if it is copied to centre or round it.
+_CACHED_BYTES, _COPIED_BYTES = 8 << 20, 128 << 20
+_MEASURED_ROWS = 1 << 18  # the most rows of y in one block, if every row is measured and there is no product
+_RECORD_COST = 24  # handling one record takes as long as measuring this many elements
+# If float32's `QuickForm.doubt` is above this, `distances` would measure enough pairs to make float64 quicker.
+_MOST_HOST_DOUBT, _MOST_GPU_DOUBT = 0.02, 0.25
 
-Term = Callable[[Symbol], Symbol]
+Term = Callable[[Symbol], Symbol]  # gives a row's term from its sum of squares
 
 
 def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matrix) -> None:
-    """The problem's `out` is the first of the distances, broadcast. Its operand, if any, is y's sums of squares."""
+    """Adds the steps that find each query's best rows of y.
+
+    The problem's `out` points at each query's first distance, with a stride of 0 along the row. The problem's operand,
+    if it has one, is y's sums of squares.
+    """
     device, kernels, count = program.runtime.device, auxiliary_kernels(program.runtime.device), indices.shape[3]
     exact = _measuring_type(program)
     real = real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
@@ -43,12 +65,13 @@ def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matr
         real == FLOAT32 and _gains_by_rounding(problem, device),
     )
     form = QuickForm.of(metric, problem.k, real, "int16" if is_rounded else problem.precision)
-    error = _coarse(form.error)
+    error = _rounded_up(form.error)
 
     def term(squares: Symbol) -> Symbol:
         return form.term(squares, error)
 
     def bound(product: Symbol, x: Symbol, y: Symbol, *units: Symbol) -> Symbol:
+        """The epilogue: a float32 lower bound on the measure. `units` scale a product of int16 rows back again."""
         product = product * (units[0] * units[1]) if units else product
         return product.build.cast(form.estimate(product, x, y, error), FLOAT32)
 
@@ -58,41 +81,46 @@ def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matr
     elif is_rounded or is_centred:
         most_columns = min(most_columns, _COPIED_BYTES // (problem.k * (2 if is_rounded else real.itemsize)))
     elif device.is_host and problem.m <= _FEW_QUERIES and not problem.operands:
-        # A block is read for its squares, and the product then finds it in a cache.
+        # A block of y is read once for its squares, and is small enough for the product then to find it in a cache.
         most_columns = max(_CACHED_BYTES // max(problem.k * problem.b.dtype.itemsize, 64), 64 * count)
-    elif has_terms := not program.is_remote and program.options.memory is None:  # once for all the blocks
+    elif has_terms := not program.is_remote and program.options.memory is None:
+        # The terms of all of y are computed once, ahead of the blocks.
         terms = _add_map(program, term, _add_squares(program, problem.b.transposed(), real, problem.operands))
         problem = replace(problem, operands=(replace(terms, shape=problem.out.shape),))
 
     def add_bounds(branch: Program, part: Problem) -> Problem:
+        """Adds the steps that prepare a block, and returns the problem whose values are its lower bounds."""
         if is_direct:
             return _add_measures(branch, part, measure_of(metric))
         quick = _add_centring(branch, part, real) if is_centred else part
         quick = _add_rounding(branch, quick, term) if is_rounded else _add_terms(branch, quick, real, term, has_terms)
-        return _ending_in(quick, bound)
+        return _with_epilogue(quick, bound)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         reduced = reducing.add_records(branch, add_bounds(branch, part), _segments(part, count))
-        best = reducing.words_of(part.out, exact)
+        best = reducing.words_of(part.out, exact)  # each query's best (measure, column) pairs so far
         if not block.is_first:
-            reducing.shift_columns(branch, reducing.seconds(best, column_type(exact)), hop)
+            reducing.shift_columns(branch, reducing.second_words(best, column_type(exact)), hop)
         measured = replace(part, out=reduced, accumulator=exact, epilogue=Expression.plain(exact), operands=())
         branch.launch(kernels.selecting(device, measured, measure_of(metric), best, problem.out.dtype, block.is_first))
 
+    # `outline` has the types of each block's product, from which the blocks' size is planned.
     build = Builder(real, {})
     keys = build.expression(build.cast(build.node("sum", sums := _sum_type(problem, real)), FLOAT32))[0]
     outline, segments = replace(problem, accumulator=sums, epilogue=keys), _segments(problem, count)
     best, start = reducing.in_blocks(program, outline, exact, 2 * count, segments, add_block, most_columns)
     found = replace(problem.out, shape=indices.shape, strides=(*problem.out.strides[:3], problem.out.dtype.itemsize))
     for finish in (
-        rewrite.mapped(lambda measure: metrics.distance(metric, measure), found, reducing.firsts(best)),
-        rewrite.mapped(lambda column: column + start, indices, reducing.seconds(best, column_type(exact))),
+        rewrite.mapped(lambda measure: metrics.distance(metric, measure), found, reducing.first_words(best)),
+        rewrite.mapped(lambda column: column + start, indices, reducing.second_words(best, column_type(exact))),
     ):
         program.emit_auxiliary(rewrite.upright(finish), on=program.home)
 
 
 def lower_distances(program: Program, problem: Problem, metric: str, is_symmetric: bool) -> None:
+    """Adds the steps that store every Euclidean or cosine distance. `is_symmetric` is as in `Search`."""
     device, stored = program.runtime.device, problem.out.dtype
+    # `tolerance` is the relative error that docs/nearest.md allows a Euclidean distance.
     exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
     narrow_doubt = QuickForm.of(metric, problem.k, FLOAT32).doubt(tolerance)
     is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
@@ -101,7 +129,7 @@ def lower_distances(program: Program, problem: Problem, metric: str, is_symmetri
     form = QuickForm.of(metric, problem.k, real)
 
     def trusted(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
-        return product.build.for_store(form.trusted_distance(product, x, y, _coarse(form.doubt(tolerance))), stored)
+        return product.build.for_store(form.trusted_distance(product, x, y, _rounded_up(form.doubt(tolerance))), stored)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
@@ -109,16 +137,16 @@ def lower_distances(program: Program, problem: Problem, metric: str, is_symmetri
         is_centred = _gains_by_centring(problem, metric) and (is_whole_square or not problem.batch_invariant)
         quick = _add_centring(branch, part, real) if is_centred else part
         quick = _add_terms(branch, replace(quick, precision="ieee"), real, lambda squares: form.term(squares, 0.0))
-        branch.emit(_ending_in(quick, trusted))
+        branch.emit(_with_epilogue(quick, trusted))
         _add_measuring(branch, part, metric)
 
     budget.lower_blocks(program, problem, add_block, scratch=0)
 
 
 def lower_inner_products(program: Program, problem: Problem) -> None:
-    """A plain product. A sum that overflows on its way stays infinite or NaN, and is then measured directly."""
+    """Adds a plain product. A sum that overflows part of the way stays infinite or NaN, and is then measured."""
     if all(dtypes.is_exact(each.dtype) or each.dtype == dtypes.FLOAT16 for each in (problem.a, problem.b)):
-        return program.lower(problem)  # no sum of such terms can overflow
+        return program.lower(problem)  # no sum of products of these types can overflow the accumulator
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         branch.emit(part)
@@ -132,7 +160,7 @@ def _measuring_type(program: Program) -> DType:
 
 
 def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
-    """Replaces each distance that the product left in doubt."""
+    """Adds a launch that measures each pair that the product left in doubt, and overwrites its distance."""
     device = program.runtime.device
     build = Builder(exact := _measuring_type(program), {})
     value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
@@ -140,45 +168,63 @@ def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
     program.launch(auxiliary_kernels(device).measuring(device, measured, measure_of(metric)))
 
 
-def _coarse(number: float) -> float:
-    """Rounded up to a power of the root of two. It is compiled in, so this keeps the kernels few."""
+def _rounded_up(number: float) -> float:
+    """Rounds up to a power of sqrt(2). The number is compiled into a kernel, so this keeps the kernels few."""
     return float(2 ** (math.ceil(2 * math.log2(number)) / 2))
 
 
 def _segments(problem: Problem, count: int) -> Reduction:
-    """A segment that holds two of the best is measured whole, so its width balances that against the records."""
-    pairs = count * (count - 1) + 0.1  # or two are too close to tell apart
+    """Returns the reduction that keeps each segment's two least bounds, with the width that should cost least.
+
+    Narrow segments make many records, but a segment that holds two of the `count` best rows has to be measured whole.
+    With width w, a query costs about `_RECORD_COST * n / w` for its records and `pairs / 2 * (w / n) * w * k` for such
+    segments. The cube root below minimises the sum.
+    """
+    pairs = count * (count - 1) + 0.1  # the 0.1 allows for two bounds that are too close to tell apart
     width = (_RECORD_COST * problem.n**2 / (pairs * max(problem.k, 8))) ** (1 / 3)
-    widest = min(power_of_two_above(int(0.7 * width) + 1), WIDEST_SEGMENT)
+    widest = min(power_of_two_above(int(0.7 * width) + 1), WIDEST_SEGMENT)  # 0.7 gives the nearest power of two
     return Reduction("least_two", reducing.width_for(problem.n, widest))
 
 
 def _gains_by_centring(problem: Problem, metric: str) -> bool:
-    """Short rows are cheap to copy, and are often coordinates, which lie far from the origin."""
+    """Whether to subtract a common centre from all the rows, so that fewer Euclidean estimates are in doubt.
+
+    An estimate's error grows with the rows' distance from the origin. Short rows are cheap to copy, and are often
+    coordinates, which lie far from the origin.
+    """
     is_wide = min(problem.a.dtype.itemsize, problem.b.dtype.itemsize) >= 4
     return measure_of(metric) == "euclidean" and is_wide and 0 < problem.k <= _SHORT_ROW and problem.m > _FEW_QUERIES
 
 
 def _gains_by_rounding(problem: Problem, device: Device) -> bool:
-    """x86 multiplies int16 twice as fast as float32. The rounding must be shared by many rows, and lose little."""
+    """Whether to round the rows to int16 for the product, which x86 multiplies twice as fast as float32.
+
+    Both sides must have many rows, to repay the cost of rounding. Very long rows are excluded, because the error of
+    rounding grows with sqrt(K). The limits are empirical.
+    """
     is_single = FLOAT32 in (problem.a.dtype, problem.b.dtype)
     return device.has_quick_int16 and is_single and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
 
 
 def _gains_by_measuring(problem: Problem, metric: str, device: Device) -> bool:
-    """A lone query's one sum keeps up with memory, and a product would read y again for its squares."""
+    """Whether to skip the product and measure every row of y, which pays for a single query on the CPU.
+
+    A measure that needs only one sum keeps up with memory, whereas a product would read y a second time for its
+    squares. A cosine needs three sums, and does not gain.
+    """
     y, is_one_sum = problem.b, problem.m == 1 and measure_of(metric) != "cosine"
     has_wide_rows = y.column_major and y.dtype.itemsize >= 4 and problem.k >= 2 * _SHORT_ROW
     return device.is_host and is_one_sum and has_wide_rows and not problem.operands
 
 
 def _sum_type(problem: Problem, real: DType) -> DType:
+    """The product's accumulator: int32 for rows of bytes whose sums cannot overflow it, and otherwise `real`."""
     are_bytes = all(dtypes.is_exact(each.dtype) and each.dtype.itemsize == 1 for each in (problem.a, problem.b))
     return dtypes.INT32 if are_bytes and problem.k * 255**2 < 2**31 else real
 
 
-def _ending_in(problem: Problem, function: Callable[..., Symbol]) -> Problem:
-    """With an epilogue of the product and of its operands, in their type."""
+def _with_epilogue(problem: Problem, function: Callable[..., Symbol]) -> Problem:
+    """Returns the problem with the epilogue `function(product, *operands)`, computed in the operands' type."""
     build = Builder(real := problem.operands[0].dtype, {})
     product = build.cast(build.node("sum", problem.accumulator), real)
     value = function(product, *(build.node("operand", real, detail=at) for at in range(len(problem.operands))))
@@ -186,12 +232,15 @@ def _ending_in(problem: Problem, function: Callable[..., Symbol]) -> Problem:
 
 
 def _spread(problem: Problem, x_row: Matrix, y_row: Matrix) -> tuple[Matrix, Matrix]:
-    """A value for each row of x, and one for each of y, as operands."""
+    """Broadcasts a value for each row of x, and a value for each row of y, to M x N operands of the epilogue."""
     return replace(x_row.transposed(), shape=problem.out.shape), replace(y_row, shape=problem.out.shape)
 
 
 def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_terms: bool = False) -> Problem:
-    """Gives a problem whose operands are x's terms and y's. It may have y's already, or y's squares."""
+    """Adds the steps that compute the rows' terms. Returns the problem with x's terms and y's as its operands.
+
+    If the given problem has an operand, that is y's terms if `has_terms`, and otherwise y's sums of squares.
+    """
     x = _add_map(program, term, _add_squares(program, problem.a, real, (), problem.batch_invariant))
     y = _add_squares(program, problem.b.transposed(), real, problem.operands, problem.batch_invariant)
     y = y if has_terms else _add_map(program, term, y)
@@ -199,9 +248,12 @@ def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_
 
 
 def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
-    """Gives a problem with no product, whose values are the measures. The threads share out the rows of y."""
+    """Adds the steps that measure every pair. Returns a problem with K = 0 whose values are those measures.
+
+    The measuring kernel is given the transposed problem, so that its threads share out the rows of y.
+    """
     device, values = program.runtime.device, program.workspace.matrix(FLOAT32, problem.out.shape, pitch=16)
-    # Minus infinity is in doubt for every metric.
+    # The kernel measures only what is in doubt, so the values start as minus infinity: a doubt for every metric.
     program.emit_auxiliary(rewrite.mapped(lambda unread: unread.build.apply("divide", -1.0, 0.0), values, values))
     build = Builder(FLOAT64, {})
     key = build.cast(build.apply("minimum", build.node("sum", FLOAT64), LARGEST_KEY), FLOAT32)
@@ -211,7 +263,10 @@ def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
 
 
 def _add_rounding(program: Program, problem: Problem, term: Term) -> Problem:
-    """Gives one in int16, whose operands are the terms and then the units."""
+    """Adds the steps that round x and y to int16, and returns the problem that multiplies the rounded rows.
+
+    That problem's operands are x's terms, y's terms, x's units and y's units. `metrics.unit_of` defines a row's unit.
+    """
     sides = []
     for rows, known in ((problem.a, ()), (problem.b.transposed(), problem.operands)):
         squares = _add_squares(program, rows, FLOAT32, known)
@@ -224,7 +279,10 @@ def _add_rounding(program: Program, problem: Problem, term: Term) -> Problem:
 
 
 def _add_centring(program: Program, problem: Problem, real: DType) -> Problem:
-    """Moves the origin to the median of three rows of y, so that one outlier among them does no harm."""
+    """Adds the steps that subtract a centre from every row, and returns the problem that multiplies those copies.
+
+    The centre is the elementwise median of three rows of y, so that one outlier among the three does no harm.
+    """
     y = problem.b.transposed()
     samples = [y.window((0, 0, row, 0), (1, 1, 1, problem.k)) for row in (0, problem.n // 2, problem.n - 1)]
     centre = _add_map(program, lambda *values: metrics.centre_of(real, *values), *samples, dtype=real)
@@ -239,7 +297,7 @@ def _add_centring(program: Program, problem: Problem, real: DType) -> Problem:
 def _add_squares(
     program: Program, rows: Matrix, real: DType, known: Sequence[Matrix] = (), batch_invariant: bool = False
 ) -> Matrix:
-    """Gives each row's sum of them, in one row."""
+    """Returns a one-row matrix of each row's sum of squares: `known[0]` if its type is `real`, or else a new one."""
     shape = (1, 1, 1, rows.shape[2])
     if known and known[0].dtype == real:
         return known[0].window((0, 0, 0, 0), shape)
@@ -249,6 +307,7 @@ def _add_squares(
 
 
 def _add_map(program: Program, function: Callable[..., Symbol], *sources: Matrix, dtype: DType | None = None) -> Matrix:
+    """Adds a launch that applies `function` to the sources elementwise, and returns the scratch that it fills."""
     target = program.workspace.matrix(dtype or sources[0].dtype, sources[0].shape, pitch=16)
     program.emit_auxiliary(rewrite.mapped(function, target, *sources))
     return target

@@ -28,28 +28,31 @@ if TYPE_CHECKING:
     from anygemm.planning.program import Program
     from anygemm.planning.rules import Rule
 
+# The limit on k. The lowering treats a query's list as one NumPy element, which at 16 bytes a neighbour is then 1 GiB.
 _MOST_NEIGHBOURS = 2**26
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchProduct(Product):
-    """A search, whose `problem` is x @ y.T. That problem's operand, if it has one, is y's sums of squares.
+    """A normalised search, whose `problem` is x @ y.T. That problem's operand, if it has one, is y's sums of squares.
 
-    For `nearest`, the problem's `out` is the best distance of each query, broadcast along the query's row.
+    For `nearest`, the problem's `out` is M x N with a stride of 0 along each row. It points at each query's first
+    distance.
     """
 
-    indices: Matrix | None  # where `nearest` stores the numbers of the best rows
+    indices: Matrix | None  # where `nearest` stores the indices of the best rows
     factors_coincide: bool  # whether x and y start at the same address
 
 
 @dataclass(frozen=True)
 class Search(Operation):
-    """The distances from the rows of x, which is A, to those of y, which is B transposed: all, or the `k` best."""
+    """Finds the distances from each row of x to every row of y, or to the `k` best. A is x, and B is y transposed."""
 
     metric: Metric
     k: int | None = None  # the number of best rows. None asks for every distance.
-    has_squares: bool = False  # the call's last array holds the sum of those of each row of y
-    is_symmetric: bool = False  # y is x, and the call is batch-invariant for that reason alone
+    has_squares: bool = False  # whether the call's last array holds the sum of the squares of each row of y
+    # Whether y is x, and `batch_invariant` was set only to make the result exactly symmetric, not by the caller.
+    is_symmetric: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str) or self.metric not in METRICS:
@@ -60,7 +63,7 @@ class Search(Operation):
         return ("x", "y", "out", *["the indices"] * (self.k is not None), *["y's squares"] * self.has_squares)
 
     def result_shape(self, x: View, y: View) -> Shape:
-        """Checks both. A vector is one query, and the result then lacks that axis."""
+        """Checks x and y, and returns the result's shape. A vector x is one query, and the result is then a vector."""
         for name, view in (("x", x), ("y", y)):
             if dtypes.native(view.dtype) not in (dtypes.BOOL, *dtypes.INTEGERS, *dtypes.FLOATS):
                 raise TypeError(f"{name} must hold real numbers, not {view.dtype}")

@@ -18,9 +18,10 @@ from anygemm.support import dtypes
 
 
 def _guests(x: Any, y: Any) -> list[frameworks.Guest]:
+    """Wraps x and y as guests, each of which gives an array that has an adapter. A packed y stands for its rows."""
     rows = packing.rows_of(y) if isinstance(y, packing.Packed) else y
     guests = [queries := frameworks.guest_of(x, "x"), queries if rows is x else frameworks.guest_of(rows, "y")]
-    # A subclass of NumPy's arrays that would wrap a product cannot wrap these.
+    # A subclass of ndarray gives its class to the result of a matmul, but not to distances or indices.
     return [
         guest._replace(convert=None) if isinstance(each, np.ndarray) else guest
         for guest, each in zip(guests, (x, rows), strict=True)
@@ -49,12 +50,13 @@ def distances(search: Search, options: Options, x: Any, y: Any, out: Any = None)
 
 
 def _squares_of(packed: packing.Packed) -> Any:
-    """The sum of those of each row."""
+    """Returns the sum of the squares of each row of a packed y. The packed array keeps them for later searches."""
     if packed._squares is not None:
         return packed._squares
     rows, runtime = packing.rows_of(packed), packed._runtime
     dtype = real_for(packed.dtype) if runtime.device.has_float64 else dtypes.FLOAT32
     squares = dispatch.run(Call(Einsum(Indices("ij", "ij", "i")), Options(dtype)), (rows, rows, None))
-    if runtime.current_stream() == runtime.stream:  # in a graph's capture, they are not computed until it replays
+    # They are not kept while a graph is being captured, because they are not computed until the graph is replayed.
+    if runtime.current_stream() == runtime.stream:
         packed._squares = squares
     return squares

@@ -1,1 +1,6 @@
-"""Lowerings that compute a product of wide types with narrower, quicker ones."""
+"""Lowerings that compute a product of wide types with products of narrower, quicker ones.
+
+- `byte_planes.py` runs products of wide integers, and float64 ones with `precision="split"`, on CUDA's int8 tensor
+  cores.
+- `narrowing.py` scans the integers of a CPU's product at each call, and uses a narrower type if that is still exact.
+"""
