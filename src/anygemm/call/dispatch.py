@@ -1,4 +1,4 @@
-"""`run` is the way in for every call. It tries the fast path, then finds or makes the call's plan and runs that."""
+"""`run` is the entry point for every call. It tries the fast path, and otherwise finds or makes a plan and runs it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,9 @@ def run(call: Call, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any
     outcome = fast_path.run(call, arrays, scalars)
     if type(outcome) is not tuple:
         return outcome
-    if outcome[0] and (first := first_equal(call)) is not call:  # the fast path knows a call by its identity
+    # The fast path did not run the call, and `outcome` holds the keys that it missed. A key contains the `Call`
+    # object's address, so the table may yet have an entry for an earlier, equal object.
+    if outcome[0] and (first := first_equal(call)) is not call:
         return run(first, arrays, scalars)
     for array in arrays:
         if type(array) not in ADAPTERS:
@@ -37,7 +39,7 @@ def run(call: Call, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any
 
 
 def _run_guests(call: Call, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
-    """Computes a call in which some array has no adapter."""
+    """Computes a call in which some array has no adapter, by delegating it or by viewing such arrays as native ones."""
     operation = call.operation
     if (result := operation.delegate(call.options, arrays, scalars)) is not NotImplemented:
         return result

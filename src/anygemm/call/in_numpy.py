@@ -1,4 +1,4 @@
-"""Products of `object` and `longdouble` arrays, which no kernel takes and which go to NumPy."""
+"""Computes products of `object` and `longdouble` arrays with NumPy, because no kernel takes those types."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +14,12 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnsupportedError
 
-# Not `np.matmul` and `np.einsum`, which users replace with ours.
+# These come from NumPy's internals, because a user may have assigned our functions to `np.matmul` and `np.einsum`.
 MATMUL, EINSUM = np._core.umath.matmul, np._core.einsumfunc.einsum  # type: ignore[attr-defined]
 
 
 def has_its_types(types: Sequence[DType]) -> bool:
+    """Whether any of the types is one that only NumPy multiplies: `object`, `longdouble` or `clongdouble`."""
     return any(dtype.char in "OgG" and dtypes.native(dtype) not in dtypes.ALL for dtype in types)
 
 
@@ -28,7 +29,7 @@ def check_options(options: Options) -> None:
 
 
 def takes(call: Call, arrays: Sequence[Any]) -> bool:
-    """Whether the product is NumPy's. If it is, the call has been checked."""
+    """Whether the product goes to NumPy. If it does, this also checks the options and shapes, and raises if wrong."""
     formula, options = call.operation.matmul_formula, call.options
     if formula is None or not all(type(array) is np.ndarray for array in arrays if array is not None):
         return False
@@ -43,14 +44,15 @@ def takes(call: Call, arrays: Sequence[Any]) -> bool:
 
 
 def product(call: Call, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    """Computes a call that `takes` accepted: NumPy multiplies, and then evaluates the epilogue one term at a time."""
     (a, b, out, *operands), formula, options = arrays, call.operation.matmul_formula, call.options
     assert formula
     if formula is PLAIN:
         return MATMUL(a, b, out=out, dtype=options.dtype)
-    if formula.skips_product:
+    if formula.skips_product:  # alpha is 0, so K is cut to 0 and neither A nor B is read
         a, b = a[..., :0], b[:0] if b.ndim == 1 else b[..., :0, :]
     total = MATMUL(a, b, dtype=options.dtype)
-    if b.ndim == 1:  # scale_a has an axis for the column that the result lacks
+    if b.ndim == 1:  # the result has no column axis, so scale_a must lose its own
         names = formula.operand_names
         operands = [x[..., 0] if name == "scale_a" else x for x, name in zip(operands, names, strict=True)]
     values: list[Any] = []
@@ -63,6 +65,7 @@ def product(call: Call, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
 
 
 def _evaluate(term: Term, inputs: list[Any], total: Any, operands: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    """Returns the value of one term of the formula, given the values of its inputs. `total` is `a @ b`."""
     match term.op:
         case "sum":
             return total

@@ -1,4 +1,8 @@
-"""Notices an `out` that overlaps an input."""
+"""Detects an `out` that overlaps an input.
+
+Addresses change from call to call, but layouts do not. So a plan stores a `Hazard` for each input, and each call only
+compares the distance between two addresses with it.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,15 +14,17 @@ from anygemm.runtimes.runtime import Address, distance
 
 
 class Hazard(NamedTuple):
-    """Addresses change from call to call, so all but the last comparison is worked out ahead."""
+    """The distances at which one input would overlap `out`. A distance is the input's address minus that of `out`."""
 
-    lowest: int  # an array overlaps `out` when its distance from it lies strictly between these two
+    lowest: int  # the arrays overlap if the distance lies strictly between `lowest` and `highest`
     highest: int
-    is_twin: bool  # at distance 0 it is `out` element for element, which kernels allow of an epilogue's operand
+    # Whether the input is an epilogue operand laid out just like `out`. At distance 0 it is then `out` itself, element
+    # for element, which kernels allow.
+    is_twin: bool
 
 
 def hazards_of(product: Product, views: Sequence[View]) -> dict[int, Hazard]:
-    """By slot."""
+    """Returns the `Hazard` of each input, keyed by its slot. There are none if the call has no `out`."""
     if (problem := product.problem) is None or views[OUT_SLOT] is None:
         return {}
     hazards, (out_start, out_end) = {}, product.result.span
@@ -35,6 +41,7 @@ def hazards_of(product: Product, views: Sequence[View]) -> dict[int, Hazard]:
 
 
 def overlaps(hazards: dict[int, Hazard], addresses: Sequence[Address]) -> bool:
+    """Whether, at these addresses, `out` overlaps an input in a way that kernels do not allow."""
     for slot, (lowest, highest, is_twin) in hazards.items():
         gap = distance(addresses[OUT_SLOT], addresses[slot])
         if gap is not None and lowest < gap < highest and not (is_twin and gap == 0):

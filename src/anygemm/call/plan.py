@@ -1,4 +1,4 @@
-"""What one kind of call does each time: allocate the result and the workspace, find the stream, and run its steps."""
+"""A `CallPlan` lowers a call once. At each run it allocates the result and workspace, and launches the steps."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ from anygemm.support import dtypes
 
 
 class CallPlan:
-    """Serves every call with the same operation, options and array signatures. It holds no array."""
+    """The plan for every call with the same operation, options and array signatures. It holds no array.
+
+    `factors_coincide` says that A and B start at the same address, and `out_overlaps` that `out` overlaps an input.
+    """
 
     def __init__(
         self,
@@ -49,21 +52,26 @@ class CallPlan:
         self._new_result = adapter.allocator(like, self.product.result) if arrays[OUT_SLOT] is None else None
         sizes = self.program.workspace.sizes
         self._new_scratch = [adapter.allocator(like, View.dense(dtypes.UINT8, (size,))) for size in sizes]
-        # Arrays of another library, which may have work pending on another stream.
+        # On a GPU, an array from a library other than the leader's may have work pending on another stream. `_visitors`
+        # holds an (adapter, slot) pair for each such library, so that `run` can order the streams.
         others = {adapter_of(array): slot for slot, array in enumerate(arrays) if array is not None}
         self._visitors = [pair for pair in others.items() if pair[0] is not adapter and not self.home.device.is_host]
         scalars = self.product.problem.epilogue.scalars if self.product.problem else {}
+        # This lists the NumPy type of each scalar. `np.bool_` fills the place of one that the epilogue does not read.
         self.scalar_types = [
             scalars[index].type if index in scalars else np.bool_ for index in range(max(scalars, default=-1) + 1)
         ]
         steps, is_at_home = self.program.steps, not self.program.is_remote
+        # The fast path can take over only a plan that is a single launch, with no workspace and no transfers.
         self.is_one_launch = is_at_home and not sizes and len(steps) == 1 and isinstance(steps[0], Compute)
 
     def sole_launcher(self) -> Any:
+        """Compiles a plan for which `is_one_launch` is true, and returns the launcher of its one step."""
         self.program.load()
         return next(computes_in(self.program.steps)).launcher
 
     def run(self, arrays: Sequence[Any], addresses: list[Address], scalars: Sequence[Any]) -> Any:
+        """Runs the plan and returns the result. `addresses` are the arrays', and this method modifies the list."""
         like, result = arrays[self.leader], arrays[OUT_SLOT]
         if self._new_result:
             result, addresses[OUT_SLOT] = self._new_result(like)
@@ -92,6 +100,7 @@ class CallPlan:
 
 
 def _asked_for(device: str | None, home: Runtime) -> Runtime:
+    """Returns the runtime that is to multiply, given the `device` option and the runtime that holds the arrays."""
     if device in (None, home.device.kind, str(home.device)):  # "cuda" means whichever GPU the operands are on
         return home
     runtime = runtime_for(device)

@@ -1,6 +1,7 @@
-"""While a layer's kernel compiles, idle cores compile those that the same weights would need for other rows.
+"""Compiles a layer's kernels for other values of M on idle cores, while the caller compiles the one that it needs.
 
-It changes no choice: a later call only finds its kernel ready.
+A *layer* here is a product with a large B, such as a model's weights, which is likely to be repeated with other numbers
+of rows in A. Compiling ahead changes no choice of kernel: a later call merely finds its kernel ready.
 """
 
 import contextlib
@@ -22,8 +23,9 @@ from anygemm.runtimes.runtime import Runtime
 from anygemm.support.forking import unforkable
 
 _THREAD_NAME = "anygemm compiler"
-_LEAST_WEIGHTS = 1 << 18
-# A choice changes where M passes a whole number of tiles. Round numbers come first, as they find most kernels.
+_LEAST_WEIGHTS = 1 << 18  # the fewest elements in a layer's B; smaller products get nothing compiled ahead (empirical)
+# The values of M to compile for. The choice of kernel changes where M passes a whole number of tiles. The values are
+# sorted by their odd part, so that powers of two come first, as those find most of the kernels.
 _ROW_COUNTS = sorted(
     [1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 32), *range(1024, 4097, 64), 8192],
     key=lambda m: (m // (m & -m), -m),
@@ -31,24 +33,28 @@ _ROW_COUNTS = sorted(
 
 
 class _Survey:
-    """A walk through a layer's numbers of rows. Each call that has to compile takes it a little further."""
+    """One layer's progress through `_ROW_COUNTS`. Each call that has to compile a kernel advances it a little."""
 
     def __init__(self, layer: Problem, runtime: Runtime, slots: int) -> None:
+        # `known` holds the source of every kernel whose compilation has been started.
         self.known, self._lock = set[str](), threading.Lock()
         self._compilations = _compilations(runtime, _launches_for_any_rows(layer, runtime, slots), self.known)
 
     def start_compiling(self, urgent: Iterable[Callable[[], object]]) -> None:
-        """Gives each idle core a compilation: the `urgent` ones first, and then the next of the walk."""
+        """Starts a compilation on each core but one: the `urgent` ones first, and then those for the next Ms."""
         with self._lock:
             for compilation in itertools.islice(itertools.chain(urgent, self._compilations), allowed_cores() - 1):
                 _start(compilation)
 
 
-_survey_of = functools.lru_cache(maxsize=32)(_Survey)
+_survey_of = functools.lru_cache(maxsize=32)(_Survey)  # the surveys of the most recent layers
 
 
 def anticipate(plan: CallPlan) -> None:
-    """For a plan that is about to run for the first time."""
+    """Starts compiling ahead, if the plan is for a layer and has a kernel of its own to compile.
+
+    Call this just before the plan's first run.
+    """
     problem, program, runtime = plan.product.problem, plan.program, plan.home
     if not problem or plan.operation.matmul_formula is None or program.is_remote:
         return
@@ -71,7 +77,7 @@ def wait_for_compilers() -> None:
 
 
 def _layer_of(problem: Problem) -> Problem:
-    """The same problem for any number of rows."""
+    """Returns the problem with M set to 2, so that calls that differ only in M share one survey."""
     if problem.m == 1:
         problem = replace(problem, a=_with_row_stride(problem.a), out=_with_row_stride(problem.out))
     return rewrite.along(problem, ROWS, 0, 2)
@@ -85,10 +91,12 @@ def _launches_for_any_rows(layer: Problem, runtime: Runtime, slots: int) -> Iter
 
 
 def _with_row_stride(row: Matrix) -> Matrix:
+    """Gives a matrix of one row, whose row stride is 0, the stride that it would have with more rows."""
     return replace(row, strides=(0, 0, row.shape[3] * row.dtype.itemsize, row.strides[3]))
 
 
 def _compilations(runtime: Runtime, launches: Iterable[Launch], known: set[str]) -> Iterator[Callable[[], object]]:
+    """Yields a function that compiles each launch whose source is not in `known`, and adds the source to `known`."""
     for launch in launches:
         if (compilation := runtime.compilation(launch)) and launch.source not in known:
             known.add(launch.source)
@@ -96,7 +104,7 @@ def _compilations(runtime: Runtime, launches: Iterable[Launch], known: set[str])
 
 
 def _start(work: Callable[[], object]) -> None:
-    """Whatever fails here is left for the call that needs it, if one ever does."""
+    """Runs `work` in a new thread. Errors are ignored: a call that needs the kernel will compile it, and meet them."""
 
     def run() -> None:
         with unforkable(), contextlib.suppress(ValueError, RuntimeError, MemoryError):

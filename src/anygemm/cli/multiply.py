@@ -1,4 +1,4 @@
-"""`anygemm multiply`."""
+"""The command `anygemm multiply`, which multiplies two memory-mapped .npy files in blocks."""
 
 import math
 import re
@@ -22,11 +22,11 @@ from anygemm.frameworks.numpy import address_of
 from anygemm.ops.matmul.operation import Matmul
 from anygemm.support import dtypes
 
-_NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)
+_NOT_IN_NPY = (dtypes.BFLOAT16, *dtypes.FLOAT8S)  # the types that the .npy format has no name for
 
 
 def parse_bytes(text: str) -> int:
-    """KB and its like count in thousands; KiB, and a bare K, in 1024s."""
+    """Parses a size such as "1.5GB". KB, MB, GB and TB are powers of 1000; KiB, a bare K and so on are of 1024."""
     parts = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?b?)|b?)", text.strip().lower())
     if not parts:
         raise ValueError(f"{text!r} is not a size such as 512MiB, 1.5GB or 1048576")
@@ -67,7 +67,10 @@ def multiply(
 
 
 def _multiply_files(a: Path, b: Path, output: Path, chosen: Options, report: Callable[[float], None]) -> View:
-    """Writes `a @ b` to `output`, which is replaced whole or not at all. `report` gets each block's share of it."""
+    """Writes `a @ b` to `output`, which is replaced whole or not at all, and returns the result's `View`.
+
+    After each block, `report` is called with that block's fraction of the whole work.
+    """
     call, lhs, rhs = Call(Matmul(), chosen.checked()), npy_files.map_array(a), npy_files.map_array(b)
     result = CallPlan(call, (lhs, rhs, None)).product.result
     if result.dtype in _NOT_IN_NPY:
@@ -82,5 +85,5 @@ def _multiply_files(a: Path, b: Path, output: Path, chosen: Options, report: Cal
         arrays = lhs, rhs, out
         plan = CallPlan(call, arrays, progress=progress)
         plan.run(arrays, [address_of(array) for array in arrays], ())
-        del arrays, lhs, rhs  # the output may be one of them, and Windows replaces no file that is mapped
+        del arrays, lhs, rhs  # the output may be one of the inputs, and Windows cannot replace a mapped file
     return result

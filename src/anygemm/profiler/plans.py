@@ -1,4 +1,7 @@
-"""How anygemm would compute a case. Planning needs no memory, so it works on stand-ins for the arrays."""
+"""Plans a benchmark case with anygemm, and gives the profiler the work to time.
+
+Planning reads no data, so it uses *stand-ins*: arrays that have a layout and a made-up address, but no memory.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -29,7 +32,10 @@ from anygemm.support.errors import UnsupportedError
 
 
 class CasePlan:
-    """Raises ValueError if the kernel asked for, or with None the device, cannot take the case."""
+    """The plan for a case of `gemm`.
+
+    The constructor raises ValueError if the named kernel cannot take the case or, if none is named, the device cannot.
+    """
 
     def __init__(self, case: Case, runtime: Runtime, kernel: str | None = None) -> None:
         _require_meaning(case)
@@ -50,11 +56,11 @@ class CasePlan:
         self._program.load()
 
     def candidates(self) -> list[str]:
-        """The full name of each configuration of the kernels asked for, the most promising first."""
+        """Returns the full name of each configuration of the kernels asked for, the most promising first."""
         return list(dict.fromkeys(each.name for each in candidates(self.problem, self._runtime.device, self._asked)))
 
     def public(self, arrays: dict[str, Any] | None = None) -> Any:
-        """What `anygemm.plan` returns for the case."""
+        """Returns what `anygemm.plan` returns for the case, given these arrays or else the stand-ins."""
         options: dict[str, Any] = {"activation": self._case.activation, "precision": self._case.precision}
         return public_plan(
             **(arrays or self._stand_ins), **self._numbers, **options, dtype=self._case.c.dtype, kernel=self._asked
@@ -67,6 +73,7 @@ class CasePlan:
         return Route(self.kernel, self.work(operands))
 
     def work(self, operands: Operands) -> Work:
+        """Returns the work to time: the bare launches on CUDA, and a call of the public API elsewhere."""
         if self._runtime.device.kind == "cuda":
             return self._launches(operands)
         case, rotation = self._case, operands.rotation()
@@ -76,7 +83,10 @@ class CasePlan:
         return rotating(self.public(rotation[0]), rotation)
 
     def _launches(self, operands: Operands) -> Work:
-        """Every launch of the call. As with cuBLASLt, the workspace is allocated once, outside the graph."""
+        """Returns work that queues the plan's launches, for capture in a CUDA graph.
+
+        As for cuBLASLt, the workspace is allocated once, outside the graph.
+        """
         runtime = self._runtime
         pools: Sequence[Any] = [
             (name == "b" and operands.codes) or operands.pools[name] for name in self._call.operation.array_names
@@ -91,7 +101,7 @@ class CasePlan:
 
 
 class EinsumPlan:
-    """As `CasePlan`, with a plan for each of an einsum's products."""
+    """The counterpart of `CasePlan` for an einsum. It holds a plan for each of the einsum's pairwise products."""
 
     def __init__(self, case: EinsumCase, runtime: Runtime, kernel: str | None = None) -> None:
         _require_meaning(case)
@@ -105,9 +115,10 @@ class EinsumPlan:
         }
         forms = [(array.shape, array.dtype) for array in arrays]
         steps = pairwise.steps_for(case.einsum.subscripts, forms, False, True, Options(**self._options))
-        self._steps = cast(list[pairwise.PairStep], steps)  # with no limit, it is never cut into blocks
+        self._steps = cast(list[pairwise.PairStep], steps)  # without a limit, an einsum is never cut into blocks
         self._plans: list[CallPlan] = []
         for a, b, call, shape in self._steps:
+            # A step with a single operand multiplies it by the number 1. Each step's result gets a stand-in too.
             one = Array(runtime, None, -1 << 128, View.dense(arrays[a].dtype, ()))
             self._plans.append(cast(CallPlan, plan_for(call, (arrays[a], one if b is None else arrays[b], None))[0]))
             arrays.append(Array(runtime, None, len(arrays) << 128, View.dense(call.options.dtype, shape)))
@@ -133,7 +144,10 @@ class EinsumPlan:
         return Route(self.kernel, work, lambda _: contract(self._case.einsum.subscripts, *arrays, out=out))
 
     def _launches(self, operands: Operands) -> Work:
-        """The intermediates are allocated once, outside the graph, as the workspaces are."""
+        """Returns work that queues the launches of every product, for capture in a CUDA graph.
+
+        The intermediate results and the workspaces are allocated once, outside the graph.
+        """
         runtime, pools = self._runtime, cast(list[Any], list(operands.pools.values()))
         sizes = [plan.product.result.span[1] for plan in self._plans[:-1]]
         results = [runtime.allocate(size, runtime.stream) for size in sizes]
@@ -157,7 +171,10 @@ def plan_of(case: Case, runtime: Runtime, kernel: str | None = None) -> CasePlan
 
 
 def _stand_ins(case: Case, runtime: Runtime) -> dict[str, Any]:
-    """So far apart that none overlap."""
+    """Returns a stand-in for each of the case's arrays, by name.
+
+    Their addresses are 2^128 apart, so that none overlap, except that the B of a symmetric case starts where A does.
+    """
     arrays: dict[str, Any] = {
         name: Array(runtime, None, (0 if name == "b" and case.symmetric else slot) << 128, view)
         for slot, (name, view) in enumerate(case.arrays.items())
@@ -168,7 +185,11 @@ def _stand_ins(case: Case, runtime: Runtime) -> dict[str, Any]:
 
 
 def _require_meaning(case: Case) -> None:
-    """A sweep's product of types holds some that `gemm` takes for a bad call. Here they are just unsupported."""
+    """Raises UnsupportedError if the case's types do not go together.
+
+    A sweep tries every combination of types. `gemm` would reject some as the caller's mistake, but the profiler is to
+    list them as unsupported.
+    """
     kinds, result = {case.a.dtype.kind, case.b.dtype.kind}, case.c.dtype.kind
     if ("c" in kinds and result != "c") or (result == "b" and kinds != {"b"}):
         raise UnsupportedError(f"a product of {case.a.type} and {case.b.type} has no {case.c.type} result")

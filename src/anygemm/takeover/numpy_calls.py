@@ -1,6 +1,7 @@
-"""Decides who runs one of NumPy's calls, and runs it so that the result is what NumPy's would have been.
+"""Decides whether to take one of NumPy's calls, and runs a taken call so that its result matches NumPy's.
 
-NumPy's rules for types, layouts and errors are not copied here. It is given a miniature of the call, and shows them.
+NumPy's rules for types, layouts and errors are not copied here. Instead NumPy runs a *miniature* of the call, on tiny
+slices of the operands, and its result or error shows what the whole call would give.
 """
 
 import math
@@ -17,32 +18,37 @@ from anygemm.ops.einsum.subscripts import from_lists, in_letters, of_tensordot, 
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.takeover import rules
-from anygemm.takeover.ranges import Reach, is_finite
+from anygemm.takeover.ranges import MagnitudeBounds, is_finite
 from anygemm.takeover.rules import Extent
 from anygemm.takeover.tally import Ruling
 
+# NumPy's own functions whose calls are intercepted, by name.
 FUNCTIONS: dict[str, Any] = {
     "matmul": in_numpy.MATMUL,
     "dot": np._core.multiarray.dot,  # type: ignore[attr-defined]
     "inner": np._core.multiarray.inner,  # type: ignore[attr-defined]
     "einsum": in_numpy.EINSUM,
 }
-_KEYWORDS = {"dtype", "optimize", "order", "casting", "subok"}
-_BUILT_IN = {dtype for dtype in dtypes.ALL if dtype.isbuiltin == 1}
-_ERRORS = (ValueError, TypeError)
-_INTERMEDIATE_BYTES = 12 << 20  # NumPy's plain loop has no intermediates, so an einsum keeps ours small by blocks
+_KEYWORDS = {"dtype", "optimize", "order", "casting", "subok"}  # a call with any other keyword but `out` is left
+_BUILT_IN = {dtype for dtype in dtypes.ALL if dtype.isbuiltin == 1}  # the types of ours that NumPy itself defines
+_ERRORS = (ValueError, TypeError)  # a call that raises one of these is left, so that NumPy raises its own error
+# The most memory for one intermediate of an einsum, beyond which the einsum is cut into blocks. NumPy's plain loop has
+# no intermediates, so the program does not expect large ones.
+_INTERMEDIATE_BYTES = 12 << 20
 
 
 class NumpyCall(NamedTuple):
+    """The arguments of one call of a function in `FUNCTIONS`."""
+
     name: str
-    subscripts: Any  # of an einsum
+    subscripts: Any  # an einsum's subscripts, as a string; None for the other functions
     operands: Sequence[Any]
     out: Any
     keywords: dict[str, Any]
 
     @classmethod
     def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> "NumpyCall":
-        """`keywords` loses its `out`."""
+        """Sorts the arguments that NumPy was given. This removes `out` from `keywords`."""
         out = keywords.pop("out", None)
         if name == "einsum" and arguments:
             is_spelled = type(arguments[0]) is str
@@ -54,6 +60,7 @@ class NumpyCall(NamedTuple):
 
     @property
     def optimises(self) -> bool:
+        """Whether the call is an einsum with `optimize`, which NumPy runs as a series of pairwise products."""
         return self.keywords.get("optimize", False) is not False
 
     @property
@@ -62,11 +69,13 @@ class NumpyCall(NamedTuple):
         return self.name != "einsum" or self.optimises
 
     def by_numpy(self, operands: Sequence[Any], **keywords: Any) -> Any:
+        """Has NumPy run the call on other operands, without `out`, and with `keywords` overriding the call's own."""
         first = () if self.subscripts is None else (self.subscripts,)
         return FUNCTIONS[self.name](*first, *operands, **self.keywords | keywords)
 
 
 def _numbered(arguments: Sequence[Any]) -> tuple[str | None, Sequence[Any]]:
+    """Returns the subscripts and operands of `einsum(a, [0, 1], b, [1, 2])`, or (None, ()) if the lists are invalid."""
     try:
         subscripts, operands = from_lists(arguments)
         return in_letters(subscripts), operands
@@ -75,22 +84,27 @@ def _numbered(arguments: Sequence[Any]) -> tuple[str | None, Sequence[Any]]:
 
 
 class Result(NamedTuple):
-    """As NumPy would make it."""
+    """Describes the result that NumPy would return for a call, and the sums that make it."""
 
     dtype: DType
-    stored_shape: Shape  # in the order of memory
-    axes: Sequence[int] | None  # which transpose that into the result
-    is_scalar: bool
-    terms: int  # in each of its sums
-    is_reordered: bool  # we would sum before the last multiplication, in an order of our own
+    stored_shape: Shape  # the result's shape, with its axes in the order in which they lie in memory
+    axes: Sequence[int] | None  # the permutation that turns `stored_shape` into the result's; None if it is in C order
+    is_scalar: bool  # whether NumPy returns a scalar and not an array
+    terms: int  # the number of terms in each sum
+    is_reordered: bool  # whether anygemm would do some sums before the last multiplication, in an order of its own
 
     def new(self) -> Any:
+        """Allocates an uninitialised result with NumPy's layout."""
         stored = np.empty(self.stored_shape, self.dtype)
         return stored if self.axes is None else stored.transpose(self.axes)
 
 
 def decide(call: NumpyCall) -> tuple[Ruling, Result | None]:
-    """It depends on no more than the gate's ticket holds, unless the call is an einsum with lists."""
+    """Returns the ruling on a call and, if the call is taken, a description of its result.
+
+    The answer depends only on what the gate's call hash covers, so it can be cached. The exception is an einsum that
+    has lists among its arguments.
+    """
     if not call.operands or any(type(each) is not np.ndarray for each in (*call.operands, *_given(call.out))):
         return Ruling(False, "not all plain arrays"), None
     if not _BUILT_IN.issuperset(each.dtype for each in call.operands) or not _KEYWORDS.issuperset(call.keywords):
@@ -100,7 +114,7 @@ def decide(call: NumpyCall) -> tuple[Ruling, Result | None]:
         return rules.UNUSUAL, None
     try:
         ruling = _by_rule(call)
-        result = _foreseen(call) if ruling.is_taken else None
+        result = _predict_result(call) if ruling.is_taken else None
     except _ERRORS:
         return rules.UNUSUAL, None
     return (ruling, result) if result or not ruling.is_taken else (rules.UNUSUAL, None)
@@ -111,6 +125,7 @@ def _given(out: Any) -> tuple[Any, ...]:
 
 
 def _by_rule(call: NumpyCall) -> Ruling:
+    """Works out the call's type and sizes, and puts them to the rule for its function."""
     shapes, asked = [each.shape for each in call.operands], call.keywords.get("dtype")
     dtype = np.result_type(*call.operands) if asked is None else np.dtype(asked)
     if dtype not in _BUILT_IN:
@@ -132,12 +147,16 @@ def _by_rule(call: NumpyCall) -> Ruling:
     return rules.numpy_matmul(extent, dtype, has_one_b=math.prod(b[:-2]) == 1)
 
 
-def _foreseen(call: NumpyCall) -> Result | None:
-    """The miniature keeps the strides, and which sizes are 1, equal or larger."""
+def _predict_result(call: NumpyCall) -> Result | None:
+    """Predicts NumPy's result by running a miniature. Returns None if the call's casts or its `out` are unusual.
+
+    The miniature replaces each size with its rank among 0, 1 and the call's sizes. So it keeps the strides, which sizes
+    are 1, and which are equal to or larger than others. Each rank in its result maps back to a real size.
+    """
     sizes = sorted({0, 1}.union(*(each.shape for each in call.operands)))
     miniatures = [each[(*(slice(sizes.index(size)) for size in each.shape), ...)] for each in call.operands]
     fixed = {}
-    if call.optimises:
+    if call.optimises:  # the miniature must contract in the order that NumPy would choose for the real sizes
         fixed["optimize"] = np.einsum_path(call.subscripts, *call.operands, optimize=call.keywords["optimize"])[0]
     with np.errstate(all="ignore"):
         model = call.by_numpy(miniatures, **fixed)
@@ -152,7 +171,7 @@ def _foreseen(call: NumpyCall) -> Result | None:
 
 
 def _sums(call: NumpyCall) -> tuple[int, bool]:
-    """The number of terms in each of the call's sums, and whether we would reorder them."""
+    """Returns `Result.terms` and `Result.is_reordered` for a call."""
     if call.name != "einsum":
         return call.operands[0].shape[-1], False
     terms, output, sizes = parse(call.subscripts, [each.shape for each in call.operands])
@@ -162,10 +181,10 @@ def _sums(call: NumpyCall) -> tuple[int, bool]:
 
 
 def multiply(call: NumpyCall, result: Result) -> tuple[Any, Ruling | None]:
-    """The product. If the call has to go to NumPy after all, there is none, and a ruling says why."""
+    """Runs a taken call. Returns (product, None), or (None, ruling) if NumPy has to run the call after all."""
     if call.out is not None and any(np.may_share_memory(call.out, each) for each in call.operands):
         return None, rules.UNUSUAL
-    if call.signals and np.geterr()["under"] != "ignore":  # no result shows an underflow
+    if call.signals and np.geterr()["under"] != "ignore":  # an underflow cannot be detected from the result
         return None, rules.UNUSUAL
     try:
         if result.is_reordered and _order_matters(call, result):
@@ -180,22 +199,25 @@ def multiply(call: NumpyCall, result: Result) -> tuple[Any, Ruling | None]:
 
 
 def _order_matters(call: NumpyCall, result: Result) -> bool:
-    """Whether one order of the products might overflow or underflow where another does not."""
+    """Whether one order of an einsum's products might overflow or underflow where another does not."""
     if dtypes.is_exact(result.dtype):
         return False
     # Our intermediates, and the terms of NumPy's plain loop, are never narrower than float32.
     dtype = result.dtype if call.optimises else dtypes.working(result.dtype)
-    reach = Reach.of(call.operands, result.dtype)
-    return reach.may_overflow(dtype, result.terms) or reach.may_underflow(dtype)
+    bounds = MagnitudeBounds.of(call.operands, result.dtype)
+    return bounds.may_overflow(dtype, result.terms) or bounds.may_underflow(dtype)
 
 
 def _may_signal(call: NumpyCall, result: Result, out: Any) -> bool:
-    """For a result that is not finite. NumPy signals nothing if that is only because an operand holds a quiet NaN."""
+    """Whether NumPy might warn or raise for a call whose result is not finite.
+
+    NumPy signals nothing if the only cause is a quiet NaN in an operand.
+    """
     if (modes := np.geterr())["over"] == modes["invalid"] == "ignore":
         return False
     if np.isinf(out).any():
         return True
-    return Reach.of(call.operands, out.dtype).may_overflow(dtypes.working(out.dtype), result.terms)
+    return MagnitudeBounds.of(call.operands, out.dtype).may_overflow(dtypes.working(out.dtype), result.terms)
 
 
 def _einsum(call: NumpyCall, out: Any) -> None:

@@ -1,6 +1,6 @@
-"""Tells from the magnitudes in NumPy's operands whether a product can leave the range of its type.
+"""Tells from the magnitudes in NumPy's operands whether a product could overflow or underflow.
 
-Within that range, the order of the multiplications changes only their rounding, and NumPy signals no error.
+If it cannot, the order of the multiplications changes only the rounding, and NumPy would signal no error.
 """
 
 import math
@@ -12,18 +12,18 @@ import numpy as np
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-_ELEMENTS_AT_ONCE = 1 << 15  # so that the temporaries stay in L2
+_ELEMENTS_AT_ONCE = 1 << 15  # operands are scanned in chunks of this size, so that temporaries stay in L2
 
 
-class Reach(NamedTuple):
-    """Bounds on every product of one element from each of some of the operands, in logarithms to the base 2."""
+class MagnitudeBounds(NamedTuple):
+    """Bounds on log2 of the magnitude of any product that takes at most one element from each operand."""
 
-    least: float  # of those that are not 0
-    most: float  # infinite if an operand holds infinity or a signalling NaN. A quiet NaN does not count.
+    least: float  # the lower bound, for products that are not 0
+    most: float  # the upper bound; infinite if an operand holds infinity or a signalling NaN, but not a quiet NaN
 
     @classmethod
-    def of(cls, operands: Sequence[Any], dtype: DType) -> "Reach":
-        """`dtype` is the float or complex type in which they are multiplied."""
+    def of(cls, operands: Sequence[Any], dtype: DType) -> "MagnitudeBounds":
+        """Scans the operands. `dtype` is the float or complex type in which they are multiplied."""
         extremes = [_extremes(operand, dtypes.working(dtype)) for operand in operands]
         return cls(*(sum(map(math.log2, side)) for side in zip(*extremes, strict=True)))
 
@@ -36,12 +36,15 @@ class Reach(NamedTuple):
 
 
 def _extremes(array: Any, dtype: DType) -> tuple[float, float]:
-    """The least magnitude that is not 0, and the largest. Both start from 1."""
+    """Returns the smallest magnitude in an array that is not 0, and the largest.
+
+    The range is widened to include 1, so that the bounds also hold for products that leave this operand out.
+    """
     least, most, flags = 1.0, 1.0, ["external_loop", "buffered", "zerosize_ok"]
     try:
         with np.errstate(all="ignore", invalid="raise"):
             for chunk in np.nditer(array, flags, op_dtypes=[dtype], buffersize=_ELEMENTS_AT_ONCE):  # type: ignore[arg-type]
-                sizes = np.abs(chunk * 1)  # the multiplication finds a signalling NaN
+                sizes = np.abs(chunk * 1)  # multiplying makes a signalling NaN raise
                 most = max(most, float(np.fmax.reduce(sizes, initial=1)))
                 sizes[sizes == 0] = 1
                 least = min(least, float(np.fmin.reduce(sizes, initial=1)))
@@ -53,6 +56,7 @@ def _extremes(array: Any, dtype: DType) -> tuple[float, float]:
 def is_finite(array: Any) -> bool:
     if dtypes.is_exact(array.dtype):
         return True
-    if array.dtype == dtypes.FLOAT16:  # NumPy has no vector code for it, so the bits are compared with infinity's
+    # NumPy has no vector code for float16, so the bits are compared with those of +inf, 0x7C00, and -inf, 0xFC00.
+    if array.dtype == dtypes.FLOAT16:
         return array.view(np.int16).max(initial=0) < 0x7C00 and array.view(np.uint16).max(initial=0) < 0xFC00
     return bool(np.isfinite(array).all())

@@ -1,7 +1,7 @@
 """Imports all that a product on the CPU may need, before any call is taken.
 
-A library's own product imports nothing. It runs where an import would fail: with no file descriptor to spare, or after
-the program has put modules of its own ahead of the standard ones.
+NumPy's and PyTorch's own products import nothing, so a program may run them where an import would fail: with no file
+descriptor to spare, or after putting modules of its own ahead of the standard ones. Ours must work there too.
 """
 
 import opt_einsum  # noqa: F401
@@ -17,7 +17,7 @@ from anygemm.runtimes.registry import runtime_for
 
 
 def prepare() -> None:
-    """Raises UnavailableError if this process cannot run generated code."""
+    """Loads the CPU's kernel families. Raises UnavailableError if this process cannot run generated code."""
     entered(require_executable_memory)
     device = runtime_for("cpu").device
     families(device)

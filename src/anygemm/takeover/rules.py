@@ -1,7 +1,11 @@
-"""Who runs a call. Its operands and the hardware decide, and never a timing, so that a program repeats its bits.
+"""The rules that decide whether anygemm takes a call or leaves it to its library.
 
-A call is taken where the library has no tuned kernel, and the call is long enough to repay our way in: some
-microseconds for a small product, and a plan for any other. `benchmarks/takeover.py` times calls on each side of these.
+They look only at the operands and the hardware, and never at a timing, so that a program gives the same bits at every
+run. A call is taken if the library has no tuned kernel for it, and if it is long enough to repay our overhead: some
+microseconds for a small product, and making a plan for any other.
+
+*Work* is counted in multiply-adds. The thresholds here are empirical, and `benchmarks/takeover.py` times calls on each
+side of them.
 """
 
 import math
@@ -28,11 +32,13 @@ _TINY_MATRICES = Ruling(True, "many tiny matrices")
 
 _BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
-_WORK_FOR_A_PLAN = 1 << 19  # multiply-adds, in a library's plain loop
-_WORK_FOR_A_CONTRACTION = 1 << 22
+_WORK_FOR_A_PLAN = 1 << 19  # the least work for which replacing a library's plain loop repays making a plan
+_WORK_FOR_A_CONTRACTION = 1 << 22  # the same for an einsum, or for a `dot` of arrays with more than two axes
 
 
 class Extent(NamedTuple):
+    """The sizes of a batch of products. `matrices` is the number of products in the batch."""
+
     matrices: int
     m: int
     n: int
@@ -43,10 +49,11 @@ class Extent(NamedTuple):
         return math.prod(self)
 
     def repays(self, least_work: int) -> bool:
-        """`least_work` is that of a product which needs no plan."""
+        """Whether the product has at least `least_work`, and also enough to repay a plan if it needs one."""
         return self.work >= (least_work if small.is_small(*self) else max(least_work, _WORK_FOR_A_PLAN))
 
     def has_tiny_matrices(self, least_count: int) -> bool:
+        """Whether the batch has at least `least_count` products, with no side over 16, and K is more than 1."""
         return self.matrices >= least_count and max(self.m, self.n, self.k) <= 16 and self.k > 1
 
 
@@ -55,40 +62,45 @@ def _if(is_large: bool, ruling: Ruling) -> Ruling:
 
 
 def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
-    if dtype == dtypes.BOOL:  # NumPy stops at the first true term, which beats reading a long operand for a few sums
+    """Rules on `numpy.matmul`. `has_one_b` says that every product in the batch has the same B."""
+    if dtype == dtypes.BOOL:  # NumPy ends a sum at its first true term, which wins if M or N is small
         return _if(min(extent.m, extent.n) >= 16 and extent.repays(1 << 18), _SLOW_TYPE)
     if dtype not in _BLAS_TYPES:
         return _if(extent.repays(1 << 14) or extent.has_tiny_matrices(512), _SLOW_TYPE)
     if extent.has_tiny_matrices(512):
         return _TINY_MATRICES
+    # NumPy multiplies each matrix of a batch separately, whereas anygemm can stack those of A and read B once.
     if has_one_b and extent.matrices >= 16 and extent.m <= 8 and extent.n >= 16:
         return _if(extent.work >= 1 << 23, Ruling(True, "a batch that folds into one product"))
     return _if(extent.work >= 1 << 14, TUNED)
 
 
 def numpy_dot(extent: Extent, dtype: DType, dimensions: int) -> Ruling:
-    """Also for `inner`."""
+    """Rules on `numpy.dot` and `numpy.inner`. `dimensions` is the most axes that either operand has."""
     if dimensions <= 2 or dtype == dtypes.BOOL:
         return numpy_matmul(extent, dtype, False)
     if dtype in _BLAS_TYPES and min(extent.m, extent.n) < 4 and extent.k > 32:
-        return TUNED  # memory sets the pace
+        return TUNED  # such a thin product is limited by memory bandwidth, whoever runs it
     return _if(extent.work >= _WORK_FOR_A_CONTRACTION, Ruling(True, "NumPy sums each element alone"))
 
 
 def numpy_einsum(equation: Equation, shapes: Sequence[Shape], dtype: DType, optimises: bool) -> Ruling:
+    """Rules on `numpy.einsum`. Unless it `optimises`, NumPy runs one plain loop over all the indices."""
     arrays, work = (*shapes, equation.shape), math.prod(equation.sizes.values())
-    if len(shapes) < 2 or work < 2 * math.prod(equation.shape):
+    if len(shapes) < 2 or work < 2 * math.prod(equation.shape):  # there is one operand, or nothing is summed
         return Ruling(False, "not a product")
     if optimises:
         copies_much = any(len(shape) >= 4 and math.prod(shape) >= 1 << 20 for shape in arrays)
         return Ruling(True, "NumPy permutes large arrays") if copies_much else TUNED
-    has_short_loops = work <= 8 * math.prod(equation.shape)  # each costs several multiply-adds to start
+    # Starting a sum costs NumPy several multiply-adds, so the work of sums of at most 8 terms counts fourfold below.
+    has_short_loops = work <= 8 * math.prod(equation.shape)
     if len(shapes) > 2 and dtype != dtypes.FLOAT16 and work < 4 * max(map(math.prod, arrays)):
-        return TUNED  # its one pass beats ours through an intermediate
+        return TUNED  # NumPy's single pass beats our pairwise products, which write and read an intermediate
     return _if(work * (4 if has_short_loops else 1) >= _WORK_FOR_A_CONTRACTION, Ruling(True, "a plain loop in NumPy"))
 
 
 def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
+    """Rules on a product of PyTorch's on the CPU, in a type that PyTorch accepts."""
     if extent.has_tiny_matrices(1024) and (dtype not in _BLAS_TYPES or extent.m * extent.n * extent.k <= 512):
         return _TINY_MATRICES
     if not extent.repays(1 << 15):
@@ -105,12 +117,17 @@ def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
 
 
 def torch_cuda(extent: Extent, dtype: DType, is_aligned: bool, is_gram: bool, is_tf32: bool, capability: int) -> Ruling:
-    """`is_aligned`: whether the rows or columns of all three matrices are a multiple of 16 bytes apart."""
+    """Rules on a product of PyTorch's on CUDA, in a type that PyTorch accepts.
+
+    `is_aligned` says that the rows or columns of all three matrices are a multiple of 16 bytes apart, and `is_gram`
+    that B is the transpose of A. `capability` is the GPU's compute capability, such as 90 for Hopper.
+    """
     if extent.has_tiny_matrices(1 << 15) and extent.m * extent.n * extent.k <= 512:
         return _TINY_MATRICES
     if capability != 90 or not (dtype in _HALVES or is_tf32):  # only Hopper's tensor cores have been timed
         return TUNED
     if not is_aligned and extent.work:
+        # The quotient is the number of elements in the largest of A, B and the result.
         is_large = extent.work >= 1 << 32 or extent.work // min(extent.m, extent.n, extent.k) >= 1 << 24
         return _if(is_large and min(extent[1:]) >= 32, Ruling(True, "cuBLAS is slow on unaligned rows"))
     if is_gram and extent.m >= 4096 and extent.k >= 1024:

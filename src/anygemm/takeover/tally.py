@@ -1,4 +1,8 @@
-"""Counts and times the calls, by shape and type, and sets them out as a table."""
+"""Counts and times the intercepted calls, and formats the report that `print(run)` shows.
+
+Calls with the same function, types, shapes and ruling share a `Heading`, whose `Account` holds their running totals. A
+run's report is the difference between two `Reading`s of all the accounts.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,11 +10,13 @@ from typing import NamedTuple
 
 from anygemm.core.views import Shape
 
-MOST_ACCOUNTS = 1024  # then further shapes share accounts
-_MOST_SHOWN = 30
+MOST_ACCOUNTS = 1024  # once there are this many, calls with new shapes share an account for "other shapes"
+_MOST_SHOWN = 30  # the headings that get a row of their own in the table; one more row sums up the rest
 
 
 class Ruling(NamedTuple):
+    """Whether anygemm takes a call, and the reason that the report gives."""
+
     is_taken: bool
     reason: str
 
@@ -18,7 +24,7 @@ class Ruling(NamedTuple):
 class Heading(NamedTuple):
     library: str
     function: str
-    operands: tuple[tuple[object, Shape], ...]  # a type and a shape for each; none for "other shapes"
+    operands: tuple[tuple[object, Shape], ...]  # each operand's type and shape; empty for "other shapes"
     ruling: Ruling
 
 
@@ -26,7 +32,7 @@ class Heading(NamedTuple):
 class Account:
     calls: int = 0
     seconds: float = 0
-    # For calls that are only queued: gives the seconds that one of them took on its device.
+    # A GPU's calls are only queued, so `seconds` is not used. This returns the device's seconds for one sampled call.
     sample: Callable[[], float] | None = None
 
 
@@ -44,7 +50,7 @@ def account_for(heading: Heading) -> Account:
 
 
 class Reading(NamedTuple):
-    """The tally at one moment."""
+    """A copy of all the accounts at one moment, or the difference between two such copies."""
 
     counts: dict[Heading, Count]
     samples: dict[Heading, Callable[[], float]]
@@ -64,7 +70,7 @@ class Reading(NamedTuple):
         return sum(count.calls for heading, count in self.counts.items() if heading.ruling.is_taken == is_taken)
 
     def table(self) -> str:
-        """The costliest first."""
+        """Returns the report: a line of totals, and then a row for each heading, with the most time first."""
         seconds = {
             heading: self.samples[heading]() * count.calls if heading in self.samples else count.seconds
             for heading, count in self.counts.items()

@@ -1,4 +1,8 @@
-"""Decides who runs one of PyTorch's products, and runs it. A call is `([c,] a, b, beta=1, alpha=1)`."""
+"""Decides whether to take one of PyTorch's products, and runs a taken one.
+
+A call's `tensors` are (a, b) for `mm` and `bmm`. They are (c, a, b) for `addmm` and `baddbmm`, which may also have the
+keywords `beta` and `alpha`.
+"""
 
 import math
 from typing import Any
@@ -18,7 +22,7 @@ from anygemm.takeover.rules import Extent
 from anygemm.takeover.tally import Ruling
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_REFUSED_ON_THE_CPU = (dtypes.BOOL, dtypes.UINT16, dtypes.UINT32, dtypes.UINT64)
+_REFUSED_ON_THE_CPU = (dtypes.BOOL, dtypes.UINT16, dtypes.UINT32, dtypes.UINT64)  # PyTorch cannot multiply these
 
 
 def _allows_tf32(a: Tensor) -> bool:
@@ -26,12 +30,15 @@ def _allows_tf32(a: Tensor) -> bool:
 
 
 def circumstances(a: Tensor, b: Tensor) -> tuple[bool, bool]:
-    """What a decision on CUDA depends on, beside shapes, strides and types."""
+    """Returns whether A and B start at the same address, and whether TF32 is allowed.
+
+    A decision on CUDA depends on these as well as on shapes, strides and types.
+    """
     return a.data_ptr() == b.data_ptr(), _allows_tf32(a)
 
 
 def decide(name: str, tensors: tuple[Tensor, ...]) -> tuple[Ruling, int]:
-    """With the number of multiply-adds. `multiply` checks the rest of the call."""
+    """Returns the ruling on a call of the operator `name`, and its multiply-adds. `multiply` checks the rest."""
     (a, b), dtype = tensors[-2:], dtypes.BY_NAME.get(str(tensors[-2].dtype).removeprefix("torch."))
     is_matched = a.ndim == b.ndim == 2 + name.startswith("b") and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
     if dtype is None or not is_matched:
@@ -50,13 +57,14 @@ def decide(name: str, tensors: tuple[Tensor, ...]) -> tuple[Ruling, int]:
         ruling = rules.torch_cuda(extent, dtype, is_aligned, is_gram, is_tf32, 10 * major + minor)
     try:
         if ruling.is_taken:
-            runtime_for(a.device)
+            runtime_for(a.device)  # raises if anygemm cannot use this GPU
     except UnavailableError as error:
         ruling = Ruling(False, str(error))
     return ruling, extent.work
 
 
 def are_usual(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether the tensors are all plain ones without named axes, and have one type and one device."""
     dtype, device = tensors[-1].dtype, tensors[-1].device
     for tensor in tensors:
         if type(tensor) not in _PLAIN or tensor.dtype is not dtype or tensor.device != device:
@@ -65,19 +73,24 @@ def are_usual(tensors: tuple[Tensor, ...]) -> bool:
 
 
 def _is_usual_factor(factor: Any, dtype: torch.dtype) -> bool:
-    """PyTorch converts it to the tensors' type, or refuses to."""
+    """Whether an alpha or a beta means the same to anygemm as to PyTorch.
+
+    PyTorch converts the factor to the tensors' type, or refuses it. For integers, this accepts only values that even an
+    8-bit type of the same signedness holds.
+    """
     if dtype.is_floating_point or dtype.is_complex:
         return dtype.is_complex or type(factor) is not complex
     return type(factor) is int and (-128 if dtype.is_signed else 0) <= factor <= (1 if dtype is torch.bool else 127)
 
 
 def _expands(c: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether `c` broadcasts to the shape of `a @ b`."""
     sizes = zip(reversed(c.shape), (b.shape[-1], *a.shape[-2::-1]), strict=False)
     return c.ndim <= a.ndim and all(size in (1, whole) for size, whole in sizes)
 
 
 def multiply(tensors: tuple[Tensor, ...], beta: Any = 1, alpha: Any = 1) -> Tensor | None:
-    """None if the call has to go to PyTorch after all."""
+    """Runs a taken call and returns its result, or returns None if PyTorch has to run the call after all."""
     a, b = tensors[-2:]
     c: Any = tensors[0] if len(tensors) == 3 else None
     if not are_usual(tensors):
@@ -88,7 +101,7 @@ def multiply(tensors: tuple[Tensor, ...], beta: Any = 1, alpha: Any = 1) -> Tens
             return None
         c = c if c.ndim else c.view(1)
     else:
-        alpha = beta = 1
+        alpha = beta = 1  # the integer 1, unlike 1.0, adds no multiplication to the epilogue
     terms, options = (
         (alpha, None, None, beta, c, None),
         Options(a.dtype, None, None, "tf32" if _allows_tf32(a) else "ieee"),

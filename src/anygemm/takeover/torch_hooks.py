@@ -1,4 +1,8 @@
-"""Replaces the kernels of PyTorch's four products. Autograd, autocast and every other operator sit above those."""
+"""Intercepts PyTorch's products, by replacing the CPU and CUDA kernels of `mm`, `addmm`, `bmm` and `baddbmm`.
+
+Autograd, autocast and operators such as `matmul` and `linear` sit above those kernels, so they need no hooks.
+Throughout this module, `own` is PyTorch's original kernel.
+"""
 
 import functools
 import threading
@@ -17,19 +21,21 @@ from anygemm.takeover import rules, tally, torch_calls
 from anygemm.takeover.tally import Account, Heading
 
 _OPERATORS = ("mm", "addmm", "bmm", "baddbmm")
-_LONG_WORK = 1 << 21  # a longer product on the CPU lets other threads run meanwhile
-_PROBE = Heading("torch", "mm", (), rules.TOO_SMALL)
+_LONG_WORK = 1 << 21  # a CPU product of more multiply-adds that is left to PyTorch must release the GIL (empirical)
+_PROBE = Heading("torch", "mm", (), rules.TOO_SMALL)  # the heading of the call with which `install` tests the hooks
 
 
 class _Decision(NamedTuple):
+    """What is cached for all calls with the same operator, shapes and type and, on CUDA, the same layout."""
+
     heading: Heading
     account: Account
     is_taken: bool
-    is_long: bool
+    is_long: bool  # whether the product has more multiply-adds than `_LONG_WORK`
 
 
 _decisions: dict[Hashable, _Decision] = {}
-_libraries: list[Any] = []
+_libraries: list[Any] = []  # each `torch.library.Library` that holds our kernels; destroying it restores PyTorch's
 
 
 def _new_decision(key: Hashable, name: str, tensors: tuple[Tensor, ...]) -> _Decision:
@@ -43,6 +49,7 @@ def _new_decision(key: Hashable, name: str, tensors: tuple[Tensor, ...]) -> _Dec
 
 
 def _cpu_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Returns the replacement for an operator's CPU kernel, which runs each call by its ruling and tallies it."""
     function = getattr(torch, name)
 
     def kernel(*tensors: Tensor, **factors: Any) -> Tensor:
@@ -52,7 +59,8 @@ def _cpu_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
         start = perf_counter()
         if not is_taken or (result := torch_calls.multiply(tensors, **factors)) is None:
             account = tally.account_for(heading._replace(ruling=rules.UNUSUAL)) if is_taken else account
-            # `own` would hold the GIL. The form with `out` is the same kernel, and is not replaced.
+            # Calling `own` would hold the GIL throughout. The operator's `out=` form runs the same kernel without the
+            # GIL, and is not intercepted.
             if is_long and threading.active_count() > 1 and torch_calls.are_usual(tensors):
                 result = function(*tensors, **factors, out=a.new_empty(0))
             else:
@@ -65,10 +73,13 @@ def _cpu_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _cuda_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Returns the replacement for an operator's CUDA kernel, which times only a sample of the calls."""
+
     def kernel(*tensors: Tensor, **factors: Any) -> Tensor:
         a, b = tensors[-2:]
         key = name, a.shape, b.shape, a.dtype, a.stride(), b.stride(), *torch_calls.circumstances(a, b)
         heading, account, is_taken, _ = _decisions.get(key) or _new_decision(key, name, tensors)
+        # A call is timed with CUDA events when the account's count is 0 or a power of two.
         is_timed = (
             account.calls & (account.calls - 1) == 0 and a.is_cuda and not torch.cuda.is_current_stream_capturing()
         )
@@ -85,7 +96,10 @@ def _cuda_kernel(name: str, own: Callable[..., Tensor]) -> Callable[..., Tensor]
 
 
 def _at_any_depth(kernel: Callable[..., Tensor], own: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """PyTorch's own kernel needs no frames of Python, so a RecursionError in ours is not the program's."""
+    """Wraps a kernel of ours so that it falls back on `own` near Python's recursion limit.
+
+    PyTorch's kernel needs no Python frames, so without the hook the program would have met no RecursionError.
+    """
 
     def guarded(*tensors: Tensor, **factors: Any) -> Tensor:
         try:
@@ -106,13 +120,16 @@ def _seconds_between(start: Any, end: Any) -> float:
 
 
 def _hide_from_the_compiler(function: Callable[..., Any]) -> None:
-    """It would trace a kernel that runs between its graphs. `torch.compiler.disable` takes a second to import."""
+    """Stops `torch.compile` from tracing a kernel of ours that runs between its graphs.
+
+    `torch.compiler.disable` would do the same, but its imports take a second.
+    """
     frames = torch._C._dynamo.eval_frame
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
 def install() -> bool:
-    """Returns whether the calls now come here."""
+    """Installs the hooks, and tries one product through them. Returns whether they work."""
     require_supported_torch()
     _decisions.clear()
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
@@ -127,7 +144,7 @@ def install() -> bool:
                 _hide_from_the_compiler(kernel)
                 # An earlier install that Ctrl-C cut short may have left PyTorch's record of a kernel behind.
                 library.impl(name, kernel, device, allow_override=True)
-                # Another thread may be inside it, waiting for the GIL, when it is taken away.
+                # The kernel is never freed, as another thread may be inside it, waiting for the GIL, at `uninstall`.
                 for_ever(torch.library.get_kernel(f"aten::{name}", device))
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         three = torch.full((1, 1), 3, dtype=torch.int32, device="cpu")
@@ -142,4 +159,4 @@ def install() -> bool:
 def uninstall() -> None:
     while _libraries:
         _libraries[-1]._destroy()
-        _libraries.pop()  # only now, so that a second try can finish what Ctrl-C cut short
+        _libraries.pop()  # this comes last, so that a second try can finish what Ctrl-C cut short

@@ -1,1 +1,1 @@
-"""What every operation needs of PyTorch. Importing this package does not import PyTorch."""
+"""The support for PyTorch that all the operations share. Importing this package does not import PyTorch."""

@@ -1,4 +1,4 @@
-"""A call's arguments in the only forms that a custom operator takes: tensors, numbers and strings."""
+"""Converts a call's arguments to the only forms that a custom operator takes: tensors, numbers and strings."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ OPTIONS_SCHEMA = "ScalarType? dtype, str? device, str? kernel, str precision, in
 
 
 def operator_options(options: Options, out: Any = None) -> Options:
-    """The options in the types of `OPTIONS_SCHEMA`. An operator has no `out`, so that gives its type to `dtype`."""
+    """Converts options to the types of `OPTIONS_SCHEMA`. An operator has no `out`, so its type goes into `dtype`."""
     dtype = out.dtype if options.dtype is None and out is not None else options.dtype
     dtype = dtype if dtype is None or isinstance(dtype, torch.dtype) else torch_dtype(dtype)
     device, kernel = (None if name is None else str(name) for name in (options.device, options.kernel))
@@ -33,11 +33,11 @@ def custom_operator(name: str, parameters: str, *tags: Any) -> Callable[[Callabl
 
 
 class Terms(NamedTuple):
-    """A list of tensors, numbers and Nones, taken apart."""
+    """A list of tensors, numbers and Nones, split into arguments that an operator can take. `joined` restores it."""
 
     tensors: list[Tensor]
     numbers: list[Any]
-    forms: str  # a letter for each item: "t", "n" or "-"
+    forms: str  # a letter for each item of the list: "t" for a tensor, "n" for a number, or "-" for None
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> "Terms":
@@ -51,7 +51,7 @@ class Terms(NamedTuple):
 
 
 def as_term(value: Any, name: str) -> Any:
-    """A tensor, a Python number or None."""
+    """Converts an argument to a tensor, a Python number or None. An integer too large for int64 becomes a float."""
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, (np.ndarray, np.generic, list, tuple)):

@@ -1,4 +1,4 @@
-"""Casts an operand as autocast would."""
+"""Casts an operand as `torch.autocast` would cast it for one of PyTorch's own products."""
 
 import threading
 import weakref
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from anygemm.frameworks.torch.autograd import is_recording
 
-_region = threading.local()
+_region = threading.local()  # its `token` is a weak reference to the token of this thread's autocast region
 
 
 def autocast_type(value: Any) -> torch.dtype | None:
-    """None for a value that autocast leaves alone."""
+    """Returns the type that autocast would cast a value to, or None if it would leave the value alone."""
     if not isinstance(value, Tensor) or value.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return None
     kind = value.device.type
@@ -21,7 +21,11 @@ def autocast_type(value: Any) -> torch.dtype | None:
 
 
 def autocast(value: Any) -> Any:
-    """As in PyTorch, a weight that is being trained is cast once in a region, as backward keeps every copy."""
+    """Returns the value, cast to the type of the autocast region if there is one.
+
+    As in PyTorch, a weight that is being trained is cast only once in a region, because autograd would keep every copy
+    until the backward pass. The same goes for a view of such a weight.
+    """
     dtype = autocast_type(value)
     if dtype is None or dtype == value.dtype:
         return value
@@ -35,19 +39,20 @@ def autocast(value: Any) -> Any:
     copies = _copies_in_this_region(value.device.type)
     key = id(weight), value._version, value.data_ptr(), value.shape, value.stride(), dtype
     if key not in copies:
-        copies[key] = value.to(dtype), weight  # which keeps its id its own
+        copies[key] = value.to(dtype), weight  # holding the weight keeps its id from being reused
     return copies[key][0]
 
 
 def _copies_in_this_region(kind: str) -> dict[Any, tuple[Tensor, Tensor]]:
-    """PyTorch's own cache cannot be reached, but it keeps what it has cast alive until the region ends.
+    """Returns a cache of cast weights that lasts until the current autocast region ends.
 
-    So we have it cast a token of ours, and hang our copies on that.
+    PyTorch's own cache cannot be reached, but it keeps each tensor that it has cast alive until the region ends. So
+    this has PyTorch cast an empty tensor, the *token*, and stores our cache as an attribute of the token.
     """
     token = _region.token() if hasattr(_region, "token") else None
     if token is None:
         token = torch.empty((0, 0), dtype=torch.float32, device=kind, requires_grad=True)
-        with torch.autograd.graph.saved_tensors_hooks(type, type):  # unseen by a checkpoint's
+        with torch.autograd.graph.saved_tensors_hooks(type, type):  # hides the product from a checkpoint's hooks
             torch.mm(token, token)
         token.copies, _region.token = {}, weakref.ref(token)
     return token.copies

@@ -1,6 +1,6 @@
-"""Decides whether a call must go through PyTorch's dispatcher, and does so without importing PyTorch.
+"""Decides whether a call must go through PyTorch's dispatcher. It imports PyTorch only once it has seen a tensor.
 
-PyTorch's compiler traces this, so it must not look in `sys.modules`, which any import may change under it.
+PyTorch's compiler traces this module, so the module must not look in `sys.modules`, which any import may change.
 """
 
 import re
@@ -11,11 +11,11 @@ import numpy as np
 from anygemm.frameworks.meaning import defers_in_torch
 
 LEAST_TORCH = 2, 9
-_NO_TENSORS = (np.ndarray, int, float)  # these are quicker to look up than to ask about
+_NO_TENSORS = (np.ndarray, int, float)  # common types that are not tensors; this test is quicker than `hasattr`
 
 
 def require_supported_torch() -> None:
-    """For layers, gradients, compilation and `accelerate`. A plain product of tensors asks for no version."""
+    """Raises if PyTorch is too old for layers, gradients, compilation and `accelerate`. Plain products skip this."""
     import torch
 
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < LEAST_TORCH:
@@ -25,12 +25,16 @@ def require_supported_torch() -> None:
         )
 
 
-# As `torch.compiler.assume_constant_result`: the compiler runs the function, so that its error reaches the user.
+# This does what `torch.compiler.assume_constant_result` does, without importing PyTorch. The compiler then runs the
+# function instead of tracing it, so that its error reaches the user.
 require_supported_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
-    """Whether PyTorch has to see the call: to record, cast or differentiate it, or to hand it to a subclass."""
+    """Whether PyTorch has to see the call: to record, cast or differentiate it, or to hand it to a subclass.
+
+    If `casts` is false, neither autocast nor a subclass that defines its own product counts as a reason.
+    """
     has_tensor, subclassed = False, []
     for value in values:
         if value is not None and type(value) not in _NO_TENSORS and hasattr(type(value), "__torch_dispatch__"):
@@ -50,5 +54,5 @@ def needs_operator(values: tuple[Any, ...], casts: bool = True) -> bool:
 
 
 def is_recording(torch: Any) -> bool:
-    """Whether a compiler or a tracer is watching, which would take a result made behind its back for a constant."""
+    """Whether a compiler or a tracer is active. It would treat a result computed outside an operator as a constant."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()

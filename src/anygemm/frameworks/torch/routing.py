@@ -1,6 +1,6 @@
-"""What the operations have in common when PyTorch has to see a call: autocast, `out`, and whether gradients are wanted.
+"""The steps that all operations share when PyTorch has to see a call: autocast, `out`, and the need for gradients.
 
-`torch.compile` traces this module, so it keeps to the Python that the compiler follows.
+`torch.compile` traces this module, so it uses only the Python that the compiler can follow.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from anygemm.frameworks.torch.autograd import is_recording, needs_operator
 
 
 def prepared(factors: tuple[Any, ...], out: Any, terms: tuple[Any, ...]) -> tuple[list[Any], bool]:
-    """The factors after autocast, and whether the call needs gradients."""
+    """Returns the factors after autocast, and whether the call needs gradients. Raises if it cannot have them."""
     tensors = [value for value in (*factors, out, *terms) if isinstance(value, Tensor)]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError("anygemm has no forward-mode gradients; use backward(), or detach the tensors")
@@ -31,13 +31,14 @@ def prepared(factors: tuple[Any, ...], out: Any, terms: tuple[Any, ...]) -> tupl
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether it is a tensor whose class has its own product. A compiler's stand-ins do not count."""
+    """Whether the value is a tensor whose class defines its own product. A compiler's fake tensors do not count."""
     if not isinstance(value, Tensor) or type(value) in (Tensor, torch.nn.Parameter):
         return False
     return not (isinstance(value, (FakeTensor, FunctionalTensor)) and is_recording(torch)) and defers_in_torch(value)
 
 
 def delivered(result: Tensor, out: Any, differentiates: bool) -> Tensor:
+    """Returns the result, copied into `out` if there is one. Raises if a gradient is needed of an integer result."""
     if differentiates and not (result.is_floating_point() or result.is_complex()):
         raise RuntimeError(f"a result of {result.dtype} has no gradient, but an argument requires one; detach it")
     return result if out is None else out.copy_(result)
@@ -45,7 +46,11 @@ def delivered(result: Tensor, out: Any, differentiates: bool) -> Tensor:
 
 @torch.compiler.disable
 def without_operator(function: Callable[..., Any], values: tuple[Any, ...], subject: str, casts: bool = False) -> Any:
-    """For a call that has none, of two factors and `out` and more. A compiler ends its graph here."""
+    """Calls `function(*values)` for an operation that has no custom operator. `torch.compile` ends its graph here.
+
+    Raises if the call needs a gradient or is being traced, naming the operation as `subject`. If `casts` is true,
+    `values` must start with A, B and `out`, and autocast applies to A and B unless `out` is given.
+    """
     if needs_operator(values, casts=False):
         raise RuntimeError(
             f"{subject} has no gradient and cannot be traced; detach the tensors, or use torch.no_grad()"

@@ -1,4 +1,9 @@
-"""Sorts the arguments of the public functions into a `Call`, arrays and scalars."""
+"""Sorts the arguments of `gemm` and its relatives into a `Call`, arrays and scalars.
+
+A call's *terms* are the values that its epilogue reads: those in `TERM_NAMES`, and then the operands of the caller's
+own epilogue function. Each is a number, an array or None. *Recording* traces the epilogue on the terms, to get a
+`Formula`.
+"""
 
 import contextlib
 import operator
@@ -17,18 +22,18 @@ from anygemm.epilogue.formula import Formula
 from anygemm.epilogue.tracing import NUMBERS, gemm_formula
 from anygemm.ops.matmul.operation import Matmul
 
-# What gemm's epilogue reads, in the order of a call's `terms`. The operands of the caller's own function follow.
+# The terms that every call has, in order.
 TERM_NAMES = ("alpha", "scale_a", "scale_b", "beta", "c", "bias")
-MAX_OPERANDS = 16
+MAX_OPERANDS = 16  # the most operands that the caller's epilogue function may take
 
-# A call; what picks its arrays out of (a, b, out, *terms); and its scalars.
+# The call, a function that picks the call's arrays out of (a, b, out, *terms), and the call's scalars.
 Sorted = tuple[Call, Callable[[tuple[Any, ...]], tuple[Any, ...]], list[Any]]
 
-_recorded: dict[tuple[Any, ...], Sorted] = {}
+_recorded: dict[tuple[Any, ...], Sorted] = {}  # the cache of `sort_arguments`
 
 
 def _as_number(value: Any, name: str) -> Any:
-    """A host array of no dimensions is a number, which may go with operands on any device."""
+    """Converts a host array of no dimensions to a number, which suits operands on any device. Other values stay."""
     if getattr(value, "ndim", 1) != 0 or isinstance(value, np.generic) or frameworks.is_deferred(value):
         return value
     array = frameworks.native(value, name)
@@ -36,7 +41,10 @@ def _as_number(value: Any, name: str) -> Any:
 
 
 def _form(term: Any) -> Any:
-    """All that recording a term depends on. An array of no dimensions may have to be read, as a number."""
+    """Returns a key for all that recording depends on in a term: a number's type and value, or `...` for an array.
+
+    Raises UnknowableError for an array of no dimensions, which may have to be read as a number at every call.
+    """
     if isinstance(term, NUMBERS):
         return number_key(term)
     if getattr(term, "ndim", 0) == 0:
@@ -45,10 +53,12 @@ def _form(term: Any) -> Any:
 
 
 def layer_terms(bias: Any) -> tuple[Any, ...]:
+    """Returns the terms of `a @ b + bias`, where `bias` may be None."""
     return 1, None, None, 1, None, bias
 
 
 def terms_of(alpha: Any, scale_a: Any, scale_b: Any, beta: Any, c: Any, bias: Any, operands: Any) -> tuple[Any, ...]:
+    """Checks `operands`, and returns `gemm`'s arguments as a tuple of terms."""
     if not isinstance(operands, (tuple, list)):
         raise TypeError(f"operands must be a tuple of arrays, not a {type(operands).__name__}; write operands=(x,)")
     if len(operands) > MAX_OPERANDS:
@@ -63,9 +73,10 @@ def sort_arguments(
     options: Options,
     forms: Sequence[Any] = (),
 ) -> Sorted:
-    """`forms` tell the terms apart, if the caller knows a quicker way to.
+    """Returns the call, the function that picks its arrays, and its scalars, from a cache where possible.
 
     Recording takes longer than a small product, so it is not repeated while the function and the numbers are the same.
+    A caller that has a quicker way than `_form` to tell its terms apart may pass its own key as `forms`.
     """
     try:
         forms = forms or [term if term is None or type(term) is int else _form(term) for term in terms]
@@ -80,7 +91,8 @@ def sort_arguments(
         return record_arguments(list(map(_as_number, terms, names)), activation, epilogue, options)
     recorded = record_arguments(terms, activation, epilogue, options)
     with contextlib.suppress(UnknowableError):
-        if epilogue is None or fingerprint(epilogue) == function:  # else the function assigns to what it reads
+        # If tracing changed the fingerprint, the function assigns to what it reads, and must be traced at every call.
+        if epilogue is None or fingerprint(epilogue) == function:
             remember(_recorded, key, recorded)
     return recorded
 
@@ -88,7 +100,7 @@ def sort_arguments(
 def record_arguments(
     terms: Sequence[Any], activation: str | None, epilogue: Callable[..., Any] | None, options: Options
 ) -> Sorted:
-    """As `sort_arguments`, but afresh, and every array stays one."""
+    """Does the work of `sort_arguments` without the cache. An array of no dimensions is not read as a number."""
     alpha, scale_a, scale_b, beta, c, bias, *operands = terms
     if alpha is None or beta is None:
         raise TypeError(f"{'alpha' if alpha is None else 'beta'} is None, and must be a number")

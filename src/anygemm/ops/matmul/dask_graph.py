@@ -1,4 +1,9 @@
-"""Products of Dask arrays. This builds the graph; Dask schedules it, moves its chunks and recovers from failures."""
+"""Builds the graph for a product of Dask arrays. Dask schedules it, moves its chunks and recovers from failures.
+
+If one task can hold a whole row of A's chunks and a column of B's, it computes a chunk of the result. Otherwise K is
+split between tasks: each returns partial sums, Dask adds those up, and a last task applies any epilogue. The functions
+that the tasks run are in `dask_tasks.py`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +29,16 @@ from anygemm.runtimes.registry import KINDS, runtime_for
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-Chunks = tuple[int, ...]  # along one axis
+Chunks = tuple[int, ...]  # the lengths of an array's chunks along one axis
 
-_TASK_BUDGET = 1 << 30  # for the chunks that one task holds, if the call gives no `memory`
-_DEPTH_RATIO = 8  # a task this many times deeper than wide has sums that are small beside its operands
+_TASK_BUDGET = 1 << 30  # the bytes of chunks that one task may hold, if the call gives no `memory`
+# A task joins chunks only up to a K of this many times its M or N. Its partial sums are then small beside its operands,
+# so a deeper task would save little traffic.
+_DEPTH_RATIO = 8
 
 
 def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scalars: Sequence[Any]) -> da.Array:
-    """A call with at least one Dask array, checked now and computed later."""
+    """Checks a call that has at least one Dask array, and returns its result as a Dask array that is yet to be run."""
     if arrays[2] is not None:
         raise TypeError("out cannot be used with Dask arrays, whose product is lazy; pass it to dask.array.store")
     check_product_labels(arrays, array_names(formula))
@@ -44,6 +51,7 @@ def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scal
     for view, name in zip(views, names, strict=True):
         geometry.like_result(view, name)
 
+    # From here on a vector is a matrix of one row or column. The last line drops that axis again.
     a = a[np.newaxis] if geometry.a_is_vector else a
     b = b[:, np.newaxis] if geometry.b_is_vector else b
     if formula.skips_product:
@@ -56,7 +64,7 @@ def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scal
     parts = Part(A_AXES, a.dtype.itemsize), Part(B_AXES, b.dtype.itemsize), Part(RESULT_AXES, types.result.itemsize)
     demand = Demand(shape, parts, types.accumulator.itemsize, whole=(DEPTH,) * options.batch_invariant)
     if options.memory:
-        plan_blocks(demand, options.memory)  # a budget that is too small is refused now
+        plan_blocks(demand, options.memory)  # raises here, and not in a worker, if the budget is too small
     tasks = (geometry.k,) if options.batch_invariant else _task_depths(demand, depths, options.memory or _TASK_BUDGET)
     if len(tasks) > 1 or options.batch_invariant:
         depths = tasks
@@ -76,6 +84,7 @@ def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scal
 
 
 def _checked(array: Any, name: str) -> Any:
+    """Returns an operand as a Dask, NumPy or CuPy array, or raises if it cannot be part of a Dask product."""
     if isinstance(array, da.Array):
         if any(map(math.isnan, array.shape)):
             raise ValueError(f"{name} has unknown chunk sizes; call its compute_chunk_sizes() first")
@@ -91,14 +100,14 @@ def _checked(array: Any, name: str) -> Any:
 
 
 def _without_empty_chunks(array: Any) -> Any:
-    """Slicing leaves them."""
+    """Drops a Dask array's chunks of length 0, which slicing can leave behind. An empty axis keeps one."""
     if not isinstance(array, da.Array):
         return array
     return _aligned(array, [tuple(filter(None, chunks)) or (0,) for chunks in array.chunks])
 
 
 def _check_device(options: Options, a: Any) -> None:
-    """Checks what can be checked here. Whether the workers have a GPU shows only when they run."""
+    """Checks the device's name and a CPU kernel's. Whether the workers have a GPU shows only when they run."""
     kind = (options.device or ("cpu" if isinstance(meta_from_array(a), np.ndarray) else "cuda")).partition(":")[0]
     if kind not in KINDS:
         raise ValueError(f"unknown device {options.device!r}; choose from {', '.join(KINDS)}")
@@ -107,7 +116,7 @@ def _check_device(options: Options, a: Any) -> None:
 
 
 def _as_matrices(operand: Any, name: str, geometry: Geometry) -> Any:
-    """An operand of the epilogue, so that it broadcasts against a batch of M x N matrices."""
+    """Reshapes an operand of the epilogue so that it broadcasts against a batch of M x N matrices."""
     if name in FACTORS:
         return operand.reshape(()) if operand.size == 1 else operand
     operand = operand[(np.newaxis,) * (len(geometry.shape) - operand.ndim) + (...,)]
@@ -116,7 +125,11 @@ def _as_matrices(operand: Any, name: str, geometry: Geometry) -> Any:
 
 
 def _chunks_along(size: int, axes: Sequence[tuple[Any, int]]) -> Chunks:
-    """The chunks of the largest Dask array that has this axis, so that the least data is cut again."""
+    """Chooses the chunks for an axis of length `size`, which `axes` lists as (array, negative axis number) pairs.
+
+    They are those of the largest Dask array that spans the axis, so that the least data is rechunked. If there is no
+    such array, the axis is one chunk.
+    """
     spanning = [
         (array.nbytes, array.chunks[axis])
         for array, axis in axes
@@ -126,7 +139,11 @@ def _chunks_along(size: int, axes: Sequence[tuple[Any, int]]) -> Chunks:
 
 
 def _result_chunks(a: Any, b: Any, operands: Sequence[Any], geometry: Geometry) -> list[Chunks]:
-    """A and B decide, and the epilogue's operands only along an axis that no Dask array among those has."""
+    """Returns the chunks of each axis of the result.
+
+    The rows follow A, the columns follow B, and a batch axis follows either. The epilogue's operands decide only where
+    the factors in question are not Dask arrays.
+    """
     sizes, found = (*geometry.batch, geometry.m, geometry.n), []
     for axis in range(-len(sizes), 0):
         leaders = [each for each in {-1: [b], -2: [a]}.get(axis, [a, b]) if isinstance(each, da.Array)]
@@ -135,7 +152,10 @@ def _result_chunks(a: Any, b: Any, operands: Sequence[Any], geometry: Geometry) 
 
 
 def _task_depths(demand: Demand, depths: Chunks, budget: int) -> Chunks:
-    """Joins neighbouring chunks of K while one task can hold them: each cut costs a matrix of sums to send."""
+    """Returns the length of K that each task sums over.
+
+    Neighbouring chunks are joined while one task can hold them, as each cut costs a matrix of partial sums to send.
+    """
     whole = Blocking(demand, demand.sizes)
     most = _DEPTH_RATIO * max(demand.sizes[2:DEPTH])
     joined = [depths[0]]
@@ -148,15 +168,16 @@ def _task_depths(demand: Demand, depths: Chunks, budget: int) -> Chunks:
 
 
 def _aligned(array: Any, chunks: Sequence[Chunks]) -> da.Array:
-    """With the given chunks along its last axes, except where it is broadcast."""
+    """Returns a Dask array with the given chunks, matched from the last axis. A broadcast axis stays one chunk."""
     pairs = zip(array.shape, chunks[len(chunks) - array.ndim :], strict=True)
     own = tuple(along if sum(along) == size else (size,) for size, along in pairs)
-    if not array.size:  # Dask declines to cut an empty array again
+    if not array.size:  # Dask does not rechunk an empty array
         return da.empty_like(meta_from_array(array), shape=array.shape, chunks=own)
     return array.rechunk(own) if isinstance(array, da.Array) else da.from_array(array, own, name=False)
 
 
 def _graph(product: ChunkProduct, a: da.Array, b: da.Array, operands: Sequence[da.Array], splits: bool) -> da.Array:
+    """Builds the graph for arrays whose chunks line up. `splits` says whether K is split between tasks."""
     batch = [f"batch {axis}" for axis in range(max(a.ndim, b.ndim) - 2)]
 
     def indexed(array: da.Array, *last: str) -> tuple[da.Array, tuple[str, ...]]:
@@ -174,6 +195,6 @@ def _graph(product: ChunkProduct, a: da.Array, b: da.Array, operands: Sequence[d
     accumulator = product.types.accumulator
     parts = layer(product.partial, (*batch, "m", "k", "n"), accumulator, *factors, adjust_chunks={"k": 1})
     sums = parts.sum(axis=-2, dtype=accumulator)
-    if product.types == product.types.sums_only():
+    if product.types == product.types.sums_only():  # there is no epilogue to apply and no rounding to do
         return sums
     return layer(product.finish, index, dtype, sums, index, *rest)

@@ -1,4 +1,4 @@
-"""What a Dask worker runs: the product for one chunk of the result."""
+"""The functions that Dask's workers run for the graph that `dask_graph.py` builds."""
 
 import multiprocessing
 import os
@@ -29,7 +29,10 @@ from anygemm.support.dtypes import DType
 
 @dataclass(frozen=True)
 class PartialMatmul(Operation):
-    """The product of some chunks. It takes the whole product's types: its own would differ, as they depend on K."""
+    """The product of one chunk of A and one of B.
+
+    It is given the whole product's types. Those depend on K, so a chunk's own might differ.
+    """
 
     formula: Formula
     types: Types
@@ -62,39 +65,41 @@ class PartialMatmul(Operation):
 
 @dataclass(frozen=True)
 class ChunkProduct:
-    """The functions that a product's tasks run, with all that they need to know of the whole product."""
+    """Holds what the tasks need to know of the whole product. Its public methods are the tasks' functions."""
 
     formula: Formula
     options: Options
     types: Types
     scalars: tuple[Any, ...]
-    array_types: tuple[DType, ...]  # of A, B and the epilogue's operands
-    task_count: int
+    array_types: tuple[DType, ...]  # the types of A, B and the epilogue's operands
+    task_count: int  # the number of tasks that multiply, which decides how many threads each may use
 
     def whole(self, row: Sequence[Any], column: Sequence[Any], *operands: Any) -> Any:
-        """A chunk of the result, from a row of A's chunks and a column of B's."""
+        """Returns a chunk of the result, from a row of A's chunks and a column of B's."""
         sums = None
         for a, b in zip(row[:-1], column[:-1], strict=True):
             sums = self._add(a, b, sums)
         return self._finish(row[-1], column[-1], sums, operands)
 
     def partial(self, a: Any, b: Any) -> Any:
-        """The sums over one chunk of K, with an axis for K between their rows and columns."""
+        """Returns the sums over one chunk of K, as (..., M, 1, N). Dask adds such sums along the axis of length 1."""
         return self._add(a, b, None)[..., np.newaxis, :]
 
     def finish(self, sums: Any, *operands: Any) -> Any:
-        """The epilogue and the rounding, as a product with K = 0."""
+        """Applies the epilogue and the final rounding to complete sums, by running a product with K = 0."""
         shapes = (*sums.shape[:-1], 0), (0, sums.shape[-1])
         a, b = (np.empty_like(sums, dtype, shape=shape) for dtype, shape in zip(self.array_types, shapes, strict=False))
         return self._finish(a, b, sums, operands, owns_sums=False)
 
     def _add(self, a: Any, b: Any, sums: Any) -> Any:
+        """Adds `a @ b` to `sums` in place, and returns them. If `sums` is None, returns the product."""
         return self._call(PLAIN, self.types.sums_only(), (a, b, sums), sums)
 
     def _finish(self, a: Any, b: Any, sums: Any, operands: Sequence[Any], owns_sums: bool = True) -> Any:
-        # Another task's result must stay as it is: Dask may run this one again.
+        """Returns the epilogue of `sums + a @ b`. `owns_sums` says that this task made `sums`, and may overwrite it."""
+        # Sums that another task returned must not be overwritten, because Dask may run this task again.
         out = sums if owns_sums and self.types.result == self.types.accumulator else None
-        # Dask does not hold a chunk to its array's type.
+        # Dask does not guarantee that a chunk has the type that its array declares.
         typed = (each.astype(dtype, copy=False) for each, dtype in zip(operands, self.array_types[2:], strict=True))
         return self._call(self.formula, self.types, (a, b, out, *typed), sums)
 
@@ -105,7 +110,10 @@ class ChunkProduct:
 
 
 def threads_for_a_task(task_count: int) -> int:
-    """Dask runs a task for each core, so a task gets more than one thread only where no other wants them."""
+    """Returns the number of threads that one of a product's `task_count` tasks may use.
+
+    Dask runs a task on each core, so a task gets several threads only if no other task is likely to want those cores.
+    """
     if _is_on_a_worker():
         return thread_count() if os.environ.get("ANYGEMM_NUM_THREADS") else 1
     if threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process():
@@ -114,5 +122,6 @@ def threads_for_a_task(task_count: int) -> int:
 
 
 def _is_on_a_worker() -> bool:
+    """Whether this thread is running a task for a `dask.distributed` worker."""
     worker = sys.modules.get("distributed.worker")
     return worker is not None and hasattr(worker.thread_state, "execution_state")

@@ -1,4 +1,8 @@
-"""Products inside `jax.jit`, `grad` and `vmap`. XLA calls back with its buffers, and the gradients are products too."""
+"""Runs products inside `jax.jit`, `grad` and `vmap`.
+
+A product is traced as a callback, to which XLA later passes its buffers. Its gradients are more products of the same
+kind.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,7 +34,7 @@ def traced_product(
     arrays: Sequence[Any],
     scalars: Sequence[Any],
 ) -> Any:
-    """A product of arrays that JAX is tracing. `matmul` makes the operation that XLA's callbacks will run."""
+    """Returns the product of arrays that JAX is tracing. `matmul` makes the operation that the callbacks will run."""
     if arrays[OUT_SLOT] is not None:
         raise ValueError("out cannot be used while JAX traces the call; use the result")
     check_product_labels(arrays, array_names(formula))
@@ -56,7 +60,7 @@ def _varying_axes(array: Any) -> frozenset[str]:
 
 
 class _Constants(NamedTuple):
-    """All of a product that JAX does not differentiate."""
+    """The parts of a product that JAX does not differentiate."""
 
     matmul: Callable[[Formula], Operation]
     formula: Formula
@@ -86,21 +90,32 @@ def _forward(constants: _Constants, *arrays: Any) -> tuple[Any, tuple[Any, ...]]
 
 
 def _backward(constants: _Constants, arrays: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
-    """XLA drops the gradients that nobody asked for. A `Pullback`'s complex ones are the conjugates of JAX's."""
+    """Returns the gradients of A, B and every operand. XLA drops those that nobody asked for.
+
+    A `Pullback` follows PyTorch's convention for complex gradients, which are the conjugates of JAX's.
+    """
     (matmul, formula, options, scalars), (a, b, *operands) = constants, arrays
     if not jnp.issubdtype(cotangent.dtype, jnp.inexact):
         return (None,) * len(arrays)
     options, names = options._replace(kernel=None), formula.operand_names
+    # These are the operands, in shapes that broadcast against the result.
     stretched = [
         _as_operand(each, a, b) if name in FACTORS else each for name, each in zip(names, operands, strict=True)
     ]
 
     def through_formula(argument: int, is_summed: bool) -> Any:
+        """Returns the gradient of one argument of the epilogue, in the result's shape.
+
+        Argument 0 is `a @ b`, and the operands follow. `is_summed` says that the caller will sum the gradient over
+        broadcast axes. The gradient is the epilogue of another product of A and B, whose alpha is 0 if `a @ b` is not
+        needed.
+        """
         function = Pullback(Recording(formula, scalars), argument)
         reads_sum, is_unchanged = function.reach()
         if is_unchanged:
             return cotangent
-        # float16 and float8 have so little range that a gradient could overflow or vanish on its way.
+        # A narrow gradient is computed in float32. float16 and float8 have so little range that it could overflow or
+        # vanish. bfloat16 has the range, and is kept unless the values are still to be summed.
         is_roomy = cotangent.dtype == jnp.bfloat16 and not is_summed
         dtype = cotangent.dtype if is_roomy or cotangent.dtype.itemsize >= 4 else np.dtype(np.float32)
         inputs = *stretched, cotangent.conj()
@@ -125,7 +140,7 @@ _product.defvjp(_forward, _backward)
 
 
 def _as_operand(factor: Any, a: Any, b: Any) -> Any:
-    """A scale, without the axes that the result lacks."""
+    """Drops from a scale the axes that the result lacks because A or B is a vector. One element becomes a scalar."""
     if factor.size == 1:
         return factor.reshape(())
     factor = factor[..., 0, :] if a.ndim == 1 and factor.ndim > 1 else factor
@@ -133,11 +148,15 @@ def _as_operand(factor: Any, a: Any, b: Any) -> Any:
 
 
 def _broadcast_axes(shape: tuple[int, ...], whole: tuple[int, ...]) -> list[int]:
+    """Returns the axes of `whole` along which an array of `shape` has length 1, or which it lacks."""
     return [axis for axis, size in enumerate((1,) * (len(whole) - len(shape)) + shape) if size == 1]
 
 
 def _summed_product(plain: _Constants, left: Any, right: Any, like: Any) -> Any:
-    """`left @ right`. The batch axes that `like` was broadcast along only make the sum longer."""
+    """Returns `left @ right`, summed over the batch axes that `like` was broadcast along, as the gradient of `like`.
+
+    Those axes are folded into K, so one product does the summing. Returns None if `like` holds integers or bools.
+    """
     if not jnp.issubdtype(like.dtype, jnp.inexact):
         return None
     count = max(left.ndim, right.ndim) - 2
@@ -152,6 +171,7 @@ def _summed_product(plain: _Constants, left: Any, right: Any, like: Any) -> Any:
 
 
 def _as_gradient(found: Any, like: Any) -> Any:
+    """Gives a gradient the type and shape of `like`. Returns None if `like` holds integers or bools."""
     if not jnp.issubdtype(like.dtype, jnp.inexact):
         return None
     return (found if jnp.iscomplexobj(like) else found.real).astype(like.dtype).reshape(like.shape)

@@ -54,6 +54,7 @@ class Matmul(Operation):
         return self.formula is PLAIN
 
     def delegate(self, options: Options, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        """Hands over a call with a Dask array or a JAX tracer, or a plain product of arrays that define their own."""
         if any(map(frameworks.is_lazy, arrays)):
             with preparation():
                 from anygemm.ops.matmul.dask_graph import lazy_product
@@ -68,4 +69,4 @@ class Matmul(Operation):
         return NotImplemented
 
 
-DEFAULT_MATMUL = pinned(Call(Matmul()))
+DEFAULT_MATMUL = pinned(Call(Matmul()))  # the call of `a @ b`, with no epilogue and no options

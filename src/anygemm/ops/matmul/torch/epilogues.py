@@ -1,10 +1,10 @@
-"""An epilogue function as a custom operator takes it: a key, and a snapshot of what the function reads.
+"""Passes an epilogue function to a custom operator, which can take only tensors, numbers and strings.
 
-A graph names the function by its key, and traces it again at each call, as eager code does. What the function reads may
-have changed by the time of the backward pass. So the forward pass writes its trace into a small tensor, the *snapshot*,
-which autograd saves like any other.
+The function is registered under a string, its *key*. A graph holds the key, and traces the function again at each call,
+as eager code does. The values that the function reads may have changed by the time of the backward pass. So the forward
+pass writes its trace into a small tensor, the *snapshot*, which autograd saves like any other.
 
-A key followed by "/" and an argument's position stands for that argument's gradient.
+A key followed by "/" and an argument's position stands for the function that computes that argument's gradient.
 """
 
 import marshal
@@ -27,24 +27,28 @@ from anygemm.epilogue.tracing import MAX_TERMS
 from anygemm.frameworks.torch.arguments import Terms
 from anygemm.ops.matmul.arguments import formula_of, layer_terms, sort_arguments
 
-_ARRAY = np.empty(1)
-_NUMBERS = (bool, int, float, complex)  # NumPy's own stand for tensors of no dimensions
-_SNAPSHOT_BYTES = 96 * MAX_TERMS  # `marshal` takes under 80 for a term with its number
-_epilogues: dict[str, Callable[..., Any]] = {}
+_ARRAY = np.empty(1)  # stands for any array operand while a function is recorded
+_NUMBERS = (bool, int, float, complex)  # not NumPy's scalars, which stand in for tensors of no dimensions
+_SNAPSHOT_BYTES = 96 * MAX_TERMS  # `marshal` needs under 80 bytes for a formula's term and its scalar
+_epilogues: dict[str, Callable[..., Any]] = {}  # the function that each key stands for
 
 
 def epilogue_key(function: Callable[..., Any]) -> str:
+    """Registers a function, and returns its key."""
     comptime(_watch_function)  # does nothing outside the compiler
     return _register(function)
 
 
 def _watch_function(context: Any) -> None:
-    """Runs inside the compiler, which would otherwise take two functions with the same code for one."""
+    """Makes `torch.compile` guard on the function's identity. This runs inside the compiler.
+
+    Without the guard, the compiler would treat two functions that have the same code as one.
+    """
     function = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()
     if function.source is not None:
         install_guard(function.source.make_guard(GuardBuilder.ID_MATCH))
         return
-    # A function that the compiled code itself defines arrives as a copy, of which only the numbers are watched.
+    # A function that the compiled code itself defines arrives as a copy, and only its captured numbers are guarded.
     for cell in getattr(function.get_function(), "__closure__", None) or ():
         if not isinstance(cell.cell_contents, (int, float, complex, types.ModuleType)):
             raise TypeError(
@@ -73,7 +77,11 @@ def is_constant(function: Callable[..., Any]) -> bool:
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 def snapshot(key: str, like: Tensor, numbers: list[Any], forms: str) -> Tensor:
-    """`numbers` and `forms` are those of the function's operands. `like` keeps a compiler from folding the call."""
+    """Traces the function that `key` stands for, and returns the trace as a tensor of bytes.
+
+    `numbers` and `forms` describe the function's operands, as in `Terms`. `like` is any tensor: it keeps a compiler
+    from folding the call into a constant.
+    """
     recording, _ = recorded(_epilogues[key], Terms([like] * len(forms), numbers, forms).joined())
     formula, scalars = recording.formula, [np.asarray(each).item() for each in recording.scalars]
     text = marshal.dumps((tuple(map(tuple, formula.terms)), formula.result, formula.operand_names, scalars))
@@ -91,7 +99,11 @@ def _recording_in(snapshot: Tensor) -> Recording:
 
 
 def resolved(key: str, operands: Sequence[Any], snapshot: Tensor | None) -> tuple[Callable[..., Any], list[Any]]:
-    """The function that a key stands for, and its operands. Each gradient in the key has added one to their end."""
+    """Returns the function that a key stands for, and the operands to pass to it.
+
+    Each "/" in the key has appended one operand, which is the incoming gradient. If there is a snapshot, it replaces
+    the registered function.
+    """
     origin, *arguments = key.split("/")
     count = len(operands) - len(arguments)
     function: Callable[..., Any] = _epilogues[origin]
@@ -105,7 +117,7 @@ def resolved(key: str, operands: Sequence[Any], snapshot: Tensor | None) -> tupl
 
 
 def recorded(function: Any, operands: Sequence[Any]) -> tuple[Recording, list[Any]]:
-    """An epilogue function as it stands now, and those of its operands that are not numbers."""
+    """Traces an epilogue function as it stands. Returns the trace, and those of the operands that are not numbers."""
     stand_ins = [operand if type(operand) in _NUMBERS else _ARRAY for operand in operands]
     call, _, scalars = sort_arguments((*layer_terms(None), *stand_ins), None, function, DEFAULT_OPTIONS)
     return Recording(formula_of(call), tuple(scalars)), _arrays_among(operands)

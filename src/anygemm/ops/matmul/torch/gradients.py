@@ -1,4 +1,9 @@
-"""The operators' derivatives. They are made of the same operators, so they can be differentiated again."""
+"""The backward pass of `gemm`, both for the custom operators and for `EagerGemm`.
+
+It is made of the same products as the forward pass, so it can be differentiated again. It works backwards through the
+epilogue function and the activation, and then finds the gradients of the terms (see `ops/matmul/arguments.py`), A and
+B.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +20,7 @@ from anygemm.ops.matmul.arguments import TERM_NAMES
 from anygemm.ops.matmul.torch import operators, stages
 from anygemm.ops.matmul.torch.epilogues import epilogue_key, recorded
 
-FACTORS = ("alpha", "scale_a", "scale_b")
+FACTORS = ("alpha", "scale_a", "scale_b")  # the terms that multiply `a @ b`
 
 
 def fused(
@@ -27,7 +32,11 @@ def fused(
     options: Options,
     snapshot: Tensor | None = None,
 ) -> Tensor:
-    """`epilogue` is a function. If the forward product was an operator, it is a key, which may have a `snapshot`."""
+    """Computes a product within a backward pass: as an operator, as an `EagerGemm` if gradients are on, or directly.
+
+    `epilogue` is None or a function. If the forward product was an operator, it is instead the function's key, and may
+    come with a `snapshot` (see `epilogues.py`).
+    """
     if isinstance(epilogue, str) or is_recording(torch):
         key = epilogue if epilogue is None or isinstance(epilogue, str) else epilogue_key(epilogue)
         return operators.recorded_gemm(a, b, Terms.of(terms), snapshot, activation, key, *operator_options(options))
@@ -38,6 +47,7 @@ def fused(
 
 
 def _gemm(a: Tensor, b: Tensor, options: Options, dtype: torch.dtype, **named: Any) -> Tensor:
+    """Calls `fused` with terms given by name, a result of `dtype`, and no activation or epilogue function."""
     terms = list(map(({"alpha": 1, "beta": 1} | named).get, TERM_NAMES))
     return fused(a, b, terms, None, None, backward_options(options, dtype))
 
@@ -47,11 +57,12 @@ def _conjugate(value: Any) -> Any:
 
 
 def _may_scale(factor: Any) -> bool:
+    """Whether multiplying by the factor might change a value. Only the integer 1 is known not to."""
     return type(factor) is not int or factor != 1
 
 
 def _through_activation(activation: str, gradient: Tensor, x: Tensor) -> Tensor:
-    """`x` is the activation's input, or for relu its output."""
+    """Returns the gradient of the activation's input. `x` is that input, though for relu the output serves as well."""
     if activation == "relu":
         return torch.ops.aten.threshold_backward(gradient, x, 0)
     if activation == "silu":
@@ -61,15 +72,22 @@ def _through_activation(activation: str, gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def _save_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor, linear_part: Tensor | None = None) -> None:
+    """Saves what the backward pass needs. `inputs` are the arguments of `operators.gemm`.
+
+    The third saved tensor, `kept`, spares the backward pass from repeating the product. It is the output if the call
+    ends with relu, and otherwise `linear_part` (see `stages.py`), which may be None.
+    """
     a, b, tensors, ctx.numbers, ctx.forms, ctx.activation, ctx.epilogue, *options = inputs
     ctx.options = Options(*options)
     kept = output if ctx.activation == "relu" and ctx.epilogue is None else linear_part
-    ctx.quantised = None if isinstance(b, Tensor) else b
+    ctx.quantised = None if isinstance(b, Tensor) else b  # quantised weights are not a tensor, and have no gradient
     ctx.save_for_backward(a, None if ctx.quantised else b, kept, *tensors)
 
 
 def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    no_numbers: list[Any] | None = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors
+    """The operators' backward function, which returns a gradient or None for each of their arguments."""
+    # PyTorch takes an empty list of numbers for a list of tensors, and so expects a list as its gradient.
+    no_numbers: list[Any] | None = None if ctx.numbers else []
     (wants_a, wants_b, wants_tensors), count = ctx.needs_input_grad[:3], ctx.forms.count("t")
     *gradients, of_tensors = _gemm_gradients(ctx, gradient, wants_a, wants_b, wants_tensors[:count])
     of_snapshot = [None] * len(wants_tensors[count:])
@@ -77,13 +95,16 @@ def _gemm_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 class EagerGemm(torch.autograd.Function):
-    """`operators.gemm` for when nothing is recording. PyTorch's wrappers of an operator take over 100 us a call."""
+    """The equivalent of `operators.gemm` for when no compiler or tracer is recording.
+
+    It avoids PyTorch's wrappers of a custom operator, which take over 100 us a call.
+    """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Terms, str | None, Any, Options], *tensors: Tensor) -> Any:
         packed, activation, epilogue, options = rest
         terms, linear_part = packed.joined(), None
-        if epilogue is not None:  # once for both passes, as what the function reads may change in between
+        if epilogue is not None:  # trace it once for both passes, as what it reads may change between them
             epilogue, arrays = recorded(epilogue, terms[len(TERM_NAMES) :])
             packed = Terms.of(terms := [*terms[: len(TERM_NAMES)], *arrays])
         if (epilogue is not None or activation not in (None, "relu")) and isinstance(b, Tensor):
@@ -105,17 +126,20 @@ class EagerGemm(torch.autograd.Function):
 def _gemm_gradients(
     ctx: Any, gradient: Tensor, wants_a: bool, wants_b: bool, wants_tensors: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
+    """Returns the gradients of A, of B, and of each term that is a tensor. One that is not wanted is None."""
     a, b, kept, *tensors = ctx.saved_tensors
     b = ctx.quantised or b
     joined = Terms(tensors, ctx.numbers, ctx.forms).joined()
     terms = dict(zip(TERM_NAMES, joined, strict=False))
     tensor_names = [name for name, term in terms.items() if isinstance(term, Tensor)]
     if torch.is_grad_enabled() and (ctx.activation != "relu" or ctx.epilogue is not None):
-        kept = None  # it has no gradient of its own
+        kept = None  # the linear part is not in the graph, so a second derivative needs it computed again
     gradient = readable(gradient)
     if gradient.element_size() == 1:  # PyTorch has no arithmetic on float8
         gradient = gradient.float()
     factors = {name: terms[name] for name in FACTORS if terms[name] is not None}
+    # An epilogue function, or an activation other than relu, may shrink or grow the gradient. If a factor then scales
+    # the gradient again, the value in between might not fit float16.
     is_curved = ctx.activation not in (None, "relu") or ctx.epilogue is not None
     if is_curved and any(_may_scale(terms[name]) for name in (*factors, "beta")):
         gradient = widened(gradient)
@@ -139,6 +163,7 @@ def _gemm_gradients(
         lhs, matrix_gradient = a.unsqueeze(0), matrix_gradient.unsqueeze(-2)
 
     def term_gradient(name: str) -> Tensor:
+        """Returns a term's gradient, before it is summed over the axes that the term was broadcast along."""
         if name in FACTORS:
             others = {other: factor for other, factor in factors.items() if other != name}
             wide = torch.promote_types(gradient.dtype, torch.float32)
@@ -152,7 +177,8 @@ def _gemm_gradients(
         for name, wanted in zip(tensor_names, wants_tensors, strict=False)
     ]
 
-    # A single number is applied to the wide sums, in the store. One for each row or column may lie along the sum.
+    # A factor that is a single number goes to the products below, which apply it to their sums before rounding. A
+    # factor for each row or column may vary along the K of those products, so it is applied to the gradient first.
     scaled, numbers = matrix_gradient, {}
     for name, factor in factors.items():
         if isinstance(factor, Tensor) and factor.numel() != 1:
@@ -160,7 +186,7 @@ def _gemm_gradients(
         else:
             numbers[name] = _conjugate(factor.reshape(()) if isinstance(factor, Tensor) else factor)
     a_gradient = b_gradient = None
-    if wants_a and ctx.quantised:  # a gradient is not rounded to int8
+    if wants_a and ctx.quantised:  # with precision="int8", the gradient would be rounded to 8 bits
         a_gradient = _gemm(scaled, b.T, ctx.options._replace(precision="ieee"), a.dtype, **numbers).reshape(a.shape)
     elif wants_a:
         a_gradient = _summed_product(scaled, rhs.mH, lhs, numbers, ctx.options).reshape(a.shape)
@@ -172,7 +198,10 @@ def _gemm_gradients(
 def _through_epilogue(
     ctx: Any, gradient: Tensor, saved: tuple[Any, ...], terms: list[Any], wanted: list[bool]
 ) -> list[Tensor | None]:
-    """The gradients of the epilogue function's first argument, and of those of its operands that are tensors."""
+    """Returns the gradients of the epilogue function's first argument and of its operands that are tensors.
+
+    `wanted` says which of them to compute. Each is the epilogue of another product, or of `kept` if that was saved.
+    """
     (a, b, kept, snapshot), head, operands = saved, terms[: len(TERM_NAMES)], terms[len(TERM_NAMES) :]
     arrays = [operand for operand in operands if isinstance(operand, Tensor)]
 
@@ -180,7 +209,7 @@ def _through_epilogue(
         is_key = isinstance(ctx.epilogue, str)
         function = f"{ctx.epilogue}/{argument}" if is_key else Pullback(ctx.epilogue, argument)
         inputs = [*operands, gradient]
-        # What is still to be summed must not be rounded first.
+        # A gradient that is still to be summed over broadcast axes must not be rounded to a narrow type first.
         dtype = torch.promote_types(gradient.dtype, like.dtype if like.shape == gradient.shape else torch.float32)
         options = backward_options(ctx.options, dtype)
         if kept is None:
@@ -195,11 +224,12 @@ def _through_epilogue(
 
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str, Any], options: Options) -> Tensor:
-    """`left @ right` with the factors, summed over the batch axes that `like` was broadcast along."""
+    """Returns `left @ right` times the factors, summed over the batch axes that `like` was broadcast along."""
     dtype = gradient_type(left, right, like)
     if max(left.ndim, right.ndim) > 2:
         left, right = _summing_along_k(left, right, like)
-    if like.mT.is_contiguous() and not like.is_contiguous():  # as a layer's weight.T is: its gradient needs no copy
+    # A column-major `like`, such as a layer's weight.T, gets a column-major gradient, which then needs no copy.
+    if like.mT.is_contiguous() and not like.is_contiguous():
         product = _gemm(right.mT, left.mT, options, dtype, **factors).mT
     else:
         product = _gemm(left, right, options, dtype, **factors)
@@ -207,7 +237,11 @@ def _summed_product(left: Tensor, right: Tensor, like: Tensor, factors: dict[str
 
 
 def _summing_along_k(left: Tensor, right: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Those batch axes only make the sum longer. Both factors have them whole, since the result got them from one."""
+    """Folds into K the batch axes that `like` was broadcast along, so that the product itself sums over them.
+
+    `left` and `right` both have those axes at full length: one is the result's gradient, and the other is the operand
+    from which the result got them.
+    """
     count = max(left.ndim, right.ndim)
     left, right, like = (each[(None,) * (count - each.ndim)] for each in (left, right, like))
     summed = [axis for axis in range(count - 2) if like.shape[axis] == 1 and left.shape[axis] != 1]

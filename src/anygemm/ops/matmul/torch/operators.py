@@ -1,4 +1,8 @@
-"""The custom operators, and what each returns for tensors without data. `gradients` gives their derivatives."""
+"""Defines the custom operators `anygemm::gemm` and `anygemm::gemm_with_snapshot`.
+
+Each has a fake implementation, which gives a compiler the result's shape and type. `gradients.py` registers their
+derivatives, and `epilogues.py` explains keys and snapshots.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +32,7 @@ def run_gemm(
     options: Options,
     out: Any = None,
 ) -> Any:
-    """The product itself, unseen by PyTorch."""
+    """Computes the product directly, unseen by PyTorch's autograd and compiler."""
     call, pick, scalars = sort_arguments(terms, activation, epilogue, options)
     return dispatch.run(call, pick((a, b, out, *terms)), scalars)
 
@@ -37,7 +41,7 @@ _GEMM_PARAMETERS = "Tensor a, Tensor b, Tensor[] tensors, Scalar[] numbers, str 
 
 
 def _gemm(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
-    """A snapshot of the epilogue, if there is one, follows the tensors that `forms` counts."""
+    """Implements both operators. A snapshot of the epilogue, if any, follows the tensors that `forms` counts."""
     tensors, numbers, forms, activation, key, *options = arguments
     function, terms = _with_epilogue(Terms(tensors, numbers, forms).joined(), key, snapshot_among(tensors, forms))
     return run_gemm(a, b, terms, activation, function, Options(*options))
@@ -48,6 +52,7 @@ def snapshot_among(tensors: Sequence[Tensor], forms: str) -> Tensor | None:
 
 
 def _with_epilogue(terms: list[Any], key: str | None, snapshot: Tensor | None) -> tuple[Any, list[Any]]:
+    """Returns the epilogue function that a key stands for, or None, and the terms to call `run_gemm` with."""
     if key is None:
         return None, terms
     function, operands = epilogues.resolved(key, terms[len(TERM_NAMES) :], snapshot)
@@ -55,12 +60,12 @@ def _with_epilogue(terms: list[Any], key: str | None, snapshot: Tensor | None) -
 
 
 gemm = custom_operator("gemm", _GEMM_PARAMETERS)(_gemm)
-# A CUDA graph would replay the numbers of the snapshot that it was captured with.
+# This one is kept out of CUDA graphs, which would replay the numbers of the snapshot that they were captured with.
 gemm_with_snapshot = custom_operator("gemm_with_snapshot", _GEMM_PARAMETERS, torch.Tag.cudagraph_unsafe)(_gemm)
 
 
 def recorded_gemm(a: Tensor, b: Tensor, terms: Terms, snapshot: Tensor | None, *others: Any) -> Tensor:
-    """The product as an operator that PyTorch sees. `others` are the activation, the epilogue's key and options."""
+    """Calls the right one of the two operators. `others` are the activation, the epilogue's key and the options."""
     if snapshot is None:
         return gemm(a, b, *terms, *others)
     return gemm_with_snapshot(a, b, [*terms.tensors, snapshot], terms.numbers, terms.forms, *others)
@@ -69,6 +74,7 @@ def recorded_gemm(a: Tensor, b: Tensor, terms: Terms, snapshot: Tensor | None, *
 @gemm.register_fake
 @gemm_with_snapshot.register_fake
 def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    """The fake implementation, which checks the shapes and returns an empty tensor of the result's shape and type."""
     tensors, numbers, forms, activation, key, dtype, *_ = arguments
     function, terms = _with_epilogue([_stand_in(term) for term in Terms(tensors, numbers, forms).joined()], key, None)
     named = dict(zip(TERM_NAMES, terms, strict=False))
@@ -85,7 +91,10 @@ def _gemm_result(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
 
 
 def _stand_in(term: Any) -> Any:
-    """Something with the term's effect on types, and no symbolic value."""
+    """Returns a concrete value that has the same effect on the result's type as a fake tensor or a symbolic number.
+
+    A symbolic integer or float becomes a number other than 0 and 1, which `gemm_formula` treats specially.
+    """
     if isinstance(term, Tensor):
         is_number = term.ndim == 0 and term.device.type == "cpu"
         return np.ones((), dtypes.parse(term.dtype))[()] if is_number else _view(term)

@@ -1,6 +1,6 @@
-"""Where `matmul` and `gemm` send a call that PyTorch has to see: to cast it, differentiate it or compile it.
+"""`matmul` and `gemm` send a call here if PyTorch has to see it, in order to cast, differentiate or compile it.
 
-`torch.compile` traces this module, so it keeps to the Python that the compiler follows.
+`torch.compile` traces this module, so it uses only the Python that the compiler can follow.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,9 @@ from anygemm.ops.quantised.weights import Quantized
 
 
 def matmul(a: Any, b: Any, out: Any, options: Options) -> Any:
-    has_options = options.dtype is not None or options != DEFAULT_OPTIONS  # to NumPy, float64 equals None
+    """Calls `gemm`, or `torch.matmul` if there are no options and a tensor's class defines its own product."""
+    # The dtype is tested by itself because NumPy's float64 compares equal to None.
+    has_options = options.dtype is not None or options != DEFAULT_OPTIONS
     if (is_foreign(a) or is_foreign(b) or is_foreign(out)) and not has_options:
         return torch.matmul(a, b, out=out)
     return gemm(a, b, out, layer_terms(None), None, None, options)
@@ -34,6 +36,7 @@ def gemm(
     epilogue: Callable[..., Any] | None,
     options: Options,
 ) -> Any:
+    """Runs a custom operator if PyTorch is recording, `EagerGemm` if it only wants gradients, and else the product."""
     records = is_recording(torch)
     (a, b), differentiates = prepared((a, b), out, terms)
     if not differentiates and not records:

@@ -33,7 +33,7 @@ _MIXER, _SIZE_MIXER = 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D  # odd multipliers 
 _WEIGHT_WITHOUT_BLAS = 64  # what `_bulk` counts for each element of an array that does not suit BLAS (empirical)
 
 
-class Door(NamedTuple):
+class HookedFunction(NamedTuple):
     """One intercepted function of NumPy's, and how its gate treats calls of it.
 
     NumPy's C function and the gate that replaces it both take (self, arguments, count, keywords), as in a vectorcall.
@@ -49,7 +49,7 @@ class Door(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """The state that all gates share. In memory it is followed by the `Door` of each gate.
+    """The state that all gates share. In memory it is followed by the `HookedFunction` of each gate.
 
     The fields after `slots` are the addresses of Python's classes and of functions of CPython's C API.
     """
@@ -95,13 +95,13 @@ def _axes(argument: Value) -> tuple[Record, Value, Value]:
     return array, dtype.element, array.field("dimensions").load(I32).resized(I64) * WORD
 
 
-def _hash_call(shared: Record, door: Value, call: Sequence[Value], is_method: bool) -> Value:
-    """Generates the call hash, which is never negative. The address of the `Door` seeds it.
+def _hash_call(shared: Record, hooked: Value, call: Sequence[Value], is_method: bool) -> Value:
+    """Generates the call hash, which is never negative. The address of the `HookedFunction` seeds it.
 
     An array contributes its element type, shape and strides. A class, a bool or a string contributes its value, and any
     other argument only its class. The keywords' names are hashed too.
     """
-    code, (receiver, arguments, flagged_count, keywords), hashed = door.code, call, door.code.variable(door)
+    code, (receiver, arguments, flagged_count, keywords), hashed = hooked.code, call, hooked.code.variable(hooked)
 
     def mix(word: Value) -> None:
         hashed.set((hashed.get() + word) * _MIXER)
@@ -146,12 +146,12 @@ def _bulk(shared: Record, argument: Value) -> Value:
     return bulk.get()
 
 
-def _forward_if_allowed(shared: Record, door: Record, call_hash: Value, call: Sequence[Value]) -> None:
+def _forward_if_allowed(shared: Record, hooked: Record, call_hash: Value, call: Sequence[Value]) -> None:
     """Generates code that uses up one call of the hash's allowance, if any is left, and tail-calls NumPy."""
     code, slot = call_hash.code, Record(shared.slots + call_hash % SLOTS * (WORD * len(_Allowance._fields)), _Allowance)
     with code.when(slot.call_hash.equals(call_hash) & (slot.calls_left > 0)):
         slot.update(calls_left=slot.calls_left - 1)
-        result = code.call(door.function, *call)
+        result = code.call(hooked.function, *call)
         result.ir.tail = "tail"
         code.leave(result)
 
@@ -160,19 +160,19 @@ def _define_asking(code: Code) -> None:
     """Generates the slow path, for a call whose own hash has no allowance left.
 
     A slight call may still use the allowance that its function's slight calls share, whose hash is the address of the
-    `Door`. Any other call is put to `Door.consider`.
+    `HookedFunction`. Any other call is put to `HookedFunction.consider`.
     """
-    address, door_address, call_hash, *call = code.arguments
-    shared, door = Record(address, _Shared), Record(door_address, Door)
+    address, hooked_address, call_hash, *call = code.arguments
+    shared, hooked = Record(address, _Shared), Record(hooked_address, HookedFunction)
     receiver, arguments, flagged_count, keywords = call
     total, bulk = _argument_count(shared, flagged_count, keywords), code.variable(_bulk(shared, receiver))
     with code.when(total > _MOST_ARGUMENTS):
-        code.leave(code.call(door.function, *call))
+        code.leave(code.call(hooked.function, *call))
     with code.loop(0, total * WORD, WORD) as offset:
         bulk.add(_bulk(shared, (arguments + offset).load()))
-    is_slight = bulk.get() < door.slight_bulk
-    number = (is_slight & shared.lumps_slight_calls.differs(0)).select(door_address, call_hash)
-    _forward_if_allowed(shared, door, number, call)
+    is_slight = bulk.get() < hooked.slight_bulk
+    number = (is_slight & shared.lumps_slight_calls.differs(0)).select(hooked_address, call_hash)
+    _forward_if_allowed(shared, hooked, number, call)
 
     asked = code.room((3 + _MOST_ARGUMENTS) * WORD)
     made = code.call(shared.PyLong_FromSsize_t, number), code.call(shared.PyBool_FromLong, is_slight.select(1, 0))
@@ -181,17 +181,19 @@ def _define_asking(code: Code) -> None:
     for position, argument in enumerate((*made, receiver)):
         (asked + position * WORD).store(argument)
     code.copy(asked + 3 * WORD, arguments, total * WORD)
-    answer = code.call(shared.PyObject_Vectorcall, door.consider, asked, (flagged_count & _WITHOUT_FLAG) + 3, keywords)
+    answer = code.call(
+        shared.PyObject_Vectorcall, hooked.consider, asked, (flagged_count & _WITHOUT_FLAG) + 3, keywords
+    )
     for argument in made:
         code.call(shared.Py_DecRef, argument)
     with code.when(answer.equals(0)):
         _leave_unless_too_deep(shared)
-        code.leave(code.call(door.function, *call))
+        code.leave(code.call(hooked.function, *call))
     with code.when(class_of(answer).differs(shared.tuple)):
         code.leave(answer)
 
     # NumPy is called from here, so that its warnings and tracebacks name the caller's line.
-    result = code.variable(code.call(door.function, *call))
+    result = code.variable(code.call(hooked.function, *call))
     with code.when(result.get().differs(0) & (code.call(shared.PyTuple_Size, answer) > 0)):
         outcome = code.call(shared.PyObject_CallNoArgs, code.call(shared.PyTuple_GetItem, answer, 0))
         with code.when(outcome.equals(0)):
@@ -217,7 +219,7 @@ def _leave_unless_too_deep(shared: Record, *owned: Value) -> None:
 
 @dataclass(frozen=True)
 class GateCode(Routine):
-    """The code of all the gates: one for each item of `are_methods`, which holds each `Door.is_method`.
+    """The code of all the gates: one for each item of `are_methods`, which holds each `HookedFunction.is_method`.
 
     The entry takes (shared, gates) and is called once. It saves `shared`, the address of the `_Shared`, in a global
     variable for the gates to read, and writes the address of each gate to the array `gates`.
@@ -236,32 +238,34 @@ class GateCode(Routine):
             for number, is_method in enumerate(self.are_methods):
                 with self.helper(module, f"gate_{number}", "receiver arguments count keywords") as own:
                     shared = Value(own, own.builder.load(kept))
-                    door = shared + WORD * (len(_Shared._fields) + number * len(Door._fields))
-                    call_hash = _hash_call(Record(shared, _Shared), door, own.arguments, is_method)
-                    _forward_if_allowed(Record(shared, _Shared), Record(door, Door), call_hash, own.arguments)
-                    own.leave(own.call(ask, shared, door, call_hash, *own.arguments))
+                    hooked = shared + WORD * (len(_Shared._fields) + number * len(HookedFunction._fields))
+                    call_hash = _hash_call(Record(shared, _Shared), hooked, own.arguments, is_method)
+                    _forward_if_allowed(
+                        Record(shared, _Shared), Record(hooked, HookedFunction), call_hash, own.arguments
+                    )
+                    own.leave(own.call(ask, shared, hooked, call_hash, *own.arguments))
                 (code.arguments[1] + number * WORD).store(Value(code, own.function).cast("ptrtoint", I64))
 
 
 class Gate:
-    """Compiles a gate for each `Door`, and manages their allowances. `addresses` holds each gate's entry point.
+    """Compiles a gate for each `HookedFunction`, and manages their allowances. `addresses` holds their entry points.
 
     A process has one instance, which is never freed, because a thread may be inside a gate at any time.
     """
 
-    def __init__(self, doors: Sequence[Door]) -> None:
+    def __init__(self, functions: Sequence[HookedFunction]) -> None:
         self._slots = (ctypes.c_int64 * (SLOTS * len(_Allowance._fields)))()
         words = [0, ctypes.addressof(self._slots), *map(id, (np.ndarray, str, type, bool, tuple, RecursionError))]
         words += [python_function(name) for name in _Shared._fields if name.startswith("Py")]
-        words += [word for door in doors for word in door._replace(consider=id(door.consider))]
-        self._shared, self.addresses = (ctypes.c_size_t * len(words))(*words), (ctypes.c_size_t * len(doors))()
-        routine = compiled(GateCode(GENERIC, tuple(door.is_method for door in doors)))
+        words += [word for hooked in functions for word in hooked._replace(consider=id(hooked.consider))]
+        self._shared, self.addresses = (ctypes.c_size_t * len(words))(*words), (ctypes.c_size_t * len(functions))()
+        routine = compiled(GateCode(GENERIC, tuple(hooked.is_method for hooked in functions)))
         ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(routine.address)(
             self._shared, self.addresses
         )
         # For each table entry in use, this holds the number of calls granted and the function to report their use to.
         self._grants: dict[int, tuple[int, Callable[[int], None]]] = {}
-        for_ever((self, doors, routine))
+        for_ever((self, functions, routine))
 
     def lump_slight_calls(self, lumps: bool) -> None:
         """Sets whether all slight calls of a function share one allowance, whatever their shapes."""
