@@ -1,1 +1,5 @@
-"""What is to be computed: types, views, the epilogue and the normalised problem. Knows no device."""
+"""This package describes what is to be computed. It holds no data, and knows of no device.
+
+Start with `problem.py` and `matrix.py`, which define what a kernel is asked to do. `normalise.py` makes a `Problem`
+from the arrays of a call, and `rewrite.py` derives one problem from another.
+"""

@@ -1,4 +1,7 @@
-"""Axes that several matrices share, and how any number of them become the few that a problem has."""
+"""Merges the axes that several matrices share, so that any number of batch axes become the two that a `Problem` has.
+
+A batch axis that is left over becomes a `BatchLoop`. One iteration of such a loop is called a *turn*.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,24 +9,24 @@ from typing import NamedTuple
 
 from anygemm.support.sizes import ceil_div
 
-OUT = 2  # the result's position in `Problem.matrices`; the operands follow
+OUT = 2  # the result's position in `Problem.matrices`: after A and B, and before the epilogue's operands
 
 
 class Axis(NamedTuple):
     size: int
-    strides: tuple[int, ...]  # one for each of a problem's matrices
+    strides: tuple[int, ...]  # in bytes, for each of `Problem.matrices`
 
     def continues(self, inner: "Axis") -> bool:
-        """Whether the two are one longer axis, in every matrix."""
+        """Whether this axis and `inner` can be merged into one longer axis, in every matrix."""
         return self.strides == tuple(stride * inner.size for stride in inner.strides)
 
 
 class BatchLoop(NamedTuple):
-    """An axis of the result that kernels do not take whole. The plan repeats its launches along it."""
+    """An axis of the result that no one launch covers. The plan repeats its launches along the axis."""
 
     size: int
-    strides: dict[int, int]  # by slot
-    piece: int = 1  # that one turn covers. The last may overlap the one before.
+    strides: dict[int, int]  # for each slot, the bytes from one index of the axis to the next
+    piece: int = 1  # the indices that one turn covers. The last turn may overlap the one before, so as to be full.
 
     @property
     def turns(self) -> int:
@@ -38,7 +41,7 @@ def turn_count(loops: Iterable[BatchLoop]) -> int:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """The fewest axes that visit the same elements in the same order. Both lists start with the innermost."""
+    """Returns the fewest axes that visit the same elements in the same order. Both lists start with the innermost."""
     fewest: list[Axis] = []
     for axis in axes:
         if fewest and axis.continues(fewest[-1]):
@@ -49,11 +52,15 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def in_result_order(axes: Iterable[Axis]) -> list[Axis]:
+    """Sorts axes by the result's stride, smallest first, and merges those that can be merged."""
     return merged(sorted((axis for axis in axes if axis.size > 1), key=lambda axis: abs(axis.strides[OUT])))
 
 
 def two_longest(batch: Sequence[Axis], matrix_count: int) -> tuple[list[Axis], Axis, Axis]:
-    """The batch axes that are left over, then the outer and the inner one."""
+    """Picks the two longest batch axes for a problem. Returns the axes left over, the outer axis and the inner axis.
+
+    The inner axis is the one along which the result has the smaller stride. Axes of length 1 stand in for missing ones.
+    """
     *looped, outer, inner = [Axis(1, (0,) * matrix_count)] * (2 - len(batch)) + sorted(batch, key=lambda x: x.size)
     is_reversed = outer.size > 1 and abs(outer.strides[OUT]) < abs(inner.strides[OUT])
     return (looped, inner, outer) if is_reversed else (looped, outer, inner)

@@ -1,10 +1,13 @@
-"""What a problem may ask of a kernel beyond a plain, strided product of real numbers."""
+"""A *feature* is something that a problem may ask of a kernel, beyond a plain strided product of real numbers."""
 
 from enum import Enum
 
 
 class Feature(Enum):
-    """A family lists those that it implements, so a new one is refused until some family takes it on."""
+    """Each kernel family lists the features that it implements, and refuses a problem that has any other.
+
+    A new feature is therefore refused until some family takes it on. The values are the words used in the refusal.
+    """
 
     GROUPS = "grouped products"
     SOME_GROUPS = "a part of a grouped product"

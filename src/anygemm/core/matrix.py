@@ -1,4 +1,12 @@
-"""`Matrix` describes where the elements of one operand or result lie in memory. It holds no data."""
+"""`Matrix` describes where the elements of one operand or result lie in memory. It holds no data.
+
+Most matrices need only a type, a shape and strides. Four optional fields describe the others:
+
+    encoding     the elements are packed or quantised: see `core/encoding.py`
+    groups       B is a stack of matrices, each for its own range of A's rows: see `Groups`
+    scatter      the rows or the columns are several axes of an array, as in an einsum: see `Run`
+    reduction    the result holds a summary of each row in place of its elements: see `core/reduction.py`
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,43 +18,50 @@ from anygemm.core.reduction import Reduction
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, round_up
 
-MAX_ALIGNMENT = 16  # no kernel profits from more, and plans are keyed by it
+MAX_ALIGNMENT = 16  # in bytes. No kernel gains from more, and each distinct alignment needs a plan of its own.
 
 
 def alignment_of(*byte_counts: int) -> int:
-    """The largest power of two, up to MAX_ALIGNMENT, that divides every argument."""
+    """Returns the largest power of two, up to MAX_ALIGNMENT, that divides every argument."""
     return math.gcd(MAX_ALIGNMENT, *byte_counts)
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Makes B a stack of matrices: the rows of A from one end to the next meet their own.
+    """Describes a grouped product, in which B is a stack of matrices and A's rows are divided into consecutive groups.
 
-    The ends are read on the device and may hold anything, so a kernel clamps each between the end before it and M.
-    Rows past the last end count as one more group, and are stored as zeros. Such a product has no batch and no
-    epilogue operands.
+    Group g is the rows from `ends[g - 1]` (or 0) up to `ends[g]`, and is multiplied by matrix g of the stack. The ends
+    are read on the device and may hold anything, so a kernel clamps each between the end before it and M. Rows past the
+    last end count as one extra group, whose results are stored as zeros.
+
+    A grouped product has no batch and no epilogue operands.
     """
 
-    count: int  # at least 1
+    count: int  # the number of groups, without the extra one; at least 1
     ends: "Matrix"  # one row of `count` int32 or int64 values
-    stride: int  # bytes from one group's matrix to the next
-    # A part of such a product leaves rows and groups out.
-    rows_skipped: int = 0  # ahead of its first, as the ends count rows
-    first: int = 0  # the group whose matrix is the first in the stack
-    omitted: int = 0  # groups at the far end
+    stride: int  # the bytes from one group's matrix to the next
+    # These three are 0 unless the problem is only a part of a grouped product.
+    rows_skipped: int = 0  # the rows that precede this part. A kernel subtracts this number from each end.
+    first: int = 0  # the first group of this part, whose matrix is the one at B's address
+    omitted: int = 0  # the groups that follow this part, including the extra one
 
     @property
     def last(self) -> int:
-        """Exclusive."""
+        """One more than the number of this part's last group. The extra group has the number `count`."""
         return self.count + 1 - self.omitted
 
     @property
     def matrix_count(self) -> int:
+        """The number of B's matrices that this part reads."""
         return min(self.last, self.count) - self.first
 
 
 class Run(NamedTuple):
-    """One of the axes of an array that a matrix's rows, or its columns, count through."""
+    """One of the array axes that together make up a matrix's rows, or its columns.
+
+    A *scattered* matrix has several runs for its rows or its columns. With the runs (4, 8) and (3, 100), for example,
+    there are 12 rows, and row i starts `i % 4 * 8 + i // 4 * 100` bytes after the first.
+    """
 
     size: int
     stride: int
@@ -54,29 +69,33 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A batch of matrices, `offset` bytes past the address that a launch is given for `slot`.
+    """A batch of matrices that starts `offset` bytes past the address in `slot`. `core/slots.py` explains slots.
 
-    Both tuples run (outer batch, inner batch, row, column). Strides are in bytes and may be negative. A broadcast axis
-    and an axis of length 1 have stride 0.
+    The axes of `shape` and `strides` are (outer batch, inner batch, row, column). Strides are in bytes and may be
+    negative. A broadcast axis and an axis of length 1 have stride 0.
     """
 
     slot: int
     dtype: DType
     shape: tuple[int, int, int, int]
     strides: tuple[int, int, int, int]
-    alignment: int = MAX_ALIGNMENT  # of the first element's address
+    alignment: int = MAX_ALIGNMENT  # a number of bytes that divides the first element's address
     offset: int = 0
-    conjugate: bool = False  # only ever set on a complex A or B: conjugate it on loading
-    encoding: Encoding | None = None  # of an A or B that is packed or quantised
-    groups: Groups | None = None  # only B has these
-    # The runs of its rows and of its columns, innermost first, if either has several. `strides` are the first runs'.
+    conjugate: bool = False  # whether elements are conjugated as they are loaded; set only on a complex A or B
+    encoding: Encoding | None = None  # set on an A or B that is packed or quantised
+    groups: Groups | None = None  # set only on B
+    # The runs of the rows and the runs of the columns, innermost first, if either has several. `strides` then holds the
+    # strides of the innermost runs.
     scatter: tuple[tuple[Run, ...], tuple[Run, ...]] | None = None
-    reduction: Reduction | None = None  # only a result has it. Its columns then have stride 0, and see `records`.
-    fits: DType | None = None  # a narrower type that is known to hold its integers, and that a kernel may multiply in
+    # Set only on a result. `shape` is then the shape before the reduction, the column stride is 0, and `records`
+    # describes what is stored.
+    reduction: Reduction | None = None
+    # A narrower integer type that is known to hold every element. A kernel may multiply in that type.
+    fits: DType | None = None
 
     @classmethod
     def dense(cls, slot: int, dtype: DType, shape: tuple[int, int, int, int], pitch: int = 1) -> "Matrix":
-        """Row-major and compact, with each row padded to a multiple of `pitch` bytes."""
+        """Returns a contiguous, row-major matrix, with each row padded to a multiple of `pitch` bytes."""
         row = round_up(shape[3] * dtype.itemsize, pitch)
         strides = (shape[1] * shape[2] * row, shape[2] * row, row, dtype.itemsize)
         outer, inner, row, column = (stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
@@ -84,11 +103,12 @@ class Matrix:
 
     @property
     def steps(self) -> tuple[int, int, int, int]:
-        """The strides in elements."""
+        """The strides, counted in elements and not in bytes."""
         outer, inner, row, column = (stride // self.dtype.itemsize for stride in self.strides)
         return outer, inner, row, column
 
     def runs(self, axis: int) -> tuple[Run, ...]:
+        """Returns the runs of one of the four axes, innermost first. An axis that is not scattered has one run."""
         return self.scatter[axis - 2] if self.scatter and axis >= 2 else (Run(self.shape[axis], self.strides[axis]),)
 
     @property
@@ -97,11 +117,12 @@ class Matrix:
 
     @property
     def far_strides(self) -> list[int]:
-        """Those of the runs after the first."""
+        """The strides of a scattered matrix's outer runs, which are the strides that `strides` leaves out."""
         return [run.stride for runs in self.scatter or () for run in runs[1:]]
 
     @property
     def coded(self) -> Coded | None:
+        """The encoding, if the matrix holds quantised weights. Otherwise None."""
         return self.encoding if isinstance(self.encoding, Coded) else None
 
     @property
@@ -109,14 +130,14 @@ class Matrix:
         return self.coded.coding if self.coded else None
 
     def reduced(self, reduction: Reduction) -> "Matrix":
-        """A result of this shape and type whose records are compact."""
+        """Returns a reduced result of this shape and type, whose records are contiguous."""
         records = replace(self, reduction=reduction).records
         strides = Matrix.dense(self.slot, self.dtype, records.shape).strides
         return replace(self, strides=(*strides[:3], 0), reduction=reduction)
 
     @property
     def records(self) -> "Matrix":
-        """All the words that a reduced result stores."""
+        """A plain matrix of the words that a reduced result stores. Each row holds its records end to end."""
         assert self.reduction
         words = ceil_div(self.shape[3], self.reduction.width) * self.reduction.words
         shape, strides = (*self.shape[:3], words), (*self.strides[:3], self.dtype.itemsize * (words > 1))
@@ -124,18 +145,18 @@ class Matrix:
 
     @property
     def is_strided(self) -> bool:
-        """Whether it has neither an encoding nor groups. Its rows and columns may still be scattered."""
+        """Whether the matrix has neither an encoding nor groups. Its rows and columns may still be scattered."""
         return self.encoding is None and self.groups is None
 
     @property
     def has_loose_elements(self) -> bool:
-        """Whether they are unaligned, or in the other byte order."""
+        """Whether the elements are unaligned, or are not in the host's byte order."""
         dtype, unit = self.dtype, math.gcd(*self.strides, *self.far_strides)
         return not self.coded and bool(self.alignment % dtype.alignment or unit % dtype.itemsize or not dtype.isnative)
 
     @property
     def row_major(self) -> bool:
-        """Whether neighbours in a row, or in a run of one, are neighbours in memory."""
+        """Whether each row is contiguous. If the columns are scattered, only their innermost run need be."""
         return self.shape[3] == 1 or self.strides[3] == self.dtype.itemsize
 
     @property
@@ -144,6 +165,7 @@ class Matrix:
 
     @property
     def layout(self) -> str:
+        """A short name for the layout, for `str(plan)` and for the keys of the tuning file."""
         if self.reduction:
             return f"{self.reduction.op}/{self.reduction.width}"
         if self.encoding or self.scatter:
@@ -152,24 +174,28 @@ class Matrix:
 
     @property
     def line_alignment(self) -> int:
-        """The alignment of the start of every row, or of every column if only those are contiguous."""
+        """The alignment of the start of every row, or of every column if only the columns are contiguous."""
         contiguous = 2 if self.strides[2] == self.dtype.itemsize != self.strides[3] else 3
         return self.alignment_along(contiguous)
 
     def alignment_along(self, axis: int) -> int:
-        """That of the start of every run along an axis."""
+        """Returns the alignment of the start of every run along an axis. For axis 3, those are the rows' starts."""
         return alignment_of(self.alignment, *self.strides[:axis], *self.strides[axis + 1 :], *self.far_strides)
 
     @property
     def has_aligned_rows(self) -> bool:
-        """Whether a GPU can copy it in the background: contiguous rows that ascend, each starting on 16 bytes."""
+        """Whether a GPU can copy the matrix asynchronously, with cp.async or TMA.
+
+        The rows must be contiguous, lie at ascending addresses without overlap, and start on multiples of 16 bytes. TMA
+        also needs every stride to be below 2^40.
+        """
         ascends = self.shape[2] == 1 or self.strides[2] >= self.shape[3] * self.dtype.itemsize
         is_aligned = self.alignment_along(3) == 16 and not self.scatter
         return self.row_major and ascends and is_aligned and all(0 <= stride < 2**40 for stride in self.strides)
 
     @property
     def byte_count(self) -> int:
-        """Of its distinct elements, or of one group's."""
+        """The bytes in the distinct elements: a broadcast axis counts once. With groups, only one matrix counts."""
         if self.coded or self.reduction:
             return self.span[1]
         runs = self.all_runs if self.scatter else zip(self.shape, self.strides, strict=True)
@@ -177,15 +203,15 @@ class Matrix:
 
     @property
     def span(self) -> tuple[int, int]:
-        """The bytes touched, as a half-open range around the first element."""
-        if self.coded:  # only its lines have a stride
+        """The bytes that the matrix touches, as a half-open range of offsets from its first element."""
+        if self.coded:  # quantised weights have a stride only from line to line, so `max` finds the number of lines
             return 0, self.coded.byte_count(max(size if stride else 1 for size, stride in self.all_runs))
         whole = self.records if self.reduction else self.stacked()
         shape, strides = zip(*self.all_runs, strict=True) if self.scatter else (whole.shape, whole.strides)
         return byte_span(shape, strides, self.dtype.itemsize)
 
     def piece_bytes(self, block: Sequence[int]) -> int:
-        """The length of the pieces of memory that a block of this shape lies in."""
+        """Returns the length of the contiguous pieces of memory that a block with the shape `block` consists of."""
         parts = []
         for axis, length in enumerate(block):
             for size, stride in self.runs(axis):
@@ -197,20 +223,20 @@ class Matrix:
         return piece
 
     def stacked(self) -> "Matrix":
-        """With its groups, if it has any, as the inner batch axis."""
+        """Returns the matrix with its groups, if it has any, as the inner batch axis."""
         if not (groups := self.groups):
             return self
         shape, strides = (1, groups.matrix_count, *self.shape[2:]), (0, groups.stride, *self.strides[2:])
         return replace(self, shape=shape, strides=strides, groups=None)
 
     def distinct(self) -> "Matrix":
-        """What a copy has to hold: every group, and no repeat along a broadcast axis."""
+        """Returns what a copy must hold: every group's matrix, and only one index of each broadcast axis."""
         whole = self.stacked()
         sizes = zip(whole.shape, whole.strides, strict=True)
         return whole.window((0, 0, 0, 0), [size if stride else min(size, 1) for size, stride in sizes])
 
     def read_from(self, copy: "Matrix") -> "Matrix":
-        """The same values, where `copy` holds those of `distinct`."""
+        """Returns a matrix with the same shape and values that reads `copy`, which is a copy of `self.distinct()`."""
         moved = replace(copy, shape=self.shape, conjugate=self.conjugate)
         if not self.groups:
             return moved
@@ -221,7 +247,7 @@ class Matrix:
         return replace(self, shape=shape, strides=strides, scatter=self.scatter and self.scatter[::-1])
 
     def window(self, start: Sequence[int], shape: Sequence[int]) -> "Matrix":
-        """The part of the given shape whose first element has index `start`. No scattered axis may be cut."""
+        """Returns the part with this shape whose first element has the index `start`. No scattered axis may be cut."""
         assert not self.scatter or tuple(shape[2:]) == self.shape[2:]
         shift = sum(index * stride for index, stride in zip(start, self.strides, strict=True))
         strides: Any = tuple([stride * (size != 1) for size, stride in zip(shape, self.strides, strict=True)])
@@ -236,7 +262,7 @@ def _swap_last(axes: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
 
 
 def byte_span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
-    """The bytes that a strided array touches, as a half-open range around its first element."""
+    """Returns the bytes that a strided array touches, as a half-open range of offsets from its first element."""
     if 0 in shape:
         return 0, 0
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]

@@ -1,7 +1,10 @@
-"""What the kernels that measure distances share with the lowering of a search.
+"""This module holds what the lowering of a search shares with the kernels that measure distances.
 
-A *measure* is summed directly, in float64, and is least for the best row. It is half the squared distance, 1 - cos, or
-minus the inner product.
+A search first uses a matrix product to find a lower bound on each distance, and then measures only the promising pairs
+of rows. A *measure* is summed directly from two rows, in float64 where the device has it, and is least for the best
+row. It is half the squared distance, 1 - cos, or minus the inner product, according to the metric.
+
+The lower bounds are stored as *keys*, which `core/reduction.py` defines.
 """
 
 import numpy as np
@@ -9,19 +12,21 @@ import numpy as np
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100  # a key may be above its bound by this share of itself, plus so much
-NO_BOUND = -(2.0**120)  # a key below this stands for NaN, and the measure may be lower still
+# A key's low bits are overwritten, so the key may exceed its lower bound by up to abs(key) * KEY_ERROR + LEAST_KEY.
+KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100
+NO_BOUND = -(2.0**120)  # a key below this may stand for NaN, so it is no bound and its pair must be measured
 
 
 def real_for(*types: DType) -> DType:
-    """The float that holds values of these types."""
+    """Returns the float type for values of these types: float64 for 8-byte types and 32-bit integers, else float32."""
     is_wide = any(dtype.itemsize == 8 or (dtype.itemsize == 4 and dtypes.is_exact(dtype)) for dtype in types)
     return dtypes.FLOAT64 if is_wide else dtypes.FLOAT32
 
 
 def shrinking_factor(real: DType) -> float:
-    """An inner product that overflows in `real` is summed again, with both rows multiplied by this power of two.
+    """Returns the power of two by which both rows are scaled to sum an inner product again, after it overflows `real`.
 
-    It brings any product 2^32 below the largest number, which leaves room for the sum.
+    The product of any two scaled elements is at least 2^32 times smaller than the largest finite number, which leaves
+    room for the sum.
     """
     return 2.0 ** -(np.finfo(real).maxexp // 2 + 16)

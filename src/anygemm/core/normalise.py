@@ -25,16 +25,17 @@ class CallArrays(NamedTuple):
 
     views: Sequence[Any]  # a `View` of A, B, the result and the other arrays. The result's is None without an `out`.
     slots: Sequence[int] = ()  # the slot of each array, if the slots are not simply 0, 1, 2 and so on
-    has_float64: bool = True  # whether the device that holds the arrays has float64, which some promotions ask for
+    has_float64: bool = True  # whether the device that holds the arrays has float64. If not, promotion avoids it.
     factors_coincide: bool = False  # whether A and B start at the same address
 
     def slot(self, position: int) -> int:
+        """Returns the slot of the array at this position in `views`."""
         return self.slots[position] if self.slots else position
 
 
 @dataclass(frozen=True)
 class Product:
-    """A call once it has been normalised."""
+    """A call once it has been normalised: the layout of its result, and the problem that computes the result."""
 
     result: View
     problem: Problem | None  # None if the result is empty
@@ -42,12 +43,15 @@ class Product:
 
 
 def array_names(formula: Formula) -> tuple[str, ...]:
-    """What error messages call the arrays of a product with this epilogue."""
+    """Returns the names that error messages give to the arrays of a product with this epilogue."""
     return ("a", "b", "out", *formula.operand_names)
 
 
 def normalise_matmul(formula: Formula, options: Options, arrays: CallArrays, types: Types | None = None) -> Product:
-    """The product `formula(a @ b)`. `types` are decided here, unless the product is a part of one that has its own."""
+    """Normalises the product `formula(a @ b)`.
+
+    The types are decided here unless `types` is given, as it is when the product is one part of a larger computation.
+    """
     a, b, out, *operands = checked_views(arrays.views, array_names(formula), options)
     types = types or decide_types(a, b, out, operands, formula, options.dtype, arrays.has_float64)
     geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
@@ -57,7 +61,7 @@ def normalise_matmul(formula: Formula, options: Options, arrays: CallArrays, typ
 
 
 def checked_views(views: Sequence[Any], names: Sequence[str], options: Options) -> list[Any]:
-    """The same views, once their encodings and `out` have been checked. Quantised weights are given A's type."""
+    """Checks the views' encodings and that `out` is writable. Returns the views, with A's type on a quantised B."""
     for name, view in zip(names, views, strict=True):
         if view and view.encoding and name != "b":
             raise TypeError(f"{name} is {'quantised' if view.coded else 'packed'}, and only b may be")
@@ -84,7 +88,8 @@ def product_of(
 ) -> Product:
     """Broadcasts checked views together, and makes a problem of them. A and B keep their places.
 
-    The views must include one of the result. No batch axis is folded into the axis `kept`, which is ROWS or COLUMNS.
+    The views must include the result's. `kept` is ROWS, COLUMNS or None, and names an axis into which no batch axis may
+    be folded. A reduction uses it for the axis that it reduces.
     """
     a, b, result, *operands = arrays.views
     stretched = [geometry.like_result(*named) for named in zip(operands, formula.operand_names, strict=True)]
@@ -96,14 +101,18 @@ def product_of(
     depth = 0 if formula.skips_product else geometry.k
     (lhs, rhs, target, *read), loops = _matrices(views, list(map(arrays.slot, positions)), depth, kept)
     is_gram = arrays.factors_coincide and not options.batch_invariant and rewrite.are_transposes(lhs, rhs, loops)
-    if rhs.coded and not depth:
+    if rhs.coded and not depth:  # with K = 0 no weight is read, so the kernel need not know of quantisation
         rhs = replace(rhs, encoding=None, strides=(0, 0, 0, 0))
     settings = options.precision, options.batch_invariant, is_gram
     return Product(result, Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(read), *settings), loops)
 
 
 def matrix_of(view: View, position: int, slot: int, shape: Any, strides: Any, hops: Sequence[int] = ()) -> Matrix:
-    """`hops` are the strides along which a loop moves it."""
+    """Returns a `Matrix` with the given slot, shape and strides, and with the view's type and encoding.
+
+    `position` is the matrix's index in `Problem.matrices`. `hops` are the strides by which batch loops move the
+    matrix's address, and so they limit the alignment that it may claim.
+    """
     conjugate = view.conjugate and position < OUT_SLOT and view.dtype.kind == "c"
     return Matrix(slot, view.dtype, shape, strides, alignment_of(view.alignment, *hops), 0, conjugate, view.encoding)
 
@@ -111,12 +120,12 @@ def matrix_of(view: View, position: int, slot: int, shape: Any, strides: Any, ho
 def _matrices(
     views: list[View], slots: list[int], depth: int, kept: int | None
 ) -> tuple[list[Matrix], tuple[BatchLoop, ...]]:
-    """Views that have been broadcast together, each with two batch axes, and the axes that are left over.
+    """Turns views that have been broadcast together into matrices with two batch axes, and loops over any other axes.
 
-    No batch axis is folded into the axis that is `kept`.
+    `depth` is K. No batch axis is folded into the axis `kept`.
     """
     *batch, rows, columns = map(Axis, views[OUT_SLOT].shape, zip(*(view.strides for view in views), strict=True))
-    # A has no stride along the result's columns, nor B along its rows: what stood there is their stride along K.
+    # A does not move along N, nor B along M. Their views hold their strides along K in those places, so clear them.
     rows = Axis(rows.size, (rows.strides[0], 0, *rows.strides[2:]))
     columns = Axis(columns.size, (0, *columns.strides[1:]))
 
@@ -141,7 +150,11 @@ def _matrices(
 
 
 def _folded(side: Axis, batch: list[Axis], shared: int) -> Axis:
-    """The rows or columns, extended by each batch axis along which the other operand stays put. Takes those out."""
+    """Returns `side`, which is the M or the N axis, with batch axes folded into it. Removes those axes from `batch`.
+
+    A batch axis can be folded if the matrix at position `shared` is broadcast along it, and if it continues `side` in
+    memory. A batch of products with the same B thus becomes one taller product.
+    """
     for axis in list(batch):
         if axis.strides[shared] == 0 and (side.size == 1 or axis.continues(side)):
             side = axis if side.size == 1 else Axis(side.size * axis.size, side.strides)
@@ -150,6 +163,6 @@ def _folded(side: Axis, batch: list[Axis], shared: int) -> Axis:
 
 
 def factors_of_copy(target: View) -> tuple[View, View]:
-    """The A and B of a strided copy to `target`, which is a product with K = 0 whose epilogue is `formula.COPY`."""
+    """Returns the empty A and B for a copy to `target`. A copy is a product with K = 0 and the epilogue `COPY`."""
     dtype = dtypes.native(target.dtype)
     return View.dense(dtype, (*target.shape[:-1], 0)), View.dense(dtype, (0, *target.shape[-1:]))

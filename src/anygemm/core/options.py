@@ -1,4 +1,4 @@
-"""The options that every operation takes."""
+"""`Options` holds the keywords that every operation takes, such as `dtype`, `device` and `kernel`."""
 
 import numbers
 from typing import Any, NamedTuple, get_args
@@ -8,7 +8,10 @@ from anygemm.support import dtypes
 
 
 class Options(NamedTuple):
-    """The keywords of `anygemm.matmul`, as the caller spelled them. A warm call only hashes them, unchecked."""
+    """The keywords of `anygemm.matmul`, as the caller spelled them.
+
+    A call whose plan is already cached only hashes its options, and does not check them.
+    """
 
     dtype: Any = None
     device: Any = None
@@ -18,7 +21,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
 
     def checked(self) -> "Options":
-        """The same options in one spelling: a NumPy dtype, and names as strings. Raises an error for a bad one."""
+        """Returns the options in canonical form, with a NumPy dtype and names as strings. Raises for a bad option."""
         if self is DEFAULT_OPTIONS:
             return self
         if self.precision not in get_args(Precision):
@@ -29,7 +32,8 @@ class Options(NamedTuple):
             raise ValueError(f"memory must be a positive number of bytes, not {self.memory}")
         dtype = None if self.dtype is None else dtypes.parse(self.dtype)
         return self._replace(
-            # long and longlong are one key to every cache, so neither may depend on which was asked for first.
+            # NumPy's long and longlong can be equal, and so share every cache entry. Both become one canonical dtype,
+            # so that a result's type does not depend on which of them was asked for first.
             dtype=None if dtype is None else dtypes.BY_NAME.get(dtype.name, dtype),
             device=None if self.device is None else str(self.device),
             kernel=None if self.kernel is None else str(self.kernel),
@@ -44,9 +48,9 @@ DEFAULT_OPTIONS = Options()
 def options_of(
     dtype: Any, device: Any, kernel: Any, precision: Precision, memory: int | None, batch_invariant: bool
 ) -> Options:
-    """These options as a record. If all have their defaults it is `DEFAULT_OPTIONS` itself, which `is` can test for.
+    """Returns these keywords as `Options`. If all have their defaults, it returns the very object `DEFAULT_OPTIONS`.
 
-    `==` cannot: to NumPy, the dtype float64 equals None.
+    Test for that with `is`. A test with `==` would be wrong, because to NumPy the dtype float64 equals None.
     """
     if dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant:
         return DEFAULT_OPTIONS

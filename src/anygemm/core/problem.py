@@ -1,4 +1,9 @@
-"""The normalised problem: all that a kernel family needs to know about a call, and nothing that it must re-check."""
+"""A `Problem` is one batched matrix product, in the form in which kernel families receive it.
+
+It holds all that a family needs to know about a call: sizes, types, layouts and the *epilogue*, which is the
+elementwise function that is applied to each sum before it is stored. The call's arguments have already been checked, so
+a family need not check them again. A problem holds no addresses, so one plan serves any arrays that are laid out alike.
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -9,40 +14,50 @@ from anygemm.core.matrix import Groups, Matrix
 from anygemm.epilogue.expression import Expression
 from anygemm.support.dtypes import DType
 
+# How a kernel may multiply floats. "ieee" is ordinary arithmetic. "split" allows several products in a narrower type
+# that together are about as accurate. "tf32" allows float32 to be rounded to TF32. "int8" allows A to be rounded to 8
+# bits when B is quantised.
 Precision = Literal["ieee", "split", "tf32", "int8"]
 
-MARKED_SIDE = 128
+MARKED_SIDE = 128  # the rows, and the columns, of the result that one element of `Problem.marks` stands for
 
-OUTER, INNER, ROWS, COLUMNS, DEPTH = AXES = range(5)  # of a product: two of its batch, and M, N and K
+OUTER, INNER, ROWS, COLUMNS, DEPTH = AXES = range(5)  # a product's axes: two batch axes, then M, N and K
 A_AXES, B_AXES, RESULT_AXES = (OUTER, INNER, ROWS, DEPTH), (OUTER, INNER, DEPTH, COLUMNS), (OUTER, INNER, ROWS, COLUMNS)
-Extent = tuple[int, ...]  # a number for each of AXES
+Extent = tuple[int, ...]  # a size or an index for each of AXES
 
 
 @dataclass(frozen=True)
 class Problem:
-    """out = epilogue(a @ b), with the products summed in `accumulator`.
+    """out = epilogue(a @ b), with the products summed in the type `accumulator`.
 
-    The result is never empty, but K may be 0. A, B and the result may each have any type; A and B are converted to the
-    accumulator's kind as they are read. `out` overlaps nothing, except that an operand may be exactly `out`: read an
-    element of the operands before storing that element, and keep no partial sums in `out` if there are operands.
+    The result is never empty, but K may be 0. Copies and elementwise functions are expressed that way, as an epilogue
+    with nothing to sum. A, B and the result may each have any type. A kernel converts A and B to the accumulator's kind
+    of number as it reads them.
+
+    `out` overlaps no other array, except that one of `operands` may be exactly `out`. A kernel must therefore read an
+    element of the operands before it stores that element, and must keep no partial sums in `out` if there are operands.
     """
 
     a: Matrix  # M x K
     b: Matrix  # K x N
-    out: Matrix  # M x N, and row-major if it is contiguous either way, unless B has panels or groups
-    accumulator: DType  # a working type other than bool
+    out: Matrix  # M x N. Normalisation makes it row-major where it can: see `rewrite.upright`.
+    accumulator: DType  # at least 32 bits wide, and never bool: see `dtypes.working`
     epilogue: Expression
-    operands: tuple[Matrix, ...] = ()  # what the epilogue reads, each broadcast to M x N
+    operands: tuple[Matrix, ...] = ()  # the arrays that the epilogue reads, such as a bias, each broadcast to M x N
     precision: Precision = "ieee"
-    # Each element's bits may then depend on K and the types, but not on M, N, the batch, strides or thread count.
+    # If this is set, the bits of each result may depend on K and the types, but not on M, N, the batch, the strides or
+    # the number of threads.
     batch_invariant: bool = False
-    is_gram: bool = False  # B holds the values of A, transposed
-    is_contraction: bool = False  # it never runs without a plan, so no rule need fix the order of its sums
-    # An int32 for each square of the result, MARKED_SIDE wide. Where it is 0, nothing is stored.
+    is_gram: bool = False  # whether B is known to be A transposed, as in x @ x.T
+    # Whether the problem comes from an einsum. A small matmul on the CPU must sum in a fixed order, so as to match the
+    # same call run without a plan. An einsum always has a plan, so it may sum in any order.
+    is_contraction: bool = False
+    # An int32 for each square of MARKED_SIDE x MARKED_SIDE results. A square whose mark is 0 is not stored.
     marks: Matrix | None = None
 
     @functools.cached_property
     def features(self) -> list[Feature]:
+        """The features that a kernel family must implement in order to take this problem."""
         groups = self.groups
         present = {
             Feature.GROUPS: groups,
@@ -67,7 +82,10 @@ class Problem:
 
     @property
     def is_symmetric(self) -> bool:
-        """Whether the result is. A kernel then mirrors one triangle, or adds both in the very same order."""
+        """Whether the result must be exactly symmetric.
+
+        A kernel then computes one triangle and mirrors it, or sums both triangles in exactly the same order.
+        """
         return self.is_gram and not self.operands
 
     @property
@@ -108,18 +126,18 @@ class Problem:
 
     @property
     def axes(self) -> tuple[tuple[int, ...], ...]:
-        """For each of `matrices`, those of the product that its own run along."""
+        """For each of `matrices`, the axes of the product that its own four axes correspond to."""
         return (A_AXES, B_AXES, *[RESULT_AXES] * (1 + len(self.operands)))
 
     @property
     def arrays(self) -> tuple[Matrix, ...]:
-        """All that a kernel reads or writes: the matrices, and the ends of any groups."""
+        """`matrices`, followed by the ends of the groups if there are any."""
         return (*self.matrices, self.b.groups.ends) if self.b.groups else self.matrices
 
     @property
     def needs_wide_index(self) -> bool:
-        """Whether some size, or some byte's distance from a first element, is past what 32 signed bits hold."""
-        last_group = abs(self.groups.stride) if self.groups else 0  # that of the rows past the last end
+        """Whether some size, or some offset in bytes within a matrix, is too large for a signed 32-bit integer."""
+        last_group = abs(self.groups.stride) if self.groups else 0  # allows for the extra group, past the last end
         reach = max(max(matrix.span[1] - matrix.span[0], *matrix.shape) for matrix in self.matrices)
         return reach + last_group >= 2**31
 
@@ -129,5 +147,5 @@ class Problem:
         return f"problem: {sizes}, {layouts}{' to scattered' * bool(self.out.scatter)}, summed in {self.accumulator}"
 
     def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix, is_gram: bool = False) -> "Problem":
-        """The same product of other matrices. The caller says whether B is still the transpose of A."""
+        """Returns the same problem with other matrices. The caller says whether B is still A transposed."""
         return replace(self, a=a, b=b, out=out, operands=operands, is_gram=is_gram)

@@ -1,4 +1,8 @@
-"""Decides a call's types: the result's, the sums' and the epilogue's."""
+"""Decides the types of a call: the result's, the accumulator's, and the type of each step of the epilogue.
+
+The rules extend NumPy's, and docs/accuracy.md lists the accumulators. A type is *exact* if it is an integer or bool. A
+formula is *traced* if it comes from a Python function that the caller gave as the epilogue.
+"""
 
 import functools
 import math
@@ -20,10 +24,10 @@ class Types(NamedTuple):
     result: DType
     accumulator: DType
     epilogue: Expression
-    operands_read: tuple[int, ...]  # which of the formula's operands the expression reads, in its order
+    operands_read: tuple[int, ...]  # for each operand that `epilogue` reads, its index among the formula's operands
 
     def sums_only(self) -> "Types":
-        """For a part of the product that stores its sums as they are."""
+        """Returns the types for a part of the product that stores its raw sums, with no epilogue."""
         return Types(self.accumulator, self.accumulator, Expression.plain(self.accumulator), ())
 
 
@@ -36,11 +40,13 @@ def decide_types(
     dtype: DType | None,
     has_float64: bool,
 ) -> Types:
-    # Of the sizes only K matters, and only to integer sums, so a call with a new shape finds its types ready.
+    """Returns the types for `formula(a @ b)`. `dtype` is the result type that the caller asked for, if any."""
+    # The only size that matters is K, and only through the bits that an integer sum may need. The cache is keyed by
+    # those bits and not by shapes, so a call with a new shape usually finds its types there.
     magnitudes = (_magnitude(view.dtype) for view in (a, b))
     sum_bits = (math.prod(a.shape[-1:]) * math.prod(magnitudes)).bit_length()
     read = tuple(view.element for view in operands)
-    # An array of no dimensions counts as a number, which adapts to what it meets.
+    # An array with no dimensions counts as a Python number, which takes on the type of what it is combined with.
     has_doubles = any(view.shape and dtypes.native(view.dtype) in (FLOAT64, COMPLEX128) for view in operands)
     stored = out.element if out else None
     return _decide(a.element, b.element, stored, read, formula, dtype, has_float64, sum_bits, has_doubles)
@@ -58,6 +64,11 @@ def _decide(
     sum_bits: int,
     has_doubles: bool,
 ) -> Types:
+    """Does the work of `decide_types`, from arguments that can be hashed.
+
+    `sum_bits` is the bits in the largest possible integer sum. `has_doubles` says whether any operand of the epilogue
+    is an array of float64 or complex128.
+    """
     named = zip(("a", "b", "out", *formula.operand_names), (a, b, out, *operands), strict=True)
     for name, given in [(name, view.dtype) for name, view in named if view] + [
         ("dtype", BOOL if dtype is None else dtype)
@@ -79,7 +90,8 @@ def _decide(
     draft = value_with(INT32 if is_exact else dtypes.working(promoted), FLOAT32)
     uses_floats = any(not dtypes.is_exact(node.dtype) for node in draft.build.expression(draft)[0].nodes)
     if requested is None and is_exact and not dtypes.is_exact(draft.dtype):
-        # Integers join floats in float64, as in NumPy. Two operands of 8 bits are a quantised model's, and get float32.
+        # Integer sums that are combined with floats give float64, as in NumPy. But if A and B both have 8 bits, they
+        # are taken to belong to a quantised model, and give float32 unless the epilogue reads a float64 array.
         is_wide = has_float64 and (has_doubles or max(a.dtype.itemsize, b.dtype.itemsize) > 1)
         narrow = COMPLEX64 if draft.dtype.kind == "c" else FLOAT32
         requested = value_with(INT32, FLOAT64, in_floats=not formula.is_traced).dtype if is_wide else narrow
@@ -91,6 +103,7 @@ def _decide(
         raise TypeError(f"a product of {promoted} cannot have a bool result; compare it in an epilogue")
 
     is_double = requested in (FLOAT64, COMPLEX128) or promoted in (FLOAT64, COMPLEX128)
+    # The epilogue does any float arithmetic in the type `real`.
     real = FLOAT64 if is_double or (is_exact and dtypes.is_exact(requested) and has_float64) else FLOAT32
     stays_exact = is_exact and dtypes.is_exact(requested) and not uses_floats
     if not is_exact:
@@ -98,7 +111,7 @@ def _decide(
     elif stays_exact:
         accumulator = _integer_sums(a.dtype, b.dtype, requested)
     else:
-        accumulator = _whole_sums(a.dtype, b.dtype, sum_bits, real, formula.is_traced, has_float64)
+        accumulator = _sums_for_floats(a.dtype, b.dtype, sum_bits, real, formula.is_traced, has_float64)
 
     value = value_with(accumulator, real, in_floats=not stays_exact and not formula.is_traced)
     build = value.build
@@ -114,7 +127,10 @@ def _decide(
 
 
 def _check_cast(source: DType, target: DType, formula: Formula) -> None:
-    """NumPy's "same_kind" rule, in NumPy's words. An epilogue may well make signed sums fit an unsigned type."""
+    """Raises NumPy's own TypeError if a cast breaks NumPy's "same_kind" rule.
+
+    A cast from signed to unsigned is allowed after an epilogue, since the epilogue may well bring the sums into range.
+    """
     loses_sign = source.kind == "i" and target.kind == "u" and len(formula.terms) == 1
     if dtypes.rank(source) > dtypes.rank(target) + (formula.is_traced and target == BOOL) or loses_sign:
         raise TypeError(
@@ -124,24 +140,25 @@ def _check_cast(source: DType, target: DType, formula: Formula) -> None:
 
 
 def _integer_sums(a: DType, b: DType, result: DType) -> DType:
-    """Wide enough to be exact modulo the result's type."""
+    """Returns an integer accumulator that is wide enough for the sums to be exact, modulo the result type's range."""
     size = max(a.itemsize, b.itemsize, result.itemsize, 4)
     operands_unsigned = "i" not in (a.kind, b.kind) and max(a.itemsize, b.itemsize) > 1
     is_unsigned = operands_unsigned and any(each.kind == "u" and each.itemsize == size for each in (a, b, result))
     return np.dtype(f"{'u' if is_unsigned else 'i'}{size}")
 
 
-def _whole_sums(a: DType, b: DType, sum_bits: int, real: DType, is_traced: bool, has_int64: bool) -> DType:
-    """For integer sums that become floats, and so must not wrap on the way."""
+def _sums_for_floats(a: DType, b: DType, sum_bits: int, real: DType, is_traced: bool, has_int64: bool) -> DType:
+    """Returns the accumulator for integer sums that will be converted to floats, and so should not wrap first."""
     if sum_bits < 32:
         return INT32
     if not is_traced:
         return real
-    # The caller's function may shift or mask the sum, so it stays an integer.
+    # The caller's function may shift or mask the sum, so the sum stays an integer. It is widened to int64 if that is
+    # sure to hold it. Otherwise BOOL asks for no more width than A and B have.
     return _integer_sums(a, b, INT64 if has_int64 and sum_bits < 64 else BOOL)
 
 
 def _magnitude(dtype: DType) -> int:
-    """The largest of an integer type; 0 for the others."""
+    """Returns the largest magnitude of an integer type or of bool, and 0 for any other type."""
     bits = 8 * dtype.itemsize
     return {"b": 1, "i": 2 ** (bits - 1), "u": 2**bits - 1}[dtype.kind] if dtypes.is_exact(dtype) else 0

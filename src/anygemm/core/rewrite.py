@@ -1,4 +1,8 @@
-"""Operations on a problem. Each gives problems that kernels take as they would any other."""
+"""These functions derive one problem from another: a window of it, its transpose, its sums or its epilogue alone.
+
+What they return is an ordinary `Problem`, so kernels need no special support for it. A *window* is a sub-product that
+covers a range of each of the five axes. Copies and elementwise functions are problems too, with K = 0.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,7 +23,7 @@ ORIGIN = (0,) * len(AXES)
 
 
 def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
-    """The product of a part of A and a part of B, stored through the epilogue to their part of the result."""
+    """Returns the sub-product that starts at the index `start` and has the sizes `shape`. It keeps the epilogue."""
     a, b, *results = (
         _window_of(matrix, axes, start, shape) for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
     )
@@ -31,14 +35,14 @@ def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
 
 
 def _window_of(matrix: Matrix, axes: Sequence[int], start: Extent, shape: Extent) -> Matrix:
-    """One matrix's part of a window. `axes` are the axes of the product that its own run along."""
+    """Returns one matrix's part of a window. `axes` are the axes of the product that the matrix's own correspond to."""
     part = matrix.window([start[axis] for axis in axes], [shape[axis] for axis in axes])
     if not (encoding := matrix.encoding):
         return part
     across_panels = ROWS if ROWS in axes else COLUMNS
     assert start[DEPTH] % encoding.interleave == start[across_panels] % encoding.width == 0
     if matrix.coded and shape[DEPTH] < matrix.shape[axes.index(DEPTH)]:
-        assert shape[DEPTH] == 0  # quantised weights have no stride along K, so they can only be left out whole
+        assert shape[DEPTH] == 0  # quantised weights have no stride along K, so a window takes all of K or none
         return replace(part, encoding=None, strides=(0, 0, 0, 0))
     return part
 
@@ -50,13 +54,16 @@ def _window_of_marks(marks: Matrix, start: Extent, shape: Extent) -> Matrix:
 
 
 def along(problem: Problem, axis: int, start: int, length: int) -> Problem:
-    """A window that is whole along every other axis."""
+    """Returns the window that covers `length` indices of one axis, from `start`, and the whole of every other axis."""
     sizes = problem.sizes
     return window(problem, (*ORIGIN[:axis], start, *ORIGIN[axis + 1 :]), (*sizes[:axis], length, *sizes[axis + 1 :]))
 
 
 def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
-    """A window at the origin that claims only the alignment which it keeps when moved by multiples of `hops`."""
+    """Returns a window at the origin, which a loop will move along each axis by multiples of `hops` indices.
+
+    Each matrix claims only the alignment that it has at every such position, so the same kernel serves them all.
+    """
     moving, first = [], window(problem, ORIGIN, shape)
     for whole, part, axes in zip(problem.matrices, first.matrices, problem.axes, strict=True):
         distances = (hops[axis] * stride for axis, stride in zip(axes, whole.strides, strict=True))
@@ -65,7 +72,7 @@ def moving_window(problem: Problem, shape: Extent, hops: Extent) -> Problem:
 
 
 def transposed(problem: Problem) -> Problem:
-    """The same work as out.T = b.T @ a.T."""
+    """Returns the same work, expressed as out.T = b.T @ a.T."""
     assert (problem.b.is_strided or problem.b.coded) and not problem.out.reduction
     a, b, *results = (matrix.transposed() for matrix in problem.matrices)
     swapped = problem.with_matrices(b, a, *results, is_gram=problem.is_gram)
@@ -73,25 +80,28 @@ def transposed(problem: Problem) -> Problem:
 
 
 def are_transposes(a: Matrix, b: Matrix, loops: Sequence[BatchLoop]) -> bool:
-    """Whether B would be A transposed, if both began at one address."""
+    """Whether B would be A transposed in every turn of the loops, if both started at the same address."""
     move_together = all(loop.strides.get(a.slot) == loop.strides.get(b.slot) for loop in loops)
     return a.shape[2] > 1 and move_together and replace(a, slot=b.slot).transposed() == b
 
 
 def upright(problem: Problem) -> Problem:
-    """Transposed, if that makes the result row-major."""
+    """Returns the problem transposed, if that makes the result row-major. Otherwise returns it unchanged.
+
+    A problem whose B has an encoding or groups is never transposed.
+    """
     row_stride, column_stride = map(abs, problem.out.strides[2:])
     is_on_its_side = problem.m > 1 and (problem.n == 1 or row_stride < column_stride)
     return transposed(problem) if is_on_its_side and problem.b.is_strided else problem
 
 
 def first_group(problem: Problem) -> Problem:
-    """The plain product of every row with the first group's B."""
+    """Returns the ungrouped product of all of A's rows with the first group's B."""
     return replace(problem, b=replace(problem.b, groups=None))
 
 
 def split_groups(problem: Problem, count: int) -> list[Problem]:
-    """One problem for the rows of the first `count` groups, and one for all other rows."""
+    """Splits a grouped product into one problem for its first `count` groups, and one for the remaining rows."""
     b, groups = problem.b, problem.b.groups
     assert groups and 0 < count < groups.matrix_count
     near = replace(b, groups=replace(groups, omitted=groups.count + 1 - groups.first - count))
@@ -100,17 +110,17 @@ def split_groups(problem: Problem, count: int) -> list[Problem]:
 
 
 def epilogue_only(problem: Problem) -> Problem:
-    """With nothing to sum, so that neither A nor B is read."""
+    """Returns the problem with K = 0. It reads neither A nor B, and applies the epilogue to sums of zero."""
     return along(first_group(problem), DEPTH, 0, 0)
 
 
 def sums_only(problem: Problem, sums: Matrix) -> Problem:
-    """Stores its sums as they are, with no epilogue."""
+    """Returns the problem without its epilogue. It stores its raw sums in `sums`, and accumulates in their type."""
     return replace(problem, out=sums, accumulator=sums.dtype, epilogue=Expression.plain(sums.dtype), operands=())
 
 
 def resumed(problem: Problem, sums: Matrix, factor: int = 1) -> Problem:
-    """Adds a multiple of earlier sums to its own, ahead of the epilogue."""
+    """Returns a problem that adds `factor` times the earlier `sums` to its own sums, before it applies the epilogue."""
     if not problem.epilogue.reads_sum:
         return problem
     epilogue = problem.epilogue.resuming(len(problem.operands), factor)
@@ -118,14 +128,14 @@ def resumed(problem: Problem, sums: Matrix, factor: int = 1) -> Problem:
 
 
 def copy(source: Matrix, target: Matrix) -> Problem:
-    """Moves elements of one type, as an epilogue with nothing to sum."""
+    """Returns a problem that copies `source` to `target`, which has the same type. Nothing is conjugated."""
     dtype = source.dtype if source.dtype.itemsize > 4 else np.dtype(f"u{source.dtype.itemsize}")
     source, target = (replace(each, dtype=dtype, conjugate=False) for each in (source, target))
     return mapped(lambda value: value, target, source)
 
 
 def mapped(function: Callable[..., Symbol], target: Matrix, *sources: Matrix) -> Problem:
-    """An epilogue with nothing to sum: a function of the sources' elements, which is converted to the target's type."""
+    """Returns a problem with K = 0 that stores `function` of the sources' elements, converted to the target's type."""
     outer, inner, m, n = target.shape
     a, b = (replace(sources[0], shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
     build = Builder(dtypes.FLOAT32, {})
@@ -135,7 +145,10 @@ def mapped(function: Callable[..., Symbol], target: Matrix, *sources: Matrix) ->
 
 
 def squares(rows: Matrix, target: Matrix) -> Problem:
-    """The sum of the squared magnitudes of each row, as a batch of dot products. Each matrix gives the target a row."""
+    """Returns a problem that sums the squared magnitudes in each row of `rows`, as a batch of dot products.
+
+    Each matrix along the inner batch axis of `rows` fills one row of `target`. The outer batch axis is ignored.
+    """
     (_, matrices, count, k), (_, matrix, row, step) = rows.shape, rows.strides
     a = replace(rows, shape=(matrices, count, 1, k), strides=(matrix, row, 0, step))
     b = replace(a.transposed(), conjugate=a.dtype.kind == "c" and not a.conjugate)
@@ -144,8 +157,12 @@ def squares(rows: Matrix, target: Matrix) -> Problem:
 
 
 def summed_in(problem: Problem, accumulator: DType) -> Problem:
-    """For integer sums that another type is known to hold."""
-    signed = np.dtype(f"i{accumulator.itemsize}")  # a float would saturate where these wrap
+    """Returns an integer problem that accumulates in another type, which the caller knows to hold the sums exactly.
+
+    The epilogue converts each sum back to its original type first.
+    """
+    # Sums are converted by way of a signed integer, because a direct cast from a float would saturate and not wrap.
+    signed = np.dtype(f"i{accumulator.itemsize}")
 
     def rule(node: Node, append: Callable[[Node], int]) -> int:
         if node.op != "sum":
@@ -159,7 +176,10 @@ def summed_in(problem: Problem, accumulator: DType) -> Problem:
 
 
 def elementwise(problem: Problem, factors: int = 2) -> Problem:
-    """For a K of 1: an epilogue that reads A and B as its operands, and multiplies them. It may leave B out."""
+    """Turns a problem with K = 1 into one with K = 0, whose epilogue reads A and B as operands and multiplies them.
+
+    If `factors` is 1, B is left out and the epilogue takes A's element as the sum.
+    """
     matrices, sum_type = problem.matrices[:factors], problem.accumulator
     assert problem.k == 1 and not problem.operands
 
@@ -181,13 +201,16 @@ def elementwise(problem: Problem, factors: int = 2) -> Problem:
 
 
 def chained(part: Problem, sums: Matrix, is_first: bool, is_last: bool, factor: int = 1) -> Problem:
-    """One of several windows along K that add to one running sum. Only the last applies the epilogue."""
+    """Adapts `part`, one of several windows along K, so that the windows keep a running total in `sums`.
+
+    Every window but the first adds the total to its own sums. Only the last applies the epilogue and stores the result.
+    """
     part = part if is_last else sums_only(part, sums)
     return part if is_first else resumed(part, sums, factor)
 
 
 def split_k(problem: Problem, length: int, sums: Matrix) -> list[Problem]:
-    """A chain of problems, none deeper than `length`, that compute this one in order."""
+    """Cuts K into parts of at most `length`. Returns problems that, when run in order, compute the whole product."""
     k = problem.k
     return [
         chained(along(problem, DEPTH, start, min(length, k - start)), sums, start == 0, start + length >= k)

@@ -1,4 +1,4 @@
-"""An array without its data, and the rules of shape that numpy.matmul applies to it."""
+"""A `View` describes a caller's array without its data. `Geometry` applies `numpy.matmul`'s rules of shape to views."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -9,23 +9,26 @@ from anygemm.epilogue.typed_formula import Element
 from anygemm.support.dtypes import DType
 
 Shape = tuple[int, ...]
-FACTORS = ("alpha", "beta", "scale_a", "scale_b")  # the arguments whose shapes have rules of their own
+FACTORS = ("alpha", "beta", "scale_a", "scale_b")  # these operands have their own rules of shape
 
 
 @dataclass(frozen=True)
 class View:
+    """The type and layout of an array with any number of axes. Normalisation turns it into a `Matrix`."""
+
     dtype: DType
     shape: Shape
-    strides: tuple[int, ...]  # bytes
-    alignment: int = MAX_ALIGNMENT  # of the first element's address
+    strides: tuple[int, ...]  # in bytes
+    alignment: int = MAX_ALIGNMENT  # a number of bytes that divides the first element's address
     writable: bool = True
-    conjugate: bool = False  # PyTorch's lazy forms: the values are the memory's, conjugated or negated
+    # These two are PyTorch's lazy flags: the array's values are the stored ones, conjugated or negated.
+    conjugate: bool = False
     negate: bool = False
     encoding: Encoding | None = None
 
     @classmethod
     def dense(cls, dtype: DType, shape: Shape) -> "View":
-        """Row-major and compact."""
+        """Returns the view of a contiguous, row-major array."""
         strides = [dtype.itemsize] * len(shape)
         for axis in reversed(range(len(shape) - 1)):
             strides[axis] = strides[axis + 1] * shape[axis + 1]
@@ -45,11 +48,15 @@ class View:
 
     @property
     def span(self) -> tuple[int, int]:
+        """The bytes that the array touches, as a half-open range of offsets from its first element."""
         return byte_span(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def may_overlap_itself(self) -> bool:
-        """False for every slice or transpose of a compact array."""
+        """Whether two elements may share memory.
+
+        The test errs towards True, but gives False for every slice or transpose of a contiguous array.
+        """
         extent = self.dtype.itemsize
         for stride, size in sorted((abs(stride), size) for stride, size in zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride < extent:
@@ -58,14 +65,17 @@ class View:
         return False
 
     def with_axis(self, from_end: int) -> "View":
-        """With a new axis of length 1, ahead of the last `from_end` axes."""
+        """Returns the view with a new axis of length 1, which comes before the last `from_end` axes."""
         at = len(self.shape) - from_end
         return replace(
             self, shape=(*self.shape[:at], 1, *self.shape[at:]), strides=(*self.strides[:at], 0, *self.strides[at:])
         )
 
     def broadcast(self, shape: Shape, name: str) -> "View":
-        """Stretched to `shape`. Every axis that is stretched, or has length 1, gets stride 0."""
+        """Returns the view broadcast to `shape`, or raises a ValueError that calls the array `name`.
+
+        Every axis that is stretched, or has length 1, gets stride 0.
+        """
         added = len(shape) - len(self.shape)
         if added < 0 or any(own not in (1, size) for own, size in zip(self.shape, shape[added:], strict=True)):
             raise ValueError(f"{name} has shape {self.shape}, which does not broadcast to the result's {shape}")
@@ -77,7 +87,7 @@ class View:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The sizes of a product. A vector counts as one row of A or one column of B, an axis that the result lacks."""
+    """The sizes of a product. A vector counts as one row of A or one column of B, and the result lacks that axis."""
 
     batch: Shape
     m: int
@@ -88,6 +98,7 @@ class Geometry:
 
     @classmethod
     def of(cls, a: Shape, b: Shape, out: Shape | None = None) -> "Geometry":
+        """Finds the sizes from the shapes of A, B and any `out`. Raises ValueError if the shapes do not agree."""
         for name, shape in (("a", a), ("b", b)):
             if not shape:
                 raise ValueError(f"{name} is a scalar, and a matrix product needs at least one dimension; use *")
@@ -103,7 +114,7 @@ class Geometry:
         return geometry if out is None else geometry._filling(out)
 
     def _filling(self, out: Shape) -> "Geometry":
-        """As in NumPy, `out` may add batch axes for the operands to broadcast over."""
+        """Returns the geometry with the batch shape of `out`, to which, as in NumPy, A and B may be broadcast."""
         filled = replace(self, batch=out[: len(out) - len(self.shape) + len(self.batch)])
         stretches = all(own in (1, size) for own, size in zip(self.batch[::-1], filled.batch[::-1], strict=False))
         if len(out) < len(self.shape) or filled.shape != out or not stretches:
@@ -112,17 +123,19 @@ class Geometry:
 
     @property
     def shape(self) -> Shape:
-        """The result's."""
+        """The shape of the result."""
         return self.batch + (self.m,) * (not self.a_is_vector) + (self.n,) * (not self.b_is_vector)
 
     def lhs(self, a: View) -> View:
+        """Returns A as a batch of M x K matrices."""
         return a.broadcast((*self.batch, self.m, self.k), "a")
 
     def rhs(self, b: View) -> View:
+        """Returns B as a batch of K x N matrices."""
         return (b.with_axis(0) if self.b_is_vector else b).broadcast((*self.batch, self.k, self.n), "b")
 
     def like_result(self, view: View, name: str) -> View:
-        """`out` or an operand of the epilogue, as a batch of M x N matrices."""
+        """Returns `out`, or an operand of the epilogue, as a batch of M x N matrices."""
         if name in FACTORS:
             return self._factor(view, name)
         view = view.broadcast(self.shape, name)
@@ -130,6 +143,7 @@ class Geometry:
         return view.with_axis(1) if self.a_is_vector else view
 
     def _factor(self, view: View, name: str) -> View:
+        """Broadcasts one of FACTORS. Any may be a scalar; scale_a may vary by row, and scale_b by column."""
         if all(size == 1 for size in view.shape):
             view = replace(view, shape=(), strides=())
         elif name == "scale_a" and view.shape[-2:] not in ((self.m, 1), (1, 1)):

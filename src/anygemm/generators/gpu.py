@@ -1,4 +1,8 @@
-"""What GPU generators and GPU runtimes tell each other: a device's limits one way, launches the other."""
+"""GPU generators and GPU runtimes communicate through these types.
+
+A runtime describes its device's limits with a `GpuDevice`. A generator returns a `GpuLaunch`, whose arguments are
+placeholders that the runtime fills in for each call. A *workgroup* is what CUDA calls a thread block.
+"""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -12,33 +16,37 @@ from anygemm.support.dtypes import DType
 
 @dataclass(frozen=True, kw_only=True)
 class GpuDevice(Device):
-    memory: int  # bytes
-    shared_memory: int  # the most bytes that one workgroup may use
-    max_threads: int  # in one workgroup
-    max_grid: tuple[int, int, int]  # workgroups along each dimension
+    memory: int  # the bytes of device memory
+    shared_memory: int  # the most bytes of shared memory that one workgroup may use
+    max_threads: int  # the most threads in one workgroup
+    max_grid: tuple[int, int, int]  # the most workgroups along each dimension of a grid
     warp_size: int
-    clock: float  # cycles a second. Like `bandwidth`, it is an estimate where the driver does not say.
-    transaction_bytes: int = 32  # a sector of L2
+    clock: float  # in cycles per second. Like `bandwidth`, it is an estimate if the driver does not report it.
+    transaction_bytes: int = 32  # one sector of an L2 cache line
     launch_seconds: float = 4e-6  # the host's time to queue a launch, and about the least that a kernel takes
-    registers: int = 255  # 32-bit ones that a thread can use at full speed
-    emulated: bool = False  # the "GPU" is a driver that runs kernels on the CPU
+    registers: int = 255  # the 32-bit registers that a thread can use at full speed
+    emulated: bool = False  # whether the "GPU" is really a driver that runs kernels on the CPU
     max_binding: int | None = None  # the most bytes of one buffer that a launch may reach
-    max_bindings: int | None = None  # buffers in one launch
-    max_loop_trips: int | None = None  # the driver silently ends a thread's loops after this many, all counted together
+    max_bindings: int | None = None  # the most buffers in one launch
+    # The driver silently ends a thread's loops after this many iterations, counted over all of its loops together.
+    max_loop_trips: int | None = None
 
 
 def registers_of(vendor_id: int) -> int:
-    """No portable interface tells. NVIDIA's threads have 255; this many suit the others."""
+    """Returns the registers that a thread can use at full speed, given the PCI ID of the GPU's maker.
+
+    Neither OpenCL nor WebGPU reports this. NVIDIA (0x10DE) allows 255, and 160 is used for all other makers.
+    """
     return 255 if vendor_id == 0x10DE else 160
 
 
 @dataclass(frozen=True, kw_only=True)
 class CudaDevice(GpuDevice):
     capability: int  # 90 for compute capability 9.0
-    shared_memory_per_core: int
-    l2_cache: int  # bytes
-    float64_ratio: int = 2  # how many times as fast as float64 its float32 is
-    has_memory_pools: bool = True  # many virtual GPUs lack stream-ordered allocation
+    shared_memory_per_core: int  # the bytes of shared memory in one SM
+    l2_cache: int  # the size of L2, in bytes
+    float64_ratio: int = 2  # the throughput of float32 divided by that of float64
+    has_memory_pools: bool = True  # whether the device has stream-ordered allocation, which many virtual GPUs lack
 
     @property
     def has_quick_int8(self) -> bool:
@@ -47,13 +55,13 @@ class CudaDevice(GpuDevice):
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address that a launch is given for `slot`, plus `offset` bytes."""
+    """A kernel argument that is the address in `slot`, plus `offset` bytes."""
 
     slot: int
     offset: int = 0
-    # WebGPU only, which binds ranges:
-    span: tuple[int, int] = (0, 0)  # the bytes reached, around the address
-    written: bool = False
+    # Only WebGPU needs these two, because it binds ranges of buffers and has no pointers.
+    span: tuple[int, int] = (0, 0)  # the bytes that the kernel reaches, as a half-open range around the address
+    written: bool = False  # whether the kernel writes to those bytes
 
     @classmethod
     def to(cls, matrix: Matrix) -> "Pointer":
@@ -62,7 +70,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Scalar:
-    """One of the epilogue's run-time scalars."""
+    """A kernel argument that is one of the epilogue's scalars, such as alpha, whose value comes with each call."""
 
     index: int
     dtype: DType
@@ -70,33 +78,43 @@ class Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor, passed by value. Axes run from the contiguous one outwards; reads out of bounds give 0."""
+    """A kernel argument that is a TMA descriptor, passed by value.
+
+    The contiguous axis comes first in each tuple. Elements that are read out of bounds are 0.
+    """
 
     base: Pointer
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, for every axis but the first
-    box: tuple[int, ...]
-    swizzle: int  # 0, 32, 64 or 128 bytes
-    l2_promotion: int = 128  # 0, 64, 128 or 256 bytes
-    rounds_to_tf32: bool = False  # float32 elements are rounded as they are copied; wgmma alone would truncate them
+    box: tuple[int, ...]  # the shape of the tile that one TMA instruction copies
+    swizzle: int  # the width of the swizzle in shared memory: 0 (none), 32, 64 or 128 bytes
+    l2_promotion: int = 128  # the size of the requests that fill L2: 0 (no promotion), 64, 128 or 256 bytes
+    rounds_to_tf32: bool = False  # whether the copy rounds float32 to TF32. wgmma alone would truncate.
 
 
-# A NumPy scalar is passed as it is. A tuple is one struct of its items, laid out as C would.
+# A NumPy scalar is passed unchanged. A tuple is passed as one struct of its items, laid out as in C.
 Argument: TypeAlias = "Pointer | Scalar | TensorMap | np.generic | tuple[Argument, ...]"
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuLaunch:
+    """A `Launch` on a GPU: the kernel's source, its grid and its arguments."""
+
     summary: str
-    source: str  # complete: it includes no file
+    source: str  # the complete source, which includes no other file
     entry: str  # the kernel's unmangled name
-    grid: tuple[int, int, int]  # in workgroups
-    block: tuple[int, int, int]
+    grid: tuple[int, int, int]  # the workgroups along each dimension
+    block: tuple[int, int, int]  # the threads of a workgroup along each dimension
     arguments: tuple[Argument, ...]
-    # CUDA only:
-    shared_memory: int = 0  # dynamic, in bytes
-    cluster: tuple[int, int] = (1, 1)  # blocks to a cluster, along x and y
-    persistent: bool = False  # the kernel strides by its grid's z, so the runtime may cut z to what fits at once
-    starts_early: bool = False  # may start before the launch ahead of it ends; it runs griddepcontrol.wait itself
-    signals_early: bool = False  # lets the next launch start before it ends. One that starts early does so too.
+    # The remaining fields are for CUDA only.
+    shared_memory: int = 0  # the bytes of dynamic shared memory
+    cluster: tuple[int, int] = (1, 1)  # the thread blocks in a cluster, along x and y
+    # Whether the kernel loops over its work in steps of the grid's z. The runtime may then reduce z to the number of
+    # blocks that can be resident at once.
+    persistent: bool = False
+    # Whether the launch may start before the previous launch ends (programmatic dependent launch). The kernel must then
+    # run griddepcontrol.wait itself.
+    starts_early: bool = False
+    # Whether the kernel lets the next launch start before this one ends. `starts_early` implies this.
+    signals_early: bool = False

@@ -1,4 +1,7 @@
-"""A kernel's name with its parameters, such as `cuda.wgmma:tile_m=128:tile_n=256`, printed and parsed."""
+"""Prints and parses kernel names, such as `cuda.wgmma:tile_m=128:tile_n=256`.
+
+A name is a family's name, or a glob over such names, followed by any number of `:parameter=number` settings.
+"""
 
 import dataclasses
 import re
@@ -6,11 +9,11 @@ from typing import Any, NamedTuple
 
 from anygemm.generators.family import Family
 
-MAX_NAME_LENGTH = 500
+MAX_NAME_LENGTH = 500  # in characters
 
 
 class KernelName(NamedTuple):
-    pattern: str  # a family's name, or a glob over them
+    pattern: str  # a family's name, or a glob over families' names
     parameters: dict[str, int]
 
 
@@ -38,7 +41,7 @@ def parse_name(name: str) -> KernelName:
 
 
 def with_parameters(family: Family[Any], config: Any, parameters: dict[str, int]) -> Any:
-    """`config`, with the given parameters in place of its own."""
+    """Returns `config` with the given parameters replaced. Raises ValueError for an unknown name or a bad bool."""
     known = _parameters_of(config)
     for key, value in parameters.items():
         if key not in known:

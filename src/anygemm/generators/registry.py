@@ -1,4 +1,4 @@
-"""Which kernel families serve which kind of device."""
+"""This module lists the kernel families, and the auxiliary kernels, that serve each kind of device."""
 
 import functools
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from anygemm.support.fork_safety import preparing
 @functools.cache
 @preparing
 def families(device: Device) -> tuple[Family[Any], ...]:
-    """Every family that can run on a device."""
+    """Returns every family that can run on a device."""
     return tuple(family for package in _packages(device.kind) for family in package.families(device))
 
 
 def _packages(kind: str) -> tuple[ModuleType, ...]:
-    """The packages whose `families` serve a kind of device. Each is imported only when such a device is used."""
+    """Returns the modules whose `families` serve a kind of device. Most are imported only once they are needed."""
     if kind == "cpu":
         from anygemm.generators.cpu.families import catalogue
 
@@ -40,7 +40,7 @@ def _packages(kind: str) -> tuple[ModuleType, ...]:
 
 @preparing
 def host_kernels() -> HostKernels:
-    """The CPU's kernels that are not products."""
+    """Returns the CPU's auxiliary kernels, which are those that are not products."""
     from anygemm.generators.cpu import auxiliary
 
     return auxiliary
@@ -48,7 +48,7 @@ def host_kernels() -> HostKernels:
 
 @preparing
 def auxiliary_kernels(device: Device) -> AuxiliaryKernels[Any]:
-    """A device's kernels that are not products. Raises UnsupportedError if it has none."""
+    """Returns a device's kernels that are not products. Raises UnsupportedError if it has none."""
     if device.is_host:
         return host_kernels()
     if device.kind == "rocm":
@@ -59,7 +59,10 @@ def auxiliary_kernels(device: Device) -> AuxiliaryKernels[Any]:
 
 
 def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:
-    """The families that `kernel=` leaves to choose among."""
+    """Returns the families that the caller's `kernel` option allows. Raises ValueError if it matches none.
+
+    Families that are not `automatic` are returned only if the option matches nothing else.
+    """
     if kernel is None:
         return [family for family in families(device) if family.automatic]
     pattern = parse_name(kernel).pattern

@@ -1,4 +1,8 @@
-"""Chooses a kernel: the one named, else a tuned one, else the one that the cost models expect to be fastest."""
+"""Chooses the kernel for a problem.
+
+A kernel that the caller has named with its parameters comes first. Next is a kernel that tuning has found for this kind
+of problem. Otherwise the choice is the kernel whose estimated time is lowest.
+"""
 
 import contextlib
 from fnmatch import fnmatchcase
@@ -13,10 +17,12 @@ from anygemm.support.errors import UnsupportedError
 
 
 class Choice(NamedTuple):
+    """A kernel for a problem: a family, and one configuration of it."""
+
     family: Family[Any]
     config: Any
-    estimate: float  # seconds
-    reason: str = ""
+    estimate: float  # the expected time, in seconds
+    reason: str = ""  # why it was chosen, for `str(plan)`
     is_tuned: bool = False
 
     @property
@@ -25,7 +31,10 @@ class Choice(NamedTuple):
 
 
 def candidates(problem: Problem, device: Device, kernel: str | None = None) -> list[Choice]:
-    """Every kernel and configuration that could run the problem, the most promising first."""
+    """Returns a choice for each configuration worth considering, from the families that `kernel` allows.
+
+    The best comes first. Raises UnsupportedError, with each family's reason, if no kernel can take the problem.
+    """
     parameters = parse_name(kernel).parameters if kernel else {}
     found: list[Choice] = []
     refusals: dict[str, str] = {}
@@ -41,7 +50,7 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
                     continue
             found.append(Choice(family, config, family.estimate(problem, config)))
         if found and problem.batch_invariant:
-            break  # families sum in different orders, so no estimate may switch between them as M changes
+            break  # families sum in different orders, so the choice between them must not depend on M
     if not found:
         types = f"{problem.a.dtype} @ {problem.b.dtype} -> {problem.out.dtype}"
         by_reason: dict[str, list[str]] = {}
@@ -53,14 +62,16 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
 
 
 def _tuned(problem: Problem, device: Device, pattern: str) -> Choice | None:
+    """Returns the tuned kernel for the problem, if there is one and its family's name matches the glob `pattern`."""
     name = tuning.tuned_kernel(problem, device)
     if name and fnmatchcase(name.partition(":")[0], pattern):
-        with contextlib.suppress(ValueError):  # tuned for a kernel that has since changed or gone
+        with contextlib.suppress(ValueError):  # the stored name may be of a kernel that has since changed or gone
             return candidates(problem, device, name)[0]
     return None
 
 
 def choose(problem: Problem, device: Device, kernel: str | None = None) -> Choice:
+    """Returns the best kernel for the problem. `kernel` is the caller's option: a name, a glob or None."""
     named = parse_name(kernel or "*")
     if named.parameters:
         return candidates(problem, device, kernel)[0]._replace(reason="named by the caller")

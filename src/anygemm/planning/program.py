@@ -1,4 +1,7 @@
-"""A list of steps over one workspace. Lowerings add to it, and it runs on any addresses."""
+"""A `Program` is a list of steps that share one workspace. Lowerings add the steps.
+
+A program names arrays by slot and holds no addresses, so it can run again on other arrays that are laid out alike.
+"""
 
 import contextlib
 import itertools
@@ -14,7 +17,8 @@ from anygemm.planning.movers import Mover
 from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
 
-# Is told, after each block, its multiply-adds and the address below which a compact result is finished.
+# A function that is called after each block. It receives the block's multiply-adds, and the address below which a
+# contiguous, row-major result is finished.
 Progress = Callable[[int, Address], None]
 
 
@@ -41,7 +45,7 @@ class Program(Step):
         self.steps: list[Step] = []
         self.workspace = Workspace(first_slot)  # the caller allocates its buffers, on `home`
         self.remote: dict[int, int] = {}  # the size of each slot of the workspace that lies on `runtime` instead
-        self.mover: type[Mover] | None = None  # what carries the transfers, if there are any
+        self.mover: type[Mover] | None = None  # the class that carries out the transfers, if there are any
         self.notes: list[str] = []  # lines for `str(plan)`
         self.estimate = 0.0  # the seconds that `choice` should take, unless a lowering has added its other launches
         self.is_loaded = False
@@ -62,7 +66,7 @@ class Program(Step):
         self._lowering(self, problem)
 
     def choose(self, problem: Problem) -> Choice:
-        """The best kernel for a problem, among those that the caller's `kernel` option allows."""
+        """Returns the best kernel for a problem, among those that the caller's `kernel` option allows."""
         return choose(problem, self.runtime.device, self.options.kernel)
 
     def emit(self, problem: Problem, choice: Choice | None = None, on: Runtime | None = None) -> None:
@@ -83,7 +87,10 @@ class Program(Step):
         self.steps.append(Compute(runtime, launch, runtime is not self.home))
 
     def add_steps(self, steps: Sequence[Step], typical: "Program") -> None:
-        """Adds steps that were put together from branches, such as a loop. The branch `typical` speaks for them."""
+        """Adds steps that were put together from branches, such as a loop.
+
+        If the program has no `choice` yet, it takes the choice and the estimate of the branch `typical`.
+        """
         self.steps += steps
         self._offer(typical.choice, typical.estimate)
 
@@ -100,13 +107,18 @@ class Program(Step):
 
     @property
     def memory(self) -> int:
+        """The bytes in the workspace, on both devices together."""
         return sum(self.workspace.sizes) + sum(self.remote.values())
 
     def branch(self) -> "Program":
-        """An empty one whose slots follow these: to try a lowering, or to make the body of a loop."""
+        """Returns an empty program whose workspace slots follow this program's.
+
+        A branch is used to try out a lowering, or to make the body of a loop. `extend` adds it to this program.
+        """
         return Program(self.options, self._lowering, self.home, self.runtime, self.workspace.next_slot, self.progress)
 
     def extend(self, branch: "Program") -> None:
+        """Adds a branch's steps, buffers and notes. This program must have reserved no buffer since it branched."""
         assert branch.workspace.first_slot == self.workspace.next_slot
         self.add_steps(branch.steps, branch)
         self.workspace.sizes += branch.workspace.sizes
@@ -116,7 +128,7 @@ class Program(Step):
 
     @contextlib.contextmanager
     def repeated(self, loops: Sequence[BatchLoop]) -> Iterator["Program"]:
-        """Gives a branch, whose steps the program then repeats along some axes."""
+        """Yields a branch. When the `with` block ends, adds the branch's steps, repeated for each turn of `loops`."""
         yield (body := self.branch())
         steps = body.steps
 
@@ -135,12 +147,13 @@ class Program(Step):
         self.extend(body)
 
     def load(self) -> None:
+        """Compiles the launches, or takes them from a cache, unless that has been done already."""
         for step in () if self.is_loaded else computes_in(self.steps):
             step.load()
         self.is_loaded = True
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any = None) -> None:
-        """`addresses` are those of the arrays, and then those of the workspace."""
+        """Runs the steps. `addresses` has an address for each slot: the call's arrays, and then the workspace."""
         if not self.is_loaded:
             self.load()
         if self.mover:
@@ -154,12 +167,13 @@ class Program(Step):
         memory = {slot: self.runtime.allocate(size, self.runtime.stream) for slot, size in self.remote.items()}
         addresses = [memory[slot].address if slot in memory else given for slot, given in enumerate(addresses)]
         with contextlib.closing(mover):
-            mover.settle()  # the buffers were allocated in the order of the kernels' stream
+            mover.settle()  # the allocations are ordered on the kernels' stream, so the copies must wait for that
             for step in self.steps:
                 step.run(addresses, scalars, stream, mover)
 
     @property
     def source(self) -> str:
+        """The generated code of every distinct kernel in the program."""
         return "\n\n".join(dict.fromkeys(step.launch.source for step in computes_in(self.steps)))
 
     def describe(self) -> list[str]:

@@ -11,9 +11,10 @@ Work = TypeVar("Work")  # what is being lowered: a problem, or a whole call
 
 @dataclass(frozen=True)
 class Rule(Generic[Work]):
-    name: str  # as in the tables of docs/architecture.md
-    applies: Callable[[Program, Work], object]  # true if the rule has something to do
-    apply: Callable[[Program, Work], Work | None]  # adds steps; returns what is left for later rules, or None if done
+    name: str  # the rule's name in the tables of docs/architecture.md
+    applies: Callable[[Program, Work], object]  # returns a true value if the rule has something to do
+    # Adds any steps to the program. Returns the work that is left for later rules, or None if there is none.
+    apply: Callable[[Program, Work], Work | None]
 
 
 def always(program: Program, work: object) -> bool:

@@ -1,4 +1,7 @@
-"""The kinds of step that a plan is a list of. Each finds its arrays by slot, among the addresses that it is given."""
+"""These are the kinds of step in a `Program`.
+
+A step holds no addresses. It finds its arrays by slot in the list of addresses that it is given: see `core/slots.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,19 +20,20 @@ from anygemm.support.dtypes import DType
 class Step(ABC):
     @abstractmethod
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
-        """`mover` carries the call's transfers, if it has any."""
+        """Runs or queues the step. `scalars` are the epilogue's, and `mover` carries out any transfers."""
 
     def describe(self) -> list[str]:
+        """Returns the step's lines for `str(plan)`."""
         return []
 
 
 @dataclass
 class Compute(Step):
-    """One launch: a product, or a copy."""
+    """Launches one kernel, such as a product or a copy."""
 
     runtime: Runtime
     launch: Launch
-    is_remote: bool = False  # the call's arrays are elsewhere, so their stream means nothing here
+    is_remote: bool = False  # whether the call's arrays are on another device, whose stream cannot be used here
 
     def load(self) -> None:
         self.launcher = registry.load(self.runtime, self.launch)
@@ -43,12 +47,12 @@ class Compute(Step):
 
 @dataclass
 class Transfer(Step):
-    """Starts a host matrix on its way to or from a compact buffer."""
+    """Starts to copy a host matrix to a contiguous buffer, or back. A `Wait` step waits for the copy to end."""
 
     host: Matrix
-    buffer: int  # its slot
-    dtype: DType  # there
-    is_fetch: bool
+    buffer: int  # the buffer's slot
+    dtype: DType  # the type of the elements in the buffer
+    is_fetch: bool  # whether the copy is from the buffer to the host matrix
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
         array = host_array(addresses[self.host.slot] + self.host.offset, View.of(self.host), None)
@@ -60,9 +64,9 @@ class Transfer(Step):
 
 @dataclass
 class Wait(Step):
-    """For the transfers of some buffers, or for the launches that are queued."""
+    """Waits for the transfers of some buffers, or makes later transfers wait for the launches that are queued."""
 
-    buffers: Sequence[int] = ()
+    buffers: Sequence[int] = ()  # the slots of the buffers
     for_launches: bool = False
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
@@ -72,16 +76,18 @@ class Wait(Step):
             mover.settle()
 
 
-Turn = tuple[Sequence[Step], list[Address]]
+Turn = tuple[Sequence[Step], list[Address]]  # one iteration of a loop: its steps, and the addresses to run them on
 
 
 @dataclass
 class Loop(Step):
-    """The same few steps at many addresses. They are listed as they run, since there may be millions."""
+    """Runs the same few steps at many addresses. The turns are generated as they run, since there may be millions."""
 
-    summary: str
-    bodies: Sequence[Sequence[Step]]  # the steps of each kind of turn, as far as they are known ahead
-    turns: Callable[[list[Address]], Iterable[Turn]]
+    summary: str  # the loop's heading in `str(plan)`
+    # The steps of each kind of turn, as far as they are known in advance. The program loads their kernels, and
+    # `str(plan)` shows the first body.
+    bodies: Sequence[Sequence[Step]]
+    turns: Callable[[list[Address]], Iterable[Turn]]  # generates the turns from the call's addresses
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
         for steps, moved in self.turns(addresses):
@@ -93,6 +99,7 @@ class Loop(Step):
 
 
 def computes_in(steps: Iterable[Step]) -> Iterator[Compute]:
+    """Yields every launch among the steps, including those in the bodies of loops."""
     for step in steps:
         if isinstance(step, Compute):
             yield step
@@ -101,6 +108,6 @@ def computes_in(steps: Iterable[Step]) -> Iterator[Compute]:
 
 
 def launches_in_one_turn(steps: Sequence[Step]) -> int:
-    """The number of launches among some steps, where a loop counts as its first kind of turn."""
+    """Returns the number of launches among the steps. A loop counts as one turn of its first body."""
     bodies = [step.bodies[0] for step in steps if isinstance(step, Loop) and step.bodies]
     return sum(isinstance(step, Compute) for step in steps) + sum(map(launches_in_one_turn, bodies))

@@ -1,7 +1,9 @@
-"""The tuning store: which kernel was measured fastest for a kind of problem on a kind of device.
+"""Reads and writes tuning files, which record the kernel that was measured fastest for a kind of problem and device.
 
-A tuning file holds one JSON object a line, and a later line overrides an earlier one. Each entry is appended whole,
-under a lock, so several tuners may run at once and an interrupted one keeps what it found.
+A tuning file holds one JSON object on each line, and a later line overrides an earlier one. Each entry is appended
+whole, under a lock, so several tuners may run at once and an interrupted tuner keeps what it has found.
+
+Sizes are rounded up to *buckets*, so one entry serves all problems of about the same size.
 """
 
 import functools
@@ -20,27 +22,29 @@ from anygemm.generators.family import Device
 from anygemm.runtimes.cache import cache_dir
 from anygemm.support import dtypes, storage
 
-FORMAT = 1
+FORMAT = 1  # the version of the file format, which each line states
 
 
 class Entry(NamedTuple):
     device: str  # see `device_key`
     problem: str  # see `problem_key`
-    kernel: str  # its name with its parameters
+    kernel: str  # the kernel's name, with its parameters
 
 
 def tuned_kernel(problem: Problem, device: Device) -> str | None:
-    """The name of the kernel that the user's tuning file holds for the problem, if any."""
-    if problem.batch_invariant or problem.groups:  # a choice by shape would make a row's bits depend on M
+    """Returns the name of the kernel that the user's tuning file holds for the problem, or None."""
+    # Choosing a kernel by shape would make a row's bits depend on M, and a key does not describe groups.
+    if problem.batch_invariant or problem.groups:
         return None
     tuned = _table().get(device_key(device))
     return tuned.get(problem_key(problem)) if tuned else None
 
 
 def covers_work_under(multiply_adds: int, device: Device) -> bool:
-    """Whether the user has tuned a bucket that may hold so small a problem."""
+    """Whether the user has tuned a bucket that may hold a problem of at most this many multiply-adds."""
     keys = _table().get(device_key(device), ())
     buckets = [found.groups() for key in keys if (found := re.search(r" (\d+)x(\d+)x(\d+)x(\d+)", key))]
+    # Every nonzero size in a bucket is more than 2/3 of the bucket's own size.
     return any(math.prod(float(size) * 2 / 3 for size in sizes) <= multiply_adds for sizes in buckets)
 
 
@@ -53,16 +57,17 @@ def device_key(device: Device) -> str:
 
 
 def problem_key(problem: Problem) -> str:
-    """Types, layouts, alignments and bucketed sizes, such as `float16:row:16 ... ieee 1x4096x96x4096`."""
+    """Returns the types, layouts, alignments and bucketed sizes, as in `float16:row:16 ... ieee 1x4096x96x4096`."""
     matrices = " ".join(f"{each.dtype.name}:{each.layout}:{each.line_alignment}" for each in problem.matrices[:3])
     sizes = "x".join(str(bucket(size)) for size in (problem.batch_count, problem.m, problem.n, problem.k))
     return f"{matrices} {problem.precision} {sizes}{_epilogue_key(problem)}"
 
 
 def _epilogue_key(problem: Problem) -> str:
-    """Its operations, its length and its operands' shapes, such as ` then add,maximum,operand:6 float32:1xN`.
+    """Returns the epilogue's operations, its bucketed length and its operands' shapes.
 
-    It is empty for one that only converts the sums, as the types already tell that.
+    An example is ` then add,maximum,operand:6 float32:1xN`. The key is empty for an epilogue that only converts the
+    sums, since the types in the problem's key already imply that.
     """
     nodes = problem.epilogue.nodes
     saturates = problem.out.dtype in dtypes.INTEGERS and not dtypes.is_exact(problem.accumulator)
@@ -77,13 +82,13 @@ def _epilogue_key(problem: Problem) -> str:
 
 
 def bucket(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... from `size` on."""
+    """Returns the least of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that is at least `size`."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def read(path: Path) -> list[Entry]:
-    """A file's entries, without those that are overridden. Raises ValueError, naming the line, if it is damaged."""
+    """Returns a file's entries, except those that are overridden. A damaged line raises a ValueError that names it."""
     entries = {}
     for number, line in enumerate(_settled_content(path).splitlines(), 1):
         if line.strip():
@@ -93,7 +98,10 @@ def read(path: Path) -> list[Entry]:
 
 
 def _settled_content(path: Path) -> bytes:
-    """A line that lacks its end may be one that another tuner is writing, so it gets a moment to grow."""
+    """Returns the file's bytes, once they end with a newline or have stopped changing.
+
+    An unfinished last line may be one that another tuner is still writing.
+    """
     earlier, content = b"", path.read_bytes()
     while content != earlier and not content.endswith(b"\n"):
         time.sleep(0.2)
@@ -121,7 +129,7 @@ def append(path: Path, entries: Iterable[Entry]) -> None:
     lines = "".join(json.dumps({"format": FORMAT, **entry._asdict()}) + "\n" for entry in entries)
     with storage.blaming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the real file, where tuners that reach it by different links meet.
+        # The lock lies beside the real file, so tuners that reach the file by different symbolic links share it.
         lock = FileLock(f"{os.path.realpath(path)}.lock").acquire()
     with lock:
         if path.exists():
@@ -132,17 +140,17 @@ def append(path: Path, entries: Iterable[Entry]) -> None:
 
 
 def _migrated(kernel: str) -> str:
-    """A stored kernel name in today's spelling.
+    """Returns a stored kernel name with its parameters' current spellings.
 
-    Files of format 1 may call `split_k` either `slices` or `splits`, and may give `cuda.wgmma` a `realign`, which it
-    does not have.
+    Files of format 1 may call `split_k` either `slices` or `splits`, and may give `cuda.wgmma` a parameter `realign`,
+    which that kernel does not have.
     """
     kernel = re.sub(r":(slices|splits)=", ":split_k=", kernel)
     return re.sub(r":realign=[01]", "", kernel) if kernel.startswith("cuda.wgmma:") else kernel
 
 
 def _table() -> dict[str, dict[str, str]]:
-    """The user's tuning: a kernel's name for each device key and problem key."""
+    """Returns the user's tuning: a kernel's name, by device key and then by problem key."""
     path = user_path()
     try:
         status = path.stat()
@@ -153,6 +161,7 @@ def _table() -> dict[str, dict[str, str]]:
 
 @functools.lru_cache(maxsize=4)
 def _load_table(path: Path, *_version: int) -> dict[str, dict[str, str]]:
+    """Reads the table. `_version` is only part of the cache's key, so that a file that changes is read again."""
     table: dict[str, dict[str, str]] = {}
     try:
         for entry in read(path):

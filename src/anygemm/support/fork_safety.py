@@ -1,4 +1,8 @@
-"""Imports, plans and compilations, which neither a fork nor a lack of memory may leave half done."""
+"""Guards the work that only a first call does, so that neither a fork nor a lack of memory leaves it half done.
+
+Such work is called *preparation*: importing modules, making plans and compiling kernels. `support/forking.py` has the
+locks that make a fork wait for it.
+"""
 
 import functools
 import mmap
@@ -7,7 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from anygemm.support.forking import unforkable
 
-# An import that runs out of memory may raise OSError, ImportError or SystemError, or leave its module half made.
+# The memory that must be free before a preparation starts. It is checked in advance because an import that runs out of
+# memory may raise OSError, ImportError or SystemError, or leave its module half initialised.
 _PREPARING_BYTES = 16 << 20
 
 Parameters = ParamSpec("Parameters")
@@ -15,7 +20,7 @@ Result = TypeVar("Result")
 
 
 def require_memory(byte_count: int, purpose: str) -> None:
-    """Maps that much as an allocator would, and lets it go untouched."""
+    """Raises MemoryError unless `byte_count` bytes can be mapped. The mapping is released at once, untouched."""
     try:
         mmap.mmap(-1, byte_count, access=mmap.ACCESS_COPY).close()
     except OSError:
@@ -23,16 +28,16 @@ def require_memory(byte_count: int, purpose: str) -> None:
 
 
 def preparation() -> Any:
-    """A guard for a `with` block of work that a repeated call does not do, such as an import on first use.
+    """Returns the guard for a `with` block of work that a repeated call does not do, such as an import on first use.
 
-    The block starts only if there is memory to spare, and a fork in another thread waits for its end.
+    Raises MemoryError unless there is memory to spare. A fork in another thread waits until the block ends.
     """
     require_memory(_PREPARING_BYTES, "prepare a product")
     return unforkable()
 
 
 def preparing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Runs a whole function under the guard of `preparation`."""
+    """Decorates a function so that it runs under the guard of `preparation`."""
 
     @functools.wraps(function)
     def prepare(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:

@@ -1,4 +1,9 @@
-"""The blocking plan: how to cut a product so that its blocks fit a budget and the fewest bytes travel."""
+"""Chooses how to cut a product into blocks, so that they fit a memory budget and are cheapest to copy.
+
+A `Demand` describes the product and the limits on its blocks. `plan_blocks` tries many block shapes and loop orders,
+and returns the cheapest as a `Blocking`. A *chain* is a sequence of blocks that contribute to the same part of the
+result. Normally those are the blocks along K.
+"""
 
 import itertools
 import math
@@ -10,17 +15,18 @@ from typing import NamedTuple
 from anygemm.core.problem import AXES, COLUMNS, DEPTH, INNER, OUTER, ROWS, Extent
 from anygemm.support.sizes import ceil_div, even_blocks, round_up
 
-# Loop orders, outermost first. K is always innermost, so that only one block of partial sums exists at a time.
+# The loop orders to try, outermost first. K is always innermost, so only one block of partial sums exists at a time.
 _ORDERS = ((OUTER, INNER, ROWS, COLUMNS, DEPTH), (OUTER, INNER, COLUMNS, ROWS, DEPTH))
 
-_LEAST_SIDE = 16
-_TILE = 128  # long sides are multiples of this, which kernels' tiles divide
-# What starting a block, and starting a run of adjacent bytes, cost in bytes that could have been copied meanwhile.
+_LEAST_SIDE = 16  # a block's M, N and K are normally at least this, and multiples of it
+_TILE = 128  # sides longer than four times this are multiples of it, which suits the kernels' tiles
+# The fixed costs of a block, and of each contiguous run of bytes that is copied. Both are rough figures, given as the
+# bytes that could have been copied in the same time.
 _BLOCK_COST, _RUN_COST = 1 << 20, 512
 
 
 class BudgetError(ValueError):
-    """Not even the smallest block fits."""
+    """Not even the smallest block fits the budget. `least` is the bytes that such a block needs."""
 
     def __init__(self, budget: int, least: int) -> None:
         super().__init__(budget, least)
@@ -31,55 +37,61 @@ class BudgetError(ValueError):
 
 
 class Part(NamedTuple):
-    """One of a product's matrices, as far as the plan cares."""
+    """One of a product's matrices, with only what is needed to count the bytes in its blocks."""
 
-    axes: tuple[int, ...]  # those along which it is not broadcast, the one with adjacent elements last
+    axes: tuple[int, ...]  # the product's axes along which the matrix is not broadcast, with the contiguous one last
     itemsize: int
-    unit: int = 1  # it is cut, and copied, in multiples of this along each of them
+    unit: int = 1  # along each of those axes, the matrix is cut and copied in multiples of this many elements
 
     def size(self, extent: Extent) -> int:
+        """Returns the bytes that the matrix has in a block of these sizes."""
         return math.prod([round_up(extent[axis], self.unit) for axis in self.axes], start=self.itemsize)
 
 
 @dataclass(frozen=True)
 class Demand:
-    """A product that is to be cut, and what it is cut for."""
+    """A product that is to be cut into blocks, and the limits that the blocks must respect."""
 
     sizes: Extent
-    parts: tuple[Part, ...]  # A, B, the result, and whatever else is read
-    sum_size: int  # bytes of one partial sum
-    sums_in_result: bool = False  # the result's buffer has their type, and can hold them
-    whole: tuple[int, ...] = ()  # axes that must not be cut
-    overlaps: bool = False  # the next block is copied while this one is multiplied
-    reread_cost: float = 0.05  # of a byte that a kernel reads from its own memory, against one that is copied there
-    most_buffer: float = math.inf  # bytes
-    most_work: float = math.inf  # multiply-adds in one block
-    most_columns: float = math.inf
-    most_depth: int | None = None  # K is cut in as few parts as keep to this, even if it is to be whole
-    scratch: float = 0  # bytes that a block needs for each of its sums
-    in_place: bool = False  # the parts need no buffers
-    chain: int = DEPTH  # the axis along which blocks add to one result. If it is not K, K must be whole.
+    parts: tuple[Part, ...]  # A, B, the result, and any other arrays that are read
+    sum_size: int  # the bytes in one partial sum
+    sums_in_result: bool = False  # whether the result has the accumulator's type, so its buffer can hold partial sums
+    whole: tuple[int, ...] = ()  # the axes that must not be cut
+    overlaps: bool = False  # whether the next block is copied while this one is multiplied
+    reread_cost: float = 0.05  # the cost of a byte that a kernel reads on the device, if copying one there costs 1
+    most_buffer: float = math.inf  # the most bytes in any one buffer
+    most_work: float = math.inf  # the most multiply-adds in one block
+    most_columns: float = math.inf  # the largest N of a block
+    # A longer K is cut into the fewest parts of about this length, even if it is in `whole`.
+    most_depth: int | None = None
+    scratch: float = 0  # the bytes of scratch memory that a block needs for each element of its result
+    in_place: bool = False  # whether kernels use the matrices where they lie, so that they need no buffers
+    chain: int = DEPTH  # the axis along which blocks form a chain. If that is not K, then K must be in `whole`.
 
 
 class Block(NamedTuple):
     start: Extent
     shape: Extent
-    is_first: bool  # of its chain
+    is_first: bool  # whether the block is the first of its chain
     is_last: bool
 
     @property
     def kind(self) -> tuple[Extent, bool, bool]:
+        """Blocks of the same kind run the same steps, and differ only in their addresses."""
         return self.shape, self.is_first, self.is_last
 
 
 @dataclass(frozen=True)
 class Blocking:
+    """One way to cut a product. Iterating over it yields the blocks, in the order in which they are multiplied."""
+
     demand: Demand
-    shape: Extent  # of every block but those at the far edges
-    order: tuple[int, ...] = _ORDERS[0]
+    shape: Extent  # the sizes of a block. The last block along an axis may be smaller.
+    order: tuple[int, ...] = _ORDERS[0]  # the axes of the loops over the blocks, outermost first
 
     @cached_property
     def counts(self) -> Extent:
+        """The number of blocks along each axis."""
         return tuple(
             [ceil_div(size, side) if size else 1 for size, side in zip(self.demand.sizes, self.shape, strict=True)]
         )
@@ -90,24 +102,30 @@ class Blocking:
 
     @cached_property
     def _loops(self) -> list[int]:
+        """The axes that have more than one block, outermost first."""
         return [axis for axis in self.order if self.counts[axis] > 1]
 
     def buffers(self, part: Part) -> int:
-        """Two for a matrix that changes with every block, if one is to be filled while the other is in use."""
+        """Returns the number of buffers for a matrix: 2 if copies overlap and it changes with every block, else 1."""
         return 2 if self.demand.overlaps and self._loops and self._loops[-1] in part.axes else 1
 
     def passes(self, part: Part) -> int:
-        """How often the whole matrix travels. A block stays put through the loops inside the last that moves it."""
+        """Returns how many times the whole matrix is copied.
+
+        A loop along an axis that the matrix lacks repeats the copies, unless it lies inside all the loops that move
+        through the matrix. The matrix's block then stays in its buffer.
+        """
         moving = [position for position, axis in enumerate(self._loops) if axis in part.axes]
         return math.prod(self.counts[axis] for axis in self._loops[: max(moving, default=0)] if axis not in part.axes)
 
     @property
     def sums_size(self) -> int:
-        """The bytes of one block's partial sums."""
+        """The bytes in one block's partial sums, or 0 if K is not cut."""
         return math.prod(self.shape[:DEPTH]) * self.demand.sum_size * (self.counts[DEPTH] > 1)
 
     @property
     def memory(self) -> int:
+        """The bytes in the buffers, the partial sums and the scratch memory. Kernels' own workspace is not counted."""
         buffers = sum([part.size(self.shape) * self.buffers(part) for part in self.demand.parts])
         return buffers * (not self.demand.in_place) + self.sums_size * (not self.demand.sums_in_result) + self._scratch
 
@@ -122,13 +140,14 @@ class Blocking:
 
     @property
     def cost(self) -> float:
+        """The cost by which blockings are compared, as a number of bytes that would take as long to copy."""
         demand = self.demand
         reread = sum(part.size(self.shape) for part in demand.parts) + 2 * self.sums_size
-        runs = sum(part.size(demand.sizes) * self.passes(part) / self._run(part) for part in demand.parts)
+        runs = sum(part.size(demand.sizes) * self.passes(part) / self._run_bytes(part) for part in demand.parts)
         return self.traffic + runs * _RUN_COST + self.count * (_BLOCK_COST + reread * demand.reread_cost)
 
-    def _run(self, part: Part) -> int:
-        """The bytes of a block that lie together in a compact matrix."""
+    def _run_bytes(self, part: Part) -> int:
+        """Returns the length of the contiguous runs that a block consists of, if the whole matrix is contiguous."""
         length = part.itemsize
         for axis in reversed(part.axes):
             length *= self.shape[axis]
@@ -153,12 +172,15 @@ class Blocking:
             yield self._block(indices)
 
     def kinds(self) -> Iterator[Block]:
-        """Blocks among which is one of each shape and place in a chain, the first block first."""
+        """Returns some blocks that include every `Block.kind`, starting with the very first block."""
         places = [{0, count // 2 * (axis == self.demand.chain), count - 1} for axis, count in enumerate(self.counts)]
         return map(self._block, itertools.product(*map(sorted, places)))
 
     def first_of_band(self, block: Block) -> Block:
-        """Where the loop around K began: no later block comes ahead of it in a row-major result."""
+        """Returns the block, moved back to the start of the loop that lies just outside the loop along K.
+
+        In a row-major result, no later block writes to an address below the start of the returned block.
+        """
         return block._replace(start=tuple(at * (axis != self.order[-2]) for axis, at in enumerate(block.start)))
 
     def _block(self, indices: Sequence[int]) -> Block:
@@ -171,11 +193,13 @@ class Blocking:
 
 
 def plan_blocks(demand: Demand, budget: int) -> Blocking:
-    """The cheapest blocking whose buffers fit in `budget` bytes."""
+    """Returns the cheapest blocking found whose memory fits in `budget` bytes. Raises BudgetError if there is none."""
     if (whole := Blocking(demand, (*demand.sizes[:DEPTH], _deepest(demand)))).fits(budget):
         return whole
     sides = [_sides(demand, axis) for axis in AXES]
     smallest = Blocking(demand, tuple(each[0] for each in sides))
+    # A chain along N needs the first order, which has N inside M. Along K, only every second length and the shortest
+    # are tried.
     found = [
         _with_batches(blocking, sides, budget)
         for order in _ORDERS[: 1 + (demand.chain == DEPTH)]
@@ -188,26 +212,27 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
 
 
 def _deepest(demand: Demand) -> int:
+    """Returns the longest K that a block may have."""
     k, most = demand.sizes[DEPTH], demand.most_depth
     return even_blocks(k, most, _TILE) if most and k > most else k
 
 
 def _sides(demand: Demand, axis: int) -> list[int]:
-    """The lengths worth trying along an axis, shortest first. Each cuts it into pieces of much the same length."""
+    """Returns the block lengths to try along an axis, shortest first. Each cuts the axis into nearly equal pieces."""
     size = _deepest(demand) if axis == DEPTH else demand.sizes[axis]
-    # With K whole, one row may be all that fits.
+    # If some axis must stay whole, a single row or column may be all that fits.
     least = size if axis in demand.whole else min(size, 1 if axis < ROWS or demand.whole else _LEAST_SIDE)
     sides, count = {size, least}, 2
     while (side := ceil_div(size, count)) > least:
         unit = 1 if axis < ROWS or side < _LEAST_SIDE else _TILE if side > 4 * _TILE else _LEAST_SIDE
         sides.add(min(round_up(side, unit), size))
-        count += 1 + count // 5
+        count += 1 + count // 5  # about 20% more pieces each time, which keeps the list short
     unit = max([part.unit for part in demand.parts if axis in part.axes], default=1)
     return sorted({min(round_up(side, unit), size) for side in sides})
 
 
 def _widest(smallest: Blocking, sides: Sequence[Sequence[int]], budget: int) -> Iterator[Blocking]:
-    """For each number of rows, the block with the most columns that fits."""
+    """Yields, for each number of rows, the blocking with the most columns that fits the budget."""
     widths = list(sides[COLUMNS])
     for rows in sides[ROWS]:
         tall = smallest.resized(ROWS, rows)
@@ -219,7 +244,7 @@ def _widest(smallest: Blocking, sides: Sequence[Sequence[int]], budget: int) -> 
 
 
 def _with_batches(blocking: Blocking, sides: Sequence[Sequence[int]], budget: int) -> Blocking:
-    """Takes as many matrices of the batch at once as fit."""
+    """Returns the blocking, enlarged to take as many matrices of the batch at once as fit the budget."""
     for axis in (INNER, OUTER):
         for side in sides[axis][1:]:
             if not (larger := blocking.resized(axis, side)).fits(budget):

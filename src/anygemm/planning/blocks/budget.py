@@ -1,4 +1,9 @@
-"""Keeps a problem within the memory that it may use, by finding blocks that fit."""
+"""Keeps a problem within the memory that it may use, by lowering it to a loop over blocks that fit.
+
+Each public function serves one kind of lowering, and describes its needs as a `Demand`. Two limits appear throughout.
+The *budget* bounds all the memory that the steps use. The *room* is the limit given to `plan_blocks`, which does not
+know the kernels' own workspace, so the room is reduced until the total fits the budget.
+"""
 
 import math
 from dataclasses import replace
@@ -16,14 +21,17 @@ from anygemm.planning.movers import OVERLAPPING
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
 
-_DEFAULT_BUDGET = 4 << 30  # or half of the GPU's memory. More would save few copies, and others may want it.
-_SCRATCH, _HOST_SCRATCH = 256 << 20, 16 << 20  # for the blocks of a reduced product, with no budget
-_FEW_ROWS = 256
-_WATCHED_WORK = 1 << 36  # multiply-adds for a core between two reports of progress: about a second's worth
+# The budget in bytes if the caller sets none. On a GPU it is at most half of the memory. A larger budget would save few
+# copies, and other programs may want the memory.
+_DEFAULT_BUDGET = 4 << 30
+# The most scratch bytes that `lower_blocks` aims to give a block, when the matrices are used where they lie.
+_GPU_SCRATCH, _HOST_SCRATCH = 256 << 20, 16 << 20
+_FEW_ROWS = 256  # with no budget, `lower_blocks` leaves N uncut if its scratch memory holds this many whole rows
+_WORK_PER_REPORT = 1 << 36  # one core's multiply-adds between two reports of progress: about a second's worth
 
 
 def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> None:
-    """For arrays on the host, whose blocks pass through buffers on the device."""
+    """Lowers a product of host arrays, whose blocks pass through buffers on the device that multiplies them."""
     device = program.runtime.device
     epilogue, operand_types = narrowed(problem, device.lacking)
     sources = sources_of(problem, operand_types)
@@ -31,14 +39,18 @@ def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> N
         _demand(problem, sources, device, whole_groups=(ROWS, COLUMNS, DEPTH)),
         sums_in_result=dtypes.native(problem.out.dtype) == problem.accumulator,
         overlaps=device.kind in OVERLAPPING,
-        most_work=_WATCHED_WORK * device.cores if program.progress and device.is_host else math.inf,
+        most_work=_WORK_PER_REPORT * device.cores if program.progress and device.is_host else math.inf,
     )
     budget = _budget(device, program.options.memory)
     program.extend(_fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget, lower)[0])
 
 
 def bound_workspace(program: Program, problem: Problem) -> None:
-    """For arrays on their GPU. The workspace shrinks with smaller blocks or a leaner kernel, whichever is faster."""
+    """Lowers a product whose arrays are already on their GPU, with a workspace that fits the budget.
+
+    If the best kernel needs too much, this takes a kernel that needs less or cuts the product into blocks, whichever is
+    expected to be faster.
+    """
     runtime, kernel, budget = program.runtime, program.options.kernel, program.options.memory or 0
     (best := program.branch()).emit(problem)
     if best.memory <= budget:
@@ -72,9 +84,10 @@ def lower_blocks(
     is_chained: bool = False,
     most_columns: float = math.inf,
 ) -> Blocking:
-    """For work that is more than a product, and needs K whole and `scratch` bytes for each sum of a block.
+    """Lowers a reduction or a search in blocks, and returns the blocking. `lower` adds the steps of a block.
 
-    A row of blocks may be chained: each then takes over the result that the one before it left.
+    K is never cut, and a block needs `scratch` bytes for each element of its result. With `is_chained`, the blocks
+    along N form a chain, in which each block updates the result that the block before it left.
     """
     device, memory, is_at_home = program.runtime.device, program.options.memory, not program.is_remote
     has_panels = bool(problem.b.encoding and not problem.b.coded)
@@ -85,10 +98,10 @@ def lower_blocks(
         room: float = _budget(device, memory)
         budget = room
     else:
-        room = min(memory or math.inf, _HOST_SCRATCH if device.is_host else _SCRATCH)
+        room = min(memory or math.inf, _HOST_SCRATCH if device.is_host else _GPU_SCRATCH)
         budget = (memory or math.inf) - program.memory
     fixes_order = problem.batch_invariant and is_chained
-    # Whole rows make the fewest records, so they are kept unless few of them fit.
+    # Blocks of whole rows make the fewest records (see `core/reduction.py`), so N is cut only if few rows fit.
     has_whole_rows = in_place and memory is None and problem.n * min(problem.m, _FEW_ROWS) * scratch <= room
     has_whole_rows = has_panels or fixes_order or (has_whole_rows and problem.n <= most_columns)
     if has_whole_rows and budget == math.inf:
@@ -98,7 +111,9 @@ def lower_blocks(
         whole=(DEPTH, *[COLUMNS] * has_whole_rows),
         overlaps=device.kind in OVERLAPPING and not in_place,
         most_columns=most_columns,
-        scratch=max(scratch, 1e-3 * (memory is not None)),  # the terms of its rows and columns shrink with a block
+        # Under a budget, a token amount lets `_fitted` shrink a block that has no other memory. That also shrinks the
+        # workspace that the block needs for each of its rows and columns.
+        scratch=max(scratch, 1e-3 * (memory is not None)),
         in_place=in_place,
         chain=COLUMNS if is_chained else DEPTH,
     )
@@ -113,7 +128,11 @@ def lower_blocks(
 
 
 def blocks_for_byte_planes(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
-    """For a lowering whose workspace is several times its matrices, which may be on the GPU or on the host."""
+    """Lowers a product in blocks whose K is at most `most_depth`, and returns the blocking.
+
+    The arrays may be on the GPU or on the host. A block's byte planes take several times the memory of its matrices,
+    and by default may use up to an eighth of the GPU's memory.
+    """
     device, memory, is_at_home = program.runtime.device, program.options.memory, not program.is_remote
     assert isinstance(device, GpuDevice)
     sources = sources_of(problem, [dtypes.native(operand.dtype) for operand in problem.operands])
@@ -135,7 +154,11 @@ def _fitted(
     budget: float,
     lower: BlockLowering,
 ) -> tuple[Program, Blocking]:
-    """A branch, and its blocks. They shrink from `room` until their kernels' workspace fits as well."""
+    """Returns a branch with the steps for all the blocks, and its blocking. Raises BudgetError if no block fits.
+
+    The blocks are first planned for `room` bytes. They are then made smaller until the branch's whole memory, which
+    includes the kernels' workspace, is within `budget`.
+    """
     least = None
     while True:
         try:
@@ -145,17 +168,19 @@ def _fitted(
         emit_blocks(trial := program.branch(), problem, sources, blocking, lower)
         if (least := trial.memory) <= budget:
             return trial, blocking
+        # Shrink in proportion to the excess, but by at least a tenth and by at most three quarters.
         room = int(blocking.memory * min(max(budget / least, 0.25), 0.9)) - 1
 
 
 def _budget(device: Device, memory: int | None) -> int:
+    """Returns the bytes that blocks may use: the caller's `memory`, up to 90% of a GPU's, or else the default."""
     if not isinstance(device, GpuDevice):
         return memory or _DEFAULT_BUDGET
     return min(memory, device.memory * 9 // 10) if memory else min(_DEFAULT_BUDGET, device.memory // 2)
 
 
 def _demand(problem: Problem, sources: list[BlockSource], device: Device, whole_groups: tuple[int, ...]) -> Demand:
-    """`whole_groups` are the axes that a grouped product is not cut along."""
+    """Returns the demand that all lowerings start from. A grouped product is not cut along the axes `whole_groups`."""
     return Demand(
         sizes=problem.sizes,
         parts=tuple(source.part for source in sources),

@@ -1,4 +1,8 @@
-"""Lowers a problem to a loop over its blocks. While one is multiplied, the next is sent and the last fetched."""
+"""Lowers a problem to a loop over its blocks.
+
+Where the device allows, copies overlap with kernels: while one block is multiplied, the operands of the next are sent
+to the device and the result of the previous one is fetched.
+"""
 
 import itertools
 import math
@@ -15,14 +19,15 @@ from anygemm.planning.program import Program
 from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
 from anygemm.runtimes.runtime import Address, shifted
 
-# Adds the steps of one kind of block to a program. The last argument is the distance between blocks along N.
+# A function that adds the steps for one kind of block to a program. It receives the program, the block's problem, the
+# block, and the number of columns from one block to the next along N.
 BlockLowering = Callable[[Program, Problem, Block, int], None]
 
 
 def emit_blocks(
     program: Program, problem: Problem, sources: Sequence[BlockSource], blocking: Blocking, lower: BlockLowering
 ) -> None:
-    """Adds the buffers and the steps to an empty program."""
+    """Adds the buffers and the steps for all the blocks to `program`, which must be empty."""
     device, is_remote = program.runtime.device, program.is_remote
     blocks = _Blocks(program, problem, sources, blocking, lower)
     bodies = [[*sends.values(), *work] for sends, work in blocks.kinds.values()]
@@ -31,6 +36,7 @@ def emit_blocks(
     program.notes += blocks.first.notes
     if any(blocks.buffers):
         program.steps.append(Wait(blocks.buffers[RESULT]))
+        # A few pieces' worth of copies to another device do not repay the starting of threads.
         is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
         program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
 
@@ -44,7 +50,11 @@ def emit_blocks(
 
 
 class _Blocks:
-    """Steps are made once for each kind of block, at the origin and in first buffers. A turn moves their addresses."""
+    """Makes the steps of the loop, and generates its turns.
+
+    Steps are made only once for each kind of block, as if the block lay at the origin and used the first buffer of each
+    array. Each turn then supplies the addresses of the actual block and of the buffers that hold it.
+    """
 
     def __init__(
         self,
@@ -56,10 +66,11 @@ class _Blocks:
     ) -> None:
         self._lower = lower
         self._program, self._problem, self._sources, self._blocking = program, problem, sources, blocking
-        self.buffers: list[list[int]] = []  # the slots of none, one or two for each source
+        self.buffers: list[list[int]] = []  # for each source, the slots of its 0, 1 or 2 buffers
         for source, matrix in zip(sources, self._window(blocking.shape).arrays, strict=True):
             size, (start, end) = source.part.size(blocking.shape), matrix.span
-            # The CPU gathers scattered blocks. In a file, the pages read ahead of them would overflow the budget.
+            # On the CPU, a block is copied to a buffer only if it is not contiguous. If such a block were read in place
+            # from a mapped file, the pages that the system reads ahead would exceed the budget.
             travels = program.is_remote or (program.home.device.is_host and end - start > size)
             travels &= not blocking.demand.in_place
             self.buffers.append([program.reserve(size) for _ in range(blocking.buffers(source.part) * travels)])
@@ -68,17 +79,22 @@ class _Blocks:
 
         blocks = {block.kind: block for block in blocking.kinds()}
         branches = [program.branch() for _ in blocks]
+        # For each kind of block: the transfers that send it, and the steps that follow them.
         self.kinds = {kind: self._steps(blocks[kind], branch) for kind, branch in zip(blocks, branches, strict=True)}
         for sizes in itertools.zip_longest(*(branch.workspace.sizes for branch in branches), fillvalue=0):
-            program.reserve(max(sizes))  # the kernels take turns in one workspace
-        self.first = branches[0]  # the steps of the first block, which speak for all
+            program.reserve(max(sizes))  # blocks run one at a time, so all kinds share one workspace
+        self.first = branches[0]  # the first block's branch, which gives the program its choice of kernel and its notes
 
     def _window(self, shape: tuple[int, ...]) -> Problem:
+        """Returns the problem for a block of this shape, with only the alignment that every block has."""
         hops = [side * (count > 1) for side, count in zip(self._blocking.shape, self._blocking.counts, strict=True)]
         return rewrite.moving_window(self._problem, shape, tuple(hops))
 
     def _steps(self, block: Block, branch: Program) -> tuple[dict[int, Transfer], list[Step]]:
-        """The transfers that send each source's part of a block, and the steps that follow those."""
+        """Returns the transfers that send a block, by the number of their source, and the steps that follow them.
+
+        Those steps wait for the transfers and multiply the block. If it ends a chain, they also fetch its result.
+        """
         window = self._window(block.shape)
         transfers, arrays = {}, list(window.arrays)
         for number, (source, slots) in enumerate(zip(self._sources, self.buffers, strict=True)):
@@ -101,13 +117,15 @@ class _Blocks:
         return transfers, work
 
     def turns(self, addresses: list[Address]) -> Iterator[Turn]:
+        """Yields the steps to run for each block in order, with the addresses to run them on."""
         sources, result = self._sources, self._sources[RESULT]
-        # For each source that has buffers, the one filled last comes first.
+        # The addresses of each source's buffers. The buffer that was filled last comes first.
         buffers = {number: [addresses[slot] for slot in slots] for number, slots in enumerate(self.buffers) if slots}
         doubled = [number for number in buffers if len(buffers[number]) > 1]
-        held: dict[int, list[int]] = {}
+        held: dict[int, list[int]] = {}  # for each source, the start of the block that is in its first buffer
 
         def moved_to(block: Block, numbers: Iterable[int]) -> list[Address]:
+            """Returns the addresses, with those of the sources `numbers` moved to the block and to its buffers."""
             moved = list(addresses)
             for number in numbers:
                 source = sources[number]
@@ -117,6 +135,10 @@ class _Blocks:
             return moved
 
         def sends(block: Block, numbers: Iterable[int]) -> Iterator[Turn]:
+            """Switches buffers and yields a transfer, for each of the sources whose part of the block is not yet held.
+
+            The result is not sent, so it only switches buffers.
+            """
             transfers = self.kinds[block.kind][0]
             for number in numbers:
                 if held.get(number) != (start := sources[number].start(block)):

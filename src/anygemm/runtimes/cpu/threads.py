@@ -1,4 +1,11 @@
-"""How many threads a product may use. `import anygemm` loads this, so that threadpoolctl knows of it from the start."""
+"""Decides how many CPU threads a product may use.
+
+The count comes from the first of these that is set: threadpoolctl, ANYGEMM_NUM_THREADS, OMP_NUM_THREADS. It defaults to
+the number of cores that the process may use, and never exceeds that. `limit_threads` can lower it for one calling
+thread.
+
+`import anygemm` loads this module, so that threadpoolctl knows of our threads from the start.
+"""
 
 import contextlib
 import functools
@@ -10,26 +17,26 @@ from pathlib import Path, PurePosixPath
 
 import threadpoolctl
 
-FIRST_PROCESS = os.getpid()  # any other is a forked child
+FIRST_PROCESS = os.getpid()  # the process that imported this module. Any other that sees it is a forked child.
 
 
 class _Caller(threading.local):
-    cap = math.inf
+    cap = math.inf  # the limit that `limit_threads` has set for this thread
 
 
 _caller = _Caller()
-_chosen = 0  # by threadpoolctl; 0 if it has not
+_chosen = 0  # the count that threadpoolctl has set, or 0 for the default
 
 
 def thread_count() -> int:
-    """For a product that this thread launches now."""
+    """Returns the number of threads that a product may use, if the calling thread launches it now."""
     count = _chosen or _default_count()
     return count if count <= _caller.cap else int(_caller.cap)
 
 
 @contextlib.contextmanager
 def limit_threads(count: int) -> Iterator[None]:
-    """Caps the threads of the products that the calling thread launches inside the block."""
+    """Limits the threads of the products that the calling thread launches inside the `with` block."""
     before = _caller.cap
     _caller.cap = min(before, max(count, 1))
     try:
@@ -44,18 +51,23 @@ def _default_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"ANYGEMM_NUM_THREADS is {setting!r}; it must be a whole number, 1 or more")
         return min(int(setting), allowed_cores())
-    # OpenMP's setting may list a count for each level of nesting. It is not ours, so a bad one is ignored.
+    # OMP_NUM_THREADS may list a count for each level of nesting. The variable is not ours, so a bad value is ignored.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(outermost), allowed_cores()) if outermost.isdecimal() and int(outermost) else allowed_cores()
 
 
 def allowed_cores() -> int:
+    """Returns the number of cores that the process's CPU affinity and its control groups allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min(cores, cgroup_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))))
 
 
 def cgroup_quota(membership: Path, root: Path) -> float:
-    """The cores' worth of time that the tightest control group over this process allows, in either version."""
+    """Returns the tightest CPU quota of the process's control groups and their ancestors, in cores, or infinity.
+
+    `membership` is the file that lists the groups, and `root` is where they are mounted. Both cgroup v2 and v1 are
+    read.
+    """
     groups = {PurePosixPath("/")}
     with contextlib.suppress(OSError, ValueError):
         for line in membership.read_text().splitlines():
@@ -65,7 +77,7 @@ def cgroup_quota(membership: Path, root: Path) -> float:
     quotas = [math.inf]
     for group in groups:
         for folder, names in ((root, ["cpu.max"]), (root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            with contextlib.suppress(OSError, ValueError):  # the file is missing, or the quota is "max"
                 text = " ".join((folder / str(group).lstrip("/") / name).read_text() for name in names)
                 quota, period = map(int, text.split())
                 if quota > 0:
@@ -74,7 +86,11 @@ def cgroup_quota(membership: Path, root: Path) -> float:
 
 
 class _Controller(threadpoolctl.LibController):
-    """threadpoolctl finds pools by their shared library. Ours has none, so it goes by one that is always loaded."""
+    """Lets threadpoolctl read and set the thread count.
+
+    threadpoolctl finds a pool by its shared library. Our pool has none, so it names the library of ml_dtypes, which
+    anygemm always loads.
+    """
 
     user_api = "blas"
     internal_api = "anygemm"
@@ -92,5 +108,5 @@ class _Controller(threadpoolctl.LibController):
 
 
 threadpoolctl.register(_Controller)
-if hasattr(os, "register_at_fork"):  # a child is often given other cores or settings than its parent
+if hasattr(os, "register_at_fork"):  # a forked child often has other cores or settings than its parent
     os.register_at_fork(after_in_child=_default_count.cache_clear)
