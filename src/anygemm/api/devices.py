@@ -2,7 +2,7 @@
 
 import contextlib
 import copyreg
-from typing import Any
+from typing import Any, overload
 
 from anygemm import frameworks
 from anygemm.frameworks.array import Array, upload
@@ -14,7 +14,18 @@ from anygemm.support.errors import UnavailableError
 
 
 def devices() -> list[Device]:
-    """The devices that can be used here. `str()` of each is its name for `device=`."""
+    """Lists the devices that can be used on this machine.
+
+    A kind of device whose driver or optional package is missing is left out, without an error.
+
+    Returns:
+        The devices, with the CPU first. Each can be passed as `device=`, and `str()` of it is its name, such as
+        "cuda:0".
+
+    Example:
+        >>> str(ag.devices()[0])
+        'cpu'
+    """
     found: list[Device] = [runtime_for("cpu").device]
     for kind in KINDS[1:]:
         with contextlib.suppress(UnavailableError):
@@ -23,12 +34,51 @@ def devices() -> list[Device]:
 
 
 def kernels(device: str | Device = "cpu") -> list[Family[Any]]:
-    """A device's kernels. `str()` of each is its name for `kernel=`."""
+    """Lists the kernels that a device can run.
+
+    Args:
+        device: A name such as "cpu" or "cuda:1", or an item of `devices()`.
+
+    Returns:
+        The kernels. Each can be passed as `kernel=`, and `str()` of it is its name. docs/api.md says which names are
+        stable between releases.
+
+    Raises:
+        ValueError: The device is unknown or not available. The message says what to install.
+
+    Example:
+        >>> "cpu.blocked" in map(str, ag.kernels())
+        True
+    """
     return list(families(runtime_for(device).device))
 
 
-def to_device(x: Any, device: str | Device) -> Any:
-    """`x` on a device, where chains of products can stay. It is copied unless it is on that GPU already."""
+@overload
+def to_device(x: weights.Quantized, device: str | Device) -> weights.Quantized: ...
+@overload
+def to_device(x: Any, device: str | Device) -> Array: ...
+
+
+def to_device(x: Any, device: str | Device) -> Array | weights.Quantized:
+    """Puts an array on a device, so that a chain of products can run there without copies to and from the host.
+
+    Args:
+        x: An array or an array-like, or a `Quantized`. A `Packed` cannot be moved: move the original, and pack that.
+        device: A name such as "cpu" or "cuda:1", or an item of `devices()`.
+
+    Returns:
+        An `Array`, which is a copy unless `x` is on that GPU already, in which case it shares the memory of `x`.
+        For a `Quantized`, a `Quantized` on the device.
+
+    Raises:
+        ValueError: The device is unknown or not available. The message says what to install.
+        TypeError: `x` has a type that no kernel reads, such as `object`.
+
+    Example:
+        >>> x = ag.to_device([[1, 2], [3, 4]], "cpu")
+        >>> (x @ x @ x).numpy().tolist()
+        [[37, 54], [81, 118]]
+    """
     if isinstance(x, weights.Quantized):
         return weights.moved(x, runtime_for(device))
     runtime, array = runtime_for(device), frameworks.native(x, "x")
@@ -38,8 +88,24 @@ def to_device(x: Any, device: str | Device) -> Any:
 
 
 def synchronize(device: str | Device = "cpu") -> None:
-    """Waits until the device has done all the work queued on it."""
+    """Waits until a device has finished all the work that is queued on it.
+
+    A product of arrays on a GPU returns once its work is queued, so call this before you read a clock. `Array.numpy`
+    waits by itself.
+
+    Args:
+        device: A name such as "cpu" or "cuda:1", or an item of `devices()`.
+
+    Raises:
+        ValueError: The device is unknown or not available. The message says what to install.
+
+    Example:
+        >>> x = ag.to_device(np.eye(2), "cpu")
+        >>> y = x @ x
+        >>> ag.synchronize(y.device)
+    """
     runtime_for(device).synchronize()
 
 
+# An Array is pickled as a NumPy array and the name of the device to put it back on.
 copyreg.pickle(Array, lambda array: (to_device, (array.numpy(), array.device)))

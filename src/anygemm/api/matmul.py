@@ -1,12 +1,23 @@
-"""`matmul`, `gemm` and `grouped_matmul`. docs/api.md gives their rules in full."""
+"""The public functions `matmul`, `gemm` and `grouped_matmul`. docs/api.md gives their rules in full."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack, overload
 
 from numpy import ndarray
+from numpy.typing import NDArray
 
-from anygemm.api.keywords import Activation, DeviceLike, KernelLike, single_out
+from anygemm.api.keywords import (
+    Activation,
+    AnyA,
+    AnyB,
+    AnyOut,
+    DeviceLike,
+    GemmKeywords,
+    KernelLike,
+    OptionKeywords,
+    single_out,
+)
 from anygemm.api.torch_loader import torch_routes
 from anygemm.call import dispatch, fast_path
 from anygemm.call.operation import Call
@@ -17,8 +28,23 @@ from anygemm.frameworks.torch.autograd import needs_operator
 from anygemm.ops.grouped import operation as grouped
 from anygemm.ops.matmul.arguments import formula_of, layer_terms, sort_arguments, terms_of
 from anygemm.ops.matmul.operation import DEFAULT_MATMUL
-from anygemm.ops.quantised import weights
+from anygemm.ops.matmul.packing import Packed
+from anygemm.ops.quantised.weights import Quantized
 from anygemm.ops.reduce.operation import Reduce, ReduceName
+
+
+@overload
+def matmul(
+    a: NDArray[Any],
+    b: NDArray[Any] | Packed | Quantized,
+    /,
+    out: NDArray[Any] | None = None,
+    **options: Unpack[OptionKeywords],
+) -> NDArray[Any]: ...
+@overload
+def matmul(
+    a: AnyA, b: AnyB | Packed | Quantized, /, out: AnyOut | None = None, **options: Unpack[OptionKeywords]
+) -> Any: ...
 
 
 def matmul(
@@ -34,17 +60,51 @@ def matmul(
     memory: int | None = None,
     batch_invariant: bool = False,
 ) -> Any:
-    """`a @ b`, by the rules of `numpy.matmul`, as the same kind of array as the operands and on their device.
+    """Returns the matrix product `a @ b`, by the rules of `numpy.matmul`.
+
+    The operands may be arrays of NumPy, PyTorch, CuPy, JAX, PyOpenCL or Dask, anygemm's own `Array`, or array-likes
+    such as lists. They may have any strides, and must be on one device. With PyTorch's tensors, gradients, autocast and
+    `torch.compile` work.
+
+    The six keywords from `dtype` to `batch_invariant` are the options that every product takes.
 
     Args:
-        out: Where to put the result. It may overlap an operand.
-        dtype: The result's type; else `out`'s; else the promotion of `a` and `b`. Sums are at least this wide.
-        device: "cpu", "cuda", "opencl" or "webgpu", with an optional ":N". Host operands are copied there and back.
-        kernel: A kernel's name, or a glob to choose among.
-        precision: "split" permits narrower tensor cores for float32, float64 and complex128, and "tf32" for float32.
-            For quantised weights: "int8" permits rounding `a` to 8 bits.
-        memory: A budget in bytes on the computing device. Larger problems are done in blocks.
-        batch_invariant: Makes a row's bits independent of the other rows, their number and the thread count.
+        a: An array (..., M, K), or a vector (K,). The leading axes are a batch, and broadcast against those of `b`.
+        b: An array (..., K, N), or a vector (K,). It may also be a `Packed`, or the `.T` of a `Quantized`.
+        out: An array to store the result in. It may overlap an operand.
+        dtype: The result's type. The default is the type of `out`, or else the promotion of `a` and `b`. Sums are at
+            least this wide, so int8 operands wrap as in NumPy, and give exact sums with `dtype=np.int32`.
+        device: The device that computes: "cpu", "cuda", "opencl" or "webgpu", with an optional ":N", or an item of
+            `devices()`. The default is the operands' device. Host operands are copied to a GPU that is named here, and
+            the result is copied back.
+        kernel: The name of a kernel, such as "cpu.blocked", an item of `kernels()`, or a glob to choose among, such as
+            "triton.*". By default anygemm chooses.
+        precision: Which faster arithmetic is permitted. A device that lacks it computes as for "ieee", the default,
+            which never lowers precision. "split" permits several products of narrower parts on tensor cores, for
+            float32, float64 and complex128. "tf32" permits rounding float32 operands to 11 bits. "int8" permits
+            rounding `a` to 8 bits, and is only for a quantised `b`.
+        memory: A budget in bytes on the device that computes. A problem that needs more is multiplied in blocks.
+        batch_invariant: If true, the bits of a row of the result do not depend on the other rows, on their number or
+            on the number of threads.
+
+    Returns:
+        `out`, or else a new row-major array (..., M, N), of the operands' kind and on their device. A vector operand's
+        M or N is left out, so two NumPy vectors give a NumPy scalar.
+
+    Raises:
+        ValueError: The shapes do not fit, `out` is read-only, an option is unknown, the device is not available, or
+            `memory` is too small for one block.
+        TypeError: An operand does not hold numbers or has masked elements, or `out` cannot hold the result's type.
+        RuntimeError: `out` is given, and a tensor requires a gradient.
+        MemoryError: The result or the scratch memory cannot be allocated.
+
+    Example:
+        >>> a = np.array([[1.0, 2.0], [3.0, 4.0]])
+        >>> ag.matmul(a, a).tolist()
+        [[7.0, 10.0], [15.0, 22.0]]
+        >>> x = np.full((1, 300), 100, np.int8)
+        >>> ag.matmul(x, x.T, dtype=np.int32).tolist()
+        [[3000000]]
     """
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
@@ -56,6 +116,21 @@ def matmul(
     return dispatch.run(
         DEFAULT_MATMUL if is_default else Call(DEFAULT_MATMUL.operation, options), (a, b, single_out(out))
     )
+
+
+@overload
+def gemm(
+    a: NDArray[Any],
+    b: NDArray[Any] | Packed | Quantized,
+    c: Any = None,
+    *,
+    out: NDArray[Any] | None = None,
+    **options: Unpack[GemmKeywords],
+) -> NDArray[Any]: ...
+@overload
+def gemm(
+    a: AnyA, b: AnyB | Packed | Quantized, c: Any = None, *, out: AnyOut | None = None, **options: Unpack[GemmKeywords]
+) -> Any: ...
 
 
 def gemm(
@@ -80,16 +155,47 @@ def gemm(
     memory: int | None = None,
     batch_invariant: bool = False,
 ) -> Any:
-    """`activation(alpha * scale_a * (a @ b) * scale_b + beta * c + bias)`, then `epilogue(that, *operands)`.
+    """Returns a matrix product with an element-wise epilogue, which is fused into the kernel and rounded once:
 
-    All of it is fused into the kernel's store, and rounded once. The other options are those of `matmul`.
+        epilogue(activation(alpha * scale_a * (a @ b) * scale_b + beta * c + bias), *operands)
+
+    Integer operands whose epilogue gives a float have a float result by default. docs/api.md gives the rules for types,
+    and lists the functions that an epilogue may call.
 
     Args:
-        c: Broadcasts against the result, as `bias` and `operands` do. It is not read if `beta` is 0, and may be `out`.
-        scale_a: A scalar, or one factor for each row: (..., M, 1).
-        scale_b: A scalar, or one factor for each column: (N,) or (..., 1, N).
-        epilogue: An element-wise function written with operators and NumPy ufuncs.
-        reduce: "sum", "max", "min", "argmax", "argmin" or "logsumexp", over the last axis, which is then never stored.
+        a, b: The factors, as in `matmul`.
+        c: An array that broadcasts against the result. Pass it as `out` too, to update it in place.
+        alpha: A scalar. If it is 0, nothing in `a`, `b` or the scales reaches the result, not even NaN.
+        beta: A scalar. If it is 0, nothing in `c` reaches the result.
+        scale_a: A scalar, or an array (..., M, 1) with a factor for each row.
+        scale_b: A scalar, or an array (N,) or (..., 1, N) with a factor for each column.
+        bias: An array that broadcasts against the result.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        epilogue: A function of one element of the result and one of each of `operands`, written with operators, NumPy's
+            ufuncs and `np.where`. It is traced and compiled, so it cannot branch on a value.
+        operands: A tuple of up to 16 further arguments for `epilogue`, each of which broadcasts against the result.
+        reduce: "sum", "max", "min", "argmax", "argmin" or "logsumexp". It is applied along the last axis, after the
+            epilogue, so the full product is never stored.
+        out: An array to store the result in. It may overlap an input.
+        dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`.
+
+    Returns:
+        `out`, or else a new array as from `matmul`. With `reduce`, the result lacks the last axis.
+
+    Raises:
+        ValueError: `c`, `bias`, a scale or an operand has the wrong shape, or `activation` or `reduce` is unknown.
+        TypeError: `epilogue` branches on a value or calls an unsupported function, or `operands` is a bare array.
+        RuntimeError: `reduce` is given, and a tensor requires a gradient.
+        The errors of `matmul` apply too.
+
+    Example:
+        >>> a, b = np.array([[1.0, 2.0], [3.0, 4.0]]), np.eye(2)
+        >>> ag.gemm(a, b, alpha=2, bias=np.array([-5.0, 0.0]), activation="relu").tolist()
+        [[0.0, 4.0], [1.0, 8.0]]
+        >>> ag.gemm(a, b, epilogue=lambda x, gate: x * gate, operands=(np.array([1.0, -1.0]),)).tolist()
+        [[1.0, -2.0], [3.0, -4.0]]
+        >>> ag.gemm(a, b, reduce="sum").tolist()
+        [3.0, 7.0]
     """
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     is_layer = (
@@ -104,7 +210,7 @@ def gemm(
         return dispatch.run(call, (a, b, None) if bias is None else (a, b, None, bias), scalars)
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = DEFAULT_OPTIONS if is_default else Options(dtype, device, kernel, precision, memory, batch_invariant)
-    values = (a, b, single_out(out)) + terms  # noqa: RUF005  (this is quicker)
+    values = (a, b, single_out(out)) + terms  # noqa: RUF005  (concatenating is quicker than unpacking)
     if reduce is not None:
         run = functools.partial(_reduced, reduce, activation, epilogue, options)
         return (
@@ -119,8 +225,24 @@ def gemm(
 
 
 def _reduced(reduce: ReduceName, activation: Any, epilogue: Any, options: Options, *values: Any) -> Any:
+    """Runs `gemm` with a reduction. `values` is (a, b, out, *terms)."""
     call, pick, scalars = sort_arguments(values[3:], activation, epilogue, options)
     return dispatch.run(Call(Reduce(formula_of(call), reduce), options), pick(values), scalars)
+
+
+@overload
+def grouped_matmul(
+    a: NDArray[Any],
+    b: NDArray[Any] | Packed,
+    offsets: Any,
+    *,
+    out: NDArray[Any] | None = None,
+    **options: Unpack[OptionKeywords],
+) -> NDArray[Any]: ...
+@overload
+def grouped_matmul(
+    a: AnyA, b: AnyB | Packed, offsets: Any, *, out: AnyOut | None = None, **options: Unpack[OptionKeywords]
+) -> Any: ...
 
 
 def grouped_matmul(
@@ -136,9 +258,32 @@ def grouped_matmul(
     memory: int | None = None,
     batch_invariant: bool = False,
 ) -> Any:
-    """`a[offsets[g - 1]:offsets[g]] @ b[g]` for each group `g`. Rows past the last offset are zero.
+    """Multiplies each group of rows of `a` by that group's matrix in `b`, as a mixture-of-experts layer does.
 
-    `a` is (rows, K), `b` is (groups, K, N), and `offsets` holds each group's end. The options are those of `matmul`.
+    Group g gives `a[offsets[g - 1]:offsets[g]] @ b[g]`, and the first group starts at row 0. Groups may be empty.
+
+    Args:
+        a: A matrix (rows, K), with the rows of each group together.
+        b: An array (groups, K, N), or a `Packed` of one.
+        offsets: The row at which each group ends, as integers of shape (groups,). Offsets on a GPU must be int32 or
+            int64. They are not checked, as that would synchronise: each is clamped between the one before it and the
+            number of rows.
+        out: An array to store the result in.
+        dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`.
+
+    Returns:
+        `out`, or else a new array (rows, N). Rows past the last offset are zero.
+
+    Raises:
+        ValueError: The shapes do not fit, or offsets on the host decrease or exceed the number of rows.
+        TypeError: The offsets are not integers, or `a` is a Dask array.
+        The errors of `matmul` apply too.
+
+    Example:
+        >>> a = np.array([[1, 2], [3, 4], [5, 6], [7, 8]])
+        >>> b = np.array([[[1], [1]], [[10], [0]]])
+        >>> ag.grouped_matmul(a, b, [2, 3]).tolist()
+        [[3], [7], [50], [0]]
     """
     options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
     if needs_operator((a, b, out)):
@@ -146,6 +291,7 @@ def grouped_matmul(
     return grouped.run(a, b, offsets, single_out(out), options)
 
 
+# These classes are defined in lower layers, which may not import `matmul`, so they get their `@` here.
 Array.__matmul__ = lambda a, b: matmul(a, b)
 Array.__rmatmul__ = lambda b, a: matmul(a, b)
-weights.Quantized.__rmatmul__ = lambda b, a: matmul(a, b)
+Quantized.__rmatmul__ = lambda b, a: matmul(a, b)

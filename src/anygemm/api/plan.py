@@ -1,4 +1,4 @@
-"""`plan`, and the `Plan` that it returns."""
+"""The public function `plan`, and the `Plan` that it returns."""
 
 from __future__ import annotations
 
@@ -25,10 +25,19 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """A call to `gemm`, planned once. Call it with new arrays of the planned shapes, strides and types.
+    """A call to `gemm` that has been planned once, and can be inspected or run many times. `plan` makes one.
 
-    It keeps the numbers and the options that it was planned with, and none of the arrays. `kernel`, `source` and
-    `str(plan)` say what runs and why; their text may change between releases.
+    Call it with new arrays of the planned shapes, strides and types. It keeps the numbers and the options that it was
+    planned with, and none of the arrays. `print` it to see the kernel, why that was chosen, the steps and the
+    workspace. That text, `kernel` and `source` may change between releases.
+
+    Example:
+        >>> a, b = np.ones((2, 3), np.float32), np.ones((3, 4), np.float32)
+        >>> step = ag.plan(a, b)
+        >>> step.kernel.startswith("cpu."), step.kernel in str(step)
+        (True, True)
+        >>> step(a, b).shape
+        (2, 4)
     """
 
     def __init__(self, call: Call, arrays: Sequence[Any], scalars: Sequence[Any], terms: Sequence[Any]) -> None:
@@ -41,23 +50,23 @@ class Plan:
         named = dict(zip(term_names(len(terms) - len(TERM_NAMES)), terms, strict=True))
         self._numbers = {name: value for name, value in named.items() if isinstance(value, NUMBERS)}
         self._array_names = {name for name, value in named.items() if value is not None} - self._numbers.keys()
-        self._names = call.operation.array_names[FIRST_OPERAND_SLOT:]  # of the arrays that are read
+        self._names = call.operation.array_names[FIRST_OPERAND_SLOT:]  # the arrays that the epilogue reads
 
     @property
     def kernel(self) -> str:
-        """The kernel's name with its parameters, as `kernel=` takes it."""
+        """The name of the chosen kernel with its parameters, in the form that `kernel=` takes."""
         if not self._program:
             return "numpy.matmul"
         return self._program.choice.name if self._program.choice else "none"
 
     @property
     def source(self) -> str:
-        """The generated code of every step."""
+        """The generated source code of all the plan's kernels."""
         return self._program.source if self._program else ""
 
     @property
     def workspace(self) -> int:
-        """The bytes of scratch memory that each call takes, where its arrays are."""
+        """The bytes of scratch memory that each call allocates on the arrays' device."""
         return sum(self._program.workspace.sizes) if self._program else 0
 
     def __str__(self) -> str:
@@ -71,10 +80,30 @@ class Plan:
     def __call__(
         self, a: Any, b: Any, c: Any = None, *, operands: Sequence[Any] = (), out: Any = None, **arrays: Any
     ) -> Any:
-        """`arrays` are those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays."""
+        """Runs the planned product on new arrays, which must have the planned shapes, strides, types and device.
+
+        Args:
+            a, b: The factors.
+            c, operands: As in `gemm`. They are needed if they were planned as arrays.
+            out: An array to store the result in. It is optional, whether or not the plan was made with one.
+            **arrays: Those of `bias`, `scale_a`, `scale_b`, `alpha` and `beta` that were planned as arrays.
+
+        Returns:
+            `out`, or else a new array, as from `gemm`.
+
+        Raises:
+            ValueError: An array differs from the planned one, or a tensor requires a gradient.
+            TypeError: A planned array is missing, or a planned number is given another value.
+
+        Example:
+            >>> a, bias = np.eye(2), np.zeros(2)
+            >>> step = ag.plan(a, a, alpha=10, bias=bias)
+            >>> step(a, 2 * a, bias=bias + 1).tolist()
+            [[21.0, 1.0], [1.0, 21.0]]
+        """
         if c is not None:
             arrays["c"] = c
-        if type(operands) is not tuple or operands:  # an array of them has no truth value
+        if type(operands) is not tuple or operands:  # `operands` may be an array, which has no truth value
             arrays |= {f"operands[{index}]": operand for index, operand in enumerate(operands)}
         given = (a, b, out, *map(arrays.get, self._names)) if self._names else (a, b, out)
         if needs_operator(given, casts=False):
@@ -82,7 +111,7 @@ class Plan:
         if len(arrays) != len(self._names):
             self._check_names(arrays)
         if type(outcome := fast_path.run(self, given, self._scalars)) is not tuple:
-            return outcome
+            return outcome  # a tuple would be the keys that the fast path did not find
         self._check_names(arrays)
         if all(type(array) in frameworks.ADAPTERS for array in given):
             return self._run(given, outcome)
@@ -90,6 +119,7 @@ class Plan:
         return restore(self._run(tuple(natives), None))
 
     def _check_names(self, named: dict[str, Any]) -> None:
+        """Raises TypeError unless the epilogue's arguments are the planned arrays, and perhaps unchanged numbers."""
         for name, value in named.items():
             is_unchanged = isinstance(value, NUMBERS) and value == self._numbers.get(name)
             if value is not None and name not in self._array_names and not is_unchanged:
@@ -98,12 +128,14 @@ class Plan:
             raise TypeError(f"the plan needs {', '.join(missing)} as well: it keeps no array")
 
     def _run(self, arrays: tuple[Any, ...], keys: fast_path.Keys | None) -> Any:
+        """Runs a call that the fast path declined, and teaches the fast path that call if it is a single launch."""
         call, planned_out = self._call, self._views[OUT_SLOT]
         is_typed_by_out = planned_out and call.options.dtype is None and not isinstance(call.operation, Reduce)
         if arrays[OUT_SLOT] is None and is_typed_by_out:  # the result keeps the type that was planned
             call = Call(call.operation, call.options._replace(dtype=planned_out.dtype))
         plan, addresses = plan_for(call, arrays)
-        if plan is not self._planned or not plan:  # another alignment, say, is no concern of the caller's
+        # The arrays may need another plan for a reason that is no fault of the caller's, such as their alignment.
+        if plan is not self._planned or not plan:
             self._compare(plan, plan.views if plan else frameworks.views_of(arrays))
         if not plan:
             return dispatch.run(call, arrays, self._scalars)
@@ -112,6 +144,7 @@ class Plan:
         return plan.run(arrays, addresses, self._scalars)
 
     def _compare(self, plan: CallPlan | None, views: Sequence[View]) -> None:
+        """Raises ValueError if an array's type, shape, strides or device differs from the planned one's."""
         planned = self._planned
         for name, old, new in zip(self._call.operation.array_names, self._views, views, strict=True):
             if name == "out" and new and not old and planned:
@@ -123,6 +156,7 @@ class Plan:
 
 
 def _layout(view: View) -> str:
+    """Describes an array, for comparing and for error messages. Strides that are never used do not count."""
     strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=False))
     return f"{view.dtype} of shape {view.shape}" + f" with strides {strides}" * (0 not in view.shape)
 
@@ -149,7 +183,29 @@ def plan(
     memory: int | None = None,
     batch_invariant: bool = False,
 ) -> Plan:
-    """Plans a call to `gemm` without running it. `print` the plan to see what would run, and why."""
+    """Plans a call to `gemm` without running it.
+
+    `gemm` caches its own plans, so this is not needed to avoid planning twice. Use it to see what would run and why, or
+    to save the time that each call of `gemm` spends on its arguments.
+
+    Args:
+        a, b, c, alpha, beta, scale_a, scale_b, bias, activation, epilogue, operands, reduce, out: As in `gemm`. The
+            plan keeps the numbers among them, and only the shapes, strides, types and device of the arrays.
+        dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`.
+
+    Returns:
+        A `Plan`, which can be printed, or called with new arrays.
+
+    Raises:
+        ValueError: The shapes do not fit, or an option is wrong, as in `gemm`.
+        TypeError: An array is a Dask array, or a type or the epilogue is wrong, as in `gemm`.
+
+    Example:
+        >>> a = np.array([[1.0, -2.0], [3.0, -4.0]])
+        >>> step = ag.plan(a, np.eye(2), activation="relu")
+        >>> step(-a, np.eye(2)).tolist()
+        [[0.0, 2.0], [0.0, 4.0]]
+    """
     terms = terms_of(alpha, scale_a, scale_b, beta, c, bias, operands)
     options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
     call, pick, scalars = record_arguments(terms, activation, epilogue, options)

@@ -1,25 +1,41 @@
-"""The public functions that compare the rows of two matrices. docs/nearest.md gives their rules in full."""
+"""The public functions `nearest` and `distances`. docs/nearest.md gives their rules in full."""
 
 import functools
 import operator
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anygemm import frameworks
-from anygemm.api.keywords import DeviceLike, KernelLike, single_out
+from anygemm.api.keywords import AnyA, AnyB, AnyOut, DeviceLike, KernelLike, OptionKeywords, single_out
 from anygemm.api.torch_loader import torch_routes
 from anygemm.core.options import Options, options_of
 from anygemm.core.problem import Precision
 from anygemm.frameworks.meaning import check_labels, refuse_mask
 from anygemm.frameworks.torch.autograd import needs_operator
-from anygemm.ops.matmul import packing
+from anygemm.ops.matmul.packing import Packed
 from anygemm.ops.search import running
 from anygemm.ops.search.metrics import Metric
 from anygemm.ops.search.operation import Search
 from anygemm.support.fork_safety import preparing
+
+
+@overload
+def nearest(
+    x: NDArray[Any],
+    y: NDArray[Any] | Packed,
+    k: int = 1,
+    *,
+    metric: Metric = "euclidean",
+    **options: Unpack[OptionKeywords],
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def nearest(
+    x: AnyA, y: AnyB | Packed, k: int = 1, *, metric: Metric = "euclidean", **options: Unpack[OptionKeywords]
+) -> tuple[Any, Any]: ...
 
 
 def nearest(
@@ -35,23 +51,65 @@ def nearest(
     memory: int | None = None,
     batch_invariant: bool = False,
 ) -> tuple[Any, Any]:
-    """The distances and indices, each (M, k), of the `k` best rows of `y` (N, D) for each row of `x` (M, D).
+    """Finds the `k` nearest rows of `y` for each row of `x`, without storing all the distances.
 
-    The best comes first, and the ranking is that of a float64 search through all of them.
+    The search is exhaustive, and ranks the rows as a float64 comparison of every pair would. Ties go to the lower
+    index, and a row with a NaN ranks last. A Euclidean distance has a relative error of at most 1e-4, or 1e-9 in
+    float64, and two rows whose distances are that close may swap places.
 
     Args:
-        y: It may be `pack(y)`, which keeps what every search needs of it.
-        metric: "euclidean", "sqeuclidean", "cosine" (1 - cos) or "inner" (the inner product; the largest is best).
-        dtype: That of the distances. The other options are those of `matmul`, and none changes the answer.
+        x: The queries: a matrix (M, D) of real numbers, or a vector (D,) for one query.
+        y: The rows to search: a matrix (N, D). To search it many times, pass `pack(y)`, which keeps the rows' norms.
+        k: The number of neighbours, from 1 to N.
+        metric: "euclidean", "sqeuclidean" (its square), "cosine" (1 - cos) or "inner" (the inner product, for which the
+            largest is best).
+        dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`. None changes the ranking.
+            `dtype` is the type of the distances: by default float64 for float64 data, and otherwise float32.
+
+    Returns:
+        The distances and the indices into `y`. Each is an array (M, k), or (k,) for one query, with the best first.
+        The indices are int64, or int32 for arrays on WebGPU.
+
+    Raises:
+        ValueError: The shapes do not fit, `k` is out of range, or `metric` is unknown.
+        TypeError: `k` is not an integer, the data is complex or quantised, or `dtype` is not float32 or float64.
+        RuntimeError: A tensor requires a gradient.
+
+    Example:
+        >>> rows = np.array([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]])
+        >>> found, indices = ag.nearest(np.array([[6.0, 8.0]]), rows, k=2)
+        >>> found.round(6).tolist(), indices.tolist()
+        ([[0.0, 5.0]], [[2, 1]])
     """
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be a whole number of neighbours, not {k!r}")
     _check_meaning(x, y)
-    search = Search(metric, operator.index(k), has_squares=isinstance(y, packing.Packed))
-    options = options_of(dtype, device, kernel, precision, memory, False)  # no other row changes a query's answer
+    search = Search(metric, operator.index(k), has_squares=isinstance(y, Packed))
+    # `batch_invariant` is dropped, because a query's answer never depends on the other queries.
+    options = options_of(dtype, device, kernel, precision, memory, False)
     if frameworks.is_lazy(x) or frameworks.is_lazy(y):
         return _dask_graph().nearest(search, options, x, y)
     return _run(running.nearest, search, options, x, y)
+
+
+@overload
+def distances(
+    x: NDArray[Any],
+    y: NDArray[Any] | Packed | None = None,
+    *,
+    metric: Metric = "euclidean",
+    out: NDArray[Any] | None = None,
+    **options: Unpack[OptionKeywords],
+) -> NDArray[Any]: ...
+@overload
+def distances(
+    x: AnyA,
+    y: AnyB | Packed | None = None,
+    *,
+    metric: Metric = "euclidean",
+    out: AnyOut | None = None,
+    **options: Unpack[OptionKeywords],
+) -> Any: ...
 
 
 def distances(
@@ -67,8 +125,35 @@ def distances(
     memory: int | None = None,
     batch_invariant: bool = False,
 ) -> Any:
-    """The distance (M, N) from each row of `x` to each of `y`, or of `x` itself. The arguments are as in `nearest`."""
-    # Sums whose order is fixed make the result exactly symmetric.
+    """Returns the distance from each row of `x` to each row of `y`.
+
+    A Euclidean distance has a relative error of at most 1e-4, or 1e-9 in float64, however far the rows are from the
+    origin, and equal rows are exactly 0 apart. Cosines and inner products have the absolute error of a product.
+
+    Args:
+        x: A matrix (M, D) of real numbers, or a vector (D,) if `y` is given.
+        y: A matrix (N, D), or `pack(y)`. By default `x` is compared with itself, and the result is exactly symmetric.
+        metric: "euclidean", "sqeuclidean" (its square), "cosine" (1 - cos) or "inner" (the inner product).
+        out: A float32 or float64 array to store the result in.
+        dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`. By default `dtype` is the type of
+            `out`, or else float64 for float64 data and float32 for any other.
+
+    Returns:
+        `out`, or else a new array (M, N), or (N,) if `x` is a vector.
+
+    Raises:
+        ValueError: The shapes do not fit, or `metric` is unknown.
+        TypeError: The data is complex or quantised, or the result's type is not float32 or float64.
+        RuntimeError: A tensor requires a gradient.
+
+    Example:
+        >>> points = np.array([[0.0, 0.0], [3.0, 4.0]])
+        >>> ag.distances(points).round(6).tolist()
+        [[0.0, 5.0], [5.0, 0.0]]
+        >>> ag.distances(points, np.array([[3.0, 0.0]]), metric="sqeuclidean").round(6).tolist()
+        [[9.0], [16.0]]
+    """
+    # Without y, `batch_invariant` is turned on: it fixes the order of each sum, which makes the result symmetric.
     options = options_of(dtype, device, kernel, precision, memory, batch_invariant or y is None)
     search, y = Search(metric, is_symmetric=y is None and not batch_invariant), x if y is None else y
     _check_meaning(x, y)
@@ -85,9 +170,9 @@ def _dask_graph() -> ModuleType:
 
 
 def _check_meaning(x: Any, y: Any) -> None:
-    """The elements of a row of x are paired with those of a row of y."""
+    """Refuses masked elements, and columns of x and y whose labels (as in pandas) do not line up."""
     if not (type(x) is type(y) is np.ndarray or needs_operator((x, y), casts=False)):
-        refuse_mask(x, "x")  # here too, for when the other is a Dask array
+        refuse_mask(x, "x")  # done here as well, since a call with a Dask array skips the later check
         refuse_mask(y, "y")
         check_labels([("x", x, ["K"]), ("y", y, ["K"])])
 

@@ -8,14 +8,14 @@ from anygemm.support.fork_safety import preparation
 
 
 def torch_routes() -> Any:
-    """The module `anygemm.api.torch_routes`. Raises ImportError if PyTorch is too old for it."""
+    """Returns the module `anygemm.api.torch_routes`. Raises ImportError if PyTorch is too old for it."""
     import torch
 
     if torch.compiler.is_compiling():
-        require_supported_torch()  # the compiler would report only that an import failed
+        require_supported_torch()  # without this, the compiler would report only that an import failed
     elif "anygemm.api.torch_routes" not in sys.modules:
         require_supported_torch()
-        with preparation():  # the compiler could not follow this guard
+        with preparation():  # the compiler cannot trace this guard, so it is used only in eager mode
             from anygemm.api import torch_routes
     from anygemm.api import torch_routes
 

@@ -1,4 +1,7 @@
-"""Where each public function sends a call that PyTorch has to see. Importing this module defines all our operators."""
+"""The functions to which the public ones hand a call that PyTorch must see, as for autograd, autocast or compiling.
+
+Importing this module registers the custom operators of those products with PyTorch.
+"""
 
 from anygemm.frameworks.torch.routing import without_operator
 from anygemm.ops.einsum.torch_gradient import route as einsum

@@ -1,4 +1,4 @@
-"""anygemm's own device array, for devices and programs that have no array library."""
+"""Defines `Array`, anygemm's own array type, for devices and programs that have no array library, and its adapter."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -17,16 +17,16 @@ from anygemm.support.dtypes import DType
 
 
 class Borrowed(NamedTuple):
-    """Keeps another library's memory alive."""
+    """The owner of an `Array` over another library's memory. It holds the lender, which keeps that memory alive."""
 
     lender: object
-    is_exposed: bool = True  # as `Memory`'s
+    is_exposed: bool = True  # another library can reach the memory: see `Memory` in runtimes/runtime.py
 
 
 class OwnArray:
-    """What our two kinds of array have in common."""
+    """The base of `Array`, `Packed` and `Quantized`: a `View` at an address, in memory that `owner` keeps alive."""
 
-    __array_ufunc__ = None  # so that `ndarray @ ours` reaches __rmatmul__
+    __array_ufunc__ = None  # makes NumPy leave `ndarray @ self` to our __rmatmul__
 
     def __init__(self, runtime: Runtime, owner: object, address: Address, view: View) -> None:
         self._runtime, self._owner, self._address, self._view = runtime, owner, address, view
@@ -34,14 +34,17 @@ class OwnArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._view.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         return self._view.dtype
 
     @property
     def device(self) -> str:
+        """The name of the device that holds the array, such as "cpu" or "cuda:0"."""
         return str(self._runtime.device)
 
     def __repr__(self) -> str:
@@ -49,24 +52,37 @@ class OwnArray:
 
 
 class Array(OwnArray):
-    """An array on a device. `to_device` makes one, and a product of them is one."""
+    """An array on a device, for programs that have no array library for that device.
 
-    # `api.py` sets these two, as a product is made above this layer.
+    `to_device` makes one. Every product takes an `Array` and returns one on the same device, as does `@`, so a chain of
+    products needs no copy to the host. There is no indexing or other arithmetic: `numpy()` copies the values back, and
+    on the CPU and CUDA another library's `from_dlpack` shares the memory. An `Array` can be pickled.
+
+    Example:
+        >>> x = ag.to_device(np.array([[1, 2, 3], [4, 5, 6]], np.float32), "cpu")
+        >>> x.T
+        anygemm.Array(shape=(3, 2), dtype=float32, device='cpu')
+        >>> (x @ x.T).numpy().tolist()
+        [[14.0, 32.0], [32.0, 77.0]]
+    """
+
+    # api/matmul.py sets these two, because this layer may not import `matmul`.
     __matmul__: ClassVar[Callable[["Array", Any], Any]]
     __rmatmul__: ClassVar[Callable[["Array", Any], Any]]
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> "Array":
-        """The same memory with the axes reversed."""
+        """A view of the same memory, with the axes reversed."""
         view = replace(self._view, shape=self.shape[::-1], strides=self._view.strides[::-1])
         return Array(self._runtime, self._owner, self._address, view)
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host, once the work that is queued on the array is done."""
+        """Waits for the work that is queued on the array, and returns a copy of it as a NumPy array."""
         start, end = self._view.span
         data = np.empty(end - start, np.uint8)
         if _is_exposed(self._owner):
@@ -93,7 +109,7 @@ class Array(OwnArray):
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("an anygemm.Array is only shared as it is; use .numpy() for a copy")
         self._runtime.expose(self._owner)
-        if stream != -1:  # the consumer's way of asking for no ordering
+        if stream != -1:  # in DLPack, -1 asks for no synchronisation
             self._runtime.order(self._runtime.stream, stream or 0)
         return dlpack.write(self._address, self._view, self._owner, device)
 
@@ -104,7 +120,7 @@ def empty(runtime: Runtime, view: View) -> Array:
 
 
 def upload(runtime: Runtime, host: NDArray[Any]) -> Array:
-    """A copy on the device, column-major if the host's matrices are and row-major otherwise."""
+    """Copies a host array to a device. The copy's matrices are column-major if the host's are, and else row-major."""
     dtype = dtypes.native(host.dtype)
     if dtype not in dtypes.ALL:
         raise TypeError(f"an array of type {host.dtype} cannot go to a device; use one of {', '.join(dtypes.BY_NAME)}")
@@ -120,6 +136,8 @@ def upload(runtime: Runtime, host: NDArray[Any]) -> Array:
 
 
 class OwnAdapter(Adapter):
+    """The methods that the adapters of `Array`, `Packed` and `Quantized` share."""
+
     def describe(self, array: OwnArray) -> tuple[Hashable, Address]:
         return array._signature, array._address
 
@@ -131,7 +149,13 @@ class OwnAdapter(Adapter):
 
 
 class ArrayAdapter(OwnAdapter):
-    precedence = 1
+    """The adapter of `Array`.
+
+    If another library can reach any of a call's memory, the call is ordered after the work that is already queued on
+    every stream (`follow_all`), and before all that is queued later (`lead_all`).
+    """
+
+    precedence = 1  # above NumPy's, and below that of other libraries
 
     def allocator(self, like: Array, view: View) -> Allocator:
         def allocate(like: Array) -> tuple[Array, Address]:
@@ -172,5 +196,5 @@ def _owners(arrays: Sequence[Any]) -> list[object]:
 
 
 def _is_exposed(owner: object) -> bool:
-    """Whether another library can reach the memory, on streams that nothing tells us of."""
+    """Whether another library can reach the memory, and so may use it on streams that we know nothing of."""
     return getattr(owner, "is_exposed", False)

@@ -1,1 +1,1 @@
-"""Pickles of quantised weights name a function in this package, so its path never changes."""
+"""Stored pickles of quantised weights name a function in this package, so its path must never change."""

@@ -14,7 +14,10 @@ from anygemm.support.memory import aligned_zeros
 
 
 def restored(header: Sequence[int], content: NDArray[np.uint8], device: str, is_sideways: bool) -> Quantized:
-    """The weights that a pickle holds, on the device that they were saved from."""
+    """Rebuilds pickled weights on the device that they were saved from.
+
+    `is_sideways` is true for weights of shape (N, K), and false for their `.T`.
+    """
     memory = aligned_zeros((content.size,), dtypes.UINT8)
     memory[:] = content
     weights = moved(around(memory, header), runtime_for(device))

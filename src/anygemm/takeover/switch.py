@@ -1,4 +1,8 @@
-"""The switch. The hooks are the process's, and stay for as long as any run is active."""
+"""Defines `accelerate`, which installs the hooks that send NumPy's and PyTorch's own products to anygemm.
+
+A *run* is one call of `accelerate`, from its start until it is stopped. The hooks belong to the whole process, and stay
+installed for as long as any run is active.
+"""
 
 import atexit
 import functools
@@ -17,12 +21,12 @@ from anygemm.takeover.tally import Reading
 
 _lock = threading.RLock()
 _active: set["Acceleration"] = set()
-_hooks: dict[str, ModuleType] = {}  # by library, those that are installed
+_hooks: dict[str, ModuleType] = {}  # the module of each library's installed hooks, by the library's name
 
 
 @preparing
 def _hooks_for(library: str) -> ModuleType:
-    """The module that takes over "numpy" or "torch", once all that its calls need has been imported."""
+    """Returns the module of hooks for "numpy" or "torch", after importing all that a hooked call may need."""
     from anygemm.takeover import readiness
 
     readiness.prepare()
@@ -36,6 +40,7 @@ def _hooks_for(library: str) -> ModuleType:
 
 
 def _hook(library: str) -> None:
+    """Installs a library's hooks if a run is active. If that fails, it warns once and leaves the library alone."""
     version = getattr(sys.modules[library], "__version__", "")
     refusal = f"anygemm cannot take over the products of {library} {version}"
 
@@ -68,13 +73,24 @@ def _watch_for_torch() -> None:
     wrapt.register_post_import_hook(lambda _: _hook("torch"), "torch")
 
 
+# This class extends `IOBase` for its `__enter__` and `__exit__`, which are written in C. Python delivers Ctrl-C as a
+# function starts, before any `try` in that function, so methods written in Python could leave the hooks installed.
+# `IOBase.__exit__` calls `close`, which here resumes a generator straight into a `finally`. The garbage collector calls
+# `close` too, at any moment, and would swallow an interrupt. So once a run has stopped, its `close` calls nothing.
 class Acceleration(io.IOBase):
-    """One use of `accelerate`. It counts the calls of every thread, from its start until it is stopped.
+    """One run of `accelerate`, which counts the products of every thread from its start until it is stopped.
 
-    Python delivers Ctrl-C as a function starts, before any `try` of that function, so an `__enter__` or an `__exit__`
-    written in Python could leave the switch on. Those of `IOBase` are written in C. Its `__exit__` calls `close`, which
-    here resumes a generator straight into a `finally`. The garbage collector calls `close` too, at any moment, and
-    would swallow an interrupt. So a run that has stopped calls nothing there.
+    Use it in a `with` block, or call `stop()`. `print` it for a table of the calls by shape and type, with their time,
+    who ran them and why. The counts stay readable after the run has stopped. The methods of a file that it inherits
+    are not part of its interface.
+
+    Example:
+        >>> counts = np.ones((300, 300), np.int64)
+        >>> run = ag.accelerate()
+        >>> product = counts @ counts
+        >>> run.stop()
+        >>> run.taken, run.left
+        (1, 0)
     """
 
     def __init__(self) -> None:
@@ -84,6 +100,7 @@ class Acceleration(io.IOBase):
         self.close = block.close  # type: ignore[method-assign]
 
     def _block(self) -> Generator[None, None, None]:
+        """A generator that stops the run when it is closed."""
         try:
             try:
                 yield
@@ -91,7 +108,7 @@ class Acceleration(io.IOBase):
                 if self._must_stop:
                     self.stop()
         finally:
-            if self._must_stop:  # Ctrl-C cut the first try short
+            if self._must_stop:  # Ctrl-C interrupted the first attempt
                 self.stop()
 
     def _begin(self) -> None:
@@ -106,16 +123,16 @@ class Acceleration(io.IOBase):
 
     @property
     def taken(self) -> int:
-        """How many calls anygemm ran."""
+        """The number of calls that anygemm ran."""
         return self._reading().calls(is_taken=True)
 
     @property
     def left(self) -> int:
-        """How many stayed with their library."""
+        """The number of calls that were left to NumPy or PyTorch."""
         return self._reading().calls(is_taken=False)
 
     def stop(self) -> None:
-        """Once no other run is active, the libraries are as they were. A product that is running finishes."""
+        """Ends the run, and restores the libraries unless another run is active. A product in progress finishes."""
         with unforkable(), _lock:
             self._final = self._reading()
             _active.discard(self)
@@ -129,6 +146,7 @@ class Acceleration(io.IOBase):
         return self._reading().table()
 
     def _reading(self) -> Reading:
+        """Returns this run's counts: so far if it is active, and otherwise as they were when it stopped."""
         with unforkable(), _lock:
             return self._now().since(self._start) if self in _active else self._final
 
@@ -140,9 +158,26 @@ class Acceleration(io.IOBase):
 
 
 def accelerate() -> Acceleration:
-    """From now on, NumPy's and PyTorch's own products run here wherever a rule expects a gain.
+    """Makes NumPy's and PyTorch's own products run on anygemm's kernels, wherever a rule expects that to be faster.
 
-    That lasts until the end of the `with` block, or until `stop()`. `print` the run to see what ran where, and why.
+    This covers `@`, `matmul`, `dot`, `einsum` and PyTorch's linear layers, in every thread and inside other libraries.
+    PyTorch may be imported later. Types, strides, errors and gradients stay the library's own. Integer results are
+    identical, and floats differ by the order of the sums. docs/accelerate.md lists the calls that are taken.
+
+    Runs may nest, and may stop in any order. A library that cannot be hooked is left alone, with a warning rather than
+    an error.
+
+    Returns:
+        An `Acceleration`, which is already active. It lasts until the end of its `with` block, or until its `stop()`.
+        `print` it to see who ran each product, and why.
+
+    Example:
+        >>> counts = np.ones((300, 300), np.int64)
+        >>> with ag.accelerate() as run:
+        ...     large = counts @ counts  # NumPy has no fast kernel for integers
+        ...     small = np.eye(4) @ np.eye(4)
+        >>> run.taken, run.left
+        (1, 1)
     """
     run = Acceleration()
     try:
@@ -155,6 +190,6 @@ def accelerate() -> Acceleration:
 
 @atexit.register
 def _stop_all() -> None:
-    """The interpreter is about to take its modules apart, ours too, and a destructor may still multiply."""
+    """Stops every run at exit, as a destructor may still multiply after anygemm's modules have been torn down."""
     for run in list(_active):
         run.stop()

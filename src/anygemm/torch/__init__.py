@@ -1,4 +1,7 @@
-"""PyTorch layers on anygemm's kernels. Gradients, autocast and `torch.compile` need no import of this package."""
+"""PyTorch layers that run on anygemm's kernels: `Linear`, and `swap_linears`, which converts and quantises a model.
+
+`anygemm.matmul` and the other products work with gradients, autocast and `torch.compile` without this package.
+"""
 
 try:
     import torch as _torch  # noqa: F401

@@ -1,4 +1,4 @@
-"""The swapped form of Hugging Face's `Conv1D`. It is imported only for a model that has one."""
+"""The class that `swap_linears` gives to Hugging Face's `Conv1D`. It is imported only for a model that has one."""
 
 from transformers.pytorch_utils import Conv1D as Original
 

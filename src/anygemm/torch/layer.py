@@ -1,4 +1,4 @@
-"""The forward pass of every layer that runs on anygemm's kernels."""
+"""Defines `Layer`, which gives `Linear` and `Conv1D` their forward pass and their handling of quantised weights."""
 
 from typing import Any
 
@@ -19,20 +19,21 @@ from anygemm.torch import operators, owners
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = (Tensor, nn.Parameter)  # the exact types of tensors that have no behaviour of their own
 
 
 class Layer:
-    """Comes ahead of a module that has a `weight` and a `bias`."""
+    """A mixin for a module that has a `weight` and a `bias`. It must come first among the base classes."""
 
     weight: Any
     bias: Any
     precision: Precision = "ieee"
     batch_invariant = False
-    _has_inputs_last = True  # among the weight's axes
-    _saves_bytes = False  # set once it has a quantised weight
+    _has_inputs_last = True  # the weight is (outputs, inputs), and not the reverse
+    _saves_bytes = False  # `state_dict` holds packed bytes. `owners.give` sets this, with a quantised weight.
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies the layer to `x` (..., inputs), and returns a tensor (..., outputs)."""
         weight, bias = self.weight, self.bias
         if type(weight) is not nn.Parameter:
             if self._saves_bytes and weight.dtype is torch.int8:  # `functional_call` has put a state_dict's bytes here
@@ -41,7 +42,7 @@ class Layer:
                 if weight.content is not None and weight.is_transposed != self._has_inputs_last:
                     return self._forward_quantised(x, weight, bias)
                 weight = weight.dequantize() if self.batch_invariant else weight
-        precision = "ieee" if self.precision == "int8" else self.precision  # that one is for quantised weights
+        precision = "ieee" if self.precision == "int8" else self.precision  # "int8" is only for quantised weights
         if type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
             options = options_of(None, None, None, precision, None, self.batch_invariant)
             if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:
@@ -62,7 +63,8 @@ class Layer:
         if is_dense and (result := quantised_linear(x, b, bias, options)) is not None:
             return result
         if _belongs_to_pytorch(x, content, bias):
-            packed = WeightStorage.around(content, weight.header, weight.is_transposed)  # without an embedding's floats
+            # This storage leaves out a tied embedding's floats, so that the product uses the quantised values.
+            packed = WeightStorage.around(content, weight.header, weight.is_transposed)
             return self._forward_in_pytorch(x, QuantizedWeight.over(packed, x.dtype), bias)
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
@@ -78,7 +80,7 @@ class Layer:
         return nn.functional.linear(x, weight if self._has_inputs_last else weight.T, bias)
 
     def _forward_nested(self, x: Tensor) -> Tensor:
-        """One product for the rows of all the parts. `nn.TransformerEncoder` passes its layers such tensors."""
+        """Runs one product for the rows of all parts of a nested tensor, such as `nn.TransformerEncoder` passes."""
         parts = x.unbind()
         rows = [torch.atleast_2d(part).flatten(0, -2) for part in parts]
         results = Layer.forward(self, torch.cat(rows)).split([len(each) for each in rows])
@@ -88,9 +90,11 @@ class Layer:
     def _weight_from_state(
         self, content: Tensor, header: list[int], dtype: torch.dtype = torch.float32
     ) -> QuantizedWeight:
+        """Returns a frozen weight over packed bytes and their header, as a `state_dict` holds them."""
         return owners.frozen(WeightStorage.around(content, header, not self._has_inputs_last), dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Lets `layer.weight` be assigned a `Quantized`, and gives the layer the hooks that such a weight needs."""
         if name == "weight" and isinstance(value, Quantized):
             value = self._weight_from_quantized(value)
         super().__setattr__(name, value)
@@ -112,7 +116,10 @@ class Layer:
         super()._load_from_state_dict(state, prefix, *others, **named)  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of format 1 holds a quantised weight as two buffers, and does not give its dtype."""
+        """Also opens a layer from an earlier release, whose pickle holds a quantised weight as two buffers.
+
+        Such a pickle does not record the weight's dtype, so the bias's is used, or else float32.
+        """
         header, rounding, *_ = (state.pop(name, None) for name in ("_header", "_quantised_as", "_transposed", "int8"))
         super().__setstate__(state)  # type: ignore[misc]
         if header:
@@ -121,18 +128,20 @@ class Layer:
             self.weight = owners.frozen(held, torch.float32 if self.bias is None else self.bias.dtype)
 
     def _options_text(self) -> str:
+        # Entry 5 of the header is the number of bits in a code.
         packing = f"weights in {self.weight.header[5]} bits, " if is_packed(self.weight) else ""
         return f"{packing}precision={self.precision!r}, batch_invariant={self.batch_invariant}"
 
 
 def is_readable(tensor: Any) -> bool:
+    """Whether anygemm can take the tensor: it is strided, on the CPU or CUDA, and has no product of its own."""
     if type(tensor) not in _PLAIN and (not isinstance(tensor, Tensor) or is_foreign(tensor)):
-        return not isinstance(tensor, Tensor)  # `matmul` takes other arrays too, or says why not
+        return not isinstance(tensor, Tensor)  # for any other array, `gemm` either takes it or says why not
     return (tensor.is_cuda or tensor.is_cpu) and tensor.layout == torch.strided
 
 
 def _belongs_to_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the call is on tensors, or inside a transform, that only PyTorch's own operators serve."""
+    """Whether only PyTorch's own operators can serve the call, because of its tensors or an active transform."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     return not (is_readable(x) and is_readable(weight)) or (type(bias) not in _PLAIN and is_foreign(bias))

@@ -17,10 +17,26 @@ ModelT = TypeVar("ModelT", bound=nn.Module)
 
 
 class Linear(Layer, nn.Linear):
-    """`torch.nn.Linear`, with the same parameters and `state_dict`, and the bias fused into the product.
+    """A `torch.nn.Linear` that runs on anygemm's kernels, with the bias fused into the product.
+
+    It has the same parameters and `state_dict`, and works with gradients, autocast and `torch.compile`. Assign a
+    `Quantized` to its `weight` to make it a quantised layer.
+
+    PyTorch's own `linear` still runs on sparse, jagged, meta and subclassed tensors, on devices other than the CPU and
+    CUDA, under `torch.func` and in forward mode. A layer with `batch_invariant` raises NotImplementedError instead,
+    unless its weight is on the meta device.
 
     Args:
-        precision, batch_invariant: As in `anygemm.matmul`.
+        in_features, out_features, bias, device, dtype: As in `torch.nn.Linear`.
+        precision, batch_invariant: As in `anygemm.matmul`. "int8" takes effect only once the weight is quantised.
+
+    Example:
+        >>> import torch
+        >>> from anygemm.torch import Linear
+        >>> layer = Linear(2, 1)
+        >>> _ = layer.load_state_dict({"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([0.5])})
+        >>> layer(torch.tensor([[3.0, 4.0]])).tolist()
+        [[11.5]]
     """
 
     def __init__(
@@ -38,6 +54,7 @@ class Linear(Layer, nn.Linear):
         self.precision, self.batch_invariant = precision, batch_invariant
 
     def extra_repr(self) -> str:
+        """Returns the sizes and options that `repr` shows for the layer."""
         return f"{super().extra_repr()}, {self._options_text()}"
 
 
@@ -49,16 +66,39 @@ def swap_linears(
     weights: WeightFormat | None = None,
     group: int = 128,
 ) -> ModelT:
-    """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and returns the model.
+    """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and optionally quantises the weights.
 
-    Hugging Face's `Conv1D` is swapped likewise. The layers stay the same objects, so tied weights, hooks and optimisers
-    keep working. An option that is not given keeps its value in a layer that is already swapped, and has `Linear`'s
-    default in the others. Subclasses keep their own `forward`, since they may compute something else. A warning names
-    the layers whose products stay with PyTorch.
+    Hugging Face's `Conv1D`, as in GPT-2, is swapped too. The layers stay the same objects, so tied weights, hooks and
+    optimisers keep working. Subclasses keep their own `forward`, since they may compute something else. A warning names
+    the layers whose products stay with PyTorch: `nn.MultiheadAttention`, and any whose `forward` was replaced.
 
     Args:
-        weights: "int8", "int4" or "nf4": quantises each weight, in groups of `group`, and drops the float one. The
-            weights of subclasses are quantised too. Those of adapters such as LoRA's stay floats.
+        model: Any module, which may itself be a linear layer.
+        precision, batch_invariant: As in `anygemm.matmul`. If one is None, a layer that is already swapped keeps its
+            value, and the others get the default of `Linear`.
+        weights: "int8", "int4" or "nf4". Each weight is quantised as by `anygemm.quantize` and frozen, and its floats
+            are dropped. That includes the weights of subclasses. peft's adapters stay floats, as do the trainable
+            layers of a model whose linear weights are mostly frozen.
+        group: With `weights`, the number of consecutive weights that share a scale.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        ValueError: `precision` or `weights` is unknown, `precision` is "int8" with no quantised weights, the weights
+            are already quantised in another way, or one holds NaN or infinity. The model is then unchanged.
+        TypeError: `model` is not a module, or a weight to be quantised is not a plain parameter.
+
+    Example:
+        >>> import torch
+        >>> from anygemm.torch import Linear, swap_linears
+        >>> model = torch.nn.Sequential(torch.nn.Linear(256, 16), torch.nn.ReLU())
+        >>> type(swap_linears(model)[0]) is Linear
+        True
+        >>> model[0].weight.nbytes, swap_linears(model, weights="int4")[0].weight.nbytes
+        (16384, 2176)
+        >>> model(torch.ones(3, 256)).shape
+        torch.Size([3, 16])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -87,6 +127,7 @@ def swap_linears(
 
 
 def _swapped_class(cls: type) -> type | None:
+    """Returns the class that a layer of class `cls` is to get, or None if the layer is not to be swapped."""
     if cls in (nn.Linear, Linear):
         return Linear
     original = original_conv1d()
@@ -98,7 +139,10 @@ def _swapped_class(cls: type) -> type | None:
 
 
 def _call_the_layers(*_: Any) -> None:
-    """An encoder layer that has a hook calls its linear layers. Without one, it passes their weights to one kernel."""
+    """A hook that does nothing, but makes an `nn.TransformerEncoderLayer` call its linear layers.
+
+    In eval mode, an encoder layer that has no hook passes their weights to one fused kernel of PyTorch's.
+    """
 
 
 def _is_bypassed(layer: nn.Module) -> bool:

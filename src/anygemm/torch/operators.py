@@ -1,6 +1,7 @@
-"""The operators on quantised weights, which PyTorch sees as a tensor of bytes and a header that describes them.
+"""PyTorch custom operators on quantised weights, which take a tensor of bytes and the header that describes them.
 
-A compiler cannot look inside a `Quantized`, and a tensor on the meta device has no bytes, so both go through these.
+The compiler cannot look inside a `Quantized`, and a tensor on the meta device has no bytes to make one from, so both
+cases go through these operators. ops/quantised/weights.py defines the header.
 """
 
 from collections.abc import Sequence
@@ -17,18 +18,21 @@ from anygemm.ops.quantised.weights import Quantized
 
 
 def readable(content: Tensor, header: Sequence[int]) -> Quantized:
-    """The kernels need aligned bytes, which those of a mapped file may not be."""
+    """Returns a `Quantized` over the bytes, or over a copy if they lack the 16-byte alignment that kernels need.
+
+    The bytes of a memory-mapped file may lack it.
+    """
     return weights.around(content if content.data_ptr() % 16 == 0 else content.clone(), header)
 
 
 def shape_in(header: Sequence[int]) -> tuple[int, int]:
-    """The outputs and the inputs."""
+    """Returns the shape (outputs, inputs) that a header records."""
     return header[1], header[2]
 
 
 @torch.library.custom_op("anygemm::quantize", mutates_args=())
 def quantize(values: Tensor, format: str, group: int) -> Tensor:
-    """The bytes, as int8, for a matrix of outputs by inputs."""
+    """Quantises a matrix (outputs, inputs), and returns the packed bytes as int8, on the matrix's device."""
     content: Any = weights.rounded(values.detach().cpu(), format, group)._owner
     return content.view(torch.int8).to(values.device, copy=True)
 
@@ -58,7 +62,7 @@ def linear(
     precision: str,
     batch_invariant: bool,
 ) -> Tensor:
-    """`x @ weights.T + bias`, or `x @ weights + bias` if it `is_backward`."""
+    """Returns `x @ weights.T + bias`, or `x @ weights + bias` if `is_backward`. The weights are (outputs, inputs)."""
     matrix, options = (
         readable(content, header),
         Options(precision=cast(Precision, precision), batch_invariant=batch_invariant),
@@ -77,6 +81,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Returns the gradients of `x` and the bias. Autograd sums the latter down to the bias's shape."""
     x_gradient = linear(
         gradient, *ctx.saved_tensors, ctx.header, None, not ctx.is_backward, "ieee", ctx.batch_invariant
     )

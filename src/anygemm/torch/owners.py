@@ -1,8 +1,10 @@
-"""What a module needs once it owns a `QuantizedWeight`: saving it, loading it, and moving it.
+"""Saves, loads and converts the modules that own a `QuantizedWeight`.
 
-The owner may be a swapped layer, a subclass of `torch.nn.Linear` or a tied embedding, so these are hooks, and pickles
-of a model name them. In a `state_dict`, a linear layer's `weight` holds the bytes, as int8, and its `weight_format`
-holds the integers that describe them. Any other owner saves floats.
+An *owner* may be a swapped layer, a subclass of `torch.nn.Linear` or a tied embedding. Its class need not be ours, so
+`save`, `load` and `convert` are attached to it as hooks. Pickles of a model name those three, so they must not move.
+
+In a `state_dict`, a linear layer's `weight` holds the packed bytes, as int8, and its `weight_format` holds the header
+that describes them. Any other owner saves floats.
 """
 
 from collections.abc import Callable
@@ -18,15 +20,17 @@ from anygemm.torch.weight_storage import WeightStorage
 
 
 def frozen(held: WeightStorage, dtype: torch.dtype) -> QuantizedWeight:
+    """Returns a parameter over the storage that needs no gradient, and is usable outside inference mode."""
     with torch.inference_mode(False):
         return nn.Parameter(QuantizedWeight.over(held, dtype), requires_grad=False)
 
 
 def give(owner: Any, name: str, weight: QuantizedWeight, is_linear: bool) -> None:
+    """Makes `weight` the owner's parameter `name`. The first time, it also attaches the hooks."""
     if "_saves_bytes" not in vars(owner):
         owner.register_state_dict_post_hook(save)
         owner.register_load_state_dict_pre_hook(load)
-        owner._apply = _WrappedHook(convert, owner)  # which holds the module weakly, and can be pickled
+        owner._apply = _WrappedHook(convert, owner)  # this wrapper holds the module weakly, and can be pickled
     owner._saves_bytes = is_linear
     owner._parameters[name] = weight
 
@@ -36,8 +40,9 @@ def _weights_of(owner: nn.Module) -> dict[str, QuantizedWeight]:
 
 
 def save(owner: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """The `state_dict` hook, which replaces each quantised weight with its bytes and header, or with floats."""
     for name, weight in _weights_of(owner).items():
-        if state.get(key := prefix + name, weight) is weight:  # the caller has asked for the parameters themselves
+        if state.get(key := prefix + name, weight) is weight:  # with `keep_vars`, the parameter itself is wanted
             continue
         if owner._saves_bytes and weight.content is not None:
             device = "cpu" if weight.is_meta else weight.device
@@ -50,7 +55,11 @@ def save(owner: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
 def load(
     owner: Any, state: dict[str, Any], prefix: str, metadata: Any, _: bool, missing: list[str], *others: Any
 ) -> None:
-    """Loads each weight, and then has PyTorch copy it onto itself. Saved bytes replace the layer's format."""
+    """The hook that runs before `load_state_dict`, and loads each quantised weight from bytes or from floats.
+
+    Saved bytes bring their own format, which replaces the layer's. The hook then puts the weight itself into `state`,
+    so that PyTorch's own loading only copies the weight onto itself.
+    """
     for name, weight in _weights_of(owner).items():
         saved, header = state.get(key := prefix + name), state.pop(f"{key}_format", None)
         if isinstance(saved, QuantizedWeight):
@@ -61,7 +70,7 @@ def load(
         if not isinstance(saved, Tensor) or (
             header is None and saved.is_floating_point() and saved.shape != weight.shape
         ):
-            continue  # PyTorch reports it
+            continue  # PyTorch reports the missing or mismatched entry
         assigns = metadata.get("assign_to_params_buffers", False)
         if header is not None:
             bias = state.get(f"{prefix}bias")
@@ -79,7 +88,7 @@ def load(
 
 
 def _storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightStorage:
-    """The storage that a `state_dict`'s two entries describe. `like` is the weight that it must fit."""
+    """Returns the storage that a `state_dict`'s two entries describe. `like` is the weight that it must fit."""
     if content.dtype is not torch.int8:
         raise TypeError(f"{key} holds quantised weights, so it must be int8, not {content.dtype}")
     held = WeightStorage.around(content.detach(), header.tolist(), like.is_transposed)
@@ -89,7 +98,10 @@ def _storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightS
 
 
 def _load_bytes(weight: QuantizedWeight, loaded: WeightStorage, dtype: torch.dtype, assigns: bool) -> None:
-    """The floats of a tied weight are the embedding's to load, and stay."""
+    """Loads packed bytes into a weight. `assigns` is the `assign` of `load_state_dict`.
+
+    A tied weight keeps its floats, which the embedding loads from its own entry.
+    """
     held = weight.held
     if held.content is None and assigns:
         weight.data = loaded.values().to(dtype)
@@ -106,7 +118,11 @@ def _load_bytes(weight: QuantizedWeight, loaded: WeightStorage, dtype: torch.dty
 
 
 def convert(owner: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    """`Module._apply`, for `to`, `half` and their like. PyTorch's own fails on a subclass that has been compiled."""
+    """Replaces `Module._apply`, which `to`, `half` and similar methods call.
+
+    PyTorch's own fails on a tensor subclass that has been compiled, so the quantised weights are hidden from it and
+    converted here.
+    """
     weights = _weights_of(owner)
     try:
         owner._parameters.update(dict.fromkeys(weights))

@@ -16,12 +16,16 @@ from anygemm.torch.weight_storage import WeightStorage
 
 
 def original_conv1d() -> Any:
-    """Hugging Face's class, or a tuple of no classes if it has not been imported."""
+    """Returns Hugging Face's `Conv1D`, or an empty tuple, which `isinstance` never matches, if it is not imported."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
 
 def quantise_layers(model: nn.Module, format: str, group: int) -> None:
-    """An error leaves the model as it was. A weight that several modules share stays one parameter."""
+    """Quantises the weights of a model's linear layers in place. An error leaves the model as it was.
+
+    A weight that several modules share stays one parameter. It also keeps its floats, unless all those modules are
+    layers to be quantised and read it with the same order of axes.
+    """
     formats.check_own(format, group)
     if others := {each.held.rounding for each in model.parameters() if is_packed(each)} - {(format, group)}:
         raise ValueError(f"the weights are already quantised as {others.pop()}, and the float ones are gone")
@@ -59,7 +63,7 @@ def _layers_to_quantise(model: nn.Module) -> dict[Any, str]:
             layers[layer] = name
         elif isinstance(layer, Layer) or type(layer) in (nn.Linear, original_conv1d()):
             raise TypeError(f"the weight of {name or 'the model'} is not a plain parameter, so it cannot be quantised")
-    # Where most of the weights have been frozen, the others are being trained, as adapters or as a new head.
+    # If most of the weights are frozen, the others are being trained, as adapters or a new head, and stay floats.
     frozen = {layer: name for layer, name in layers.items() if not layer.weight.requires_grad}
     frozen_count, count = (sum(layer.weight.numel() for layer in each) for each in (frozen, layers))
     return frozen if 2 * frozen_count > count else layers
@@ -73,7 +77,7 @@ def _is_float_matrix(weight: Any) -> bool:
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
-    """The modules inside peft's adapters, whether or not they are being trained now."""
+    """Returns the modules inside peft's adapters, whether or not they are being trained."""
     holders = [
         getattr(each, name, None) for each in model.modules() for name in getattr(each, "adapter_layer_names", ())
     ]

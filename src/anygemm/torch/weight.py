@@ -1,9 +1,10 @@
-"""The `weight` of a quantised layer: a tensor with the float weight's shape and dtype, which holds the packed bytes.
+"""Defines `QuantizedWeight`, a quantised layer's `weight`: a tensor that looks like floats but holds packed bytes.
 
-To PyTorch it is a strided view of a contiguous float matrix that is never stored. Every operator on it comes here:
+To PyTorch it is a strided view of a contiguous float matrix, which is never stored. Every operator on it arrives at
+`__torch_dispatch__`, and is handled by kind:
 
     a matrix product    runs on the packed bytes
-    a view              is another such tensor, over the same `WeightStorage`
+    a view              is another `QuantizedWeight`, over the same `WeightStorage`
     a write             dequantises the matrix, changes it, and quantises it again
     any other           sees the dequantised values
 """
@@ -31,17 +32,18 @@ Geometry = tuple[Sequence[int], Sequence[int], int]  # a view's sizes, strides a
 
 
 class QuantizedWeight(Tensor):
-    """A frozen weight. Setting its `requires_grad` turns it into floats, so that it can be trained."""
+    """A frozen, quantised weight. Setting its `requires_grad` turns it into floats, so that it can be trained."""
 
-    held: WeightStorage
+    held: WeightStorage  # the memory, which all views of the weight share
 
     @staticmethod
     def __new__(cls: Any, data: Any, requires_grad: bool = False) -> Any:
-        """As `torch.nn.Parameter`, for the tools that rebuild a parameter by calling its class."""
+        """Acts as `torch.nn.Parameter` does, for libraries that rebuild a parameter by calling its class."""
         return torch.nn.Parameter(data, requires_grad)
 
     @staticmethod
     def over(held: WeightStorage, dtype: torch.dtype, geometry: Geometry | None = None) -> "QuantizedWeight":
+        """Returns a weight over the storage: the view that `geometry` describes, or by default the whole matrix."""
         sizes, strides, offset = geometry or (held.shape, None, None)
         device = next(iter(held.tensors.values())).device
         weight = Tensor._make_wrapper_subclass(QuantizedWeight, sizes, strides, offset, dtype=dtype, device=device)
@@ -60,19 +62,20 @@ class QuantizedWeight(Tensor):
 
     @property
     def is_whole(self) -> bool:
+        """Whether this view is the whole stored matrix, and not a part or a transpose of it."""
         return self.shape == self.held.shape and self.is_contiguous()
 
     @property
     def nbytes(self) -> int:
-        """The memory that it really holds."""
+        """The bytes of memory that the storage really takes, whatever the shape and dtype suggest."""
         return sum(each.nbytes for each in self.held.tensors.values())
 
     def dequantize(self) -> Tensor:
-        """A plain tensor of its values."""
+        """Returns the weight's values as a plain tensor."""
         return self.clone()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A read-only copy, since a write to it could not reach the weight."""
+        """Returns the values as a NumPy array, which is read-only because a write could not reach the weight."""
         array = self.clone().numpy(force=force)
         array.flags.writeable = False
         return array
@@ -111,13 +114,13 @@ class QuantizedWeight(Tensor):
         with torch.inference_mode(False):
             if held.content is None or values.ndim != 2 or not values.is_floating_point():
                 held = replace(held, content=None, floats=values.contiguous())
-            else:  # kept floats are copied, or a write to the caller's tensor would leave the bytes behind
+            else:  # floats that are kept must be a copy, or the caller could change them and not the bytes
                 values = values if held.floats is None else values.clone()
                 held = WeightStorage.of(values, held.rounding, held.is_transposed, held.floats is not None)
             self.become(QuantizedWeight.over(held, values.dtype))
 
     def become(self, other: "QuantizedWeight") -> None:
-        """Takes another weight's storage, shape, dtype and device. It stays one object, so that ties to it hold."""
+        """Takes over another weight's storage, shape, dtype and device, in place, so that tied layers stay tied."""
         if self.is_meta == other.is_meta:
             Tensor.data.__set__(self, other)
             self.held = other.held
@@ -165,7 +168,7 @@ class QuantizedWeight(Tensor):
         keywords = keywords or {}
         if operator in _SPECIAL and (result := _SPECIAL[operator](*arguments, **keywords)) is not NotImplemented:
             return result
-        # In inference mode, operators such as `linear` and `to` arrive whole.
+        # In inference mode, composite operators such as `linear` and `to` arrive without having been decomposed.
         if (result := operator.decompose(*arguments, **keywords)) is not NotImplemented:
             return result
         if operator.is_view and isinstance(arguments[0], cls) and operator is not aten.view.dtype:
@@ -177,13 +180,14 @@ class QuantizedWeight(Tensor):
 
 
 def is_packed(weight: Any) -> bool:
+    """Whether `weight` is a `QuantizedWeight` that still has packed bytes, which it loses when it is unfrozen."""
     return isinstance(weight, QuantizedWeight) and weight.content is not None
 
 
 def restored_weight(
     version: int, parts: Any, dtype: torch.dtype, geometry: Geometry, requires_grad: bool, attributes: dict[str, Any]
 ) -> QuantizedWeight:
-    """Pickles name this function."""
+    """Rebuilds a pickled weight. Stored pickles name this function, so it must not move."""
     if version != _PICKLE_FORMAT:
         raise ValueError(
             f"the weight has format version {version}, and this anygemm reads {_PICKLE_FORMAT}; upgrade it"
@@ -197,30 +201,33 @@ torch.serialization.add_safe_globals([restored_weight])
 
 
 def _plain(tensor: Tensor) -> Tensor:
+    """Returns a quantised weight's values as a plain tensor, and any other tensor as it is."""
     if not isinstance(tensor, QuantizedWeight):
         return tensor
     return _seen_in(tensor.held.values().to(tensor.dtype), tensor)
 
 
 def _seen_in(matrix: Tensor, weight: QuantizedWeight) -> Tensor:
-    """The part of the whole matrix that a weight is a view of."""
+    """Returns the view of `matrix`, which stands for the whole stored matrix, that has the geometry of `weight`."""
     sizes, strides, offset = weight.geometry
     return matrix if weight.is_whole else matrix.as_strided(sizes, strides, matrix.storage_offset() + offset)
 
 
 def _view(operator: Any, weight: QuantizedWeight, *arguments: Any, **keywords: Any) -> Any:
-    """The operator is tried on a matrix that has no memory, which shows the view's sizes and strides."""
+    """Applies a view operator. Running it on a meta tensor gives the sizes and strides of the result."""
     outline = _seen_in(torch.empty(weight.held.shape, dtype=weight.dtype, device="meta"), weight)
     return tree_map_only(Tensor, lambda view: _alias(weight, view), operator(outline, *arguments, **keywords))
 
 
 def _alias(weight: QuantizedWeight, like: Tensor | None = None) -> QuantizedWeight:
+    """Returns a new weight over the same storage, with the geometry of `like`, or by default the same geometry."""
     like = weight if like is None else like
     with torch.inference_mode(weight.is_inference()):  # autograd gives a view its base's version counter
         return QuantizedWeight.over(weight.held, weight.dtype, (like.shape, like.stride(), like.storage_offset()))
 
 
 def _written_by(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[QuantizedWeight]:
+    """Returns the quantised weights among the arguments that an operator writes to."""
     if operator.namespace == "c10d":  # a collective, whose schema does not say that it writes its first argument
         written = [arguments[0]]
     else:
@@ -231,6 +238,7 @@ def _written_by(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any
 
 
 def _write(operator: Any, written: list[QuantizedWeight], arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Runs an operator that writes to weights: on their dequantised values, which are then quantised again."""
     if torch.Tag.inplace_view in operator.tags:
         raise NotImplementedError(f"{operator} would reshape a quantised weight in place; assign to its .data instead")
     before = {weight.held: weight.held.values() for weight in written}
@@ -246,7 +254,7 @@ def _write(operator: Any, written: list[QuantizedWeight], arguments: Any, keywor
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
     for held, matrix in after.items():
         if held.content is not None:
-            # An output whose weights are unchanged keeps them as they were before they were rounded to the dtype.
+            # An output whose weights are all unchanged keeps their float32 values, not those rounded to the dtype.
             is_unchanged = (matrix == before[held].to(matrix.dtype)).all(0 if held.is_transposed else 1, keepdim=True)
             if is_recording(torch) or matrix.is_meta or not is_unchanged.all():
                 held.write(torch.where(is_unchanged, before[held], matrix))
@@ -255,7 +263,7 @@ def _write(operator: Any, written: list[QuantizedWeight], arguments: Any, keywor
 
 
 def _copy_bytes(target: Any, source: Any, non_blocking: bool = False) -> Any:
-    """Between two weights, `copy_` keeps the source's format, and so its values."""
+    """Implements `copy_` between two whole weights by copying the bytes and their format, so no value changes."""
     if not all(isinstance(each, QuantizedWeight) and each.is_whole for each in (target, source)):
         return NotImplemented
     if target.held is source.held:
@@ -268,7 +276,7 @@ def _copy_bytes(target: Any, source: Any, non_blocking: bool = False) -> Any:
 
 
 def _converted(convert: Callable[..., Tensor], weight: QuantizedWeight, keywords: dict[str, Any]) -> Any:
-    """A weight of another dtype or on another device, whose tensors `convert` makes from this one's."""
+    """Returns a weight of another dtype or on another device, by applying `convert` to each stored tensor."""
     dtype, device = keywords.get("dtype") or weight.dtype, keywords.get("device") or weight.device
     if not (weight.is_whole or (weight.ndim == 2 and weight.T.is_whole)) or not dtype.is_floating_point:
         return NotImplemented
@@ -280,13 +288,19 @@ def _converted(convert: Callable[..., Tensor], weight: QuantizedWeight, keywords
 
 
 def _empty_elsewhere(weight: QuantizedWeight, **keywords: Any) -> Any:
-    """For `Module.to_empty`, after which a layer is still quantised. Any other `empty_like` gives a plain tensor."""
+    """Implements `empty_like` on another device, so that a layer stays quantised after `Module.to_empty`.
+
+    Any other `empty_like` gives a plain tensor.
+    """
     is_elsewhere = keywords.get("device") not in (None, weight.device)
     return _converted(torch.zeros_like, weight, keywords) if is_elsewhere else NotImplemented
 
 
 def _sums_along_inputs(matrix: Any, other: Any) -> bool | None:
-    """Whether `other @ matrix` sums along the layer's inputs. None unless the packed bytes can serve that product."""
+    """Returns True if `other @ matrix` sums along the layer's inputs, and False if it sums along the outputs.
+
+    Returns None if the product cannot run on the packed bytes.
+    """
     if not isinstance(matrix, QuantizedWeight) or matrix.floats is not None or matrix.storage_offset():
         return None
     if isinstance(other, QuantizedWeight) or other.layout != torch.strided or other.dtype != matrix.dtype:
@@ -304,6 +318,7 @@ def _sums_along_inputs(matrix: Any, other: Any) -> bool | None:
 
 
 def _product(left: Tensor, right: Any, bias: Tensor | None = None) -> Any:
+    """Returns `left @ right + bias` from the packed bytes of `right`, or NotImplemented if they cannot serve."""
     if (is_forward := _sums_along_inputs(right, left)) is None:
         return NotImplemented
     if type(left) is not Tensor or left.is_meta or is_recording(torch):
@@ -312,6 +327,7 @@ def _product(left: Tensor, right: Any, bias: Tensor | None = None) -> Any:
 
 
 def _either_product(left: Tensor, right: Tensor) -> Any:
+    """Implements `mm` and `bmm`. If the weight is on the left, it computes the transpose of the transposed product."""
     if isinstance(right, QuantizedWeight) or min(left.ndim, right.ndim) < 2:
         return _product(left, right) if left.ndim == right.ndim > 1 else NotImplemented
     turned = _product(right.mT, left.mT)
@@ -323,7 +339,7 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1,
     return _product(left, right, _plain(bias)) if is_plain else NotImplemented
 
 
-# Each may return NotImplemented, which leaves the operator to the general rules.
+# The operators that have handlers of their own. One that returns NotImplemented falls back on the general rules.
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.detach_.default: lambda weight: weight,

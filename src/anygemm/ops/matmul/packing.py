@@ -1,4 +1,4 @@
-"""`pack`: a snapshot of B, laid out as its device's kernels like to read it."""
+"""Implements `pack`, which copies B once into the layout that its device's kernels read fastest."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,15 +23,28 @@ from anygemm.support import dtypes
 from anygemm.support.fork_safety import preparing
 from anygemm.support.sizes import round_up
 
-_LINE_BYTES = 16  # what a GPU's widest loads need of the start of each row or column
+_LINE_BYTES = 16  # the alignment that a GPU's widest loads need at the start of each row or column
 
 
 class Packed(OwnArray):
-    """What `pack` returns. It never changes, and stands for `b` in any product on its device."""
+    """A read-only copy of an array, in the layout that its device's kernels read fastest. `pack` makes one.
 
-    _anygemm_labels: list[Any]
-    _rows: Any = None  # these two are made by its first search
-    _squares: Any = None
+    Pass it as the `b` of `matmul`, `gemm`, `grouped_matmul`, `dot`, `plan` or `@`, or as the `y` of `nearest` or
+    `distances`. It has no gradient. Its layout depends on the machine, so it cannot be pickled: save the original, and
+    pack that again.
+
+    Example:
+        >>> weights = ag.pack(np.ones((3, 2), np.float32))
+        >>> weights
+        anygemm.Packed(shape=(3, 2), dtype=float32, device='cpu')
+        >>> (np.array([1, 2, 3], np.float32) @ weights).tolist()
+        [6.0, 6.0]
+    """
+
+    _anygemm_labels: list[Any]  # the labels of the original's axes, if it had any, as a pandas frame does
+    # The first search of the array computes these two, and later searches reuse them.
+    _rows: Any = None  # the values as a plain array: see `rows_of`
+    _squares: Any = None  # the sum of the squares of each row
 
     def __rmatmul__(self, other: Any) -> Any:
         return dispatch.run(DEFAULT_MATMUL, (other, self, None))
@@ -44,13 +57,13 @@ class Packed(OwnArray):
 
 
 class _PackedAdapter(OwnAdapter):
-    precedence = -1  # the result is always of A's kind
+    precedence = -1  # the lowest, so that the result is always of A's kind
 
     def allocator(self, like: Packed, view: View) -> Allocator:
         raise TypeError("a is packed, and only b may be")
 
     def stream(self, like: Packed, arrays: Sequence[Any]) -> Any:
-        if type(like._owner) is Array:  # it was laid out on our own stream, which the caller cannot wait for
+        if type(like._owner) is Array:  # the packing ran on anygemm's own stream, which the caller cannot wait for
             return frameworks.adapter_of(like._owner).stream(like._owner, (like._owner,))
         leader = arrays[frameworks.leader_of(arrays)]
         return frameworks.adapter_of(leader).stream(leader, arrays)
@@ -79,7 +92,7 @@ def pack(b: Any) -> Packed:
 
 
 def rows_of(packed: Packed) -> Any:
-    """Its values, with contiguous rows if they are on the host."""
+    """Returns the values as a plain array, for a search: a row-major copy on the host, or a view on a GPU."""
     if packed._rows is None and packed.device == "cpu":
         from anygemm.generators.cpu.families.weights import read_back
 
@@ -92,9 +105,10 @@ def rows_of(packed: Packed) -> Any:
 
 
 def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
+    """Packs B for the CPU's micro-kernel, as `lay_out` decides."""
     from anygemm.generators.cpu.families.weights import lay_out
 
-    # A broadcast batch is not expanded.
+    # Along a broadcast batch axis only one matrix is packed, and the axis keeps its stride of 0.
     distinct = b[tuple(slice(None) if stride else slice(1) for stride in b.strides[:-2])]
     memory, strides, panels = lay_out(distinct if b.ndim > 1 else distinct[:, np.newaxis], runtime.device.isa)
     batch_strides = (new * (old != 0) for new, old in zip(strides, b.strides[:-2], strict=False))
@@ -104,14 +118,18 @@ def _on_host(b: NDArray[Any], runtime: Any) -> Packed:
 
 
 def _on_gpu(b: Any, view: View, runtime: Runtime) -> Packed:
-    """Aligns each line, and makes K contiguous for 8-bit types, which tensor cores read in no other way."""
+    """Copies B on its GPU, padding each row or column so that the next starts on a multiple of _LINE_BYTES.
+
+    The copy is column-major if B is. On CUDA it also is for 8-bit types, which tensor cores read only with K
+    contiguous.
+    """
     dtype, (*batch, k, n) = view.dtype, view.shape if len(view.shape) > 1 else (*view.shape, 1)
     by_columns = n == 1 or view.strides[-2] == dtype.itemsize or (dtype.itemsize == 1 and runtime.device.kind == "cuda")
     lines, length = (n, k) if by_columns else (k, n)
     stored = View.dense(dtype, (*batch, lines, round_up(length, max(_LINE_BYTES // dtype.itemsize, 1))))
     strides = (*stored.strides[:-2], *stored.strides[-2:][:: -1 if by_columns else 1])
     target = View(dtype, view.shape, strides[: len(view.shape)])
-    # From b's own library, so that it is freed as safely as b would be.
+    # The memory comes from b's own library, so that it is freed as safely as b would be.
     owner, address = frameworks.adapter_of(b).allocator(b, View.dense(dtypes.UINT8, (stored.span[1],)))(b)
     call, factors = Call(Matmul(COPY), Options(dtypes.native(dtype))), factors_of_copy(target)
     dispatch.run(call, (*(Array(runtime, owner, address, each) for each in (*factors, target)), b))

@@ -1,4 +1,9 @@
-"""`Quantized`, and where its bytes live."""
+"""Defines `Quantized`, and the functions that make one, move it between devices, and describe it for saving.
+
+formats.py reads each source format, and layout.py packs it into the bytes that core/encoding.py describes. Those bytes
+are the *content*. The *header* is a list of integers that describes the content, and is saved beside it. Weights are
+*sideways* when they have the shape (N, K), as the user gets them. Kernels read their transpose, as a B of shape (K, N).
+"""
 
 import functools
 import struct
@@ -21,28 +26,65 @@ from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.memory import aligned_zeros
 
-WeightFormat = Literal["int8", "int4", "nf4"]  # those that `quantize` makes
-FORMAT_VERSION = 1
+WeightFormat = Literal["int8", "int4", "nf4"]  # the formats that `quantize` makes
+FORMAT_VERSION = 1  # the version of the saved header and content
 _SAVED_LEVELS = (None, NORMAL_FLOAT)  # a header names a table of levels by its position here
-Delivery = Callable[[NDArray[Any]], Any]  # gives a host array the kind and the device of the caller's
+# Converts a NumPy array to the array type and the device of the array that the weights were made from.
+Delivery = Callable[[NDArray[Any]], Any]
 
 
 class Quantized(OwnArray):
-    """A matrix (N, K) of 4- to 8-bit weights, from `quantize` or an importer. `w.T` stands for `b` in any product."""
+    """A read-only matrix (N, K) of 4- to 8-bit weights, which kernels decode as they multiply.
 
-    __rmatmul__: ClassVar[Callable[["Quantized", Any], Any]]  # `api.py` sets it
+    `quantize` makes one from floats, and `from_gguf`, `from_gptq`, `from_awq` and `from_nf4` import one without
+    changing any weight. It is on the device of the array that it was made from, and `to_device` moves it. It can be
+    pickled. Its `dtype` is float32, the type that `dequantize` returns.
+
+    Pass `w.T` as the `b` of `matmul`, `gemm`, `dot`, `plan` or `@`. The other factor must be float16, bfloat16, float32
+    or float64, and the result has its type. `x @ w` works too, but first decodes all of `w` into scratch memory.
+
+    Example:
+        >>> w = ag.quantize(np.full((16, 256), 15.0), "int4")
+        >>> w.shape, w.nbytes
+        ((16, 256), 2176)
+        >>> (np.ones((1, 256), np.float32) @ w.T).shape
+        (1, 16)
+    """
+
+    __rmatmul__: ClassVar[Callable[["Quantized", Any], Any]]  # api/matmul.py sets it
     ndim = 2
-    _anygemm_labels: Sequence[Any] = ()  # of the array that it was made from
+    _anygemm_labels: Sequence[Any] = ()  # the labels of the original's axes, if it had any, as a pandas frame does
 
     def __init__(self, content: Any, view: View, deliver: Delivery) -> None:
-        """Not for users. `content` is an array of bytes, of any library that has an adapter."""
+        """The constructor is private. `content` is an array of bytes, of any library that has an adapter."""
         adapter = frameworks.adapter_of(content)
         super().__init__(adapter.runtime(content), content, adapter.describe(content)[1], view)
         self._deliver = deliver
 
     @staticmethod
     def from_gguf(tensor: Any) -> "Quantized":
-        """From a `gguf.ReaderTensor` of type Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or Q6_K."""
+        """Imports a matrix from a GGUF file, the format of llama.cpp.
+
+        Args:
+            tensor: An item of `gguf.GGUFReader(path).tensors`, of type Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or
+                Q6_K. The extra `anygemm[gguf]` installs the reader.
+
+        Returns:
+            The weights (N, K), on the CPU. GGUF lists the same shape as (K, N).
+
+        Raises:
+            ValueError: The tensor has another type, is not a matrix, or is from a big-endian file.
+            TypeError: `tensor` is not a `gguf.ReaderTensor`.
+
+        Example:
+            >>> import gguf
+            >>> kind = gguf.GGMLQuantizationType.Q8_0
+            >>> data = gguf.quants.quantize(np.full((2, 32), 127, np.float32), kind)
+            >>> tensor = gguf.ReaderTensor("w", kind, np.array([32, 2]), 64, data.nbytes, 0, data, None)  # as if read
+            >>> w = ag.Quantized.from_gguf(tensor)
+            >>> w.shape, w.dequantize()[:, 0].tolist()
+            ((2, 32), [127.0, 127.0])
+        """
         return laid_out(formats.from_gguf(tensor), np.asarray)
 
     @staticmethod
@@ -56,9 +98,31 @@ class Quantized(OwnArray):
         version: int = 1,
         group: int | None = None,
     ) -> "Quantized":
-        """From a GPTQ layer's arrays. Version 1 stores each zero point less one.
+        """Imports the weights of a GPTQ layer from its arrays.
 
-        `group` is the checkpoint's group size. It is needed if there is no `g_idx` and the shapes allow two sizes.
+        Args:
+            qweight: The codes, packed along K into int32: (K * bits / 32, N).
+            qzeros: The zero points, packed along N into int32: (groups, N * bits / 32).
+            scales: The scales (groups, N), in float16, bfloat16 or float32.
+            g_idx: The group of each position along K: (K,). An array of all zeros counts as none.
+            bits: 4 or 8.
+            version: The checkpoint's format, 1 or 2. Version 1 stores each zero point less one.
+            group: The checkpoint's `group_size`. It is needed only if there is no `g_idx` and the shapes allow more
+                than one size.
+
+        Returns:
+            The weights (N, K), on the device of `qweight`.
+
+        Raises:
+            ValueError: The shapes do not agree or leave the group size open, or `bits` or `version` is not supported.
+            TypeError: An array has the wrong type.
+
+        Example:
+            >>> qweight = np.full((1, 8), 0x76543210, np.int32)  # each of 8 outputs has the codes 0 to 7
+            >>> qzeros = np.full((1, 1), 0x33333333, np.int32)  # in version 1, zero points of 4
+            >>> w = ag.Quantized.from_gptq(qweight, qzeros, np.full((1, 8), 0.5, np.float16))
+            >>> w.dequantize()[0].tolist()
+            [-2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5]
         """
         arrays = _on_host(qweight, "qweight"), _on_host(qzeros, "qzeros"), _on_host(scales, "scales")
         groups = None if g_idx is None else _on_host(g_idx, "g_idx")
@@ -66,13 +130,55 @@ class Quantized(OwnArray):
 
     @staticmethod
     def from_awq(qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> "Quantized":
-        """From the arrays of a 4-bit AWQ layer in the "gemm" layout. `group` is as in `from_gptq`."""
+        """Imports the weights of a 4-bit AWQ layer from its arrays, which must be in the "gemm" layout.
+
+        Args:
+            qweight: The codes, packed along N into int32: (K, N / 8).
+            qzeros: The zero points, packed in the same way: (groups, N / 8).
+            scales: The scales (groups, N), in float16, bfloat16 or float32.
+            group: The checkpoint's `group_size`. It is needed only if the shapes allow more than one size.
+
+        Returns:
+            The weights (N, K), on the device of `qweight`.
+
+        Raises:
+            ValueError: The shapes do not agree, or leave the group size open.
+            TypeError: An array has the wrong type.
+
+        Example:
+            >>> qweight = np.array([[0x11111111], [0x77777777]], np.int32)  # each of 8 outputs has the codes 1 and 7
+            >>> qzeros = np.array([[0x44444444]], np.int32)
+            >>> w = ag.Quantized.from_awq(qweight, qzeros, np.full((1, 8), 0.5, np.float16))
+            >>> w.shape, w.dequantize()[0].tolist()
+            ((8, 2), [-1.5, 1.5])
+        """
         arrays = _on_host(qweight, "qweight"), _on_host(qzeros, "qzeros"), _on_host(scales, "scales")
         return laid_out(formats.from_awq(*arrays, group), _delivery_like(qweight))
 
     @staticmethod
     def from_nf4(packed: Any, absmax: Any, shape: Sequence[int] | None = None, *, block: int = 64) -> "Quantized":
-        """From what bitsandbytes' `quantize_4bit` gives for "nf4". Its `QuantState` may stand for all but `packed`."""
+        """Imports NF4 weights, as bitsandbytes' `quantize_4bit` returns them for `quant_type="nf4"`.
+
+        Args:
+            packed: The codes, two in each byte, or a layer's `Params4bit`.
+            absmax: The `QuantState`, which may be nested. Or a flat array with the scale of each block, in which case
+                nothing can check that the codes are NF4.
+            shape: The weights' shape (N, K). A `QuantState` supplies it.
+            block: The number of weights that share a scale. A `QuantState` supplies it.
+
+        Returns:
+            The weights (N, K), on the device of `packed`.
+
+        Raises:
+            ValueError: The sizes do not agree, or the `QuantState` is for "fp4" or has been repacked by a forward pass
+                on the CPU.
+            TypeError: `absmax` is an array and `shape` is missing, or an array has the wrong type.
+
+        Example:
+            >>> packed = np.array([0x0F, 0x7F], np.uint8)  # the codes 0, 7 and 15 stand for -1, 0 and 1
+            >>> ag.Quantized.from_nf4(packed, np.array([3], np.float32), (1, 4)).dequantize().tolist()
+            [[-3.0, 3.0, 0.0, 3.0]]
+        """
         state = absmax if hasattr(absmax, "quant_type") else getattr(packed, "quant_state", None)
         packed = packed.data if hasattr(packed, "quant_state") else packed  # a layer's `Params4bit`
         if state is not None:
@@ -87,18 +193,18 @@ class Quantized(OwnArray):
 
     @functools.cached_property
     def T(self) -> "Quantized":
-        """The same memory with the axes reversed."""
+        """A view of the same memory with the axes reversed, to pass as the `b` of a product."""
         turned = Quantized(self._owner, view_of(self._coded, *self._sizes, not self._coded.is_sideways), self._deliver)
         turned._anygemm_labels = self._anygemm_labels[::-1]
         return turned
 
     @property
     def nbytes(self) -> int:
-        """All the memory that it holds."""
+        """The bytes of memory that the weights take, including their scales and any padding."""
         return layout.byte_count(self._coded, *self._sizes)
 
     def dequantize(self) -> Any:
-        """The weights in float32, as the kind of array that they were made from, and on their device."""
+        """Returns the weights in float32, on their device, as the kind of array that they were made from."""
         weights = layout.read(self._content(), self._coded, *self._sizes)
         return self._deliver(weights if self._coded.is_sideways else weights.T)
 
@@ -110,7 +216,11 @@ class Quantized(OwnArray):
 
     @functools.cached_property
     def _summary(self) -> bytes:
-        """For generated code. Its address is 0 where that code could not keep a graph's memory alive."""
+        """The address and a hash of the layout, which the compiled fast path reads in place of the object.
+
+        The address is given as 0 if it is not an integer, or if the content is an `Array` on a GPU. The fast path
+        could not make a CUDA graph that is being captured keep such an array alive.
+        """
         is_plain = self._runtime.device.is_host or type(self._owner) is not Array
         return struct.pack("Qq", self._address if is_plain and type(self._address) is int else 0, hash(self._signature))
 
@@ -120,22 +230,24 @@ class Quantized(OwnArray):
 
     @property
     def _sizes(self) -> tuple[int, int]:
+        """(N, K), whether or not this view is transposed."""
         return self.shape[:: 1 if self._coded.is_sideways else -1]  # type: ignore[return-value]
 
     def _content(self) -> NDArray[np.uint8]:
+        """Returns the packed bytes on the host, which is a copy if they are on a GPU."""
         return frameworks.to_numpy(self._owner).reshape(-1).view(np.uint8)
 
 
 class _QuantizedAdapter(OwnAdapter):
-    precedence = -1  # the result is always of A's kind
+    precedence = -1  # the lowest, so that the result is always of A's kind
 
     def allocator(self, like: Quantized, view: View) -> Allocator:
         raise TypeError("a is quantised, and only b may be")
 
     def stream(self, like: Quantized, arrays: Sequence[Any]) -> Any:
-        """The bytes were there before the object was, so no stream has to wait for them."""
+        """Returns the leader's stream. The bytes were written when the object was made, so it need not wait."""
         if type(like._owner) is Array:
-            like._runtime.current_stream([like._owner._owner])  # a graph must keep them
+            like._runtime.current_stream([like._owner._owner])  # a graph being captured must keep the bytes alive
         leader = arrays[frameworks.leader_of(arrays)]
         return frameworks.adapter_of(leader).stream(leader, arrays)
 
@@ -157,7 +269,11 @@ def _on_host(array: Any, name: str) -> NDArray[Any]:
 
 
 def _delivery_like(array: Any) -> Delivery:
-    """It does not keep the array alive."""
+    """Returns a function that converts NumPy arrays to the type and device of `array`.
+
+    That function holds a one-byte array of the same library, so it does not keep `array` itself alive. Packed bytes
+    stay native arrays, since `Quantized` needs an adapter for them.
+    """
     if isinstance(array, np.ndarray):
         return np.asarray
     native, convert, _ = frameworks.guest_of(array, "weight")
@@ -177,6 +293,10 @@ def _delivery_like(array: Any) -> Delivery:
 
 @functools.lru_cache(maxsize=256)
 def view_of(coded: Coded, n: int, k: int, is_sideways: bool) -> View:
+    """Returns the view of the weights, with the shape (N, K) if `is_sideways`, and otherwise (K, N).
+
+    The stride along N is the average number of bytes in a line, and the stride along K is 0.
+    """
     turned, turn = replace(coded, is_sideways=is_sideways), 1 if is_sideways else -1
     return View(
         dtypes.FLOAT32, (n, k)[::turn], (coded.panel_bytes // LINES, 0)[::turn], writable=False, encoding=turned
@@ -184,19 +304,23 @@ def view_of(coded: Coded, n: int, k: int, is_sideways: bool) -> View:
 
 
 def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
+    """Wraps newly written bytes, and marks them as exposed, since a product may read them on any stream."""
     weights = Quantized(content, view, deliver)
-    weights._runtime.expose(getattr(content, "_owner", None))  # any stream may come to read it
+    weights._runtime.expose(getattr(content, "_owner", None))
     return weights
 
 
 def _coded_for(encoded: Encoded, grouping: layout.Grouping) -> Coded:
+    """Returns the encoding in which the weights will be stored, once `grouping` has settled the group size."""
     coding, picks = replace(encoded.coding, group=min(grouping.size, encoded.coding.group)), grouping.picks
     return Coded(coding, encoded.shape[1] if picks is None else len(picks), picks is not None)
 
 
 def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
+    """Packs weights on the host, one band of lines at a time, and has `deliver` put the bytes on their device."""
     (n, k), (size, origins, picks) = encoded.shape, (grouping := layout.Grouping.of(encoded.groups))
     coded = _coded_for(encoded, grouping)
+    # For each stored group, the source group whose scale, zero point and minimum it takes.
     origins = np.repeat(origins, size // coded.coding.group)[: -(-k // coded.coding.group) if picks is None else None]
     memory = aligned_zeros((layout.byte_count(coded, n, k),), dtypes.UINT8)
     for band in layout.bands(n, k) if k else ():
@@ -210,6 +334,7 @@ def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
 
 
 def moved(weights: Quantized, runtime: Runtime) -> Quantized:
+    """Returns the weights on a device: the same object if they are there already, and otherwise a copy."""
     if runtime is weights._runtime:
         return weights
     if not runtime.device.is_host:
@@ -221,12 +346,12 @@ def moved(weights: Quantized, runtime: Runtime) -> Quantized:
 
 
 def header_of(weights: Quantized) -> list[int]:
-    """What is saved beside the bytes."""
+    """Returns the header, which is saved beside the bytes. `view_from` names its 12 integers."""
     return _header(weights._coded, *weights._sizes)
 
 
 def outline_of(shape: Sequence[int], format: str, group: int) -> tuple[list[int], int]:
-    """The header and the number of bytes that `quantize` would give for a matrix of this shape."""
+    """Returns the header and the number of bytes that `quantize` would give for a matrix of this shape."""
     encoded = formats.rounded(np.broadcast_to(np.float32(0), shape), format, group)
     coded = _coded_for(encoded, layout.Grouping.of(encoded.groups))
     return _header(coded, *encoded.shape), layout.byte_count(coded, *encoded.shape)
@@ -242,7 +367,7 @@ def _header(coded: Coded, n: int, k: int) -> list[int]:
 
 @functools.lru_cache(maxsize=256)
 def view_from(header: tuple[int, ...], byte_count: int) -> View:
-    """Checks what was saved, as kernels trust it."""
+    """Returns the view that a saved header describes. It checks the header, because kernels trust it."""
     if not header or header[0] != FORMAT_VERSION:
         raise ValueError(
             f"the quantised weights have format version {next(iter(header), None)}, and this anygemm reads version "
@@ -265,6 +390,6 @@ def view_from(header: tuple[int, ...], byte_count: int) -> View:
 
 
 def around(content: Any, header: Sequence[int]) -> Quantized:
-    """Over bytes that were saved, where they lie."""
-    frameworks.has_adapter(content)
+    """Returns a `Quantized` over saved bytes, without copying them."""
+    frameworks.has_adapter(content)  # loads the adapter, if this is the first array of its type
     return Quantized(content, view_from(tuple(header), content.nbytes), lambda host: _delivery_like(content)(host))
