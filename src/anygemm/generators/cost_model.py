@@ -1,4 +1,8 @@
-"""How long a GPU kernel takes, from what it demands of each resource. `benchmarks/fit_costs.py` fits the rates."""
+"""How long a kernel takes, from what it demands of each resource.
+
+A family counts its *demands*, such as bytes read or tiles stored, and a `CostModel` gives the time for one of each.
+`benchmarks/fit_costs.py` fits those rates for the GPUs, and `benchmarks/fit_cpu_costs.py` for the CPU.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -13,13 +17,14 @@ Rates = Mapping[str, float]  # the nanoseconds that one unit of each demand was 
 
 
 class CostModel(NamedTuple):
-    in_turn: Rates
-    side_by_side: tuple[Rates, ...]  # for each resource. The busiest sets the pace, but they never overlap perfectly.
+    in_turn: Rates  # the demands whose times add up
+    side_by_side: tuple[Rates, ...]  # the demands on each of several resources that work at once
 
     def nanoseconds(self, demands: Demands) -> Any:
         serial, *parallel = (
             sum([rate * demands[name] for name, rate in rates.items()]) for rates in (self.in_turn, *self.side_by_side)
         )
+        # The busiest resource sets the pace, but they never overlap perfectly: the 2.5-norm is a soft maximum.
         return serial + sum([time**2.5 for time in parallel]) ** 0.4
 
 
@@ -34,7 +39,7 @@ class ModelledFamily(Family[ConfigT]):
 
 
 def traffic(device: GpuDevice, problem: Problem) -> Demands:
-    """Moving each matrix once."""
+    """The nanoseconds for moving each matrix once, at the GPU's nominal bandwidth."""
     factors = (problem.a, problem.b)[: 2 - problem.is_gram] if problem.k else ()
     reads = sum(matrix.stacked().byte_count for matrix in (*factors, *problem.operands))
     return {"reads": reads * 1e9 / device.bandwidth, "writes": problem.out.byte_count * 1e9 / device.bandwidth}

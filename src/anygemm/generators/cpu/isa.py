@@ -1,4 +1,4 @@
-"""The instruction sets that code is generated for, and the description of a CPU."""
+"""This module lists the instruction sets that code is generated for, and describes a CPU to the kernel families."""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +7,12 @@ from anygemm.generators.family import Device
 
 @dataclass(frozen=True)
 class InstructionSet:
-    name: str
-    features: tuple[str, ...] = field(repr=False)  # in LLVM's spelling: all that generated code may use
-    vector_bytes: int = field(repr=False)
-    registers: int = field(repr=False)
+    """The CPU features that generated code may use, and the vector registers that they provide."""
+
+    name: str  # the name that users give in ANYGEMM_CPU_ISA
+    features: tuple[str, ...] = field(repr=False)  # LLVM's names of the features
+    vector_bytes: int = field(repr=False)  # the bytes in a vector register
+    registers: int = field(repr=False)  # the number of vector registers
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -26,7 +28,7 @@ class InstructionSet:
 
     @property
     def has_masks(self) -> bool:
-        """Whether loading or storing part of a vector costs no more than the whole."""
+        """Whether a masked load or store of part of a vector costs no more than that of a whole vector."""
         return self.has("avx512bw")
 
 
@@ -39,18 +41,18 @@ AMX = InstructionSet("amx", (*AVX512_BF16.features, "amx-tile", "amx-int8", "amx
 NEON = InstructionSet("neon", ("neon",), 16, 32)
 NEON_DOT = InstructionSet("neon_dot", ("neon", "dotprod"), 16, 32)
 
-# Within an architecture, each includes those before it.
+# The order matters: each x86 set includes the x86 sets before it, and each Arm set the Arm sets before it.
 INSTRUCTION_SETS = {isa.name: isa for isa in (GENERIC, AVX2, AVX512, AVX512_VNNI, AVX512_BF16, AMX, NEON, NEON_DOT)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuDevice(Device):
-    """`architecture` names the instruction set."""
+    """A CPU, as the kernel families see it. Its `architecture` is a key of `INSTRUCTION_SETS`."""
 
     level2_bytes: int  # one core's share of L2
-    bandwidth: float = 30e9  # about what one core gets, since the CPU's estimates are for one core
+    bandwidth: float = 30e9  # about the bytes per second that one core gets, as all CPU estimates are for one core
     transaction_bytes: int = 64  # a cache line
-    launch_seconds: float = 25e-6  # Python's time for one step of a plan, and waking the threads
+    launch_seconds: float = 25e-6  # the time for Python to run one step of a plan, and for the threads to wake
 
     @property
     def isa(self) -> InstructionSet:
@@ -58,4 +60,4 @@ class CpuDevice(Device):
 
     @property
     def has_quick_int16(self) -> bool:
-        return self.isa.has("avx2")  # vpmaddwd takes a pair of int16 in each lane
+        return self.isa.has("avx2")  # vpmaddwd multiplies two pairs of int16 in each 32-bit lane

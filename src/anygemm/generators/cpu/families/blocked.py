@@ -1,4 +1,19 @@
-"""The production kernel: chooses the micro-kernel, the blocks and what to pack."""
+"""`cpu.blocked` is the CPU's general kernel family. This module chooses its micro-kernel, tile and blocks.
+
+The micro-kernel keeps an MR x NR tile of accumulators in registers (`microkernels/outer.py`, or `microkernels/amx.py`).
+It multiplies a strip of A by one panel after another of a block of B, which stays in L2:
+
+     a strip of A         a block of B          a strip of the result
+                        +----+----+----+
+    +------------+      |    |    |    |          +----+----+----+
+    |  MR x KC   |  @   | NR | NR | NR | KC  ->   |tile|tile|tile| MR
+    +------------+      |    |    |    |          +----+----+----+
+                        +----+----+----+
+                               NC
+
+A and B are each packed, or read in place. `block_sizes.py` has the rules for that choice and for KC and NC, and
+`loops/nest.py` has the loops and divides them among threads. The thresholds in this module are empirical.
+"""
 
 import functools
 import math
@@ -24,22 +39,23 @@ from anygemm.generators.cpu.microkernels import amx, outer
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic, candidates
 from anygemm.support.sizes import ceil_div, even_blocks, round_up
 
-_MOST_ROW_BYTES = 16 << 10  # of a block, so that the sums of a chunk of rows fit in the scratch
-_FAR_A_BYTES = 4 << 20
+# The most bytes in one row of a block of B. It limits NC, so that the sums of a chunk of rows fit in the scratch.
+_MOST_ROW_BYTES = 16 << 10
+_FAR_A_BYTES = 4 << 20  # an A larger than this is assumed to come from main memory
 
 
 @dataclass(frozen=True)
 class BlockedConfig(LoopConfig):
-    columns: int = 256  # of a block, before rounding up to whole panels
-    vectors: int = 2  # in a panel of B
-    arithmetic: int = 0  # among those that suit the types, from the fastest
+    columns: int = 256  # NC, before it is rounded up to whole panels
+    vectors: int = 2  # NR, counted in vectors
+    arithmetic: int = 0  # an index into `candidates`, the multiply-adds that suit the types, fastest first
     pack_a: bool = True
     pack_b: bool = True
 
 
 @functools.cache
 def tile_shapes(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
-    """The rows of a tile, by its width in vectors."""
+    """Maps each width that a tile may have, in vectors, to the tile's rows (MR)."""
     return {2: 2 * amx.TILE} if arithmetic.unit == "amx" else outer.tile_rows(isa, arithmetic)
 
 
@@ -65,11 +81,12 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     rung = 4
 
     def _reads_a(self, problem: Problem, arithmetic: Arithmetic) -> bool:
-        """Whether the micro-kernel can read A where it lies."""
+        """Whether the micro-kernel can read A in place, without packing."""
         whole_words = arithmetic.group == 1 or (problem.a.row_major and problem.k % arithmetic.group == 0)
         return arithmetic.unit != "amx" and is_stored_as(problem.a, arithmetic.a) and whole_words
 
     def _reads_b(self, problem: Problem, arithmetic: Arithmetic, vectors: int) -> bool:
+        """Whether the micro-kernel can read B in place. A B from `anygemm.pack` must have this very tile's panels."""
         b, lanes = problem.b, arithmetic.lanes(self.isa)
         if not is_stored_as(b, arithmetic.b):
             return False
@@ -118,25 +135,37 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         )
 
     def _streams(self, problem: Problem, config: BlockedConfig, tile_rows: int) -> bool:
-        """Whether each block of B is asked for during the one before. A small second cache cannot hold both."""
+        """Whether the next block of B is prefetched into L2 while the current one is multiplied.
+
+        That suits a few strips of A and an unpacked B that is read in several blocks of at most 64 rows. A small L2
+        cannot hold both blocks.
+        """
         is_shallow = not (config.pack_b or problem.b.encoding) and 4 * config.depth <= min(problem.k, 256)
         return is_shallow and problem.m <= FEW_STRIPS * tile_rows and self.device.level2_bytes >= LARGE_LEVEL2
 
     def _streams_a(self, problem: Problem, config: BlockedConfig, width: int) -> bool:
-        """Whether A comes from memory for so few tiles that the wait costs more than asking for it ahead."""
+        """Whether the next strip of A is prefetched while the current one is multiplied.
+
+        That pays if A comes from main memory and each strip serves only a few small tiles, which cannot hide the wait.
+        """
         a, is_narrow = problem.a, problem.n <= 4 * width
-        is_spread = a.strides[2] % 2048 > 0  # or two strips' rows would not fit in the same sets of the first cache
+        # Rows that are a multiple of 2 KiB apart compete for the same sets of L1, which cannot hold two strips of them.
+        is_spread = a.strides[2] % 2048 > 0
         is_far = a.byte_count > _FAR_A_BYTES and a.row_major and not config.pack_a
         return is_far and is_narrow and is_spread and architecture_of(self.device).has_small_tiles
 
     def _configs(self, problem: Problem) -> Iterator[BlockedConfig]:
         choices = candidates(problem, self.isa)
-        # AMX loses on small problems, and widening instructions on a lone row; the others are never better.
+        # The second arithmetic is considered too, because AMX loses on small problems, and instructions that widen
+        # their operands lose on a single row. Later ones never win. With batch invariance, the shape must not decide.
         count = 1 if problem.batch_invariant else min(len(choices), 2)
+        # Transposing may also pay if the result is narrow, or if its rows are not contiguous.
         may_gain = problem.n <= 128 or not problem.out.row_major or self._spares_packing_b(problem)
         for transposed, oriented in orientations(problem, may_gain):
             for number, arithmetic in enumerate(choices[:count]):
                 widths = list(tile_shapes(self.isa, arithmetic))
+                # The tile is the narrowest that covers N, or else the widest. If N takes only a few of the widest, the
+                # next narrower tile is considered too, as it may divide N more evenly.
                 needed = ceil_div(oriented.n, arithmetic.lanes(self.isa))
                 narrowed = [min(max(needed, widths[0]), widths[-1])]
                 is_uneven = widths[-1] < needed < 4 * widths[-1] and not problem.b.encoding
@@ -144,9 +173,10 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
                     yield self._config(oriented, transposed, number, arithmetic, vectors)
 
     def _spares_packing_b(self, problem: Problem) -> bool:
-        """Whether, once transposed, a few rows would read a layer's weights in place, which repays a strided store.
+        """Whether transposing saves packing a column-major B, such as a layer's weights, for just a few rows of A.
 
-        With 32 registers, the tiles of `cpu.dot` are large enough for that job.
+        B then becomes a row-major A, which is read in place. The saving outweighs storing the result with a stride.
+        A CPU with 32 vector registers leaves such products to `cpu.dot`, whose tiles are then large enough.
         """
         b = problem.b
         is_read_in_place = b.column_major and b.dtype == problem.accumulator and b.dtype.kind in "fc"
@@ -154,7 +184,10 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         return has_small_tiles and is_read_in_place and 2 < problem.m <= 32 and problem.k >= 256
 
     def one_block(self, problem: Problem) -> BlockedConfig:
-        """The widest tiles, with no cut along N or K, and nothing packed that can be read where it lies."""
+        """Returns a configuration in which all of B is one block, for the small products of `unplanned.py`.
+
+        It has the widest tile, does not use AMX, and packs only an operand that cannot be read in place.
+        """
         number, arithmetic = next(pair for pair in enumerate(candidates(problem, self.isa)) if pair[1].unit != "amx")
         vectors = max(tile_shapes(self.isa, arithmetic))
         pack_a, pack_b = not self._reads_a(problem, arithmetic), not self._reads_b(problem, arithmetic, vectors)
@@ -163,7 +196,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     def _config(
         self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
     ) -> BlockedConfig:
-        """The configuration for tiles that are `vectors` wide, with the `number`th arithmetic that suits the types."""
+        """Returns the configuration for tiles `vectors` wide. `number` is the arithmetic's index in `candidates`."""
         width, is_amx = vectors * arithmetic.lanes(self.isa), arithmetic.unit == "amx"
         m, shapes = cost.average_rows(problem), tile_shapes(self.isa, arithmetic)
         strips = {each: ceil_div(m, rows) for each, rows in shapes.items()}
@@ -171,7 +204,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         tiling = Tiling(problem, self.device, arithmetic, width, strips[vectors], *readable)
         blocks = tiling.blocks()
         if blocks.streams_b and vectors > 2 and strips[vectors - 1] < strips[vectors]:
-            # Each strip reads the streamed rows again, so taller and narrower tiles are better.
+            # Each strip reads B's streamed rows again, so a narrower, taller tile that needs fewer strips is better.
             return self._config(problem, transposed, number, arithmetic, vectors - 1)
 
         split_k = slice_count(problem, least_slice_depth(problem), is_amx)

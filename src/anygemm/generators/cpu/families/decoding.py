@@ -1,8 +1,18 @@
-"""The micro-kernels that multiply quantised weights where they lie, and their family.
+"""`cpu.decoding` is the family that multiplies quantised weights in place. Its two micro-kernels are here too.
 
-A tile is a few rows of A by one panel, whose blocks stream by once. `DecodedProducts` turns each weight into a float in
-registers. `ByteProducts` multiplies the codes themselves by an A that `ByteRounder` has rounded to int8, and scales the
-sums of each 32 terms, or 16. The loops around both are the usual ones.
+`core/encoding.py` defines the weights' layout, and the terms code, line, panel, block, slab and quad. A tile is up to 8
+rows of A by one panel of 16 lines. Each vector lane belongs to one line. The tile's accumulators stay in registers
+while the micro-kernel reads the panel's blocks in order:
+
+                    block 0       block 1
+    a panel of B  [ 16 x 128  ] [ 16 x 128  ] ...     ->  MR x 16 accumulators
+    a strip of A  [ MR x 128  ] [ MR x 128  ] ...
+
+- `DecodedProducts` dequantises each weight to a float in registers, and multiplies floats.
+- `ByteProducts` multiplies the codes as integers, by an A that `ByteRounder` has rounded to int8. It applies the scales
+  to each sum of 32 terms, or of 16 if the weights' groups are that short. It runs only with `precision="int8"`.
+
+Both run in the loops of `loops/nest.py`, whose blocks of K are each a whole number of the layout's blocks.
 """
 
 from abc import abstractmethod
@@ -29,16 +39,23 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, even_blocks
 
-# A rounded pair of slabs of A: its bytes in the order of quads; then as float32 its scale, each slab's sum, and theirs.
+# `ByteRounder` writes a record of `_ROUNDED_BYTES` for each 32 elements of a row of A, which meet one pair of slabs:
+#
+#     offset 0    32 int8 values, with each half in SLAB_ORDER so that it lines up with a slab's quads
+#     _SCALE      the float32 scale, by which an int8 value is multiplied to give the rounded element
+#     _SUMS       three float32 sums of the rounded elements: of the first half, of the second, and of all 32
 _SCALE, _SUMS, _ROUNDED_BYTES = PAIR, PAIR + 4, PAIR + 16
-_AHEAD = 2048  # bytes of weights
+_PREFETCH_BYTES = 2048  # the prefetch distance along a panel; empirical
 
-Totals = list[list[Variable]]  # by row and vector
+Totals = list[list[Variable]]  # a tile's accumulators, indexed by row and then by vector
 
 
 @dataclass(frozen=True)
 class _PanelKernel(Routine):
-    """(strip), whose `b_panel` is the distance between B's lines."""
+    """Generates a micro-kernel's loops over panels and blocks, and its stores. A subclass multiplies each block.
+
+    The entry takes the address of a `Strip`, in which `b_panel` is B's column stride: a sixteenth of a panel's bytes.
+    """
 
     coding: Coding
     accumulator: DType
@@ -53,10 +70,14 @@ class _PanelKernel(Routine):
 
     @abstractmethod
     def cycles(self, rows: int) -> float:
-        """For one vector of weights."""
+        """Estimates the cycles to multiply one vector of weights, all at the same k, by this many rows of A."""
 
     @abstractmethod
-    def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None: ...
+    def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
+        """Emits code that adds to `totals` the products of the block that starts at `k`.
+
+        `readers` holds one reader of the block for each vector of lines.
+        """
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -67,6 +88,7 @@ class _PanelKernel(Routine):
             code.dispatch(Record(code.arguments[0], Strip).rows, tiles, code.arguments[0])
 
     def _tiles(self, code: Code, rows: int) -> None:
+        """Emits the loop that computes and stores one tile for each panel, for a strip of this many rows."""
         strip, dtype, lanes = Record(code.arguments[0], Strip), self.accumulator, self.lanes
         with code.loop(0, strip.columns, LINES) as column:
             zeros, block = (
@@ -86,25 +108,33 @@ class _PanelKernel(Routine):
                     elements.store(address, total.get(), dtype, strip.columns - (column + first))
 
     def prefetch(self, block: Value, part: Value, parts: int) -> None:
+        """Prefetches share number `part`, out of `parts`, of a block's worth of the weights that lie ahead."""
         share = self.coding.block_bytes // parts
         for offset in range(0, share, CACHE_LINE):
-            (block + (part * share + (offset + _AHEAD))).prefetch()
+            (block + (part * share + (offset + _PREFETCH_BYTES))).prefetch()
 
 
 @dataclass(frozen=True)
 class DecodedProducts(_PanelKernel):
-    """A's rows are contiguous, in the sums' type, and padded with zeros to whole slabs."""
+    """Generates the micro-kernel that dequantises the weights in registers.
+
+    A must have the accumulator's type, and its rows must be contiguous and padded with zeros to whole slabs.
+    """
 
     @property
     def tile_rows(self) -> int:
+        """MR: the rows for which the accumulators take half of the vector registers, but from 1 to 8."""
         return min(max(self.isa.registers // 2 * self.lanes // LINES, 1), 8)
 
     def cycles(self, rows: int) -> float:
+        # Decoding takes about 4 instructions, and 2 more with a table of levels. Each row adds a multiply-add. The
+        # divisor is an empirical number of instructions per cycle.
         return (4 + bool(self.coding.levels) * 2 + rows) / (2 if self.isa.vector_bytes == 64 else 2.6)
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, dtype = k.code, self.accumulator
-        chains = max(4 // (len(totals) * len(readers)), 1)  # so that no addition waits for the last
+        # A small tile spreads each sum over several accumulators, to hide the 4-cycle latency of the multiply-add.
+        chains = max(4 // (len(totals) * len(readers)), 1)
         a_rows = [(strip.a + strip.a_row * row).pointer() for row in range(len(totals))]
         with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (SLAB - 1)) // SLAB) as slab:
             self.prefetch(readers[0].block, slab, BLOCK // SLAB)
@@ -123,22 +153,36 @@ class DecodedProducts(_PanelKernel):
 
 @dataclass(frozen=True)
 class ByteProducts(_PanelKernel):
-    """A's tile is as `ByteRounder` leaves it."""
+    """Generates the micro-kernel that multiplies the codes as integers. `ByteRounder` must have packed A.
+
+    A weight is code * scale + offset, and an element of A is byte * a_scale. Over terms that share their scales:
+
+        sum(a * weight) = sum(byte * code) * a_scale * scale + sum(a) * offset
+
+    Only the first sum on the right is computed here. The second is in A's record.
+    """
 
     @property
     def tile_rows(self) -> int:
+        """MR, which is empirical: more rows share each unpacked quad, but need more registers."""
         return {64: 8, 32: 4, 16: 4}[self.isa.vector_bytes]
 
     @property
     def _has_dots(self) -> bool:
+        """Whether one instruction adds four products of bytes to a 32-bit lane, as VNNI and Arm's SDOT do."""
         return self.isa.has("avx512vnni") or self.isa.has("dotprod")
 
     @property
     def _is_signed(self) -> bool:
-        """Whether the instruction wants the codes less 128."""
+        """Whether 128 is subtracted from each code, to make it a signed byte. The offsets then make up for that.
+
+        Only VNNI can take 8-bit codes as they are. SDOT reads signed bytes, and vpmaddubsw would saturate.
+        """
         return self.coding.bits == 8 and not self.isa.has("avx512vnni")
 
     def cycles(self, rows: int) -> float:
+        # The empirical cycles for a pair of slabs are 6 to read it, and 6 for each row. A row takes 11 if 8-bit codes
+        # have no dot-product instruction.
         return (6 + rows * (6 if self.coding.bits < 8 or self._has_dots else 11)) / PAIR
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
@@ -147,6 +191,7 @@ class ByteProducts(_PanelKernel):
             self.prefetch(readers[0].block, pair, BLOCK // PAIR)
             tile = (strip.a + (k // PAIR + pair) * (self.tile_rows * _ROUNDED_BYTES)).pointer()
             rows = [tile + row * _ROUNDED_BYTES for row in range(len(totals))]
+            # `halves` lists the slabs of the pair that share a scale, and so are summed together.
             for halves in [(0,), (1,)] if coding.group == SLAB else [(0, 1)]:
                 sums, slab = self._sums(rows, readers, pair, halves), pair * 2 + halves[0]
                 for position, reader in enumerate(readers):
@@ -158,14 +203,18 @@ class ByteProducts(_PanelKernel):
                             (row + at).load(F32).splat(self.lanes)
                             for at in (_SCALE, _SUMS + 4 * (2 if halves[1:] else halves[0]))
                         )
-                        if not (self._is_signed and coding.fixed_zero):
+                        if not (self._is_signed and coding.fixed_zero):  # otherwise the offsets are all 0
                             total.set(offsets.multiply_add(a_sum, total.get()))
                         total.set((cells[position].cast("sitofp", F32) * scale).multiply_add(scales, total.get()))
 
     def _sums(
         self, rows: list[Value], readers: list[BlockReader], pair: Value, halves: tuple[int, ...]
     ) -> list[list[Value]]:
-        """Without a dot product, sums stay in 16 bits for as many quads as cannot overflow them."""
+        """Returns the int32 sums of byte * code over these slabs of a pair, indexed by row and then by vector.
+
+        Without a dot-product instruction, `run` quads at a time are summed in int16 and then widened. A quad adds two
+        products to each int16, and each is less than 127 * 2^bits, so `run` is as many as cannot overflow.
+        """
         code, quads = pair.code, [(half, number) for half in halves for number in range(4)]
         run = len(quads) if self._has_dots else max(32767 // (2 * 127 * 2**self.coding.bits - 1), 1)
         zeros = code.constant(0, vector(I32, self.lanes))
@@ -185,13 +234,14 @@ class ByteProducts(_PanelKernel):
         return sums
 
     def _add_quad(self, total: Value, codes: Value, factor: Value) -> Value:
+        """Returns `total` plus the products of each line's quad of codes and the four bytes of A in `factor`."""
         code, is_wide = total.code, self.isa.vector_bytes == 64
         if self.isa.has("avx512vnni"):
             return code.intrinsic("llvm.x86.avx512.vpdpbusd.512", total.type, total, codes, factor)
         codes, factor = codes.viewed(I8).with_sign(True), factor.viewed(I8)
         if self.isa.has("dotprod"):
             return code.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, codes, factor)
-        if self._is_signed:  # the instruction's first operand is unsigned, so the second takes its sign
+        if self._is_signed:  # vpmaddubsw's first operand is unsigned, so each code's sign moves to A's byte
             signed = (
                 (codes < 0).select(-factor, factor)
                 if is_wide
@@ -202,6 +252,7 @@ class ByteProducts(_PanelKernel):
         return total + code.intrinsic(name, total.type, codes, factor)
 
     def _widened(self, part: Value) -> Value:
+        """Returns `_add_quad`'s sums as int32. Sums in int16 are added in pairs, by multiplying them by ones."""
         if self._has_dots:
             return part
         name = "llvm.x86.avx512.pmaddw.d.512" if self.isa.vector_bytes == 64 else "llvm.x86.avx2.pmadd.wd"
@@ -210,11 +261,15 @@ class ByteProducts(_PanelKernel):
 
 @dataclass(frozen=True)
 class ByteRounder(Routine):
-    """(packing, source, target, lines, depth): a packer of A. A tile's rows take turns for each pair of slabs."""
+    """Generates a packer that rounds A to int8 for `ByteProducts`, with a scale for each 32 elements of a row.
 
-    source: DType
-    contiguous: bool
-    tile_rows: int
+    The entry takes (packing, source, target, lines, depth), like a `Packer`'s. Within a packed strip, the MR rows'
+    records for the first 32 elements come first, then their records for the next 32, and so on.
+    """
+
+    source: DType  # A's type in memory
+    contiguous: bool  # whether A's rows are contiguous
+    tile_rows: int  # MR
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "packing source target lines depth") as code:
@@ -226,7 +281,9 @@ class ByteRounder(Routine):
                     start, self.source, PAIR, depth - k, None if self.contiguous else packing.k_stride
                 )
                 values = elements.convert(loaded, self.source, dtypes.FLOAT32)
-                scale = (_largest_size(values) * (1 / 127)).at_least(2.0**-126)
+                # The largest element becomes 127 or -127. The scale is at least the smallest normal float32, so that
+                # its reciprocal is finite.
+                scale = (_largest_magnitude(values) * (1 / 127)).at_least(2.0**-126)
                 rounded = _nearest_bytes(values * (1 / scale).splat(PAIR))
                 place = target + (
                     (line - line % rows) * packing.pitch + (k // PAIR * rows + line % rows) * _ROUNDED_BYTES
@@ -234,22 +291,27 @@ class ByteRounder(Routine):
                 place.store(rounded.shuffle([first + each for first in (0, SLAB) for each in SLAB_ORDER]))
                 halves = [rounded.shuffle(range(first, first + SLAB)).resized(I16) for first in (0, SLAB)]
                 sums = [code.intrinsic(f"llvm.vector.reduce.add.v{SLAB}i16", I16, half) for half in halves]
+                # Each total is stored times the scale, so the leading 1 stores the scale itself.
                 for position, total in enumerate([code.constant(1, I16), *sums, sums[0] + sums[1]]):
                     (place + (_SCALE + 4 * position)).store(total.cast("sitofp", F32) * scale)
 
 
-def _largest_size(values: Value) -> Value:
-    """The largest magnitude, found by comparing bits, so that NaN is the largest of all."""
+def _largest_magnitude(values: Value) -> Value:
+    """Returns the largest magnitude of any lane. The bits are compared as integers, so NaN counts as the largest."""
     bits = values.code.intrinsic(f"llvm.vector.reduce.smax.v{values.lanes}i32", I32, abs(values).viewed(I32))
     return bits.cast("bitcast", F32)
 
 
 def _nearest_bytes(values: Value) -> Value:
-    """The addition leaves the integer, rounded to even, in the low bits."""
+    """Rounds float32 values in the range of int8 to the nearest integers, with ties to even.
+
+    Near 1.5 * 2^23, float32 values are 1 apart, so adding that number leaves the rounded integer in the low bits.
+    """
     return (values + 1.5 * 2**23).viewed(I32).resized(I8).with_sign(True)
 
 
 def _rounds_a(problem: Problem, coding: Coding, isa: InstructionSet) -> bool:
+    """Whether to use `ByteProducts`. Codes that index a table of levels cannot be multiplied as integers."""
     is_allowed = problem.precision == "int8" and problem.accumulator == dtypes.FLOAT32
     return is_allowed and not coding.levels and (isa.has("avx2") or isa.has("dotprod"))
 
@@ -279,9 +341,11 @@ class Decoding(LoopFamily[LoopConfig]):
         rounder = (
             ByteRounder(self.isa, a.dtype, a.row_major, kernel.tile_rows) if isinstance(kernel, ByteProducts) else None
         )
-        # With one strip of rows B is only read once. Else a block of it waits in the cache for the next strip.
+        # If A has several strips, the KC x NC weights must stay in L2 from one strip to the next. They get half of L2,
+        # or a quarter if A has few enough rows to stay there too. With a single strip, B is read only once, and the
+        # cache does not limit NC. The thresholds are empirical.
         line_bytes = ceil_div(min(config.depth, problem.k), BLOCK) * kernel.coding.block_bytes // LINES
-        room = self.device.level2_bytes // (4 if problem.m <= 8 * kernel.tile_rows else 2)  # few rows stay there too
+        room = self.device.level2_bytes // (4 if problem.m <= 8 * kernel.tile_rows else 2)
         columns = room // line_bytes if problem.m > kernel.tile_rows else 4096
         return CacheBlocking(
             problem,
@@ -302,5 +366,6 @@ class Decoding(LoopFamily[LoopConfig]):
 
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         kernel = self._kernel(problem)
+        # KC is limited so that a strip of A fits in L1. A rounded element takes 1.5 bytes, which is counted as 2.
         item_bytes = 2 if isinstance(kernel, ByteProducts) else problem.accumulator.itemsize
         yield LoopConfig(even_blocks(problem.k, LEVEL1_BYTES // (min(problem.m, kernel.tile_rows) * item_bytes), BLOCK))

@@ -1,4 +1,14 @@
-"""Two families for products with very few rows or columns, whose time goes in reading the large operand once."""
+"""`cpu.dot` and `cpu.axpy` are the families for products in which A has very few rows.
+
+Such a product spends its time reading B, so both families read B in place and never pack it. A product in which B has
+very few columns is transposed first. The two micro-kernels differ in the direction of their vectors:
+
+    family      vectors run along   B is best      the sums are held in
+    cpu.dot     K                   column-major   registers, as a tile of up to 4 x 4 (`microkernels/dot.py`)
+    cpu.axpy    N                   row-major      L1, as one or two rows of NC (`microkernels/axpy.py`)
+
+`cpu.dot` can read a B with any strides, but `cpu.axpy` needs contiguous rows. The thresholds here are empirical.
+"""
 
 from collections.abc import Iterator
 
@@ -37,13 +47,14 @@ class Dot(LoopFamily[LoopConfig]):
             Feature.LOOSE_ELEMENTS,
         }
     )
-    most_rows = 64  # for which it can be the fastest
+    most_rows = 64  # the most rows of A for which the family can be the fastest
 
     def _can_read(self, problem: Problem) -> bool:
-        """For a problem that is already transposed, if it is to be."""
+        """Whether the micro-kernel can read B in place. The problem is already transposed, if it is to be."""
         return True
 
     def _readable(self, problem: Problem) -> list[tuple[bool, Problem]]:
+        """Returns those of the problem's `orientations` in which the micro-kernel can read B."""
         is_promising = problem.n <= self.most_rows or not self._can_read(problem)
         return [pair for pair in orientations(problem, is_promising) if self._can_read(pair[1])]
 
@@ -62,7 +73,8 @@ class Dot(LoopFamily[LoopConfig]):
         choices = candidates(problem, self.isa)
         arithmetic = next(each for each in choices if each.unit not in ("amx", "int8 quads"))
         b, rows = problem.b, dot.tile_rows(self.isa, arithmetic)
-        # With one strip of rows B is only read once. Else a block of it waits in the cache for the next strip.
+        # If A has several strips, a block of B must stay in L2 from one strip to the next. With a single strip, B is
+        # read only once, and the cache does not limit the block.
         room = self.device.level2_bytes // 8 if problem.m > rows else 1 << 30
         columns = min(room // (min(config.depth, max(problem.k, 1)) * b.dtype.itemsize), 2048)
         return CacheBlocking(
@@ -83,11 +95,14 @@ class Dot(LoopFamily[LoopConfig]):
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
             split_k = slice_count(oriented, least_slice_depth(problem))
+            # KC is limited so that a strip of A, which has at most 4 rows, fits in L1.
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
             yield LoopConfig(block_depth(problem, split_k, most, DEPTH_UNIT), split_k, transposed)
 
 
 class Axpy(Dot):
+    """Shares `Dot`'s choice of orientation and its limit on rows, but has a micro-kernel and blocks of its own."""
+
     name = "cpu.axpy"
     idea = "one or two rows or columns: multiples of the large operand's rows are added up as it streams by"
     style = "axpy"
@@ -97,6 +112,7 @@ class Axpy(Dot):
         return problem.b.row_major
 
     def _blocking(self, problem: Problem, config: LoopConfig) -> CacheBlocking:
+        # NC is limited so that a strip's sums fit in L1.
         arithmetic, rows = plain(problem.accumulator), axpy.tile_rows(self.isa)
         return CacheBlocking(
             problem,
@@ -115,6 +131,8 @@ class Axpy(Dot):
 
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
-            split_k = slice_count(oriented, 96 * oriented.m)  # threads take slices of K, so each still reads long runs
+            # Slices may be shallow, because threads that divide K, and not N, each still read B's rows in long runs.
+            split_k = slice_count(oriented, 96 * oriented.m)
+            # If A has several strips, blocks are shallow, so that B's rows stay in cache from one strip to the next.
             most = 4096 if cost.average_rows(oriented) <= axpy.tile_rows(self.isa) else 16
             yield LoopConfig(block_depth(problem, split_k, most, 16), split_k, transposed)

@@ -12,11 +12,15 @@ from anygemm.core import rewrite
 from anygemm.core.features import Feature
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
+from anygemm.generators.cost_model import CostModel, Demands, ModelledFamily
 from anygemm.generators.cpu.families.unrolled import Compact, Lines, Shares, Unrolled
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND, CpuLaunch, RecordHead, Words, make_record, with_traffic
-from anygemm.generators.family import Family, NoConfig, Workspace
+from anygemm.generators.family import NoConfig, Workspace
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
+
+# The nanoseconds for each of `_demands`, which `benchmarks/fit_cpu_costs.py` fits.
+MODEL = CostModel({"repeats": 1.38, "product_cycles": 0.349, "spills": 0.000111, "stores": 0.315}, ())
 
 _MAX_SIZE = 16  # the largest K. An A with more rows than this counts as tall, and is cut into bands.
 _MAX_INSTRUCTIONS = 800  # a longer kernel would take too long to compile
@@ -34,10 +38,11 @@ def _lines_apart(a: Matrix) -> Lines:
     return None if Compact.of(a) else "rows" if a.row_major else "columns"
 
 
-class Tiny(Family[NoConfig]):
+class Tiny(ModelledFamily[NoConfig]):
     name = "cpu.tiny"
     idea = "batches of tiny matrices, or many short rows: each shape unrolled into shuffles and multiply-adds"
     config_type = NoConfig
+    model = MODEL
     features = frozenset({Feature.COMPLEX, Feature.SYMMETRY, Feature.LOOSE_ELEMENTS})
 
     def __init__(self, device: CpuDevice) -> None:
@@ -85,6 +90,11 @@ class Tiny(Family[NoConfig]):
         assert routine
         compiling = 1e-3 * (_repeats(problem, routine) < _WORTH_COMPILING)  # a penalty, in seconds
         return compiling + _cycles(problem, routine) / CYCLES_PER_SECOND
+
+    def demands(self, problem: Problem, config: NoConfig) -> Demands:
+        routine = self._routine(problem := _oriented(problem))
+        assert routine
+        return _demands(problem, routine)
 
     def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
         problem = _oriented(problem)
@@ -143,8 +153,16 @@ def _product_cycles(routine: Unrolled) -> float:
     return _vectors(routine) * routine.sizes[2] * per_step + _shuffles(routine) / 2
 
 
+def _demands(problem: Problem, routine: Unrolled) -> Demands:
+    repeats, product = _repeats(problem, routine), _product_cycles(routine)
+    return {
+        "repeats": repeats,
+        "product_cycles": repeats * product,
+        "spills": repeats * product**2,  # the longer the code, the fewer of its operands stay in registers
+        "stores": repeats * _vectors(routine) * (len(routine.expression.nodes) - 0.5),
+    }
+
+
 def _cycles(problem: Problem, routine: Unrolled) -> float:
-    """Estimates one core's cycles for the whole problem. The constants are empirical."""
-    product, storing = _product_cycles(routine), _vectors(routine) * (len(routine.expression.nodes) - 0.5)
-    spilling = product**2 / 2000  # the longer the code, the fewer of its operands stay in registers
-    return _repeats(problem, routine) * (4 + product + spilling + storing)
+    """Estimates one core's cycles for the whole problem."""
+    return MODEL.nanoseconds(_demands(problem, routine)) * 1e-9 * CYCLES_PER_SECOND
