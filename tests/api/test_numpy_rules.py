@@ -127,6 +127,16 @@ def test_vectors_with_an_epilogue():
     assert ag.gemm(vector, vector, 1.5, alpha=np.array(2.0)) == 2 * vector @ vector + 1.5
 
 
+@pytest.mark.parametrize("shapes", [((3,), (3, 4)), ((2, 3), (3,)), ((3,), (3,)), ((5, 2, 3), (3,))])
+@pytest.mark.parametrize("is_one_number", [False, True])
+def test_objects_take_the_scales_of_a_vector_product_as_floats_do(shapes, is_one_number):
+    a, b = (np.arange(np.prod(shape)).reshape(shape) for shape in shapes)
+    m, n = (1, 1) if is_one_number else ((1, *a.shape)[-2], (*b.shape, 1)[1])
+    arrays = {"a": a, "b": b, "scale_a": np.arange(2, 2 + m).reshape(m, 1), "scale_b": np.arange(3, 3 + n)[None]}
+    expected, found = (ag.gemm(**{name: x.astype(t) for name, x in arrays.items()}) for t in (float, object))
+    np.testing.assert_array_equal(np.asarray(found, float), expected, strict=True)
+
+
 def test_object_and_longdouble_go_to_numpy():
     thirds = np.full((2, 2), Fraction(1, 3))
     assert "NumPy" in str(ag.plan(thirds, thirds))

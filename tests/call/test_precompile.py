@@ -16,7 +16,7 @@ def test_the_first_kernel_brings_the_others(gpu, monkeypatch, first_rows):
     def sources(rows, anticipates=False):
         plan = ag.plan(ag.to_device(np.ones((rows, 512), np.float16), gpu), weights)._planned
         if anticipates:
-            precompile.anticipate(plan)
+            precompile.compile_ahead(plan)
         precompile.wait_for_compilers()
         return [step.launch.source for step in plan.program.steps]
 

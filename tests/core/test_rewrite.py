@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anygemm.core import rewrite
+from anygemm.core.encoding import Panels
 from anygemm.core.matrix import Groups, Matrix, alignment_of
 from anygemm.core.problem import AXES, DEPTH, Problem
+from anygemm.core.reduction import Reduction
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.support.dtypes import FLOAT32, FLOAT64, INT64
 from tests.support import small_integers
@@ -156,3 +158,19 @@ def test_split_groups(case):
     assert sum(part.groups.matrix_count for part in parts) == case.problem.groups.count
     case.run(*parts)
     case.assert_complete()
+
+
+def test_a_rewrite_keeps_the_marks():
+    shapes = (1, 1, 384, 8), (1, 1, 8, 256), (1, 1, 384, 256), (1, 1, 3, 2)
+    a, b, out, marks = (Matrix.dense(slot, FLOAT32, shape) for slot, shape in enumerate(shapes))
+    problem = Problem(a, b, out, FLOAT32, Expression.plain(FLOAT32), marks=marks)
+    assert problem.with_matrices(a, b, out) == problem
+    assert rewrite.transposed(problem).marks == marks.transposed()
+    part = rewrite.window(problem, (0, 0, 128, 128, 0), (1, 1, 200, 100, 8))
+    assert part.marks == marks.window((0, 0, 1, 1), (1, 1, 2, 1))
+
+
+def test_transposing_a_matrix_twice_keeps_all_of_it():
+    plain = Matrix.dense(0, FLOAT32, (1, 1, 32, 64))
+    for matrix in (plain.reduced(Reduction("max", 16)), replace(plain, encoding=Panels(16, 1, False), fits=INT64)):
+        assert matrix.transposed().transposed() == matrix

@@ -7,10 +7,10 @@ from typing import Any, overload
 from anygemm import frameworks
 from anygemm.frameworks.array import Array, upload
 from anygemm.generators.family import Device, Family
-from anygemm.generators.registry import families
 from anygemm.ops.quantised import weights
 from anygemm.runtimes.registry import KINDS, runtime_for, runtimes_of
 from anygemm.support.errors import UnavailableError
+from anygemm.support.fork_safety import preparation
 
 
 def devices() -> list[Device]:
@@ -50,6 +50,8 @@ def kernels(device: str | Device = "cpu") -> list[Family[Any]]:
         >>> "cpu.blocked" in map(str, ag.kernels())
         True
     """
+    with preparation():
+        from anygemm.generators.registry import families
     return list(families(runtime_for(device).device))
 
 

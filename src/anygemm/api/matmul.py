@@ -20,7 +20,7 @@ from anygemm.api.keywords import (
 )
 from anygemm.api.torch_loader import torch_routes
 from anygemm.call import dispatch, fast_path
-from anygemm.call.operation import Call
+from anygemm.call.operation import Call, first_equal
 from anygemm.core.options import DEFAULT_OPTIONS, Options, options_of
 from anygemm.core.problem import Precision
 from anygemm.frameworks.array import Array
@@ -113,9 +113,8 @@ def matmul(
     options = DEFAULT_OPTIONS if is_default else Options(dtype, device, kernel, precision, memory, batch_invariant)
     if needs_operator((a, b, out)):
         return torch_routes().matmul(a, b, single_out(out), options)
-    return dispatch.run(
-        DEFAULT_MATMUL if is_default else Call(DEFAULT_MATMUL.operation, options), (a, b, single_out(out))
-    )
+    call = DEFAULT_MATMUL if is_default else first_equal(Call(DEFAULT_MATMUL.operation, options))
+    return dispatch.run(call, (a, b, single_out(out)))
 
 
 @overload

@@ -34,7 +34,7 @@ def run(call: Call, arrays: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any
     if not plan.program.is_loaded:
         with preparation():
             from anygemm.call import precompile
-        precompile.anticipate(plan)
+        precompile.compile_ahead(plan)
     return plan.run(arrays, addresses, scalars)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from anygemm.call.operation import Call
 from anygemm.core.options import Options
-from anygemm.core.views import Geometry
+from anygemm.core.views import FACTORS, Geometry, scale_like_result
 from anygemm.epilogue.formula import PLAIN, Term
 from anygemm.frameworks import views_of
 from anygemm.support import dtypes
@@ -18,7 +18,7 @@ from anygemm.support.errors import UnsupportedError
 MATMUL, EINSUM = np._core.umath.matmul, np._core.einsumfunc.einsum  # type: ignore[attr-defined]
 
 
-def has_its_types(types: Sequence[DType]) -> bool:
+def needs_numpy(types: Sequence[DType]) -> bool:
     """Whether any of the types is one that only NumPy multiplies: `object`, `longdouble` or `clongdouble`."""
     return any(dtype.char in "OgG" and dtypes.native(dtype) not in dtypes.ALL for dtype in types)
 
@@ -34,7 +34,7 @@ def takes(call: Call, arrays: Sequence[Any]) -> bool:
     if formula is None or not all(type(array) is np.ndarray for array in arrays if array is not None):
         return False
     types = [array.dtype for array in arrays[:3] if array is not None] + [options.dtype] * (options.dtype is not None)
-    if not has_its_types(types):
+    if not needs_numpy(types):
         return False
     check_options(options)
     geometry = Geometry.of(*(array.shape for array in arrays[:3] if array is not None))
@@ -52,9 +52,8 @@ def product(call: Call, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
     if formula.skips_product:  # alpha is 0, so K is cut to 0 and neither A nor B is read
         a, b = a[..., :0], b[:0] if b.ndim == 1 else b[..., :0, :]
     total = MATMUL(a, b, dtype=options.dtype)
-    if b.ndim == 1:  # the result has no column axis, so scale_a must lose its own
-        names = formula.operand_names
-        operands = [x[..., 0] if name == "scale_a" else x for x, name in zip(operands, names, strict=True)]
+    named = zip(formula.operand_names, operands, strict=True)
+    operands = [scale_like_result(each, a, b) if name in FACTORS else each for name, each in named]
     values: list[Any] = []
     for term in formula.terms:
         values.append(_evaluate(term, [values[position] for position in term.inputs], total, operands, scalars))

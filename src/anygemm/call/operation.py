@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anygemm.core.normalise import CallArrays, Product
@@ -20,12 +19,11 @@ if TYPE_CHECKING:
     from anygemm.planning.rules import Rule
 
 
-@dataclass(frozen=True)
 class Operation(ABC):
-    """What a call computes. Each kind is a frozen dataclass in its own folder of `anygemm.ops`.
+    """What a call computes. Each kind is an immutable class in its own folder of `anygemm.ops`.
 
-    An operation is part of the key by which its plan is found, so its fields must be hashable. It imports its lowering
-    inside `rules` and `lower`, which run only when a plan is made, so that `import anygemm` loads no generator.
+    An operation is part of the key by which its plan is found, so one that has fields is a frozen dataclass. It
+    imports its lowering inside `rules` and `lower`, which run only when a plan is made, to keep `import anygemm` quick.
     """
 
     @property

@@ -50,7 +50,7 @@ class _Survey:
 _survey_of = functools.lru_cache(maxsize=32)(_Survey)  # the surveys of the most recent layers
 
 
-def anticipate(plan: CallPlan) -> None:
+def compile_ahead(plan: CallPlan) -> None:
     """Starts compiling ahead, if the plan is for a layer and has a kernel of its own to compile.
 
     Call this just before the plan's first run.

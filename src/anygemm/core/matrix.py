@@ -116,7 +116,7 @@ class Matrix:
         return self.runs(0) + self.runs(1) + self.runs(2) + self.runs(3)
 
     @property
-    def far_strides(self) -> list[int]:
+    def outer_run_strides(self) -> list[int]:
         """The strides of a scattered matrix's outer runs, which are the strides that `strides` leaves out."""
         return [run.stride for runs in self.scatter or () for run in runs[1:]]
 
@@ -151,7 +151,7 @@ class Matrix:
     @property
     def has_loose_elements(self) -> bool:
         """Whether the elements are unaligned, or are not in the host's byte order."""
-        dtype, unit = self.dtype, math.gcd(*self.strides, *self.far_strides)
+        dtype, unit = self.dtype, math.gcd(*self.strides, *self.outer_run_strides)
         return not self.coded and bool(self.alignment % dtype.alignment or unit % dtype.itemsize or not dtype.isnative)
 
     @property
@@ -180,7 +180,7 @@ class Matrix:
 
     def alignment_along(self, axis: int) -> int:
         """Returns the alignment of the start of every run along an axis. For axis 3, those are the rows' starts."""
-        return alignment_of(self.alignment, *self.strides[:axis], *self.strides[axis + 1 :], *self.far_strides)
+        return alignment_of(self.alignment, *self.strides[:axis], *self.strides[axis + 1 :], *self.outer_run_strides)
 
     @property
     def has_aligned_rows(self) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from anygemm.core.encoding import Coded, Encoding
 from anygemm.core.matrix import MAX_ALIGNMENT, Matrix, byte_span
@@ -155,3 +156,11 @@ class Geometry:
         elif name in ("alpha", "beta"):
             raise ValueError(f"{name} must be a scalar, but has shape {view.shape}")
         return view.broadcast((*self.batch, self.m, self.n), name)
+
+
+def scale_like_result(factor: Any, a: Any, b: Any) -> Any:
+    """Drops from a scale the axes that the result lacks because A or B is a vector. One element becomes a scalar."""
+    if factor.size == 1:
+        return factor.reshape(())
+    factor = factor[..., 0, :] if a.ndim == 1 and factor.ndim > 1 else factor
+    return factor[..., 0] if b.ndim == 1 else factor

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.epilogue.fingerprints import fingerprint, number_key
 from anygemm.epilogue.formula import Formula, Term
 from anygemm.epilogue.tracing import NUMBERS, Tape, Traced
 from anygemm.support import dtypes
@@ -143,6 +144,9 @@ class Recording:
     formula: Formula
     scalars: tuple[Any, ...]
 
+    def _anygemm_fingerprint(self) -> Any:
+        return self.formula, *map(number_key, self.scalars)
+
     def __call__(self, total: Traced, *arrays: Any) -> Traced:
         return self.replay(total, *arrays)[self.formula.result]
 
@@ -175,6 +179,9 @@ class Pullback:
 
     recording: Recording
     argument: int  # the argument to differentiate by: 0 for the sum, and 1 + i for the formula's array i
+
+    def _anygemm_fingerprint(self) -> Any:
+        return fingerprint(self.recording), self.argument
 
     def __call__(self, total: Traced, *others: Any) -> Any:
         formula, values = self.recording.formula, self.recording.replay(total, *others[:-1])

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.epilogue.derivatives import Pullback, Recording
 from anygemm.epilogue.tracing import FUNCTIONS, UFUNCS
 from anygemm.support import dtypes
 
@@ -45,10 +44,8 @@ def fingerprint(function: Any) -> object:
     kind = type(function)
     if kind is FunctionType:
         return function.__code__, *_keys(_values_read(function))
-    if kind is Pullback:
-        return fingerprint(function.recording), function.argument
-    if kind is Recording:
-        return function.formula, *map(number_key, function.scalars)
+    if hasattr(kind, "_anygemm_fingerprint"):  # the functions of `derivatives.py`, which know their own
+        return function._anygemm_fingerprint()
     return _keys([function])[0]
 
 

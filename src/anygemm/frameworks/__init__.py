@@ -15,7 +15,7 @@ import numpy as np
 from anygemm.core.slots import OUT_SLOT
 from anygemm.frameworks import dlpack
 from anygemm.frameworks.adapter import Adapter
-from anygemm.frameworks.array import Array, ArrayAdapter, Borrowed
+from anygemm.frameworks.array import Array, ArrayAdapter, Borrowed, OwnArray
 from anygemm.frameworks.guests import Guest, admit
 from anygemm.frameworks.meaning import check_product_labels, has_own_product
 from anygemm.frameworks.numpy import NumpyAdapter
@@ -158,7 +158,7 @@ def as_array(array: Any) -> Array:
         return array
     adapter = adapter_of(array)
     view, runtime = adapter.view(array), adapter.runtime(array)
-    if view.encoding:
+    if isinstance(array, OwnArray):
         raise TypeError("a packed or quantised array can only be the b of a product")
     if view.conjugate or view.negate:
         return as_array(array.resolve_conj().resolve_neg())

@@ -104,3 +104,9 @@ def test_misuse_is_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("side", [2, 64])
+def test_a_packed_array_cannot_be_moved(side):
+    with pytest.raises(TypeError, match="can only be the b"):
+        ag.to_device(ag.pack(np.ones((side, side), "f4")), "cpu")

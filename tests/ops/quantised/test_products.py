@@ -1,12 +1,16 @@
 """Products with quantised weights, by every kernel that decodes them and by every route."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
+from anygemm.core.encoding import NORMAL_FLOAT, Levels
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS
+from anygemm.ops.quantised.weights import view_of
 from anygemm.runtimes.cpu.host import host_features
 from anygemm.support.dtypes import BFLOAT16
 from tests.support import Guarded, random_values, require
@@ -46,6 +50,18 @@ def test_the_identity_gives_each_weight_back(kernel, name):
     for dtype in (BFLOAT16, np.float16) if "mma" in kernel else (np.float32,):
         result = product(np.eye(256, dtype=dtype), weights.T, device, kernel=kernel)
         np.testing.assert_array_equal(result, values.T.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_any_table_of_levels_can_be_read(kernel):
+    device, codes = device_of(kernel), np.random.default_rng(0).integers(0, 16, (24, 256))
+    codes[:, ::128] = 0  # the level -1, so that each group's scale is 1
+    weights, squares = ag.quantize(np.float32(NORMAL_FLOAT.values)[codes], "nf4"), np.arange(16) ** 2 - 50
+    coded = replace(weights._coded, coding=replace(weights._coded.coding, levels=Levels("sq", tuple(squares.tolist()))))
+    other = ag.Quantized(weights._owner, view_of(coded, *codes.shape, True), np.asarray)
+    np.testing.assert_array_equal(other.dequantize(), squares[codes])
+    identity = np.eye(256, dtype=np.float16 if "mma" in kernel else np.float32)
+    np.testing.assert_array_equal(product(identity, other.T, device, kernel=kernel), squares[codes].T)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

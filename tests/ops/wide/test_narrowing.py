@@ -13,7 +13,7 @@ from tests.support import LAYOUTS, Guarded, guarded_product, random_values
 
 @pytest.fixture
 def always(patch_planner):
-    patch_planner(narrowing, "_LEAST_LOOKS", 0)
+    patch_planner(narrowing, "_LEAST_SCANS", 0)
 
 
 @pytest.fixture

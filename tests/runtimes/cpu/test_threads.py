@@ -7,7 +7,8 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import anygemm as ag
-from anygemm.runtimes.cpu.threads import allowed_cores, cgroup_quota, limit_threads, thread_count
+from anygemm.runtimes.cpu.cgroups import cgroup_quota
+from anygemm.runtimes.cpu.threads import allowed_cores, limit_threads, thread_count
 from anygemm.support import dtypes
 from tests.support import on_linux, random_values
 from tests.support.cpu import USABLE, choices, launch, problem_of, run_python

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from anygemm.core import rewrite
 from anygemm.core.axes import OUT, Axis, BatchLoop, in_result_order, merged, two_longest
 from anygemm.core.matrix import MAX_ALIGNMENT, Matrix, Run, alignment_of
+from anygemm.core.normalise import Product
 from anygemm.core.problem import Problem
 from anygemm.support.sizes import round_up
 
@@ -234,6 +235,13 @@ class Contraction:
             outline.is_gram and not any(matrix.scatter for matrix in matrices) and rewrite.are_transposes(a, b, loops)
         )
         return Arrangement(rewrite.upright(outline.with_matrices(*matrices, is_gram=is_gram)), loops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContractedProduct(Product):
+    """A normalised product over any number of axes. Its `problem` is only the contraction's outline, with no sizes."""
+
+    contraction: Contraction
 
 
 def _runs(side: Iterable[Axis], index: int) -> tuple[Run, ...]:

@@ -21,19 +21,11 @@ from anygemm.core.promotion import decide_types
 from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.epilogue.formula import PLAIN
-from anygemm.ops.einsum.contraction import Contraction
 from anygemm.ops.einsum.subscripts import Indices, broadcast_sizes
 
 if TYPE_CHECKING:
     from anygemm.planning.program import Program
     from anygemm.planning.rules import Rule
-
-
-@dataclass(frozen=True, kw_only=True)
-class ContractedProduct(Product):
-    """A normalised product over any number of axes. Its `problem` is only the contraction's outline, with no sizes."""
-
-    contraction: Contraction
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,8 @@ class Einsum(Operation):
         An array that lacks an index has stride 0 along that axis. An array that repeats an index has the sum of the
         repeats' strides, which walks along its diagonal.
         """
+        from anygemm.ops.einsum.contraction import ContractedProduct, Contraction
+
         a, b, out = checked_views(arrays.views, self.array_names, options)
         indices, terms = self.indices, (self.indices.a, self.indices.b or "", self.indices.out)
         if b.encoding:
@@ -86,9 +80,9 @@ class Einsum(Operation):
         return RULES
 
     def lower(self, program: Program, product: Product) -> None:
-        from anygemm.ops.einsum import lowering
+        from anygemm.ops.einsum import contraction, lowering
 
-        assert isinstance(product, ContractedProduct)
+        assert isinstance(product, contraction.ContractedProduct)
         lowering.lower(program, product.contraction)
 
     def describe(self, product: Product) -> list[str]:

@@ -190,7 +190,7 @@ def _new_steps(
     if has_out and shapes[-1] != equation.shape:
         raise ValueError(f"out has shape {shapes[-1]}, but the result's is {equation.shape}")
     check_search(optimize, count)
-    if in_numpy.has_its_types(types + [options.dtype] * (options.dtype is not None)):
+    if in_numpy.needs_numpy(types + [options.dtype] * (options.dtype is not None)):
         return []
     for number, dtype in enumerate(types[:count]):
         dtypes.require_number(dtype, f"operand {number}")

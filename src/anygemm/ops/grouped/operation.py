@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from anygemm import frameworks
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from anygemm.planning.rules import Rule
 
 
-@dataclass(frozen=True)
 class Grouped(Operation):
     """Computes `a[ends[g - 1]:ends[g]] @ b[g]` for each group g. The ends are the call's fourth array, `offsets`."""
 

@@ -18,7 +18,7 @@ from anygemm.call.operation import Call, Operation
 from anygemm.core.normalise import CallArrays, array_names, normalise_matmul
 from anygemm.core.options import Options
 from anygemm.core.slots import FIRST_OPERAND_SLOT, OUT_SLOT
-from anygemm.core.views import FACTORS, View
+from anygemm.core.views import FACTORS, View, scale_like_result
 from anygemm.epilogue.derivatives import Pullback, Recording
 from anygemm.epilogue.formula import PLAIN, Formula
 from anygemm.epilogue.tracing import gemm_formula
@@ -100,7 +100,7 @@ def _backward(constants: _Constants, arrays: tuple[Any, ...], cotangent: Any) ->
     options, names = options._replace(kernel=None), formula.operand_names
     # These are the operands, in shapes that broadcast against the result.
     stretched = [
-        _as_operand(each, a, b) if name in FACTORS else each for name, each in zip(names, operands, strict=True)
+        scale_like_result(each, a, b) if name in FACTORS else each for name, each in zip(names, operands, strict=True)
     ]
 
     def through_formula(argument: int, is_summed: bool) -> Any:
@@ -137,14 +137,6 @@ def _backward(constants: _Constants, arrays: tuple[Any, ...], cotangent: Any) ->
 
 
 _product.defvjp(_forward, _backward)
-
-
-def _as_operand(factor: Any, a: Any, b: Any) -> Any:
-    """Drops from a scale the axes that the result lacks because A or B is a vector. One element becomes a scalar."""
-    if factor.size == 1:
-        return factor.reshape(())
-    factor = factor[..., 0, :] if a.ndim == 1 and factor.ndim > 1 else factor
-    return factor[..., 0] if b.ndim == 1 else factor
 
 
 def _broadcast_axes(shape: tuple[int, ...], whole: tuple[int, ...]) -> list[int]:

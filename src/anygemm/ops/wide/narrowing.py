@@ -31,7 +31,7 @@ from anygemm.support.fork_safety import preparing
 
 _SCAN_BYTE_SECONDS = 0.06e-9  # one core's time to scan a byte; empirical
 # A scan may find that nothing can be narrowed, so it is made only for a product that takes this many times as long.
-_LEAST_LOOKS = 12
+_LEAST_SCANS = 12
 # For each type of accumulator, the magnitude up to which it holds every integer.
 _EXACT_SUMS = {INT32: 2**31 - 1, FLOAT32: 2**24, FLOAT64: 2**53}
 
@@ -91,7 +91,7 @@ def _repays_a_scan(program: Program, problem: Problem, direct: Choice) -> bool:
     if not (is_wide and problem.k and b.is_strided) or problem.is_scattered:
         return False
     scan = program.runtime.device.launch_seconds + _SCAN_BYTE_SECONDS * (a.byte_count + b.byte_count)
-    return direct.estimate > _LEAST_LOOKS * scan
+    return direct.estimate > _LEAST_SCANS * scan
 
 
 def _as_signed(matrix: Matrix, signed: DType) -> Matrix:

@@ -13,9 +13,10 @@ import math
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
 
 import threadpoolctl
+
+from anygemm.support.fork_safety import preparation
 
 FIRST_PROCESS = os.getpid()  # the process that imported this module. Any other that sees it is a forked child.
 
@@ -58,31 +59,10 @@ def _default_count() -> int:
 
 def allowed_cores() -> int:
     """Returns the number of cores that the process's CPU affinity and its control groups allow."""
+    with preparation():  # importing pathlib would add 3 ms to `import anygemm`
+        from anygemm.runtimes.cpu.cgroups import cgroup_quota
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, cgroup_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))))
-
-
-def cgroup_quota(membership: Path, root: Path) -> float:
-    """Returns the tightest CPU quota of the process's control groups and their ancestors, in cores, or infinity.
-
-    `membership` is the file that lists the groups, and `root` is where they are mounted. Both cgroup v2 and v1 are
-    read.
-    """
-    groups = {PurePosixPath("/")}
-    with contextlib.suppress(OSError, ValueError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                groups |= {PurePosixPath(path), *PurePosixPath(path).parents}
-    quotas = [math.inf]
-    for group in groups:
-        for folder, names in ((root, ["cpu.max"]), (root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
-            with contextlib.suppress(OSError, ValueError):  # the file is missing, or the quota is "max"
-                text = " ".join((folder / str(group).lstrip("/") / name).read_text() for name in names)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    quotas.append(quota / period)
-    return min(quotas)
+    return max(1, int(min(cores, cgroup_quota())))
 
 
 class _Controller(threadpoolctl.LibController):
