@@ -13,7 +13,7 @@ import numpy as np
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
 from anygemm.epilogue.expression import Expression
-from anygemm.generators.cpu import families
+from anygemm.generators.cpu.families.catalogue import families
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS
 from anygemm.generators.family import Workspace
 from anygemm.runtimes.registry import runtime_for

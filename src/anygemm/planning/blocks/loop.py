@@ -40,7 +40,7 @@ def emit_blocks(
         is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
         program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
 
-    if blocking.count == 1 and not is_remote:
+    if blocking.count == 1 and not is_remote and program.options.memory is None:  # nothing was cut, or asked to be
         return
     outer, inner, m, n, k = blocking.shape
     parts = f", K in {blocking.counts[DEPTH]} parts summed in {problem.accumulator}" * (blocking.counts[DEPTH] > 1)

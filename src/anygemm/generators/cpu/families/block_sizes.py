@@ -59,7 +59,7 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TiledProblem:
     """A problem with its micro-kernel's tile, from which the blocks and the packing are decided."""
 
     problem: Problem

@@ -24,7 +24,7 @@ from anygemm.core.encoding import Panels
 from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families import cost
-from anygemm.generators.cpu.families.block_sizes import FEW_STRIPS, LARGE_LEVEL2, Tiling, architecture_of
+from anygemm.generators.cpu.families.block_sizes import FEW_STRIPS, LARGE_LEVEL2, TiledProblem, architecture_of
 from anygemm.generators.cpu.families.loop_family import (
     LoopConfig,
     LoopFamily,
@@ -201,7 +201,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         m, shapes = cost.average_rows(problem), tile_shapes(self.isa, arithmetic)
         strips = {each: ceil_div(m, rows) for each, rows in shapes.items()}
         readable = self._reads_a(problem, arithmetic), self._reads_b(problem, arithmetic, vectors)
-        tiling = Tiling(problem, self.device, arithmetic, width, strips[vectors], *readable)
+        tiling = TiledProblem(problem, self.device, arithmetic, width, strips[vectors], *readable)
         blocks = tiling.blocks()
         if blocks.streams_b and vectors > 2 and strips[vectors - 1] < strips[vectors]:
             # Each strip reads B's streamed rows again, so a narrower, taller tile that needs fewer strips is better.
