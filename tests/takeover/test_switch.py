@@ -37,8 +37,9 @@ def test_runs_nest_and_may_stop_in_any_order():
 
 def test_afterwards_numpy_is_as_it_was():
     def state():
-        return [pointer.value for pointer in numpy_hooks._pointers().values()], np.dot
+        return [pointer.value for pointer in numpy_hooks._pointers().values()], list(sys.meta_path), np.dot
 
+    ag.accelerate().stop()  # the first run may add the finder that waits for PyTorch, which then stays
     before = state()
     with pytest.raises(ZeroDivisionError), ag.accelerate():
         assert state() != before

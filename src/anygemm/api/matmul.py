@@ -290,7 +290,7 @@ def grouped_matmul(
     return grouped.run(a, b, offsets, single_out(out), options)
 
 
-# These classes are defined in lower layers, which may not import `matmul`, so they get their `@` here.
+# `Array` and `Quantized` are defined in lower layers, which may not import `matmul`, so they get their `@` here.
 Array.__matmul__ = lambda a, b: matmul(a, b)
 Array.__rmatmul__ = lambda b, a: matmul(a, b)
 Quantized.__rmatmul__ = lambda b, a: matmul(a, b)

@@ -14,7 +14,7 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnsupportedError
 
-# These come from NumPy's internals, because a user may have assigned our functions to `np.matmul` and `np.einsum`.
+# NumPy's own functions are taken from its internals, as a user may have assigned ours to `np.matmul` and `np.einsum`.
 MATMUL, EINSUM = np._core.umath.matmul, np._core.einsumfunc.einsum  # type: ignore[attr-defined]
 
 

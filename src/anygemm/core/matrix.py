@@ -40,7 +40,7 @@ class Groups:
     count: int  # the number of groups, without the extra one; at least 1
     ends: "Matrix"  # one row of `count` int32 or int64 values
     stride: int  # the bytes from one group's matrix to the next
-    # These three are 0 unless the problem is only a part of a grouped product.
+    # `rows_skipped`, `first` and `omitted` are 0 unless the problem is only a part of a grouped product.
     rows_skipped: int = 0  # the rows that precede this part. A kernel subtracts this number from each end.
     first: int = 0  # the first group of this part, whose matrix is the one at B's address
     omitted: int = 0  # the groups that follow this part, including the extra one
@@ -244,7 +244,8 @@ class Matrix:
 
     def transposed(self) -> "Matrix":
         shape, strides = _swap_last(self.shape), _swap_last(self.strides)
-        return replace(self, shape=shape, strides=strides, scatter=self.scatter and self.scatter[::-1])
+        turned: dict[str, Any] = {"shape": shape, "strides": strides, "scatter": self.scatter and self.scatter[::-1]}
+        return Matrix(**vars(self) | turned)  # planning does this often, and `replace` is slower
 
     def window(self, start: Sequence[int], shape: Sequence[int]) -> "Matrix":
         """Returns the part with this shape whose first element has the index `start`. No scattered axis may be cut."""

@@ -52,12 +52,18 @@ def normalise_matmul(formula: Formula, options: Options, arrays: CallArrays, typ
 
     The types are decided here unless `types` is given, as it is when the product is one part of a larger computation.
     """
-    a, b, out, *operands = checked_views(arrays.views, array_names(formula), options)
+    checked = arrays._replace(views=checked_views(arrays.views, array_names(formula), options))
+    product = unturned_matmul(formula, options, checked, types)
+    return replace(product, problem=rewrite.upright(product.problem)) if product.problem else product
+
+
+def unturned_matmul(formula: Formula, options: Options, arrays: CallArrays, types: Types | None = None) -> Product:
+    """As `normalise_matmul`, for views that `checked_views` returned. A and B keep their places."""
+    a, b, out, *operands = arrays.views
     types = types or decide_types(a, b, out, operands, formula, options.dtype, arrays.has_float64)
     geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
     result = out or View.dense(types.result, geometry.shape)
-    product = product_of(formula, options, arrays._replace(views=(a, b, result, *operands)), types, geometry)
-    return replace(product, problem=rewrite.upright(product.problem)) if product.problem else product
+    return product_of(formula, options, arrays._replace(views=(a, b, result, *operands)), types, geometry)
 
 
 def checked_views(views: Sequence[Any], names: Sequence[str], options: Options) -> list[Any]:

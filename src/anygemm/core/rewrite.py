@@ -1,4 +1,4 @@
-"""These functions derive one problem from another: a window of it, its transpose, its sums or its epilogue alone.
+"""A *rewrite* derives one problem from another: a window of it, its transpose, its sums or its epilogue alone.
 
 What they return is an ordinary `Problem`, so kernels need no special support for it. A *window* is a sub-product that
 covers a range of each of the five axes. Copies and elementwise functions are problems too, with K = 0.

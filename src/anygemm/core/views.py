@@ -22,7 +22,7 @@ class View:
     strides: tuple[int, ...]  # in bytes
     alignment: int = MAX_ALIGNMENT  # a number of bytes that divides the first element's address
     writable: bool = True
-    # These two are PyTorch's lazy flags: the array's values are the stored ones, conjugated or negated.
+    # `conjugate` and `negate` are PyTorch's lazy flags: the values are the stored ones, conjugated or negated.
     conjugate: bool = False
     negate: bool = False
     encoding: Encoding | None = None

@@ -82,7 +82,7 @@ def stream_blocks(program: Program, problem: Problem) -> None:
     budget.stream_blocks(program, problem, lambda body, block, *_: narrowing.emit(body, block, body.choose(block)))
 
 
-# These two make B readable. An operation that finishes its problems in its own way still starts with them.
+# The encoding rules make B readable. An operation that finishes its problems in its own way still starts with them.
 ENCODING_RULES: tuple[Rule[Problem], ...] = (
     Rule("decode B", lambda _, problem: problem.b.coded, make_readable),
     Rule("unpack B", _has_unreadable_panels, _unpack),

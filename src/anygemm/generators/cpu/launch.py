@@ -27,7 +27,7 @@ from anygemm.generators.cpu.isa import InstructionSet
 SCRATCH_BYTES = 13 << 20  # the size of each thread's scratch buffer, which holds packed blocks and partial sums
 SCALAR_BYTES = 16  # the room for each of the epilogue's scalars
 CYCLES_PER_SECOND = 3.5e9  # the nominal clock rate that turns the cost models' cycles into seconds
-# These two empirical thresholds weigh the time that another thread saves against the cost of handing work to it.
+# The thresholds for using threads are empirical. They weigh the time that a thread saves against the cost of waking it.
 _CYCLES_FOR_TWO = 20_000  # a launch with less work runs on the calling thread alone
 _CYCLES_PER_THREAD = 8_000  # the least work, in cycles, that each thread of a larger launch must get
 _BYTES_PER_CYCLE = 20  # the bandwidth assumed for one core, when the data is not in its own caches

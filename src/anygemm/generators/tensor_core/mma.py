@@ -98,8 +98,8 @@ class Mma(ModelledFamily[MmaConfig]):
             if not layout.is_readable or results.segment_refusal(problem, layout.warp_n):
                 continue
             count, resident = layout.jobs.count, layout.resident_blocks
-            # These values of split_k give each SM one thread block, as many as it holds, or twice that, while each
-            # slice keeps at least 4 steps.
+            # `filling` holds the values of split_k that give each SM one thread block, as many as it holds, or twice
+            # that, while each slice keeps at least 4 steps.
             filling = {min(per_sm * cores // count, steps // 4) for per_sm in (1, resident, 2 * resident)}
             # With between 1/4 and 4 tiles for each SM and a deep K, a small split may fill the last wave better.
             balancing = {2, 3, 4} if count < 4 * cores < 16 * count and steps >= 32 else set()

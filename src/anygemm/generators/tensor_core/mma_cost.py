@@ -73,7 +73,7 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     problem, config, arithmetic, a, b = layout.problem, layout.config, layout.arithmetic, layout.a, layout.b
     blocks, cycle, area = ceil_div(layout.jobs.count, device.cores), 1e9 / device.clock, config.tile_m * config.tile_n
     waves, steps = ceil_div(blocks, layout.resident_blocks), ceil_div(arithmetic.steps(problem.k), config.split_k)
-    # These two turn one thread block's cycles into nanoseconds: for the busiest SM, and for one warp in each wave.
+    # `busiest` turns one thread block's cycles into nanoseconds on the busiest SM, and `lone` for one warp a wave.
     busiest, lone = blocks * cycle, waves * cycle / layout.warps
 
     step, (half_rate, double_rate) = STEP_BYTES // arithmetic.a.itemsize, peak_rates(device)

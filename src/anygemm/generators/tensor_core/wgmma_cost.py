@@ -198,7 +198,7 @@ def _multiplying(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     config, arithmetic = layout.config, layout.inputs.arithmetic
     tile_m, tile_n, passes = config.tile_m, config.tile_n, 3 if arithmetic.split else 1
     depth = work.steps * arithmetic.step_bytes // STEP_BYTES  # a tile's K, in units of 128 bytes
-    # These are cycles of the tensor cores, which take one cycle for 32 results over 128 bytes of K.
+    # `products` counts cycles of the tensor cores, which take one cycle for 32 results over 128 bytes of K.
     products = work.tiles * depth * passes * tile_m * tile_n / 32
     # Each warpgroup reads its 64 lines of A and all of B from shared memory. TMA also writes each line there once.
     lines_read = passes * tile_m / 64 * (64 * (not layout.a_in_registers) + tile_n)

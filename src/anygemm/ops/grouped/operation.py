@@ -15,13 +15,12 @@ from anygemm.core.normalise import (
     CallArrays,
     Product,
     checked_views,
-    product_of,
+    unturned_matmul,
 )
 from anygemm.core.options import Options
 from anygemm.core.problem import Problem
-from anygemm.core.promotion import decide_types
 from anygemm.core.slots import FIRST_OPERAND_SLOT
-from anygemm.core.views import Geometry, View
+from anygemm.core.views import View
 from anygemm.epilogue.formula import PLAIN
 from anygemm.frameworks.array import upload
 from anygemm.support import dtypes
@@ -38,12 +37,7 @@ class Grouped(Operation):
     def normalise(self, options: Options, arrays: CallArrays) -> Product:
         a, stack, out, ends = checked_views(arrays.views, self.array_names, options)
         b, groups = _first_of_groups(a, stack, out, ends)
-        types = decide_types(a, b, out, (), PLAIN, options.dtype, arrays.has_float64)
-        geometry = Geometry.of(a.shape, b.shape, out.shape if out else None)
-        result = out or View.dense(types.result, geometry.shape)
-        product = product_of(
-            PLAIN, options, arrays._replace(views=(a, b, result), factors_coincide=False), types, geometry
-        )
+        product = unturned_matmul(PLAIN, options, arrays._replace(views=(a, b, out), factors_coincide=False))
         if not (problem := product.problem):
             return product
         problem = replace(problem, b=replace(problem.b, groups=groups))

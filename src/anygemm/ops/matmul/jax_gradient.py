@@ -98,7 +98,7 @@ def _backward(constants: _Constants, arrays: tuple[Any, ...], cotangent: Any) ->
     if not jnp.issubdtype(cotangent.dtype, jnp.inexact):
         return (None,) * len(arrays)
     options, names = options._replace(kernel=None), formula.operand_names
-    # These are the operands, in shapes that broadcast against the result.
+    # `stretched` holds the operands, in shapes that broadcast against the result.
     stretched = [
         scale_like_result(each, a, b) if name in FACTORS else each for name, each in zip(names, operands, strict=True)
     ]

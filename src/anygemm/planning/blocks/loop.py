@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from anygemm.core import rewrite
+from anygemm.core.axes import OUT
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import COLUMNS, DEPTH, Problem
 from anygemm.planning.blocks.blocking import Block, Blocking
-from anygemm.planning.blocks.sources import RESULT, BlockSource
+from anygemm.planning.blocks.sources import BlockSource
 from anygemm.planning.movers import LEAST_PIECE, OVERLAPPING, Mover
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Loop, Step, Transfer, Turn, Wait
@@ -35,7 +36,7 @@ def emit_blocks(
     program.add_steps([Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0], blocks.first)
     program.notes += blocks.first.notes
     if any(blocks.buffers):
-        program.steps.append(Wait(blocks.buffers[RESULT]))
+        program.steps.append(Wait(blocks.buffers[OUT]))
         # A few pieces' worth of copies to another device do not repay the starting of threads.
         is_large = not is_remote or blocking.traffic > 4 * LEAST_PIECE
         program.mover = OVERLAPPING[device.kind] if blocking.demand.overlaps and is_large else Mover
@@ -74,7 +75,7 @@ class _Blocks:
             travels = program.is_remote or (program.home.device.is_host and end - start > size)
             travels &= not blocking.demand.in_place
             self.buffers.append([program.reserve(size) for _ in range(blocking.buffers(source.part) * travels)])
-        is_in_result = blocking.demand.sums_in_result and self.buffers[RESULT]
+        is_in_result = blocking.demand.sums_in_result and self.buffers[OUT]
         self._sums = program.reserve(blocking.sums_size) if blocking.sums_size and not is_in_result else None
 
         blocks = {block.kind: block for block in blocking.kinds()}
@@ -101,7 +102,7 @@ class _Blocks:
             if slots:
                 host, arrays[number] = source.buffered(arrays[number], slots[0])
                 if 0 not in host.shape:
-                    transfers[number] = Transfer(host, slots[0], source.dtype, is_fetch=number == RESULT)
+                    transfers[number] = Transfer(host, slots[0], source.dtype, is_fetch=number == OUT)
         if groups := arrays[1].groups:
             arrays[1] = replace(arrays[1], groups=replace(groups, ends=arrays.pop()))
         part = window.with_matrices(*arrays, is_gram=window.is_gram)
@@ -112,13 +113,13 @@ class _Blocks:
         if not any(self.buffers):
             return {}, branch.steps
         work = [Wait([slots[0] for slots in self.buffers if slots]), *branch.steps, Wait(for_launches=True)]
-        if (fetch := transfers.pop(RESULT, None)) and block.is_last:
+        if (fetch := transfers.pop(OUT, None)) and block.is_last:
             work.append(fetch)
         return transfers, work
 
     def turns(self, addresses: list[Address]) -> Iterator[Turn]:
         """Yields the steps to run for each block in order, with the addresses to run them on."""
-        sources, result = self._sources, self._sources[RESULT]
+        sources, result = self._sources, self._sources[OUT]
         # The addresses of each source's buffers. The buffer that was filled last comes first.
         buffers = {number: [addresses[slot] for slot in slots] for number, slots in enumerate(self.buffers) if slots}
         doubled = [number for number in buffers if len(buffers[number]) > 1]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from anygemm.core.axes import OUT
 from anygemm.core.encoding import LINES
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import COLUMNS, Problem
@@ -11,8 +12,6 @@ from anygemm.planning.blocks.blocking import Block, Part
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
-
-RESULT = 2  # the result's position in `Problem.arrays`
 
 
 class BlockSource(NamedTuple):
@@ -58,7 +57,7 @@ def sources_of(problem: Problem, operand_types: Sequence[DType]) -> list[BlockSo
             continue
         lengths = zip(axes, matrix.shape, matrix.strides, strict=True)
         strides = {axis: stride for axis, size, stride in lengths if stride or not size}
-        by_columns = len(sources) != RESULT and 0 < abs(matrix.strides[2]) < abs(matrix.strides[3])
+        by_columns = len(sources) != OUT and 0 < abs(matrix.strides[2]) < abs(matrix.strides[3])
         order = (*list(strides)[:-2], axes[3], axes[2]) if by_columns else tuple(strides)
         stack = matrix.distinct().shape[1] if matrix.groups else 1  # every block needs the matrices of all the groups
         sources.append(BlockSource(matrix.slot, strides, Part(order, stack * dtype.itemsize), dtype, by_columns))

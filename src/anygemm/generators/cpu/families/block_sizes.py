@@ -8,7 +8,6 @@ The numbers are empirical.
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from anygemm.core.problem import Problem
@@ -58,55 +57,56 @@ class Blocks(NamedTuple):
     streams_b: bool = False  # whether B's rows are read from memory a few at a time, for each strip to use at once
 
 
-@dataclass(frozen=True)
 class TiledProblem:
     """A problem with its micro-kernel's tile, from which the blocks and the packing are decided."""
 
-    problem: Problem
-    device: CpuDevice
-    arithmetic: Arithmetic
-    width: int  # NR
-    strips: int  # how many strips of MR rows are multiplied by each block of B
-    can_read_a: bool  # whether the micro-kernel could read A where it lies
-    can_read_b: bool
+    def __init__(
+        self,
+        problem: Problem,
+        device: CpuDevice,
+        arithmetic: Arithmetic,
+        width: int,  # NR
+        strips: int,  # how many strips of MR rows are multiplied by each block of B
+        can_read_a: bool,  # whether the micro-kernel could read A where it lies
+        can_read_b: bool,
+    ) -> None:
+        self.problem, self.device, self.arithmetic = problem, device, arithmetic
+        self.width, self.strips, self.can_read_b = width, strips, can_read_b
+        self.word, table = arithmetic.accumulator.itemsize, architecture_of(device, arithmetic)
+        self.b_bytes = problem.n * problem.k * self.word
+        self.packs_a = not (can_read_a and self._is_a_quick_unpacked(table))
+        steps = table.steps if self.word <= 4 else table.wide_steps
+        self._usual = Blocks(steps, min(device.level2_bytes // 2, table.most_block_bytes))
 
-    @property
-    def word(self) -> int:
-        return self.arithmetic.accumulator.itemsize
-
-    @property
-    def b_bytes(self) -> int:
-        return self.problem.n * self.problem.k * self.word
-
-    @property
-    def packs_a(self) -> bool:
+    def _is_a_quick_unpacked(self, table: Architecture) -> bool:
         """An A that is read down its columns depends on prefetching, and is fetched again for each block of B."""
         a, problem, level2 = self.problem.a, self.problem, self.device.level2_bytes
         a_bytes = problem.m * problem.k * self.word
+        if a.row_major or a_bytes <= level2 // 4:
+            return True
         is_fetched_rarely = bool(a.strides[3] % _ALIASING_BYTES) and (problem.n <= 256 or a_bytes <= 8 * level2)
-        suits_columns = a.column_major and architecture_of(self.device).reads_columns and is_fetched_rarely
-        return not (self.can_read_a and (a.row_major or a_bytes <= level2 // 4 or suits_columns))
+        return a.column_major and table.reads_columns and is_fetched_rarely
 
     def packs_b(self, blocks: Blocks) -> bool:
         """A B that is larger than L1 is packed if many strips read it, or if its blocks would not stay in L2."""
+        if not self.can_read_b:
+            return True
         is_large = not self.problem.b.encoding and self.b_bytes > LEVEL1_BYTES
-        is_quick_unpacked = self.strips <= 24 and (blocks.streams_b or self._b_stays_cached)
-        return not self.can_read_b or (is_large and not is_quick_unpacked)
+        return is_large and (self.strips > 24 or not (blocks.streams_b or self._b_stays_cached))
 
     def blocks(self) -> Blocks:
         """The first case that applies. Only NC may depend on the shape if a row's bits must not."""
         problem, usual = self.problem, self._usual
-        b_is_along_k = problem.b.encoding or runs_along_k(problem.b.transposed())
         if small.has_fixed_order(problem, self.device.isa):
             return usual._replace(steps=small.MOST_SIDE)  # K is one block
         if problem.batch_invariant or self.arithmetic.unit == "amx":
             return usual
-        if not self.can_read_b and self.strips <= 2 and b_is_along_k:
+        if not self.can_read_b and self.strips <= 2 and self._is_b_along_k:
             return Blocks(usual.steps // 4, LEVEL1_BYTES)  # a packed block that is used so briefly need not leave L1
         if not self.packs_a and problem.a.row_major and self._has_one_large_operand:
             # The large operand is read once, and the longer its runs, the better.
             return usual._replace(steps=min(usual.byte_count // (self.width * self.word), 4096))
-        if self._has_few_strips and not self._b_stays_cached and not b_is_along_k:
+        if self._has_few_strips and not self._b_stays_cached and not self._is_b_along_k:
             return Blocks(self._streamed_rows, 4 * LEVEL1_BYTES, streams_b=True)
         if self.packs_a and not runs_along_k(problem.a):
             # Packed A comes back from L3 for each block of B, so the blocks are wide and few, at some cost in depth.
@@ -114,10 +114,9 @@ class TiledProblem:
         return usual
 
     @property
-    def _usual(self) -> Blocks:
-        table = architecture_of(self.device, self.arithmetic)
-        steps = table.steps if self.word <= 4 else table.wide_steps
-        return Blocks(steps, min(self.device.level2_bytes // 2, table.most_block_bytes))
+    def _is_b_along_k(self) -> bool:
+        """Whether B is best read down its columns, as panels and column-major matrices are."""
+        return bool(self.problem.b.encoding) or runs_along_k(self.problem.b.transposed())
 
     @property
     def _has_one_large_operand(self) -> bool:

@@ -98,7 +98,7 @@ def demands(blocking: CacheBlocking) -> Counts:
     if blocking.scattered:
         counts["scatter_cycles"] = _scatter_cycles(blocking, blocking.scattered)
     products = problem.batch_count * problem.m / m
-    return {name: count * products for name, count in counts.items()}
+    return counts if products == 1 else {name: count * products for name, count in counts.items()}
 
 
 def _pieces(size: int, unit: int) -> list[tuple[int, int]]:

@@ -149,7 +149,7 @@ class BlockOfSums(NamedTuple):
     column: int
     rows: int
     columns: int
-    # These two addresses are read only if a matrix is scattered.
+    # The addresses `runs` and `room` are read only if a matrix is scattered.
     runs: int  # the record's `words_of_runs`
     room: int  # LIST_BYTES for a `Shuttle`'s lists of moves, and then STAGED_BYTES for each of the store's matrices
 

@@ -98,12 +98,12 @@ class Nest(NamedTuple):
     sums_row: int
     sums_column: int
     slice_bytes: int  # from one split-K slice's sums to the next slice's
-    # These fields describe a grouped product (see `Groups`). The array of ends is the last of the record's matrices.
+    # A grouped product (see `Groups`) uses the next three fields. Its ends are the last of the record's matrices.
     groups: int  # the number of groups, or 0
     ends_size: int  # the bytes in each end: 4 or 8
     group_stride: int
-    # These fields describe scattered operands: each one's gather routine or 0, and the offset and pitch of its buffer
-    # in the scratch.
+    # A scattered A or B has a gather routine, which is otherwise 0, and a buffer in the scratch with an offset and a
+    # pitch.
     gather_a: Routine | int
     gather_b: Routine | int
     a_buffer: int

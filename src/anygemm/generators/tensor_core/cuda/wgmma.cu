@@ -246,7 +246,7 @@ wgmma(const __grid_constant__ Arguments arguments) {
     // The shuffle lets the compiler see that `warp` is the same in all lanes.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     // For large tiles the producers are a whole warpgroup, so that setmaxnreg can hand its registers to the consumers.
-    // Its last two warps load nothing.
+    // The last two producer warps then load nothing.
     if (warp >= CONSUMER_WARPS) {
         if (is_leader()) prefetch_map(warp % 2 ? arguments.b[0] : arguments.a[0]);
         announce_barriers();
