@@ -1,7 +1,7 @@
 """What a call costs a program, beside the unfused NumPy or PyTorch code: python benchmarks/calls.py [GROUP...]
 
-The groups are shapes, small, einsum, layers and cuda. Each figure is a median of interleaved rounds, with the
-spread of the rounds' ratios. Kernels are compiled beforehand.
+The groups are shapes, small, einsum, layers and cuda. Each time is a median of interleaved rounds. The
+quartiles of the rounds' ratios follow the ratio of those times. Kernels are compiled beforehand.
 """
 
 import copy
@@ -32,9 +32,9 @@ def report(name, ours, theirs, calls=1, rounds=15, before=lambda: None):
         return (time.perf_counter() - start) / calls
 
     times = [(seconds(ours), seconds(theirs)) for _ in range(rounds + 1)][1:]
-    low, ratio, high = statistics.quantiles([peer / own for own, peer in times])
+    low, _, high = statistics.quantiles([peer / own for own, peer in times])
     own, peer = (statistics.median(each) * 1e6 for each in zip(*times, strict=True))
-    print(f"{name:58} {own:9.2f} us, peer {peer:9.2f} us: {ratio:.2f}x ({low:.2f} to {high:.2f})", flush=True)
+    print(f"{name:58} {own:9.2f} us, peer {peer:9.2f} us: {peer / own:.2f}x ({low:.2f} to {high:.2f})", flush=True)
 
 
 def shapes():

@@ -1,6 +1,6 @@
 """The CPU figures that `anygemm bench` cannot express: whole calls of `matmul`, as a user would make them.
 
-python benchmarks/cpu.py start    the first product in a new process, with an empty and a warm cache
+python benchmarks/cpu.py start    the first call of a new process, with an empty and a warm cache
 python benchmarks/cpu.py peak     float32 1024^3 beside a loop of nothing but multiply-adds
 """
 
@@ -20,25 +20,35 @@ from anygemm.profiler.clock import Schedule
 from anygemm.profiler.timing import compare
 from anygemm.runtimes.registry import runtime_for
 
-FIRST_PRODUCT = """
+FIRST_CALL = """
 import time, numpy
-a = numpy.ones((200, 200), numpy.float32)
+a, counts = numpy.random.default_rng(0).random((200, 200), numpy.float32), numpy.ones((400, 400), int)
 start = time.perf_counter()
-import anygemm
-anygemm.matmul(a, a)
+import anygemm as ag
+{}
 print(time.perf_counter() - start)
 """
+FIRST_CALLS = (
+    "ag.matmul(a, a)",
+    "ag.gemm(a, a, bias=a[0], activation='gelu')",
+    "ag.matmul(counts, counts)",
+    "ag.einsum('ikac,kbcj->ijab', *numpy.ones((2, 20, 20, 20, 20)))",
+    "ag.nearest(a, a, k=3)",
+    "ag.matmul(a, ag.quantize(a, 'int4').T)",
+)
 
 
 def start():
-    seconds = {"empty cache": [], "warm cache": []}
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
-            for samples in seconds.values():
-                environment = os.environ | {"ANYGEMM_CACHE_DIR": cache}
-                samples.append(float(subprocess.check_output([sys.executable, "-c", FIRST_PRODUCT], env=environment)))
-    for name, samples in seconds.items():
-        print(f"{name}: {statistics.median(samples):.3f} s beyond importing NumPy")
+    print("seconds beyond importing NumPy, with an empty cache and a warm one")
+    for call in FIRST_CALLS:
+        command, empty, warm = [sys.executable, "-c", FIRST_CALL.format(call)], [], []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                for samples in (empty, warm):
+                    samples.append(
+                        float(subprocess.check_output(command, env=os.environ | {"ANYGEMM_CACHE_DIR": cache}))
+                    )
+        print(f"{statistics.median(empty):5.2f} {statistics.median(warm):5.2f}  {call}", flush=True)
 
 
 class MultiplyAdds(Routine):

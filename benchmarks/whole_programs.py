@@ -39,13 +39,11 @@ def main():
         for _ in range(options.rounds):
             (plain, expected), (ours, printed) = (timed(*command) for command in commands)
             np.testing.assert_allclose(printed, expected, rtol=1e-2)
-            times.append((plain, ours, plain / ours))
-        plain, ours, ratio = map(statistics.median, zip(*times, strict=True))
-        ratios = [each[2] for each in times]
-        print(
-            f"{name:20} {plain:6.2f} s {ours:6.2f} s {ratio:6.2f}x  ({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+            times.append((plain, ours))
+        plain, ours = map(statistics.median, zip(*times, strict=True))
+        ratios = [each / our for each, our in times]
+        rounds = f"single rounds {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{name:20} {plain:6.2f} s {ours:6.2f} s {plain / ours:6.2f}x  ({rounds})", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ from anygemm.ops.quantised.weights import Quantized
 from anygemm.runtimes.cpu import threads as _threads  # noqa: F401  (registers our thread pool with threadpoolctl)
 from anygemm.takeover.switch import accelerate
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Array",
     "Packed",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.support.extras import how_to_install
 from tests.support import require
 
 A, B = np.ones((3, 4), np.float32), np.ones((4, 5), np.float32)
@@ -116,7 +117,7 @@ def test_a_result_too_large_for_memory():
 @pytest.mark.parametrize(("device", "module"), [("cuda", "cuda"), ("opencl", "pyopencl"), ("webgpu", "wgpu")])
 def test_a_missing_extra_is_named(device, module):
     code = f"import sys; sys.modules[{module!r}] = None; import anygemm; anygemm.matmul([1.], [1.], device={device!r})"
-    assert f"anygemm[{device}]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert how_to_install(device) in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 def test_a_missing_driver_is_named():

@@ -10,8 +10,12 @@ import pytest
 import anygemm
 from anygemm.core import rewrite
 from anygemm.core.problem import ROWS
+from anygemm.profiler import measure
 from anygemm.profiler.measure import Bench
+from anygemm.profiler.peers import routes
 from anygemm.profiler.suites import SUITES, Suite
+from anygemm.profiler.summary import Summary
+from anygemm.profiler.timing import Timing
 from anygemm.runtimes.registry import runtime_for
 from tests.support import require
 
@@ -91,12 +95,12 @@ def test_no_failure_ends_the_sweep(bench, plant):
 
 
 def test_ctrl_c_keeps_the_rows_so_far(bench, monkeypatch):
-    measure = Bench.measure
+    uninterrupted = Bench.measure
 
     def interrupted(self, case, selections):
         if case.m == 3:
             raise KeyboardInterrupt
-        return measure(self, case, selections)
+        return uninterrupted(self, case, selections)
 
     monkeypatch.setattr(Bench, "measure", interrupted)
     outcome, rows = bench("--m=1:5 --n=20 --k=50")
@@ -220,7 +224,7 @@ def test_an_unknown_option_gets_a_suggestion(command):
 def test_the_ladder_has_every_rung_in_order(command):
     outcome = command(f"ladder {SMALL} --profiling-duration=1 --peers=numpy")
     rungs = sorted((each for each in anygemm.kernels("cpu") if each.rung is not None), key=lambda each: each.rung)
-    lines = outcome.out.splitlines()[2:]
+    lines = re.sub(r"\n +", " ", outcome.out).splitlines()[2:]  # with the wrapped ideas joined
     assert [line.split()[0] for line in lines] == [*map(str, rungs), "numpy"]
     assert all(line.endswith(rung.idea) and "%" in line for line, rung in zip(lines, rungs, strict=False))
 
@@ -244,12 +248,52 @@ def test_the_small_dot_product_tile_has_its_old_name(bench, device):
     assert ".dot4:tile_m=32:tile_n=32:tile_k=128:" in row["Kernel"]
 
 
-def test_a_suite_prints_its_kernels_side_by_side(command, monkeypatch):
-    suite = Suite([{"m": 33, "n": 20, "k": 50}], side_by_side=("best:cpu.n*",))
+def test_a_suite_prints_its_other_kernels_under_the_default(command, monkeypatch):
+    suite = Suite([{"m": 33, "n": 20, "k": 50}], other_kernels=("best:cpu.n*",))
     monkeypatch.setitem(SUITES, "dot", lambda device, seed: suite)
-    _, heading, line, *_ = command("bench --suite=dot --iterations=2 --peers=numpy").out.splitlines()
-    assert re.search(r"default .* best:cpu\.n\* .* best peer", heading)
-    assert re.fullmatch(r"33x20x50 f32 row,row( .* [0-9.]+x .*%){2} +numpy .*s", line)
+    problem, *rows = command("bench --suite=dot --iterations=2 --peers=numpy").out.splitlines()[3:6]
+    assert problem == "33x20x50 f32 row,row"
+    assert [(row.split()[0], row.split()[-1]) for row in rows] == [
+        ("default", "numpy.matmul"),
+        ("best:cpu.n*", "numpy.matmul"),
+    ]
+
+
+def test_a_workaround_is_named_and_the_plain_call_follows_it(bench, monkeypatch):
+    """NumPy's own loop is taken to be too slow here, so that the cast wins whatever the timings are."""
+    monkeypatch.setattr(routes, "too_slow", lambda *_: True)
+    monkeypatch.setattr(routes, "_SAMPLE_FLOPS", 1)
+    monkeypatch.setattr(measure, "interleave", lambda runners: [Timing(1e-3, 0)] * len(runners))
+    outcome, rows = bench("--m=128 --n=20 --k=50 --A=s32 --peers=numpy")
+    assert outcome.out.splitlines()[3].endswith("1.00x   0.0%  1.00 ms  numpy, cast to float32")
+    assert outcome.out.splitlines()[4].split() == ["4.00x", "0.0%", "~4.00", "ms", "numpy.matmul"]
+    assert [(row["Kernel"], row["Status"]) for row in rows[1:]] == [("cast to float32", "numpy.matmul takes ~4.00 ms")]
+    assert rows[0]["Ratio"] == "1"
+    (row,) = Summary([Path("out.csv")]).rows
+    assert (row.peer, row.plain_calls) == ("numpy, cast to float32", ["numpy.matmul takes ~4.00 ms"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"bench {SMALL} --batch=3 --A=f16:col:ld=4096:shared --B=bf16:col:step=2 --alpha=0.123456 --beta=2 --bias "
+        "--activation=gelu_tanh --iterations=1 --peers=numpy --show-peers",
+        f"bench {SMALL} --A=f16 --iterations=1 --peers=numpy --kernels=cpu.blocked,cpu.tiny --all-configs",
+        f"ladder {SMALL} --profiling-duration=1 --peers=numpy",
+    ],
+)
+def test_rows_fit_100_columns(command, line):
+    assert 70 < max(map(len, command(line).out.splitlines())) <= 100
+
+
+def test_parameters_are_printed_on_request_and_always_recorded(bench):
+    for flags, is_printed in (("", False), ("--show-kernels", True), ("--mode=dry_run", True)):
+        outcome, (row,) = bench(f"{SMALL} --kernels=cpu.blocked {flags}")
+        assert ":depth=" in row["Kernel"] and (row["Kernel"] in outcome.out) == is_printed
+
+
+def test_the_version(command):
+    assert command("--version") == (0, f"anygemm {anygemm.__version__}\n", "")
 
 
 def test_any_types_either_pass_or_are_not_supported(bench):

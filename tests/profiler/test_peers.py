@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import threadpoolctl
 
@@ -80,7 +81,33 @@ def test_a_route_that_refuses_slices_stays_in_the_race(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(peers.routes.time, "thread_time", lambda: 0.0)
     routes = peers.module("pytorch").routes(Operands(Case.of(600, 600, 400, "s8"), runtime_for("cpu")))
-    assert [route.name for route in routes] == ["matmul", "cast to float32"]
+    assert [route.name for route in routes] == ["_int_mm", "cast to float32"]
+
+
+@pytest.mark.parametrize("peer", ["numpy", "pytorch"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case.of(70, 8, 9, "f16", bias=True, beta=2),
+        Case.of(8, 70, 9, "f16:col", "f16:col", "f16:col", bias=True, beta=2),
+        Case.of(40, 8, 9, "f16", "f16:row:shared", batch=5),
+        Case.of(8, 8, 9, "f16", batch=50),
+    ],
+    ids=str,
+)
+def test_a_slow_plain_call_computes_the_share_that_it_states(monkeypatch, peer, case):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(peers.routes, "too_slow", lambda *_: True)
+    monkeypatch.setattr(peers.routes, "_SAMPLE_FLOPS", 1000)
+    operands = Operands(case, runtime_for("cpu"))
+    plain, cast, *_ = peers.module(peer).routes(operands)
+    cast.work(0)
+    whole = operands.out.numpy().copy()
+    operands.out.poison()
+    plain.work(0)
+    is_written = ~np.isnan(part := operands.out.numpy())
+    assert is_written.mean() == pytest.approx(plain.share) and plain.share < 0.5
+    np.testing.assert_allclose(part[is_written], whole[is_written], atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_the_worst_cases_are_commands_that_repeat_them(bench, monkeypatch):
     slow = sum(float(row["Ratio"]) < 0.9 for row in ours)
     assert f"{slow} of 24 ({slow / 24:.1%}) under 0.9x" in outcome.out
     commands = re.findall(r"^anygemm bench .*", outcome.out, re.MULTILINE)
-    assert len(commands) == 10
+    assert len(commands) == 10 and "--seed=3" in commands[0]
     for command, row in zip(commands, ours, strict=False):
         _, (again, _) = bench("", *shlex.split(command, comments=True)[2:])
         assert [again[column] for column in PROBLEM] == [row[column] for column in PROBLEM]

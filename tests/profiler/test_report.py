@@ -12,8 +12,10 @@ from xml.etree import ElementTree
 import pytest
 
 from anygemm.profiler.cases import Case
+from anygemm.profiler.measure import Bench
 from anygemm.profiler.results import OURS, Roof, Row, Writer
 from anygemm.profiler.roofline import Roofs
+from anygemm.profiler.summary import Summary
 from anygemm.profiler.timing import Timing
 from anygemm.runtimes.registry import runtime_for
 
@@ -73,11 +75,11 @@ def test_the_page_in_a_browser(command, tmp_path):
     assert not re.search(r'(src|href)="(?!#|data:)', page)
     seen = in_browser(page, tmp_path)
     assert seen.pop("headings") == [
+        "The ladder: 32x32x32 f32 row,row on cpu",
         "Losses (2)",
         "new.jsonl against old.csv",
         "Ratio to the best peer",
         "Speed against size",
-        "The ladder: 32x32x32 f32 row,row on cpu",
         "Roofline, from measured peak and bandwidth",
         "All rows (8)",
     ]
@@ -90,6 +92,28 @@ def test_the_page_in_a_browser(command, tmp_path):
         "overflows": False,
         "slowestFirst": ["8.00 ms", "1.00 ms", "400 us"],
     }
+
+
+def test_a_ladder_alone_leads_its_report_and_no_claim_is_made_of_its_slow_rungs(command):
+    write("alone.csv", [], ladder=True)
+    write("mixed.csv", [1e-3], ladder=True)
+    assert command("report alone.csv").code == command("report mixed.csv").code == 0
+    alone, mixed = (Path(name).read_text(encoding="utf-8") for name in ("alone.html", "mixed.html"))
+    headings = [heading.split()[0] for heading in re.findall("<h2>(.*?)</h2>", alone)]
+    assert headings == ["The", "Roofline,", "All"] and ">100x<" in alone
+    assert "No row is slower" not in alone + mixed and "Only the lower rungs" in mixed
+
+
+def test_no_point_lies_above_the_peak_that_is_drawn():
+    from matplotlib.figure import Figure
+
+    from anygemm.profiler import charts
+
+    write("a.csv", [1e-6, 1e-3, 1e-6])  # the recorded peak is 100 GFLOP/s, and these rows reach 33,554
+    (chart,) = (each for each in charts.charts_of(Summary([Path("a.csv")])) if each.title.startswith("Roofline"))
+    chart.draw(axes := Figure().subplots())
+    roof, *points = axes.lines
+    assert max(roof.get_ydata()) == max(speed for each in points for speed in each.get_ydata()) > 33_000
 
 
 def test_pictures(command):
@@ -108,6 +132,13 @@ def test_a_bench_measures_the_ceilings_that_the_roofline_needs(bench, monkeypatc
     _, (row,) = bench("--m=30 --n=30 --k=30 --roofline")
     assert (row["PeakGFLOPs"], row["PeakGB/s"]) == ("100", "20")
     assert float(row["Roofline"]) == pytest.approx(float(row["GFLOPs"]) / 100, rel=1e-4)
+
+
+@pytest.mark.parametrize(("symmetric", "peak"), [(False, 2000), (True, 1000)])
+def test_a_case_that_beats_the_peak_raises_it(monkeypatch, symmetric, peak):
+    monkeypatch.setattr(Roofs, "_seconds", lambda self, case, provider=None: {OURS: case.flops / 1000})
+    row = Row(Case.of(10, 10, 10, symmetric=symmetric), OURS, "default", timing=Timing(1, 0))
+    assert Roofs(Bench.on("cpu", [])).above([row]).flops == pytest.approx(peak)
 
 
 @pytest.mark.parametrize(

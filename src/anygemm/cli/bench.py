@@ -10,8 +10,8 @@ from typer import Option
 
 from anygemm.cli import options
 from anygemm.cli.recording import Recorder, Threshold
-from anygemm.cli.table import Table
-from anygemm.cli.terminal import progress, say
+from anygemm.cli.table import LEGEND, Table
+from anygemm.cli.terminal import progress, say, say_wrapped
 from anygemm.generators.family import Device
 from anygemm.generators.registry import families
 from anygemm.profiler import sweep
@@ -21,7 +21,7 @@ from anygemm.profiler.random_cases import random_shapes
 from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.suites import Suite
 
-_KERNELS_HELP = "Names or globs; best:GLOB for the planner's pick; sgemm_nn, igemm_nt and so on.  [default: default]"
+_KERNELS_HELP = "Kernels to time: names, globs, or best:GLOB for the one that anygemm would choose among them."
 # The options that describe cases. None may be combined with --random, which draws its own cases.
 _CASE_OPTIONS = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision")
 _CASE_OPTIONS += ("einsum", "sizes", "shapes", "suite")
@@ -51,25 +51,33 @@ def bench(
         int | None, Option(metavar="N", min=1, max=sweep.MOST_ROWS, help="Search for slow cases among N random ones.")
     ] = None,
     kernels: Annotated[str | None, Option(metavar="GLOB,...", help=_KERNELS_HELP)] = None,
-    ignore_kernels: Annotated[str | None, Option(metavar="GLOB,...", help="Kernels to leave out.")] = None,
+    ignore_kernels: Annotated[str | None, Option(metavar="GLOB,...", help="Leave these kernels out.")] = None,
     all_configs: Annotated[bool, Option("--all-configs", help="Measure each configuration of each kernel.")] = False,
     operation: Annotated[str, Option(metavar="gemm", hidden=True)] = "gemm",
-    mode: Annotated[str, Option(metavar="NAME", help="profile, dry_run or enumerate.")] = "profile",
+    mode: Annotated[
+        str, Option(metavar="NAME", help="profile measures, dry_run chooses kernels, enumerate lists them.")
+    ] = "profile",
     peers: options.Peers = None,
-    show_peers: Annotated[bool, Option("--show-peers", help="Print a line for each peer too.")] = False,
+    show_peers: Annotated[bool, Option("--show-peers", help="Print every peer, and not only the best.")] = False,
+    show_kernels: options.ShowKernels = False,
     threads: options.Threads = None,
-    warmup_iterations: Annotated[int, Option(metavar="N", min=0, help="Further untimed calls.")] = 0,
+    warmup_iterations: Annotated[int, Option(metavar="N", min=0, help="Make this many more calls before timing.")] = 0,
     iterations: Annotated[
-        int | None, Option("--profiling-iterations", "--iterations", metavar="N", min=0, help="Timed calls.")
+        int | None, Option("--profiling-iterations", "--iterations", metavar="N", min=0, help="Time this many calls.")
     ] = None,
     duration: options.Duration = None,
     back_to_back: Annotated[bool, Option("--back-to-back", help="On CUDA, run no other kernel between calls.")] = False,
     dist: Annotated[
-        str, Option(metavar="KIND,...", help="uniform,min:a,max:b; gaussian,mean:m,stddev:s; sequential; identity.")
+        str,
+        Option(
+            metavar="KIND,...", help="The data: uniform,min:a,max:b; gaussian,mean:m,stddev:s; sequential; identity."
+        ),
     ] = "random",
-    seed: Annotated[int, Option(metavar="N", min=0, help="Of the random data, and of random cases.")] = 0,
+    seed: Annotated[int, Option(metavar="N", min=0, help="The seed of the random data and of random cases.")] = 0,
     verification_enabled: Annotated[str, Option(metavar="true|false", help="Check each result.")] = "true",
-    save_workspace: Annotated[str, Option(metavar="WHEN", help="Keep operands: never, incorrect or always.")] = "never",
+    save_workspace: Annotated[
+        str, Option(metavar="WHEN", help="When to save the operands: never, incorrect or always.")
+    ] = "never",
     output: options.Output = None,
     append: options.Append = False,
     tags: options.Tags = None,
@@ -77,7 +85,11 @@ def bench(
     threshold: Annotated[Path | None, Option(metavar="FILE", help="Fail if a row is slower than in this file.")] = None,
     perf_margin: Annotated[float, Option(metavar="SHARE", help="The share of its old speed that a row needs.")] = 0.97,
 ) -> None:
-    """Check and time kernels beside the installed libraries. With no problem given, run the quick suite."""
+    """Check and time anygemm beside other libraries.
+
+    A product is C[M, N] = A[M, K] @ B[K, N], and a size that is not given is 1024. If no product is described, nine
+    sample products are run.
+    """
     typed = dict(locals())
     with options.blaming("operation"):
         options.choice(operation, ["gemm"])
@@ -117,11 +129,14 @@ def bench(
     jobs: Iterator[Job] = ((case, group) for cases, group in sweeps for case in cases)
     if all_configs:
         jobs = ((case, setup.configurations(case, group)) for case, group in jobs)
-    is_side_by_side = kernels is None and len(selections) > 1 and mode == "profile" and not all_configs
-    table, is_right = Table([each.name for each in selections] if is_side_by_side else [], show_peers), True
+    table, is_right = Table(show_peers, show_kernels or mode == "dry_run"), True
     labels = dict.fromkeys(name for shape in (chosen.shapes if chosen else []) for name, _ in shape.get("labels", ()))
     with Recorder(setup, output, append, tags, list(labels), roofline) as recorder:
-        say(f"{target}, {target.name}, against {', '.join(name for name, _ in setup.rivals) or 'no peer'}")
+        rivals = ", ".join(name for name, _ in setup.rivals) or "no peer"
+        say_wrapped(f"anygemm on {target}, {target.name}, against {rivals}")
+        if suite == "quick":
+            say_wrapped((LEGEND, "dim"))
+        say()
         table.print_heading()
         with progress(total) as step:
             for rows in setup.run_jobs(jobs) if mode == "profile" else (setup.describe(*job) for job in jobs):
@@ -139,15 +154,16 @@ def bench(
 
 
 def _command(typed: dict[str, Any]) -> str:
-    """Returns the start of a command that repeats one case with this run's device, threads, peers and kernels."""
+    """Returns the start of a command that repeats one case with this run's device, threads, peers, kernels and data."""
     settings = {name: typed[name] for name in ("device", "threads", "peers", "kernels") if typed[name]}
     settings |= {"dist": typed["dist"]} if typed["dist"] != "random" else {}
+    settings |= {"seed": typed["seed"]} if typed["seed"] else {}  # the seed draws the data too
     words = [f"--{name}={value}" for name, value in settings.items()] + ["--back-to-back"] * typed["back_to_back"]
     return shlex.join(["anygemm", "bench", *words])
 
 
 def _selections(device: Device, kernels: str | None, ignored: str | None, suite: Suite | None) -> list[Selection]:
-    patterns = [DEFAULT.name, *(suite.side_by_side if suite else ())] if kernels is None else sweep.items(kernels)
+    patterns = [DEFAULT.name, *(suite.other_kernels if suite else ())] if kernels is None else sweep.items(kernels)
     return select(device, patterns, sweep.items(ignored) if ignored else [])
 
 
@@ -164,4 +180,4 @@ def _enumerate(device: Device, selections: Sequence[Selection]) -> None:
     ideas = {family.name: family.idea for family in families(device)}
     for selection in selections:
         fixed = " ".join(f"--{name}={each}" for name, each in zip("ABC", selection.operands or (), strict=False))
-        say(f"{selection.name:<28} ", (fixed or ideas.get(selection.name, ""), "dim"))
+        say(f"{selection.name:<28} ", (fixed or ideas.get(selection.name, ""), "dim"))  # one line each, for scripts

@@ -1,9 +1,8 @@
 """`anygemm devices` lists each device with its limits, types, kernels and peers."""
 
 import dataclasses
-import textwrap
 
-from anygemm.cli.terminal import say
+from anygemm.cli.terminal import say, say_wrapped
 from anygemm.generators.registry import families
 from anygemm.profiler import peers
 from anygemm.profiler.cases import SHORT_TYPES, Case
@@ -16,19 +15,20 @@ _IN_HEADING = ("kind", "index", "name")  # the fields of a device that its headi
 
 
 def devices() -> None:
-    """List the devices, what each can do, and why a back end is missing."""
+    """List the devices, and what each can do.
+
+    For a kind of device that cannot be used, the list says what is missing.
+    """
     for kind in KINDS:
         try:
             found = runtimes_of(kind)
         except UnavailableError as error:
-            say((kind, "bold"), f"  not available: {' '.join(str(error).split())}")
+            say((kind, "bold"), f"  not available: {' '.join(str(error).split())}")  # unwrapped, for its command
             continue
         for runtime in found:
             say((str(runtime.device), "bold"), f"  {runtime.device.name}")
             for topic, items in _facts(runtime).items():
-                lines = textwrap.wrap(", ".join(items) or "none", 100, break_on_hyphens=False)
-                for position, line in enumerate(lines):
-                    say((f"  {'' if position else topic:<9}", "dim"), line)
+                say_wrapped((f"  {topic:<9}", "dim"), ", ".join(items) or "none")
 
 
 def _facts(runtime: Runtime) -> dict[str, list[str]]:

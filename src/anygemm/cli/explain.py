@@ -32,7 +32,10 @@ def explain(
     threads: options.Threads = None,
     source: Annotated[bool, Option("--source", help="Print the generated code in place of the plan.")] = False,
 ) -> None:
-    """Say which kernel runs a problem and why, with its steps and workspace. A size that is not given is 1024."""
+    """Say which kernel runs a product, and why.
+
+    The steps and the workspace are listed too. A size that is not given is 1024.
+    """
     case = options.single_case(dict(locals()))
     options.limit_threads(threads)
     print(plan_of(case, runtime_for(device), kernel).describe(source))

@@ -5,8 +5,10 @@ import typer
 from anygemm.cli import options
 from anygemm.cli.recording import Recorder
 from anygemm.cli.table import SPEED_HEADING, speed
-from anygemm.cli.terminal import say
+from anygemm.cli.terminal import say, say_wrapped
 from anygemm.generators.registry import families
+from anygemm.profiler.figures import times
+from anygemm.profiler.peers.routes import title_of
 from anygemm.profiler.results import Row
 
 
@@ -28,7 +30,10 @@ def ladder(
     append: options.Append = False,
     tags: options.Tags = None,
 ) -> None:
-    """Time each rung from the naive kernel to the production one. Sizes default to 4096 on CUDA, else 512."""
+    """Time a series of kernels, from naive to fast.
+
+    A size that is not given is 4096 on CUDA, and 512 elsewhere.
+    """
     typed = dict(locals())
     options.limit_threads(threads)
     bench = options.bench_of(device, peers, schedule=options.schedule_of(duration))
@@ -38,17 +43,21 @@ def ladder(
     if not rungs:
         raise ValueError(f"{target} has no ladder")
     with Recorder(bench, output, append, tags, [], roofline=True) as recorder:
-        say(f"{case} on {target}, {target.name}")
+        say_wrapped(f"{case} on {target}, {target.name}")
         (rows,) = bench.run([case], [rung.name for rung in rungs])
         recorder.record(rows)
-        say((f"{'rung':<26}{SPEED_HEADING} {'gain':>8} {'of peer':>8}  idea", "bold"))
+        width = max(len(rung.name) for rung in rungs)
+        say((f"{'rung':<{width}} {SPEED_HEADING} {'gain':>6} {'of peer':>7}  idea", "bold"))
         below: Row | None = None
         for rung, row in zip(rungs, rows, strict=False):
-            gain = f"{below.timing.seconds / row.timing.seconds:.2f}x" if below and below.timing and row.timing else ""
+            gain = times(below.timing.seconds / row.timing.seconds) if below and below.timing and row.timing else ""
             share = f"{row.ratio:.1%}" if row.ratio else ""
-            say(f"{rung.name:<26}{speed(row)} {gain:>8} {share:>8}  ", (rung.idea if row.timing else row.status, "dim"))
+            figures = f"{rung.name:<{width}} {speed(row)} {gain:>6} {share:>7}  "
+            say_wrapped(figures, (rung.idea if row.timing else row.status, "dim"))
             below = row if row.timing else below
         for row in rows[len(rungs) :]:
-            say(f"{row.provider:<26}{speed(row)}  ", (row.status, "dim"))
+            remarks = [title_of(row.provider, row.kernel), row.plain_call] if row.timing else []
+            remark = "; ".join(str(each) for each in (*remarks, row.status) if each)
+            say_wrapped(f"{row.provider:<{width}} {speed(row)} {'':14}  ", (remark, "dim"))
     if any(row.is_wrong for row in rows):
         raise typer.Exit(1)

@@ -8,14 +8,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
-from rich.progress import Progress
 from typer import Argument, Option
 
 from anygemm.call.operation import Call
 from anygemm.call.plan import CallPlan
 from anygemm.cli import npy_files, options
-from anygemm.cli.terminal import say
+from anygemm.cli.terminal import progress_bar, say
 from anygemm.core.options import Options
 from anygemm.core.views import View
 from anygemm.frameworks.numpy import address_of
@@ -41,7 +39,8 @@ def multiply(
         Path, Option("--output", "-o", metavar="FILE", help="The .npy file to write. It may be one of the inputs.")
     ],
     dtype: Annotated[
-        str | None, Option("--dtype", metavar="TYPE", help="Such as int32 or float32. By default the operands' type.")
+        str | None,
+        Option("--dtype", metavar="TYPE", help="The result's type, such as int32. The default is the operands'."),
     ] = None,
     device: options.DeviceName = "cpu",
     memory: Annotated[
@@ -54,9 +53,8 @@ def multiply(
     if dtype is not None:
         with options.blaming("dtype"):
             dtype = options.choice(dtype, list(dtypes.BY_NAME))
-    began, console = time.perf_counter(), Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("multiplying", total=1)
+    began = time.perf_counter()
+    with progress_bar("multiplying", 1) as (bar, task):
         try:
             result = _multiply_files(
                 a, b, output, Options(dtype=dtype, device=device, memory=budget), lambda share: bar.advance(task, share)

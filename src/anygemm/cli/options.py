@@ -22,7 +22,7 @@ from anygemm.profiler.shapes import read_shapes
 from anygemm.profiler.suites import SUITES, Suite
 
 _OPERAND = "TYPE[:LAYOUT],..."
-_OPERAND_HELP = "Such as f16:row, s8:col, or bf16:* for both layouts. Then :ld=N, :step=N, or :shared by a batch."
+_OPERAND_HELP = "A's type and layout, such as f16, s8:col or bf16:* for both. :ld=N, :step=N or :shared may follow."
 
 DeviceName = Annotated[
     str, Option("--device", metavar="NAME", help="cpu, cuda, opencl or webgpu, with an optional :N.")
@@ -30,13 +30,15 @@ DeviceName = Annotated[
 M = Annotated[str | None, Option("--m", metavar="SIZES", help="Rows of A: 512, 128:1024:128, 16:4096:*2, or a list.")]
 N = Annotated[str | None, Option("--n", metavar="SIZES", help="Columns of B.")]
 K = Annotated[str | None, Option("--k", metavar="SIZES", help="Columns of A, and rows of B.")]
-Batch = Annotated[str | None, Option("--batch_count", "--batch", metavar="SIZES", help="Products in a batch.")]
+Batch = Annotated[
+    str | None, Option("--batch_count", "--batch", metavar="SIZES", help="The number of products in a batch.")
+]
 A = Annotated[str | None, Option("--A", metavar=_OPERAND, help=_OPERAND_HELP)]
 B = Annotated[
     str | None,
-    Option("--B", metavar=_OPERAND, help="By default A's type, row-major. Quantised: int4, nf4 or q8, then :group=N."),
+    Option("--B", metavar=_OPERAND, help="B's type and layout, as for A, or int4, nf4 or q8 with :group=N."),
 ]
-C = Annotated[str | None, Option("--C", "--D", metavar=_OPERAND, help="The result. By default the factors' type.")]
+C = Annotated[str | None, Option("--C", "--D", metavar=_OPERAND, help="The result's type and layout.")]
 Alpha = Annotated[str | None, Option("--alpha", metavar="NUMBERS", help="Scales A @ B.  [default: 1]")]
 Beta = Annotated[str | None, Option("--beta", metavar="NUMBERS", help="Scales C.  [default: 0]")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias to each row.")]
@@ -46,17 +48,22 @@ Precisions = Annotated[
     str | None,
     Option("--precision", metavar="NAMES", help="ieee; split or tf32 for float32; int8 for quantised weights."),
 ]
-EinsumSpec = Annotated[str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Such as 'ikac,kbcj->ijab'.")]
+EinsumSpec = Annotated[
+    str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Run an einsum, such as 'ikac,kbcj->ijab'.")
+]
 Sizes = Annotated[
     str | None,
-    Option("--sizes", metavar="[INDICES=]N,...", help="Of the einsum's indices, such as 54,ijk=18.  [default: 32]"),
+    Option("--sizes", metavar="[INDICES=]N,...", help="The indices' sizes, such as 54,ijk=18.  [default: 32]"),
 ]
 Shapes = Annotated[Path | None, Option("--shapes", metavar="FILE", help="A CSV file with the columns m, n and k.")]
-SuiteName = Annotated[str | None, Option("--suite", metavar="NAME", help=f"{', '.join(SUITES)}.")]
+SuiteName = Annotated[str | None, Option("--suite", metavar="NAME", help=f"A set of products: {', '.join(SUITES)}.")]
 Peers = Annotated[
     str | None,
-    Option("--peers", metavar="NAMES", help="numpy, pytorch, tblis, cublaslt, clblast or none.  [default: all]"),
+    Option(
+        "--peers", metavar="NAMES", help="Libraries to compare with: numpy, pytorch, tblis, cublaslt, clblast or none."
+    ),
 ]
+ShowKernels = Annotated[bool, Option("--show-kernels", help="Print each kernel's full name, with its parameters.")]
 Duration = Annotated[
     float | None,
     Option("--profiling-duration", metavar="MS", help="Time each kernel this long. Some seconds give sustained speed."),

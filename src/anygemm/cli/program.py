@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
+from anygemm.cli.status_line import show_compiling
+from anygemm.runtimes import compile_notice
 from anygemm.takeover.switch import accelerate
 
 # Matches one argument of interpreter options, such as -uW: switches, then perhaps one letter that takes a value.
@@ -66,6 +68,7 @@ class Invocation(NamedTuple):
     def run(self) -> None:
         if self.options:
             self._restart()
+        compile_notice.listeners.append(show_compiling)
         acceleration, process = accelerate(), os.getpid()
         # An exit function runs after the program's threads and its own exit functions. A forked child prints nothing.
         if self.reports:

@@ -34,7 +34,7 @@ class Recorder:
     def record(self, rows: Sequence[Row]) -> list[Record]:
         """Converts the rows of one case to records, writes them if there is a file, and returns them."""
         self._problem += 1
-        roof = self._roofs.above(rows[0].case) if self._roofs and any(row.timing for row in rows) else None
+        roof = self._roofs.above(rows) if self._roofs else None
         records = [row.record(self._problem, self._device, roof, self._rungs.get(row.operation)) for row in rows]
         if self._writer:
             for record in records:

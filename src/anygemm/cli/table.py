@@ -4,47 +4,38 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygemm.cli.terminal import say
+from anygemm.cli.terminal import say, say_wrapped
 from anygemm.profiler.cases import Case
-from anygemm.profiler.figures import duration, figure
-from anygemm.profiler.results import OURS, Row, geometric_mean
-from anygemm.profiler.timing import NOISY, too_noisy
+from anygemm.profiler.figures import duration, figure, times
+from anygemm.profiler.peers.routes import is_workaround, title_of
+from anygemm.profiler.results import OURS, PeerCall, Row, geometric_mean
+from anygemm.profiler.selection import DEFAULT
+from anygemm.profiler.timing import NOISY, Timing, too_noisy
 
-_PROBLEM_WIDTH = 36
+_NAME_WIDTH = 27  # the width of the first column, which holds a problem or a kernel
 _SLOW, _VERY_SLOW = 0.9, 0.75  # --random counts the cases whose ratio to the best peer is below each of these
 _WORST_SHOWN = 10
+
+SPEED_HEADING = f"{'time':>8} {'GFLOP/s':>9}"
+LEGEND = (
+    "A problem is M x N x K, after the size of any batch. Its type follows (s8 and s32 are integers), and then the "
+    "layouts of A and B. A ratio is anygemm's speed over the peer's, and its spread is the noise. Where the fastest "
+    "peer is a workaround, the plain calls follow it. A time with ~ is estimated from a part of the product."
+)
 
 
 def speed(row: Row) -> str:
     """Formats a row's time and GFLOP/s to fit under `SPEED_HEADING`, or its disposition if it was not timed."""
     if not row.timing:
         return f"{row.disposition:>{len(SPEED_HEADING)}}"
-    return f"{duration(row.timing.seconds):>9} {figure(row.case.flops / row.timing.seconds / 1e9):>10}"
+    return f"{duration(row.timing.seconds):>8} {figure(row.case.flops / row.timing.seconds / 1e9):>9}"
 
 
-SPEED_HEADING = f"{'time':>9} {'GFLOP/s':>10}"
-_RATIO_HEADING = f"{'ratio':>8} {'spread':>6}"
-
-
-def _ratio(row: Row) -> tuple[str, str]:
-    """Returns the ratio and spread columns, and a colour if the ratio differs from 1 by more than its spread."""
-    if row.ratio is None or row.ratio_spread is None:
-        return f"{'':8} {f'{row.timing.spread:.1%}' if row.timing else '':>6}", ""
-    style = "green" if row.ratio > 1 + row.ratio_spread else "red" if row.ratio < 1 - row.ratio_spread else ""
-    return f"{row.ratio:7.2f}x {row.ratio_spread:6.1%}", style
-
-
-def _peer(row: Row) -> str:
-    return (
-        f"{row.peer.provider:<8} {duration(row.peer.timing.seconds):>9}" if row.peer and row.peer.timing else " " * 18
-    )
-
-
-def _remark(row: Row) -> tuple[str, str]:
-    """Returns text that names the kernel that ran and anything wrong with it, and the style for that text."""
-    name = row.kernel if row.operation in row.kernel or row.operation == "default" else f"{row.operation} {row.kernel}"
-    remarks = [name or row.operation, row.status, "not verified" * (row.disposition == "not_verified")]
-    return ": ".join(filter(None, remarks)).replace(" :", ":"), "bold red" if row.is_wrong else "dim"
+def _comparison(ours: Timing, peer: PeerCall) -> list[tuple[str, str]]:
+    """Returns the cells that set anygemm beside a peer. A ratio that is no tie is coloured."""
+    ratio, spread = peer.timing.seconds / ours.seconds, peer.timing.spread + ours.spread
+    style = "green" if ratio > 1 + spread else "red" if ratio < 1 - spread else ""
+    return [(f"{times(ratio):>6} {spread:6.1%}", style), (f" {peer.time:>8}  ", ""), (peer.title, "")]
 
 
 class _Outcome(NamedTuple):
@@ -54,57 +45,72 @@ class _Outcome(NamedTuple):
 
 
 class Table:
-    """Prints a line for each of anygemm's kernels on each case.
+    """Prints a line for each of anygemm's kernels on each case, beside the fastest peer.
 
-    If `side_by_side` names the kernels, each case gets a single line instead, with a group of columns for each kernel.
+    Other peers, a kernel's parameters and any remark go on further lines.
     """
 
-    def __init__(self, side_by_side: Sequence[str] = (), show_peers: bool = False) -> None:
-        self._side_by_side, self._show_peers = side_by_side, show_peers
+    def __init__(self, show_peers: bool = False, show_kernels: bool = False) -> None:
+        self._show_peers, self._show_kernels = show_peers, show_kernels
         self._dispositions = Counter[str]()
         self._outcomes = defaultdict[str, list[_Outcome]](list)  # keyed by `Row.operation`
 
     def print_heading(self) -> None:
-        if self._side_by_side:
-            columns = "".join(f"{name:>20} {_RATIO_HEADING}  " for name in self._side_by_side) + "best peer"
-        else:
-            columns = f"{SPEED_HEADING} {_RATIO_HEADING}  {'best peer':<18}  kernel"
-        say((f"{'problem (M x N x K)':<{_PROBLEM_WIDTH}} {columns}", "bold"))
+        say((f"{'problem':<{_NAME_WIDTH}} {SPEED_HEADING} {'ratio':>6} spread {'peer':>8}", "bold"))
 
     def print(self, rows: Sequence[Row]) -> None:
         """Prints the rows of one case."""
-        ours = [row for row in rows if row.provider == OURS]
+        ours, theirs = ([row for row in rows if (row.provider == OURS) == is_ours] for is_ours in (True, False))
         labels = " ".join(value for _, value in rows[0].case.labels if value)
-        problem, labels = f"{rows[0].case!s:<{_PROBLEM_WIDTH}} ", labels and f"  [{labels}]"
-        lines = list(rows) if self._show_peers else ours
-        if self._side_by_side:
-            say(
-                problem,
-                *(part for row in ours for part in (speed(row), " ", _ratio(row), "  ")),
-                _peer(ours[0]),
-                labels,
-            )
-            lines = [row for row in lines if row.provider != OURS or not row.timing]
-            problem, labels = " " * len(problem), ""
-        for row in lines:
-            say(problem, speed(row), " ", _ratio(row), "  ", _peer(row), "  ", _remark(row), labels)
-            problem, labels = " " * len(problem), ""
+        problem = f"{rows[0].case}" + f" [{labels}]" * bool(labels)
+        is_default_alone = [row.operation for row in ours] == [DEFAULT.name]
+        calls = self._peer_calls(theirs)
+        if not is_default_alone:
+            say_wrapped(problem)
         for row in ours:
+            self._print_row(problem if is_default_alone else f"  {row.operation}", row, calls)
             self._dispositions[row.disposition] += 1
             if row.ratio:
                 self._outcomes[row.operation].append(_Outcome(row.ratio, row.ratio_spread or 0, row.case))
+        for peer in theirs if self._show_peers else ():
+            if not peer.timing:
+                say_wrapped("    ", (f"{peer.provider} is {peer.disposition}: {peer.status}", "dim"))
+
+    def _peer_calls(self, peers: Sequence[Row]) -> list[PeerCall]:
+        """Returns the best peer's call, and then every plain call if the best is a workaround."""
+        fastest = {PeerCall(title_of(row.provider, row.kernel), row.timing): row for row in peers if row.timing}
+        calls = sorted(fastest, key=lambda call: call.timing)
+        if not calls or not (self._show_peers or is_workaround(fastest[calls[0]].kernel)):
+            return calls[:1]
+        others = [call for call in calls[1:] if self._show_peers or not is_workaround(fastest[call].kernel)]
+        others += [row.plain_call for row in fastest.values() if row.plain_call]
+        return [calls[0], *sorted(others, key=lambda call: call.timing)]
+
+    def _print_row(self, name: str, row: Row, calls: Sequence[PeerCall]) -> None:
+        if len(name) > _NAME_WIDTH:
+            say_wrapped(" " * (len(name) - len(name.lstrip())), name.lstrip())
+            name = ""
+        start = f"{name:<{_NAME_WIDTH}} {speed(row)} "
+        if row.timing and calls:
+            for call in calls:
+                say_wrapped(start, *_comparison(row.timing, call))
+                start = " " * len(start)
+        else:
+            say(start, f"{'':6} {row.timing.spread:6.1%}" if row.timing else "")
+        if self._show_kernels and row.kernel:
+            say("    ", (row.kernel, "dim"))  # unwrapped, so that it can be pasted after --kernels
+        if remark := "; ".join(filter(None, [row.status, "not verified" * (row.disposition == "not_verified")])):
+            say_wrapped("    ", (remark, "bold red" if row.is_wrong else "dim"))
 
     def print_summary(self) -> None:
         say()
         for operation, outcomes in self._outcomes.items():
             if _is_too_noisy(outcomes):
-                say((f"{operation}: the machine is too noisy for a ratio", "bold yellow"))
+                say_wrapped((f"{operation}: the machine is too noisy for a ratio", "bold yellow"))
             elif len(outcomes) > 1:
                 mean, worst = geometric_mean(each.ratio for each in outcomes), _worst_first(outcomes)[0]
-                say(
-                    (f"{operation}: {mean:.3f}x the best peer", "bold"),
-                    f" (geometric mean of {len(outcomes)}); worst {worst.ratio:.2f}x, at {worst.case}",
-                )
+                say_wrapped((f"{operation}: {mean:.3f}x the best peer, as a geometric mean of {len(outcomes)}", "bold"))
+                say_wrapped("    ", f"The worst is {times(worst.ratio)}, at {worst.case}")
         say(", ".join(f"{count} {disposition}" for disposition, count in self._dispositions.items()))
         if noisy := sum(each.spread > NOISY for outcomes in self._outcomes.values() for each in outcomes):
             say((f"{noisy} with a spread over {NOISY:.0%}: is another program using the device?", "yellow"))

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from anygemm.cli import options
-from anygemm.cli.terminal import progress, say
+from anygemm.cli.terminal import progress, say, say_wrapped
+from anygemm.generators.names import parse_name
 from anygemm.planning import tuning
 from anygemm.profiler.figures import duration as format_duration
 from anygemm.profiler.measure import Bench
@@ -32,7 +33,8 @@ def tune(
     shapes: options.Shapes = None,
     suite: options.SuiteName = None,
     kernels: Annotated[str | None, Option(metavar="GLOB,...", help="Search these kernels only.")] = None,
-    budget: Annotated[float, Option(metavar="SECONDS", help="For the whole search.")] = 60,
+    budget: Annotated[float, Option(metavar="SECONDS", help="The time for the whole search.")] = 60,
+    show_kernels: options.ShowKernels = False,
     threads: options.Threads = None,
     duration: options.Duration = None,
     output: Annotated[Path | None, Option(metavar="FILE", help="Add the winners here, not to your tuning.")] = None,
@@ -41,7 +43,10 @@ def tune(
         Path | None, Option("--import", metavar="FILE", help="Add a file to your tuning, and do no search.")
     ] = None,
 ) -> None:
-    """Search for kernels that beat the default choice, and save them for later calls in any process."""
+    """Search for kernels that beat the default choice.
+
+    The winners are saved, and later processes use them.
+    """
     typed = dict(locals())
     has_problem = any(value is not None for value in (m, n, k, shapes, suite))
     if bool(export) + bool(source) + has_problem != 1:
@@ -66,7 +71,10 @@ def tune(
             outcome = tuner.tune(case)
             saved += outcome.winner is not None
             with step():
-                say(f"{case!s:<36} ", _describe(outcome))
+                say_wrapped(str(case))
+                say_wrapped("    ", _describe(outcome))
+                if show_kernels and (chosen := outcome.winner or outcome.default):
+                    say("    ", (chosen.kernel, "dim"))
     say(f"{saved} saved in {path}")
 
 
@@ -77,12 +85,9 @@ def _describe(outcome: Outcome) -> tuple[str, str]:
         return outcome.remark, "dim"
     before = format_duration(default.timing.seconds)
     if not (winner and winner.timing):
-        return f"{before}, kept {default.kernel} ({outcome.remark})", "dim"
-    gain = f"{default.timing.seconds / winner.timing.seconds:.2f}x"
-    return (
-        f"{before} -> {format_duration(winner.timing.seconds)}, {gain} with {winner.kernel} ({outcome.remark})",
-        "green",
-    )
+        return f"{before}, kept {parse_name(default.kernel).pattern} ({outcome.remark})", "dim"
+    after, gain = format_duration(winner.timing.seconds), default.timing.seconds / winner.timing.seconds
+    return f"{before} -> {after}, {gain:.2f}x with {parse_name(winner.kernel).pattern} ({outcome.remark})", "green"
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -11,6 +11,7 @@ from anygemm.generators.auxiliary import AuxiliaryKernels, HostKernels
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import parse_name
 from anygemm.support.errors import UnsupportedError
+from anygemm.support.extras import how_to_install
 from anygemm.support.fork_safety import preparing
 
 
@@ -70,6 +71,6 @@ def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any
         return [family for family in matches if family.automatic] or matches
     hint = "another device's kernel needs device= as well"
     if pattern.startswith("triton"):
-        hint = "Triton's need anygemm[triton], and a CUDA or ROCm GPU or else TRITON_INTERPRET=1"
+        hint = f"Triton's kernels need a CUDA or ROCm GPU, or else TRITON_INTERPRET=1; {how_to_install('triton')}"
     known = ", ".join(map(str, families(device)))
     raise ValueError(f"unknown kernel {kernel!r} on device {device}, which has {known}; {hint}")

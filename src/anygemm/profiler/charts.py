@@ -14,7 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from anygemm.profiler.figures import figure
+from anygemm.profiler.figures import figure, times
 from anygemm.profiler.summary import Measurement, Series, Summary
 from anygemm.support import storage
 
@@ -48,17 +48,19 @@ class Chart(NamedTuple):
 
 
 def charts_of(summary: Summary) -> list[Chart]:
-    """Returns the charts that the results have data for."""
+    """Returns the charts that the results have data for. One for each of the summary's ladders comes first."""
     charts, series = [], summary.series
+    for rungs in summary.ladders:
+        title = f"The ladder: {rungs[0].problem} on {rungs[0]['Device']}"
+        charts.append(Chart(title, functools.partial(_ladder, rungs), _bars_height(len(rungs) + 1)))
     if count := sum(len(each.ratios) for each in series):
         draw, height = (_ratio_bars, _bars_height(count)) if count <= _MOST_BARS else (_ratio_points, _HEIGHT)
         charts.append(Chart("Ratio to the best peer", functools.partial(draw, series), height))
     if series:
         charts.append(Chart("Speed against size", functools.partial(_speed, series)))
-    for rungs in summary.ladders:
-        title = f"The ladder: {rungs[0].problem} on {rungs[0]['Device']}"
-        charts.append(Chart(title, functools.partial(_ladder, rungs), _bars_height(len(rungs) + 1)))
     roofed = [row for row in summary.rows if row["Runtime"] and row["PeakGFLOPs"] and row["PeakGB/s"]]
+    # A symmetric product is credited with operations that it may skip, so it has no place under a roof.
+    roofed = [row for row in roofed if not row["B"].endswith(":A.T")]
     if roofed:
         charts.append(Chart("Roofline, from measured peak and bandwidth", functools.partial(_roofline, roofed)))
     return charts
@@ -138,7 +140,7 @@ def _ratio_bars(series: Sequence[Series], axes: Axes) -> None:
     colours = [_LOSS if ratio < 1 else _WIN for ratio in ratios]
     axes.barh(range(len(ratios)), [ratio - 1 for ratio in ratios], 0.7, left=1, color=colours)
     for position, ratio in enumerate(ratios):
-        axes.annotate(f"{ratio:.2f}x", (max(ratio, 1), position), (4, 0), textcoords="offset points", va="center")
+        axes.annotate(times(ratio), (max(ratio, 1), position), (4, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(names)), list(map(_short, names)))
     axes.set(xscale="log", xlabel="our speed over the best peer's", ylim=(len(ratios) - 0.4, -0.6))
     axes.set_xlim(min(*ratios, 1) / 1.15, max(*ratios, 1) ** 1.15 * 1.2)
@@ -189,7 +191,7 @@ def _grows(first: Measurement, second: Measurement) -> bool:
 def _ladder(rungs: Sequence[Measurement], axes: Axes) -> None:
     bars = [(row["Operation"].partition(".")[2], row["GFLOPs"], _WIN) for row in rungs]
     if (top := rungs[-1])["Ratio"]:
-        bars.append((top["Peer"] or "peer", top["GFLOPs"] / top["Ratio"], _PEER))
+        bars.append((top.peer or "peer", top["GFLOPs"] / top["Ratio"], _PEER))
     names, speeds, colours = zip(*bars, strict=True)
     drawn = axes.barh(range(len(bars)), speeds, 0.7, color=colours)
     axes.bar_label(drawn, list(map(figure, speeds)), padding=4)
@@ -206,12 +208,20 @@ def _roofline(rows: Sequence[Measurement], axes: Axes) -> None:
     intensities = [row["Flops"] / row["Bytes"] for row in rows]
     ridges = [row["PeakGFLOPs"] / row["PeakGB/s"] for row in rows]
     left, right = min(*intensities, *ridges) / 2, max(*intensities, *ridges) * 2
+    points = defaultdict[tuple[str, bool], list[Measurement]](list)
     entries, is_one_device = [], len({device for device, _ in groups}) == 1
     for ((device, name), group), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
-        peak, bandwidth = (max(row[column] for row in group) for column in ("PeakGFLOPs", "PeakGB/s"))
-        axes.loglog([left, peak / bandwidth, right], [left * bandwidth, peak, peak], color=colour, linewidth=1)
-        points = _points(axes, [row["Flops"] / row["Bytes"] for row in group], [row["GFLOPs"] for row in group], colour)
-        entries.append((points, f"{device} " * (not is_one_device) + f"{name}: peak {figure(peak)}"))
+        peak = max(row[column] for row in group for column in ("PeakGFLOPs", "GFLOPs"))
+        bandwidth = max(row["PeakGB/s"] for row in group)
+        roof = axes.loglog([left, peak / bandwidth, right], [left * bandwidth, peak, peak], color=colour, linewidth=1)
+        entries.append((roof[0], f"{device} " * (not is_one_device) + f"{name}: peak {figure(peak)}"))
+        for row in group:  # operands that stay in a cache arrive faster than memory's bandwidth
+            points[colour, row["Flops"] / row["Bytes"] * bandwidth < row["GFLOPs"]].append(row)
+    for (colour, is_cached), group in points.items():
+        x, y = [row["Flops"] / row["Bytes"] for row in group], [row["GFLOPs"] for row in group]
+        _points(axes, x, y, colour, fillstyle="none" if is_cached else "full")
+    if any(is_cached for _, is_cached in points):
+        entries.insert(0, (_points(axes, [], [], _PEER, fillstyle="none"), "read from a cache, above the slope"))
     axes.set(xlabel="operations for each byte", ylabel="GFLOP/s", xlim=(left, right))
     _plain_ticks(axes.xaxis)
     _plain_ticks(axes.yaxis)

@@ -16,11 +16,12 @@ from anygemm.profiler.cases import Case
 from anygemm.profiler.clock import Schedule
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import Operands
-from anygemm.profiler.peers.routes import REFUSALS, Route
+from anygemm.profiler.peers.routes import REFUSALS, Route, is_workaround, title_of
 from anygemm.profiler.plans import plan_of
-from anygemm.profiler.results import OURS, Row
+from anygemm.profiler.results import OURS, PeerCall, Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
-from anygemm.profiler.timing import Runner, clock_for, interleave
+from anygemm.profiler.timing import Runner, Timing, clock_for, interleave
+from anygemm.runtimes.compile_notice import compiling
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
@@ -80,7 +81,8 @@ class Bench:
         if self.runtime.device.kind == "cuda":
             pool = ThreadPoolExecutor(os.cpu_count())
             try:
-                list(pool.map(compile_one, [(case, each) for case, selections in jobs for each in selections]))
+                with compiling():
+                    list(pool.map(compile_one, [(case, each) for case, selections in jobs for each in selections]))
             finally:
                 pool.shutdown(cancel_futures=True)
 
@@ -128,7 +130,9 @@ class Bench:
         for row, (name, runtime) in zip(theirs, self.rivals, strict=True):
             with _recording_failure(row, refusals=REFUSALS):
                 operands = operands_on(runtime)
-                entrants += self._enter(row, operands, self._fastest(operands, peers.routes_of(name, operands)))
+                fastest, timings = self._race(operands, peers.routes_of(name, operands))
+                entrants += self._enter(row, operands, fastest)
+                row.plain_call = _plain_call(name, timings) if is_workaround(fastest.name) else None
         with _recording_failure(*(row for row, _ in entrants)):
             for (row, _), timing in zip(entrants, interleave([runner for _, runner in entrants]), strict=True):
                 row.timing = timing
@@ -137,13 +141,13 @@ class Bench:
             row.peer = best
         return ours + theirs
 
-    def _fastest(self, operands: Operands, routes: Sequence[Route]) -> Route:
-        """Times a peer's routes briefly and returns the fastest.
+    def _race(self, operands: Operands, routes: Sequence[Route]) -> tuple[Route, dict[Route, Timing]]:
+        """Times a peer's routes briefly. Returns the fastest that computes the whole case, and the timing of each.
 
         The caller times the winner afresh, so that a lucky timing in this race is not reported.
         """
         if len(routes) == 1:
-            return routes[0]
+            return routes[0], {}
         clock = clock_for(operands.runtime)
         schedule, runners, failure = Schedule(clock.default_duration / 12, rounds=_RACE_ROUNDS), {}, None
         for route in routes:
@@ -152,10 +156,10 @@ class Bench:
                 runners[route] = Runner(route.work, clock, schedule)
             except REFUSALS as error:
                 failure = error
-        if not runners:
+        if not (whole := [route for route in runners if route.share == 1]):
             raise failure or UnsupportedError("it has no way to compute the case")
         timings = dict(zip(runners, interleave(list(runners.values())), strict=True))
-        return min(timings, key=timings.__getitem__)
+        return min(whole, key=timings.__getitem__), timings
 
     def _enter(self, row: Row, operands: Operands, route: Route) -> list[tuple[Row, Runner]]:
         """Runs a route once, checks the result, and records the outcome in `row`.
@@ -188,6 +192,14 @@ class Bench:
         path = next(path for path in paths if not path.exists())
         operands.save(path)
         return path
+
+
+def _plain_call(peer: str, timings: dict[Route, Timing]) -> PeerCall | None:
+    """Returns the plain route among those of a peer's race, or None if the peer refused that route."""
+    for route, (seconds, spread) in timings.items():
+        if not is_workaround(route.name):
+            return PeerCall(title_of(peer, route.name), Timing(seconds / route.share, spread), route.share < 1)
+    return None
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import jinja2
 
-from anygemm.profiler.figures import duration, figure
+from anygemm.profiler.figures import duration, figure, times
 from anygemm.profiler.summary import Summary
 from anygemm.support import storage
 from anygemm.support.errors import UnavailableError
+from anygemm.support.extras import how_to_install
 
 MOST_TABLE_ROWS = 2000
 
@@ -22,7 +23,7 @@ def write_report(paths: Sequence[Path], output: Path) -> Summary:
     try:
         from anygemm.profiler import charts
     except ModuleNotFoundError as error:
-        raise UnavailableError(f"a report needs the module {error.name!r}: install the extra, anygemm[plot]") from None
+        raise UnavailableError(f"a report needs the module {error.name!r}; {how_to_install('plot')}") from None
     summary = Summary(paths)
     drawn = charts.charts_of(summary)
     if suffix == ".html":
@@ -37,6 +38,6 @@ def write_report(paths: Sequence[Path], output: Path) -> Summary:
 
 def _page(summary: Summary, pictures: Sequence[tuple[str, str]]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"duration": duration, "figure": figure}
+    environment.filters |= {"duration": duration, "figure": figure, "times": times}
     template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(summary=summary, pictures=pictures, most=MOST_TABLE_ROWS, nonce=secrets.token_hex())

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from anygemm.generators.family import Device
 from anygemm.profiler.cases import Case
+from anygemm.profiler.figures import duration
 from anygemm.profiler.timing import Timing
 from anygemm.support import storage
 
@@ -39,7 +40,7 @@ _MEASURES = (
 _RANGES = dict.fromkeys(("Error", "Spread", "RatioSpread", "Rung"), (0.0, sys.float_info.max))
 _RANGES |= dict.fromkeys(("alpha", "beta"), (-sys.float_info.max, sys.float_info.max))
 _REQUIRED = (*_COUNTS[:-2], "Provider", "Operation", "Disposition", "A", "B", "C", "alpha", "beta", "Device")
-_IDENTITY = ("m", "n", "k", "batch_count", "A", "B", "C", "alpha", "beta", "Precision", "Epilogue", "Operation")
+_CASE = ("m", "n", "k", "batch_count", "A", "B", "C", "alpha", "beta", "Precision", "Epilogue")
 _DAMAGED = "cut short or not a result of anygemm bench"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a cell that starts with one of these is escaped
 
@@ -52,6 +53,21 @@ class Roof(NamedTuple):
 
     flops: float  # operations a second
     bandwidth: float  # bytes a second
+
+
+class PeerCall(NamedTuple):
+    """One way in which a peer computes a case, with its time."""
+
+    title: str  # such as "numpy.matmul" or "numpy, cast to float32"
+    timing: Timing
+    is_estimate: bool = False  # whether the time is scaled up from that of a part of the case
+
+    @property
+    def time(self) -> str:
+        return "~" * self.is_estimate + duration(self.timing.seconds)
+
+    def __str__(self) -> str:
+        return f"{self.title} takes {self.time}"
 
 
 @dataclass
@@ -67,6 +83,7 @@ class Row:
     error: float | None = None  # as in `check.Verdict`
     timing: Timing | None = None
     peer: "Row | None" = None  # the fastest peer's row; set only in anygemm's rows
+    plain_call: PeerCall | None = None  # the peer's plain route; set only if a workaround was faster
 
     @property
     def ratio(self) -> float | None:
@@ -88,7 +105,8 @@ class Row:
         case = self.case
         record: Record = dict.fromkeys(COLUMNS) | dict(case.labels)
         record |= {"Problem": problem, "Provider": self.provider, "Operation": self.operation}
-        record |= {"Disposition": self.disposition, "Status": self.status or "success", "Kernel": self.kernel or None}
+        status = "; ".join(str(each) for each in (self.status, self.plain_call) if each) or "success"
+        record |= {"Disposition": self.disposition, "Status": status, "Kernel": self.kernel or None}
         record |= {"m": case.m, "n": case.n, "k": case.k, "batch_count": case.batch}
         record |= case.columns | {"D": str(case.c)}
         record |= {"alpha": float(case.alpha), "beta": float(case.beta), "Precision": case.precision}
@@ -116,7 +134,12 @@ def _rounded(value: Any) -> Any:
 
 def identity(record: Record) -> tuple[Any, ...]:
     """Returns a key that is equal for two records, from different runs, that measure the same thing."""
-    return tuple(record[column] for column in _IDENTITY)
+    return *case_key(record), record["Operation"]
+
+
+def case_key(record: Record) -> tuple[Any, ...]:
+    """Returns a key that is equal for two records of the same case, whoever computed it."""
+    return tuple(record[column] for column in _CASE)
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -1,15 +1,16 @@
 """This module measures a device's roofline: its peak arithmetic rate and its memory bandwidth.
 
-The peak is the best rate that anygemm or any peer reaches on a large square product. The bandwidth is the best that any
-of them reaches on a large matrix-vector product.
+The peak is the best rate that anygemm or any peer reaches on a large square product, or on any case of the run so far.
+The bandwidth is the best that any of them reaches on a large matrix-vector product.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from anygemm.profiler.cases import Case, OperandFormat, default_result
 from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
-from anygemm.profiler.results import OURS, Roof
+from anygemm.profiler.results import OURS, Roof, Row
 from anygemm.profiler.selection import DEFAULT
 
 # The side of a quick trial square, and the sides at which the peak may then be measured.
@@ -26,8 +27,11 @@ class Roofs:
         self._peaks: dict[Case, float | None] = {}
         self._bandwidth: float | None = None
 
-    def above(self, case: Case) -> Roof | None:
-        """Returns the ceilings for a case's types, or None if neither anygemm nor a peer can multiply those types."""
+    def above(self, rows: Sequence[Row]) -> Roof | None:
+        """Returns the ceilings for the rows of one case, or None if none was timed or a square of its types fails."""
+        case, times = rows[0].case, [row.timing.seconds for row in rows if row.timing]
+        if not times:
+            return None
         a, b = OperandFormat(case.a.type), OperandFormat(case.b.type, "col")
         square = Case(_TRIAL_SIDE, _TRIAL_SIDE, _TRIAL_SIDE, a, b, default_result(a, b), precision=case.precision)
         if square not in self._peaks:
@@ -37,6 +41,8 @@ class Roofs:
             stream = Case.of(65536 if self._is_cuda else 8192, 1, 4096)
             self._bandwidth = max((stream.byte_count / time for time in self._seconds(stream).values()), default=0)
         peak = self._peaks[square]
+        if peak and not case.symmetric:  # a symmetric product may skip half of the operations that it is credited with
+            peak = self._peaks[square] = max(peak, case.flops / min(times))
         return Roof(peak, self._bandwidth) if peak and self._bandwidth else None
 
     def _peak(self, square: Case) -> float | None:

@@ -58,7 +58,7 @@ class Tuner:
             return Outcome(f"skipped: {error}")
         key = tuning.problem_key(plan.problem)
         if key in self._seen:
-            return Outcome("in the bucket of an earlier problem")
+            return Outcome("skipped: its sizes round to those of an earlier problem, whose tuning it shares")
         self._seen.add(key)
         rivals = [each for each in self._bench.configurations(case, self._selections) if each.name != plan.kernel]
         raced = self._run_race(case, rivals, end)

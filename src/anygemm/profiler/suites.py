@@ -16,7 +16,7 @@ _LAYOUTS = list(itertools.product(("row", "col"), repeat=2))
 class Suite(NamedTuple):
     shapes: list[ShapeRow]
     type: str = "f32"  # the type of any shape that states none, unless --A or --B is given
-    side_by_side: tuple[str, ...] = ()  # kernel patterns to measure too, and print in columns beside the default
+    other_kernels: tuple[str, ...] = ()  # the patterns of kernels to measure beside the default one
 
 
 def _shape(m: int, n: int, k: int, type: str = "", layouts: tuple[str, ...] = (), **others: object) -> ShapeRow:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anygemm.profiler import results
-from anygemm.profiler.results import OURS, Record
-from anygemm.profiler.timing import too_noisy
+from anygemm.profiler.peers.routes import is_workaround, title_of
+from anygemm.profiler.results import OURS, PeerCall, Record
+from anygemm.profiler.timing import Timing, too_noisy
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Measurement:
 
     file: str
     record: Record
+    peers: Sequence[Record] = ()  # the peers' timed rows for the same case in the same run
 
     def __getitem__(self, column: str) -> Any:
         return self.record[column]
@@ -48,6 +50,28 @@ class Measurement:
         """The non-standard columns as text: the labels from a shapes file, and the tags."""
         extra = ((name, value) for name, value in self.record.items() if name not in results.COLUMNS and value)
         return ", ".join(f"{name}: {value}" for name, value in extra)
+
+    @property
+    def peer(self) -> str:
+        """The fastest peer's name, with the call or the workaround that it used if the file has the peer's row."""
+        return title_of(self["Peer"], self._peer_route) if self["Peer"] else ""
+
+    @property
+    def plain_calls(self) -> list[str]:
+        """If the fastest peer used a workaround, a remark on the time of each peer's plain call."""
+        if not is_workaround(self._peer_route):
+            return []
+        remarks = [
+            each["Status"]  # a workaround's row says there how long the plain call takes
+            if is_workaround(route := each["Kernel"] or "")
+            else str(PeerCall(title_of(each["Provider"], route), Timing(each["Runtime"] / 1000, 0)))
+            for each in self.peers
+        ]
+        return [remark for remark in remarks if remark not in (None, "success")]
+
+    @property
+    def _peer_route(self) -> str:
+        return next((each["Kernel"] or "" for each in self.peers if each["Provider"] == self["Peer"]), "")
 
     @property
     def is_wrong(self) -> bool:
@@ -111,7 +135,11 @@ class Summary:
         self.ladders = list(largest.values())
         # The rungs below the top are slow on purpose, so they count neither as losses nor towards a mean.
         lower_rungs = {id(rung) for rungs in ladders for rung in rungs[:-1]}
+        self.has_lower_rungs = bool(lower_rungs)
         contenders = [row for row in self.rows if id(row) not in lower_rungs]
+        # A report of nothing but ladders has no use for a mean, a list of losses, or charts with a single point.
+        self.has_only_ladders = sum(map(len, self.ladders)) == sum(bool(row["Runtime"]) for row in self.rows) > 0
+        contenders = [] if self.has_only_ladders else contenders
         self.series = _series([row for row in contenders if row["Runtime"]])
         self.wrong = [row for row in self.rows if row.is_wrong]
         self.losses = sorted((row for row in contenders if (row["Ratio"] or 1) < 1), key=lambda row: row["Ratio"])
@@ -120,7 +148,15 @@ class Summary:
 
 
 def _read(name: str, path: Path) -> list[Measurement]:
-    rows = [Measurement(name, record) for record in results.read(path) if record["Provider"] == OURS]
+    rows: list[Measurement] = []
+    peers: list[Record] = []  # shared by the rows of one case, whose peers follow them in the file
+    for record in results.read(path):
+        is_same_case = bool(rows) and results.case_key(record) == results.case_key(rows[-1].record)
+        if record["Provider"] == OURS:
+            peers = peers if is_same_case and not peers else []
+            rows.append(Measurement(name, record, peers))
+        elif is_same_case and record["Runtime"]:
+            peers.append(record)
     if not rows:
         raise ValueError(f"{path} holds no result of anygemm's")
     return rows

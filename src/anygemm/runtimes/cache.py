@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from anygemm.runtimes.compile_notice import compiling
 from anygemm.support import storage
 
 MOST_BYTES = 512 << 20  # the limit on the size of the folder
@@ -58,7 +59,8 @@ def cached_binary(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
         if entry[:_DIGEST_SIZE] == checksum(entry[_DIGEST_SIZE:]):
             _mark_used(path)
             return entry[_DIGEST_SIZE:]
-    binary = build()
+    with compiling():
+        binary = build()
     with contextlib.suppress(OSError):  # an unwritable folder only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
         with storage.replacing(path, durable=False) as file:

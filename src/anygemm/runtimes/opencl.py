@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
+from anygemm.runtimes.compile_notice import compiling
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
@@ -177,7 +178,8 @@ class OpenClRuntime(Runtime):
             options.append(f"-DNVIDIA_CAPABILITY={capability}")
         if "cl_khr_integer_dot_product" in self.handle.extensions and self.handle.version.startswith("OpenCL 3"):
             options.append("-cl-std=CL3.0")
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers always warn
+        # Some drivers warn about every program.
+        with compiling(), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             return cl.Program(self.stream.context, source).build(options, [self.handle])
 
     def allocate(self, byte_count: int, stream: Any) -> Memory:

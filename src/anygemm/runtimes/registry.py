@@ -8,6 +8,7 @@ from types import ModuleType
 from anygemm.generators.family import Launch
 from anygemm.runtimes.runtime import Launcher, Runtime
 from anygemm.support.errors import UnavailableError
+from anygemm.support.extras import how_to_install
 from anygemm.support.fork_safety import preparing
 from anygemm.support.forking import unforkable
 
@@ -28,9 +29,10 @@ def _discover(kind: str) -> tuple[Runtime, ...]:
     try:
         return tuple(_module_for(kind).discover())
     except ImportError as error:
-        extra = "triton" if kind == "rocm" else kind
-        older = ", or anygemm[cuda12] with a driver or a PyTorch for CUDA 12" * (kind == "cuda")
-        raise UnavailableError(f"device {kind!r} needs its extra: install anygemm[{extra}]{older} ({error})") from error
+        remedy = how_to_install("triton" if kind == "rocm" else kind)
+        if kind == "cuda":
+            remedy += f" ; or, if the driver or PyTorch is for CUDA 12, {how_to_install('cuda12')}"
+        raise UnavailableError(f"device {kind!r} cannot be loaded ({error}); {remedy}") from error
 
 
 def _module_for(kind: str) -> ModuleType:

@@ -19,7 +19,7 @@ _SHARED_MEMORY = 64 * 1024  # bytes: the least of any AMD GPU that Triton suppor
 
 def discover() -> list[Runtime]:
     if torch.version.hip is None or not torch.cuda.is_available():
-        raise UnavailableError("device 'rocm' needs an AMD GPU and PyTorch's ROCm build, with anygemm[triton]")
+        raise UnavailableError("device 'rocm' needs an AMD GPU and PyTorch's ROCm build, which includes Triton")
     return [RocmRuntime(describe(index)) for index in range(torch.cuda.device_count())]
 
 

@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anygemm.generators.gpu import CudaDevice, GpuDevice, Scalar
 from anygemm.generators.triton.launch import Descriptor, Elements, Integer, TritonArgument, TritonLaunch
+from anygemm.runtimes.compile_notice import compiling
 from anygemm.runtimes.runtime import Address, Launcher, Runtime, Stream
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -97,6 +98,7 @@ def _parameter(argument: TritonArgument) -> _Parameter:
 
 
 @functools.cache
+@compiling()
 def _compile(
     device: GpuDevice, source: str, entry: str, signature: tuple[_Parameter, ...], warps: int, stages: int, early: bool
 ) -> Any:

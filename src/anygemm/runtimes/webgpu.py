@@ -16,6 +16,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
+from anygemm.runtimes.compile_notice import compiling
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
 from anygemm.support import probing
 from anygemm.support.errors import UnavailableError
@@ -147,6 +148,7 @@ class WebGpuRuntime(Runtime):
 
         return enqueue
 
+    @compiling()
     def _compile(self, source: str, entry: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
         """Returns a pipeline and the layout of its bind group. `writable` has a flag for each pointer argument.
 

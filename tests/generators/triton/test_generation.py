@@ -104,7 +104,7 @@ def test_a_missing_module_names_the_extra(module):
         import sys
         sys.modules[{module!r}] = None
         from test_generation import *
-        with pytest.raises(ValueError, match=r"install the extra, anygemm\\[triton\\]"):
+        with pytest.raises(ValueError, match=r"install the extra \\[triton\\] with: .* pip install"):
             steps_of(problem_of(8, 8, 8), DEVICES["sm_90"])
     """
     in_fresh_process(script)

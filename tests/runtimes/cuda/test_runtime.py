@@ -51,7 +51,7 @@ def test_compiles_with_no_gpu():
 def test_an_old_gpu_is_told_which_compiler_it_needs():
     from anygemm.runtimes.cuda.compiler import compile_cubin
 
-    with pytest.raises(UnavailableError, match=r"anygemm\[cuda12\]"):
+    with pytest.raises(UnavailableError, match=r"extra \[cuda12\]"):
         compile_cubin(SOURCE, 30)
 
 
@@ -97,7 +97,7 @@ def test_the_device_works_after_running_out_of_memory(runtime):
 @pytest.mark.parametrize(
     ("driver", "packages", "advice"),
     [
-        (12080, 13, r"CUDA 12.8, .* CUDA 13: uninstall nvidia-cuda-nvrtc and install anygemm\[cuda12\]"),
+        (12080, 13, r"CUDA 12.8, .* CUDA 13: update .* uninstall nvidia-cuda-nvrtc and install the extra \[cuda12\]"),
         (11080, 12, "CUDA 12: update the driver$"),
     ],
 )

@@ -17,6 +17,7 @@ from anygemm.generators.triton.config import Config, Tiling, TmaConfig, stores_b
 from anygemm.generators.triton.emit import launches
 from anygemm.generators.triton.target import Target
 from anygemm.support import dtypes
+from anygemm.support.extras import how_to_install
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -86,7 +87,7 @@ class _TritonFamily(Family[ConfigT]):
 
     def limitation(self, problem: Problem) -> str | None:
         if module := _missing_module():
-            return f"it needs the module {module!r}: install the extra, anygemm[triton]"
+            return f"it needs the module {module!r}; {how_to_install('triton')}"
         if interpreting() != (self.target.backend == "interpreter"):
             return "Triton runs on the CPU if TRITON_INTERPRET=1 is set, and on a GPU only if it is not"
         return None

@@ -67,7 +67,7 @@ class Quantized(OwnArray):
 
         Args:
             tensor: An item of `gguf.GGUFReader(path).tensors`, of type Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or
-                Q6_K. The extra `anygemm[gguf]` installs the reader.
+                Q6_K. `pip install gguf` installs the reader.
 
         Returns:
             The weights (N, K), on the CPU. GGUF lists the same shape as (K, N).

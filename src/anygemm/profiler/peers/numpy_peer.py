@@ -83,7 +83,7 @@ def _routes(operands: Operands, way: str, own: Product, plain: Product) -> list[
     if wide is None and case.flops > _MOST_FLOPS_WITHOUT_BLAS and too_slow(direct, arguments, case):
         raise UnsupportedError("it has no BLAS for the type, and would take many seconds")
     bare = case.is_plain and own is np.matmul
-    return host_routes(_matmul if bare else direct, cast if wide else None, operands, arguments, way)
+    return host_routes("matmul", _matmul if bare else direct, cast if wide else None, operands, arguments, way)
 
 
 def _matmul(a: Values, b: Values, out: Values) -> None:

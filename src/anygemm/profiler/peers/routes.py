@@ -1,7 +1,8 @@
 """A `Route` is one way to compute a case. This module also builds the routes that NumPy and PyTorch share.
 
 A peer offers each route that a careful user might take, and is judged by the fastest. Besides its own `matmul`, an
-array library can cast the operands to a type that BLAS supports, or fold a batch into one large product.
+array library can cast the operands to a type that BLAS supports, or fold a batch into one large product. Those two are
+*workarounds*, and the library's own call, which a user would type first, is its *plain* route.
 """
 
 import contextlib
@@ -25,6 +26,10 @@ Product = Callable[..., Any]  # like `matmul`: takes a, b and optionally `out`, 
 REFUSALS = (RuntimeError, TypeError, ValueError, OverflowError)  # what libraries raise for an unsupported product
 _CORNER = 128  # the side of the top-left block that `too_slow` times
 _SLOWEST_BLAS = 8e9  # operations a second on one thread; anything slower is assumed not to be using BLAS
+_SAMPLE_FLOPS = 2**25  # the least work in the part of a case from which the time of a slow plain route is estimated
+_SAMPLE_LINES = 32  # the fewest rows or columns in that part, so that a library's threads can share them
+_CAST, _FOLDED = "cast to ", ", folded"  # the start and the end of a workaround's name
+_MODULES = {"numpy": "numpy", "pytorch": "torch"}  # the module that holds each array library's functions
 
 
 class Route(NamedTuple):
@@ -32,6 +37,18 @@ class Route(NamedTuple):
     work: Work
     # If `work` allocates a new result, this variant is run for the check instead. It leaves the result in `out`.
     checked_work: Work | None = None
+    share: float = 1  # the fraction of the case that `work` computes; under 1 only for a route too slow to run whole
+
+
+def is_workaround(route_name: str) -> bool:
+    return route_name.startswith(_CAST) or route_name.endswith(_FOLDED)
+
+
+def title_of(peer: str, route_name: str) -> str:
+    """Names a peer's route for people: "numpy.matmul" for a plain call, or "numpy, cast to float32"."""
+    if is_workaround(route_name):
+        return f"{peer}, {route_name}" if route_name.startswith(_CAST) else f"{peer}, batch folded by hand"
+    return f"{_MODULES[peer]}.{route_name}" if peer in _MODULES and route_name else peer
 
 
 def rotating(function: Function, rotation: Sequence[dict[str, Any]]) -> Work:
@@ -116,20 +133,39 @@ def ways_to_multiply(matmul: Product, case: Case) -> dict[str, Product]:
         out[...] = total
         return out
 
-    return {"": matmul} | ({", folded": folded} if case.batch > 1 and (case.a.shared or case.b.shared) else {})
+    return {"": matmul} | ({_FOLDED: folded} if case.batch > 1 and (case.a.shared or case.b.shared) else {})
 
 
 def host_routes(
-    direct: Function, cast: Function | None, operands: Operands, arguments: dict[str, Any], way: str = ""
+    name: str, direct: Function, cast: Function | None, operands: Operands, arguments: dict[str, Any], way: str = ""
 ) -> list[Route]:
-    """Returns a library's routes on the CPU: its `direct` call and, if given, a `cast` to a BLAS type and back.
+    """Returns a library's routes on the CPU: its `direct` call, which is named, and any `cast` to a BLAS type and back.
 
-    If there is a cast and the direct call is `too_slow`, the direct call is left out.
+    If there is a cast and the direct call is `too_slow`, the plain route computes only a part of the case, and a folded
+    one is left out.
     """
-    routes = [Route(f"matmul{way}", rotating(direct, [arguments]))]
+    routes = [Route(f"{name}{way}", rotating(direct, [arguments]))]
     if cast is None:
         return routes
     with contextlib.suppress(*REFUSALS):  # if the library refuses the case, that shows when the route is run
         if too_slow(direct, arguments, operands.case):
-            routes = []
-    return [*routes, Route(f"cast to {cast_type(operands)}{way}", rotating(cast, [arguments]))]
+            part, share = _part(arguments, operands.case)
+            routes = [] if way else [Route(name, rotating(direct, [part]), share=share)]
+    return [*routes, Route(f"{_CAST}{cast_type(operands)}{way}", rotating(cast, [arguments]))]
+
+
+def _part(arguments: dict[str, Any], case: Case) -> tuple[dict[str, Any], float]:
+    """Returns views that compute a part of the result, and that part's fraction of the case.
+
+    The part is the first products of a batch, and their first rows or columns. A loop without BLAS takes the same time
+    for each row, so the views keep their strides and the whole of K.
+    """
+    wanted, side = _SAMPLE_FLOPS / case.flops, max(case.m, case.n)
+    products = min(case.batch, math.ceil(case.batch * wanted))
+    lines = min(side, max(_SAMPLE_LINES, math.ceil(side * wanted * case.batch / products)))
+    part = {name: array[:products] if array.ndim > 2 else array for name, array in arguments.items()}
+    if side == case.m:
+        part |= {name: part[name][..., :lines, :] for name in part.keys() - {"b", "bias"}}
+    else:
+        part |= {name: part[name][..., :lines] for name in part.keys() - {"a"}}
+    return part, products * lines / (case.batch * side)

@@ -68,8 +68,9 @@ def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul
     import torch
 
     case, kind = operands.case, operands.runtime.device.kind
+    name, direct = _direct(case, kind, matmul)
     if kind == "cuda":
-        return [Route(f"matmul{way}", rotating(_with_precision(_direct(case, kind, matmul), case), rotation))]
+        return [Route(f"{name}{way}", rotating(_with_precision(direct, case), rotation))]
 
     wide = cast_type(operands)
 
@@ -80,11 +81,14 @@ def _routes(operands: Operands, rotation: list[dict[str, Any]], way: str, matmul
         # Go through int64, because an out-of-range float does not wrap around when it is cast to a narrow integer.
         out.copy_(total.long() if out.element_size() < 4 and not out.is_floating_point() else total)
 
-    return host_routes(_direct(case, kind, matmul), cast if wide else None, operands, rotation[0], way)
+    return host_routes(name, direct, cast if wide else None, operands, rotation[0], way)
 
 
-def _direct(case: Case, kind: str, matmul: Product) -> Function:
-    """Returns a function that computes the case in the fewest PyTorch calls, without casting A or B."""
+def _direct(case: Case, kind: str, matmul: Product) -> tuple[str, Function]:
+    """Returns a function that computes the case in the fewest PyTorch calls, without casting A or B.
+
+    The name of the PyTorch function that does the multiplying comes first.
+    """
     import torch
 
     a_type, b_type, out_type = case.a.dtype, case.b.dtype, case.c.dtype
@@ -124,9 +128,14 @@ def _direct(case: Case, kind: str, matmul: Product) -> Function:
             raise UnsupportedError("PyTorch has no product of these types")
         _finish(case, out, **addends)
 
-    if not uniform or a_type in dtypes.FLOAT8S:
-        return widening
-    return plain if case.is_plain else fused if matmul is torch.matmul else unfused
+    is_batch = case.batch > 1
+    if a_type in dtypes.FLOAT8S:
+        return "_scaled_mm", widening
+    if not uniform:
+        return "_int_mm" if b_type == dtypes.INT8 else "bmm" if is_batch else "mm", widening
+    if case.is_plain or matmul is not torch.matmul:
+        return "matmul", plain if case.is_plain else unfused
+    return "baddbmm" if is_batch else "addmm", fused
 
 
 def _finish(case: Case, total: Any, c: Any = None, bias: Any = None) -> Any:

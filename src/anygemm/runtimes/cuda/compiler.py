@@ -10,9 +10,10 @@ from cuda.core import Program, ProgramOptions
 from anygemm.runtimes.cache import cached_binary, is_cached
 from anygemm.runtimes.cuda.driver import cu
 from anygemm.support.errors import UnavailableError
+from anygemm.support.extras import how_to_install
 
 _STANDARD = "c++20"
-_FOR_CUDA_12 = "uninstall nvidia-cuda-nvrtc and install anygemm[cuda12]"
+_FOR_CUDA_12 = f"uninstall nvidia-cuda-nvrtc and {how_to_install('cuda12')}"
 
 _compiling: dict[int, threading.Lock] = {}  # a lock for each source, keyed by the source's hash
 
@@ -24,7 +25,7 @@ def _nvrtc_facts() -> tuple[str, list[int]]:
         return ".".join(map(str, nvrtc.nvrtcVersion()[1:])), list(nvrtc.nvrtcGetSupportedArchs()[1])
     except RuntimeError as error:
         extra = "cuda12" if _bindings_major() < 13 else "cuda"
-        raise UnavailableError(f"NVRTC was not found: install the extra, anygemm[{extra}]") from error
+        raise UnavailableError(f"NVRTC was not found; {how_to_install(extra)}") from error
 
 
 def _bindings_major() -> int:
@@ -51,7 +52,7 @@ def check_driver(version: int) -> None:
     if 0 < major < _installed_major():
         raise UnavailableError(
             f"the NVIDIA driver is for CUDA {major}.{minor}, but the packages are for CUDA {_installed_major()}: "
-            + (f"{_FOR_CUDA_12}, or update the driver" if major == 12 else "update the driver")
+            + (f"update the driver, or {_FOR_CUDA_12}" if major == 12 else "update the driver")
         )
 
 

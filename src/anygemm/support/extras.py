@@ -1,0 +1,24 @@
+"""This module words the command that installs an optional part of anygemm, which is called an extra.
+
+The command names the extra's own packages and the running interpreter. It therefore works from any folder, whether
+anygemm came from an index, a wheel or a clone, and whether or not its virtual environment is activated.
+"""
+
+import sys
+
+# The extras that a message may ask for. A test holds this table to pyproject.toml, which a wheel does not include.
+REQUIREMENTS = {
+    "cuda": ("cuda-core>=1.2", "cuda-bindings>=13.0.3,<14", "nvidia-cuda-nvrtc>=13.0,<14"),
+    "cuda12": ("cuda-core>=1.2", "cuda-bindings>=12.9.4,<13", "nvidia-cuda-nvrtc-cu12>=12.9,<13"),
+    "opencl": ("pyopencl>=2025.1",),
+    "webgpu": ("wgpu>=0.31",),
+    "triton": ("triton>=3.6", "torch>=2.11"),
+    "plot": ("matplotlib>=3.9",),
+}
+
+
+def how_to_install(extra: str) -> str:
+    """Returns a clause for an error message, which names the extra and ends with the command."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    packages = " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
+    return f"install the extra [{extra}] with: {python} -m pip install {packages}"

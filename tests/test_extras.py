@@ -1,0 +1,20 @@
+"""The commands that error messages give for a missing extra."""
+
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from anygemm.support.extras import REQUIREMENTS, how_to_install
+
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+
+@pytest.mark.parametrize("extra", REQUIREMENTS)
+@pytest.mark.parametrize("python", ["/env/bin/python", "/my env/bin/python"])
+def test_the_command_installs_the_extras_packages_for_this_interpreter(monkeypatch, extra, python):
+    monkeypatch.setattr(sys, "executable", python)
+    words = shlex.split(how_to_install(extra).partition("with: ")[2])
+    assert words == [python, "-m", "pip", "install", *PROJECT["optional-dependencies"][extra]]
