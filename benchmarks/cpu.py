@@ -69,7 +69,8 @@ class MultiplyAdds(Routine):
 def peak():
     runtime, tasks = runtime_for("cpu"), 64
     routine = MultiplyAdds(runtime.device.isa)
-    launch = runtime.load(CpuLaunch("", lambda threads: RecordHead(routine, tasks, threads), tasks))
+    cycles = tasks * routine.CHAINS * routine.STEPS / 2  # an estimate, from which the launch takes its threads
+    launch = runtime.load(CpuLaunch("", lambda threads: RecordHead(routine, tasks, threads), cycles))
     a, b, out = (np.random.default_rng(0).random((1024, 1024), np.float32) for _ in range(3))
     flops = {"peak": tasks * routine.CHAINS * routine.STEPS * routine.isa.vector_bytes // 2, "ours": 2 * 1024**3}
     works = {"peak": lambda _: launch([], []), "ours": lambda _: ag.matmul(a, b, out)}

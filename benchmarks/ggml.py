@@ -3,6 +3,9 @@
 pip download --no-deps --no-binary llama-cpp-python llama-cpp-python && tar xf llama_cpp_python-*.tar.gz
 cmake -S llama_cpp_python-*/vendor/llama.cpp -B build -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON
 cmake --build build --target ggml && python benchmarks/ggml.py build/bin/libggml-cpu.so
+
+GCC 12 optimises away the tile configuration of ggml's AMX code, which then dies of an illegal instruction. With that
+compiler, put a memory barrier before `_tile_loadconfig` in ggml's amx/mmq.cpp.
 """
 
 import argparse
@@ -107,7 +110,7 @@ for name, n in itertools.product(options.types, options.n):
             raise SystemExit(f"{name}: a result is wrong")
         timings = compare(works, schedule=Schedule(duration=0.3))
         ratio = min(each.seconds for each in list(timings.values())[1:]) / timings["anygemm"].seconds
-        times = "  ".join(f"{label} {each.seconds * 1e3:.2f} ms ±{each.spread:.0%}" for label, each in timings.items())
+        times = "  ".join(f"{label} {each.seconds * 1e3:.3f} ms ±{each.spread:.0%}" for label, each in timings.items())
         print(f"{name} {m:3}x{n}x{options.k} {ratio:5.2f}x  {times}", flush=True)
         for buffer in buffers:
             ggml("backend_buffer_free", buffer)

@@ -33,12 +33,7 @@ SMOLLM2 = LlamaConfig(
     tie_word_embeddings=True,
 )
 FLAN_T5 = transformers.T5Config(
-    tie_word_embeddings=False,
-    d_ff=1024,
-    num_layers=8,
-    num_heads=6,
-    feed_forward_proj="gated-gelu",
-    decoder_start_token_id=0,
+    d_ff=1024, num_layers=8, num_heads=6, feed_forward_proj="gated-gelu", decoder_start_token_id=0
 )
 VARIANTS = {
     "int8": {"weights": "int8"},
@@ -92,7 +87,9 @@ def prefill(tokens=512):
 
 
 def t5():
-    models = on_the_cpu(transformers.T5ForConditionalGeneration(FLAN_T5), ["int8, int8 rows"])
+    model = transformers.T5ForConditionalGeneration(FLAN_T5)
+    model.lm_head = copy.deepcopy(model.lm_head)  # flan-t5 does not tie its output layer to the embedding
+    models = on_the_cpu(model, ["int8, int8 rows"])
     for batch in (1, 16):
         print(f"a batch of {batch}")
         generate(models, batch, 16)

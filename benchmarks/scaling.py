@@ -1,4 +1,4 @@
-"""The measurements behind docs/scaling.md. Every result is checked, and times are medians of interleaved rounds."""
+"""The measurements behind docs/speed/scaling.md. Results are checked, and times are medians of interleaved rounds."""
 
 import contextlib
 import os
@@ -60,6 +60,7 @@ def private_bytes(process):
 @app.command()
 def make_files(folder: Path, m: int, n: int, k: int, dtype: str = "float32"):
     """Writes the operands that `files` multiplies."""
+    folder.mkdir(parents=True, exist_ok=True)
     for seed, (name, shape) in enumerate({"a.npy": (m, k), "b.npy": (k, n)}.items()):
         fill(np.lib.format.open_memmap(folder / name, "w+", dtype, shape), seed).flush()
 

@@ -238,7 +238,7 @@ def test_explain_prints_the_plan_or_its_source(command):
 def test_devices_accounts_for_every_back_end(command):
     headings = [line for line in command("devices").out.splitlines() if not line.startswith(" ")]
     assert {line.split()[0].partition(":")[0] for line in headings} == {"cpu", "cuda", "opencl", "webgpu", "rocm"}
-    assert [line.split()[0] for line in headings if "not available: " not in line] == list(map(str, anygemm.devices()))
+    assert [line.split()[0] for line in headings if "not available" not in line] == list(map(str, anygemm.devices()))
 
 
 @pytest.mark.parametrize("device", ["cuda", "opencl", "webgpu"])

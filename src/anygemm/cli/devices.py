@@ -10,6 +10,7 @@ from anygemm.profiler.plans import CasePlan
 from anygemm.runtimes.registry import KINDS, runtimes_of
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support.errors import UnavailableError, UnsupportedError
+from anygemm.support.extras import prose_and_commands
 
 _IN_HEADING = ("kind", "index", "name")  # the fields of a device that its heading already shows
 
@@ -23,7 +24,11 @@ def devices() -> None:
         try:
             found = runtimes_of(kind)
         except UnavailableError as error:
-            say((kind, "bold"), f"  not available: {' '.join(str(error).split())}")  # unwrapped, for its command
+            say((kind, "bold"), "  not available")
+            for prose, command in prose_and_commands(" ".join(str(error).split())):
+                say_wrapped("  ", prose)
+                if command:
+                    say("    ", command)  # unwrapped, so that it can be pasted
             continue
         for runtime in found:
             say((str(runtime.device), "bold"), f"  {runtime.device.name}")

@@ -35,7 +35,7 @@ def _comparison(ours: Timing, peer: PeerCall) -> list[tuple[str, str]]:
     """Returns the cells that set anygemm beside a peer. A ratio that is no tie is coloured."""
     ratio, spread = peer.timing.seconds / ours.seconds, peer.timing.spread + ours.spread
     style = "green" if ratio > 1 + spread else "red" if ratio < 1 - spread else ""
-    return [(f"{times(ratio):>6} {spread:6.1%}", style), (f" {peer.time:>8}  ", ""), (peer.title, "")]
+    return [(f"{times(ratio):>7} {spread:6.1%}", style), (f" {peer.time:>8}  ", ""), (peer.title, "")]
 
 
 class _Outcome(NamedTuple):
@@ -56,7 +56,7 @@ class Table:
         self._outcomes = defaultdict[str, list[_Outcome]](list)  # keyed by `Row.operation`
 
     def print_heading(self) -> None:
-        say((f"{'problem':<{_NAME_WIDTH}} {SPEED_HEADING} {'ratio':>6} spread {'peer':>8}", "bold"))
+        say((f"{'problem':<{_NAME_WIDTH}} {SPEED_HEADING} {'ratio':>7} spread {'peer':>8}", "bold"))
 
     def print(self, rows: Sequence[Row]) -> None:
         """Prints the rows of one case."""
@@ -96,7 +96,7 @@ class Table:
                 say_wrapped(start, *_comparison(row.timing, call))
                 start = " " * len(start)
         else:
-            say(start, f"{'':6} {row.timing.spread:6.1%}" if row.timing else "")
+            say(start, f"{'':7} {row.timing.spread:6.1%}" if row.timing else "")
         if self._show_kernels and row.kernel:
             say("    ", (row.kernel, "dim"))  # unwrapped, so that it can be pasted after --kernels
         if remark := "; ".join(filter(None, [row.status, "not verified" * (row.disposition == "not_verified")])):

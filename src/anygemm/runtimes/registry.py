@@ -8,7 +8,7 @@ from types import ModuleType
 from anygemm.generators.family import Launch
 from anygemm.runtimes.runtime import Launcher, Runtime
 from anygemm.support.errors import UnavailableError
-from anygemm.support.extras import how_to_install
+from anygemm.support.extras import ALTERNATIVE, how_to_install
 from anygemm.support.fork_safety import preparing
 from anygemm.support.forking import unforkable
 
@@ -29,9 +29,9 @@ def _discover(kind: str) -> tuple[Runtime, ...]:
     try:
         return tuple(_module_for(kind).discover())
     except ImportError as error:
-        remedy = how_to_install("triton" if kind == "rocm" else kind)
+        remedy = "install PyTorch's ROCm build, which includes Triton" if kind == "rocm" else how_to_install(kind)
         if kind == "cuda":
-            remedy += f" ; or, if the driver or PyTorch is for CUDA 12, {how_to_install('cuda12')}"
+            remedy += f"{ALTERNATIVE}or, if the driver or PyTorch is for CUDA 12, {how_to_install('cuda12')}"
         raise UnavailableError(f"device {kind!r} cannot be loaded ({error}); {remedy}") from error
 
 

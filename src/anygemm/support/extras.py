@@ -15,10 +15,18 @@ REQUIREMENTS = {
     "triton": ("triton>=3.6", "torch>=2.11"),
     "plot": ("matplotlib>=3.9",),
 }
+_BEFORE_COMMAND = " with: "
+ALTERNATIVE = " ; "  # follows a command in a message that goes on to offer another
 
 
 def how_to_install(extra: str) -> str:
     """Returns a clause for an error message, which names the extra and ends with the command."""
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     packages = " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
-    return f"install the extra [{extra}] with: {python} -m pip install {packages}"
+    return f"install the extra [{extra}]{_BEFORE_COMMAND}{python} -m pip install {packages}"
+
+
+def prose_and_commands(message: str) -> list[tuple[str, str]]:
+    """Splits a message into its prose and the install command, if any, that follows each piece of that prose."""
+    pieces = (piece.partition(_BEFORE_COMMAND) for piece in message.split(ALTERNATIVE))
+    return [(prose + joint.rstrip(), command) for prose, joint, command in pieces]
