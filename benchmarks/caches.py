@@ -1,4 +1,7 @@
-"""What the caches and quick paths of docs/architecture.md gain: a small call with each, and without. Needs PyTorch."""
+"""What the caches and quick paths of docs/internals/architecture.md gain.
+
+Each is timed by a small call with it and without it. Needs PyTorch.
+"""
 
 import contextlib
 import timeit

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PICTURE = ROOT / "docs" / "headlines.svg"
+PICTURE = ROOT / "docs" / "speed" / "headlines.svg"
 
 
 def headlines():

@@ -1,5 +1,6 @@
-"""The manual's code runs, its commands parse, its links lead somewhere, and its headline figures agree."""
+"""The manual's code runs, its commands parse, its links lead somewhere, and its figures agree."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -10,10 +11,10 @@ from typer.main import get_command
 
 from anygemm.cli.commands import app
 from benchmarks.headlines import PICTURE, headlines
-from tests.support import require
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md"))]
+PAGES = {path.relative_to(ROOT).as_posix(): path for path in PATHS}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 
 
@@ -26,10 +27,10 @@ def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in examples(name):
+        if "from_pretrained" in block and not os.environ.get("ANYGEMM_TEST_DOWNLOADS"):
+            continue
         for library in re.findall(r'(?:import |from |kernel=")(torch|triton|dask|jax)', block):
             pytest.importorskip(library)
-        for device in re.findall(r'"(opencl|webgpu)"\)', block):
-            require(device)
         exec(compile(block, name, "exec"), namespace)
 
 
@@ -59,14 +60,39 @@ def test_links_lead_somewhere(name):
         assert page.exists() and (not anchor or anchor in sections(page)), f"{target}#{anchor}"
 
 
+def test_the_readme_lists_every_page():
+    assert [name for name in PAGES if f"]({name})" not in TEXTS["README.md"]] == ["README.md"]
+
+
+def test_each_page_that_the_code_names_exists():
+    code = [path for folder in ("src", "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+    assert {name for path in code for name in re.findall(r"docs/\S+\.md", path.read_text("utf-8"))} <= set(PAGES)
+
+
+def unrounded(number, unit=1):
+    """The least and the greatest value that round to a number as it is written."""
+    half = 0.5 / 10 ** len(number.partition(".")[2])
+    return (float(number) - half) * unit, (float(number) + half) * unit
+
+
+def test_each_ratio_follows_from_the_two_times_before_it():
+    time, units = r"~?([\d.]+) (s|ms|us) \| ", {"s": 1, "ms": 1e-3, "us": 1e-6}
+    rows = re.findall(rf"\| {time}{time}([\d.]+)x ", "\n".join(TEXTS.values()))
+    assert len(rows) > 100
+    for ours, our_unit, theirs, their_unit, ratio in rows:
+        divisor, dividend = unrounded(ours, units[our_unit]), unrounded(theirs, units[their_unit])
+        lowest, highest = unrounded(ratio)
+        assert dividend[0] / divisor[1] <= highest and lowest <= dividend[1] / divisor[0], (ours, theirs, ratio)
+
+
 # By the README's case: words that stand in the row of a table, or in the sentence, that gives its ratio.
 SOURCES = {
     "program: int64 path counts": "`path_counts`",
     "program: float16 search": "`similarity_search`",
-    "program: bfloat16 prefill": "`prefill`",
+    "program: bfloat16 language model": "`prefill`",
     "program: training GPT-2": "`gpt2_training`",
-    "program: a float32 MLP": "`torch_mlp`",
-    "SmolLM2 decoding in int4": '| `"int4"` |',
+    "program: a float32 network": "`torch_mlp`",
+    "generating text with int4 weights": '| `weights="int4"` |',
     "10,000 queries of 1M rows": "10,000 x 1,000,000",
     "36 einsums": "at larger sizes",
     "int32 4096³": "| int32 |",

@@ -19,7 +19,7 @@ from anygemm.ops.reduce.operation import Reduce
 from anygemm.ops.rules import RULES
 
 ROOT = Path(__file__).parents[1]
-ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+ARCHITECTURE = (ROOT / "docs" / "internals" / "architecture.md").read_text(encoding="utf-8")
 PACKAGE = Path(anygemm.__file__).parent
 DRIVERS = {"cuda", "pyopencl", "wgpu", "torch", "cupy", "jax"}
 

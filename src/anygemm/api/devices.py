@@ -40,8 +40,8 @@ def kernels(device: str | Device = "cpu") -> list[Family[Any]]:
         device: A name such as "cpu" or "cuda:1", or an item of `devices()`.
 
     Returns:
-        The kernels. Each can be passed as `kernel=`, and `str()` of it is its name. docs/api.md says which names are
-        stable between releases.
+        The kernels. Each can be passed as `kernel=`, and `str()` of it is its name. docs/reference/api.md says which
+        names are stable between releases.
 
     Raises:
         ValueError: The device is unknown or not available. The message says what to install.

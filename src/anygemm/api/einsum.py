@@ -1,4 +1,4 @@
-"""The public functions `einsum`, `tensordot` and `dot`. docs/einsum.md gives their rules in full."""
+"""The public functions `einsum`, `tensordot` and `dot`. docs/reference/einsum.md gives their rules in full."""
 
 from collections.abc import Sequence
 from types import EllipsisType

@@ -1,4 +1,4 @@
-"""The public functions `matmul`, `gemm` and `grouped_matmul`. docs/api.md gives their rules in full."""
+"""The public functions `matmul`, `gemm` and `grouped_matmul`. docs/reference/api.md gives their rules in full."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -158,8 +158,8 @@ def gemm(
 
         epilogue(activation(alpha * scale_a * (a @ b) * scale_b + beta * c + bias), *operands)
 
-    Integer operands whose epilogue gives a float have a float result by default. docs/api.md gives the rules for types,
-    and lists the functions that an epilogue may call.
+    Integer operands whose epilogue gives a float have a float result by default. docs/reference/api.md gives the rules
+    for types, and lists the functions that an epilogue may call.
 
     Args:
         a, b: The factors, as in `matmul`.

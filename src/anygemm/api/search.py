@@ -1,4 +1,4 @@
-"""The public functions `nearest` and `distances`. docs/nearest.md gives their rules in full."""
+"""The public functions `nearest` and `distances`. docs/reference/nearest.md gives their rules in full."""
 
 import functools
 import operator

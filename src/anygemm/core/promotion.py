@@ -1,7 +1,7 @@
 """Decides the types of a call: the result's, the accumulator's, and the type of each step of the epilogue.
 
-The rules extend NumPy's, and docs/accuracy.md lists the accumulators. A type is *exact* if it is an integer or bool. A
-formula is *traced* if it comes from a Python function that the caller gave as the epilogue.
+The rules extend NumPy's, and docs/reference/accuracy.md lists the accumulators. A type is *exact* if it is an integer
+or bool. A formula is *traced* if it comes from a Python function that the caller gave as the epilogue.
 """
 
 import functools

@@ -134,7 +134,7 @@ class Family(ABC, Generic[ConfigT]):
     automatic = True  # whether the family may be chosen when the caller names no kernel
     runs_along_batch = False  # whether the kernel reads and writes neighbouring matrices of the batch together
     # The family's position, from 0, on the device's *ladder*: a series of kernels for teaching, each of which improves
-    # on the one before. See docs/ladder.md.
+    # on the one before. See docs/guides/ladder.md.
     rung: int | None = None
 
     def __str__(self) -> str:

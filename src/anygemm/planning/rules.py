@@ -11,7 +11,7 @@ Work = TypeVar("Work")  # what is being lowered: a problem, or a whole call
 
 @dataclass(frozen=True)
 class Rule(Generic[Work]):
-    name: str  # the rule's name in the tables of docs/architecture.md
+    name: str  # the rule's name in the tables of docs/internals/architecture.md
     applies: Callable[[Program, Work], object]  # returns a true value if the rule has something to do
     # Adds any steps to the program. Returns the work that is left for later rules, or None if there is none.
     apply: Callable[[Program, Work], Work | None]

@@ -1,7 +1,7 @@
 """A `Row` is one measurement. This module also writes and reads the result files that hold rows.
 
 A result file is either JSON lines, or CSV with cutlass_profiler's columns first. The reader also accepts a CSV file
-that a spreadsheet has saved again. docs/profiler.md describes the columns.
+that a spreadsheet has saved again. docs/reference/profiler.md describes the columns.
 """
 
 import csv

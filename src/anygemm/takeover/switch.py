@@ -162,7 +162,7 @@ def accelerate() -> Acceleration:
 
     This covers `@`, `matmul`, `dot`, `einsum` and PyTorch's linear layers, in every thread and inside other libraries.
     PyTorch may be imported later. Types, strides, errors and gradients stay the library's own. Integer results are
-    identical, and floats differ by the order of the sums. docs/accelerate.md lists the calls that are taken.
+    identical, and floats differ by the order of the sums. docs/reference/accelerate.md lists the calls that are taken.
 
     Runs may nest, and may stop in any order. A library that cannot be hooked is left alone, with a warning rather than
     an error.

@@ -1,7 +1,7 @@
 """The teaching ladder: a series of kernels (*rungs*), each of which adds one optimisation to the one before.
 
 The rungs are in templates/ladder, except for the top one, which is the production kernel. A rung runs only when the
-caller names it. docs/ladder.md explains and times them.
+caller names it. docs/guides/ladder.md explains and times them.
 """
 
 from collections.abc import Iterable, Iterator

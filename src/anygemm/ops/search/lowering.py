@@ -120,7 +120,7 @@ def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matr
 def lower_distances(program: Program, problem: Problem, metric: str, is_symmetric: bool) -> None:
     """Adds the steps that store every Euclidean or cosine distance. `is_symmetric` is as in `Search`."""
     device, stored = program.runtime.device, problem.out.dtype
-    # `tolerance` is the relative error that docs/nearest.md allows a Euclidean distance.
+    # `tolerance` is the relative error that docs/reference/nearest.md allows a Euclidean distance.
     exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
     narrow_doubt = QuickForm.of(metric, problem.k, FLOAT32).doubt(tolerance)
     is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
