@@ -25,7 +25,7 @@ def test_results_are_checked_saved_and_read_back(device, tmp_path):
 
 
 def test_rounded_rows_beside_the_peers(capsys):
-    assert run("bench", *CASE, "--B=q8", "--precision=int8", "--iterations=1", "--no-roofline") == 0
+    assert run("bench", *CASE, "--B=q8", "--precision=int8", "--iterations=1", "--show-kernels") == 0
     assert "cpu.decoding" in capsys.readouterr().out
 
 
