@@ -14,11 +14,11 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 
 
 @pytest.mark.parametrize("extra", REQUIREMENTS)
-@pytest.mark.parametrize("python", ["/env/bin/python", "/my env/bin/python"])
+@pytest.mark.parametrize("python", ["/env/bin/python", "/my env/bin/python", "", None])
 def test_the_command_installs_the_extras_packages_for_this_interpreter(monkeypatch, extra, python):
     monkeypatch.setattr(sys, "executable", python)
     words = shlex.split(how_to_install(extra).partition("with: ")[2])
-    assert words == [python, "-m", "pip", "install", *PROJECT["optional-dependencies"][extra]]
+    assert words == [python or "python", "-m", "pip", "install", *PROJECT["optional-dependencies"][extra]]
 
 
 def test_devices_gives_each_command_a_line_of_its_own():

@@ -1,4 +1,4 @@
-"""These are the costs that arise between kernels, which lowerings add to the kernels' own estimates."""
+"""This module estimates the costs that arise between kernels. Lowerings add them to the kernels' own estimates."""
 
 from anygemm.generators.family import Device
 from anygemm.planning.program import Program

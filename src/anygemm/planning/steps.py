@@ -1,4 +1,4 @@
-"""These are the kinds of step in a `Program`.
+"""This module defines the kinds of step in a `Program`.
 
 A step holds no addresses. It finds its arrays by slot in the list of addresses that it is given: see `core/slots.py`.
 """

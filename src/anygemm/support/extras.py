@@ -21,7 +21,8 @@ ALTERNATIVE = " ; "  # follows a command in a message that goes on to offer anot
 
 def how_to_install(extra: str) -> str:
     """Returns a clause for an error message, which names the extra and ends with the command."""
-    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    python = sys.executable or "python"  # an embedded interpreter may not know its own path
+    python = f'"{python}"' if " " in python else python
     packages = " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
     return f"install the extra [{extra}]{_BEFORE_COMMAND}{python} -m pip install {packages}"
 

@@ -93,7 +93,7 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     if swap:
         a, b = replace(a, name="B"), replace(b, name="A")
     cost = 0
-    # These weights are empirical. Up to 4 nodes with no operand count as free, and an operand that varies along both
+    # The costs below are empirical. Up to 4 nodes with no operand count as free, and an operand that varies along both
     # rows and columns costs 16 operations to load.
     if problem.operands or len(problem.epilogue.nodes) > 4:
         cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)

@@ -56,7 +56,7 @@ def _squares_of(packed: packing.Packed) -> Any:
     rows, runtime = packing.rows_of(packed), packed._runtime
     dtype = real_for(packed.dtype) if runtime.device.has_float64 else dtypes.FLOAT32
     squares = dispatch.run(Call(Einsum(Indices("ij", "ij", "i")), Options(dtype)), (rows, rows, None))
-    # They are not kept while a graph is being captured, because they are not computed until the graph is replayed.
+    # The squares are not kept while a graph is being captured, because only a replay of the graph computes them.
     if runtime.current_stream() == runtime.stream:
         packed._squares = squares
     return squares
