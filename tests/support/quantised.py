@@ -7,11 +7,20 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.encoding import NORMAL_FLOAT
+from anygemm.ops.quantised import formats
+from anygemm.ops.quantised.weights import laid_out
 from anygemm.profiler.check import check_product
+from anygemm.support import dtypes
 from tests.support import random_values
 
-GGUF = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
-FORMATS = ["int8", "int4", "nf4", *GGUF, "gptq4", "gptq8", "shuffled", "awq", "bnb"]
+OWN = ["int8", "int4", "nf4", "mxfp4", "nvfp4", "fp8"]
+# For each GGUF type, the offsets in a block of its float16 factors.
+GGUF = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0], "Q2_K": [80, 82], "Q3_K": [108]}
+GGUF |= {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": [], "NVFP4": []}
+WIDENED = {"TQ1_0": [52], "TQ2_0": [64], "IQ1_M": []}
+WIDENED |= {name: [0] for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")}
+IMPORTED = [*GGUF, "IQ3_S", "gptq4", "gptq8", "shuffled", "awq", "bnb", "block_fp8"]
+FORMATS = [*OWN, *IMPORTED]
 
 
 def packed(values, bits, order=None):
@@ -20,14 +29,21 @@ def packed(values, bits, order=None):
     return np.bitwise_or.reduce(words << np.arange(0, 32, bits, dtype=np.uint32), axis=-1).view(np.int32)
 
 
-def gguf_tensor(name, n, k):
-    """Random bytes, but for the float16 factors."""
-    gguf, random = pytest.importorskip("gguf"), np.random.default_rng(0)
+def gguf_tensor(name, n, k, seed=0):
+    """Random bytes, but for the factors."""
+    gguf, random = pytest.importorskip("gguf"), np.random.default_rng(seed)
     kind = gguf.GGMLQuantizationType[name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(256, size=(n, k // weights, size), dtype=np.uint8)
-    factors = blocks[..., -2:] if name == "Q6_K" else blocks[..., : 2 if name.endswith("0") else 4]
-    factors.view(np.float16)[...] = random.standard_normal(factors.view(np.float16).shape) / weights
+    for offset in (GGUF | WIDENED)[name]:
+        spread = weights * (32 if name.startswith("IQ4") else 1)
+        blocks[..., offset : offset + 2].view(np.float16)[...] = random.standard_normal((*blocks.shape[:2], 1)) / spread
+    if name == "MXFP4":
+        blocks[..., 0] = 120 + blocks[..., 0] % 6
+    elif name == "NVFP4":
+        blocks[..., :4] = np.where(blocks[..., :4] > 250, 0x7F, blocks[..., :4] % 48)
+    elif name == "IQ1_M":
+        blocks[..., -1] &= 0x3F  # the top bits of its factor
     tensor = SimpleNamespace(name="w", tensor_type=kind, shape=np.array([k, n], np.uint64), data=blocks.reshape(n, -1))
     return tensor, gguf.quants.dequantize(tensor.data, kind)
 
@@ -61,7 +77,7 @@ def nf4_arrays(n, k, block=64):
 
 def weights_of(name, n=40, k=512):
     """The weights, and their values."""
-    if name in GGUF:
+    if name in GGUF | WIDENED:
         tensor, values = gguf_tensor(name, n, k)
         return ag.Quantized.from_gguf(tensor), values
     if name in ("gptq4", "gptq8", "shuffled"):
@@ -75,6 +91,11 @@ def weights_of(name, n=40, k=512):
     if name == "bnb":
         arrays, values = nf4_arrays(n, k)
         return ag.Quantized.from_nf4(*arrays, (n, k)), values
+    if name == "block_fp8":
+        codes = (random_values((n, k), "f4", 1) * 30).astype(dtypes.FLOAT8_E4M3)
+        scales = np.random.default_rng(0).uniform(0.01, 0.03, (-(-n // 32), -(-k // 128))).astype("f4")
+        values = codes.astype("f4") * np.kron(scales, np.ones((32, 128), "f4"))[:n, :k]
+        return laid_out(formats.from_bytes(codes, scales, (32, 128)), np.asarray), values
     weights = ag.quantize(random_values((n, k), "f4", 1), name)
     return weights, weights.dequantize()
 

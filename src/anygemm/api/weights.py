@@ -36,24 +36,29 @@ def pack(b: Any) -> packing.Packed | Quantized:
     return b if isinstance(b, Quantized) else packing.pack(b)
 
 
-def quantize(weight: Any, format: WeightFormat, group: int = 128) -> Quantized:
-    """Quantises a matrix of weights to 4 or 8 bits, rounding each weight to the nearest level.
+def quantize(weight: Any, format: WeightFormat, group: int | None = None) -> Quantized:
+    """Quantises a matrix of weights to 4 or 8 bits.
+
+    Each group's scale is chosen by search, for the least error, and each weight is rounded to the nearest level. A
+    CUDA tensor is quantised on its GPU.
 
     Args:
         weight: A matrix (N, K) of real numbers, with a row for each output, as in `torch.nn.Linear`.
-        format: "int8" (symmetric about zero), "int4" (with a zero point for each group) or "nf4" (QLoRA's NormalFloat).
-        group: The number of consecutive weights along K that share a scale. K need not be a multiple of it.
+        format: "int8" (symmetric about zero), "int4" (with a zero point for each group), "nf4" (QLoRA's NormalFloat),
+            "mxfp4" or "nvfp4" (4-bit floats), or "fp8" (float8 e4m3).
+        group: The number of consecutive weights along K that share a scale. K need not be a multiple of it. The
+            default is 128, except that "mxfp4" always has 32 and "nvfp4" 16.
 
     Returns:
         A `Quantized` of shape (N, K), on the device of `weight`. Pass its `.T` as the `b` of a product.
 
     Raises:
-        ValueError: `format` is unknown, `group` is less than 1, or `weight` is not a matrix or holds NaN, infinity or
-            a magnitude above 2**126.
+        ValueError: `format` is unknown, `group` does not suit it, or `weight` is not a matrix or holds NaN, infinity
+            or a magnitude above 2**126.
         TypeError: `group` is not an integer, or `weight` is complex or a Dask array.
 
     Example:
-        >>> w = ag.quantize(np.array([[0.0, 5.2, 15.0], [30.0, 7.9, 0.0]]), "int4")
+        >>> w = ag.quantize(np.array([[0.0, 5.01, 15.0], [30.0, 7.99, 0.0]]), "int4")
         >>> w.dequantize().tolist()
         [[0.0, 5.0, 15.0], [30.0, 8.0, 0.0]]
         >>> ag.matmul(np.ones(3, np.float32), w.T).tolist()

@@ -46,7 +46,7 @@ Symmetric = Annotated[bool, Option("--symmetric", help="B is A itself, transpose
 Activations = Annotated[str | None, Option("--activation", metavar="NAMES", help=f"{', '.join(ACTIVATIONS)} or none.")]
 Precisions = Annotated[
     str | None,
-    Option("--precision", metavar="NAMES", help="ieee; split or tf32 for float32; int8 for quantised weights."),
+    Option("--precision", metavar="NAMES", help="ieee; split or tf32 for float32; int8 or fp8 for quantised weights."),
 ]
 EinsumSpec = Annotated[
     str | None, Option("--einsum", metavar="SUBSCRIPTS", help="Run an einsum, such as 'ikac,kbcj->ijab'.")

@@ -3,7 +3,7 @@
 There are two kinds. `Panels` is what `anygemm.pack` makes for the CPU. `Coded` is for quantised weights, whose layout
 is the same on every device. The rest of this text describes that layout.
 
-Each weight is stored as a *code* of 4 to 8 bits. The weights of a *group*, which are consecutive along K, share a
+Each weight is stored as a *code* of 2 to 8 bits. The weights of a *group*, which are consecutive along K, share a
 scale, and perhaps a zero point or a minimum:
 
     weight = (level(code) - zero) * scale + minimum
@@ -21,18 +21,23 @@ items, with one item for each line. First come rows of 32-bit words that hold th
 `Field`, such as the scales.
 
 Quad q of a slab holds the weights 2q, 2q + 8, 2q + 1 and 2q + 9, which are the four that one thread supplies to a
-tensor core's instruction. A pair of slabs takes as many words as a code has bits:
+tensor core's instruction. A pair of slabs takes as many words as a code has bits. A code is cut into *planes* of 8, 4,
+2 and 1 bits, starting from its low end, so that a code of 6 bits has a plane of 4 and a plane of 2. The words of each
+plane follow those of the plane before. Each byte of a word holds bits of one code from each of several quads:
 
-    8 bits       words 0 to 3 are the quads of the first slab, and words 4 to 7 are the quads of the second
-    4 to 6 bits  each byte of word q holds the low 4 bits of two codes of quad q: the first slab's in its low half,
-                 and the second slab's in its high half
-    5 bits       in addition, bit 4 * slab + q of each byte of word 4 is a code's fifth bit
-    6 bits       in addition, bits 2q and 2q + 1 of each byte of word 4 + slab are a code's fifth and sixth bits
+    plane     quad q of slab s is in the plane's word    from this bit of each byte
+    8 bits    4s + q                                     0
+    4 bits    q                                          4s
+    2 bits    s                                          2q
+    1 bit     0                                          4s + q
 """
 
 import functools
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import ml_dtypes
+import numpy as np
 
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -44,14 +49,26 @@ ROW_BYTES = 4 * LINES  # the bytes in a row of 32-bit words
 GROUPS = (128, 64, 32, 16)  # the sizes that a group may have
 # For each of the 16 bytes of a slab's four quads, the position in the slab of the weight that the byte holds.
 SLAB_ORDER = tuple(2 * quad + step for quad in range(4) for step in (0, 8, 1, 9))
-FACTOR_TYPES = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32)  # the types that scales and minima may have
+CODE_BITS = (2, 3, 4, 5, 6, 8)  # the sizes that a code may have
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)  # a power of two: the byte e stands for 2 ** (e - 127)
+# The types that scales and minima may have, and those that nested ones may have. No float8 value in the layout is NaN.
+FACTOR_TYPES = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, E8M0, dtypes.FLOAT8_E4M3)
+NESTED_TYPES = (dtypes.INT8, dtypes.FLOAT8_E4M3)
 
 
 class Levels(NamedTuple):
-    """A look-up table that gives the level of each of the 16 codes of a 4-bit format."""
+    """A table that gives the level of each code."""
 
     name: str  # printed ahead of the number of bits, as in "nf4"
     values: tuple[float, ...]
+    # If this is not 0, the table has 16 levels, and each is this power of two times an integer from -127 to 127. The
+    # first eight levels then have one sign, and the last eight the other. Kernels look such levels up as bytes.
+    unit: float = 0
+
+    @property
+    def integers(self) -> list[int]:
+        """The levels as multiples of `unit`."""
+        return [round(value / self.unit) for value in self.values]
 
 
 # The NormalFloat levels of Dettmers et al., "QLoRA" (2023).
@@ -60,6 +77,43 @@ NORMAL_FLOAT = Levels("nf", (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ))  # fmt: skip
+# The levels of llama.cpp's types IQ4_NL and IQ4_XS.
+NON_LINEAR = Levels("iq", (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113), unit=1)
+# The values of the 4-bit float E2M1, which MXFP4 and NVFP4 use.
+FLOAT4 = Levels("fp", (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6), unit=0.5)
+# The values of float8 e4m3, which kernels convert and do not look up. Its two codes for NaN are never stored.
+FLOAT8 = Levels("fp", tuple(np.nan_to_num(np.arange(256, dtype="u1").view(dtypes.FLOAT8_E4M3).astype(float)).tolist()))
+
+
+class Plane(NamedTuple):
+    """Some consecutive bits of every code, and where they lie in the words of a pair of slabs.
+
+    In the methods, `slab` is 0 or 1 and `quad` is from 0 to 3. Either may be a value in generated code.
+    """
+
+    width: int  # the number of bits: 8, 4, 2 or 1
+    place: int  # the lowest of those bits in the code, which is also the number of the plane's first word
+
+    @property
+    def word_steps(self) -> tuple[int, int]:
+        """What the next slab and the next quad add to the number of the word."""
+        return {8: (4, 1), 4: (0, 1), 2: (1, 0), 1: (0, 0)}[self.width]
+
+    @property
+    def shift_steps(self) -> tuple[int, int]:
+        """What the next slab and the next quad add to the position of the bits in each byte."""
+        return {8: (0, 0), 4: (4, 0), 2: (0, 2), 1: (4, 1)}[self.width]
+
+    @property
+    def mask(self) -> int:
+        """A word with the plane's `width` lowest bits set in each of its bytes."""
+        return (2**self.width - 1) * 0x01010101
+
+    def word(self, slab: Any, quad: Any) -> Any:
+        return slab * self.word_steps[0] + quad * self.word_steps[1] + self.place
+
+    def shift(self, slab: Any, quad: Any) -> Any:
+        return slab * self.shift_steps[0] + quad * self.shift_steps[1]
 
 
 class Field(NamedTuple):
@@ -74,13 +128,33 @@ class Field(NamedTuple):
 class Coding:
     """A format of quantised weights, which decides the layout of a block."""
 
-    bits: int  # the bits in a code: 4, 5, 6 or 8
+    bits: int  # the bits in a code: one of CODE_BITS
     group: int  # the weights that share a scale: one of GROUPS
     factor_type: DType  # the type of the scales and the minima: one of FACTOR_TYPES
     has_zeros: bool = False  # whether each group has a zero point of its own
     has_minima: bool = False
-    is_nested: bool = False  # whether scales and minima are int8 values, to be multiplied by a factor for each block
+    # If this is one of NESTED_TYPES, the scales and minima are *nested*: each group's has this type, and is multiplied
+    # by a factor of `factor_type` that serves the whole block.
+    nested_type: DType | None = None
     levels: Levels | None = None  # without a table, a code's level is the code itself
+
+    @property
+    def is_nested(self) -> bool:
+        return self.nested_type is not None
+
+    @property
+    def is_float8(self) -> bool:
+        return self.levels == FLOAT8
+
+    @property
+    def table(self) -> Levels | None:
+        """The 16 levels in which kernels look the codes up, if the format has such a table."""
+        return None if self.is_float8 else self.levels
+
+    @property
+    def planes(self) -> list[Plane]:
+        widths = [width for width in (8, 4, 2, 1) if self.bits & width]
+        return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
 
     @property
     def fixed_zero(self) -> int:
@@ -96,7 +170,8 @@ class Coding:
     def fields(self) -> dict[str, Field]:
         """The fields that follow the codes in a block, by name and in their stored order."""
         factors = ["scales", "minima"][: 1 + self.has_minima]
-        kinds = [(name, dtypes.INT8 if self.is_nested else self.factor_type, self.group) for name in factors]
+        group_type = self.factor_type if self.nested_type is None else self.nested_type
+        kinds = [(name, group_type, self.group) for name in factors]
         kinds += [(f"block_{name}", self.factor_type, BLOCK) for name in factors * self.is_nested]
         kinds += [("zeros", dtypes.UINT8, self.group)] * self.has_zeros
         fields, offset = {}, self.code_bytes
@@ -115,6 +190,11 @@ class Coding:
         return "+".join([f"{self.levels.name if self.levels else 'q'}{self.bits}/{self.group}", *kinds]).replace(
             " ", "_"
         )
+
+
+# Two standard formats of 4-bit floats: that of the Open Compute Project, and NVIDIA's.
+MXFP4 = Coding(4, 32, E8M0, levels=FLOAT4)
+NVFP4 = Coding(4, 16, dtypes.FLOAT32, nested_type=dtypes.FLOAT8_E4M3, levels=FLOAT4)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from anygemm.core import rewrite
 from anygemm.core.axes import Axis, BatchLoop, in_result_order, two_longest
 from anygemm.core.matrix import Matrix, alignment_of
 from anygemm.core.options import Options
-from anygemm.core.problem import COLUMNS, ROWS, Problem
+from anygemm.core.problem import COLUMNS, QUANTISED_PRECISIONS, ROWS, Problem
 from anygemm.core.promotion import Types, decide_types
 from anygemm.core.slots import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.core.views import Geometry, View
@@ -76,8 +76,8 @@ def checked_views(views: Sequence[Any], names: Sequence[str], options: Options) 
         if (dtype := dtypes.native(a.dtype)) not in dtypes.FLOATS or dtype in dtypes.FLOAT8S:
             raise TypeError(f"a has type {a.dtype}, and quantised weights take float16, bfloat16, float32 or float64")
         b = replace(b, dtype=dtype)
-    elif options.precision == "int8":
-        raise ValueError("precision='int8' is for a b of quantised weights; see anygemm.quantize")
+    elif options.precision in QUANTISED_PRECISIONS:
+        raise ValueError(f"precision={options.precision!r} is for a b of quantised weights; see anygemm.quantize")
     check_writable(out)
     return [a, b, out, *others]
 

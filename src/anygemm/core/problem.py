@@ -15,9 +15,16 @@ from anygemm.epilogue.expression import Expression
 from anygemm.support.dtypes import DType
 
 # How a kernel may multiply floats. "ieee" is ordinary arithmetic. "split" allows several products in a narrower type
-# that together are about as accurate. "tf32" allows float32 to be rounded to TF32. "int8" allows A to be rounded to 8
-# bits when B is quantised.
-Precision = Literal["ieee", "split", "tf32", "int8"]
+# that together are about as accurate. "tf32" allows float32 to be rounded to TF32. "int8" and "fp8" allow A to be
+# rounded to those types when B is quantised.
+Precision = Literal["ieee", "split", "tf32", "int8", "fp8"]
+QUANTISED_PRECISIONS = ("int8", "fp8")
+
+
+def plain_precision(precision: Precision) -> Precision:
+    """Returns the precision that applies if B is not quantised."""
+    return "ieee" if precision in QUANTISED_PRECISIONS else precision
+
 
 MARKED_SIDE = 128  # the rows, and the columns, of the result that one element of `Problem.marks` stands for
 

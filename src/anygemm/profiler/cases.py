@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.core.problem import Precision
+from anygemm.core.problem import QUANTISED_PRECISIONS, Precision
 from anygemm.core.views import View
+from anygemm.ops.quantised.rounding import checked_group
 from anygemm.profiler.check import Values
 from anygemm.profiler.einsums import EinsumSpec
 from anygemm.profiler.weights import weights_view
@@ -34,8 +35,8 @@ SHORT_TYPES = {
 _COMMON_NAMES = {"half": "f16", "fp16": "f16", "single": "f32", "fp32": "f32", "double": "f64", "fp64": "f64"}
 _TYPE_NAMES = {name: name for name in SHORT_TYPES} | _COMMON_NAMES
 _TYPE_NAMES |= {dtype.name: name for name, dtype in SHORT_TYPES.items() if name != "tf32"}
-# The name that users type for each format of quantised weights. The int8 format is "q8", as "int8" names a type.
-_WEIGHTS = {"int4": "int4", "nf4": "nf4", "q8": "int8"}
+# The name that users type for each format of quantised weights. Those of 8 bits start with "q", as "int8" names a type.
+_WEIGHTS = {"int4": "int4", "nf4": "nf4", "q8": "int8", "mxfp4": "mxfp4", "nvfp4": "nvfp4", "qfp8": "fp8"}
 # BLAS is column-major, so its "n" (not transposed) means column-major and its "t" means row-major.
 _LAYOUT_NAMES = {"row": "row", "t": "row", "col": "col", "column": "col", "n": "col"}
 
@@ -78,7 +79,8 @@ class OperandFormat(NamedTuple):
         if (weights := name.strip().lower()) in _WEIGHTS:
             if not (parts := re.fullmatch(r"(?:group=(16|32|64|128))?", ":".join(others).strip().lower())):
                 raise ValueError(f"unknown setting in {text!r}; write group=16, 32, 64 or 128")
-            return cls("f32", "col", shared=True, weights=weights, group=int(parts[1] or 128))
+            group = checked_group(_WEIGHTS[weights], int(parts[1]) if parts[1] else None)
+            return cls("f32", "col", shared=True, weights=weights, group=group)
         has_layout = others and "=" not in others[0] and others[0].strip().lower() != "shared"
         parsed = cls(parse_type(name), parse_layout(others.pop(0)) if has_layout else "row")
         for setting in others:
@@ -172,7 +174,7 @@ class Case:
         """
         if self.a.shared and self.b.shared and self.batch > 1:
             raise UnsupportedError("a batch may share A or B, but not both")
-        if self.a.weights or self.c.weights or (self.precision == "int8" and not self.b.weights):
+        if self.a.weights or self.c.weights or (self.precision in QUANTISED_PRECISIONS and not self.b.weights):
             raise UnsupportedError("only B may be quantised, and the precision int8 needs it to be")
         result = self.c.view(self.batch, self.m, self.n)
         return {

@@ -184,11 +184,11 @@ def _sum_bound(sums: Sums, result: DType, precision: str) -> Values:
     if precision == "tf32":
         bound += 2.0**-9 * sums.magnitude  # both factors of a term are cut to 10 fraction bits, losing up to 2**-10
     # With quantised weights each term has its own rounding error, of either sign, so the errors partly cancel as K
-    # grows. The precision int8 also rounds A to 8-bit integers.
+    # grows. The precisions int8 and fp8 also round A.
     if sums.is_quantised:
-        roundoff = 2.0**-6 if precision == "int8" else float(ml_dtypes.finfo(sums.operand_types[0]).eps)
+        roundoff = {"int8": 2.0**-6, "fp8": 2.0**-4}.get(precision, float(ml_dtypes.finfo(sums.operand_types[0]).eps))
         bound += roundoff * min(1, 8 / math.sqrt(sums.k or 1)) * sums.magnitude
-    if any(dtype in dtypes.FLOAT8S for dtype in sums.operand_types):
+    if precision == "fp8" or any(dtype in dtypes.FLOAT8S for dtype in sums.operand_types):
         # Float8 tensor cores may sum up to 128 terms at a time in an accumulator of only 14 bits.
         bound += 2.0**-10 * sums.magnitude + 2.0**-7 * size
     return bound

@@ -11,7 +11,7 @@ import numpy as np
 
 from anygemm.core.encoding import LINES, Coded
 from anygemm.core.views import View
-from anygemm.ops.quantised import formats
+from anygemm.ops.quantised import rounding
 from anygemm.ops.quantised.weights import Quantized, laid_out, view_of
 from anygemm.profiler.check import Values
 from anygemm.profiler.data import Distribution
@@ -24,7 +24,7 @@ _PERIOD = 61 * LINES
 
 def weights_view(name: str, group: int, n: int, k: int) -> View:
     """Returns the view of quantised N x K weights `w` as the K x N operand `w.T`."""
-    coding = replace(formats.OWN[name][0], group=group)
+    coding = replace(rounding.FORMATS[name].coding, group=group)
     return view_of(Coded(coding, k), n, k, is_sideways=False)
 
 
@@ -42,7 +42,7 @@ class FixedBytes(Distribution):
 @functools.lru_cache(maxsize=4)
 def _drawn(distribution: Distribution, name: str, group: int, lines: int, k: int) -> Quantized:
     values = distribution.memory(View.dense(dtypes.FLOAT32, (lines, k)), 1).view(np.float32).reshape(lines, k)
-    encoded = formats.rounded(values, name, group)
+    encoded = rounding.rounded(values, name, group)
     return laid_out(encoded._replace(coding=replace(encoded.coding, group=group)), np.asarray)
 
 

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from anygemm.api.matmul import gemm
 from anygemm.core.options import options_of
-from anygemm.core.problem import Precision
+from anygemm.core.problem import Precision, plain_precision
 from anygemm.frameworks.torch.autocast import autocast
 from anygemm.frameworks.torch.autograd import is_recording
 from anygemm.frameworks.torch.routing import is_foreign
@@ -42,7 +42,7 @@ class Layer:
                 if weight.content is not None and weight.is_transposed != self._has_inputs_last:
                     return self._forward_quantised(x, weight, bias)
                 weight = weight.dequantize() if self.batch_invariant else weight
-        precision = "ieee" if self.precision == "int8" else self.precision  # "int8" is only for quantised weights
+        precision = plain_precision(self.precision)
         if type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN):
             options = options_of(None, None, None, precision, None, self.batch_invariant)
             if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:

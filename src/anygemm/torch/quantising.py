@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from anygemm.ops.quantised import formats
+from anygemm.ops.quantised import rounding
 from anygemm.torch import owners
 from anygemm.torch.layer import Layer, is_readable
 from anygemm.torch.weight import QuantizedWeight, is_packed
@@ -26,7 +26,7 @@ def quantise_layers(model: nn.Module, format: str, group: int) -> None:
     A weight that several modules share stays one parameter. It also keeps its floats, unless all those modules are
     layers to be quantised and read it with the same order of axes.
     """
-    formats.check_own(format, group)
+    group = rounding.checked_group(format, group)
     if others := {each.held.rounding for each in model.parameters() if is_packed(each)} - {(format, group)}:
         raise ValueError(f"the weights are already quantised as {others.pop()}, and the float ones are gone")
     layers, users = _layers_to_quantise(model), collections.defaultdict(list)

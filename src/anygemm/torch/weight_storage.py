@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm.ops.quantised import formats
+from anygemm.ops.quantised import rounding as own_formats
 from anygemm.ops.quantised.weights import Quantized, outline_of, view_from
 from anygemm.torch import operators
 
@@ -42,7 +42,7 @@ class WeightStorage:
     def around(cls, content: Tensor, header: Sequence[int], is_transposed: bool) -> "WeightStorage":
         """Wraps bytes that were saved or imported. Raises ValueError if the header does not describe them."""
         coded: Any = view_from(tuple(header), content.numel()).coded
-        return cls(content, tuple(header), formats.nearest_own(coded.coding), is_transposed)
+        return cls(content, tuple(header), own_formats.nearest_format(coded.coding), is_transposed)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -25,7 +25,8 @@ from anygemm.generators.tensor_core.source import divisor
 from anygemm.generators.tensor_core.wgmma import Wgmma
 from anygemm.generators.tensor_core.wgmma_layout import WgmmaConfig
 from anygemm.generators.tensor_core.wgmma_tail import cut_tail
-from anygemm.ops.quantised.formats import GGUF, OWN
+from anygemm.ops.quantised.gguf_types import TYPES as GGUF
+from anygemm.ops.quantised.rounding import FORMATS as OWN
 from anygemm.planning import tuning
 from anygemm.planning.choice import candidates
 from anygemm.support import dtypes
@@ -183,13 +184,30 @@ def test_epilogues_and_groups_compile(family):
 
 @pytest.mark.parametrize(
     ("coding", "rows", "dtype"),
-    [(OWN["int4"][0], 1, BFLOAT16), (OWN["nf4"][0], 4096, BFLOAT16), (GGUF["Q5_K"].coding, 200, FLOAT16)],
+    [
+        *[
+            (OWN[name].coding, rows, BFLOAT16)
+            for name, rows in (("int4", 1), ("nf4", 4096), ("nvfp4", 16), ("fp8", 64))
+        ],
+        *[(GGUF["Q5_K"].coding, 200, FLOAT16), (GGUF["IQ4_XS"].coding, 1, FLOAT16), (GGUF["Q3_K"].coding, 1, BFLOAT16)],
+    ],
 )
 def test_quantised_weights_compile(coding, rows, dtype):
-    plain, coded = product(rows, 4096, 4096, dtype), Coded(coding, 4096)
-    b = replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), encoding=coded)
     for family in (Wgmma(H100), Mma(gpu(75 if dtype == FLOAT16 else 86))):
-        assert_compiles_cleanly(best_launches(family, replace(plain, b=b)), family.device)
+        assert_compiles_cleanly(
+            best_launches(family, quantised(product(rows, 4096, 4096, dtype), coding)), family.device
+        )
+
+
+def quantised(plain, coding):
+    coded = Coded(coding, plain.k)
+    return replace(plain, b=replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), encoding=coded))
+
+
+def test_rows_rounded_to_float8_compile():
+    launches = best_launches(Wgmma(H100), quantised(product(4096, 8192, 4096, BFLOAT16, "fp8"), OWN["fp8"].coding))
+    assert [launch.entry for launch in launches] == ["round_rows", "wgmma"]
+    assert_compiles_cleanly(launches, H100)
 
 
 @pytest.mark.parametrize(("op", "width", "family"), [("least_two", 256, Wgmma(H100)), ("argmax", 32, Mma(gpu(80)))])

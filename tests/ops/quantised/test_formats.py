@@ -9,16 +9,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.core.encoding import NORMAL_FLOAT
-from anygemm.ops.quantised import layout
+from anygemm.ops.quantised import layout, rounding, stored
+from anygemm.ops.quantised.weights import header_of
 from anygemm.support import dtypes
 from tests.support import random_values
-from tests.support.quantised import FORMATS, GGUF, awq_arrays, gguf_tensor, gptq_arrays, nf4_arrays, weights_of
+from tests.support.quantised import (
+    FORMATS,
+    GGUF,
+    IMPORTED,
+    OWN,
+    WIDENED,
+    awq_arrays,
+    gguf_tensor,
+    gptq_arrays,
+    nf4_arrays,
+    weights_of,
+)
 
-OWN = ["int8", "int4", "nf4"]
 
-
-@pytest.mark.parametrize("name", FORMATS[3:])
+@pytest.mark.parametrize("name", sorted({*IMPORTED, *WIDENED}))
 def test_importing_changes_no_weight(name, monkeypatch):
     monkeypatch.setattr(layout, "_WEIGHTS_AT_ONCE", 1)  # so that there are several bands
     weights, values = weights_of(name)
@@ -30,7 +39,7 @@ def test_importing_changes_no_weight(name, monkeypatch):
 @pytest.mark.parametrize("name", GGUF)
 def test_a_gguf_tensor_stays_about_its_size(name):
     tensor, _ = gguf_tensor(name, 32, 1024)
-    assert 1 <= ag.Quantized.from_gguf(tensor).nbytes / tensor.data.nbytes < 1.06
+    assert 1 <= ag.Quantized.from_gguf(tensor).nbytes / tensor.data.nbytes < {"Q2_K": 1.24, "Q3_K": 1.1}.get(name, 1.06)
 
 
 def test_a_gguf_file(tmp_path):
@@ -132,11 +141,43 @@ def test_a_big_endian_gguf_file_is_refused(tmp_path):
         ag.Quantized.from_gguf(gguf.GGUFReader(tmp_path / "w").tensors[0])
 
 
-@pytest.mark.parametrize("name", OWN)
-@pytest.mark.parametrize("group", [16, 128])
+GROUPED = [(name, group) for name in OWN for group in ([None] if "fp4" in name else [16, 128])]
+
+
+@pytest.mark.parametrize(("name", "group"), GROUPED)
 def test_rounding_twice_changes_nothing(name, group):
-    once = ag.quantize(random_values((500, 1024), "f4"), name, group).dequantize()
+    weight = random_values((500, 1024), "f4") ** 3
+    weight[:100] = np.abs(weight[:100])
+    once = ag.quantize(weight, name, group).dequantize()
     np.testing.assert_array_equal(ag.quantize(once, name, group).dequantize(), once)
+
+
+def plainly_rounded(weight, name):
+    """Rounds each row as one group, with the scale that its extremes give."""
+    if name == "int4":
+        lowest, highest = weight.min(1, keepdims=True, initial=0), weight.max(1, keepdims=True, initial=0)
+        scales = (highest - lowest) / 15
+        zeros = np.rint(-lowest / scales)
+        return (np.clip(np.rint(weight / scales) + zeros, 0, 15) - zeros) * scales
+    levels = np.array(rounding.FORMATS[name].coding.levels.values)
+    scales = np.abs(weight).max(1, keepdims=True) / levels.max()
+    scales = 2 ** np.ceil(np.log2(scales)) if name == "mxfp4" else scales
+    return levels[np.abs((weight / scales)[..., None] - levels).argmin(-1)] * scales
+
+
+@pytest.mark.parametrize(("name", "group"), [("int4", 32), ("int4", 128), ("nf4", 64), ("mxfp4", 32), ("nvfp4", 16)])
+def test_the_search_beats_plain_rounding(name, group):
+    weight = np.random.default_rng(0).standard_normal((512, 256), np.float32)
+    plain = plainly_rounded(weight.reshape(-1, group), name).reshape(weight.shape)
+    searched = ag.quantize(weight, name, group).dequantize()
+    assert np.square(searched - weight).mean() < 0.96 * np.square(plain - weight).mean()
+
+
+def test_a_column_of_small_weights_is_rounded_with_more_care():
+    weight = np.random.default_rng(0).standard_normal((512, 256), np.float32)
+    weight[:, 5::32] /= 4
+    errors = np.square(ag.quantize(weight, "int4", 32).dequantize() - weight)
+    assert errors[:, 5::32].mean() < 0.7 * errors[:, 6::32].mean()
 
 
 @given(
@@ -147,18 +188,57 @@ def test_rounding_twice_changes_nothing(name, group):
     st.sampled_from([1e-30, 1, 1e30]),
 )
 def test_each_weight_goes_to_a_nearest_level(name, n, k, group, size):
-    weight = random_values((n, k), "f4") * np.float32(size)
+    """No weight is nearer to the value that another of its group was given, and none is more than a step away."""
+    weight, group = random_values((n, k), "f4") * np.float32(size), {"mxfp4": 32, "nvfp4": 16}.get(name, group)
     weight[0, :group] = 0
     rounded = ag.quantize(weight, name, group).dequantize()
     assert not rounded[0, :group].any()
     for start in range(0, k, group):
-        part = weight[:, start : start + group]
-        largest, spread = np.abs(part).max(1), part.max(1, initial=0) - part.min(1, initial=0)
-        step = {"int8": largest / 127, "int4": spread / 15, "nf4": largest * np.diff(NORMAL_FLOAT.values).max()}[name]
-        assert (np.abs(rounded[:, start : start + group] - part).max(1) <= 0.505 * step).all()
+        part, given_values = (each[:, start : start + group].astype(float) for each in (weight, rounded))
+        errors, largest = np.abs(given_values - part), np.abs(part).max(1, keepdims=True)
+        assert (errors <= np.abs(given_values[:, None] - part[..., None]).min(-1) + 1e-6 * largest).all()
+        assert (errors <= largest * {"int8": 1 / 126, "fp8": 1 / 27, "mxfp4": 1 / 2}.get(name, 1 / 4)).all()
 
 
-@pytest.mark.parametrize(("name", "bits"), [("int8", 8.25), ("int4", 4.25), ("nf4", 4.25)])
+@pytest.mark.parametrize(("name", "group"), [*GROUPED, ("int4", 50)])
+def test_pytorch_rounds_packs_and_decodes_as_numpy_does(name, group, place):
+    torch = pytest.importorskip("torch")
+    weight, group = random_values((70, 300), "f4"), rounding.checked_group(name, group)
+    tensor = torch.from_numpy(weight).to(place)
+    content, coded = layout.packed(rounding.rounded(tensor, name, group), tensor)
+    values = layout.read(content.cpu().numpy(), coded, 70, 300)
+    wanted = torch.tensor([69, 3, 3, 16], device=place)
+    np.testing.assert_array_equal(layout.read(content, coded, 70, 300, wanted).cpu(), values[[69, 3, 3, 16]])
+    # The libraries add the errors up in different orders, so a near tie between two scales may go either way.
+    assert (values != ag.quantize(weight, name, group).dequantize()).mean() < 0.01
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_pytorch_decodes_every_format(name, place):
+    torch, (weights, values) = pytest.importorskip("torch"), weights_of(name)
+    content = torch.from_numpy(weights._content()).to(place)
+    np.testing.assert_array_equal(layout.read(content, weights._coded, *values.shape).cpu(), values)
+
+
+@given(st.sampled_from(FORMATS), st.integers(1, 5), st.integers(0, 300))
+def test_the_compact_form_loses_nothing(name, eighths, k):
+    weights = weights_of(name, 8 * eighths, k if name in OWN else 256)[0]
+    header, content = header_of(weights), weights._content()
+    assert stored.described_by(header)[0].coding == weights._coded.coding
+    np.testing.assert_array_equal(stored.expanded(stored.compact(content, header), header), content)
+
+
+def test_the_compact_form_has_no_padding():
+    weights = ag.quantize(np.ones((32, 576)), "int4", 32)
+    saved = stored.compact(weights._content(), header_of(weights))
+    assert saved.size == 32 * 576 * (4 + (16 + 4) / 32) / 8
+    with pytest.raises(ValueError, match="damaged"):
+        stored.expanded(saved[:-1], header_of(weights))
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("int8", 8.25), ("int4", 4.25), ("nf4", 4.25), ("mxfp4", 4.25), ("nvfp4", 4.75), ("fp8", 8.25)]
+)
 def test_sizes(name, bits):
     assert ag.quantize(np.ones((32, 1024)), name).nbytes == 32 * 1024 * bits / 8
 
@@ -203,6 +283,7 @@ GPTQ, AWQ, NF4 = gptq_arrays(16, 64, 4, np.arange(64) // 32)[0], awq_arrays(16, 
         (lambda: ag.quantize(with_one(-np.inf), "nf4"), "is -inf"),
         (lambda: ag.quantize(with_one(1e300), "int8"), "is 1e.300"),
         (lambda: ag.quantize(with_one(1), "int4", 0), "group must be 1 or more"),
+        (lambda: ag.quantize(with_one(1), "mxfp4", 128), "mxfp4 has groups of 32"),
         (lambda: ag.quantize(with_one(1), "int4", 1.5), "whole number"),
         (lambda: ag.quantize(np.ones(8), "int4"), r"shape \(N, K\)"),
         (lambda: ag.quantize(np.ones((2, 2), complex), "int4"), "real numbers"),

@@ -1,5 +1,6 @@
 """Products with quantised weights, by every kernel that decodes them and by every route."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +13,12 @@ from anygemm.core.encoding import NORMAL_FLOAT, Levels
 from anygemm.generators.cpu.isa import INSTRUCTION_SETS
 from anygemm.ops.quantised.weights import view_of
 from anygemm.runtimes.cpu.host import host_features
-from anygemm.support.dtypes import BFLOAT16
+from anygemm.support.dtypes import BFLOAT16, FLOAT8_E4M3
 from tests.support import Guarded, random_values, require
 from tests.support.quantised import FORMATS, assert_product, weights_of
 
-LAYOUTS = ["int4", "nf4", "Q4_K", "Q5_1", "Q6_K", "gptq8"]  # between them, every kind of code and field
+# Between them, these have every kind of code and field.
+LAYOUTS = ["int4", "nf4", "Q4_K", "Q5_1", "Q6_K", "gptq8", "Q2_K", "Q3_K", "mxfp4", "nvfp4", "fp8"]
 KERNELS = [
     *("cpu.decoding", "cpu.blocked", "cuda.wgmma", "cuda.mma", "cuda.blocked", "cuda.direct"),
     *("opencl.direct", "opencl.blocked", "webgpu.direct", "webgpu.blocked"),
@@ -38,7 +40,7 @@ def device_of(kernel):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format(name):
     weights, values = weights_of(name)
-    for rows, precision in ((1, "ieee"), (70, "ieee"), (3, "int8")):
+    for rows, precision in ((1, "ieee"), (70, "ieee"), (3, "int8"), (3, "fp8")):
         x = random_values((rows, 512), "f4")
         assert_product(ag.matmul(x, weights.T, precision=precision), x, values.T, precision=precision)
 
@@ -50,6 +52,48 @@ def test_the_identity_gives_each_weight_back(kernel, name):
     for dtype in (BFLOAT16, np.float16) if "mma" in kernel else (np.float32,):
         result = product(np.eye(256, dtype=dtype), weights.T, device, kernel=kernel)
         np.testing.assert_array_equal(result, values.T.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, "int8", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS", "NVFP4", "block_fp8"])
+@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.mma"])
+def test_tensor_cores_round_each_weight_to_the_nearest_or_settle_a_near_tie(kernel, name):
+    """A few rows make `cuda.wgmma` scale the sums, and many the weights."""
+    device, (weights, values) = device_of(kernel), weights_of(name, 24, 256)
+    for dtype, step in itertools.product((BFLOAT16, np.float16), (1, 17, 37)):
+        result = product(np.eye(256, dtype=dtype)[::step].copy(), weights.T, device, kernel=kernel).astype("f4")
+        exact = values.T[::step]
+        assert (np.abs(result - exact) <= np.abs(exact.astype(dtype) - exact) + np.abs(exact) * 2.0**-13).all()
+
+
+@pytest.mark.parametrize("name", ["fp8", "block_fp8"])
+def test_rows_rounded_to_float8(name):
+    device = device_of("cuda.wgmma")
+    for shape, n, layout in (((70, 300), 136, "row"), ((2, 3, 260, 1100), 200, "col"), ((600, 512), 4000, "row")):
+        (weights, values), x = weights_of(name, n, shape[-1]), random_values(shape, BFLOAT16)
+        x *= (2.0 ** np.random.default_rng(0).integers(-20, 20, (*shape[:-1], 1))).astype(BFLOAT16)
+        # In each 128 elements of a row, these float8 values share a power of two and one is 448, so none is rounded.
+        exact = random_values(shape, "f4").astype(FLOAT8_E4M3).astype(BFLOAT16)
+        exact[..., ::128] = 448
+        exact *= (2.0 ** np.random.default_rng(1).integers(-3, 3, (*shape[:-1], 9)).repeat(128, -1))[..., : shape[-1]]
+        b = ag.to_device(weights.T, device)
+        for tile in (
+            "",
+            ":tile_m=128:tile_n=256:cluster_m=2:cluster_k=1",
+            ":tile_m=64:tile_n=64:cluster_k=2:cluster_m=1",
+        ):
+            options = {"precision": "fp8", "kernel": f"cuda.wgmma{tile}"}
+            a = Guarded(x, device, layout=layout).array
+            assert "to float8" in str(ag.plan(a, b, **options))
+            assert_product(np.asarray(ag.matmul(a, b, **options)), x, values.T, precision="fp8")
+            result, wide = product(exact, weights.T, device, dtype="f4", **options), exact.astype(float)
+            assert (np.abs(result - wide @ values.T) <= 2.0**-9 * (np.abs(wide) @ np.abs(values.T))).all()
+
+
+def test_special_values_stay_in_their_rows_when_rounded_to_float8():
+    x = np.ones((40, 512), BFLOAT16)
+    x[0, 3], x[1, 500], x[2] = np.nan, np.inf, 0
+    result = product(x, weights_of("fp8")[0].T, device_of("cuda.wgmma"), precision="fp8", kernel="cuda.wgmma")
+    assert not np.isfinite(result[:2]).any() and not result[2].any() and np.isfinite(result[3:]).all()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -89,7 +133,7 @@ def test_whole_pairs_of_slabs_in_registers(device, name):
 @pytest.mark.parametrize("isa", USABLE)
 def test_each_instruction_set(isa, pretend):
     pretend("cpu", architecture=isa)
-    for name in ("nf4", "Q6_K", "Q8_0", "Q4_K"):
+    for name in ("nf4", "Q6_K", "Q8_0", "Q4_K", "IQ4_XS", "mxfp4", "fp8"):
         (weights, values), x = weights_of(name), random_values((11, 512), BFLOAT16 if name == "Q4_K" else "f4")
         for kernel, precision in (("cpu.blocked", "ieee"), ("cpu.decoding", "ieee" if name == "nf4" else "int8")):
             assert_product(
@@ -97,7 +141,7 @@ def test_each_instruction_set(isa, pretend):
             )
 
 
-@pytest.mark.parametrize("name", ["int4", "Q5_0", "Q6_K", "Q8_0", "gptq8"])
+@pytest.mark.parametrize("name", ["int4", "Q5_0", "Q6_K", "Q8_0", "gptq8", "Q2_K", "IQ4_NL", "NVFP4"])
 def test_bytes_never_saturate(name):
     """An A that is all 127 or all -127 loses nothing to rounding."""
     weights, values = weights_of(name)

@@ -93,8 +93,8 @@ class KernelView:
     @property
     def levels(self) -> list[str]:
         """The look-up table from a quantised code to its level, as C literals."""
-        assert self.coding and self.coding.levels
-        return [literal(level, dtypes.FLOAT32) for level in self.coding.levels.values]
+        assert self.coding and self.coding.table
+        return [literal(level, dtypes.FLOAT32) for level in self.coding.table.values]
 
     @property
     def is_signed(self) -> bool:
@@ -172,9 +172,8 @@ class KernelView:
     def coded_words(self, row: int, column: int) -> list[str]:
         """Returns the variables of a loaded pair of slabs that hold this weight's code, and then each of its fields."""
         assert self.coding
-        names, bits, k = self.chunk_names(row, column - column % PAIR), self.coding.bits, column % PAIR
-        # `core/encoding.py` gives the layout: first the word of the weight's quad, then any with its high bits.
-        picks, first = [k % 8 // 2 + k // SLAB * 4 * (bits == 8), *{5: [4], 6: [4 + k // SLAB]}.get(bits, [])], bits
+        names, k = self.chunk_names(row, column - column % PAIR), column % PAIR
+        picks, first = [plane.word(k // SLAB, k % 8 // 2) for plane in self.coding.planes], self.coding.bits
         for field in self.coding.fields.values():
             picks.append(first + k // field.span)
             first += ceil_div(PAIR, field.span)

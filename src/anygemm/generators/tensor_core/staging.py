@@ -1,13 +1,16 @@
 """Builds the launches that copy operands into the workspace when the tensor cores cannot read them in place.
 
 `stage` converts, transposes or aligns operands with `cuda/copy.cu`. `split` turns a float32 operand into two float16
-matrices with `cuda/split.cu`.
+matrices with `cuda/split.cu`. `round_rows` turns rows into float8 and scales with `cuda/round.cu`.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from anygemm.core.encoding import BLOCK, SLAB
 from anygemm.core.matrix import Matrix
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch
@@ -15,7 +18,7 @@ from anygemm.generators.tensor_core.operands import TensorOperand
 from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, view
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
-from anygemm.support.sizes import ceil_div
+from anygemm.support.sizes import ceil_div, round_up
 
 _COPY_THREADS = 256
 
@@ -119,3 +122,31 @@ def split(operand: TensorOperand, workspace: Workspace) -> Halves:
         starts_early=True,
     )
     return Halves(high, low, scales, launch)
+
+
+class RoundedRows(NamedTuple):
+    """An operand as float8 values and their scales, and the launch that fills them."""
+
+    values: Matrix
+    scales: Matrix  # has a row for each BLOCK elements of K, and a column for each line
+    launch: GpuLaunch
+
+
+def round_rows(operand: TensorOperand, workspace: Workspace) -> RoundedRows:
+    source = operand.lines
+    outer, inner, rows, k = source.shape
+    values = workspace.matrix(dtypes.FLOAT8_E4M3, (outer, inner, rows, round_up(k, BLOCK)), BLOCK)
+    scales = workspace.matrix(dtypes.FLOAT32, (outer, inner, ceil_div(k, BLOCK), rows), 16)
+    slabs = values.shape[3] // SLAB
+    threads = outer * inner * rows * slabs
+    parameters = {"THREADS": _COPY_THREADS, "ALIGNED": source.has_aligned_rows}
+    launch = GpuLaunch(
+        summary=f"round {operand.name} to float8, with a scale for each {BLOCK} elements",
+        source=assemble({**parameters, "Source": source.dtype}, read("round.cu")),
+        entry="round_rows",
+        grid=(ceil_div(threads, _COPY_THREADS), 1, 1),
+        block=(_COPY_THREADS, 1, 1),
+        arguments=((*map(view, (source, values, scales)), *ints(k), np.int64(threads), *ints(slabs, rows, inner)),),
+        starts_early=True,
+    )
+    return RoundedRows(values, scales, launch)

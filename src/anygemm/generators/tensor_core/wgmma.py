@@ -72,8 +72,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2, 4 or 8, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.split_k < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
-        if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
-            return "quantised weights need swap, and neither shared loads nor tail"
+        if problem.b.coded and (not config.swap or config.cluster_n > 1 or config.tail):
+            return "quantised weights need swap, and neither cluster_n nor tail"
+        if problem.b.coded and config.cluster_m > 1 and not inputs_of(problem, True).rounds_rows:
+            return "quantised weights take cluster_m only if the rows are rounded to float8"
         if problem.out.reduction and (config.swap or config.tail or config.alternate):
             return "a reduced product takes no swap, tail or alternate"
         if config.whole_rows and (config.swap or config.cluster_k > 1 or problem.is_symmetric or problem.out.reduction):
@@ -152,12 +154,17 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             matrices, before = [a_halves.high, b_halves.high], [a_halves.launch, b_halves.launch]
             views = (view(matrix) for matrix in (a.lines, b.lines, a_halves.scales, b_halves.scales))
             unsplit = ((*views, *ints(problem.k)),)
+        elif layout.inputs.rounds_rows:
+            rounded = staging.round_rows(b, workspace)
+            matrices, before = [a.stored, rounded.values], [rounded.launch]
         else:
             matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
         stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early=True)
 
         halves = [matrices] + ([[a_halves.low, b_halves.low]] if arithmetic.split else [])
         maps = tuple(zip(*(wgmma_transfers.operand_maps(layout, *each) for each in halves), strict=True))
+        if layout.inputs.rounds_rows:
+            maps = maps[0], (*maps[1], wgmma_transfers.row_scales_map(layout, rounded.scales))
         out_maps = wgmma_transfers.result_maps(layout, stored.out, stand_in=maps[0][0])
         stored = rewrite.transposed(stored) if config.swap else stored
         jobs = layout.jobs(skipped)
@@ -201,7 +208,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
-            **decoder_parameters(layout.coding, arithmetic.a),
+            **decoder_parameters(layout.coding, b.lines.dtype, layout.scales_sums),
             "MAX_STAGES": MAX_STAGES,
             "TILE_M": layout.config.tile_m,
             "TILE_N": layout.config.tile_n,
@@ -219,6 +226,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "HELD_PATCHES": layout.held_patches,
             "HOLDS_FINISHED": layout.holds_finished,
             "A_IN_REGISTERS": layout.a_in_registers,
+            "ROUNDS_ROWS": layout.inputs.rounds_rows,
             "SCALES_SUMS": layout.scales_sums,
             "CLUSTER_M": layout.config.cluster_m,
             "CLUSTER_N": layout.config.cluster_n,

@@ -90,6 +90,7 @@ def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
     """
     rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
     widths = [max(power_of_two_above(rows), 8)] if rows <= 64 else [64, 128] + [256] * (rows > 128)
+    widths += [192] * (inputs.rounds_rows and rows > 128)
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
         tile, count = WgmmaConfig(tile_m, tile_n, 0, swap=True), _count(inputs.problem, tile_m, tile_n)
         places = max(2, Layout(tile, inputs).resident_blocks) * device.cores
@@ -97,6 +98,8 @@ def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
             # A cluster divides K only if all the thread blocks fit on the GPU at once, and each gets two steps.
             if parts == 1 or (count * parts <= places and 2 * parts <= steps):
                 yield from _with_stages(device, inputs, replace(tile, cluster_k=parts))
+        if inputs.rounds_rows and 2 * count > device.cores:
+            yield from _with_stages(device, inputs, replace(tile, cluster_m=2))
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:

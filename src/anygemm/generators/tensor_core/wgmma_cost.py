@@ -203,8 +203,7 @@ def _multiplying(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     # Each warpgroup reads its 64 lines of A and all of B from shared memory. TMA also writes each line there once.
     lines_read = passes * tile_m / 64 * (64 * (not layout.a_in_registers) + tile_n)
     shared_reads = work.tiles * depth * (lines_read + tile_m + tile_n)
-    # Scaling the sums instead of the weights saves most of one instruction for each pair of weights.
-    decoding = work.steps * (decoding_work(layout.coding, arithmetic.a) - 0.75 * layout.scales_sums)
+    decoding = work.steps * decoding_work(layout.coding, arithmetic.a, layout.scales_sums) if layout.decodes else 0
     return {
         "products": products,
         "short_ring": products / config.stages,  # the fewer the stages, the more often the products wait for one
@@ -228,7 +227,7 @@ def _adding_parts(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
         # The partial sums that one warp receives and adds up, in units of 8 columns.
         "letters": work.waves * (parts - 1) * ceil_div(layout.patches, parts) * layout.patch_n / 8,
         # Warps that decode quantised weights and then exchange sums all finish at the same time.
-        "decoding_warps": bool(layout.coding) * (parts > 1) * work.tiles * layout.warps,
+        "decoding_warps": layout.decodes * (parts > 1) * work.tiles * layout.warps,
         "reduction": config.split_k > 1,
         "slice_sums": (config.split_k > 1) * config.split_k * slice_bytes * 1e9 / device.bandwidth,
     }

@@ -4,6 +4,7 @@ A *box* is the rectangle of a matrix that one TMA instruction copies.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def _boxes(layout: Layout) -> tuple[_Box, _Box]:
     config, (problem, arithmetic, a, b, *_) = layout.config, layout.inputs
     step = STEP_BYTES // arithmetic.a.itemsize
     a_box = step, (layout.a_rows if a.k_major else step) // config.cluster_n
-    if layout.coding:
+    if layout.decodes:
         return a_box, (step, min(config.tile_n, problem.n))
     b_rows = (config.tile_n if b.k_major else step) // config.cluster_m
     return a_box, (layout.b_swizzle // arithmetic.b.itemsize, b_rows)
@@ -37,6 +38,11 @@ def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, Tenso
     (a_box, b_box), is_tf32 = _boxes(layout), layout.inputs.arithmetic.is_tf32
     a_map = _map_of_blocks(a, a.coded, layout.config.tile_m) if a.coded else _tensor_map(a, a_box, is_tf32)
     return a_map, _tensor_map(b, b_box, is_tf32)
+
+
+def row_scales_map(layout: Layout, scales: Matrix) -> TensorMap:
+    """Returns the tensor map of the scales of rounded rows, whose box is one step's scales for a tile."""
+    return replace(_tensor_map(scales, (layout.config.tile_n, 1)), swizzle=0)
 
 
 def result_maps(layout: Layout, out: Matrix, stand_in: TensorMap) -> tuple[TensorMap, ...]:
@@ -54,7 +60,8 @@ def feeds(layout: Layout) -> list[Argument]:
     (_, arithmetic, a, b, *_), boxes = layout.inputs, _boxes(layout)
     landing_bytes = [(1 + arithmetic.split) * size for size in (layout.a_bytes, layout.b_lines * STEP_BYTES)]
     if layout.coding:
-        landing_bytes = [layout.config.tile_m // LINES * layout.coding.block_bytes, boxes[1][1] * arithmetic.step_bytes]
+        of_b = boxes[1][1] * arithmetic.step_bytes if layout.decodes else layout.b_lines * (STEP_BYTES + 4)
+        landing_bytes = [layout.config.tile_m // LINES * layout.coding.block_bytes, of_b]
     return [
         ints(rows, landing, *(size > 1 for size in operand.lines.shape[:2]))
         for (_, rows), landing, operand in zip(boxes, landing_bytes, (a, b), strict=True)

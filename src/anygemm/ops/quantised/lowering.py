@@ -8,7 +8,7 @@ from dataclasses import replace
 from anygemm.core.encoding import LINES
 from anygemm.core.features import Feature
 from anygemm.core.matrix import Matrix
-from anygemm.core.problem import Problem
+from anygemm.core.problem import Problem, plain_precision
 from anygemm.generators.registry import auxiliary_kernels, eligible_families
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.program import Program
@@ -30,7 +30,7 @@ def make_readable(program: Program, problem: Problem) -> Problem:
         program.notes.append("no kernel reads the quantised weights this way, so they are decoded first")
         lines = _decoded(program, b if coded.is_sideways else b.transposed())
         plain = replace(lines if coded.is_sideways else lines.transposed(), shape=b.shape)
-        problem = replace(problem, b=plain, precision="ieee" if problem.precision == "int8" else problem.precision)
+        problem = replace(problem, b=plain, precision=plain_precision(problem.precision))
     elif coded.is_reordered:
         program.notes.append("the weights are stored in the order of their groups, so A is gathered likewise")
         a = _gathered(program, problem.a, _index_list(b, 0, coded.depth))

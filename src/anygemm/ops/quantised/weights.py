@@ -1,12 +1,13 @@
-"""Defines `Quantized`, and the functions that make one, move it between devices, and describe it for saving.
+"""Defines `Quantized`, and the functions that make one and move it between devices.
 
-formats.py reads each source format, and layout.py packs it into the bytes that core/encoding.py describes. Those bytes
-are the *content*. The *header* is a list of integers that describes the content, and is saved beside it. Weights are
-*sideways* when they have the shape (N, K), as the user gets them. Kernels read their transpose, as a B of shape (K, N).
+The packed bytes, which core/encoding.py describes, are the *content*. The *header*, which stored.py describes, is saved
+beside it. Weights are *sideways* when they have the shape (N, K), as the user gets them. Kernels read their transpose,
+as a B of shape (K, N).
 """
 
 import functools
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -15,26 +16,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm import frameworks
-from anygemm.core.encoding import FACTOR_TYPES, GROUPS, LINES, NORMAL_FLOAT, Coded, Coding
+from anygemm.core.encoding import LINES, Coded
 from anygemm.core.views import View
 from anygemm.frameworks.adapter import Allocator
 from anygemm.frameworks.array import Array, OwnAdapter, OwnArray, upload
 from anygemm.frameworks.meaning import labels_of
-from anygemm.ops.quantised import formats, layout
-from anygemm.ops.quantised.formats import Encoded
+from anygemm.ops.quantised import formats, gguf_types, layout, rounding, stored
+from anygemm.ops.quantised.either_library import viewed
+from anygemm.ops.quantised.encoded import Encoded
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.memory import aligned_zeros
 
-WeightFormat = Literal["int8", "int4", "nf4"]  # the formats that `quantize` makes
-FORMAT_VERSION = 1  # the version of the saved header and content
-_SAVED_LEVELS = (None, NORMAL_FLOAT)  # a header names a table of levels by its position here
+WeightFormat = Literal["int8", "int4", "nf4", "mxfp4", "nvfp4", "fp8"]  # the formats that `quantize` makes
 # Converts a NumPy array to the array type and the device of the array that the weights were made from.
 Delivery = Callable[[NDArray[Any]], Any]
 
 
 class Quantized(OwnArray):
-    """A read-only matrix (N, K) of 4- to 8-bit weights, which kernels decode as they multiply.
+    """A read-only matrix (N, K) of 2- to 8-bit weights, which kernels decode as they multiply.
 
     `quantize` makes one from floats, and `from_gguf`, `from_gptq`, `from_awq` and `from_nf4` import one without
     changing any weight. It is on the device of the array that it was made from, and `to_device` moves it. It can be
@@ -66,14 +66,14 @@ class Quantized(OwnArray):
         """Imports a matrix from a GGUF file, the format of llama.cpp.
 
         Args:
-            tensor: An item of `gguf.GGUFReader(path).tensors`, of type Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K or
-                Q6_K. `pip install gguf` installs the reader.
+            tensor: An item of `gguf.GGUFReader(path).tensors`, of a quantised type. The types IQ1, IQ2, IQ3 and TQ
+                are held in wider codes, and so take more memory than in the file. `pip install gguf` installs the reader.
 
         Returns:
             The weights (N, K), on the CPU. GGUF lists the same shape as (K, N).
 
         Raises:
-            ValueError: The tensor has another type, is not a matrix, or is from a big-endian file.
+            ValueError: The tensor is not quantised, is not a matrix, or is from a big-endian file.
             TypeError: `tensor` is not a `gguf.ReaderTensor`.
 
         Example:
@@ -85,7 +85,7 @@ class Quantized(OwnArray):
             >>> w.shape, w.dequantize()[:, 0].tolist()
             ((2, 32), [127.0, 127.0])
         """
-        return laid_out(formats.from_gguf(tensor), np.asarray)
+        return laid_out(gguf_types.from_gguf(tensor), np.asarray)
 
     @staticmethod
     def from_gptq(
@@ -205,6 +205,9 @@ class Quantized(OwnArray):
 
     def dequantize(self) -> Any:
         """Returns the weights in float32, on their device, as the kind of array that they were made from."""
+        if _is_cuda_tensor(self._owner):
+            weights = layout.read(viewed(self._owner, dtypes.UINT8), self._coded, *self._sizes)
+            return weights if self._coded.is_sideways else weights.T.contiguous()
         weights = layout.read(self._content(), self._coded, *self._sizes)
         return self._deliver(weights if self._coded.is_sideways else weights.T)
 
@@ -255,17 +258,31 @@ class _QuantizedAdapter(OwnAdapter):
 frameworks.ADAPTERS[Quantized] = _QuantizedAdapter()
 
 
-def rounded(weight: Any, format: str, group: int) -> Quantized:
-    """Rounds a matrix (N, K) to "int8", "int4" or "nf4", with a scale for each `group` weights along K."""
-    weights = laid_out(formats.rounded(_on_host(weight, "weight"), format, group), _delivery_like(weight))
+def rounded(weight: Any, format: str, group: int | None) -> Quantized:
+    """Quantises a matrix (N, K): on its GPU if it is a CUDA tensor, and otherwise on the host."""
+    group, deliver = rounding.checked_group(format, group), _delivery_like(_computed(weight, "weight"))
+    if _is_cuda_tensor(weight):
+        content, coded = layout.packed(rounding.rounded(weight.detach(), format, group), weight)
+        sys.modules["torch"].cuda.current_stream(weight.device).synchronize()  # a product may be on any stream
+        return Quantized(content, view_of(coded, *weight.shape, True), deliver)
+    weights = laid_out(rounding.rounded(_on_host(weight, "weight"), format, group), deliver)
     weights._anygemm_labels = labels_of(weight)
     return weights
 
 
-def _on_host(array: Any, name: str) -> NDArray[Any]:
+def _is_cuda_tensor(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and type(array) in (torch.Tensor, torch.nn.Parameter) and array.is_cuda)
+
+
+def _computed(array: Any, name: str) -> Any:
     if frameworks.is_lazy(array):
         raise TypeError(f"{name} is a Dask array; compute it first")
-    return frameworks.to_numpy(frameworks.native(array, name))
+    return array
+
+
+def _on_host(array: Any, name: str) -> NDArray[Any]:
+    return frameworks.to_numpy(frameworks.native(_computed(array, name), name))
 
 
 def _delivery_like(array: Any) -> Delivery:
@@ -310,27 +327,10 @@ def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
     return weights
 
 
-def _coded_for(encoded: Encoded, grouping: layout.Grouping) -> Coded:
-    """Returns the encoding in which the weights will be stored, once `grouping` has settled the group size."""
-    coding, picks = replace(encoded.coding, group=min(grouping.size, encoded.coding.group)), grouping.picks
-    return Coded(coding, encoded.shape[1] if picks is None else len(picks), picks is not None)
-
-
 def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
-    """Packs weights on the host, one band of lines at a time, and has `deliver` put the bytes on their device."""
-    (n, k), (size, origins, picks) = encoded.shape, (grouping := layout.Grouping.of(encoded.groups))
-    coded = _coded_for(encoded, grouping)
-    # For each stored group, the source group whose scale, zero point and minimum it takes.
-    origins = np.repeat(origins, size // coded.coding.group)[: -(-k // coded.coding.group) if picks is None else None]
-    memory = aligned_zeros((layout.byte_count(coded, n, k),), dtypes.UINT8)
-    for band in layout.bands(n, k) if k else ():
-        fields = encoded.band(band)
-        codes = fields.pop("codes")
-        fields = {name: values if "block" in name else values[:, origins] for name, values in fields.items()}
-        layout.write(memory, coded, band, codes if picks is None else codes[:, picks], **fields)
-    if picks is not None:
-        layout.write_order(memory, coded, n, picks)
-    return _held(deliver(memory), view_of(coded, n, k, True), deliver)
+    """Packs weights on the host, and has `deliver` put the bytes on their device."""
+    memory, coded = layout.packed(encoded, like=np.empty(0))
+    return _held(deliver(memory), view_of(coded, *encoded.shape, True), deliver)
 
 
 def moved(weights: Quantized, runtime: Runtime) -> Quantized:
@@ -346,46 +346,21 @@ def moved(weights: Quantized, runtime: Runtime) -> Quantized:
 
 
 def header_of(weights: Quantized) -> list[int]:
-    """Returns the header, which is saved beside the bytes. `view_from` names its 12 integers."""
-    return _header(weights._coded, *weights._sizes)
+    return stored.header_for(weights._coded, *weights._sizes)
 
 
 def outline_of(shape: Sequence[int], format: str, group: int) -> tuple[list[int], int]:
     """Returns the header and the number of bytes that `quantize` would give for a matrix of this shape."""
-    encoded = formats.rounded(np.broadcast_to(np.float32(0), shape), format, group)
-    coded = _coded_for(encoded, layout.Grouping.of(encoded.groups))
-    return _header(coded, *encoded.shape), layout.byte_count(coded, *encoded.shape)
-
-
-def _header(coded: Coded, n: int, k: int) -> list[int]:
-    coding = coded.coding
-    flags = coding.has_zeros, coding.has_minima, coding.is_nested
-    factor_type, levels = FACTOR_TYPES.index(coding.factor_type), _SAVED_LEVELS.index(coding.levels)
-    described = coding.bits, coding.group, factor_type, *flags, levels
-    return [FORMAT_VERSION, n, k, coded.depth, int(coded.is_reordered), *map(int, described)]
+    n, k = shape
+    coded = layout.coded_for(rounding.FORMATS[format].coding, rounding.groups_along(k, group))
+    return stored.header_for(coded, n, k), layout.byte_count(coded, n, k)
 
 
 @functools.lru_cache(maxsize=256)
 def view_from(header: tuple[int, ...], byte_count: int) -> View:
     """Returns the view that a saved header describes. It checks the header, because kernels trust it."""
-    if not header or header[0] != FORMAT_VERSION:
-        raise ValueError(
-            f"the quantised weights have format version {next(iter(header), None)}, and this anygemm reads version "
-            f"{FORMAT_VERSION}; upgrade it"
-        )
-    damaged = ValueError(f"the quantised weights are damaged: {byte_count} bytes, described as {list(header)}")
-    if len(header) != 12 or min(header) < 0:
-        raise damaged
-    _, n, k, depth, is_reordered, bits, group, factor_type, has_zeros, has_minima, is_nested, levels = header
-    if bits not in (4, 5, 6, 8) or group not in GROUPS or factor_type >= len(FACTOR_TYPES):
-        raise damaged
-    if levels >= len(_SAVED_LEVELS) or (levels and bits > 4):
-        raise damaged
-    flags = bool(has_zeros), bool(has_minima), bool(is_nested)
-    coding = Coding(bits, group, FACTOR_TYPES[factor_type], *flags, _SAVED_LEVELS[levels])
-    coded = Coded(coding, depth, bool(is_reordered))
-    if layout.byte_count(coded, n, k) != byte_count or (depth != k and not is_reordered):
-        raise damaged
+    coded, n, k = stored.described_by(header)
+    stored.check_size(header, byte_count, layout.byte_count(coded, n, k))
     return view_of(coded, n, k, True)
 
 

@@ -16,7 +16,7 @@ from anygemm.core.normalise import (
     check_writable,
 )
 from anygemm.core.options import Options
-from anygemm.core.problem import Problem
+from anygemm.core.problem import QUANTISED_PRECISIONS, Problem
 from anygemm.core.reduction import MOST_COLUMNS
 from anygemm.core.views import Shape, View
 from anygemm.epilogue.builder import Builder
@@ -88,8 +88,8 @@ class Search(Operation):
         dtype = out.dtype if out else asked or (FLOAT64 if is_double else FLOAT32)
         if dtype not in (FLOAT32, FLOAT64) or (asked is not None and asked != dtype):
             raise TypeError(f"distances are float32 or float64, in one type with any out, not {asked or dtype}")
-        if precision == "int8":
-            raise ValueError("precision='int8' is for quantised weights, and not for a search")
+        if precision in QUANTISED_PRECISIONS:
+            raise ValueError(f"precision={precision!r} is for quantised weights, and not for a search")
         if out and (out.shape != shape or out.negate):
             raise ValueError(f"out must be a plain array of the result's shape, {shape}, but has shape {out.shape}")
         result, m, (n, k) = out or View.dense(dtype, shape), math.prod(shape[:-1]), y.shape

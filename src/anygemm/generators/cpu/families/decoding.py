@@ -27,7 +27,7 @@ from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families.loop_family import LEVEL1_BYTES, LoopConfig, LoopFamily
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import CACHE_LINE, F32, I8, I16, I32, Code, Record, Value, Variable, vector
-from anygemm.generators.cpu.ir.codes import EACH_BYTE, BlockReader
+from anygemm.generators.cpu.ir.codes import EACH_BYTE, BlockReader, bytes_looked_up
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.generators.cpu.loops.blocking import CacheBlocking, is_stored_as
@@ -127,9 +127,9 @@ class DecodedProducts(_PanelKernel):
         return min(max(self.isa.registers // 2 * self.lanes // LINES, 1), 8)
 
     def cycles(self, rows: int) -> float:
-        # Decoding takes about 4 instructions, and 2 more with a table of levels. Each row adds a multiply-add. The
-        # divisor is an empirical number of instructions per cycle.
-        return (4 + bool(self.coding.levels) * 2 + rows) / (2 if self.isa.vector_bytes == 64 else 2.6)
+        # Decoding takes about 4 instructions, and 2 more if the levels are not integers. Each row adds a multiply-add.
+        # The divisor is an empirical number of instructions per cycle.
+        return (4 + 2 * (not _has_integer_levels(self.coding)) + rows) / (2 if self.isa.vector_bytes == 64 else 2.6)
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, dtype = k.code, self.accumulator
@@ -159,7 +159,8 @@ class ByteProducts(_PanelKernel):
 
         sum(a * weight) = sum(byte * code) * a_scale * scale + sum(a) * offset
 
-    Only the first sum on the right is computed here. The second is in A's record.
+    Only the first sum on the right is computed here. The second is in A's record. If the format has a table, each code
+    is first replaced by its level, as an integer.
     """
 
     @property
@@ -173,17 +174,35 @@ class ByteProducts(_PanelKernel):
         return self.isa.has("avx512vnni") or self.isa.has("dotprod")
 
     @property
-    def _is_signed(self) -> bool:
-        """Whether 128 is subtracted from each code, to make it a signed byte. The offsets then make up for that.
+    def _largest(self) -> int:
+        """The largest byte that stands for a level, if the lowest level is the byte 0."""
+        table = self.coding.table
+        return max(table.integers) - min(table.integers) if table else 2**self.coding.bits - 1
 
-        Only VNNI can take 8-bit codes as they are. SDOT reads signed bytes, and vpmaddubsw would saturate.
+    @property
+    def _is_signed(self) -> bool:
+        """Whether the weights' bytes are signed. For a plain code, 128 is subtracted, and the offsets make up for that.
+
+        Only VNNI can take unsigned bytes above 127. SDOT reads signed bytes, and vpmaddubsw would saturate.
         """
-        return self.coding.bits == 8 and not self.isa.has("avx512vnni")
+        return self._largest > 127 and not self.isa.has("avx512vnni")
+
+    @property
+    def _bias(self) -> int:
+        """What is added to a code, or to its level in the table, to give the byte that is multiplied."""
+        if table := self.coding.table:
+            return 0 if self._is_signed else -min(table.integers)
+        return -128 * self._is_signed
+
+    def _bytes(self, quad: Value) -> Value:
+        if table := self.coding.table:
+            return bytes_looked_up(quad, [level + self._bias for level in table.integers])
+        return quad ^ 0x80 * EACH_BYTE * self._is_signed
 
     def cycles(self, rows: int) -> float:
-        # The empirical cycles for a pair of slabs are 6 to read it, and 6 for each row. A row takes 11 if 8-bit codes
+        # The empirical cycles for a pair of slabs are 6 to read it, and 6 for each row. A row takes 11 if signed bytes
         # have no dot-product instruction.
-        return (6 + rows * (6 if self.coding.bits < 8 or self._has_dots else 11)) / PAIR
+        return (6 + rows * (11 if self._is_signed and not self._has_dots else 6)) / PAIR
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, coding = k.code, self.coding
@@ -196,14 +215,20 @@ class ByteProducts(_PanelKernel):
                 sums, slab = self._sums(rows, readers, pair, halves), pair * 2 + halves[0]
                 for position, reader in enumerate(readers):
                     scales = reader.factor("scales", slab)
-                    offsets = reader.offsets(scales, slab)
-                    offsets = offsets + scales * 128 if self._is_signed else offsets
+                    if coding.table:
+                        scales = scales * coding.table.unit
+                        offsets = scales * -self._bias
+                    else:
+                        offsets = reader.offsets(scales, slab)
+                        offsets = offsets + scales * -self._bias if self._bias else offsets
                     for row, cells, total in zip(rows, sums, (each[position] for each in totals), strict=True):
                         scale, a_sum = (
                             (row + at).load(F32).splat(self.lanes)
                             for at in (_SCALE, _SUMS + 4 * (2 if halves[1:] else halves[0]))
                         )
-                        if not (self._is_signed and coding.fixed_zero):  # otherwise the offsets are all 0
+                        if not (
+                            self._is_signed and (coding.fixed_zero or coding.table)
+                        ):  # otherwise the offsets are all 0
                             total.set(offsets.multiply_add(a_sum, total.get()))
                         total.set((cells[position].cast("sitofp", F32) * scale).multiply_add(scales, total.get()))
 
@@ -213,16 +238,16 @@ class ByteProducts(_PanelKernel):
         """Returns the int32 sums of byte * code over these slabs of a pair, indexed by row and then by vector.
 
         Without a dot-product instruction, `run` quads at a time are summed in int16 and then widened. A quad adds two
-        products to each int16, and each is less than 127 * 2^bits, so `run` is as many as cannot overflow.
+        products to each int16, and each is at most 127 * `_largest`, so `run` is as many as cannot overflow.
         """
         code, quads = pair.code, [(half, number) for half in halves for number in range(4)]
-        run = len(quads) if self._has_dots else max(32767 // (2 * 127 * 2**self.coding.bits - 1), 1)
+        run = len(quads) if self._has_dots else max(32767 // (2 * 127 * self._largest), 1)
         zeros = code.constant(0, vector(I32, self.lanes))
         sums = [[zeros] * len(readers) for _ in rows]
         for start in range(0, len(quads), run):
             parts = [[zeros if self._has_dots else zeros.viewed(I16)] * len(readers) for _ in rows]
             for half, number in quads[start : start + run]:
-                columns = [reader.quad(pair, half, number) ^ 0x80 * EACH_BYTE * self._is_signed for reader in readers]
+                columns = [self._bytes(reader.quad(pair, half, number)) for reader in readers]
                 for row, cells in zip(rows, parts, strict=True):
                     factor = (row + (SLAB * half + 4 * number)).load(I32).splat(self.lanes)
                     cells[:] = [
@@ -310,10 +335,14 @@ def _nearest_bytes(values: Value) -> Value:
     return (values + 1.5 * 2**23).viewed(I32).resized(I8).with_sign(True)
 
 
+def _has_integer_levels(coding: Coding) -> bool:
+    return not coding.levels or bool(coding.levels.unit)
+
+
 def _rounds_a(problem: Problem, coding: Coding, isa: InstructionSet) -> bool:
-    """Whether to use `ByteProducts`. Codes that index a table of levels cannot be multiplied as integers."""
+    """Whether to use `ByteProducts`."""
     is_allowed = problem.precision == "int8" and problem.accumulator == dtypes.FLOAT32
-    return is_allowed and not coding.levels and (isa.has("avx2") or isa.has("dotprod"))
+    return is_allowed and _has_integer_levels(coding) and (isa.has("avx2") or isa.has("dotprod"))
 
 
 class Decoding(LoopFamily[LoopConfig]):

@@ -7,13 +7,17 @@ is 16 lines, and a *block* is 128 weights of each line of a panel. A *slab* is 1
 Each lane of a vector here belongs to a different line, and neighbouring lanes to neighbouring lines of one panel.
 """
 
+import functools
+import operator
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from anygemm.core.encoding import LINES, ROW_BYTES, SLAB, SLAB_ORDER, Coding
+from anygemm.core.encoding import E8M0, LINES, ROW_BYTES, SLAB, SLAB_ORDER, Coding, Plane
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import F32, I8, I32, I64, Value, concatenate, vector
+from anygemm.generators.cpu.ir.code import F32, I8, I16, I32, I64, Value, concatenate, vector
+from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.support import dtypes
 
 Count: TypeAlias = "Value | int"  # an index that is known either at run time or when the code is generated
@@ -36,7 +40,13 @@ class BlockReader:
         """Loads each line's value of one of `Coding.fields` for a slab, as float32."""
         offset, dtype, span = self.coding.fields[name]
         address = self.block + (offset + (slab // (span // SLAB) * LINES + self.first) * dtype.itemsize)
-        return elements.convert(elements.load(address, dtype, self.lanes), dtype, dtypes.FLOAT32)
+        if dtype == E8M0:  # the byte is a float32's exponent, except that 0 stands for the subnormal 2^-127
+            exponents = elements.load(address, dtypes.UINT8, self.lanes).resized(I32).with_sign(True)
+            return (exponents << 23).at_least(1 << 22).viewed(F32)
+        bits = elements.load(address, dtype, self.lanes)
+        if dtype == dtypes.FLOAT8_E4M3:
+            return _float8_fraction(bits.resized(I16) << 8) * 256
+        return elements.convert(bits, dtype, dtypes.FLOAT32)
 
     def factor(self, name: str, slab: Count) -> Value:
         """Returns a slab's "scales" or "minima", as `name` says. Nested ones are multiplied by the block's factor."""
@@ -58,21 +68,16 @@ class BlockReader:
 
     def quad(self, pair: Count, half: Count, number: int) -> Value:
         """Loads quad `number`, from 0 to 3, of a slab. Each 32-bit lane holds four codes, one in each byte."""
-        bits = self.coding.bits
 
-        def word(index: Count, shift: Count = 0) -> Value:
-            """Loads word `index` of the pair of slabs for each line, shifted right by `shift` bits."""
-            address = self.block + ((pair * bits + index) * ROW_BYTES + self.first * 4)
+        def bits_in(plane: Plane) -> Value:
+            row, shift = pair * self.coding.bits + plane.word(half, number), plane.shift(half, number)
+            words = (self.block + (row * ROW_BYTES + self.first * 4)).load(vector(I32, self.lanes)).with_sign(False)
+            if plane.width == 8:
+                return words
             distance = shift.resized(I32).splat(self.lanes) if isinstance(shift, Value) else shift
-            return address.load(vector(I32, self.lanes)).with_sign(False) >> distance
+            return (words >> distance & plane.mask) << plane.place
 
-        if bits == 8:
-            return word(half * 4 + number)
-        low = word(number, half * 4) & 15 * EACH_BYTE
-        if bits == 4:
-            return low
-        high = word(4, half * 4 + number) & EACH_BYTE if bits == 5 else word(half + 4, 2 * number) & 3 * EACH_BYTE
-        return low | high << 4
+        return functools.reduce(operator.or_, map(bits_in, self.coding.planes))
 
     def slab(self, pair: Count, half: Count) -> "Slab":
         return Slab(self, pair, half)
@@ -88,16 +93,51 @@ class Slab:
         folds_zeros = coding.has_minima or (coding.factor_type.itemsize == 2 and not coding.levels)
         self._offsets = reader.offsets(self._scales, slab) if folds_zeros else None
         self._zeros = 0 if folds_zeros else reader.zeros(slab)
+        self._byte_table = coding.table if _decodes_by_bytes(coding, reader.code.isa) else None
+        if self._byte_table:
+            self._scales = self._scales * self._byte_table.unit
+        elif coding.is_float8:
+            self._scales = self._scales * 256  # see `_float8_fraction`
 
     def weights(self, k: int) -> Value:
         """Returns each line's weight at position `k` of the slab, from 0 to 15."""
         number, byte = divmod(SLAB_ORDER.index(k), 4)
-        codes = (self._reader.quad(*self._place, number) >> 8 * byte & 0xFF).with_sign(True)
-        table = self._reader.coding.levels
-        levels = _looked_up(codes, table.values) if table else codes.cast("sitofp", F32)
+        coding, quad = self._reader.coding, self._reader.quad(*self._place, number)
+        codes = (quad >> 8 * byte & 0xFF).with_sign(True)
+        if self._byte_table:  # the shifts extend the byte's sign
+            integers = bytes_looked_up(quad, self._byte_table.integers).with_sign(True)
+            levels = (integers << 24 - 8 * byte >> 24).cast("sitofp", F32)
+        elif coding.is_float8:
+            halves = quad.viewed(I16)
+            levels = _float8_fraction(halves if byte % 2 else halves << 8, range(byte // 2, halves.lanes, 2))
+        else:
+            levels = _looked_up(codes, coding.table.values) if coding.table else codes.cast("sitofp", F32)
         if self._offsets is not None:
             return levels.multiply_add(self._scales, self._offsets)
         return (levels - self._zeros) * self._scales
+
+
+def _decodes_by_bytes(coding: Coding, isa: InstructionSet) -> bool:
+    """Whether to look the levels up as bytes, a quad at a time. AVX-512 is quicker with a table of floats."""
+    return bool(coding.table and coding.table.unit) and isa.vector_bytes < 64 and (isa.has("avx2") or isa.has("neon"))
+
+
+def bytes_looked_up(quads: Value, table: Sequence[int]) -> Value:
+    """Replaces each byte of the 32-bit lanes, which is a 4-bit code, by the low byte of that entry of the table."""
+    code, lanes, width = quads.code, quads.lanes, quads.code.isa.vector_bytes
+    indices = quads.shuffle([lane % lanes for lane in range(width // 4)]).viewed(I8)
+    entries = code.constant(np.array(table).astype(np.int8).tolist() * (width // 16), indices.type)
+    name = {64: "x86.avx512.pshuf.b.512", 32: "x86.avx2.pshuf.b", 16: "aarch64.neon.tbl1.v16i8"}[width]
+    return code.intrinsic(f"llvm.{name}", indices.type, entries, indices).viewed(I32).shuffle(range(lanes))
+
+
+def _float8_fraction(halves: Value, lanes: range | None = None) -> Value:
+    """Returns 1/256 of the float8 in the top byte of each 16-bit lane, or of these lanes, in float32.
+
+    With a 0 inserted above its exponent, it reads as a float16, whose bias is 15 and not 7. The layout has no NaN.
+    """
+    moved = halves.with_sign(True) >> 1 & ~0x407F
+    return elements.convert(moved.shuffle(lanes) if lanes else moved, dtypes.FLOAT16, dtypes.FLOAT32)
 
 
 def _looked_up(codes: Value, levels: tuple[float, ...]) -> Value:

@@ -8,32 +8,40 @@ is loaded, or a pair of slabs, whose words stay in registers until their weights
 #}
 % import target_file as target with context
 
+{# Expands to the bit at which a plane of the code of weight `k` starts in its word. #}
+% macro shift_in(plane)
+%   set for_slab, for_quad = plane.shift_steps
+(k & 8u) + (k & 1u) * 16u{{" + ((k >> 2u) & 4u)" if for_slab}}{{" + ((k >> 1u) & 3u) * {}u".format(for_quad) if for_quad}}
+%- endmacro
+
 {#
 Defines two functions. NAME_shift gives the bit at which the code of weight k starts in its word. NAME_weight decodes
 that weight, from the words that hold its code (or from its level, if there is a table) and its fields.
 #}
 % macro weight_function(view)
 %   set coding = view.coding
-inline u32 {{view.name}}_shift(u32 k) { return (k & 8u) + (k & 1u) * 16u{{" + ((k >> 2u) & 4u)" if coding.bits < 8}}; }
-inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.levels else "u32 low"}}{{", u32 high" if coding.bits in (5, 6)}}{% for name in coding.fields %}, u32 {{name}}_word{% endfor %}) {
+%   set low, high = (coding.planes + [none])[:2]
+inline u32 {{view.name}}_shift(u32 k) { return {{ shift_in(low) }}; }
+inline f32 {{view.name}}_weight(u32 k, u32 lane, {{"f32 level" if coding.table else "u32 low"}}{{", u32 high" if high}}{% for name in coding.fields %}, u32 {{name}}_word{% endfor %}) {
 %   for name, (_, dtype, _) in coding.fields.items()
 %     set bits = 8 * dtype.itemsize
 %     set field = "(({}_word >> (lane * {}u % 32u)) & {}u)".format(name, bits, 2 ** bits - 1)
     const f32 {{name}} = {{dict(
         float32="from_bits({}_word)".format(name), float16="decode_f16" ~ field, bfloat16="decode_bf16" ~ field,
+        float8_e4m3fn="decode_e4m3" ~ field, float8_e8m0fnu="from_bits(max({} << 23u, 0x400000u))".format(field),
         uint8="f32" ~ field, int8="f32(i32({} ^ 128u) - 128)".format(field))[dtype.name]}};
 %   endfor
-%   if not coding.levels
+%   if coding.is_float8
+    const f32 level = decode_e4m3((low >> {{view.name}}_shift(k)) & 255u);
+%   elif not coding.table
     // Convert the code without an integer-to-float instruction. It is ORed into the fraction of the float `magic`,
     // whose exponent (127 + 23 - place) gives bit `place` the value 1. Subtracting `magic` then leaves the code.
     const u32 shift = {{view.name}}_shift(k);
     const u32 place = shift % 16u;
     const u32 magic = (150u - place) << 23u;
-    u32 raised = ((low >> (shift - place)) & ({{255 if coding.bits == 8 else 15}}u << place)) | magic;
-%     if coding.bits == 5
-    raised |= ((high >> (shift + ((k >> 1u) & 3u))) & 1u) << (place + 4u);
-%     elif coding.bits == 6
-    raised |= ((high >> ((shift & 24u) + (k & 6u))) & 3u) << (place + 4u);
+    u32 raised = ((low >> (shift - place)) & ({{2 ** low.width - 1}}u << place)) | magic;
+%     if high
+    raised |= ((high >> ({{ shift_in(high) }})) & {{2 ** high.width - 1}}u) << (place + {{high.place}}u);
 %     endif
     const f32 level = from_bits(raised) - (from_bits(magic) + {{"zeros" if coding.has_zeros else "f32({})".format(coding.fixed_zero)}});
 %   endif
@@ -53,7 +61,7 @@ barrier();
 
 {# Expands to the bits of one decoded float32 weight. `words` hold its code, and then each of its fields. #}
 % macro weight(view, lane, k, words)
-%   set first = "levels[({} >> {}_shift(u32({}))) & 15u]".format(words[0], view.name, k) if view.coding.levels else words[0]
+%   set first = "levels[({} >> {}_shift(u32({}))) & 15u]".format(words[0], view.name, k) if view.coding.table else words[0]
 bits_of({{view.name}}_weight(u32({{k}}), u32({{lane}}), {{([first] + words[1:])|join(", ")}}))
 %- endmacro
 
@@ -62,8 +70,10 @@ bits_of({{view.name}}_weight(u32({{k}}), u32({{lane}}), {{([first] + words[1:])|
 %   set coding, lane = view.coding, "{}_lane_{}".format(view.name, i)
 %   set block = "{}_at_{} + {} / 128 * {}".format(view.name, i, k, coding.block_bytes // 4)
 %   if view.width == 1
-%     set rows = ["{} % 8 / 2".format(k) ~ (" + {} % 32 / 16 * 4".format(k) if coding.bits == 8 else "")]
-%     set rows = rows + {5: [4], 6: ["4 + {} % 32 / 16".format(k)]}.get(coding.bits, [])
+%     set rows = []
+%     for plane in coding.planes
+%       set _ = rows.append("{k} % 32 / 16 * {} + {k} % 8 / 2 * {} + {place}".format(k=k, place=plane.place, *plane.word_steps))
+%     endfor
 %   else
 %     set rows = range(coding.bits)
 %   endif

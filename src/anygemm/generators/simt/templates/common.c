@@ -33,7 +33,7 @@ workgroup memory, and the keyword `functions` is source to put ahead of the kern
 %     endif
 %   endfor
 {{ epilogue }}{{ kwargs.get("functions", "") }}
-%   set looked_up = views|selectattr("coding")|selectattr("coding.levels")|list
+%   set looked_up = views|selectattr("coding")|selectattr("coding.table")|list
 %   set arrays
 %     for declaration in varargs + ("f32 levels[16]",) * looked_up|length
 shared {{declaration}};

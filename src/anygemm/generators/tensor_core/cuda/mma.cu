@@ -260,8 +260,8 @@ struct TileOfB {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const Decoder decoder(panel - CODE_BYTES / 2, ((step & 1) * STEP + k) / GROUP, 8 * i + lane / 4, level);
-            const u32 quad = quad_of(panel, k / 16, 8 * i + lane / 4, lane % 4);
-            quarters[2 * i] = decoder.pair(quad, 0), quarters[2 * i + 1] = decoder.pair(quad, 1);
+#pragma unroll
+            for (int j = 0; j < 2; ++j) quarters[2 * i + j] = decoder.pair(panel, k / 16, 8 * i + lane / 4, lane % 4, j);
         }
     }
 };

@@ -34,7 +34,8 @@ struct Lookahead {
 };
 
 struct Arguments {
-    TensorMap a[HALVES], b[HALVES];  // a split product has maps for the high and for the low float16 parts
+    // A split product has maps for the high and for the low float16 parts. With ROUNDS_ROWS, B's scales have a map too.
+    TensorMap a[HALVES], b[HALVES + ROUNDS_ROWS];
     ResultMaps out;
     Pipeline pipeline;
     Lookahead lookahead[2];
@@ -107,6 +108,10 @@ DEVICE void produce(const Arguments& arguments) {
                 const int half = i / OperandTile::PANELS, panel = i % OperandTile::PANELS;
                 const u32 offset = half * stage.stride / 2 + panel * OperandTile::PANEL_BYTES;
                 load(stage.start + offset, maps[half], OperandTile::box(origin, panel, step));
+            }
+            if constexpr (IS_B && ROUNDS_ROWS) {
+                const u32 scales = stage.start - shift * STEP_BYTES - ROW_SCALE_BYTES;
+                load_box(scales, maps[1], make_int4(tile.column, step, origin.z, origin.w), stage.full);
             }
             barrier_expect(stage.full, feed.landing_bytes);
         }

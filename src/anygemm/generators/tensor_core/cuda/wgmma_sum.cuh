@@ -1,5 +1,6 @@
-// A consumer warp's side of the ring of stages. Reader::step multiplies one stage, and has four versions:
+// A consumer warp's side of the ring of stages. Reader::step multiplies one stage, and has five versions:
 //
+//     ROUNDS_ROWS       A is float8 weights and B is rounded to float8, each with a scale for each line and step
 //     PARTIAL_N         float8 and split products, which sum each step from zero and add it to the totals
 //     CODED             A is quantised weights, which the warps decode into registers
 //     A_IN_REGISTERS    a tf32 A with contiguous columns, which the warps transpose into registers
@@ -31,7 +32,49 @@ struct Reader {
         if (signals) barrier_arrive(full + to_empty);
     }
 
-#if PARTIAL_N
+#if ROUNDS_ROWS
+    // As with any float8, each step's sums start from zero. They are multiplied by both of their scales as they are
+    // added to the totals. A quad of the weights is already one of wgmma's registers, as round.cu orders B to match.
+    struct Sums {
+        f32 totals[SUMS], partial[PARTIAL_N / 2];
+    };
+
+    DEVICE void step(Sums& sums, bool) {
+        const int lane = threadIdx.x % 32;
+        const char* start = shared + 16 * (stage.start - descriptor_units(shared));
+        const char* block = start + threadIdx.x / 32 * BLOCK_BYTES;
+        const float2* column_scales = (const float2*)(start + 16 * to_b - ROW_SCALE_BYTES) + lane % 4;
+        barrier_wait(stage.full, stage.parity);
+        i32 a[16];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) a[i] = quad_of(block, i / 2, lane / 4 + i % 2 * 8, lane % 4);
+        const Factor* factors = (const Factor*)(block + SCALES_AT) + lane / 4;
+        const f32 line_scales[2] = {factor_from(factors[0]), factor_from(factors[8])};
+        pin(a);
+#pragma unroll
+        for (int column = 0; column < TILE_N; column += PARTIAL_N) {
+            const u64 b = TileOfB::descriptor(stage.start + to_b + column * STEP_BYTES / 16);
+            pin(sums.partial);
+            begin_products();
+#pragma unroll
+            for (int k = 0; k < 4; ++k) multiply(sums.partial, a + 4 * k, b + k * TileOfB::NEXT_K, k > 0);
+            commit_products();
+            wait_for_products<0>();
+            pin(sums.partial);
+#pragma unroll
+            for (int i = 0; i < PARTIAL_N / 2; ++i) {
+                const float2 scales = column_scales[column / 2 + i / 4 * 4];
+                f32& total = sums.totals[column / 2 + i];
+                total = fmaf(sums.partial[i] * line_scales[i / 2 % 2], i % 2 ? scales.y : scales.x, total);
+            }
+        }
+        pin(sums.totals);
+        release(stage.full);
+        stage.advance();
+    }
+
+    DEVICE void end_tile(Sums&) const {}
+#elif PARTIAL_N
     // Tensor cores truncate their sums, and keep few bits of float8's. So each step's sums start from zero and are
     // added up in ordinary registers, PARTIAL_N columns at a time, while the other warpgroup multiplies.
     struct Sums {
@@ -74,11 +117,18 @@ struct Reader {
         for (int i = 0; SPLIT && i < SUMS; ++i) sums.totals[i] += sums.cross[i] * 0x1p-11f;
     }
 #else
+#if CODED
+    // Half a block is 64 weights of a line: 4 slabs of 16, in GROUPS groups that each have a scale.
+    static constexpr int SLABS = 4, GROUPS = GROUP < 64 ? 64 / GROUP : 1;
+#else
+    static constexpr int GROUPS = 1;
+#endif
+
     struct Sums {
         Sum totals[SUMS], lower[SUMS];  // `lower` is for rows 64 to 127, if the warpgroups ALTERNATE
         i32 fragments[2][16];  // the decoded weights for each half of a step, if A is CODED
-        Sum unscaled[SUMS];  // the sums of the latest group of weights, if SCALES_SUMS
-        f32 scales[2];  // that group's scales, for the lane's two lines of A
+        Sum unscaled[GROUPS][SUMS];  // the sums of each of the latest groups of weights, if SCALES_SUMS
+        f32 scales[GROUPS][2];  // those groups' scales, for the lane's two lines of A
     };
 
     u32 previous;  // the full barrier of the stage whose products may still be running
@@ -86,14 +136,17 @@ struct Reader {
 #if CODED
     f32 level = level_of_lane();
 
-    // Scales the latest group's sums and adds them to the totals. Without `has_any`, no group has been multiplied yet,
+    // Scales the latest groups' sums and adds them to the totals. Without `has_any`, no group has been multiplied yet,
     // and it clears the totals.
     static DEVICE void add_scaled(Sums& sums, bool has_any) {
         wait_for_products<0>();
         pin(sums.unscaled);
 #pragma unroll
         for (int i = 0; i < SUMS; ++i) {
-            sums.totals[i] = has_any ? fmaf(sums.unscaled[i], sums.scales[i / 2 % 2], sums.totals[i]) : 0;
+            f32 total = sums.totals[i];
+#pragma unroll
+            for (int j = 0; j < GROUPS; ++j) total = fmaf(sums.unscaled[j][i], sums.scales[j][i / 2 % 2], total);
+            sums.totals[i] = has_any ? total : 0;
         }
     }
 
@@ -104,13 +157,11 @@ struct Reader {
         const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
         const u64 b = TileOfB::descriptor(stage.start + to_b);
         barrier_wait(stage.full, stage.parity);
-        // Half a block is 64 weights of a line: 4 slabs of 16, in GROUPS groups that each have a scale.
-        constexpr int SLABS = 4, GROUPS = GROUP < 64 ? 64 / GROUP : 1;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             wait_for_products<1>();
             if (half && accumulate) release(previous);
-            u16 scales[2];
+            f32 scales[2 * GROUPS];
             i32(&a)[4 * SLABS] = sums.fragments[half];
             pin(a);
 #pragma unroll
@@ -119,25 +170,25 @@ struct Reader {
                 const Decoder decoder(block, (half * SLABS + first) * 16 / GROUP, line, level);
 #pragma unroll
                 for (int slab = first; slab < first + SLABS / GROUPS; ++slab) {
-                    const u32 quad = quad_of(block, half * SLABS + slab, line, lane % 4);
 #pragma unroll
                     for (int j = 0; j < 2; ++j) {
-                        a[4 * slab + i % 2 + 2 * j] = SCALES_SUMS ? decoder.unscaled_pair(quad, j) : decoder.pair(quad, j);
+                        a[4 * slab + i % 2 + 2 * j] = decoder.pair(block, half * SLABS + slab, line, lane % 4, j);
                     }
                 }
-                scales[i % 2] = decoder.scale;
+                scales[i] = decoder.scale;
             }
             pin(a);
             const bool starts_group = half == 0 || GROUP < 128;
             if (SCALES_SUMS && starts_group) {
                 add_scaled(sums, accumulate || half);
-                sums.scales[0] = widen(Half{scales[0]}), sums.scales[1] = widen(Half{scales[1]});
+#pragma unroll
+                for (int i = 0; i < 2 * GROUPS; ++i) sums.scales[i / 2][i % 2] = scales[i];
             }
             begin_products();
 #pragma unroll
             for (int k = 0; k < SLABS; ++k) {
                 const u64 place = b + half * TileOfB::PANEL_BYTES / 16 + k * TileOfB::NEXT_K;
-                if (SCALES_SUMS) multiply(sums.unscaled, a + 4 * k, place, !starts_group || k > 0);
+                if (SCALES_SUMS) multiply(sums.unscaled[k * GROUPS / SLABS], a + 4 * k, place, !starts_group || k * GROUPS % SLABS);
                 else multiply(sums.totals, a + 4 * k, place, accumulate || half || k > 0);
             }
             commit_products();

@@ -186,7 +186,7 @@ def _gemm_gradients(
         else:
             numbers[name] = _conjugate(factor.reshape(()) if isinstance(factor, Tensor) else factor)
     a_gradient = b_gradient = None
-    if wants_a and ctx.quantised:  # with precision="int8", the gradient would be rounded to 8 bits
+    if wants_a and ctx.quantised:  # with precision="int8" or "fp8", the gradient would be rounded to 8 bits
         a_gradient = _gemm(scaled, b.T, ctx.options._replace(precision="ieee"), a.dtype, **numbers).reshape(a.shape)
     elif wants_a:
         a_gradient = _summed_product(scaled, rhs.mH, lhs, numbers, ctx.options).reshape(a.shape)
