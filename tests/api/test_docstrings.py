@@ -17,6 +17,10 @@ if importlib.util.find_spec("torch"):
     import anygemm.torch
 
     PUBLIC |= {f"torch.{name}": getattr(anygemm.torch, name) for name in anygemm.torch.__all__}
+if all(map(importlib.util.find_spec, ("torch", "transformers", "gguf"))):
+    import anygemm.transformers
+
+    PUBLIC |= {f"transformers.{name}": getattr(anygemm.transformers, name) for name in anygemm.transformers.__all__}
 
 CLASSES = {name: each for name, each in PUBLIC.items() if inspect.isclass(each)}
 # The public methods and properties, except those that a class inherits from another library.

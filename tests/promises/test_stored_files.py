@@ -124,3 +124,16 @@ def test_a_quantised_state_dict_of_format_1():
     with np.load(FILES / "quantised-1.npz") as saved:
         layer.load_state_dict({name: torch.from_numpy(saved[name]) for name in ("weight", "weight_format")})
         np.testing.assert_array_equal(layer(torch.eye(256)[::7]).T, saved["int4.values"])
+
+
+def test_a_checkpoint_of_format_1():
+    """A tiny Llama with a tied embedding. Each of its layers has another format."""
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from anygemm.transformers import load
+
+    model, expected = load(FILES / "checkpoint-1"), np.load(FILES / "checkpoint-1" / "values.npz")
+    for name, weight in model.named_parameters():
+        np.testing.assert_array_equal(weight.detach().flatten()[::17].numpy(), expected[name], strict=True)
+    torch.testing.assert_close(
+        model(torch.arange(4)[None]).logits, torch.from_numpy(expected["logits"]), atol=1e-4, rtol=1e-4
+    )

@@ -58,7 +58,7 @@ def zero_points(n, k, bits, groups, dtype=np.float16):
 def gptq_arrays(n, k, bits, groups, version=1, dtype=np.float16):
     codes, zeros, scales, values = zero_points(n, k, bits, groups, dtype)
     # As GPTQModel converts version 2 to version 1: it subtracts from the whole word.
-    qzeros = packed(zeros, bits) - np.int32({4: 0x11111111, 8: 0x01010101}[bits] * (version == 1))
+    qzeros = packed(zeros, bits) - np.int32({2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits] * (version == 1))
     return (packed(codes.T, bits).T, qzeros, scales), values
 
 

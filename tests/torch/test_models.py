@@ -4,39 +4,15 @@ import copy
 
 import pytest
 
+import anygemm as ag
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 from torch.testing import assert_close  # noqa: E402
 
 from anygemm.torch import swap_linears  # noqa: E402
 from anygemm.torch.weight import is_packed  # noqa: E402
-
-SIZES = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "num_hidden_layers": 1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-CONFIGS = {
-    "llama": {"intermediate_size": 128, "num_attention_heads": 2, "tie_word_embeddings": True},
-    "gpt2": {"num_attention_heads": 2},
-    "falcon": {"num_attention_heads": 2},
-    "mamba": {},
-    "mamba2": {"num_heads": 4, "head_dim": 32, "n_groups": 1, "state_size": 8, "chunk_size": 4},
-}
-TOKENS = torch.arange(3, 19).view(2, 8)
-
-
-def new_model(name="llama", seed=0, kind=transformers.AutoModelForCausalLM, **changes):
-    torch.manual_seed(seed)
-    return kind.from_config(transformers.AutoConfig.for_model(name, **SIZES | CONFIGS[name] | changes)).eval()
-
-
-@torch.no_grad()
-def logits(model):
-    return model(TOKENS.to(model.device)).logits
+from tests.support.models import TOKENS, logits, new_model  # noqa: E402
 
 
 def assert_near(found, expected):
@@ -56,7 +32,7 @@ def train(model, labels=TOKENS, steps=3, rate=1e-2):
         optimiser.zero_grad(), model(TOKENS, labels=labels).loss.backward(), optimiser.step()
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "falcon", "mamba", "mamba2"])
 def test_a_quantised_model_is_close_to_the_float_one(name, place):
     model = new_model(name).to(place)
     expected, count = logits(model), model.num_parameters()
@@ -83,7 +59,8 @@ def test_a_tied_checkpoint_that_omits_the_head(name, home, assign, tmp_path):
 @pytest.mark.parametrize("home", ["cpu", "meta"])
 def test_a_tied_models_own_state(home):
     saved = swap_linears(new_model("gpt2"), weights="nf4")
-    assert saved.transformer.wte.weight.equal(new_model("gpt2").transformer.wte.weight)
+    assert saved.transformer.wte.weight.equal(ag.quantize(new_model("gpt2").lm_head.weight, "int8").dequantize())
+    assert saved.lm_head.weight.nbytes < 96 * 128 * 1.1  # a line is padded to 128 weights
     with torch.device(home):
         model = swap_linears(new_model("gpt2", seed=1), weights="int4")
     model.load_state_dict(saved.state_dict(), assign=home == "meta")
@@ -145,3 +122,49 @@ def test_lora_trains_and_merges(name, use_dora, safe_merge):
     assert (logits(merged) - trained).norm() < 0.1 * (before - trained).norm()
     assert all(is_packed(each.weight) for each in merged.modules() if isinstance(each, transformers.Conv1D))
     assert logits(copy.deepcopy(merged)).equal(logits(merged))
+
+
+def test_the_output_layer_keeps_8_bits_and_skipped_modules_stay_as_they_are():
+    model = swap_linears(new_model(tie_word_embeddings=False), weights="int4", skip=["*.mlp", "*.k_proj"])
+    attention, mlp = model.model.layers[0].self_attn, model.model.layers[0].mlp
+    assert (model.lm_head.weight.held.rounding, attention.q_proj.weight.held.rounding) == (("int8", 128), ("int4", 32))
+    assert {type(each) for each in (attention.k_proj, mlp.up_proj)} == {torch.nn.Linear}
+    assert {type(each.weight) for each in (attention.k_proj, mlp.up_proj, model.model.embed_tokens)} == {
+        torch.nn.Parameter
+    }
+    with pytest.raises(ValueError, match="'k_proj' matches no module"):
+        swap_linears(new_model(), weights="int4", skip="k_proj")
+
+
+def test_a_skipped_embedding_keeps_its_floats():
+    model = swap_linears(new_model(), weights="int4", skip="*.embed_tokens")
+    assert is_packed(model.lm_head.weight) and model.model.embed_tokens(TOKENS).equal(
+        new_model().model.embed_tokens(TOKENS)
+    )
+
+
+def test_a_tied_embedding_decodes_only_its_rows(place, monkeypatch):
+    embedding = swap_linears(new_model().to(place), weights="int4").model.embed_tokens
+    values = embedding.weight.dequantize()
+    monkeypatch.setattr(type(embedding.weight.held), "values", None)
+    for tokens in (TOKENS.to(place), TOKENS.to(place).int().T, TOKENS[0, 0].to(place), TOKENS[:0].to(place)):
+        assert embedding(tokens).equal(values[tokens])
+    for token in (96, -1) if place == "cpu" else ():
+        with pytest.raises((IndexError, RuntimeError), match=r"range|bounds"):
+            embedding(torch.tensor([token]))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_state_with_a_float_embedding_and_a_quantised_head_keeps_both(order, assign):
+    def tied(seed, **options):
+        torch.manual_seed(seed)
+        embedding, head = torch.nn.Embedding(8, 32), torch.nn.Linear(32, 8, bias=False)
+        head.weight = embedding.weight
+        return swap_linears(torch.nn.ModuleDict([("embedding", embedding), ("head", head)][::order]), **options)
+
+    saved, model = tied(0, weights="int8", group=16, skip="embedding").state_dict(), tied(1, weights="int4")
+    model.load_state_dict(saved, assign=assign)
+    assert_close(model.state_dict(), saved, rtol=0, atol=0)
+    model.load_state_dict(shared := tied(2, weights="int4").state_dict(), assign=assign)
+    assert_close(model.state_dict(), shared, rtol=0, atol=0)

@@ -135,7 +135,7 @@ def test_compiling_and_transforms(place):
 
 def test_conv1d():
     conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D(24, 70)
-    values, x = ag.quantize(conv1d.weight.T, "int4").dequantize(), torch.randn(2, 70)
+    values, x = ag.quantize(conv1d.weight.T, "int4", 32).dequantize(), torch.randn(2, 70)
     torch.testing.assert_close(swap_linears(conv1d, weights="int4")(x), x @ values.T)
     assert "nx=70" in repr(conv1d)
 

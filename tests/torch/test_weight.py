@@ -29,7 +29,7 @@ def new_layer(place="cpu", weights="int4", kind=nn.Linear, seed=0, dtype=None):
 
 
 def rounded(values, name="int4"):
-    return ag.quantize(values, name).dequantize()
+    return ag.quantize(values, name, {"int4": 32, "nf4": 64}.get(name)).dequantize()
 
 
 def values_used(layer):

@@ -81,8 +81,8 @@ def matmul(
             "triton.*". By default anygemm chooses.
         precision: Which faster arithmetic is permitted. A device that lacks it computes as for "ieee", the default,
             which never lowers precision. "split" permits several products of narrower parts on tensor cores, for
-            float32, float64 and complex128. "tf32" permits rounding float32 operands to 11 bits. "int8" permits
-            rounding `a` to 8 bits, and is only for a quantised `b`.
+            float32, float64 and complex128. "tf32" permits rounding float32 operands to 11 bits. "int8" and "fp8"
+            permit rounding `a` to those types, and are only for a quantised `b`.
         memory: A budget in bytes on the device that computes. A problem that needs more is multiplied in blocks.
         batch_invariant: If true, the bits of a row of the result do not depend on the other rows, on their number or
             on the number of threads.

@@ -85,7 +85,7 @@ FLOAT4 = Levels("fp", (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4
 FLOAT8 = Levels("fp", tuple(np.nan_to_num(np.arange(256, dtype="u1").view(dtypes.FLOAT8_E4M3).astype(float)).tolist()))
 
 
-class Plane(NamedTuple):
+class BitPlane(NamedTuple):
     """Some consecutive bits of every code, and where they lie in the words of a pair of slabs.
 
     In the methods, `slab` is 0 or 1 and `quad` is from 0 to 3. Either may be a value in generated code.
@@ -134,7 +134,7 @@ class Coding:
     has_zeros: bool = False  # whether each group has a zero point of its own
     has_minima: bool = False
     # If this is one of NESTED_TYPES, the scales and minima are *nested*: each group's has this type, and is multiplied
-    # by a factor of `factor_type` that serves the whole block.
+    # by a factor of `factor_type` that serves the whole block. With float8, all blocks of a line have the same factor.
     nested_type: DType | None = None
     levels: Levels | None = None  # without a table, a code's level is the code itself
 
@@ -152,9 +152,9 @@ class Coding:
         return None if self.is_float8 else self.levels
 
     @property
-    def planes(self) -> list[Plane]:
+    def planes(self) -> list[BitPlane]:
         widths = [width for width in (8, 4, 2, 1) if self.bits & width]
-        return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
+        return [BitPlane(width, sum(widths[:index])) for index, width in enumerate(widths)]
 
     @property
     def fixed_zero(self) -> int:

@@ -13,6 +13,7 @@ REQUIREMENTS = {
     "opencl": ("pyopencl>=2025.1",),
     "webgpu": ("wgpu>=0.31",),
     "triton": ("triton>=3.6", "torch>=2.11"),
+    "transformers": ("transformers>=5.17,<6", "torch>=2.9", "accelerate>=1.1", "gguf>=0.17"),
     "plot": ("matplotlib>=3.9",),
 }
 _BEFORE_COMMAND = " with: "

@@ -1,16 +1,18 @@
 """A linear layer on anygemm's kernels, and the function that gives a model such layers."""
 
+import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from anygemm.core.options import Options
-from anygemm.core.problem import Precision
+from anygemm.core.problem import QUANTISED_PRECISIONS, Precision
 from anygemm.ops.quantised.weights import WeightFormat
 from anygemm.support.fork_safety import preparation
 from anygemm.torch.layer import Layer
-from anygemm.torch.quantising import original_conv1d, quantise_layers
+from anygemm.torch.quantising import globs_in, original_conv1d, quantise_layers, skipped_modules
 from anygemm.torch.weight import is_packed
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -28,7 +30,8 @@ class Linear(Layer, nn.Linear):
 
     Args:
         in_features, out_features, bias, device, dtype: As in `torch.nn.Linear`.
-        precision, batch_invariant: As in `anygemm.matmul`. "int8" takes effect only once the weight is quantised.
+        precision, batch_invariant: As in `anygemm.matmul`. "int8" and "fp8" take effect only once the weight is
+            quantised.
 
     Example:
         >>> import torch
@@ -64,7 +67,8 @@ def swap_linears(
     precision: Precision | None = None,
     batch_invariant: bool | None = None,
     weights: WeightFormat | None = None,
-    group: int = 128,
+    group: int | None = None,
+    skip: Iterable[str] = (),
 ) -> ModelT:
     """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and optionally quantises the weights.
 
@@ -76,17 +80,21 @@ def swap_linears(
         model: Any module, which may itself be a linear layer.
         precision, batch_invariant: As in `anygemm.matmul`. If one is None, a layer that is already swapped keeps its
             value, and the others get the default of `Linear`.
-        weights: "int8", "int4" or "nf4". Each weight is quantised as by `anygemm.quantize` and frozen, and its floats
-            are dropped. That includes the weights of subclasses. peft's adapters stay floats, as do the trainable
-            layers of a model whose linear weights are mostly frozen.
-        group: With `weights`, the number of consecutive weights that share a scale.
+        weights: A format of `anygemm.quantize`, such as "int8" or "int4". Each weight is quantised and frozen, and its
+            floats are dropped. That includes the weights of subclasses. A language model's output layer keeps 8 bits,
+            and a tied embedding shares them. peft's adapters stay floats, as do the trainable layers of a model whose
+            linear weights are mostly frozen.
+        group: With `weights`, the number of consecutive weights that share a scale. The default is 32 for "int4", 64
+            for "nf4", and otherwise that of `anygemm.quantize`.
+        skip: Patterns of module names, such as "lm_head" or "*.down_proj". Those modules are left as they are.
 
     Returns:
         `model` itself.
 
     Raises:
-        ValueError: `precision` or `weights` is unknown, `precision` is "int8" with no quantised weights, the weights
-            are already quantised in another way, or one holds NaN or infinity. The model is then unchanged.
+        ValueError: `precision` or `weights` is unknown, `precision` is "int8" or "fp8" with no quantised weights, a
+            pattern matches nothing, the weights are already quantised in another way, or one holds NaN or infinity.
+            The model is then unchanged.
         TypeError: `model` is not a module, or a weight to be quantised is not a plain parameter.
 
     Example:
@@ -96,27 +104,26 @@ def swap_linears(
         >>> type(swap_linears(model)[0]) is Linear
         True
         >>> model[0].weight.nbytes, swap_linears(model, weights="int4")[0].weight.nbytes
-        (16384, 2176)
+        (16384, 2432)
         >>> model(torch.ones(3, 256)).shape
         torch.Size([3, 16])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     Options(precision="ieee" if precision is None else precision).checked()
+    skipped = skipped_modules(model, globs := globs_in(skip))
     if weights is not None:
-        quantise_layers(model, weights, group)
-    elif precision == "int8" and not any(map(is_packed, model.parameters())):
-        raise ValueError("precision='int8' is for quantised weights; give weights= too")
-    given = {"precision": precision, "batch_invariant": batch_invariant}
-    for layer in model.modules():
-        if swapped := _swapped_class(type(layer)):
-            layer.__class__ = swapped
-            vars(layer).update({option: value for option, value in given.items() if value is not None})
-        elif (
-            isinstance(layer, nn.TransformerEncoderLayer) and _call_the_layers not in layer._forward_pre_hooks.values()
-        ):
-            layer.register_forward_pre_hook(_call_the_layers)
-    if bypassed := [name or "the model" for name, layer in model.named_modules() if _is_bypassed(layer)]:
+        quantise_layers(model, weights, group, skipped)
+    has_packed_weights = any(map(is_packed, model.parameters()))
+    if precision in QUANTISED_PRECISIONS and weights is None and not has_packed_weights:
+        raise ValueError(f"precision={precision!r} is for quantised weights; give weights= too")
+    swap_classes(model, skipped, precision, batch_invariant)
+    if has_packed_weights and "transformers.modeling_utils" in sys.modules:
+        with preparation():
+            from anygemm.torch import pretrained
+        options = {"group": group, "skip": globs or None, "precision": precision, "batch_invariant": batch_invariant}
+        pretrained.enable_saving(model, weights=weights, **options)
+    if bypassed := [name or "the model" for name, layer in model.named_modules() if _is_bypassed(layer, skipped)]:
         more = f" and {len(bypassed) - 4} more" * (len(bypassed) > 4)
         warnings.warn(
             f"PyTorch's own kernels still run {', '.join(bypassed[:4])}{more}: nn.MultiheadAttention, and a layer "
@@ -124,6 +131,21 @@ def swap_linears(
             stacklevel=2,
         )
     return model
+
+
+def swap_classes(
+    model: nn.Module, skipped: set[nn.Module], precision: Precision | None, batch_invariant: bool | None
+) -> None:
+    """Gives each linear layer anygemm's class, and those of the options that are not None."""
+    given = {"precision": precision, "batch_invariant": batch_invariant}
+    for layer in (module for module in model.modules() if module not in skipped):
+        if swapped := _swapped_class(type(layer)):
+            layer.__class__ = swapped
+            vars(layer).update({option: value for option, value in given.items() if value is not None})
+        elif (
+            isinstance(layer, nn.TransformerEncoderLayer) and _call_the_layers not in layer._forward_pre_hooks.values()
+        ):
+            layer.register_forward_pre_hook(_call_the_layers)
 
 
 def _swapped_class(cls: type) -> type | None:
@@ -145,5 +167,7 @@ def _call_the_layers(*_: Any) -> None:
     """
 
 
-def _is_bypassed(layer: nn.Module) -> bool:
+def _is_bypassed(layer: nn.Module, skipped: set[nn.Module]) -> bool:
+    if layer in skipped:
+        return False
     return isinstance(layer, nn.MultiheadAttention) or (isinstance(layer, Layer) and "forward" in vars(layer))

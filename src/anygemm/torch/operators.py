@@ -13,7 +13,7 @@ from torch import Tensor
 from anygemm.core.options import Options
 from anygemm.core.problem import Precision
 from anygemm.ops.matmul.torch.linear import run_linear
-from anygemm.ops.quantised import weights
+from anygemm.ops.quantised import layout, weights
 from anygemm.ops.quantised.weights import Quantized
 
 
@@ -33,7 +33,7 @@ def shape_in(header: Sequence[int]) -> tuple[int, int]:
 @torch.library.custom_op("anygemm::quantize", mutates_args=())
 def quantize(values: Tensor, format: str, group: int) -> Tensor:
     """Quantises a matrix (outputs, inputs), and returns the packed bytes as int8, on the matrix's device."""
-    content: Any = weights.rounded(values.detach().cpu(), format, group)._owner
+    content: Any = weights.rounded(values.detach() if values.is_cuda else values.detach().cpu(), format, group)._owner
     return content.view(torch.int8).to(values.device, copy=True)
 
 
@@ -50,6 +50,23 @@ def dequantize(content: Tensor, header: list[int]) -> Tensor:
 @dequantize.register_fake
 def _dequantize_result(content: Tensor, header: list[int]) -> Tensor:
     return content.new_empty(shape_in(header), dtype=torch.float32)
+
+
+@torch.library.custom_op("anygemm::quantized_embedding", mutates_args=())
+def embedding(content: Tensor, header: list[int], indices: Tensor) -> Tensor:
+    """Returns the rows of the weights that `indices` names, in float32, and decodes no others."""
+    (n, k), wanted = shape_in(header), indices.reshape(-1)
+    content.new_empty(()).expand(n).index_select(0, wanted)  # fails as PyTorch's embedding does on a bad index
+    matrix: Any = readable(content, header)
+    memory = matrix._owner.view(torch.uint8)
+    if not wanted.is_cuda:  # NumPy takes less time for each of these small steps
+        memory, wanted = memory.numpy(), wanted.numpy()
+    return torch.as_tensor(layout.read(memory, matrix._coded, n, k, wanted).reshape(*indices.shape, k))
+
+
+@embedding.register_fake
+def _embedding_result(content: Tensor, header: list[int], indices: Tensor) -> Tensor:
+    return content.new_empty((*indices.shape, shape_in(header)[1]), dtype=torch.float32)
 
 
 @torch.library.custom_op("anygemm::quantized_linear", mutates_args=())

@@ -4,19 +4,23 @@ An *owner* may be a swapped layer, a subclass of `torch.nn.Linear` or a tied emb
 `save`, `load` and `convert` are attached to it as hooks. Pickles of a model name those three, so they must not move.
 
 In a `state_dict`, a linear layer's `weight` holds the packed bytes, as int8, and its `weight_format` holds the header
-that describes them. Any other owner saves floats.
+that describes them. Any other owner does likewise, unless the weight has kept its floats, in which case it saves those.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
 
-from anygemm.torch.weight import QuantizedWeight
+from anygemm.ops.quantised import stored
+from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
+
+PACKED = "_packed"  # ends the name of the entry that holds the bytes in a checkpoint: see pretrained.py
 
 
 def frozen(held: WeightStorage, dtype: torch.dtype) -> QuantizedWeight:
@@ -44,7 +48,7 @@ def save(owner: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, weight in _weights_of(owner).items():
         if state.get(key := prefix + name, weight) is weight:  # with `keep_vars`, the parameter itself is wanted
             continue
-        if owner._saves_bytes and weight.content is not None:
+        if weight.content is not None and (owner._saves_bytes or weight.floats is None):
             device = "cpu" if weight.is_meta else weight.device
             state[key], state[f"{key}_format"] = weight.content.detach(), torch.tensor(weight.header, device=device)
         else:
@@ -62,7 +66,10 @@ def load(
     """
     for name, weight in _weights_of(owner).items():
         saved, header = state.get(key := prefix + name), state.pop(f"{key}_format", None)
-        if isinstance(saved, QuantizedWeight):
+        if (compact := state.pop(key + PACKED, None)) is not None and saved is not None:
+            content = stored.expanded(compact.cpu().numpy(), saved.tolist())
+            saved, header = torch.from_numpy(content).view(torch.int8).to(compact.device), saved
+        elif isinstance(saved, QuantizedWeight):
             has_usable_bytes = saved.floats is None and saved.is_whole and saved.is_transposed == weight.is_transposed
             saved, header = (
                 (saved.content, torch.tensor(saved.header)) if has_usable_bytes else (saved.dequantize(), None)
@@ -72,19 +79,47 @@ def load(
         ):
             continue  # PyTorch reports the missing or mismatched entry
         assigns = metadata.get("assign_to_params_buffers", False)
+        earlier = weight.held.last_load
         if header is not None:
+            loaded = _storage_of(saved, header, weight, key)
+            if not owner._saves_bytes and weight.content is not None:
+                weight.held.floats = None  # the entry is that of the module for which they were kept
             bias = state.get(f"{prefix}bias")
             dtype = bias.dtype if assigns and isinstance(bias, Tensor) else weight.dtype
-            _load_bytes(weight, _storage_of(saved, header, weight, key), dtype, assigns)
+            _load_bytes(weight, loaded, dtype, assigns)
         elif not saved.is_floating_point():
             missing.append(f"{key}_format")
+            state[key] = weight
+            continue
         elif assigns:
             weight.data = saved
         elif weight.is_meta:
             continue  # PyTorch warns that nothing is loaded
         else:
             weight.held.write(saved)
+        _keep_both_entries(weight, earlier, _Entry(missing, weakref.ref(saved), header))
         state[key] = weight
+
+
+class _Entry(NamedTuple):
+    """A `state_dict`'s entry that has been loaded into a weight."""
+
+    call: object  # identifies the call of `load_state_dict`
+    tensor: Callable[[], Any]  # a weak reference to the floats, or to the bytes if there is a header
+    header: Tensor | None
+
+
+def _keep_both_entries(weight: QuantizedWeight, earlier: _Entry | None, entry: _Entry) -> None:
+    """Gives a shared weight both its floats and its bytes, if its owners' entries hold one each, so neither changes."""
+    weight.held.last_load = entry
+    if not earlier or earlier.call is not entry.call or (earlier.header is None) == (entry.header is None):
+        return
+    of_floats, of_bytes = (earlier, entry) if earlier.header is None else (entry, earlier)
+    floats, content = of_floats.tensor(), of_bytes.tensor()
+    if is_packed(weight) and floats is not None and content is not None:
+        with torch.inference_mode(False):
+            weight.held.take_bytes(_storage_of(content, of_bytes.header, weight, "the weight"))
+            weight.held.floats = floats.clone(memory_format=torch.contiguous_format).to(weight.device, weight.dtype)
 
 
 def _storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightStorage:
@@ -100,7 +135,7 @@ def _storage_of(content: Tensor, header: Tensor, like: Any, key: str) -> WeightS
 def _load_bytes(weight: QuantizedWeight, loaded: WeightStorage, dtype: torch.dtype, assigns: bool) -> None:
     """Loads packed bytes into a weight. `assigns` is the `assign` of `load_state_dict`.
 
-    A tied weight keeps its floats, which the embedding loads from its own entry.
+    A shared weight keeps any floats, which its other owner loads from its own entry.
     """
     held = weight.held
     if held.content is None and assigns:

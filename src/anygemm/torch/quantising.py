@@ -2,10 +2,12 @@
 
 import collections
 import sys
-from typing import Any
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from anygemm.ops.quantised import rounding
@@ -14,50 +16,122 @@ from anygemm.torch.layer import Layer, is_readable
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
+# A model gets smaller groups than a lone matrix does, and its output layer keeps 8 bits. Both choices follow from the
+# perplexities in docs/speed/models.md.
+_GROUPS_IN_MODELS = {"int4": 32, "nf4": 64}
+_OUTPUT_ROUNDING = ("int8", 128)
+
 
 def original_conv1d() -> Any:
     """Returns Hugging Face's `Conv1D`, or an empty tuple, which `isinstance` never matches, if it is not imported."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
 
-def quantise_layers(model: nn.Module, format: str, group: int) -> None:
-    """Quantises the weights of a model's linear layers in place. An error leaves the model as it was.
+class WeightChoice(NamedTuple):
+    """How one weight of a model is to be quantised."""
 
-    A weight that several modules share stays one parameter. It also keeps its floats, unless all those modules are
-    layers to be quantised and read it with the same order of axes.
-    """
-    group = rounding.checked_group(format, group)
-    if others := {each.held.rounding for each in model.parameters() if is_packed(each)} - {(format, group)}:
-        raise ValueError(f"the weights are already quantised as {others.pop()}, and the float ones are gone")
-    layers, users = _layers_to_quantise(model), collections.defaultdict(list)
-    for module in model.modules():
-        for attribute, parameter in module._parameters.items():
-            users[id(parameter)].append((module, attribute))
-    made = {}
-    for layer, name in layers.items():
-        if (key := id(layer.weight)) not in made:
-            is_conv1d = not isinstance(layer, nn.Linear)
-            alike = [user in layers and isinstance(user, nn.Linear) != is_conv1d for user, _ in users[key]]
-            try:
-                with torch.inference_mode(False):
-                    values = layer.weight if all(alike) and type(layer.weight) is nn.Parameter else layer.weight.clone()
-                    held = WeightStorage.of(values, (format, int(group)), is_conv1d, keeps_floats=not all(alike))
-            except ValueError as error:
-                raise ValueError(f"{name or 'the model'}: {error}") from None
-            made[key] = owners.frozen(held, values.dtype), alike
-    for key, (weight, alike) in made.items():
-        for (user, attribute), is_linear in zip(users[key], alike, strict=True):
+    name: str  # of a layer that uses the weight
+    rounding: tuple[str, int]  # the format and the group size
+    is_transposed: bool  # the weight's shape is (inputs, outputs)
+    keeps_floats: bool
+    users: list[tuple[nn.Module, str, bool]]  # each module that has the weight, the name, and if it multiplies by it
+
+    def quantised(self, values: Tensor) -> QuantizedWeight:
+        try:
+            with torch.inference_mode(False):
+                values = values.clone() if self.keeps_floats or isinstance(values, QuantizedWeight) else values
+                held = WeightStorage.of(values, self.rounding, self.is_transposed, self.keeps_floats)
+        except ValueError as error:
+            raise ValueError(f"{self.name or 'the model'}: {error}") from None
+        return owners.frozen(held, values.dtype)
+
+
+def globs_in(skip: Any) -> tuple[str, ...]:
+    globs = (skip,) if isinstance(skip, str) or not isinstance(skip, Iterable) else tuple(skip)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"skip must hold patterns of module names, such as '*.down_proj', not {skip!r}")
+    return globs
+
+
+def skipped_modules(model: nn.Module, globs: Iterable[str], must_match: bool = True) -> set[nn.Module]:
+    """Returns the modules whose names match one of the patterns, and all the modules inside those."""
+    skipped: set[nn.Module] = set()
+    for glob in globs:
+        found = [module for name, module in model.named_modules(remove_duplicate=False) if fnmatchcase(name, glob)]
+        if must_match and not found:
+            raise ValueError(
+                f"skip={glob!r} matches no module; a pattern must match a whole name, as '*.down_proj' may"
+            )
+        skipped.update(*(module.modules() for module in found))
+    return skipped
+
+
+def quantise_layers(model: nn.Module, format: str, group: int | None, skipped: set[nn.Module]) -> None:
+    """Quantises the weights of a model's linear layers in place. An error leaves the model as it was."""
+    chosen = choices(model, format, group, skipped)
+    made = [(choice, choice.quantised(weight)) for weight, choice in chosen.items()]
+    for choice, weight in made:
+        for user, attribute, is_linear in choice.users:
             owners.give(user, attribute, weight, is_linear)
 
 
-def _layers_to_quantise(model: nn.Module) -> dict[Any, str]:
+def choices(model: nn.Module, format: str, group: int | None, skipped: set[nn.Module]) -> dict[Tensor, WeightChoice]:
+    """Says how to quantise each weight that is to be quantised.
+
+    A weight that several modules share stays one parameter. It also keeps its floats, unless each of those modules is a
+    plain embedding, or a layer to be quantised that reads the weight with the same order of axes.
+    """
+    checked = rounding.checked_group(format, group)
+    usual = format, _GROUPS_IN_MODELS.get(format, checked) if group is None else checked
+    for_output = _OUTPUT_ROUNDING if rounding.FORMATS[format].coding.bits < 8 else usual
+    users: dict[Tensor, list[tuple[Any, str]]] = collections.defaultdict(list)
+    for module in model.modules():
+        for attribute, parameter in module._parameters.items():
+            users[parameter].append((module, attribute))
+    layers, outputs = _layers_to_quantise(model, skipped), _output_layers(model)
+
+    def is_output(weight: Tensor) -> bool:
+        return any(user in outputs or isinstance(user, nn.Embedding) for user, _ in users[weight])
+
+    for weight in filter(is_packed, users):
+        is_same = weight.held.rounding == usual or (group is None and weight.held.rounding[0] == format)
+        if not (is_same or is_output(weight) or any(user in skipped for user, _ in users[weight])):
+            raise ValueError(
+                f"the weights are already quantised as {weight.held.rounding}, and the float ones are gone"
+            )
+    chosen: dict[Tensor, WeightChoice] = {}
+    for layer, name in layers.items():
+        is_conv1d, sharers = not isinstance(layer, nn.Linear), users[layer.weight]
+        roles = [
+            (user, as_name, user in layers and isinstance(user, nn.Linear) != is_conv1d) for user, as_name in sharers
+        ]
+        keeps_floats = any(
+            not is_linear and (is_conv1d or user in skipped or not _is_plain_embedding(user))
+            for user, _, is_linear in roles
+        )
+        how = for_output if is_output(layer.weight) else usual
+        chosen.setdefault(layer.weight, WeightChoice(name, how, is_conv1d, keeps_floats, roles))
+    return chosen
+
+
+def _is_plain_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and module.max_norm is None  # with `max_norm`, a look-up writes
+
+
+def _output_layers(model: nn.Module) -> set[nn.Module]:
+    """Returns the layers that give a Hugging Face model's logits."""
+    heads = [each.get_output_embeddings() for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
+    return {module for head in heads if isinstance(head, nn.Module) for module in head.modules()}
+
+
+def _layers_to_quantise(model: nn.Module, skipped: set[nn.Module]) -> dict[Any, str]:
     """Maps each layer that is to be quantised to its name."""
-    layers, adapters = {}, _adapters(model)
+    layers, left = {}, _adapters(model) | skipped
     for name, layer in model.named_modules():
         if not isinstance(layer, (nn.Linear, original_conv1d())) or isinstance(layer, NonDynamicallyQuantizableLinear):
             continue
         weight = layer._parameters.get("weight")
-        if layer in adapters or "forward" in vars(layer) or is_packed(weight):
+        if layer in left or "forward" in vars(layer) or is_packed(weight):
             continue
         if _is_float_matrix(weight):
             layers[layer] = name

@@ -4,6 +4,7 @@ To PyTorch it is a strided view of a contiguous float matrix, which is never sto
 `__torch_dispatch__`, and is handled by kind:
 
     a matrix product    runs on the packed bytes
+    an embedding        decodes only the rows that it looks up
     a view              is another `QuantizedWeight`, over the same `WeightStorage`
     a write             dequantises the matrix, changes it, and quantises it again
     any other           sees the dequantised values
@@ -152,8 +153,9 @@ class QuantizedWeight(Tensor):
         return restored_weight(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        held = self.held
-        return list(held.tensors), (held.header, held.rounding, held.is_transposed, self.dtype, self.storage_offset())
+        held = self.held  # a compiled model calls this twice for each weight in each call, so the usual case is quick
+        names = ["content"] if held.floats is None else list(held.tensors)
+        return names, (held.header, held.rounding, held.is_transposed, self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], fields: Any, sizes: Any, strides: Any) -> "QuantizedWeight":
@@ -339,6 +341,15 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1,
     return _product(left, right, _plain(bias)) if is_plain else NotImplemented
 
 
+def _embedding(weight: Any, indices: Tensor, *_: Any, **__: Any) -> Any:
+    """Implements `embedding`, whose other arguments concern only the gradient."""
+    if not is_packed(weight) or weight.floats is not None or weight.is_transposed or not weight.is_whole:
+        return NotImplemented
+    if indices.device != weight.device or indices.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    return operators.embedding(weight.content, weight.header, indices).to(weight.dtype)
+
+
 # The operators that have handlers of their own. One that returns NotImplemented falls back on the general rules.
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _alias,
@@ -346,6 +357,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.copy_.default: _copy_bytes,
     aten._to_copy.default: lambda weight, **keywords: _converted(aten._to_copy.default, weight, keywords),
     aten.empty_like.default: _empty_elsewhere,
+    aten.embedding.default: _embedding,
     aten.mm.default: _either_product,
     aten.bmm.default: _either_product,
     aten.addmm.default: _product_with_bias,

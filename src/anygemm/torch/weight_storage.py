@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm.ops.quantised import rounding as own_formats
+from anygemm.ops.quantised.rounding import nearest_format
 from anygemm.ops.quantised.weights import Quantized, outline_of, view_from
 from anygemm.torch import operators
 
@@ -18,8 +18,8 @@ class WeightStorage:
 
     | a weight that | has | an operator sees |
     |---|---|---|
-    | only linear layers use | `content` | the dequantised values |
-    | an embedding shares | `content` for the linear layers, and `floats` | the floats |
+    | only linear layers and embeddings use | `content` | the dequantised values |
+    | some other module shares | `content` for the linear layers, and `floats` | the floats |
     | has been unfrozen, to be trained | `floats` | the floats |
     """
 
@@ -28,6 +28,7 @@ class WeightStorage:
     rounding: tuple[str, int]  # the format and the group size with which written values are quantised
     is_transposed: bool  # the weight's shape is (inputs, outputs), as in GPT-2
     floats: Tensor | None = None  # contiguous, with the weight's shape and dtype
+    last_load: Any = field(default=None, init=False, repr=False)  # see `owners._keep_both_entries`
     _operand: Quantized | None = field(default=None, init=False, repr=False)
 
     @classmethod
@@ -42,7 +43,7 @@ class WeightStorage:
     def around(cls, content: Tensor, header: Sequence[int], is_transposed: bool) -> "WeightStorage":
         """Wraps bytes that were saved or imported. Raises ValueError if the header does not describe them."""
         coded: Any = view_from(tuple(header), content.numel()).coded
-        return cls(content, tuple(header), own_formats.nearest_format(coded.coding), is_transposed)
+        return cls(content, tuple(header), nearest_format(coded.coding), is_transposed)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -68,18 +68,18 @@ def test_tensor_cores_round_each_weight_to_the_nearest_or_settle_a_near_tie(kern
 @pytest.mark.parametrize("name", ["fp8", "block_fp8"])
 def test_rows_rounded_to_float8(name):
     device = device_of("cuda.wgmma")
-    for shape, n, layout in (((70, 300), 136, "row"), ((2, 3, 260, 1100), 200, "col"), ((600, 512), 4000, "row")):
+    for shape, n, layout in (((131, 300), 136, "row"), ((2, 3, 260, 1100), 200, "col"), ((600, 512), 4000, "row")):
         (weights, values), x = weights_of(name, n, shape[-1]), random_values(shape, BFLOAT16)
         x *= (2.0 ** np.random.default_rng(0).integers(-20, 20, (*shape[:-1], 1))).astype(BFLOAT16)
         # In each 128 elements of a row, these float8 values share a power of two and one is 448, so none is rounded.
         exact = random_values(shape, "f4").astype(FLOAT8_E4M3).astype(BFLOAT16)
-        exact[..., ::128] = 448
-        exact *= (2.0 ** np.random.default_rng(1).integers(-3, 3, (*shape[:-1], 9)).repeat(128, -1))[..., : shape[-1]]
+        exact[..., ::128], powers = 448, [0] * 60 + [-7, -20]
+        exact *= (2.0 ** np.random.default_rng(1).choice(powers, (*shape[:-1], 9)).repeat(128, -1))[..., : shape[-1]]
         b = ag.to_device(weights.T, device)
         for tile in (
             "",
-            ":tile_m=128:tile_n=256:cluster_m=2:cluster_k=1",
-            ":tile_m=64:tile_n=64:cluster_k=2:cluster_m=1",
+            ":tile_m=128:tile_n=256:cluster_k=1",
+            ":tile_m=64:tile_n=64:cluster_k=2",
         ):
             options = {"precision": "fp8", "kernel": f"cuda.wgmma{tile}"}
             a = Guarded(x, device, layout=layout).array
@@ -89,8 +89,17 @@ def test_rows_rounded_to_float8(name):
             assert (np.abs(result - wide @ values.T) <= 2.0**-9 * (np.abs(wide) @ np.abs(values.T))).all()
 
 
+def test_a_small_block_of_a_rounded_row_keeps_its_precision():
+    x, weight = random_values((200, 512), BFLOAT16), random_values((64, 512), "f4")
+    x[::37, :128] *= BFLOAT16.type(1e7)
+    weight[:, :128] = 0
+    weights = ag.quantize(weight, "fp8")
+    result = product(x, weights.T, device_of("cuda.wgmma"), precision="fp8", kernel="cuda.wgmma")
+    assert_product(result, x, weights.dequantize().T, precision="fp8")
+
+
 def test_special_values_stay_in_their_rows_when_rounded_to_float8():
-    x = np.ones((40, 512), BFLOAT16)
+    x = np.ones((140, 512), BFLOAT16)
     x[0, 3], x[1, 500], x[2] = np.nan, np.inf, 0
     result = product(x, weights_of("fp8")[0].T, device_of("cuda.wgmma"), precision="fp8", kernel="cuda.wgmma")
     assert not np.isfinite(result[:2]).any() and not result[2].any() and np.isfinite(result[3:]).all()

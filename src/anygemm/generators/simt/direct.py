@@ -323,9 +323,12 @@ def _words_in(matrix: Matrix, chunk: int) -> int:
 def _decoding_slots(matrix: Matrix) -> int:
     """Estimates the issue slots that converting one element takes.
 
-    A quantised weight takes 4 as part of a pair of slabs, and 20 alone. A type narrower than 32 bits takes 1.
+    A quantised weight takes 4 as part of a pair of slabs, and 20 alone, and 2 more with a table. A type narrower than
+    32 bits takes 1.
     """
-    return (4 if matrix.shape[3] % PAIR == 0 else 20) if matrix.coded else matrix.dtype.itemsize < 4
+    if not matrix.coding:
+        return matrix.dtype.itemsize < 4
+    return (4 if matrix.shape[3] % PAIR == 0 else 20) + 2 * bool(matrix.coding.levels)
 
 
 def _gatherers(config: Patch) -> int:

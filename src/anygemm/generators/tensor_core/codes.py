@@ -24,12 +24,26 @@ class Scaling(IntEnum):
     BY_ONE_HALF = 1  # `half` holds the scale exactly
     BY_TWO_HALVES = 2  # the scale is split into a high and a low bfloat16
     ON_SUMS = 3  # the kernel multiplies the sums of each group instead
+    BY_NESTED_HALF = 4  # `half` holds a nested float8 exactly, and the totals are multiplied by the line's factor
 
 
-def scaling_of(coding: Coding, half: DType, may_scale_sums: bool = False) -> Scaling:
+# About how many instructions each way takes for a pair of integer codes.
+_INSTRUCTIONS = {
+    Scaling.IN_FLOAT32: 7,
+    Scaling.BY_ONE_HALF: 4,
+    Scaling.BY_TWO_HALVES: 5,
+    Scaling.ON_SUMS: 3.4,
+    Scaling.BY_NESTED_HALF: 2.5,
+}
+
+
+def scaling_of(coding: Coding, half: DType, sums: int | None = None) -> Scaling:
+    """Chooses the quickest way. If the kernel can scale its sums, `sums` is how many each weight goes into."""
     if coding.has_minima or (coding.table and not coding.table.unit):  # `half` does not hold such levels exactly
         return Scaling.IN_FLOAT32
-    if may_scale_sums:
+    if sums and coding.nested_type == dtypes.FLOAT8_E4M3 and coding.levels == FLOAT4:
+        return Scaling.BY_NESTED_HALF
+    if sums and sums <= 16:  # there are then fewer sums to scale than weights
         return Scaling.ON_SUMS
     exact_types = [half, dtypes.FLOAT8_E4M3] + [E8M0] * (half == dtypes.BFLOAT16)
     if not coding.is_nested and coding.factor_type in exact_types:
@@ -45,20 +59,18 @@ def _is_float(coding: Coding, half: DType) -> bool:
     return coding.is_float8 or (coding.levels == FLOAT4 and half == dtypes.BFLOAT16)
 
 
-def decoding_work(coding: Coding | None, half: DType, may_scale_sums: bool = False) -> float:
+def decoding_work(coding: Coding | None, half: DType, sums: int | None = None) -> float:
     """Returns a rough count of the instructions that decode one pair of weights, for the cost models."""
     if not coding:
         return 0
-    scaling = scaling_of(coding, half, may_scale_sums)
-    arithmetic = {Scaling.IN_FLOAT32: 7, Scaling.BY_ONE_HALF: 4, Scaling.BY_TWO_HALVES: 5, Scaling.ON_SUMS: 3.25}[
-        scaling
-    ]
-    arithmetic += 1.5 * (bool(coding.levels) and scaling != Scaling.IN_FLOAT32)
+    scaling = scaling_of(coding, half, sums)
+    arithmetic = _INSTRUCTIONS[scaling]
+    arithmetic += 0.75 * (bool(coding.levels) and scaling != Scaling.IN_FLOAT32)
     # The other terms are gathering a second plane of bits, and a share of each group's set-up.
-    return arithmetic + 2 * (len(coding.planes) - 1) + 48 / coding.group
+    return arithmetic + 2 * (len(coding.planes) - 1) + (32 if scaling == Scaling.ON_SUMS else 48) / coding.group
 
 
-def decoder_parameters(coding: Coding | None, half: DType, may_scale_sums: bool = False) -> Parameters:
+def decoder_parameters(coding: Coding | None, half: DType, sums: int | None = None) -> Parameters:
     if not coding:
         return {"CODED": False}
     table = coding.table
@@ -75,7 +87,7 @@ def decoder_parameters(coding: Coding | None, half: DType, may_scale_sums: bool 
         "TABLE_UNIT_EXPONENT": int(np.log2(table.unit or 1)) if table else 0,
         "STARTS_NEGATIVE": bool(table and table.values[1] < 0),
         **{member.name: member.value for member in Scaling},
-        "SCALING": scaling_of(coding, half, may_scale_sums),
+        "SCALING": scaling_of(coding, half, sums),
         "FRACTION_BITS": ml_dtypes.finfo(half).nmant,
         "Half": half,
         "Factor": dtypes.UINT8 if coding.factor_type == E8M0 else coding.factor_type,

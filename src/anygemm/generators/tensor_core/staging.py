@@ -8,14 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from anygemm.core.encoding import BLOCK, SLAB
 from anygemm.core.matrix import Matrix
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, GpuLaunch
 from anygemm.generators.tensor_core.operands import TensorOperand
-from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, view
+from anygemm.generators.tensor_core.source import Parameters, assemble, divisor, ints, read, view
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, round_up
@@ -128,7 +126,8 @@ class RoundedRows(NamedTuple):
     """An operand as float8 values and their scales, and the launch that fills them."""
 
     values: Matrix
-    scales: Matrix  # has a row for each BLOCK elements of K, and a column for each line
+    ratios: Matrix  # has a row for each BLOCK elements of K and a column for each line: their scale over the line's
+    scales: Matrix  # has one row, with the scale of each line, negated if any of its ratios is not 1
     launch: GpuLaunch
 
 
@@ -136,17 +135,17 @@ def round_rows(operand: TensorOperand, workspace: Workspace) -> RoundedRows:
     source = operand.lines
     outer, inner, rows, k = source.shape
     values = workspace.matrix(dtypes.FLOAT8_E4M3, (outer, inner, rows, round_up(k, BLOCK)), BLOCK)
-    scales = workspace.matrix(dtypes.FLOAT32, (outer, inner, ceil_div(k, BLOCK), rows), 16)
-    slabs = values.shape[3] // SLAB
-    threads = outer * inner * rows * slabs
-    parameters = {"THREADS": _COPY_THREADS, "ALIGNED": source.has_aligned_rows}
+    ratios = workspace.matrix(dtypes.FLOAT32, (outer, inner, ceil_div(k, BLOCK), rows), 16)
+    scales = workspace.matrix(dtypes.FLOAT32, (outer, inner, 1, round_up(rows, 8)), 32)  # read 8 at a time
+    threads = max(32, 1 << _shift_for(ceil_div(k, 2 * SLAB), _COPY_THREADS))
+    parameters: Parameters = {"THREADS": threads, "ALIGNED": source.has_aligned_rows, "Source": source.dtype}
     launch = GpuLaunch(
         summary=f"round {operand.name} to float8, with a scale for each {BLOCK} elements",
-        source=assemble({**parameters, "Source": source.dtype}, read("round.cu")),
+        source=assemble(parameters, read("round.cu")),
         entry="round_rows",
-        grid=(ceil_div(threads, _COPY_THREADS), 1, 1),
-        block=(_COPY_THREADS, 1, 1),
-        arguments=((*map(view, (source, values, scales)), *ints(k), np.int64(threads), *ints(slabs, rows, inner)),),
+        grid=(outer * inner * rows, 1, 1),
+        block=(threads, 1, 1),
+        arguments=((*map(view, (source, values, ratios, scales)), *ints(k), divisor(rows), divisor(inner)),),
         starts_early=True,
     )
-    return RoundedRows(values, scales, launch)
+    return RoundedRows(values, ratios, scales, launch)

@@ -72,10 +72,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2, 4 or 8, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.split_k < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
-        if problem.b.coded and (not config.swap or config.cluster_n > 1 or config.tail):
-            return "quantised weights need swap, and neither cluster_n nor tail"
-        if problem.b.coded and config.cluster_m > 1 and not inputs_of(problem, True).rounds_rows:
-            return "quantised weights take cluster_m only if the rows are rounded to float8"
+        if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
+            return "quantised weights need swap, and neither shared loads nor tail"
         if problem.out.reduction and (config.swap or config.tail or config.alternate):
             return "a reduced product takes no swap, tail or alternate"
         if config.whole_rows and (config.swap or config.cluster_k > 1 or problem.is_symmetric or problem.out.reduction):
@@ -148,15 +146,15 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         """Returns the launches for one of the `_parts`: any copies, the main kernel, and any split-K reduction."""
         layout = layout_of(problem, config)
         _, arithmetic, a, b, *_ = layout.inputs
-        unsplit: tuple[Argument, ...] = ()  # the kernel's `Unsplit` struct, which only a split product has
+        scales: tuple[Argument, ...] = ()  # the kernel's last argument, which only split and rounded operands need
         if arithmetic.split:
             a_halves, b_halves = staging.split(a, workspace), staging.split(b, workspace)
             matrices, before = [a_halves.high, b_halves.high], [a_halves.launch, b_halves.launch]
             views = (view(matrix) for matrix in (a.lines, b.lines, a_halves.scales, b_halves.scales))
-            unsplit = ((*views, *ints(problem.k)),)
+            scales = ((*views, *ints(problem.k)),)
         elif layout.inputs.rounds_rows:
             rounded = staging.round_rows(b, workspace)
-            matrices, before = [a.stored, rounded.values], [rounded.launch]
+            matrices, before, scales = [a.stored, rounded.values], [rounded.launch], (view(rounded.scales),)
         else:
             matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
         stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early=True)
@@ -164,7 +162,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         halves = [matrices] + ([[a_halves.low, b_halves.low]] if arithmetic.split else [])
         maps = tuple(zip(*(wgmma_transfers.operand_maps(layout, *each) for each in halves), strict=True))
         if layout.inputs.rounds_rows:
-            maps = maps[0], (*maps[1], wgmma_transfers.row_scales_map(layout, rounded.scales))
+            maps = maps[0], (*maps[1], wgmma_transfers.ratios_map(layout, rounded.ratios))
         out_maps = wgmma_transfers.result_maps(layout, stored.out, stand_in=maps[0][0])
         stored = rewrite.transposed(stored) if config.swap else stored
         jobs = layout.jobs(skipped)
@@ -175,7 +173,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
         arguments = (
             *(*maps, out_maps, pipeline, lookaheads, jobs.argument(arithmetic.steps(problem.k))),
-            *(divisor(config.cluster_k), results.result_argument(stored), *unsplit),
+            *(divisor(config.cluster_k), results.result_argument(stored), *scales),
         )
         cluster = config.cluster_m * config.cluster_k, config.cluster_n
         launch = GpuLaunch(
@@ -208,7 +206,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters,
-            **decoder_parameters(layout.coding, b.lines.dtype, layout.scales_sums),
+            **decoder_parameters(layout.coding, b.lines.dtype, layout.config.tile_n),
             "MAX_STAGES": MAX_STAGES,
             "TILE_M": layout.config.tile_m,
             "TILE_N": layout.config.tile_n,
@@ -227,7 +225,6 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "HOLDS_FINISHED": layout.holds_finished,
             "A_IN_REGISTERS": layout.a_in_registers,
             "ROUNDS_ROWS": layout.inputs.rounds_rows,
-            "SCALES_SUMS": layout.scales_sums,
             "CLUSTER_M": layout.config.cluster_m,
             "CLUSTER_N": layout.config.cluster_n,
             "STREAMS_A": self._streams(a, ceil_div(stored.n, layout.config.tile_n) * layout.inputs.problem.batch_count),

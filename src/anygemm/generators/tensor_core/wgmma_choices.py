@@ -98,8 +98,6 @@ def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
             # A cluster divides K only if all the thread blocks fit on the GPU at once, and each gets two steps.
             if parts == 1 or (count * parts <= places and 2 * parts <= steps):
                 yield from _with_stages(device, inputs, replace(tile, cluster_k=parts))
-        if inputs.rounds_rows and 2 * count > device.cores:
-            yield from _with_stages(device, inputs, replace(tile, cluster_m=2))
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:

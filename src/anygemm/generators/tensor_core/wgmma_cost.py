@@ -203,7 +203,7 @@ def _multiplying(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     # Each warpgroup reads its 64 lines of A and all of B from shared memory. TMA also writes each line there once.
     lines_read = passes * tile_m / 64 * (64 * (not layout.a_in_registers) + tile_n)
     shared_reads = work.tiles * depth * (lines_read + tile_m + tile_n)
-    decoding = work.steps * decoding_work(layout.coding, arithmetic.a, layout.scales_sums) if layout.decodes else 0
+    decoding = work.steps * decoding_work(layout.coding, arithmetic.a, tile_n) if layout.decodes else 0
     return {
         "products": products,
         "short_ring": products / config.stages,  # the fewer the stages, the more often the products wait for one

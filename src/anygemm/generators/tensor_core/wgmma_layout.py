@@ -32,7 +32,7 @@ MAX_STAGES = 32  # the kernel has room for this many pairs of mbarriers
 MAX_CLUSTER = 8  # the most thread blocks in a cluster that CUDA guarantees
 _BOOKKEEPING_REGISTERS = 32  # an allowance for what a consumer thread holds beside its sums and its epilogue
 _DECODING_REGISTERS = 40  # a further allowance for decoding quantised weights
-_FEWEST_ROUNDED_ROWS = 33  # with fewer rows, decoding the weights costs less than the launch that rounds the rows
+_FEWEST_ROUNDED_ROWS = 129  # with fewer rows, decoding the weights costs less than the launch that rounds the rows
 _FOLDING_COST = 3  # the simple operations for each result that a reduction takes, for each word of its records
 
 
@@ -170,29 +170,25 @@ class Layout:
             self.partial_n = tile_n if tile_n <= 128 else tile_n // 2
         self.coding = a.lines.coding
         self.decodes = bool(self.coding) and not inputs.rounds_rows
-        # A narrow tile has fewer sums than weights, so it applies each group's scale to the sums, not to the weights.
-        self.scales_sums = bool(
-            self.coding and self.decodes and scaling_of(self.coding, arithmetic.a, tile_n <= 16) == Scaling.ON_SUMS
-        )
+        self.scaling = scaling_of(self.coding, arithmetic.a, tile_n) if self.coding and self.decodes else None
         self.a_in_registers = bool(self.coding) or (arithmetic.is_tf32 and not a.k_major)
         sum_columns = tile_n * (1 + config.alternate) + self.partial_n * (1 + arithmetic.split)
         # A warpgroup's 128 threads hold 64 rows, so each holds half a sum per column. A step of A takes 16 registers.
         sum_registers = sum_columns // 2 + 16 * self.a_in_registers
         # Thread blocks with few enough sums may share an SM. The limits are the registers for sums, by tile_m.
         self.resident_blocks = 2 if sum_registers <= {64: 64, 128: 32}.get(tile_m, 0) else 1
-        if (
-            self.coding
-            and self.scales_sums
-            and (tile_m, tile_n) == (64, 8)
-            and not epilogue_cost
-            and self.coding.group > SLAB
-        ):
+        is_lean = self.scaling == Scaling.BY_NESTED_HALF or (
+            self.coding and self.scaling == Scaling.ON_SUMS and self.coding.group > SLAB
+        )
+        if is_lean and (tile_m, tile_n) == (64, 8) and not epilogue_cost:
             self.resident_blocks = 4
         # Only two producer warps work, but it takes a whole warpgroup to hand registers to the consumers (setmaxnreg).
         # The counts for each thread then divide an SM's 65536 registers among three warpgroups, or four.
         self.producer_warps = 4 if tile_m > 64 and self.resident_blocks == 1 else 2
         self.producer_registers, self.consumer_registers = (40, 232) if tile_m <= 128 else (32, 160)
-        decoding_registers = _DECODING_REGISTERS * self.decodes - 16 * inputs.rounds_rows
+        decoding_registers = _DECODING_REGISTERS * self.decodes
+        if inputs.rounds_rows and tile_m <= 128:  # the widest tile needs every register, and has no margin
+            self.producer_registers, self.consumer_registers, decoding_registers = 24, 240, -8
         self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers - decoding_registers
 
         # The bytes in one swizzled row of B in shared memory, which TMA allows to be 32, 64 or 128.
@@ -206,9 +202,9 @@ class Layout:
             self.a_rows = min(tile_m, round_up(problem.m, 8))
         self.a_bytes = self.a_rows * STEP_BYTES
         if self.coding:
-            # Any scales of rounded rows come between A and B, whose swizzle needs 1024-byte alignment.
-            scale_bytes = round_up(4 * tile_n, 128) * inputs.rounds_rows
-            self.a_bytes = round_up(tile_m // LINES * self.coding.block_bytes + scale_bytes, 1024)
+            # Any ratios of rounded rows come between A and B, whose swizzle needs 1024-byte alignment.
+            ratio_bytes = round_up(4 * tile_n, 128) * inputs.rounds_rows
+            self.a_bytes = round_up(tile_m // LINES * self.coding.block_bytes + ratio_bytes, 1024)
         self.stage_bytes = (1 + arithmetic.split) * (self.a_bytes + self.b_lines * arithmetic.step_bytes)
         # wgmma reads all tile_m rows of a shortened A, which in the last stage may run this far past the end.
         self.overrun = 0 if self.coding else max(0, tile_m * STEP_BYTES - self.stage_bytes)

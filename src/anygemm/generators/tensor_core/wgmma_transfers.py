@@ -40,9 +40,9 @@ def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, Tenso
     return a_map, _tensor_map(b, b_box, is_tf32)
 
 
-def row_scales_map(layout: Layout, scales: Matrix) -> TensorMap:
-    """Returns the tensor map of the scales of rounded rows, whose box is one step's scales for a tile."""
-    return replace(_tensor_map(scales, (layout.config.tile_n, 1)), swizzle=0)
+def ratios_map(layout: Layout, ratios: Matrix) -> TensorMap:
+    """Returns the tensor map of `RoundedRows.ratios`, whose box is one step's ratios for a tile."""
+    return replace(_tensor_map(ratios, (layout.config.tile_n, 1)), swizzle=0)
 
 
 def result_maps(layout: Layout, out: Matrix, stand_in: TensorMap) -> tuple[TensorMap, ...]:

@@ -92,7 +92,7 @@ def from_gptq(
     `qweight` is (K * bits / 32, N), with codes packed along K. `scales` is (groups, N), and `qzeros` is the same but
     packed along N. `g_idx`, if present, gives the group of each position along K.
     """
-    require(bits in (4, 8), f"bits must be 4 or 8, not {bits!r}")
+    require(bits in (2, 4, 8), f"bits must be 2, 4 or 8, not {bits!r}")
     require(version in (1, 2), f"version must be 1 or 2, not {version!r}")
     qweight, qzeros = _words(qweight, "qweight"), _words(qzeros, "qzeros")
     n, k = qweight.shape[1], len(qweight) * 32 // bits

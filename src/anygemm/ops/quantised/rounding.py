@@ -1,11 +1,11 @@
 """Quantises float weights to the formats that `quantize` makes.
 
 Each group's scale is chosen by search. The group is rounded with each of several candidate scales, and the one with the
-least squared error wins. A scale that is a little too small clips the group's extremes, but rounds the rest more finely.
+least squared error wins. A slightly small scale clips the group's extremes, but rounds the rest more finely.
 
 The errors are weighted by column. In a trained network, an input whose values are unusually large tends to have
-unusually small weights, and the same error in such a weight does more harm. SINQ (Müller et al., 2025) makes use of
-that by scaling the columns, which costs a pass over the input in every product. Weighting the errors costs nothing then.
+unusually small weights, and the same error in such a weight does more harm. SINQ (arXiv 2509.22944) makes use of that
+by scaling the columns, which costs a pass over the input in every product. Weighted errors cost a product nothing.
 
 Every set of candidates includes one that reproduces weights that are already rounded, so rounding twice changes
 nothing. In this file, `groups` has the axes (weight, line, group), so that NumPy's inner loops are long.
@@ -29,7 +29,7 @@ from anygemm.support.sizes import ceil_div, round_up
 _LARGEST = 2.0**126  # the largest weight: a quarter of float32's range, so that no scale or decoded weight overflows
 _LARGEST_FLOAT8 = 448.0
 # A column whose weights are c times the usual size has an importance of c ** -_IMPORTANCE_POWER, with c at least
-# _LEAST_COLUMN. Both are empirical: docs/speed/models.md has the perplexities.
+# _LEAST_COLUMN. Both are empirical: benchmarks/quality.py measures their effect.
 _IMPORTANCE_POWER, _LEAST_COLUMN = 3, 0.1
 
 Candidate = dict[str, Values]  # the "scales" of all the groups, and any "zeros", in float32
@@ -60,7 +60,7 @@ def _int8_candidates(groups: Values) -> Iterator[Candidate]:
 
 
 def _int4_candidates(groups: Values) -> Iterator[Candidate]:
-    """Cuts each group's range, which always includes 0, into 12 to 17 steps. The 16 levels are centred on that range."""
+    """Cuts each group's range, which always includes 0, into 12 to 17 steps. The 16 levels are centred on it."""
     library = library_of(groups)
     lowest, highest = library.amin(groups, 0).clip(None, 0), library.amax(groups, 0).clip(0, None)
     extents, middles = highest - lowest, (highest + lowest) / 2
@@ -207,7 +207,7 @@ def _best(coding: Coding, groups: Values, importance: Values, candidates: Iterat
 
 
 def _nearest_levels(coding: Coding, scaled: Values, candidate: Candidate) -> Values:
-    """Returns the level that is nearest to each weight, less the zero point. The weights are divided by their scales."""
+    """Returns each weight's nearest level, less the zero point. `scaled` is the weights over their scales."""
     if coding.levels:
         return looked_up(coding.levels.values, _codes(coding, scaled, candidate))
     library, zero = library_of(scaled), candidate.get("zeros")
@@ -219,7 +219,7 @@ def _nearest_levels(coding: Coding, scaled: Values, candidate: Candidate) -> Val
 
 
 def _codes(coding: Coding, scaled: Values, candidate: Candidate) -> Values:
-    """Returns the code of the level that is nearest to each weight. The weights are divided by their scales."""
+    """Returns the code of each weight's nearest level. `scaled` is the weights over their scales."""
     if coding.is_float8:
         return viewed(cast(scaled.clip(-_LARGEST_FLOAT8, _LARGEST_FLOAT8), dtypes.FLOAT8_E4M3), UINT8)
     if not coding.levels:

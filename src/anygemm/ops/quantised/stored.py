@@ -1,7 +1,7 @@
 """The forms in which quantised weights are saved. Files hold them, so every later release must read them.
 
-A *header* is 12 integers that describe the packed bytes: `described_by` names them. A pickle or a `state_dict` holds the
-bytes as they lie in memory. A checkpoint holds their *compact* form, which leaves out what only the kernels need:
+A *header* is 12 integers that describe the packed bytes: `described_by` names them. A pickle or a `state_dict` holds
+the bytes as they lie in memory. A checkpoint holds their *compact* form, which leaves out what only the kernels need:
 
     the codes, then each field    for each panel in turn, its rows from all of its blocks, as far as K reaches
     the zero points               if the codes have 4 bits or fewer, two to a byte, with the first in the low half

@@ -67,7 +67,7 @@ class Quantized(OwnArray):
 
         Args:
             tensor: An item of `gguf.GGUFReader(path).tensors`, of a quantised type. The types IQ1, IQ2, IQ3 and TQ
-                are held in wider codes, and so take more memory than in the file. `pip install gguf` installs the reader.
+                are held in wider codes, which take more memory. `pip install gguf` installs the reader.
 
         Returns:
             The weights (N, K), on the CPU. GGUF lists the same shape as (K, N).
@@ -105,7 +105,7 @@ class Quantized(OwnArray):
             qzeros: The zero points, packed along N into int32: (groups, N * bits / 32).
             scales: The scales (groups, N), in float16, bfloat16 or float32.
             g_idx: The group of each position along K: (K,). An array of all zeros counts as none.
-            bits: 4 or 8.
+            bits: 2, 4 or 8.
             version: The checkpoint's format, 1 or 2. Version 1 stores each zero point less one.
             group: The checkpoint's `group_size`. It is needed only if there is no `g_idx` and the shapes allow more
                 than one size.

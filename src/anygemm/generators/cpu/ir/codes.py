@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from anygemm.core.encoding import E8M0, LINES, ROW_BYTES, SLAB, SLAB_ORDER, Coding, Plane
+from anygemm.core.encoding import E8M0, LINES, ROW_BYTES, SLAB, SLAB_ORDER, BitPlane, Coding
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import F32, I8, I16, I32, I64, Value, concatenate, vector
 from anygemm.generators.cpu.isa import InstructionSet
@@ -69,7 +69,7 @@ class BlockReader:
     def quad(self, pair: Count, half: Count, number: int) -> Value:
         """Loads quad `number`, from 0 to 3, of a slab. Each 32-bit lane holds four codes, one in each byte."""
 
-        def bits_in(plane: Plane) -> Value:
+        def bits_in(plane: BitPlane) -> Value:
             row, shift = pair * self.coding.bits + plane.word(half, number), plane.shift(half, number)
             words = (self.block + (row * ROW_BYTES + self.first * 4)).load(vector(I32, self.lanes)).with_sign(False)
             if plane.width == 8:

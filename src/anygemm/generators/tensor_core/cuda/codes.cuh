@@ -76,7 +76,7 @@ struct Decoder {
     // A level is its Half times this.
     static constexpr f32 UNIT = f32(IS_SUBNORMAL ? 64 : 1) / (BY_BYTES ? 1 << -TABLE_UNIT_EXPONENT : 1);
 
-    f32 scale;  // what the levels, or with ON_SUMS their sums, are multiplied by
+    f32 scale;  // what the levels are multiplied by, or with ON_SUMS and BY_NESTED_HALF the sums
     u32 high, low;  // the scale as a pair, and what that lacks.
     u32 shift;  // a pair if IN_HALVES, and otherwise the bits of a float32
     f32 minimum, level;
@@ -87,7 +87,8 @@ struct Decoder {
         const int item = 16 * group + line;
         const auto factor = [&](int at, int block_at) {
             if (!block_at) return factor_from(((const Factor*)(fields + at))[item]);
-            return widen(((const Nested*)(fields + at))[item]) * factor_from(((const Factor*)(fields + block_at))[line]);
+            const f32 nested = widen(((const Nested*)(fields + at))[item]);
+            return nested * factor_from(((const Factor*)(fields + block_at))[line]);
         };
         const u32 zero = BY_BYTES ? 128 : ZEROS_AT ? ((const u8*)(fields + ZEROS_AT))[item] : FIXED_ZERO;
         if (!IN_HALVES) shift = 0x4b000000 + zero;  // 2^23 + zero, as 2^23 is float32's magic number
@@ -95,6 +96,13 @@ struct Decoder {
         else shift = MINUS_ZEROS + MAGIC + zero * BOTH;
         minimum = MINIMA_AT ? factor(MINIMA_AT, BLOCK_MINIMA_AT) : 0;
 
+        if (SCALING == BY_NESTED_HALF) {
+            // A small float's correction of 2^126 is shared between the two scales, which saves a multiplication.
+            const f32 nested = widen(((const Nested*)(fields + SCALES_AT))[item]) * (IS_FLOAT ? 0x1p118f : 1);
+            high = IS_FLOAT ? __byte_perm(bits_of(nested), 0, 0x3232) : narrow_pair<Half>(nested, nested);
+            scale = factor_from(((const Factor*)(fields + BLOCK_SCALES_AT))[line]) * (IS_FLOAT ? 0x1p8f : UNIT);
+            return;
+        }
         scale = factor(SCALES_AT, BLOCK_SCALES_AT) * UNIT;
         if (SCALING == BY_ONE_HALF && sizeof(Factor) == 2 && UNIT == 1) {
             high = ((const u16*)(fields + SCALES_AT))[item] * BOTH;
@@ -114,7 +122,8 @@ struct Decoder {
         // With 4 bits, the copies that one multiplication puts in the two places do not overlap.
         const u32 moved = BITS == 4 ? (quad & (MASK << place) * BOTH) * ((1 << UP | 1 << 12) >> place)
                                     : quad << UP & MAGNITUDE | quad << 8 & ~MAGNITUDE;
-        return product_of_pairs(moved & (MAGNITUDE | MINUS_ZEROS), powers_of_two(BIAS - OWN_BIAS));
+        const u32 small = moved & (MAGNITUDE | MINUS_ZEROS);
+        return SCALING == BY_NESTED_HALF ? small : product_of_pairs(small, powers_of_two(BIAS - OWN_BIAS));
     }
 
     // Returns the levels, less the zero point, of the integers in bytes `first` and `first + 2` of `quad`.
@@ -134,8 +143,7 @@ struct Decoder {
         return 128 * EACH_BYTE + (STARTS_NEGATIVE ? second - first : first - second);
     }
 
-    // Returns pair `which` of a quad, whose codes are in bytes `which` and `which + 2`. With ON_SUMS, the weights are
-    // still to be multiplied by `scale`.
+    // Returns pair `which` of a quad, whose codes are in bytes `which` and `which + 2`.
     DEVICE u32 pair(const char* codes, int slab, int line, int quad, int which) const {
         const u32 bytes = quad_of(codes, slab, line, quad);
         if (!IN_HALVES) return narrow_pair<Half>(weight(bytes, which), weight(bytes, which + 2));

@@ -261,7 +261,9 @@ struct TileOfB {
         for (int i = 0; i < 2; ++i) {
             const Decoder decoder(panel - CODE_BYTES / 2, ((step & 1) * STEP + k) / GROUP, 8 * i + lane / 4, level);
 #pragma unroll
-            for (int j = 0; j < 2; ++j) quarters[2 * i + j] = decoder.pair(panel, k / 16, 8 * i + lane / 4, lane % 4, j);
+            for (int j = 0; j < 2; ++j) {
+                quarters[2 * i + j] = decoder.pair(panel, k / 16, 8 * i + lane / 4, lane % 4, j);
+            }
         }
     }
 };

@@ -34,7 +34,7 @@ struct Lookahead {
 };
 
 struct Arguments {
-    // A split product has maps for the high and for the low float16 parts. With ROUNDS_ROWS, B's scales have a map too.
+    // A split product has maps for the high and for the low float16 parts. With ROUNDS_ROWS, B's ratios have a map too.
     TensorMap a[HALVES], b[HALVES + ROUNDS_ROWS];
     ResultMaps out;
     Pipeline pipeline;
@@ -44,6 +44,8 @@ struct Arguments {
     Result result;
 #if SPLIT
     Unsplit split;
+#elif ROUNDS_ROWS
+    View column_scales;
 #endif
 };
 
@@ -110,8 +112,7 @@ DEVICE void produce(const Arguments& arguments) {
                 load(stage.start + offset, maps[half], OperandTile::box(origin, panel, step));
             }
             if constexpr (IS_B && ROUNDS_ROWS) {
-                const u32 scales = stage.start - shift * STEP_BYTES - ROW_SCALE_BYTES;
-                load_box(scales, maps[1], make_int4(tile.column, step, origin.z, origin.w), stage.full);
+                load_box(stage.start - RATIO_BYTES, maps[1], make_int4(tile.column, step, origin.z, origin.w), stage.full);
             }
             barrier_expect(stage.full, feed.landing_bytes);
         }
@@ -216,6 +217,9 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         Reader::Sums sums;
 #pragma unroll
         for (int i = 0; (GROUPED || PARTIAL_N) && i < SUMS; ++i) sums.totals[i] = 0;
+#if ROUNDS_ROWS
+        Reader::find_ratios(sums, arguments.column_scales, tile, jobs.n);
+#endif
         if (GROUPED && tile.steps == 0) {
             more = schedule.next(jobs, next);
         } else {
@@ -233,6 +237,8 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         }
 #if SPLIT
         if (tile.steps > 0) unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
+#elif ROUNDS_ROWS
+        Reader::scale_columns(sums, arguments.column_scales, tile, jobs.n);
 #endif
         writer.take(sums.totals, {arguments.parts, rank_along_k(), warp, lane}, tile, 16 * warp);
         // After the last tile there are no steps to hide the held patches behind, so they are stored at once.

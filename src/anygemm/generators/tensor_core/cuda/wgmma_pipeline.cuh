@@ -3,7 +3,7 @@
 // A stage holds one step: 128 bytes of K for each of the tile's lines (rows of A, columns of B). A comes first and then
 // B. A split product, whose float32 operands are each a high and a low float16, has both again for the low parts. If A
 // is quantised weights, a stage holds one block (128 weights a line) of them, and so 256 bytes of K of B. With
-// ROUNDS_ROWS that is only 128 bytes, and the scales of B's lines lie just ahead of B.
+// ROUNDS_ROWS that is only 128 bytes, and the ratios of B's lines (see round.cu) lie just ahead of B.
 //
 // Each stage has two mbarriers. Its `full` barrier completes when all of its bytes have landed. Its `empty` barrier
 // completes when the consumers have finished reading it, in this block and in every block that this one multicasts to.
@@ -16,7 +16,7 @@ constexpr int RELEASES = (ALTERNATE ? 1 : TILE_M / 64) * (A_IN_REGISTERS ? 4 : 1
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
 // HALVES counts the high and low parts of an operand. DEPTHS is a stage's K of B, in units of 128 bytes.
 constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED && !ROUNDS_ROWS ? 2 : 1;
-constexpr int ROW_SCALE_BYTES = (4 * TILE_N + 127) / 128 * 128;  // TMA's targets are aligned to 128 bytes
+constexpr int RATIO_BYTES = (4 * TILE_N + 127) / 128 * 128;  // TMA's targets are aligned to 128 bytes
 
 // Shared memory holds the mbarriers, then each warp's buffers for patches of the result, then the stages. These are
 // byte offsets. An mbarrier takes 8 bytes, and the full barriers start at 0. For MAIL_BARRIERS, see Mail in

@@ -33,47 +33,103 @@ struct Reader {
     }
 
 #if ROUNDS_ROWS
-    // As with any float8, each step's sums start from zero. They are multiplied by both of their scales as they are
+    // As with any float8, each step's sums start from zero. They are multiplied by the weights' scales as they are
     // added to the totals. A quad of the weights is already one of wgmma's registers, as round.cu orders B to match.
+    //
+    // A lane holds many columns, and applying a scale to each in every step would take a third of the time. So their
+    // scales are applied once, by `scale_columns`, and a step applies round.cu's ratios only where some are not 1.
     struct Sums {
         f32 totals[SUMS], partial[PARTIAL_N / 2];
+        f32 line_scales[2];
+        u32 has_ratios;  // a bit for each 8 columns
     };
 
-    DEVICE void step(Sums& sums, bool) {
+    u32 previous;  // the full barrier of the stage whose last columns are still being multiplied
+    u32 previous_b;  // that stage's tile of B, ahead of which its ratios lie
+
+    // A step leaves its last columns for the next step to add up, while that one loads its weights.
+    DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32;
-        const char* start = shared + 16 * (stage.start - descriptor_units(shared));
-        const char* block = start + threadIdx.x / 32 * BLOCK_BYTES;
-        const float2* column_scales = (const float2*)(start + 16 * to_b - ROW_SCALE_BYTES) + lane % 4;
+        const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
         barrier_wait(stage.full, stage.parity);
+        if (accumulate) await_columns(sums, TILE_N - PARTIAL_N);
         i32 a[16];
 #pragma unroll
         for (int i = 0; i < 16; ++i) a[i] = quad_of(block, i / 2, lane / 4 + i % 2 * 8, lane % 4);
-        const Factor* factors = (const Factor*)(block + SCALES_AT) + lane / 4;
-        const f32 line_scales[2] = {factor_from(factors[0]), factor_from(factors[8])};
+        if (accumulate) add_columns(sums, TILE_N - PARTIAL_N);
         pin(a);
+        previous = stage.full, previous_b = stage.start + to_b;
 #pragma unroll
         for (int column = 0; column < TILE_N; column += PARTIAL_N) {
             const u64 b = TileOfB::descriptor(stage.start + to_b + column * STEP_BYTES / 16);
+            if (column) await_columns(sums, column - PARTIAL_N), add_columns(sums, column - PARTIAL_N);
             pin(sums.partial);
             begin_products();
 #pragma unroll
             for (int k = 0; k < 4; ++k) multiply(sums.partial, a + 4 * k, b + k * TileOfB::NEXT_K, k > 0);
             commit_products();
-            wait_for_products<0>();
-            pin(sums.partial);
-#pragma unroll
-            for (int i = 0; i < PARTIAL_N / 2; ++i) {
-                const float2 scales = column_scales[column / 2 + i / 4 * 4];
-                f32& total = sums.totals[column / 2 + i];
-                total = fmaf(sums.partial[i] * line_scales[i / 2 % 2], i % 2 ? scales.y : scales.x, total);
-            }
+            const Factor* factors = (const Factor*)(block + SCALES_AT) + lane / 4;
+            if (!column) sums.line_scales[0] = factor_from(factors[0]), sums.line_scales[1] = factor_from(factors[8]);
         }
-        pin(sums.totals);
-        release(stage.full);
         stage.advance();
     }
 
-    DEVICE void end_tile(Sums&) const {}
+    // Waits for the partial sums of the columns from `column` on, and applies any ratios, to 32 columns at a time.
+    DEVICE void await_columns(Sums& sums, int column) const {
+        wait_for_products<0>();
+        pin(sums.partial);
+        if (sums.has_ratios) {
+            const char* start = shared + 16 * (previous_b - descriptor_units(shared)) - RATIO_BYTES;
+            const auto* ratios = (const Vector<f32, 2>*)start + column / 2 + threadIdx.x % 4;
+#pragma unroll
+            for (int first = 0; first < PARTIAL_N / 2; first += 16) {
+                if (!(sums.has_ratios >> column / 8 + first / 4 & 15)) continue;
+#pragma unroll
+                for (int i = first; i < first + 16 && i < PARTIAL_N / 2; ++i) {
+                    sums.partial[i] *= ratios[i / 4 * 4].items[i % 2];
+                }
+            }
+            pin(sums.partial);
+        }
+        if (column + PARTIAL_N == TILE_N) release(previous);
+    }
+
+    static DEVICE void add_columns(Sums& sums, int column) {
+#pragma unroll
+        for (int i = 0; i < PARTIAL_N / 2; ++i) {
+            f32& total = sums.totals[column / 2 + i];
+            total = fmaf(sums.partial[i], sums.line_scales[i / 2 % 2], total);
+            pin(total);
+        }
+    }
+
+    DEVICE void end_tile(Sums& sums) const {
+        await_columns(sums, TILE_N - PARTIAL_N);
+        add_columns(sums, TILE_N - PARTIAL_N);
+    }
+
+    // Returns round.cu's scales for COUNT columns of a tile, or any others past the result's `n` columns.
+    template <int COUNT>
+    static DEVICE Vector<f32, COUNT> scales_at(const View& scales, const Tile& tile, int column, int n) {
+        const auto* row = (const Vector<f32, COUNT>*)scales.row(tile.outer, tile.inner, 0);
+        return row[u32(min(tile.column + column, n - 1)) / COUNT];
+    }
+
+    static DEVICE void find_ratios(Sums& sums, const View& scales, const Tile& tile, int n) {
+        const auto eight = scales_at<8>(scales, tile, min(threadIdx.x % 32 * 8, TILE_N - 8), n);
+        u32 signs = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) signs |= bits_of(eight.items[i]);
+        sums.has_ratios = __ballot_sync(~0u, signs >> 31);
+    }
+
+    // A lane's sum i lies in column i / 4 * 8 + lane % 4 * 2 + i % 2 of the tile.
+    static DEVICE void scale_columns(Sums& sums, const View& scales, const Tile& tile, int n) {
+#pragma unroll
+        for (int i = 0; i < SUMS; ++i) {
+            sums.totals[i] *= fabsf(scales_at<2>(scales, tile, i / 4 * 8 + threadIdx.x % 4 * 2, n).items[i % 2]);
+        }
+    }
 #elif PARTIAL_N
     // Tensor cores truncate their sums, and keep few bits of float8's. So each step's sums start from zero and are
     // added up in ordinary registers, PARTIAL_N columns at a time, while the other warpgroup multiplies.
@@ -120,6 +176,7 @@ struct Reader {
 #if CODED
     // Half a block is 64 weights of a line: 4 slabs of 16, in GROUPS groups that each have a scale.
     static constexpr int SLABS = 4, GROUPS = GROUP < 64 ? 64 / GROUP : 1;
+    static constexpr bool SCALES_SUMS = SCALING == ON_SUMS;
 #else
     static constexpr int GROUPS = 1;
 #endif
@@ -184,11 +241,13 @@ struct Reader {
 #pragma unroll
                 for (int i = 0; i < 2 * GROUPS; ++i) sums.scales[i / 2][i % 2] = scales[i];
             }
+            if (SCALING == BY_NESTED_HALF) sums.scales[0][0] = scales[0], sums.scales[0][1] = scales[1];
             begin_products();
 #pragma unroll
             for (int k = 0; k < SLABS; ++k) {
                 const u64 place = b + half * TileOfB::PANEL_BYTES / 16 + k * TileOfB::NEXT_K;
-                if (SCALES_SUMS) multiply(sums.unscaled[k * GROUPS / SLABS], a + 4 * k, place, !starts_group || k * GROUPS % SLABS);
+                const bool is_first = starts_group && k * GROUPS % SLABS == 0;
+                if (SCALES_SUMS) multiply(sums.unscaled[k * GROUPS / SLABS], a + 4 * k, place, !is_first);
                 else multiply(sums.totals, a + 4 * k, place, accumulate || half || k > 0);
             }
             commit_products();
@@ -241,8 +300,10 @@ struct Reader {
         wait_for_products<0>();
         pin(sums.totals);
         release(previous);
-#if SCALES_SUMS
-        add_scaled(sums, true);
+#if CODED
+        if (SCALES_SUMS) add_scaled(sums, true);
+#pragma unroll
+        for (int i = 0; SCALING == BY_NESTED_HALF && i < SUMS; ++i) sums.totals[i] *= sums.scales[0][i / 2 % 2];
 #endif
     }
 #endif

@@ -1,0 +1,105 @@
+"""GGUF files, written by the gguf package, against transformers' own dequantising loader."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.support.models import logits, new_model, torch, transformers
+from tests.support.quantised import GGUF, gguf_tensor
+
+from anygemm.torch.weight import is_packed  # isort: skip
+from anygemm.transformers import load  # isort: skip
+
+gguf = pytest.importorskip("gguf")
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+
+
+def write_gguf(path, name="llama", types=tuple(GGUF), change=lambda tensors: None, tokens=96, **changes):
+    """Writes random tensors for a tiny model. Its matrices take the `types` in turn."""
+    model = new_model(
+        name, hidden_size=256, intermediate_size=512, num_key_value_heads=1, num_hidden_layers=2, **changes
+    )
+    config, architecture = model.config, ARCHITECTURES.get(name, name)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
+    tensors, turns, random = {}, itertools.cycle(types), np.random.default_rng(0)
+    for seed, (key, each) in enumerate(model.named_parameters()):
+        label = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if each.ndim == 1:
+            tensors[label] = random.uniform(0.2, 0.4, each.shape).astype("f4"), None
+        elif (kind := next(turns)) in ("F16", "BF16"):
+            kind = gguf.GGMLQuantizationType[kind]
+            tensors[label] = gguf.quantize(each.detach().numpy(), kind), kind
+        else:
+            tensor, _ = gguf_tensor(kind, *each.shape, seed)
+            tensors[label] = tensor.data, tensor.tensor_type
+    change(tensors)
+    writer = gguf.GGUFWriter(path, changes.get("architecture", architecture))
+    writer.add_name(f"tiny {name}")
+    writer.add_block_count(2), writer.add_context_length(64), writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_embedding_length(256), writer.add_feed_forward_length(512), writer.add_rope_freq_base(5000.0)
+    writer.add_head_count(config.num_attention_heads), writer.add_head_count_kv(1), writer.add_key_length(128)
+    writer.add_rope_dimension_count(128), writer.add_tokenizer_model("gpt2"), writer.add_eos_token_id(2)
+    writer.add_bos_token_id(1), writer.add_pad_token_id(0)
+    writer.add_token_list([f"token {number}" for number in range(tokens)]), writer.add_token_types([1] * tokens)
+    for label, (data, kind) in tensors.items():
+        writer.add_tensor(label, data, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return path
+
+
+def assert_as_transformers_has_it(model, path):
+    expected = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    assert type(model) is type(expected) and model.config.eos_token_id == 2
+    for name, weight in expected.named_parameters(remove_duplicate=False):
+        assert model.get_parameter(name).cpu().equal(weight), name
+    assert (logits(model).cpu() - logits(expected)).norm() < 1e-4 * logits(expected).norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"])
+def test_the_logits_are_those_of_the_dequantised_model(name, tmp_path, place):
+    model = load(path := write_gguf(tmp_path / "model.gguf", name), device_map=place)
+    assert all(is_packed(each) for each in model.parameters() if each.ndim == 2)
+    assert_as_transformers_has_it(model, path)
+
+
+def test_floats_a_long_vocabulary_and_a_file_within_a_folder(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", types=("Q8_0", "F16", "BF16"), tokens=5000, vocab_size=5000)
+    assert_as_transformers_has_it(load(tmp_path, gguf_file=path.name), path)
+    assert load(path, dtype=torch.bfloat16).lm_head.weight.dtype is torch.bfloat16
+
+
+def test_a_widened_type_is_announced_and_saving_keeps_every_type(tmp_path):
+    with pytest.warns(UserWarning, match="IQ2_XS in 8 bits, IQ3_S in 5 bits"):
+        model = load(path := write_gguf(tmp_path / "model.gguf", types=("IQ3_S", "IQ2_XS", *GGUF)))
+    model.save_pretrained(tmp_path / "saved")
+    assert_as_transformers_has_it(load(tmp_path / "saved"), path)
+
+
+UP, NORM = "blk.1.ffn_up.weight", "output_norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"change": lambda t: t.pop(UP)}, "lacks model.layers.1.mlp.up_proj.weight"),
+        ({"change": lambda t: t.pop("token_embd.weight")}, "lacks the tensor token_embd.weight"),
+        (
+            {"change": lambda t: t.update({UP: (t[UP][0][:-16], t[UP][1])})},
+            r"up_proj.weight has shape \(496, 256\)",
+        ),
+        ({"change": lambda t: t.update({"blk.1.ffn_up.scale": t[NORM]})}, "has a tensor blk.1.ffn_up.scale"),
+        ({"architecture": "unheard_of"}, "architecture 'unheard_of'"),
+    ],
+)
+def test_a_bad_file_is_named(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(write_gguf(tmp_path / "model.gguf", **options))
+
+
+@pytest.mark.parametrize("kept", [0, 3, 30, 600, 40_000, 200_000, -40])
+def test_a_truncated_file_is_named(kept, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", tokens=5000)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"model\.gguf is truncated"):
+        load(path)
