@@ -3,26 +3,28 @@
 decode      SmolLM2-135M on the CPU: tokens generated in a second, and the memory of the parameters
 prefill     the same model reading a prompt of 512 tokens
 t5          flan-t5-small on the CPU, generating for batches of 1 and of 16
-perplexity  SmolLM2-135M-Instruct, on the first 8,192 tokens of Python's language reference
-graphs      a Llama of 1.2 billion weights on a CUDA GPU: one token's step, replayed from a graph
+graphs      a Llama of 1.5 billion weights on a CUDA GPU: one token's step, replayed from a graph
 compiled    the same, after torch.compile has fused its other operations
+static      the same Llama through `generate`, without and with the static cache
 
-Only `perplexity` downloads a model. The other parts have random weights, whose values do not affect the speed.
+The models have random weights, whose values do not affect the speed.
 """
 
 import copy
+import functools
+import itertools
 import sys
-from pydoc_data.topics import topics
+import timeit
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
+from anygemm.call.precompile import wait_for_compilers
 from anygemm.profiler.clock import Schedule
 from anygemm.profiler.timing import compare
 from anygemm.torch import swap_linears
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2 = LlamaConfig(
     vocab_size=49152,
     hidden_size=576,
@@ -39,9 +41,9 @@ VARIANTS = {
     "int8": {"weights": "int8"},
     "int8, int8 rows": {"weights": "int8", "precision": "int8"},
     "int4": {"weights": "int4"},
-    "int4, groups of 32": {"weights": "int4", "group": 32},
+    "int4, groups of 128": {"weights": "int4", "group": 128},
     "int4, int8 rows": {"weights": "int4", "precision": "int8"},
-    "nf4, groups of 64": {"weights": "nf4", "group": 64},
+    "nf4": {"weights": "nf4"},
 }
 
 
@@ -95,25 +97,18 @@ def t5():
         generate(models, batch, 16)
 
 
-def perplexity():
-    text = "".join(topics[name] for name in sorted(topics))[:60_000]
-    passages = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids[0, :8192].view(-1, 1, 1024)
-    for name, model in with_variants(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)).items():
-        print(f"{name:20}{torch.stack([model(each, labels=each).loss for each in passages]).mean().exp():7.2f}")
+def llama():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=128256, **sizes)).bfloat16().eval()
 
 
 def graphs(compiled=False):
-    config = LlamaConfig(
-        vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_key_value_heads=8
-    )
     with torch.device("cuda"):
-        models = with_variants(
-            LlamaForCausalLM(config).bfloat16().eval(), ["int4"] if compiled else ["int8, int8 rows", "int4"]
-        )
+        models = with_variants(llama(), ["int4"] if compiled else ["int8", "int4", "int4, groups of 128"])
         token, position, mask = torch.tensor([[1]]), torch.tensor([[64]]), torch.ones(1, 1, 1, 128, dtype=torch.bool)
 
     def step_of(model):
-        cache = StaticCache(config, max_cache_len=128)
+        cache = StaticCache(model.config, max_cache_len=128)
         model(token, attention_mask=mask, position_ids=position, past_key_values=cache)  # which allocates it
         model = torch.compile(model) if compiled else model
 
@@ -131,7 +126,19 @@ def compiled():
     graphs(compiled=True)
 
 
+def static(tokens=100):
+    with torch.device("cuda"):
+        models, prompt = with_variants(llama(), ["int4"]), torch.arange(3, 15)[None]
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "attention_mask": torch.ones_like(prompt)}
+    for (name, model), cache in itertools.product(models.items(), (None, "static")):
+        call = functools.partial(model.generate, prompt, do_sample=False, cache_implementation=cache, **options)
+        first = timeit.timeit(call, number=1)
+        wait_for_compilers()  # which are preparing kernels for other numbers of rows
+        seconds = min(timeit.repeat(lambda call=call: call().tolist(), number=1, repeat=4 if cache else 1))
+        print(f"{name:8}{cache or 'plain':8}{tokens / seconds:7.1f} tokens/s, after a first call of {first:.1f} s")
+
+
 with torch.no_grad():
-    parts = {part.__name__: part for part in (decode, prefill, t5, perplexity, graphs, compiled)}
+    parts = {part.__name__: part for part in (decode, prefill, t5, graphs, compiled, static)}
     for name in sys.argv[1:] or sys.exit(__doc__):
         parts[name]()

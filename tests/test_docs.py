@@ -27,7 +27,7 @@ def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in examples(name):
-        if "from_pretrained" in block and not os.environ.get("ANYGEMM_TEST_DOWNLOADS"):
+        if re.search(r"from_pretrained|AnygemmConfig|= load\(", block) and not os.environ.get("ANYGEMM_TEST_DOWNLOADS"):
             continue
         for library in re.findall(r'(?:import |from |kernel=")(torch|triton|dask|jax)', block):
             pytest.importorskip(library)
