@@ -1,5 +1,6 @@
 """GGUF files, written by the gguf package, against transformers' own dequantising loader."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -9,19 +10,20 @@ from tests.support.models import logits, new_model, torch, transformers
 from tests.support.quantised import GGUF, gguf_tensor
 
 from anygemm.torch.weight import is_packed  # isort: skip
-from anygemm.transformers import load  # isort: skip
+from anygemm.transformers import gguf_attention, load  # isort: skip
 
 gguf = pytest.importorskip("gguf")
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 
 
-def write_gguf(path, name="llama", types=tuple(GGUF), change=lambda tensors: None, tokens=96, **changes):
+def write_gguf(path, name="llama", types=tuple(GGUF), change=lambda tensors: None, tokens=96, fields=(), **changes):
     """Writes random tensors for a tiny model. Its matrices take the `types` in turn."""
+    layers = 6 if name == "gemma3_text" else 2  # only its sixth layer attends to the whole text
     model = new_model(
-        name, hidden_size=256, intermediate_size=512, num_key_value_heads=1, num_hidden_layers=2, **changes
+        name, hidden_size=256, intermediate_size=512, num_key_value_heads=1, num_hidden_layers=layers, **changes
     )
     config, architecture = model.config, ARCHITECTURES.get(name, name)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
     tensors, turns, random = {}, itertools.cycle(types), np.random.default_rng(0)
     for seed, (key, each) in enumerate(model.named_parameters()):
         label = names.get_name(key, try_suffixes=(".weight", ".bias"))
@@ -36,12 +38,15 @@ def write_gguf(path, name="llama", types=tuple(GGUF), change=lambda tensors: Non
     change(tensors)
     writer = gguf.GGUFWriter(path, changes.get("architecture", architecture))
     writer.add_name(f"tiny {name}")
-    writer.add_block_count(2), writer.add_context_length(64), writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_block_count(layers), writer.add_context_length(64), writer.add_layer_norm_rms_eps(1e-5)
     writer.add_embedding_length(256), writer.add_feed_forward_length(512), writer.add_rope_freq_base(5000.0)
     writer.add_head_count(config.num_attention_heads), writer.add_head_count_kv(1), writer.add_key_length(128)
     writer.add_rope_dimension_count(128), writer.add_tokenizer_model("gpt2"), writer.add_eos_token_id(2)
     writer.add_bos_token_id(1), writer.add_pad_token_id(0)
     writer.add_token_list([f"token {number}" for number in range(tokens)]), writer.add_token_types([1] * tokens)
+    for key, value in dict(fields).items():
+        kind = gguf.GGUFValueType[{str: "STRING", int: "UINT32", float: "FLOAT32"}[type(value)]]
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
     for label, (data, kind) in tensors.items():
         writer.add_tensor(label, data, raw_dtype=kind)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
@@ -76,6 +81,61 @@ def test_a_widened_type_is_announced_and_saving_keeps_every_type(tmp_path):
     assert_as_transformers_has_it(load(tmp_path / "saved"), path)
 
 
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+SHORT, LONG = np.linspace(1, 3, 48, dtype="f4"), np.linspace(1, 9, 48, dtype="f4")
+SCALINGS = {  # a model, its scaling in transformers, and the fields and tensors in which llama.cpp writes that
+    "llama3": ("llama", {"rope_type": "llama3", **LLAMA3}, {}, None),
+    "another llama3": ("llama", {"rope_type": "llama3", **LLAMA3, "original_max_position_embeddings": 32}, {}, None),
+    "linear": ("gemma3_text", {"rope_type": "linear", "factor": 8.0}, {"type": "linear", "factor": 8.0}, {}),
+    "yarn": (
+        "qwen2",
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+        {"type": "yarn", "factor": 4.0, "original_context_length": 16},
+        {},
+    ),
+    "longrope": (
+        "phi3",
+        {
+            "rope_type": "longrope",
+            "short_factor": SHORT.tolist(),
+            "long_factor": LONG.tolist(),
+            "attention_factor": 1.25,
+        }
+        | {"original_max_position_embeddings": 4, "partial_rotary_factor": 0.75, "factor": 16.0},
+        {"original_context_length": 4, "attn_factor": 1.25},
+        {"rope_factors_short.weight": SHORT, "rope_factors_long.weight": LONG},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SCALINGS)
+def test_positions_are_scaled_as_in_the_original_model(case, tmp_path):
+    name, scaling, fields, tensors = SCALINGS[case]
+    unscaled = load(write_gguf(tmp_path / "unscaled.gguf", name))
+    config = copy.deepcopy(unscaled.config)
+    config.rope_parameters.get("full_attention", config.rope_parameters).update(scaling)
+    fields = {f"rope.scaling.{key}": value for key, value in fields.items()}
+    if name == "phi3":
+        config.original_max_position_embeddings, fields["rope.dimension_count"] = 4, 96
+    expected = load(tmp_path / "unscaled.gguf", config=config)
+    if tensors is None:
+        tensors = {
+            "rope_freqs.weight": (unscaled.model.rotary_emb.inv_freq / expected.model.rotary_emb.inv_freq).numpy()
+        }
+    added = {label: (values, None) for label, values in tensors.items()}
+    model = load(write_gguf(tmp_path / "scaled.gguf", name, change=lambda t: t.update(added), fields=fields))
+    model.save_pretrained(tmp_path / "saved")
+    assert case != "llama3" or model.config.rope_parameters["rope_type"] == "llama3"
+    for each in (model, load(tmp_path / "saved")):
+        assert (logits(each) - logits(expected)).norm() < 0.1 * (logits(unscaled) - logits(expected)).norm()
+
+
+def test_the_largest_gemma_has_its_own_attention_scale():
+    config = transformers.Gemma2Config(num_hidden_layers=46, hidden_size=4608, num_attention_heads=32, head_dim=128)
+    gguf_attention.complete(config, {}, {})
+    assert config.query_pre_attn_scalar == 144
+
+
 UP, NORM = "blk.1.ffn_up.weight", "output_norm.weight"
 
 
@@ -89,6 +149,7 @@ UP, NORM = "blk.1.ffn_up.weight", "output_norm.weight"
             r"up_proj.weight has shape \(496, 256\)",
         ),
         ({"change": lambda t: t.update({"blk.1.ffn_up.scale": t[NORM]})}, "has a tensor blk.1.ffn_up.scale"),
+        ({"fields": {"rope.scaling.type": "unheard_of"}}, "rope.scaling.type is 'unheard_of'"),
         ({"architecture": "unheard_of"}, "architecture 'unheard_of'"),
     ],
 )

@@ -19,13 +19,13 @@ from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorPr
 
 from anygemm.ops.quantised import gguf_types
 from anygemm.ops.quantised.encoded import Encoded, require
+from anygemm.transformers import gguf_attention
 from anygemm.transformers.tensors import Deferred
 
 # For these, transformers changes a matrix only by moving whole rows, which can be done while the rows are packed.
 ARCHITECTURES = ("gemma2", "gemma3", "llama", "phi3", "qwen2", "qwen3")
 _LONGEST_LIST = 4096  # a longer list among a file's fields belongs to the tokenizer
 _NOT_COPIED = ("GGUF.", "general.architecture", "general.alignment", "tokenizer.ggml.tokens")  # the writer adds these
-_ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
 class GgufFile(gguf.GGUFReader):
@@ -54,8 +54,8 @@ class GgufFile(gguf.GGUFReader):
                 return 12 + count * np.dtype(self.gguf_scalar_to_np[item]).itemsize, [], [], []
         return super()._get_field_parts(offset, kind)
 
-    def config(self, **overrides: Any) -> Any:
-        """Does for this file what `AutoConfig.from_pretrained` does with these keywords.
+    def config(self, **overrides: Any) -> tuple[Any, dict[str, Any]]:
+        """Does for this file what `AutoConfig.from_pretrained` does. The keywords include `return_unused_kwargs`.
 
         transformers reads the configuration from a copy of the file that has no long lists and no weights.
         """
@@ -74,7 +74,13 @@ class GgufFile(gguf.GGUFReader):
             writer.write_tensors_to_file()
             writer.close()
             overrides = {"vocab_size": int(shapes["token_embd.weight"][-1]), **overrides}
-            return AutoConfig.from_pretrained(folder, gguf_file="outline.gguf", **overrides)
+            config, unused = AutoConfig.from_pretrained(folder, gguf_file="outline.gguf", **overrides)
+        if overrides.keys().isdisjoint(("rope_parameters", "rope_scaling")):
+            prefix = f"{self.architecture}."
+            own = {name.removeprefix(prefix): each.contents() for name, each in self.fields.items() if prefix in name}
+            divisors = {each.name: each.data for each in self.tensors if each.name in gguf_attention.ROPE_TENSORS}
+            gguf_attention.complete(config, own, divisors)
+        return config, unused
 
     def state_dict(self, model: Any) -> dict[str, Deferred]:
         """Returns the file's tensors, under their names in `model`."""
@@ -84,12 +90,7 @@ class GgufFile(gguf.GGUFReader):
         processor = TENSOR_PROCESSORS.get(self.architecture, TensorProcessor)(config=model.config.to_dict())
         state = {}
         for tensor in self.tensors:
-            if tensor.name in _ROPE_FACTORS:
-                warnings.warn(
-                    f"{tensor.name} is ignored, as it is by transformers, which matters for long texts. To apply it, "
-                    "pass the original model's configuration as config=",
-                    stacklevel=4,
-                )
+            if tensor.name in gguf_attention.ROPE_TENSORS:  # they are part of the configuration
                 continue
             require(tensor.name in names, f"{self.path} has a tensor {tensor.name}, which {type(model).__name__} lacks")
             make = functools.partial(self._read, tensor, processor)
