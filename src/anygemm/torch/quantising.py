@@ -27,6 +27,10 @@ def original_conv1d() -> Any:
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
 
+def is_linear_layer(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Linear, original_conv1d()))
+
+
 class WeightChoice(NamedTuple):
     """How one weight of a model is to be quantised."""
 
@@ -128,7 +132,7 @@ def _layers_to_quantise(model: nn.Module, skipped: set[nn.Module]) -> dict[Any, 
     """Maps each layer that is to be quantised to its name."""
     layers, left = {}, _adapters(model) | skipped
     for name, layer in model.named_modules():
-        if not isinstance(layer, (nn.Linear, original_conv1d())) or isinstance(layer, NonDynamicallyQuantizableLinear):
+        if not is_linear_layer(layer) or isinstance(layer, NonDynamicallyQuantizableLinear):
             continue
         weight = layer._parameters.get("weight")
         if layer in left or "forward" in vars(layer) or is_packed(weight):

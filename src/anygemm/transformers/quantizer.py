@@ -24,7 +24,7 @@ from anygemm.torch import owners
 from anygemm.torch.linear import swap_classes
 from anygemm.torch.owners import PACKED
 from anygemm.torch.pretrained import METHOD, AnygemmConfig, Saver
-from anygemm.torch.quantising import WeightChoice, choices, original_conv1d, skipped_modules
+from anygemm.torch.quantising import WeightChoice, choices, is_linear_layer, original_conv1d, skipped_modules
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.transformers.tensors import Safetensors, weight_around
 
@@ -110,7 +110,7 @@ class Quantizer(Saver):
             missing_keys.discard(name)
             if isinstance(weight, QuantizedWeight):
                 weight._is_hf_initialized = True
-                owners.give(owner, attribute, weight, is_linear=_is_linear(owner))
+                owners.give(owner, attribute, weight, is_linear=is_linear_layer(owner))
             else:
                 left[name] = weight
         return left
@@ -124,7 +124,7 @@ class Quantizer(Saver):
         elif self._is_ours and key in self._files.files and self._files.files[key].get_slice(key).get_dtype() == "I64":
             raise ValueError(f"the checkpoint lacks the tensor {key}{PACKED}")
         if isinstance(tensor, QuantizedWeight):
-            if tensor.is_whole and (_is_linear(owner) or isinstance(owner, nn.Embedding)):
+            if tensor.is_whole and (is_linear_layer(owner) or isinstance(owner, nn.Embedding)):
                 held = replace(tensor.held, is_transposed=isinstance(owner, original_conv1d()))
                 tensor = owners.frozen(held, tensor.dtype)
             else:
@@ -147,7 +147,7 @@ class Quantizer(Saver):
             self._check_shape(name, weight)
             if isinstance(weight, QuantizedWeight):
                 owner, attribute = _owner_of(model, name)
-                owners.give(owner, attribute, weight, is_linear=_is_linear(owner))
+                owners.give(owner, attribute, weight, is_linear=is_linear_layer(owner))
         model.hf_quantizer = Saver(self.quantization_config)  # which holds no file open, and can be pickled
         if not any(map(is_packed, model.parameters())):
             del model.hf_quantizer, model.quantization_method, model.config.quantization_config
@@ -168,10 +168,6 @@ def has_own_weights(files: Safetensors) -> bool:
 def _owner_of(model: nn.Module, name: str) -> tuple[Any, str]:
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Linear, original_conv1d()))
 
 
 def _task_heads(model: Any) -> list[list[str]]:

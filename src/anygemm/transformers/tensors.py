@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anygemm.ops.quantised import layout, stored
 from anygemm.ops.quantised.encoded import Encoded
+from anygemm.support import dtypes
 from anygemm.torch import owners
 from anygemm.torch.weight import QuantizedWeight
 from anygemm.torch.weight_storage import WeightStorage
@@ -42,8 +43,7 @@ class Safetensors:
 
     def array(self, name: str) -> NDArray[Any]:
         tensor = self.tensor(name)
-        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))  # ml_dtypes has the same names for narrow floats
-        return tensor.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+        return tensor.reshape(-1).view(torch.uint8).numpy().view(dtypes.parse(tensor.dtype)).reshape(tensor.shape)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
     """
     rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
     widths = [max(power_of_two_above(rows), 8)] if rows <= 64 else [64, 128] + [256] * (rows > 128)
-    widths += [192] * (inputs.rounds_rows and rows > 128)
+    widths += [192] * inputs.rounds_rows
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
         tile, count = WgmmaConfig(tile_m, tile_n, 0, swap=True), _count(inputs.problem, tile_m, tile_n)
         places = max(2, Layout(tile, inputs).resident_blocks) * device.cores

@@ -211,7 +211,11 @@ def from_packed_integers(
     require(bits in (2, 4, 8), f"num_bits must be 2, 4 or 8, not {bits!r}")
     packed, n = _words(packed, "weight_packed"), len(packed)
     _check_shape(packed, (n, ceil_div(k * bits, 32)), "weight_packed")
-    scales = _scales_of_lines(scales, n, "weight_scale")
+    scales = _as_matrix(scales, "weight_scale")
+    require(
+        len(scales) == n or scales.size == 1, f"weight_scale has shape {scales.shape}, but the weights have {n} rows"
+    )
+    scales = np.broadcast_to(scales, (n, scales.shape[1]))
     groups = _gptq_groups(g_idx if g_idx is not None and g_idx.min() >= 0 else None, k, scales.shape[1], group)
     fields = {"scales": scales}
     if zeros is not None:
@@ -234,7 +238,7 @@ def from_bytes(weight: Values, scales: Values, block: tuple[int, int] | None) ->
         raise TypeError(f"weight must be float8_e4m3fn or int8, not {weight.dtype}")
     require(weight.ndim == 2, f"weight must have two dimensions, but has shape {weight.shape}")
     (n, k), is_float = weight.shape, weight.dtype != dtypes.INT8
-    scales = _scales_of_lines(scales.view(E8M0) if scales.dtype == dtypes.UINT8 else scales, None, "the scale")
+    scales = _as_matrix(scales.view(E8M0) if scales.dtype == dtypes.UINT8 else scales, "the scale")
     height, width = block or (max(n, 1) if scales.size == 1 else 1, max(k, 1))
     _check_shape(scales, (ceil_div(n, height), ceil_div(k, width)), "the scale")
 
@@ -273,10 +277,6 @@ def _check_shape(values: Values, expected: tuple[int, ...], name: str) -> None:
     require(values.shape == expected, f"{name} has shape {values.shape}, but should have {expected}")
 
 
-def _scales_of_lines(scales: Values, n: int | None, name: str) -> Values:
-    """Returns scales as a matrix. If `n` is given it has `n` rows, and a lone scale is repeated for each."""
-    scales = _factors(scales if scales.ndim == 2 else scales.reshape(-1, 1), name)
-    if n is None:
-        return scales
-    require(len(scales) == n or scales.size == 1, f"{name} has shape {scales.shape}, but the weights have {n} rows")
-    return np.broadcast_to(scales, (n, scales.shape[1]))
+def _as_matrix(scales: Values, name: str) -> Values:
+    """Returns scales as a matrix. A vector, or a lone scale, becomes a column."""
+    return _factors(scales if scales.ndim == 2 else scales.reshape(-1, 1), name)

@@ -59,11 +59,10 @@ def byte_count(coded: Coded, lines: int, k: int) -> int:
     return coded.byte_count(lines) + 4 * (coded.depth + k) * coded.is_reordered
 
 
-def coded_for(coding: Coding, groups: NDArray[np.intp]) -> Coded:
-    """Returns the encoding in which weights will be stored. The arguments are the fields of an `Encoded`."""
-    size, _, picks = Grouping.of(groups)
-    depth = len(groups if picks is None else picks)
-    return Coded(replace(coding, group=min(size, coding.group)), depth, picks is not None)
+def coded_for(coding: Coding, k: int, grouping: Grouping) -> Coded:
+    """Returns the encoding in which weights will be stored, once `grouping` has settled the group size."""
+    size, _, picks = grouping
+    return Coded(replace(coding, group=min(size, coding.group)), k if picks is None else len(picks), picks is not None)
 
 
 def for_each_band(work: Callable[[slice], ResultT], lines: int, k: int, like: Values) -> list[ResultT]:
@@ -149,8 +148,8 @@ def _write(blocks: Values, coding: Coding, codes: Values, **fields: Values) -> N
 
 def packed(encoded: Encoded, like: Values) -> tuple[Values, Coded]:
     """Packs weights whose bands are on the device of `like`. Returns the bytes, on that device, and their encoding."""
-    (n, k), (size, origins, picks) = encoded.shape, Grouping.of(encoded.groups)
-    coded = coded_for(encoded.coding, encoded.groups)
+    (n, k), (size, origins, picks) = encoded.shape, (grouping := Grouping.of(encoded.groups))
+    coded = coded_for(encoded.coding, k, grouping)
     # For each stored group, the source group whose scale, zero point and minimum it takes.
     origins = np.repeat(origins, size // coded.coding.group)[: ceil_div(coded.depth, coded.coding.group)]
     memory = zeros(like, (byte_count(coded, n, k),), dtypes.UINT8)

@@ -352,7 +352,7 @@ def header_of(weights: Quantized) -> list[int]:
 def outline_of(shape: Sequence[int], format: str, group: int) -> tuple[list[int], int]:
     """Returns the header and the number of bytes that `quantize` would give for a matrix of this shape."""
     n, k = shape
-    coded = layout.coded_for(rounding.FORMATS[format].coding, rounding.groups_along(k, group))
+    coded = layout.coded_for(rounding.FORMATS[format].coding, k, layout.Grouping.of(rounding.groups_along(k, group)))
     return stored.header_for(coded, n, k), layout.byte_count(coded, n, k)
 
 

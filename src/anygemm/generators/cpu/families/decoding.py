@@ -206,6 +206,7 @@ class ByteProducts(_PanelKernel):
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, coding = k.code, self.coding
+        has_offsets = not (self._is_signed and (coding.fixed_zero or coding.table))  # otherwise they are all 0
         with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (PAIR - 1)) // PAIR) as pair:
             self.prefetch(readers[0].block, pair, BLOCK // PAIR)
             tile = (strip.a + (k // PAIR + pair) * (self.tile_rows * _ROUNDED_BYTES)).pointer()
@@ -226,9 +227,7 @@ class ByteProducts(_PanelKernel):
                             (row + at).load(F32).splat(self.lanes)
                             for at in (_SCALE, _SUMS + 4 * (2 if halves[1:] else halves[0]))
                         )
-                        if not (
-                            self._is_signed and (coding.fixed_zero or coding.table)
-                        ):  # otherwise the offsets are all 0
+                        if has_offsets:
                             total.set(offsets.multiply_add(a_sum, total.get()))
                         total.set((cells[position].cast("sitofp", F32) * scale).multiply_add(scales, total.get()))
 
