@@ -9,6 +9,7 @@ import anygemm as ag
 from anygemm.core import rewrite
 from anygemm.core.encoding import Coded, Coding, Panels
 from anygemm.core.features import Feature
+from anygemm.core.gate import Gate
 from anygemm.core.matrix import Groups, Matrix, Run
 from anygemm.core.problem import ROWS, Problem
 from anygemm.core.reduction import Reduction
@@ -24,6 +25,9 @@ GROUPED = replace(PLAIN, b=replace(B, groups=Groups(2, Matrix.dense(3, INT32, (1
 PROBLEMS = {
     Feature.GROUPS: GROUPED,
     Feature.SOME_GROUPS: rewrite.along(GROUPED, ROWS, 16, 16),
+    Feature.GROUPS_OF_K: replace(PLAIN, depth_ends=Matrix.dense(3, INT32, (1, 1, 1, 1))),
+    Feature.PICKS: replace(PLAIN, a=replace(A, picks=Matrix.dense(3, INT32, (1, 1, 1, 32)))),
+    Feature.GATE: replace(PLAIN, out=replace(OUT, gate=Gate("silu"))),
     Feature.ENCODED_A: replace(PLAIN, a=replace(A, encoding=Panels(16, 1, False))),
     Feature.PANELS: replace(PLAIN, b=replace(B, encoding=Panels(16, 1, False))),
     Feature.CODES: replace(PLAIN, b=replace(B, encoding=Coded(Coding(4, 32, FLOAT32), 32))),

@@ -100,6 +100,34 @@ def weights_of(name, n=40, k=512):
     return weights, weights.dequantize()
 
 
+def stack_of(name, count, n, k):
+    """A stack of experts that differ, and their values."""
+    if name in GGUF | WIDENED:
+        tensor, values = gguf_tensor(name, count * n, k)
+        tensor.shape = np.array([k, n, count], np.uint64)
+        return ag.Quantized.from_gguf(tensor), values.reshape(count, n, k)
+    if name == "bnb":
+        arrays, values = nf4_arrays(count * n, k)
+        return ag.Quantized.from_nf4(*arrays, (count, n, k)), values.reshape(count, n, k)
+    if name == "block_fp8":
+        codes = (random_values((count, n, k), "f4", 1) * 30).astype(dtypes.FLOAT8_E4M3)
+        scales = np.random.default_rng(0).uniform(0.01, 0.03, (count, n, 1)).astype("f4")
+        encoded = formats.for_each_expert(formats.from_bytes, codes, scales, None)
+        return laid_out(encoded, np.asarray), codes.astype("f4") * scales
+    if name in OWN:
+        weights = ag.quantize(random_values((count, n, k), "f4", 1), name)
+        return weights, weights.dequantize()
+    bits, groups, experts = 8 if name == "gptq8" else 4, np.arange(k) // 64, []
+    for number in range(count):
+        g_idx = np.random.default_rng(number).permutation(groups) if name == "shuffled" else groups
+        (qweight, qzeros, scales), values = awq_arrays(n, k, 128) if name == "awq" else gptq_arrays(n, k, bits, g_idx)
+        experts.append((qweight, qzeros, scales * 2**number, g_idx, values * 2**number))
+    *arrays, g_idx, values = map(np.stack, zip(*experts, strict=True))
+    return ag.Quantized.from_awq(*arrays) if name == "awq" else ag.Quantized.from_gptq(
+        *arrays, g_idx, bits=bits
+    ), values
+
+
 def assert_product(result, x, values, **options):
     """`values` are those of b."""
     verdict = check_product(np.asarray(result), x, values, is_quantised=True, **options)

@@ -232,15 +232,22 @@ def _reduced(reduce: ReduceName, activation: Any, epilogue: Any, options: Option
 @overload
 def grouped_matmul(
     a: NDArray[Any],
-    b: NDArray[Any] | Packed,
+    b: NDArray[Any] | Packed | Quantized,
     offsets: Any,
     *,
+    bias: NDArray[Any] | None = None,
     out: NDArray[Any] | None = None,
     **options: Unpack[OptionKeywords],
 ) -> NDArray[Any]: ...
 @overload
 def grouped_matmul(
-    a: AnyA, b: AnyB | Packed, offsets: Any, *, out: AnyOut | None = None, **options: Unpack[OptionKeywords]
+    a: AnyA,
+    b: AnyB | Packed | Quantized,
+    offsets: Any,
+    *,
+    bias: Any = None,
+    out: AnyOut | None = None,
+    **options: Unpack[OptionKeywords],
 ) -> Any: ...
 
 
@@ -249,6 +256,7 @@ def grouped_matmul(
     b: Any,
     offsets: Any,
     *,
+    bias: Any = None,
     out: Any = None,
     dtype: Any = None,
     device: DeviceLike = None,
@@ -259,14 +267,16 @@ def grouped_matmul(
 ) -> Any:
     """Multiplies each group of rows of `a` by that group's matrix in `b`, as a mixture-of-experts layer does.
 
-    Group g gives `a[offsets[g - 1]:offsets[g]] @ b[g]`, and the first group starts at row 0. Groups may be empty.
+    Group g gives `a[offsets[g - 1]:offsets[g]] @ b[g] + bias[g]`, and the first group starts at row 0. A group may be
+    empty, and its matrix is then not read.
 
     Args:
         a: A matrix (rows, K), with the rows of each group together.
-        b: An array (groups, K, N), or a `Packed` of one.
+        b: An array (groups, K, N), a `Packed` of one, or the `.mT` of a `Quantized` stack of experts.
         offsets: The row at which each group ends, as integers of shape (groups,). Offsets on a GPU must be int32 or
             int64. They are not checked, as that would synchronise: each is clamped between the one before it and the
             number of rows.
+        bias: An array (groups, N).
         out: An array to store the result in.
         dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`.
 
@@ -285,9 +295,9 @@ def grouped_matmul(
         [[3], [7], [50], [0]]
     """
     options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
-    if needs_operator((a, b, out)):
-        return torch_routes().grouped_matmul(a, b, offsets, single_out(out), options)
-    return grouped.run(a, b, offsets, single_out(out), options)
+    if needs_operator((a, b, out, bias)):
+        return torch_routes().grouped_matmul(a, b, offsets, bias, single_out(out), options)
+    return grouped.run(a, b, offsets, bias, single_out(out), options)
 
 
 # `Array` and `Quantized` are defined in lower layers, which may not import `matmul`, so they get their `@` here.

@@ -43,18 +43,20 @@ def quantize(weight: Any, format: WeightFormat, group: int | None = None) -> Qua
     CUDA tensor is quantised on its GPU.
 
     Args:
-        weight: A matrix (N, K) of real numbers, with a row for each output, as in `torch.nn.Linear`.
+        weight: A matrix (N, K) of real numbers, with a row for each output, as in `torch.nn.Linear`. Or a stack
+            (E, N, K) of a layer's experts, each of which is quantised by itself.
         format: "int8" (symmetric about zero), "int4" (with a zero point for each group), "nf4" (QLoRA's NormalFloat),
             "mxfp4" or "nvfp4" (4-bit floats), or "fp8" (float8 e4m3).
         group: The number of consecutive weights along K that share a scale. K need not be a multiple of it. The
             default is 128, except that "mxfp4" always has 32 and "nvfp4" 16.
 
     Returns:
-        A `Quantized` of shape (N, K), on the device of `weight`. Pass its `.T` as the `b` of a product.
+        A `Quantized` of the same shape, on the device of `weight`. Pass its `.T` as the `b` of a product, or a
+        stack's `.mT` as the `b` of `grouped_matmul`.
 
     Raises:
-        ValueError: `format` is unknown, `group` does not suit it, or `weight` is not a matrix or holds NaN, infinity
-            or a magnitude above 2**126.
+        ValueError: `format` is unknown, `group` does not suit it, or `weight` has another shape or holds NaN,
+            infinity or a magnitude above 2**126.
         TypeError: `group` is not an integer, or `weight` is complex or a Dask array.
 
     Example:

@@ -30,6 +30,8 @@ plane follow those of the plane before. Each byte of a word holds bits of one co
     4 bits    q                                          4s
     2 bits    s                                          2q
     1 bit     0                                          4s + q
+
+In a *stack* of experts, each expert's bytes follow those of the one before, padded to a whole number of panels.
 """
 
 import functools

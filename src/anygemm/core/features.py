@@ -11,6 +11,9 @@ class Feature(Enum):
 
     GROUPS = "grouped products"
     SOME_GROUPS = "a part of a grouped product"
+    GROUPS_OF_K = "a batch whose products each sum their own range of K"
+    PICKS = "an A whose rows are picked by a list"
+    GATE = "a result that is gated"
     ENCODED_A = "an A that is packed or quantised"
     PANELS = "a B that was packed for the CPU"
     CODES = "quantised weights"

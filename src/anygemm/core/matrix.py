@@ -1,9 +1,11 @@
 """`Matrix` describes where the elements of one operand or result lie in memory. It holds no data.
 
-Most matrices need only a type, a shape and strides. Four optional fields describe the others:
+Most matrices need only a type, a shape and strides. These optional fields describe the others:
 
     encoding     the elements are packed or quantised: see `core/encoding.py`
-    groups       B is a stack of matrices, each for its own range of A's rows: see `Groups`
+    groups       B, or a bias, is a stack of matrices, each for its own range of A's rows: see `Groups`
+    picks        A's rows are taken from an array in the order that a list gives
+    gate         the result holds one value for each pair of its columns: see `core/gate.py`
     scatter      the rows or the columns are several axes of an array, as in an einsum: see `Run`
     reduction    the result holds a summary of each row in place of its elements: see `core/reduction.py`
 """
@@ -14,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from anygemm.core.encoding import Coded, Coding, Encoding
+from anygemm.core.gate import Gate
 from anygemm.core.reduction import Reduction
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, round_up
@@ -34,12 +37,16 @@ class Groups:
     are read on the device and may hold anything, so a kernel clamps each between the end before it and M. Rows past the
     last end count as one extra group, whose results are stored as zeros.
 
-    A grouped product has no batch and no epilogue operands.
+    A grouped product has no batch. An operand of its epilogue may have the same groups as B, with a stride of its own.
+    For the extra group, such an operand reads as zeros.
     """
 
     count: int  # the number of groups, without the extra one; at least 1
     ends: "Matrix"  # one row of `count` int32 or int64 values
     stride: int  # the bytes from one group's matrix to the next
+    # Whether the ends and the stack were complete before the previous launch began, as they are for the second product
+    # of a layer of experts. A kernel may then read them while that launch still runs.
+    is_settled: bool = False
     # `rows_skipped`, `first` and `omitted` are 0 unless the problem is only a part of a grouped product.
     rows_skipped: int = 0  # the rows that precede this part. A kernel subtracts this number from each end.
     first: int = 0  # the first group of this part, whose matrix is the one at B's address
@@ -83,7 +90,10 @@ class Matrix:
     offset: int = 0
     conjugate: bool = False  # whether elements are conjugated as they are loaded; set only on a complex A or B
     encoding: Encoding | None = None  # set on an A or B that is packed or quantised
-    groups: Groups | None = None  # set only on B
+    groups: Groups | None = None  # set only on B, or on an operand of the epilogue
+    # Set only on A. It is one row of int32, and row i of the matrix is row `picks[i]` of the array. Kernels trust it.
+    picks: "Matrix | None" = None
+    gate: Gate | None = None  # set only on a result, whose `shape` is then that before the gate: see `gated`
     # The runs of the rows and the runs of the columns, innermost first, if either has several. `strides` then holds the
     # strides of the innermost runs.
     scatter: tuple[tuple[Run, ...], tuple[Run, ...]] | None = None
@@ -144,6 +154,11 @@ class Matrix:
         return replace(self, shape=shape, strides=strides, reduction=None)
 
     @property
+    def gated(self) -> "Matrix":
+        """A plain matrix of the values that a result stores. If it has a gate, they have half as many columns."""
+        return replace(self, shape=(*self.shape[:3], self.shape[3] // 2), gate=None) if self.gate else self
+
+    @property
     def is_strided(self) -> bool:
         """Whether the matrix has neither an encoding nor groups. Its rows and columns may still be scattered."""
         return self.encoding is None and self.groups is None
@@ -197,16 +212,17 @@ class Matrix:
     def byte_count(self) -> int:
         """The bytes in the distinct elements: a broadcast axis counts once. With groups, only one matrix counts."""
         if self.coded or self.reduction:
-            return self.span[1]
+            return replace(self, groups=None).span[1] if self.groups else self.span[1]
         runs = self.all_runs if self.scatter else zip(self.shape, self.strides, strict=True)
         return math.prod((size for size, stride in runs if stride), start=self.dtype.itemsize)
 
     @property
     def span(self) -> tuple[int, int]:
         """The bytes that the matrix touches, as a half-open range of offsets from its first element."""
-        if self.coded:  # quantised weights have a stride only from line to line, so `max` finds the number of lines
-            return 0, self.coded.byte_count(max(size if stride else 1 for size, stride in self.all_runs))
-        whole = self.records if self.reduction else self.stacked()
+        whole = self.records if self.reduction else self.stacked().gated
+        if self.coded:  # quantised weights have no stride along K, so `max` finds the number of lines
+            lines = max(size if stride else 1 for size, stride in zip(self.shape[2:], self.strides[2:], strict=True))
+            return 0, (whole.shape[1] - 1) * whole.strides[1] + self.coded.byte_count(lines)
         shape, strides = zip(*self.all_runs, strict=True) if self.scatter else (whole.shape, whole.strides)
         return byte_span(shape, strides, self.dtype.itemsize)
 

@@ -66,13 +66,15 @@ def unturned_matmul(formula: Formula, options: Options, arrays: CallArrays, type
     return product_of(formula, options, arrays._replace(views=(a, b, result, *operands)), types, geometry)
 
 
-def checked_views(views: Sequence[Any], names: Sequence[str], options: Options) -> list[Any]:
+def checked_views(views: Sequence[Any], names: Sequence[str], options: Options, takes_stack: bool = False) -> list[Any]:
     """Checks the views' encodings and that `out` is writable. Returns the views, with A's type on a quantised B."""
     for name, view in zip(names, views, strict=True):
         if view and view.encoding and name != "b":
             raise TypeError(f"{name} is {'quantised' if view.coded else 'packed'}, and only b may be")
     a, b, out, *others = views
     if b.coded:
+        if len(b.shape) > 2 and not takes_stack:
+            raise TypeError("b is a stack of quantised experts, which only grouped_matmul takes; b[e] is one matrix")
         if (dtype := dtypes.native(a.dtype)) not in dtypes.FLOATS or dtype in dtypes.FLOAT8S:
             raise TypeError(f"a has type {a.dtype}, and quantised weights take float16, bfloat16, float32 or float64")
         b = replace(b, dtype=dtype)

@@ -61,6 +61,10 @@ class Problem:
     is_contraction: bool = False
     # An int32 for each square of MARKED_SIDE x MARKED_SIDE results. A square whose mark is 0 is not stored.
     marks: Matrix | None = None
+    # If this is set, all the products along the inner batch axis share A and B, and product g sums only the range of K
+    # from `depth_ends[g - 1]` up to `depth_ends[g]`. The ends are clamped as those of `Groups` are. This is the
+    # gradient of a grouped product's weights. It is never cut into windows.
+    depth_ends: Matrix | None = None
 
     @functools.cached_property
     def features(self) -> list[Feature]:
@@ -69,6 +73,9 @@ class Problem:
         present = {
             Feature.GROUPS: groups,
             Feature.SOME_GROUPS: groups and (groups.rows_skipped or groups.first or groups.omitted),
+            Feature.GROUPS_OF_K: self.depth_ends,
+            Feature.PICKS: self.a.picks,
+            Feature.GATE: self.out.gate,
             Feature.ENCODED_A: self.a.encoding,
             Feature.PANELS: self.b.encoding and not self.b.coded,
             Feature.CODES: self.b.coded,
@@ -97,7 +104,12 @@ class Problem:
 
     @property
     def groups(self) -> Groups | None:
-        return self.b.groups
+        return self.b.groups or self.a.groups  # A has them only where a kernel has transposed the problem for itself
+
+    @property
+    def ends(self) -> Matrix | None:
+        """The ends of the groups of rows, or of the groups of K, if the problem has either."""
+        return self.groups.ends if self.groups else self.depth_ends
 
     @property
     def sizes(self) -> Extent:
@@ -139,7 +151,7 @@ class Problem:
     @property
     def arrays(self) -> tuple[Matrix, ...]:
         """`matrices`, followed by the ends of the groups if there are any."""
-        return (*self.matrices, self.b.groups.ends) if self.b.groups else self.matrices
+        return (*self.matrices, self.ends) if self.ends else self.matrices
 
     @property
     def needs_wide_index(self) -> bool:

@@ -11,9 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from anygemm.core.axes import BatchLoop
-from anygemm.core.matrix import Matrix, alignment_of
+from anygemm.core.matrix import Groups, Matrix, alignment_of
 from anygemm.core.problem import AXES, COLUMNS, DEPTH, MARKED_SIDE, ROWS, Extent, Problem
 from anygemm.epilogue.builder import Builder, Symbol
+from anygemm.epilogue.composites import COMPOSITES
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -24,6 +25,7 @@ ORIGIN = (0,) * len(AXES)
 
 def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
     """Returns the sub-product that starts at the index `start` and has the sizes `shape`. It keeps the epilogue."""
+    assert not (problem.depth_ends or problem.a.picks or problem.out.gate)
     a, b, *results = (
         _window_of(matrix, axes, start, shape) for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
     )
@@ -96,22 +98,40 @@ def upright(problem: Problem) -> Problem:
 
 
 def first_group(problem: Problem) -> Problem:
-    """Returns the ungrouped product of all of A's rows with the first group's B."""
-    return replace(problem, b=replace(problem.b, groups=None))
+    """Returns the ungrouped product of all of A's rows with the first group's B and operands."""
+    return _with_each_stack(problem, lambda matrix, _: replace(matrix, groups=None))
+
+
+def _with_each_stack(problem: Problem, change: Callable[[Matrix, Groups], Matrix]) -> Problem:
+    """Applies `change` to each matrix that has groups."""
+    matrices = (change(matrix, matrix.groups) if matrix.groups else matrix for matrix in problem.matrices)
+    return problem.with_matrices(*matrices, is_gram=problem.is_gram)
 
 
 def split_groups(problem: Problem, count: int) -> list[Problem]:
     """Splits a grouped product into one problem for its first `count` groups, and one for the remaining rows."""
-    b, groups = problem.b, problem.b.groups
-    assert groups and 0 < count < groups.matrix_count
-    near = replace(b, groups=replace(groups, omitted=groups.count + 1 - groups.first - count))
-    far = replace(b.shifted(count * groups.stride), groups=replace(groups, first=groups.first + count))
-    return [replace(problem, b=near), replace(problem, b=far)]
+    assert problem.groups and 0 < count < problem.groups.matrix_count
+
+    def near(stack: Matrix, groups: Groups) -> Matrix:
+        return replace(stack, groups=replace(groups, omitted=groups.count + 1 - groups.first - count))
+
+    def far(stack: Matrix, groups: Groups) -> Matrix:
+        return replace(stack.shifted(count * groups.stride), groups=replace(groups, first=groups.first + count))
+
+    return [_with_each_stack(problem, near), _with_each_stack(problem, far)]
 
 
 def epilogue_only(problem: Problem) -> Problem:
     """Returns the problem with K = 0. It reads neither A nor B, and applies the epilogue to sums of zero."""
-    return along(first_group(problem), DEPTH, 0, 0)
+    has_stacked_operand = any(operand.groups for operand in problem.operands)
+    return along(problem if has_stacked_operand else first_group(problem), DEPTH, 0, 0)
+
+
+def zeros(problem: Problem) -> Problem:
+    """Returns a problem with K = 0 that fills the result with zeros."""
+    build = Builder(dtypes.FLOAT32, {})
+    epilogue, _ = build.expression(build.cast(0, problem.epilogue.dtype))
+    return epilogue_only(replace(problem, epilogue=epilogue, operands=()))
 
 
 def sums_only(problem: Problem, sums: Matrix) -> Problem:
@@ -138,7 +158,7 @@ def mapped(function: Callable[..., Symbol], target: Matrix, *sources: Matrix) ->
     """Returns a problem with K = 0 that stores `function` of the sources' elements, converted to the target's type."""
     outer, inner, m, n = target.shape
     a, b = (replace(sources[0], shape=(outer, inner, *sizes), strides=(0, 0, 0, 0)) for sizes in ((m, 0), (0, n)))
-    build = Builder(dtypes.FLOAT32, {})
+    build = Builder(dtypes.FLOAT32, COMPOSITES)
     values = (build.node("operand", dtypes.working(each.dtype), detail=number) for number, each in enumerate(sources))
     epilogue, read = build.expression(build.for_store(function(*values), dtypes.native(target.dtype)))
     return Problem(a, b, target, epilogue.dtype, epilogue, tuple(sources[number] for number in read))

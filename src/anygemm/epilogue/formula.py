@@ -38,6 +38,7 @@ class Formula:
 
 
 PLAIN = Formula((Term("sum"),), 0, (), False)  # stores the sum unchanged
+BIASED = Formula((Term("sum"), Term("operand", detail=0), Term("add", (0, 1))), 2, ("bias",), False)
 COPY = Formula((Term("operand", detail=0),), 0, ("the source",), False)  # stores its one operand, ignoring the sum
 
 

@@ -22,7 +22,10 @@ class AuxiliaryKernels(Protocol[DeviceT]):
         """Writes quantised weights to `target` as floats. Each row of `lines` holds the weights of one output."""
 
     def gathering(self, device: DeviceT, source: Matrix, picks: Matrix, target: Matrix) -> Launch:
-        """Copies column `picks[j]` of `source` to column j of `target`, or zeros if there is no such column."""
+        """Copies column `picks[j]` of `source` to column j of `target`, or zeros if there is no such column.
+
+        On a GPU, `picks` may have groups, and each row then takes the list of its own group.
+        """
 
     def summarising(self, device: DeviceT, problem: Problem) -> Launch:
         """Stores the records of a reduced problem whose K is 0. `core/reduction.py` describes records."""
@@ -43,7 +46,19 @@ class AuxiliaryKernels(Protocol[DeviceT]):
         """The most columns among which one `selecting` launch may find `count` neighbours of `depth` elements."""
 
 
-class HostKernels(AuxiliaryKernels[CpuDevice], Protocol):
+class RowKernels(Protocol[DeviceT]):
+    """The kernel with which the CPU and CUDA move tokens to their experts and back."""
+
+    def summing_rows(
+        self, device: DeviceT, source: Matrix, picks: Matrix, weights: Matrix | None, target: Matrix
+    ) -> Launch:
+        """Stores in row i of `target` the sum over j of `weights[i, j] * source[picks[i, j]]`, in the order of j.
+
+        The picks are int32, and are trusted. Without weights, each is 1. The target's rows must be contiguous.
+        """
+
+
+class HostKernels(AuxiliaryKernels[CpuDevice], RowKernels[CpuDevice], Protocol):
     """The CPU's auxiliary kernels, of which it has two more."""
 
     def copying(self, source: Matrix, target: Matrix) -> Launch:

@@ -38,8 +38,17 @@ class ModelledFamily(Family[ConfigT]):
         return self.model.nanoseconds(self.demands(problem, config)) * 1e-9
 
 
+def groups_in_use(problem: Problem) -> float:
+    """Returns the number of groups that are expected to have rows, if each row falls in a group at random."""
+    assert problem.groups
+    count, rows = problem.groups.count, problem.m if problem.b.groups else problem.n
+    return count * (1 - (1 - 1 / count) ** rows)
+
+
 def traffic(device: GpuDevice, problem: Problem) -> Demands:
     """The nanoseconds for moving each matrix once, at the GPU's nominal bandwidth."""
     factors = (problem.a, problem.b)[: 2 - problem.is_gram] if problem.k else ()
-    reads = sum(matrix.stacked().byte_count for matrix in (*factors, *problem.operands))
+    reads = sum(
+        each.byte_count * (groups_in_use(problem) if each.groups else 1) for each in (*factors, *problem.operands)
+    )
     return {"reads": reads * 1e9 / device.bandwidth, "writes": problem.out.byte_count * 1e9 / device.bandwidth}

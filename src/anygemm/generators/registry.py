@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from anygemm.generators import triton
-from anygemm.generators.auxiliary import AuxiliaryKernels, HostKernels
+from anygemm.generators.auxiliary import AuxiliaryKernels, HostKernels, RowKernels
 from anygemm.generators.family import Device, Family
 from anygemm.generators.names import parse_name
 from anygemm.support.errors import UnsupportedError
@@ -57,6 +57,18 @@ def auxiliary_kernels(device: Device) -> AuxiliaryKernels[Any]:
     from anygemm.generators.simt import auxiliary
 
     return auxiliary
+
+
+@preparing
+def row_kernels(device: Device) -> RowKernels[Any]:
+    """Returns a device's kernel for sums of picked rows. Raises UnsupportedError if it has none."""
+    if device.is_host:
+        return host_kernels()
+    if device.kind != "cuda":
+        raise UnsupportedError(f"a layer of experts runs on the CPU and on CUDA, and not on {device}")
+    from anygemm.generators.tensor_core import routing
+
+    return routing
 
 
 def eligible_families(device: Device, kernel: str | None) -> Sequence[Family[Any]]:

@@ -25,7 +25,7 @@ _PERIOD = 61 * LINES
 def weights_view(name: str, group: int, n: int, k: int) -> View:
     """Returns the view of quantised N x K weights `w` as the K x N operand `w.T`."""
     coding = replace(rounding.FORMATS[name].coding, group=group)
-    return view_of(Coded(coding, k), n, k, is_sideways=False)
+    return view_of(Coded(coding, k), (n, k), is_sideways=False)
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from anygemm.support.memory import aligned_zeros
 def restored(header: Sequence[int], content: NDArray[np.uint8], device: str, is_sideways: bool) -> Quantized:
     """Rebuilds pickled weights on the device that they were saved from.
 
-    `is_sideways` is true for weights of shape (N, K), and false for their `.T`.
+    `is_sideways` is true for weights of shape (N, K), and false for their transpose.
     """
     memory = aligned_zeros((content.size,), dtypes.UINT8)
     memory[:] = content
     weights = moved(around(memory, header), runtime_for(device))
-    return weights if is_sideways else weights.T
+    return weights if is_sideways else weights.mT
 
 
 def _pickled(weights: Quantized) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ import numpy as np
 from anygemm.call.cache import remember
 from anygemm.generators.cpu.ir.code import WORD
 from anygemm.runtimes.cpu.native.arrays import layouts_hold, words_at
-from anygemm.runtimes.cpu.native.gate import Gate, HookedFunction
+from anygemm.runtimes.cpu.native.gate import HookedFunction, NumpyGate
 from anygemm.runtimes.cpu.pool import python_function
 from anygemm.takeover import rules, tally
 from anygemm.takeover.numpy_calls import FUNCTIONS, NumpyCall, Result, decide, multiply
@@ -173,8 +173,8 @@ def _hooked_functions() -> list[HookedFunction]:
 
 
 @functools.cache
-def _gate() -> Gate:
-    return Gate(_hooked_functions())
+def _gate() -> NumpyGate:
+    return NumpyGate(_hooked_functions())
 
 
 def install() -> bool:

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from anygemm.call import precompile
 from anygemm.core import rewrite
 from anygemm.core.encoding import Coded
+from anygemm.core.gate import Gate
 from anygemm.core.matrix import Groups, Matrix, Run
 from anygemm.core.problem import Problem
 from anygemm.core.reduction import Reduction
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, TensorMap
-from anygemm.generators.tensor_core import families
+from anygemm.generators.tensor_core import families, routing
 from anygemm.generators.tensor_core.mma import Mma, MmaConfig
 from anygemm.generators.tensor_core.schedule import band_height
 from anygemm.generators.tensor_core.source import divisor
@@ -202,6 +203,29 @@ def test_quantised_weights_compile(coding, rows, dtype):
 def quantised(plain, coding):
     coded = Coded(coding, plain.k)
     return replace(plain, b=replace(plain.b, strides=(0, 0, 0, coded.panel_bytes // 16), encoding=coded))
+
+
+@pytest.mark.parametrize("rows", [8, 2048, 65536])
+@pytest.mark.parametrize("format", [None, "int4", "mxfp4"])
+@pytest.mark.parametrize("gate", [None, Gate("silu"), Gate("clamped", True, 1.702, 7.0)])
+def test_experts_compile(gate, format, rows):
+    plain = product(rows, 1536, 2048, BFLOAT16, layout="rc")
+    problem = in_groups(quantised(plain, OWN[format].coding) if format else plain, 128)
+    if gate:
+        picked = replace(problem.a, picks=Matrix.dense(4, INT32, (1, 1, 1, rows)))
+        problem = replace(problem, a=picked, out=replace(problem.out, gate=gate))
+    assert_compiles_cleanly(best_launches(Wgmma(H100), problem), H100)
+
+
+def test_the_rest_of_a_layer_of_experts_compiles():
+    batch = product(1536, 2048, 65536, BFLOAT16, layout="cr", batch=(1, 128))
+    factors = (replace(each, strides=(0, 0, *each.strides[2:])) for each in (batch.a, batch.b))
+    sums = replace(batch.with_matrices(*factors, batch.out), depth_ends=Matrix.dense(3, INT32, (1, 1, 1, 128)))
+    index, rows = Matrix.dense(0, INT32, (1, 1, 16, 8)), Matrix.dense(1, BFLOAT16, (1, 1, 16, 2048))
+    for family in (Wgmma(H100), Mma(gpu(75)), Mma(gpu(86))):
+        device = family.device
+        launches = [routing.sorting(device, index, 128, index), routing.summing_rows(device, rows, index, rows, rows)]
+        assert_compiles_cleanly(launches + best_launches(family, sums) if device.capability > 75 else launches, device)
 
 
 def test_rows_rounded_to_float8_compile():

@@ -12,7 +12,7 @@ from anygemm.call import dispatch
 from anygemm.call.operation import Call
 from anygemm.core.options import Options
 from anygemm.generators.triton import interpreting
-from anygemm.ops.grouped.operation import Grouped
+from anygemm.ops.grouped.operation import Grouped, run_sums
 from anygemm.support import dtypes
 from anygemm.support.errors import UnsupportedError
 from tests.support import (
@@ -205,6 +205,17 @@ def test_groups_clamp_whatever_the_ends_hold(device, ends, split_k):
     for group, (start, end) in enumerate(itertools.pairwise(np.maximum.accumulate([0, *np.clip(ends, 0, 70)]))):
         expected[start:end] = exact_product(a[start:end], b[group])
     np.testing.assert_array_equal(out.read(), expected)
+
+
+def test_a_bias_with_groups_and_groups_of_k(device):
+    a, b, bias = (small_integers(shape, np.float16, 1) for shape in ((70, 40), (3, 40, 20), (3, 20)))
+    ends, groups = [3, 3, 50], (slice(3), slice(0), slice(3, 50))
+    x, w, own = (Guarded(each, device).array for each in (a, b, bias))
+    result = ag.grouped_matmul(x, w, ends, bias=own, kernel=POINTER)
+    expected = [exact_product(a[rows], b[number]) + bias[number] for number, rows in enumerate(groups)]
+    np.testing.assert_array_equal(result, np.concatenate([*expected, np.zeros((20, 20))]))
+    sums = run_sums(x, x, ends, Options(kernel=POINTER))
+    np.testing.assert_array_equal(sums, [exact_product(a[rows].T, a[rows]) for rows in groups])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

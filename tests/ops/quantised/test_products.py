@@ -111,7 +111,7 @@ def test_any_table_of_levels_can_be_read(kernel):
     codes[:, ::128] = 0  # the level -1, so that each group's scale is 1
     weights, squares = ag.quantize(np.float32(NORMAL_FLOAT.values)[codes], "nf4"), np.arange(16) ** 2 - 50
     coded = replace(weights._coded, coding=replace(weights._coded.coding, levels=Levels("sq", tuple(squares.tolist()))))
-    other = ag.Quantized(weights._owner, view_of(coded, *codes.shape, True), np.asarray)
+    other = ag.Quantized(weights._owner, view_of(coded, codes.shape, True), np.asarray)
     np.testing.assert_array_equal(other.dequantize(), squares[codes])
     identity = np.eye(256, dtype=np.float16 if "mma" in kernel else np.float32)
     np.testing.assert_array_equal(product(identity, other.T, device, kernel=kernel), squares[codes].T)

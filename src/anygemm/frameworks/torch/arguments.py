@@ -26,9 +26,9 @@ def operator_options(options: Options, out: Any = None) -> Options:
     return Options(dtype, device, kernel, precision, memory, bool(options.batch_invariant))
 
 
-def custom_operator(name: str, parameters: str, *tags: Any) -> Callable[[Callable[..., Tensor]], Any]:
-    """A decorator that defines `anygemm::name`, which takes `parameters` and then the options, and returns a tensor."""
-    schema = f"({parameters}, {OPTIONS_SCHEMA}) -> Tensor"
+def custom_operator(name: str, parameters: str, *tags: Any, last: str = "") -> Callable[[Callable[..., Tensor]], Any]:
+    """A decorator that defines `anygemm::name`, from `parameters`, the options and `last` to a tensor."""
+    schema = f"({', '.join(filter(None, (parameters, OPTIONS_SCHEMA, last)))}) -> Tensor"
     return torch.library.custom_op(f"anygemm::{name}", mutates_args=(), schema=schema, tags=tags)
 
 

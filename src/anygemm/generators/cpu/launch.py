@@ -119,7 +119,7 @@ class JobReader:
         """Returns the family's own fields of the record, as the NamedTuple class `layout` lists them."""
         return Record(self._record + WORD * len(RecordHead._fields), layout)
 
-    def place(self, number: int) -> Record:
+    def place(self, number: Operand) -> Record:
         """Returns the `Place` of the matrix at position `number` among those given to `make_record`."""
         first = self._record + Record(self._record, RecordHead).places
         return Record(first + number * WORD * len(Place._fields), Place)

@@ -11,7 +11,7 @@ import numpy as np
 
 from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY, NO_COLUMN, Reduction
-from anygemm.epilogue.expression import Node
+from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, templates, type_name
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
@@ -89,25 +89,38 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
 
     That function takes an element of every operand of the problem, and then the scalars that the epilogue reads, by
     ascending number. Its arguments and result have working types (see `dtypes.working`). `inline=False` has an effect
-    only on CUDA. If the result is reduced, the functions of `reduction.c` are appended.
+    only on CUDA. If the result is reduced, the functions of `reduction.c` are appended. If it is gated,
+    `gate(gate, up)` is.
     """
-    nodes = problem.epilogue.nodes
     parameters = [(problem.accumulator, "sum")]
     parameters += [(dtypes.working(each.dtype), f"operand{index}") for index, each in enumerate(problem.operands)]
     parameters += [(dtype, f"scalar{index}") for index, dtype in sorted(problem.epilogue.scalars.items())]
-    signature = ", ".join(f"{type_name(dtype)} {name}" for dtype, name in parameters)
-    quick, sensitive = _quick_formats(problem, dialect), _feeding_step_functions(nodes)
     qualifier = "__device__ __noinline__" if dialect is CUDA and not inline else "inline"
-    lines = [f"{qualifier} {type_name(problem.epilogue.dtype)} epilogue({signature}) {{"]
+    dtype, lines = (
+        problem.epilogue.dtype,
+        _function(qualifier, "epilogue", parameters, problem.epilogue, problem, dialect),
+    )
+    if gate := problem.out.gate:
+        inputs = [(dtype, "operand0"), (dtype, "operand1")]
+        lines += _function(qualifier, "gate", inputs, gate.expression(dtype), problem, dialect)
+    if problem.out.reduction:
+        lines.append(_reduction_functions(problem.out.reduction, dtype, dialect))
+    return dialect.translate("\n".join(lines))
+
+
+def _function(
+    qualifier: str, name: str, parameters: list[tuple[DType, str]], body: Expression, problem: Problem, dialect: Dialect
+) -> list[str]:
+    """Returns the lines of a function that computes one expression of the problem."""
+    nodes, signature = body.nodes, ", ".join(f"{type_name(dtype)} {parameter}" for dtype, parameter in parameters)
+    quick, sensitive = _quick_formats(problem, dialect), _feeding_step_functions(nodes)
+    lines = [f"{qualifier} {type_name(body.dtype)} {name}({signature}) {{"]
     for position, node in enumerate(nodes):
         value = _value(node, nodes, dialect, {} if position in sensitive or node.dtype != dtypes.FLOAT32 else quick)
         if dialect is WGSL and problem.batch_invariant and node.dtype == dtypes.FLOAT32 and node.op in _ARITHMETIC:
             value = f"fenced({value})"  # two kernels might fuse or regroup different operations
         lines.append(f"    const {type_name(node.dtype)} v{position} = {value};")
-    lines += [f"    return v{len(nodes) - 1};", "}", ""]
-    if problem.out.reduction:
-        lines.append(_reduction_functions(problem.out.reduction, problem.epilogue.dtype, dialect))
-    return dialect.translate("\n".join(lines))
+    return [*lines, f"    return v{len(nodes) - 1};", "}", ""]
 
 
 def _reduction_functions(reduction: Reduction, dtype: DType, dialect: Dialect) -> str:

@@ -43,5 +43,7 @@ def gathering(device: GpuDevice, source: Matrix, picks: Matrix, target: Matrix) 
     kernel = _kernel(device, source, target, result_count=(count := math.prod(target.shape)))
     kernel.bind("source", source, kernel.problem.accumulator, None)
     kernel.bind("picks", picks, dtypes.INT32, None)
+    if picks.groups:
+        kernel.bind_ends(picks.groups.ends)
     kernel.bind_result(None)
     return kernel.launch("gather.c", "gather columns", ceil_div(count, _THREADS), _THREADS)

@@ -112,7 +112,7 @@ class SimtFamily(ModelledFamily[ConfigT]):
         """
         if not 1 <= splits <= MAX_SPLITS:
             return f"split_k must be from 1 to {MAX_SPLITS}"
-        if splits > 1 and (problem.batch_invariant or problem.groups):
+        if splits > 1 and (problem.batch_invariant or problem.ends):
             return "a batch-invariant or grouped product cannot split K"
         if splits > 1 and splits * self._sum_bytes(problem) > (limit := self.device.max_binding or self.device.memory):
             return f"the partial sums of {splits} splits are past the {limit} bytes that {self.device} can bind"

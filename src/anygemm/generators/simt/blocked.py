@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.core.features import Feature
-from anygemm.core.matrix import Groups, Matrix, alignment_of
+from anygemm.core.matrix import Matrix, alignment_of
 from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
@@ -113,6 +113,7 @@ class GpuBlocked(SimtFamily[Tile]):
         {
             Feature.GROUPS,
             Feature.SOME_GROUPS,
+            Feature.GROUPS_OF_K,
             Feature.CODES,
             Feature.SCATTER,
             Feature.BATCH_INVARIANCE,
@@ -201,12 +202,15 @@ class GpuBlocked(SimtFamily[Tile]):
     def launch(self, kernel: Kernel, config: Tile) -> GpuLaunch:
         problem, dtype = kernel.problem, kernel.problem.accumulator
         a, b, row_limit = problem.a, problem.b.transposed(), 4
+        if problem.ends:
+            kernel.bind_ends(problem.ends)
         if groups := problem.groups:
             b = replace(b, alignment=alignment_of(b.alignment, groups.stride))
             row_limit = 1  # a group may start at any row, so no vector can span rows
-            self._bind_groups(kernel, groups)
-        a_view = kernel.bind("a", a, dtype, (row_limit, self._k_run(a, config)))
-        b_view = kernel.bind("b", b, dtype, (4, self._k_run(b, config)))
+            kernel.sizes |= {"first_part": groups.first, "last_part": groups.last, "rows_skipped": groups.rows_skipped}
+        # Likewise, no vector can run along a K that has groups.
+        a_run, b_run = (1 if problem.depth_ends else self._k_run(matrix, config) for matrix in (a, b))
+        a_view, b_view = kernel.bind("a", a, dtype, (row_limit, a_run)), kernel.bind("b", b, dtype, (4, b_run))
         kernel.bind_result((row_limit, 4))
         threads_m, threads_n = config.tile_m // config.thread_m, config.tile_n // config.thread_n
         lanes_n = min(threads_n, max(8, 32 // threads_m))  # a warp is 4 x 8 threads, if the tile allows
@@ -231,8 +235,6 @@ class GpuBlocked(SimtFamily[Tile]):
             # On WebGPU a shallow tile takes two steps in each trip of the loop: see warptile.c.
             in_pairs=self.device.kind == "webgpu" and config.tile_k <= 16 * self.k_per_term,
             packed=self.k_per_term > 1,
-            grouped=problem.groups is not None,
-            wide_ends=problem.groups is not None and problem.groups.ends.dtype == dtypes.INT64,
         )
 
     def _k_run(self, matrix: Matrix, tile: Tile) -> int:
@@ -271,29 +273,12 @@ class GpuBlocked(SimtFamily[Tile]):
         row_tiles = ceil_div(problem.m, tile.tile_m) + (problem.groups.count if problem.groups else 0)
         return problem.batch_count * row_tiles * ceil_div(problem.n, tile.tile_n)
 
-    @staticmethod
-    def _bind_groups(kernel: Kernel, groups: Groups) -> None:
-        """Binds what templates/grouped.c reads. That template calls a group of rows a "part".
-
-        The ends are read as int32, so an int64 end has its low half in row 0 and its high half in row 1.
-        """
-        words = groups.ends.dtype.itemsize // 4
-        strides = (0, 0, 4, groups.ends.strides[3])
-        ends = replace(groups.ends, dtype=dtypes.INT32, shape=(1, 1, words, groups.count), strides=strides)
-        kernel.bind("ends", ends, dtypes.INT32, None)
-        kernel.sizes |= {
-            "part_count": groups.count,
-            "first_part": groups.first,
-            "last_part": groups.last,
-            "rows_skipped": groups.rows_skipped,
-            "b_part_step": groups.stride // kernel.problem.b.dtype.itemsize,
-        }
-
 
 class Dot4(GpuBlocked):
     """The tiled kernel for int8 and uint8, whose multiply-add is a dot product of four bytes (dp4a on NVIDIA)."""
 
     idea = "the blocked kernel on 8-bit integers, four products to an instruction"
+    features = GpuBlocked.features - {Feature.GROUPS_OF_K}
     k_per_term = 4
     tiles = (
         Tile(128, 128, 32, 8, 16),

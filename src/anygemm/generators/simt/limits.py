@@ -5,6 +5,7 @@ Two limits call for cutting. A *binding* is the range of a buffer that a launch 
 the device cannot run something, or None if it can.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 
@@ -67,11 +68,13 @@ def pieces(device: GpuDevice, problem: Problem, workspace: Workspace) -> Iterato
     if device.max_bindings and (count := len(problem.arrays)) > device.max_bindings:
         raise UnsupportedError(f"it reads {count} arrays, and {device} binds at most {device.max_bindings} at once")
     limit = device.max_binding
+    if problem.depth_ends and (_has_watchdog(device) or max(map(_length, problem.matrices)) > (limit or math.inf)):
+        raise UnsupportedError(f"{device} may need the product cut into pieces, which its groups of K do not allow")
     if limit is None:
         yield problem
         return
     largest, axes = max(zip(problem.matrices, problem.axes, strict=True), key=lambda pair: _length(pair[0]))
-    if problem.groups and problem.groups.matrix_count > 1 and _length(problem.b) > limit:
+    if problem.groups and problem.groups.matrix_count > 1 and largest.groups and _length(largest) > limit:
         parts = rewrite.split_groups(problem, problem.groups.matrix_count // 2)
     elif _length(largest) <= limit:
         yield problem

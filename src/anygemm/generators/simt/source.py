@@ -46,6 +46,8 @@ class Kernel:
     views: dict[str, KernelView] = field(default_factory=dict)
     pointers: list[Pointer] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # the integer parameters, by their names in the template
+    stacks: list[str] = field(default_factory=list)  # the names of the views that have a matrix for each group
+    has_wide_ends: bool = False  # whether the groups' ends are int64
 
     def bind(self, name: str, matrix: Matrix, dtype: DType, limit: Chunk | None) -> KernelView:
         """Makes a matrix visible to the template as `name`, read as `dtype` in chunks of at most `limit`.
@@ -60,6 +62,9 @@ class Kernel:
         for axis, step, fixed in zip(_AXES, matrix.steps, (None, None, *view.fixed_steps), strict=True):
             if fixed is None:
                 self.sizes[f"{name}_{axis}"] = step
+        if matrix.groups:
+            self.stacks.append(name)
+            self.sizes[f"{name}_part_step"] = matrix.groups.stride // matrix.dtype.itemsize
         # A scattered axis needs the stride and size of each of its runs: see `KernelView.offset`.
         for side, runs in zip(SIDES, matrix.scatter or (), strict=False):
             for level, (below, run) in enumerate(itertools.pairwise(runs), 1):
@@ -67,6 +72,16 @@ class Kernel:
                 self.sizes[f"{name}_{side}_size_{level - 1}"] = below.size
                 self.sizes[f"{name}_{side}_span_{level}"] = math.prod(each.size for each in runs[:level])
         return view
+
+    def bind_ends(self, ends: Matrix) -> None:
+        """Binds the ends of groups for templates/grouped.c, which calls a group a "part".
+
+        The ends are read as int32, so an int64 end has its low half in row 0 and its high half in row 1.
+        """
+        words, count = ends.dtype.itemsize // 4, ends.shape[3]
+        halves = replace(ends, dtype=dtypes.INT32, shape=(1, 1, words, count), strides=(0, 0, 4, ends.strides[3]))
+        self.bind("ends", halves, dtypes.INT32, None)
+        self.sizes["part_count"], self.has_wide_ends = count, words > 1
 
     def bind_factors(self, a_limit: Chunk | None, b_limit: Chunk | None) -> tuple[KernelView, KernelView]:
         """Binds A as `a` and the transpose of B as `b`, so that K runs along the rows of both."""
@@ -113,6 +128,8 @@ class Kernel:
             index_type=type_name(index),
             offset_type="u64" if self.device.has_int64 else "u32",
             sum_type=type_name(problem.accumulator),
+            stacks=tuple(self.stacks),
+            wide_ends=self.has_wide_ends,
             is_lone=problem.batch_count == 1,
             symmetric=problem.is_symmetric,
             zero=literal(0, problem.accumulator),

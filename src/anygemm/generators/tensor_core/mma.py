@@ -22,7 +22,7 @@ from anygemm.generators.tensor_core.mma_layout import (
     mma_inputs,
     tiles_for,
 )
-from anygemm.generators.tensor_core.operands import size_refusal, type_refusal
+from anygemm.generators.tensor_core.operands import depth_refusal, from_any_row, size_refusal, type_refusal
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
 from anygemm.support import dtypes
 from anygemm.support.sizes import round_up
@@ -35,6 +35,7 @@ class Mma(ModelledFamily[MmaConfig]):
     features = frozenset(
         {
             Feature.GROUPS,
+            Feature.GROUPS_OF_K,
             Feature.CODES,
             Feature.REDUCTION,
             Feature.MARKS,
@@ -60,7 +61,7 @@ class Mma(ModelledFamily[MmaConfig]):
             return "it reads a scattered operand only in place, so not one of bytes, of another type or with odd runs"
         if problem.out.reduction and not any(self.configs(problem)):
             return results.segment_refusal(problem, 16)  # the width of the narrowest warp tile
-        return size_refusal(problem)
+        return depth_refusal(problem, mma_inputs(problem, self.device.capability, False)[1:]) or size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: MmaConfig) -> str | None:
         arithmetic = mma_inputs(problem, self.device.capability, False).arithmetic
@@ -72,6 +73,8 @@ class Mma(ModelledFamily[MmaConfig]):
             return "it needs at least two stages and one slice"
         if not (layout := MmaLayout(self.device, problem, config)).is_readable:
             return "this tile cannot read a scattered operand in place"
+        if refusal := depth_refusal(problem, (layout.a, layout.b)):
+            return refusal
         if (needed := layout.shared_memory) > self.device.shared_memory:
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         return results.segment_refusal(problem, layout.warp_n) or results.slices_refusal(
@@ -83,7 +86,7 @@ class Mma(ModelledFamily[MmaConfig]):
         (arithmetic, *aligned), (_, *in_place) = (mma_inputs(problem, capability, flag) for flag in (False, True))
         # `realign` matters only if it would copy an operand that could also be read in place.
         may_realign = [each.staged for each in aligned] != [each.staged for each in in_place]
-        may_realign &= not (problem.a.scatter or problem.b.scatter)
+        may_realign &= not (problem.a.scatter or problem.b.scatter or problem.depth_ends)
         steps, tiles, cores = arithmetic.steps(problem.k), tiles_for(arithmetic), self.device.cores
         areas = [round_up(problem.m, rows) * round_up(problem.n, columns) for rows, columns in tiles]
         for (tile_m, tile_n), area in zip(tiles, areas, strict=True):
@@ -116,11 +119,12 @@ class Mma(ModelledFamily[MmaConfig]):
         layout, early = MmaLayout(self.device, problem, config), self.device.capability >= 90
         arithmetic, a, b, jobs = layout.arithmetic, layout.a, layout.b, layout.jobs
         matrices, before = staging.stage((a, b), problem.is_gram, workspace, early)
+        matrices = list(map(from_any_row, matrices)) if problem.depth_ends else matrices
         stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early)
         coding = problem.b.coding
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
-            **jobs.parameters,
+            **jobs.parameters(arithmetic.step),
             **decoder_parameters(coding, arithmetic.b),
             **run_counts("A", matrices[0]),
             **run_counts("B", matrices[1]),

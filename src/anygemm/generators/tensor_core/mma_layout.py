@@ -106,7 +106,7 @@ class MmaLayout:
             rows, columns = 16, min(rows * columns // 16, 32)
         elif arithmetic.is_double:
             rows = min(rows, 32)
-        elif arithmetic.a.itemsize != 2 or problem.groups or problem.is_scattered or problem.b.coded or self.is_turing:
+        elif arithmetic.a.itemsize != 2 or problem.ends or problem.is_scattered or problem.b.coded or self.is_turing:
             columns = min(columns, 32)  # these cases need more registers than a warp tile of 64 columns leaves
         self.warp_m, self.warp_n, self.warps = rows, columns, math.prod(tile) // (rows * columns)
         # Each warp stores through a patch of 16 padded rows, which reuses the stages' memory after the last step.
@@ -121,7 +121,7 @@ class MmaLayout:
         chunks = [(lines, each.chunk) for lines, each in zip(tile, (a, b), strict=True)]
         held = sum(lines * (2 if chunk < 4 else self.is_turing) for lines, chunk in chunks) // self.warps
         has_more_addresses = bool(
-            problem.operands or problem.groups or problem.is_scattered or min(a.chunk, b.chunk) < 16
+            problem.operands or problem.ends or problem.is_scattered or min(a.chunk, b.chunk) < 16
         )
         # One register in each of a warp's 32 lanes holds 128 bytes of sums.
         registers = (1 + self.sums_steps_apart) * rows * columns * arithmetic.sum.itemsize // 128 + fragments + held

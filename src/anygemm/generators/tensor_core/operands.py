@@ -7,7 +7,7 @@ earlier launch copies it into the workspace (see `staging.py`).
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from anygemm.core.matrix import Matrix, alignment_of
@@ -80,6 +80,11 @@ class TensorArithmetic(NamedTuple):
         if self.is_double:
             return "f64.f64.f64"
         return ".".join([_PTX_NAMES.get(self.sum, "f32"), *(_PTX_NAMES.get(each, "tf32") for each in (self.a, self.b))])
+
+    @property
+    def step(self) -> int:
+        """The elements of K in one step."""
+        return self.step_bytes // self.a.itemsize
 
     def steps(self, k: int) -> int:
         """Returns the number of steps that cover `k` elements."""
@@ -207,11 +212,24 @@ def operands_of(
     `any_strides`. An operand that needs converting to another type is always staged.
     """
     b = problem.b.stacked().transposed()
-    if problem.groups:
+    if problem.b.groups:
         # A group may start at any row, so in a column-major A its first element need not be aligned.
         transposes = False, transposes[1]
-    a = _operand("A", problem.a, arithmetic.a, transposes[0], any_strides)
+    a = _operand("A", problem.a.stacked(), arithmetic.a, transposes[0], any_strides)
     return a, _operand("B", b, arithmetic.b, transposes[1], any_strides)
+
+
+def depth_refusal(problem: Problem, operands: tuple[TensorOperand, ...]) -> str | None:
+    """Returns why a kernel that reads these operands cannot take the problem's groups of K, or None."""
+    if problem.depth_ends and any(operand.k_major for operand in operands):
+        return "a group may start anywhere along K, so K must not be the contiguous axis of A or of B"
+    return None
+
+
+def from_any_row(stored: Matrix) -> Matrix:
+    """Returns a batch whose matrix i starts at row i of `stored`, for a kernel to find a group of K by its start."""
+    rows, stride = stored.shape[2], stored.strides[2]
+    return replace(stored, shape=(1, rows, *stored.shape[2:]), strides=(0, stride, *stored.strides[2:]))
 
 
 def _operand(name: str, lines: Matrix, dtype: DType, transposes: bool, any_strides: bool) -> TensorOperand:

@@ -38,7 +38,8 @@ def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
         "Work": problem.epilogue.dtype,
         "Out": problem.out.dtype,
         "OUT_ROW_MAJOR": problem.out.row_major,
-        "STORE_BYTES": access_bytes(problem.out),
+        "STORE_BYTES": access_bytes(problem.out.gated),
+        "OPERANDS_HAVE_GROUPS": any(operand.groups for operand in problem.operands),
         **run_counts("OUT", problem.out),
         **_record_parameters(problem.out),
     }
@@ -89,12 +90,13 @@ def _spacing(operand: Matrix, problem: Problem) -> str:
 def result_argument(problem: Problem) -> Argument:
     """Returns the kernel's `Result` struct."""
     scalars = (Scalar(index, dtype) for index, dtype in sorted(problem.epilogue.scalars.items()))
-    return (view(problem.out), *(view(operand) for operand in problem.operands), *scalars)
+    return (view(problem.out), *(view(operand.stacked()) for operand in problem.operands), *scalars)
 
 
-def slices_refusal(problem: Problem, parts: int, steps: int) -> str | None:
+def slices_refusal(problem: Problem, parts: int, steps: int, in_cluster: bool = False) -> str | None:
     """Returns why a K of `steps` steps cannot be split into `parts` ranges, or None."""
-    if parts > 1 and (problem.batch_invariant or problem.groups or problem.out.reduction or problem.marks):
+    has_groups = problem.depth_ends or (problem.groups and not in_cluster)
+    if parts > 1 and (problem.batch_invariant or has_groups or problem.out.reduction or problem.marks):
         return "K cannot be split in a batch-invariant, grouped, reduced or marked product"
     if parts > steps:
         return f"K is only {steps} steps deep, so it cannot be split in {parts}"

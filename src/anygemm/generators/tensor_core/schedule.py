@@ -4,6 +4,8 @@ A *job* is one tile for each thread block of a cluster, over one slice of K. A *
 run down a band before they move across it, so that those in flight share their operands in L2.
 """
 
+import functools
+import math
 from dataclasses import dataclass
 
 from anygemm.core.problem import Problem
@@ -17,6 +19,7 @@ _BAND_ROWS = 2048
 # These two thresholds on the length of K, in bytes, are empirical.
 _HALVING_BYTES = 1024  # from this length, computing one triangle of a symmetric result repays the mirroring
 _SHALLOW_BYTES = 256  # up to this length, a tile takes longer to store than to multiply
+_LONGEST_GROUP_RUN = 5  # the most groups whose ends one lane reads at once, since each takes a register
 _CACHED_BYTES = 4 << 20  # a B of this size stays in L2 while the result passes through
 
 
@@ -33,6 +36,29 @@ def band_height(problem: Problem, height: int) -> int:
     return ceil_div(down, max(1, round(down * height / _BAND_ROWS)))
 
 
+@functools.lru_cache(maxsize=256)
+def _tiles_in_groups(rows: int, groups: int, height: int) -> float:
+    """Returns the expected number of tiles that cover the rows, if each row falls in a group at random.
+
+    A group's size then has a Poisson distribution. If its spread exceeds a tile, half a tile is padding on average.
+    """
+    mean = rows / groups
+    if mean > height**2:
+        return rows / height + groups / 2
+    sizes = range(max(1, int(mean - 5 * mean**0.5)), int(mean + 5 * mean**0.5) + 4)
+    chances = (math.exp(size * math.log(mean) - mean - math.lgamma(size + 1)) for size in sizes)
+    return groups * sum(chance * ceil_div(size, height) for size, chance in zip(sizes, chances, strict=True))
+
+
+def tile_grid(problem: Problem, height: int, width: int) -> tuple[float, float]:
+    """Returns the tiles down and across one matrix. Along an axis that has groups, it is the number to expect."""
+    down, across = (
+        _tiles_in_groups(size, groups.count, tile) if groups and groups.count > 1 else ceil_div(size, tile)
+        for size, tile, groups in ((problem.m, height, problem.b.groups), (problem.n, width, problem.a.groups))
+    )
+    return down, across
+
+
 def is_worth_halving(problem: Problem, height: int, width: int) -> bool:
     """Whether skipping a symmetric result's upper triangle saves more than mirroring costs, for jobs of this shape."""
     return height == width < problem.m and problem.k * problem.a.dtype.itemsize >= _HALVING_BYTES
@@ -40,7 +66,7 @@ def is_worth_halving(problem: Problem, height: int, width: int) -> bool:
 
 @dataclass(frozen=True)
 class Jobs:
-    """The jobs of one launch."""
+    """The jobs of one launch. A grouped product's are always described with the groups along M."""
 
     problem: Problem
     height: int  # the rows of the result that one job covers
@@ -49,6 +75,7 @@ class Jobs:
     parts: int = 1  # the thread blocks of a cluster that divide a job's slice of K between them
     skipped: int = 0  # the number of jobs at the end of the schedule that are left to another launch
     mirrors: bool = False  # whether only results on or under the diagonal are stored, each on both sides of it
+    is_swapped: bool = False  # whether the kernel computes the transpose of this grouped product
 
     @property
     def is_triangle(self) -> bool:
@@ -65,16 +92,18 @@ class Jobs:
     def count(self) -> int:
         """The number of jobs. For a grouped product it is an upper bound, as only the device knows the groups' ends."""
         problem, (down, across) = self.problem, self.grid
-        down += problem.groups.count if problem.groups else 0
+        down = min(down + problem.groups.count, problem.m) if problem.groups else down
         return problem.batch_count * self.split_k * down * across - self.skipped
 
-    @property
-    def parameters(self) -> Parameters:
-        """The compile-time parameters of `cuda/schedule.cuh`."""
-        groups = self.problem.groups
+    def parameters(self, step: int) -> Parameters:
+        """Returns the compile-time parameters of `cuda/schedule.cuh`. `step` is the elements of K in a step."""
+        ends = self.problem.ends
         return {
-            "GROUPED": groups is not None,
-            "End": groups.ends.dtype if groups else dtypes.INT32,
+            "GROUPED": self.problem.groups is not None,
+            "GROUPS_ACROSS": self.is_swapped,
+            "GROUP_RUN": min(ends.shape[3] // 32 + 1, _LONGEST_GROUP_RUN) if ends else 1,
+            "GROUP_STEP": step if self.problem.depth_ends else 0,
+            "End": ends.dtype if ends else dtypes.INT32,
             "MIRRORS": self.mirrors,
             "BATCHED": self.problem.batch_count * self.split_k > 1,
             "DIVIDES_K": self.parts > 1,
@@ -93,5 +122,6 @@ class Jobs:
             *ints(problem.m, problem.n, self.parts, longer_parts, self.is_triangle * ceil_div(problem.m, self.height)),
             *map(divisor, (down * across, self.split_k, problem.batch[1])),
             *ints(groups.count if groups else 0),
-            view(groups.ends if groups else problem.out),  # without groups, a placeholder that is never read
+            view(problem.ends or problem.out),  # without groups, a placeholder that is never read
+            *ints(problem.k),
         )

@@ -14,14 +14,21 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 from anygemm.core import rewrite
+from anygemm.core.encoding import LINES
 from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
-from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch
+from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch, Pointer
 from anygemm.generators.tensor_core import results, staging, wgmma_cost, wgmma_transfers
 from anygemm.generators.tensor_core.codes import decoder_parameters, decoder_source
-from anygemm.generators.tensor_core.operands import TensorOperand, arithmetic_of, size_refusal, type_refusal
+from anygemm.generators.tensor_core.operands import (
+    TensorOperand,
+    arithmetic_of,
+    depth_refusal,
+    size_refusal,
+    type_refusal,
+)
 from anygemm.generators.tensor_core.schedule import Jobs
 from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, render, view
 from anygemm.generators.tensor_core.wgmma_choices import choices, common_choices
@@ -29,6 +36,7 @@ from anygemm.generators.tensor_core.wgmma_layout import (
     MAX_CLUSTER,
     MAX_STAGES,
     TILE_HEIGHTS,
+    Inputs,
     Layout,
     WgmmaConfig,
     inputs_of,
@@ -47,7 +55,18 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     name = "cuda.wgmma"
     idea = "persistent warpgroups multiply on Hopper's tensor cores while TMA feeds them"
     config_type = WgmmaConfig
-    features = frozenset({Feature.GROUPS, Feature.CODES, Feature.REDUCTION, Feature.BATCH_INVARIANCE, Feature.SYMMETRY})
+    features = frozenset(
+        {
+            Feature.GROUPS,
+            Feature.GROUPS_OF_K,
+            Feature.PICKS,
+            Feature.GATE,
+            Feature.CODES,
+            Feature.REDUCTION,
+            Feature.BATCH_INVARIANCE,
+            Feature.SYMMETRY,
+        }
+    )
     model = wgmma_cost.MODEL
 
     def __init__(self, device: CudaDevice) -> None:
@@ -61,7 +80,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return "quantised weights need a result with aligned rows, and no batch invariance"
         if problem.out.reduction and not self._valid(problem, choices(self.device, problem)):
             return "none of its tiles holds whole segments of these sums"
-        return size_refusal(problem)
+        inputs = inputs_of(problem, bool(problem.b.coded))
+        return _experts_refusal(problem, inputs) or depth_refusal(problem, inputs[2:4]) or size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
         if config.tile_m not in TILE_HEIGHTS or config.tile_n not in range(8, 257, 8):
@@ -80,8 +100,12 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return "whole_rows takes no swap or cluster_k, and no symmetric or reduced product"
         if refusal := results.segment_refusal(problem, config.tile_n):
             return refusal
-        if config.swap and (problem.groups or not layout_of(problem, config).stores_by_tma):
-            return "swap needs a result with aligned rows, and no groups"
+        if config.swap and ((problem.groups and not problem.b.coded) or not layout_of(problem, config).stores_by_tma):
+            return "swap needs a result with aligned rows, and no groups unless the weights are quantised"
+        if problem.a.picks and config.cluster > config.cluster_k:
+            return "picked rows take no shared loads"
+        if problem.out.gate and (config.whole_rows or config.cluster_m > 1 or (config.tile_n % 16 and not config.swap)):
+            return "a gate takes no whole_rows or cluster_m, and without swap needs a tile_n that is a multiple of 16"
         layout = layout_of(problem, config)
         arithmetic = layout.inputs.arithmetic
         if config.alternate and not (
@@ -96,7 +120,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"it needs {needed} bytes of shared memory and the device has {self.device.shared_memory}"
         if layout.divides_k and layout.jobs().count > _MOST_CLUSTERS:
             return f"clusters divide K for at most {_MOST_CLUSTERS} tiles"
-        return results.slices_refusal(problem, config.cluster_k * config.split_k, arithmetic.steps(problem.k))
+        parts, steps = config.cluster_k * config.split_k, arithmetic.steps(problem.k)
+        return results.slices_refusal(problem, parts, steps, in_cluster=config.split_k == 1 and bool(problem.b.coded))
 
     def completed(self, problem: Problem, config: WgmmaConfig, named: Set[str]) -> WgmmaConfig:
         """Lowers the number of stages to what fits in shared memory, unless the user named it."""
@@ -146,17 +171,19 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         """Returns the launches for one of the `_parts`: any copies, the main kernel, and any split-K reduction."""
         layout = layout_of(problem, config)
         _, arithmetic, a, b, *_ = layout.inputs
-        scales: tuple[Argument, ...] = ()  # the kernel's last argument, which only split and rounded operands need
+        extra: tuple[Argument, ...] = ()  # the kernel's last argument, which split, rounded and picked operands need
         if arithmetic.split:
             a_halves, b_halves = staging.split(a, workspace), staging.split(b, workspace)
             matrices, before = [a_halves.high, b_halves.high], [a_halves.launch, b_halves.launch]
             views = (view(matrix) for matrix in (a.lines, b.lines, a_halves.scales, b_halves.scales))
-            scales = ((*views, *ints(problem.k)),)
+            extra = ((*views, *ints(problem.k)),)
         elif layout.inputs.rounds_rows:
             rounded = staging.round_rows(b, workspace)
-            matrices, before, scales = [a.stored, rounded.values], [rounded.launch], (view(rounded.scales),)
+            matrices, before, extra = [a.stored, rounded.values], [rounded.launch], (view(rounded.scales),)
         else:
             matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
+        if picks := problem.a.picks:
+            extra = ((Pointer.to(problem.a), Pointer.to(picks), *ints(problem.a.strides[2], 2 * problem.k)),)
         stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early=True)
 
         halves = [matrices] + ([[a_halves.low, b_halves.low]] if arithmetic.split else [])
@@ -173,7 +200,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
         arguments = (
             *(*maps, out_maps, pipeline, lookaheads, jobs.argument(arithmetic.steps(problem.k))),
-            *(divisor(config.cluster_k), results.result_argument(stored), *scales),
+            *(divisor(config.cluster_k), results.result_argument(stored), *extra),
         )
         cluster = config.cluster_m * config.cluster_k, config.cluster_n
         launch = GpuLaunch(
@@ -203,9 +230,14 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
     def _source(self, stored: Problem, layout: Layout, jobs: Jobs) -> str:
         """Returns the kernel's source. `stored` is the problem as the kernel stores it, after any split-K and swap."""
         _, arithmetic, a, b, *_ = layout.inputs
+        is_picked = bool(layout.inputs.rows.lines.picks)
         parameters = {
             **results.result_parameters(stored, arithmetic.sum),
-            **jobs.parameters,
+            **jobs.parameters(arithmetic.step),
+            "PICKED": is_picked,
+            "SETTLED": bool(stored.groups and stored.groups.is_settled and stored.a.coded),
+            "CONCATENATED": 1,  # a value of GATE, whose other values are 0 for none and 2 for interleaved columns
+            "GATE": 1 + gate.is_interleaved if (gate := stored.out.gate) else 0,
             **decoder_parameters(layout.coding, b.lines.dtype, layout.config.tile_n),
             "MAX_STAGES": MAX_STAGES,
             "TILE_M": layout.config.tile_m,
@@ -250,9 +282,27 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
         files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_store.cuh", "wgmma_sum.cuh"]
-        files += ["wgmma_split.cuh"] * arithmetic.split + ["wgmma.cu"]
+        files += ["wgmma_split.cuh"] * arithmetic.split + ["wgmma_gather.cuh"] * is_picked + ["wgmma.cu"]
         decoder = decoder_source(layout.coding)
         return assemble(parameters, results.result_source(stored), instruction, decoder, *map(read, files))
+
+
+def _experts_refusal(problem: Problem, inputs: Inputs) -> str | None:
+    """Returns why the kernel cannot gather the problem's picked rows or apply its gate, or None."""
+    gate, is_16_bit = problem.out.gate, inputs.arithmetic.a.itemsize == problem.a.dtype.itemsize == 2
+    if (problem.a.picks or gate) and not (problem.groups and is_16_bit):
+        return "it picks rows and applies gates only in grouped products of 16-bit floats"
+    if problem.a.picks and (inputs.rows.staged or inputs.rows.is_ragged or problem.a.strides[2] >= 2**31):
+        return "picked rows must be contiguous, under 2 GiB apart, and made of aligned pieces of 16 bytes"
+    if gate and not (inputs.stores_by_tma and problem.out.dtype.itemsize == 2):
+        return "a gated result must have aligned rows of 16-bit floats"
+    if not gate or gate.is_interleaved:
+        return None
+    if problem.b.coded:
+        return "each half of gated, quantised weights must be whole panels" if problem.n % (2 * LINES) else None
+    if problem.operands or not inputs.b.k_major:
+        return "gated weights that lie in halves must be contiguous along K, and have no bias"
+    return None
 
 
 def _summary(layout: Layout) -> str:
@@ -263,4 +313,5 @@ def _summary(layout: Layout) -> str:
         parts.append(f"clusters of {config.cluster_k} that divide K")
     elif config.cluster > 1:
         parts.append(f"{config.cluster_m}x{config.cluster_n} clusters that share loads")
+    parts += ["gathering A"] * bool(layout.inputs.rows.lines.picks) + ["gated"] * bool(layout.inputs.problem.out.gate)
     return ", ".join(parts + ["A and B swapped"] * config.swap + ["one triangle, mirrored"] * layout.mirrors)

@@ -5,11 +5,13 @@ are empirical: they only limit which candidates are estimated.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from anygemm.core.problem import Problem
 from anygemm.generators.gpu import CudaDevice
+from anygemm.generators.tensor_core.schedule import tile_grid
 from anygemm.generators.tensor_core.wgmma_cost import usable_cores
 from anygemm.generators.tensor_core.wgmma_layout import (
     Inputs,
@@ -25,6 +27,7 @@ from anygemm.support.sizes import ceil_div, power_of_two_above
 _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (192, 192), (128, 256))
 # The tiles for a reduced result. Its segments are a power of two wide, and a tile must hold whole ones.
 _REDUCING_TILES = ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256))
+_GROUP_WIDTHS = (8, 16, 24, 32, 40, 48, 64, 96, 128, 192, 256)  # for the rows of a quantised expert
 _SHALLOW_STEPS = 8  # up to this many steps of K, the stores may be the bottleneck
 _MOST_ALTERNATING_STEPS = 24  # with a deeper K, a larger tile gains more than a hidden epilogue does
 _USEFUL_STAGES = 16  # no candidate gets more stages than this
@@ -91,6 +94,9 @@ def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
     rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
     widths = [max(power_of_two_above(rows), 8)] if rows <= 64 else [64, 128] + [256] * (rows > 128)
     widths += [192] * inputs.rounds_rows
+    if groups := inputs.problem.groups:  # tiles of about the rows of an average group, or of a large one
+        mean = rows / groups.count
+        widths = [width for width in _GROUP_WIDTHS if min(mean / 2, 128) <= width <= max(3 * mean, 8)]
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
         tile, count = WgmmaConfig(tile_m, tile_n, 0, swap=True), _count(inputs.problem, tile_m, tile_n)
         places = max(2, Layout(tile, inputs).resident_blocks) * device.cores
@@ -101,9 +107,9 @@ def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfi
 
 
 def _count(problem: Problem, tile_m: int, tile_n: int) -> int:
-    """Returns the number of tiles in the whole batch. Each group is taken to need a row of tiles at least."""
-    down = max(ceil_div(problem.m, tile_m), min(problem.groups.count, problem.m) if problem.groups else 0)
-    return problem.batch_count * down * ceil_div(problem.n, tile_n)
+    """Returns the number of tiles in the whole batch, or the number to expect in all the groups."""
+    down, across = tile_grid(problem, tile_m, tile_n)
+    return math.ceil(problem.batch_count * down * across)
 
 
 def _with_pairs(device: CudaDevice, inputs: Inputs, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:

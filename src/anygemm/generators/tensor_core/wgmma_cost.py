@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from anygemm.core.encoding import LINES
 from anygemm.core.problem import Problem
-from anygemm.generators.cost_model import CostModel, Demands, traffic
+from anygemm.generators.cost_model import CostModel, Demands, groups_in_use, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
+from anygemm.generators.tensor_core.schedule import tile_grid
 from anygemm.generators.tensor_core.wgmma_layout import RESERVED_BYTES, Layout, WgmmaConfig
 from anygemm.support.sizes import ceil_div
 
@@ -56,6 +57,7 @@ MODEL = CostModel(
 # size, this is the share of the SMs that clusters fill, with one thread block on each SM and with several. The figures
 # are those that an H100's driver reports.
 _FILL = {3: (0.89, 0.9), 4: (0.91, 0.94), 5: (0.83, 0.87), 6: (0.78, 0.89), 7: (0.79, 0.85), 8: (0.91, 0.91)}
+_COPIES_IN_STEP = 6  # empirical, on an H100
 
 
 def usable_cores(device: CudaDevice, cluster: int, blocks_per_sm: int = 1) -> int:
@@ -121,15 +123,22 @@ def demands(device: CudaDevice, layout: Layout, skipped_jobs: int = 0) -> Demand
 
 def _work(device: CudaDevice, layout: Layout, skipped_jobs: int) -> _Work:
     config, (problem, arithmetic, *_) = layout.config, layout.inputs
-    m, matrices, (down, across) = problem.m, problem.batch_count, layout.jobs().grid
-    if problem.groups:  # the groups are assumed to be of equal size
-        matrices = min(problem.groups.count, m)
-        down = ceil_div(m := ceil_div(m, matrices), layout.height)
-    blocks = (matrices * down * across * config.split_k - skipped_jobs) * config.cluster
+    m, (down, across) = problem.m, layout.jobs().grid
+    jobs = problem.batch_count * down * across
+    if problem.groups:
+        (rows, columns), used = tile_grid(problem, layout.height, layout.width), groups_in_use(problem)
+        jobs = math.ceil(rows * columns)
+        # `down`, `across` and `m` are those of one group.
+        if config.swap:
+            down, across = round(rows), max(round(columns / used), 1)
+        else:
+            down, m = max(round(rows / used), 1), math.ceil(m / used)
+    blocks = (jobs * config.split_k - skipped_jobs) * config.cluster
     blocks_per_sm = device.shared_memory_per_core // (layout.shared_memory(device.shared_memory) + RESERVED_BYTES)
     cores = usable_cores(device, config.cluster, blocks_per_sm := min(blocks_per_sm, layout.resident_blocks))
     tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * blocks_per_sm)
-    steps = ceil_div(arithmetic.steps(problem.k), config.cluster_k * config.split_k)
+    depth = ceil_div(problem.k, problem.batch_count) if problem.depth_ends else problem.k
+    steps = ceil_div(arithmetic.steps(depth), config.cluster_k * config.split_k)
     return _Work(down, across, min(config.tile_m, m), min(config.tile_n, problem.n), blocks, tiles, waves, steps)
 
 
@@ -204,12 +213,15 @@ def _multiplying(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     lines_read = passes * tile_m / 64 * (64 * (not layout.a_in_registers) + tile_n)
     shared_reads = work.tiles * depth * (lines_read + tile_m + tile_n)
     decoding = work.steps * decoding_work(layout.coding, arithmetic.a, tile_n) if layout.decodes else 0
+    # A warp that gathers issues one copy for each four lines, and _COPIES_IN_STEP of those take as long as a step does.
+    picked = (tile_n if config.swap else tile_m) * bool(layout.inputs.rows.lines.picks)
+    gathering = picked / (4 * (layout.producer_warps - 1) * _COPIES_IN_STEP)
     return {
         "products": products,
         "short_ring": products / config.stages,  # the fewer the stages, the more often the products wait for one
         "shared_reads": shared_reads,
         "power": shared_reads * min(1, work.blocks / device.cores),  # the clock falls as more SMs work
-        "steps": work.waves * depth,
+        "steps": work.waves * depth * (1 + gathering),
         "decoding": work.tiles * decoding * tile_m / 64,
         "lone_decoding": work.waves * decoding,  # the latency of one warp's decoding in each wave
     }

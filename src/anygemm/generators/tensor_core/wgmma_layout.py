@@ -70,6 +70,11 @@ class Inputs(NamedTuple):
         return bool(self.a.lines.coded) and self.arithmetic.a in dtypes.FLOAT8S
 
     @property
+    def rows(self) -> TensorOperand:
+        """The caller's A, which is the kernel's B if the two are swapped."""
+        return self.a if self.a.name == "A" else self.b
+
+    @property
     def staging_bytes(self) -> int:
         return self.a.staging_bytes + self.b.staging_bytes
 
@@ -82,7 +87,7 @@ def shared_memory_per_block(device: CudaDevice, blocks: int) -> int:
 def _rounds_rows(swapped: Problem) -> bool:
     """Whether the caller's rows are rounded to float8, so that float8 weights need no decoding."""
     coding = swapped.a.coding
-    is_possible = coding and coding.is_float8 and coding.group == BLOCK and not coding.is_nested
+    is_possible = coding and coding.is_float8 and coding.group == BLOCK and not (coding.is_nested or swapped.groups)
     return bool(is_possible) and swapped.precision == "fp8" and swapped.n >= _FEWEST_ROUNDED_ROWS
 
 
@@ -90,7 +95,7 @@ def _rounds_rows(swapped: Problem) -> bool:
 def inputs_of(problem: Problem, swap: bool) -> Inputs:
     out = problem.out
     # A tensor map's strides must be under 2**40.
-    stores_by_tma = access_bytes(out) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
+    stores_by_tma = access_bytes(out.gated) == 16 and all(0 <= stride < 2**40 for stride in out.strides)
     problem = rewrite.transposed(problem) if swap else problem
     arithmetic = arithmetic_of(problem)
     assert arithmetic is not None
@@ -113,6 +118,8 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
         cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)
     if out.reduction:
         cost += _FOLDING_COST * out.reduction.words
+    if out.gate:
+        cost += len(out.gate.expression(dtypes.FLOAT32).nodes) // 2
     return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
 
 
@@ -134,7 +141,7 @@ def may_alternate(inputs: Inputs) -> bool:
     """Whether `alternate` can run the problem: it needs the plain loop over K, of the same length for every tile."""
     arithmetic = inputs.arithmetic
     is_plain = arithmetic.sum == dtypes.INT32 or (arithmetic.a.itemsize == 2 and not arithmetic.split)
-    return is_plain and not (inputs.problem.groups or inputs.problem.a.coded)
+    return is_plain and not (inputs.problem.ends or inputs.problem.a.coded)
 
 
 def layout_of(problem: Problem, config: WgmmaConfig) -> "Layout":
@@ -223,17 +230,17 @@ class Layout:
         # Two-byte results are held after the epilogue, which halves their size, and others as sums.
         self.holds_finished = out_bytes == 2
         self.held_patches = 0
-        is_busy = self.partial_n or self.divides_k or config.alternate or epilogue_cost or problem.groups
+        is_busy = self.partial_n or self.divides_k or config.alternate or epilogue_cost or problem.ends
         if self.resident_blocks == 1 and not (is_busy or config.whole_rows or is_bound_by_stores(problem)):
             # The 40 and the 24 are allowances for storing without TMA and for reading A into registers.
             room = max(0, self.spare_registers - 40 * (not self.stores_by_tma) - 24 * self.a_in_registers)
             self.held_patches = min(self.patches, room // (self.patch_n // (4 if self.holds_finished else 2)))
 
     def jobs(self, skipped: int = 0) -> Jobs:
-        config = self.config
-        return Jobs(
-            self.inputs.problem, self.height, self.width, config.split_k, config.cluster_k, skipped, self.mirrors
-        )
+        config, problem = self.config, self.inputs.problem
+        if problem.groups and config.swap:
+            return Jobs(rewrite.transposed(problem), self.width, self.height, parts=config.cluster_k, is_swapped=True)
+        return Jobs(problem, self.height, self.width, config.split_k, config.cluster_k, skipped, self.mirrors)
 
     def _stages_bytes(self) -> int:
         """Returns the stages' size, enlarged if need be for the partial sums that other blocks send with cluster_k."""

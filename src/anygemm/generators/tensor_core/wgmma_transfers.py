@@ -11,7 +11,7 @@ import numpy as np
 from anygemm.core.encoding import LINES, Coded
 from anygemm.core.matrix import Matrix
 from anygemm.generators.gpu import Argument, Pointer, TensorMap
-from anygemm.generators.tensor_core.operands import STEP_BYTES
+from anygemm.generators.tensor_core.operands import STEP_BYTES, from_any_row
 from anygemm.generators.tensor_core.source import ints
 from anygemm.generators.tensor_core.wgmma_layout import Layout
 from anygemm.support.sizes import ceil_div, round_up
@@ -36,8 +36,13 @@ def _boxes(layout: Layout) -> tuple[_Box, _Box]:
 
 def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, TensorMap]:
     (a_box, b_box), is_tf32 = _boxes(layout), layout.inputs.arithmetic.is_tf32
-    a_map = _map_of_blocks(a, a.coded, layout.config.tile_m) if a.coded else _tensor_map(a, a_box, is_tf32)
-    return a_map, _tensor_map(b, b_box, is_tf32)
+    gate = layout.inputs.problem.out.gate
+    in_halves = bool(gate and not gate.is_interleaved)
+    if layout.inputs.problem.depth_ends:
+        a, b = from_any_row(a), from_any_row(b)
+    if a.coded:
+        return _map_of_blocks(a, a.coded, layout.config.tile_m, 1 + in_halves), _tensor_map(b, b_box)
+    return _tensor_map(a, a_box, is_tf32), _map_of_halves(b, b_box) if in_halves else _tensor_map(b, b_box, is_tf32)
 
 
 def ratios_map(layout: Layout, ratios: Matrix) -> TensorMap:
@@ -51,19 +56,20 @@ def result_maps(layout: Layout, out: Matrix, stand_in: TensorMap) -> tuple[Tenso
     If TMA does not store the result, `stand_in` fills their places and is never used.
     """
     widths = filter(None, (layout.patch_n, layout.config.tile_n % layout.patch_n))
-    boxes = [(16 * layout.store_warps, width) if layout.config.swap else (width, 16) for width in widths]
-    return tuple(_tensor_map(out, box) if layout.stores_by_tma else stand_in for box in boxes)
+    share = 2 if out.gate else 1  # the columns of sums that give one of the result
+    boxes = [(16 * layout.store_warps // share, each) if layout.config.swap else (each // share, 16) for each in widths]
+    return tuple(_tensor_map(out.gated, box) if layout.stores_by_tma else stand_in for box in boxes)
 
 
 def feeds(layout: Layout) -> list[Argument]:
     """Returns the kernel's `Feed` structs for A and for B."""
-    (_, arithmetic, a, b, *_), boxes = layout.inputs, _boxes(layout)
+    (problem, arithmetic, a, b, *_), boxes = layout.inputs, _boxes(layout)
     landing_bytes = [(1 + arithmetic.split) * size for size in (layout.a_bytes, layout.b_lines * STEP_BYTES)]
     if layout.coding:
         of_b = boxes[1][1] * arithmetic.step_bytes if layout.decodes else layout.b_lines * (STEP_BYTES + 4)
         landing_bytes = [layout.config.tile_m // LINES * layout.coding.block_bytes, of_b]
     return [
-        ints(rows, landing, *(size > 1 for size in operand.lines.shape[:2]))
+        ints(rows, landing, *(size > 1 or bool(problem.depth_ends) for size in operand.lines.shape[:2]))
         for (_, rows), landing, operand in zip(boxes, landing_bytes, (a, b), strict=True)
     ]
 
@@ -73,14 +79,16 @@ def lookaheads(layout: Layout, matrices: Sequence[Matrix], blocks: int) -> Argum
     problem, _, a, b, *_ = layout.inputs
     steps = min(_MOST_PREFETCHED_STEPS, max(1, _PREFETCHED_LINES // (problem.m + problem.n)))
     return tuple(
-        _lookahead(matrix, operand.k_major, steps, threads=blocks * 32 * layout.warps)
-        for matrix, operand in zip(matrices, (a, b), strict=True)
+        _lookahead(matrix, operand.k_major, steps, blocks * 32 * layout.warps, bool(factor.groups))
+        for matrix, operand, factor in zip(matrices, (a, b), problem.matrices, strict=False)
     )
 
 
-def _lookahead(matrix: Matrix, k_major: bool, steps: int, threads: int) -> Argument:
+def _lookahead(matrix: Matrix, k_major: bool, steps: int, threads: int, has_groups: bool) -> Argument:
     rows, row_stride, row_bytes = matrix.shape[2], matrix.strides[2], matrix.shape[3] * matrix.dtype.itemsize
-    if coded := matrix.coded:
+    if matrix.picks or has_groups:  # only the device knows which rows, or which experts, come first
+        rows = 0
+    elif coded := matrix.coded:
         rows, row_stride = ceil_div(rows, LINES), coded.panel_bytes
         row_bytes = min(row_stride, LINES * STEP_BYTES * steps)
     elif k_major:
@@ -107,11 +115,21 @@ def _tensor_map(matrix: Matrix, box: _Box, rounds_to_tf32: bool = False) -> Tens
     )
 
 
-def _map_of_blocks(lines: Matrix, coded: Coded, tile: int) -> TensorMap:
+def _map_of_halves(lines: Matrix, box: _Box) -> TensorMap:
+    """Returns the tensor map of a stack whose gate lines precede its up lines. A box takes from each half in turn."""
+    whole = _tensor_map(lines, box)
+    (k, count, groups, _), (line, group, _) = whole.shape, whole.strides
+    shape, strides = (k, 2, count // 2, groups), (count // 2 * line, line, group)
+    return replace(whole, shape=shape, strides=strides, box=(box[0], 2, box[1] // 2, 1))
+
+
+def _map_of_blocks(lines: Matrix, coded: Coded, tile: int, parts: int) -> TensorMap:
     """Returns the tensor map of quantised weights, whose box is one block of weights from each of a tile's panels.
 
-    A box is at most 256 elements wide, so the map has elements of 8 bytes and treats each block as two rows.
+    A box is at most 256 elements wide, so the map has elements of 8 bytes and treats each block as two rows. Each
+    expert counts as `parts` matrices, and a box takes the same panels from each of them.
     """
-    half, panels = coded.coding.block_bytes // 2, ceil_div(lines.shape[2], LINES)
-    shape, strides = (half // 8, coded.panel_bytes // half, panels, 1), (half, coded.panel_bytes, coded.panel_bytes)
-    return TensorMap(Pointer.to(lines), 8, shape, strides, box=(half // 8, 2, tile // LINES, 1), swizzle=0)
+    half, panels = coded.coding.block_bytes // 2, ceil_div(lines.shape[2], LINES) // parts
+    shape = half // 8, coded.panel_bytes // half, panels, lines.shape[1] * parts
+    strides = half, coded.panel_bytes, (lines.strides[1] or parts * panels * coded.panel_bytes) // parts
+    return TensorMap(Pointer.to(lines), 8, shape, strides, box=(half // 8, 2, tile // LINES // parts, parts), swizzle=0)

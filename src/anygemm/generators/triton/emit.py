@@ -69,7 +69,7 @@ class _Kernel:
             "ACCUMULATOR": type_name(problem.accumulator),
         }
         # The template's other variables. "crowded" means that K is not split and there are more programs than cores.
-        self.switches: dict[str, Any] = {"split": False, "crowded": False}
+        self.switches: dict[str, Any] = {"split": False, "crowded": False, "stacks": []}
         self.batched = problem.batch_count > 1
         if self.batched:
             self.count(inner_count=problem.batch[1])
@@ -107,6 +107,9 @@ class _Kernel:
         for axis, step in zip(_AXES, matrix.steps, strict=True):
             if self.batched or axis in ("row", "column"):
                 self.step(f"{name}_{axis}", step, matrix.dtype)
+        if matrix.groups:
+            self.switches["stacks"].append(name)
+            self.step(f"{name}_group", matrix.groups.stride // matrix.dtype.itemsize, matrix.dtype)
 
     def descriptor(self, name: str, matrix: Matrix, block: tuple[int, int], held_as: DType) -> None:
         """Binds a TMA descriptor of the matrix, or of its transpose if only the transpose has aligned rows."""
@@ -187,14 +190,13 @@ def _product(target: Target, problem: Problem, config: Config, tiling: Tiling) -
 
 
 def _bind_pointer(kernel: _Kernel) -> None:
-    problem, groups = kernel.problem, kernel.problem.groups
+    problem = kernel.problem
     kernel.matrix("out", problem.out)
-    kernel.switches["grouped"] = groups is not None
-    if groups:
-        kernel.count(group_count=groups.count)
-        kernel.step("ends_step", groups.ends.steps[3], groups.ends.dtype)
-        kernel.step("b_group", groups.stride // problem.b.dtype.itemsize, problem.b.dtype)
-        kernel.arguments["ends"] = Elements(Pointer.to(groups.ends), groups.ends.dtype, groups.ends.alignment)
+    kernel.switches |= {"grouped": bool(problem.groups), "grouped_k": bool(problem.depth_ends)}
+    if ends := problem.ends:
+        kernel.count(group_count=ends.shape[3])
+        kernel.step("ends_step", ends.steps[3], ends.dtype)
+        kernel.arguments["ends"] = Elements(Pointer.to(ends), ends.dtype, ends.alignment)
 
 
 def _bind_tma(kernel: _Kernel, config: TmaConfig, tiling: Tiling) -> None:

@@ -90,6 +90,8 @@ class _TritonFamily(Family[ConfigT]):
             return f"it needs the module {module!r}; {how_to_install('triton')}"
         if interpreting() != (self.target.backend == "interpreter"):
             return "Triton runs on the CPU if TRITON_INTERPRET=1 is set, and on a GPU only if it is not"
+        if any(operand.groups for operand in problem.operands) and not any(self.configs(problem)):
+            return "a K this long must be split, which a bias with groups does not allow"
         return None
 
     def config_refusal(self, problem: Problem, config: ConfigT) -> str | None:
@@ -115,6 +117,8 @@ class _TritonFamily(Family[ConfigT]):
             return f"it needs {needed} bytes of shared memory, and the device has {self.target.shared_memory}"
         if config.swap and problem.groups:
             return "a grouped product cannot be swapped"
+        if config.split_k > 1 and (problem.depth_ends or any(operand.groups for operand in problem.operands)):
+            return "K cannot be split if it has groups, or if the bias has"
         if config.split_k < self._fewest_splits(problem, config):
             return f"split_k must be at least {self._fewest_splits(problem, config)}, or the int8 sums could saturate"
         tiling = Tiling.of(problem, config)
@@ -187,7 +191,7 @@ class PointerFamily(_TritonFamily[Config]):
     name = "triton.pointer"
     idea = "masked loads through pointers: any strides, batches and groups, on any GPU that Triton knows"
     config_type = Config
-    features = frozenset({Feature.GROUPS, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH})
+    features = frozenset({Feature.GROUPS, Feature.GROUPS_OF_K, Feature.BATCH_INVARIANCE, Feature.NO_DEPTH})
 
     def _tiles(self, problem: Problem) -> Sequence[Config]:
         if cost.uses_matrix_cores(self.target, problem):

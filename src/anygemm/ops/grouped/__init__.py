@@ -2,7 +2,7 @@
 
 This is the product in a mixture-of-experts layer. The caller's `offsets` give the row at which each group ends.
 
-- `operation.py` checks the arrays and the offsets, and describes the problem.
-- `lowering.py` adds a rule for host arrays whose groups do not all fit the memory budget at once.
+- `operation.py` checks the arrays and the offsets, and describes the product and the gradient of its weights.
+- `lowering.py` adds rules for what no kernel takes: picked rows, a gate, and groups that must go one at a time.
 - `torch_gradient.py` defines the PyTorch operators and their gradients.
 """

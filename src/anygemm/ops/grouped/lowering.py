@@ -1,17 +1,19 @@
 """Lowers a grouped product.
 
-Kernels read the groups' ends themselves, so the usual rules of `ops/rules.py` apply. One rule is added, for host arrays
-that are streamed in blocks, because their groups may not all fit the memory budget at once.
+Kernels read the groups' ends themselves, so the usual rules of `ops/rules.py` apply. The rules here remove a gate or
+picked rows where no kernel takes them, and run the groups of host arrays one at a time where that is better.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from anygemm.core import rewrite
 from anygemm.core.problem import Problem
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
+from anygemm.generators.registry import eligible_families, row_kernels
 from anygemm.ops.rules import RULES, stream_blocks
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.program import Program
@@ -19,6 +21,47 @@ from anygemm.planning.rules import Rule
 from anygemm.planning.steps import Loop, Turn
 from anygemm.runtimes.runtime import Address
 from anygemm.support.fork_safety import preparing
+
+
+def _is_taken_whole(program: Program, problem: Problem) -> bool:
+    """Whether a kernel takes the problem as it stands, and no later rule will have to change it or cut it."""
+    coded = problem.b.coded
+    if program.is_remote or program.options.memory or (coded and (coded.is_sideways or coded.is_reordered)):
+        return False
+    return not all(family.refusal(problem) for family in eligible_families(program.home.device, program.options.kernel))
+
+
+def _has_unfused_gate(program: Program, problem: Problem) -> bool:
+    unpicked = replace(problem, a=replace(problem.a, picks=None))
+    return bool(problem.out.gate) and not _is_taken_whole(program, unpicked)
+
+
+def _gate_afterwards(program: Program, problem: Problem) -> None:
+    """Stores the product in scratch, unrounded, and adds a launch that applies the gate."""
+    gate, target = problem.out.gate, problem.out.gated
+    assert gate
+    both = program.workspace.matrix(problem.epilogue.dtype, problem.out.shape, pitch=16)
+    program.lower(replace(problem, out=both))
+    step, size = 1 + gate.is_interleaved, both.dtype.itemsize
+    gates = replace(both, strides=(*both.strides[:3], step * size)).window((0, 0, 0, 0), target.shape)
+    ups = gates.shifted(size * (1 if gate.is_interleaved else target.shape[3]))
+    program.emit_auxiliary(rewrite.mapped(gate.value, target, gates, ups), on=program.home)
+
+
+def _gather_first(program: Program, problem: Problem) -> Problem:
+    """Adds a launch that copies the picked rows of A to scratch."""
+    a, device = problem.a, program.home.device
+    assert a.picks
+    rows = program.workspace.matrix(a.dtype, a.shape, pitch=16)
+    program.launch(row_kernels(device).summing_rows(device, a, a.picks.transposed(), None, rows), on=program.home)
+    return replace(problem, a=rows)
+
+
+def _has_experts_to_prepare(program: Program, problem: Problem) -> bool:
+    """Whether B is quantised experts on the host, which must be sent, decoded or matched in order before their use."""
+    coded = problem.b.coded
+    needs_steps = coded and (program.is_remote or coded.is_sideways or coded.is_reordered)
+    return bool(problem.groups and needs_steps) and program.home.device.is_host
 
 
 def _stream_groups(program: Program, problem: Problem) -> None:
@@ -35,7 +78,7 @@ def _group_by_group(program: Program, problem: Problem) -> None:
     The ends are on the host, so each call reads them and plans a product for each group's number of rows. The most
     recently used of those plans are kept.
     """
-    a, b, out, groups, start_of_plan = problem.a, problem.b, problem.out, problem.groups, program.branch()
+    groups, start_of_plan = problem.groups, program.branch()
     assert groups
 
     @functools.lru_cache(maxsize=256)
@@ -43,7 +86,7 @@ def _group_by_group(program: Program, problem: Problem) -> None:
     def planned(rows: int, has_b: bool) -> Program:
         """Plans a group of this many rows. Rows past the last end have no B, and are stored as zeros."""
         part = rewrite.moving_window(problem, (1, 1, rows, problem.n, problem.k), hops=(0, 0, 1, 0, 0))
-        (body := start_of_plan.branch()).lower(rewrite.first_group(part) if has_b else rewrite.epilogue_only(part))
+        (body := start_of_plan.branch()).lower(rewrite.first_group(part) if has_b else rewrite.zeros(part))
         return body
 
     def turns(addresses: list[Address]) -> Iterator[Turn]:
@@ -53,9 +96,8 @@ def _group_by_group(program: Program, problem: Problem) -> None:
                 body = planned(end - start, group < groups.count)
                 scratch = [program.home.allocate(size, None) for size in body.workspace.sizes]
                 moved = addresses[: body.workspace.first_slot] + [memory.address for memory in scratch]
-                moved[a.slot] += start * a.strides[2]
-                moved[b.slot] += group * groups.stride
-                moved[out.slot] += start * out.strides[2]
+                for matrix in problem.matrices:
+                    moved[matrix.slot] += group * matrix.groups.stride if matrix.groups else start * matrix.strides[2]
                 yield [body], moved
                 start = end
 
@@ -64,6 +106,9 @@ def _group_by_group(program: Program, problem: Problem) -> None:
 
 
 GROUPED_RULES: tuple[Rule[Problem], ...] = (
+    Rule("gate afterwards", _has_unfused_gate, _gate_afterwards),
+    Rule("gather first", lambda program, own: own.a.picks and not _is_taken_whole(program, own), _gather_first),
+    Rule("expert by expert", _has_experts_to_prepare, _group_by_group),
     *RULES[:-1],
     Rule("streamed groups", lambda _, problem: problem.groups, _stream_groups),
     RULES[-1],

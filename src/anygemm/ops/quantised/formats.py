@@ -13,6 +13,7 @@ import numpy as np
 from anygemm.core.encoding import BLOCK, E8M0, FACTOR_TYPES, FLOAT8, MXFP4, NORMAL_FLOAT, NVFP4, Coding
 from anygemm.ops.quantised.either_library import Values
 from anygemm.ops.quantised.encoded import Encoded, check_whole, float8_bytes, require, unpacked
+from anygemm.ops.quantised.stacks import split
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
@@ -148,13 +149,13 @@ def from_awq(qweight: Values, qzeros: Values, scales: Values, group: int | None)
     return Encoded(Coding(4, BLOCK, scales.dtype, has_zeros=True), (n, k), _groups_along(k, len(scales), group), band)
 
 
-def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded:
+def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded | list[Encoded]:
     """Imports bitsandbytes' NF4 weights, which have one scale in `absmax` for each `block` weights.
 
     The blocks divide the flattened matrix, and may run on from one row into the next. The group size is therefore the
     greatest common divisor of K and `block`.
     """
-    require(len(shape) == 2 and min(shape) >= 0, f"shape must be (N, K), not {tuple(shape)}")
+    require(len(shape) in (2, 3) and min(shape) >= 0, f"shape must be (N, K) or (E, N, K), not {tuple(shape)}")
     require(operator.index(block) > 0, f"block must be 1 or more, not {block}")
     if packed.dtype.itemsize > 1 and packed.dtype.kind in "iu":
         raise TypeError(f"packed must be uint8, not {packed.dtype}")
@@ -164,10 +165,11 @@ def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded:
         math.prod(absmax.shape[1:]) == 1,
         f"absmax has shape {absmax.shape}, as when bitsandbytes has repacked a layer for the CPU; it must be flat",
     )
-    (n, k), content = map(operator.index, shape), packed.reshape(-1).view(np.uint8)
+    shape = tuple(map(operator.index, shape))
+    n, k, content = math.prod(shape[:-1]), shape[-1], packed.reshape(-1).view(np.uint8)
     absmax, size = _factors(absmax, "absmax").reshape(-1), math.gcd(k, block)
     for name, values, count in (("packed", content, ceil_div(n * k, 2)), ("absmax", absmax, ceil_div(n * k, block))):
-        require(values.size == count, f"{name} has {values.size} items, but the shape {(n, k)} needs {count}")
+        require(values.size == count, f"{name} has {values.size} items, but the shape {shape} needs {count}")
 
     def band(lines: slice) -> dict[str, Values]:
         start, stop = lines.start * k, lines.stop * k
@@ -176,10 +178,11 @@ def from_nf4(packed: Values, absmax: Values, shape: Any, block: int) -> Encoded:
         codes = unpacked(pairs << 4 | pairs >> 4, 4)[: stop - start].reshape(-1, k)
         return {"codes": codes, "scales": absmax[np.arange(start, stop, size) // block].reshape(len(codes), -1)}
 
-    return Encoded(Coding(4, BLOCK, absmax.dtype, levels=NORMAL_FLOAT), (n, k), np.arange(k) // size, band)
+    coding = Coding(4, BLOCK, absmax.dtype, levels=NORMAL_FLOAT)
+    return split(Encoded(coding, (n, k), np.arange(k) // size, band), shape)
 
 
-def from_quant_state(packed: Values, state: Any, read: Callable[[Any, str], Values]) -> Encoded:
+def from_quant_state(packed: Values, state: Any, read: Callable[[Any, str], Values]) -> Encoded | list[Encoded]:
     """Imports NF4 weights that a bitsandbytes `QuantState` describes. `read` brings one of its tensors to the host."""
     require(state.quant_type == "nf4", f"the weights have the quant_type {state.quant_type!r}; only 'nf4' is imported")
     require(
@@ -271,6 +274,24 @@ def from_float4(packed: Values, scales: Values, factor: float | None) -> Encoded
         return {"codes": unpacked(packed[lines], 4), **{name: each[lines] for name, each in fields.items()}}
 
     return Encoded(coding, (n, k), np.arange(k) // coding.group, band)
+
+
+def for_each_expert(importer: Callable[..., Encoded], codes: Values, *arrays: Any) -> Encoded | list[Encoded]:
+    """Calls `importer(codes, *arrays)`. If `codes` has a third axis, it does so for each expert along the first.
+
+    An item of `arrays` that is None, or has no dimensions, serves every expert.
+    """
+    if codes.ndim != 3:
+        return importer(codes, *arrays)
+    for array in filter(np.ndim, arrays):
+        require(len(array) == len(codes), f"the codes have {len(codes)} experts, but another array is {array.shape}")
+    experts = []
+    for number, own in enumerate(codes):
+        try:
+            experts.append(importer(own, *(each[number] if np.ndim(each) else each for each in arrays)))
+        except ValueError as error:
+            raise ValueError(f"expert {number}: {error}") from None
+    return experts
 
 
 def _check_shape(values: Values, expected: tuple[int, ...], name: str) -> None:

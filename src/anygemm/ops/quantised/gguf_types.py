@@ -3,6 +3,7 @@
 Each line is a sequence of GGUF blocks of a fixed size, which hold both scales and codes. encoded.py defines the terms.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from anygemm.core.encoding import BLOCK, FLOAT4, MXFP4, NON_LINEAR, Coding
 from anygemm.ops.quantised.either_library import Values
 from anygemm.ops.quantised.encoded import Encoded, float8_bytes, require, unpacked
+from anygemm.ops.quantised.stacks import split
 from anygemm.support import dtypes
 from anygemm.support.fork_safety import preparation
 
@@ -117,8 +119,8 @@ WIDENED = {
 }
 
 
-def from_gguf(tensor: Any) -> Encoded:
-    """Imports a `gguf.ReaderTensor`, whose shape is listed as (K, N)."""
+def from_gguf(tensor: Any) -> Encoded | list[Encoded]:
+    """Imports a `gguf.ReaderTensor`, whose shape is listed as (K, N), or as (K, N, E) for experts."""
     if not all(hasattr(tensor, name) for name in ("tensor_type", "shape", "data")):
         raise TypeError(f"tensor must be a gguf.ReaderTensor, not a {type(tensor).__name__}")
     name, label = getattr(tensor.tensor_type, "name", tensor.tensor_type), getattr(tensor, "name", "the tensor")
@@ -128,13 +130,13 @@ def from_gguf(tensor: Any) -> Encoded:
     is_swapped = not np.asarray(tensor.shape).dtype.isnative
     require(not is_swapped, f"{label} is from a big-endian GGUF file; convert the file with gguf-convert-endian")
     shape = tuple(map(int, tensor.shape))[::-1]
-    require(len(shape) == 2, f"{label} has shape {shape}, and weights have two dimensions")
-    (n, k), content = shape, np.asarray(tensor.data).reshape(-1).view(np.uint8)
+    require(len(shape) in (2, 3), f"{label} has shape {shape}, and weights have two dimensions, or three for experts")
+    n, k, content = math.prod(shape[:-1]), shape[-1], np.asarray(tensor.data).reshape(-1).view(np.uint8)
     coding, weights, size, unpack = _reader_of(TYPES[name]) if name in TYPES else _widener_of(name)
     is_whole = k % weights == 0 and content.size == n * k // weights * size
     require(is_whole, f"{label} has {content.size} bytes, which are not {name} blocks for the shape {shape}")
     rows = content.reshape(n, k // weights * size)
-    return Encoded(coding, (n, k), np.arange(k) // coding.group, lambda lines: unpack(rows[lines]))
+    return split(Encoded(coding, (n, k), np.arange(k) // coding.group, lambda lines: unpack(rows[lines])), shape)
 
 
 class _Reader(NamedTuple):

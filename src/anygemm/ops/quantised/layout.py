@@ -5,7 +5,7 @@ lines that is processed at once.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -59,6 +59,16 @@ def byte_count(coded: Coded, lines: int, k: int) -> int:
     return coded.byte_count(lines) + 4 * (coded.depth + k) * coded.is_reordered
 
 
+def expert_stride(coded: Coded, lines: int, k: int) -> int:
+    """Returns the bytes from one expert of a stack to the next."""
+    return round_up(byte_count(coded, lines, k), max(coded.panel_bytes, 1))
+
+
+def total_bytes(coded: Coded, shape: Sequence[int]) -> int:
+    """Returns the size of a packed matrix (N, K), or of a stack (E, N, K)."""
+    return byte_count(coded, *shape) if len(shape) == 2 else shape[0] * expert_stride(coded, *shape[1:])
+
+
 def coded_for(coding: Coding, k: int, grouping: Grouping) -> Coded:
     """Returns the encoding in which weights will be stored, once `grouping` has settled the group size."""
     size, _, picks = grouping
@@ -106,6 +116,11 @@ def _words(blocks: Values, coding: Coding) -> Values:
     """Returns a view of the words that hold the codes, with the axes (panel, line, block, pair of slabs, word)."""
     words = viewed(blocks[..., : coding.code_bytes], dtypes.INT32)
     return permuted(words.reshape(*blocks.shape[:2], -1, coding.bits, LINES), 0, 4, 1, 2, 3)
+
+
+def by_lines(blocks: Values, coded: Coded) -> list[Values]:
+    """Returns views of the codes and of each field, whose first two axes are the panel and the line."""
+    return [_words(blocks, coded.coding), *(_field(blocks, coded.coding, name) for name in coded.coding.fields)]
 
 
 def _bit_fields(coding: Coding) -> Iterator[tuple[int, int, int, int, int]]:

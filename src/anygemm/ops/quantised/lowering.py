@@ -28,8 +28,8 @@ def make_readable(program: Program, problem: Problem) -> Problem:
     families = eligible_families(program.runtime.device, program.options.kernel)
     if coded.is_sideways or not any(Feature.CODES in family.features for family in families):
         program.notes.append("no kernel reads the quantised weights this way, so they are decoded first")
-        lines = _decoded(program, b if coded.is_sideways else b.transposed())
-        plain = replace(lines if coded.is_sideways else lines.transposed(), shape=b.shape)
+        lines = _decoded(program, b.stacked() if coded.is_sideways else b.stacked().transposed())
+        plain = b.read_from(lines if coded.is_sideways else lines.transposed())
         problem = replace(problem, b=plain, precision=plain_precision(problem.precision))
     elif coded.is_reordered:
         program.notes.append("the weights are stored in the order of their groups, so A is gathered likewise")
@@ -42,22 +42,36 @@ def make_readable(program: Program, problem: Problem) -> Problem:
 
 
 def _index_list(weights: Matrix, skipped: int, length: int) -> Matrix:
-    """Describes one of the two int32 lists that follow reordered weights. It starts `skipped` entries past them."""
-    return Matrix.dense(weights.slot, dtypes.INT32, (1, 1, 1, length)).shifted(weights.span[1] + 4 * skipped)
+    """Describes one of the two int32 lists that follow reordered weights. It starts `skipped` entries past them.
+
+    If the weights are a batch or have groups, so has the list.
+    """
+    panels = replace(weights, shape=(1, 1, *weights.shape[2:]), groups=None).span[1]
+    shape, strides = (*weights.shape[:2], 1, length), (*weights.strides[:2], 0, 4)
+    return Matrix(weights.slot, dtypes.INT32, shape, strides, groups=weights.groups).shifted(panels + 4 * skipped)
 
 
 def _decoded(program: Program, lines: Matrix) -> Matrix:
-    """Adds the steps that decode weights to floats. Returns a matrix with one line in each row, in the order of K."""
+    """Adds the steps that decode weights to floats. Returns a matrix with one line in each row, in the order of K.
+
+    The experts of a stack, which lie along the inner batch axis, are decoded as one tall matrix.
+    """
     assert lines.coded
     (n, k), depth, device = lines.shape[2:], lines.coded.depth, program.home.device
-    stored = replace(lines, shape=(1, 1, n, depth))
+    lines_apart = lines.strides[1] * LINES // lines.coded.panel_bytes
+    count = lines.shape[1] if lines_apart else 1
+    height = (count - 1) * lines_apart + n
+    stored = replace(lines, shape=(1, 1, height, depth), strides=(0, 0, lines.coded.panel_bytes // LINES, 0))
     if device.is_host:
         # The CPU's kernel writes whole panels and slabs, so both sides are padded. It stores the lines side by side.
-        room = program.workspace.matrix(lines.dtype, (1, 1, round_up(depth, LINES), round_up(n, LINES))).transposed()
+        room = program.workspace.matrix(lines.dtype, (1, 1, round_up(depth, LINES), round_up(height, LINES)))
+        room = room.transposed()
     else:
         room = program.workspace.matrix(lines.dtype, stored.shape, pitch=16)
-    plain = room.window((0, 0, 0, 0), stored.shape)
-    program.launch(auxiliary_kernels(device).decoding(device, stored, plain), on=program.home)
+    tall = room.window((0, 0, 0, 0), stored.shape)
+    program.launch(auxiliary_kernels(device).decoding(device, stored, tall), on=program.home)
+    plain = replace(tall, strides=(0, lines_apart * room.strides[2], *tall.strides[2:]))
+    plain = plain.window((0, 0, 0, 0), (1, count, n, depth))
     return _gathered(program, plain, _index_list(lines, depth, k)) if lines.coded.is_reordered else plain
 
 

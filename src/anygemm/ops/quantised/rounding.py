@@ -134,7 +134,7 @@ def groups_along(k: int, group: int) -> Values:
 
 def rounded(weight: Values, name: str, group: int) -> Encoded:
     """Quantises a matrix (N, K) to the format `name`. `group` must have been checked."""
-    require(weight.ndim == 2, f"weight must have shape (N, K), not {tuple(weight.shape)}")
+    require(weight.ndim == 2, f"weight must have shape (N, K) or (E, N, K), not {tuple(weight.shape)}")
     if dtypes.parse(weight.dtype) not in (*dtypes.FLOATS, *dtypes.INTEGERS):
         raise TypeError(f"weight must hold real numbers, not {weight.dtype}")
     (n, k), (coding, candidates) = weight.shape, FORMATS[name]

@@ -6,6 +6,7 @@ as a B of shape (K, N).
 """
 
 import functools
+import operator
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from anygemm.frameworks.meaning import labels_of
 from anygemm.ops.quantised import formats, gguf_types, layout, rounding, stored
 from anygemm.ops.quantised.either_library import viewed
 from anygemm.ops.quantised.encoded import Encoded
+from anygemm.ops.quantised.stacks import Content
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.memory import aligned_zeros
@@ -35,6 +37,9 @@ Delivery = Callable[[NDArray[Any]], Any]
 
 class Quantized(OwnArray):
     """A read-only matrix (N, K) of 2- to 8-bit weights, which kernels decode as they multiply.
+
+    It may also be a stack (E, N, K), with a matrix for each expert of a layer. `w[e]` is then one expert, and `w.mT`
+    is the `b` of `grouped_matmul`. Each importer takes such a stack as arrays with one more axis in front.
 
     `quantize` makes one from floats, and `from_gguf`, `from_gptq`, `from_awq` and `from_nf4` import one without
     changing any weight. It is on the device of the array that it was made from, and `to_device` moves it. It can be
@@ -52,7 +57,6 @@ class Quantized(OwnArray):
     """
 
     __rmatmul__: ClassVar[Callable[["Quantized", Any], Any]]  # api/matmul.py sets it
-    ndim = 2
     _anygemm_labels: Sequence[Any] = ()  # the labels of the original's axes, if it had any, as a pandas frame does
 
     def __init__(self, content: Any, view: View, deliver: Delivery) -> None:
@@ -73,7 +77,7 @@ class Quantized(OwnArray):
             The weights (N, K), on the CPU. GGUF lists the same shape as (K, N).
 
         Raises:
-            ValueError: The tensor is not quantised, is not a matrix, or is from a big-endian file.
+            ValueError: The tensor is not quantised, is not a matrix or a stack, or is from a big-endian file.
             TypeError: `tensor` is not a `gguf.ReaderTensor`.
 
         Example:
@@ -126,7 +130,8 @@ class Quantized(OwnArray):
         """
         arrays = _on_host(qweight, "qweight"), _on_host(qzeros, "qzeros"), _on_host(scales, "scales")
         groups = None if g_idx is None else _on_host(g_idx, "g_idx")
-        return laid_out(formats.from_gptq(*arrays, groups, bits, version, group), _delivery_like(qweight))
+        importer = functools.partial(formats.from_gptq, bits=bits, version=version, group=group)
+        return laid_out(formats.for_each_expert(importer, *arrays, groups), _delivery_like(qweight))
 
     @staticmethod
     def from_awq(qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> "Quantized":
@@ -153,7 +158,8 @@ class Quantized(OwnArray):
             ((8, 2), [-1.5, 1.5])
         """
         arrays = _on_host(qweight, "qweight"), _on_host(qzeros, "qzeros"), _on_host(scales, "scales")
-        return laid_out(formats.from_awq(*arrays, group), _delivery_like(qweight))
+        encoded = formats.for_each_expert(functools.partial(formats.from_awq, group=group), *arrays)
+        return laid_out(encoded, _delivery_like(qweight))
 
     @staticmethod
     def from_nf4(packed: Any, absmax: Any, shape: Sequence[int] | None = None, *, block: int = 64) -> "Quantized":
@@ -183,33 +189,57 @@ class Quantized(OwnArray):
         packed = packed.data if hasattr(packed, "quant_state") else packed  # a layer's `Params4bit`
         if state is not None:
             encoded = formats.from_quant_state(_on_host(packed, "packed"), state, _on_host)
-            if shape is not None and tuple(shape) != encoded.shape:
-                raise ValueError(f"shape is {tuple(shape)}, but the QuantState's is {encoded.shape}")
+            if shape is not None and tuple(shape) != tuple(state.shape):
+                raise ValueError(f"shape is {tuple(shape)}, but the QuantState's is {tuple(state.shape)}")
         elif shape is None:
             raise TypeError("from_nf4 needs the weights' shape beside absmax, or a QuantState in place of both")
         else:
             encoded = formats.from_nf4(_on_host(packed, "packed"), _on_host(absmax, "absmax"), shape, block)
         return laid_out(encoded, _delivery_like(packed))
 
+    @property
+    def ndim(self) -> int:
+        """The number of axes: 2, or 3 for a stack of experts."""
+        return len(self.shape)
+
     @functools.cached_property
     def T(self) -> "Quantized":
-        """A view of the same memory with the axes reversed, to pass as the `b` of a product."""
-        turned = Quantized(self._owner, view_of(self._coded, *self._sizes, not self._coded.is_sideways), self._deliver)
+        """A view of the same memory with the two axes reversed, to pass as the `b` of a product."""
+        if self.ndim > 2:
+            raise ValueError("a stack of quantised experts has no .T; use .mT, which transposes each expert")
+        return self.mT
+
+    @functools.cached_property
+    def mT(self) -> "Quantized":
+        """A view of the same memory with each matrix transposed, to pass as the `b` of `grouped_matmul`."""
+        turned = Quantized(self._owner, view_of(self._coded, self._sizes, not self._coded.is_sideways), self._deliver)
         turned._anygemm_labels = self._anygemm_labels[::-1]
         return turned
+
+    def __getitem__(self, expert: int) -> "Quantized":
+        """Returns one expert of a stack, as a view of the same memory."""
+        if self.ndim == 2 or isinstance(expert, bool) or not hasattr(expert, "__index__"):
+            raise TypeError("only a stack of quantised experts can be indexed, and only by the number of one expert")
+        (count, *sizes), number = self._sizes, operator.index(expert)
+        if not -count <= number < count:
+            raise IndexError(f"there is no expert {number} among {count}")
+        start = number % count * self._view.strides[0]
+        place = slice(start, start + layout.byte_count(self._coded, *sizes))
+        content = frameworks.adapter_of(self._owner).part(self._owner, 0, place)
+        return Quantized(content, view_of(self._coded, tuple(sizes), self._coded.is_sideways), self._deliver)
 
     @property
     def nbytes(self) -> int:
         """The bytes of memory that the weights take, including their scales and any padding."""
-        return layout.byte_count(self._coded, *self._sizes)
+        return layout.total_bytes(self._coded, self._sizes)
 
     def dequantize(self) -> Any:
         """Returns the weights in float32, on their device, as the kind of array that they were made from."""
         if _is_cuda_tensor(self._owner):
-            weights = layout.read(viewed(self._owner, dtypes.UINT8), self._coded, *self._sizes)
-            return weights if self._coded.is_sideways else weights.T.contiguous()
-        weights = layout.read(self._content(), self._coded, *self._sizes)
-        return self._deliver(weights if self._coded.is_sideways else weights.T)
+            weights = Content(viewed(self._owner, dtypes.UINT8), self._coded, self._sizes).decoded()
+            return weights if self._coded.is_sideways else weights.mT.contiguous()
+        weights = Content(self._content(), self._coded, self._sizes).decoded()
+        return self._deliver(weights if self._coded.is_sideways else weights.swapaxes(-1, -2))
 
     def __repr__(self) -> str:
         return f"anygemm.Quantized(shape={self.shape}, coding={str(self._coded.coding)!r}, device={self.device!r})"
@@ -232,9 +262,9 @@ class Quantized(OwnArray):
         return self._view.encoding  # type: ignore[return-value]
 
     @property
-    def _sizes(self) -> tuple[int, int]:
-        """(N, K), whether or not this view is transposed."""
-        return self.shape[:: 1 if self._coded.is_sideways else -1]  # type: ignore[return-value]
+    def _sizes(self) -> tuple[int, ...]:
+        """(N, K) or (E, N, K), whether or not this view is transposed."""
+        return self.shape if self._coded.is_sideways else _last_swapped(self.shape)
 
     def _content(self) -> NDArray[np.uint8]:
         """Returns the packed bytes on the host, which is a copy if they are on a GPU."""
@@ -259,14 +289,16 @@ frameworks.ADAPTERS[Quantized] = _QuantizedAdapter()
 
 
 def rounded(weight: Any, format: str, group: int | None) -> Quantized:
-    """Quantises a matrix (N, K): on its GPU if it is a CUDA tensor, and otherwise on the host."""
+    """Quantises a matrix (N, K) or a stack (E, N, K): on its GPU if it is a CUDA tensor, and otherwise on the host."""
     group, deliver = rounding.checked_group(format, group), _delivery_like(_computed(weight, "weight"))
+    values = weight.detach() if _is_cuda_tensor(weight) else _on_host(weight, "weight")
+    encoded = formats.for_each_expert(lambda matrix: rounding.rounded(matrix, format, group), values)
     if _is_cuda_tensor(weight):
-        content, coded = layout.packed(rounding.rounded(weight.detach(), format, group), weight)
+        memory, coded, shape = Content.of(encoded, values)
         sys.modules["torch"].cuda.current_stream(weight.device).synchronize()  # a product may be on any stream
-        return Quantized(content, view_of(coded, *weight.shape, True), deliver)
-    weights = laid_out(rounding.rounded(_on_host(weight, "weight"), format, group), deliver)
-    weights._anygemm_labels = labels_of(weight)
+        return Quantized(memory, view_of(coded, shape, True), deliver)
+    weights = laid_out(encoded, deliver)
+    weights._anygemm_labels = labels_of(weight) if values.ndim == 2 else ()
     return weights
 
 
@@ -309,15 +341,19 @@ def _delivery_like(array: Any) -> Delivery:
 
 
 @functools.lru_cache(maxsize=256)
-def view_of(coded: Coded, n: int, k: int, is_sideways: bool) -> View:
-    """Returns the view of the weights, with the shape (N, K) if `is_sideways`, and otherwise (K, N).
+def view_of(coded: Coded, shape: tuple[int, ...], is_sideways: bool) -> View:
+    """Returns the view of weights (N, K) or (E, N, K), with its last two axes swapped unless `is_sideways`.
 
     The stride along N is the average number of bytes in a line, and the stride along K is 0.
     """
-    turned, turn = replace(coded, is_sideways=is_sideways), 1 if is_sideways else -1
-    return View(
-        dtypes.FLOAT32, (n, k)[::turn], (coded.panel_bytes // LINES, 0)[::turn], writable=False, encoding=turned
-    )
+    strides = (layout.expert_stride(coded, *shape[-2:]), coded.panel_bytes // LINES, 0)[-len(shape) :]
+    if not is_sideways:
+        shape, strides = _last_swapped(shape), _last_swapped(strides)
+    return View(dtypes.FLOAT32, shape, strides, writable=False, encoding=replace(coded, is_sideways=is_sideways))
+
+
+def _last_swapped(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return *axes[:-2], axes[-1], axes[-2]
 
 
 def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
@@ -327,10 +363,10 @@ def _held(content: Any, view: View, deliver: Delivery) -> Quantized:
     return weights
 
 
-def laid_out(encoded: Encoded, deliver: Delivery) -> Quantized:
+def laid_out(encoded: Encoded | list[Encoded], deliver: Delivery) -> Quantized:
     """Packs weights on the host, and has `deliver` put the bytes on their device."""
-    memory, coded = layout.packed(encoded, like=np.empty(0))
-    return _held(deliver(memory), view_of(coded, *encoded.shape, True), deliver)
+    memory, coded, shape = Content.of(encoded, like=np.empty(0))
+    return _held(deliver(memory), view_of(coded, shape, True), deliver)
 
 
 def moved(weights: Quantized, runtime: Runtime) -> Quantized:
@@ -346,22 +382,22 @@ def moved(weights: Quantized, runtime: Runtime) -> Quantized:
 
 
 def header_of(weights: Quantized) -> list[int]:
-    return stored.header_for(weights._coded, *weights._sizes)
+    return stored.header_for(weights._coded, weights._sizes)
 
 
 def outline_of(shape: Sequence[int], format: str, group: int) -> tuple[list[int], int]:
-    """Returns the header and the number of bytes that `quantize` would give for a matrix of this shape."""
-    n, k = shape
+    """Returns the header and the number of bytes that `quantize` would give for weights of this shape."""
+    k = shape[-1]
     coded = layout.coded_for(rounding.FORMATS[format].coding, k, layout.Grouping.of(rounding.groups_along(k, group)))
-    return stored.header_for(coded, n, k), layout.byte_count(coded, n, k)
+    return stored.header_for(coded, shape), layout.total_bytes(coded, shape)
 
 
 @functools.lru_cache(maxsize=256)
 def view_from(header: tuple[int, ...], byte_count: int) -> View:
     """Returns the view that a saved header describes. It checks the header, because kernels trust it."""
-    coded, n, k = stored.described_by(header)
-    stored.check_size(header, byte_count, layout.byte_count(coded, n, k))
-    return view_of(coded, n, k, True)
+    coded, shape = stored.described_by(header)
+    stored.check_size(header, byte_count, layout.total_bytes(coded, shape))
+    return view_of(coded, shape, True)
 
 
 def around(content: Any, header: Sequence[int]) -> Quantized:

@@ -3,7 +3,18 @@
 from anygemm.generators.cpu.auxiliary.quantised import decoding, gathering
 from anygemm.generators.cpu.auxiliary.ranges import ranging
 from anygemm.generators.cpu.auxiliary.records import summarising
+from anygemm.generators.cpu.auxiliary.row_sums import summing_rows
 from anygemm.generators.cpu.auxiliary.searches import measuring, most_selected, selecting
 from anygemm.generators.cpu.loops.rows import copying
 
-__all__ = ["copying", "decoding", "gathering", "measuring", "most_selected", "ranging", "selecting", "summarising"]
+__all__ = [
+    "copying",
+    "decoding",
+    "gathering",
+    "measuring",
+    "most_selected",
+    "ranging",
+    "selecting",
+    "summarising",
+    "summing_rows",
+]

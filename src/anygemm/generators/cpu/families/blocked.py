@@ -66,6 +66,7 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
     features = frozenset(
         {
             Feature.GROUPS,
+            Feature.GROUPS_OF_K,
             Feature.PANELS,
             Feature.CODES,
             Feature.REDUCTION,
@@ -82,7 +83,8 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
 
     def _reads_a(self, problem: Problem, arithmetic: Arithmetic) -> bool:
         """Whether the micro-kernel can read A in place, without packing."""
-        whole_words = arithmetic.group == 1 or (problem.a.row_major and problem.k % arithmetic.group == 0)
+        is_even = problem.k % arithmetic.group == 0 and not problem.depth_ends
+        whole_words = arithmetic.group == 1 or (problem.a.row_major and is_even)
         return arithmetic.unit != "amx" and is_stored_as(problem.a, arithmetic.a) and whole_words
 
     def _reads_b(self, problem: Problem, arithmetic: Arithmetic, vectors: int) -> bool:

@@ -75,7 +75,7 @@ Counts = dict[str, float]
 
 def average_rows(problem: Problem) -> int:
     """The rows of A that are multiplied by the same B. In a grouped product, it is their mean over the groups."""
-    return ceil_div(problem.m, max(problem.groups.count, 1)) if problem.groups else problem.m
+    return ceil_div(problem.m, problem.groups.count) if problem.groups else problem.m
 
 
 def hopeless(problem: Problem) -> float:

@@ -349,7 +349,7 @@ class Decoding(LoopFamily[LoopConfig]):
     idea = "quantised weights stream by, and are decoded in registers or multiplied as bytes"
     config_type = LoopConfig
     style: Style = "decoding"
-    features = frozenset({Feature.CODES, Feature.REDUCTION, Feature.LOOSE_ELEMENTS})
+    features = frozenset({Feature.GROUPS, Feature.CODES, Feature.REDUCTION, Feature.LOOSE_ELEMENTS})
 
     def limitation(self, problem: Problem) -> str | None:
         return None if problem.b.coded else "it needs quantised weights"

@@ -73,7 +73,7 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
     Split-K lets threads share a product that has a small result and a deep K. The number of slices does not depend on
     the number of threads, so neither do the result's bits.
     """
-    if problem.batch_count > 1 or problem.batch_invariant or problem.groups or settles_early(problem):
+    if problem.batch_count > 1 or problem.batch_invariant or problem.ends or settles_early(problem):
         return 1
     if problem.b.coded or problem.out.reduction:
         return 1
@@ -138,7 +138,7 @@ class LoopFamily(ModelledFamily[ConfigT]):
         if not 0 < config.split_k <= _MAX_SLICES:
             return f"split_k must be from 1 to {_MAX_SLICES}"
         if config.split_k > 1 and (
-            problem.batch_count > 1 or problem.batch_invariant or problem.groups or problem.out.reduction
+            problem.batch_count > 1 or problem.batch_invariant or problem.ends or problem.out.reduction
         ):
             return "a batched, grouped, reduced or batch-invariant product cannot be sliced"
         if problem.b.coded and (config.split_k > 1 or config.depth % BLOCK):

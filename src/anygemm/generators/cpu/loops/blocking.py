@@ -14,6 +14,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from anygemm.core import rewrite
+from anygemm.core.axes import OUT
 from anygemm.core.encoding import SLAB, Coded
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
@@ -334,7 +336,7 @@ class CacheBlocking:
 
     def record(self, threads: int) -> Words:
         """Returns the launch's record for this many threads. `nest.Nest` describes the fields."""
-        problem, arithmetic, groups = self.problem, self.arithmetic, self.problem.groups
+        problem, arithmetic, groups, ends = self.problem, self.arithmetic, self.problem.groups, self.problem.ends
         rows, columns = self._square_share(threads) if self.is_triangle else self._share(threads)
         row_tasks, column_tasks = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
         split_k = ceil_div(max(problem.k, 1), self.task_depth)
@@ -385,6 +387,7 @@ class CacheBlocking:
 
         result_bytes = problem.batch_count * problem.m * problem.n * self.word
         has_slow_rows = problem.out.layout == "row" and result_bytes > _NEAR_BYTES and columns * problem.k >= 1 << 16
+        store = 0 if self.sums_in == IN_RESULT else store_for(problem, self.isa)
         # Prefetching the sums (`far`) and sharing out page faults (`page_sharers`) pay only if the result is large and
         # each row has enough work. The thresholds are empirical.
         nest = Nest(
@@ -392,7 +395,7 @@ class CacheBlocking:
             pack_a=pack_a,
             pack_b=b_packer if self.pack_b else 0,
             pack_edge=b_packer if self.packs_edge else 0,
-            store=0 if self.sums_in == IN_RESULT else store_for(problem, self.isa),
+            store=store,
             mirror=Mirror(self.isa, problem.out.dtype.itemsize, problem.out.row_major) if self.is_triangle else 0,
             m=problem.m,
             n=problem.n,
@@ -437,9 +440,11 @@ class CacheBlocking:
             sums_row=pitch * spread,
             sums_column=self.word * spread,
             slice_bytes=slice_bytes(problem, self.is_amx),
+            ends=len(problem.matrices) if ends else 0,
+            ends_size=ends.dtype.itemsize if ends else 0,
             groups=groups.count if groups else 0,
-            ends_size=groups.ends.dtype.itemsize if groups else dtypes.INT64.itemsize,
             group_stride=groups.stride if groups else 0,
+            store_zeros=store_for(rewrite.zeros(problem), self.isa) if groups and problem.operands else store,
             gather_a=a.routine,
             gather_b=b.routine,
             a_buffer=SCRATCH_BYTES - SHARED_BYTES - a.byte_count,
@@ -452,8 +457,9 @@ class CacheBlocking:
         is_one_block = (
             row_tasks == column_tasks == 1 and problem.n <= self.block_columns and problem.k <= self.block_depth
         )
-        is_plain = not (self.pack_a or groups or self.is_triangle or self.scattered)
+        is_plain = not (self.pack_a or ends or self.is_triangle or self.scattered)
         is_short = is_one_block and self.sums_in == IN_RESULT and is_plain
         head = RecordHead((ShortLoops if is_short else Loops)(GENERIC), tasks, min(threads, tasks), finish)
         runs = words_of_runs(self.scattered.matrices) if self.scattered else []
-        return make_record(head, (*nest, *self.a_packing, *self.b_packing, *runs), problem.arrays)
+        arrays = problem.a, problem.b, *(each.stacked() for each in problem.arrays[OUT:])
+        return make_record(head, (*nest, *self.a_packing, *self.b_packing, *runs), arrays)

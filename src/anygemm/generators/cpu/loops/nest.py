@@ -28,7 +28,7 @@ from llvmlite import ir
 
 from anygemm.core.axes import OUT
 from anygemm.core.encoding import BLOCK
-from anygemm.generators.cpu.ir.code import I1, I8, I32, I64, Code, Operand, Record, Value
+from anygemm.generators.cpu.ir.code import I1, I8, I32, I64, Operand, Record, Value
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.loops.epilogue import BlockOfSums
 from anygemm.generators.cpu.loops.packers import Packing
@@ -98,10 +98,12 @@ class Nest(NamedTuple):
     sums_row: int
     sums_column: int
     slice_bytes: int  # from one split-K slice's sums to the next slice's
-    # A grouped product (see `Groups`) uses the next three fields. Its ends are the last of the record's matrices.
-    groups: int  # the number of groups, or 0
+    # A grouped product (see `Groups`) uses the next five fields. A product with `depth_ends` uses the first two.
+    ends: int  # the number of the ends among the record's matrices, or 0
     ends_size: int  # the bytes in each end: 4 or 8
+    groups: int  # the number of groups of rows, or 0
     group_stride: int
+    store_zeros: Routine | int  # takes the place of `store` for the rows past the last group
     # A scattered A or B has a gather routine, which is otherwise 0, and a buffer in the scratch with an offset and a
     # pitch.
     gather_a: Routine | int
@@ -238,23 +240,25 @@ class Loops(Routine):
             column, row, part = starts[0] * nest.task_columns, starts[1] * nest.task_rows, starts[2]
             columns = column, (column + nest.task_columns).at_most(nest.n)
             last_row = (row + nest.task_rows).at_most(nest.m)
-            k = part * nest.task_depth
-            last_k = (k + nest.task_depth).at_most(nest.k)
             with code.when(nest.mirror.differs(0) & (column > row)):
                 code.leave()
             first_item = task * nest.task_batch
             outer, inner = code.variable(first_item // nest.inner_batch), code.variable(first_item % nest.inner_batch)
             with code.loop(first_item, (first_item + nest.task_batch).at_most(nest.batch)):
                 self._touch_pages(reader, outer.get(), inner.get(), (row, last_row), column)
+                first_k, last_k = self._range_of_k(reader, part, inner.get())
                 # The rows past the last group's end count as one more group, whose sums are zeros. A product without
                 # groups runs as that extra group alone, but with all of K.
                 start = code.variable(row)
                 with code.loop(0, nest.groups + 1) as group:
-                    stop = self._end(code, reader, group).at_most(last_row)
-                    with code.when(stop > start.get()):
+                    end = code.variable(nest.m)
+                    with code.when(group < nest.groups):
+                        end.set(self._end(reader, group))
+                    with code.when((stop := end.get().at_most(last_row)) > start.get()):
                         is_padding = group.equals(nest.groups) & (group > 0)
-                        depths = k, is_padding.select(k, last_k)
-                        block = _Block(code, reader, scratch, outer.get(), inner.get(), part, group)
+                        depths = first_k, is_padding.select(first_k, last_k)
+                        store = is_padding.select(nest.store_zeros, nest.store)
+                        block = _Block(reader, scratch, outer.get(), inner.get(), part, group, store)
                         block.compute(strips, (start.get(), stop), columns, depths)
                         start.set(stop)
                 with code.when(nest.sums_in.differs(IN_SHARED)):
@@ -278,19 +282,29 @@ class Loops(Routine):
             with code.loop(rows[0] + turn % nest.page_sharers, rows[1], nest.page_sharers) as row:
                 code.builder.atomic_rmw("xor", (corner + row * out.row).pointer().ir, zero.ir, "monotonic")
 
+    def _range_of_k(self, reader: JobReader, part: Value, inner: Value) -> tuple[Value, Value]:
+        """Returns the start and the end of a task's K: its split-K slice, or its product's group of K."""
+        code, nest = part.code, reader.fields(Nest)
+        first = code.variable(part * nest.task_depth)
+        last = code.variable((first.get() + nest.task_depth).at_most(nest.k))
+        with code.when(nest.ends.differs(0) & nest.groups.equals(0)):
+            last.set(0)
+            with code.loop(0, inner + 1) as group:
+                first.set(last.get())
+                last.set(self._end(reader, group).at_least(last.get()).at_most(nest.k))
+        return first.get(), last.get()
+
     @staticmethod
-    def _end(code: Code, reader: JobReader, group: Value) -> Value:
-        """Returns the row at which a group ends, or M for the extra group after the last."""
-        nest = reader.fields(Nest)
-        end = code.variable(nest.m)
-        with code.when(group < nest.groups):
-            place = reader.place(OUT + 1)
-            address = reader.origin(place, 0, 0) + group * place.column
-            with code.either(nest.ends_size.equals(8)) as (wide, narrow):
-                with wide:
-                    end.set(address.load(I64))
-                with narrow:
-                    end.set(address.load(I32).resized(I64))
+    def _end(reader: JobReader, group: Value) -> Value:
+        """Returns the end of a group, as it is stored."""
+        code, nest = group.code, reader.fields(Nest)
+        place, end = reader.place(nest.ends), code.variable(0)
+        address = reader.origin(place, 0, 0) + group * place.column
+        with code.either(nest.ends_size.equals(8)) as (wide, narrow):
+            with wide:
+                end.set(address.load(I64))
+            with narrow:
+                end.set(address.load(I32).resized(I64))
         return end.get()
 
 
@@ -298,9 +312,9 @@ class _Block:
     """Generates the loops over one rectangle of one product, for one group and one split-K slice (`part`)."""
 
     def __init__(
-        self, code: Code, reader: JobReader, scratch: Value, outer: Value, inner: Value, part: Value, group: Value
+        self, reader: JobReader, scratch: Value, outer: Value, inner: Value, part: Value, group: Value, store: Value
     ) -> None:
-        self.code, self.reader, self.scratch = code, reader, scratch
+        self.code, self.reader, self.scratch, self.store = scratch.code, reader, scratch, store
         self.outer, self.inner, self.part, self.group = outer, inner, part, group
         self.nest = reader.fields(Nest)
 
@@ -395,9 +409,10 @@ class _Block:
 
     def _store(self, sums: Value, row: Value, column: Value, rows: Value, columns: Value) -> None:
         finished = self.code.record(BlockOfSums, first=sums, pitch=self.nest.sums_pitch, split_k=1, slice_bytes=0)
-        finished.update(outer=self.outer, inner=self.inner, row=row, column=column, rows=rows, columns=columns)
+        inner = self.inner + self.group  # the record gives an operand's groups as its inner batch axis
+        finished.update(outer=self.outer, inner=inner, row=row, column=column, rows=rows, columns=columns)
         finished.update(runs=_runs_of(self.nest), room=self.scratch + self.nest.room)
-        self.code.call(self.nest.store, self.reader.job.address, finished.address)
+        self.code.call(self.store, self.reader.job.address, finished.address)
 
 
 def _mirror(

@@ -118,7 +118,7 @@ the divisions, whose latency would show in a small launch.
 const Index outer = {{0 if is_lone else product ~ " / inner_count"}};
 const Index inner = {{0 if is_lone else product ~ " - outer * inner_count"}};
 const Index k_split = {{0 if is_lone else "outer / outer_count"}};
-const Index k_begin = k_split * k_share;
+Index k_begin = k_split * k_share;
 Index k_end = min(k_begin + k_share, k_size);
 %   for view in views
 Index {{view.name}}_base = {{target.start(view)}} + {{"outer" if view.written else "(outer - k_split * outer_count)"}} * {{view.name}}_outer + inner * {{view.name}}_inner;
@@ -211,7 +211,10 @@ Sum sum_{{i}}_{{j}} = {{zero}};
 %   endfor
 %- endmacro
 
-{# Loads a patch of each epilogue operand. Rows and columns past the edge are clamped. #}
+{#
+Loads a patch of each epilogue operand. Rows and columns past the edge are clamped. An operand among `stacks` has a
+matrix for each group of rows: see grouped.c.
+#}
 % macro load_operands(rows, columns)
 %   for view in operands
 %     set clamped = []
@@ -220,7 +223,7 @@ Sum sum_{{i}}_{{j}} = {{zero}};
 %     endfor
 {{ find_rows(view, rows, "m") -}}
 {{ declare(view, rows|length, columns|length) -}}
-{{ load(view, rows|length, clamped) -}}
+{{ load(view, rows|length, clamped, "has_matrices" if view.name in stacks else None) -}}
 %   endfor
 %- endmacro
 

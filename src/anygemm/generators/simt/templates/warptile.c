@@ -16,7 +16,7 @@ A *fragment* is the quads of A or of B that a thread multiplies at one k. In a w
     17 19 21 23 25 27 29 31
 #}
 % from "common.c" import kernel, claim_tile, find_rows, declare, load, value, declare_sums, finish_tile with context
-% from "grouped.c" import claim_grouped_tile with context
+% from "grouped.c" import claim_grouped_tile, claim_tile_and_depth with context
 % set sides = ((a, a_staging), (b, b_staging))
 % set depth = tile_k // (4 if packed else 1)
 {#
@@ -114,7 +114,7 @@ sum_{{i}}_{{j}} = multiply_add(a_fragment_{{k % 2}}_{{i // 4}}.{{"xyzw"[i % 4]}}
 // A thread's fragments of A and B are double-buffered too: they are read from workgroup memory one k ahead.
 // Each sum adds its products in the order of K, whatever the tile's size.
 % call kernel("Terms a_tile[2][{}][{}]".format(depth, tile_m // 4 + 1), "Terms b_tile[2][{}][{}]".format(depth, tile_n // 4 + 1))
-{{ claim_grouped_tile(tile_m, tile_n) if grouped else claim_tile(tile_m, tile_n) }}
+{{ (claim_grouped_tile if stacks else claim_tile_and_depth if ends is defined else claim_tile)(tile_m, tile_n) }}
 
 // For loading, neighbouring threads follow whichever axis is contiguous in memory.
 %   for view, staging in sides
@@ -195,5 +195,5 @@ sum_{{i}}_{{j}} += 0.0f;
 %   endif
 const Index row = first_row + 4 * row_quad;
 const Index column = first_column + 4 * column_quad;
-{{ finish_tile(spread("row", thread_m, 4, 4 * lanes_m), spread("column", thread_n, 4, 4 * lanes_n), "row_end" if grouped else "m") }}
+{{ finish_tile(spread("row", thread_m, 4, 4 * lanes_m), spread("column", thread_n, 4, 4 * lanes_n), "row_end" if stacks else "m") }}
 % endcall

@@ -89,6 +89,22 @@ DEVICE void let_next_launch_start() {
 #endif
 }
 
+// Returns the sum, or the maximum, of the values of this lane and of the lanes before it. The whole warp must call it.
+DEVICE int running_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const int earlier = __shfl_up_sync(~0u, value, distance);
+        value += threadIdx.x % 32 >= distance ? earlier : 0;
+    }
+    return value;
+}
+
+DEVICE int running_maximum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_up_sync(~0u, value, distance));
+    return value;
+}
+
 // Adds a term to a sum. Integer sums wrap on overflow.
 template <class T>
 DEVICE void add_to(T& sum, T term) { sum += term; }

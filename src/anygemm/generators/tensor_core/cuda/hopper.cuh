@@ -94,6 +94,18 @@ DEVICE void multicast_box(u32 target, const TensorMap& map, int4 at, u32 barrier
                  : "memory");
 }
 
+// If `is_wanted`, starts to copy 16 bytes to shared memory without TMA. Unless the source `exists`, it writes zeros.
+DEVICE void copy_chunk(u32 target, const char* source, bool exists, bool is_wanted) {
+    asm volatile("{ .reg .pred wanted, absent; setp.ne.b32 wanted, %3, 0; setp.eq.b32 absent, %2, 0;\n"
+                 "@wanted cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+                 ::"r"(target), "l"(source), "r"(int(exists)), "r"(int(is_wanted)));
+}
+
+// Arrives on an mbarrier once this thread's chunks have landed.
+DEVICE void arrive_after_chunks(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 DEVICE void store_box(const TensorMap& map, int4 at, u32 source) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                  ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(source) : "memory");

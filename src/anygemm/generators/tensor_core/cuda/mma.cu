@@ -226,7 +226,7 @@ struct TileOfB {
     Vector<u32, 4> held[(CHUNKS + THREADS - 1) / THREADS];
 
     DEVICE TileOfB(const View& view, const Tile& tile, int line, int lines, int k_end)
-        : source(view.row(0, 0, line)), panel_stride(16 * view.row_stride), lines_left(lines - line),
+        : source(view.row(0, tile.inner, line)), panel_stride(16 * view.row_stride), lines_left(lines - line),
           k(tile.first_step * STEP), k_end(k_end) {}
 
     DEVICE void fetch(char* stage) {
@@ -463,5 +463,5 @@ mma(const __grid_constant__ TileOfA::Source a, const __grid_constant__ TileOfB::
     static_assert(MARKED_SIDE % TILE_M == 0 && MARKED_SIDE % TILE_N == 0);
     if (!*(const int*)marks.element(tile.outer, tile.inner, tile.row / MARKED_SIDE, tile.column / MARKED_SIDE)) return;
 #endif
-    compute(tile, a, b, k, jobs.n, result);
+    compute(tile, a, b, GROUP_STEP ? tile.depth : k, jobs.n, result);
 }

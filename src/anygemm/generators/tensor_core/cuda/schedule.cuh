@@ -28,7 +28,14 @@ struct Jobs {  // the fields that a block needs for its first load come first
     // partial sums, along the result's outer batch axis.
     Divisor per_matrix, slices, inner;
     int groups;  // the number of groups in a grouped product
-    View ends;  // the row of A at which each group ends
+    View ends;  // the row of A at which each group ends, or with GROUP_STEP the element of K
+    int k;
+
+    // Returns a group's end as it is stored, but clamped between `least` and `most`.
+    DEVICE int end_of(int group, int least, int most) const {
+        const End end = *(const End*)(ends.base + group * ends.column_stride);
+        return end < least ? least : end > most ? most : end;
+    }
 };
 
 struct Tile {
@@ -37,6 +44,8 @@ struct Tile {
     int row, column;  // the tile's top left corner
     int row_end;  // rows from here on are not this tile's to store
     int first_step, steps;  // the range of K, in steps
+    int column_end;  // like `row_end`, in a grouped product whose kernel has swapped A and B
+    int depth;  // with GROUP_STEP, the elements in this product's group of K
 };
 
 // Iterates over one thread block's tiles, which are in jobs `job`, `job + stride` and so on. The block's position in
@@ -49,6 +58,7 @@ struct Schedule {
     // Fills in the next tile, or returns false if there is none.
     DEVICE bool next(const Jobs& jobs, Tile& tile) {
         const bool found = GROUPED ? find_in_groups(jobs, tile) : find_in_batch(jobs, tile);
+        if (GROUP_STEP && found) find_group_of_k(jobs, tile);
         job += stride, is_first = false;
         return found;
     }
@@ -77,25 +87,62 @@ struct Schedule {
         return true;
     }
 
-    // In a grouped product, `job` counts from the start of the current group. After the last group comes one with no
-    // steps of K, which stores zeros in the rows that are left.
-    DEVICE bool find_in_groups(const Jobs& jobs, Tile& tile) {
-        while (job >= tiles_down * jobs.across) {
-            if (group == jobs.groups) return false;
-            job -= tiles_down * jobs.across;
-            group_begin = group_end;
-            i64 end = jobs.m;
-            if (++group < jobs.groups) end = *(const End*)(jobs.ends.base + group * jobs.ends.column_stride);
-            group_end = min(max(end, i64(group_begin)), i64(jobs.m));
-            tiles_down = jobs.height.quotient(group_end - group_begin + jobs.height.value - 1);
+    // Each product of the batch sums its own group of K, in steps of GROUP_STEP elements. The operands' inner batch
+    // stride is their stride along K, so an inner batch index says where the group starts.
+    static DEVICE void find_group_of_k(const Jobs& jobs, Tile& tile) {
+        int begin = 0;
+        for (int earlier = threadIdx.x % 32; earlier < tile.inner; earlier += 32) begin = jobs.end_of(earlier, begin, jobs.k);
+        begin = __shfl_sync(~0u, running_maximum(begin), 31);
+        tile.depth = jobs.end_of(tile.inner, begin, jobs.k) - begin;
+        tile.inner = begin;
+        tile.steps = max((tile.depth + GROUP_STEP - 1) / max(GROUP_STEP, 1), 1);
+    }
+
+    // Moves on to the group that holds the job, or as far as one pass reaches. Each lane looks at GROUP_RUN groups.
+    DEVICE void pass_groups(const Jobs& jobs) {
+        const int lane = threadIdx.x % 32, first = group + 1 + lane * GROUP_RUN;
+        const auto tiles_in = [&](int rows) { return jobs.height.quotient(rows + jobs.height.value - 1); };
+        int ends[GROUP_RUN + 1] = {group_end};
+#pragma unroll
+        for (int i = 0; i < GROUP_RUN; ++i) {
+            const int stored = jobs.end_of(min(first + i, jobs.groups - 1), group_end, jobs.m);
+            ends[i + 1] = first + i < jobs.groups ? max(stored, ends[i]) : jobs.m;
         }
-        tile.row = group_begin + job % tiles_down * jobs.height.value + row_shift;
-        tile.column = job / tiles_down * jobs.width + column_shift;
-        tile.row_end = group_end;
-        tile.outer = tile.result_outer = tile.result_inner = 0;
+        const int earlier_end = __shfl_up_sync(~0u, running_maximum(ends[GROUP_RUN]), 1);
+        if (lane) ends[0] = earlier_end;
+        int own_tiles = 0;
+#pragma unroll
+        for (int i = 0; i < GROUP_RUN; ++i) ends[i + 1] = max(ends[i + 1], ends[0]), own_tiles += tiles_in(ends[i + 1] - ends[i]);
+
+        // Each lane finds the last of its groups that starts at or before the job. The last lane that has one wins.
+        int left = job - (tiles_down + running_sum(own_tiles) - own_tiles) * jobs.across;
+        const int winner = __popc(__ballot_sync(~0u, left >= 0)) - 1;
+#pragma unroll
+        for (int i = 0; i < GROUP_RUN; ++i) {
+            if (i == 0 || left >= 0) job = left, group = first + i, group_begin = ends[i], group_end = ends[i + 1];
+            left -= tiles_in(ends[i + 1] - ends[i]) * jobs.across;
+        }
+        job = __shfl_sync(~0u, job, winner), group = __shfl_sync(~0u, group, winner);
+        group_begin = __shfl_sync(~0u, group_begin, winner), group_end = __shfl_sync(~0u, group_end, winner);
+        tiles_down = tiles_in(group_end - group_begin);
+    }
+
+    // In a grouped product, `job` counts from the start of the current group. After the last group comes one with no
+    // steps of K, which stores zeros in the rows that are left. The whole warp must call this function.
+    DEVICE bool find_in_groups(const Jobs& jobs, Tile& tile) {
+        if (!is_first && stride >= jobs.count) return false;
+        while (job >= tiles_down * jobs.across) {
+            if (group >= jobs.groups) return false;
+            pass_groups(jobs);
+        }
+        const int row = group_begin + job % tiles_down * jobs.height.value, column = job / tiles_down * jobs.width;
+        tile.row = (GROUPS_ACROSS ? column : row) + row_shift, tile.column = (GROUPS_ACROSS ? row : column) + column_shift;
+        tile.row_end = GROUPS_ACROSS ? jobs.n : group_end, tile.column_end = group_end;
+        tile.outer = tile.result_outer = 0;
         tile.inner = group;
-        tile.first_step = 0;
-        tile.steps = group < jobs.groups ? jobs.steps : 0;
+        tile.result_inner = group < jobs.groups ? group : -1;  // only an operand with groups has a stride for this
+        tile.first_step = part * jobs.steps + (DIVIDES_K ? min(part, jobs.longer_parts) : 0);
+        tile.steps = group < jobs.groups ? jobs.steps + (DIVIDES_K && part < jobs.longer_parts) : 0;
         return true;
     }
 };

@@ -20,6 +20,10 @@
 
 constexpr int BLOCK_THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS);
 
+// The schedule reads the groups' ends from global memory. If those and the experts are SETTLED, the launch ahead of this
+// one writes neither, so the experts start to load while it still runs.
+constexpr bool WAITS_FOR_ENDS = (GROUPED || GROUP_STEP) && !SETTLED;
+
 // The first steps of an operand, which the whole grid prefetches into L2: each thread asks for one 128-byte cache line.
 struct Lookahead {
     const char* base;
@@ -46,6 +50,8 @@ struct Arguments {
     Unsplit split;
 #elif ROUNDS_ROWS
     View column_scales;
+#elif PICKED
+    PickedRows picked;
 #endif
 };
 
@@ -74,9 +80,10 @@ DEVICE void await_barriers() { SHARES_LOADS ? wait_for_cluster() : __syncthreads
 
 // A producer warp's loop, which loads one operand's tiles. The blocks that need the same tile each load a part of it,
 // and multicast that part to the others. The whole warp runs the loop although one lane issues the copies, because TMA
-// takes its arguments from uniform registers.
+// takes its arguments from uniform registers. Several warps may gather picked rows, and `warp` numbers them.
 template <bool IS_B>
-DEVICE void produce(const Arguments& arguments) {
+DEVICE void produce(const Arguments& arguments, int warp) {
+    constexpr bool GATHERS = PICKED && IS_B == SWAPPED;
     using OperandTile = typename Either<IS_B, TileOfB, TileOfA>::Type;
     const TensorMap* maps = IS_B ? arguments.b : arguments.a;
     const Pipeline& pipeline = arguments.pipeline;
@@ -92,18 +99,29 @@ DEVICE void produce(const Arguments& arguments) {
 
     Schedule schedule = schedule_of_block();
     Tile tile;
-    if (GROUPED) wait_for_earlier_launch();  // the schedule reads the groups' ends from global memory
+    if (WAITS_FOR_ENDS) wait_for_earlier_launch();
     bool more = schedule.next(arguments.jobs, tile);
     pin(stage.start), pin(stage.full);
     await_barriers();
-    wait_for_earlier_launch();
+    if (!SETTLED || IS_B == SWAPPED) wait_for_earlier_launch();
     for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
         const int4 origin = OperandTile::origin(feed, shift, tile, IS_B ? tile.column : tile.row);
         int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
         __builtin_assume(GROUPED || tile.steps > 0);
+#if PICKED
+        const Gatherer<IS_B ? TILE_N : TILE_M, OperandTile::PANEL_BYTES> gatherer(
+            arguments.picked, IS_B ? tile.column : tile.row, IS_B ? tile.column_end : tile.row_end, warp);
+#endif
 #pragma unroll 1
         for (int left = tile.steps; left > 0; --left, step += direction, stage.advance()) {
             barrier_wait(stage.empty(), stage.parity ^ 1);  // passes at once on the first trip round the ring
+#if PICKED
+            if constexpr (GATHERS) {
+                gatherer.load(stage.start, step);
+                arrive_after_chunks(stage.full);
+                continue;
+            }
+#endif
             if (!is_leader()) continue;
 #pragma unroll
             for (int i = 0; i < HALVES * OperandTile::PANELS; ++i) {
@@ -117,7 +135,9 @@ DEVICE void produce(const Arguments& arguments) {
             barrier_expect(stage.full, feed.landing_bytes);
         }
     }
-    if (IS_B) return;
+    if (GATHERS) asm volatile("cp.async.wait_all;" ::: "memory");
+    if (PICKED ? GATHERS : IS_B) return;
+    if (SETTLED) wait_for_earlier_launch();  // the next launch may count on that one's having ended
     let_next_launch_start();
 
     // Neighbouring blocks arrive on this block's empty barriers, so it must not exit before their last arrivals.
@@ -135,7 +155,7 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
         for (int stage = 0; stage < MAX_STAGES; stage += CONSUMER_WARPS) {
             if (stage >= 16 && pipeline.stages <= 16) break;
             if (MAX_STAGES % CONSUMER_WARPS && stage + warp >= MAX_STAGES) break;
-            barrier_init(full_barrier(stage + warp), 2);  // each of the two producers arrives once
+            barrier_init(full_barrier(stage + warp), FILLS);
             barrier_init(full_barrier(stage + warp) + EMPTY_BARRIERS, RELEASES);
         }
         publish_barriers();
@@ -200,19 +220,21 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 #else
 // A consumer warp's loop, which multiplies and stores 16 rows of each tile.
 DEVICE void consume(const Arguments& arguments, int warp, int lane) {
+    // The next tile is found while the tensor cores work, unless there are no registers to hold it.
+    constexpr bool LOOKS_AHEAD = !ROUNDS_ROWS && !(GROUPED && RESIDENT_BLOCKS > 2);
     const Jobs& jobs = arguments.jobs;
     Reader reader = set_up(arguments, warp / 4 * 64, warp, lane);
     Schedule schedule = schedule_of_block();
     Writer writer{arguments.result, arguments.out, jobs.n, warp, lane};
     Tile next;
-    if (GROUPED) wait_for_earlier_launch();
+    if (WAITS_FOR_ENDS) wait_for_earlier_launch();
     bool more = schedule.next(jobs, next);
     await_barriers();
     wait_for_earlier_launch();
     while (more) {
         const Tile tile = next;
         if (const int row = tile.row + 16 * warp + lane; lane < 16 && row < tile.row_end) {
-            arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
+            if (!GROUPS_ACROSS) arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
         }
         Reader::Sums sums;
 #pragma unroll
@@ -220,12 +242,15 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 #if ROUNDS_ROWS
         Reader::find_ratios(sums, arguments.column_scales, tile, jobs.n);
 #endif
-        if (GROUPED && tile.steps == 0) {
-            more = schedule.next(jobs, next);
+        // A warpgroup has nothing to multiply in the extra group, or if its rows lie past the end of a group.
+        if (GROUPED && (tile.steps == 0 || (!SWAPPED && tile.row + warp / 4 * 64 >= tile.row_end))) {
+#pragma unroll 1
+            for (int step = 0; step < tile.steps; ++step) reader.skip(warp / 4);
+            if (LOOKS_AHEAD) more = schedule.next(jobs, next);
         } else {
             pin(sums.totals);
             reader.step(sums, false);
-            more = schedule.next(jobs, next);
+            if (LOOKS_AHEAD) more = schedule.next(jobs, next);
             // The steps run in stretches. Between two of them, the warp stores a patch held over from the last tile.
 #pragma unroll 1
             for (int step = 1;; writer.resume()) {
@@ -241,6 +266,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         Reader::scale_columns(sums, arguments.column_scales, tile, jobs.n);
 #endif
         writer.take(sums.totals, {arguments.parts, rank_along_k(), warp, lane}, tile, 16 * warp);
+        if (!LOOKS_AHEAD) more = schedule.next(jobs, next);
         // After the last tile there are no steps to hide the held patches behind, so they are stored at once.
 #pragma unroll 1
         while (HELD_PATCHES && writer.waiting && !more) writer.resume();
@@ -257,14 +283,15 @@ wgmma(const __grid_constant__ Arguments arguments) {
     // The shuffle lets the compiler see that `warp` is the same in all lanes.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     // For large tiles the producers are a whole warpgroup, so that setmaxnreg can hand its registers to the consumers.
-    // The last two producer warps then load nothing.
+    // The last two producer warps then load nothing, unless there are rows to gather.
     if (warp >= CONSUMER_WARPS) {
         if (is_leader()) prefetch_map(warp % 2 ? arguments.b[0] : arguments.a[0]);
         announce_barriers();
         if constexpr (PRODUCER_WARPS == 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-        if (warp == CONSUMER_WARPS) produce<false>(arguments);
-        else if (PRODUCER_WARPS == 2 || warp == CONSUMER_WARPS + 1) produce<true>(arguments);
-        else await_barriers();
+        const int producer = warp - CONSUMER_WARPS, gatherer = max(producer - 1, 0);
+        if (PRODUCER_WARPS == 4 && !PICKED && producer > 1) await_barriers();
+        else if (producer > 1 ? SWAPPED : producer) produce<true>(arguments, gatherer);
+        else produce<false>(arguments, gatherer);
         __syncwarp();
         if (DIVIDES_K) meet_cluster();  // matches the consumers' cluster barrier in Mail::exchange
     } else {

@@ -13,6 +13,9 @@ constexpr bool SHARES_LOADS = CLUSTER_M * CLUSTER_N > 1;
 // The arrivals that complete an empty barrier: one from each warpgroup that reads the stage, or from each warp if
 // A_IN_REGISTERS, in each block that this block loads for. See `set_up` in wgmma.cu.
 constexpr int RELEASES = (ALTERNATE ? 1 : TILE_M / 64) * (A_IN_REGISTERS ? 4 : 1) * (CLUSTER_M + CLUSTER_N - 1);
+// If the caller's rows are PICKED by a list, all the producer warps but one gather them. A full barrier takes one arrival
+// from a warp that uses TMA, and one from each lane that gathers.
+constexpr int GATHERING_WARPS = PICKED ? PRODUCER_WARPS - 1 : 0, FILLS = PICKED ? 1 + 32 * GATHERING_WARPS : 2;
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
 // HALVES counts the high and low parts of an operand. DEPTHS is a stage's K of B, in units of 128 bytes.
 constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED && !ROUNDS_ROWS ? 2 : 1;
@@ -68,8 +71,8 @@ struct Stage {
 // The layout of an operand's tile within a stage. The tile is made of panels, each with its own TMA load. If K_MAJOR, a
 // panel has a swizzled row of 128 bytes for each line, and there is one panel for each 128 bytes of K. Otherwise a
 // panel has a row for each k, which holds SWIZZLE bytes of neighbouring lines, and the last panel may reach past the
-// tile.
-template <int LINES, bool K_MAJOR, int SWIZZLE>
+// tile. With HALVED, the lines are gated weights whose map has an axis for the half, and so interleaves the two.
+template <int LINES, bool K_MAJOR, int SWIZZLE, bool HALVED = false>
 struct OperandTile {
     static constexpr int PANEL_LINES = K_MAJOR ? LINES : SWIZZLE / ITEM_BYTES;
     static constexpr int PANELS = K_MAJOR ? DEPTHS : (LINES + PANEL_LINES - 1) / PANEL_LINES;
@@ -78,6 +81,9 @@ struct OperandTile {
     // Returns the TMA coordinates of this block's part of the first panel, at step 0. That part starts at row `shift`.
     static DEVICE int4 origin(const Feed& feed, int shift, const Tile& tile, int line) {
         const int inner = tile.inner * feed.inner_step, outer = tile.outer * feed.outer_step;
+        // A group of K is padded in front, where its coordinates are negative and TMA gives zeros.
+        if (GROUP_STEP) shift -= tile.steps * STEP - tile.depth;
+        if (HALVED) return make_int4(0, 0, line / 2, inner);
         return K_MAJOR ? make_int4(0, line + shift, inner, outer) : make_int4(line, shift, inner, outer);
     }
 
@@ -103,15 +109,30 @@ struct OperandTile {
 
 #if CODED
 // A tile of quantised weights, which one TMA load fetches. A box is too narrow for the blocks of some formats, so the
-// tensor map treats each block of weights as two rows.
+// tensor map treats each block of weights as two rows. If gated weights are CONCATENATED, the map treats each half as a
+// matrix, and the tile is the gate's panels followed by as many of the other half's.
 struct TileOfA {
-    static constexpr int PANELS = 1, PANEL_BYTES = 0, ROW_BYTES = 0;
+    static constexpr int PANELS = 1, PANEL_BYTES = 0, ROW_BYTES = 0, MATRICES = GATE == CONCATENATED ? 2 : 1;
 
-    static DEVICE int4 origin(const Feed&, int, const Tile&, int line) { return make_int4(0, 0, line / 16, 0); }
-    static DEVICE int4 box(int4 at, int, int step) { return make_int4(0, 2 * step, at.z, 0); }
+    static DEVICE int4 origin(const Feed&, int, const Tile& tile, int line) {
+        return make_int4(0, 0, line / (16 * MATRICES), GROUPED ? MATRICES * tile.inner : 0);
+    }
+
+    static DEVICE int4 box(int4 at, int, int step) { return make_int4(0, 2 * step, at.z, at.w); }
+
+    // Return the panel of the tile, and the line in it, that make a lane's upper row (0) or its lower row (1). With a
+    // GATE, those two rows are the gate and the up line of one output.
+    static DEVICE int panel_of(int row) {
+        return GATE == CONCATENATED ? threadIdx.x / 64 + row * TILE_M / 32 : threadIdx.x / 32;
+    }
+
+    static DEVICE int line_of(int row) {
+        const int upper = threadIdx.x % 32 / 4;
+        return GATE == CONCATENATED ? threadIdx.x % 64 / 4 : GATE ? 2 * upper + row : upper + 8 * row;
+    }
 };
 #else
 using TileOfA = OperandTile<TILE_M, A_K_MAJOR, 128>;
 #endif
-using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_SWIZZLE>;
+using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_SWIZZLE, GATE == CONCATENATED && !SWAPPED>;
 

@@ -8,6 +8,11 @@
 // Each warp has its own swizzled buffers, so warps need not wait for each other. TMA stores a patch if it can, and the
 // warp's lanes do otherwise. If the operands were SWAPPED, the tile's columns are contiguous in the result, so a buffer
 // holds its patch column by column. One warp's columns may be too short for TMA, so STORE_WARPS warps share a buffer.
+//
+// With a GATE, a lane holds both sums of each of its outputs: in its two rows if SWAPPED, and otherwise in neighbouring
+// columns. A patch of 16 x PATCH_N sums then gives half as many rows, or half as many columns.
+constexpr int ROWS_IN_ONE = GATE && SWAPPED ? 2 : 1, COLUMNS_IN_ONE = GATE && !SWAPPED ? 2 : 1;
+constexpr int OUT_ROWS = 16 / ROWS_IN_ONE;
 
 // SUMS and PATCH_SUMS are the sums that one lane holds for a tile and for a patch.
 constexpr int SUMS = TILE_N / 2, PATCHES = (TILE_N + PATCH_N - 1) / PATCH_N, PATCH_SUMS = PATCH_N / 2;
@@ -37,7 +42,7 @@ struct Buffer {
     int first_row;  // where this warp's rows start, if several warps share the buffer
 
     DEVICE char* at(int row, int column) const {
-        const int line_bytes = (SWAPPED ? 16 * STORE_WARPS : STORES_BY_TMA ? columns : PATCH_N) * sizeof(Out);
+        const int line_bytes = (SWAPPED ? OUT_ROWS * STORE_WARPS : STORES_BY_TMA ? columns : PATCH_N) * sizeof(Out);
         const int offset = SWAPPED ? column * line_bytes + (first_row + row) * sizeof(Out)
                                    : row * line_bytes + column * sizeof(Out);
         return start + (line_bytes & line_bytes - 1 ? offset : offset ^ (offset >> 3 & line_bytes - 16));
@@ -45,7 +50,7 @@ struct Buffer {
 };
 
 // A lane's part of a patch, after the epilogue and in the result's type.
-template <int BYTES = sizeof(Out)>
+template <int BYTES = GATE ? 0 : sizeof(Out)>
 struct Patch {
     Vector<Out, 2> pairs[PATCH_SUMS / 2];
 
@@ -86,6 +91,33 @@ struct Patch<2> {
         }
     }
 };
+
+// Gated results are written one by one.
+template <>
+struct Patch<0> {
+    Out values[PATCH_SUMS / 2];
+
+    DEVICE void write(const Buffer& buffer, int lane) const {
+#pragma unroll
+        for (int i = 0; i < PATCH_SUMS / 2; ++i) {
+            const int first = i / 2 * 8 / COLUMNS_IN_ONE, row = lane / 4 + (SWAPPED ? 0 : i % 2 * 8);
+            if (first < buffer.columns) *(Out*)buffer.at(row, first + (SWAPPED ? lane % 4 * 2 + i % 2 : lane % 4)) = values[i];
+        }
+    }
+};
+
+// Stores a SWAPPED patch with ordinary stores instead of TMA, clipped to `rows` by `columns`. The warps that share the
+// buffer all take part, and `target` and `rows` are those of the first.
+DEVICE void copy_columns(Buffer buffer, char* target, i64 column_stride, int rows, int columns) {
+    using Unit = Vector<u8, 16>;
+    constexpr int UNIT_ROWS = 16 / sizeof(Out), UNITS = OUT_ROWS * STORE_WARPS / UNIT_ROWS, THREADS = 32 * STORE_WARPS;
+    const int row = threadIdx.x % UNITS * UNIT_ROWS;
+    buffer.first_row = 0;
+#pragma unroll 1
+    for (int column = threadIdx.x % THREADS / UNITS; column < columns && row < rows; column += THREADS / UNITS) {
+        *(Unit*)(target + column * column_stride + row * sizeof(Out)) = *(const Unit*)buffer.at(row, column);
+    }
+}
 
 // Stores COUNT adjacent patches with ordinary stores instead of TMA, clipped to `rows` by `columns`. Their buffers
 // follow one another in shared memory. Neighbouring lanes write neighbouring addresses.
@@ -193,7 +225,7 @@ struct Mail {
 struct Writer {
     const Result& result;
     const ResultMaps& maps;
-    int n, warp, lane;
+    int n, warp, lane;  // if the groups lie across the tiles, `n` is where the tile's group ends
     int next_buffer = 0;
 
     // This warp's part of the tile that is being stored. `rows` counts from `row` to the end of the result or group.
@@ -212,28 +244,44 @@ struct Writer {
         return first_column + patch * PATCH_N < (MIRRORS ? min(n, row + 16) : n) && owned >> patch & 1;
     }
 
-    // Applies the epilogue to a patch.
+    // Returns the row of the product that is the lane's upper row (0) or its lower row (1), or one inside the result.
+    DEVICE int row_of(int which) const {
+        if (!GATE || !SWAPPED) return row + min(lane / 4 + 8 * which, rows - 1);
+        const int outputs = (row + rows) / 2, output = min(row / 2 + lane / 4, outputs - 1);
+        return GATE == CONCATENATED ? output + which * outputs : 2 * output + which;
+    }
+
+    // Applies the epilogue, and any gate, to a patch.
     DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
         OperandPairs operands[PATCH_SUMS / 2];
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
             const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
-            operands[i] = result.load(outer, inner, row + min(lane / 4 + i % 2 * 8, rows - 1), column, n);
+            operands[i] = result.load(outer, inner, row_of(i % 2), column, n);
         }
+        const auto value = [&](int i) { return result.finish(sums.items[i], operands[i / 2], i % 2); };
         Patch<> finished;
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
-            finished.set(i, result.finish(sums.items[2 * i], operands[i], 0),
-                         result.finish(sums.items[2 * i + 1], operands[i], 1));
+#if GATE
+            const int first = SWAPPED ? i / 2 * 4 + i % 2 : 2 * i;
+            finished.values[i] = narrow<Out>(gate(value(first), value(first + ROWS_IN_ONE)));
+#else
+            finished.set(i, value(2 * i), value(2 * i + 1));
+#endif
         }
         return finished;
     }
 
     // Writes a patch to its buffer, and stores it from there. With WHOLE_ROWS, `take` stores all the buffers together.
     DEVICE void send(const Patch<>& finished, int patch) {
-        const int column = first_column + patch * PATCH_N;
-        const int place = warp / STORE_WARPS * PATCH_BUFFERS + (WHOLE_ROWS ? patch : next_buffer), shift = 16 * (warp % STORE_WARPS);
-        const Buffer buffer{shared + PATCHES_START + place * STORE_WARPS * PATCH_BYTES, columns_of(patch), shift};
+        // These are positions and counts in the stored result, after any gate.
+        const int row = this->row / ROWS_IN_ONE, rows = this->rows / ROWS_IN_ONE, shift = OUT_ROWS * (warp % STORE_WARPS);
+        const int column = (first_column + patch * PATCH_N) / COLUMNS_IN_ONE, n = this->n / COLUMNS_IN_ONE;
+        const int inner = GROUPED ? 0 : this->inner;
+        const int place = warp / STORE_WARPS * PATCH_BUFFERS + (WHOLE_ROWS ? patch : next_buffer);
+        char* const start = shared + PATCHES_START + place * STORE_WARPS * PATCH_BYTES;
+        const Buffer buffer{start, columns_of(patch) / COLUMNS_IN_ONE, shift};
         const auto meet_sharers = [&] { STORE_WARPS > 1 ? meet_warpgroup(warp / 4) : __syncwarp(); };
         if (++next_buffer == PATCH_BUFFERS) next_buffer = 0;
         if (STORES_BY_TMA) wait_for_stores<PATCH_BUFFERS - 1>();
@@ -247,7 +295,10 @@ struct Writer {
             const View& out = result.out;
             const View transposed{out.base, out.outer_stride, out.inner_stride, out.column_stride, out.row_stride};
             mirror_patch(buffer, transposed, outer, inner, row, column, n, lane);
-        } else if (!STORES_BY_TMA || (GROUPED && rows < 16)) {  // TMA clips at the result's edge, not at a group's end
+        } else if (GROUPS_ACROSS && n - column < buffer.columns) {  // TMA clips at the result's edge, not at a group's end
+            char* target = result.out.element(outer, inner, row - shift, column);
+            copy_columns(buffer, target, result.out.column_stride, rows + shift, n - column);
+        } else if (!STORES_BY_TMA || (GROUPED && !GROUPS_ACROSS && rows < 16)) {
             char* target = result.out.element(outer, inner, row, column);
             if (!WHOLE_ROWS) copy_patches<1>(buffer, result.out, target, rows, min(n - column, buffer.columns), lane);
         } else if (shift == 0 && is_leader()) {
@@ -265,6 +316,7 @@ struct Writer {
 #else
         outer = tile.result_outer, inner = tile.result_inner, first_column = tile.column;
         row = tile.row + first_row, rows = tile.row_end - row;
+        if (GROUPS_ACROSS) n = tile.column_end;
         owned = DIVIDES_K ? mail.exchange(sums, rows > 0) : rows + 16 * (warp % STORE_WARPS) > 0 ? ~0u : 0;
         waiting = HELD_PATCHES;
 #pragma unroll

@@ -27,9 +27,22 @@ struct Reader {
     u32 to_empty;  // the offset from a full barrier to its empty barrier in the block that this lane signals
     bool signals;  // whether this lane signals any block
 
+    DEVICE void await_stage() const {
+        barrier_wait(stage.full, stage.parity);
+        if (PICKED) publish_shared();  // wgmma reads through the same proxy as TMA, and gathered rows come by another
+    }
+
     // Tells the producers that the stage with this full barrier may be filled again.
     DEVICE void release(u32 full) const {
         if (signals) barrier_arrive(full + to_empty);
+    }
+
+    // Passes over a stage. The warpgroup's warps meet first, because one of them may release it for all.
+    DEVICE void skip(int warpgroup) {
+        barrier_wait(stage.full, stage.parity);
+        meet_warpgroup(warpgroup);
+        release(stage.full);
+        stage.advance();
     }
 
 #if ROUNDS_ROWS
@@ -51,7 +64,7 @@ struct Reader {
     DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32;
         const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
-        barrier_wait(stage.full, stage.parity);
+        await_stage();
         if (accumulate) await_columns(sums, TILE_N - PARTIAL_N);
         i32 a[16];
 #pragma unroll
@@ -140,7 +153,7 @@ struct Reader {
 
     DEVICE void step(Sums& sums, bool accumulate) {
         const u32 a = stage.start, b = a + to_b, to_low = stage.stride / 2;
-        barrier_wait(stage.full, stage.parity);
+        await_stage();
 #pragma unroll
         for (int column = 0; column < TILE_N; column += PARTIAL_N) {
             pin(sums.partial);
@@ -211,9 +224,9 @@ struct Reader {
     // multiplied. A narrow tile has fewer sums than weights, so it applies the scales to the sums (SCALES_SUMS).
     DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32;
-        const char* block = shared + 16 * (stage.start - descriptor_units(shared)) + threadIdx.x / 32 * BLOCK_BYTES;
+        const char* panels = shared + 16 * (stage.start - descriptor_units(shared));
         const u64 b = TileOfB::descriptor(stage.start + to_b);
-        barrier_wait(stage.full, stage.parity);
+        await_stage();
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             wait_for_products<1>();
@@ -223,7 +236,8 @@ struct Reader {
             pin(a);
 #pragma unroll
             for (int i = 0; i < 2 * GROUPS; ++i) {
-                const int line = lane / 4 + i % 2 * 8, first = i / 2 * SLABS / GROUPS;
+                const char* block = panels + TileOfA::panel_of(i % 2) * BLOCK_BYTES;
+                const int line = TileOfA::line_of(i % 2), first = i / 2 * SLABS / GROUPS;
                 const Decoder decoder(block, (half * SLABS + first) * 16 / GROUP, line, level);
 #pragma unroll
                 for (int slab = first; slab < first + SLABS / GROUPS; ++slab) {
@@ -263,7 +277,7 @@ struct Reader {
         const char* panel = shared + 16 * (stage.start - descriptor_units(shared)) + line / 32 * TileOfA::PANEL_BYTES;
         wait_for_products<0>();
         if (accumulate) release(previous);
-        barrier_wait(stage.full, stage.parity);
+        await_stage();
         i32 a[16];
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
@@ -284,7 +298,7 @@ struct Reader {
     // Starts this step's products before it waits for the last step's, so the tensor cores always have work queued.
     DEVICE void step(Sums& sums, bool accumulate) {
         const u32 start = stage.start, finished = previous;
-        barrier_wait(stage.full, stage.parity);
+        await_stage();
         begin_products();
         multiply_stage(sums.totals, start, start + to_b, accumulate);
         if (ALTERNATE) multiply_stage(sums.lower, start + 64 * STEP_BYTES / 16, start + to_b, accumulate);

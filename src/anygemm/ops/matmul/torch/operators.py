@@ -97,13 +97,15 @@ def _stand_in(term: Any) -> Any:
     """
     if isinstance(term, Tensor):
         is_number = term.ndim == 0 and term.device.type == "cpu"
-        return np.ones((), dtypes.parse(term.dtype))[()] if is_number else _view(term)
+        return np.ones((), dtypes.parse(term.dtype))[()] if is_number else view_for_type(term)
     return {torch.SymInt: 2, torch.SymFloat: 0.5, torch.SymBool: True}.get(type(term), term)
 
 
-def _view(tensor: Tensor) -> View:
+def view_for_type(tensor: Tensor) -> View:
     return View.dense(dtypes.parse(tensor.dtype), (1, 1))
 
 
 def result_type(a: Tensor, b: Tensor, formula: Formula = PLAIN, operands: Sequence[View] = ()) -> torch.dtype:
-    return torch_dtype(decide_types(_view(a), _view(b), None, operands, formula, None, has_float64=True).result)
+    return torch_dtype(
+        decide_types(view_for_type(a), view_for_type(b), None, operands, formula, None, has_float64=True).result
+    )

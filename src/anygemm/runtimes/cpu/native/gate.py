@@ -3,7 +3,7 @@
 `takeover/numpy_hooks.py` replaces the C function behind each of NumPy's products with a generated one, its *gate*. The
 gate hashes the function's identity and the arguments' shapes, strides and types into a *call hash*, and looks that up
 in a table of *allowances*. An allowance is the number of calls with that hash that may go straight to NumPy. Python
-sets it with `Gate.grant`, and the gate takes one off for each call that it forwards.
+sets it with `NumpyGate.grant`, and the gate takes one off for each call that it forwards.
 
 When a call has no allowance left, the gate asks Python, which either computes the product or leaves it to NumPy.
 
@@ -247,7 +247,7 @@ class GateCode(Routine):
                 (code.arguments[1] + number * WORD).store(Value(code, own.function).cast("ptrtoint", I64))
 
 
-class Gate:
+class NumpyGate:
     """Compiles a gate for each `HookedFunction`, and manages their allowances. `addresses` holds their entry points.
 
     A process has one instance, which is never freed, because a thread may be inside a gate at any time.
