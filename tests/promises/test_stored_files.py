@@ -137,3 +137,10 @@ def test_a_checkpoint_of_format_1():
     torch.testing.assert_close(
         model(torch.arange(4)[None]).logits, torch.from_numpy(expected["logits"]), atol=1e-4, rtol=1e-4
     )
+
+
+def test_quantised_experts_of_format_1():
+    with np.load(FILES / "experts-1.npz") as saved:
+        np.testing.assert_array_equal(
+            pickle.loads(saved["pickle"].tobytes()).dequantize(), saved["values"], strict=True
+        )

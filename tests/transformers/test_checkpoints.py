@@ -95,17 +95,6 @@ def test_every_weight_is_kept(case, tmp_path, place):
     assert_loads_as(tmp_path / "again", expected)
 
 
-def test_fused_float8_experts_are_not_loaded_unscaled(tmp_path):
-    new_model("gpt_oss").save_pretrained(tmp_path)
-    name = "model.layers.0.mlp.experts.down_proj"
-    rewrite(
-        tmp_path, lambda t: t.update({name: t[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(4, 1, 1)})
-    )
-    reconfigure(tmp_path, quantization_config=FP8)
-    with pytest.raises(ValueError, match=f"{name}: .* no scale"):
-        load(tmp_path)
-
-
 def test_settings_in_the_file_of_autogptq(tmp_path):
     expected = checkpoint(tmp_path, None, gptq())
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
@@ -174,24 +163,6 @@ def test_as_compressed_tensors_writes_and_decompresses_it(scheme, tmp_path):
     assert_loads_as(tmp_path, expected, tolerance=2**-7 * ("FP4" in scheme))  # it decompresses those to bfloat16
 
 
-def test_mxfp4_experts_as_transformers_dequantises_them(tmp_path):
-    new_model("gpt_oss").bfloat16().save_pretrained(tmp_path)
-
-    def change(tensors):
-        for key in [key for key, each in tensors.items() if each.ndim == 3]:
-            experts, k, n = tensors.pop(key).shape
-            tensors[f"{key}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
-            tensors[f"{key}_scales"] = torch.randint(118, 122, (experts, n, k // 32), dtype=torch.uint8)
-
-    rewrite(tmp_path, change)
-    reconfigure(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    dequantised = transformers.Mxfp4Config(dequantize=True)
-    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=dequantised)
-    with pytest.warns(UserWarning, match="held as floats"):
-        model = load(tmp_path)
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize(
     ("case", "change", "message"),
     [
@@ -232,3 +203,89 @@ def test_a_variant_that_cannot_be_imported_is_named(settings, message, tmp_path)
     checkpoint(tmp_path, settings, gptq())
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        *(("qwen3_moe", case) for case in ("gptq", "gptq in activation order", "awq", "modelopt")),
+        ("mixtral", "gptq"),
+        ("deepseek_v3", "block fp8"),
+    ],
+)
+def test_experts_that_are_saved_apart_stay_packed(name, case, tmp_path, place):
+    (settings, quantise), packed, floats = CASES[case], tmp_path / "packed", tmp_path / "floats"
+    for folder in (packed, floats):
+        new_model(name).save_pretrained(folder)
+    values = {}
+
+    def change(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            parts, values[key] = quantise(*tensors.pop(key).shape)
+            prefix = key.removesuffix("weight")
+            tensors |= {prefix + part: torch.as_tensor(each).clone() for part, each in parts.items()}
+
+    rewrite(packed, change), reconfigure(packed, quantization_config=settings)
+    rewrite(floats, lambda tensors: tensors.update({key: torch.as_tensor(each) for key, each in values.items()}))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(floats)
+    model = assert_experts_load_as(packed, expected, device_map=place)
+    model.save_pretrained(tmp_path / "again")
+    assert_experts_load_as(tmp_path / "again", expected)
+
+
+def assert_experts_load_as(folder, expected, are_packed=True, **options):
+    model = load(folder, **options)
+    assert {is_packed(each) for each in model.parameters() if each.ndim == 3} == {are_packed}
+    for name, weight in expected.named_parameters():
+        assert model.get_parameter(name).cpu().equal(weight), name
+    assert (logits(model).cpu() - logits(expected)).norm() < 1e-4 * logits(expected).norm()
+    return model
+
+
+def test_experts_that_are_stored_unalike_are_held_as_floats(tmp_path):
+    new_model("mixtral").save_pretrained(tmp_path)
+    key = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+    parts, values = gptq()(64, 128)
+    parts = {key.removesuffix("weight") + part: torch.as_tensor(each).clone() for part, each in parts.items()}
+    rewrite(tmp_path, lambda tensors: (tensors.pop(key), tensors.update(parts)))
+    reconfigure(tmp_path, quantization_config=GPTQ)
+    with pytest.warns(UserWarning, match="8,192 or more .* held as floats"):
+        assert load(tmp_path).model.layers[0].mlp.experts.down_proj[1].equal(torch.as_tensor(values))
+
+
+@pytest.mark.parametrize(("name", "are_packed"), [("qwen3_moe", True), ("gpt_oss", False)])
+def test_experts_in_one_float8_tensor(name, are_packed, tmp_path, recwarn):
+    expected = new_model(name, intermediate_size=64, moe_intermediate_size=160)
+    expected.save_pretrained(tmp_path, save_original_format=False)
+
+    def change(tensors):
+        for key in [key for key, each in tensors.items() if each.ndim == 3]:
+            made = [block_fp8(torch.float32)(*each.shape) for each in tensors[key]]
+            tensors[key] = torch.stack([parts["weight"] for parts, _ in made])
+            tensors[f"{key}_scale_inv"] = torch.stack([parts["weight_scale_inv"] for parts, _ in made])
+            expected.get_parameter(key).data = torch.stack([values for _, values in made])
+
+    rewrite(tmp_path, change), reconfigure(tmp_path, quantization_config=FP8)
+    assert_experts_load_as(tmp_path, expected, are_packed)
+    assert any("held as floats" in str(each.message) for each in recwarn) != are_packed
+    rewrite(tmp_path, lambda tensors: tensors.pop("model.layers.0.mlp.experts.down_proj_scale_inv"))
+    with pytest.raises(ValueError, match=r"experts\.down_proj: .* no scale"):
+        load(tmp_path)
+
+
+def test_mxfp4_experts_as_transformers_dequantises_them(tmp_path, place):
+    new_model("gpt_oss", intermediate_size=64).save_pretrained(tmp_path)  # so that down_proj is square
+
+    def change(tensors):
+        for key in [key for key, each in tensors.items() if each.ndim == 3]:
+            experts, k, n = tensors.pop(key).shape
+            tensors[f"{key}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+            tensors[f"{key}_scales"] = torch.randint(118, 122, (experts, n, k // 32), dtype=torch.uint8)
+
+    rewrite(tmp_path, change)
+    reconfigure(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    dequantised = transformers.Mxfp4Config(dequantize=True)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=dequantised)
+    for each in expected.parameters():
+        each.data = each.data.float()
+    assert_experts_load_as(tmp_path, expected, device_map=place)

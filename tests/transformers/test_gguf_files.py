@@ -164,3 +164,51 @@ def test_a_truncated_file_is_named(kept, tmp_path):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"model\.gguf is truncated"):
         load(path)
+
+
+def write_experts(path, name, types):
+    """Writes a tiny model with experts, as llama.cpp's converter lays it out. Returns the model with those values."""
+    model = new_model(name, intermediate_size=64, moe_intermediate_size=96, norm_topk_prob=True, sliding_window=4)
+    model.config.sliding_window = 4 if name == "gpt_oss" else None
+    config, architecture = model.config, {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}[name]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper().replace("-", "_")], 1)
+    writer, turns = gguf.GGUFWriter(path, architecture), itertools.cycle(types)
+    for key, each in model.named_parameters():
+        values = each.detach().normal_(std=0.1).numpy()
+        if ".experts." not in key:
+            if name == "mixtral" and key.endswith(("q_proj.weight", "k_proj.weight")):
+                values = values.reshape(-1, 2, 16, 64).swapaxes(1, 2).reshape(values.shape)
+            label = names.get_name(key + ".weight" * key.endswith("sinks"), try_suffixes=(".weight", ".bias"))
+            writer.add_tensor(label, values)
+            continue
+        values = values.mT if name == "gpt_oss" and values.ndim == 3 else values
+        gate, up = (values[:, ::2], values[:, 1::2]) if name == "gpt_oss" else np.split(values, 2, 1)
+        for half, own in ({"gate": gate, "up": up} if "gate_up" in key else {"down": values}).items():
+            kind = gguf.GGMLQuantizationType[next(turns) if own.ndim == 3 else "F32"]
+            data = gguf.quantize(np.ascontiguousarray(own), kind)
+            own[:] = gguf.dequantize(data, kind)
+            writer.add_tensor(f"blk.0.ffn_{half}_exps.{'weight' if own.ndim == 3 else 'bias'}", data, raw_dtype=kind)
+    writer.add_block_count(1), writer.add_context_length(config.max_position_embeddings), writer.add_key_length(32)
+    writer.add_embedding_length(64), writer.add_feed_forward_length(64), writer.add_expert_feed_forward_length(96)
+    writer.add_head_count(2), writer.add_head_count_kv(1), writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"]), writer.add_token_list(["token"] * 96)
+    writer.add_expert_count(len(model.model.layers[0].mlp.experts.down_proj)), writer.add_expert_used_count(2)
+    if name == "gpt_oss":
+        writer.add_sliding_window(4), writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(32.0), writer.add_rope_scaling_orig_ctx_len(4096)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:.*held as floats")
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("types", "packed"), [(["MXFP4", "MXFP4", "Q8_0"], 2), (["Q4_0", "Q8_0"], 1), (["F16"], 0)], ids=str
+)
+def test_experts_stay_packed_where_their_halves_have_one_type(name, types, packed, tmp_path, place):
+    expected = write_experts(tmp_path / "model.gguf", name, types)
+    model = load(tmp_path / "model.gguf", device_map=place)
+    assert type(model) is type(expected) and sum(map(is_packed, model.parameters())) == packed
+    for key, weight in expected.named_parameters():
+        assert model.get_parameter(key).cpu().equal(weight), key
+    assert (logits(model).cpu() - logits(expected)).norm() < 1e-4 * logits(expected).norm()

@@ -40,7 +40,9 @@ def assert_same(found, expected):
     ("name", "weights"),
     [
         *(("llama", each) for each in OWN),
-        *((each, "int4") for each in ("gpt2", "gpt_neox", "bert", "mixtral", "falcon")),
+        *((each, "int4") for each in ("gpt2", "gpt_neox", "bert", "falcon")),
+        *((each, "int4") for each in ("mixtral", "qwen3_moe", "deepseek_v3")),
+        ("gpt_oss", "mxfp4"),
     ],
 )
 def test_loading_quantises_as_a_swap_does_and_saving_loses_nothing(name, weights, place, tmp_path):
@@ -63,10 +65,12 @@ def test_options_are_saved_and_may_be_changed(floats, tmp_path):
     assert (other.lm_head.precision, other.lm_head.weight.dtype) == ("ieee", torch.float32)
 
 
-def test_a_checkpoint_and_a_state_dict_open_in_each_others_way(tmp_path):
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt_oss"])
+def test_a_checkpoint_and_a_state_dict_open_in_each_others_way(name, tmp_path):
     from safetensors.torch import load_file, save_file
 
-    model, other = (swap_linears(new_model(seed=seed, tie_word_embeddings=False), weights="int4") for seed in (0, 1))
+    models = (new_model(name, seed, tie_word_embeddings=False, intermediate_size=64) for seed in (0, 1))
+    model, other = (swap_linears(each, weights="int4") for each in models)
     model.config.save_pretrained(tmp_path / "state")
     save_file(model.state_dict(), tmp_path / "state" / "model.safetensors")
     assert_same(load(tmp_path / "state"), model)

@@ -29,6 +29,7 @@ class Layer:
     bias: Any
     precision: Precision = "ieee"
     batch_invariant = False
+    is_in_quantised_model = False
     _has_inputs_last = True  # the weight is (outputs, inputs), and not the reverse
     _saves_bytes = False  # `state_dict` holds packed bytes. `owners.give` sets this, with a quantised weight.
 
@@ -47,7 +48,7 @@ class Layer:
             options = options_of(None, None, None, precision, None, self.batch_invariant)
             if (result := eager_linear(x, weight, bias, self._has_inputs_last, options)) is not None:
                 return result
-        if _belongs_to_pytorch(x, weight, bias):
+        if belongs_to_pytorch(x, weight, bias):
             return self._forward_in_pytorch(x, weight, bias)
         if getattr(x, "is_nested", False):
             return self._forward_nested(x)
@@ -62,7 +63,7 @@ class Layer:
         is_dense = type(x) in _PLAIN and not x.is_nested and x.layout is torch.strided
         if is_dense and (result := quantised_linear(x, b, bias, options)) is not None:
             return result
-        if _belongs_to_pytorch(x, content, bias):
+        if belongs_to_pytorch(x, content, bias):
             # This storage leaves out a tied embedding's floats, so that the product uses the quantised values.
             packed = WeightStorage.around(content, weight.header, weight.is_transposed)
             return self._forward_in_pytorch(x, QuantizedWeight.over(packed, x.dtype), bias)
@@ -111,8 +112,14 @@ class Layer:
         return self._weight_from_state(content, header_of(weights), old.dtype)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
+        """Decodes a quantised entry for a layer that a quantised model keeps in floats, such as a router."""
         if f"{prefix}weight_format" in state and not isinstance(self.weight, QuantizedWeight):
-            raise ValueError(f"{prefix}weight is quantised; call swap_linears(model, weights=...) before loading it")
+            if not self.is_in_quantised_model:
+                raise ValueError(
+                    f"{prefix}weight is quantised; call swap_linears(model, weights=...) before loading it"
+                )
+            content, header = state[key := f"{prefix}weight"], state.pop(f"{prefix}weight_format").tolist()
+            state[key] = self._weight_from_state(content, header, self.weight.dtype).dequantize()
         super()._load_from_state_dict(state, prefix, *others, **named)  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -140,7 +147,7 @@ def is_readable(tensor: Any) -> bool:
     return (tensor.is_cuda or tensor.is_cpu) and tensor.layout == torch.strided
 
 
-def _belongs_to_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def belongs_to_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether only PyTorch's own operators can serve the call, because of its tensors or an active transform."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True

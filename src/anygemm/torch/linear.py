@@ -11,8 +11,9 @@ from anygemm.core.options import Options
 from anygemm.core.problem import QUANTISED_PRECISIONS, Precision
 from anygemm.ops.quantised.weights import WeightFormat
 from anygemm.support.fork_safety import preparation
+from anygemm.torch.expert_modules import is_experts
 from anygemm.torch.layer import Layer
-from anygemm.torch.quantising import globs_in, original_conv1d, quantise_layers, skipped_modules
+from anygemm.torch.quantising import globs_in, original_conv1d, quantise_layers, skipped_modules, warn_of_floats
 from anygemm.torch.weight import is_packed
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -72,9 +73,10 @@ def swap_linears(
 ) -> ModelT:
     """Turns every `torch.nn.Linear` of a model into a `Linear`, in place, and optionally quantises the weights.
 
-    Hugging Face's `Conv1D`, as in GPT-2, is swapped too. The layers stay the same objects, so tied weights, hooks and
-    optimisers keep working. Subclasses keep their own `forward`, since they may compute something else. A warning names
-    the layers whose products stay with PyTorch: `nn.MultiheadAttention`, and any whose `forward` was replaced.
+    Hugging Face's `Conv1D`, as in GPT-2, is swapped too, and so are its models' experts. The layers stay the same
+    objects, so tied weights, hooks and optimisers keep working. Subclasses keep their own `forward`, since they may
+    compute something else. A warning names the layers whose products stay with PyTorch: `nn.MultiheadAttention`, and
+    any whose `forward` was replaced.
 
     Args:
         model: Any module, which may itself be a linear layer.
@@ -82,10 +84,11 @@ def swap_linears(
             value, and the others get the default of `Linear`.
         weights: A format of `anygemm.quantize`, such as "int8" or "int4". Each weight is quantised and frozen, and its
             floats are dropped. That includes the weights of subclasses. A language model's output layer keeps 8 bits,
-            and a tied embedding shares them. peft's adapters stay floats, as do the trainable layers of a model whose
-            linear weights are mostly frozen.
-        group: With `weights`, the number of consecutive weights that share a scale. The default is 32 for "int4", 64
-            for "nf4", and otherwise that of `anygemm.quantize`.
+            and a tied embedding shares them. The routers of experts and peft's adapters stay floats, as do the
+            trainable layers of a model whose weights are mostly frozen. If most of the model's bytes stay floats, a
+            warning names the modules that hold them.
+        group: With `weights`, the number of consecutive weights that share a scale. In a linear layer, the default is
+            32 for "int4" and 64 for "nf4". For experts and for the other formats, it is that of `anygemm.quantize`.
         skip: Patterns of module names, such as "lm_head" or "*.down_proj". Those modules are left as they are.
 
     Returns:
@@ -123,6 +126,10 @@ def swap_linears(
             from anygemm.torch import pretrained
         options = {"group": group, "skip": globs or None, "precision": precision, "batch_invariant": batch_invariant}
         pretrained.enable_saving(model, weights=weights, **options)
+    if weights is not None:
+        warn_of_floats(model, skipped)
+        for layer in (module for module in model.modules() if isinstance(module, Layer)):
+            layer.is_in_quantised_model = True
     if bypassed := [name or "the model" for name, layer in model.named_modules() if _is_bypassed(layer, skipped)]:
         more = f" and {len(bypassed) - 4} more" * (len(bypassed) > 4)
         warnings.warn(
@@ -136,12 +143,17 @@ def swap_linears(
 def swap_classes(
     model: nn.Module, skipped: set[nn.Module], precision: Precision | None, batch_invariant: bool | None
 ) -> None:
-    """Gives each linear layer anygemm's class, and those of the options that are not None."""
-    given = {"precision": precision, "batch_invariant": batch_invariant}
+    """Makes each linear layer and module of experts run on anygemm, with those of the options that are not None."""
+    options = {"precision": precision, "batch_invariant": batch_invariant}
+    given = {option: value for option, value in options.items() if value is not None}
     for layer in (module for module in model.modules() if module not in skipped):
         if swapped := _swapped_class(type(layer)):
             layer.__class__ = swapped
-            vars(layer).update({option: value for option, value in given.items() if value is not None})
+            vars(layer).update(given)
+        elif is_experts(layer):
+            with preparation():
+                from anygemm.torch import experts
+            experts.swap(layer, **given)
         elif (
             isinstance(layer, nn.TransformerEncoderLayer) and _call_the_layers not in layer._forward_pre_hooks.values()
         ):

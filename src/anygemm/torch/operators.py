@@ -14,6 +14,7 @@ from anygemm.core.options import Options
 from anygemm.core.problem import Precision
 from anygemm.ops.matmul.torch.linear import run_linear
 from anygemm.ops.quantised import layout, weights
+from anygemm.ops.quantised.stored import shape_in
 from anygemm.ops.quantised.weights import Quantized
 
 
@@ -25,14 +26,9 @@ def readable(content: Tensor, header: Sequence[int]) -> Quantized:
     return weights.around(content if content.data_ptr() % 16 == 0 else content.clone(), header)
 
 
-def shape_in(header: Sequence[int]) -> tuple[int, int]:
-    """Returns the shape (outputs, inputs) that a header records."""
-    return header[1], header[2]
-
-
 @torch.library.custom_op("anygemm::quantize", mutates_args=())
 def quantize(values: Tensor, format: str, group: int) -> Tensor:
-    """Quantises a matrix (outputs, inputs), and returns the packed bytes as int8, on the matrix's device."""
+    """Quantises a matrix (outputs, inputs) or a stack of them, and returns the bytes as int8, on the same device."""
     content: Any = weights.rounded(values.detach() if values.is_cuda else values.detach().cpu(), format, group)._owner
     return content.view(torch.int8).to(values.device, copy=True)
 

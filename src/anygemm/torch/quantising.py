@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from anygemm.ops.quantised import rounding
 from anygemm.torch import owners
+from anygemm.torch.expert_modules import is_experts, routers_of, weight_names
 from anygemm.torch.layer import Layer, is_readable
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
 # A model gets smaller groups than a lone matrix does, and its output layer keeps 8 bits. Both choices follow from the
-# perplexities in docs/speed/models.md.
+# perplexities in docs/speed/models.md. Experts hold nearly all of a model's bytes, and keep the larger groups.
 _GROUPS_IN_MODELS = {"int4": 32, "nf4": 64}
 _OUTPUT_ROUNDING = ("int8", 128)
 
@@ -29,6 +31,18 @@ def original_conv1d() -> Any:
 
 def is_linear_layer(module: nn.Module) -> bool:
     return isinstance(module, (nn.Linear, original_conv1d()))
+
+
+def multiplies_by(module: nn.Module, attribute: str) -> bool:
+    """Whether the module is a linear layer or holds experts, and its parameter `attribute` is a factor's weights."""
+    return (
+        attribute in weight_names(module) if is_experts(module) else is_linear_layer(module) and attribute == "weight"
+    )
+
+
+def has_inputs_first(module: Any) -> bool:
+    """Whether the module's weights have the axes (inputs, outputs), and not the reverse."""
+    return module.is_transposed if is_experts(module) else isinstance(module, original_conv1d())
 
 
 class WeightChoice(NamedTuple):
@@ -63,15 +77,13 @@ def skipped_modules(model: nn.Module, globs: Iterable[str], must_match: bool = T
     for glob in globs:
         found = [module for name, module in model.named_modules(remove_duplicate=False) if fnmatchcase(name, glob)]
         if must_match and not found:
-            raise ValueError(
-                f"skip={glob!r} matches no module; a pattern must match a whole name, as '*.down_proj' may"
-            )
+            raise ValueError(f"skip={glob!r} matches no module; a pattern must match a whole name, as '*.mlp' may")
         skipped.update(*(module.modules() for module in found))
     return skipped
 
 
 def quantise_layers(model: nn.Module, format: str, group: int | None, skipped: set[nn.Module]) -> None:
-    """Quantises the weights of a model's linear layers in place. An error leaves the model as it was."""
+    """Quantises the weights of a model's linear layers and experts in place. An error leaves the model as it was."""
     chosen = choices(model, format, group, skipped)
     made = [(choice, choice.quantised(weight)) for weight, choice in chosen.items()]
     for choice, weight in made:
@@ -92,7 +104,7 @@ def choices(model: nn.Module, format: str, group: int | None, skipped: set[nn.Mo
     for module in model.modules():
         for attribute, parameter in module._parameters.items():
             users[parameter].append((module, attribute))
-    layers, outputs = _layers_to_quantise(model, skipped), _output_layers(model)
+    places, outputs = _weights_to_quantise(model, skipped), _output_layers(model)
 
     def is_output(weight: Tensor) -> bool:
         return any(user in outputs or isinstance(user, nn.Embedding) for user, _ in users[weight])
@@ -104,17 +116,15 @@ def choices(model: nn.Module, format: str, group: int | None, skipped: set[nn.Mo
                 f"the weights are already quantised as {weight.held.rounding}, and the float ones are gone"
             )
     chosen: dict[Tensor, WeightChoice] = {}
-    for layer, name in layers.items():
-        is_conv1d, sharers = not isinstance(layer, nn.Linear), users[layer.weight]
-        roles = [
-            (user, as_name, user in layers and isinstance(user, nn.Linear) != is_conv1d) for user, as_name in sharers
-        ]
+    for (layer, attribute), name in places.items():
+        weight, is_turned = layer._parameters[attribute], has_inputs_first(layer)
+        roles = [(*user, user in places and has_inputs_first(user[0]) == is_turned) for user in users[weight]]
         keeps_floats = any(
-            not is_linear and (is_conv1d or user in skipped or not _is_plain_embedding(user))
-            for user, _, is_linear in roles
+            not multiplies and (is_turned or user in skipped or not _is_plain_embedding(user))
+            for user, _, multiplies in roles
         )
-        how = for_output if is_output(layer.weight) else usual
-        chosen.setdefault(layer.weight, WeightChoice(name, how, is_conv1d, keeps_floats, roles))
+        how = for_output if is_output(weight) else (format, checked) if is_experts(layer) else usual
+        chosen.setdefault(weight, WeightChoice(name, how, is_turned, keeps_floats, roles))
     return chosen
 
 
@@ -128,30 +138,32 @@ def _output_layers(model: nn.Module) -> set[nn.Module]:
     return {module for head in heads if isinstance(head, nn.Module) for module in head.modules()}
 
 
-def _layers_to_quantise(model: nn.Module, skipped: set[nn.Module]) -> dict[Any, str]:
-    """Maps each layer that is to be quantised to its name."""
-    layers, left = {}, _adapters(model) | skipped
+def _weights_to_quantise(model: nn.Module, skipped: set[nn.Module]) -> dict[tuple[Any, str], str]:
+    """Maps each weight that is to be quantised, given as a module and an attribute, to the name of that module."""
+    places, left = {}, _adapters(model) | routers_of(model) | skipped
     for name, layer in model.named_modules():
-        if not is_linear_layer(layer) or isinstance(layer, NonDynamicallyQuantizableLinear):
+        if layer in left or "forward" in vars(layer) or isinstance(layer, NonDynamicallyQuantizableLinear):
             continue
-        weight = layer._parameters.get("weight")
-        if layer in left or "forward" in vars(layer) or is_packed(weight):
-            continue
-        if _is_float_matrix(weight):
-            layers[layer] = name
-        elif isinstance(layer, Layer) or type(layer) in (nn.Linear, original_conv1d()):
-            raise TypeError(f"the weight of {name or 'the model'} is not a plain parameter, so it cannot be quantised")
+        for attribute in weight_names(layer) if is_experts(layer) else ["weight"] * is_linear_layer(layer):
+            if is_packed(weight := layer._parameters.get(attribute)):
+                continue
+            if _is_plain_float(weight) and weight.ndim == 2 + is_experts(layer):
+                places[layer, attribute] = name
+            elif isinstance(layer, Layer) or type(layer) in (nn.Linear, original_conv1d()):
+                raise TypeError(
+                    f"the weight of {name or 'the model'} is not a plain parameter, so it cannot be quantised"
+                )
     # If most of the weights are frozen, the others are being trained, as adapters or a new head, and stay floats.
-    frozen = {layer: name for layer, name in layers.items() if not layer.weight.requires_grad}
-    frozen_count, count = (sum(layer.weight.numel() for layer in each) for each in (frozen, layers))
-    return frozen if 2 * frozen_count > count else layers
+    frozen = {place: name for place, name in places.items() if not getattr(*place).requires_grad}
+    frozen_count, count = (sum(getattr(*place).numel() for place in each) for each in (frozen, places))
+    return frozen if 2 * frozen_count > count else places
 
 
-def _is_float_matrix(weight: Any) -> bool:
+def _is_plain_float(weight: Any) -> bool:
     if not isinstance(weight, nn.Parameter) or nn.parameter.is_lazy(weight):
         return False
     is_plain = isinstance(weight, QuantizedWeight) or weight.is_meta or is_readable(weight)
-    return is_plain and weight.ndim == 2 and weight.is_floating_point()
+    return is_plain and weight.is_floating_point()
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
@@ -160,3 +172,21 @@ def _adapters(model: nn.Module) -> set[nn.Module]:
         getattr(each, name, None) for each in model.modules() for name in getattr(each, "adapter_layer_names", ())
     ]
     return {module for holder in holders if isinstance(holder, nn.Module) for module in holder.modules()}
+
+
+def warn_of_floats(model: nn.Module, skipped: set[nn.Module]) -> None:
+    """Names the modules that hold the most floats, if most of the model's bytes were neither quantised nor skipped."""
+    left: collections.Counter[str] = collections.Counter()
+    total = 0
+    for name, parameter in model.named_parameters():
+        path, size = name.rpartition(".")[0], 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+        total += size * parameter.itemsize
+        if not is_packed(parameter) and (owner := model.get_submodule(path)) not in skipped:
+            pattern = ".".join("*" if part.isdigit() else part for part in path.split("."))
+            left[f"{pattern or 'the model'} ({type(owner).__name__})"] += size * parameter.itemsize
+    if 2 * left.total() > total:
+        holders = ", ".join(f"{size / total:.0%} in {name}" for name, size in left.most_common(3) if 20 * size > total)
+        warnings.warn(
+            f"{left.total() / total:.0%} of the model's bytes are still floats{': ' * bool(holders)}{holders}",
+            stacklevel=3,
+        )

@@ -113,7 +113,7 @@ class QuantizedWeight(Tensor):
             return self.become(values)
         held, values = self.held, _plain(values).detach()
         with torch.inference_mode(False):
-            if held.content is None or values.ndim != 2 or not values.is_floating_point():
+            if held.content is None or values.ndim not in (2, 3) or not values.is_floating_point():
                 held = replace(held, content=None, floats=values.contiguous())
             else:  # floats that are kept must be a copy, or the caller could change them and not the bytes
                 values = values if held.floats is None else values.clone()
@@ -256,7 +256,7 @@ def _write(operator: Any, written: list[QuantizedWeight], arguments: Any, keywor
     for held, matrix in after.items():
         if held.content is not None:
             # An output whose weights are all unchanged keeps their float32 values, not those rounded to the dtype.
-            is_unchanged = (matrix == before[held].to(matrix.dtype)).all(0 if held.is_transposed else 1, keepdim=True)
+            is_unchanged = (matrix == before[held].to(matrix.dtype)).all(-1 - held.is_transposed, keepdim=True)
             if is_recording(torch) or matrix.is_meta or not is_unchanged.all():
                 held.write(torch.where(is_unchanged, before[held], matrix))
     originals = {id(stand_ins[id(weight)]): weight for weight in written}
@@ -279,7 +279,7 @@ def _copy_bytes(target: Any, source: Any, non_blocking: bool = False) -> Any:
 def _converted(convert: Callable[..., Tensor], weight: QuantizedWeight, keywords: dict[str, Any]) -> Any:
     """Returns a weight of another dtype or on another device, by applying `convert` to each stored tensor."""
     dtype, device = keywords.get("dtype") or weight.dtype, keywords.get("device") or weight.device
-    if not (weight.is_whole or (weight.ndim == 2 and weight.T.is_whole)) or not dtype.is_floating_point:
+    if not (weight.is_whole or (weight.ndim > 1 and weight.mT.is_whole)) or not dtype.is_floating_point:
         return NotImplemented
     if keywords.get("memory_format") is torch.contiguous_format and not weight.is_whole:
         return NotImplemented
@@ -306,8 +306,13 @@ def _sums_along_inputs(matrix: Any, other: Any) -> bool | None:
         return None
     if isinstance(other, QuantizedWeight) or other.layout != torch.strided or other.dtype != matrix.dtype:
         return None
-    (rows, columns), (*batch, _, _) = matrix.held.shape, zip(matrix.shape, matrix.stride(), strict=True)
-    if matrix.dtype.itemsize < 2 or other.shape[:-2] != matrix.shape[:-2] or other.shape[-1] != matrix.shape[-2]:
+    (*experts, rows, columns), (*batch, _, _) = matrix.held.shape, zip(matrix.shape, matrix.stride(), strict=True)
+    if (
+        experts
+        or matrix.dtype.itemsize < 2
+        or other.shape[:-2] != matrix.shape[:-2]
+        or other.shape[-1] != matrix.shape[-2]
+    ):
         return None
     if other.device != matrix.device or any(size > 1 and stride for size, stride in batch):
         return None
@@ -344,7 +349,7 @@ def _embedding(weight: Any, indices: Tensor, *_: Any, **__: Any) -> Any:
     """Implements `embedding`, whose other arguments concern only the gradient."""
     if not is_packed(weight) or weight.floats is not None or weight.is_transposed or not weight.is_whole:
         return NotImplemented
-    if indices.device != weight.device or indices.dtype not in (torch.int32, torch.int64):
+    if weight.ndim != 2 or indices.device != weight.device or indices.dtype not in (torch.int32, torch.int64):
         return NotImplemented
     return operators.embedding(weight.content, weight.header, indices).to(weight.dtype)
 

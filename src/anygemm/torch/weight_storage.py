@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from anygemm.ops.quantised.rounding import nearest_format
+from anygemm.ops.quantised.stored import shape_in
 from anygemm.ops.quantised.weights import Quantized, outline_of, view_from
 from anygemm.torch import operators
 
 
 @dataclass(eq=False)
 class WeightStorage:
-    """Holds a weight as packed bytes, as floats, or as both.
+    """Holds a weight, or a layer's stack of experts, as packed bytes, as floats, or as both.
 
     | a weight that | has | an operator sees |
     |---|---|---|
@@ -35,7 +36,7 @@ class WeightStorage:
     def of(cls, values: Tensor, rounding: tuple[str, int], is_transposed: bool, keeps_floats: bool) -> "WeightStorage":
         """Quantises a matrix of floats, and keeps those floats as well if `keeps_floats`."""
         values = values.detach()
-        lines = values.T if is_transposed else values
+        lines = values.mT if is_transposed else values
         content, header = operators.quantize(lines, *rounding), tuple(outline_of(lines.shape, *rounding)[0])
         return cls(content, header, rounding, is_transposed, values.contiguous() if keeps_floats else None)
 
@@ -53,13 +54,14 @@ class WeightStorage:
     def shape(self) -> tuple[int, ...]:
         if self.floats is not None:
             return tuple(self.floats.shape)
-        return operators.shape_in(self.header)[:: -1 if self.is_transposed else 1]
+        *experts, outputs, inputs = shape_in(self.header)
+        return (*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs)
 
     def operand(self) -> Quantized:
         """Returns the weights as the B of a layer's product. It is cached, as making it outlasts a small product."""
         assert self.content is not None
         if self._operand is None or self._operand._address != self.content.data_ptr():
-            self._operand = operators.readable(self.content, self.header).T
+            self._operand = operators.readable(self.content, self.header).mT
         return self._operand
 
     def values(self) -> Tensor:
@@ -67,7 +69,7 @@ class WeightStorage:
         if self.floats is not None:
             return self.floats
         lines = operators.dequantize(self.content, self.header)
-        return lines.T.contiguous() if self.is_transposed else lines
+        return lines.mT.contiguous() if self.is_transposed else lines
 
     def write(self, values: Tensor) -> None:
         """Replaces the weight's values. If they cannot be quantised, it raises ValueError and changes nothing."""

@@ -4,14 +4,15 @@ A layer is known by the names of its tensors. The checkpoint's `quantization_con
 open, such as the size of a group. Scales for a layer's inputs are ignored, as the inputs are not quantised.
 """
 
+import collections
 import functools
 import json
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -19,6 +20,9 @@ from anygemm.ops.quantised import formats
 from anygemm.ops.quantised.encoded import Encoded, require
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div
+from anygemm.torch.expert_modules import is_experts
+from anygemm.torch.quantising import has_inputs_first
+from anygemm.torch.weight import QuantizedWeight
 from anygemm.transformers.tensors import Deferred, Safetensors, weight_around, weight_from
 
 METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4")
@@ -28,8 +32,10 @@ _MARKS |= {"weight_format", "weight_packed", "weight_scale", "weight_scale_inv"}
 # The next tensors are for quantising a layer's inputs or outputs, or the cache of keys and values.
 _IGNORED = {"activation_scale", "input_global_scale", "input_scale", "input_scale_ub", "input_zero_point"}
 _IGNORED |= {"k_scale", "output_scale", "prob_scale", "q_scale", "v_scale"}
+_STACK_PART = re.compile(r"(.*_proj)(|_blocks|_format|_scale|_scale_2|_scale_inv|_scales)")
 
 Settings = dict[str, Any]  # a checkpoint's `quantization_config`
+Imported = Encoded | list[Encoded]  # a matrix, or a stack of experts
 
 
 class _Layer:
@@ -41,14 +47,29 @@ class _Layer:
 
     def __getitem__(self, part: str) -> NDArray[Any]:
         self.unread.discard(part)
-        return self.files.array(f"{self.name}.{part}")
+        return self.files.array(self.key_of(part))
+
+    def key_of(self, part: str) -> str:
+        return f"{self.name}.{part}"
 
     def get(self, part: str) -> NDArray[Any] | None:
         return self[part] if part in self.parts else None
 
+    def check_all_read(self) -> None:
+        require(not self.unread, f"anygemm does not know how to apply its {', '.join(sorted(self.unread))}")
+
+
+class _Stack(_Layer):
+    """The tensors of one product of all a layer's experts. The parameter's name stands where a layer has "weight"."""
+
+    def key_of(self, part: str) -> str:
+        return self.name + part.removeprefix("weight")
+
 
 def quantised_layers(files: Safetensors) -> set[str]:
-    return {key.removesuffix(f".{mark}") for key in files.files for mark in _MARKS if key.endswith(f".{mark}")}
+    """Returns the names of the quantised linear layers, and of the parameters that are quantised stacks of experts."""
+    layers = {key.removesuffix(f".{mark}") for key in files.files for mark in _MARKS if key.endswith(f".{mark}")}
+    return layers | {found[1] for found in map(_STACK_PART.fullmatch, files.files) if found and found[2]}
 
 
 def check_settings(settings: Settings) -> None:
@@ -70,23 +91,32 @@ def _packing(settings: Settings) -> str:
     return str(next(filter(None, map(settings.get, names)), "")).lower()
 
 
-def state_dict_of(files: Safetensors, settings: Settings) -> dict[str, Deferred]:
-    """Returns the checkpoint's entries, with one `weight` in place of the tensors of each quantised layer."""
-    layers: dict[str, set[str]] = {name: set() for name in quantised_layers(files)}
-    state = {}
+def state_dict_of(files: Safetensors, settings: Settings, outline: Callable[[], Any]) -> dict[str, Deferred]:
+    """Returns the checkpoint's entries, with one weight in place of the tensors of each quantised layer.
+
+    `outline` gives the model on the meta device.
+    """
+    quantised, state = quantised_layers(files), {}
+    layers: dict[str, set[str]] = collections.defaultdict(set)
+    stacks: dict[str, set[str]] = collections.defaultdict(set)
     for key in files.files:
         layer, _, rest = key.partition(".weight.")  # bitsandbytes' names go on after "weight"
         layer, part = (layer, f"weight.{rest}") if rest else key.rpartition(".")[::2]
-        if layer in layers and part != "bias":
+        if layer in quantised and part != "bias":
             layers[layer].add(part)
-        elif key.endswith(("_blocks", "_scales")) and settings.get("quant_method") == "mxfp4":
-            name = key.rpartition("_")[0]
-            state[name] = Deferred(name, functools.partial(_mxfp4_experts, files, name), is_quantised=True)
-        elif part not in _IGNORED:
+        elif (match := _STACK_PART.fullmatch(key)) and match[1] in quantised:
+            stacks[match[1]].add(f"weight{match[2]}")
+        elif not (part in _IGNORED or part.partition("_proj_")[2] in _IGNORED):
             state[key] = Deferred(key, functools.partial(_unquantised, files, key))
-    for name, parts in layers.items():
-        make = functools.partial(_imported, _Layer(files, name, parts), settings)
-        state[f"{name}.weight"] = Deferred(name, make, is_quantised=True)
+    found = {f"{name}.weight": _Layer(files, name, parts) for name, parts in layers.items()}
+    found |= {name: _Stack(files, name, parts) for name, parts in stacks.items()}
+    for key, tensors in found.items():
+        importer = _mxfp4_stack if tensors.parts & {"weight_blocks", "weight_scales"} else _imported
+        state[key] = Deferred(tensors.name, functools.partial(importer, tensors, settings))
+        is_scaled_stack = "weight" in tensors.parts and len(files.files[key].get_slice(key).get_shape()) == 3
+        if is_scaled_stack and any(map(has_inputs_first, filter(is_experts, outline().modules()))):
+            # The scales' groups run along the outputs, where no kernel can apply them.
+            state[key] = Deferred(tensors.name, QuantizedWeight.dequantize, [state[key]])
     return state
 
 
@@ -97,10 +127,10 @@ def _unquantised(files: Safetensors, key: str) -> Tensor:
     return tensor
 
 
-def _imported(layer: _Layer, settings: Settings) -> Encoded | Tensor:
+def _imported(layer: _Layer, settings: Settings) -> Imported | Tensor:
     if "weight_format" in layer.parts:  # anygemm's own `state_dict`, saved as it is
         return weight_around(layer["weight"].view(np.uint8), layer["weight_format"].tolist())
-    importer: Callable[[_Layer, Settings], Encoded] = _scaled
+    importer: Callable[[_Layer, Settings], Imported] = _scaled
     if layer.parts & {"qweight", "qzeros"}:
         importer = _awq if settings.get("quant_method") == "awq" else _gptq
     elif layer.parts & {"weight.absmax", "weight.quant_map"}:
@@ -108,8 +138,17 @@ def _imported(layer: _Layer, settings: Settings) -> Encoded | Tensor:
     elif "weight_shape" in layer.parts or "weight_packed" in layer.parts:
         importer = _compressed
     encoded = importer(layer, settings)
-    require(not layer.unread, f"anygemm does not know how to apply its {', '.join(sorted(layer.unread))}")
+    layer.check_all_read()
     return encoded
+
+
+def _mxfp4_stack(stack: _Layer, _: Settings) -> Tensor:
+    """Imports gpt-oss's experts, whose blocks have the axes (expert, output, group, byte)."""
+    blocks, scales = stack["weight_blocks"], stack["weight_scales"]
+    stack.check_all_read()
+    require(blocks.ndim == 4 and blocks.shape[:3] == scales.shape, f"its blocks {blocks.shape} do not fit its scales")
+    experts = formats.for_each_expert(formats.from_float4, blocks.reshape(*blocks.shape[:2], -1), scales, None)
+    return weight_from(experts, is_transposed=True)
 
 
 def _gptq(layer: _Layer, settings: Settings) -> Encoded:
@@ -130,7 +169,7 @@ def _awq(layer: _Layer, settings: Settings) -> Encoded:
     return formats.from_awq(layer["qweight"], layer["qzeros"], layer["scales"], settings.get("group_size"))
 
 
-def _nf4(layer: _Layer, _: Settings) -> Encoded:
+def _nf4(layer: _Layer, _: Settings) -> Imported:
     """Rebuilds bitsandbytes' `QuantState`, whose numbers are saved as JSON in a tensor of bytes."""
     kind = "fp4" if "weight.quant_state.bitsandbytes__fp4" in layer.parts else "nf4"
     numbers = json.loads(layer[f"weight.quant_state.bitsandbytes__{kind}"].tobytes())
@@ -174,27 +213,19 @@ def _schemes(settings: Settings) -> list[Settings]:
     return [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
 
 
-def _scaled(layer: _Layer, settings: Settings) -> Encoded:
+def _scaled(layer: _Layer, settings: Settings) -> Imported:
     """Imports a `weight` that has a scale beside it: float8, int8, or NVFP4 as NVIDIA's ModelOpt saves it."""
     weight, scales = layer["weight"], layer["weight_scale_inv" if "weight_scale_inv" in layer.parts else "weight_scale"]
     if weight.dtype == dtypes.UINT8:
-        is_nvfp4 = scales.dtype == dtypes.FLOAT8_E4M3
-        return formats.from_float4(weight, scales, layer["weight_scale_2"].item() if is_nvfp4 else None)
+        factor = layer["weight_scale_2"].item() if scales.dtype == dtypes.FLOAT8_E4M3 else None
+        return formats.for_each_expert(formats.from_float4, weight, scales, factor)
     if (zeros := layer.get("weight_zero_point")) is not None:
         require(not zeros.view(np.uint8).any(), "its bytes have zero points, which anygemm cannot import")
     blocks = [settings.get("weight_block_size")]
     blocks += [each.get("block_structure") or (1, each.get("group_size") or -1) for each in _schemes(settings)]
     named = [(int(block[0]), int(block[1])) for block in blocks if block and block[1] > 0]
-    fitting = {block for block in named if scales.shape == tuple(map(ceil_div, weight.shape, block))}
+    counts = scales.shape[weight.ndim == 3 :]
+    fitting = {block for block in named if counts == tuple(map(ceil_div, weight.shape[-2:], block))}
     require(len(fitting) < 2, f"its scales fit blocks of {' and of '.join(map(str, sorted(fitting)))}")
-    return formats.from_bytes(weight, scales, fitting.pop() if fitting else None)
-
-
-def _mxfp4_experts(files: Safetensors, name: str) -> Tensor:
-    """Decodes gpt-oss's experts to the floats that its model has, with the axes (expert, input, output)."""
-    blocks, scales = files.array(f"{name}_blocks"), files.array(f"{name}_scales")
-    require(blocks.ndim == 4 and blocks.shape[:3] == scales.shape, f"its blocks {blocks.shape} do not fit its scales")
-    experts = (
-        formats.from_float4(codes.reshape(len(codes), -1), own, None) for codes, own in zip(blocks, scales, strict=True)
-    )
-    return torch.stack([weight_from(each).bfloat16().dequantize().T for each in experts])
+    importer = functools.partial(formats.from_bytes, block=fitting.pop() if fitting else None)
+    return formats.for_each_expert(importer, weight, scales)

@@ -42,6 +42,8 @@ def complete(config: Any, fields: Settings, divisors: dict[str, NDArray[Any]]) -
     elif (kind := fields.get("rope.scaling.type", "none")) != "none":
         require(kind in ("linear", "yarn"), f"the file's rope.scaling.type is {kind!r}, which anygemm cannot apply")
         rope |= {"rope_type": kind, **scaling}
+    elif config.model_type == "gpt_oss":  # whose configuration has YaRN by default
+        config.rope_parameters = rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
     if "original_max_position_embeddings" in rope and hasattr(config, "original_max_position_embeddings"):
         config.original_max_position_embeddings = rope["original_max_position_embeddings"]  # Phi-3 reads this copy
 

@@ -14,16 +14,16 @@ import gguf
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
 from anygemm.ops.quantised import gguf_types
 from anygemm.ops.quantised.encoded import Encoded, require
-from anygemm.transformers import gguf_attention
+from anygemm.transformers import gguf_attention, gguf_experts
 from anygemm.transformers.tensors import Deferred
 
 # For these, transformers changes a matrix only by moving whole rows, which can be done while the rows are packed.
-ARCHITECTURES = ("gemma2", "gemma3", "llama", "phi3", "qwen2", "qwen3")
+ARCHITECTURES = ("gemma2", "gemma3", "gpt-oss", "llama", "phi3", "qwen2", "qwen3", "qwen3moe")
 _LONGEST_LIST = 4096  # a longer list among a file's fields belongs to the tokenizer
 _NOT_COPIED = ("GGUF.", "general.architecture", "general.alignment", "tokenizer.ggml.tokens")  # the writer adds these
 
@@ -64,7 +64,7 @@ class GgufFile(gguf.GGUFReader):
         with tempfile.TemporaryDirectory() as folder:
             writer = gguf.GGUFWriter(os.path.join(folder, "outline.gguf"), self.architecture)
             for name, field in self.fields.items():
-                if field.data and not name.startswith(_NOT_COPIED):
+                if field.data and not name.startswith((*_NOT_COPIED, f"{self.architecture}.rope.scaling.")):
                     writer.add_key_value(name, field.contents(), *field.types[:2])
             writer.add_token_list(["token"] * 2)  # transformers would warn that it cannot count the tokens
             for name in shapes:
@@ -73,34 +73,43 @@ class GgufFile(gguf.GGUFReader):
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
             writer.close()
-            overrides = {"vocab_size": int(shapes["token_embd.weight"][-1]), **overrides}
-            config, unused = AutoConfig.from_pretrained(folder, gguf_file="outline.gguf", **overrides)
+            settings, _ = PreTrainedConfig.get_config_dict(folder, gguf_file="outline.gguf")
+        prefix = f"{self.architecture}."
+        own = {name.removeprefix(prefix): each.contents() for name, each in self.fields.items() if prefix in name}
+        settings |= {"vocab_size": int(shapes["token_embd.weight"][-1])} | gguf_experts.settings(self.architecture, own)
+        config, unused = CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **overrides)
         if overrides.keys().isdisjoint(("rope_parameters", "rope_scaling")):
-            prefix = f"{self.architecture}."
-            own = {name.removeprefix(prefix): each.contents() for name, each in self.fields.items() if prefix in name}
             divisors = {each.name: each.data for each in self.tensors if each.name in gguf_attention.ROPE_TENSORS}
             gguf_attention.complete(config, own, divisors)
         return config, unused
 
     def state_dict(self, model: Any) -> dict[str, Deferred]:
         """Returns the file's tensors, under their names in `model`."""
+        processor = TENSOR_PROCESSORS.get(self.architecture, TensorProcessor)
+        if self.architecture == "qwen3moe":  # its processor would merge the experts, as floats
+            processor = TensorProcessor
+        read = functools.partial(self._read, processor(config=model.config.to_dict()))
+        entries = {
+            tensor.name: Deferred(tensor.name, functools.partial(read, tensor))
+            for tensor in self.tensors
+            if tensor.name not in gguf_attention.ROPE_TENSORS  # they are part of the configuration
+        }
+        state = gguf_experts.taken_from(entries, model)
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
         name_map = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
-        names = {name_map.get_name(key, try_suffixes=(".weight", ".bias")): key for key in model.state_dict()}
-        processor = TENSOR_PROCESSORS.get(self.architecture, TensorProcessor)(config=model.config.to_dict())
-        state = {}
-        for tensor in self.tensors:
-            if tensor.name in gguf_attention.ROPE_TENSORS:  # they are part of the configuration
-                continue
-            require(tensor.name in names, f"{self.path} has a tensor {tensor.name}, which {type(model).__name__} lacks")
-            make = functools.partial(self._read, tensor, processor)
-            state[names[tensor.name]] = Deferred(tensor.name, make, _is_quantised(tensor))
+        names = {
+            name_map.get_name(key + ".weight" * key.endswith(".sinks"), try_suffixes=(".weight", ".bias")): key
+            for key in model.state_dict()
+        }
+        for name, entry in entries.items():
+            require(name in names, f"{self.path} has a tensor {name}, which {type(model).__name__} lacks")
+            state[names[name]] = entry
         if widened := sorted({tensor.tensor_type.name for tensor in self.tensors} & set(gguf_types.WIDENED)):
             held = ", ".join(f"{name} in {gguf_types.WIDENED[name].bits} bits" for name in widened)
             warnings.warn(f"anygemm holds {held}. No weight changes, but each takes more memory.", stacklevel=4)
         return state
 
-    def _read(self, tensor: Any, processor: Any) -> Tensor | Encoded:
+    def _read(self, processor: Any, tensor: Any) -> Tensor | Encoded | list[Encoded]:
         """Reads a tensor from the file. The pages of the reader's mapping would stay in memory if it were used."""
         data = np.fromfile(self.path, tensor.data.dtype, tensor.data.size, offset=tensor.data_offset)
         data = data.reshape(tensor.data.shape)
@@ -111,4 +120,4 @@ class GgufFile(gguf.GGUFReader):
 
 
 def _is_quantised(tensor: Any) -> bool:
-    return len(tensor.shape) == 2 and gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1
+    return len(tensor.shape) > 1 and gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1

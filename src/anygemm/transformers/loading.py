@@ -89,7 +89,8 @@ def load(source: str | os.PathLike[str], **keywords: Any) -> Any:
         raise OSError(f"{source} has no {SAFE_WEIGHTS_NAME}, and anygemm imports only safetensors")
     if "generation_config" not in request.keywords and request.file(GENERATION_CONFIG_NAME):
         request.keywords["generation_config"] = GenerationConfig.from_pretrained(request.source, **request.hub)
-    return _from_state(request, config, checkpoints.state_dict_of(files, settings), files.byte_count)
+    state = checkpoints.state_dict_of(files, settings, functools.cache(lambda: request.outline(config)))
+    return _from_state(request, config, state, files.byte_count)
 
 
 class _Request:
@@ -137,6 +138,11 @@ class _Request:
             raise ValueError(f"transformers has no class for the architecture {name or config.model_type}")
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
+    def outline(self, config: Any) -> Any:
+        """Returns the model on the meta device."""
+        with torch.device("meta"):
+            return self.model_class(config)(copy.deepcopy(config))
+
     def model(self, config: Any, source: str | None, **more: Any) -> Any:
         keywords = {"config": config, "dtype": self.dtype} | self.keywords | more
         return self.model_class(config).from_pretrained(source, **keywords)
@@ -157,9 +163,7 @@ def _from_gguf(request: _Request, path: str) -> Any:
     file = GgufFile(path)
     config = request.config(file.config)
     _taken_settings(config)
-    with torch.device("meta"):
-        state = file.state_dict(request.model_class(config)(copy.deepcopy(config)))
-    return _from_state(request, config, state, os.path.getsize(path))
+    return _from_state(request, config, file.state_dict(request.outline(config)), os.path.getsize(path))
 
 
 def _from_state(request: _Request, config: Any, state: dict[str, Deferred], byte_count: int) -> Any:
@@ -173,11 +177,12 @@ def _from_state(request: _Request, config: Any, state: dict[str, Deferred], byte
     model.name_or_path = model.config.name_or_path = request.source
     if unused := sorted(name for name in report["unexpected_keys"] if "scale" in name):
         raise ValueError(f"anygemm does not know how to apply {unused[0]}, and the model would be wrong without it")
-    imported = sum(entry.is_quantised for entry in state.values())
-    if (lost := imported - sum(is_packed(each) for _, each in model.named_parameters(remove_duplicate=False))) > 0:
+    imported = sum(entry.quantised_count for entry in state.values())
+    kept = sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False) if is_packed(each))
+    if kept < imported:
         warnings.warn(
-            f"{lost} or more of the {imported} quantised tensors are held as floats, as they are not the weights of "
-            "single linear layers",
+            f"{imported - kept:,} or more of the {imported:,} quantised weights are held as floats, as they are not "
+            "the weights of one product, stored alike and grouped along its inputs",
             stacklevel=3,
         )
     return (model, report) if request.keywords.get("output_loading_info") else model

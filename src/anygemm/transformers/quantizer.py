@@ -24,8 +24,16 @@ from anygemm.torch import owners
 from anygemm.torch.linear import swap_classes
 from anygemm.torch.owners import PACKED
 from anygemm.torch.pretrained import METHOD, AnygemmConfig, Saver
-from anygemm.torch.quantising import WeightChoice, choices, is_linear_layer, original_conv1d, skipped_modules
+from anygemm.torch.quantising import (
+    WeightChoice,
+    choices,
+    has_inputs_first,
+    multiplies_by,
+    skipped_modules,
+    warn_of_floats,
+)
 from anygemm.torch.weight import QuantizedWeight, is_packed
+from anygemm.transformers.merging import keeping_packed
 from anygemm.transformers.tensors import Safetensors, weight_around
 
 register_quantization_config(METHOD)(AnygemmConfig)
@@ -75,8 +83,11 @@ class Quantizer(Saver):
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         """Leaves out splitting and merging for anygemm's checkpoints, whose tensors have the model's own shapes."""
-        is_native = self._is_ours and self._has_packed_weights
-        return [each for each in conversions if not (is_native and isinstance(each, WeightConverter))]
+        if not self._has_packed_weights:
+            return conversions
+        if self._is_ours:
+            return [each for each in conversions if not isinstance(each, WeightConverter)]
+        return [keeping_packed(each) if isinstance(each, WeightConverter) else each for each in conversions]
 
     def param_element_size(self, model: Any, name: str, parameter: Tensor) -> float:
         """Estimates the bytes of each element, by which transformers divides a model between GPUs."""
@@ -88,7 +99,7 @@ class Quantizer(Saver):
     def param_needs_quantization(self, model: Any, name: str, **_: Any) -> bool:
         """Whether `convert` is to see the tensor. A parameter of another type would be cast to the model's first."""
         shape, dtype = self._expected.get(name, ((), torch.bool))
-        return name not in self._left and (dtype == model.config.dtype or (dtype.is_floating_point and len(shape) == 2))
+        return name not in self._left and (dtype == model.config.dtype or (dtype.is_floating_point and len(shape) > 1))
 
     def get_quantize_ops(self) -> "Quantizer":
         return self
@@ -110,7 +121,7 @@ class Quantizer(Saver):
             missing_keys.discard(name)
             if isinstance(weight, QuantizedWeight):
                 weight._is_hf_initialized = True
-                owners.give(owner, attribute, weight, is_linear=is_linear_layer(owner))
+                owners.give(owner, attribute, weight, is_linear=multiplies_by(owner, attribute))
             else:
                 left[name] = weight
         return left
@@ -124,9 +135,8 @@ class Quantizer(Saver):
         elif self._is_ours and key in self._files.files and self._files.files[key].get_slice(key).get_dtype() == "I64":
             raise ValueError(f"the checkpoint lacks the tensor {key}{PACKED}")
         if isinstance(tensor, QuantizedWeight):
-            if tensor.is_whole and (is_linear_layer(owner) or isinstance(owner, nn.Embedding)):
-                held = replace(tensor.held, is_transposed=isinstance(owner, original_conv1d()))
-                tensor = owners.frozen(held, tensor.dtype)
+            if tensor.is_whole and (multiplies_by(owner, name.rpartition(".")[2]) or isinstance(owner, nn.Embedding)):
+                tensor = owners.frozen(replace(tensor.held, is_transposed=has_inputs_first(owner)), tensor.dtype)
             else:
                 tensor = tensor.dequantize()
         self._check_shape(name, tensor)
@@ -147,7 +157,9 @@ class Quantizer(Saver):
             self._check_shape(name, weight)
             if isinstance(weight, QuantizedWeight):
                 owner, attribute = _owner_of(model, name)
-                owners.give(owner, attribute, weight, is_linear=is_linear_layer(owner))
+                owners.give(owner, attribute, weight, is_linear=multiplies_by(owner, attribute))
+        if self._choices:
+            warn_of_floats(model, skipped_modules(model, self.quantization_config.skip, must_match=False))
         model.hf_quantizer = Saver(self.quantization_config)  # which holds no file open, and can be pickled
         if not any(map(is_packed, model.parameters())):
             del model.hf_quantizer, model.quantization_method, model.config.quantization_config

@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anygemm.ops.quantised import layout, stored
+from anygemm.ops.quantised import stored
 from anygemm.ops.quantised.encoded import Encoded
+from anygemm.ops.quantised.stacks import Content
 from anygemm.support import dtypes
 from anygemm.torch import owners
-from anygemm.torch.weight import QuantizedWeight
+from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
 
@@ -46,27 +47,35 @@ class Safetensors:
         return tensor.reshape(-1).view(torch.uint8).numpy().view(dtypes.parse(tensor.dtype)).reshape(tensor.shape)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Deferred:
     """An entry of a `state_dict` that is made only when transformers comes to load it, by indexing it with `...`."""
 
     name: str  # for error messages
-    make: Callable[[], Any]  # gives a tensor, or an `Encoded`
-    is_quantised: bool = False
+    make: Callable[..., Any]  # gives a tensor, an `Encoded`, or a list with one for each expert
+    parts: Sequence["Deferred"] = ()  # `make` is given their tensors
+    quantised_count: int = 0  # once the entry has been made, how many of its weights the checkpoint had quantised
 
     def __getitem__(self, _: Any) -> Tensor:
+        parts = [part[...] for part in self.parts]
         try:
-            made = self.make()
-            return weight_from(made) if isinstance(made, Encoded) else made
+            made = self.make(*parts)
+            tensor = weight_from(made) if isinstance(made, Encoded | list) else made
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load {self.name}: {error}") from None
+        self.quantised_count = sum(each.numel() for each in parts or [tensor] if is_packed(each))
+        return tensor
 
 
-def weight_from(encoded: Encoded) -> QuantizedWeight:
-    content, coded = layout.packed(encoded, like=np.empty(0))
-    return weight_around(content, stored.header_for(coded, *encoded.shape))
+def weight_from(encoded: Encoded | list[Encoded], is_transposed: bool = False) -> QuantizedWeight:
+    return weight_of(Content.of(encoded, like=np.empty(0)), is_transposed)
 
 
-def weight_around(content: NDArray[np.uint8], header: Sequence[int]) -> QuantizedWeight:
-    """Returns a float32 weight (outputs, inputs) that shares the memory of the packed bytes."""
-    return owners.frozen(WeightStorage.around(torch.from_numpy(content.view(np.int8)), header, False), torch.float32)
+def weight_of(content: Content, is_transposed: bool = False) -> QuantizedWeight:
+    return weight_around(content.memory, stored.header_for(content.coded, content.shape), is_transposed)
+
+
+def weight_around(content: Any, header: Sequence[int], is_transposed: bool = False) -> QuantizedWeight:
+    """Returns a float32 weight that shares the memory of the packed bytes, which are an array or a tensor."""
+    held = WeightStorage.around(torch.as_tensor(content).view(torch.int8), header, is_transposed)
+    return owners.frozen(held, torch.float32)
