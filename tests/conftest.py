@@ -4,11 +4,13 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from anygemm.call.cache import forget_plans
+from anygemm.cli import main
 from anygemm.runtimes.registry import runtime_for
 from tests.support import require
 
@@ -114,3 +116,21 @@ def random(place):
         return torch.randn(shape, dtype=dtype, generator=generator).to(place).requires_grad_(grad)
 
     return make
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command line in this process."""
+
+    def run(line, *more):
+        with pytest.raises(SystemExit) as ending:
+            main([*line.split(), *more])
+        return Outcome(ending.value.code or 0, *capsys.readouterr())
+
+    return run

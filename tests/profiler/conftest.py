@@ -1,20 +1,12 @@
 import csv
 import dataclasses
-from typing import NamedTuple
 
 import pytest
 
 from anygemm.call.cache import forget_plans
-from anygemm.cli import main
 from anygemm.generators.registry import families
 from anygemm.planning import tuning
 from anygemm.runtimes.registry import runtime_for
-
-
-class Outcome(NamedTuple):
-    code: int
-    out: str
-    err: str
 
 
 @pytest.fixture(autouse=True)
@@ -26,18 +18,6 @@ def scratch(tmp_path, monkeypatch):
     forget_plans()
     yield
     forget_plans()
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs a command line in this process."""
-
-    def run(line, *more):
-        with pytest.raises(SystemExit) as ending:
-            main([*line.split(), *more])
-        return Outcome(ending.value.code or 0, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 from dataclasses import replace
 
@@ -145,3 +146,12 @@ def exact_product(a, b):
 def dense_kernels(device):
     """All but the one that takes nothing but quantised weights, which tests/quantised holds to the same checks."""
     return [kernel for kernel in ag.kernels(device) if str(kernel) != "cpu.decoding"]
+
+
+def program(*names):
+    """The path of the first of these programs that is installed. Without one the test is skipped, except in CI."""
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    if "ANYGEMM_TEST_PROGRAMS" in os.environ:
+        pytest.fail(f"{names[0]} is not installed")
+    pytest.skip(f"{names[0]} is not installed")

@@ -18,10 +18,10 @@ from anygemm.profiler import sweep
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.measure import Bench, Job
 from anygemm.profiler.random_cases import random_shapes
-from anygemm.profiler.selection import DEFAULT, Selection, select
+from anygemm.profiler.selection import DEFAULT, Selection
 from anygemm.profiler.suites import Suite
 
-_KERNELS_HELP = "Kernels to time: names, globs, or best:GLOB for the one that anygemm would choose among them."
+_KERNELS_HELP = "Kernels to time: files of your own, names, globs, or best:GLOB for anygemm's choice among those."
 # The options that describe cases. None may be combined with --random, which draws its own cases.
 _CASE_OPTIONS = (*"mnkABC", "batch", "alpha", "beta", "bias", "symmetric", "activation", "precision")
 _CASE_OPTIONS += ("einsum", "sizes", "shapes", "suite")
@@ -29,7 +29,7 @@ _TRUTH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off"
 
 
 def bench(
-    device: options.DeviceName = "cpu",
+    device: options.KernelsDevice = None,
     m: options.M = None,
     n: options.N = None,
     k: options.K = None,
@@ -51,6 +51,9 @@ def bench(
         int | None, Option(metavar="N", min=1, max=sweep.MOST_ROWS, help="Search for slow cases among N random ones.")
     ] = None,
     kernels: Annotated[str | None, Option(metavar="GLOB,...", help=_KERNELS_HELP)] = None,
+    block: options.Block = None,
+    grid: options.Grid = None,
+    define: options.Defines = None,
     ignore_kernels: Annotated[str | None, Option(metavar="GLOB,...", help="Leave these kernels out.")] = None,
     all_configs: Annotated[bool, Option("--all-configs", help="Measure each configuration of each kernel.")] = False,
     operation: Annotated[str, Option(metavar="gemm", hidden=True)] = "gemm",
@@ -91,6 +94,7 @@ def bench(
     sample products are run.
     """
     typed = dict(locals())
+    device = typed["device"] = options.device_of(typed)
     with options.blaming("operation"):
         options.choice(operation, ["gemm"])
     with options.blaming("mode"):
@@ -108,7 +112,7 @@ def bench(
     )
     target = setup.runtime.device
     if mode == "enumerate":
-        return _enumerate(target, _selections(target, kernels or "*", ignore_kernels, None))
+        return _enumerate(target, _selections(typed | {"kernels": kernels or "*"}, target, None))
 
     if (
         all(value is None for value in (m, n, k, batch, a, b, einsum, sizes, shapes, suite, random, kernels))
@@ -116,7 +120,7 @@ def bench(
     ):
         suite = "quick"
     chosen = options.suite_of(target, suite, shapes, seed)
-    selections = _selections(target, kernels, ignore_kernels, chosen)
+    selections = _selections(typed, target, chosen)
     if random and (fixed := [name for name in _CASE_OPTIONS if typed[name.lower()]]):
         raise ValueError(f"--random draws its own cases, so it takes no --{fixed[0]}")
     drawn = sweep.Sweep(list(random_shapes(target, random, seed))) if random else None
@@ -155,16 +159,17 @@ def bench(
 
 def _command(typed: dict[str, Any]) -> str:
     """Returns the start of a command that repeats one case with this run's device, threads, peers, kernels and data."""
-    settings = {name: typed[name] for name in ("device", "threads", "peers", "kernels") if typed[name]}
+    settings = {name: typed[name] for name in ("device", "threads", "peers", "kernels", "block", "grid") if typed[name]}
     settings |= {"dist": typed["dist"]} if typed["dist"] != "random" else {}
     settings |= {"seed": typed["seed"]} if typed["seed"] else {}  # the seed draws the data too
     words = [f"--{name}={value}" for name, value in settings.items()] + ["--back-to-back"] * typed["back_to_back"]
-    return shlex.join(["anygemm", "bench", *words])
+    return shlex.join(["anygemm", "bench", *words, *(f"--define={each}" for each in typed["define"] or ())])
 
 
-def _selections(device: Device, kernels: str | None, ignored: str | None, suite: Suite | None) -> list[Selection]:
+def _selections(typed: dict[str, Any], device: Device, suite: Suite | None) -> list[Selection]:
+    kernels, ignored = typed["kernels"], typed["ignore_kernels"]
     patterns = [DEFAULT.name, *(suite.other_kernels if suite else ())] if kernels is None else sweep.items(kernels)
-    return select(device, patterns, sweep.items(ignored) if ignored else [])
+    return options.selections_of(typed, device, patterns, sweep.items(ignored) if ignored else [])
 
 
 def _sweeps(cases: sweep.Sweep, selections: Sequence[Selection]) -> list[tuple[sweep.Sweep, list[Selection]]]:

@@ -9,8 +9,10 @@ import typer
 
 from anygemm import __version__
 from anygemm.cli.bench import bench
+from anygemm.cli.check import check
 from anygemm.cli.devices import devices
 from anygemm.cli.explain import explain
+from anygemm.cli.export import export
 from anygemm.cli.ladder import ladder
 from anygemm.cli.multiply import multiply
 from anygemm.cli.report import report
@@ -28,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (run, bench, ladder, tune, report, devices, explain, multiply):
+for _command in (run, bench, check, ladder, tune, report, devices, explain, export, multiply):
     app.command()(_command)
 
 

@@ -26,9 +26,7 @@ def explain(
     precision: options.Precisions = None,
     einsum: options.EinsumSpec = None,
     sizes: options.Sizes = None,
-    kernel: Annotated[
-        str | None, Option("--kernel", "--kernels", metavar="GLOB", help="Choose among these kernels only.")
-    ] = None,
+    kernel: options.Kernel = None,
     threads: options.Threads = None,
     source: Annotated[bool, Option("--source", help="Print the generated code in place of the plan.")] = False,
 ) -> None:

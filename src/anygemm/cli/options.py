@@ -18,14 +18,42 @@ from anygemm.profiler import sweep
 from anygemm.profiler.cases import ACTIVATIONS, Case, OperandFormat
 from anygemm.profiler.clock import Schedule
 from anygemm.profiler.measure import Bench
+from anygemm.profiler.selection import Selection, select
 from anygemm.profiler.shapes import read_shapes
 from anygemm.profiler.suites import SUITES, Suite
+from anygemm.profiler.user_kernels.kernel import (
+    GPU_LANGUAGES,
+    LaunchOptions,
+    UserKernel,
+    is_file_name,
+    parse_defines,
+    user_kernels,
+)
 
 _OPERAND = "TYPE[:LAYOUT],..."
 _OPERAND_HELP = "A's type and layout, such as f16, s8:col or bf16:* for both. :ld=N, :step=N or :shared may follow."
 
 DeviceName = Annotated[
     str, Option("--device", metavar="NAME", help="cpu, cuda, opencl or webgpu, with an optional :N.")
+]
+KernelsDevice = Annotated[
+    str | None,
+    Option(
+        "--device",
+        metavar="NAME",
+        help="cpu, cuda, opencl or webgpu, with an optional :N.  [default: that of a kernel's file, or cpu]",
+    ),
+]
+Block = Annotated[
+    str | None, Option("--block", metavar="X[,Y[,Z]]", help="The threads in a block of your kernel.  [default: 16,16]")
+]
+Grid = Annotated[
+    str | None,
+    Option("--grid", metavar="X[,Y[,Z]]", help="Its blocks, such as N/16,M/16, where / rounds up.  [default: N/X,M/Y]"),
+]
+Defines = Annotated[
+    list[str] | None,
+    Option("--define", metavar="NAME:VALUE,...", help="Try these values for a constant of your kernel."),
 ]
 M = Annotated[str | None, Option("--m", metavar="SIZES", help="Rows of A: 512, 128:1024:128, 16:4096:*2, or a list.")]
 N = Annotated[str | None, Option("--n", metavar="SIZES", help="Columns of B.")]
@@ -63,6 +91,7 @@ Peers = Annotated[
         "--peers", metavar="NAMES", help="Libraries to compare with: numpy, pytorch, tblis, cublaslt, clblast or none."
     ),
 ]
+Kernel = Annotated[str | None, Option("--kernel", "--kernels", metavar="GLOB", help="Choose among these kernels only.")]
 ShowKernels = Annotated[bool, Option("--show-kernels", help="Print each kernel's full name, with its parameters.")]
 Duration = Annotated[
     float | None,
@@ -154,6 +183,35 @@ def single_case(typed: dict[str, Any], size: int = 1024) -> Case:
     if (count := cases.count()) > 1:
         raise ValueError(f"this command takes one problem, and the options describe {count}")
     return next(iter(cases))
+
+
+def launch_options(typed: dict[str, Any]) -> LaunchOptions:
+    return LaunchOptions(typed["block"], typed["grid"], typed["define"] or ())
+
+
+def using_every_define(kernels: list[UserKernel], typed: dict[str, Any]) -> list[UserKernel]:
+    """Returns the users' kernels. Raises ValueError if --block, --grid or a --define applies to none of them."""
+    for option in ("block", "grid"):
+        if typed[option] is not None and not any(kernel.language in GPU_LANGUAGES for kernel in kernels):
+            raise ValueError(f"--{option} is for a .cu, .cl or .wgsl file of your own")
+    for name in parse_defines(typed["define"] or ()):
+        if not any(name in dict(kernel.defines) for kernel in kernels):
+            raise ValueError(f"--define: no file of yours mentions {name}")
+    return kernels
+
+
+def device_of(typed: dict[str, Any]) -> str:
+    """Returns the device that --device names, or else that of the first file in --kernels, or else the CPU."""
+    files = [item for item in sweep.items(typed["kernels"] or "") if is_file_name(item)]
+    return typed["device"] or (user_kernels(files[0], launch_options(typed))[0].default_device if files else "cpu")
+
+
+def selections_of(
+    typed: dict[str, Any], device: Device, patterns: Sequence[str], ignored: Sequence[str] = ()
+) -> list[Selection]:
+    selections = select(device, patterns, ignored, launch_options(typed))
+    using_every_define([each.user_kernel for each in selections if each.user_kernel], typed)
+    return selections
 
 
 def schedule_of(

@@ -9,7 +9,7 @@ from anygemm.cli.terminal import say
 from anygemm.generators.registry import families
 from anygemm.profiler import results
 from anygemm.profiler.measure import Bench
-from anygemm.profiler.results import OURS, Record, Row
+from anygemm.profiler.results import CONTENDERS, Record, Row
 from anygemm.profiler.roofline import Roofs
 from anygemm.profiler.sweep import parse_tags
 
@@ -52,18 +52,18 @@ class Recorder:
 
 
 class Threshold:
-    """Reports each of anygemm's rows that is slower than `margin` times its speed in an earlier result file."""
+    """Reports each kernel's row that is slower than `margin` times its speed in an earlier result file."""
 
     def __init__(self, path: Path, margin: float) -> None:
         if not 0 < margin < 1e6:
             raise ValueError(f"--perf-margin: {margin} is not a positive share of the old speed, such as 0.97")
-        timed = (record for record in results.read(path) if record["Provider"] == OURS and record["Runtime"])
+        timed = (record for record in results.read(path) if record["Provider"] in CONTENDERS and record["Runtime"])
         self._old = {(record["Device"], results.identity(record)): record["Runtime"] for record in timed}
         self._path, self._margin, self._compared, self._regressions = path, margin, 0, 0
 
     def check(self, rows: Sequence[Row], records: Sequence[Record]) -> None:
         for row, record in zip(rows, records, strict=True):
-            if row.provider == OURS and (old := self._old.get((record["Device"], results.identity(record)))):
+            if row.provider in CONTENDERS and (old := self._old.get((record["Device"], results.identity(record)))):
                 self._compared += 1
                 share = old / record["Runtime"] if record["Runtime"] else 0
                 if share < self._margin:

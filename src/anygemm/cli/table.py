@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anygemm.cli.best_settings import BestSettings
 from anygemm.cli.terminal import say, say_wrapped
 from anygemm.profiler.cases import Case
 from anygemm.profiler.figures import duration, figure, times
 from anygemm.profiler.peers.routes import is_workaround, title_of
-from anygemm.profiler.results import OURS, PeerCall, Row, geometric_mean
+from anygemm.profiler.results import CONTENDERS, PeerCall, Row, geometric_mean
 from anygemm.profiler.selection import DEFAULT
 from anygemm.profiler.timing import NOISY, Timing, too_noisy
 
@@ -45,7 +46,7 @@ class _Outcome(NamedTuple):
 
 
 class Table:
-    """Prints a line for each of anygemm's kernels on each case, beside the fastest peer.
+    """Prints a line for each kernel on each case, beside the fastest peer.
 
     Other peers, a kernel's parameters and any remark go on further lines.
     """
@@ -54,19 +55,21 @@ class Table:
         self._show_peers, self._show_kernels = show_peers, show_kernels
         self._dispositions = Counter[str]()
         self._outcomes = defaultdict[str, list[_Outcome]](list)  # keyed by `Row.operation`
+        self._settings = BestSettings()
 
     def print_heading(self) -> None:
         say((f"{'problem':<{_NAME_WIDTH}} {SPEED_HEADING} {'ratio':>7} spread {'peer':>8}", "bold"))
 
     def print(self, rows: Sequence[Row]) -> None:
         """Prints the rows of one case."""
-        ours, theirs = ([row for row in rows if (row.provider == OURS) == is_ours] for is_ours in (True, False))
+        ours, theirs = ([row for row in rows if (row.provider in CONTENDERS) == is_ours] for is_ours in (True, False))
         labels = " ".join(value for _, value in rows[0].case.labels if value)
         problem = f"{rows[0].case}" + f" [{labels}]" * bool(labels)
         is_default_alone = [row.operation for row in ours] == [DEFAULT.name]
         calls = self._peer_calls(theirs)
         if not is_default_alone:
             say_wrapped(problem)
+        self._settings.add(ours)
         for row in ours:
             self._print_row(problem if is_default_alone else f"  {row.operation}", row, calls)
             self._dispositions[row.disposition] += 1
@@ -111,6 +114,7 @@ class Table:
                 mean, worst = geometric_mean(each.ratio for each in outcomes), _worst_first(outcomes)[0]
                 say_wrapped((f"{operation}: {mean:.3f}x the best peer, as a geometric mean of {len(outcomes)}", "bold"))
                 say_wrapped("    ", f"The worst is {times(worst.ratio)}, at {worst.case}")
+        self._settings.print()
         say(", ".join(f"{count} {disposition}" for disposition, count in self._dispositions.items()))
         if noisy := sum(each.spread > NOISY for outcomes in self._outcomes.values() for each in outcomes):
             say((f"{noisy} with a spread over {NOISY:.0%}: is another program using the device?", "yellow"))

@@ -42,7 +42,7 @@ def complain(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(activity: str, total: int, counts_steps: bool = False) -> Iterator[tuple[Progress, TaskID]]:
+def progress_bar(activity: str, total: int | None, counts_steps: bool = False) -> Iterator[tuple[Progress, TaskID]]:
     """Shows a bar with one task, if standard error is a terminal. Its label changes while a kernel is compiled.
 
     A bar that counts steps is redrawn only on request, because a thread that refreshed it would disturb the timings.

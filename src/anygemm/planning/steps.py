@@ -88,6 +88,8 @@ class Loop(Step):
     # `str(plan)` shows the first body.
     bodies: Sequence[Sequence[Step]]
     turns: Callable[[list[Address]], Iterable[Turn]]  # generates the turns from the call's addresses
+    # If the turns depend on the arrays' values, these steps give the same result for any values.
+    general_steps: Sequence[Step] | None = None
 
     def run(self, addresses: list[Address], scalars: Sequence[Any], stream: Stream, mover: Any) -> None:
         for steps, moved in self.turns(addresses):

@@ -5,7 +5,7 @@ These terms are used throughout the package:
 case      one benchmark problem: sizes, types, layouts and epilogue (`cases.py`)
 sweep     the set of cases that a command's options describe (`sweep.py`)
 peer      another library that anygemm is timed against, such as NumPy or cuBLASLt (`peers/`)
-provider  anygemm or a peer
+provider  anygemm, a user's own kernel (`user_kernels/`), or a peer
 route     one way for a provider to compute a case (`peers/routes.py`)
 pool      the copies of one operand on a device (`pools.py`)
 turn      the number of a call in a timed series, which selects a copy from each pool

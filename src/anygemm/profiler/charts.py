@@ -18,8 +18,8 @@ from anygemm.profiler.figures import figure, times
 from anygemm.profiler.summary import Measurement, Series, Summary
 from anygemm.support import storage
 
-_WIN, _LOSS, _PEER = "#2a6fb0", "#d1602f", "#7a7f87"
-_COLOURS = (_WIN, _LOSS, "#2e9469", "#8b5fb8", "#c29a12", "#3aa6b9", "#c2568f", "#7c6148")
+_WIN, _LOSS, _USERS, _PEER = "#2a6fb0", "#d1602f", "#2e9469", "#7a7f87"
+_COLOURS = (_WIN, _LOSS, _USERS, "#8b5fb8", "#c29a12", "#3aa6b9", "#c2568f", "#7c6148")
 _WIDTH, _HEIGHT = 7.2, 4.2  # inches
 # Beyond these limits, ratios are drawn as points rather than bars, a legend is cut short, and points are rasterised.
 _MOST_BARS, _MOST_NAMES, _MOST_VECTOR_POINTS = 32, 10, 3000
@@ -189,7 +189,14 @@ def _grows(first: Measurement, second: Measurement) -> bool:
 
 
 def _ladder(rungs: Sequence[Measurement], axes: Axes) -> None:
-    bars = [(row["Operation"].partition(".")[2], row["GFLOPs"], _WIN) for row in rungs]
+    bars = [
+        (
+            row["Operation"].partition(".")[2] if row.is_rung else row["Operation"],
+            row["GFLOPs"],
+            _USERS if row.is_users else _WIN,
+        )
+        for row in rungs
+    ]
     if (top := rungs[-1])["Ratio"]:
         bars.append((top.peer or "peer", top["GFLOPs"] / top["Ratio"], _PEER))
     names, speeds, colours = zip(*bars, strict=True)

@@ -6,7 +6,7 @@ lie within an error bound. For a large product, only a sample of the elements is
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -29,6 +29,7 @@ class Verdict:
     passed: bool
     error: float  # the largest difference from the reference, divided by the largest reference value
     message: str = ""  # on failure: how many elements are wrong, and the first of them
+    right: Values | None = field(default=None, compare=False)  # on failure: a flag for each element that was checked
 
     def __bool__(self) -> bool:
         return self.passed
@@ -131,21 +132,9 @@ def judge(
     `result`, `sums` and the epilogue's `operands` all hold the same elements. `positions` says where those lie in the
     whole result, and is used only in the message.
     """
-    operands = [operand.astype(wide_type(operand.dtype)) for operand in operands]
-
-    def finish(total: Values) -> Values:
-        return np.asarray(epilogue(total, *operands)) if epilogue else total
-
+    expected, bound = expectation(sums, result.dtype, precision, epilogue, operands)
     with np.errstate(all="ignore"):
-        expected = finish(sums.total)
-        if dtypes.is_exact(expected.dtype) and dtypes.is_exact(result.dtype):
-            expected = expected.astype(result.dtype)
-            right = result == expected
-        else:
-            bound = _sum_bound(sums, result.dtype, precision)
-            if epilogue:
-                bound = _epilogue_bound(finish, sums.total, expected, bound, _roundoff(sums, result.dtype))
-            right = _is_within(result, expected, bound)
+        right = result == expected if bound is None else _is_within(result, expected, bound)
         difference = np.abs(result.astype(complex) - expected.astype(complex))
         error = _largest(difference) / (_largest(expected.astype(complex)) or 1)
     if right.all():
@@ -156,7 +145,29 @@ def judge(
     first = tuple(wrong[0])
     place = tuple(int(index) for index in (first if positions is None else [axis[first] for axis in positions]))
     counts = f"{len(wrong)} of {right.size} checked elements are wrong"
-    return Verdict(False, error, f"{counts}; at {place} there is {result[first]}, not {expected[first]}")
+    return Verdict(False, error, f"{counts}; at {place} there is {result[first]}, not {expected[first]}", right)
+
+
+@np.errstate(all="ignore")
+def expectation(
+    sums: Sums, result: DType, precision: str, epilogue: Epilogue | None, operands: Sequence[Values]
+) -> tuple[Values, Values | None]:
+    """Returns the reference for some elements of a result, and how far each may lie from it before it is stored.
+
+    The second is None if the elements must equal the reference.
+    """
+    operands = [operand.astype(wide_type(operand.dtype)) for operand in operands]
+
+    def finish(total: Values) -> Values:
+        return np.asarray(epilogue(total, *operands)) if epilogue else total
+
+    expected = finish(sums.total)
+    if dtypes.is_exact(expected.dtype) and dtypes.is_exact(result):
+        return expected.astype(result), None
+    bound = _sum_bound(sums, result, precision)
+    if epilogue:
+        bound = _epilogue_bound(finish, sums.total, expected, bound, _roundoff(sums, result))
+    return expected, bound
 
 
 def _largest(values: Values) -> float:

@@ -63,6 +63,9 @@ class Clock:
 
         return lambda repeats: self.runtime.time(lambda: series(calls * repeats)) / (calls * repeats)
 
+    def settle(self) -> None:
+        """Waits until this process's earlier work can no longer disturb a timing."""
+
     def prepare_round(self, work: Work, seconds: float) -> None:
         """Readies the device for a round of `work`, whose fastest call so far took `seconds`."""
 
@@ -72,12 +75,15 @@ class HostClock(Clock):
 
     _background = 0.0  # the CPU seconds that the process's other threads had used at the last check
 
-    def prepare_round(self, work: Work, seconds: float) -> None:
+    def settle(self) -> None:
         # A thread pool spins for a while after its last call, which can halve the speed of whatever runs next.
         # Wait up to half a second for the other threads to go idle.
         deadline = time.perf_counter() + 0.5
         while self._other_threads_ran() and time.perf_counter() < deadline:
             time.sleep(0.01)
+
+    def prepare_round(self, work: Work, seconds: float) -> None:
+        self.settle()
         # This library's own pool has to wake and spread over the cores, and the caches have to refill. Repeat the call
         # for up to 0.1 s, until it takes about 1.5 times its best time or less. A call of 50 ms or more is not warmed
         # up. These limits are empirical: they trade steadier rounds against the length of a sweep.

@@ -1,6 +1,7 @@
 """`Bench` checks and times cases. anygemm's kernels and the peers get the same operands and alternate in rounds."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,16 +19,19 @@ from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import Operands
 from anygemm.profiler.peers.routes import REFUSALS, Route, is_workaround, title_of
 from anygemm.profiler.plans import plan_of
-from anygemm.profiler.results import OURS, PeerCall, Row
+from anygemm.profiler.results import OURS, USERS, PeerCall, Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.timing import Runner, Timing, clock_for, interleave
+from anygemm.profiler.user_kernels.kernel import GPU_LANGUAGES, UserKernel
+from anygemm.profiler.user_kernels.loaders.interface import CompileError
+from anygemm.profiler.user_kernels.worker import KernelFailure, KernelWorker
 from anygemm.runtimes.compile_notice import compiling
 from anygemm.runtimes.registry import runtime_for
 from anygemm.runtimes.runtime import Runtime
 from anygemm.support import dtypes
 from anygemm.support.errors import UnavailableError, UnsupportedError
 
-Job = tuple[Case, Sequence[Selection]]  # a case, and the anygemm kernels to measure on it
+Job = tuple[Case, Sequence[Selection]]  # a case, and the kernels to measure on it
 
 # A peer may round its sums more often than anygemm does. If it misses anygemm's error bound, it is still timed,
 # provided that its error is below this fraction of the largest element.
@@ -55,6 +59,10 @@ class Bench:
         runtime = runtime_for(device)
         return cls(runtime, peers.choose(runtime, peer_names), **settings)
 
+    @functools.cached_property
+    def _worker(self) -> KernelWorker:
+        return KernelWorker(self.runtime, self.distribution)
+
     def run(self, cases: Iterable[Case], kernels: Sequence[str] = (DEFAULT.name,)) -> Iterator[list[Row]]:
         """Yields the rows of each case in turn. `kernels` holds names or patterns, as typed after --kernels."""
         selections = select(self.runtime.device, kernels)
@@ -62,7 +70,7 @@ class Bench:
 
     def run_jobs(self, jobs: Iterable[Job]) -> Iterator[list[Row]]:
         jobs = iter(jobs)
-        with peers.equal_threads():
+        with peers.equal_threads(), contextlib.closing(self._worker):
             while window := list(itertools.islice(jobs, _COMPILE_AHEAD)):
                 self.compile_ahead(window)
                 for case, selections in window:
@@ -82,7 +90,8 @@ class Bench:
             pool = ThreadPoolExecutor(os.cpu_count())
             try:
                 with compiling():
-                    list(pool.map(compile_one, [(case, each) for case, selections in jobs for each in selections]))
+                    tasks = [(case, each) for case, selections in jobs for each in selections if not each.user_kernel]
+                    list(pool.map(compile_one, tasks))
             finally:
                 pool.shutdown(cancel_futures=True)
 
@@ -94,19 +103,21 @@ class Bench:
         expanded = []
         for selection in selections:
             try:
-                expanded += [
-                    Selection(name, name) for name in plan_of(case, self.runtime, selection.kernel).candidates()
-                ]
+                names = [] if selection.user_kernel else plan_of(case, self.runtime, selection.kernel).candidates()
+                expanded += [Selection(name, name) for name in names] or [selection]
             except ValueError:
                 expanded.append(selection)
         return list(dict.fromkeys(expanded))
 
     def describe(self, case: Case, selections: Sequence[Selection]) -> list[Row]:
-        """Returns anygemm's rows for a dry run: the kernels are chosen, but nothing is run."""
-        rows = [Row(case, OURS, selection.name) for selection in selections]
+        """Returns the kernels' rows for a dry run: the kernels are chosen, but nothing is run."""
+        rows = [_row_for(case, selection) for selection in selections]
         for row, selection in zip(rows, selections, strict=True):
             with _recording_failure(row):
-                row.kernel = plan_of(case, self.runtime, selection.kernel).kernel
+                if selection.user_kernel:
+                    selection.user_kernel.require_case(case)
+                else:
+                    row.kernel = plan_of(case, self.runtime, selection.kernel).kernel
                 row.status = "dry run"
         return rows
 
@@ -120,13 +131,16 @@ class Bench:
                 placed[runtime] = Operands(case, runtime, self.distribution)
             return placed[runtime]
 
-        ours = [Row(case, OURS, selection.name) for selection in selections]
+        ours = [_row_for(case, selection) for selection in selections]
         theirs = [Row(case, name, name) for name, _ in self.rivals]
         entrants: list[tuple[Row, Runner]] = []
         for row, selection in zip(ours, selections, strict=True):
             with _recording_failure(row):
-                plan, operands = plan_of(case, self.runtime, selection.kernel), operands_on(self.runtime)
-                entrants += self._enter(row, operands, plan.route(operands))
+                if selection.user_kernel:
+                    entrants += self._enter_users(row, selection.user_kernel)
+                else:
+                    plan, operands = plan_of(case, self.runtime, selection.kernel), operands_on(self.runtime)
+                    entrants += self._enter(row, operands, plan.route(operands))
         for row, (name, runtime) in zip(theirs, self.rivals, strict=True):
             with _recording_failure(row, refusals=REFUSALS):
                 operands = operands_on(runtime)
@@ -134,8 +148,7 @@ class Bench:
                 entrants += self._enter(row, operands, fastest)
                 row.plain_call = _plain_call(name, timings) if is_workaround(fastest.name) else None
         with _recording_failure(*(row for row, _ in entrants)):
-            for (row, _), timing in zip(entrants, interleave([runner for _, runner in entrants]), strict=True):
-                row.timing = timing
+            _time(entrants)
         best = min((row for row in theirs if row.timing), key=lambda row: row.timing or (), default=None)
         for row in ours:
             row.peer = best
@@ -186,12 +199,38 @@ class Bench:
             clock.warm_up_library(route.work, self.schedule)
         return [(row, Runner(route.work, clock, self.schedule))]
 
+    def _enter_users(self, row: Row, kernel: UserKernel) -> list[tuple[Row, Runner]]:
+        """Does for a user's kernel what `_enter` does for a route. The kernel is checked whatever `verify` says."""
+        trial = self._worker.trial(kernel, row.case)
+        row.error, row.disposition = trial.error, "incorrect" if trial.faults else "passed"
+        row.status = "; ".join(filter(None, [*(each.text for each in trial.faults or trial.remarks), trial.detail]))
+        return [] if trial.faults else [(row, self._worker.runner(kernel, row.case, self.schedule))]
+
     def _save(self, operands: Operands) -> Path:
         case = operands.case
         paths = (Path(f"anygemm-{case.m}x{case.n}x{case.k}-{number}.npz") for number in self._saved)
         path = next(path for path in paths if not path.exists())
         operands.save(path)
         return path
+
+
+def _row_for(case: Case, selection: Selection) -> Row:
+    if not (kernel := selection.user_kernel):
+        return Row(case, OURS, selection.name)
+    launch = " --block={} --grid={}".format(*kernel.launch_texts) if kernel.language in GPU_LANGUAGES else ""
+    return Row(case, USERS, selection.name, kernel.file + launch, setting=kernel.setting)
+
+
+def _time(entrants: Sequence[tuple[Row, Runner]]) -> None:
+    """Times the runners against each other, and records their timings. A user's kernel that fails drops out."""
+    try:
+        timings = interleave([runner for _, runner in entrants])
+    except KernelFailure as failure:
+        with _recording_failure(*(row for row, _ in entrants if row.operation == failure.kernel.name)):
+            raise
+        return _time([(row, runner) for row, runner in entrants if row.operation != failure.kernel.name])
+    for (row, _), timing in zip(entrants, timings, strict=True):
+        row.timing = timing
 
 
 def _plain_call(peer: str, timings: dict[Route, Timing]) -> PeerCall | None:
@@ -217,5 +256,7 @@ def _recording_failure(*rows: Row, refusals: tuple[type[Exception], ...] = ()) -
                 row.disposition, row.status = "not_run", f"out of memory: {row.status}"
             elif isinstance(error, (UnsupportedError, UnavailableError, *refusals)):
                 row.disposition = "not_supported"
+            elif isinstance(error, CompileError | KernelFailure):
+                row.disposition, row.status = "failed", str(error).partition("\n")[0]
             else:
                 row.disposition, row.status = "failed", f"{type(error).__name__}: {row.status}"

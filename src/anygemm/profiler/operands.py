@@ -29,7 +29,7 @@ class Operands:
 
     def __init__(self, case: Case, runtime: Runtime, distribution: Distribution | None = None) -> None:
         self.case, self.runtime = case, runtime
-        _require_memory(case, runtime)
+        require_memory(case, runtime)
         self.pools: dict[str, OperandPool] = {}
         distribution = distribution or Distribution()
         given = contents(distribution, *case.b.quantised_as, case.arrays["b"]) if case.b.weights else {}
@@ -108,7 +108,7 @@ def _pool_type(runtime: Runtime) -> type[OperandPool]:
     return HostPool if runtime.device.kind == "cpu" else DevicePool
 
 
-def _require_memory(case: Case, runtime: Runtime) -> None:
+def require_memory(case: Case, runtime: Runtime) -> None:
     """Raises MemoryError if a case's operands would not fit.
 
     The check comes before any allocation, because a host that overcommits grants the memory and then kills the process.

@@ -45,15 +45,16 @@ class CasePlan:
         given = self._stand_ins | self._numbers
         terms = list(map(given.get, TERM_NAMES))
         options = Options(case.c.dtype, None, kernel, case.precision)
-        self._call, _, scalars = record_arguments(terms, case.activation, None, options)
-        arrays = [self._stand_ins[name] for name in self._call.operation.array_names]
-        plan = cast(CallPlan, plan_for(self._call, arrays)[0])
-        self.problem, self._program = cast(Problem, plan.product.problem), plan.program
-        self.kernel = cast(Choice, self._program.choice).name
-        self._scalars = [convert(value) for convert, value in zip(plan.scalar_types, scalars, strict=False)]
+        call, _, scalars = record_arguments(terms, case.activation, None, options)
+        self.array_names = call.operation.array_names  # in the order of their slots
+        arrays = [self._stand_ins[name] for name in self.array_names]
+        plan = cast(CallPlan, plan_for(call, arrays)[0])
+        self.problem, self.program = cast(Problem, plan.product.problem), plan.program
+        self.kernel = cast(Choice, self.program.choice).name
+        self.scalars = [convert(value) for convert, value in zip(plan.scalar_types, scalars, strict=False)]
 
     def compile(self) -> None:
-        self._program.load()
+        self.program.load()
 
     def candidates(self) -> list[str]:
         """Returns the full name of each configuration of the kernels asked for, the most promising first."""
@@ -88,14 +89,12 @@ class CasePlan:
         As for cuBLASLt, the workspace is allocated once, outside the graph.
         """
         runtime = self._runtime
-        pools: Sequence[Any] = [
-            (name == "b" and operands.codes) or operands.pools[name] for name in self._call.operation.array_names
-        ]
-        scratch = [runtime.allocate(size, runtime.stream) for size in self._program.workspace.sizes]
+        pools: Sequence[Any] = [(name == "b" and operands.codes) or operands.pools[name] for name in self.array_names]
+        scratch = [runtime.allocate(size, runtime.stream) for size in self.program.workspace.sizes]
 
         def launch(turn: int) -> None:
             addresses = [pool.address(turn) for pool in pools] + [memory.address for memory in scratch]
-            self._program.run(addresses, self._scalars, runtime.stream)
+            self.program.run(addresses, self.scalars, runtime.stream)
 
         return launch
 

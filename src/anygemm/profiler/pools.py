@@ -59,6 +59,10 @@ class OperandPool(ABC):
         """The copies, as arrays that anygemm's functions accept."""
 
     @abstractmethod
+    def address(self, turn: int) -> Address:
+        """Returns the address of the copy that a turn uses."""
+
+    @abstractmethod
     def fill(self, distribution: Distribution, role: int) -> None: ...
 
     @abstractmethod
@@ -93,6 +97,9 @@ class HostPool(OperandPool):
     def __init__(self, runtime: Runtime, view: View) -> None:
         super().__init__(runtime, view)
         self.content = np.empty(self.byte_count, np.uint8)
+
+    def address(self, turn: int) -> Address:
+        return self.content.ctypes.data
 
     @property
     def arrays(self) -> list[Any]:

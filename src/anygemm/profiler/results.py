@@ -10,10 +10,10 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from anygemm.generators.family import Device
 from anygemm.profiler.cases import Case
@@ -23,6 +23,8 @@ from anygemm.support import storage
 
 FORMAT = 1  # the version of the file format, which every row records
 OURS = "anygemm"  # the Provider of anygemm's own rows
+USERS = "user"  # the Provider of the rows of a user's own kernel
+CONTENDERS = (OURS, USERS)  # the providers that are compared with the peers
 
 COLUMNS = (
     *("Problem", "Provider", "OperationKind", "Operation", "Disposition", "Status", "m", "n", "k", "A", "B", "C", "D"),
@@ -44,6 +46,7 @@ _CASE = ("m", "n", "k", "batch_count", "A", "B", "C", "alpha", "beta", "Precisio
 _DAMAGED = "cut short or not a result of anygemm bench"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a cell that starts with one of these is escaped
 
+T = TypeVar("T")
 Record: TypeAlias = dict[str, Any]  # a line of a result file, by column; None where there is no value
 Disposition: TypeAlias = Literal["passed", "incorrect", "failed", "not_verified", "not_supported", "not_run"]
 
@@ -72,18 +75,19 @@ class PeerCall(NamedTuple):
 
 @dataclass
 class Row:
-    """The outcome of one of anygemm's kernels, or of one peer, on one case."""
+    """The outcome of one kernel, anygemm's or a user's, or of one peer, on one case."""
 
     case: Case
-    provider: str  # OURS, or a peer's name
+    provider: str  # OURS, USERS, or a peer's name
     operation: str  # the kernel as it was asked for, such as "default", which is the same from run to run
     kernel: str = ""  # the kernel, or the peer's route, that actually ran
     disposition: Disposition = "not_run"
     status: str = ""  # the reason for the disposition
     error: float | None = None  # as in `check.Verdict`
     timing: Timing | None = None
-    peer: "Row | None" = None  # the fastest peer's row; set only in anygemm's rows
+    peer: "Row | None" = None  # the fastest peer's row; not set in a peer's row
     plain_call: PeerCall | None = None  # the peer's plain route; set only if a workaround was faster
+    setting: str = ""  # the defines of a user's kernel, with which `operation` ends
 
     @property
     def ratio(self) -> float | None:
@@ -98,7 +102,7 @@ class Row:
 
     @property
     def is_wrong(self) -> bool:
-        return self.provider == OURS and self.disposition in ("incorrect", "failed")
+        return self.provider in CONTENDERS and self.disposition in ("incorrect", "failed")
 
     def record(self, problem: int, device: Device, roof: Roof | None = None, rung: int | None = None) -> Record:
         """Returns the row as a line of a result file. `problem` is the number of its case within the run."""
@@ -145,6 +149,18 @@ def case_key(record: Record) -> tuple[Any, ...]:
 def geometric_mean(values: Iterable[float]) -> float:
     logarithms = [math.log(value) for value in values]
     return math.exp(math.fsum(logarithms) / len(logarithms))
+
+
+def placed(rungs: Sequence[T], guests: Sequence[T], time_of: Callable[[T], float | None]) -> list[T]:
+    """Returns a ladder with other kernels among its rungs. Each comes after the last rung that is slower than it.
+
+    A kernel that has no time comes first.
+    """
+    places: dict[int, list[T]] = {count: [] for count in range(len(rungs) + 1)}
+    for guest in sorted(guests, key=lambda guest: -(time_of(guest) or math.inf)):
+        slower = [count for count, rung in enumerate(rungs, 1) if (time_of(rung) or 0) > (time_of(guest) or math.inf)]
+        places[max(slower, default=0)].append(guest)
+    return [*places[0], *(each for count, rung in enumerate(rungs, 1) for each in (rung, *places[count]))]
 
 
 def _is_csv(path: Path) -> bool:

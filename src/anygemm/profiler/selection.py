@@ -10,6 +10,7 @@ from anygemm.generators.family import Device
 from anygemm.generators.names import parse_name
 from anygemm.generators.registry import eligible_families, families
 from anygemm.profiler.cases import OperandFormat, parse_layout
+from anygemm.profiler.user_kernels.kernel import LaunchOptions, UserKernel, is_file_name, user_kernels
 
 # The type of A and B, and the type of the result, that each BLAS-style name stands for.
 _BLAS_TYPES = {"sgemm": ("f32", "f32"), "dgemm": ("f64", "f64"), "hgemm": ("f16", "f16"), "igemm": ("s8", "s32")}
@@ -18,27 +19,39 @@ _SMALL_DOT_TILE = "dot4:tile_m=32:tile_n=32:tile_k=128:thread_m=4:thread_n=4"
 
 
 class Selection(NamedTuple):
-    """One of anygemm's kernels to measure, which gets a row for each case."""
+    """One kernel to measure, anygemm's or a user's, which gets a row for each case."""
 
     name: str  # the name in the results' Operation column
     kernel: str | None = None  # the `kernel` argument of `anygemm.plan`; None leaves the choice to the planner
     # The formats of A, B and C, if the name fixes them, as sgemm_nt does.
     operands: tuple[OperandFormat, OperandFormat, OperandFormat] | None = None
+    user_kernel: UserKernel | None = None
 
 
 DEFAULT = Selection("default")
 
 
-def select(device: Device, patterns: Sequence[str], ignored: Sequence[str] = ()) -> list[Selection]:
+def select(
+    device: Device, patterns: Sequence[str], ignored: Sequence[str] = (), launch: LaunchOptions | None = None
+) -> list[Selection]:
     """Returns the kernels that match `patterns` and not `ignored`.
 
     A glob selects every kernel that it matches. `best:GLOB` selects only the one that the planner picks among them.
+    A user's file gives a kernel for each of its settings in `launch`.
     """
+
+    def matches(pattern: str) -> list[Selection]:
+        if not is_file_name(pattern):
+            return _matches(device, pattern)
+        kernels = user_kernels(pattern, launch or LaunchOptions())
+        kernels[0].require_device(device.kind)
+        return [Selection(kernel.name, user_kernel=kernel) for kernel in kernels]
+
     for pattern in ignored:
-        _matches(device, pattern)  # raises ValueError if the pattern matches nothing
+        matches(pattern)  # raises ValueError if the pattern matches nothing
     chosen = [
         selection
-        for selection in dict.fromkeys(each for pattern in patterns for each in _matches(device, pattern))
+        for selection in dict.fromkeys(each for pattern in patterns for each in matches(pattern))
         if not any(fnmatchcase(selection.name, pattern) for pattern in ignored)
     ]
     if not chosen:
@@ -59,7 +72,7 @@ def _matches(device: Device, pattern: str) -> list[Selection]:
         each for each in _blas_names(device) if pattern == each.name[:-3] or fnmatchcase(each.name, pattern)
     ]
     if not found:
-        choices = f"default, {', '.join(names)}, or {', '.join(_BLAS_TYPES)} with _nn, _nt, _tn or _tt"
+        choices = f"default, {', '.join(names)}, or {', '.join(_BLAS_TYPES)} with _nn, _nt, _tn or _tt, or a file"
         raise ValueError(f"no kernel of {device} matches {pattern!r}; choose from {choices}")
     return found
 

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from anygemm.profiler import results
 from anygemm.profiler.peers.routes import is_workaround, title_of
-from anygemm.profiler.results import OURS, PeerCall, Record
+from anygemm.profiler.results import CONTENDERS, OURS, USERS, PeerCall, Record
+from anygemm.profiler.selection import DEFAULT
 from anygemm.profiler.timing import Timing, too_noisy
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One of anygemm's rows in a result file. A column is read by subscript, as in `row["Runtime"]`."""
+    """A row of anygemm's or of a user's kernel. A column is read by subscript, as in `row["Runtime"]`."""
 
     file: str
     record: Record
@@ -72,6 +73,14 @@ class Measurement:
     @property
     def _peer_route(self) -> str:
         return next((each["Kernel"] or "" for each in self.peers if each["Provider"] == self["Peer"]), "")
+
+    @property
+    def is_rung(self) -> bool:
+        return self["Rung"] is not None
+
+    @property
+    def is_users(self) -> bool:
+        return self["Provider"] == USERS
 
     @property
     def is_wrong(self) -> bool:
@@ -134,7 +143,7 @@ class Summary:
         largest = {(rungs[0].file, rungs[0]["Device"]): rungs for rungs in sorted(ladders, key=lambda r: r[0]["Flops"])}
         self.ladders = list(largest.values())
         # The rungs below the top are slow on purpose, so they count neither as losses nor towards a mean.
-        lower_rungs = {id(rung) for rungs in ladders for rung in rungs[:-1]}
+        lower_rungs = {id(rung) for rungs in ladders for rung in [each for each in rungs if each.is_rung][:-1]}
         self.has_lower_rungs = bool(lower_rungs)
         contenders = [row for row in self.rows if id(row) not in lower_rungs]
         # A report of nothing but ladders has no use for a mean, a list of losses, or charts with a single point.
@@ -152,7 +161,7 @@ def _read(name: str, path: Path) -> list[Measurement]:
     peers: list[Record] = []  # shared by the rows of one case, whose peers follow them in the file
     for record in results.read(path):
         is_same_case = bool(rows) and results.case_key(record) == results.case_key(rows[-1].record)
-        if record["Provider"] == OURS:
+        if record["Provider"] in CONTENDERS:
             peers = peers if is_same_case and not peers else []
             rows.append(Measurement(name, record, peers))
         elif is_same_case and record["Runtime"]:
@@ -163,12 +172,23 @@ def _read(name: str, path: Path) -> list[Measurement]:
 
 
 def _ladders(rows: Sequence[Measurement]) -> list[list[Measurement]]:
-    """Returns each set of two or more rungs that were timed on the same problem, sorted from the lowest rung up."""
+    """Returns each set of two or more rungs that were timed on the same problem, sorted from the lowest rung up.
+
+    Users' kernels and anygemm's own choice are placed among the rungs, by their times on that problem.
+    """
     groups = defaultdict[Any, dict[int, Measurement]](dict)
-    for row in rows:
-        if row["Rung"] is not None and row["Runtime"]:
-            groups[row.file, row["Device"], row.problem, row["C"]][row["Rung"]] = row
-    return [[rungs[rung] for rung in sorted(rungs)] for rungs in groups.values() if len(rungs) > 1]
+    guests = defaultdict[Any, dict[str, Measurement]](dict)
+    for row in (row for row in rows if row["Runtime"]):
+        key = row.file, row["Device"], row.problem, row["C"]
+        if row.is_rung:
+            groups[key][row["Rung"]] = row
+        elif row.is_users or row["Operation"].startswith((DEFAULT.name, "best:")):
+            guests[key][row["Operation"]] = row
+    return [
+        results.placed([rungs[at] for at in sorted(rungs)], list(guests[key].values()), lambda row: row["Runtime"])
+        for key, rungs in groups.items()
+        if len(rungs) > 1
+    ]
 
 
 def _series(rows: Sequence[Measurement]) -> list[Series]:

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native import lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from anygemm.generators.gpu import GpuDevice, GpuLaunch, Pointer, Scalar, registers_of
+from anygemm.generators.gpu import GpuDevice, GpuLaunch, registers_of
 from anygemm.runtimes.buffer_pool import BufferPool
 from anygemm.runtimes.compile_notice import compiling
 from anygemm.runtimes.runtime import Launcher, Memory, Region, Runtime
+from anygemm.runtimes.webgpu_bindings import BINDING_SLACK, Binder, with_writable
 from anygemm.support import probing
 from anygemm.support.errors import UnavailableError
 from anygemm.support.sizes import round_up
@@ -31,8 +32,6 @@ _TYPICAL = {
     "CPU": (4, 2e10, 4 << 30),
 }
 _MAX_BINDING = 1 << 30  # bytes; keeps every index within WGSL's 32-bit integers
-# A binding may be longer than its matrix: its start is rounded down by up to 256 bytes, and its end up to a word.
-_BINDING_SLACK = 512
 _TRANSFER_BYTES = 32 << 20  # copies go in pieces of this size, which bounds the driver's staging memory
 _LLVMPIPE_LOOP_TRIPS = 65535  # Mesa's CPU driver silently ends a thread's loops after this many trips
 
@@ -74,7 +73,7 @@ def _describe(adapter: Any, index: int) -> GpuDevice:
         clock=1.7e9,  # assumed
         registers=registers_of(adapter.info["vendor_id"]),
         emulated=_kind_of(adapter) == "CPU",
-        max_binding=min(limits["max-storage-buffer-binding-size"], _MAX_BINDING) - _BINDING_SLACK,
+        max_binding=min(limits["max-storage-buffer-binding-size"], _MAX_BINDING) - BINDING_SLACK,
         max_bindings=limits["max-storage-buffers-per-shader-stage"] - 1,  # one is for `_ordering_buffer`
         max_loop_trips=_LLVMPIPE_LOOP_TRIPS if "llvmpipe" in adapter.info["device"] else None,
     )
@@ -82,7 +81,7 @@ def _describe(adapter: Any, index: int) -> GpuDevice:
 
 class _Dispatch(NamedTuple):
     pipeline: Any
-    bind_group: Any
+    bind_groups: Sequence[Any]
     grid: tuple[int, int, int]
 
 
@@ -101,7 +100,7 @@ class WebGpuRuntime(Runtime):
         self._timed: list[Any] | None = None  # while `time` runs, a buffer of two timestamps for each submission
 
     @property
-    def _gpu(self) -> Any:
+    def gpu(self) -> Any:
         """wgpu's device object, which is opened on first use."""
         with self._lock:
             if self._opened is None:
@@ -111,42 +110,25 @@ class WebGpuRuntime(Runtime):
             return self._opened
 
     def load(self, launch: GpuLaunch) -> Launcher:
-        pointers = [argument for argument in launch.arguments if type(argument) is Pointer]
-        sizes = b"".join(argument.tobytes() for argument in launch.arguments if isinstance(argument, np.generic))
-        scalar_numbers = [argument.index for argument in launch.arguments if type(argument) is Scalar]
-        written = tuple(pointer.written for pointer in pointers)
-        alignment = max(self._gpu.limits["min-storage-buffer-offset-alignment"], 16)
+        binder = Binder(launch, max(self.gpu.limits["min-storage-buffer-offset-alignment"], 16), self._placeholder)
         # Compile now for the usual case, in which no input shares a buffer with an output.
-        self._pipeline(launch.source, launch.entry, written)
+        self._pipeline(launch.source, launch.entry, binder.written)
 
         def enqueue(addresses: Sequence[Region], scalars: Sequence[np.generic], stream: None) -> None:
-            ranges, offsets = [], []
-            for pointer in pointers:
-                (buffer, offset), (low, high) = addresses[pointer.slot], pointer.span
-                if low == high:  # an empty matrix is never read, but a binding cannot be empty
-                    buffer, offset, high = self._placeholder, -pointer.offset, 16
-                offset += pointer.offset
-                # A binding must start at an aligned offset. The kernel is told how far into it the matrix lies.
-                start = (offset + low) // alignment * alignment
-                ranges.append({"buffer": buffer, "offset": start, "size": round_up(offset + high - start, 4)})
-                offsets.append(offset - start)
-            # One dispatch may not bind a buffer both as read-only and as writable. So if an input shares a buffer
-            # with an output, the input's binding is made writable too.
-            targets = [each["buffer"] for each, is_written in zip(ranges, written, strict=True) if is_written]
-            pipeline, layout = self._pipeline(
-                launch.source, launch.entry, tuple(each["buffer"] in targets for each in ranges)
-            )
-            parameters = struct.pack(f"{len(offsets)}i", *offsets) + sizes
-            parameters += b"".join(scalars[number].tobytes().ljust(4, b"\0") for number in scalar_numbers)
+            ranges, writable, parameters = binder.bind(addresses, scalars)
+            pipeline, layout = self._pipeline(launch.source, launch.entry, writable)
             resources = [{"buffer": self._uniforms(parameters)}, *ranges, {"buffer": self._ordering_buffer}]
             entries = [{"binding": binding, "resource": resource} for binding, resource in enumerate(resources)]
-            dispatch = _Dispatch(pipeline, self._gpu.create_bind_group(layout=layout, entries=entries), launch.grid)
-            with self._lock:
-                self._held.append(dispatch)
-                if self._timed is None:
-                    self._submit()
+            self.dispatch(pipeline, [self.gpu.create_bind_group(layout=layout, entries=entries)], launch.grid)
 
         return enqueue
+
+    def dispatch(self, pipeline: Any, bind_groups: Sequence[Any], grid: tuple[int, int, int]) -> None:
+        """Submits a dispatch, or holds it back while `time` runs."""
+        with self._lock:
+            self._held.append(_Dispatch(pipeline, bind_groups, grid))
+            if self._timed is None:
+                self._submit()
 
     @compiling()
     def _compile(self, source: str, entry: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
@@ -155,18 +137,16 @@ class WebGpuRuntime(Runtime):
         Binding 0 holds the parameters, the pointers follow, and the last binding is `_ordering_buffer`.
         """
         kinds = ["uniform", *("storage" if each else "read-only-storage" for each in writable), "storage"]
-        for binding in (binding for binding, kind in enumerate(kinds) if kind == "storage"):
-            declaration = f"@binding({binding}) var<storage, read"
-            source = source.replace(f"{declaration}>", f"{declaration}_write>")
-        layout = self._gpu.create_bind_group_layout(
+        source = with_writable(source, writable)
+        layout = self.gpu.create_bind_group_layout(
             entries=[
                 {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
                 for binding, kind in enumerate(kinds)
             ]
         )
-        pipeline = self._gpu.create_compute_pipeline(
-            layout=self._gpu.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": self._gpu.create_shader_module(code=source), "entry_point": entry},
+        pipeline = self.gpu.create_compute_pipeline(
+            layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": self.gpu.create_shader_module(code=source), "entry_point": entry},
         )
         return pipeline, layout
 
@@ -176,27 +156,28 @@ class WebGpuRuntime(Runtime):
             held, self._held = self._held, []
             if not held:
                 return
-            encoder, stamps = self._gpu.create_command_encoder(), None
+            encoder, stamps = self.gpu.create_command_encoder(), None
             if self._timed is not None:
-                queries = self._gpu.create_query_set(type="timestamp", count=2)
+                queries = self.gpu.create_query_set(type="timestamp", count=2)
                 stamps = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
             compute = encoder.begin_compute_pass(timestamp_writes=stamps)
-            for pipeline, bind_group, grid in held:
+            for pipeline, bind_groups, grid in held:
                 compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bind_group)
+                for number, group in enumerate(bind_groups):
+                    compute.set_bind_group(number, group)
                 compute.dispatch_workgroups(*grid)
             compute.end()
             if self._timed is not None:
                 usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
-                self._timed.append(self._gpu.create_buffer(size=16, usage=usage))  # two 64-bit timestamps
+                self._timed.append(self.gpu.create_buffer(size=16, usage=usage))  # two 64-bit timestamps
                 encoder.resolve_query_set(queries, 0, 2, self._timed[-1], 0)
-            self._gpu.queue.submit([encoder.finish()])
+            self.gpu.queue.submit([encoder.finish()])
 
     def _create_uniforms(self, content: bytes) -> Any:
-        buffer = self._gpu.create_buffer(
+        buffer = self.gpu.create_buffer(
             size=round_up(len(content), 16), usage=wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         )
-        self._gpu.queue.write_buffer(buffer, 0, content)
+        self.gpu.queue.write_buffer(buffer, 0, content)
         return buffer
 
     @functools.cached_property
@@ -216,11 +197,11 @@ class WebGpuRuntime(Runtime):
         return self._pool.lend(byte_count)
 
     def _create_buffer(self, size: int) -> Any:
-        if size > (limit := self._gpu.limits["max-buffer-size"]):
+        if size > (limit := self.gpu.limits["max-buffer-size"]):
             raise MemoryError(f"{size} bytes is past max-buffer-size, the {limit} of one buffer on {self.device}")
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
         try:
-            return self._gpu.create_buffer(size=size, usage=usage)
+            return self.gpu.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:  # the request is valid, so memory ran out; the error's class varies by backend
             raise MemoryError(f"{self.device} cannot allocate {size} bytes: {error}") from None
 
@@ -232,7 +213,7 @@ class WebGpuRuntime(Runtime):
                     self.synchronize()
                 piece = source[start : start + _TRANSFER_BYTES]
                 words = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
-                self._gpu.queue.write_buffer(address.buffer, address.offset + start, words)
+                self.gpu.queue.write_buffer(address.buffer, address.offset + start, words)
 
     def download(self, target: NDArray[np.uint8], address: Region, stream: None) -> None:
         with self._lock:
@@ -240,7 +221,7 @@ class WebGpuRuntime(Runtime):
             for start in range(0, target.size, _TRANSFER_BYTES):
                 piece, skipped = target[start : start + _TRANSFER_BYTES], (address.offset + start) % 4
                 size = round_up(skipped + piece.size, 4)
-                words = self._gpu.queue.read_buffer(address.buffer, address.offset + start - skipped, size)
+                words = self.gpu.queue.read_buffer(address.buffer, address.offset + start - skipped, size)
                 piece[:] = np.frombuffer(words, np.uint8, piece.size, skipped)
 
     def synchronize(self) -> None:
@@ -265,7 +246,7 @@ class WebGpuRuntime(Runtime):
             with self._lock:
                 self._submit()
                 self._timed = None
-        stamps = [struct.unpack("2Q", self._gpu.queue.read_buffer(buffer)) for buffer in timed]
+        stamps = [struct.unpack("2Q", self.gpu.queue.read_buffer(buffer)) for buffer in timed]
         return sum(end - start for start, end in stamps) * self._tick_seconds
 
     @functools.cached_property
@@ -273,6 +254,6 @@ class WebGpuRuntime(Runtime):
         """The seconds in one tick of a timestamp, or 0 if unknown. wgpu has no wrapper for the call that tells."""
 
         def period() -> float:
-            return lib.wgpuQueueGetTimestampPeriod(self._gpu.queue._internal)
+            return lib.wgpuQueueGetTimestampPeriod(self.gpu.queue._internal)
 
         return period() * 1e-9 if probing.holds(period) else 0

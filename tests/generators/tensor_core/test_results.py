@@ -14,6 +14,7 @@ from tests.support import (
     assert_product,
     guarded_product,
     natural_result,
+    on,
     quantised,
     random_values,
     require,
@@ -374,3 +375,16 @@ def test_one_triangle_is_mirrored(kernel, dtype, precision, shape, layout):
     )
     assert_product(result := out.read(), values, values.mT, precision=precision)
     assert (result == result.mT).all()
+
+
+@pytest.mark.parametrize("terms", [(), ("bias",), ("bias", "c")])
+@pytest.mark.parametrize("kernel", ["cuda.mma", "cuda.mma:split_k=2"])
+def test_a_complex_factor_reaches_the_kernel_after_any_number_of_arrays(kernel, terms):
+    """NumPy aligns a complex number to 8 bytes, and the kernel's struct to 16."""
+    a, b, c = (
+        small_integers(shape, np.complex128, seed) for seed, shape in enumerate([(40, 300), (300, 24), (40, 24)])
+    )
+    given = {name: each for name, each in {"bias": c[0], "c": c}.items() if name in terms}
+    placed = dict(zip(given, on(require("cuda"), *given.values()), strict=True))
+    result = ag.gemm(*on("cuda", a, b), alpha=2 - 3j, kernel=kernel, **placed)
+    assert np.array_equal(result.numpy(), (2 - 3j) * (a @ b) + sum(given.values()))

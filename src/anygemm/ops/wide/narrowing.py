@@ -78,7 +78,7 @@ def emit(program: Program, problem: Problem, direct: Choice) -> None:
         yield [planned(_narrowest(a_bits), _narrowest(b_bits), tuple(exact))], addresses
 
     (plain := start.branch()).emit(problem, direct)
-    loop = Loop("in a narrower type, if the values allow that; else:", [[scan, *plain.steps]], turns)
+    loop = Loop("in a narrower type, if the values allow that; else:", [[scan, *plain.steps]], turns, plain.steps)
     program.add_steps([loop], plain)
 
 

@@ -11,6 +11,9 @@ from anygemm.generators.cpu.isa import INSTRUCTION_SETS, CpuDevice, InstructionS
 from anygemm.runtimes.cpu.llvm import binding, entered
 from anygemm.runtimes.cpu.threads import allowed_cores
 
+# The system call that asks Linux for AMX: SYS_arch_prctl on x86-64, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
+AMX_REQUEST = (158, 0x1023, 18)
+
 
 def describe() -> CpuDevice:
     isa = choose_isa(entered(host_features), os.environ.get("ANYGEMM_CPU_ISA"))
@@ -60,9 +63,7 @@ def _may_use_amx() -> bool:
     """
     if sys.platform != "linux":
         return True
-    # These are SYS_arch_prctl on x86-64, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0
 
 
 def _name() -> str:

@@ -46,7 +46,7 @@ def _compiled(routine: Routine, _epilogue: str) -> Compiled:
 def _loaded(routine: Routine, binary: bytes) -> Compiled:
     require_memory(LOADING_BYTES, "load a kernel")
     require_executable_memory()
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(routine.isa))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(routine.isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(binary))
     engine.finalize_object()
     return Compiled(engine.get_function_address(routine.name), engine)
@@ -68,20 +68,22 @@ def _digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _machine(isa: InstructionSet, triple: str | None = None) -> Any:
+def target_machine(isa: InstructionSet, triple: str | None = None, is_relocatable: bool = False) -> Any:
     """Returns an LLVM target machine: the architecture's baseline CPU, plus the features of `isa`.
 
     The host's own CPU model is not named, since that would let LLVM use features from outside the instruction set.
+    Code that `is_relocatable` is for a linker, and other code is for loading into this process.
     """
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
     triple = triple or binding.get_process_triple()
+    is_x86 = triple.startswith("x86_64")
+    loaded = {"reloc": "static" if is_x86 else "default", "jit": True}
     return binding.Target.from_triple(triple).create_target_machine(
-        cpu="x86-64" if triple.startswith("x86_64") else "generic",
+        cpu="x86-64" if is_x86 else "generic",
         features=",".join(f"+{feature}" for feature in isa.features),
-        reloc="static" if triple.startswith("x86_64") else "default",
-        jit=True,
+        **({"reloc": "pic", "codemodel": "small"} if is_relocatable else loaded),
     )
 
 
@@ -89,7 +91,11 @@ def object_code(routine: Routine, triple: str | None = None) -> bytes:
     """Compiles a routine for this machine, or for another `triple` whose target LLVM has initialised."""
     source = routine.llvm_ir()
     require_memory(COMPILING_BYTES, "compile a kernel")
-    machine, module = _machine(routine.isa, triple), binding.parse_assembly(source)
+    return emitted(binding.parse_assembly(source), target_machine(routine.isa, triple))
+
+
+def emitted(module: Any, machine: Any) -> bytes:
+    """Optimises a parsed module, and returns its object code."""
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The generators have already unrolled and vectorised, so the full pipeline would only take longer.

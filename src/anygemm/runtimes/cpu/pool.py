@@ -64,7 +64,7 @@ class _Pool(NamedTuple):
 
 
 class BufferHeader(NamedTuple):
-    """The start of a scratch buffer. The scratch memory itself begins _HEADER_BYTES further on.
+    """The start of a scratch buffer. The scratch memory itself begins HEADER_BYTES further on.
 
     A buffer that callers borrow uses only `next` and `state`, which is _RUNNING while it is borrowed.
     """
@@ -79,7 +79,7 @@ class BufferHeader(NamedTuple):
     avoided_core: int  # the core that was last removed from the worker's affinity mask, or -1
 
 
-_HEADER_BYTES = 128  # room for a `BufferHeader`, in whole cache lines
+HEADER_BYTES = 128  # room for a `BufferHeader`, in whole cache lines
 
 # A `Job`, followed by the counter from which threads claim tasks: the index of the first task not yet claimed.
 SharedWork = NamedTuple("SharedWork", [*((name, int) for name in Job._fields), ("next_task", int)])  # type: ignore[misc]
@@ -106,7 +106,7 @@ def _observe(address: Value) -> Value:
 
 def run_task(work: Record, index: Value, buffer: Value) -> None:
     """Generates the call of one task with the scratch in `buffer`. An interrupted launch skips the task."""
-    code, scratch = index.code, buffer + _HEADER_BYTES
+    code, scratch = index.code, buffer + HEADER_BYTES
     with code.when(JobReader(work.address).is_stopped(scratch).equals(0)):
         code.call(Record(work.record, RecordHead).task, work.address, index, scratch)
 
@@ -174,7 +174,7 @@ class PoolLaunch(Routine):
             work = code.record(
                 SharedWork, record=code.arguments[1], addresses=code.arguments[2], scalars=code.arguments[3]
             )
-            work.update(shared=own + _HEADER_BYTES, watch=code.arguments[4])
+            work.update(shared=own + HEADER_BYTES, watch=code.arguments[4])
             with machine.ieee_mode(code):
                 self._run_tasks(code, pool, work, own)
             _atomic("xchg", Record(own, BufferHeader).field("state"), _IDLE)
@@ -242,7 +242,7 @@ class PoolLaunch(Routine):
                 with code.when(spins.get() > 4 * _SPINS):  # sleep, as the worker may be waiting for this very core
                     code.call(pool.acquire, pool.nap_lock, _NAP_MICROSECONDS, 0)
                     # Only the caller checks for Ctrl-C, so it must go on checking for the workers' sake.
-                    JobReader(work.address).is_stopped(own + _HEADER_BYTES)
+                    JobReader(work.address).is_stopped(own + HEADER_BYTES)
             link.set(buffer.next)
 
 
@@ -357,7 +357,7 @@ class Pool:
     def _new_buffer(self, new_lock: Callable[[], int] = int) -> int:
         """Allocates a scratch buffer, fills in its header, and returns its address. By default the lock is 0."""
         # NumPy asks the system for huge pages. Within one, a packed block is spread evenly over the sets of L2.
-        memory = for_ever(np.empty(_HEADER_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
+        memory = for_ever(np.empty(HEADER_BYTES + SCRATCH_BYTES + _HUGE_PAGE, np.uint8))
         buffer = round_up(memory.ctypes.data, _HUGE_PAGE)
         fields = BufferHeader(
             next=0, state=_IDLE, work=0, first_task=0, lock=new_lock(), pool=self.address, thread=0, avoided_core=-1

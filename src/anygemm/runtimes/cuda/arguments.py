@@ -35,7 +35,8 @@ def _layout(argument: Argument) -> tuple[int, int, list[tuple[int, Argument]]]:
     if isinstance(argument, Pointer | TensorMap):
         size = 8 if isinstance(argument, Pointer) else TENSOR_MAP_SIZE
         return size, size, [(0, argument)]
-    return argument.dtype.itemsize, argument.dtype.alignment, [(0, argument)]
+    # The kernels align a complex number to its whole size, where NumPy aligns it only to that of one part.
+    return argument.dtype.itemsize, argument.dtype.itemsize, [(0, argument)]
 
 
 def _encode(tensor_map: TensorMap, base: int) -> bytes:

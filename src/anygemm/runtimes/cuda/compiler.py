@@ -75,6 +75,21 @@ def _compile(source: str, target: str, log: io.StringIO | None = None) -> bytes:
     return bytes(program.compile("cubin" if target.startswith("sm_") else "ptx", logs=log).code)
 
 
+def compile_named(source: str, expression: str, capability: int, folders: list[str]) -> tuple[bytes, str]:
+    """Compiles a kernel that C++ names by `expression`, with headers from `folders`. Returns it, and its mangled name.
+
+    Raises SyntaxError with the compiler's log if the source does not compile.
+    """
+    target = _target(capability)
+    options = ProgramOptions(arch=target, std=_STANDARD, include_path=folders, device_as_default_execution_space=True)
+    program = Program(source, "c++", options)
+    try:
+        built = program.compile("cubin" if target.startswith("sm_") else "ptx", name_expressions=(expression,))
+    except Exception as error:  # cuda.core does not export the class of NVRTC's errors
+        raise SyntaxError(str(error)) from None
+    return bytes(built.code), built.symbol_mapping[expression].decode()
+
+
 def _key(source: str, capability: int) -> tuple[str, ...]:
     return source, "nvrtc", _nvrtc_facts()[0], _target(capability), _STANDARD
 

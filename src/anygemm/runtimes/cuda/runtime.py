@@ -120,7 +120,7 @@ class CudaRuntime(Runtime):
         key = launch.source, launch.entry
         if key not in self._functions:
             # A kernel is never unloaded, as a captured graph may still refer to it.
-            self._functions[key] = self._load_function(*key)
+            self._functions[key] = self.function_in(compile_cubin(launch.source, self.device.capability), launch.entry)
         with self.context:
             return CudaLauncher(launch, self._functions[key], self.device, self.context)
 
@@ -130,8 +130,8 @@ class CudaRuntime(Runtime):
         arguments = launch.source, self.device.capability
         return None if is_compiled(*arguments) else functools.partial(compile_cubin, *arguments)
 
-    def _load_function(self, source: str, entry: str) -> Any:
-        image = compile_cubin(source, self.device.capability)
+    def function_in(self, image: bytes, entry: str) -> Any:
+        """Loads compiled code, and returns one of its kernels, which may use all of the device's shared memory."""
         with self.context:
             function = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image + b"\0"), entry.encode())
             attributes = cu.CUfunction_attribute

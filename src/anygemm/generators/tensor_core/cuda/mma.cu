@@ -37,9 +37,12 @@ DEVICE T signed_as(T value) {
     return NEGATED ? T(__longlong_as_double(__double_as_longlong(value) ^ 1ll << 63)) : value;
 }
 
+template <int CHUNK>
+using HeldChunk = typename Either<CHUNK == 2, u16, Vector<u32, (CHUNK + 2) / 4>>::Type;
+
 // Reads the first `bytes` of a chunk of CHUNK bytes into registers, and fills the rest with zeros.
 template <int CHUNK>
-DEVICE auto load_chunk(const char* chunk, int bytes) {
+DEVICE HeldChunk<CHUNK> load_chunk(const char* chunk, int bytes) {
     if constexpr (CHUNK == 2) {
         u16 item = 0;
         if (bytes) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=h"(item) : "l"(chunk));
@@ -89,7 +92,7 @@ struct OperandTile {
     static constexpr int CHUNK_ITEMS = CHUNK / sizeof(Item), OFFSET = IS_B ? TILE_M * STEP_BYTES : 0;
     static constexpr bool BY_LDMATRIX = sizeof(Register) == 4 && (K_MAJOR || sizeof(Item) == 2);
     static constexpr bool IS_HELD = CHUNK < 4 || TURING, IS_RAGGED = IS_B ? B_RAGGED : A_RAGGED;
-    using Chunk = decltype(load_chunk<CHUNK>(nullptr, 0));
+    using Chunk = HeldChunk<CHUNK>;
     static_assert(ROWS_AT_ONCE >= 1 && ROWS % ROWS_AT_ONCE == 0);
 
     // Returns the offset in a stage of a row's byte.

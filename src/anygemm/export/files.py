@@ -1,0 +1,66 @@
+"""Gathers the files of an export, with its example, and writes them."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from anygemm.export import cpu, cuda, example, opencl, webgpu
+from anygemm.export.product import ExportedProduct
+from anygemm.export.rendering import FOLDER, render
+from anygemm.support import c_source, storage
+
+Files = Mapping[str, str | bytes]  # contents, by file name
+
+_WRITERS: dict[str, Callable[[ExportedProduct], Files]] = {
+    "cpu": cpu.files_for,
+    "cuda": cuda.files_for,
+    "opencl": opencl.files_for,
+    "webgpu": webgpu.files_for,
+}
+# The keywords of C and C++ that the templates do not use themselves.
+_KEYWORDS = (
+    "and asm auto bool break case catch class continue default delete do enum export extern false float friend goto "
+    "inline long namespace new not operator or private protected public register restrict short signed switch template "
+    "this throw true try union unsigned using virtual volatile while xor"
+)
+_MARK = b"`anygemm export` generated this"  # in the first lines of each text file that an export writes
+
+
+def files_of(product: ExportedProduct) -> Files:
+    kind, data = product.device.kind, example.data_for(product)
+    _require_free_name(product.name, kind)
+    files = {**_WRITERS[kind](product)}
+    if kind == "webgpu":
+        return files | {"example.html": render("example.html", product, data=data)}
+    return files | {
+        "example.cu" if kind == "cuda" else "example.c": render(f"example_{kind}.c", product),
+        "example_data.h": render("example_data.h", product, data=data),
+        "Makefile": render("Makefile", product, kind=kind),
+    }
+
+
+def _require_free_name(name: str, kind: str) -> None:
+    """Raises ValueError unless the name can be that of a C function beside the host code and the example."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise ValueError(f"the name {name!r} must start with a letter, and hold up to 64 letters, digits and _")
+    templates = [path for path in FOLDER.iterdir() if kind in path.name or path.name == "example_data.h"]
+    code = " ".join(re.sub(r"\{\{.*?\}\}|^%.*", "", path.read_text("utf-8"), flags=re.MULTILINE) for path in templates)
+    taken = {*re.findall(r"\w+", c_source.bare(code)), *_KEYWORDS.split(), "a", "b", "c", "bias", "out"}
+    if kind != "webgpu" and (name in taken or name.lower() in ("example", "example_data")):
+        raise ValueError(f"the name {name!r} is taken in C or in the exported code; choose another")
+
+
+def write(files: Files, folder: Path) -> None:
+    """Writes the files into a folder, which is made if need be. Only the files of an earlier export are replaced."""
+    for path in (folder / name for name in files if not name.endswith(".o")):
+        if path.is_file() and not _is_exported(path):
+            raise ValueError(f"{path} exists, and is not from an earlier export; move it, or choose another --output")
+    with storage.blaming(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        storage.replace(folder / name, content.encode() if isinstance(content, str) else content)
+
+
+def _is_exported(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK in file.read(4096)

@@ -1,0 +1,150 @@
+"""A user's kernel in `bench`, `ladder` and `report`, and the CUDA of whole tutorial programs."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from anygemm.profiler.user_kernels import worker
+from anygemm.profiler.user_kernels.kernel import LaunchOptions, user_kernels
+from tests.profiler.test_check_command import EXAMPLES, planted
+from tests.support import cuda_compiler, program, require
+
+
+def outcomes(rows):
+    return [(row["Operation"], row["Disposition"], bool(row["Runtime"])) for row in rows]
+
+
+def test_a_kernel_is_timed_only_where_it_is_right(bench):
+    program("cc")
+    Path("round.c").write_text(planted(depth="K / 32 * 32"))
+    outcome, rows = bench("--kernels=round.c,default --m=16 --n=16 --k=32,33 --beta=0.5")
+    assert outcome.code == 1 and rows[0]["Provider"] == "user" and "the last term is left out" in rows[2]["Status"]
+    right = ("default", "passed", True)
+    assert outcomes(rows) == [("round.c", "passed", True), right, ("round.c", "incorrect", False), right]
+
+
+def test_the_run_goes_on_after_any_failure(bench, monkeypatch):
+    program("cc")
+    monkeypatch.setattr(worker, "RUN_SECONDS", 2)
+    endings = {"right": "", "crash": "__builtin_trap()", "loop": "for (;;) {}", "typo": "nothing"}
+    endings["later"] = "if (calls > 6) __builtin_trap()"  # which passes its check, and fails while it is being timed
+    for name, ending in endings.items():
+        Path(f"{name}.c").write_text(planted(after=ending))
+    outcome, rows = bench(f"--kernels={'.c,'.join(endings)}.c,default --m=8 --n=8 --k=8 --iterations=9")
+    assert outcome.code == 1
+    assert [row["Operation"] for row in rows if row["Runtime"]] == ["right.c", "default"]
+    phrases = ["crashes with", "does not finish within 2 s", "typo.c, line 13", "crashes with"]
+    assert all(phrase in row["Status"] for phrase, row in zip(phrases, rows[1:5], strict=True)), rows
+
+
+def test_a_case_that_a_kernel_cannot_be_asked_for_is_not_supported(bench):
+    outcome, rows = bench("--m=8 --n=8 --k=8 --alpha=2 --batch=1,2", f"--kernels={EXAMPLES / 'naive.c'}")
+    assert outcome.code == 0 and [row["Disposition"] for row in rows] == ["not_supported"] * 2
+
+
+def test_the_summary_names_the_best_setting(bench):
+    program("cc")
+    Path("k.c").write_text(planted(after="for (volatile int wait = 0; wait < WAIT; ++wait) {} C[0] += WAIT == 1"))
+    outcome, rows = bench("--kernels=k.c --define=WAIT:20000000,0,1 --m=4 --n=4 --k=4")
+    assert [row["Operation"] for row in rows] == ["k.c WAIT=20000000", "k.c WAIT=0", "k.c WAIT=1"]
+    assert "The best setting of k.c is WAIT=0" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("tiled.cl", "opencl"), ("naive.wgsl", "webgpu"), ("naive.cu", "cuda"), ("triton_tiles.py:multiply", "cuda")],
+)
+def test_a_files_language_chooses_the_device(bench, name, device):
+    require(device)
+    _, (row,) = bench("--m=40 --n=50 --k=60", f"--kernels={EXAMPLES / name}")
+    assert (row["Device"], row["Disposition"]) == (f"{device}:0", "passed") and float(row["Runtime"]) > 0
+
+
+def test_a_kernel_takes_its_place_on_the_ladder_and_in_the_report(command):
+    pytest.importorskip("matplotlib")
+    Path("slow.py").write_text("import time\ndef f(a, b):\n    time.sleep(0.2)\n    return a @ b")
+    outcome = command(
+        "ladder --kernels=slow.py:f --m=16 --n=16 --k=16 --peers=none --profiling-duration=1 --output=l.csv"
+    )
+    assert outcome.code == 0 and outcome.out.index("slow.py:f") < outcome.out.index("cpu.naive")
+    assert "faster than 0 of the 5 rungs" in outcome.out
+    assert [row["Provider"] for row in csv.DictReader(Path("l.csv").read_text().splitlines())][-1] == "user"
+    assert command("report l.csv").code == 0
+    ladder = Path("l.html").read_text().partition('class="narrow"')[2]
+    assert ladder.index("slow.py:f") < ladder.index("cpu.naive") < ladder.index("</table>")
+
+
+PROGRAM = """#pragma once
+#include <algorithm>
+#include <cassert>
+#include <cstdio>
+#include <cublas_v2.h>
+#include <cuda_runtime.h>
+#include <sys/time.h>
+#include <vector>
+using namespace std;
+
+#define CEIL_DIV(M, N) (((M) + (N)-1) / (N))
+#define HELPER __device__ inline
+static vector<float> results;
+void randomise(float* values, int count);
+
+HELPER float product(float x, float y) { return x * y; }
+
+template <const int BLOCKSIZE>
+__global__ void __launch_bounds__(BLOCKSIZE * BLOCKSIZE)
+    sgemm(int M, int N, const uint K, float alpha, const float* __restrict__ A,
+          const float *B, float beta, float *C) {
+  extern __shared__ float sums[];
+  const uint x = blockIdx.x * BLOCKSIZE + threadIdx.x / BLOCKSIZE;
+  const int64_t y = blockIdx.y * BLOCKSIZE + threadIdx.x % BLOCKSIZE;
+  assert(blockDim.x == BLOCKSIZE * BLOCKSIZE);
+  if (x < M && y < N) {
+    sums[threadIdx.x] = 0;
+    for (int i = 0; i < K; ++i) sums[threadIdx.x] += product(A[x * K + i], B[i * N + y]);
+    C[x * N + y] = alpha * sums[threadIdx.x] + beta * C[x * N + y];
+  }
+}
+
+int main(int argc, char** argv) {
+  float* d;
+  cudaMalloc(&d, 4);
+  sgemm<32><<<dim3(1, 1), 32 * 32>>>(1, 1, 1, 1, d, d, 0, d);
+  printf("done }\\n");
+}
+"""
+PROGRAMS_OPTIONS = ["--block=BLOCKSIZE*BLOCKSIZE", "--grid=M/BLOCKSIZE,N/BLOCKSIZE", "--define=BLOCKSIZE:16"]
+
+
+def test_a_whole_cuda_program_compiles_without_its_host_code():
+    cuda_compiler()
+    from anygemm.profiler.user_kernels.loaders.cuda import compiled
+
+    def kernel_of(text, defines=("BLOCKSIZE:16",)):
+        Path("k.cu").write_text(text)
+        return user_kernels("k.cu", LaunchOptions(defines=defines))[0]
+
+    assert compiled(kernel_of(PROGRAM), 90)[1].startswith("_Z5sgemmILi16E")
+    with pytest.raises(ValueError, match=r'k.cu, line 28: identifier "j" is undefined, in `for \(int i'):
+        compiled(kernel_of(PROGRAM.replace("K + i", "K + j")), 90)
+    with pytest.raises(ValueError, match="--define=BLOCKSIZE:VALUE"):
+        compiled(kernel_of(PROGRAM, ()), 90)
+
+
+def test_a_whole_cuda_program_runs(command):
+    require("cuda")
+    Path("k.cu").write_text(PROGRAM)
+    assert command("check k.cu --m=37 --n=70 --k=45 --beta=2", *PROGRAMS_OPTIONS).code == 0
+
+
+def test_the_run_goes_on_after_a_fault_on_the_gpu(bench, monkeypatch):
+    require("cuda")
+    text = (EXAMPLES / "naive.cu").read_text()
+    Path("fault.cu").write_text(text.replace("A[row * K + k]", "A[row * K + k + (1ll << 40)]"))
+    Path("loop.cu").write_text(text.replace("float sum = 0;", "float sum = 0; while (*(volatile float*)A != 9e9f) {}"))
+    Path("waits.py").write_text("import torch\ndef f(a, b):\n    return (a @ b).cpu().cuda()")
+    Path("right.cu").write_text(text)
+    monkeypatch.setattr(worker, "RUN_SECONDS", 5)
+    _, rows = bench("--kernels=fault.cu,loop.cu,waits.py:f,right.cu,default --m=64 --n=64 --k=64")
+    assert [row["Disposition"] for row in rows] == ["failed", "failed", "passed", "passed", "passed"], rows
