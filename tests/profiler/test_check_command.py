@@ -1,5 +1,6 @@
 """`anygemm check` passes kernels as tutorials write them, and names each planted fault."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -271,3 +272,19 @@ def test_a_python_kernels_exception_and_wrong_shape_are_findings(check):
     outcome = check("k.py:f", "def f(a, b):\n    assert len(b) % 4 == 0\n    return a @ b")
     assert outcome.code == 1 and "right only when K is a multiple of 4" in outcome.out and "line 2" in outcome.out
     assert "returns the shape (70,)" in check("k.py:f", "def f(a, b):\n    return a[0] @ b", ONE_SIZE).out
+
+
+def test_the_guides_kernels_show_its_findings_and_its_repairs_work(check):
+    require("opencl")
+    guide = (EXAMPLES.parents[1] / "docs" / "guides" / "own-kernel.md").read_text("utf-8")
+    naive, guard, tiled, loads = re.findall(r"```c\n(.*?)```", guide, re.DOTALL)
+    repaired = (
+        naive.replace("    float sum", guard + "    float sum"),
+        re.sub(r" +a_tile\[y\]\[x\].*\n.*\n", loads, tiled),
+    )
+    for text, findings, mended in zip(
+        (naive, tiled), re.findall(r"```text\n(.*?)```", guide, re.DOTALL), repaired, strict=True
+    ):
+        output = check("mine.cl", text).out
+        assert all(line.strip() in output for line in findings.splitlines()), output
+        assert check("mine.cl", mended, ONE_SIZE).code == 0

@@ -4,7 +4,6 @@ import contextlib
 import html
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,6 +17,7 @@ from anygemm.profiler.roofline import Roofs
 from anygemm.profiler.summary import Summary
 from anygemm.profiler.timing import Timing
 from anygemm.runtimes.registry import runtime_for
+from tests.support import program
 
 pytest.importorskip("matplotlib")
 
@@ -55,9 +55,7 @@ def write(name, seconds, ladder=False):
 
 
 def in_browser(page, folder):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not browser:
-        pytest.skip("Chromium is not installed")
+    browser = program("chromium", "chromium-browser", "google-chrome")
     nonce = re.search(r'<script nonce="(\w+)"', page)[1]
     path = folder / "probed.html"
     path.write_text(page.replace("</body>", f'<script nonce="{nonce}">{PROBE}</script></body>'), encoding="utf-8")
