@@ -194,6 +194,8 @@ def test_the_command_writes_a_folder_and_replaces_only_its_own_files(command, tm
         "example_data.h",
         "Makefile",
     }
+    Path("a/b/example.c").write_text("// edited\n" + Path("a/b/example.c").read_text())
+    assert "example.c exists" in command("export --m=4 --n=4 --k=4 --name=layer --output=a/b").err
     Path("Makefile").write_text("mine")
     outcome = command("export --m=4 --n=4 --k=4 --output=.")
     assert outcome.code == 2 and "Makefile exists" in outcome.err
@@ -209,7 +211,7 @@ def test_the_command_writes_a_folder_and_replaces_only_its_own_files(command, tm
         ("--target=webgpu --m=20000 --n=20000 --k=4", "of a browser's buffer"),
         ("--m=1,2", "takes one problem"),
         ("--name=../up", "must start with a letter"),
-        *((f"--name={name}", "is taken") for name in ("int", "out", "main", "example", "report")),
+        *((f"--name={name}", "is taken") for name in ("int", "out", "main", "example", "report", "select")),
         ("--target=page --output=folder", "must end in .html"),
     ],
 )

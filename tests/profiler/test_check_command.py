@@ -15,7 +15,7 @@ ONE_SIZE = "--m=37 --n=70 --k=45"
 KERNEL = """#include <string.h>
 static float cut(float x) {{ unsigned bits; memcpy(&bits, &x, 4); bits &= {mask}; memcpy(&x, &bits, 4); return x; }}
 void mine(int M, int N, int K, float alpha, const float* A, const float* B, float beta, float* C) {{
-    static int calls;
+    static int calls; static float kept[4096];
     ++calls;
     for (int i = 0; i < {rows}; ++i) {{
         for (int j = 0; j < {columns}; ++j) {{
@@ -60,6 +60,9 @@ def planted(**changes):
         ({"value": "alpha * sum"}, ["`beta` is ignored", "right only when `beta` is 0"]),
         ({"value": "sum + beta * C[i * N + j]"}, ["`alpha` is ignored"]),
         ({"rows": "N", "columns": "M"}, ["right only when M is equal to N"]),
+        ({"value": "alpha * (sum + beta * C[i * N + j])"}, ["alpha=-1.5 beta=0.5"]),
+        ({"value": "j < N / 8 * 8 ? alpha * sum + beta * C[i * N + j] : sum"}, ["alpha=-1.5 beta=0.5"]),
+        ({"first": "(K - 1) / 2048 * 2048"}, ["the first 4096 terms are left out", "K is less than 4160"]),
     ],
 )
 def test_a_survey_finds(check, changes, phrases):
@@ -78,6 +81,7 @@ def test_a_survey_finds(check, changes, phrases):
         ({"after": "((float*)B)[2] = 0"}, "writes to B"),
         ({"after": "C[0] += 0 * A[M * K]"}, "reads outside A"),
         ({"depth": "K + 1"}, "reads outside B"),
+        ({"b": "(calls == 1 ? (kept[k * N + j] = B[k * N + j]) : kept[k * N + j])"}, "the whole result is wrong"),
         ({"first": "16"}, "the first 16 terms are left out of each sum"),
         ({"value": "sum + C[i * N + j]"}, "`beta` is ignored: C is added to"),
         ({"b": "B[j * K + k]"}, "pass --B=f32:col"),
@@ -189,6 +193,25 @@ TUTORIALS = {
         f"{ONE_SIZE} --define=T:float,STEP:1",
         "T=float STEP=1",
     ),
+    "branches.cpp": (
+        """#if !defined(WIDE) && SIDE < 2
+        typedef float real;
+        #else
+        typedef double real;
+        #endif
+        namespace mine {
+        #ifdef OLD
+        void multiply(real* C, real* B, real* A) {}
+        #else
+        template <int M, int N, int K>
+        void multiply(real* A, real* B, real* C) {
+            for (int i = 0; i < M * N; ++i) for (int k = 0; k < K; ++k) C[i] += A[i / N * K + k] * B[k * N + i % N];
+        }
+        #endif
+        }""",
+        ONE_SIZE,
+        "adds to C",
+    ),
     "tensors.py:f": (
         "import torch\nSCALE = 5\ndef f(a, b):\n    return torch.mm(a, b) * SCALE",
         f"{ONE_SIZE} --define=SCALE:1",
@@ -238,6 +261,8 @@ def test_each_gpu_language_shows_a_stray_write_and_the_line_of_an_error(check, n
         ("k.py:f", "x = 1\ndef f(a, b:\n", "", "k.py, line 2: SyntaxError"),
         ("k.py:f", "import os\nimport nothing_like_it", "", "k.py, line 2: ModuleNotFoundError"),
         ("k.py:f", "g = 1", "", "defines no function f"),
+        ("k.py:f", "def f(a, b, c): pass", "", "cannot be called as f(a, b)"),
+        ("k.py:f", "raise SystemExit(3)", "", "line 1: SystemExit"),
         ("k.py", "", "", "FILE:NAME"),
         ("k.txt", "", "", "ends in one of .cu"),
         (
@@ -288,3 +313,26 @@ def test_the_guides_kernels_show_its_findings_and_its_repairs_work(check):
         output = check("mine.cl", text).out
         assert all(line.strip() in output for line in findings.splitlines()), output
         assert check("mine.cl", mended, ONE_SIZE).code == 0
+
+
+def test_a_leading_dimension_that_is_ignored_shows(check):
+    outcome = check("k.c", planted().replace("float* C)", "float* C, int ldc)"))
+    assert outcome.code == 1 and "is `ldc` ignored?" in outcome.out and "right only when `ldc`" in outcome.out
+
+
+def test_memory_that_is_never_set_does_not_pass_for_holding_an_earlier_result(check):
+    text = "import numpy as np\nc = vars(np).setdefault('kept', np.zeros((8, 8), 'f'))\ndef f(a, b):\n"
+    text += "    c[:ROWS] = a[:ROWS] @ b\n    return c"
+    outcome = check("k.py:f", text, "--m=8 --n=8 --k=8 --define=ROWS:8,6")
+    assert outcome.code == 1 and "It is right." in outcome.out and "the last 2 rows are wrong" in outcome.out
+
+
+def test_a_setting_that_does_not_compile_ends_only_itself(check):
+    outcome = check("k.c", planted(after='_Static_assert(T < 9, "")'), f"{ONE_SIZE} --define=T:32,8")
+    assert outcome.code == 2 and "line 13" in outcome.err and "It is right." in outcome.out
+
+
+def test_a_grid_may_use_constants_that_are_worked_out(check):
+    require("opencl")
+    text = (EXAMPLES / "naive.cl").read_text() + "#define ROWS (SIDE / 4)\n#define SIDE 16\n"
+    assert check("k.cl", text, f"{ONE_SIZE} --block=SIDE,ROWS --grid=N/SIDE,M/ROWS").code == 0

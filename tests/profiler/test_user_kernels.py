@@ -28,7 +28,7 @@ def test_the_run_goes_on_after_any_failure(bench, monkeypatch):
     program("cc")
     monkeypatch.setattr(worker, "RUN_SECONDS", 2)
     endings = {"right": "", "crash": "__builtin_trap()", "loop": "for (;;) {}", "typo": "nothing"}
-    endings["later"] = "if (calls > 6) __builtin_trap()"  # which passes its check, and fails while it is being timed
+    endings["later"] = "if (calls > 7) __builtin_trap()"  # which passes its check, and fails while it is being timed
     for name, ending in endings.items():
         Path(f"{name}.c").write_text(planted(after=ending))
     outcome, rows = bench(f"--kernels={'.c,'.join(endings)}.c,default --m=8 --n=8 --k=8 --iterations=9")
@@ -128,6 +128,11 @@ def test_a_whole_cuda_program_compiles_without_its_host_code():
     assert compiled(kernel_of(PROGRAM), 90)[1].startswith("_Z5sgemmILi16E")
     with pytest.raises(ValueError, match=r'k.cu, line 28: identifier "j" is undefined, in `for \(int i'):
         compiled(kernel_of(PROGRAM.replace("K + i", "K + j")), 90)
+    Path("own.h").write_text("#include <iostream>\nvoid say() { std::cout << 1; }\nconstexpr std::size_t ONE = 1;")
+    wrapped = PROGRAM.replace("template <", "namespace mine {\nusing Clock = std::chrono::steady_clock;\ntemplate <")
+    assert compiled(kernel_of(f'#include "own.h"\n{wrapped.replace("++i", "i += ONE")}}}'), 90)[1].startswith(
+        "_ZN4mine"
+    )
     with pytest.raises(ValueError, match="--define=BLOCKSIZE:VALUE"):
         compiled(kernel_of(PROGRAM, ()), 90)
 

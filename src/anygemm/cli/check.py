@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from anygemm.cli import options
-from anygemm.cli.terminal import progress_bar, say, say_wrapped
+from anygemm.cli.terminal import complain, progress_bar, say, say_wrapped
 from anygemm.profiler.cases import Case
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.user_kernels.kernel import GPU_LANGUAGES, UserKernel, user_kernels
@@ -16,6 +16,7 @@ from anygemm.profiler.user_kernels.loaders.interface import CompileError
 from anygemm.profiler.user_kernels.survey import Survey
 from anygemm.profiler.user_kernels.worker import KernelWorker
 from anygemm.runtimes.registry import runtime_for
+from anygemm.support.errors import UnsupportedError
 
 _LOG_LINES = 30  # the most lines of a compiler's log that are printed
 
@@ -49,29 +50,30 @@ def check(
     runtime, sweep = runtime_for(device or kernels[0].default_device), options.sweep_of(typed, size=256)
     kernels[0].require_device(runtime.device.kind)
     sweep.count(len(kernels))
-    has_sizes, is_right = any(size is not None for size in (m, n, k)), True
+    has_sizes, status = any(size is not None for size in (m, n, k)), 0
     with contextlib.closing(KernelWorker(runtime, Distribution(seed=seed))) as worker:
         for kernel in kernels:
             for cases in [list(sweep)] if has_sizes else [[case] for case in sweep]:
                 _print_heading(kernel, cases[0], f"{runtime.device}, {runtime.device.name}")
                 survey = Survey(kernel)
-                _run(survey, worker, cases if has_sizes else survey.edge_cases(cases[0]))
-                _print_outcome(survey)
-                is_right &= not survey.wrong
-    if not is_right:
-        raise typer.Exit(1)
+                status = max(status, _run(survey, worker, cases if has_sizes else survey.edge_cases(cases[0])))
+    raise typer.Exit(status)
 
 
-def _run(survey: Survey, worker: KernelWorker, cases: Iterable[Case]) -> None:
+def _run(survey: Survey, worker: KernelWorker, cases: Iterable[Case]) -> int:
+    """Tries the cases, prints the outcome, and returns an exit status. An error ends only this setting and type."""
     try:
         with progress_bar("checking", None, counts_steps=True) as (bar, task):
             for _ in survey.run(worker, cases):
                 bar.update(task, advance=1, refresh=True)
-    except CompileError as error:
+    except (CompileError, UnsupportedError) as error:
         first, *log = str(error).splitlines()
         for line in log[:_LOG_LINES]:
             say((line.expandtabs(), "dim"))
-        raise ValueError(first) from None
+        complain(f"error: {first}")
+        return 2
+    _print_outcome(survey)
+    return 1 if survey.wrong else 0
 
 
 def _print_heading(kernel: UserKernel, case: Case, device: str) -> None:
@@ -104,7 +106,13 @@ def _print_outcome(survey: Survey) -> None:
 
 
 def _sizes(case: Case) -> str:
-    others = {"alpha": case.alpha if case.alpha != 1 else 0, "beta": case.beta, "lda": case.a.ld, "ldb": case.b.ld}
+    others = {
+        "alpha": case.alpha if case.alpha != 1 else 0,
+        "beta": case.beta,
+        "lda": case.a.ld,
+        "ldb": case.b.ld,
+        "ldc": case.c.ld,
+    }
     return " ".join(
         f"{name}={value}" for name, value in {"M": case.m, "N": case.n, "K": case.k, **others}.items() if value
     )

@@ -1,6 +1,9 @@
 """Gathers the files of an export, with its example, and writes them."""
 
+import ctypes
+import os
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -23,7 +26,8 @@ _KEYWORDS = (
     "inline long namespace new not operator or private protected public register restrict short signed switch template "
     "this throw true try union unsigned using virtual volatile while xor"
 )
-_MARK = b"`anygemm export` generated this"  # in the first lines of each text file that an export writes
+# The last line of each text file is a comment with a checksum of the rest, which shows that nobody has edited it.
+_COMMENTS = {".html": "<!-- {} -->\n", ".htm": "<!-- {} -->\n", "": "# {}\n"}
 
 
 def files_of(product: ExportedProduct) -> Files:
@@ -46,21 +50,28 @@ def _require_free_name(name: str, kind: str) -> None:
     templates = [path for path in FOLDER.iterdir() if kind in path.name or path.name == "example_data.h"]
     code = " ".join(re.sub(r"\{\{.*?\}\}|^%.*", "", path.read_text("utf-8"), flags=re.MULTILINE) for path in templates)
     taken = {*re.findall(r"\w+", c_source.bare(code)), *_KEYWORDS.split(), "a", "b", "c", "bias", "out"}
-    if kind != "webgpu" and (name in taken or name.lower() in ("example", "example_data")):
+    is_in_c_library = os.name == "posix" and hasattr(ctypes.CDLL(None), name)
+    if kind != "webgpu" and (name in taken or is_in_c_library or name.lower() in ("example", "example_data")):
         raise ValueError(f"the name {name!r} is taken in C or in the exported code; choose another")
 
 
 def write(files: Files, folder: Path) -> None:
-    """Writes the files into a folder, which is made if need be. Only the files of an earlier export are replaced."""
-    for path in (folder / name for name in files if not name.endswith(".o")):
-        if path.is_file() and not _is_exported(path):
-            raise ValueError(f"{path} exists, and is not from an earlier export; move it, or choose another --output")
+    """Writes the files into a folder, which is made if need be. Only an export's unedited files are replaced."""
+    for path in (folder / name for name in files):
+        if path.exists() and not _is_as_exported(path.with_suffix(".h") if path.suffix == ".o" else path):
+            raise ValueError(f"{path} exists, and is not as an export left it; move it, or choose another --output")
     with storage.blaming(folder):
         folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
-        storage.replace(folder / name, content.encode() if isinstance(content, str) else content)
+        path = folder / name
+        storage.replace(path, _sealed(content.encode(), path) if isinstance(content, str) else content)
 
 
-def _is_exported(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _MARK in file.read(4096)
+def _sealed(content: bytes, path: Path) -> bytes:
+    comment = _COMMENTS.get(path.suffix.lower(), "// {}\n")
+    return content + comment.format(f"The checksum of this export is {zlib.crc32(content):08x}.").encode()
+
+
+def _is_as_exported(path: Path) -> bool:
+    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
+    return _sealed(b"".join(lines[:-1]), path) == b"".join(lines)

@@ -1,10 +1,11 @@
 """Writes a C file that holds a product's OpenCL kernels as text, builds them, and enqueues them."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from anygemm.export.product import ExportedLaunch, ExportedProduct
+from anygemm.export.product import WORKSPACE, ExportedLaunch, ExportedProduct
 from anygemm.export.pruning import pruned
 from anygemm.export.rendering import c_number, render
 from anygemm.generators.gpu import Pointer, Scalar
@@ -18,7 +19,16 @@ def files_for(product: ExportedProduct) -> Mapping[str, str | bytes]:
         names = c_source.parameter_names(each.launch.source, each.launch.entry)
         arguments = list(zip(names, _arguments(product, each), strict=True))
         calls.append((each.launch, list(sources).index(each.launch.source), arguments))
-    values = {"kernels": [(pruned(source), entry) for source, entry in sources.items()], "calls": calls}
+    values: dict[str, Any] = {"kernels": [(pruned(source), entry) for source, entry in sources.items()], "calls": calls}
+    used = {
+        each.addresses[at.slot].buffer
+        for each in product.launches
+        for at in each.launch.arguments
+        if type(at) is Pointer
+    }
+    values["unused_buffers"] = [
+        name for name in (*(array.name for array in product.arrays), WORKSPACE) if name not in used
+    ]
     return {f"{product.name}.{suffix}": render(f"opencl.{suffix}", product, **values) for suffix in ("h", "c")}
 
 

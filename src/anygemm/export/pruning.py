@@ -1,25 +1,13 @@
 """Removes from a GPU kernel's source the preprocessor branches that are off, and the definitions that nothing uses."""
 
-import ast
-import contextlib
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from anygemm.support import c_source
-from anygemm.support.arithmetic import Operators, evaluate
+from anygemm.support.preprocessor import active_lines
 
-# The operators that the kernels' #if lines use. A condition that has any other is left to the compiler.
-_OPERATORS: Operators = {
-    ast.Not: operator.not_,
-    ast.Mult: operator.mul,
-    ast.Mod: operator.mod,
-    ast.Eq: operator.eq,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
 _TEMPLATE_HEAD = re.compile(r"\A\s*template <[^\n]*?>(?=\s+(?:__device__|DEVICE|struct|using|constexpr)\b)")
 _TYPE_DEFINITION = re.compile(
     r"\A\s*(?:(?:struct(?: alignas\(.*?\))?|enum class|using|alias) (\w+)|typedef (?s:.*)\b(\w+);\s*\Z)"
@@ -40,7 +28,7 @@ class _Piece(NamedTuple):
 
 def pruned(source: str, macros: Mapping[str, int] | None = None) -> str:
     """Returns source that compiles to the same kernel. `macros` are those that the compiler defines."""
-    pieces = [_read(text) for text in c_source.top_level(_resolved(source, dict(macros or {})))]
+    pieces = [_read(text) for text in c_source.top_level(active_lines(source, macros or {}))]
     kept = _reachable(pieces)
     text = "".join(piece.text if index in kept else _spacing(piece.text) for index, piece in enumerate(pieces))
     text = re.sub(r"^#if.*\n(#pragma.*\n)?\s*#endif\n", "", text, flags=re.MULTILINE)
@@ -50,35 +38,6 @@ def pruned(source: str, macros: Mapping[str, int] | None = None) -> str:
 def _spacing(text: str) -> str:
     """Returns what stays of a piece that is removed: a blank line, if one set the piece apart."""
     return "\n" * text.startswith("\n")
-
-
-def _resolved(source: str, macros: dict[str, int]) -> str:
-    """Carries out each #if whose condition depends only on `macros` and on numbers that the source defines."""
-    lines: list[str] = []
-    # For each open #if: "on" in its chosen branch, "before" and "after" around that, and "unknown" if it is left in.
-    states: list[str] = []
-    for line in source.splitlines(keepends=True):
-        directive, _, condition = line.partition("//")[0].strip().partition(" ")
-        is_on = all(state in ("on", "unknown") for state in states)
-        if directive.startswith("#if"):
-            states.append("unknown" if is_on else "after")
-            with contextlib.suppress(ValueError):
-                if is_on and directive == "#if":
-                    states[-1] = "on" if _holds(condition, macros) else "before"
-        elif directive in ("#elif", "#else") and states[-1] != "unknown":
-            is_chosen = states[-1] == "before" and (directive == "#else" or _holds(condition, macros))
-            states[-1] = "on" if is_chosen else "before" if states[-1] == "before" else "after"
-        elif is_on and (number := re.fullmatch(r"#define (\w+) (-?\d+)\s*", line)):
-            macros[number[1]] = int(number[2])
-        if directive.startswith(("#if", "#el", "#endif")):
-            is_on = (states.pop() if directive == "#endif" else states[-1]) == "unknown"
-        if is_on:
-            lines.append(line)
-    return "".join(lines)
-
-
-def _holds(condition: str, macros: Mapping[str, int]) -> bool:
-    return bool(evaluate(re.sub(r"!(?!=)", "not ", condition), macros, _OPERATORS))
 
 
 def _names_in(code: str) -> set[str]:

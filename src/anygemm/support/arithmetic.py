@@ -21,6 +21,8 @@ def evaluate(text: str, names: Mapping[str, int], operators: Operators) -> int:
                 raise ValueError(f"{name!r} in {text!r} is unknown; the names are {', '.join(names)}")
             case ast.UnaryOp(operator, operand) if type(operator) in operators:
                 return operators[type(operator)](value_of(operand))
+            case ast.BoolOp(operator, operands) if type(operator) in operators:
+                return operators[type(operator)](map(value_of, operands))
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
                 if type(operator) in operators:
                     return operators[type(operator)](value_of(left), value_of(right))

@@ -83,9 +83,9 @@ static cl_int enqueue(cl_command_queue queue, cl_kernel kernel, const Argument* 
 
 cl_int {{ name }}({% for array in product.arrays %}cl_mem {{ array.name }}, {% endfor %}cl_mem workspace, const {{ name }}_kernels* built, cl_command_queue queue) {
     cl_int error = CL_SUCCESS;
-% if not product.workspace_bytes
-    (void)workspace;
-% endif
+% for unused in unused_buffers
+    (void){{ unused }};
+% endfor
 % for launch, kernel, arguments in calls
     if (!error) {  // {{ launch.summary }}
         const Argument arguments[] = {

@@ -1,6 +1,7 @@
 """A `UserKernel` is a user's file with one value for each of its settings. Nothing here compiles or runs it."""
 
 import ast
+import contextlib
 import functools
 import itertools
 import math
@@ -16,6 +17,7 @@ from anygemm.profiler.user_kernels.signatures import MATRICES, SIZES, KernelSign
 from anygemm.support import c_source
 from anygemm.support.arithmetic import Operators, evaluate
 from anygemm.support.errors import UnsupportedError
+from anygemm.support.preprocessor import C_OPERATORS, active_lines
 from anygemm.support.sizes import ceil_div
 
 GPU_LANGUAGES = ("cuda", "opencl", "webgpu")  # each is named as its kind of device is
@@ -62,11 +64,16 @@ class UserKernel:
         return f"{self.file} {self.setting}".rstrip()
 
     @functools.cached_property
+    def _active_text(self) -> str:
+        """The text without the branches of #if that are off. A header of the user's own may define any macro."""
+        return active_lines(self.text, dict(self.defines), is_whole=not re.search(r'#\s*include\s*"', self.text))
+
+    @functools.cached_property
     def signature(self) -> KernelSignature | None:
         """The entry point and its parameters, or None for a library or Python, whose arguments are fixed."""
         if self.language in ("library", "python"):
             return None
-        return signature_of(self.text, self.language, self.entry, dict(self.defines))
+        return signature_of(self._active_text, self.language, self.entry, dict(self.defines))
 
     @functools.cached_property
     def source(self) -> str:
@@ -90,15 +97,19 @@ class UserKernel:
     @functools.cached_property
     def constants(self) -> dict[str, int]:
         """The whole numbers that the file or the defines name."""
-        values = {found[1]: found[2].strip() for found in _constants_in(self.text)} | dict(self.defines)
-        numbers = {name: re.fullmatch(r"\(?([0-9]{1,9})[uUi]?\)?", value) for name, value in values.items()}
-        return {name: int(number[1]) for name, number in numbers.items() if number}
+        defines, numbers = dict(self.defines), dict[str, int]()
+        declared = [(found[1], defines.get(found[1], found[2])) for found in _constants_in(self._active_text)]
+        for name, value in (*self.defines, *declared, *declared):  # twice, as one may use another that follows it
+            with contextlib.suppress(ValueError):
+                numbers[name] = evaluate(re.sub(r"\b(\d+)[uUi]\b", r"\1", value), numbers, C_OPERATORS)
+        return numbers
 
     @property
     def _fixed_sizes(self) -> list[str]:
-        """The names among M, N and K that are constants of the file, and not parameters."""
+        """The names among M, N and K that are constants of the file or of a template, and not parameters."""
         taken = self.signature.roles if self.signature else SIZES
-        return [name for name in self.constants if name in ("M", "N", "K") and name.lower() not in taken]
+        fixed = {*self.constants, *(self.signature.template_names if self.signature else ())}
+        return [name for name in "MNK" if name in fixed and name.lower() not in taken]
 
     def for_sizes(self, case: Case) -> "UserKernel":
         """Returns the kernel to compile for a case, which differs from this one only if the file fixes a size."""
@@ -131,7 +142,7 @@ class UserKernel:
         extras = case.batch > 1 or case.bias or case.activation or case.symmetric or case.b.weights
         if isinstance(case, EinsumCase) or extras or case.a.step > 1 or case.b.step > 1:
             raise UnsupportedError("a user's kernel computes alpha * A @ B + beta * C for one matrix, and no more")
-        needs = {"alpha": case.alpha != 1, "beta": case.beta != 0, "lda": case.a.ld, "ldb": case.b.ld}
+        needs = {"alpha": case.alpha != 1, "beta": case.beta != 0, "lda": case.a.ld, "ldb": case.b.ld, "ldc": case.c.ld}
         if lacking := [role for role, is_needed in needs.items() if is_needed and not self.takes(role)]:
             raise UnsupportedError(f"it has no parameter {lacking[0]}")
         if self.takes_only_squares and not case.m == case.n == case.k:

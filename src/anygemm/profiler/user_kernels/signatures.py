@@ -82,7 +82,7 @@ def _only(names: list[str], entry: str | None, likely: list[str]) -> str:
     if entry is None and len(likely := list(dict.fromkeys(likely))) == 1:
         return likely[0]
     if not names:
-        raise ValueError("no kernel is defined in it")
+        raise ValueError("no kernel is defined in it; does an #if need a --define?")
     choices = ", ".join(dict.fromkeys(names if entry else likely or names))
     raise ValueError(f"it has no kernel {entry}, only {choices}" if entry else f"write FILE:NAME for one of {choices}")
 
@@ -95,7 +95,8 @@ def _role_of(name: str) -> str:
 
 def _c_like(code: str, language: str, entry: str | None, defines: dict[str, str]) -> KernelSignature:
     aliases = dict(re.findall(r"(?:#\s*define\s+|\busing\s+)(\w+)[ \t=]+([\w \t]+)", code))
-    aliases |= {name: meaning for meaning, name in re.findall(r"\btypedef\s+([\w\s]+?)\s+(\w+)\s*;", code)} | defines
+    aliases |= {name: meaning for meaning, name in re.findall(r"\btypedef\s+([\w\s]+?)\s+(\w+)\s*;", code)}
+    aliases |= dict(re.findall(r"\b(?:typename|class)\s+(\w+)\s*=\s*([\w ]+)", code)) | defines
     plain = _ATTRIBUTE.sub(" ", re.sub(r"^\s*#(?:.*\\\n)*.*", ";", code, flags=re.MULTILINE))
     functions = {
         name: (head, [each for each in c_source.split_list(parameters) if each != "void"])

@@ -15,14 +15,15 @@ from typing import NamedTuple
 
 from anygemm.profiler.cases import Case
 from anygemm.profiler.user_kernels.kernel import GPU_LANGUAGES, UserKernel
-from anygemm.profiler.user_kernels.trial import Symptom, Trial
+from anygemm.profiler.user_kernels.trial import LAYOUT, Symptom, Trial
 from anygemm.profiler.user_kernels.worker import KernelFailure, KernelWorker
 from anygemm.support import dtypes
 
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 _LARGEST_TILE = 512
 _ROUND_SIZES = (24, 48, 96, 192, 384)  # multiples of a tile that are no power of two
-_DEEP_K = 1024
+_LONG = 4096  # a long side reaches past this, and so past the blocks that a kernel fits to a cache
+_RAGGED = (37, 70, 133)
 _MOST_CRASHES = 6  # each costs a new process
 _MOST_CONDITIONS = 3
 
@@ -43,16 +44,16 @@ class _Condition(NamedTuple):
 class Survey:
     kernel: UserKernel
     trials: list[Trial] = field(default_factory=list)
-    is_cut_short: bool = False  # whether crashes or a time limit left cases untried
+    is_cut_short: bool = False  # whether crashes, a time limit or a wrong layout left cases untried
 
     def run(self, worker: KernelWorker, cases: Iterable[Case]) -> Iterator[Trial]:
         """Tries each new case, and yields its trial. Raises ValueError if the kernel cannot be run at all."""
         for case in cases:
-            if self.is_cut_short:
-                return
             if all(case != trial.case for trial in self.trials):
                 self.trials.append(self._attempt(worker, case))
                 yield self.trials[-1]
+            if self.is_cut_short:
+                return
 
     def _attempt(self, worker: KernelWorker, case: Case) -> Trial:
         try:
@@ -72,35 +73,46 @@ class Survey:
         base = 64
         for side in (64, 128, 256, *[size for size in [math.lcm(*own_tiles)] if 2 <= size <= _LARGEST_TILE]):
             yield (cube := _sized(like, side, side, side))
-            if any(trial.case == cube and not trial.faults for trial in self.trials):
+            faults = next(trial.faults for trial in self.trials if trial.case == cube)
+            if any(fault.kind == LAYOUT for fault in faults):  # every other case would fail too, in confusing ways
+                self.is_cut_short = True
+                return
+            if not faults:
                 base = side
                 break
-        yield from self._other_arguments(_sized(like, base, base, base))
-        sizes = {tile + step for tile in (*_TILES, *own_tiles) for step in (-1, 0, 1)}
-        sizes |= {*_ROUND_SIZES, *(2 * tile for tile in own_tiles)}
-        for size in sorted(sizes, key=lambda size: (-(size & -size), size)):
+        cube, takes_any_shape = _sized(like, base, base, base), not self.kernel.takes_only_squares
+        changes = self._other_arguments(like)
+        yield from (change(cube) for change in changes)
+        long = base * (_LONG // base + 1)
+        larger = [(long, base, base), (base, long, base), (base, base, long)] if takes_any_shape else []
+        yield from (_sized(like, *sizes) for sizes in larger)
+        for sizes in larger or [(3 * base,) * 3]:
+            yield _with_all(changes, _sized(like, *sizes))
+        edges = {tile + step for tile in (*_TILES, *own_tiles) for step in (-1, 0, 1)}
+        edges |= {*_ROUND_SIZES, *(2 * tile for tile in own_tiles)}
+        for size in sorted(edges, key=lambda size: (-(size & -size), size)):
             yield _sized(like, size, size, size)
-            if not self.kernel.takes_only_squares:
+            if takes_any_shape:
                 yield from (_sized(like, *(size if axis == at else base for axis in range(3))) for at in range(3))
-        if not self.kernel.takes_only_squares:
-            yield _sized(like, 2 * base, 3 * base, base * math.ceil(_DEEP_K / base))
-            yield from (_sized(like, *sizes) for sizes in itertools.permutations((37, 70, 133)))
+        for sizes in itertools.permutations(_RAGGED, 3) if takes_any_shape else [(_RAGGED[-1],) * 3]:
+            yield (ragged := _sized(like, *sizes))
+            yield _with_all(changes, ragged)
 
     def _own_numbers(self, like: Case) -> list[int]:
         """Returns the numbers that may be the kernel's tile sizes: its constants, and the sides of its block."""
         is_gpu = self.kernel.language in GPU_LANGUAGES
         return [*list(self.kernel.constants.values())[:8], *(self.kernel.launch_sizes(like)[0] if is_gpu else ())]
 
-    def _other_arguments(self, cube: Case) -> Iterator[Case]:
-        """Yields the cube with each of the other arguments that the kernel takes, one at a time."""
-        takes, is_exact = self.kernel.takes, dtypes.is_exact(cube.c.dtype)
-        if takes("alpha"):
-            yield replace(cube, alpha=3 if is_exact else -1.5)
-        if takes("beta"):
-            yield replace(cube, beta=2 if is_exact else 0.5)
+    def _other_arguments(self, like: Case) -> list[Callable[[Case], Case]]:
+        """Returns a function for each factor and leading dimension that the kernel takes, to change it in a case."""
+        is_exact = dtypes.is_exact(like.c.dtype)
+        changes: dict[str, Callable[[Case], Case]] = {
+            "alpha": functools.partial(replace, alpha=3 if is_exact else -1.5),
+            "beta": functools.partial(replace, beta=2 if is_exact else 0.5),
+        }
         if self.kernel.language != "python":  # a Python function is not expected to take a strided array
-            for name in (name for name in "ab" if takes(f"ld{name}")):
-                yield replace(cube, **{name: getattr(cube, name)._replace(ld=cube.k + 16)})
+            changes |= {f"ld{name}": functools.partial(_padded, name) for name in "abc"}
+        return [change for role, change in changes.items() if self.kernel.takes(role)]
 
     @property
     def wrong(self) -> list[Trial]:
@@ -135,7 +147,9 @@ class Survey:
         """A few conditions that hold for every right case and that every wrong one breaks, if there are such."""
         right = [trial.case for trial in self.trials if not trial.faults]
         unexplained, chosen = [trial.case for trial in self.wrong], list[_Condition]()
-        conditions = [each for each in _conditions(right) if all(map(each.holds, right))] if len(right) > 2 else []
+        conditions = (
+            [each for each in _conditions(right, unexplained) if all(map(each.holds, right))] if len(right) > 2 else []
+        )
         while unexplained and conditions and len(chosen) < _MOST_CONDITIONS:
             chosen.append(best := min(conditions, key=lambda each: sum(map(each.holds, unexplained))))
             unexplained = list(filter(best.holds, unexplained))
@@ -151,7 +165,17 @@ def _sized(like: Case, m: int, n: int, k: int) -> Case:
     return replace(like, m=m, n=n, k=k)
 
 
-def _conditions(right: list[Case]) -> Iterator[_Condition]:
+def _padded(name: str, case: Case) -> Case:
+    """Returns the case with a gap after each row, or column, of one matrix."""
+    operand, (rows, columns) = getattr(case, name), case.arrays["out" if name == "c" else name].shape
+    return replace(case, **{name: operand._replace(ld=(columns if operand.layout == "row" else rows) + 16)})
+
+
+def _with_all(changes: Iterable[Callable[[Case], Case]], case: Case) -> Case:
+    return functools.reduce(lambda changed, change: change(changed), changes, case)
+
+
+def _conditions(right: list[Case], wrong: list[Case]) -> Iterator[_Condition]:
     """Yields the conditions that might set the right cases apart. Of two that explain as much, the earlier is told."""
 
     def about(name: str, predicate: str, test: Callable[[int], bool]) -> _Condition:
@@ -168,12 +192,16 @@ def _conditions(right: list[Case]) -> Iterator[_Condition]:
     for first, second in itertools.combinations("MNK", 2):
         yield between(first, second, "is equal to", operator.eq)
     for name, seen in sizes.items():
-        yield about(name, f"is at most {max(seen)}", functools.partial(operator.ge, max(seen)))
-        yield about(name, f"is at least {min(seen)}", functools.partial(operator.le, min(seen)))
+        tried = [getattr(case, name.lower()) for case in wrong]
+        if above := min((size for size in tried if size > max(seen)), default=None):
+            yield about(name, f"is less than {above}", functools.partial(operator.gt, above))
+        if below := max((size for size in tried if size < min(seen)), default=None):
+            yield about(name, f"is more than {below}", functools.partial(operator.lt, below))
     yield _Condition("`alpha`", "is 1", lambda case: case.alpha == 1)
     yield _Condition("`beta`", "is 0", lambda case: case.beta == 0)
     yield _Condition("`lda`", "leaves no gap between lines", lambda case: not case.a.ld)
     yield _Condition("`ldb`", "leaves no gap between lines", lambda case: not case.b.ld)
+    yield _Condition("`ldc`", "leaves no gap between lines", lambda case: not case.c.ld)
 
 
 def _divides(divisor: int, size: int) -> bool:

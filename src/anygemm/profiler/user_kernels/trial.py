@@ -6,6 +6,7 @@ and C itself, hold ordinary numbers, so a stray write shows, and so does an elem
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm.core.views import View
 from anygemm.profiler.cases import Case
 from anygemm.profiler.check import Values, Verdict, check_product
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import require_memory
 from anygemm.profiler.pools import POISON
+from anygemm.profiler.user_kernels.kernel import UserKernel
 from anygemm.profiler.user_kernels.loaders.interface import LoadedKernel
 from anygemm.runtimes.runtime import Runtime, shifted
 from anygemm.support import dtypes
@@ -26,13 +29,13 @@ from anygemm.support.sizes import ceil_div, round_up
 Mask = NDArray[np.bool_]
 
 RUNS = 3  # the runs whose bits are compared
+LAYOUT = "layout"  # the kind of symptom that says that a matrix is taken in the other layout
 _GUARD_LINES = 256  # a border holds this many rows, which is as far as a tile is likely to reach past an edge
 _ORDINARY = 0x3C  # a number whose bytes all have this value is small, and not zero, in every type
 _WHOLE_LIMIT = 2**33  # the most multiply-adds for which every element is checked
 _EXPLAINED_LIMIT = 2**27  # the most multiply-adds for which a wrong result is compared with other products
 _SMALL_ERROR = 0.02  # an error below this fraction of the largest element is taken for rounding
 _MAP_ROWS, _MAP_COLUMNS = 16, 64
-_ARRAYS = {"a": "a", "b": "b", "c": "out"}  # the name in `Case.arrays` of each matrix
 
 
 class Symptom(NamedTuple):
@@ -51,11 +54,19 @@ class Trial:
 
 
 class _GuardedMatrix:
-    def __init__(self, runtime: Runtime, case: Case, role: str, content: Values) -> None:
-        self.runtime, self.view, self.content = runtime, case.arrays[_ARRAYS[role]], content
-        self.border = round_up(_GUARD_LINES * (max(self.view.strides) + _GUARD_LINES * self.view.dtype.itemsize), 4096)
-        self._memory = runtime.allocate(2 * self.border + round_up(content.size, 4), runtime.stream)
+    def __init__(self, runtime: Runtime, view: View) -> None:
+        self.runtime, self.view = runtime, view
+        self.border = round_up(_GUARD_LINES * (max(view.strides) + _GUARD_LINES * view.dtype.itemsize), 4096)
+        self._memory = runtime.allocate(2 * self.border + round_up(view.span[1], 4), runtime.stream)
         self.address = shifted(self._memory.address, self.border)
+
+    def draw(self, distribution: Distribution, role: int, start: int) -> None:
+        """Chooses the bytes that `reset` fills in. Random values begin at `start` in the distribution's pattern."""
+        if distribution.is_periodic:
+            pattern = np.roll(distribution.pattern(self.view.dtype, role), start)
+            self.content = np.resize(pattern, self.view.span[1] // pattern.itemsize).view(np.uint8)
+        else:
+            self.content = distribution.memory(self.view, role)
 
     def reset(self, filling: int) -> None:
         self.before = np.full(2 * self.border + round_up(self.content.size, 4), filling, np.uint8)
@@ -77,14 +88,23 @@ class _GuardedMatrix:
 
 
 class _Experiment:
-    def __init__(self, loaded: LoadedKernel, runtime: Runtime, case: Case, distribution: Distribution) -> None:
-        self.case, self.runtime = case, runtime
-        sources = distribution, distribution, Distribution(seed=distribution.seed)
-        self.a, self.b, self.c = (
-            _GuardedMatrix(runtime, case, role, source.memory(case.arrays[name], number))
-            for number, ((role, name), source) in enumerate(zip(_ARRAYS.items(), sources, strict=True))
-        )
+    """A kernel with its matrices. It has run once on other values, which shows up one that keeps any from call to call.
+
+    Each kernel and case has values of its own, since memory that is never set may hold an earlier trial's result.
+    """
+
+    def __init__(
+        self, loaded: LoadedKernel, runtime: Runtime, case: Case, distribution: Distribution, kernel: UserKernel
+    ) -> None:
+        self.case, self.runtime, self.kernel = case, runtime, kernel
+        self.a, self.b, self.c = matrices = [_GuardedMatrix(runtime, case.arrays[name]) for name in ("a", "b", "out")]
         self.bound = loaded(case, {"a": self.a.address, "b": self.b.address, "c": self.c.address})
+        for is_rehearsal in (True, False):
+            start = zlib.crc32(f"{kernel.name} {case} {is_rehearsal}".encode(errors="replace"))
+            for role, matrix in enumerate(matrices):
+                matrix.draw(Distribution(seed=distribution.seed) if matrix is self.c else distribution, role, start)
+            if is_rehearsal:
+                self.run()
 
     def run(self, poisoned: str = "AB") -> Values:
         """Runs the kernel afresh, and returns C's bytes with their borders. Unpoisoned borders hold zeros."""
@@ -113,16 +133,19 @@ class _Experiment:
         )
 
 
+@np.errstate(all="ignore")
 def run_trial(
-    loaded: LoadedKernel, runtime: Runtime, case: Case, distribution: Distribution, takes_beta: bool
+    loaded: LoadedKernel, runtime: Runtime, case: Case, distribution: Distribution, kernel: UserKernel
 ) -> Trial:
     require_memory(case, runtime)
-    experiment, trial = _Experiment(loaded, runtime, case, distribution), Trial(case)
+    experiment, trial = _Experiment(loaded, runtime, case, distribution, kernel), Trial(case)
     results = [experiment.run() for _ in range(RUNS)]
     is_steady = all(np.array_equal(results[0], each) for each in results[1:])
     trial.faults += _stray_writes(experiment, results)
     # A kernel with no beta may follow the convention C += A @ B.
-    adds = not takes_beta and not experiment.verdict(results[0]) and bool(experiment.verdict(results[0], beta=1))
+    adds = (
+        not kernel.takes("beta") and not experiment.verdict(results[0]) and bool(experiment.verdict(results[0], beta=1))
+    )
     if adds:
         experiment.case = replace(case, beta=1)
         trial.remarks.append(Symptom("adds", "adds to C, so a caller must first fill C with zeros"))
@@ -143,6 +166,11 @@ def _stray_writes(experiment: _Experiment, results: list[Values]) -> Iterator[Sy
     for place, part in (("past the end of C", slice(end, None)), ("before the start of C", slice(c.border))):
         if any((after[part] != c.before[part]).any() for after in results):
             yield Symptom(place, f"writes {place}")
+    if experiment.case.c.ld:
+        expected = results[0].copy()
+        c.values(expected)[...] = c.values(c.before)
+        if (expected[c.border : end] != c.content).any():
+            yield Symptom("gaps", "writes between the lines of C: is `ldc` ignored?")
     for name, matrix in (("A", experiment.a), ("B", experiment.b)):
         if (matrix.read() != matrix.before).any():
             yield Symptom(f"changes {name}", f"writes to {name}")
@@ -185,14 +213,24 @@ def _other_products(experiment: _Experiment, after: Values) -> Iterator[Symptom]
             yield Symptom("beta", f"`beta` is ignored: C is {'added to' if beta else 'overwritten'} whatever it is")
         if case.alpha != 1 and experiment.verdict(after, alpha=1, beta=beta):
             yield Symptom("factors", "`alpha` is ignored, and `beta` is ignored")
-    for flipped in ("C", "ABC", "A", "B", "AB", "AC", "BC") if not case.a.ld and not case.b.ld else ():
-        if experiment.verdict(after, flipped):
-            options = " ".join(f"--{name}={getattr(case, name.lower()).transposed()}" for name in flipped)
-            cause = "the result is transposed" if flipped == "C" else f"has the other layout for {', '.join(flipped)}"
-            yield Symptom("layout", f"{cause}; if that is meant, pass {options}")
+    yield from _other_layouts(experiment, after)
     if case.a.dtype == dtypes.FLOAT32 and experiment.verdict(after, precision="tf32"):
         yield Symptom("tf32", "accurate only to TF32; if that is meant, pass --precision=tf32")
     yield from _partial_sums(experiment, after)
+
+
+def _other_layouts(experiment: _Experiment, after: Values) -> Iterator[Symptom]:
+    case, kernel = experiment.case, experiment.kernel
+    if case.a.ld or case.b.ld or case.c.ld:
+        return
+    if kernel.language == "python":  # whose arrays carry their layouts with them
+        yield from [Symptom(LAYOUT, "the result is transposed")] if experiment.verdict(after, "C") else []
+        return
+    for flipped, beta in itertools.product(("C", "ABC", "A", "B", "AB", "AC", "BC"), {case.beta, case.beta or 1}):
+        if experiment.verdict(after, flipped, beta=beta):
+            options = " ".join(f"--{name}={getattr(case, name.lower()).transposed()}" for name in flipped)
+            cause = "the result is transposed" if flipped == "C" else f"has the other layout for {', '.join(flipped)}"
+            yield Symptom(LAYOUT, f"{cause}; if that is meant, pass {options}")
 
 
 def _partial_sums(experiment: _Experiment, after: Values) -> Iterator[Symptom]:

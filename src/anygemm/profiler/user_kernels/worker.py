@@ -53,7 +53,7 @@ class KernelWorker:
     def trial(self, kernel: UserKernel, case: Case) -> Trial:
         """Runs and checks a kernel. Raises ValueError if it cannot be compiled or asked, or else KernelFailure."""
         kernel.require_case(case)
-        return self.request(kernel, case, RUNS, "trial")
+        return self.request(kernel, case, RUNS + 1, "trial")
 
     def runner(self, kernel: UserKernel, case: Case, schedule: Schedule) -> Runner:
         clock = _WorkerClock(self, kernel, case)
@@ -141,6 +141,8 @@ class _WorkerClock(Clock):
 def _serve(connection: Connection, device: str, distribution: Distribution) -> None:
     """The second process's main function."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the profiler ends this process on Ctrl-C
+    multiprocessing.current_process().daemon = False  # a Python kernel may start processes, in the usual way
+    multiprocessing.set_start_method(None, force=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     server = _Server(runtime_for(device), distribution)
     with contextlib.suppress(EOFError):
@@ -190,7 +192,7 @@ class _Server:
         self._bind = loaded
 
     def trial(self) -> Trial:
-        return run_trial(self._bind, self._runtime, self._case, self._distribution, self._kernel.takes("beta"))
+        return run_trial(self._bind, self._runtime, self._case, self._distribution, self._kernel)
 
     def clock_settings(self) -> tuple[float, int]:
         return self._clock().default_duration, self._clock().longest_series

@@ -78,10 +78,16 @@ def _compile(source: str, target: str, log: io.StringIO | None = None) -> bytes:
 def compile_named(source: str, expression: str, capability: int, folders: list[str]) -> tuple[bytes, str]:
     """Compiles a kernel that C++ names by `expression`, with headers from `folders`. Returns it, and its mangled name.
 
-    Raises SyntaxError with the compiler's log if the source does not compile.
+    The source is taken to lie in the first folder. If it does not compile, a SyntaxError holds the compiler's log.
     """
     target = _target(capability)
-    options = ProgramOptions(arch=target, std=_STANDARD, include_path=folders, device_as_default_execution_space=True)
+    options = ProgramOptions(
+        name=f"{folders[0]}/kernel.cu",
+        arch=target,
+        std=_STANDARD,
+        include_path=folders,
+        device_as_default_execution_space=True,
+    )
     program = Program(source, "c++", options)
     try:
         built = program.compile("cubin" if target.startswith("sm_") else "ptx", name_expressions=(expression,))

@@ -10,6 +10,7 @@ from anygemm.profiler.cases import Case
 from anygemm.profiler.user_kernels.kernel import UserKernel
 from anygemm.profiler.user_kernels.signatures import PADDING, Parameter
 from anygemm.runtimes.runtime import Address
+from anygemm.support import c_source
 from anygemm.support.errors import UnsupportedError
 
 Addresses = Mapping[str, Address]  # of "a", "b" and "c"
@@ -32,9 +33,10 @@ def compile_error(kernel: UserKernel, log: str, place: str | None = None) -> Com
     position = rf"{re.escape(place or kernel.path.name)}[:(](\d+)(?::\d+|\))?:?"
     lines = log.strip().splitlines()
     errors = [line for line in lines if "error" in line.lower()]
-    first = next((line for line in errors if re.search(position, line)), [*errors, *lines, "it does not compile"][0])
+    placed = [line for line in errors if re.search(position, line)] + [line for line in errors if "error:" in line]
+    first = [*placed, *lines[-1:], "it does not compile"][0]  # a driver's refusal ends with its cause
     found = re.search(position, first) or re.search(position, log)
-    message = re.sub(rf"\S*{position}|(?i:.*?\berror:)", "", first).strip()
+    message = re.sub(rf"\S*{position}|(?i:.*?\berror:)", "", first).strip() if found else first.strip()
     return CompileError(f"{at_line(kernel, int(found[1]) if found else 0, message)}\n{log}")
 
 
@@ -73,3 +75,9 @@ def instantiated(kernel: UserKernel) -> str:
             raise ValueError(f"{kernel.file}: its template needs {name}; give it as --define={name}:VALUE")
         arguments.append(value)
     return signature.entry + f"<{', '.join(arguments)}>" * bool(arguments)
+
+
+def namespaces_opened(kernel: UserKernel) -> str:
+    """Returns C++ that follows the user's, after which the entry point needs no qualified name."""
+    names = dict.fromkeys(re.findall(r"\bnamespace\s+([\w:]+)\s*\{", c_source.bare(kernel.text)))
+    return "".join(f"using namespace {name};\n" for name in names)

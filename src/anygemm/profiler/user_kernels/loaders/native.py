@@ -57,7 +57,8 @@ def _built(kernel: UserKernel) -> ctypes.CDLL:
         f"ANYGEMM_POINTER(anygemm_matrices[{index}])" if parameter.role in MATRICES else f"anygemm_numbers[{index}]"
         for index, parameter in enumerate(kernel.signature.parameters)
     )
-    source = kernel.source + _CALLER.format(entry=interface.instantiated(kernel), arguments=arguments)
+    caller = _CALLER.format(entry=interface.instantiated(kernel), arguments=arguments)
+    source = kernel.source + interface.namespaces_opened(kernel) + caller
     variable, default, flags = _COMPILERS[kernel.language]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         library = Path(folder, "kernel.so")

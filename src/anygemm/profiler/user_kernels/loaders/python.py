@@ -5,6 +5,7 @@ The arguments are PyTorch tensors on CUDA, or if the file imports PyTorch. Other
 
 import ast
 import functools
+import inspect
 import re
 import sys
 import traceback
@@ -29,6 +30,12 @@ def load(kernel: UserKernel, runtime: Runtime) -> LoadedKernel:
     as_array = functools.partial(_tensor, _torch(runtime), runtime) if wants_tensors else _array
     if not callable(function := getattr(_imported(kernel), str(kernel.entry), None)):
         raise ValueError(f"{kernel.path.name} defines no function {kernel.entry}")
+    try:
+        inspect.signature(function).bind("a", "b")
+    except TypeError as error:
+        raise ValueError(f"{kernel.file} cannot be called as {kernel.entry}(a, b): {error}") from None
+    except ValueError:  # a built-in function may have no signature
+        pass
 
     def bind(case: Case, addresses: Addresses) -> BoundKernel:
         a, b, c = (
@@ -66,7 +73,7 @@ def _imported(kernel: UserKernel) -> types.ModuleType:
                 case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name in defines:
                     statement.value = ast.copy_location(ast.Constant(defines[name]), statement)
         exec(compile(tree, kernel.path, "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise interface.CompileError(_described(kernel, error)) from None
     return module
 
@@ -78,7 +85,7 @@ def _value(text: str) -> Any:
         return text
 
 
-def _described(kernel: UserKernel, error: Exception) -> str:
+def _described(kernel: UserKernel, error: BaseException) -> str:
     """Words an exception with the last of the user's own lines that it passed through."""
     frames = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(kernel.path)]
     is_own_syntax = isinstance(error, SyntaxError) and not frames
