@@ -22,8 +22,8 @@ from pathlib import Path
 from cost_fitting import Timings, nanoseconds, problem_of, report
 
 from anygemm.cli.options import single_case
+from anygemm.export.targets import typical_nvidia
 from anygemm.generators.family import Workspace
-from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.registry import families
 from anygemm.planning.choice import candidates
 from anygemm.profiler.cases import Case
@@ -38,11 +38,7 @@ from anygemm.support.sizes import round_up
 TIMINGS = Path(__file__).with_name("hopper_timings.jsonl.gz")
 MOST_TIMED = {"cuda.wgmma": 24, "cuda.mma": 6, "cuda.direct": 4, "cuda.blocked": 2, "cuda.dot4": 1}
 MOST_FLOPS = 1e12
-H100 = CudaDevice(
-    kind="cuda", name="", architecture="sm_90", capability=90, cores=132, memory=80 << 30, l2_cache=50 << 20,
-    shared_memory=227 << 10, shared_memory_per_core=228 << 10, max_threads=1024, max_grid=(2**31 - 1, 65535, 65535),
-    warp_size=32, bandwidth=3.017e12, clock=1.98e9,
-)  # fmt: skip
+H100 = typical_nvidia(90)
 GPUS = {"H100": H100, "H200": dataclasses.replace(H100, memory=140 << 30, l2_cache=60 << 20, bandwidth=4.333e12)}
 
 

@@ -11,7 +11,7 @@ from anygemm.cli import options
 from anygemm.cli.terminal import complain, progress_bar, say, say_wrapped
 from anygemm.profiler.cases import Case
 from anygemm.profiler.data import Distribution
-from anygemm.profiler.user_kernels.kernel import GPU_LANGUAGES, UserKernel, user_kernels
+from anygemm.profiler.user_kernels.kernel import UserKernel, user_kernels
 from anygemm.profiler.user_kernels.loaders.interface import CompileError
 from anygemm.profiler.user_kernels.survey import Survey
 from anygemm.profiler.user_kernels.worker import KernelWorker
@@ -78,8 +78,8 @@ def _run(survey: Survey, worker: KernelWorker, cases: Iterable[Case]) -> int:
 
 def _print_heading(kernel: UserKernel, case: Case, device: str) -> None:
     say_wrapped((f"{kernel.name} on {device}", "bold"))
-    launch = "--block={} --grid={} ".format(*kernel.launch_texts) if kernel.language in GPU_LANGUAGES else ""
-    say_wrapped("  ", (f"{launch}--A={case.a} --B={case.b} --C={case.c}", "dim"))
+    words = [*kernel.launch_words, f"--A={case.a}", f"--B={case.b}", f"--C={case.c}"]
+    say_wrapped("  ", (" ".join(words), "dim"))
 
 
 def _print_outcome(survey: Survey) -> None:

@@ -10,7 +10,7 @@ from anygemm.cli.best_settings import BestSettings
 from anygemm.cli.recording import Recorder
 from anygemm.cli.table import SPEED_HEADING, speed
 from anygemm.cli.terminal import say, say_wrapped
-from anygemm.generators.registry import families
+from anygemm.generators.registry import rungs_of
 from anygemm.profiler import sweep
 from anygemm.profiler.figures import times
 from anygemm.profiler.peers.routes import title_of
@@ -52,7 +52,7 @@ def ladder(
     bench = options.bench_of(options.device_of(typed), peers, schedule=options.schedule_of(duration))
     target = bench.runtime.device
     case = options.single_case(typed, 4096 if target.kind == "cuda" else 512)
-    rungs = sorted((each for each in families(target) if each.rung is not None), key=lambda each: each.rung or 0)
+    rungs = rungs_of(target)
     if not rungs:
         raise ValueError(f"{target} has no ladder")
     ideas = {rung.name: rung.idea for rung in rungs}

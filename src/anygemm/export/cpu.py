@@ -4,6 +4,7 @@ The workspace holds the plan's buffers, and then a scratch buffer for each threa
 number of threads, so the object holds a table of records for each launch.
 """
 
+import functools
 import itertools
 import platform
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from anygemm.export.product import WORKSPACE, ExportedLaunch, ExportedProduct
+from anygemm.export.product import WORKSPACE, ExportedProduct
 from anygemm.export.rendering import render
 from anygemm.generators.cpu.ir.code import CACHE_LINE, I64, WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import CpuDevice, InstructionSet
@@ -79,12 +80,20 @@ class Driver(Routine):
 
     @property
     def most_threads(self) -> int:
-        return min(max(each.launch.useful_threads for each in self.product.launches), MOST_THREADS)
+        return max(map(len, self._records))
 
-    @property
+    @functools.cached_property
+    def _records(self) -> list[list[tuple[Routine | int, ...]]]:
+        """Each launch's record for each number of threads, from 1 to the most that the launch has work for."""
+        return [
+            [tuple(launch.record(threads)) for threads in range(1, min(launch.useful_threads, MOST_THREADS) + 1)]
+            for launch, _ in self.product.launches
+        ]
+
+    @functools.cached_property
     def symbols(self) -> dict[Routine, str]:
         """The symbol of each routine that a record names. The dot keeps it apart from any name in C."""
-        words = (word for each in self.product.launches for record in _records(each) for word in record)
+        words = (word for records in self._records for record in records for word in record)
         routines = dict.fromkeys(word for word in words if isinstance(word, Routine))
         return {routine: f"{routine.name}.{number}" for number, routine in enumerate(routines)}
 
@@ -128,10 +137,9 @@ class Driver(Routine):
         buffers = starts[WORKSPACE] + product.workspace_bytes
         work = code.record(SharedWork, addresses=addresses, scalars=scalars, shared=buffers + HEADER_BYTES, watch=0)
         team = code.record(_Team, work=work.address, buffers=buffers)
-        for each in product.launches:
+        for each, records in zip(product.launches, self._records, strict=True):
             for slot, (array, offset) in enumerate(each.addresses):
                 (addresses + slot * WORD).store(starts[array] + offset)
-            records = _records(each)
             choice = threads.at_least(1).at_most(len(records)) - 1
             head = Record((_record_table(code, records, declared) + choice * WORD).load(), RecordHead)
             members = head.threads.at_most(head.tasks).at_most(choice + 1).at_least(1)
@@ -143,12 +151,6 @@ class Driver(Routine):
                     code.call(member, team.address, 0)
             with code.when(head.finish.differs(0)):
                 code.call(head.finish, work.address)
-
-
-def _records(each: ExportedLaunch) -> list[tuple[Routine | int, ...]]:
-    """Returns a launch's record for each number of threads, from 1 to the most that it has work for."""
-    most = min(each.launch.useful_threads, MOST_THREADS)
-    return [tuple(each.launch.record(threads)) for threads in range(1, most + 1)]
 
 
 def _record_table(code: Code, records: Sequence[Words], declared: Mapping[Routine, ir.Function]) -> Value:

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from anygemm.core.encoding import LINES
-from anygemm.export.product import ExportedProduct
 from anygemm.profiler import check, weights
+from anygemm.profiler.cases import Case
 from anygemm.profiler.check import Values
 from anygemm.profiler.data import Distribution
 from anygemm.support import dtypes
@@ -52,8 +52,8 @@ class ExampleData(NamedTuple):
         }
 
 
-def data_for(product: ExportedProduct, most_samples: int = 256) -> ExampleData:
-    case, out = product.case, product.case.arrays["out"]
+def data_for(case: Case, most_samples: int = 256) -> ExampleData:
+    out = case.arrays["out"]
     # Narrow floats get small values, so that a long sum does not overflow.
     spread = min(1, case.k**-0.25) if out.dtype.itemsize < 4 else 1
     floats = Distribution("gaussian", (0, spread))

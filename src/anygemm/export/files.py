@@ -20,6 +20,7 @@ _WRITERS: dict[str, Callable[[ExportedProduct], Files]] = {
     "opencl": opencl.files_for,
     "webgpu": webgpu.files_for,
 }
+_SHARED_TEMPLATES = ("header.h", "example_data.h")  # part of every export in C, whatever its target
 # The keywords of C and C++ that the templates do not use themselves.
 _KEYWORDS = (
     "and asm auto bool break case catch class continue default delete do enum export extern false float friend goto "
@@ -31,9 +32,9 @@ _COMMENTS = {".html": "<!-- {} -->\n", ".htm": "<!-- {} -->\n", "": "# {}\n"}
 
 
 def files_of(product: ExportedProduct) -> Files:
-    kind, data = product.device.kind, example.data_for(product)
+    kind = product.device.kind
     _require_free_name(product.name, kind)
-    files = {**_WRITERS[kind](product)}
+    files, data = {**_WRITERS[kind](product)}, example.data_for(product.case)
     if kind == "webgpu":
         return files | {"example.html": render("example.html", product, data=data)}
     return files | {
@@ -47,8 +48,8 @@ def _require_free_name(name: str, kind: str) -> None:
     """Raises ValueError unless the name can be that of a C function beside the host code and the example."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise ValueError(f"the name {name!r} must start with a letter, and hold up to 64 letters, digits and _")
-    templates = [path for path in FOLDER.iterdir() if kind in path.name or path.name == "example_data.h"]
-    code = " ".join(re.sub(r"\{\{.*?\}\}|^%.*", "", path.read_text("utf-8"), flags=re.MULTILINE) for path in templates)
+    templates = [path for path in FOLDER.iterdir() if kind in path.name or path.name in _SHARED_TEMPLATES]
+    code = re.sub(r"(?m)\{\{.*?\}\}|\{#.*?#\}|^%.*", "", "\n".join(path.read_text("utf-8") for path in templates))
     taken = {*re.findall(r"\w+", c_source.bare(code)), *_KEYWORDS.split(), "a", "b", "c", "bias", "out"}
     is_in_c_library = os.name == "posix" and hasattr(ctypes.CDLL(None), name)
     if kind != "webgpu" and (name in taken or is_in_c_library or name.lower() in ("example", "example_data")):

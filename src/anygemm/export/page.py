@@ -8,10 +8,11 @@ from anygemm.export import example, webgpu
 from anygemm.export.product import ExportedProduct
 from anygemm.export.rendering import render
 from anygemm.export.targets import BROWSER, DescribedRuntime
-from anygemm.generators.registry import families
+from anygemm.generators.registry import rungs_of
 from anygemm.profiler.cases import Case
 from anygemm.profiler.plans import CasePlan
 from anygemm.profiler.results import OURS, USERS, Row
+from anygemm.profiler.user_kernels.loaders.interface import numbers_of
 
 _SAMPLES = 2048
 _CANDIDATES = 5  # the visitor's GPU is unknown, so the page tries this many of anygemm's kernels
@@ -20,7 +21,7 @@ _BEST = "best:webgpu.*"
 
 def page_for(cases: Sequence[Case]) -> str:
     """Returns a page on which the visitor chooses among these problems."""
-    rungs = sorted((each for each in families(BROWSER) if each.rung is not None), key=lambda each: each.rung or 0)
+    rungs = rungs_of(BROWSER)
     sources: list[str] = []
     problems: list[dict[str, Any]] = []
     for case in cases:
@@ -28,17 +29,16 @@ def page_for(cases: Sequence[Case]) -> str:
         names = _promising(case)
         idea = f"the fastest here of the {len(names)} kernels that anygemm expects most of"
         kernels.append(_kernel(case, _BEST, idea, names, None, sources) | {"name": "anygemm"})
-        product = ExportedProduct(case, BROWSER, "ladder")
         problems.append(
             {
                 "title": str(case),
                 "kernels": kernels,
-                "data": example.data_for(product, _SAMPLES).for_javascript(),
+                "data": example.data_for(case, _SAMPLES).for_javascript(),
                 "values": _values_of(case),
                 "record": Row(case, USERS, "pasted.wgsl").record(1, BROWSER),
             }
         )
-    return render("page.html", product, problems=problems, sources=sources)
+    return render("page.html", None, problems=problems, sources=sources)
 
 
 def _kernel(
@@ -65,7 +65,5 @@ def _promising(case: Case) -> list[str]:
 
 def _values_of(case: Case) -> dict[str, float] | None:
     """Returns the numbers that a pasted kernel may ask for, or None if the case is more than such a kernel computes."""
-    operands = {"a": case.a, "b": case.b, "c": case.c}
-    if not case.is_plain or case.batch > 1 or any(str(each) != "f32:row" for each in operands.values()):
-        return None
-    return {"m": case.m, "n": case.n, "k": case.k, "alpha": 1, "beta": 0, "lda": case.k, "ldb": case.n, "ldc": case.n}
+    is_simple = case.is_plain and case.batch == 1 and all(str(each) == "f32:row" for each in (case.a, case.b, case.c))
+    return numbers_of(case) if is_simple else None

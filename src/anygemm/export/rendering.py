@@ -16,9 +16,9 @@ from anygemm.generators.dialects.dialect import templates
 FOLDER = Path(__file__).with_name("templates")
 
 
-def render(template: str, product: ExportedProduct, **values: Any) -> str:
-    """Renders a template, which sees the product as `product`, and its name as `name` and, in capitals, as `NAME`."""
-    names = {"product": product, "name": product.name, "NAME": product.name.upper()}
+def render(template: str, product: ExportedProduct | None, **values: Any) -> str:
+    """Renders a template, which sees any product as `product`, and its name as `name` and, in capitals, as `NAME`."""
+    names = {"product": product, "name": product.name, "NAME": product.name.upper()} if product else {}
     return _environment().get_template(template).render(names | values).rstrip() + "\n"
 
 

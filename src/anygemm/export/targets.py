@@ -26,7 +26,7 @@ _NVIDIA = {
 # A GPU of unknown make, in the middle of the range.
 _ANY_GPU: dict[str, Any] = {"architecture": "any", "cores": 32, "memory": 4 << 30, "bandwidth": 3e11, "clock": 1.7e9}
 _ANY_GPU |= {"max_threads": 256, "warp_size": 32, "registers": 160}
-# Its limits are the least that OpenCL 1.2 allows for local memory, and those that WebGPU grants by default.
+# ANY_OPENCL has the least local memory that OpenCL 1.2 allows. BROWSER has the limits that WebGPU grants by default.
 ANY_OPENCL = GpuDevice(kind="opencl", name="any GPU", shared_memory=32 << 10, max_grid=(2**31 - 1, 1, 1), **_ANY_GPU)
 BROWSER = GpuDevice(
     kind="webgpu",

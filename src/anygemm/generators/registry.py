@@ -22,6 +22,11 @@ def families(device: Device) -> tuple[Family[Any], ...]:
     return tuple(family for package in _packages(device.kind) for family in package.families(device))
 
 
+def rungs_of(device: Device) -> list[Family[Any]]:
+    """Returns the families of a device's ladder, from the lowest rung up."""
+    return sorted((each for each in families(device) if each.rung is not None), key=lambda each: each.rung or 0)
+
+
 def _packages(kind: str) -> tuple[ModuleType, ...]:
     """Returns the modules whose `families` serve a kind of device. Most are imported only once they are needed."""
     if kind == "cpu":

@@ -22,7 +22,7 @@ from anygemm.profiler.plans import plan_of
 from anygemm.profiler.results import OURS, USERS, PeerCall, Row
 from anygemm.profiler.selection import DEFAULT, Selection, select
 from anygemm.profiler.timing import Runner, Timing, clock_for, interleave
-from anygemm.profiler.user_kernels.kernel import GPU_LANGUAGES, UserKernel
+from anygemm.profiler.user_kernels.kernel import UserKernel
 from anygemm.profiler.user_kernels.loaders.interface import CompileError
 from anygemm.profiler.user_kernels.worker import KernelFailure, KernelWorker
 from anygemm.runtimes.compile_notice import compiling
@@ -217,8 +217,7 @@ class Bench:
 def _row_for(case: Case, selection: Selection) -> Row:
     if not (kernel := selection.user_kernel):
         return Row(case, OURS, selection.name)
-    launch = " --block={} --grid={}".format(*kernel.launch_texts) if kernel.language in GPU_LANGUAGES else ""
-    return Row(case, USERS, selection.name, kernel.file + launch, setting=kernel.setting)
+    return Row(case, USERS, selection.name, " ".join([kernel.file, *kernel.launch_words]), setting=kernel.setting)
 
 
 def _time(entrants: Sequence[tuple[Row, Runner]]) -> None:

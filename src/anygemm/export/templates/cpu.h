@@ -1,21 +1,15 @@
-{{ product.heading|comment }}
-//
+% extends "header.h"
+% block building
 // Link with {{ name }}.o, which needs only the C library.
 % if isa.features
 // The CPU must have {{ isa.features|join(", ") }}.
 % endif
-// Strides count elements. `out` must not overlap an input{{ ", except that it may be `c` itself" if product.case.beta }}.
-#ifndef {{ NAME }}_H
-#define {{ NAME }}_H
-
+% endblock
+% block includes
 #include <stddef.h>
 #include <stdint.h>
-
-#ifdef __cplusplus
-extern "C" {
-#endif
-
-% include "sizes.h"
+% endblock
+% block declarations
 // The workspace needs no alignment and no initial values, and serves one call at a time. Only the parts that this
 // product needs are ever touched. Large products run quickest if it lies in huge pages.
 #define {{ NAME }}_WORKSPACE_BYTES_FOR(threads) ({{ fixed_bytes }} + (size_t)(threads) * {{ thread_bytes }})
@@ -40,8 +34,4 @@ typedef void (*{{ name }}_run_team)(void* pool, int64_t threads, {{ name }}_memb
 // passed on to `run_team`. The workspace needs {{ NAME }}_WORKSPACE_BYTES_FOR(threads). It returns what {{ name }} does.
 int {{ name }}_on_threads({{ arrays }}, void* workspace,
     int64_t threads, {{ name }}_run_team run_team, void* pool);
-
-#ifdef __cplusplus
-}
-#endif
-#endif
+% endblock

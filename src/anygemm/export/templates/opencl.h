@@ -1,10 +1,8 @@
-{{ product.heading|comment }}
-//
+% extends "header.h"
+% block building
 // Compile {{ name }}.c, and link with OpenCL 1.2 or later. Each array starts where its buffer does.
-// Strides count elements. `out` must not overlap an input{{ ", except that it may be `c` itself" if product.case.beta }}.
-#ifndef {{ NAME }}_H
-#define {{ NAME }}_H
-
+% endblock
+% block includes
 #ifndef CL_TARGET_OPENCL_VERSION
 #define CL_TARGET_OPENCL_VERSION 120
 #endif
@@ -13,12 +11,8 @@
 #else
 #include <CL/cl.h>
 #endif
-
-#ifdef __cplusplus
-extern "C" {
-#endif
-
-% include "sizes.h"
+% endblock
+% block declarations
 // The workspace needs no initial values, and serves one queue at a time. If its size is 0, it may be NULL.
 #define {{ NAME }}_WORKSPACE_BYTES ((size_t){{ product.workspace_bytes }})
 
@@ -33,8 +27,4 @@ void {{ name }}_release({{ name }}_kernels* built);
 
 // Enqueues the product on an in-order queue, and does not wait for it.
 cl_int {{ name }}({% for array in product.arrays %}cl_mem {{ array.name }}, {% endfor %}cl_mem workspace, const {{ name }}_kernels* built, cl_command_queue queue);
-
-#ifdef __cplusplus
-}
-#endif
-#endif
+% endblock

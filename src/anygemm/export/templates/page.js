@@ -105,7 +105,7 @@ async function runLadder(number) {
     outcomes[number] = outcomes[number].filter((row) => row.isPasted);
     for (const kernel of problem.kernels) {
         element("status").textContent = `Running ${kernel.name}…`;
-        // Of a kernel's configurations the fastest is shown, unless one of them is wrong.
+        // The chart shows a kernel's fastest configuration. If any configuration is wrong, it shows that one instead.
         const tried = [];
         for (const { plan, record } of kernel.configurations) {
             let product;

@@ -208,7 +208,7 @@ class GpuBlocked(SimtFamily[Tile]):
             b = replace(b, alignment=alignment_of(b.alignment, groups.stride))
             row_limit = 1  # a group may start at any row, so no vector can span rows
             kernel.sizes |= {"first_part": groups.first, "last_part": groups.last, "rows_skipped": groups.rows_skipped}
-        # Likewise, no vector can run along a K that has groups.
+        # A group of K may start at any element, so such a product reads no vector along K.
         a_run, b_run = (1 if problem.depth_ends else self._k_run(matrix, config) for matrix in (a, b))
         a_view, b_view = kernel.bind("a", a, dtype, (row_limit, a_run)), kernel.bind("b", b, dtype, (4, b_run))
         kernel.bind_result((row_limit, 4))

@@ -162,6 +162,12 @@ class UserKernel:
         x, y, *_ = (each if each.isalnum() else f"({each})" for each in (*c_source.split_list(block), "1", "1"))
         return re.sub(r"\s", "", block), self.grid or f"N/{x},M/{y}"
 
+    @property
+    def launch_words(self) -> list[str]:
+        """The options --block and --grid as they apply, or nothing for a kernel that is not launched on a GPU."""
+        block, grid = self.launch_texts
+        return [f"--block={block}", f"--grid={grid}"] if self.language in GPU_LANGUAGES else []
+
     def launch_sizes(self, case: Case) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
         """Returns the threads of a block and the blocks of the grid, along each of three axes."""
         sizes = {name: getattr(case, name) for name in SIZES}

@@ -181,16 +181,16 @@ def _conditions(right: list[Case], wrong: list[Case]) -> Iterator[_Condition]:
     def about(name: str, predicate: str, test: Callable[[int], bool]) -> _Condition:
         return _Condition(name, predicate, lambda case: test(getattr(case, name.lower())))
 
-    def between(first: str, second: str, predicate: str, test: Callable[[int, int], bool]) -> _Condition:
+    def equal(first: str, second: str) -> _Condition:
         sizes = operator.attrgetter(first.lower(), second.lower())
-        return _Condition(first, f"{predicate} {second}", lambda case: test(*sizes(case)))
+        return _Condition(first, f"is equal to {second}", lambda case: operator.eq(*sizes(case)))
 
     sizes = {name: [getattr(case, name.lower()) for case in right] for name in "MNK"}
     for name, seen in sizes.items():
         if len(set(seen)) > 1 and (tile := math.gcd(*seen)) > 1:
             yield about(name, f"is a multiple of {tile}", functools.partial(_divides, tile))
     for first, second in itertools.combinations("MNK", 2):
-        yield between(first, second, "is equal to", operator.eq)
+        yield equal(first, second)
     for name, seen in sizes.items():
         tried = [getattr(case, name.lower()) for case in wrong]
         if above := min((size for size in tried if size > max(seen)), default=None):

@@ -142,15 +142,13 @@ def run_trial(
     results = [experiment.run() for _ in range(RUNS)]
     is_steady = all(np.array_equal(results[0], each) for each in results[1:])
     trial.faults += _stray_writes(experiment, results)
+    after, verdict = results[0], experiment.verdict(results[0])
     # A kernel with no beta may follow the convention C += A @ B.
-    adds = (
-        not kernel.takes("beta") and not experiment.verdict(results[0]) and bool(experiment.verdict(results[0], beta=1))
-    )
-    if adds:
-        experiment.case = replace(case, beta=1)
+    if not verdict and not kernel.takes("beta") and (as_added := experiment.verdict(after, beta=1)):
+        experiment.case, verdict = replace(case, beta=1), as_added
         trial.remarks.append(Symptom("adds", "adds to C, so a caller must first fill C with zeros"))
-    judged = ((each, experiment.verdict(each)) for each in results[: 1 if is_steady else RUNS])
-    after, verdict = min(judged, key=lambda pair: pair[1].passed)
+    later = [] if is_steady else [(each, experiment.verdict(each)) for each in results[1:]]
+    after, verdict = min([(after, verdict), *later], key=lambda pair: pair[1].passed)
     trial.error, trial.detail = verdict.error, verdict.message
     if not is_steady and verdict:
         trial.remarks.append(Symptom("rounding", "differs from run to run, though only in its rounding"))

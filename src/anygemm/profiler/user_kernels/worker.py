@@ -151,14 +151,8 @@ def _serve(connection: Connection, device: str, distribution: Distribution) -> N
             try:
                 connection.send((getattr(server, method)(*arguments), None))
             except Exception as error:
-                connection.send(
-                    (
-                        None,
-                        error
-                        if isinstance(error, ValueError | MemoryError)
-                        else RuntimeError(" ".join(str(error).split())),
-                    )
-                )
+                is_refusal = isinstance(error, ValueError | MemoryError)
+                connection.send((None, error if is_refusal else RuntimeError(" ".join(str(error).split()))))
 
 
 def _end_with_parent() -> None:

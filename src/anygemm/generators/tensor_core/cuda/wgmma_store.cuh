@@ -275,7 +275,7 @@ struct Writer {
 
     // Writes a patch to its buffer, and stores it from there. With WHOLE_ROWS, `take` stores all the buffers together.
     DEVICE void send(const Patch<>& finished, int patch) {
-        // These are positions and counts in the stored result, after any gate.
+        // Within this function, `row`, `rows`, `column` and `n` count in the stored result, which a gate makes smaller.
         const int row = this->row / ROWS_IN_ONE, rows = this->rows / ROWS_IN_ONE, shift = OUT_ROWS * (warp % STORE_WARPS);
         const int column = (first_column + patch * PATCH_N) / COLUMNS_IN_ONE, n = this->n / COLUMNS_IN_ONE;
         const int inner = GROUPED ? 0 : this->inner;
