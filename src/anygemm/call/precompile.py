@@ -64,10 +64,16 @@ def compile_ahead(plan: CallPlan) -> None:
         return
     if (coded := problem.b.coded) and (coded.is_reordered or coded.is_sideways):
         return
-    if needed := list(_compilations(runtime, (step.launch for step in computes_in(program.steps)), own := set[str]())):
+    needed = {
+        step.launch.source: compilation
+        for step in computes_in(program.steps)
+        if (compilation := runtime.compilation(step.launch))
+    }
+    if needed:
         survey = _survey_of(_layer_of(problem), runtime, len(plan.views))
-        survey.known.update(own)
-        _start(lambda: survey.start_compiling(needed[1:]))  # the caller compiles the first
+        urgent = [needed[source] for source in list(needed)[1:] if source not in survey.known]
+        survey.known.update(needed)
+        _start(lambda: survey.start_compiling(urgent))  # the caller compiles the first
 
 
 def wait_for_compilers() -> None:

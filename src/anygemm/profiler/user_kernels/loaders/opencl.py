@@ -1,5 +1,6 @@
 """Builds and launches a user's OpenCL kernel."""
 
+import re
 import warnings
 from typing import Any
 
@@ -21,7 +22,7 @@ def load(kernel: UserKernel, runtime: Runtime) -> LoadedKernel:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(queue.context, kernel.source).build(_include_options(kernel), cache_dir=False)
     except cl.Error as error:
-        raise interface.compile_error(kernel, str(error)) from None
+        raise interface.compile_error(kernel, _with_own_lines(kernel, str(error))) from None
     if signature.entry not in program.kernel_names.split(";"):
         raise ValueError(f"{kernel.file}: {signature.entry} is not compiled; does an #if need a --define?")
 
@@ -47,6 +48,12 @@ def load(kernel: UserKernel, runtime: Runtime) -> LoadedKernel:
         return BoundKernel(launch)
 
     return bind
+
+
+def _with_own_lines(kernel: UserKernel, log: str) -> str:
+    """NVIDIA's compiler ignores `#line`. This turns its positions in the whole source into those in the user's file."""
+    added_lines = kernel.source.partition("#line")[0].count("\n") + 1
+    return re.sub(r"<kernel>:(\d+)", lambda found: f"{kernel.path.name}:{int(found[1]) - added_lines}", log)
 
 
 def _include_options(kernel: UserKernel) -> list[str]:
