@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from anygemm.core.problem import Precision
 from anygemm.generators.family import Device, Family
+from anygemm.ops.matmul.algebras import Semiring
 from anygemm.ops.reduce.operation import ReduceName
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -34,6 +35,13 @@ class OptionKeywords(TypedDict, total=False):
     precision: Precision
     memory: int | None
     batch_invariant: bool
+
+
+class MatmulKeywords(OptionKeywords, total=False):
+    """The keywords of `matmul`, except `out`."""
+
+    semiring: Semiring | None
+    modulus: int | None
 
 
 class GemmKeywords(OptionKeywords, total=False):

@@ -15,6 +15,7 @@ from anygemm.api.keywords import (
     DeviceLike,
     GemmKeywords,
     KernelLike,
+    MatmulKeywords,
     OptionKeywords,
     single_out,
 )
@@ -26,6 +27,8 @@ from anygemm.core.problem import Precision
 from anygemm.frameworks.array import Array
 from anygemm.frameworks.torch.autograd import needs_operator
 from anygemm.ops.grouped import operation as grouped
+from anygemm.ops.matmul import algebras
+from anygemm.ops.matmul.algebras import Semiring
 from anygemm.ops.matmul.arguments import formula_of, layer_terms, sort_arguments, terms_of
 from anygemm.ops.matmul.operation import DEFAULT_MATMUL
 from anygemm.ops.matmul.packing import Packed
@@ -39,11 +42,11 @@ def matmul(
     b: NDArray[Any] | Packed | Quantized,
     /,
     out: NDArray[Any] | None = None,
-    **options: Unpack[OptionKeywords],
+    **options: Unpack[MatmulKeywords],
 ) -> NDArray[Any]: ...
 @overload
 def matmul(
-    a: AnyA, b: AnyB | Packed | Quantized, /, out: AnyOut | None = None, **options: Unpack[OptionKeywords]
+    a: AnyA, b: AnyB | Packed | Quantized, /, out: AnyOut | None = None, **options: Unpack[MatmulKeywords]
 ) -> Any: ...
 
 
@@ -53,6 +56,8 @@ def matmul(
     /,
     out: Any = None,
     *,
+    semiring: Semiring | None = None,
+    modulus: int | None = None,
     dtype: Any = None,
     device: DeviceLike = None,
     kernel: KernelLike = None,
@@ -72,6 +77,11 @@ def matmul(
         a: An array (..., M, K), or a vector (K,). The leading axes are a batch, and broadcast against those of `b`.
         b: An array (..., K, N), or a vector (K,). It may also be a `Packed`, or the `.T` of a `Quantized`.
         out: An array to store the result in. It may overlap an operand.
+        semiring: Other arithmetic for real numbers: "min-plus", "max-plus", "max-min", "min-max" or "max-times". The
+            second word pairs two elements, and the first folds the terms. So "min-plus" gives the least
+            `a[i, k] + b[k, j]` over k. NaN propagates, and a sum of integers saturates.
+        modulus: An integer p from 2 to 2**63 - 1. The product of integers is then exact modulo p, and lies in [0, p).
+            By default it has the operands' type, or int64 if that cannot hold p - 1.
         dtype: The result's type. The default is the type of `out`, or else the promotion of `a` and `b`. Sums are at
             least this wide, so int8 operands wrap as in NumPy, and give exact sums with `dtype=np.int32`.
         device: The device that computes: "cpu", "cuda", "opencl" or "webgpu", with an optional ":N", or an item of
@@ -95,7 +105,7 @@ def matmul(
         ValueError: The shapes do not fit, `out` is read-only, an option is unknown, the device is not available, or
             `memory` is too small for one block.
         TypeError: An operand does not hold numbers or has masked elements, or `out` cannot hold the result's type.
-        RuntimeError: `out` is given, and a tensor requires a gradient.
+        RuntimeError: `out`, `semiring` or `modulus` is given, and a tensor requires a gradient.
         MemoryError: The result or the scratch memory cannot be allocated.
 
     Example:
@@ -105,7 +115,17 @@ def matmul(
         >>> x = np.full((1, 300), 100, np.int8)
         >>> ag.matmul(x, x.T, dtype=np.int32).tolist()
         [[3000000]]
+        >>> ag.matmul(x, x.T, modulus=7).tolist()
+        [[3]]
+        >>> ag.matmul(a, a, semiring="min-plus").tolist()
+        [[2.0, 3.0], [4.0, 5.0]]
     """
+    if semiring is not None or modulus is not None:
+        options = options_of(dtype, device, kernel, precision, memory, batch_invariant)
+        run, arrays = functools.partial(algebras.run, semiring, modulus, options), (a, b, single_out(out))
+        if needs_operator(arrays, casts=False):
+            return torch_routes().without_operator(run, arrays, "a product with a semiring or a modulus")
+        return run(*arrays)
     is_default = dtype is device is kernel is memory is None and precision == "ieee" and not batch_invariant
     if is_default and type(a) is type(b) is ndarray and (out is None or type(out) is ndarray):
         outcome = fast_path.run(DEFAULT_MATMUL, (a, b, out), ())

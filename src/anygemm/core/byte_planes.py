@@ -118,6 +118,8 @@ def scheme_for(problem: Problem) -> PlaneScheme | None:
     The scheme is valid for a K of up to MOST_DEPTH. A longer K must be cut.
     """
     a, b, accumulator = dtypes.native(problem.a.dtype), dtypes.native(problem.b.dtype), problem.accumulator
+    if problem.algebra:
+        return None
     if not dtypes.is_exact(accumulator):
         is_double = a == b == accumulator and dtypes.part_of(accumulator) == dtypes.FLOAT64
         return _residues(2**_FLOAT_BITS, accumulator) if is_double and problem.precision == "split" else None

@@ -24,4 +24,7 @@ class Feature(Enum):
     NO_DEPTH = "a K of 0"
     COMPLEX = "complex numbers"
     SYMMETRY = "a result that must be exactly symmetric"
+    ALGEBRA = "a product whose terms are not multiplied and added"
+    COMMON_BITS = "a count of the bits that two rows have in common"
+    MODULUS = "a modulus"
     LOOSE_ELEMENTS = "elements that are unaligned or in the other byte order"

@@ -112,7 +112,10 @@ def product_of(
     if rhs.coded and not depth:  # with K = 0 no weight is read, so the kernel need not know of quantisation
         rhs = replace(rhs, encoding=None, strides=(0, 0, 0, 0))
     settings = options.precision, options.batch_invariant, is_gram
-    return Product(result, Problem(lhs, rhs, target, types.accumulator, types.epilogue, tuple(read), *settings), loops)
+    problem = Problem(
+        lhs, rhs, target, types.accumulator, types.epilogue, tuple(read), *settings, algebra=types.algebra
+    )
+    return Product(result, problem, loops)
 
 
 def matrix_of(view: View, position: int, slot: int, shape: Any, strides: Any, hops: Sequence[int] = ()) -> Matrix:

@@ -9,6 +9,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from anygemm.core.algebra import ORDINARY, Algebra
 from anygemm.core.features import Feature
 from anygemm.core.matrix import Groups, Matrix
 from anygemm.epilogue.expression import Expression
@@ -65,11 +66,12 @@ class Problem:
     # from `depth_ends[g - 1]` up to `depth_ends[g]`. The ends are clamped as those of `Groups` are. This is the
     # gradient of a grouped product's weights. It is never cut into windows.
     depth_ends: Matrix | None = None
+    algebra: Algebra = ORDINARY  # how elements are paired, and how their terms are folded
 
     @functools.cached_property
     def features(self) -> list[Feature]:
         """The features that a kernel family must implement in order to take this problem."""
-        groups = self.groups
+        groups, algebra = self.groups, self.algebra
         present = {
             Feature.GROUPS: groups,
             Feature.SOME_GROUPS: groups and (groups.rows_skipped or groups.first or groups.omitted),
@@ -86,6 +88,9 @@ class Problem:
             Feature.NO_DEPTH: self.k == 0,
             Feature.COMPLEX: "c" in [each.dtype.kind for each in self.matrices + self.epilogue.nodes],
             Feature.SYMMETRY: self.is_symmetric,
+            Feature.ALGEBRA: algebra and algebra.pair != "common_bits" and not algebra.modulus,
+            Feature.COMMON_BITS: algebra.pair == "common_bits",
+            Feature.MODULUS: algebra.modulus,
             Feature.LOOSE_ELEMENTS: any(matrix.has_loose_elements for matrix in self.arrays),
         }
         return [feature for feature, is_present in present.items() if is_present]
@@ -163,7 +168,8 @@ class Problem:
     @property
     def summary(self) -> str:
         sizes, layouts = f"{self.batch_count} x {self.m}x{self.n}x{self.k}", f"{self.a.layout},{self.b.layout}"
-        return f"problem: {sizes}, {layouts}{' to scattered' * bool(self.out.scatter)}, summed in {self.accumulator}"
+        sums = f"{self.algebra} in {self.accumulator}" if self.algebra else f"summed in {self.accumulator}"
+        return f"problem: {sizes}, {layouts}{' to scattered' * bool(self.out.scatter)}, {sums}"
 
     def with_matrices(self, a: Matrix, b: Matrix, out: Matrix, *operands: Matrix, is_gram: bool = False) -> "Problem":
         """Returns the same problem with other matrices. The caller says whether B is still A transposed."""

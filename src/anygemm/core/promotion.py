@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anygemm.core.algebra import ORDINARY, Algebra
 from anygemm.core.views import View
 from anygemm.epilogue.builder import Symbol
 from anygemm.epilogue.expression import Expression
@@ -25,10 +26,11 @@ class Types(NamedTuple):
     accumulator: DType
     epilogue: Expression
     operands_read: tuple[int, ...]  # for each operand that `epilogue` reads, its index among the formula's operands
+    algebra: Algebra = ORDINARY
 
     def sums_only(self) -> "Types":
         """Returns the types for a part of the product that stores its raw sums, with no epilogue."""
-        return Types(self.accumulator, self.accumulator, Expression.plain(self.accumulator), ())
+        return Types(self.accumulator, self.accumulator, Expression.plain(self.accumulator), (), self.algebra)
 
 
 def decide_types(

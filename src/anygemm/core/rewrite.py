@@ -140,10 +140,13 @@ def sums_only(problem: Problem, sums: Matrix) -> Problem:
 
 
 def resumed(problem: Problem, sums: Matrix, factor: int = 1) -> Problem:
-    """Returns a problem that adds `factor` times the earlier `sums` to its own sums, before it applies the epilogue."""
+    """Returns a problem that folds `factor` times the earlier `sums` into its own, before it applies the epilogue."""
     if not problem.epilogue.reads_sum:
         return problem
-    epilogue = problem.epilogue.resuming(len(problem.operands), factor)
+    build, dtype = Builder(dtypes.FLOAT32, {}), problem.accumulator
+    total, earlier = build.node("sum", dtype), build.node("operand", dtype, detail=len(problem.operands))
+    total = problem.algebra.merged(total, earlier if factor == 1 else earlier * factor)
+    epilogue = build.pruned(build.resume(problem.epilogue, total))
     return replace(problem, epilogue=epilogue, operands=(*problem.operands, sums))
 
 

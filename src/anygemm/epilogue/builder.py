@@ -67,11 +67,15 @@ class Builder:
         node = Node(op, dtype, tuple(value.position for value in inputs), detail)
         return Symbol(self, self.positions.setdefault(node, len(self.positions)), dtype)
 
-    def resume(self, expression: Expression) -> Symbol:
-        """Adds the nodes of a finished expression and returns its value, so that more operations can follow."""
+    def resume(self, expression: Expression, total: Symbol | None = None) -> Symbol:
+        """Adds the nodes of a finished expression and returns its value, so that more operations can follow.
+
+        If `total` is given, the expression reads that in place of the sum.
+        """
         values: list[Symbol] = []
         for op, dtype, inputs, detail in expression.nodes:
-            values.append(self.node(op, dtype, *(values[position] for position in inputs), detail=detail))
+            own = total if op == "sum" else None
+            values.append(own or self.node(op, dtype, *(values[position] for position in inputs), detail=detail))
         return values[-1]
 
     def cast(self, value: Any, dtype: DType) -> Symbol:
@@ -232,16 +236,18 @@ class Builder:
         return self.cast(value, self._own_type(rank)) if rank >= 2 and self.real == FLOAT32 else value
 
     def expression(self, result: Symbol) -> tuple[Expression, tuple[int, ...]]:
-        """Returns the expression for `result`, without the nodes that it does not depend on.
+        """As `pruned`, with the operands that remain renumbered from 0. Also returns the formula's index of each."""
+        kept = self.pruned(result).nodes
+        read = [node.detail for node in kept if node.op == "operand"]
+        nodes = (node._replace(detail=read.index(node.detail)) if node.op == "operand" else node for node in kept)
+        return Expression(tuple(nodes)), tuple(read)
 
-        The operands that remain are renumbered from 0. The second value returned gives the formula's index of each.
-        """
+    def pruned(self, result: Symbol) -> Expression:
+        """Returns the expression for `result`, without the nodes that it does not depend on."""
         nodes, needed = list(self.positions), {result.position}
         for position in reversed(range(result.position + 1)):
             if position in needed:
                 needed.update(nodes[position].inputs)
         moved = {old: new for new, old in enumerate(sorted(needed))}
-        kept = [nodes[old]._replace(inputs=tuple(moved[each] for each in nodes[old].inputs)) for old in moved]
-        read = [node.detail for node in kept if node.op == "operand"]
-        kept = [node._replace(detail=read.index(node.detail)) if node.op == "operand" else node for node in kept]
-        return Expression(tuple(kept)), tuple(read)
+        kept = (nodes[old]._replace(inputs=tuple(moved[each] for each in nodes[old].inputs)) for old in moved)
+        return Expression(tuple(kept))

@@ -19,6 +19,7 @@ round to nearest even, and integers wrap. Every generator implements these opera
 | exp, log, sqrt, tanh, erf, sin, cos, rint, floor | reals |
 | equal, not_equal, less, less_equal | integers and reals, giving bool |
 | bitwise_and, bitwise_or, bitwise_xor | integers and bool |
+| bit_count | 32-bit integers: the number of bits that are set. Only an algebra uses it, so Triton lacks it |
 | left_shift, right_shift | integers, by 0 to width - 1; signed values shift arithmetically |
 | where | the second input if the first is true, else the third |
 | conjugate | complex |
@@ -88,23 +89,6 @@ class Expression:
             moved.append(rule(node._replace(inputs=tuple(moved[position] for position in node.inputs)), append))
         return Expression(tuple(nodes))
 
-    def resuming(self, operand: int, factor: int = 1) -> "Expression":
-        """Returns a copy that reads `sum + factor * operands[operand]` wherever this expression reads the sum.
-
-        This lets a product continue from partial sums that an earlier launch stored in that operand.
-        """
-
-        def rule(node: Node, append: Callable[[Node], int]) -> int:
-            if node.op != "sum":
-                return append(node)
-            total, earlier = append(node), append(Node("operand", node.dtype, detail=operand))
-            if factor != 1:
-                multiple = append(Node("constant", node.dtype, detail=factor))
-                earlier = append(Node("multiply", node.dtype, (earlier, multiple)))
-            return append(Node("add", node.dtype, (total, earlier)))
-
-        return self.rewritten(rule)
-
     def evaluate(self, total: NDArray[Any], operands: Sequence[NDArray[Any]], scalars: Sequence[Any]) -> NDArray[Any]:
         """Evaluates the expression in NumPy on the sums `total`. This is the reference for every generator's code."""
         values: list[Any] = []
@@ -126,6 +110,8 @@ class Expression:
                         value = inputs[0].astype(node.detail)
                     case "divide" if dtypes.is_exact(node.dtype):
                         value = (inputs[0] - np.fmod(*inputs)) // inputs[1]
+                    case "bit_count":
+                        value = np.bitwise_count(inputs[0].astype(dtypes.UINT32))
                     case "erf":
                         value = _erf(inputs[0])
                     case _:

@@ -12,7 +12,7 @@ from anygemm.core.problem import Problem
 from anygemm.generators.registry import eligible_families, host_kernels
 from anygemm.ops import alternatives
 from anygemm.ops.quantised.lowering import make_readable
-from anygemm.ops.wide import narrowing
+from anygemm.ops.wide import modular, narrowing
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.epilogues import narrowed
 from anygemm.planning.program import Program
@@ -90,6 +90,7 @@ ENCODING_RULES: tuple[Rule[Problem], ...] = (
 
 RULES: tuple[Rule[Problem], ...] = (
     *ENCODING_RULES,
+    Rule("modulus", lambda _, problem: problem.algebra.modulus, modular.lower),
     Rule("forget symmetry", _has_unusable_symmetry, lambda _, problem: replace(problem, is_gram=False)),
     Rule("byte planes", lambda program, _: program.runtime.device.has_quick_int8, _try_byte_planes),
     Rule("whole product", _needs_no_blocks, alternatives.emit_quickest),

@@ -60,7 +60,7 @@ def problem_key(problem: Problem) -> str:
     """Returns the types, layouts, alignments and bucketed sizes, as in `float16:row:16 ... ieee 1x4096x96x4096`."""
     matrices = " ".join(f"{each.dtype.name}:{each.layout}:{each.line_alignment}" for each in problem.matrices[:3])
     sizes = "x".join(str(bucket(size)) for size in (problem.batch_count, problem.m, problem.n, problem.k))
-    return f"{matrices} {problem.precision} {sizes}{_epilogue_key(problem)}"
+    return f"{matrices} {problem.algebra or problem.precision} {sizes}{_epilogue_key(problem)}"
 
 
 def _epilogue_key(problem: Problem) -> str:

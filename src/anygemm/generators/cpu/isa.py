@@ -1,6 +1,6 @@
 """This module lists the instruction sets that code is generated for, and describes a CPU to the kernel families."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from anygemm.generators.family import Device
 
@@ -53,10 +53,20 @@ class CpuDevice(Device):
     bandwidth: float = 30e9  # about the bytes per second that one core gets, as all CPU estimates are for one core
     transaction_bytes: int = 64  # a cache line
     launch_seconds: float = 25e-6  # the time for Python to run one step of a plan, and for the threads to wake
+    # Whether the CPU has AVX-512's population count. No instruction set includes it, because some CPUs have it without
+    # the bfloat16 instructions, and others have those without it.
+    has_population_count: bool = False
 
     @property
     def isa(self) -> InstructionSet:
         return INSTRUCTION_SETS[self.architecture]
+
+    @property
+    def bit_counting_isa(self) -> InstructionSet:
+        """The instruction set for the routines that count bits."""
+        if not (self.has_population_count and self.isa.has("avx512f")):
+            return self.isa
+        return replace(self.isa, features=(*self.isa.features, "avx512vpopcntdq"))
 
     @property
     def has_quick_int16(self) -> bool:

@@ -44,6 +44,7 @@ _INTEGER = {  # signed overflow is undefined in C, so arithmetic goes through th
     "maximum": "max({0}, {1})",
     "left_shift": "{T}({U}({0}) << u32({1}))",
     "right_shift": "{0} >> u32({1})",
+    "bit_count": "{T}(bit_count(u32({0})))",
 }
 _REAL = {
     "absolute": "fabs({0})",
@@ -105,6 +106,15 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
         lines += _function(qualifier, "gate", inputs, gate.expression(dtype), problem, dialect)
     if problem.out.reduction:
         lines.append(_reduction_functions(problem.out.reduction, dtype, dialect))
+    return dialect.translate("\n".join(lines))
+
+
+def algebra_functions(problem: Problem, dialect: Dialect) -> str:
+    """Returns the source of `fold_term(sum, a, b)` and `fold_sums(sum, other)`, for the problem's algebra."""
+    dtype, algebra = problem.accumulator, problem.algebra
+    parameters = [(dtype, name) for name in ("sum", "operand0", "operand1")]
+    lines = _function("inline", "fold_term", parameters, algebra.step(dtype), problem, dialect)
+    lines += _function("inline", "fold_sums", parameters[:2], algebra.merge(dtype), problem, dialect)
     return dialect.translate("\n".join(lines))
 
 
@@ -197,6 +207,8 @@ def literal(number: Any, dtype: DType) -> str:
         return str(value).lower()
     if dtype in dtypes.COMPLEXES:
         return f"{type_name(dtype)}({literal(value.real, value.real.dtype)}, {literal(value.imag, value.real.dtype)})"
+    if dtype in dtypes.FLOATS and np.isinf(value):
+        return f"{type_name(dtype)}(from_bits({int(np.float32(value).view(np.uint32)):#x}u))"
     if dtype in dtypes.FLOATS:
         return repr(float(value)) + "f" * (dtype == dtypes.FLOAT32)
     return f"{type_name(dtype)}({int(value) % 2**64:#x}ul)" if dtype.itemsize == 8 else f"{type_name(dtype)}({value})"

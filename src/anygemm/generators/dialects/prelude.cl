@@ -32,6 +32,7 @@ typedef {{native}}2 {{name}};
 #define unfused(a, b) ((a) * (b))
 #define bits_of as_uint
 #define from_bits as_float
+#define bit_count popcount
 
 // vload_half needs no extension, whereas arithmetic on halves would need cl_khr_fp16.
 inline f32 decode_f16(u32 bits) { const u16 stored = u16(bits); return vload_half(0, (const half*)&stored); }

@@ -33,6 +33,7 @@ inline f32 unfused(f32 a, f32 b) { return __fmul_rn(a, b); }
 inline f64 unfused(f64 a, f64 b) { return __dmul_rn(a, b); }
 inline u32 bits_of(f32 value) { return __float_as_uint(value); }
 inline f32 from_bits(u32 bits) { return __uint_as_float(bits); }
+inline u32 bit_count(u32 bits) { return __popc(bits); }
 
 // decode_* converts a narrow float's bits to float32, and encode_* converts back. encode_pair_* packs two values in a
 // word, with `low` at the lower address.

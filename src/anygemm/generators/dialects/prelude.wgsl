@@ -6,6 +6,7 @@ inline bool is_nan(f32 value) { return (bits_of(value) & 0x7fffffffu) > 0x7f8000
 // WGSL lets a compiler fuse and regroup arithmetic, but it cannot do so across this function's bit operations. The
 // function returns its argument unchanged, except that it sets a NaN's quiet bit.
 inline f32 fenced(f32 value) { return select(value, from_bits(bits_of(value) | 0x400000u), is_nan(value)); }
+inline u32 bit_count(u32 bits) { return countOneBits(bits); }
 inline f32 fabs(f32 value) { return abs(value); }
 inline f32 rint(f32 value) { return round(value); }
 

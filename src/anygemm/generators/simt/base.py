@@ -20,7 +20,6 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.limits import pieces, scatter_refusal, type_refusal, watchdog_pieces
 from anygemm.generators.simt.source import Kernel
 from anygemm.support import dtypes
-from anygemm.support.dtypes import DType
 from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div
 
@@ -100,10 +99,13 @@ class SimtFamily(ModelledFamily[ConfigT]):
             return str(error)
         return type_refusal(self.device, problem)
 
-    def multiply_add_slots(self, accumulator: DType) -> int:
-        """Returns the issue slots of one multiply-add, allowing for a device whose float64 is slow."""
+    def multiply_add_slots(self, problem: Problem) -> int:
+        """Returns the issue slots of one multiply-add, or of an algebra's step, allowing for slow float64."""
+        accumulator = problem.accumulator
+        operations = len(problem.algebra.step(accumulator).nodes) - 3 if problem.algebra else 1
         is_double = dtypes.part_of(accumulator) == dtypes.FLOAT64
-        return _MULTIPLY_ADD_SLOTS[accumulator] * max(getattr(self.device, "float64_ratio", 2) // 2 * is_double, 1)
+        slots = operations * _MULTIPLY_ADD_SLOTS[accumulator]
+        return slots * max(getattr(self.device, "float64_ratio", 2) // 2 * is_double, 1)
 
     def split_refusal(self, problem: Problem, splits: int, k_step: int) -> str | None:
         """Returns why K cannot be cut into `splits` parts, or None if it can.

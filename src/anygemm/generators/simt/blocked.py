@@ -120,6 +120,8 @@ class GpuBlocked(SimtFamily[Tile]):
             Feature.NO_DEPTH,
             Feature.COMPLEX,
             Feature.SYMMETRY,
+            Feature.ALGEBRA,
+            Feature.COMMON_BITS,
         }
     )
     k_per_term = 1  # the elements of K in one term
@@ -143,6 +145,8 @@ class GpuBlocked(SimtFamily[Tile]):
     def limitation(self, problem: Problem) -> str | None:
         if refusal := super().limitation(problem):
             return refusal
+        if not (problem.k or problem.algebra.pads_with_zeros):
+            return "it takes at least one step, and has no term to repeat in it"
         return None if any(self.configs(problem)) else self.config_refusal(problem, self.tiles[-1])
 
     def config_refusal(self, problem: Problem, config: Tile) -> str | None:
@@ -169,7 +173,7 @@ class GpuBlocked(SimtFamily[Tile]):
         """Returns the busiest core's demands, which `MODEL` in base.py describes. The constants are empirical."""
         if self.device.emulated:  # a CPU pays for barriers and gains nothing by workgroup memory
             return self.emulated_work(problem, self._tile_count(problem, config) * config.split_k, 2)
-        cost = self.multiply_add_slots(problem.accumulator)
+        cost = self.multiply_add_slots(problem)
         registers, shared_memory, slots = _footprint(config, self.k_per_term, problem.accumulator, cost)
         slots += bool(problem.b.coded) * _DECODING_SLOTS * config.tile_n * config.tile_k // config.threads
         # `ending` is a warp's issue slots for the epilogue and the stores.
@@ -295,6 +299,8 @@ class Dot4(GpuBlocked):
     def limitation(self, problem: Problem) -> str | None:
         if any(matrix.dtype not in (dtypes.INT8, dtypes.UINT8) for matrix in (problem.a, problem.b)):
             return "it multiplies only int8 and uint8"
+        if problem.algebra and not problem.algebra.counts_bits:
+            return "it pairs four bytes at once, which suits only products and counts of bits"
         if problem.accumulator not in (dtypes.INT32, dtypes.UINT32):
             return f"it sums in 32-bit integers, and this product needs {problem.accumulator}"
         if getattr(self.device, "capability", 61) < 61:

@@ -46,7 +46,17 @@ class Patch:
 class Direct(SimtFamily[Patch]):
     idea = "register patches straight from global memory, for few rows or columns, tiny matrices and copies"
     config_type = Patch
-    features = frozenset({Feature.CODES, Feature.SCATTER, Feature.NO_DEPTH, Feature.COMPLEX, Feature.SYMMETRY})
+    features = frozenset(
+        {
+            Feature.CODES,
+            Feature.SCATTER,
+            Feature.NO_DEPTH,
+            Feature.COMPLEX,
+            Feature.SYMMETRY,
+            Feature.ALGEBRA,
+            Feature.COMMON_BITS,
+        }
+    )
 
     def __init__(self, device: GpuDevice) -> None:
         super().__init__(device, "direct")
@@ -109,7 +119,7 @@ class Direct(SimtFamily[Patch]):
         decoded = sum(side * config.depth * _decoding_slots(matrix) for side, matrix in _sides(problem, config))
         # A warp's issue slots for one step, and then for its ending: combining the lanes' sums, the epilogue and the
         # stores.
-        slots = config.depth * sums * self.multiply_add_slots(problem.accumulator) + decoded + 5 * loads + 10
+        slots = config.depth * sums * self.multiply_add_slots(problem) + decoded + 5 * loads + 10
         ending = (
             150 + sums * (3 + len(problem.epilogue.nodes)) + (config.k_lanes > 1) * 3 * max(sums, _gatherers(config))
         )

@@ -78,7 +78,7 @@ class Rung(SimtFamily[NoConfig]):
 
     def work(self, problem: Problem, config: NoConfig) -> Demands:
         # A multiply-add is 2 flops, a warp does 32 at once, and a core has 4 schedulers.
-        slots = problem.flops / 2 / 32 * (self.design.slots + self.multiply_add_slots(problem.accumulator) - 1)
+        slots = problem.flops / 2 / 32 * (self.design.slots + self.multiply_add_slots(problem) - 1)
         return {"issue": slots / 4 / self.device.cores * 1e9 / self.device.clock, "steps": problem.k / 8}
 
     def launch(self, kernel: Kernel, config: NoConfig) -> GpuLaunch:

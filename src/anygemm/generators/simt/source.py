@@ -15,7 +15,7 @@ from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
 from anygemm.generators.dialects import DIALECTS, WGSL, Dialect, epilogue_function, type_name
 from anygemm.generators.dialects.dialect import templates
-from anygemm.generators.dialects.epilogue import literal
+from anygemm.generators.dialects.epilogue import algebra_functions, literal
 from anygemm.generators.gpu import Argument, GpuDevice, GpuLaunch, Pointer, Scalar
 from anygemm.generators.simt.views import SIDES, Chunk, KernelView
 from anygemm.support import dtypes
@@ -133,6 +133,9 @@ class Kernel:
             is_lone=problem.batch_count == 1,
             symmetric=problem.is_symmetric,
             zero=literal(0, problem.accumulator),
+            algebra=algebra_functions(problem, dialect) if problem.algebra else "",
+            identity=literal(problem.algebra.identity(problem.accumulator), problem.accumulator),
+            pads_with_zeros=problem.algebra.pads_with_zeros,
             **({"packed": False} | constants),
         )
         return GpuLaunch(

@@ -43,6 +43,7 @@ class Mma(ModelledFamily[MmaConfig]):
             Feature.BATCH_INVARIANCE,
             Feature.COMPLEX,
             Feature.SYMMETRY,
+            Feature.COMMON_BITS,
         }
     )
     model = mma_cost.MODEL
@@ -153,8 +154,7 @@ class Mma(ModelledFamily[MmaConfig]):
         }
         instruction = render(
             "mma_instruction.cuh.j2",
-            depth=32 // arithmetic.a.itemsize,  # one instruction covers 32 bytes of K
-            types=arithmetic.ptx,
+            **arithmetic.instruction,
             is_turing=layout.is_turing,
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )

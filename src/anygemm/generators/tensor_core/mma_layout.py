@@ -54,6 +54,9 @@ def mma_arithmetic(problem: Problem, capability: int) -> TensorArithmetic | None
     # The data-centre GPUs accept mma.sync on float8 too, but run it as float16.
     if arithmetic and arithmetic.a in dtypes.FLOAT8S and not (capability == 89 or capability >= 120):
         arithmetic = TensorArithmetic(dtypes.FLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
+    # Turing has no AND of bits, and from Blackwell on it is emulated.
+    if arithmetic and arithmetic.has_bits and not 80 <= capability < 100:
+        return None
     if arithmetic and is_turing(capability) and arithmetic.a != dtypes.FLOAT16 and arithmetic.sum != dtypes.INT32:
         return None
     return arithmetic

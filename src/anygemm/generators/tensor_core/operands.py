@@ -64,6 +64,7 @@ class TensorArithmetic(NamedTuple):
     sum: DType
     split: bool = False  # whether each float32 operand is multiplied as a high and a low float16
     step_bytes: int = STEP_BYTES  # the bytes of each line in one step; more for wgmma with quantised weights
+    has_bits: bool = False  # whether each byte holds 8 bits, which the one-bit instruction ANDs and counts
 
     @property
     def is_tf32(self) -> bool:
@@ -79,7 +80,15 @@ class TensorArithmetic(NamedTuple):
         """The types of the sums, A and B, as a PTX matrix instruction spells them: "f32.f16.f16", for example."""
         if self.is_double:
             return "f64.f64.f64"
+        if self.has_bits:
+            return "s32.b1.b1"
         return ".".join([_PTX_NAMES.get(self.sum, "f32"), *(_PTX_NAMES.get(each, "tf32") for each in (self.a, self.b))])
+
+    @property
+    def instruction(self) -> dict[str, int | str]:
+        """The parts of an instruction's name, for its template. One instruction covers 32 bytes of K."""
+        depth = 256 if self.has_bits else 32 // self.a.itemsize
+        return {"depth": depth, "types": self.ptx, "operation": ".and.popc" * self.has_bits}
 
     @property
     def step(self) -> int:
@@ -97,6 +106,8 @@ def arithmetic_of(problem: Problem) -> TensorArithmetic | None:
     wide, narrow = (a, b) if a.itemsize >= b.itemsize else (b, a)
     if problem.a.coded or problem.b.coded:
         return TensorArithmetic(a, a, accumulator) if a in _HALVES and accumulator == dtypes.FLOAT32 else None
+    if problem.algebra:
+        return TensorArithmetic(a, b, accumulator, has_bits=True)
     if accumulator.kind == "c":
         item = wide if a == b and a.kind == "c" else accumulator
         return TensorArithmetic(item, item, dtypes.COMPLEX128)

@@ -65,6 +65,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             Feature.REDUCTION,
             Feature.BATCH_INVARIANCE,
             Feature.SYMMETRY,
+            Feature.COMMON_BITS,
         }
     )
     model = wgmma_cost.MODEL
@@ -276,8 +277,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "wgmma_instruction.cuh.j2",
             columns=layout.partial_n or layout.config.tile_n,
             a_in_registers=layout.a_in_registers,
-            depth=32 // arithmetic.a.itemsize,  # one instruction covers 32 bytes of K
-            types=arithmetic.ptx,
+            **arithmetic.instruction,
             modifiers="".join(f", {modifier}" for modifier in modifiers),
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )

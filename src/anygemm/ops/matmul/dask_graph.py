@@ -6,7 +6,7 @@ that the tasks run are in `dask_tasks.py`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from anygemm import frameworks
 from anygemm.core.normalise import array_names
 from anygemm.core.options import Options
 from anygemm.core.problem import A_AXES, B_AXES, DEPTH, RESULT_AXES
-from anygemm.core.promotion import decide_types
+from anygemm.core.promotion import Types, decide_types
 from anygemm.core.views import FACTORS, Geometry, View
 from anygemm.epilogue.formula import Formula
 from anygemm.frameworks.meaning import check_product_labels, refuse_own_product
@@ -37,8 +37,17 @@ _TASK_BUDGET = 1 << 30  # the bytes of chunks that one task may hold, if the cal
 _DEPTH_RATIO = 8
 
 
-def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scalars: Sequence[Any]) -> da.Array:
-    """Checks a call that has at least one Dask array, and returns its result as a Dask array that is yet to be run."""
+def lazy_product(
+    formula: Formula,
+    options: Options,
+    arrays: Sequence[Any],
+    scalars: Sequence[Any],
+    own_types: Callable[[View, View], Types] | None = None,
+) -> da.Array:
+    """Checks a call that has at least one Dask array, and returns its result as a Dask array that is yet to be run.
+
+    `own_types` decides the types from A and B, for a product whose algebra is not the ordinary one.
+    """
     if arrays[2] is not None:
         raise TypeError("out cannot be used with Dask arrays, whose product is lazy; pass it to dask.array.store")
     check_product_labels(arrays, array_names(formula))
@@ -46,7 +55,7 @@ def lazy_product(formula: Formula, options: Options, arrays: Sequence[Any], scal
     a, b, *operands = map(_checked, (*arrays[:2], *arrays[3:]), ("a", "b", *names))
     _check_device(options, a)
     lhs, rhs, *views = (View.dense(array.dtype, array.shape) for array in (a, b, *operands))
-    types = decide_types(lhs, rhs, None, views, formula, options.dtype, has_float64=True)
+    types = own_types(lhs, rhs) if own_types else decide_types(lhs, rhs, None, views, formula, options.dtype, True)
     geometry = Geometry.of(a.shape, b.shape)
     for view, name in zip(views, names, strict=True):
         geometry.like_result(view, name)
@@ -194,7 +203,8 @@ def _graph(product: ChunkProduct, a: da.Array, b: da.Array, operands: Sequence[d
         return layer(product.whole, index, dtype, *factors, *rest, concatenate=False)
     accumulator = product.types.accumulator
     parts = layer(product.partial, (*batch, "m", "k", "n"), accumulator, *factors, adjust_chunks={"k": 1})
-    sums = parts.sum(axis=-2, dtype=accumulator)
+    meta = meta_from_array(a, len(index), accumulator)
+    sums = da.reduction(parts, product.fold, product.fold, axis=-2, dtype=accumulator, meta=meta)
     if product.types == product.types.sums_only():  # there is no epilogue to apply and no rounding to do
         return sums
     return layer(product.finish, index, dtype, sums, index, *rest)

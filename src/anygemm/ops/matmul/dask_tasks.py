@@ -1,5 +1,6 @@
 """The functions that Dask's workers run for the graph that `dask_graph.py` builds."""
 
+import functools
 import multiprocessing
 import os
 import sys
@@ -82,8 +83,18 @@ class ChunkProduct:
         return self._finish(row[-1], column[-1], sums, operands)
 
     def partial(self, a: Any, b: Any) -> Any:
-        """Returns the sums over one chunk of K, as (..., M, 1, N). Dask adds such sums along the axis of length 1."""
+        """Returns the sums over one chunk of K, as (..., M, 1, N). `fold` joins them along the axis of length 1."""
         return self._add(a, b, None)[..., np.newaxis, :]
+
+    def fold(self, parts: Any, axis: tuple[int], keepdims: bool) -> Any:
+        """Folds the sums of several chunks of K, which lie along `axis`."""
+        algebra = self.types.algebra
+        if algebra.fold != "add":
+            return (parts.min if algebra.fold == "minimum" else parts.max)(axis, keepdims=keepdims)
+        if not algebra.modulus:
+            return parts.sum(axis, dtype=parts.dtype, keepdims=keepdims)
+        sums = functools.reduce(lambda total, part: (total + part) % algebra.modulus, np.moveaxis(parts, axis, 0))
+        return np.expand_dims(sums, axis) if keepdims else sums
 
     def finish(self, sums: Any, *operands: Any) -> Any:
         """Applies the epilogue and the final rounding to complete sums, by running a product with K = 0."""

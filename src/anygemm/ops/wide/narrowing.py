@@ -21,6 +21,7 @@ from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.registry import host_kernels
+from anygemm.ops.wide import taming
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Compute, Loop, Turn
@@ -38,6 +39,8 @@ _EXACT_SUMS = {INT32: 2**31 - 1, FLOAT32: 2**24, FLOAT64: 2**53}
 
 def emit(program: Program, problem: Problem, direct: Choice) -> None:
     """Adds any product that the device can take as it stands. `direct` is the kernel to use unless it is narrowed."""
+    if taming.applies(program, problem):
+        return taming.emit(program, problem, direct)
     if not _repays_a_scan(program, problem, direct):
         return program.emit(problem, direct)
     runtime, ranges = program.runtime, program.workspace.matrix(dtypes.UINT64, (1, 1, 1, 2))
@@ -88,7 +91,7 @@ def _repays_a_scan(program: Program, problem: Problem, direct: Choice) -> bool:
     if not program.runtime.device.is_host or program.options.kernel or not dtypes.is_exact(accumulator):
         return False
     is_wide = accumulator.itemsize == 8 or max(a.dtype.itemsize, b.dtype.itemsize) == 4
-    if not (is_wide and problem.k and b.is_strided) or problem.is_scattered:
+    if not (is_wide and problem.k and b.is_strided) or problem.is_scattered or problem.algebra:
         return False
     scan = program.runtime.device.launch_seconds + _SCAN_BYTE_SECONDS * (a.byte_count + b.byte_count)
     return direct.estimate > _LEAST_SCANS * scan

@@ -130,16 +130,15 @@ def lower_blocks(
 def blocks_for_byte_planes(program: Program, problem: Problem, lower: BlockLowering, most_depth: int) -> Blocking:
     """Lowers a product in blocks whose K is at most `most_depth`, and returns the blocking.
 
-    The arrays may be on the GPU or on the host. A block's byte planes take several times the memory of its matrices,
-    and by default may use up to an eighth of the GPU's memory.
+    The arrays may be on the device that multiplies or on the host. A block's byte planes take several times the memory
+    of its matrices, and by default may use up to an eighth of a GPU's memory.
     """
     device, memory, is_at_home = program.runtime.device, program.options.memory, not program.is_remote
-    assert isinstance(device, GpuDevice)
     sources = sources_of(problem, [dtypes.native(operand.dtype) for operand in problem.operands])
-    demand = replace(
-        _demand(problem, sources, device, ()), whole=(DEPTH,), most_depth=most_depth, overlaps=not is_at_home
-    )
-    budget = _budget(device, memory or min(_DEFAULT_BUDGET, device.memory // 8))
+    overlaps = not is_at_home and device.kind in OVERLAPPING
+    demand = replace(_demand(problem, sources, device, ()), whole=(DEPTH,), most_depth=most_depth, overlaps=overlaps)
+    usual = min(_DEFAULT_BUDGET, device.memory // 8) if isinstance(device, GpuDevice) else None
+    budget = _budget(device, memory or usual)
     branch, blocking = _fitted(program, problem, sources, demand, 2**62 if is_at_home else budget, budget, lower)
     program.extend(branch)
     return blocking

@@ -16,9 +16,14 @@ AMX_REQUEST = (158, 0x1023, 18)
 
 
 def describe() -> CpuDevice:
-    isa = choose_isa(entered(host_features), os.environ.get("ANYGEMM_CPU_ISA"))
+    features = entered(host_features)
     return CpuDevice(
-        kind="cpu", name=entered(_name), architecture=isa.name, cores=allowed_cores(), level2_bytes=_level2_bytes()
+        kind="cpu",
+        name=entered(_name),
+        architecture=choose_isa(features, os.environ.get("ANYGEMM_CPU_ISA")).name,
+        cores=allowed_cores(),
+        level2_bytes=_level2_bytes(),
+        has_population_count="avx512vpopcntdq" in features,
     )
 
 

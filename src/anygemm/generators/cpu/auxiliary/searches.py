@@ -20,9 +20,9 @@ from anygemm.core.reduction import NO_COLUMN
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import F32, F64, I32, I64, Code, Operand, Record, Value, vector
+from anygemm.generators.cpu.ir.expressions import evaluate
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
-from anygemm.generators.cpu.loops.epilogue import evaluate
 from anygemm.generators.cpu.loops.segments import across_lanes
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType

@@ -75,6 +75,8 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             Feature.NO_DEPTH,
             Feature.COMPLEX,
             Feature.SYMMETRY,
+            Feature.ALGEBRA,
+            Feature.COMMON_BITS,
             Feature.LOOSE_ELEMENTS,
         }
     )
@@ -125,7 +127,9 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
             arithmetic,
             kernel=amx.TileProducts(self.isa, arithmetic)
             if is_amx
-            else outer.OuterProducts(self.isa, arithmetic, streams, self._streams_a(problem, config, width)),
+            else outer.OuterProducts(
+                self.kernel_isa(problem), arithmetic, streams, self._streams_a(problem, config, width)
+            ),
             tile_rows=tile_shapes(self.isa, arithmetic)[config.vectors],
             width=width,
             block_depth=config.depth,

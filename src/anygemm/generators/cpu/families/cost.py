@@ -124,6 +124,8 @@ def _count_tiles(counts: Counts, blocking: CacheBlocking, m: int) -> None:
 def _issue_cycles(blocking: CacheBlocking) -> float:
     """The cycles from one multiply-add to the next. Plain integers multiply and add apart, and more slowly if wide."""
     arithmetic = blocking.arithmetic
+    if arithmetic.algebra:  # each operation of the step counts, and a core runs about three in a cycle
+        return (len(arithmetic.algebra.step(arithmetic.accumulator).nodes) - 3) / 3
     if arithmetic.unit == "plain" and arithmetic.accumulator.kind == "i":
         return arithmetic.accumulator.itemsize / 8 + 0.1
     return 1 / _PORTS

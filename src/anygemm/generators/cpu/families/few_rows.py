@@ -44,6 +44,8 @@ class Dot(LoopFamily[LoopConfig]):
             Feature.NO_DEPTH,
             Feature.COMPLEX,
             Feature.SYMMETRY,
+            Feature.ALGEBRA,
+            Feature.COMMON_BITS,
             Feature.LOOSE_ELEMENTS,
         }
     )
@@ -81,7 +83,7 @@ class Dot(LoopFamily[LoopConfig]):
             problem,
             self.isa,
             arithmetic,
-            kernel=dot.DotProducts(self.isa, arithmetic, b.dtype, b.conjugate, b.column_major),
+            kernel=dot.DotProducts(self.kernel_isa(problem), arithmetic, b.dtype, b.conjugate, b.column_major),
             tile_rows=rows,
             width=dot.WIDTH,
             block_depth=config.depth,
@@ -113,12 +115,12 @@ class Axpy(Dot):
 
     def _blocking(self, problem: Problem, config: LoopConfig) -> CacheBlocking:
         # NC is limited so that a strip's sums fit in L1.
-        arithmetic, rows = plain(problem.accumulator), axpy.tile_rows(self.isa)
+        arithmetic, rows = plain(problem.accumulator, problem.algebra), axpy.tile_rows(self.isa)
         return CacheBlocking(
             problem,
             self.isa,
             arithmetic,
-            kernel=axpy.ScaledRows(self.isa, arithmetic, problem.b.dtype, problem.b.conjugate),
+            kernel=axpy.ScaledRows(self.kernel_isa(problem), arithmetic, problem.b.dtype, problem.b.conjugate),
             tile_rows=rows,
             width=arithmetic.lanes(self.isa),
             block_depth=config.depth,

@@ -28,6 +28,7 @@ from anygemm.core.problem import Problem
 from anygemm.generators.cpu.families import cost
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import CACHE_LINE, Record, Value, padded
+from anygemm.generators.cpu.ir.expressions import complex_multiply
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import (
     CYCLES_PER_SECOND,
@@ -40,7 +41,7 @@ from anygemm.generators.cpu.launch import (
     with_traffic,
 )
 from anygemm.generators.cpu.loops import small
-from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store, complex_multiply
+from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store
 from anygemm.generators.cpu.microkernels.arithmetic import plain
 from anygemm.generators.family import Family, Workspace
 from anygemm.support.dtypes import DType

@@ -12,6 +12,7 @@ from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import Value
+from anygemm.generators.cpu.ir.expressions import complex_multiply
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import (
     CYCLES_PER_SECOND,
@@ -19,7 +20,7 @@ from anygemm.generators.cpu.launch import (
     JobReader,
     Routine,
 )
-from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store, complex_multiply
+from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store
 from anygemm.generators.cpu.loops.rows import RowSizes, Source, by_rows, copying, position_of
 from anygemm.generators.family import Family, NoConfig, Workspace
 from anygemm.support.dtypes import DType

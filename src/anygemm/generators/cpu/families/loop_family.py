@@ -20,7 +20,7 @@ from anygemm.core.encoding import BLOCK
 from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.cpu.families import cost
-from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.isa import CpuDevice, InstructionSet
 from anygemm.generators.cpu.launch import CpuLaunch, with_traffic
 from anygemm.generators.cpu.loops import small
 from anygemm.generators.cpu.loops.blocking import (
@@ -118,6 +118,10 @@ class LoopFamily(ModelledFamily[ConfigT]):
     def __init__(self, device: CpuDevice) -> None:
         self.device, self.isa = device, device.isa
 
+    def kernel_isa(self, problem: Problem) -> InstructionSet:
+        """Returns the instruction set of the micro-kernel."""
+        return self.device.bit_counting_isa if problem.algebra.counts_bits else self.isa
+
     @abstractmethod
     def _configs(self, problem: Problem) -> Iterator[ConfigT]:
         """Yields the configurations to consider. The problem has been through `as_read`, and is not yet oriented."""
@@ -190,7 +194,7 @@ class LoopFamily(ModelledFamily[ConfigT]):
         blocking = self._oriented_blocking(problem, config)
         arithmetic = blocking.arithmetic
         unit = arithmetic.accumulator.name if arithmetic.unit == "plain" else arithmetic.unit
-        unit = "int8" if blocking.a_packer else unit
+        unit = "int8" if blocking.a_packer else str(arithmetic.algebra or unit)
         packed = " and ".join(name for name, packs in (("A", blocking.pack_a), ("B", blocking.pack_b)) if packs)
         summary = (
             f"{self.isa.name} {unit}, {blocking.tile_rows} x {blocking.width} tiles, packing {packed or 'nothing'}"

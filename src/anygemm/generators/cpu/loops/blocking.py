@@ -72,7 +72,8 @@ def settles_early(problem: Problem) -> bool:
     nodes = problem.epilogue.nodes
     readers = [node for node in nodes if any(nodes[position].op == "sum" for position in node.inputs)]
     asks_truth = readers and all((node.op, node.dtype) == ("cast", dtypes.BOOL) for node in readers)
-    return bool(asks_truth) and problem.a.dtype == problem.b.dtype == dtypes.BOOL and problem.accumulator.itemsize == 4
+    are_bools = problem.a.dtype == problem.b.dtype == dtypes.BOOL
+    return bool(asks_truth) and are_bools and problem.accumulator.itemsize == 4 and not problem.algebra
 
 
 def slice_bytes(problem: Problem, is_amx: bool) -> int:

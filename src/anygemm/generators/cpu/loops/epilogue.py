@@ -1,22 +1,23 @@
-"""Translates an epilogue expression to vector code, and generates the *store*, which applies it to a block of sums.
+"""Generates the *store*, which applies the epilogue to a block of sums.
 
 The store goes along each row a vector at a time. It adds up any split-K slices, evaluates the epilogue, converts to the
 result's type and writes the result. A scattered result or operand is staged through a small contiguous buffer.
 """
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from llvmlite import ir
 
+from anygemm.core.algebra import Algebra
 from anygemm.core.axes import OUT
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
-from anygemm.epilogue.expression import Expression, Node
-from anygemm.generators.cpu.ir import elements, functions
-from anygemm.generators.cpu.ir.code import I1, Code, Operand, Record, Value, vector
+from anygemm.epilogue.expression import Expression
+from anygemm.generators.cpu.ir import elements
+from anygemm.generators.cpu.ir.code import I1, Code, Operand, Record, Value
+from anygemm.generators.cpu.ir.expressions import evaluate, merged
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import SCALAR_BYTES, JobReader, Routine
 from anygemm.generators.cpu.loops.scatter import LIST_BYTES, Shuttle, ShuttledBlock
@@ -25,53 +26,6 @@ from anygemm.support.dtypes import DType
 
 STAGED_BYTES = 1 << 15  # the size of the staging buffer of each scattered result or epilogue operand
 _STAGED_COLUMNS = 256  # the most columns that are staged at once
-
-OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "absolute": operator.abs,
-    "minimum": lambda x, y: ((x < y) | x.differs(x)).select(x, y),
-    "maximum": lambda x, y: ((x > y) | x.differs(x)).select(x, y),
-    "equal": Value.equals,
-    "not_equal": Value.differs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "left_shift": operator.lshift,
-    "right_shift": operator.rshift,
-    "where": Value.select,
-    "conjugate": elements.conjugate,
-    **functions.BY_NAME,
-}
-
-
-def complex_multiply(x: Value, y: Value) -> Value:
-    (a, b), (c, d) = elements.real_and_imaginary(x), elements.real_and_imaginary(y)
-    return elements.interleave([a * c - b * d, a * d + b * c])
-
-
-def _complex_divide(x: Value, y: Value) -> Value:
-    """Divides by Smith's method, which avoids the overflow of squaring the divisor's parts."""
-    (a, b), (c, d) = elements.real_and_imaginary(x), elements.real_and_imaginary(y)
-    wide = abs(c) >= abs(d)
-    large, small = wide.select(c, d), wide.select(d, c)
-    ratio = large.equals(0).select(0, small / large)
-    scale = large + small * ratio
-    real, imaginary = wide.select(a + b * ratio, a * ratio + b), wide.select(b - a * ratio, b * ratio - a)
-    return elements.interleave([real / scale, imaginary / scale])
-
-
-_COMPLEX_OPERATIONS: dict[str, Callable[..., Value]] = {
-    **OPERATIONS,
-    "multiply": complex_multiply,
-    "divide": _complex_divide,
-    "where": lambda condition, x, y: elements.interleave([condition, condition]).select(x, y),
-}
 
 
 def broadcast(address: Value, dtype: DType, lanes: int) -> Value:
@@ -82,44 +36,6 @@ def broadcast(address: Value, dtype: DType, lanes: int) -> Value:
 def load_scalars(expression: Expression, reader: JobReader, lanes: int) -> dict[int, Value]:
     first = reader.job.scalars
     return {n: broadcast(first + n * SCALAR_BYTES, dtype, lanes) for n, dtype in expression.scalars.items()}
-
-
-def _constant(code: Code, node: Node, lanes: int) -> Value:
-    if node.dtype == dtypes.BOOL:
-        return code.constant(node.detail, vector(I1, lanes))
-    number = node.dtype.type(node.detail)
-    parts = [float(number.real), float(number.imag)] * lanes if node.dtype.kind == "c" else number.item()
-    return code.constant(parts, elements.vector_type(node.dtype, lanes))
-
-
-def evaluate(
-    expression: Expression, total: Value, operands: Sequence[Value], scalars: dict[int, Value], lanes: int
-) -> Value:
-    """Emits the expression for a vector of sums, `total`. The operands must already be in their working types."""
-    values: list[Value] = []
-    for node in expression.nodes:
-        inputs = [values[position] for position in node.inputs]
-        match node.op:
-            case "sum":
-                value = total
-            case "operand":
-                value = operands[node.detail]
-            case "scalar":
-                value = scalars[node.detail]
-            case "constant":
-                value = _constant(total.code, node, lanes)
-            case "cast":
-                value = elements.convert(inputs[0], expression.nodes[node.inputs[0]].dtype, node.dtype)
-            case "round_to":
-                value = elements.convert(elements.convert(inputs[0], node.dtype, node.detail), node.detail, node.dtype)
-            case "divide" if dtypes.is_exact(node.dtype):
-                # Lanes past the edge of the result may hold a divisor that would trap.
-                traps = inputs[1].equals(0) | inputs[1].equals(-1 if node.dtype.kind == "i" else 0)
-                value = inputs[0] / traps.select(1, inputs[1])
-            case _:
-                value = (_COMPLEX_OPERATIONS if node.dtype.kind == "c" else OPERATIONS)[node.op](*inputs)
-        values.append(value.with_sign(node.dtype.kind not in "ub"))
-    return values[-1]
 
 
 class Access(NamedTuple):
@@ -172,11 +88,12 @@ class Store(Routine):
     accumulator: DType
     expression: Expression
     accesses: tuple[Access, ...]  # the result, then the operands
+    algebra: Algebra  # folds the slices of split-K
 
     @classmethod
     def of(cls, problem: Problem, isa: InstructionSet) -> "Store":
         accesses = (Access.of(matrix, isa, number > 0) for number, matrix in enumerate(problem.matrices[OUT:]))
-        return cls(isa, problem.accumulator, problem.epilogue, tuple(accesses))
+        return cls(isa, problem.accumulator, problem.epilogue, tuple(accesses), problem.algebra)
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job sums") as code:
@@ -247,7 +164,8 @@ class Store(Routine):
                 first = source + column * self.accumulator.itemsize
                 total = code.variable(elements.load(first, self.accumulator, lanes))
                 with code.loop(1, split_k) as part:
-                    total.add(elements.load(first + part * slice_bytes, self.accumulator, lanes))
+                    other = elements.load(first + part * slice_bytes, self.accumulator, lanes)
+                    total.set(merged(self.algebra, self.accumulator, total.get(), other))
                 addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
                 value, _ = self.evaluate(total.get(), addresses, strides, scalars, lanes, count)
                 dtype, pattern, _ = self.accesses[0]

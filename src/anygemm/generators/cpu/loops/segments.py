@@ -15,9 +15,10 @@ from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY, NO_COLUMN, Reduction
 from anygemm.generators.cpu.ir import elements, functions
 from anygemm.generators.cpu.ir.code import F32, I32, Code, Record, Value, concatenate, vector
+from anygemm.generators.cpu.ir.expressions import OPERATIONS
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import JobReader
-from anygemm.generators.cpu.loops.epilogue import OPERATIONS, BlockOfSums, Store, load_scalars
+from anygemm.generators.cpu.loops.epilogue import BlockOfSums, Store, load_scalars
 from anygemm.support import dtypes
 
 Fold = Callable[[Value, Value], Value]
@@ -25,7 +26,7 @@ Fold = Callable[[Value, Value], Value]
 
 def store_for(problem: Problem, isa: InstructionSet) -> Store:
     store, reduction = Store.of(problem, isa), problem.out.reduction
-    return RecordStore(isa, store.accumulator, store.expression, store.accesses, reduction) if reduction else store
+    return RecordStore(**vars(store), reduction=reduction) if reduction else store
 
 
 def _least_two(firsts: Value, seconds: Value) -> Value:

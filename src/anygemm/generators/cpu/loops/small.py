@@ -72,6 +72,7 @@ def has_fixed_order(problem: Problem, isa: InstructionSet) -> bool:
     return (
         is_small(problem.batch_count, problem.m, problem.n, problem.k)
         and problem.b.is_strided
+        and not problem.algebra
         and not (problem.is_contraction or problem.batch_invariant or dtypes.is_exact(problem.accumulator))
         and has_one_rounding(problem, isa)
     )

@@ -4,6 +4,8 @@ Micro-kernels work in *words*. A word is as wide as an accumulator, and holds `g
 along K: for example one float32, two bfloat16 or four int8. One instruction multiplies a vector of A's words by a
 vector of B's, element by element, and adds the products within each word to that lane's accumulator. A *step* is an
 advance of one word along K.
+
+For another algebra (see `core/algebra.py`), that algebra's step takes the place of the multiply-add.
 """
 
 from dataclasses import dataclass
@@ -11,14 +13,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from anygemm.core.algebra import ORDINARY, Algebra
 from anygemm.core.problem import Problem
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import I8, I16, I32, Value, vector
+from anygemm.generators.cpu.ir.code import I8, I16, I32, Code, Value, vector
+from anygemm.generators.cpu.ir.expressions import evaluate, merged
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-Unit = Literal["plain", "int16 pairs", "int8 quads", "bfloat16 pairs", "amx"]
+Unit = Literal["plain", "int16 pairs", "int8 quads", "bfloat16 pairs", "amx", "algebra"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Arithmetic:
     # Whether the instruction needs B's bytes with the opposite signedness. B is then packed with its top bit flipped,
     # which adds or subtracts 128. To cancel that, each sum starts from -128 or 128 times the sum of A's row.
     flips_b: bool = False
+    algebra: Algebra = ORDINARY
 
     @property
     def group(self) -> int:
@@ -52,9 +57,19 @@ class Arithmetic:
         """The number of words in a vector register."""
         return isa.vector_bytes // self.accumulator.itemsize
 
+    def identity(self, code: Code) -> Value:
+        """Returns a vector of the sums of no terms."""
+        kind = elements.vector_type(self.accumulator, self.lanes(code.isa))
+        return code.constant(self.algebra.identity(self.accumulator), kind)
+
+    def merged(self, total: Value, other: Value) -> Value:
+        return merged(self.algebra, self.accumulator, total, other)
+
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         code, bits = total.code, 8 * total.code.isa.vector_bytes
         match self.unit:
+            case "algebra":
+                return evaluate(self.algebra.step(self.accumulator), total, [a, b], {}, total.lanes)
             case "int16 pairs" if code.isa.has("avx512vnni"):
                 return code.intrinsic("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)
             case "int16 pairs":
@@ -84,8 +99,10 @@ class Arithmetic:
         return (row_sum * (-128 if self.b.kind == "i" else 128)).splat(lanes)
 
 
-def plain(accumulator: DType) -> Arithmetic:
+def plain(accumulator: DType, algebra: Algebra = ORDINARY) -> Arithmetic:
     """Returns the arithmetic that converts both operands to the accumulator's type, which every CPU can run."""
+    if algebra:
+        return Arithmetic("algebra", accumulator, accumulator, accumulator, algebra=algebra)
     # Signed and unsigned integers wrap to the same bits, so the signed kernel serves both.
     sums = np.dtype(f"i{accumulator.itemsize}") if dtypes.is_exact(accumulator) else accumulator
     return Arithmetic("plain", sums, sums, sums)
@@ -93,6 +110,9 @@ def plain(accumulator: DType) -> Arithmetic:
 
 def candidates(problem: Problem, isa: InstructionSet) -> list[Arithmetic]:
     """Returns the arithmetics that are precise enough for the problem, fastest first. The last is the plain one."""
+    if algebra := problem.algebra:
+        words = Arithmetic("algebra", problem.accumulator, dtypes.UINT8, dtypes.UINT8, algebra=algebra)
+        return [words] * algebra.counts_bits + [plain(problem.accumulator, algebra)]
     a, b = (dtypes.native(each.dtype) if each.fits is None else each.fits for each in (problem.a, problem.b))
     found = for_types(a, b, problem.accumulator, isa)
     if problem.b.coded and problem.precision == "int8" and isa.has("amx-bf16") and len(found) == 1:

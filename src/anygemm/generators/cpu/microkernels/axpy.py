@@ -65,13 +65,13 @@ class ScaledRows(Routine):
         """
         dtype, count = self.arithmetic.accumulator, self._count(strip.columns)
         addresses = [strip.sums + strip.sums_pitch * row for row in range(rows)]
-        sums = [code.variable(self._zeros(code)) for _ in addresses]
+        sums = [code.variable(self.arithmetic.identity(code)) for _ in addresses]
         with code.when(strip.accumulate.differs(0)):
             for total, address in zip(sums, addresses, strict=True):
                 total.set(elements.load(address, dtype, self._lanes, count))
         for sweep in self._sweeps(code, strip, rows):
             for total, part in zip(sums, sweep(code.integer(0), count), strict=True):
-                total.add(part)
+                total.set(self.arithmetic.merged(total.get(), part))
         for total, address in zip(sums, addresses, strict=True):
             elements.store(address, total.get(), dtype, count)
 
@@ -81,12 +81,13 @@ class ScaledRows(Routine):
         with code.when(strip.accumulate.equals(0)):
             for column, count in self._vectors(code, strip):
                 for start in starts:
-                    elements.store(start + column * dtype.itemsize, self._zeros(code), dtype, count)
+                    elements.store(start + column * dtype.itemsize, self.arithmetic.identity(code), dtype, count)
         for sweep in self._sweeps(code, strip, rows):
             for column, count in self._vectors(code, strip):
                 for start, part in zip(starts, sweep(column, count), strict=True):
                     address = start + column * dtype.itemsize
-                    elements.store(address, part + elements.load(address, dtype, self._lanes, count), dtype, count)
+                    total = self.arithmetic.merged(part, elements.load(address, dtype, self._lanes, count))
+                    elements.store(address, total, dtype, count)
 
     def _sweeps(self, code: Code, strip: Record, rows: int) -> Iterator[Sweep]:
         """Yields a sweep inside a generated loop over K, and then a one-row sweep inside a loop over the remainder."""
@@ -114,10 +115,10 @@ class ScaledRows(Routine):
                 value = elements.load(start + column * self.b.itemsize, self.b, lanes, count)
                 bs.append(elements.convert(elements.conjugate(value) if self.conjugate else value, self.b, dtype))
             for row in factors:
-                totals = [self._zeros(code)] * parts
+                totals = [self.arithmetic.identity(code)] * parts
                 for part in range(parts):
                     for a, b in zip(row[part], bs, strict=True):
-                        totals[part] = a.multiply_add(b, totals[part])
+                        totals[part] = self.arithmetic.multiply_add(totals[part], a, b)
                 yield totals[0] if parts == 1 else complex_sums(*totals)
 
         return sums_at
@@ -139,6 +140,3 @@ class ScaledRows(Routine):
     def _count(self, columns: Value) -> Value:
         dtype = self.arithmetic.accumulator
         return elements.MaskedCount(columns, dtype, self._lanes) if self.arithmetic.parts == 1 else columns
-
-    def _zeros(self, code: Code) -> Value:
-        return code.constant(0, elements.vector_type(self.arithmetic.accumulator, self._lanes))

@@ -25,18 +25,17 @@ def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> int:
     return isa.registers // (2 * WIDTH * arithmetic.parts)
 
 
-def _add_lanes(totals: list[Value], parts: int) -> Value:
+def _add_lanes(totals: list[Value], arithmetic: Arithmetic) -> Value:
     """Returns a vector whose element i is the sum of the elements of `totals[i]`. Vectors are combined in pairs."""
+    parts, add = arithmetic.parts, arithmetic.merged
     count, size = len(totals), totals[0].lanes // parts
     while len(totals) > 1 and size * len(totals) > count:
         pairs = zip(totals[::2], totals[1::2], strict=True)
-        totals = [
-            x.shuffle(range(0, 2 * size, 2), y, parts) + x.shuffle(range(1, 2 * size, 2), y, parts) for x, y in pairs
-        ]
+        totals = [add(*(x.shuffle(range(odd, 2 * size, 2), y, parts) for odd in (0, 1))) for x, y in pairs]
     joined = concatenate(totals)
     while (size := joined.lanes // parts) > count:
         halves = (range(0, size, 2), range(1, size, 2)) if count > 1 else (range(size // 2), range(size // 2, size))
-        joined = joined.shuffle(halves[0], parts=parts) + joined.shuffle(halves[1], parts=parts)
+        joined = add(*(joined.shuffle(half, parts=parts) for half in halves))
     return joined
 
 
@@ -72,7 +71,7 @@ class DotProducts(Routine):
         span = lanes * arithmetic.group
         # A 1 x 1 tile spreads its sum over several accumulators, to hide the latency of the multiply-add.
         chains = WIDTH // width
-        zeros = code.constant(0, elements.vector_type(dtype, lanes))
+        identity, add = arithmetic.identity(code), arithmetic.merged
         a_rows = [(strip.a + strip.a_row * row).pointer() for row in range(rows)]
         depth, b_step = strip.depth, strip.b_step
         with code.loop(0, strip.columns, width) as column:
@@ -82,7 +81,7 @@ class DotProducts(Routine):
             with code.when(strip.b_ahead.differs(0)), code.loop(0, depth * self.b.itemsize, CACHE_LINE) as offset:
                 for start in b_columns:
                     (start + (strip.b_ahead + offset)).prefetch(level=2)
-            sums = [[[code.variable(zeros) for _ in range(parts)] for _ in range(WIDTH)] for _ in range(rows)]
+            sums = [[[code.variable(identity) for _ in range(parts)] for _ in range(WIDTH)] for _ in range(rows)]
 
             def add_products(k: Value, count: Value | None, chain: int = 0) -> None:
                 bs = [self._read_b(start, k, b_step, span, count) for start in b_columns]
@@ -91,7 +90,10 @@ class DotProducts(Routine):
                     factors = [a.viewed(arithmetic.word_lane)] + [elements.swap_parts(a) for _ in range(parts - 1)]
                     for b, totals in zip(bs, row[chain:], strict=False):
                         for total, factor in zip(totals, factors, strict=True):
-                            total.set(arithmetic.multiply_add(total.get(), factor, b))
+                            more = arithmetic.multiply_add(total.get(), factor, b)
+                            if count is not None and not arithmetic.algebra.pads_with_zeros:
+                                more = elements.MaskedCount(count, dtype, lanes).mask.select(more, total.get())
+                            total.set(more)
 
             whole = depth & -(span * chains)
             with code.loop(0, whole, span * chains) as k:
@@ -104,11 +106,11 @@ class DotProducts(Routine):
             for row, cells in enumerate(sums):
                 totals = [self._combine([total.get() for total in cell]) for cell in cells]
                 if width == 1:
-                    totals = [(totals[0] + totals[1]) + (totals[2] + totals[3])]
-                result = code.variable(_add_lanes(totals, parts))
+                    totals = [add(add(totals[0], totals[1]), add(totals[2], totals[3]))]
+                result = code.variable(_add_lanes(totals, arithmetic))
                 address = strip.sums + (strip.sums_pitch * row + column * dtype.itemsize)
                 with code.when(strip.accumulate.differs(0)):
-                    result.add(elements.load(address, dtype, width, count))
+                    result.set(add(result.get(), elements.load(address, dtype, width, count)))
                 elements.store(address, result.get(), dtype, count)
 
     def _read_b(self, start: Value, k: Value, stride: Value, span: int, count: Value | None) -> Value:

@@ -56,7 +56,8 @@ class Strip(NamedTuple):
 
 def tile_rows(isa: InstructionSet, arithmetic: Arithmetic) -> dict[int, int]:
     """Maps each tile width, in vectors, to the most rows whose accumulators fit in registers beside one step of B."""
-    has_one_instruction = arithmetic.unit != "plain" or (isa.has_fma and arithmetic.accumulator.kind != "i")
+    is_fused = arithmetic.unit != "plain" or (isa.has_fma and arithmetic.accumulator.kind != "i")
+    has_one_instruction = is_fused and not arithmetic.algebra
     # One more register holds A's broadcast word. If the multiply and the add are separate, another holds the product.
     spare = 1 if has_one_instruction else 2
     widths = range(1, (4 if isa.registers == 32 else 2) + 1)
@@ -96,7 +97,7 @@ class OuterProducts(Routine):
         arithmetic, lanes = self.arithmetic, self.arithmetic.lanes(self.isa)
         strip = Record(code.arguments[0], Strip)
         steps = (strip.depth + (arithmetic.group - 1)) // arithmetic.group
-        starts = [code.constant(0, elements.vector_type(arithmetic.accumulator, lanes))] * (rows * arithmetic.parts)
+        starts = [arithmetic.identity(code)] * (rows * arithmetic.parts)
         if arithmetic.flips_b:
             starts = [arithmetic.flip_correction(strip.a + strip.a_row * row, steps) for row in range(rows)]
         with code.repeat() as only_while:
@@ -184,7 +185,7 @@ class OuterProducts(Routine):
                 ]
             with code.when(strip.accumulate.differs(0)):
                 for address, total, count in cells:
-                    total.add(elements.load(address, dtype, lanes, count))
+                    total.set(self.arithmetic.merged(total.get(), elements.load(address, dtype, lanes, count)))
             for address, total, count in cells:
                 elements.store(address, total.get(), dtype, count)
 

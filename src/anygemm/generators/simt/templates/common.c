@@ -45,14 +45,20 @@ shared {{declaration}};
 }
 % endmacro
 
-{# Defines multiply_add and add for the type Sum. Integers go through the unsigned type, so that overflow wraps. #}
+{#
+Defines multiply_add and add for the type Sum. Integers go through the unsigned type, so that overflow wraps. If the
+problem has another algebra (see core/algebra.py), the two functions are its step and its fold.
+#}
 % macro arithmetic()
+{{ algebra -}}
 %   if packed
 {{ target.byte_functions(a.is_signed|int, b.is_signed|int) -}}
 %   endif
 %   set unsigned = "u" ~ sum_type[1:]
 inline Sum multiply_add(Term a, Term b, Sum sum) {
-%   if packed
+%   if algebra
+    return fold_term(sum, Sum(a), Sum(b));
+%   elif packed
     return Sum(add_dot4(a, b, u32(sum)));
 %   elif sum_type[0] == "f"
     return fma(a, b, sum);
@@ -66,7 +72,9 @@ inline Sum multiply_add(Term a, Term b, Sum sum) {
 %   endif
 }
 inline Sum add(Sum a, Sum b) {
-%   if sum_type[0] == "c"
+%   if algebra
+    return fold_sums(a, b);
+%   elif sum_type[0] == "c"
     return {{sum_type}}(a.x + b.x, a.y + b.y);
 %   else
     return {{"a + b" if sum_type[0] == "f" else "Sum({0}(a) + {0}(b))".format(unsigned)}};
@@ -172,6 +180,24 @@ if ({{guard.format(columns[j])}}) {
 %   endfor
 %- endmacro
 
+{#
+Loads a declared patch of A or B in the first step, whose columns may start before k_begin. Such columns keep their
+zeros. If zeros would change the algebra's minimum or maximum, the columns repeat the first few of K instead, which
+changes nothing. Both factors repeat the same ones, a whole chunk at a time.
+#}
+% macro load_padded(view, row_count, columns)
+%   if pads_with_zeros
+{{ load(view, row_count, columns, "{} >= k_begin") -}}
+%   else
+%     set repeated = []
+%     for column in columns
+%       set last = [a.chunk[1], b.chunk[1]]|max - 1
+%       set _ = repeated.append("max({0}, k_begin + (({0}) & {1}))".format(column, last))
+%     endfor
+{{ load(view, row_count, repeated) -}}
+%   endif
+%- endmacro
+
 {# Does find_rows, declare and load for a patch of A or B. Columns past the end of K hold zeros. #}
 % macro fetch(view, rows, columns)
 {{ find_rows(view, rows, "m" if view.name == "a" else "n") -}}
@@ -206,7 +232,7 @@ if ({{guard.format(columns[j])}}) {
 % macro declare_sums(row_count, column_count)
 %   for i in range(row_count)
 %     for j in range(column_count)
-Sum sum_{{i}}_{{j}} = {{zero}};
+Sum sum_{{i}}_{{j}} = {{identity}};
 %     endfor
 %   endfor
 %- endmacro

@@ -11,7 +11,7 @@ A patch is not contiguous. With columns = 4 and column_run = 2, three patches di
 Rows are divided between patches in the same way, and so is each step of K between the k_lanes threads (the *lanes*)
 that share a patch. Workgroup memory holds only `shares`, through which the lanes add up their sums.
 #}
-% from "common.c" import kernel, locate, find_rows, declare, load, load_operands, value, declare_sums, finish with context
+% from "common.c" import kernel, locate, find_rows, declare, load, load_padded, load_operands, value, declare_sums, finish with context
 % set patches = threads // k_lanes
 // Each thread computes {{rows}} x {{columns}} results straight from global memory: the caches do the sharing that tiles would.
 // Patches are numbered through the whole batch, so a workgroup may hold many small products. A patch's rows and
@@ -47,14 +47,14 @@ const Index column_gap = column_lanes * {{column_run}};
 %     set ks = spread("k", depth, k_run, k_lanes * k_run)
 {{ find_rows(a, patch_rows, "m") -}}
 {{ find_rows(b, patch_columns, "n") -}}
-// Any partial step comes first, padded in front with zeros, so that later loads need no test of K. Each step's loads
+// Any partial step comes first, padded in front, so that later loads need no test of K. Each step's loads
 // are issued at the end of the step before. The compiler then cannot delay each until its use, so all are in flight
 // together.
 Index k = k_end - (k_end - k_begin + {{stride - 1}}) / {{stride}} * {{stride}} + k_lane * {{k_run}};
 {{ declare(a, rows, depth) -}}
 {{ declare(b, columns, depth) -}}
-{{ load(a, rows, ks, "{} >= k_begin") -}}
-{{ load(b, columns, ks, "{} >= k_begin") -}}
+{{ load_padded(a, rows, ks) -}}
+{{ load_padded(b, columns, ks) -}}
 while (k < k_end) {
 %     for step in range(depth)
 %       for i in range(rows)
@@ -85,7 +85,7 @@ const i32 first_share = thread - k_lane * {{lane_step}};
 // With very many lanes, a first pass reduces each result's partial sums to a few subtotals.
 for (i32 task = k_lane; task < {{rows * columns * gatherers}}; task += {{k_lanes}}) {
     const i32 own_share = first_share + task % {{gatherers}} * {{lane_step}};
-    Sum subtotal = {{zero}};
+    Sum subtotal = {{identity}};
 %       for lane in range(0, k_lanes, gatherers)
     subtotal = add(subtotal, shares[task / {{gatherers}}][own_share + {{lane * lane_step}}]);
 %       endfor
@@ -95,7 +95,7 @@ barrier();
 %     endif
 // The lanes divide the patch's results between them. Each adds up a result's partial sums, and stores it.
 for (i32 result = k_lane; result < {{rows * columns}}; result += {{k_lanes}}) {
-    Sum total = {{zero}};
+    Sum total = {{identity}};
     for (i32 lane = 0; lane < {{gatherers}}; lane += 4) {
 %     for next in range(4)
         const Sum share_{{next}} = shares[result][first_share + (lane + {{next}}) * {{lane_step}}];

@@ -4,7 +4,7 @@
 // The view `partial` has a row for each split and a column for each result.
 % call kernel()
 %   call one_result()
-Sum total = {{zero}};
+Sum total = {{identity}};
 for (Index split = 0; split < split_count; split += {{in_flight}}) {
 %   for next in range(in_flight)
     const Sum share_{{next}} = {{ read(partial, "min(split + {}, split_count - 1)".format(next), "result") }};

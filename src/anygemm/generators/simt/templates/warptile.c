@@ -15,7 +15,7 @@ A *fragment* is the quads of A or of B that a thread multiplies at one k. In a w
     16 18 20 22 24 26 28 30
     17 19 21 23 25 27 29 31
 #}
-% from "common.c" import kernel, claim_tile, find_rows, declare, load, value, declare_sums, finish_tile with context
+% from "common.c" import kernel, claim_tile, find_rows, declare, load, load_padded, value, declare_sums, finish_tile with context
 % from "grouped.c" import claim_grouped_tile, claim_tile_and_depth with context
 % set sides = ((a, a_staging), (b, b_staging))
 % set depth = tile_k // (4 if packed else 1)
@@ -46,9 +46,9 @@ gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{
 % endmacro
 
 {# Loads this thread's part of both tiles at `k`, from global memory into registers. #}
-% macro load_tiles(guard=None)
+% macro load_tiles(load_patch=load)
 %   call(view, staging) each_side()
-{{ load(view, staging.rows, spread("k + " ~ view.name ~ "_k", staging.columns, staging.run, staging.k_lanes * staging.run), guard) -}}
+{{ load_patch(view, staging.rows, spread("k + " ~ view.name ~ "_k", staging.columns, staging.run, staging.k_lanes * staging.run)) -}}
 %   endcall
 % endmacro
 
@@ -56,10 +56,10 @@ gather_bytes({% for next in range(4) %}{{view.word(i, j + next)}}, {% endfor %}{
 Advances `k` by a step and loads the tiles there. The loads are issued in one trip of the loop and used in the next,
 because within one trip a compiler would delay them until their use.
 #}
-% macro load_next_tiles(guard=None)
+% macro load_next_tiles(load_patch=load)
 k += {{tile_k}};
 if (k < k_end) {
-    {{ load_tiles(guard) -}}
+    {{ load_tiles(load_patch) -}}
 }
 % endmacro
 
@@ -139,14 +139,14 @@ const i32 row_quad = warp / {{warps_n}} * {{lanes_m * thread_m // 4}} + lane / {
 const i32 column_quad = warp % {{warps_n}} * {{lanes_n * thread_n // 4}} + lane / 2 % {{lanes_n}};
 {{ declare_sums(thread_m, thread_n) }}
 
-// Any partial trip comes first, padded in front with zeros, so that later loads need no test of K.
+// Any partial trip comes first, padded in front, so that later loads need no test of K.
 %   set trip = tile_k * stages|length
 const Index trip_count = max((k_end - k_begin + {{trip - 1}}) / {{trip}}, Index(1));
 Index k = k_end - trip_count * {{trip}};
 {{ "i32 stage = 0;" if not in_pairs }}
-{{ load_tiles("{} >= k_begin") -}}
+{{ load_tiles(load_padded) -}}
 {{ store_tiles(0) -}}
-{{ load_next_tiles("{} >= k_begin" if in_pairs else None) -}}
+{{ load_next_tiles(load_padded if in_pairs else load) -}}
 barrier();
 %   for parity in range(2)
 %     for i in range(thread_m // 4)
@@ -184,7 +184,7 @@ for (Index trip = 0; trip < trip_count; trip += 1) {
 %   endfor
 }
 
-%   if sum_type == "f32"
+%   if sum_type == "f32" and not algebra
 // A vector store needs its sums in neighbouring registers, which puts them in the same banks as B's fragments and
 // stalls the loop. Adding zero makes copies for the store, and leaves the compiler free to place the sums.
 %     for i in range(thread_m)
