@@ -18,7 +18,7 @@ from anygemm.frameworks.meaning import check_labels, refuse_mask
 from anygemm.frameworks.torch.autograd import needs_operator
 from anygemm.ops.matmul.packing import Packed
 from anygemm.ops.search import running
-from anygemm.ops.search.metrics import Metric
+from anygemm.ops.search.metrics import QUICK_METRICS, Metric
 from anygemm.ops.search.operation import Search
 from anygemm.support.fork_safety import preparing
 
@@ -61,10 +61,12 @@ def nearest(
         x: The queries: a matrix (M, D) of real numbers, or a vector (D,) for one query.
         y: The rows to search: a matrix (N, D). To search it many times, pass `pack(y)`, which keeps the rows' norms.
         k: The number of neighbours, from 1 to N.
-        metric: "euclidean", "sqeuclidean" (its square), "cosine" (1 - cos) or "inner" (the inner product, for which the
-            largest is best).
+        metric: "euclidean", "sqeuclidean" (its square), "cosine" (1 - cos), "inner" (the inner product, for which the
+            largest is best), "manhattan" or "chebyshev". "hamming" and "jaccard" take bools, or uint8 rows of bits
+            that `numpy.packbits` has packed.
         dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`. None changes the ranking.
-            `dtype` is the type of the distances: by default float64 for float64 data, and otherwise float32.
+            `dtype` is the type of the distances: by default float64 for float64 data, int32 for "hamming", and
+            otherwise float32.
 
     Returns:
         The distances and the indices into `y`. Each is an array (M, k), or (k,) for one query, with the best first.
@@ -72,7 +74,7 @@ def nearest(
 
     Raises:
         ValueError: The shapes do not fit, `k` is out of range, or `metric` is unknown.
-        TypeError: `k` is not an integer, the data is complex or quantised, or `dtype` is not float32 or float64.
+        TypeError: `k` is not an integer, or the metric does not take the data's type or `dtype`.
         RuntimeError: A tensor requires a gradient.
 
     Example:
@@ -84,7 +86,7 @@ def nearest(
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be a whole number of neighbours, not {k!r}")
     _check_meaning(x, y)
-    search = Search(metric, operator.index(k), has_squares=isinstance(y, Packed))
+    search = Search(metric, operator.index(k), has_squares=isinstance(y, Packed) and metric in QUICK_METRICS)
     # `batch_invariant` is dropped, because a query's answer never depends on the other queries.
     options = options_of(dtype, device, kernel, precision, memory, False)
     if frameworks.is_lazy(x) or frameworks.is_lazy(y):
@@ -133,17 +135,17 @@ def distances(
     Args:
         x: A matrix (M, D) of real numbers, or a vector (D,) if `y` is given.
         y: A matrix (N, D), or `pack(y)`. By default `x` is compared with itself, and the result is exactly symmetric.
-        metric: "euclidean", "sqeuclidean" (its square), "cosine" (1 - cos) or "inner" (the inner product).
-        out: A float32 or float64 array to store the result in.
+        metric: As in `nearest`.
+        out: An array to store the result in: float32 or float64, or for "hamming" also int32.
         dtype, device, kernel, precision, memory, batch_invariant: As in `matmul`. By default `dtype` is the type of
-            `out`, or else float64 for float64 data and float32 for any other.
+            `out`, or else as in `nearest`.
 
     Returns:
         `out`, or else a new array (M, N), or (N,) if `x` is a vector.
 
     Raises:
         ValueError: The shapes do not fit, or `metric` is unknown.
-        TypeError: The data is complex or quantised, or the result's type is not float32 or float64.
+        TypeError: The metric does not take the data's type, or the result's.
         RuntimeError: A tensor requires a gradient.
 
     Example:

@@ -6,6 +6,7 @@
     ordinary         multiply                          add
     min-plus         add                               minimum
     Manhattan        gap, which is |a - b|             add
+    Euclidean        squared_gap                       add
     Chebyshev        gap                               maximum
     Hamming          differing_bits, a count of them   add
 
@@ -24,7 +25,7 @@ from anygemm.epilogue.expression import Expression
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-Pair = Literal["multiply", "add", "minimum", "maximum", "gap", "common_bits", "differing_bits"]
+Pair = Literal["multiply", "add", "minimum", "maximum", "gap", "squared_gap", "common_bits", "differing_bits"]
 Fold = Literal["add", "minimum", "maximum"]
 
 
@@ -96,7 +97,9 @@ def reduced_once(value: Symbol, modulus: int) -> Symbol:
 def _step(algebra: Algebra, accumulator: DType) -> Expression:
     build = Builder(dtypes.FLOAT32, {})
     total, a, b = build.node("sum", accumulator), *(build.node("operand", accumulator, detail=at) for at in (0, 1))
-    if not algebra.is_tame:
+    if algebra.pair == "squared_gap":
+        value = build.node("multiply_add", accumulator, a - b, a - b, total)
+    elif not algebra.is_tame:
         value = algebra.merged(total, _term(algebra, a, b))
     elif dtypes.is_exact(accumulator):  # two integers that are not negative cannot overflow an unsigned sum
         unsigned = np.dtype(f"u{accumulator.itemsize}")

@@ -2,7 +2,7 @@
 
 A search first uses a matrix product to find a lower bound on each distance, and then measures only the promising pairs
 of rows. A *measure* is summed directly from two rows, in float64 where the device has it, and is least for the best
-row. It is half the squared distance, 1 - cos, or minus the inner product, according to the metric.
+row. It is the distance itself, except that it is half the square of a Euclidean one, and minus an inner product.
 
 The lower bounds are stored as *keys*, which `core/reduction.py` defines.
 """
@@ -15,6 +15,11 @@ from anygemm.support.dtypes import DType
 # A key's low bits are overwritten, so the key may exceed its lower bound by up to abs(key) * KEY_ERROR + LEAST_KEY.
 KEY_ERROR, LEAST_KEY = 2.0**-14, 2.0**-100
 NO_BOUND = -(2.0**120)  # a key below this may stand for NaN, so it is no bound and its pair must be measured
+
+BIT_MEASURES = ("hamming", "jaccard")  # those whose rows are bools, or bytes of packed bits
+# Between rows of whole numbers, these measures are multiples of a *grid*. A lower bound can be rounded up to the grid,
+# which often shows that a row at best ties with an earlier one, and so need not be measured.
+GRIDS = {"euclidean": 0.5, "inner": 1.0, "manhattan": 1.0, "chebyshev": 1.0, "hamming": 1.0}
 
 
 def real_for(*types: DType) -> DType:

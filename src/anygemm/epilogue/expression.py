@@ -19,10 +19,16 @@ round to nearest even, and integers wrap. Every generator implements these opera
 | exp, log, sqrt, tanh, erf, sin, cos, rint, floor | reals |
 | equal, not_equal, less, less_equal | integers and reals, giving bool |
 | bitwise_and, bitwise_or, bitwise_xor | integers and bool |
-| bit_count | 32-bit integers: the number of bits that are set. Only an algebra uses it, so Triton lacks it |
 | left_shift, right_shift | integers, by 0 to width - 1; signed values shift arithmetically |
 | where | the second input if the first is true, else the third |
 | conjugate | complex |
+
+The step of an algebra (see `core/algebra.py`) may use two more, which Triton's generator lacks:
+
+| op | meaning |
+|---|---|
+| bit_count | 32-bit integers: the number of bits that are set |
+| multiply_add | reals: the first input times the second, plus the third, fused if the device can |
 """  # noqa: E501
 
 import math
@@ -110,8 +116,6 @@ class Expression:
                         value = inputs[0].astype(node.detail)
                     case "divide" if dtypes.is_exact(node.dtype):
                         value = (inputs[0] - np.fmod(*inputs)) // inputs[1]
-                    case "bit_count":
-                        value = np.bitwise_count(inputs[0].astype(dtypes.UINT32))
                     case "erf":
                         value = _erf(inputs[0])
                     case _:

@@ -39,7 +39,8 @@ class AuxiliaryKernels(Protocol[DeviceT]):
         """Measures the candidates that the records in `problem.out` point to, and merges them into `best`.
 
         Each row of `best` is a sorted list of (measure, column) pairs, which starts empty if `is_first`. A measure
-        need only be as exact as `stored`, the type in which its distance will be returned.
+        need only be as exact as `stored`, the type in which its distance will be returned. On the CPU, the
+        problem's operand, if it has one, is the word `fractions` of `HostKernels.surveying`.
         """
 
     def most_selected(self, device: DeviceT, depth: int, count: int) -> float:
@@ -59,7 +60,7 @@ class RowKernels(Protocol[DeviceT]):
 
 
 class HostKernels(AuxiliaryKernels[CpuDevice], RowKernels[CpuDevice], Protocol):
-    """The CPU's auxiliary kernels, of which it has two more."""
+    """The CPU's auxiliary kernels, of which it has a few more."""
 
     def copying(self, source: Matrix, target: Matrix) -> Launch:
         """Copies a matrix, which may be in the panels of `pack`, to one with other strides."""
@@ -69,4 +70,13 @@ class HostKernels(AuxiliaryKernels[CpuDevice], RowKernels[CpuDevice], Protocol):
 
         An element x contributes the bits of 2x, or of -2x - 1 if it is negative. The launch may stop early once a word
         reaches `too_wide`.
+        """
+
+    def searching(self, device: CpuDevice, problem: Problem, metric: str, found: Matrix, indices: Matrix) -> Launch:
+        """Does a whole search by measuring every pair. It stores the epilogue of the best measures in `found`."""
+
+    def surveying(self, device: CpuDevice, rows: Matrix, count: int, surplus: Matrix, fractions: Matrix) -> Launch:
+        """Sets a bool of `surplus` for each row. It is true only if `count` earlier rows are equal to that row.
+
+        Also sets the int32 `fractions` to 1, if any element is not a whole number.
         """

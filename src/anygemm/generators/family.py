@@ -54,6 +54,11 @@ class Device:
         return False
 
     @property
+    def has_quick_common_bits(self) -> bool:
+        """Whether the device counts the bits that two rows share much faster than those in which they differ."""
+        return False
+
+    @property
     def lacking(self) -> list[DType]:
         """The 64-bit types that the device cannot compute in."""
         reals, integers = [dtypes.FLOAT64, dtypes.COMPLEX128], [dtypes.INT64, dtypes.UINT64]

@@ -52,6 +52,10 @@ class CudaDevice(GpuDevice):
     def has_quick_int8(self) -> bool:
         return self.capability >= 80
 
+    @property
+    def has_quick_common_bits(self) -> bool:
+        return 80 <= self.capability < 100  # see `mma_arithmetic`
+
 
 @dataclass(frozen=True)
 class Pointer:

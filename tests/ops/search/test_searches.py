@@ -6,45 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.ops.search.metrics import METRICS
 from anygemm.support.dtypes import BFLOAT16
 from tests.support import Guarded, on, random_values, small_integers
+from tests.support.searches import assert_distances, assert_nearest, points, true_distances
 
 
-@np.errstate(all="ignore")
-def true_distances(x, y, metric):
-    x, y = x.astype(float)[:, None], y.astype(float)
-    if metric.endswith("euclidean"):
-        return ((x - y) ** 2).sum(-1) ** (0.5 if metric == "euclidean" else 1)
-    products, sizes = (x * y).sum(-1), np.sqrt((x * x).sum(-1)) * np.sqrt((y * y).sum(-1))
-    return products if metric == "inner" else np.where(sizes == 0, 1, 1 - products / sizes)
-
-
-def assert_nearest(answer, x, y, k, metric="euclidean", is_exact=False):
-    (found, indices), true = map(np.asarray, answer), true_distances(x, y, metric)
-    order = np.argsort(-true if metric == "inner" else true, axis=1, kind="stable")[:, :k]
-    assert found.dtype == ("f8" if "f8" in (x.dtype, y.dtype) else "f4") and indices.shape == (len(x), k)
-    close = {"rtol": 1e-9 if found.dtype == "f8" else 1e-5, "atol": 1e-6 * (metric in ("cosine", "inner"))}
-    np.testing.assert_allclose(found, np.take_along_axis(true, order, 1), **close)
-    np.testing.assert_allclose(found, np.take_along_axis(true, indices, 1), **close)
-    assert all(len(set(row)) == k for row in indices)
-    if is_exact:
-        np.testing.assert_array_equal(indices, order)
-
-
-def assert_distances(found, x, y, metric="euclidean"):
-    found = np.asarray(found)
-    relative = 1e-9 if found.dtype == "f8" else 1e-4
-    np.testing.assert_allclose(
-        found, true_distances(x, y, metric), relative, relative * (metric in ("cosine", "inner"))
-    )
-
-
-def points(m, n, depth, dtype="f4"):
-    return random_values((m, depth), dtype, 1), random_values((n, depth), dtype, 2)
-
-
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "inner", "manhattan", "chebyshev"])
 def test_each_metric(device, metric):
     x, y = points(33, 3001, 40)
     assert_nearest(ag.nearest(*on(device, x, y), 7, metric=metric), x, y, 7, metric)
@@ -260,7 +227,7 @@ def test_dask_arrays(metric):
         (lambda x: ag.nearest(x, x[:, 1:]), "x have 3 elements, but those of y have 2"),
         (lambda x: ag.nearest(x, x[:0]), "y has no rows"),
         (lambda x: ag.distances(x, x[:0]), "y has no rows"),
-        (lambda x: ag.nearest(x, x, metric="manhattan"), "unknown metric 'manhattan'"),
+        (lambda x: ag.nearest(x, x, metric="taxi"), "unknown metric 'taxi'"),
         (lambda x: ag.nearest(x, x, 5), "k must be from 1 to the 4 rows of y, not 5"),
         (lambda x: ag.nearest(x, x, 0), "not 0"),
         (lambda x: ag.nearest(x, x, 1.5), "whole number"),

@@ -48,6 +48,7 @@ _INTEGER = {  # signed overflow is undefined in C, so arithmetic goes through th
 }
 _REAL = {
     "absolute": "fabs({0})",
+    "multiply_add": "fma({0}, {1}, {2})",
     "minimum": "select({1}, {0}, {0} < {1} || is_nan({0}))",
     "maximum": "select({1}, {0}, {0} > {1} || is_nan({0}))",
 } | {name: name + "({0})" for name in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "rint", "floor")}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from anygemm.core.matrix import Matrix
-from anygemm.core.measures import KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
+from anygemm.core.measures import BIT_MEASURES, GRIDS, KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
 from anygemm.core.problem import Problem
 from anygemm.core.reduction import NO_COLUMN
 from anygemm.generators.dialects import type_name
@@ -56,7 +56,7 @@ def _metric_kernel(
     # If the data and the distances need only float32, each step is summed in float32 and added to a float64 total.
     is_brisk = metric == "euclidean" and is_narrow and device.has_float64
     step = 8 if problem.k <= 8 or device.emulated else _STEP_BYTES // itemsize if is_brisk and problem.k > 32 else 16
-    real = dtypes.FLOAT32 if is_brisk else problem.accumulator
+    real = dtypes.UINT32 if metric in BIT_MEASURES else dtypes.FLOAT32 if is_brisk else problem.accumulator
     kernel.bind("a", problem.a, real, (1, step))
     kernel.bind("b", problem.b.transposed(), real, (1, step))
     exact = problem.accumulator
@@ -96,6 +96,7 @@ def selecting(
         lanes=lanes,
         deals=count > 16,  # see `deal` in select.c; a shorter list is settled in a round or two without it
         width=reduction.width,
+        grid=GRIDS.get(metric, 0.0) * (dtypes.is_exact(problem.a.dtype) and dtypes.is_exact(problem.b.dtype)),
         key_error=KEY_ERROR,
         least_key=LEAST_KEY,
         no_bound=NO_BOUND,

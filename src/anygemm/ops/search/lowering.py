@@ -9,15 +9,17 @@ defines measures, terms and estimates, and `core/reduction.py` defines segments,
 2. For each segment of a query's row, only the two least bounds are stored.
 3. A last launch measures every row of y whose bound may beat the query's k-th best, and updates the query's list.
 
-`distances` stores each estimate that is accurate enough, and -1 in place of the rest, which a last launch measures.
+A small search on the CPU is instead one launch, which measures every pair.
+
+`distances` stores each estimate that is accurate enough, and -1 in place of the rest, which a last launch measures. A
+metric that the product sums directly (see `direct_sums.py`) leaves nothing in doubt.
 
 The problem's A is x and its B is y transposed, so M counts the queries, N the rows of y, and K the elements of a row.
 In this module `real` is the float type of the estimates, and `exact` is the type in which pairs are measured.
 """
 
+import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from anygemm.core import rewrite
@@ -27,118 +29,196 @@ from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY, WIDEST_SEGMENT, Reduction, column_type
 from anygemm.epilogue.builder import Builder, Symbol
 from anygemm.epilogue.expression import Expression
+from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.family import Device
-from anygemm.generators.registry import auxiliary_kernels
+from anygemm.generators.registry import auxiliary_kernels, host_kernels
 from anygemm.ops.reduce import lowering as reducing
-from anygemm.ops.search import metrics
-from anygemm.ops.search.metrics import QuickForm, measure_of
+from anygemm.ops.search import direct_sums, metrics, preparing
+from anygemm.ops.search.metrics import QUICK_METRICS, QuickForm, measure_of
+from anygemm.ops.search.preparing import add_map, add_squares, sum_type, with_epilogue
+from anygemm.ops.search.traits import Traits
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import Block
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
-from anygemm.support.dtypes import FLOAT32, FLOAT64, DType
+from anygemm.support.dtypes import FLOAT32, FLOAT64, INT32, DType
 from anygemm.support.sizes import power_of_two_above
 
 # These thresholds choose between routes. They are empirical, and affect speed but not accuracy.
 _FEW_QUERIES, _SHORT_ROW = 32, 32  # up to these, x counts as having few rows, and a row as having few elements
+_LONG_ROW = 256  # from this many elements, halving a symmetric product saves more than a pass over its result costs
 # The most bytes of y in one block: if it should stay in a CPU's cache, and if it is copied to centre or round it.
 _CACHED_BYTES, _COPIED_BYTES = 8 << 20, 128 << 20
 _MEASURED_ROWS = 1 << 18  # the most rows of y in one block, if every row is measured and there is no product
+_SMALL_SEARCH = 1 << 21  # the most of M * N * (K + 64) for which the CPU measures every pair in one launch
 _RECORD_COST = 24  # handling one record takes as long as measuring this many elements
 # If float32's `QuickForm.doubt` is above this, `distances` would measure enough pairs to make float64 quicker.
 _MOST_HOST_DOUBT, _MOST_GPU_DOUBT = 0.02, 0.25
 
-Term = Callable[[Symbol], Symbol]  # gives a row's term from its sum of squares
 
-
-def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matrix) -> None:
+def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matrix, traits: Traits) -> None:
     """Adds the steps that find each query's best rows of y.
 
     The problem's `out` points at each query's first distance, with a stride of 0 along the row. The problem's operand,
     if it has one, is y's sums of squares.
     """
     device, kernels, count = program.runtime.device, auxiliary_kernels(program.runtime.device), indices.shape[3]
-    exact = _measuring_type(program)
-    real = real_for(problem.a.dtype, problem.b.dtype) if device.has_float64 else exact
-    is_centred, is_rounded = (
-        _gains_by_centring(problem, metric),
-        real == FLOAT32 and _gains_by_rounding(problem, device),
-    )
-    form = QuickForm.of(metric, problem.k, real, "int16" if is_rounded else problem.precision)
-    error = _rounded_up(form.error)
+    exact, measure = _measuring_type(program), measure_of(metric)
+    found = replace(problem.out, shape=indices.shape, strides=(*problem.out.strides[:3], problem.out.dtype.itemsize))
+    is_free = not program.options.kernel and program.options.memory is None
+    if isinstance(device, CpuDevice) and is_free and problem.m * problem.n * (problem.k + 64) <= _SMALL_SEARCH:
+        searching = host_kernels().searching(device, _as_measured(program, problem, metric), measure, found, indices)
+        return program.launch(searching)
 
-    def term(squares: Symbol) -> Symbol:
-        return form.term(squares, error)
-
-    def bound(product: Symbol, x: Symbol, y: Symbol, *units: Symbol) -> Symbol:
-        """The epilogue: a float32 lower bound on the measure. `units` scale a product of int16 rows back again."""
-        product = product * (units[0] * units[1]) if units else product
-        return product.build.cast(form.estimate(product, x, y, error), FLOAT32)
-
-    most_columns, has_terms = kernels.most_selected(device, problem.k, count), False
-    if is_direct := _gains_by_measuring(problem, metric, device) and not program.options.kernel:
-        most_columns = _MEASURED_ROWS
-    elif is_rounded or is_centred:
-        most_columns = min(most_columns, _COPIED_BYTES // (problem.k * (2 if is_rounded else real.itemsize)))
-    elif device.is_host and problem.m <= _FEW_QUERIES and not problem.operands:
-        # A block of y is read once for its squares, and is small enough for the product then to find it in a cache.
-        most_columns = max(_CACHED_BYTES // max(problem.k * problem.b.dtype.itemsize, 64), 64 * count)
-    elif has_terms := not program.is_remote and program.options.memory is None:
-        # The terms of all of y are computed once, ahead of the blocks.
-        terms = _add_map(program, term, _add_squares(program, problem.b.transposed(), real, problem.operands))
+    route = _Route(program, problem, metric, traits, count)
+    if route.has_terms:  # the terms of all of y are computed once, ahead of the blocks
+        terms = add_map(program, route.term, add_squares(program, problem.b.transposed(), route.real, problem.operands))
         problem = replace(problem, operands=(replace(terms, shape=problem.out.shape),))
 
-    def add_bounds(branch: Program, part: Problem) -> Problem:
-        """Adds the steps that prepare a block, and returns the problem whose values are its lower bounds."""
-        if is_direct:
-            return _add_measures(branch, part, measure_of(metric))
-        quick = _add_centring(branch, part, real) if is_centred else part
-        quick = _add_rounding(branch, quick, term) if is_rounded else _add_terms(branch, quick, real, term, has_terms)
-        return _with_epilogue(quick, bound)
-
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
-        reduced = reducing.add_records(branch, add_bounds(branch, part), _segments(part, count))
+        part = preparing.add_contiguous_rows(branch, part) if route.copies_rows else part
+        bounds, fractions = route.add_bounds(branch, part), list[Matrix]()
+        if traits.has_ties:
+            bounds, *fractions = _add_survey(branch, bounds, part.b.transposed(), count)
+        reduced = reducing.add_records(branch, bounds, _segments(part, count))
         best = reducing.words_of(part.out, exact)  # each query's best (measure, column) pairs so far
         if not block.is_first:
             reducing.shift_columns(branch, reducing.second_words(best, column_type(exact)), hop)
-        measured = replace(part, out=reduced, accumulator=exact, epilogue=Expression.plain(exact), operands=())
-        branch.launch(kernels.selecting(device, measured, measure_of(metric), best, problem.out.dtype, block.is_first))
+        measured = Problem(part.a, part.b, reduced, exact, Expression.plain(exact), tuple(fractions))
+        branch.launch(kernels.selecting(device, measured, measure, best, problem.out.dtype, block.is_first))
 
-    # `outline` has the types of each block's product, from which the blocks' size is planned.
-    build = Builder(real, {})
-    keys = build.expression(build.cast(build.node("sum", sums := _sum_type(problem, real)), FLOAT32))[0]
-    outline, segments = replace(problem, accumulator=sums, epilogue=keys), _segments(problem, count)
+    outline, segments = route.outline(program, problem), _segments(problem, count)
+    most_columns = min(route.most_columns, kernels.most_selected(device, problem.k, count))
     best, start = reducing.in_blocks(program, outline, exact, 2 * count, segments, add_block, most_columns)
-    found = replace(problem.out, shape=indices.shape, strides=(*problem.out.strides[:3], problem.out.dtype.itemsize))
     for finish in (
-        rewrite.mapped(lambda measure: metrics.distance(metric, measure), found, reducing.first_words(best)),
+        rewrite.mapped(lambda value: metrics.distance(metric, value), found, reducing.first_words(best)),
         rewrite.mapped(lambda column: column + start, indices, reducing.second_words(best, column_type(exact))),
     ):
         program.emit_auxiliary(rewrite.upright(finish), on=program.home)
 
 
-def lower_distances(program: Program, problem: Problem, metric: str, is_symmetric: bool) -> None:
-    """Adds the steps that store every Euclidean or cosine distance. `is_symmetric` is as in `Search`."""
-    device, stored = program.runtime.device, problem.out.dtype
-    # `tolerance` is the relative error that docs/reference/nearest.md allows a Euclidean distance.
+class _Route:
+    """Decides how `nearest` finds its lower bounds, and adds the steps for them."""
+
+    def __init__(self, program: Program, problem: Problem, metric: str, traits: Traits, count: int) -> None:
+        device, y, self.measure = program.runtime.device, problem.b, measure_of(metric)
+        self.sums_directly = metric not in QUICK_METRICS or (traits.is_crowded and self.measure == "euclidean")
+        self.real = real_for(problem.a.dtype, y.dtype) if device.has_float64 else FLOAT32
+        if traits.is_crowded and not self.sums_directly:
+            self.real = FLOAT64
+        self.measures_all = not (self.sums_directly or program.options.kernel) and _gains_by_measuring(
+            problem, metric, device
+        )
+        is_quick = not (self.sums_directly or self.measures_all)
+        self.is_centred = is_quick and _gains_by_centring(problem, metric)
+        self.is_rounded = is_quick and self.real == FLOAT32 and _gains_by_rounding(problem, device)
+        # A CPU measures a row slowly if each of its elements lies in another cache line.
+        self.copies_rows = device.is_host and not y.column_major and problem.m > _FEW_QUERIES
+        self.form = QuickForm.of(metric, problem.k, self.real, "int16" if self.is_rounded else problem.precision)
+        self.error = _rounded_up(self.form.error)
+
+        copied = 2 * self.is_rounded + self.real.itemsize * self.is_centred + y.dtype.itemsize * self.copies_rows
+        self.most_columns, self.has_terms = math.inf, False
+        if self.measures_all:
+            self.most_columns = _MEASURED_ROWS
+        elif copied:
+            self.most_columns = max(_COPIED_BYTES // max(problem.k * copied, 1), 1)
+        elif is_quick and device.is_host and problem.m <= _FEW_QUERIES and not problem.operands:
+            # A block of y is read once for its squares, and is small enough for the product then to find it in a cache.
+            self.most_columns = max(_CACHED_BYTES // max(problem.k * y.dtype.itemsize, 64), 64 * count)
+        else:
+            self.has_terms = is_quick and not program.is_remote and program.options.memory is None
+
+    def term(self, squares: Symbol) -> Symbol:
+        return self.form.term(squares, self.error)
+
+    def outline(self, program: Program, problem: Problem) -> Problem:
+        """Returns a problem with the types of each block's product, from which the blocks' size is planned."""
+        if self.sums_directly:
+            problem = direct_sums.outline(program, problem, self.measure, self.real)
+        else:
+            problem = replace(problem, accumulator=sum_type(problem, self.real))
+        return with_epilogue(problem, FLOAT32, lambda product, *_: product)
+
+    def add_bounds(self, program: Program, block: Problem) -> Problem:
+        """Adds the steps that prepare a block, and returns the problem whose values are its float32 lower bounds."""
+        if self.measures_all:
+            return _add_measures(program, block, self.measure)
+        if self.sums_directly:
+            lowered = functools.partial(direct_sums.lower_bound, measure=self.measure, depth=block.k)
+            return direct_sums.add_sums(program, block, self.measure, self.real, lowered)
+        block = preparing.add_centring(program, block, self.real) if self.is_centred else block
+        if self.is_rounded:
+            block = preparing.add_rounding(program, block, self.term)
+        else:
+            block = preparing.add_terms(program, block, self.real, self.term, self.has_terms)
+
+        def bound(product: Symbol, x: Symbol, y: Symbol, *units: Symbol) -> Symbol:
+            """`units` scale a product of int16 rows back again."""
+            product = product * (units[0] * units[1]) if units else product
+            return product.build.cast(self.form.estimate(product, x, y, self.error), FLOAT32)
+
+        return with_epilogue(block, self.real, bound)
+
+
+def _add_survey(program: Program, bounds: Problem, rows: Matrix, count: int) -> tuple[Problem, Matrix]:
+    """Adds the steps that rule out each row that repeats `count` earlier ones, since a tie goes to the lower index.
+
+    Returns the problem with the largest key as the bound of those rows, and the word that tells the selection whether
+    any row holds a fraction.
+    """
+    surplus = program.workspace.matrix(dtypes.BOOL, (1, 1, 1, bounds.n), pitch=16)
+    fractions = program.workspace.matrix(INT32, (1, 1, 1, 1))
+    program.emit_auxiliary(rewrite.mapped(lambda unread: unread.build.cast(0, INT32), fractions, fractions))
+    device = program.runtime.device
+    assert isinstance(device, CpuDevice)
+    program.launch(host_kernels().surveying(device, rows, count, surplus, fractions))
+    build = Builder(FLOAT32, {})
+    is_surplus = build.node("operand", dtypes.BOOL, detail=len(bounds.operands))
+    epilogue = build.pruned(build.where(is_surplus, LARGEST_KEY, build.resume(bounds.epilogue)))
+    return replace(
+        bounds, epilogue=epilogue, operands=(*bounds.operands, replace(surplus, shape=bounds.out.shape))
+    ), fractions
+
+
+def lower_distances(program: Program, problem: Problem, metric: str, is_symmetric: bool, traits: Traits) -> None:
+    """Adds the steps that store every distance of any metric but "inner". `is_symmetric` is as in `Search`."""
+    device, stored, measure = program.runtime.device, problem.out.dtype, measure_of(metric)
+    # `tolerance` is the relative error that docs/reference/nearest.md allows a distance.
     exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
-    narrow_doubt = QuickForm.of(metric, problem.k, FLOAT32).doubt(tolerance)
-    is_narrow = real_for(problem.a.dtype, problem.b.dtype, stored) == FLOAT32
-    is_narrow &= narrow_doubt <= (_MOST_HOST_DOUBT if device.is_host else _MOST_GPU_DOUBT)
+    narrow = QuickForm.of(metric, problem.k, FLOAT32)
+    is_narrow = real_for(problem.a.dtype, problem.b.dtype, FLOAT32 if stored == INT32 else stored) == FLOAT32
+    if sums_directly := metric not in QUICK_METRICS or (traits.is_crowded and measure == "euclidean"):
+        # Each addition may lose half an ulp. A float32 square may also overflow or underflow.
+        is_narrow &= measure != "euclidean" and (measure != "manhattan" or (problem.k + 2) * 2**-24 <= tolerance)
+    else:
+        is_narrow &= narrow.doubt(tolerance) <= (_MOST_HOST_DOUBT if device.is_host else _MOST_GPU_DOUBT)
     real = FLOAT32 if is_narrow else exact
     form = QuickForm.of(metric, problem.k, real)
+
+    def from_sum(total: Symbol) -> Symbol:
+        return total.build.for_store(total.build.apply("sqrt", total) if metric == "euclidean" else total, stored)
 
     def trusted(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
         return product.build.for_store(form.trusted_distance(product, x, y, _rounded_up(form.doubt(tolerance))), stored)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
-        # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
         is_whole_square = is_symmetric and part.sizes == problem.sizes
+        part = replace(part, precision="ieee", is_gram=is_whole_square and not program.options.kernel)
+        if sums_directly:
+            return branch.emit(direct_sums.add_sums(branch, part, measure, real, from_sum))
+        # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
         is_centred = _gains_by_centring(problem, metric) and (is_whole_square or not problem.batch_invariant)
-        quick = _add_centring(branch, part, real) if is_centred else part
-        quick = _add_terms(branch, replace(quick, precision="ieee"), real, lambda squares: form.term(squares, 0.0))
-        branch.emit(_with_epilogue(quick, trusted))
-        _add_measuring(branch, part, metric)
+        quick = preparing.add_centring(branch, part, real) if is_centred else part
+        quick = preparing.add_terms(branch, quick, real, lambda squares: form.term(squares, 0.0))
+        quick = with_epilogue(quick, real, trusted)
+        if quick.is_gram and quick.k >= _LONG_ROW and quick.accumulator == stored:
+            # Without an epilogue, the kernel computes only one triangle, and mirrors it.
+            branch.emit(rewrite.sums_only(quick, quick.out))
+            branch.emit_auxiliary(replace(rewrite.resumed(rewrite.epilogue_only(quick), quick.out), is_gram=False))
+        else:
+            branch.emit(replace(quick, is_gram=False))
+        _add_measuring(branch, replace(part, is_gram=False), metric)
 
     budget.lower_blocks(program, problem, add_block, scratch=0)
 
@@ -159,12 +239,16 @@ def _measuring_type(program: Program) -> DType:
     return FLOAT64 if program.runtime.device.has_float64 else FLOAT32
 
 
-def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
-    """Adds a launch that measures each pair that the product left in doubt, and overwrites its distance."""
-    device = program.runtime.device
+def _as_measured(program: Program, problem: Problem, metric: str) -> Problem:
+    """Returns the problem whose sums are measures, and whose epilogue turns them into distances."""
     build = Builder(exact := _measuring_type(program), {})
     value = build.for_store(metrics.distance(metric, build.node("sum", exact)), problem.out.dtype)
-    measured = replace(problem, accumulator=exact, epilogue=build.expression(value)[0])
+    return replace(problem, accumulator=exact, epilogue=build.pruned(value))
+
+
+def _add_measuring(program: Program, problem: Problem, metric: str) -> None:
+    """Adds a launch that measures each pair that the product left in doubt, and overwrites its distance."""
+    device, measured = program.runtime.device, _as_measured(program, problem, metric)
     program.launch(auxiliary_kernels(device).measuring(device, measured, measure_of(metric)))
 
 
@@ -217,36 +301,6 @@ def _gains_by_measuring(problem: Problem, metric: str, device: Device) -> bool:
     return device.is_host and is_one_sum and has_wide_rows and not problem.operands
 
 
-def _sum_type(problem: Problem, real: DType) -> DType:
-    """The product's accumulator: int32 for rows of bytes whose sums cannot overflow it, and otherwise `real`."""
-    are_bytes = all(dtypes.is_exact(each.dtype) and each.dtype.itemsize == 1 for each in (problem.a, problem.b))
-    return dtypes.INT32 if are_bytes and problem.k * 255**2 < 2**31 else real
-
-
-def _with_epilogue(problem: Problem, function: Callable[..., Symbol]) -> Problem:
-    """Returns the problem with the epilogue `function(product, *operands)`, computed in the operands' type."""
-    build = Builder(real := problem.operands[0].dtype, {})
-    product = build.cast(build.node("sum", problem.accumulator), real)
-    value = function(product, *(build.node("operand", real, detail=at) for at in range(len(problem.operands))))
-    return replace(problem, epilogue=build.expression(value)[0])
-
-
-def _spread(problem: Problem, x_row: Matrix, y_row: Matrix) -> tuple[Matrix, Matrix]:
-    """Broadcasts a value for each row of x, and a value for each row of y, to M x N operands of the epilogue."""
-    return replace(x_row.transposed(), shape=problem.out.shape), replace(y_row, shape=problem.out.shape)
-
-
-def _add_terms(program: Program, problem: Problem, real: DType, term: Term, has_terms: bool = False) -> Problem:
-    """Adds the steps that compute the rows' terms. Returns the problem with x's terms and y's as its operands.
-
-    If the given problem has an operand, that is y's terms if `has_terms`, and otherwise y's sums of squares.
-    """
-    x = _add_map(program, term, _add_squares(program, problem.a, real, (), problem.batch_invariant))
-    y = _add_squares(program, problem.b.transposed(), real, problem.operands, problem.batch_invariant)
-    y = y if has_terms else _add_map(program, term, y)
-    return replace(problem, accumulator=_sum_type(problem, real), operands=_spread(problem, x, y))
-
-
 def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
     """Adds the steps that measure every pair. Returns a problem with K = 0 whose values are those measures.
 
@@ -260,54 +314,3 @@ def _add_measures(program: Program, problem: Problem, measure: str) -> Problem:
     measured = replace(problem, out=values, accumulator=FLOAT64, epilogue=build.expression(key)[0])
     program.launch(auxiliary_kernels(device).measuring(device, rewrite.transposed(measured), measure))
     return rewrite.mapped(lambda value: value, values, values)
-
-
-def _add_rounding(program: Program, problem: Problem, term: Term) -> Problem:
-    """Adds the steps that round x and y to int16, and returns the problem that multiplies the rounded rows.
-
-    That problem's operands are x's terms, y's terms, x's units and y's units. `metrics.unit_of` defines a row's unit.
-    """
-    sides = []
-    for rows, known in ((problem.a, ()), (problem.b.transposed(), problem.operands)):
-        squares = _add_squares(program, rows, FLOAT32, known)
-        terms, units = (_add_map(program, function, squares) for function in (term, metrics.unit_of))
-        divisors = replace(units.transposed(), shape=rows.shape)
-        sides.append((_add_map(program, operator.truediv, rows, divisors, dtype=dtypes.INT16), terms, units))
-    (x, y), terms_of_both, units_of_both = zip(*sides, strict=True)
-    operands = *_spread(problem, *terms_of_both), *_spread(problem, *units_of_both)
-    return replace(problem, a=x, b=y.transposed(), accumulator=dtypes.INT32, operands=operands)
-
-
-def _add_centring(program: Program, problem: Problem, real: DType) -> Problem:
-    """Adds the steps that subtract a centre from every row, and returns the problem that multiplies those copies.
-
-    The centre is the elementwise median of three rows of y, so that one outlier among the three does no harm.
-    """
-    y = problem.b.transposed()
-    samples = [y.window((0, 0, row, 0), (1, 1, 1, problem.k)) for row in (0, problem.n // 2, problem.n - 1)]
-    centre = _add_map(program, lambda *values: metrics.centre_of(real, *values), *samples, dtype=real)
-
-    def moved(rows: Matrix) -> Matrix:
-        origin = replace(centre, shape=rows.shape)
-        return _add_map(program, lambda value, at: value.build.cast(value, real) - at, rows, origin, dtype=real)
-
-    return replace(problem, a=moved(problem.a), b=moved(y).transposed(), operands=())
-
-
-def _add_squares(
-    program: Program, rows: Matrix, real: DType, known: Sequence[Matrix] = (), batch_invariant: bool = False
-) -> Matrix:
-    """Returns a one-row matrix of each row's sum of squares: `known[0]` if its type is `real`, or else a new one."""
-    shape = (1, 1, 1, rows.shape[2])
-    if known and known[0].dtype == real:
-        return known[0].window((0, 0, 0, 0), shape)
-    squares = program.workspace.matrix(real, shape, pitch=16)
-    program.emit_auxiliary(replace(rewrite.squares(rows, squares), batch_invariant=batch_invariant))
-    return squares
-
-
-def _add_map(program: Program, function: Callable[..., Symbol], *sources: Matrix, dtype: DType | None = None) -> Matrix:
-    """Adds a launch that applies `function` to the sources elementwise, and returns the scratch that it fills."""
-    target = program.workspace.matrix(dtype or sources[0].dtype, sources[0].shape, pitch=16)
-    program.emit_auxiliary(rewrite.mapped(function, target, *sources))
-    return target

@@ -12,6 +12,8 @@ for each row, which is made from the row's sum of squares:
 Given the relative error e of the product, the estimate is lowered by as much as rounding could have raised it, which
 makes it a lower bound. A row's term is NaN if its products might overflow, or for a cosine underflow, so such a row is
 always measured directly.
+
+The other metrics have no quick form: see `direct_sums.py`.
 """
 
 from typing import Literal, NamedTuple, get_args
@@ -22,8 +24,9 @@ from anygemm.core.measures import LEAST_KEY
 from anygemm.epilogue.builder import Symbol
 from anygemm.support.dtypes import DType
 
-Metric = Literal["euclidean", "sqeuclidean", "cosine", "inner"]
+Metric = Literal["euclidean", "sqeuclidean", "cosine", "inner", "manhattan", "chebyshev", "hamming", "jaccard"]
 METRICS = get_args(Metric)
+QUICK_METRICS = METRICS[:4]  # those that have a quick form
 # A row whose sum of squares lies between these is well clear of float32's underflow and overflow.
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-80, 2.0**100
 # A row is scaled to this Euclidean norm before it is rounded to int16. Each element then fits int16, and by the
@@ -83,10 +86,10 @@ class QuickForm(NamedTuple):
         For the Euclidean metrics the threshold is a share of the sum of the two terms, and an estimate above it gives a
         distance within the relative `tolerance`. A square root halves a relative error, hence the 2, and 0.9 is a
         margin. A cosine need only have a small absolute error, so its estimate is in doubt only within 64 errors of
-        zero.
+        zero, or fewer for long rows.
         """
         if self.metric == "cosine":
-            return 64 * self.error
+            return min(64 * self.error, 2 * self.error + 0.005)
         return self.error + self.error / (0.9 * tolerance * (2 if self.metric == "euclidean" else 1))
 
     def trusted_distance(self, product: Symbol, x: Symbol, y: Symbol, doubt: float) -> Symbol:
@@ -117,6 +120,6 @@ def unit_of(squares: Symbol) -> Symbol:
 
 def distance(metric: str, measure: Symbol) -> Symbol:
     """Converts a measure to the value that the caller is given for this metric."""
-    if metric in ("cosine", "inner"):
-        return measure if metric == "cosine" else measure.build.apply("subtract", 0.0, measure)
+    if measure_of(metric) != "euclidean":
+        return measure.build.apply("subtract", 0.0, measure) if metric == "inner" else measure
     return measure + measure if metric == "sqeuclidean" else measure.build.apply("sqrt", measure + measure)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anygemm.call.operation import Operation
 from anygemm.core.matrix import Matrix
-from anygemm.core.measures import real_for
+from anygemm.core.measures import BIT_MEASURES, real_for
 from anygemm.core.normalise import (
     CallArrays,
     Product,
@@ -21,8 +21,9 @@ from anygemm.core.reduction import MOST_COLUMNS
 from anygemm.core.views import Shape, View
 from anygemm.epilogue.builder import Builder
 from anygemm.ops.search.metrics import METRICS, Metric
+from anygemm.ops.search.traits import NO_TRAITS, Traits
 from anygemm.support import dtypes
-from anygemm.support.dtypes import FLOAT32, FLOAT64
+from anygemm.support.dtypes import FLOAT32, FLOAT64, INT32
 
 if TYPE_CHECKING:
     from anygemm.planning.program import Program
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 # The limit on k. The lowering treats a query's list as one NumPy element, which at 16 bytes a neighbour is then 1 GiB.
 _MOST_NEIGHBOURS = 2**26
+_MOST_BIT_BYTES = 2**26  # the limit on a row of a bit metric, so that the bits of two rows can be counted in int32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class Search(Operation):
     has_squares: bool = False  # whether the call's last array holds the sum of the squares of each row of y
     # Whether y is x, and `batch_invariant` was set only to make the result exactly symmetric, not by the caller.
     is_symmetric: bool = False
+    traits: Traits = NO_TRAITS
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str) or self.metric not in METRICS:
@@ -69,6 +72,8 @@ class Search(Operation):
                 raise TypeError(f"{name} must hold real numbers, not {view.dtype}")
             if view.encoding or view.negate:
                 raise TypeError(f"{name} is packed, quantised or lazily negated; pass an array of its values")
+        if self.metric in BIT_MEASURES:
+            self._check_bits(x, y)
         if len(x.shape) not in (1, 2) or len(y.shape) != 2:
             raise ValueError(f"x and y must have shapes (M, D) and (N, D), not {x.shape} and {y.shape}")
         if x.shape[-1] != y.shape[1]:
@@ -81,13 +86,27 @@ class Search(Operation):
             raise ValueError(f"y may have {MOST_COLUMNS} rows, and k be {_MOST_NEIGHBOURS}; search it in parts")
         return (*x.shape[:-1], self.k or y.shape[0])
 
+    def _check_bits(self, x: View, y: View) -> None:
+        for name, view in (("x", x), ("y", y)):
+            if view.dtype not in (dtypes.BOOL, dtypes.UINT8):
+                raise TypeError(
+                    f"the {self.metric} metric takes bools, or uint8 rows of packed bits, but {name} is {view.dtype}; "
+                    f"pass {name} != 0, or numpy.packbits of that"
+                )
+        if x.dtype != y.dtype:
+            raise TypeError(f"x is {x.dtype} and y is {y.dtype}; both must be bools, or both packed bits")
+        if math.prod(y.shape[1:]) > _MOST_BIT_BYTES:
+            raise ValueError(f"a row of bits may take {_MOST_BIT_BYTES} bytes, but y has shape {y.shape}")
+
     def normalise(self, options: Options, arrays: CallArrays) -> Product:
         (x, y, out, *others), asked, precision = arrays.views, options.dtype, options.precision
         check_writable(out)
         shape, is_double = self.result_shape(x, y), FLOAT64 in (dtypes.native(x.dtype), dtypes.native(y.dtype))
-        dtype = out.dtype if out else asked or (FLOAT64 if is_double else FLOAT32)
-        if dtype not in (FLOAT32, FLOAT64) or (asked is not None and asked != dtype):
-            raise TypeError(f"distances are float32 or float64, in one type with any out, not {asked or dtype}")
+        allowed = (INT32, FLOAT32, FLOAT64) if self.metric == "hamming" else (FLOAT32, FLOAT64)
+        dtype = out.dtype if out else asked or (FLOAT64 if is_double else allowed[0])
+        if dtype not in allowed or (asked is not None and asked != dtype):
+            names = " or ".join(map(str, allowed))
+            raise TypeError(f"distances are {names}, in one type with any out, not {asked or dtype}")
         if precision in QUANTISED_PRECISIONS:
             raise ValueError(f"precision={precision!r} is for quantised weights, and not for a search")
         if out and (out.shape != shape or out.negate):
@@ -103,7 +122,7 @@ class Search(Operation):
         target, indices = matrix(2, result, m, shape[-1]), matrix(3, others[0], m, self.k) if self.k else None
         if indices:
             target = replace(target, shape=(1, 1, m, n), strides=(*target.strides[:3], 0))
-        build = Builder(real := real_for(x.dtype, y.dtype, dtype), {})
+        build = Builder(real := real_for(x.dtype, y.dtype, FLOAT32 if dtype == INT32 else dtype), {})
         epilogue = build.expression(build.for_store(build.node("sum", real), dtype))[0]
         factors = matrix(0, x, m, k), matrix(1, y, n, k).transposed()
         squares = (matrix(len(arrays.views) - 1, others[-1], m, n),) if self.has_squares else ()
@@ -121,9 +140,9 @@ class Search(Operation):
 
         assert isinstance(product, SearchProduct) and product.problem
         if product.indices:
-            lowering.lower_nearest(program, product.problem, self.metric, product.indices)
+            lowering.lower_nearest(program, product.problem, self.metric, product.indices, self.traits)
         elif self.metric == "inner":
             lowering.lower_inner_products(program, product.problem)
         else:
             is_symmetric = self.is_symmetric and product.factors_coincide
-            lowering.lower_distances(program, product.problem, self.metric, is_symmetric)
+            lowering.lower_distances(program, product.problem, self.metric, is_symmetric, self.traits)

@@ -1,18 +1,20 @@
 """Runs a search on arrays of any library. It allocates the indices, and returns results of the caller's kind."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from anygemm import frameworks
 from anygemm.call import dispatch
-from anygemm.call.operation import Call
+from anygemm.call.operation import Call, first_equal
 from anygemm.core.measures import real_for
 from anygemm.core.options import Options
 from anygemm.core.views import View
 from anygemm.ops.einsum.operation import Einsum
 from anygemm.ops.einsum.subscripts import Indices
 from anygemm.ops.matmul import packing
+from anygemm.ops.search import traits
 from anygemm.ops.search.operation import Search
 from anygemm.support import dtypes
 
@@ -28,7 +30,22 @@ def _guests(x: Any, y: Any) -> list[frameworks.Guest]:
     ]
 
 
+def _call(search: Search, options: Options, x: Any, y: Any) -> Call:
+    """Returns the call for two native arrays. A large search on the CPU is given the traits of y."""
+    shapes = getattr(x, "shape", ()), getattr(y, "shape", ())  # an operand that is None gets its error later
+    if options.device in (None, "cpu") and traits.are_worth_finding(*shapes):
+        search.result_shape(*frameworks.views_of((x, y)))
+        # The route of `distances` affects its last bits, so there the caller's batch invariance rules traits out.
+        may_vary = not options.batch_invariant or (search.is_symmetric and x is y)
+        if may_vary and frameworks.home_of((x, y), search.array_names[:2]).device.is_host:
+            search = replace(search, traits=traits.traits_of(frameworks.to_numpy(y), search.metric, not search.k))
+    return first_equal(Call(search, options))
+
+
 def nearest(search: Search, options: Options, x: Any, y: Any) -> tuple[Any, Any]:
+    if type(x) is type(y) is np.ndarray and y.ndim == 2 and search.k and 0 < search.k <= len(y):  # the short way
+        indices = np.empty((*x.shape[:-1], search.k), np.int64)
+        return dispatch.run(_call(search, options, x, y), (x, y, None, indices)), indices
     guests = _guests(x, y)
     arrays = [guests[0].native, guests[1].native, None]
     queries, rows = frameworks.views_of(arrays[:2])
@@ -36,16 +53,15 @@ def nearest(search: Search, options: Options, x: Any, y: Any) -> tuple[Any, Any]
     adapter = frameworks.adapter_of(like := arrays[frameworks.leader_of(arrays)])
     index_type = dtypes.INT64 if adapter.runtime(like).device.has_int64 else dtypes.INT32
     indices, _ = adapter.allocator(like, View.dense(index_type, shape))(like)
-    found = dispatch.run(Call(search, options), (*arrays, indices, *([_squares_of(y)] if search.has_squares else [])))
+    squares = [_squares_of(y)] if search.has_squares else []
+    found = dispatch.run(_call(search, options, *arrays[:2]), (*arrays, indices, *squares))
     return frameworks.in_leading_kind(found, guests), frameworks.in_leading_kind(indices, guests)
 
 
 def distances(search: Search, options: Options, x: Any, y: Any, out: Any = None) -> Any:
     guests = _guests(x, y)
-    result = dispatch.run(
-        Call(search, options),
-        (guests[0].native, guests[1].native, None if out is None else frameworks.native(out, "out")),
-    )
+    arrays = guests[0].native, guests[1].native, None if out is None else frameworks.native(out, "out")
+    result = dispatch.run(_call(search, options, *arrays[:2]), arrays)
     return frameworks.in_leading_kind(result, guests) if out is None else out
 
 

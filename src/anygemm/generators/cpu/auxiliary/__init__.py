@@ -3,8 +3,9 @@
 from anygemm.generators.cpu.auxiliary.quantised import decoding, gathering
 from anygemm.generators.cpu.auxiliary.ranges import ranging
 from anygemm.generators.cpu.auxiliary.records import summarising
+from anygemm.generators.cpu.auxiliary.repeats import surveying
 from anygemm.generators.cpu.auxiliary.row_sums import summing_rows
-from anygemm.generators.cpu.auxiliary.searches import measuring, most_selected, selecting
+from anygemm.generators.cpu.auxiliary.searches import measuring, most_selected, searching, selecting
 from anygemm.generators.cpu.loops.rows import copying
 
 __all__ = [
@@ -14,7 +15,9 @@ __all__ = [
     "measuring",
     "most_selected",
     "ranging",
+    "searching",
     "selecting",
     "summarising",
     "summing_rows",
+    "surveying",
 ]

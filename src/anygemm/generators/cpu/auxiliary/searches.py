@@ -1,7 +1,7 @@
 """The auxiliary kernels of `distances` and `nearest`, which recompute chosen distances directly from their two rows.
 
 A search first estimates every distance with a matrix product. These kernels then compute the *measure* of the pairs
-that matter, in float64: half the squared distance, 1 - cos, or minus the inner product (see `core/measures.py`).
+that matter, in float64. `core/measures.py` defines measures, keys and grids.
 
 The problem's A is x and its B is y transposed, so a *column* stands for a row of y. A task takes a few rows of x.
 """
@@ -14,29 +14,28 @@ import numpy as np
 from llvmlite import ir
 
 from anygemm.core.matrix import Matrix
-from anygemm.core.measures import KEY_ERROR, LEAST_KEY, NO_BOUND, shrinking_factor
+from anygemm.core.measures import BIT_MEASURES, GRIDS, KEY_ERROR, LEAST_KEY, NO_BOUND, shrinking_factor
 from anygemm.core.problem import Problem
-from anygemm.core.reduction import NO_COLUMN
 from anygemm.epilogue.expression import Expression
+from anygemm.generators.cpu.auxiliary.heap import Heap
+from anygemm.generators.cpu.auxiliary.lines import LANES, Line, is_any, is_fraction, vectors_of
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import F32, F64, I32, I64, Code, Operand, Record, Value, vector
-from anygemm.generators.cpu.ir.expressions import evaluate
-from anygemm.generators.cpu.isa import CpuDevice
+from anygemm.generators.cpu.ir.code import F32, F64, I1, I32, I64, Code, Record, Value, vector
+from anygemm.generators.cpu.ir.expressions import OPERATIONS, bit_count, evaluate
+from anygemm.generators.cpu.isa import CpuDevice, InstructionSet
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
 from anygemm.generators.cpu.loops.segments import across_lanes
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 
-_LANES = 16  # elements taken at once
-_ITEM = 16  # the bytes in an item of a heap: a measure and a column's number, both as float64
 _MOST_IN_SCRATCH = 1 << 18  # the limit on the items of a heap in the scratch, which is 4 MiB of them
 _TASK_CYCLES = 50_000  # the work to aim for in one task
-_X, _Y, _OUT, _BEST = range(4)  # the positions of the launch's matrices
+_X, _Y, _OUT, _BEST, _FRACTIONS = range(5)  # the positions of the launch's matrices
 
 
 class _Sizes(NamedTuple):
-    """The fields in the record of either kernel. Only `SelectBest` reads the last three."""
+    """The fields in the record of each kernel. `MeasureDoubts` does not read the last three."""
 
     task_rows: int
     rows: int
@@ -49,7 +48,7 @@ class _Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class _Measuring(Routine):
-    """The base of both kernels, which generates the measure of one pair. Each entry takes (job, task, scratch)."""
+    """The base of the kernels, which generates the measure of one pair. Each entry takes (job, task, scratch)."""
 
     metric: str
     sides: tuple[tuple[DType, bool], ...]  # for x and for y: its type, and whether its rows are contiguous
@@ -57,46 +56,63 @@ class _Measuring(Routine):
     def define_measure(self, module: ir.Module) -> Code:
         """Adds a function of (job, row, column) that returns the pair's measure, as the bits of a float64."""
         with self.helper(module, "measure", "job row column") as code:
-            (job, row, column), zeros = code.arguments, code.constant(0, vector(F64, _LANES))
-            x, y, depth = (reader := JobReader(job)).place(_X), reader.place(_Y), reader.fields(_Sizes).depth
-            lines = (
-                (reader.origin(x, 0, 0) + row * x.row, x.column),
-                (reader.origin(y, 0, 0) + column * y.column, y.row),
+            job, row, column = code.arguments
+            reader = JobReader(job)
+            measure = self.measure(
+                self.line(reader, _X, row), self.line(reader, _Y, column), reader.fields(_Sizes).depth
             )
-
-            def sums(scale: float = 1) -> list[Value]:
-                totals = [code.variable(zeros) for _ in range(3 if self.metric == "cosine" else 1)]
-                for first, stop, is_edge in ((0, depth & -_LANES, False), (depth & -_LANES, depth, True)):
-                    with code.loop(first, stop, _LANES) as k:
-                        left, right = (
-                            _doubles(
-                                start + k * step, dtype, depth - k if is_edge else None, None if is_dense else step
-                            )
-                            for (start, step), (dtype, is_dense) in zip(lines, self.sides, strict=True)
-                        )
-                        left, right = (left, right) if scale == 1 else (left * scale, right * scale)
-                        left, right = (left - right,) * 2 if self.metric == "euclidean" else (left, right)
-                        for total, (a, b) in zip(totals, ((left, right), (left, left), (right, right)), strict=False):
-                            total.set(a.multiply_add(b, total.get()))
-                return [_scalar(across_lanes(each.get(), operator.add)) for each in totals]
-
-            measure = code.variable(self._from_sums(*sums()))
-            if self.metric == "inner" and any(dtype.itemsize == 8 for dtype, _ in self.sides):
-                # Products of 64-bit elements may have overflowed, so the sum is repeated with both rows scaled down.
-                with code.when(_is_not_finite(measure.get())):
-                    shrink = shrinking_factor(dtypes.FLOAT64)
-                    again = self._from_sums(*sums(shrink)) * (1 / shrink) * (1 / shrink)
-                    measure.set(again.equals(again).select(again, measure.get()))
-            code.leave(measure.get().cast("bitcast", I64))
+            code.leave(measure.cast("bitcast", I64))
         return code
 
+    def line(self, reader: JobReader, side: int, number: Value) -> Line:
+        """Returns a row of x or of y."""
+        place, (dtype, is_dense) = reader.place(side), self.sides[side]
+        across, along = (place.row, place.column) if side == _X else (place.column, place.row)
+        return Line(reader.origin(place, 0, 0) + number * across, dtype, None if is_dense else along)
+
+    def measure(self, x: Line, y: Line, depth: Value) -> Value:
+        """Emits the measure of two rows."""
+        if self.metric in BIT_MEASURES:
+            return self._of_bits(x, y, depth)
+        measure = depth.code.variable(self._from_sums(*self._sums(x, y, depth)))
+        if self.metric == "inner" and any(dtype.itemsize == 8 for dtype, _ in self.sides):
+            # Products of 64-bit elements may have overflowed, so the sum is repeated with both rows scaled down.
+            with depth.code.when(_is_not_finite(measure.get())):
+                shrink = shrinking_factor(dtypes.FLOAT64)
+                again = self._from_sums(*self._sums(x, y, depth, shrink)) * (1 / shrink) * (1 / shrink)
+                measure.set(again.equals(again).select(again, measure.get()))
+        return measure.get()
+
+    def _sums(self, x: Line, y: Line, depth: Value, scale: float = 1) -> list[Value]:
+        """Emits the fold of the rows' terms and, for the cosine, the sum of each row's squares."""
+        code, fold = depth.code, OPERATIONS["maximum" if self.metric == "chebyshev" else "add"]
+        totals = [code.variable(code.constant(0, vector(F64, LANES))) for _ in range(1 + 2 * (self.metric == "cosine"))]
+        for left, right in vectors_of((x, y), depth):
+            left, right = (left, right) if scale == 1 else (left * scale, right * scale)
+            if self.metric in ("manhattan", "chebyshev"):
+                totals[0].set(fold(totals[0].get(), abs(left - right)))
+                continue
+            left, right = (left - right,) * 2 if self.metric == "euclidean" else (left, right)
+            for total, (a, b) in zip(totals, ((left, right), (left, left), (right, right)), strict=False):
+                total.set(a.multiply_add(b, total.get()))
+        return [_scalar(across_lanes(each.get(), fold)) for each in totals]
+
+    def _of_bits(self, x: Line, y: Line, depth: Value) -> Value:
+        code, size = depth.code, self.isa.vector_bytes
+        counts = [code.variable(code.constant(0, vector(I32, size // 4))) for _ in range(2)]
+        for left, right in vectors_of((x, y), depth, dtypes.UINT8, size):
+            for count, bits in zip(counts, (left ^ right, left | right), strict=True):
+                count.add(bit_count(bits.viewed(I32)))
+        differing, either = (_scalar(across_lanes(each.get(), operator.add)).cast("sitofp", F64) for each in counts)
+        return differing if self.metric == "hamming" else differing / either.at_least(1)
+
     def _from_sums(self, total: Value, *squares: Value) -> Value:
-        """Returns the measure, from the sum of the products or squared differences.
+        """Returns the measure, from the fold of the rows' terms.
 
         For the cosine, `squares` holds each row's sum of squares. A row of zeros is at distance 1 from any finite row.
         """
         if self.metric != "cosine":
-            return total * (0.5 if self.metric == "euclidean" else -1)
+            return total * {"euclidean": 0.5, "inner": -1}.get(self.metric, 1)
         x, y = squares
         low, high = (x < y).select(x, y), (x < y).select(y, x)  # so that the order of the two rows does not matter
         turned = (1 - total / high * (high.apply("sqrt") / low.apply("sqrt"))).at_least(0).at_most(2)
@@ -106,10 +122,6 @@ class _Measuring(Routine):
     def rows_of(code: Code, sizes: Record) -> tuple[Value, Value]:
         first = code.arguments[1] * sizes.task_rows
         return first, (first + sizes.task_rows).at_most(sizes.rows)
-
-
-def _doubles(address: Value, dtype: DType, count: Value | None, stride: Value | None) -> Value:
-    return elements.convert(elements.load(address, dtype, _LANES, count, stride), dtype, dtypes.FLOAT64)
 
 
 def _is_not_finite(value: Value) -> Value:
@@ -137,15 +149,14 @@ class MeasureDoubts(_Measuring):
             reader = JobReader(code.arguments[0])
             sizes, out = reader.fields(_Sizes), reader.place(_OUT)
             columns, step = sizes.columns, out.column
-            with code.loop(*self.rows_of(code, sizes)) as row, code.loop(0, columns, _LANES) as first:
+            with code.loop(*self.rows_of(code, sizes)) as row, code.loop(0, columns, LANES) as first:
                 start = reader.origin(out, 0, 0) + row * out.row
                 held = elements.load(
-                    start + first * step, self.stored, _LANES, columns - first, None if self.is_dense else step
+                    start + first * step, self.stored, LANES, columns - first, None if self.is_dense else step
                 )
-                doubts = code.builder.bitcast(self._is_in_doubt(held).ir, ir.IntType(_LANES))
                 with (
-                    code.when(Value(code, doubts).differs(0)),
-                    code.loop(first, (first + _LANES).at_most(columns)) as column,
+                    code.when(is_any(self._is_in_doubt(held))),
+                    code.loop(first, (first + LANES).at_most(columns)) as column,
                 ):
                     address = start + column * step
                     with code.when(self._is_in_doubt(_scalar(elements.load(address, self.stored, 1)))):
@@ -154,68 +165,6 @@ class MeasureDoubts(_Measuring):
                 # Ctrl-C is checked once in 1024 columns.
                 with code.when((first % 1024).equals(0)), code.when(reader.is_stopped(code.arguments[2])):
                     code.leave()
-
-
-class _Heap:
-    """Generates operations on a binary max-heap of (value, column) items in memory, whose root is the worst item.
-
-    An empty place holds NaN, which ranks after every number. Ties go to the lower column.
-    """
-
-    def __init__(self, sift: Code, address: Value, length: Value) -> None:
-        self._sift, self._address, self._length, self.code = sift, address, length, address.code
-
-    @staticmethod
-    def precedes(item: tuple[Value, Value], other: tuple[Value, Value]) -> Value:
-        (value, column), (rival, rival_column) = item, other
-        ties = value.equals(rival) | (value.differs(value) & rival.differs(rival))
-        return (value < rival) | (rival.differs(rival) & value.equals(value)) | (ties & (column < rival_column))
-
-    @classmethod
-    def define_sift(cls, code: Code) -> None:
-        """Emits a function of (address, length, value, column) that puts an item at the root and sifts it down."""
-        address, length, *bits = code.arguments
-        heap, hole = cls(code, address, length), code.variable(0)
-        item = bits[0].cast("bitcast", F64), bits[1].cast("bitcast", F64)
-        with code.repeat() as only_while:
-            left = 2 * hole.get() + 1
-            only_while(left < length)
-            right = (left + 1).at_most(length - 1)
-            child = cls.precedes(heap[left], heap[right]).select(right, left)
-            only_while(cls.precedes(item, heap[child]))
-            heap[hole.get()] = heap[child]
-            hole.set(child)
-        heap[hole.get()] = item
-
-    def __getitem__(self, at: Operand) -> tuple[Value, Value]:
-        return (self._address + at * _ITEM).load(F64), (self._address + (at * _ITEM + 8)).load(F64)
-
-    def __setitem__(self, at: Operand, item: tuple[Value, Value]) -> None:
-        (self._address + at * _ITEM).store(item[0])
-        (self._address + (at * _ITEM + 8)).store(item[1])
-
-    def clear(self) -> None:
-        with self.code.loop(0, self._length) as at:
-            self[at] = self.code.constant(np.nan, F64), self.code.constant(NO_COLUMN, F64)
-
-    def offer(self, value: Value, column: Value) -> None:
-        """Replaces the worst item with this one, if this one is better."""
-        with self.code.when(self.precedes(item := (value, column.cast("sitofp", F64)), self[0])):
-            self._replace_worst(item, self._length)
-
-    def sort(self) -> None:
-        """Heapsorts the items, which leaves the best one first."""
-        with self.code.loop(1, self._length) as done:
-            last, self[self._length - done] = self[self._length - done], self[0]
-            self._replace_worst(last, self._length - done)
-
-    def unsort(self) -> None:
-        """Turns a sorted list back into a heap by reversing it: a descending list is a max-heap."""
-        with self.code.loop(0, self._length // 2) as at:
-            self[at], self[self._length - 1 - at] = self[self._length - 1 - at], self[at]
-
-    def _replace_worst(self, item: tuple[Value, Value], length: Value) -> None:
-        self.code.call(self._sift, self._address, length, *(each.cast("bitcast", I64) for each in item))
 
 
 @dataclass(frozen=True)
@@ -230,10 +179,27 @@ class SelectBest(_Measuring):
         3. measures every other column whose bound may still beat the worst neighbour so far.
     """
 
+    is_surveyed: bool  # whether the launch has the word that says if any row of y holds a fraction
+
+    def _grid_and_floor(self, reader: JobReader, row: Value) -> tuple[Value, Value]:
+        """Emits the grid of a query's measures, which is 0 if they have none, and a number that none is less than."""
+        code, false = row.code, row.code.constant(0, I1)
+        is_nonzero, has_fraction = code.variable(false), code.variable(false)
+        for (values,) in vectors_of([self.line(reader, _X, row)], reader.fields(_Sizes).depth):
+            is_nonzero.set(is_nonzero.get() | is_any(values.differs(0)))
+            has_fraction.set(has_fraction.get() | is_any(is_fraction(values)))
+        if self.is_surveyed:
+            has_fraction.set(has_fraction.get() | reader.origin(reader.place(_FRACTIONS), 0, 0).load(I32).differs(0))
+        is_known = self.is_surveyed or dtypes.is_exact(self.sides[_Y][0])
+        grid = has_fraction.get().select(0, code.constant(GRIDS.get(self.metric, 0) * is_known, F64))
+        # A query of zeros has the same cosine, or inner product, with every finite row.
+        usual, for_zeros = {"cosine": (0, 1), "inner": (-np.inf, 0)}.get(self.metric, (0, 0))
+        return grid, is_nonzero.get().select(code.constant(usual, F64), for_zeros)
+
     def define(self, module: ir.Module) -> None:
         measure = self.define_measure(module)
         with self.helper(module, "sift", "address length value column") as sift:
-            _Heap.define_sift(sift)
+            Heap.define_sift(sift)
         with self.entry(module, "job task scratch") as code:
             reader = JobReader(code.arguments[0])
             with code.loop(*self.rows_of(code, reader.fields(_Sizes))) as row:
@@ -243,7 +209,7 @@ class SelectBest(_Measuring):
         (job, _, scratch), sizes = code.arguments, reader.fields(_Sizes)
         records, kept = (reader.origin(place, 0, 0) + row * place.row for place in map(reader.place, (_OUT, _BEST)))
         columns, width, length = sizes.columns, sizes.width, sizes.length
-        segments, best = (columns + width - 1) // width, _Heap(sift, kept, length)
+        segments, best = (columns + width - 1) // width, Heap(sift, kept, length)
         with code.either(sizes.is_first.differs(0)) as (is_new, is_resumed):
             with is_new:
                 best.clear()
@@ -256,25 +222,35 @@ class SelectBest(_Measuring):
         def best_column(segment: Value) -> Value:
             return segment * width + ((records + 8 * segment).load(I32).resized(I64) & (width - 1))
 
-        def may_beat(key: Value) -> Value:
-            """Whether a column with this key may be as good as the worst neighbour, allowing for the key's error."""
-            return (key < NO_BOUND) | (key - abs(key) * KEY_ERROR - LEAST_KEY > best[0][0]).equals(0)
+        grid, floor = self._grid_and_floor(reader, row)
+
+        def may_beat(key: Value, segment: Value) -> Value:
+            """Whether a column of this segment with this key may beat the worst neighbour, given the key's error."""
+            worst, worst_column = best[0]
+            bound = (key < NO_BOUND).select(-np.inf, key - abs(key) * KEY_ERROR - LEAST_KEY)
+            # The worst neighbour may be off the grid, if it comes from an earlier block that holds fractions.
+            at_best_ties = (worst <= floor) | ((bound > worst - grid) & is_fraction(worst / grid).equals(0))
+            return ((bound > worst) | (at_best_ties & ((segment * width).cast("sitofp", F64) > worst_column))).equals(0)
 
         def offer(column: Value) -> None:
             best.offer(code.call(measure, job, row, column).cast("bitcast", F64), column)
 
         cut = code.variable(code.constant(np.inf, F64))
         with code.when(length < segments.at_most(_MOST_IN_SCRATCH)):
-            (keys := _Heap(sift, scratch, length)).clear()
+            (keys := Heap(sift, scratch, length)).clear()
             with code.loop(0, segments) as segment, code.when((key(segment) > keys[0][0]).equals(0)):
                 keys.offer(key(segment), segment)
             cut.set(keys[0][0])
-        with code.loop(0, segments) as segment, code.when(key(segment) <= cut.get()), code.when(may_beat(key(segment))):
+        with (
+            code.loop(0, segments) as segment,
+            code.when(key(segment) <= cut.get()),
+            code.when(may_beat(key(segment), segment)),
+        ):
             offer(best_column(segment))
-        with code.loop(0, segments) as segment, code.when(may_beat(key(segment))):
+        with code.loop(0, segments) as segment, code.when(may_beat(key(segment), segment)):
             with code.when(key(segment) > cut.get()):
                 offer(best_column(segment))
-            with code.when(may_beat(key(segment, 1))):
+            with code.when(may_beat(key(segment, 1), segment)):
                 stop = ((segment + 1) * width).at_most(columns)
                 with code.loop(segment * width, stop) as column, code.when(column.differs(best_column(segment))):
                     offer(column)
@@ -283,22 +259,60 @@ class SelectBest(_Measuring):
         best.sort()
 
 
+@dataclass(frozen=True)
+class SearchAll(_Measuring):
+    """Generates a task that measures every column for each of its rows, and stores the best distances and indices.
+
+    The launch's matrices are x, y, the distances and the indices. The rows of the last two are contiguous.
+    """
+
+    expression: Expression  # the epilogue that turns a measure into a distance
+    stored: DType  # the distances' type
+
+    def define(self, module: ir.Module) -> None:
+        with self.helper(module, "sift", "address length value column") as sift:
+            Heap.define_sift(sift)
+        with self.entry(module, "job task scratch") as code:
+            reader = JobReader(code.arguments[0])
+            sizes = reader.fields(_Sizes)
+            best, depth = Heap(sift, code.arguments[2], sizes.length), sizes.depth
+            y, pitch = self.line(reader, _Y, code.integer(0)), reader.place(_Y).column
+            with code.loop(*self.rows_of(code, sizes)) as row:
+                x = self.line(reader, _X, row)
+                best.clear()
+                with code.loop(0, sizes.columns) as column:
+                    measure = self.measure(x, y._replace(start=y.start + column * pitch), depth)
+                    with code.when((measure >= best[0][0]).equals(0)):
+                        best.offer(measure, column)
+                best.sort()
+                found, indices = (reader.origin(at, 0, 0) + row * at.row for at in map(reader.place, (_OUT, _BEST)))
+                with code.loop(0, sizes.length) as rank:
+                    distance = evaluate(self.expression, best[rank][0].splat(1), (), {}, 1)
+                    elements.store(found + rank * self.stored.itemsize, distance, self.stored)
+                    (indices + rank * 8).store(best[rank][1].cast("fptosi", I64))
+
+
+def _isa_for(device: CpuDevice, metric: str) -> InstructionSet:
+    return device.bit_counting_isa if metric in BIT_MEASURES else device.isa
+
+
 def _sides(problem: Problem) -> tuple[tuple[DType, bool], ...]:
     return (problem.a.dtype, problem.a.row_major), (problem.b.dtype, problem.b.column_major)
 
 
 def _launch(
-    summary: str, routine: Routine, problem: Problem, row_cycles: float, *best: Matrix, is_first: bool = False
+    summary: str,
+    routine: Routine,
+    problem: Problem,
+    row_cycles: float,
+    *others: Matrix,
+    length: int = 0,
+    is_first: bool = False,
 ) -> CpuLaunch:
-    task_rows, matrices = max(int(_TASK_CYCLES / row_cycles), 1), (problem.a, problem.b, problem.out, *best)
-    width, length = (
-        problem.out.reduction.width if problem.out.reduction else 0,
-        sum(each.shape[3] // 2 for each in best),
-    )
-    sizes, tasks = (
-        _Sizes(task_rows, problem.m, problem.n, problem.k, width, length, is_first),
-        ceil_div(problem.m, task_rows),
-    )
+    """Returns a launch whose matrices are x, y and `others`."""
+    task_rows, matrices = max(int(_TASK_CYCLES / row_cycles), 1), (problem.a, problem.b, *others)
+    width, tasks = problem.out.reduction.width if problem.out.reduction else 0, ceil_div(problem.m, task_rows)
+    sizes = _Sizes(task_rows, problem.m, problem.n, problem.k, width, length, is_first)
     return CpuLaunch(
         summary,
         lambda threads: make_record(RecordHead(routine, tasks, min(threads, tasks)), sizes, matrices),
@@ -311,7 +325,7 @@ def measuring(device: CpuDevice, problem: Problem, metric: str) -> CpuLaunch:
     """Returns the launch that measures each result that is in doubt, and stores it through the epilogue."""
     out = problem.out
     routine = MeasureDoubts(device.isa, metric, _sides(problem), problem.epilogue, out.dtype, out.row_major)
-    return _launch("measure the distances that are in doubt", routine, problem, problem.n + problem.k)
+    return _launch("measure the distances that are in doubt", routine, problem, problem.n + problem.k, out)
 
 
 def selecting(
@@ -324,8 +338,16 @@ def selecting(
     """
     # This rough estimate is for scanning the records, and for measuring about two candidates for each neighbour.
     row_cycles = 4 * problem.out.records.shape[3] + best.shape[3] * (problem.k + 100)
-    routine = SelectBest(device.isa, metric, _sides(problem))
-    return _launch("measure the candidates, and keep the best", routine, problem, row_cycles, best, is_first=is_first)
+    routine = SelectBest(_isa_for(device, metric), metric, _sides(problem), bool(problem.operands))
+    summary, matrices = "measure the candidates, and keep the best", (problem.out, best, *problem.operands)
+    return _launch(summary, routine, problem, row_cycles, *matrices, length=best.shape[3] // 2, is_first=is_first)
+
+
+def searching(device: CpuDevice, problem: Problem, metric: str, found: Matrix, indices: Matrix) -> CpuLaunch:
+    """Returns the launch that does a whole, small search. Each query's heap lies in the thread's scratch."""
+    routine = SearchAll(_isa_for(device, metric), metric, _sides(problem), problem.epilogue, found.dtype)
+    summary, row_cycles = "measure every pair, and keep the best", problem.n * (problem.k / 4 + 16)
+    return _launch(summary, routine, problem, row_cycles, found, indices, length=indices.shape[3])
 
 
 def most_selected(device: CpuDevice, depth: int, count: int) -> float:

@@ -47,6 +47,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
     "bit_count": bit_count,
+    "multiply_add": Value.multiply_add,
     "where": Value.select,
     "conjugate": elements.conjugate,
     **functions.BY_NAME,

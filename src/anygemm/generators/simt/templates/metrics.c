@@ -1,7 +1,6 @@
 {#
-Computes the *measure* of a row of `a` and a row of `b` directly: half their squared distance, 1 - cos, or minus their
-inner product (see core/measures.py). One thread reads both rows from global memory, `step` elements at a time.
-simt/searches.py supplies the constants.
+Computes the *measure* of a row of `a` and a row of `b` directly (see core/measures.py). One thread reads both rows
+from global memory, `step` elements at a time. simt/searches.py supplies the constants.
 #}
 % from "common.c" import find_rows, declare, load, value with context
 
@@ -36,12 +35,19 @@ for (Index k = {{start}}; k < {{end}}; k += {{count}}) {
 %   for j in range(count)
 %     set left = scaled("Sum({})".format(value(a, 0, j)), factor)
 %     set right = scaled("Sum({})".format(value(b, 0, j)), factor)
+%     if metric == "manhattan"
+    total_{{j % 2}} += fabs({{left}} - {{right}});
+%     elif metric == "chebyshev"
+    const Sum gap_{{j}} = fabs({{left}} - {{right}});
+    total_0 = select(total_0, gap_{{j}}, gap_{{j}} > total_0 || is_nan(gap_{{j}}));
+%     else
     const Sum left_{{j}} = {{left}}{{" - " ~ right if metric == "euclidean"}};
     const Sum right_{{j}} = {{"left_{}".format(j) if metric == "euclidean" else right}};
 %     for name in sums
 %       set factors = dict(total=("left", "right"), a_squares=("left", "left"), b_squares=("right", "right"))[name]
     {{name}}_{{j % 2}} = fma({{factors[0]}}_{{j}}, {{factors[1]}}_{{j}}, {{name}}_{{j % 2}});
 %     endfor
+%     endif
 %   endfor
 }
 % endmacro
@@ -50,6 +56,23 @@ for (Index k = {{start}}; k < {{end}}; k += {{count}}) {
 % macro measure(row, column)
 {{ find_rows(a, [row], "m") -}}
 {{ find_rows(b, [column], "n") -}}
+{{ (measure_bits if metric in ("hamming", "jaccard") else measure_numbers)() -}}
+% endmacro
+
+% macro measure_bits()
+u32 differing = 0u;
+u32 either = 0u;
+for (Index k = 0; k < k_size; k += {{step}}) {
+    {{ load_both("k", step) -}}
+%   for j in range(step)
+    differing += bit_count({{ value(a, 0, j) }} ^ {{ value(b, 0, j) }});
+    either += bit_count({{ value(a, 0, j) }} | {{ value(b, 0, j) }});
+%   endfor
+}
+const Sum sum_0_0 = Sum(differing){{" / Sum(max(either, 1u))" if metric == "jaccard"}};
+% endmacro
+
+% macro measure_numbers()
 %   for name in sums
 Sum {{name}}_0 = {{zero}};
 Sum {{name}}_1 = {{zero}};
@@ -95,6 +118,6 @@ if (is_nan(total) || fabs(total) > {{largest}}) {  // a term may have overflowed
     sum_0_0 = select(-again, sum_0_0, is_nan(again));
 }
 %   else
-const Sum sum_0_0 = {{"total / Sum(2)" if metric == "euclidean" else "-total"}};
+const Sum sum_0_0 = {{dict(euclidean="total / Sum(2)", inner="-total").get(metric, "total")}};
 %   endif
 % endmacro

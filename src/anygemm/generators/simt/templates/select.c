@@ -169,6 +169,13 @@ inline bool precedes(Sum value, i32 column, Sum other, i32 other_column) {
 inline bool may_beat(f32 key, Sum worst) {
     return is_nan(worst) || key < {{no_bound}}f || Sum(key - fabs(key) * {{key_error}}f - {{least_key}}f) <= worst;
 }
+// As may_beat, for the columns from `first` on. If they all follow the list's worst column, a tie is not enough.
+inline bool may_replace(f32 key, i32 first, Sum worst, i32 worst_column) {
+% if metric != "inner"
+    if (first > worst_column && !is_nan(worst) && worst <= {{zero}}) { return false; }
+% endif
+    return may_beat(key, select(worst, worst - Sum({{grid}}f), first > worst_column));
+}
 % endset
 // A team of threads (its lanes) keeps a sorted list of the best columns for one query. The segments are assigned to the
 // lanes in turn. In each round of the first stage, a lane measures the best column of its most promising unvisited
@@ -232,7 +239,7 @@ while (is_busy) {
 // it has lanes for, and measures all their columns but the best, which the first stage dealt with.
 i32 own_segment = lane;
 while (true) {
-    while (own_segment < segments && !may_beat({{ key("min(own_segment, i32(segments) - 1)", 1) }}, worst)) { own_segment += {{lanes}}; }
+    while (own_segment < segments && !may_replace({{ key("min(own_segment, i32(segments) - 1)", 1) }}, own_segment * {{width}}, worst, worst_column)) { own_segment += {{lanes}}; }
     offers[thread] = select(IDLE, own_segment, own_segment < segments);
     {{meet}}
     i32 posted = 0;
