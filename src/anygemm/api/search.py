@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from anygemm import frameworks
 from anygemm.api.keywords import AnyA, AnyB, AnyOut, DeviceLike, KernelLike, OptionKeywords, single_out
 from anygemm.api.torch_loader import torch_routes
-from anygemm.core.options import Options, options_of
+from anygemm.core.options import DEFAULT_OPTIONS, Options, options_of
 from anygemm.core.problem import Precision
 from anygemm.frameworks.meaning import check_labels, refuse_mask
 from anygemm.frameworks.torch.autograd import needs_operator
@@ -83,12 +83,13 @@ def nearest(
         >>> found.round(6).tolist(), indices.tolist()
         ([[0.0, 5.0]], [[2, 1]])
     """
+    options = options_of(dtype, device, kernel, precision, memory, False)  # no answer depends on the other queries
+    if type(x) is type(y) is np.ndarray and type(k) is int and type(metric) is str and options is DEFAULT_OPTIONS:
+        return running.nearest_in_numpy(metric, k, x, y)
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be a whole number of neighbours, not {k!r}")
     _check_meaning(x, y)
     search = Search(metric, operator.index(k), has_squares=isinstance(y, Packed) and metric in QUICK_METRICS)
-    # `batch_invariant` is dropped, because a query's answer never depends on the other queries.
-    options = options_of(dtype, device, kernel, precision, memory, False)
     if frameworks.is_lazy(x) or frameworks.is_lazy(y):
         return _dask_graph().nearest(search, options, x, y)
     return _run(running.nearest, search, options, x, y)

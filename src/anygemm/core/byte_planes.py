@@ -122,9 +122,9 @@ def scheme_for(problem: Problem) -> PlaneScheme | None:
         return None
     if not dtypes.is_exact(accumulator):
         is_double = a == b == accumulator and dtypes.part_of(accumulator) == dtypes.FLOAT64
-        return _residues(2**_FLOAT_BITS, accumulator) if is_double and problem.precision == "split" else None
+        return residues_spanning(2**_FLOAT_BITS, accumulator) if is_double and problem.precision == "split" else None
     largest = min(problem.k, MOST_DEPTH) * _largest(a, accumulator) * _largest(b, accumulator)
-    options = [_residues(largest / FILL, accumulator)]
+    options = [residues_spanning(largest / FILL, accumulator)]
     if accumulator.itemsize == 4:
         kept = min(problem.out.dtype.itemsize, 4) if problem.epilogue.is_plain else 4
         options.insert(0, PlaneScheme(tuple(Plane(256, place=place) for place in range(kept)), accumulator))
@@ -141,7 +141,7 @@ def _largest(dtype: DType, accumulator: DType) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _residues(least_span: float, accumulator: DType) -> PlaneScheme:
+def residues_spanning(least_span: float, accumulator: DType) -> PlaneScheme:
     """Returns the scheme with the fewest moduli whose product is at least `least_span`."""
     scheme, groups = PlaneScheme((), accumulator), _coprime_planes(accumulator.kind == "c")
     while scheme.span < least_span:

@@ -18,7 +18,7 @@ def rows_of(kind, count, depth=40, seed=0):
     random, rows = np.random.default_rng(seed), random_values((count, depth), "f4", seed)
     match kind:
         case "zeros":
-            rows[random.random(count) < 0.2] = 0
+            rows[random.random(count) < 0.2] *= 0
         case "repeats":
             rows = random_values((7, depth), "f4")[random.integers(0, 7, count)]
         case "flags":

@@ -1,9 +1,11 @@
 """Runs a search on arrays of any library. It allocates the indices, and returns results of the caller's kind."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anygemm import frameworks
 from anygemm.call import dispatch
@@ -15,6 +17,7 @@ from anygemm.ops.einsum.operation import Einsum
 from anygemm.ops.einsum.subscripts import Indices
 from anygemm.ops.matmul import packing
 from anygemm.ops.search import traits
+from anygemm.ops.search.metrics import Metric
 from anygemm.ops.search.operation import Search
 from anygemm.support import dtypes
 
@@ -42,10 +45,21 @@ def _call(search: Search, options: Options, x: Any, y: Any) -> Call:
     return first_equal(Call(search, options))
 
 
+@functools.lru_cache(maxsize=64)
+def _plain_call(metric: Metric, k: int) -> Call:
+    return first_equal(Call(Search(metric, k)))
+
+
+def nearest_in_numpy(metric: Metric, k: int, x: NDArray[Any], y: NDArray[Any]) -> tuple[Any, Any]:
+    """Does `nearest` for NumPy's arrays and no options. A small search skips the steps that would double its time."""
+    call = _plain_call(metric, k)
+    if y.ndim != 2 or not 0 < k <= len(y) or traits.are_worth_finding(x.shape, y.shape):
+        return nearest(Search(metric, k), call.options, x, y)
+    indices = np.empty((*x.shape[:-1], k), np.int64)
+    return dispatch.run(call, (x, y, None, indices)), indices
+
+
 def nearest(search: Search, options: Options, x: Any, y: Any) -> tuple[Any, Any]:
-    if type(x) is type(y) is np.ndarray and y.ndim == 2 and search.k and 0 < search.k <= len(y):  # the short way
-        indices = np.empty((*x.shape[:-1], search.k), np.int64)
-        return dispatch.run(_call(search, options, x, y), (x, y, None, indices)), indices
     guests = _guests(x, y)
     arrays = [guests[0].native, guests[1].native, None]
     queries, rows = frameworks.views_of(arrays[:2])

@@ -56,20 +56,25 @@ class FindRepeats(Routine):
             with code.loop(first, (first + sizes.task_rows).at_most(sizes.rows)) as row:
                 mixed = code.variable(code.constant(list(range(2 * LANES)), vector(I32, 2 * LANES)))
                 for (values,) in vectors_of([line(row)], depth):
-                    mixed.set(_mixed(mixed.get() + values.viewed(I32)))
+                    mixed.set(_mixed(mixed.get() + _bits(values).viewed(I32)))
                     fractions.set(fractions.get() | is_fraction(values))
                 digest = across_lanes(_mixed(mixed.get()), operator.add)
                 digest = digest.wrap(code.builder.extract_element(digest.ir, I32(0))).resized(I64)
                 entry, differs = table + 16 * (digest & (sizes.entries - 1)), code.variable(false)
                 with code.when((seen := (entry + 8).load()) > 0):
                     for own, other in vectors_of([line(row), line(entry.load())], depth):
-                        differs.set(differs.get() | own.viewed(I64).differs(other.viewed(I64)))
+                        differs.set(differs.get() | _bits(own).differs(_bits(other)))
                 earlier = is_any(differs.get()).select(0, seen)
                 entry.store(earlier.equals(0).select(row, entry.load()))
                 (entry + 8).store(earlier + 1)
                 (reader.origin(reader.place(_SURPLUS), 0, 0) + row).store((earlier >= sizes.needed).cast("zext", I8))
             with code.when(is_any(fractions.get())):
                 reader.origin(reader.place(_FRACTIONS), 0, 0).store(code.constant(1, I32))
+
+
+def _bits(values: Value) -> Value:
+    """Returns bits that are equal for equal values, and for a repeated NaN. Adding zero turns -0 into 0."""
+    return (values + 0.0).viewed(I64)
 
 
 def _mixed(words: Value) -> Value:

@@ -14,8 +14,9 @@ import numpy as np
 from llvmlite import ir
 
 from anygemm.core.matrix import Matrix
-from anygemm.core.measures import BIT_MEASURES, GRIDS, KEY_ERROR, LEAST_KEY, NO_BOUND, shrinking_factor
+from anygemm.core.measures import BIT_MEASURES, GRIDS, KEY_ERROR, LEAST_KEY, NO_BOUND, real_for, shrinking_factor
 from anygemm.core.problem import Problem
+from anygemm.core.reduction import LARGEST_KEY
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.auxiliary.heap import Heap
 from anygemm.generators.cpu.auxiliary.lines import LANES, Line, is_any, is_fraction, vectors_of
@@ -83,11 +84,14 @@ class _Measuring(Routine):
                 measure.set(again.equals(again).select(again, measure.get()))
         return measure.get()
 
-    def _sums(self, x: Line, y: Line, depth: Value, scale: float = 1) -> list[Value]:
+    def _sums(self, x: Line, y: Line, depth: Value, scale: float = 1, real: DType = dtypes.FLOAT64) -> list[Value]:
         """Emits the fold of the rows' terms and, for the cosine, the sum of each row's squares."""
         code, fold = depth.code, OPERATIONS["maximum" if self.metric == "chebyshev" else "add"]
-        totals = [code.variable(code.constant(0, vector(F64, LANES))) for _ in range(1 + 2 * (self.metric == "cosine"))]
-        for left, right in vectors_of((x, y), depth):
+        totals = [
+            code.variable(code.constant(0, elements.vector_type(real, LANES)))
+            for _ in range(1 + 2 * (self.metric == "cosine"))
+        ]
+        for left, right in vectors_of((x, y), depth, real):
             left, right = (left, right) if scale == 1 else (left * scale, right * scale)
             if self.metric in ("manhattan", "chebyshev"):
                 totals[0].set(fold(totals[0].get(), abs(left - right)))
@@ -269,6 +273,17 @@ class SearchAll(_Measuring):
     expression: Expression  # the epilogue that turns a measure into a distance
     stored: DType  # the distances' type
 
+    def _lower_bound(self, x: Line, y: Line, depth: Value) -> Value:
+        """Emits a bound that rules most rows out at under half the cost of measuring them, or else minus infinity.
+
+        The terms are not negative, so a float32 sum's error is a small share of it, unless it overflows.
+        """
+        is_narrow = real_for(*(dtype for dtype, _ in self.sides)) == dtypes.FLOAT32
+        if not is_narrow or self.metric not in ("euclidean", "manhattan", "chebyshev"):
+            return depth.code.constant(-np.inf, F64)
+        total = self._sums(x, y, depth, real=dtypes.FLOAT32)[0].at_most(LARGEST_KEY).cast("fpext", F64)
+        return self._from_sums(total) * (1 - (depth + 8).cast("sitofp", F64) * 2.0**-24) - LEAST_KEY
+
     def define(self, module: ir.Module) -> None:
         with self.helper(module, "sift", "address length value column") as sift:
             Heap.define_sift(sift)
@@ -281,9 +296,9 @@ class SearchAll(_Measuring):
                 x = self.line(reader, _X, row)
                 best.clear()
                 with code.loop(0, sizes.columns) as column:
-                    measure = self.measure(x, y._replace(start=y.start + column * pitch), depth)
-                    with code.when((measure >= best[0][0]).equals(0)):
-                        best.offer(measure, column)
+                    other = y._replace(start=y.start + column * pitch)
+                    with code.when((self._lower_bound(x, other, depth) > best[0][0]).equals(0)):
+                        best.offer(self.measure(x, other, depth), column)
                 best.sort()
                 found, indices = (reader.origin(at, 0, 0) + row * at.row for at in map(reader.place, (_OUT, _BEST)))
                 with code.loop(0, sizes.length) as rank:

@@ -314,6 +314,13 @@ class Code:
         scalar = ir.Constant(element, int(number) if isinstance(element, ir.IntType) else float(number))
         return Value(self, scalar if element is kind else _Splat(kind, scalar))
 
+    def hidden_constant(self, number: int, kind: Any) -> Value:
+        """Makes a constant that LLVM cannot simplify away, as it is loaded from a variable."""
+        if not (held := self.module.globals.get(name := f"constant_{number}_{mangled(kind)}")):
+            held = ir.GlobalVariable(self.module, kind, name)
+            held.linkage, held.initializer = "internal", self.constant(number, kind).ir
+        return Value(self, self.builder.load(held, typ=kind))
+
     def integer(self, number: Operand) -> Value:
         """Returns a Python number as a 64-bit constant. A `Value` is returned unchanged."""
         return number if isinstance(number, Value) else self.constant(number, I64)

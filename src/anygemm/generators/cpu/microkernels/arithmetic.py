@@ -8,6 +8,7 @@ advance of one word along K.
 For another algebra (see `core/algebra.py`), that algebra's step takes the place of the multiply-add.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from anygemm.core.algebra import ORDINARY, Algebra
 from anygemm.core.problem import Problem
+from anygemm.epilogue.expression import Node
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import I8, I16, I32, Code, Value, vector
 from anygemm.generators.cpu.ir.expressions import evaluate, merged
@@ -69,7 +71,7 @@ class Arithmetic:
         code, bits = total.code, 8 * total.code.isa.vector_bytes
         match self.unit:
             case "algebra":
-                return evaluate(self.algebra.step(self.accumulator), total, [a, b], {}, total.lanes)
+                return self._step(total, a, b)
             case "int16 pairs" if code.isa.has("avx512vnni"):
                 return code.intrinsic("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)
             case "int16 pairs":
@@ -84,6 +86,24 @@ class Arithmetic:
             case "bfloat16 pairs":
                 return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
         return a.multiply_add(b, total)
+
+    def _step(self, total: Value, a: Value, b: Value) -> Value:
+        """Emits the algebra's step.
+
+        AMD's CPUs add and compare floats in two pipes, and multiply in two others. So if there is a register to spare
+        for the number 1, the step's addition is done as x * 1 + y, which gives the same bits in the idle pipes.
+        """
+        step, code = self.algebra.step(self.accumulator), total.code
+        if not (total.is_real and code.isa.has("avx512f") and "add" in self.algebra[:2]):
+            return evaluate(step, total, [a, b], {}, total.lanes)
+
+        def rule(node: Node, append: Callable[[Node], int]) -> int:
+            if node.op != "add":
+                return append(node)
+            one = append(Node("operand", node.dtype, detail=2))
+            return append(Node("multiply_add", node.dtype, (node.inputs[0], one, node.inputs[1])))
+
+        return evaluate(step.rewritten(rule), total, [a, b, code.hidden_constant(1, total.type)], {}, total.lanes)
 
     def flip_correction(self, row: Value, steps: Value) -> Value:
         """Returns the starting value of a row's sums when `flips_b` is set, in every lane.
