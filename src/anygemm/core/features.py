@@ -26,5 +26,6 @@ class Feature(Enum):
     SYMMETRY = "a result that must be exactly symmetric"
     ALGEBRA = "a product whose terms are not multiplied and added"
     COMMON_BITS = "a count of the bits that two rows have in common"
+    SQUARES = "summing the squares of B's columns on the way"
     MODULUS = "a modulus"
     LOOSE_ELEMENTS = "elements that are unaligned or in the other byte order"

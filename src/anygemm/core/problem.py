@@ -67,6 +67,9 @@ class Problem:
     # gradient of a grouped product's weights. It is never cut into windows.
     depth_ends: Matrix | None = None
     algebra: Algebra = ORDINARY  # how elements are paired, and how their terms are folded
+    # If this is set, the first operand is an uninitialised row of float32, which the kernel fills with the sum of the
+    # squares of each column of B before the epilogue reads it. That saves a search a second pass over B.
+    fills_squares: bool = False
 
     @functools.cached_property
     def features(self) -> list[Feature]:
@@ -91,6 +94,7 @@ class Problem:
             Feature.ALGEBRA: algebra and algebra.pair != "common_bits" and not algebra.modulus,
             Feature.COMMON_BITS: algebra.pair == "common_bits",
             Feature.MODULUS: algebra.modulus,
+            Feature.SQUARES: self.fills_squares,
             Feature.LOOSE_ELEMENTS: any(matrix.has_loose_elements for matrix in self.arrays),
         }
         return [feature for feature, is_present in present.items() if is_present]

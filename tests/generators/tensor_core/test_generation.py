@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from anygemm.call import precompile
 from anygemm.core import rewrite
+from anygemm.core.algebra import Algebra
 from anygemm.core.encoding import Coded
 from anygemm.core.gate import Gate
 from anygemm.core.matrix import Groups, Matrix, Run
@@ -239,6 +240,23 @@ def test_reductions_compile(op, width, family):
     plain = product(4096, 100_001, 128, BFLOAT16, layout="rc")
     reduced = replace(plain, out=replace(plain.out, dtype=FLOAT32).reduced(Reduction(op, width)))
     assert_compiles_cleanly(best_launches(family, reduced), family.device)
+
+
+@pytest.mark.parametrize("family", [Wgmma(H100), Mma(H100), Mma(gpu(80))])
+def test_counts_of_common_bits_compile(family):
+    problem = product(4096, 100_001, 128, dtypes.UINT8, layout="rc", algebra=Algebra("common_bits"))
+    assert_compiles_cleanly(
+        best_launches(family, replace(problem, out=Matrix.dense(2, INT32, problem.out.shape))), family.device
+    )
+    assert Mma(gpu(75)).refusal(problem) and Mma(gpu(120)).refusal(problem)
+
+
+def test_a_product_that_sums_squares_compiles():
+    plain = product(64, 100_001, 768, BFLOAT16, layout="rc", fills_squares=True)
+    squares = Matrix(3, FLOAT32, plain.out.shape, (0, 0, 0, 4))
+    reduced = replace(plain, out=replace(plain.out, dtype=FLOAT32).reduced(Reduction("least_two", 128)))
+    assert_compiles_cleanly(best_launches(Wgmma(H100), rewrite.resumed(reduced, squares)), H100)
+    assert "only in a reduced product" in Wgmma(H100).refusal(plain)
 
 
 def test_families_by_generation():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import anygemm as ag
 from anygemm.support.dtypes import BFLOAT16
-from tests.support import Guarded, on, random_values, small_integers
+from tests.support import Guarded, on, random_values, require, small_integers
 from tests.support.searches import assert_distances, assert_nearest, points, true_distances
 
 
@@ -159,6 +159,16 @@ def test_a_packed_y(device, dtype):
     for metric in ("euclidean", "cosine"):
         assert_nearest(ag.nearest(queries, packed, 7, metric=metric), x, y, 7, metric)
     assert_distances(ag.distances(queries, packed), x, y)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner"])
+@pytest.mark.parametrize(
+    ("m", "n", "depth", "dtype"), [(5, 20_001, 200, BFLOAT16), (200, 3000, 8, "f2"), (64, 9, 64, "f2")]
+)
+def test_a_kernel_that_sums_the_squares_of_y_itself(metric, m, n, depth, dtype):
+    x, y = points(m, n, depth, dtype)
+    y[3], y[-1] = np.nan, x[0]
+    assert_nearest(ag.nearest(*on(require("cuda"), x, y), 7, metric=metric), x, y, 7, metric)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "split"])

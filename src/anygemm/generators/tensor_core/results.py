@@ -73,9 +73,7 @@ def result_source(problem: Problem) -> str:
     source = epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
     if not (reduction := problem.out.reduction):
         return source
-    # `literal` prints an infinity as "inf" or "inff", which is not C++, so it is replaced by its float32 bits.
-    neutral = literal(reduction.neutral(problem.out.dtype), problem.out.dtype).replace("inff", "inf")
-    neutral = neutral.replace("inf", "from_bits(0x7f800000)")
+    neutral = literal(reduction.neutral(problem.out.dtype), problem.out.dtype)
     return f"{source}DEVICE Work neutral_value() {{ return {neutral}; }}\n\n{read('segments.cuh')}"
 
 

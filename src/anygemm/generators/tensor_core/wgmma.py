@@ -66,6 +66,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             Feature.BATCH_INVARIANCE,
             Feature.SYMMETRY,
             Feature.COMMON_BITS,
+            Feature.SQUARES,
         }
     )
     model = wgmma_cost.MODEL
@@ -82,6 +83,9 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         if problem.out.reduction and not self._valid(problem, choices(self.device, problem)):
             return "none of its tiles holds whole segments of these sums"
         inputs = inputs_of(problem, bool(problem.b.coded))
+        is_16_bit = arithmetic.b.itemsize == problem.b.dtype.itemsize == 2
+        if problem.fills_squares and not (problem.out.reduction and is_16_bit and inputs.b.k_major):
+            return "it sums squares only in a reduced product, whose B has contiguous columns of 16-bit floats"
         return _experts_refusal(problem, inputs) or depth_refusal(problem, inputs[2:4]) or size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
@@ -236,6 +240,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters(arithmetic.step),
             "PICKED": is_picked,
+            "SQUARES": stored.fills_squares,
+            "Item": arithmetic.b,
             "SETTLED": bool(stored.groups and stored.groups.is_settled and stored.a.coded),
             "CONCATENATED": 1,  # a value of GATE, whose other values are 0 for none and 2 for interleaved columns
             "GATE": 1 + gate.is_interleaved if (gate := stored.out.gate) else 0,

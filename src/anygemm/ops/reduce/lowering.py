@@ -107,7 +107,7 @@ def in_blocks(
     kept = program.workspace.matrix(np.dtype(f"V{words * dtype.itemsize}"), (*problem.out.shape[:3], 1))
     # `scratch` is the bytes needed for each element of a block. The extra 5% is a margin: step 2 needs about 3% more.
     record_bytes = 1.05 * reduction.words * itemsize
-    if fused := _best_fused(program, problem, reduction):
+    if fused := best_fused(program, problem, reduction):
         scratch = record_bytes / fused[0].width
     else:
         scratch = record_bytes / reduction.width + itemsize
@@ -149,7 +149,7 @@ def add_records(program: Program, problem: Problem, reduction: Reduction) -> Mat
     `reduction` asks for. Otherwise the kernel stores its values, and a second launch reduces them.
     """
     dtype = problem.epilogue.dtype
-    if fused := _best_fused(program, problem, reduction):
+    if fused := best_fused(program, problem, reduction):
         reduced = replace(problem, out=_room(program, problem.out.shape, dtype, fused[0]))
         program.emit(reduced, fused[1])
         return reduced.out
@@ -158,7 +158,7 @@ def add_records(program: Program, problem: Problem, reduction: Reduction) -> Mat
     return _add_summary(program, _room(program, values.shape, dtype, reduction), values)
 
 
-def _best_fused(program: Program, problem: Problem, reduction: Reduction) -> tuple[Reduction, Choice] | None:
+def best_fused(program: Program, problem: Problem, reduction: Reduction) -> tuple[Reduction, Choice] | None:
     """Returns the quickest kernel that stores records itself, and the reduction at the width that this kernel uses.
 
     Returns None if no kernel can store records, or if it is quicker to store the values and reduce them afterwards.
@@ -174,7 +174,7 @@ def _best_fused(program: Program, problem: Problem, reduction: Reduction) -> tup
         with contextlib.suppress(UnsupportedError):
             choice = program.choose(replace(problem, out=values.reduced(narrowed)))
             options.append((choice.estimate * _NARROWING_COST**halvings, (narrowed, choice)))
-    if options and not problem.batch_invariant:
+    if options and not (problem.batch_invariant or problem.fills_squares):
         # Storing the values and reading them back is charged as three passes over them.
         trips = 3 * values.byte_count / device.bandwidth
         options.append((program.choose(replace(problem, out=values)).estimate + trips + device.launch_seconds, None))

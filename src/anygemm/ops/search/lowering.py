@@ -46,6 +46,7 @@ from anygemm.support.sizes import power_of_two_above
 
 # These thresholds choose between routes. They are empirical, and affect speed but not accuracy.
 _FEW_QUERIES, _SHORT_ROW = 32, 32  # up to these, x counts as having few rows, and a row as having few elements
+_MEMORY_BOUND_QUERIES = 256  # with no more queries, tensor cores multiply about as fast as y arrives
 _LONG_ROW = 256  # from this many elements, halving a symmetric product saves more than a pass over its result costs
 # The most bytes of y in one block: if it should stay in a CPU's cache, and if it is copied to centre or round it.
 _CACHED_BYTES, _COPIED_BYTES = 8 << 20, 128 << 20
@@ -118,7 +119,7 @@ class _Route:
         self.error = _rounded_up(self.form.error)
 
         copied = 2 * self.is_rounded + self.real.itemsize * self.is_centred + y.dtype.itemsize * self.copies_rows
-        self.most_columns, self.has_terms = math.inf, False
+        self.most_columns, self.has_terms, self.fills_squares = math.inf, False, False
         if self.measures_all:
             self.most_columns = _MEASURED_ROWS
         elif copied:
@@ -126,8 +127,18 @@ class _Route:
         elif is_quick and device.is_host and problem.m <= _FEW_QUERIES and not problem.operands:
             # A block of y is read once for its squares, and is small enough for the product then to find it in a cache.
             self.most_columns = max(_CACHED_BYTES // max(problem.k * y.dtype.itemsize, 64), 64 * count)
+        elif is_quick and self._may_fill_squares(program, problem, count):
+            self.fills_squares = True
         else:
             self.has_terms = is_quick and not program.is_remote and program.options.memory is None
+
+    def _may_fill_squares(self, program: Program, problem: Problem, count: int) -> bool:
+        """Whether the product is bound by reading y, and its kernel can sum y's squares on the way."""
+        is_whole = not (program.is_remote or program.options.memory or program.options.kernel)
+        if not is_whole or problem.operands or problem.m > _MEMORY_BOUND_QUERIES or self.real != FLOAT32:
+            return False
+        outline = replace(self.outline(program, problem), fills_squares=True)
+        return bool(reducing.best_fused(program, outline, _segments(problem, count)))
 
     def term(self, squares: Symbol) -> Symbol:
         return self.form.term(squares, self.error)
@@ -147,18 +158,20 @@ class _Route:
         if self.sums_directly:
             lowered = functools.partial(direct_sums.lower_bound, measure=self.measure, depth=block.k)
             return direct_sums.add_sums(program, block, self.measure, self.real, lowered)
+        if self.fills_squares:
+            block = preparing.add_terms_of_x(program, block, self.term)
+            return with_epilogue(block, FLOAT32, lambda product, y, x: self._bound(product, x, self.term(y)))
         block = preparing.add_centring(program, block, self.real) if self.is_centred else block
         if self.is_rounded:
             block = preparing.add_rounding(program, block, self.term)
         else:
             block = preparing.add_terms(program, block, self.real, self.term, self.has_terms)
+        return with_epilogue(block, self.real, self._bound)
 
-        def bound(product: Symbol, x: Symbol, y: Symbol, *units: Symbol) -> Symbol:
-            """`units` scale a product of int16 rows back again."""
-            product = product * (units[0] * units[1]) if units else product
-            return product.build.cast(self.form.estimate(product, x, y, self.error), FLOAT32)
-
-        return with_epilogue(block, self.real, bound)
+    def _bound(self, product: Symbol, x: Symbol, y: Symbol, *units: Symbol) -> Symbol:
+        """The epilogue of the quick form, given the rows' terms. `units` scale a product of int16 rows back again."""
+        product = product * (units[0] * units[1]) if units else product
+        return product.build.cast(self.form.estimate(product, x, y, self.error), FLOAT32)
 
 
 def _add_survey(program: Program, bounds: Problem, rows: Matrix, count: int) -> tuple[Problem, Matrix]:

@@ -51,6 +51,13 @@ def add_terms(program: Program, problem: Problem, real: DType, term: Term, has_t
     return replace(problem, accumulator=sum_type(problem, real), operands=spread(problem, x, y))
 
 
+def add_terms_of_x(program: Program, problem: Problem, term: Term) -> Problem:
+    """As `add_terms`, but the operands are room for y's sums of squares, which the kernel fills, and then x's terms."""
+    x = add_map(program, term, add_squares(program, problem.a, FLOAT32))
+    y = program.workspace.matrix(FLOAT32, (1, 1, 1, problem.n), pitch=16)
+    return replace(problem, accumulator=FLOAT32, operands=spread(problem, x, y)[::-1], fills_squares=True)
+
+
 def add_rounding(program: Program, problem: Problem, term: Term) -> Problem:
     """Adds the steps that round x and y to int16, and returns the problem that multiplies the rounded rows.
 

@@ -143,7 +143,7 @@ class _Cutter:
         """As `_remainder`. No CPU divides vectors of 64-bit integers, so there the quotient is estimated in floats."""
         if value.dtype.itemsize < 8 or not self._program.runtime.device.is_host:
             return _remainder(value, modulus)
-        # The estimate may be out by 2^12 / modulus, which for a small modulus leaves a second, narrow remainder to take.
+        # The estimate may be out by 2^12 / modulus, so a small modulus needs a second, narrow remainder.
         rest = _less_multiple(value, value.build.cast(value, FLOAT64) * (1 / modulus), modulus)
         return _not_negative(rest, modulus) if modulus > 2**14 else _remainder(value.build.cast(rest, INT32), modulus)
 

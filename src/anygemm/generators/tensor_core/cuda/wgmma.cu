@@ -234,7 +234,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     while (more) {
         const Tile tile = next;
         if (const int row = tile.row + 16 * warp + lane; lane < 16 && row < tile.row_end) {
-            if (!GROUPS_ACROSS) arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
+            if (!GROUPS_ACROSS && !SQUARES) arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
         }
         Reader::Sums sums;
 #pragma unroll
@@ -264,6 +264,8 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         if (tile.steps > 0) unsplit(sums.totals, arguments.split, tile, jobs.n, warp, lane);
 #elif ROUNDS_ROWS
         Reader::scale_columns(sums, arguments.column_scales, tile, jobs.n);
+#elif SQUARES
+        Reader::store_squares(sums, arguments.result.operand0, tile.column, jobs.n);
 #endif
         writer.take(sums.totals, {arguments.parts, rank_along_k(), warp, lane}, tile, 16 * warp);
         if (!LOOKS_AHEAD) more = schedule.next(jobs, next);

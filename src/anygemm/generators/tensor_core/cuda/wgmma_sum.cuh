@@ -199,6 +199,7 @@ struct Reader {
         i32 fragments[2][16];  // the decoded weights for each half of a step, if A is CODED
         Sum unscaled[GROUPS][SUMS];  // the sums of each of the latest groups of weights, if SCALES_SUMS
         f32 scales[GROUPS][2];  // those groups' scales, for the lane's two lines of A
+        f32 squares[(TILE_N + 127) / 128];  // with SQUARES, a thread's sums for every 128th line of B
     };
 
     u32 previous;  // the full barrier of the stage whose products may still be running
@@ -295,10 +296,44 @@ struct Reader {
         stage.advance();
     }
 #else
+#if SQUARES
+    // Adds the stage's share to the sums of the squares of B's lines. The order of a line's chunks does not matter, so
+    // each thread starts with another, which avoids bank conflicts.
+    DEVICE void add_squares(Sums& sums, bool accumulate) const {
+        const char* tile = shared + 16 * (stage.start + to_b - descriptor_units(shared));
+#pragma unroll
+        for (int i = 0; i < (TILE_N + 127) / 128; ++i) {
+            const int line = min(128 * i + threadIdx.x % 128, TILE_N - 1);
+            f32 totals[2] = {accumulate ? sums.squares[i] : 0, 0};
+#pragma unroll
+            for (int chunk = 0; chunk < 8; ++chunk) {
+                const auto values = ((const Vector<Item, 8>*)tile)[8 * line + (chunk ^ line % 8)];
+#pragma unroll
+                for (int j = 0; j < 8; ++j) totals[j % 2] = fmaf(widen(values.items[j]), widen(values.items[j]), totals[j % 2]);
+            }
+            sums.squares[i] = totals[0] + totals[1];
+        }
+        meet_warpgroup(threadIdx.x / 128);  // one warp will release the stage for all
+    }
+
+    // Stores a tile's sums of squares where the epilogue reads them. Each warpgroup stores the same values.
+    static DEVICE void store_squares(const Sums& sums, const View& squares, int column, int n) {
+#pragma unroll
+        for (int i = 0; i < (TILE_N + 127) / 128; ++i) {
+            const int line = 128 * i + threadIdx.x % 128;
+            if (line < TILE_N && column + line < n) *(f32*)squares.element(0, 0, 0, column + line) = sums.squares[i];
+        }
+        meet_warpgroup(threadIdx.x / 128);
+    }
+#endif
+
     // Starts this step's products before it waits for the last step's, so the tensor cores always have work queued.
     DEVICE void step(Sums& sums, bool accumulate) {
         const u32 start = stage.start, finished = previous;
         await_stage();
+#if SQUARES
+        add_squares(sums, accumulate);
+#endif
         begin_products();
         multiply_stage(sums.totals, start, start + to_b, accumulate);
         if (ALTERNATE) multiply_stage(sums.lower, start + 64 * STEP_BYTES / 16, start + to_b, accumulate);
