@@ -26,7 +26,7 @@ from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Place, RecordHead, Routine
 from anygemm.generators.gpu import CudaDevice, GpuDevice, Pointer
 from anygemm.ops.reduce.operation import REDUCTIONS
-from anygemm.ops.search import metrics
+from anygemm.ops.search import metrics, traits
 from anygemm.ops.wide import narrowing
 from anygemm.planning import movers
 from anygemm.runtimes import registry
@@ -136,6 +136,7 @@ def pretend(device):
     registry.load = lambda runtime, launch: lambda places, scalars, _: trace.launch(runtime, launch, places, scalars)
     movers.Mover.move = lambda _, *arguments: trace.transfer(*arguments)
     narrowing.host_array = lambda _, view, owner: np.zeros(view.shape, view.dtype)  # no memory is there to read
+    traits.are_worth_finding = lambda *_: False  # nor any to sample
     movers.OVERLAPPING.update(dict.fromkeys(movers.OVERLAPPING, movers.Mover))
     return found[device.kind], found["cpu"]
 

@@ -253,7 +253,9 @@ class GpuBlocked(SimtFamily[Tile]):
         return max(4 // matrix.dtype.itemsize, 1)
 
     def _tiles_for(self, problem: Problem) -> list[Tile]:
-        return self._suitable_tiles(problem.accumulator)
+        """An algebra's step needs registers for its terms, so with the most sums a thread would spill."""
+        tiles = self._suitable_tiles(problem.accumulator)
+        return [tile for tile in tiles if not problem.algebra or tile.thread_m * tile.thread_n <= 64]
 
     def _size_refusal(self, tile: Tile, accumulator: DType) -> str | None:
         registers, shared_memory, _ = _footprint(tile, self.k_per_term, accumulator)
