@@ -27,6 +27,10 @@ def test_path_counts(last_word):
     assert int(last_word("path_counts.py")) == math.comb(62, 31) > 2**53
 
 
+def test_shortest_paths(last_word):
+    assert float(last_word("shortest_paths.py")) == 2 * 31
+
+
 def test_k_means(last_word):
     assert float(last_word("k_means.py")) < 0.4
 
