@@ -68,8 +68,8 @@ def our_own_types(x: NDArray[Any], quantised: ag.Quantized) -> None:
 
 
 def wrong_names_are_reported(x: NDArray[np.float32], array: ag.Array, model: Any) -> None:
-    ag.nearest(x, x, metric="manhattan")  # type: ignore[call-overload]
-    ag.distances(array, metric="manhattan")  # type: ignore[call-overload]
+    ag.nearest(x, x, metric="taxicab")  # type: ignore[call-overload]
+    ag.distances(array, metric="taxicab")  # type: ignore[call-overload]
     ag.gemm(x, x, reduce="mean")  # type: ignore[call-overload]
     ag.gemm(x, x, activation="tanh")  # type: ignore[call-overload]
     ag.plan(x, x, reduce="mean")  # type: ignore[arg-type]

@@ -34,7 +34,7 @@ class Algebra(NamedTuple):
     fold: Fold = "add"
     # For a semiring of integers, the type whose range the terms keep to. It may be narrower than the accumulator.
     integers: DType | None = None
-    # If this is not 0, sums are reduced modulo it. No kernel takes such a product: see `ops/algebras/modular.py`.
+    # If this is not 0, sums are reduced modulo it. No kernel takes such a product: see `ops/wide/modular.py`.
     modulus: int = 0
     # Whether the operands are known to be *tame*, which allows a quicker step. Tame floats give no term that is NaN.
     # Tame integers, which only min-plus has, are not negative.

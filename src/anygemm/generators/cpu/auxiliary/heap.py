@@ -8,7 +8,7 @@ from anygemm.generators.cpu.ir.code import F64, I64, Code, Operand, Value
 _ITEM = 16  # the bytes in an item: a measure and a column's number, both as float64
 
 
-class Heap:
+class NeighbourHeap:
     """Generates operations on a binary max-heap of (value, column) items in memory, whose root is the worst item.
 
     An empty place holds NaN, which ranks after every number. Ties go to the lower column.

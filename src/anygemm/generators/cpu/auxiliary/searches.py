@@ -18,7 +18,7 @@ from anygemm.core.measures import BIT_MEASURES, GRIDS, KEY_ERROR, LEAST_KEY, NO_
 from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY
 from anygemm.epilogue.expression import Expression
-from anygemm.generators.cpu.auxiliary.heap import Heap
+from anygemm.generators.cpu.auxiliary.heap import NeighbourHeap
 from anygemm.generators.cpu.auxiliary.lines import LANES, Line, is_any, is_fraction, vectors_of
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import F32, F64, I1, I32, I64, Code, Record, Value, vector
@@ -203,7 +203,7 @@ class SelectBest(_Measuring):
     def define(self, module: ir.Module) -> None:
         measure = self.define_measure(module)
         with self.helper(module, "sift", "address length value column") as sift:
-            Heap.define_sift(sift)
+            NeighbourHeap.define_sift(sift)
         with self.entry(module, "job task scratch") as code:
             reader = JobReader(code.arguments[0])
             with code.loop(*self.rows_of(code, reader.fields(_Sizes))) as row:
@@ -213,7 +213,7 @@ class SelectBest(_Measuring):
         (job, _, scratch), sizes = code.arguments, reader.fields(_Sizes)
         records, kept = (reader.origin(place, 0, 0) + row * place.row for place in map(reader.place, (_OUT, _BEST)))
         columns, width, length = sizes.columns, sizes.width, sizes.length
-        segments, best = (columns + width - 1) // width, Heap(sift, kept, length)
+        segments, best = (columns + width - 1) // width, NeighbourHeap(sift, kept, length)
         with code.either(sizes.is_first.differs(0)) as (is_new, is_resumed):
             with is_new:
                 best.clear()
@@ -241,7 +241,7 @@ class SelectBest(_Measuring):
 
         cut = code.variable(code.constant(np.inf, F64))
         with code.when(length < segments.at_most(_MOST_IN_SCRATCH)):
-            (keys := Heap(sift, scratch, length)).clear()
+            (keys := NeighbourHeap(sift, scratch, length)).clear()
             with code.loop(0, segments) as segment, code.when((key(segment) > keys[0][0]).equals(0)):
                 keys.offer(key(segment), segment)
             cut.set(keys[0][0])
@@ -286,11 +286,11 @@ class SearchAll(_Measuring):
 
     def define(self, module: ir.Module) -> None:
         with self.helper(module, "sift", "address length value column") as sift:
-            Heap.define_sift(sift)
+            NeighbourHeap.define_sift(sift)
         with self.entry(module, "job task scratch") as code:
             reader = JobReader(code.arguments[0])
             sizes = reader.fields(_Sizes)
-            best, depth = Heap(sift, code.arguments[2], sizes.length), sizes.depth
+            best, depth = NeighbourHeap(sift, code.arguments[2], sizes.length), sizes.depth
             y, pitch = self.line(reader, _Y, code.integer(0)), reader.place(_Y).column
             with code.loop(*self.rows_of(code, sizes)) as row:
                 x = self.line(reader, _X, row)
