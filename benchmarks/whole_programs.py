@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 PROGRAMS = {path.stem: path for path in sorted(Path(__file__).with_name("programs").glob("*.py"))}
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+UNSET = ("PYTHONDONTWRITEBYTECODE", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # each would slow a program down
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in UNSET}
 
 
 def timed(*command):

@@ -29,7 +29,7 @@ from anygemm.frameworks.array import Array
 from anygemm.ops.matmul.packing import Packed
 from anygemm.ops.quantised.weights import Quantized
 from anygemm.runtimes.cpu import threads as _threads  # noqa: F401  (registers our thread pool with threadpoolctl)
-from anygemm.takeover.switch import accelerate
+from anygemm.takeover.switch import accelerate, load_ipython_extension, unload_ipython_extension  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -20,5 +20,7 @@ def greedy(monkeypatch):
 
     monkeypatch.setattr(numpy_calls, "_by_rule", takes_products)
     monkeypatch.setattr(numpy_hooks, "_new_decision", lambda key, call, _: new_decision(key, call, False))
-    monkeypatch.setattr(rules, "torch_cpu", lambda *_: taken)
-    monkeypatch.setattr(rules, "torch_cuda", lambda *_: taken)
+    for rule in ("torch_cpu", "torch_cuda", "torch_attention", "torch_distances"):
+        monkeypatch.setattr(rules, rule, lambda *_: taken)
+    for rule in ("scipy_distances", "sklearn_distances", "sklearn_neighbours"):
+        monkeypatch.setattr(rules, rule, lambda *_: taken)

@@ -79,7 +79,7 @@ def test_a_forked_child_goes_on(run):
     child = multiprocessing.get_context("fork").Process(target=multiply_in_the_child)
     child.start()
     child.join(60)
-    assert child.exitcode == 0 and run.taken == 1
+    assert child.exitcode == 0 and run.taken == 2
 
 
 def test_a_library_whose_hook_fails_is_left_alone_with_one_warning(monkeypatch):
@@ -218,3 +218,27 @@ for _ in range(2):
     if (output := run_python(script)) == "no such policy":
         pytest.skip("Linux has PR_SET_MDWE from 6.3 on")
     assert output.split() == ["100", "0", "True", "True", "True"]
+
+
+def test_no_library_is_imported_before_the_program_imports_it():
+    code = """
+import sys
+with ag.accelerate():
+    np.ones((100, 100), int) @ np.ones((100, 100), int)
+print({"torch", "scipy", "sklearn", "joblib", "IPython", "multiprocessing"} & set(sys.modules))
+"""
+    assert run_python(code) == "set()"
+
+
+def test_a_notebook_loads_the_extension_and_displays_a_run():
+    pytest.importorskip("IPython")
+    code = """
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell(user_ns={"a": np.ones((100, 100), int), "ag": ag})
+for cell in ("%load_ext anygemm", "b = a @ a", "%load_ext anygemm", "get_ipython().meta.anygemm"):
+    shell.run_cell(cell).raise_error()
+shell.run_cell("%unload_ext anygemm")
+print(ag.takeover.switch._active)
+"""
+    output = run_python(code)
+    assert "anygemm took 1 calls" in output and "numpy.matmul int64[100, 100]" in output and output.endswith("set()")

@@ -5,9 +5,9 @@
     product          pair                              fold
     ordinary         multiply                          add
     min-plus         add                               minimum
-    Manhattan        gap, which is |a - b|             add
-    Euclidean        squared_gap                       add
-    Chebyshev        gap                               maximum
+    Manhattan        absolute_difference               add
+    Euclidean        squared_difference                add
+    Chebyshev        absolute_difference               maximum
     Hamming          differing_bits, a count of them   add
 
 The folded value is called the *sum* whatever the fold is. An algebra gives its arithmetic as expressions, so a kernel
@@ -25,7 +25,16 @@ from anygemm.epilogue.expression import Expression
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
-Pair = Literal["multiply", "add", "minimum", "maximum", "gap", "squared_gap", "common_bits", "differing_bits"]
+Pair = Literal[
+    "multiply",
+    "add",
+    "minimum",
+    "maximum",
+    "absolute_difference",
+    "squared_difference",
+    "common_bits",
+    "differing_bits",
+]
 Fold = Literal["add", "minimum", "maximum"]
 
 
@@ -36,9 +45,9 @@ class Algebra(NamedTuple):
     integers: DType | None = None
     # If this is not 0, sums are reduced modulo it. No kernel takes such a product: see `ops/wide/modular.py`.
     modulus: int = 0
-    # Whether the operands are known to be *tame*, which allows a quicker step. Tame floats give no term that is NaN.
-    # Tame integers, which only min-plus has, are not negative.
-    is_tame: bool = False
+    # Whether the operands are known to hold no special values, which allows a quicker step. Plain floats give no term
+    # that is NaN. Plain integers, which only min-plus has, are not negative.
+    has_plain_operands: bool = False
 
     def __bool__(self) -> bool:
         """Whether this is any algebra but the ordinary one."""
@@ -54,8 +63,11 @@ class Algebra(NamedTuple):
 
     @property
     def pads_with_zeros(self) -> bool:
-        """Whether two zeros make a term that changes no sum. If not, K may be padded by repeating any of its terms."""
-        return self.fold == "add" or self.pair == "gap"
+        """Whether two zeros make a term that changes no sum.
+
+        If not, the fold is a minimum or a maximum, which ignores repeats. K may then be padded with any of its terms.
+        """
+        return self.fold == "add" or self.pair == "absolute_difference"
 
     def identity(self, accumulator: DType) -> float:
         """Returns the sum of no terms."""
@@ -97,9 +109,9 @@ def reduced_once(value: Symbol, modulus: int) -> Symbol:
 def _step(algebra: Algebra, accumulator: DType) -> Expression:
     build = Builder(dtypes.FLOAT32, {})
     total, a, b = build.node("sum", accumulator), *(build.node("operand", accumulator, detail=at) for at in (0, 1))
-    if algebra.pair == "squared_gap":
+    if algebra.pair == "squared_difference":
         value = build.node("multiply_add", accumulator, a - b, a - b, total)
-    elif not algebra.is_tame:
+    elif not algebra.has_plain_operands:
         value = algebra.merged(total, _term(algebra, a, b))
     elif dtypes.is_exact(accumulator):  # two integers that are not negative cannot overflow an unsigned sum
         unsigned = np.dtype(f"u{accumulator.itemsize}")
@@ -123,7 +135,7 @@ def _term(algebra: Algebra, a: Symbol, b: Symbol) -> Symbol:
     if algebra.counts_bits:
         bits = build.apply("bitwise_and" if algebra.pair == "common_bits" else "bitwise_xor", a, b)
         return build.node("bit_count", bits.dtype, bits)
-    if algebra.pair == "gap":
+    if algebra.pair == "absolute_difference":
         return build.apply("absolute", a - b)
     if algebra.integers is not None and algebra.pair == "add":
         return _saturating_sum(algebra, a, b)
@@ -134,7 +146,7 @@ def _term(algebra: Algebra, a: Symbol, b: Symbol) -> Symbol:
 
 
 def _saturating_sum(algebra: Algebra, a: Symbol, b: Symbol) -> Symbol:
-    """Adds two integers within their type's limits. A signed identity acts as an infinity, which nothing changes."""
+    """Adds two integers within their type's limits. If the type is signed, the identity plus anything is itself."""
     build, (lowest, highest) = a.build, limits_of(algebra.integers)
     if not lowest:
         return a + build.apply("minimum", b, build.apply("subtract", highest, a))

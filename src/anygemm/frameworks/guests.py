@@ -93,8 +93,8 @@ def _jax(array: Any, name: str) -> Guest:
 
     if isinstance(array, jax.core.Tracer):
         raise TypeError(
-            f"{name} is being traced by JAX; only matmul, gemm with no reduce, and the contractions work inside jit, "
-            "grad and vmap"
+            f"{name} is being traced by JAX; only matmul with no semiring or modulus, gemm with no reduce, and the "
+            "contractions work inside jit, grad and vmap"
         )
     if name == "out":
         raise ValueError("out is read-only, as every JAX array is")

@@ -6,6 +6,7 @@ its functions. Each function describes one launch, and runs nothing.
 
 from typing import Protocol, TypeVar
 
+from anygemm.core.attention import AttentionProblem
 from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
 from anygemm.generators.cpu.isa import CpuDevice
@@ -40,7 +41,7 @@ class AuxiliaryKernels(Protocol[DeviceT]):
 
         Each row of `best` is a sorted list of (measure, column) pairs, which starts empty if `is_first`. A measure
         need only be as exact as `stored`, the type in which its distance will be returned. On the CPU, the
-        problem's operand, if it has one, is the word `fractions` of `HostKernels.surveying`.
+        problem's operand, if it has one, is the flag `fractions` of `HostKernels.finding_repeats`.
         """
 
     def most_selected(self, device: DeviceT, depth: int, count: int) -> float:
@@ -75,8 +76,13 @@ class HostKernels(AuxiliaryKernels[CpuDevice], RowKernels[CpuDevice], Protocol):
     def searching(self, device: CpuDevice, problem: Problem, metric: str, found: Matrix, indices: Matrix) -> Launch:
         """Does a whole search by measuring every pair. It stores the epilogue of the best measures in `found`."""
 
-    def surveying(self, device: CpuDevice, rows: Matrix, count: int, surplus: Matrix, fractions: Matrix) -> Launch:
-        """Sets a bool of `surplus` for each row. It is true only if `count` earlier rows are equal to that row.
+    def finding_repeats(
+        self, device: CpuDevice, rows: Matrix, count: int, repeats: Matrix, fractions: Matrix
+    ) -> Launch:
+        """Sets a bool of `repeats` for each row. It is true only if `count` earlier rows are equal to that row.
 
         Also sets the int32 `fractions` to 1, if any element is not a whole number.
         """
+
+    def attending(self, device: CpuDevice, problem: AttentionProblem) -> Launch:
+        """Computes attention, a block at a time, without storing the scores."""

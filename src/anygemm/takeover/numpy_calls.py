@@ -4,6 +4,7 @@ NumPy's rules for types, layouts and errors are not copied here. Instead NumPy r
 slices of the operands, and its result or error shows what the whole call would give.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +18,8 @@ from anygemm.core.views import Shape
 from anygemm.ops.einsum.subscripts import from_lists, in_letters, of_tensordot, parse
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
-from anygemm.takeover import rules
-from anygemm.takeover.ranges import MagnitudeBounds, is_finite
+from anygemm.takeover import blas, rules
+from anygemm.takeover.ranges import MagnitudeBounds, is_finite_product
 from anygemm.takeover.rules import Extent
 from anygemm.takeover.tally import Ruling
 
@@ -190,8 +191,9 @@ def multiply(call: NumpyCall, result: Result) -> tuple[Any, Ruling | None]:
         if result.is_reordered and _order_matters(call, result):
             return None, rules.EXTREME_VALUES
         out = result.new() if call.out is None else call.out
-        _MULTIPLIERS[call.name](call, out)
-        if call.signals and not is_finite(out) and _may_signal(call, result, out):
+        with blas.within_its_threads() if result.dtype in rules.BLAS_TYPES else contextlib.nullcontext():
+            _MULTIPLIERS[call.name](call, out)
+        if call.signals and not is_finite_product(out, call.operands, result.terms) and _may_signal(call, result, out):
             return None, rules.REPEATED
     except (*_ERRORS, MemoryError):
         return None, rules.UNUSUAL

@@ -11,7 +11,6 @@ granted an allowance, so that the next such calls run no Python.
 import contextvars
 import ctypes
 import functools
-import threading
 from collections.abc import Hashable
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -42,13 +41,8 @@ class _Decision(NamedTuple):
     result: Result | None  # describes the result if the call is taken; None if it is left
 
 
-class _Thread(threading.local):
-    is_inside = False  # whether this thread is in our code, whose own calls of NumPy are neither taken nor tallied
-    own_calls = 0  # the number of such calls, by which `install` tests the hooks
-
-
-_thread = _Thread()
 _decisions: dict[Hashable, _Decision] = {}
+tally.decision_tables.append(_decisions)
 
 
 def _form(argument: Any) -> Any:
@@ -65,8 +59,8 @@ def _consider(name: str, is_method: bool, call_hash: int, is_slight: bool, /, *a
     Returns the product if the call is taken. Otherwise it returns a tuple, which may hold a function for the gate to
     call once NumPy has finished.
     """
-    if _thread.is_inside:
-        _thread.own_calls += 1
+    if tally.thread.is_inside:
+        tally.thread.own_calls += 1
         return ()
     arguments = arguments if is_method else arguments[1:]
     key: Hashable = (call_hash, *map(_form, arguments), *keywords, *map(_form, keywords.values()))
@@ -79,7 +73,7 @@ def _consider(name: str, is_method: bool, call_hash: int, is_slight: bool, /, *a
     # Our code runs in a copy of the context, so that Ctrl-C inside one of our `np.errstate` blocks cannot leave the
     # program's error settings changed.
     isolated, start = contextvars.copy_context().run, perf_counter()
-    _thread.is_inside = True
+    tally.thread.is_inside = True
     try:
         heading, account, result = _decisions.get(key) or isolated(_new_decision, key, call, is_slight)
         if result:
@@ -90,7 +84,7 @@ def _consider(name: str, is_method: bool, call_hash: int, is_slight: bool, /, *a
                 return product
             account = tally.account_for(heading._replace(ruling=ruling))
     finally:
-        _thread.is_inside = False
+        tally.thread.is_inside = False
     if call.optimises:
         return ()  # NumPy runs the einsum as pairwise products, each of which is intercepted and tallied
     account.calls += 1
@@ -186,12 +180,12 @@ def install() -> bool:
     for pointer, address in zip(_pointers().values(), _gate().addresses, strict=True):
         pointer.value = address
     a = np.ones((1, 1))
-    _thread.is_inside, before = True, _thread.own_calls
+    tally.thread.is_inside, before = True, tally.thread.own_calls
     try:
         a @ a, a.dot(a), FUNCTIONS["dot"](a, a), FUNCTIONS["inner"](a, a), FUNCTIONS["einsum"]("ij,ij", a, a)
     finally:
-        _thread.is_inside = False
-    return _thread.own_calls - before == len(_pointers())
+        tally.thread.is_inside = False
+    return tally.thread.own_calls - before == len(_pointers())
 
 
 def settle() -> None:

@@ -53,7 +53,17 @@ def _extremes(array: Any, dtype: DType) -> tuple[float, float]:
     return least, most
 
 
-def is_finite(array: Any) -> bool:
+def is_finite_product(out: Any, factors: Sequence[Any], terms: int) -> bool:
+    """Whether `out` is finite. It holds sums of `terms` products. If the factors are much smaller, they may tell."""
+    if out.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and 4 * sum(each.size for each in factors) < out.size:
+        # NaN in a factor makes the bound NaN, and the comparison false.
+        bound = math.prod(abs(float(each.min())) + abs(float(each.max())) + 1 for each in factors)
+        if 2 * terms * bound < float(np.finfo(out.dtype).max):
+            return True
+    return _is_finite(out)
+
+
+def _is_finite(array: Any) -> bool:
     if dtypes.is_exact(array.dtype):
         return True
     # NumPy has no vector code for float16, so the bits are compared with those of +inf, 0x7C00, and -inf, 0xFC00.

@@ -11,9 +11,11 @@ from anygemm.generators.cpu.families import unplanned  # noqa: F401
 from anygemm.generators.registry import auxiliary_kernels, families
 from anygemm.ops import rules  # noqa: F401
 from anygemm.ops.einsum import lowering  # noqa: F401
+from anygemm.ops.search import lowering as search_lowering  # noqa: F401
 from anygemm.runtimes.cpu.llvm import entered, require_executable_memory
 from anygemm.runtimes.cpu.native import call  # noqa: F401
 from anygemm.runtimes.registry import runtime_for
+from anygemm.takeover import blas
 
 
 def prepare() -> None:
@@ -22,3 +24,4 @@ def prepare() -> None:
     device = runtime_for("cpu").device
     families(device)
     auxiliary_kernels(device)
+    blas.openblas()

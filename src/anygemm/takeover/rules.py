@@ -18,6 +18,7 @@ from anygemm.ops.einsum.subscripts import Equation
 from anygemm.runtimes.registry import runtime_for
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
+from anygemm.takeover import blas
 from anygemm.takeover.tally import Ruling
 
 TOO_SMALL = Ruling(False, "too small to gain")
@@ -25,12 +26,16 @@ TUNED = Ruling(False, "its own kernel is as fast")
 UNUSUAL = Ruling(False, "unusual arguments")
 MIXED_TYPES = Ruling(False, "its intermediates have types of their own")
 EXTREME_VALUES = Ruling(False, "another order might overflow or underflow")
+OTHER_METRIC = Ruling(False, "a metric that anygemm lacks")
+USES_A_TREE = Ruling(False, "it searches a tree")
+NEEDS_GRADIENT = Ruling(False, "a gradient may be needed")
 REPEATED = Ruling(True, "not finite, so NumPy repeats it for its warnings")
 REFUSED_TYPE = Ruling(True, "PyTorch refuses the type")
 _SLOW_TYPE = Ruling(True, "no fast kernel for the type")
+_PAIR_BY_PAIR = Ruling(True, "the library sums each pair alone")
 _TINY_MATRICES = Ruling(True, "many tiny matrices")
 
-_BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
+BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 _WORK_FOR_A_PLAN = 1 << 19  # the least work for which replacing a library's plain loop repays making a plan
 _WORK_FOR_A_CONTRACTION = 1 << 22  # the same for an einsum, or for a `dot` of arrays with more than two axes
@@ -65,21 +70,34 @@ def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
     """Rules on `numpy.matmul`. `has_one_b` says that every product in the batch has the same B."""
     if dtype == dtypes.BOOL:  # NumPy ends a sum at its first true term, which wins if M or N is small
         return _if(min(extent.m, extent.n) >= 16 and extent.repays(1 << 18), _SLOW_TYPE)
-    if dtype not in _BLAS_TYPES:
+    if dtype not in BLAS_TYPES:
         return _if(extent.repays(1 << 14) or extent.has_tiny_matrices(512), _SLOW_TYPE)
     if extent.has_tiny_matrices(512):
         return _TINY_MATRICES
     # NumPy multiplies each matrix of a batch separately, whereas anygemm can stack those of A and read B once.
     if has_one_b and extent.matrices >= 16 and extent.m <= 8 and extent.n >= 16:
         return _if(extent.work >= 1 << 23, Ruling(True, "a batch that folds into one product"))
+    cpu: Any = runtime_for("cpu").device
+    if is_thin_float(extent, dtype) and blas.openblas() and not cpu.isa.has("neon"):  # nothing else has been timed
+        return Ruling(True, "OpenBLAS copies the large operand")
     return _if(extent.work >= 1 << 14, TUNED)
+
+
+def is_thin_float(extent: Extent, dtype: DType) -> bool:
+    """Whether a float product reads one large operand, and does so little with it that a packed copy is a waste.
+
+    The limits come from the timings in `benchmarks/float_timings.jsonl`.
+    """
+    short, long = sorted((extent.m, extent.n))
+    is_thin = 2 <= short <= 64 and extent.k >= 2 * max(short, 32)
+    return dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and is_thin and long * extent.k * dtype.itemsize >= 1 << 24
 
 
 def numpy_dot(extent: Extent, dtype: DType, dimensions: int) -> Ruling:
     """Rules on `numpy.dot` and `numpy.inner`. `dimensions` is the most axes that either operand has."""
     if dimensions <= 2 or dtype == dtypes.BOOL:
         return numpy_matmul(extent, dtype, False)
-    if dtype in _BLAS_TYPES and min(extent.m, extent.n) < 4 and extent.k > 32:
+    if dtype in BLAS_TYPES and min(extent.m, extent.n) < 4 and extent.k > 32:
         return TUNED  # such a thin product is limited by memory bandwidth, whoever runs it
     return _if(extent.work >= _WORK_FOR_A_CONTRACTION, Ruling(True, "NumPy sums each element alone"))
 
@@ -101,7 +119,7 @@ def numpy_einsum(equation: Equation, shapes: Sequence[Shape], dtype: DType, opti
 
 def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
     """Rules on a product of PyTorch's on the CPU, in a type that PyTorch accepts."""
-    if extent.has_tiny_matrices(1024) and (dtype not in _BLAS_TYPES or extent.m * extent.n * extent.k <= 512):
+    if extent.has_tiny_matrices(1024) and (dtype not in BLAS_TYPES or extent.m * extent.n * extent.k <= 512):
         return _TINY_MATRICES
     if not extent.repays(1 << 15):
         return TOO_SMALL
@@ -109,7 +127,8 @@ def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
         return _if(extent.repays(1 << (15 if dtype.itemsize == 8 else 18)), _SLOW_TYPE)
     cpu: Any = runtime_for("cpu").device
     if dtype in _HALVES:
-        return TUNED if cpu.isa.has("amx-bf16") else _SLOW_TYPE
+        # On Arm, PyTorch has the bfloat16 matrix instructions, which anygemm does not use.
+        return TUNED if cpu.isa.has("amx-bf16") or (cpu.isa.has("neon") and dtype == dtypes.BFLOAT16) else _SLOW_TYPE
     is_thin, is_large = extent.m <= 4 and extent.n * extent.k >= 1 << 18, extent.work >= extent.matrices << 22
     if "AMD" in cpu.name and (is_thin or (is_large and (dtype == dtypes.FLOAT32 or cpu.isa.vector_bytes == 64))):
         return Ruling(True, "MKL is not tuned for this CPU")
@@ -133,3 +152,37 @@ def torch_cuda(extent: Extent, dtype: DType, is_aligned: bool, is_gram: bool, is
     if is_gram and extent.m >= 4096 and extent.k >= 1024:
         return Ruling(True, "the result is symmetric")
     return TUNED
+
+
+def torch_attention(extent: Extent, dtype: DType) -> Ruling:
+    """Rules on attention, whose extent is that of the product of the queries and the keys."""
+    cpu: Any = runtime_for("cpu").device
+    if dtype not in (dtypes.FLOAT32, dtypes.BFLOAT16) or (cpu.isa.has("neon") and dtype == dtypes.BFLOAT16):
+        return TUNED
+    # A few queries do not repay packing the keys, and while a model generates text each call has a new shape.
+    return _if(extent.m >= 16 and extent.work >= 1 << 22, Ruling(True, "quicker products around the softmax"))
+
+
+def torch_distances(extent: Extent, uses_product: bool) -> Ruling:
+    """Rules on one matrix of `torch.cdist`. `uses_product` says that PyTorch would expand the Euclidean distance."""
+    if uses_product and extent.k > 64:
+        return TUNED
+    return _if(extent.m * extent.n * (extent.k + 8) >= 1 << 22, _PAIR_BY_PAIR)
+
+
+def scipy_distances(extent: Extent) -> Ruling:
+    # With few rows on one side, checking the other side's values takes as long as SciPy's whole loop.
+    return _if(min(extent.m, extent.n) >= 8 and extent.m * extent.n * (extent.k + 4) >= 1 << 20, _PAIR_BY_PAIR)
+
+
+def sklearn_distances(extent: Extent, metric: str) -> Ruling:
+    if metric not in ("euclidean", "cosine"):
+        return _if(min(extent.m, extent.n) >= 8 and extent.work >= 1 << 22, _PAIR_BY_PAIR)
+    is_large = min(extent.m, extent.n) >= 64 and extent.m * extent.n >= 1 << 19
+    return _if(is_large, Ruling(True, "several passes over the result"))
+
+
+def sklearn_neighbours(extent: Extent, count: int) -> Ruling:
+    """Rules on a search of `count` neighbours, among the N rows."""
+    is_large = extent.m >= 8 and extent.n >= 64 and extent.m * extent.n * (extent.k + 16) >= 1 << 26
+    return _if(is_large, Ruling(True, "a product rules most rows out")) if count <= max(extent.n // 50, 1) else TUNED

@@ -7,56 +7,74 @@ installed for as long as any run is active.
 import atexit
 import functools
 import io
+import os
 import sys
 import threading
 from collections.abc import Generator
-from types import ModuleType
+from typing import Any
 
 from anygemm.support import probing
 from anygemm.support.errors import UnavailableError, warn_once
 from anygemm.support.fork_safety import preparing
 from anygemm.support.forking import unforkable
 from anygemm.takeover import tally
-from anygemm.takeover.tally import Reading
+from anygemm.takeover.tally import Account, Heading, Reading
 
 _lock = threading.RLock()
 _active: set["Acceleration"] = set()
-_hooks: dict[str, ModuleType] = {}  # the module of each library's installed hooks, by the library's name
+_hooks: dict[str, Any] = {}  # the hooks that are installed, by the name of the module that they are for
+# The modules that are hooked once the program has imported them. anygemm imports none of them itself.
+_WATCHED = ("torch", "scipy.spatial.distance", "sklearn.metrics.pairwise", "sklearn.neighbors", "multiprocessing")
+_inherited: list[tuple[Heading, Account]] = []  # in a forked child, the accounts as they were at the fork
+
+
+@functools.cache
+@preparing
+def _workers() -> Any:
+    """Returns the module `workers`, whose own imports would slow `import anygemm` down."""
+    from anygemm.takeover import workers
+
+    return workers
 
 
 @preparing
-def _hooks_for(library: str) -> ModuleType:
-    """Returns the module of hooks for "numpy" or "torch", after importing all that a hooked call may need."""
-    from anygemm.takeover import readiness
+def _hooks_for(module: str) -> Any:
+    """Returns an object whose `install` and `uninstall` hook a module, after importing all that a call may need."""
+    from anygemm.takeover import numpy_hooks, readiness, scipy_hooks, sklearn_hooks
 
     readiness.prepare()
-    if library == "numpy":
-        from anygemm.takeover import numpy_hooks
+    if module == "torch":
+        from anygemm.takeover import torch_hooks
 
-        return numpy_hooks
-    from anygemm.takeover import torch_hooks
+        return torch_hooks
+    return {
+        "numpy": numpy_hooks,
+        "scipy.spatial.distance": scipy_hooks.HOOKS,
+        "sklearn.metrics.pairwise": sklearn_hooks.PAIRWISE_HOOKS,
+        "sklearn.neighbors": sklearn_hooks.NEIGHBOUR_HOOKS,
+        "multiprocessing": _workers().WorkerHooks(_start_in_worker),
+    }[module]
 
-    return torch_hooks
 
-
-def _hook(library: str) -> None:
-    """Installs a library's hooks if a run is active. If that fails, it warns once and leaves the library alone."""
-    version = getattr(sys.modules[library], "__version__", "")
-    refusal = f"anygemm cannot take over the products of {library} {version}"
+def _hook(module: str) -> None:
+    """Installs a module's hooks if a run is active. If that fails, it warns once and leaves the module alone."""
+    library = module.partition(".")[0]
+    refusal = f"anygemm cannot take over the products of {library} {getattr(sys.modules[library], '__version__', '')}"
 
     def install() -> bool:
         nonlocal refusal
         try:
-            _hooks[library] = _hooks_for(library)
-            return _hooks[library].install()
+            _hooks[module] = _hooks_for(module)
+            return _hooks[module].install()
         except (UnavailableError, ImportError) as error:
             refusal += f": {error}"
             return False
 
     with unforkable(), _lock:
-        if _active and library not in _hooks and not probing.holds(install):
-            _unhook(library)
-            warn_once(refusal)
+        if _active and module not in _hooks and not probing.holds(install):
+            _unhook(module)
+            if module != "multiprocessing":  # its hooks fail only where NumPy's have, with a warning of their own
+                warn_once(refusal)
 
 
 def _unhook(library: str) -> None:
@@ -66,11 +84,49 @@ def _unhook(library: str) -> None:
 
 
 @functools.cache
-def _watch_for_torch() -> None:
-    """Hooks PyTorch when the program imports it, if a run is active then. It does not import PyTorch itself."""
+def _watch(module: str) -> None:
+    """Hooks a module when the program imports it, if a run is active then. It does not import the module itself."""
     import wrapt
 
-    wrapt.register_post_import_hook(lambda _: _hook("torch"), "torch")
+    wrapt.register_post_import_hook(lambda _: _hook(module), module)
+
+
+def _start_in_worker(folder: str | None) -> None:
+    """Starts a run that lasts as long as this worker process does."""
+    if not _active:  # the program's main module, which the worker has imported again, may have started one
+        accelerate()
+    _workers().open_ledger(folder)
+    _restart_accounts()
+
+
+def _restart_accounts() -> None:
+    """Sets the accounts aside, and makes the hooks open new ones, which go in this process's ledger."""
+    _settle()
+    _inherited.extend((heading, Account(account.calls, account.seconds)) for heading, account in tally.accounts.items())
+    tally.accounts.clear()
+    for table in tally.decision_tables:
+        table.clear()
+
+
+def _settle() -> None:
+    if "numpy" in _hooks:
+        _hooks["numpy"].settle()
+
+
+def _before_fork() -> None:
+    if _active:
+        _settle()
+        _workers().shared_folder()
+
+
+def _after_fork_in_child() -> None:
+    if _active:
+        _workers().open_ledger()
+        _restart_accounts()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 # This class extends `IOBase` for its `__enter__` and `__exit__`, which are written in C. Python delivers Ctrl-C as a
@@ -116,10 +172,8 @@ class Acceleration(io.IOBase):
             self._start, self._must_stop = self._now(), True
             _active.add(self)
             _hook("numpy")
-            if sys.modules.get("torch"):
-                _hook("torch")
-            else:
-                _watch_for_torch()
+            for module in _WATCHED:
+                _hook(module) if sys.modules.get(module) else _watch(module)
 
     @property
     def taken(self) -> int:
@@ -140,9 +194,11 @@ class Acceleration(io.IOBase):
                 for library in list(_hooks):
                     _unhook(library)
                 tally.accounts.clear()
+                _inherited.clear()
+                _workers().remove_folder()
             self._must_stop = False
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self._reading().table()
 
     def _reading(self) -> Reading:
@@ -152,9 +208,8 @@ class Acceleration(io.IOBase):
 
     @staticmethod
     def _now() -> Reading:
-        if "numpy" in _hooks:
-            _hooks["numpy"].settle()
-        return Reading.now()
+        _settle()
+        return Reading.of([*_inherited, *list(tally.accounts.items()), *_workers().accounts()])
 
 
 def accelerate() -> Acceleration:
@@ -186,6 +241,15 @@ def accelerate() -> Acceleration:
     except BaseException:
         run.close()
         raise
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Starts a run, for `%load_ext anygemm` in a notebook."""
+    shell.meta.anygemm = accelerate()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    shell.meta.pop("anygemm").stop()
 
 
 @atexit.register

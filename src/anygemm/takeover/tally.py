@@ -4,9 +4,10 @@ Calls with the same function, types, shapes and ruling share a `Heading`, whose 
 run's report is the difference between two `Reading`s of all the accounts.
 """
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anygemm.core.views import Shape
 
@@ -41,12 +42,29 @@ class Count(NamedTuple):
     seconds: float = 0
 
 
+class _Thread(threading.local):
+    is_inside = False  # whether this thread is in our code, whose own calls of a library are neither taken nor tallied
+    own_calls = 0  # the number of such calls of NumPy, by which its hooks are tested
+
+
+thread = _Thread()
 accounts: dict[Heading, Account] = {}
+decision_tables: list[dict[Any, Any]] = []  # the hooks' caches, whose entries hold accounts
+# Makes the account for a new heading. In a worker process, `workers.py` replaces it by one that its parent can read.
+new_account: Callable[[Heading], Account] = lambda _: Account()  # noqa: E731
 
 
 def account_for(heading: Heading) -> Account:
     is_listed = heading in accounts or len(accounts) < MOST_ACCOUNTS
-    return accounts.setdefault(heading if is_listed else heading._replace(operands=()), Account())
+    heading = heading if is_listed else heading._replace(operands=())
+    return accounts.get(heading) or accounts.setdefault(heading, new_account(heading))
+
+
+def in_text(heading: Heading) -> Heading:
+    """Returns the heading with its types as their names, which are the same in every process."""
+    return heading._replace(
+        operands=tuple((str(dtype).removeprefix("torch."), shape) for dtype, shape in heading.operands)
+    )
 
 
 class Reading(NamedTuple):
@@ -56,10 +74,16 @@ class Reading(NamedTuple):
     samples: dict[Heading, Callable[[], float]]
 
     @classmethod
-    def now(cls) -> "Reading":
-        found = list(accounts.items())
-        counts = {heading: Count(account.calls, account.seconds) for heading, account in found}
-        return cls(counts, {heading: account.sample for heading, account in found if account.sample})
+    def of(cls, found: Iterable[tuple[Heading, Account]]) -> "Reading":
+        """Adds up accounts, which may come from several processes."""
+        reading = cls({}, {})
+        for heading, account in found:
+            heading = in_text(heading)
+            calls, seconds = reading.counts.get(heading, Count())
+            reading.counts[heading] = Count(calls + account.calls, seconds + account.seconds)
+            if account.sample:
+                reading.samples[heading] = account.sample
+        return reading
 
     def since(self, start: "Reading") -> "Reading":
         pairs = ((heading, now, start.counts.get(heading, Count())) for heading, now in self.counts.items())
@@ -95,5 +119,5 @@ class Reading(NamedTuple):
 
 
 def _spelled(heading: Heading) -> str:
-    operands = [f"{str(dtype).removeprefix('torch.')}{list(shape)}" for dtype, shape in heading.operands]
+    operands = [f"{dtype}{list(shape)}" for dtype, shape in heading.operands]
     return f"{heading.library}.{heading.function} {' '.join(operands) or 'of other shapes'}"

@@ -4,6 +4,7 @@ A call's `tensors` are (a, b) for `mm` and `bmm`. They are (c, a, b) for `addmm`
 keywords `beta` and `alpha`.
 """
 
+import contextlib
 import math
 from typing import Any
 
@@ -22,6 +23,7 @@ from anygemm.takeover.rules import Extent
 from anygemm.takeover.tally import Ruling
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_NO_LIMIT = contextlib.nullcontext()
 _REFUSED_ON_THE_CPU = (dtypes.BOOL, dtypes.UINT16, dtypes.UINT32, dtypes.UINT64)  # PyTorch cannot multiply these
 
 
@@ -89,6 +91,12 @@ def _expands(c: Tensor, a: Tensor, b: Tensor) -> bool:
     return c.ndim <= a.ndim and all(size in (1, whole) for size, whole in sizes)
 
 
+def within_torch_threads(is_cuda: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which our products use no more threads than PyTorch may."""
+    is_within = is_cuda or torch.get_num_threads() >= thread_count()
+    return _NO_LIMIT if is_within else limit_threads(torch.get_num_threads())
+
+
 def multiply(tensors: tuple[Tensor, ...], beta: Any = 1, alpha: Any = 1) -> Tensor | None:
     """Runs a taken call and returns its result, or returns None if PyTorch has to run the call after all."""
     a, b = tensors[-2:]
@@ -108,9 +116,7 @@ def multiply(tensors: tuple[Tensor, ...], beta: Any = 1, alpha: Any = 1) -> Tens
     )
     try:
         call, pick, scalars = sort_arguments(terms, None, None, options)
-        if a.is_cuda or torch.get_num_threads() >= thread_count():
-            return dispatch.run(call, pick((a, b, None, *terms)), scalars)
-        with limit_threads(torch.get_num_threads()):
+        with within_torch_threads(a.is_cuda):
             return dispatch.run(call, pick((a, b, None, *terms)), scalars)
     except (ValueError, TypeError, MemoryError):
         return None

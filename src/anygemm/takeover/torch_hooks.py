@@ -1,5 +1,7 @@
 """Intercepts PyTorch's products, by replacing the CPU and CUDA kernels of `mm`, `addmm`, `bmm` and `baddbmm`.
 
+It also installs the hooks of `torch_functions.py`, for attention and `cdist`.
+
 Autograd, autocast and operators such as `matmul` and `linear` sit above those kernels, so they need no hooks.
 Throughout this module, `own` is PyTorch's original kernel.
 """
@@ -17,7 +19,7 @@ from torch import Tensor
 from anygemm.call.cache import remember
 from anygemm.frameworks.torch.autograd import require_supported_torch
 from anygemm.runtimes.cpu.pool import for_ever
-from anygemm.takeover import rules, tally, torch_calls
+from anygemm.takeover import rules, tally, torch_calls, torch_functions
 from anygemm.takeover.tally import Account, Heading
 
 _OPERATORS = ("mm", "addmm", "bmm", "baddbmm")
@@ -35,6 +37,7 @@ class _Decision(NamedTuple):
 
 
 _decisions: dict[Hashable, _Decision] = {}
+tally.decision_tables.append(_decisions)
 _libraries: list[Any] = []  # each `torch.library.Library` that holds our kernels; destroying it restores PyTorch's
 
 
@@ -133,19 +136,23 @@ def install() -> bool:
     require_supported_torch()
     _decisions.clear()
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    makers = {"CPU": _cpu_kernel, "CUDA": _cuda_kernel} if torch.version.cuda else {"CPU": _cpu_kernel}
+    devices = {"CPU": _cpu_kernel, "CUDA": _cuda_kernel} if torch.version.cuda else {"CPU": _cpu_kernel}
+    makers: dict[tuple[str, str], Callable[..., Any]] = {
+        (name, device): functools.partial(make, name) for device, make in devices.items() for name in _OPERATORS
+    }
+    makers[torch_functions.ATTENTION, "CPU"] = torch_functions.attention_kernel
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for device, make in makers.items():
+        for (name, device), maker in makers.items():
             keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))
-            for name in _OPERATORS:
-                own = functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
-                kernel = _at_any_depth(make(name, own), own)
-                _hide_from_the_compiler(kernel)
-                # An earlier install that Ctrl-C cut short may have left PyTorch's record of a kernel behind.
-                library.impl(name, kernel, device, allow_override=True)
-                # The kernel is never freed, as another thread may be inside it, waiting for the GIL, at `uninstall`.
-                for_ever(torch.library.get_kernel(f"aten::{name}", device))
+            own = functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
+            kernel = _at_any_depth(maker(own), own)
+            _hide_from_the_compiler(kernel)
+            # An earlier install that Ctrl-C cut short may have left PyTorch's record of a kernel behind.
+            library.impl(name, kernel, device, allow_override=True)
+            # The kernel is never freed, as another thread may be inside it, waiting for the GIL, at `uninstall`.
+            for_ever(torch.library.get_kernel(f"aten::{name}", device))
+    torch_functions.HOOKS.install()
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         three = torch.full((1, 1), 3, dtype=torch.int32, device="cpu")
         _decisions[key := ("mm", three.shape, three.shape, three.dtype)] = probe = _Decision(
@@ -157,6 +164,7 @@ def install() -> bool:
 
 
 def uninstall() -> None:
+    torch_functions.HOOKS.uninstall()
     while _libraries:
         _libraries[-1]._destroy()
         _libraries.pop()  # this comes last, so that a second try can finish what Ctrl-C cut short

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import anygemm as ag
 from anygemm.core.algebra import Algebra
-from anygemm.ops.wide import taming
+from anygemm.ops.wide import special_values
 from anygemm.support import dtypes
 from anygemm.support.dtypes import BFLOAT16
 from anygemm.support.errors import UnsupportedError
@@ -133,7 +133,7 @@ def test_the_quick_step_gives_the_careful_steps_result(data):
         a, b, specials = a & np.iinfo(dtype).max, b & np.iinfo(dtype).max, [np.iinfo(dtype).max, -1, 0]
     a[5, 7], b[7, 3] = (data.draw(st.sampled_from(specials)) for _ in range(2))
     careful = np.concatenate([ag.matmul(half, b, semiring=semiring) for half in np.split(a, 2)])
-    assert len(a) // 2 < taming._LEAST_SIDE <= len(a) and a.size * b.shape[1] >= taming._LEAST_TERMS
+    assert len(a) // 2 < special_values._LEAST_SIDE <= len(a) and a.size * b.shape[1] >= special_values._LEAST_TERMS
     assert_same(ag.matmul(a, b, semiring=semiring), careful)
 
 
@@ -240,6 +240,7 @@ def test_a_kernel_that_only_multiplies_refuses():
         ("i4", {"modulus": 0}, "not 0"),
         ("i4", {"modulus": 2**63}, "from 2 to"),
         ("i4", {"modulus": 7.0}, "must be an integer"),
+        ("i4", {"modulus": np.array([7, 8])}, "modulus must be an integer"),
         ("f8", {"modulus": 7}, "takes integers, but a is float64"),
         ("i4", {"modulus": 7, "dtype": "f4"}, "takes integers, but dtype is float32"),
         ("i4", {"modulus": 257, "out": np.empty((2, 2), "u1")}, "uint8 cannot hold 256"),

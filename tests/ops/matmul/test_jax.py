@@ -116,3 +116,10 @@ for layer in (
 """
     output = run_python(script, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=2")
     assert output.split() == ["True", "2"] * 2
+
+
+def test_a_residue_is_never_narrowed():
+    a, b = jnp.array([[100000]]), jnp.array([[30000]])
+    assert ag.matmul(a, b, modulus=2**31).item() == 3_000_000_000 % 2**31
+    with pytest.raises(TypeError, match="set jax_enable_x64"):
+        ag.matmul(a, b, modulus=2**32 - 5)

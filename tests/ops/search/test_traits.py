@@ -82,3 +82,13 @@ def test_long_rows_with_themselves(device, metric):
     x[7], x[9] = x[3], 0
     assert_distances(found := ag.distances(x, metric=metric, device=device), x, x, metric)
     assert (found == found.T).all() and found[3, 7] == found[3, 3] == 0
+
+
+def test_a_named_kernel_takes_crowded_rows():
+    x = (np.random.default_rng(0).standard_normal((2100, 20)) * 0.01 + 1000).astype("f4")
+    np.testing.assert_allclose(ag.distances(x, x, kernel="cpu.simd"), ag.distances(x, x), rtol=2e-4)
+
+
+def test_many_queries_of_empty_rows():
+    found, indices = ag.nearest(np.zeros((33, 0), "f4"), np.zeros((3000, 0), "f4"), 2)
+    assert not found.any() and (indices == [0, 1]).all()

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import numpy as np
+
 from anygemm import frameworks
 from anygemm.call import dispatch
 from anygemm.call.operation import Call, Operation, first_equal
@@ -113,10 +115,14 @@ def run(semiring: Any, modulus: Any, options: Options, *arrays: Any) -> Any:
         algebra = Algebra(_PAIRS[pair], _FOLDS[fold])
     elif semiring is not None:
         raise ValueError("a product takes a semiring or a modulus, but not both")
-    elif isinstance(modulus, bool) or not hasattr(modulus, "__index__"):
+    elif isinstance(modulus, bool) or not hasattr(modulus, "__index__") or getattr(modulus, "shape", None):
         raise TypeError(f"modulus must be an integer, not {modulus!r}")
     elif not 2 <= operator.index(modulus) < 2**63:
         raise ValueError(f"modulus must be from 2 to 2**63 - 1, not {modulus}")
     else:
         algebra = Algebra(modulus=operator.index(modulus))
-    return dispatch.run(first_equal(Call(AlgebraMatmul(algebra), options)), arrays)
+    result = dispatch.run(first_equal(Call(AlgebraMatmul(algebra), options)), arrays)
+    held = getattr(result, "dtype", None)
+    if algebra.modulus > 2**31 and isinstance(held, np.dtype) and limits_of(held)[1] < algebra.modulus - 1:
+        raise TypeError(f"JAX narrowed the result to {held}, which cannot hold every residue; set jax_enable_x64")
+    return result

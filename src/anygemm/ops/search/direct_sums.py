@@ -26,13 +26,17 @@ from anygemm.ops.search.preparing import spread, with_epilogue
 from anygemm.planning.program import Program
 from anygemm.support.dtypes import BOOL, FLOAT32, INT32, DType
 
-_OF_GAPS = {"manhattan": Algebra("gap"), "chebyshev": Algebra("gap", "maximum"), "euclidean": Algebra("squared_gap")}
+_OF_DIFFERENCES = {
+    "manhattan": Algebra("absolute_difference"),
+    "chebyshev": Algebra("absolute_difference", "maximum"),
+    "euclidean": Algebra("squared_difference"),
+}
 
 
 def outline(program: Program, problem: Problem, measure: str, real: DType) -> Problem:
     """Returns the problem with the algebra and the accumulator of this measure."""
     if measure not in BIT_MEASURES:
-        return replace(problem, algebra=_OF_GAPS[measure], accumulator=real, operands=())
+        return replace(problem, algebra=_OF_DIFFERENCES[measure], accumulator=real, operands=())
     differs = measure == "hamming" and not program.runtime.device.has_quick_common_bits
     algebra = ORDINARY if problem.a.dtype == BOOL else Algebra("differing_bits" if differs else "common_bits")
     return replace(problem, algebra=algebra, accumulator=INT32, operands=())

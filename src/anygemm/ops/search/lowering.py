@@ -34,7 +34,7 @@ from anygemm.generators.family import Device
 from anygemm.generators.registry import auxiliary_kernels, host_kernels
 from anygemm.ops.reduce import lowering as reducing
 from anygemm.ops.search import direct_sums, metrics, preparing
-from anygemm.ops.search.metrics import QUICK_METRICS, QuickForm, measure_of
+from anygemm.ops.search.metrics import QUICK_METRICS, QuickForm, Summing, measure_of
 from anygemm.ops.search.preparing import add_map, add_squares, sum_type, with_epilogue
 from anygemm.ops.search.traits import Traits
 from anygemm.planning.blocks import budget
@@ -66,8 +66,8 @@ def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matr
     device, kernels, count = program.runtime.device, auxiliary_kernels(program.runtime.device), indices.shape[3]
     exact, measure = _measuring_type(program), measure_of(metric)
     found = replace(problem.out, shape=indices.shape, strides=(*problem.out.strides[:3], problem.out.dtype.itemsize))
-    is_free = not program.options.kernel and program.options.memory is None
-    if isinstance(device, CpuDevice) and is_free and problem.m * problem.n * (problem.k + 64) <= _SMALL_SEARCH:
+    is_unconstrained = not program.options.kernel and program.options.memory is None
+    if isinstance(device, CpuDevice) and is_unconstrained and problem.m * problem.n * (problem.k + 64) <= _SMALL_SEARCH:
         searching = host_kernels().searching(device, _as_measured(program, problem, metric), measure, found, indices)
         return program.launch(searching)
 
@@ -80,7 +80,7 @@ def lower_nearest(program: Program, problem: Problem, metric: str, indices: Matr
         part = preparing.add_contiguous_rows(branch, part) if route.copies_rows else part
         bounds, fractions = route.add_bounds(branch, part), list[Matrix]()
         if traits.has_ties:
-            bounds, *fractions = _add_survey(branch, bounds, part.b.transposed(), count)
+            bounds, *fractions = _add_repeat_filter(branch, bounds, part.b.transposed(), count)
         reduced = reducing.add_records(branch, bounds, _segments(part, count))
         best = reducing.words_of(part.out, exact)  # each query's best (measure, column) pairs so far
         if not block.is_first:
@@ -114,7 +114,7 @@ class _Route:
         self.is_centred = is_quick and _gains_by_centring(problem, metric)
         self.is_rounded = is_quick and self.real == FLOAT32 and _gains_by_rounding(problem, device)
         # A CPU measures a row slowly if each of its elements lies in another cache line.
-        self.copies_rows = device.is_host and not y.column_major and problem.m > _FEW_QUERIES
+        self.copies_rows = device.is_host and problem.k > 0 and not y.column_major and problem.m > _FEW_QUERIES
         self.form = QuickForm.of(metric, problem.k, self.real, "int16" if self.is_rounded else problem.precision)
         self.error = _rounded_up(self.form.error)
 
@@ -174,39 +174,51 @@ class _Route:
         return product.build.cast(self.form.estimate(product, x, y, self.error), FLOAT32)
 
 
-def _add_survey(program: Program, bounds: Problem, rows: Matrix, count: int) -> tuple[Problem, Matrix]:
+def _add_repeat_filter(program: Program, bounds: Problem, rows: Matrix, count: int) -> tuple[Problem, Matrix]:
     """Adds the steps that rule out each row that repeats `count` earlier ones, since a tie goes to the lower index.
 
-    Returns the problem with the largest key as the bound of those rows, and the word that tells the selection whether
-    any row holds a fraction.
+    Returns the problem with the largest key as the bound of those rows, and an int32 flag for the selection, which
+    says whether any row holds a fraction.
     """
-    surplus = program.workspace.matrix(dtypes.BOOL, (1, 1, 1, bounds.n), pitch=16)
+    repeats = program.workspace.matrix(dtypes.BOOL, (1, 1, 1, bounds.n), pitch=16)
     fractions = program.workspace.matrix(INT32, (1, 1, 1, 1))
     program.emit_auxiliary(rewrite.mapped(lambda unread: unread.build.cast(0, INT32), fractions, fractions))
     device = program.runtime.device
     assert isinstance(device, CpuDevice)
-    program.launch(host_kernels().surveying(device, rows, count, surplus, fractions))
+    program.launch(host_kernels().finding_repeats(device, rows, count, repeats, fractions))
     build = Builder(FLOAT32, {})
-    is_surplus = build.node("operand", dtypes.BOOL, detail=len(bounds.operands))
-    epilogue = build.pruned(build.where(is_surplus, LARGEST_KEY, build.resume(bounds.epilogue)))
-    return replace(
-        bounds, epilogue=epilogue, operands=(*bounds.operands, replace(surplus, shape=bounds.out.shape))
-    ), fractions
+    is_repeat = build.node("operand", dtypes.BOOL, detail=len(bounds.operands))
+    epilogue = build.pruned(build.where(is_repeat, LARGEST_KEY, build.resume(bounds.epilogue)))
+    operands = (*bounds.operands, replace(repeats, shape=bounds.out.shape))
+    return replace(bounds, epilogue=epilogue, operands=operands), fractions
 
 
-def lower_distances(program: Program, problem: Problem, metric: str, is_symmetric: bool, traits: Traits) -> None:
-    """Adds the steps that store every distance of any metric but "inner". `is_symmetric` is as in `Search`."""
-    device, stored, measure = program.runtime.device, problem.out.dtype, measure_of(metric)
-    # `tolerance` is the relative error that docs/reference/nearest.md allows a distance.
-    exact, tolerance = _measuring_type(program), 1e-9 if stored == FLOAT64 else 1e-4
-    narrow = QuickForm.of(metric, problem.k, FLOAT32)
+def _tolerance(stored: DType) -> float:
+    """Returns the relative error that docs/reference/nearest.md allows a distance."""
+    return 1e-9 if stored == FLOAT64 else 1e-4
+
+
+def _quickest_type(program: Program, problem: Problem, metric: str) -> DType:
+    """Returns the narrowest type in which `distances` is accurate enough, and leaves few pairs in doubt."""
+    stored, is_host = problem.out.dtype, program.runtime.device.is_host
     is_narrow = real_for(problem.a.dtype, problem.b.dtype, FLOAT32 if stored == INT32 else stored) == FLOAT32
-    if sums_directly := metric not in QUICK_METRICS or (traits.is_crowded and measure == "euclidean"):
-        # Each addition may lose half an ulp. A float32 square may also overflow or underflow.
-        is_narrow &= measure != "euclidean" and (measure != "manhattan" or (problem.k + 2) * 2**-24 <= tolerance)
-    else:
-        is_narrow &= narrow.doubt(tolerance) <= (_MOST_HOST_DOUBT if device.is_host else _MOST_GPU_DOUBT)
-    real = FLOAT32 if is_narrow else exact
+    if metric == "manhattan":  # each addition may lose half an ulp
+        is_narrow &= (problem.k + 2) * 2**-24 <= _tolerance(stored)
+    elif metric in QUICK_METRICS:
+        doubt = QuickForm.of(metric, problem.k, FLOAT32).doubt(_tolerance(stored))
+        is_narrow &= doubt <= (_MOST_HOST_DOUBT if is_host else _MOST_GPU_DOUBT)
+    return FLOAT32 if is_narrow else _measuring_type(program)
+
+
+def lower_distances(
+    program: Program, problem: Problem, metric: str, is_symmetric: bool, traits: Traits, summing: Summing | None
+) -> None:
+    """Adds the steps that store every distance of any metric but "inner". The last three are as in `Search`."""
+    stored, measure, tolerance = problem.out.dtype, measure_of(metric), _tolerance(problem.out.dtype)
+    if traits.is_crowded and measure == "euclidean" and not (summing and summing.is_direct):
+        summing = Summing(FLOAT64, is_direct=True)  # a square of float32 might overflow or underflow
+    real, is_direct = summing or (_quickest_type(program, problem, metric), False)
+    sums_directly = metric not in QUICK_METRICS or (is_direct and measure == "euclidean")
     form = QuickForm.of(metric, problem.k, real)
 
     def from_sum(total: Symbol) -> Symbol:

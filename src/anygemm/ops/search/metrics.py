@@ -39,6 +39,13 @@ def measure_of(metric: str) -> str:
     return metric.removeprefix("sq")
 
 
+class Summing(NamedTuple):
+    """Fixes how `distances` sums, for a caller that must be as accurate as another library."""
+
+    real: DType
+    is_direct: bool  # whether a Euclidean distance is summed from differences, and not by the quick form
+
+
 class QuickForm(NamedTuple):
     """The formulas that estimate one metric's measure from a product."""
 

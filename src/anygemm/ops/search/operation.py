@@ -20,7 +20,7 @@ from anygemm.core.problem import QUANTISED_PRECISIONS, Problem
 from anygemm.core.reduction import MOST_COLUMNS
 from anygemm.core.views import Shape, View
 from anygemm.epilogue.builder import Builder
-from anygemm.ops.search.metrics import METRICS, Metric
+from anygemm.ops.search.metrics import METRICS, Metric, Summing
 from anygemm.ops.search.traits import NO_TRAITS, Traits
 from anygemm.support import dtypes
 from anygemm.support.dtypes import FLOAT32, FLOAT64, INT32
@@ -56,6 +56,7 @@ class Search(Operation):
     # Whether y is x, and `batch_invariant` was set only to make the result exactly symmetric, not by the caller.
     is_symmetric: bool = False
     traits: Traits = NO_TRAITS
+    summing: Summing | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str) or self.metric not in METRICS:
@@ -104,9 +105,10 @@ class Search(Operation):
         shape, is_double = self.result_shape(x, y), FLOAT64 in (dtypes.native(x.dtype), dtypes.native(y.dtype))
         allowed = (INT32, FLOAT32, FLOAT64) if self.metric == "hamming" else (FLOAT32, FLOAT64)
         dtype = out.dtype if out else asked or (FLOAT64 if is_double else allowed[0])
-        if dtype not in allowed or (asked is not None and asked != dtype):
-            names = " or ".join(map(str, allowed))
-            raise TypeError(f"distances are {names}, in one type with any out, not {asked or dtype}")
+        if asked is not None and asked != dtype:
+            raise TypeError(f"dtype is {asked}, but out has type {dtype}; distances need them to agree")
+        if dtype not in allowed:
+            raise TypeError(f"distances are {' or '.join(map(str, allowed))}, not {dtype}")
         if precision in QUANTISED_PRECISIONS:
             raise ValueError(f"precision={precision!r} is for quantised weights, and not for a search")
         if out and (out.shape != shape or out.negate):
@@ -145,4 +147,4 @@ class Search(Operation):
             lowering.lower_inner_products(program, product.problem)
         else:
             is_symmetric = self.is_symmetric and product.factors_coincide
-            lowering.lower_distances(program, product.problem, self.metric, is_symmetric, self.traits)
+            lowering.lower_distances(program, product.problem, self.metric, is_symmetric, self.traits, self.summing)

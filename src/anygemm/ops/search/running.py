@@ -36,7 +36,7 @@ def _guests(x: Any, y: Any) -> list[frameworks.Guest]:
 def _call(search: Search, options: Options, x: Any, y: Any) -> Call:
     """Returns the call for two native arrays. A large search on the CPU is given the traits of y."""
     shapes = getattr(x, "shape", ()), getattr(y, "shape", ())  # an operand that is None gets its error later
-    if options.device in (None, "cpu") and traits.are_worth_finding(*shapes):
+    if options.device in (None, "cpu") and not options.kernel and traits.are_worth_finding(*shapes):
         search.result_shape(*frameworks.views_of((x, y)))
         # The route of `distances` affects its last bits, so there the caller's batch invariance rules traits out.
         may_vary = not options.batch_invariant or (search.is_symmetric and x is y)
@@ -51,9 +51,9 @@ def _plain_call(metric: Metric, k: int) -> Call:
 
 
 def nearest_in_numpy(metric: Metric, k: int, x: NDArray[Any], y: NDArray[Any]) -> tuple[Any, Any]:
-    """Does `nearest` for NumPy's arrays and no options. A small search skips the steps that would double its time."""
+    """Does `nearest` for NumPy's arrays and no options. A small search needs no guests, adapters or traits."""
     call = _plain_call(metric, k)
-    if y.ndim != 2 or not 0 < k <= len(y) or traits.are_worth_finding(x.shape, y.shape):
+    if x.ndim > 2 or y.ndim != 2 or not 0 < k <= len(y) or traits.are_worth_finding(x.shape, y.shape):
         return nearest(Search(metric, k), call.options, x, y)
     indices = np.empty((*x.shape[:-1], k), np.int64)
     return dispatch.run(call, (x, y, None, indices)), indices

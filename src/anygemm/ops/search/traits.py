@@ -1,4 +1,4 @@
-"""Looks at a sample of a CPU's rows, to find out whether a search's usual route would be slow on them.
+"""Samples the rows of y before a search on the CPU, to find out whether the usual route would be slow on them.
 
 The usual route measures every row that its product cannot rule out. That is a few rows for each neighbour, unless many
 rows tie, or lie closer together than the product can resolve. Traits choose a route, and never change a ranking.
@@ -20,7 +20,7 @@ _MOST_ROWS, _MOST_ELEMENTS = 256, 1 << 15  # in a sample
 
 
 class Traits(NamedTuple):
-    has_ties: bool = False  # whether rows repeat, or are floats that hold whole numbers
+    has_ties: bool = False  # whether ties are likely: rows repeat, are zero, or are floats that hold whole numbers
     is_crowded: bool = False  # whether rows lie close together, compared with their distance from the origin
 
 

@@ -29,6 +29,7 @@ from anygemm.planning.blocks import budget
 from anygemm.planning.program import Program
 from anygemm.support import dtypes
 from anygemm.support.dtypes import FLOAT64, INT32, INT64, UINT8, UINT32, DType
+from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div
 
 _MOST_BYTE_TERMS = 1 << 15  # a sum of this many products of bytes fits int32, and a few more still fit uint32
@@ -39,10 +40,14 @@ def lower(program: Program, problem: Problem) -> Problem | None:
     """Adds the steps of a modular product. If K is 0, it returns an ordinary product for the later rules instead."""
     if not problem.k:
         return replace(problem, algebra=ORDINARY)
+    if problem.out.dtype.itemsize == 8 and not program.runtime.device.has_int64:
+        raise UnsupportedError(
+            f"{program.runtime.device} has no {problem.out.dtype} for the result; pass dtype=np.int32"
+        )
     digits = min(_digit_count(matrix.dtype, problem.algebra.modulus) for matrix in (problem.a, problem.b))
     most_depth = _MOST_BYTE_TERMS // digits
     budget.blocks_for_byte_planes(program, problem, lambda body, block, *_: _add_block(body, block), most_depth)
-    program.notes.append(f"{problem.algebra}: cut into bytes, and joined by Horner's rule")
+    program.notes.append(f"{problem.algebra}: cut into products of bytes")
     return None
 
 
@@ -70,7 +75,10 @@ def _add_digits(program: Program, problem: Problem) -> None:
     for place in range(highest, -1, -1):
         first = max(place - b_count + 1, 0)  # the first of A's digits that has a partner in this place
         pairs = min(place, a_count - 1) - first + 1
-        factors = _run(a, first, pairs, k), _run(b, b_count - 1 - (place - first), pairs, k).transposed()
+        factors = (
+            _digit_range(a, first, pairs, k),
+            _digit_range(b, b_count - 1 - (place - first), pairs, k).transposed(),
+        )
         out, operands = (higher, ()) if place else (problem.out, problem.operands)
         build = Builder(dtypes.FLOAT32, {})
         value = build.cast(build.node("sum", INT32), UINT32)
@@ -83,11 +91,9 @@ def _add_digits(program: Program, problem: Problem) -> None:
 
 
 def _add_residues(program: Program, problem: Problem, scheme: PlaneScheme) -> None:
-    modulus, cutters = (
-        problem.algebra.modulus,
-        [_Cutter(program, problem, each) for each in (problem.a, problem.b.transposed())],
-    )
-    sides = [(cutter, cutter.reduced(problem.accumulator), cutter.room(UINT8)) for cutter in cutters]
+    modulus = problem.algebra.modulus
+    cutters = [_Cutter(program, problem, each) for each in (problem.a, problem.b.transposed())]
+    sides = [(cutter, cutter.reduced(problem.accumulator), cutter.reserve(UINT8)) for cutter in cutters]
     products = [program.workspace.matrix(UINT8, problem.out.shape, pitch=16) for _ in scheme.planes]
     for plane, product in zip(scheme.planes, products, strict=True):
         for cutter, reduced, target in sides:
@@ -97,13 +103,13 @@ def _add_residues(program: Program, problem: Problem, scheme: PlaneScheme) -> No
         epilogue = build.pruned(_remainder(build.node("sum", INT32), plane.modulus))
         program.emit(Problem(a, b.transposed(), product, INT32, epilogue))
 
-    # The exact sum is that of each residue times its weight, less a whole number of `turns` times the span.
+    # The exact sum is that of each residue times its weight, less `quotient` times the span.
     build, weights = Builder(FLOAT64, {}), scheme.joining_weights(0)
     residues = [build.node("operand", INT32, detail=len(problem.operands) + at) for at in range(len(products))]
-    turns = _rounded(_weighted(residues, [weight / scheme.span for weight in weights]))
-    terms, weights = [*residues, turns], [weight % modulus for weight in (*weights, -scheme.span)]
+    quotient = _rounded(_weighted(residues, [weight / scheme.span for weight in weights]))
+    terms, weights = [*residues, quotient], [weight % modulus for weight in (*weights, -scheme.span)]
     wrapped = _weighted([build.cast(term, INT64) for term in terms], weights)
-    value = _less_multiple(wrapped, _weighted(terms, [weight / modulus for weight in weights]), modulus)
+    value = _subtract_multiple(wrapped, _weighted(terms, [weight / modulus for weight in weights]), modulus)
     value = build.cast(_not_negative(value, modulus), problem.accumulator)
     epilogue, operands = build.pruned(build.resume(problem.epilogue, value)), (*problem.operands, *products)
     program.emit_auxiliary(
@@ -128,14 +134,16 @@ class _Cutter:
             return self.batched(self.reduced(UINT8))
         if dtype.kind == "i" or count < dtype.itemsize:  # the elements may be negative, or have more digits
             source = self.reduced(problem.accumulator)
-        planes = self.room(UINT8, count)
+        planes = self.reserve(UINT8, count)
         for position, digit in enumerate(range(count)[::direction]):
-            self.add_map(functools.partial(_shifted, bits=8 * digit), _run(planes, position, 1, problem.k), source)
+            self.add_map(
+                functools.partial(_shifted, bits=8 * digit), _digit_range(planes, position, 1, problem.k), source
+            )
         return self.batched(planes)
 
     def reduced(self, dtype: DType) -> Matrix:
         """Returns the operand modulo p, in this type."""
-        target = self.room(dtype)
+        target = self.reserve(dtype)
         self.add_map(functools.partial(self.remainder, modulus=self._problem.algebra.modulus), target, self._source)
         return target
 
@@ -144,10 +152,10 @@ class _Cutter:
         if value.dtype.itemsize < 8 or not self._program.runtime.device.is_host:
             return _remainder(value, modulus)
         # The estimate may be out by 2^12 / modulus, so a small modulus needs a second, narrow remainder.
-        rest = _less_multiple(value, value.build.cast(value, FLOAT64) * (1 / modulus), modulus)
+        rest = _subtract_multiple(value, value.build.cast(value, FLOAT64) * (1 / modulus), modulus)
         return _not_negative(rest, modulus) if modulus > 2**14 else _remainder(value.build.cast(rest, INT32), modulus)
 
-    def room(self, dtype: DType, planes: int = 1) -> Matrix:
+    def reserve(self, dtype: DType, planes: int = 1) -> Matrix:
         """Reserves scratch for planes. A CPU multiplies either layout, but tensor cores need K to be contiguous."""
         source, workspace = self._source, self._program.workspace
         outer, inner, count, k = source.shape
@@ -162,7 +170,7 @@ class _Cutter:
         return replace(planes, shape=(*self._lines.shape[:3], planes.shape[3]))
 
 
-def _run(digits: Matrix, first: int, count: int, k: int) -> Matrix:
+def _digit_range(digits: Matrix, first: int, count: int, k: int) -> Matrix:
     """Views `count` digits of each line, from the one at position `first`."""
     return digits.window((0, 0, 0, first * k), (*digits.shape[:3], count * k))
 
@@ -180,7 +188,7 @@ def _not_negative(rest: Symbol, modulus: int) -> Symbol:
     return rest.build.where(rest.build.apply("less", rest, 0), rest + modulus, rest)
 
 
-def _less_multiple(wrapped: Symbol, quotient: Symbol, modulus: int) -> Symbol:
+def _subtract_multiple(wrapped: Symbol, quotient: Symbol, modulus: int) -> Symbol:
     """Subtracts about `quotient` times the modulus, leaving an int64 near 0. Only the low 64 bits need be known."""
     return wrapped.build.cast(wrapped, INT64) - _rounded(quotient) * modulus
 

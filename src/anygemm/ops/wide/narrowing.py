@@ -21,7 +21,7 @@ from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.registry import host_kernels
-from anygemm.ops.wide import taming
+from anygemm.ops.wide import special_values
 from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.program import Program
 from anygemm.planning.steps import Compute, Loop, Turn
@@ -39,8 +39,8 @@ _EXACT_SUMS = {INT32: 2**31 - 1, FLOAT32: 2**24, FLOAT64: 2**53}
 
 def emit(program: Program, problem: Problem, direct: Choice) -> None:
     """Adds any product that the device can take as it stands. `direct` is the kernel to use unless it is narrowed."""
-    if taming.applies(program, problem):
-        return taming.emit(program, problem, direct)
+    if special_values.applies(program, problem):
+        return special_values.emit(program, problem, direct)
     if not _repays_a_scan(program, problem, direct):
         return program.emit(problem, direct)
     runtime, ranges = program.runtime, program.workspace.matrix(dtypes.UINT64, (1, 1, 1, 2))

@@ -20,7 +20,7 @@ from anygemm.generators.cpu.loops.segments import across_lanes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
-_ROWS, _SURPLUS, _FRACTIONS = range(3)  # the positions of the launch's matrices
+_ROWS, _REPEATS, _FRACTIONS = range(3)  # the positions of the launch's matrices
 _LEAST_TASK_ROWS, _MOST_TASK_ROWS = 1 << 12, 1 << 17
 _MIXER = -1640531535  # 2^32 divided by the golden ratio, as an int32: multiplying by it mixes a hash's bits
 
@@ -67,7 +67,7 @@ class FindRepeats(Routine):
                 earlier = is_any(differs.get()).select(0, seen)
                 entry.store(earlier.equals(0).select(row, entry.load()))
                 (entry + 8).store(earlier + 1)
-                (reader.origin(reader.place(_SURPLUS), 0, 0) + row).store((earlier >= sizes.needed).cast("zext", I8))
+                (reader.origin(reader.place(_REPEATS), 0, 0) + row).store((earlier >= sizes.needed).cast("zext", I8))
             with code.when(is_any(fractions.get())):
                 reader.origin(reader.place(_FRACTIONS), 0, 0).store(code.constant(1, I32))
 
@@ -81,10 +81,10 @@ def _mixed(words: Value) -> Value:
     return (words ^ (words.with_sign(False) >> 17)) * _MIXER
 
 
-def surveying(device: CpuDevice, rows: Matrix, count: int, surplus: Matrix, fractions: Matrix) -> CpuLaunch:
-    """Returns the launch that `generators.auxiliary.HostKernels.surveying` describes."""
-    (*_, total, depth), matrices = rows.shape, (rows, surplus, fractions)
-    # Each task leaves `count` copies of a row, so there are few tasks.
+def finding_repeats(device: CpuDevice, rows: Matrix, count: int, repeats: Matrix, fractions: Matrix) -> CpuLaunch:
+    """Returns the launch that `generators.auxiliary.HostKernels.finding_repeats` describes."""
+    (*_, total, depth), matrices = rows.shape, (rows, repeats, fractions)
+    # A task sees only its own rows, and so spares the first `count` copies among them. Few tasks spare few copies.
     task_rows = min(max(ceil_div(total, device.cores), _LEAST_TASK_ROWS), _MOST_TASK_ROWS)
     sizes = _Sizes(task_rows, total, depth, count, power_of_two_above(4 * min(task_rows, total)))
     routine, tasks = FindRepeats(device.isa, rows.dtype, rows.row_major), ceil_div(total, task_rows)

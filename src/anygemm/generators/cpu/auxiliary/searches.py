@@ -183,7 +183,7 @@ class SelectBest(_Measuring):
         3. measures every other column whose bound may still beat the worst neighbour so far.
     """
 
-    is_surveyed: bool  # whether the launch has the word that says if any row of y holds a fraction
+    has_fraction_flag: bool  # whether the launch has the flag that says if any row of y holds a fraction
 
     def _grid_and_floor(self, reader: JobReader, row: Value) -> tuple[Value, Value]:
         """Emits the grid of a query's measures, which is 0 if they have none, and a number that none is less than."""
@@ -192,9 +192,9 @@ class SelectBest(_Measuring):
         for (values,) in vectors_of([self.line(reader, _X, row)], reader.fields(_Sizes).depth):
             is_nonzero.set(is_nonzero.get() | is_any(values.differs(0)))
             has_fraction.set(has_fraction.get() | is_any(is_fraction(values)))
-        if self.is_surveyed:
+        if self.has_fraction_flag:
             has_fraction.set(has_fraction.get() | reader.origin(reader.place(_FRACTIONS), 0, 0).load(I32).differs(0))
-        is_known = self.is_surveyed or dtypes.is_exact(self.sides[_Y][0])
+        is_known = self.has_fraction_flag or dtypes.is_exact(self.sides[_Y][0])
         grid = has_fraction.get().select(0, code.constant(GRIDS.get(self.metric, 0) * is_known, F64))
         # A query of zeros has the same cosine, or inner product, with every finite row.
         usual, for_zeros = {"cosine": (0, 1), "inner": (-np.inf, 0)}.get(self.metric, (0, 0))

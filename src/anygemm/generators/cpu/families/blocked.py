@@ -199,6 +199,11 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         pack_a, pack_b = not self._reads_a(problem, arithmetic), not self._reads_b(problem, arithmetic, vectors)
         return BlockedConfig(round_up(problem.k, 16), 1, False, problem.n, vectors, number, pack_a, pack_b)
 
+    def packed_blocks(self, problem: Problem, depth: int, columns: int) -> CacheBlocking:
+        """Returns the quickest arithmetic and the widest tile, with both operands packed, for attention's own loops."""
+        vectors = max(tile_shapes(self.isa, candidates(problem, self.isa)[0]))
+        return self._blocking(problem, BlockedConfig(depth, columns=columns, vectors=vectors))
+
     def _config(
         self, problem: Problem, transposed: bool, number: int, arithmetic: Arithmetic, vectors: int
     ) -> BlockedConfig:

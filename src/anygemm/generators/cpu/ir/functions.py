@@ -72,6 +72,20 @@ def exp(x: Value) -> Value:
     return (f + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
 
+def decay(x: Value, precise: bool) -> Value:
+    """Computes exp(x) of float32 that is not positive, in half the steps of `exp`. It is for a softmax.
+
+    The relative error is about 2e-7 if `precise`, and otherwise 1e-4. A result under 2^-115 becomes 0, so that
+    multiplying by it meets no subnormal numbers, which are slow on some CPUs.
+    """
+    rounder = x.like(1.5 * 2.0**23 + _SINGLE.bias)  # leaves the biased exponent in the sum's low bits
+    shifted = x.multiply_add(1 / math.log(2), rounder)
+    fraction = x.multiply_add(1 / math.log(2), rounder - shifted)
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 5 if precise else 3, (-0.5, 0.5))
+    power = _polynomial(fraction, list(fit.convert(kind=np.polynomial.Polynomial).coef))
+    return (x < -80).select(0, power * (shifted.viewed(I32) << 23).viewed(F32))
+
+
 def tanh(x: Value) -> Value:
     # tanh(x) = (exp(2x) - 1) / (exp(2x) + 1), which rounds to 1 from x = 20 up, even in float64.
     n, f = _reduce(abs(x).at_most(20) * 2)

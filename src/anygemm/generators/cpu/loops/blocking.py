@@ -335,6 +335,18 @@ class CacheBlocking:
             padding=SLAB if self.style == "decoding" else 1,
         )
 
+    @property
+    def packer_of_a(self) -> Routine:
+        width = self.tile_rows * self.a_in_panels
+        return self.a_packer or self._packer(self.problem.a, self.arithmetic.a, width=width, lanes=self.a_lanes)
+
+    @property
+    def packer_of_b(self) -> Routine:
+        lines, arithmetic = self.problem.b.transposed(), self.arithmetic
+        return self._packer(
+            lines, arithmetic.b, width=self.width, lanes=arithmetic.lanes(self.isa), flip=arithmetic.flips_b
+        )
+
     def record(self, threads: int) -> Words:
         """Returns the launch's record for this many threads. `nest.Nest` describes the fields."""
         problem, arithmetic, groups, ends = self.problem, self.arithmetic, self.problem.groups, self.problem.ends
@@ -345,19 +357,12 @@ class CacheBlocking:
         task_batch = max(1, problem.batch_count // (8 * threads)) if threads > 1 else problem.batch_count
         tasks = ceil_div(problem.batch_count, task_batch) * split_k * row_tasks * column_tasks
 
-        pack_a: Routine | int = 0
         a, b = self.buffers
         a_row, a_step = a.strides[0], a.strides[1] * arithmetic.group
         a_tile = a_row * self.tile_rows
         if self.pack_a:
-            width = self.tile_rows * self.a_in_panels
-            pack_a = self.a_packer or self._packer(problem.a, arithmetic.a, width=width, lanes=self.a_lanes)
             a_row, a_step = self.word if self.a_in_panels else self.a_packing.pitch, self.a_packing.step_bytes
             a_tile = self.a_packing.pitch if self.a_in_panels else a_row * self.tile_rows
-        b_packer: Routine | int = 0
-        if self.pack_b or self.packs_edge:
-            lines, lanes = problem.b.transposed(), arithmetic.lanes(self.isa)
-            b_packer = self._packer(lines, arithmetic.b, width=self.width, lanes=lanes, flip=arithmetic.flips_b)
         b_step, b_panel = b.strides[0] * arithmetic.group, b.strides[1] * self.width
         if self.style != "outer":
             b_step, b_panel = b.strides
@@ -393,9 +398,9 @@ class CacheBlocking:
         # each row has enough work. The thresholds are empirical.
         nest = Nest(
             kernel=self.kernel,
-            pack_a=pack_a,
-            pack_b=b_packer if self.pack_b else 0,
-            pack_edge=b_packer if self.packs_edge else 0,
+            pack_a=self.packer_of_a if self.pack_a else 0,
+            pack_b=self.packer_of_b if self.pack_b else 0,
+            pack_edge=self.packer_of_b if self.packs_edge else 0,
             store=store,
             mirror=Mirror(self.isa, problem.out.dtype.itemsize, problem.out.row_major) if self.is_triangle else 0,
             m=problem.m,
