@@ -1,12 +1,14 @@
-"""Times PyTorch's attention on the CPU, with and without `accelerate`: python benchmarks/attention.py"""
+"""Times our attention and PyTorch's on the CPU, and says which calls `accelerate` would leave to PyTorch."""
 
 import functools
 import statistics
 import timeit
+from unittest import mock
 
 import torch
 
 import anygemm as ag
+from anygemm.takeover import rules
 
 # The sequences, heads, tokens and depth, and the kind of mask.
 CASES = [
@@ -33,9 +35,11 @@ for dtype in (torch.float32, torch.bfloat16):
         call, rounds = functools.partial(attention, *tensors, mask, is_causal=kind == "causal"), []
         for _ in range(3):
             theirs, expected = seconds(call), call()
-            with ag.accelerate() as run:
+            with mock.patch.object(rules, "torch_attention", lambda *_: rules.Ruling(True, "")), ag.accelerate():
                 rounds.append((seconds(call), theirs))
                 torch.testing.assert_close(call(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 4e-2)
+        with ag.accelerate() as run:
+            call()
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         case = f"{dtype} {sequences} x {heads} x {tokens} x {depth} {kind}"
         print(

@@ -51,7 +51,7 @@ def measure(budget=60, seed=0):
     values, left = random.random(1 << 24), (COMPANION, COMPANION.copy())
 
     def rule(extent, *_, **__):
-        return rules.Ruling(extent[1:] != (len(COMPANION),) * 3, "")
+        return rules.TUNED if extent[1:] == (len(COMPANION),) * 3 else rules.THIN_FLOAT
 
     while time.monotonic() < end:
         case = random_case(random)

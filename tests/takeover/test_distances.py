@@ -100,5 +100,6 @@ def test_pytorch(greedy, p):
     torch = pytest.importorskip("torch")
     x, y = (torch.from_numpy(rows(count, "f4")).view(2, -1, 19) for count in (60, 24))
     assert_taken_and_same(lambda: torch.cdist(x, y, p, "donot_use_mm_for_euclid_dist").numpy(), rtol=1e-6)
+    assert_taken_and_same(lambda: torch.cdist(x[..., :0], y[..., :0], p).numpy(), taken=0)
     with ag.accelerate() as run:
         assert torch.cdist(x.requires_grad_(), y, p).grad_fn and "a gradient may be needed" in str(run)

@@ -1,11 +1,12 @@
-"""Finds out about the BLAS that NumPy multiplies floats with."""
+"""Runs a float product in place of NumPy's OpenBLAS, on that library's own threads while those are spinning."""
 
-import contextlib
 import functools
 from typing import Any
 
 import threadpoolctl
 
+from anygemm.call.cache import plan_for
+from anygemm.ops.matmul.operation import DEFAULT_MATMUL
 from anygemm.runtimes.cpu.threads import limit_threads
 
 
@@ -19,6 +20,13 @@ def openblas() -> Any:
     return next((each for each in libraries if "scipy.libs" not in each.filepath), None)
 
 
-def within_its_threads() -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which our products use no more threads than OpenBLAS may."""
-    return limit_threads(openblas().num_threads) if openblas() else contextlib.nullcontext()
+def multiply(a: Any, b: Any, out: Any) -> None:
+    """As `anygemm.matmul`, on no more threads than OpenBLAS may use.
+
+    It skips the fast path, whose launches always use our own threads. Those run at a fraction of their speed while
+    OpenBLAS's threads spin, as they do in any program that leaves some products to it.
+    """
+    plan, addresses = plan_for(DEFAULT_MATMUL, arrays := (a, b, out))
+    assert plan
+    with limit_threads(openblas().num_threads):
+        plan.run(arrays, addresses, ())

@@ -4,7 +4,6 @@ NumPy's rules for types, layouts and errors are not copied here. Instead NumPy r
 slices of the operands, and its result or error shows what the whole call would give.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -93,6 +92,7 @@ class Result(NamedTuple):
     is_scalar: bool  # whether NumPy returns a scalar and not an array
     terms: int  # the number of terms in each sum
     is_reordered: bool  # whether anygemm would do some sums before the last multiplication, in an order of its own
+    replaces_blas: bool = False  # whether NumPy would have run the call on OpenBLAS's threads
 
     def new(self) -> Any:
         """Allocates an uninitialised result with NumPy's layout."""
@@ -118,7 +118,9 @@ def decide(call: NumpyCall) -> tuple[Ruling, Result | None]:
         result = _predict_result(call) if ruling.is_taken else None
     except _ERRORS:
         return rules.UNUSUAL, None
-    return (ruling, result) if result or not ruling.is_taken else (rules.UNUSUAL, None)
+    if not result:
+        return rules.UNUSUAL if ruling.is_taken else ruling, None
+    return ruling, result._replace(replaces_blas=ruling == rules.THIN_FLOAT)
 
 
 def _given(out: Any) -> tuple[Any, ...]:
@@ -191,8 +193,7 @@ def multiply(call: NumpyCall, result: Result) -> tuple[Any, Ruling | None]:
         if result.is_reordered and _order_matters(call, result):
             return None, rules.EXTREME_VALUES
         out = result.new() if call.out is None else call.out
-        with blas.within_its_threads() if result.dtype in rules.BLAS_TYPES else contextlib.nullcontext():
-            _MULTIPLIERS[call.name](call, out)
+        (_in_place_of_blas if result.replaces_blas else _MULTIPLIERS[call.name])(call, out)
         if call.signals and not is_finite_product(out, call.operands, result.terms) and _may_signal(call, result, out):
             return None, rules.REPEATED
     except (*_ERRORS, MemoryError):
@@ -235,6 +236,11 @@ def _inner(call: NumpyCall, out: Any) -> None:
         matmul(a, b.T, out)
     else:
         einsum(of_tensordot(a.shape, b.shape, (-1, -1)), a, b, out=out)
+
+
+def _in_place_of_blas(call: NumpyCall, out: Any) -> None:
+    a, b = call.operands
+    blas.multiply(a, b.T if call.name == "inner" else b, out)
 
 
 _MULTIPLIERS: dict[str, Callable[[NumpyCall, Any], Any]] = {

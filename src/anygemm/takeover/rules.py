@@ -31,11 +31,12 @@ USES_A_TREE = Ruling(False, "it searches a tree")
 NEEDS_GRADIENT = Ruling(False, "a gradient may be needed")
 REPEATED = Ruling(True, "not finite, so NumPy repeats it for its warnings")
 REFUSED_TYPE = Ruling(True, "PyTorch refuses the type")
+THIN_FLOAT = Ruling(True, "OpenBLAS copies the large operand")
 _SLOW_TYPE = Ruling(True, "no fast kernel for the type")
 _PAIR_BY_PAIR = Ruling(True, "the library sums each pair alone")
 _TINY_MATRICES = Ruling(True, "many tiny matrices")
 
-BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
+_BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 _WORK_FOR_A_PLAN = 1 << 19  # the least work for which replacing a library's plain loop repays making a plan
 _WORK_FOR_A_CONTRACTION = 1 << 22  # the same for an einsum, or for a `dot` of arrays with more than two axes
@@ -70,7 +71,7 @@ def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
     """Rules on `numpy.matmul`. `has_one_b` says that every product in the batch has the same B."""
     if dtype == dtypes.BOOL:  # NumPy ends a sum at its first true term, which wins if M or N is small
         return _if(min(extent.m, extent.n) >= 16 and extent.repays(1 << 18), _SLOW_TYPE)
-    if dtype not in BLAS_TYPES:
+    if dtype not in _BLAS_TYPES:
         return _if(extent.repays(1 << 14) or extent.has_tiny_matrices(512), _SLOW_TYPE)
     if extent.has_tiny_matrices(512):
         return _TINY_MATRICES
@@ -79,7 +80,7 @@ def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
         return _if(extent.work >= 1 << 23, Ruling(True, "a batch that folds into one product"))
     cpu: Any = runtime_for("cpu").device
     if is_thin_float(extent, dtype) and blas.openblas() and not cpu.isa.has("neon"):  # nothing else has been timed
-        return Ruling(True, "OpenBLAS copies the large operand")
+        return THIN_FLOAT
     return _if(extent.work >= 1 << 14, TUNED)
 
 
@@ -97,7 +98,7 @@ def numpy_dot(extent: Extent, dtype: DType, dimensions: int) -> Ruling:
     """Rules on `numpy.dot` and `numpy.inner`. `dimensions` is the most axes that either operand has."""
     if dimensions <= 2 or dtype == dtypes.BOOL:
         return numpy_matmul(extent, dtype, False)
-    if dtype in BLAS_TYPES and min(extent.m, extent.n) < 4 and extent.k > 32:
+    if dtype in _BLAS_TYPES and min(extent.m, extent.n) < 4 and extent.k > 32:
         return TUNED  # such a thin product is limited by memory bandwidth, whoever runs it
     return _if(extent.work >= _WORK_FOR_A_CONTRACTION, Ruling(True, "NumPy sums each element alone"))
 
@@ -119,7 +120,7 @@ def numpy_einsum(equation: Equation, shapes: Sequence[Shape], dtype: DType, opti
 
 def torch_cpu(extent: Extent, dtype: DType) -> Ruling:
     """Rules on a product of PyTorch's on the CPU, in a type that PyTorch accepts."""
-    if extent.has_tiny_matrices(1024) and (dtype not in BLAS_TYPES or extent.m * extent.n * extent.k <= 512):
+    if extent.has_tiny_matrices(1024) and (dtype not in _BLAS_TYPES or extent.m * extent.n * extent.k <= 512):
         return _TINY_MATRICES
     if not extent.repays(1 << 15):
         return TOO_SMALL
@@ -157,10 +158,12 @@ def torch_cuda(extent: Extent, dtype: DType, is_aligned: bool, is_gram: bool, is
 def torch_attention(extent: Extent, dtype: DType) -> Ruling:
     """Rules on attention, whose extent is that of the product of the queries and the keys."""
     cpu: Any = runtime_for("cpu").device
-    if dtype not in (dtypes.FLOAT32, dtypes.BFLOAT16) or (cpu.isa.has("neon") and dtype == dtypes.BFLOAT16):
+    if dtype not in (dtypes.FLOAT32, dtypes.BFLOAT16) or cpu.isa.has("neon"):  # Arm has not been timed
         return TUNED
-    # A few queries do not repay packing the keys, and while a model generates text each call has a new shape.
-    return _if(extent.m >= 16 and extent.work >= 1 << 22, Ruling(True, "quicker products around the softmax"))
+    # Each task packs its head's keys, which only many queries repay. With MKL on Intel, the margin is small.
+    queries_for_a_core = 0 if "AMD" in cpu.name else 512 if dtype == dtypes.FLOAT32 else 256
+    has_many_queries = extent.m >= 16 and extent.matrices * extent.m >= queries_for_a_core * cpu.cores
+    return _if(has_many_queries and extent.work >= cpu.cores << 21, Ruling(True, "quicker products around the softmax"))
 
 
 def torch_distances(extent: Extent, uses_product: bool) -> Ruling:

@@ -31,6 +31,8 @@ def _cdist(own: Callable[..., Any], x1: Any, x2: Any, p: Any = 2.0, compute_mode
         return Offer(rules.NEEDS_GRADIENT, (x1, x2))
     if x1.dtype not in (torch.float32, torch.float64) or min(x1.ndim, x2.ndim) < 2 or x1.shape[:-2] != x2.shape[:-2]:
         return Offer(rules.UNUSUAL, (x1, x2))
+    if not (x1.numel() and x2.numel()):
+        return Offer(rules.TOO_SMALL, (x1, x2))
     if not (metric := _NORMS.get(p)):
         return Offer(rules.OTHER_METRIC, (x1, x2))
     dtype, (*batch, m, depth), n = dtypes.parse(x1.dtype), x1.shape, x2.shape[-2]

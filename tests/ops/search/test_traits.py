@@ -92,3 +92,14 @@ def test_a_named_kernel_takes_crowded_rows():
 def test_many_queries_of_empty_rows():
     found, indices = ag.nearest(np.zeros((33, 0), "f4"), np.zeros((3000, 0), "f4"), 2)
     assert not found.any() and (indices == [0, 1]).all()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner"])
+@pytest.mark.parametrize("scales", [(1,), (1, 1e-60, 1e-30, 1e-20, 1e20, 1e60)])
+def test_rounding_float64_rows_changes_no_ranking(metric, scales):
+    random = np.random.default_rng(0)
+    x, y = (random.standard_normal((count, 40)) * random.choice(scales, (count, 1)) for count in (130, 2000))
+    y[1::2] = y[::2] * (1 + 1e-12 * random.standard_normal((1000, 40)))  # twins that float32 cannot tell apart
+    assert traits.traits_of(y, metric, False).is_spread == (len(scales) == 1)
+    found = running.nearest(Search(metric, 5, traits=Traits(is_spread=True)), Options(), x, y)
+    np.testing.assert_array_equal(found, running.nearest(Search(metric, 5), Options(), x, y))

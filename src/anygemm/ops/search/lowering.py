@@ -112,7 +112,9 @@ class _Route:
         )
         is_quick = not (self.sums_directly or self.measures_all)
         self.is_centred = is_quick and _gains_by_centring(problem, metric)
-        self.is_rounded = is_quick and self.real == FLOAT32 and _gains_by_rounding(problem, device)
+        is_single = self.real == FLOAT32 and FLOAT32 in (problem.a.dtype, y.dtype)
+        self.is_rounded = is_quick and (is_single or traits.is_spread) and _gains_by_rounding(problem, device)
+        self.real = FLOAT32 if self.is_rounded else self.real
         # A CPU measures a row slowly if each of its elements lies in another cache line.
         self.copies_rows = device.is_host and problem.k > 0 and not y.column_major and problem.m > _FEW_QUERIES
         self.form = QuickForm.of(metric, problem.k, self.real, "int16" if self.is_rounded else problem.precision)
@@ -311,8 +313,7 @@ def _gains_by_rounding(problem: Problem, device: Device) -> bool:
     Both sides must have many rows, to repay the cost of rounding. Very long rows are excluded, because the error of
     rounding grows with sqrt(K). The limits are empirical.
     """
-    is_single = FLOAT32 in (problem.a.dtype, problem.b.dtype)
-    return device.has_quick_int16 and is_single and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
+    return device.has_quick_int16 and min(problem.m, problem.n) >= 128 and _SHORT_ROW < problem.k <= 8192
 
 
 def _gains_by_measuring(problem: Problem, metric: str, device: Device) -> bool:

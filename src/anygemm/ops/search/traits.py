@@ -22,6 +22,7 @@ _MOST_ROWS, _MOST_ELEMENTS = 256, 1 << 15  # in a sample
 class Traits(NamedTuple):
     has_ties: bool = False  # whether ties are likely: rows repeat, are zero, or are floats that hold whole numbers
     is_crowded: bool = False  # whether rows lie close together, compared with their distance from the origin
+    is_spread: bool = False  # whether float64 rows lie so far apart that even their int16 roundings rank them
 
 
 NO_TRAITS = Traits()
@@ -47,17 +48,21 @@ def traits_of(y: NDArray[Any], metric: str, wants_every_distance: bool) -> Trait
     has_ties = not wants_every_distance and (is_whole or bool(repeats.any() or not squares.all()))
     if metric not in QUICK_METRICS:
         return Traits(has_ties)
+    fits_float32 = bool(1e-20 < squares.max() < 1e20)
     if metric == "cosine":
         rows, squares = rows / np.sqrt(squares)[:, np.newaxis], np.ones_like(squares)
     steps = rows[1:] - rows[:-1]
     gaps = np.einsum("ij,ij->i", steps, steps) / squares[1:]
-    least = _least_gap(y.dtype, depth, wants_every_distance)
-    return Traits(has_ties, bool(((gaps < least) & ~repeats).sum() > len(gaps) / 4))
+
+    def is_too_coarse(real: dtypes.DType) -> bool:
+        return bool(((gaps < _least_gap(real, depth, wants_every_distance)) & ~repeats).sum() > len(gaps) / 4)
+
+    is_spread = y.dtype == dtypes.FLOAT64 and not wants_every_distance and not is_too_coarse(dtypes.FLOAT32)
+    return Traits(has_ties, is_too_coarse(real_for(y.dtype)), is_spread and fits_float32)
 
 
-def _least_gap(dtype: dtypes.DType, depth: int, wants_every_distance: bool) -> float:
+def _least_gap(real: dtypes.DType, depth: int, wants_every_distance: bool) -> float:
     """Returns the squared distance, as a share of a row's squared length, below which the quick form is too coarse."""
-    real = real_for(dtype)
     if wants_every_distance:
         return 0.02 if real == dtypes.FLOAT32 else QuickForm.of("euclidean", depth, real).doubt(1e-9)
     # The squared distances between random rows vary by about 1 / sqrt(D) of their size.

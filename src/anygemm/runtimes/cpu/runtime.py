@@ -28,8 +28,9 @@ from anygemm.support.forking import unforkable
 from anygemm.support.sizes import round_up
 
 # A launch estimated at more cycles than this (about 3 ms of one core) is long, and checks for Ctrl-C while it runs.
-# The estimate may be a hundred times too low. A long launch also repays the cost of looking at OpenBLAS's threads.
+# The estimate may be a hundred times too low.
 _LONG_CYCLES = 1e7
+_BORROWING_CYCLES = 5e5  # a launch of more cycles repays a look at OpenBLAS's threads, if Python runs it at all
 # Another library's threads are used only for fewer cycles than this on each thread, because the caller cannot check for
 # Ctrl-C while it waits for them.
 _MOST_TEAM_CYCLES = 1e9
@@ -95,7 +96,8 @@ class CpuLauncher:
         """Runs the launch. `stream` is None, or the path of a library whose OpenMP threads are to do the work."""
         packed = self._pack(*self._pick(addresses)), packed_scalars(scalars) if scalars else b""
         record, team = self.record(), self._team(stream)
-        if self.is_long and not stream and self._suits_a_team() and (threads := thread_count()) > 1:
+        may_borrow = not stream and self._launch.cycles > _BORROWING_CYCLES
+        if may_borrow and self._suits_a_team() and (threads := thread_count()) > 1:
             launch_on_spinning_threads(self.pool, threads, functools.partial(self._run, record, *packed))
         else:
             self._run(record, *packed, team)
