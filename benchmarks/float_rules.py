@@ -74,7 +74,7 @@ def judge():
     for (cpu, cores), group in itertools.groupby(rows, lambda row: (row["cpu"], row["cores"])):
         gains = {True: [], False: []}
         for row in group:
-            is_taken = rules.is_thin_float(rules.Extent(1, *row["sizes"]), np.dtype(row["dtype"]))
+            is_taken = rules.is_thin_float(rules.Extent(1, *row["sizes"]), np.dtype(row["dtype"]), cores)
             gains[is_taken].append(max(row["numpy_us"], 1) / max(row["anygemm_us"], 1))
         for is_taken, found in ((is_taken, found) for is_taken, found in gains.items() if found):
             print(

@@ -79,19 +79,22 @@ def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
     if has_one_b and extent.matrices >= 16 and extent.m <= 8 and extent.n >= 16:
         return _if(extent.work >= 1 << 23, Ruling(True, "a batch that folds into one product"))
     cpu: Any = runtime_for("cpu").device
-    if is_thin_float(extent, dtype) and blas.openblas() and not cpu.isa.has("neon"):  # nothing else has been timed
+    if (
+        is_thin_float(extent, dtype, cpu.cores) and blas.openblas() and not cpu.isa.has("neon")
+    ):  # nothing else has been timed
         return THIN_FLOAT
     return _if(extent.work >= 1 << 14, TUNED)
 
 
-def is_thin_float(extent: Extent, dtype: DType) -> bool:
+def is_thin_float(extent: Extent, dtype: DType, cores: int) -> bool:
     """Whether a float product reads one large operand, and does so little with it that a packed copy is a waste.
 
-    The limits come from the timings in `benchmarks/float_timings.jsonl`.
+    The operand must be too large for the cores' own caches. The limits come from `benchmarks/float_timings.jsonl`.
     """
     short, long = sorted((extent.m, extent.n))
     is_thin = 2 <= short <= 64 and extent.k >= 2 * max(short, 32)
-    return dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and is_thin and long * extent.k * dtype.itemsize >= 1 << 24
+    is_large = long * extent.k * dtype.itemsize >= max(cores, 4) << 21
+    return dtype in (dtypes.FLOAT32, dtypes.FLOAT64) and is_thin and is_large
 
 
 def numpy_dot(extent: Extent, dtype: DType, dimensions: int) -> Ruling:
@@ -160,9 +163,11 @@ def torch_attention(extent: Extent, dtype: DType) -> Ruling:
     cpu: Any = runtime_for("cpu").device
     if dtype not in (dtypes.FLOAT32, dtypes.BFLOAT16) or cpu.isa.has("neon"):  # Arm has not been timed
         return TUNED
-    # Each task packs its head's keys, which only many queries repay. With MKL on Intel, the margin is small.
-    queries_for_a_core = 0 if "AMD" in cpu.name else 512 if dtype == dtypes.FLOAT32 else 256
-    has_many_queries = extent.m >= 16 and extent.matrices * extent.m >= queries_for_a_core * cpu.cores
+    is_amd = "AMD" in cpu.name
+    if dtype == dtypes.FLOAT32 and not is_amd:
+        return TUNED
+    # Each task packs its head's keys, which only many queries repay. On Intel the margin is smaller.
+    has_many_queries = extent.m >= 16 and (is_amd or extent.matrices * extent.m >= 256 * cpu.cores)
     return _if(has_many_queries and extent.work >= cpu.cores << 21, Ruling(True, "quicker products around the softmax"))
 
 

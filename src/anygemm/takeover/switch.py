@@ -1,4 +1,4 @@
-"""Defines `accelerate`, which installs the hooks that send NumPy's and PyTorch's own products to anygemm.
+"""Defines `accelerate`, which installs the hooks that send other libraries' products and distances to anygemm.
 
 A *run* is one call of `accelerate`, from its start until it is stopped. The hooks belong to the whole process, and stay
 installed for as long as any run is active.
@@ -134,7 +134,7 @@ if hasattr(os, "register_at_fork"):
 # `IOBase.__exit__` calls `close`, which here resumes a generator straight into a `finally`. The garbage collector calls
 # `close` too, at any moment, and would swallow an interrupt. So once a run has stopped, its `close` calls nothing.
 class Acceleration(io.IOBase):
-    """One run of `accelerate`, which counts the products of every thread from its start until it is stopped.
+    """One run of `accelerate`, which counts the calls of every thread and worker from its start until it is stopped.
 
     Use it in a `with` block, or call `stop()`. `print` it for a table of the calls by shape and type, with their time,
     who ran them and why. The counts stay readable after the run has stopped. The methods of a file that it inherits
@@ -182,7 +182,7 @@ class Acceleration(io.IOBase):
 
     @property
     def left(self) -> int:
-        """The number of calls that were left to NumPy or PyTorch."""
+        """The number of calls that were left to their libraries."""
         return self._reading().calls(is_taken=False)
 
     def stop(self) -> None:
@@ -215,9 +215,10 @@ class Acceleration(io.IOBase):
 def accelerate() -> Acceleration:
     """Makes NumPy's and PyTorch's own products run on anygemm's kernels, wherever a rule expects that to be faster.
 
-    This covers `@`, `matmul`, `dot`, `einsum` and PyTorch's linear layers, in every thread and inside other libraries.
-    PyTorch may be imported later. Types, strides, errors and gradients stay the library's own. Integer results are
-    identical, and floats differ by the order of the sums. docs/reference/accelerate.md lists the calls that are taken.
+    This covers `@`, `matmul`, `dot`, `einsum`, PyTorch's linear layers and attention, and the distances and neighbours
+    of SciPy and scikit-learn. It applies in every thread, in worker processes and inside other libraries, which may be
+    imported later. Types, strides, errors and gradients stay the library's own. Integer results are identical, and
+    floats differ by the order of the sums. docs/reference/accelerate.md lists the calls that are taken.
 
     Runs may nest, and may stop in any order. A library that cannot be hooked is left alone, with a warning rather than
     an error.
