@@ -103,3 +103,26 @@ def test_pytorch(greedy, p):
     assert_taken_and_same(lambda: torch.cdist(x[..., :0], y[..., :0], p).numpy(), taken=0)
     with ag.accelerate() as run:
         assert torch.cdist(x.requires_grad_(), y, p).grad_fn and "a gradient may be needed" in str(run)
+
+
+def test_parallel_jobs_keep_their_type():
+    assert_taken_and_same(lambda: metrics.pairwise_distances(rows(700, "f4"), metric="l1", n_jobs=2), rtol=1e-6)
+
+
+def test_a_tensor_can_still_be_resized():
+    torch = pytest.importorskip("torch")
+    x = torch.randn(3000, 16)
+    with ag.accelerate() as run:
+        torch.cdist(x, x)
+    assert run.taken == 1 and x.resize_(6000, 16).shape == (6000, 16)
+
+
+@pytest.mark.filterwarnings("error:.*Dynamo does not know how to trace the builtin `time")
+def test_hooked_functions_inside_a_compiled_one(greedy):
+    torch = pytest.importorskip("torch")
+    x = torch.randn(9, 16)
+    with_scipy = torch.compile(lambda x: torch.from_numpy(distance.pdist(x.numpy())) + 1, backend="eager")
+    whole = torch.compile(lambda x: torch.cdist(x, x) + 1, backend="eager", fullgraph=True)
+    with ag.accelerate():
+        found = with_scipy(x), whole(x)
+    torch.testing.assert_close(found, (torch.pdist(x.double()) + 1, torch.cdist(x, x) + 1))

@@ -1,5 +1,6 @@
 """With the switch on, NumPy's calls give what they gave without it."""
 
+import dataclasses
 import functools
 import operator
 import tracemalloc
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 from numpy import dot as imported_earlier
 
 import anygemm as ag
+from anygemm.runtimes.registry import runtime_for
+from anygemm.takeover import blas, ranges
 from tests.support import random_values, small_integers
 
 TYPES = ["?", "i1", "u1", "i4", "q", "f2", "f4", "f8", "c8"]
@@ -233,3 +236,21 @@ def test_errstate_raises(run, value, fault):
     a = np.full((64, 64), value, "f2")
     with np.errstate(all="raise"), pytest.raises(FloatingPointError, match=fault):
         a @ a
+
+
+@pytest.mark.parametrize("function", [np.matmul, np.dot, lambda a, b: np.inner(a, b.T)])
+def test_a_thin_float_product(function, monkeypatch):
+    if not blas.openblas() or runtime_for("cpu").device.isa.has("neon"):
+        pytest.skip("thin products are taken only from OpenBLAS on x86")
+    monkeypatch.setattr(runtime_for("cpu"), "device", dataclasses.replace(runtime_for("cpu").device, cores=2))
+    a, b = np.arange(1200 * 1000.0).reshape(1200, 1000) % 5, np.arange(8000.0).reshape(1000, 8) % 3
+    with ag.accelerate() as run:
+        found = function(a, b)
+    assert run.taken == 1 and (found == function(a, b)).all()
+
+
+@pytest.mark.parametrize("value", [1e30, np.inf, np.nan, 2.0])
+def test_small_factors_tell_whether_a_large_product_is_finite(value):
+    a = np.full((100, 2), value, "f4")
+    with np.errstate(all="ignore"):
+        assert ranges.is_finite_product(a @ a.T, (a, a.T), 2) == (value == 2)

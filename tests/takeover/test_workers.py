@@ -83,3 +83,16 @@ def test_dask_processes(report):
 def test_other_programs_are_not_affected(report):
     output, _ = report("""subprocess.run([sys.executable, "-c", "import sys; print('anygemm' in sys.modules)"])""")
     assert output == ["False"]
+
+
+def test_a_run_stops_with_no_file_descriptor_to_spare(report):
+    output, _ = report(
+        "import anygemm, resource, tempfile",
+        "limits = resource.getrlimit(resource.RLIMIT_NOFILE)",
+        "with anygemm.accelerate():",
+        "    os.waitpid(os.fork() or os._exit(0), 0)",
+        "    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))",
+        "resource.setrlimit(resource.RLIMIT_NOFILE, limits)",
+        "print(tempfile.tempdir)",
+    )
+    assert output == ["None"]

@@ -23,8 +23,8 @@ def openblas() -> Any:
 def multiply(a: Any, b: Any, out: Any) -> None:
     """As `anygemm.matmul`, on no more threads than OpenBLAS may use.
 
-    It skips the fast path, whose launches always use our own threads. Those run at a fraction of their speed while
-    OpenBLAS's threads spin, as they do in any program that leaves some products to it.
+    After each of its products, OpenBLAS's threads poll for more work, or *spin*, and ours then run at a fraction of
+    their speed. So this skips `call/fast_path.py`, whose launches always use ours.
     """
     plan, addresses = plan_for(DEFAULT_MATMUL, arrays := (a, b, out))
     assert plan

@@ -29,7 +29,7 @@ def metric_of(name: Any) -> Metric | None:
     return METRICS.get(name) if type(name) is str else None
 
 
-def require_ordinary(rows: NDArray[Any], metric: Metric, real: DType) -> None:
+def require_ordinary(rows: Any, metric: Metric, real: DType) -> None:
     """Raises ValueError if the rows hold values that the libraries treat in ways of their own, such as NaN.
 
     `real` is the type in which the library squares them.

@@ -29,7 +29,8 @@ class Offer(NamedTuple):
 Handler = Callable[..., Offer]
 _DECLINING = (ValueError, TypeError, AttributeError, MemoryError, RecursionError)
 
-# New code must have as many free variables as the code that it replaces.
+# New code must have as many free variables as the code that it replaces, so the unreachable last line names them. The
+# string is a placeholder among the code's constants, which `_code_calling` swaps for an `Interceptor`.
 _STAND_IN = """
 def enclosing({free}):
     def stand_in(*arguments, **keywords):
@@ -38,6 +39,10 @@ def enclosing({free}):
         [{free}]
     return stand_in
 """
+
+hooked: set[Any] = set()  # the functions that have stand-in code now
+# Once PyTorch is hooked, this holds the function that hides a hooked function's code from `torch.compile`.
+concealers: set[Callable[[Any], None]] = set()
 
 
 class FunctionHooks:
@@ -50,18 +55,23 @@ class FunctionHooks:
     def install(self) -> bool:
         for function, handler in self._handlers().items():
             code = function.__code__
-            own = FunctionType(
+            original = FunctionType(
                 code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
             )
-            own.__kwdefaults__ = function.__kwdefaults__
+            original.__kwdefaults__ = function.__kwdefaults__
             self._originals[function] = code, dict(vars(function))
             function.__signature__ = inspect.signature(function)
-            function.__code__ = _code_calling(Interceptor(self._library, own.__name__, own, handler), code)
+            function.__code__ = _code_calling(Interceptor(self._library, original.__name__, original, handler), code)
+            function._torchdynamo_disable = True  # `torch.compile` cannot inline the stand-in
+            hooked.add(function)
+            for conceal in concealers:
+                conceal(function)
         return True
 
     def uninstall(self) -> None:
         for function, (code, attributes) in list(self._originals.items()):
             function.__code__, function.__dict__ = code, attributes
+            hooked.discard(function)
             del self._originals[function]
 
 
@@ -79,17 +89,17 @@ def _code_calling(interceptor: Callable[..., Any], like: Any) -> Any:
 class Interceptor:
     library: str
     name: str
-    own: Callable[..., Any]  # what would have run the call
+    original: Callable[..., Any]  # what would have run the call
     handler: Handler
 
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Runs a call by its handler's ruling, and tallies it. A bad call is left, to get the library's own error."""
         if tally.thread.is_inside:
-            return self.own(*arguments, **keywords)
+            return self.original(*arguments, **keywords)
         start, offer, result = perf_counter(), Offer(rules.UNUSUAL), None
         tally.thread.is_inside = True
         try:
-            offer = self.handler(self.own, *arguments, **keywords)
+            offer = self.handler(self.original, *arguments, **keywords)
             # In a copy of the context, Ctrl-C cannot leave the program's `np.errstate` changed.
             result = contextvars.copy_context().run(offer.run) if offer.run and offer.ruling.is_taken else None
         except _DECLINING:
@@ -97,7 +107,7 @@ class Interceptor:
         finally:
             tally.thread.is_inside = False
         if not offer.ruling.is_taken:
-            result = self.own(*arguments, **keywords)
+            result = self.original(*arguments, **keywords)
         operands = tuple((each.dtype, tuple(each.shape)) for each in offer.operands)
         account = tally.account_for(Heading(self.library, self.name, operands, offer.ruling))
         account.calls += 1

@@ -187,6 +187,8 @@ def multiply(call: NumpyCall, result: Result) -> tuple[Any, Ruling | None]:
     """Runs a taken call. Returns (product, None), or (None, ruling) if NumPy has to run the call after all."""
     if call.out is not None and any(np.may_share_memory(call.out, each) for each in call.operands):
         return None, rules.UNUSUAL
+    if call.out is not None and not call.out.flags.aligned:
+        return None, rules.UNUSUAL
     if call.signals and np.geterr()["under"] != "ignore":  # an underflow cannot be detected from the result
         return None, rules.UNUSUAL
     try:

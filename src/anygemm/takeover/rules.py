@@ -81,7 +81,7 @@ def numpy_matmul(extent: Extent, dtype: DType, has_one_b: bool) -> Ruling:
     cpu: Any = runtime_for("cpu").device
     if (
         is_thin_float(extent, dtype, cpu.cores) and blas.openblas() and not cpu.isa.has("neon")
-    ):  # nothing else has been timed
+    ):  # only OpenBLAS on x86 is timed
         return THIN_FLOAT
     return _if(extent.work >= 1 << 14, TUNED)
 
@@ -168,7 +168,7 @@ def torch_attention(extent: Extent, dtype: DType) -> Ruling:
         return TUNED
     # Each task packs its head's keys, which only many queries repay. On Intel the margin is smaller.
     has_many_queries = extent.m >= 16 and (is_amd or extent.matrices * extent.m >= 256 * cpu.cores)
-    return _if(has_many_queries and extent.work >= cpu.cores << 21, Ruling(True, "quicker products around the softmax"))
+    return _if(has_many_queries and extent.work >= cpu.cores << 21, Ruling(True, "a quicker fused kernel"))
 
 
 def torch_distances(extent: Extent, uses_product: bool) -> Ruling:
@@ -193,4 +193,4 @@ def sklearn_distances(extent: Extent, metric: str) -> Ruling:
 def sklearn_neighbours(extent: Extent, count: int) -> Ruling:
     """Rules on a search of `count` neighbours, among the N rows."""
     is_large = extent.m >= 8 and extent.n >= 64 and extent.m * extent.n * (extent.k + 16) >= 1 << 26
-    return _if(is_large, Ruling(True, "a product rules most rows out")) if count <= max(extent.n // 50, 1) else TUNED
+    return _if(is_large, Ruling(True, "a quicker exact search")) if count <= max(extent.n // 50, 1) else TUNED

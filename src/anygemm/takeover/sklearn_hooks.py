@@ -5,7 +5,7 @@ rows, which raises or warns as the whole call would, and shows the result's type
 """
 
 import copy
-import operator
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +39,7 @@ def _rows(table: Any, metric: Metric) -> NDArray[Any]:
 
 
 def _pairwise_distances(
-    own: Callable[..., Any], X: Any, Y: Any = None, metric: Any = "euclidean", *, n_jobs: Any = None
+    original: Callable[..., Any], X: Any, Y: Any = None, metric: Any = "euclidean", *, n_jobs: Any = None
 ) -> Offer:
     tables = (X,) if Y is None or Y is X else (X, Y)
     if not _are_dense(*tables):
@@ -48,10 +48,8 @@ def _pairwise_distances(
         return Offer(rules.OTHER_METRIC, _shown(*tables))
 
     def run() -> Any:
-        if n_jobs is not None and not operator.index(n_jobs):
-            raise ValueError("n_jobs is 0")
         rows = [_rows(table, ours) for table in tables]
-        dtype = own(*(table[:2] for table in tables), metric=metric).dtype
+        dtype = original(*(table[:2] for table in tables), metric=metric, n_jobs=n_jobs).dtype
         # scikit-learn expands the Euclidean distance in float64, and finds cosines in the result's type. It leaves the
         # other metrics to SciPy, which sums differences.
         summing = Summing(dtype if ours == "cosine" else FLOAT64, is_direct=ours == "sqeuclidean")
@@ -61,7 +59,7 @@ def _pairwise_distances(
 
 
 def _argmin(
-    own: Callable[..., Any], X: Any, Y: Any, *, axis: Any = 1, metric: Any = "euclidean", metric_kwargs: Any = None
+    original: Callable[..., Any], X: Any, Y: Any, *, axis: Any = 1, metric: Any = "euclidean", metric_kwargs: Any = None
 ) -> Offer:
     if not _are_dense(X, Y) or metric_kwargs:
         return Offer(rules.UNUSUAL)
@@ -70,14 +68,14 @@ def _argmin(
 
     def run() -> Any:
         rows = [_rows(table, ours) for table in ((X, Y) if axis else (Y, X))]
-        model = own(X[:1], Y[:1], axis=axis, metric=metric, metric_kwargs=metric_kwargs)
-        return distances.best_rows(rows[0], rows[1], ours, 1)[1][:, 0].astype(model.dtype, copy=False)
+        sample = original(X[:1], Y[:1], axis=axis, metric=metric, metric_kwargs=metric_kwargs)
+        return distances.best_rows(rows[0], rows[1], ours, 1)[1][:, 0].astype(sample.dtype, copy=False)
 
     return Offer(rules.sklearn_neighbours(Extent(1, len(X), len(Y), X.shape[1]), 1), _shown(X, Y), run)
 
 
 def _kneighbors(
-    own: Callable[..., Any], self: Any, X: Any = None, n_neighbors: Any = None, return_distance: Any = True
+    original: Callable[..., Any], self: Any, X: Any = None, n_neighbors: Any = None, return_distance: Any = True
 ) -> Offer:
     fitted, queries = self._fit_X, self._fit_X if X is None else X
     if not _are_dense(queries, fitted):
@@ -86,31 +84,33 @@ def _kneighbors(
         return Offer(rules.USES_A_TREE, _shown(queries, fitted))
     if not (ours := distances.metric_of(self.effective_metric_)) or self.effective_metric_params_:
         return Offer(rules.OTHER_METRIC, _shown(queries, fitted))
-    # Without X, each row finds itself too.
-    count = operator.index(self.n_neighbors if n_neighbors is None else n_neighbors) + (X is None)
+    wanted = self.n_neighbors if n_neighbors is None else n_neighbors
+    if not isinstance(wanted, numbers.Integral):
+        return Offer(rules.UNUSUAL)
+    count = int(wanted) + (X is None)  # without X, each row finds itself too
 
     def run() -> Any:
-        if not (X is None) < count <= len(fitted):
+        if int(wanted) < 1 or count > len(fitted):
             raise ValueError("the number of neighbours is out of range")
         rows = _rows(queries, ours), _rows(fitted, ours)
         miniature = copy.copy(self)
-        miniature._fit_X, miniature.n_samples_fit_, miniature.n_jobs = fitted[:2], len(fitted[:2]), 1
-        models = own(miniature, None if X is None else X[:1], 1)
-        found = distances.best_rows(*rows, ours, count)
+        miniature._fit_X, miniature.n_samples_fit_ = fitted[:2], len(fitted[:2])
+        samples = original(miniature, None if X is None else X[:1], 1)
+        found: Any = distances.best_rows(*rows, ours, count)
         found = _without_selves(*found) if X is None else found
-        lengths, indices = (each.astype(model.dtype, copy=False) for each, model in zip(found, models, strict=True))
-        return (lengths, indices) if return_distance else indices
+        found = tuple(each.astype(sample.dtype, copy=False) for each, sample in zip(found, samples, strict=True))
+        return found if return_distance else found[1]
 
     extent = Extent(1, len(queries), len(fitted), fitted.shape[1])
     return Offer(rules.sklearn_neighbours(extent, count), _shown(queries, fitted), run)
 
 
-def _without_selves(lengths: NDArray[Any], indices: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _without_selves(found: NDArray[Any], indices: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Drops each row from its own neighbours. If its duplicates have crowded it out, it drops the first of those."""
-    own_place = (indices == np.arange(len(indices))[:, np.newaxis]).argmax(axis=1, keepdims=True)
+    place_of_self = (indices == np.arange(len(indices))[:, np.newaxis]).argmax(axis=1, keepdims=True)
     kept = np.arange(indices.shape[1] - 1)
-    kept = kept + (kept >= own_place)
-    return np.take_along_axis(lengths, kept, 1), np.take_along_axis(indices, kept, 1)
+    kept = kept + (kept >= place_of_self)
+    return np.take_along_axis(found, kept, 1), np.take_along_axis(indices, kept, 1)
 
 
 def _pairwise_handlers() -> dict[Any, Handler]:

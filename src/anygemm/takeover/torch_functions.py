@@ -23,11 +23,16 @@ _NORMS: dict[float, Metric] = {1: "manhattan", 2: "euclidean", math.inf: "chebys
 _MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 
 
-def _cdist(own: Callable[..., Any], x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = _MODES[0]) -> Offer:
-    if not are_usual((x1, x2)) or not x1.is_cpu or x1.layout != torch.strided or compute_mode not in _MODES:
+def _cdist(original: Callable[..., Any], x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = _MODES[0]) -> Offer:
+    if (
+        not are_usual((x1, x2))
+        or not x1.is_cpu
+        or {x1.layout, x2.layout} != {torch.strided}
+        or compute_mode not in _MODES
+    ):
         return Offer(rules.UNUSUAL)
-    is_watched = torch._C._are_functorch_transforms_active() or torch.overrides.has_torch_function((x1, x2))
-    if is_watched or needs_operator((x1, x2)):
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.overrides.has_torch_function((x1, x2))
+    if is_transformed or needs_operator((x1, x2)):
         return Offer(rules.NEEDS_GRADIENT, (x1, x2))
     if x1.dtype not in (torch.float32, torch.float64) or min(x1.ndim, x2.ndim) < 2 or x1.shape[:-2] != x2.shape[:-2]:
         return Offer(rules.UNUSUAL, (x1, x2))
@@ -40,7 +45,7 @@ def _cdist(own: Callable[..., Any], x1: Any, x2: Any, p: Any = 2.0, compute_mode
     def run() -> Tensor:
         x, y = (each.detach().reshape(-1, *each.shape[-2:]) for each in (x1, x2))
         for rows in (x, y):
-            distances.require_ordinary(rows.resolve_neg().numpy(), metric, dtype)
+            distances.require_ordinary(rows, metric, dtype)
         result = x1.new_empty((*batch, m, n))
         with within_torch_threads():
             for queries, rows, out in zip(x, y, result.view(-1, m, n), strict=True):
@@ -54,14 +59,14 @@ def _cdist(own: Callable[..., Any], x1: Any, x2: Any, p: Any = 2.0, compute_mode
 HOOKS = FunctionHooks("torch", lambda: {torch.cdist: _cdist})
 
 
-def attention_kernel(own: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the replacement for the CPU kernel of the operator `ATTENTION`, whose own kernel is `own`."""
-    intercept = Interceptor("torch", "scaled_dot_product_attention", own, _attention)
+def attention_kernel(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the replacement for the CPU kernel of the operator `ATTENTION`, whose own kernel is `original`."""
+    intercept = Interceptor("torch", "scaled_dot_product_attention", original, _attention)
     return lambda *arguments, **keywords: intercept(arguments, keywords)
 
 
 def _attention(
-    own: Callable[..., Any],
+    original: Callable[..., Any],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -83,11 +88,11 @@ def _attention(
 
     def run() -> tuple[Tensor, Tensor]:
         """Returns the result, and the logarithm of each query's total, laid out as PyTorch would lay them out."""
-        out, totals = torch.empty_like(query), query.new_empty((sequences, queries, heads), dtype=torch.float32).mT
+        out, log_totals = torch.empty_like(query), query.new_empty((sequences, queries, heads), dtype=torch.float32).mT
         call = Call(Attention(depth**-0.5 if scale is None else scale, is_causal))
         with within_torch_threads():
-            dispatch.run(call, (query, key, out, value, totals, mask))
-        return out, totals
+            dispatch.run(call, (query, key, out, value, log_totals, mask))
+        return out, log_totals
 
     ruling = rules.torch_attention(Extent(sequences * heads, queries, keys, depth), dtypes.parse(query.dtype))
     return Offer(ruling, (query, key), run)

@@ -19,7 +19,7 @@ from torch import Tensor
 from anygemm.call.cache import remember
 from anygemm.frameworks.torch.autograd import require_supported_torch
 from anygemm.runtimes.cpu.pool import for_ever
-from anygemm.takeover import rules, tally, torch_calls, torch_functions
+from anygemm.takeover import functions, rules, tally, torch_calls, torch_functions
 from anygemm.takeover.tally import Account, Heading
 
 _OPERATORS = ("mm", "addmm", "bmm", "baddbmm")
@@ -153,6 +153,9 @@ def install() -> bool:
             # The kernel is never freed, as another thread may be inside it, waiting for the GIL, at `uninstall`.
             for_ever(torch.library.get_kernel(f"aten::{name}", device))
     torch_functions.HOOKS.install()
+    functions.concealers.add(_hide_from_the_compiler)
+    for function in functions.hooked:
+        _hide_from_the_compiler(function)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         three = torch.full((1, 1), 3, dtype=torch.int32, device="cpu")
         _decisions[key := ("mm", three.shape, three.shape, three.dtype)] = probe = _Decision(

@@ -1,7 +1,7 @@
 """Passes the takeover on to the workers of `multiprocessing`, and so of joblib and Dask, and counts their calls.
 
-A forked worker has the hooks already. Any other receives its `Process` as a pickle, along with the settings that every
-process inherits from its parent's. An `_Inheritance` among those settings starts a run as it is unpickled. No
+A forked worker has the hooks already. Any other receives its `Process` as a pickle, along with `Process._config`: the
+settings that each process inherits. An `_Inheritance` among those settings starts a run as it is unpickled. No
 environment variable is set, so other programs are not affected.
 
 A worker may be killed at any moment. So it keeps its accounts in a *ledger*: a file that it maps into memory, in a
@@ -31,7 +31,7 @@ class _Entry(ctypes.Structure):
     """An account in a ledger, with its heading in JSON. An entry that is not in use has an empty heading."""
 
     _fields_ = (("calls", ctypes.c_int64), ("seconds", ctypes.c_double), ("heading", ctypes.c_char * 496))
-    sample = None
+    sample = None  # as in `Account`. A worker's calls on a GPU are counted, but not timed.
 
 
 class _Folder:
@@ -46,21 +46,25 @@ _folder = _Folder()
 
 def shared_folder() -> str | None:
     """Returns the folder of the ledgers, or None if none can be made. Workers then run without being counted."""
-    if not _folder.path:
+    is_gone = _folder.path and _folder.owner == os.getpid() and not os.path.isdir(_folder.path)
+    if is_gone or not _folder.path:
+        default = tempfile.tempdir  # `mkdtemp` sets this, after which a later TMPDIR would be ignored
         with contextlib.suppress(OSError):
             _folder.path, _folder.owner = tempfile.mkdtemp(prefix="anygemm-"), os.getpid()
+        tempfile.tempdir = default
     return _folder.path
 
 
 def remove_folder() -> None:
     if _folder.path and _folder.owner == os.getpid():
         shutil.rmtree(_folder.path, ignore_errors=True)
-        _folder.path = None
+    _folder.path, tally.new_account = None, lambda _: Account()
 
 
 def open_ledger(folder: str | None = None) -> None:
     """Makes this process keep its new accounts in a ledger. By default, that is in its parent's folder."""
-    _folder.path, _folder.owner, tally.new_account = folder or _folder.path, 0, lambda _: Account()
+    _folder.path, _folder.owner = folder or _folder.path, 0
+    tally.new_account = lambda _: Account()  # a forked child must never write in its parent's ledger
     if not _folder.path:
         return
     with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=_folder.path, delete=False) as file:
@@ -79,13 +83,14 @@ def open_ledger(folder: str | None = None) -> None:
 
 def accounts() -> Iterator[tuple[Heading, Any]]:
     """Yields the accounts of every worker, if this is the process that made the folder."""
-    for path in Path(_folder.path).glob("*") if _folder.path and _folder.owner == os.getpid() else ():
-        content = path.read_bytes()
-        entries = (_Entry * (len(content) // ctypes.sizeof(_Entry))).from_buffer_copy(content)
-        for entry in (each for each in entries if each.calls):  # a heading is whole before its first call is counted
-            library, function, operands, ruling = json.loads(entry.heading)
-            operands = tuple((dtype, tuple(shape)) for dtype, shape in operands)
-            yield Heading(library, function, operands, Ruling(*ruling)), entry
+    with contextlib.suppress(OSError):  # a run must be able to stop, even with no file descriptor to spare
+        for path in Path(_folder.path).iterdir() if _folder.path and _folder.owner == os.getpid() else ():
+            with path.open("rb") as file:
+                while file.readinto(entry := _Entry()) and entry.heading:
+                    if entry.calls:  # a heading is whole before its first call is counted
+                        library, function, operands, ruling = json.loads(entry.heading)
+                        operands = tuple((dtype, tuple(shape)) for dtype, shape in operands)
+                        yield Heading(library, function, operands, Ruling(*ruling)), entry
 
 
 class _Inheritance:

@@ -90,7 +90,7 @@ class AttentionLoops(Routine):
 
 
 class _Task:
-    """Generates the body of `AttentionLoops`. A *row* is the number of a query within the task."""
+    """Generates the body of `AttentionLoops`. A query's `row` counts within its task, and `strip_row` in its strip."""
 
     def __init__(self, routine: AttentionLoops, code: Code) -> None:
         job, task, self.scratch = code.arguments
@@ -158,10 +158,10 @@ class _Task:
             _K, a=scratch + first_row * q_pitch, a_row=q_pitch, b=scratch + fields.packed_k, accumulate=0,
             sums=scratch + fields.scores, sums_pitch=fields.scores_pitch, columns=width, depth=fields.depth,
         )  # fmt: skip
-        with code.loop(0, height) as place:
-            self.scale_scores(first_row + place, place, key, width)
-        with code.loop(0, height) as place:
-            self.find_weights(first_row + place, place, width)
+        with code.loop(0, height) as strip_row:
+            self.scale_scores(first_row + strip_row, strip_row, key, width)
+        with code.loop(0, height) as strip_row:
+            self.find_weights(first_row + strip_row, strip_row, width)
         multiply(
             _V, a=scratch + fields.weights, a_row=fields.weights_pitch, b=scratch + fields.packed_v,
             sums=self.sums(first_row), sums_pitch=fields.sums_pitch, columns=fields.depth, depth=width, accumulate=key,
@@ -170,17 +170,17 @@ class _Task:
     def sums(self, row: Value) -> Value:
         return self.scratch + self.fields.sums + row * self.fields.sums_pitch
 
-    def scores(self, place: Value) -> Value:
-        return (self.scratch + self.fields.scores + place * self.fields.scores_pitch).pointer()
+    def scores(self, strip_row: Value) -> Value:
+        return (self.scratch + self.fields.scores + strip_row * self.fields.scores_pitch).pointer()
 
-    def scale_scores(self, row: Value, place: Value, key: Value, width: Value) -> None:
-        """Emits the scaling and masking of a query's scores, which lie at `place` in the strip, and updates its state.
+    def scale_scores(self, row: Value, strip_row: Value, key: Value, width: Value) -> None:
+        """Emits the scaling and masking of a query's scores, and updates its state.
 
         Scores past the query's last key become minus infinity, up to the end of a vector of weights.
         """
-        code, fields, lanes, scores = self.code, self.fields, self.lanes, self.scores(place)
-        totals, held = self.state(row)
-        greatest = code.variable(before := held.load(vector(F32, lanes)))
+        code, fields, lanes, scores = self.code, self.fields, self.lanes, self.scores(strip_row)
+        totals, greatest_at = self.state(row)
+        greatest = code.variable(before := greatest_at.load(vector(F32, lanes)))
         scale = fields.field("scale").load(F32).splat(lanes)
         seen = (self.visible(row + 1) - key).at_most(width).at_least(0)
         if self.routine.mask:
@@ -200,23 +200,23 @@ class _Task:
                 score = count.mask.select(score, -math.inf) if count is not None else score
                 (scores + 4 * column).store(score)
                 greatest.set(greatest.get().at_least(score))  # this ignores NaN, which reaches the totals instead
-        held.store(after := across_lanes(greatest.get(), Value.at_least).shuffle([0] * lanes))
+        greatest_at.store(after := across_lanes(greatest.get(), Value.at_least).shuffle([0] * lanes))
         with code.when(key > 0):
             factor = functions.decay(before - _finite(after), precise=True)
             totals.store(totals.load(factor.type) * factor)
             with code.loop(self.sums(row), self.sums(row) + 4 * fields.depth, 4 * lanes) as address:
                 address.store(address.load(factor.type) * factor)
 
-    def find_weights(self, row: Value, place: Value, width: Value) -> None:
+    def find_weights(self, row: Value, strip_row: Value, width: Value) -> None:
         """Emits the exponentials of a query's scores, stored as the micro-kernel reads a row of A."""
-        code, lanes, arithmetic, scores = self.code, self.lanes, self.routine.arithmetic, self.scores(place)
-        totals, held = self.state(row)
-        total, greatest = code.variable(totals.load(kind := vector(F32, lanes))), _finite(held.load(kind))
+        code, lanes, arithmetic, scores = self.code, self.lanes, self.routine.arithmetic, self.scores(strip_row)
+        totals, greatest_at = self.state(row)
+        total, greatest = code.variable(totals.load(kind := vector(F32, lanes))), _finite(greatest_at.load(kind))
         pitch, stride = self.fields.weights_pitch, self.routine.isa.vector_bytes
         if arithmetic.unit == "amx":  # it reads squares of 16 rows by 16 words
-            offset, stride = (place & -amx.TILE) * pitch + place % amx.TILE * stride, amx.TILE * stride
+            offset, stride = (strip_row & -amx.TILE) * pitch + strip_row % amx.TILE * stride, amx.TILE * stride
         else:
-            offset = place * pitch
+            offset = strip_row * pitch
         target = code.variable((self.scratch + self.fields.weights + offset).pointer())
         with code.loop(0, width, lanes * arithmetic.group) as column:
             parts = ((scores + 4 * (column + part * lanes)).load(kind) for part in range(arithmetic.group))
