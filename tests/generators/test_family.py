@@ -7,6 +7,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.core import rewrite
+from anygemm.core.algebra import Algebra
 from anygemm.core.encoding import Coded, Coding, Panels
 from anygemm.core.features import Feature
 from anygemm.core.gate import Gate
@@ -38,6 +39,10 @@ PROBLEMS = {
     Feature.NO_DEPTH: rewrite.epilogue_only(PLAIN),
     Feature.COMPLEX: replace(PLAIN, out=Matrix.dense(2, COMPLEX64, OUT.shape)),
     Feature.SYMMETRY: replace(PLAIN, is_gram=True),
+    Feature.ALGEBRA: replace(PLAIN, algebra=Algebra("add", "minimum")),
+    Feature.COMMON_BITS: replace(PLAIN, algebra=Algebra("common_bits")),
+    Feature.SQUARES: replace(PLAIN, fills_squares=True),
+    Feature.MODULUS: replace(PLAIN, algebra=Algebra(modulus=7)),
     Feature.LOOSE_ELEMENTS: replace(PLAIN, a=A.shifted(2)),
 }
 

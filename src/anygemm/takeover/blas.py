@@ -7,6 +7,7 @@ import threadpoolctl
 
 from anygemm.call.cache import plan_for
 from anygemm.ops.matmul.operation import DEFAULT_MATMUL
+from anygemm.runtimes.cpu.openblas import REPLACES_OPENBLAS
 from anygemm.runtimes.cpu.threads import limit_threads
 
 
@@ -28,5 +29,6 @@ def multiply(a: Any, b: Any, out: Any) -> None:
     """
     plan, addresses = plan_for(DEFAULT_MATMUL, arrays := (a, b, out))
     assert plan
+    REPLACES_OPENBLAS.set(True)  # each taken call runs in a context of its own
     with limit_threads(openblas().num_threads):
         plan.run(arrays, addresses, ())

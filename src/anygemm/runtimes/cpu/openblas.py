@@ -5,6 +5,7 @@ any other thread. Once they are asleep they are not used, because waking them wo
 too. This works only on Linux, whose /proc tells whether a thread is awake.
 """
 
+import contextvars
 import ctypes
 import functools
 import math
@@ -30,6 +31,10 @@ _MOST_THREADS = 1024  # the length of the stack array that holds each thread's `
 _SPIN_SECONDS = 0.15  # OpenBLAS's threads are asleep again this long after their last job
 _SEARCH_INTERVAL = 1.0  # seconds between two searches for copies of OpenBLAS
 _OWN_SPIN_SECONDS = 1e-3  # the longest that one of the pool's workers spins after a product
+
+# Whether the product would have been OpenBLAS's. Even a short launch then borrows its threads. Other short launches do
+# not, as borrowing takes memory that a program under a tight limit may not have.
+REPLACES_OPENBLAS = contextvars.ContextVar("replaces_openblas", default=False)
 
 
 class _Member(NamedTuple):

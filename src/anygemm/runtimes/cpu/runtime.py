@@ -19,7 +19,7 @@ from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import CpuLaunch, Routine, packed_scalars
 from anygemm.runtimes.cpu.interrupts import watched_launch
 from anygemm.runtimes.cpu.jit import Compiled, compiled, compiling
-from anygemm.runtimes.cpu.openblas import launch_on_spinning_threads
+from anygemm.runtimes.cpu.openblas import REPLACES_OPENBLAS, launch_on_spinning_threads
 from anygemm.runtimes.cpu.openmp import team_launch
 from anygemm.runtimes.cpu.pool import Pool, native_launch
 from anygemm.runtimes.cpu.threads import thread_count
@@ -28,9 +28,8 @@ from anygemm.support.forking import unforkable
 from anygemm.support.sizes import round_up
 
 # A launch estimated at more cycles than this (about 3 ms of one core) is long, and checks for Ctrl-C while it runs.
-# The estimate may be a hundred times too low.
+# The estimate may be a hundred times too low. A long launch also repays the cost of looking at OpenBLAS's threads.
 _LONG_CYCLES = 1e7
-_BORROWING_CYCLES = 5e5  # a launch of more cycles repays a look at OpenBLAS's threads, if Python runs it at all
 # Another library's threads are used only for fewer cycles than this on each thread, because the caller cannot check for
 # Ctrl-C while it waits for them.
 _MOST_TEAM_CYCLES = 1e9
@@ -96,7 +95,7 @@ class CpuLauncher:
         """Runs the launch. `stream` is None, or the path of a library whose OpenMP threads are to do the work."""
         packed = self._pack(*self._pick(addresses)), packed_scalars(scalars) if scalars else b""
         record, team = self.record(), self._team(stream)
-        may_borrow = not stream and self._launch.cycles > _BORROWING_CYCLES
+        may_borrow = not stream and (self.is_long or REPLACES_OPENBLAS.get())
         if may_borrow and self._suits_a_team() and (threads := thread_count()) > 1:
             launch_on_spinning_threads(self.pool, threads, functools.partial(self._run, record, *packed))
         else:
