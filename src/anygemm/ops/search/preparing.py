@@ -45,10 +45,9 @@ def add_terms(program: Program, problem: Problem, real: DType, term: Term, has_t
 
     If the given problem has an operand, that is y's terms if `has_terms`, and otherwise y's sums of squares.
     """
-    x = y = add_map(program, term, add_squares(program, problem.a, real, (), problem.batch_invariant))
-    if not problem.is_gram:
-        y = add_squares(program, problem.b.transposed(), real, problem.operands, problem.batch_invariant)
-        y = y if has_terms else add_map(program, term, y)
+    x = add_map(program, term, add_squares(program, problem.a, real, (), problem.batch_invariant))
+    y = add_squares(program, problem.b.transposed(), real, problem.operands, problem.batch_invariant)
+    y = y if has_terms else add_map(program, term, y)
     return replace(problem, accumulator=sum_type(problem, real), operands=spread(problem, x, y))
 
 
