@@ -12,6 +12,7 @@ from anygemm.core.encoding import Coded, Coding, Panels
 from anygemm.core.features import Feature
 from anygemm.core.gate import Gate
 from anygemm.core.matrix import Groups, Matrix, Run
+from anygemm.core.norm import Norm
 from anygemm.core.problem import ROWS, Problem
 from anygemm.core.reduction import Reduction
 from anygemm.epilogue.expression import Expression
@@ -29,6 +30,9 @@ PROBLEMS = {
     Feature.GROUPS_OF_K: replace(PLAIN, depth_ends=Matrix.dense(3, INT32, (1, 1, 1, 1))),
     Feature.PICKS: replace(PLAIN, a=replace(A, picks=Matrix.dense(3, INT32, (1, 1, 1, 32)))),
     Feature.GATE: replace(PLAIN, out=replace(OUT, gate=Gate("silu"))),
+    Feature.PARTS: replace(PLAIN, b_parts=(replace(B, shape=(1, 1, 32, 16)),) * 2),
+    Feature.SECOND_RESULT: replace(PLAIN, operands=(replace(OUT, slot=3),), second_epilogue=PLAIN.epilogue),
+    Feature.NORM: replace(PLAIN, norm=Norm(False, 1e-5)),
     Feature.ENCODED_A: replace(PLAIN, a=replace(A, encoding=Panels(16, 1, False))),
     Feature.PANELS: replace(PLAIN, b=replace(B, encoding=Panels(16, 1, False))),
     Feature.CODES: replace(PLAIN, b=replace(B, encoding=Coded(Coding(4, 32, FLOAT32), 32))),

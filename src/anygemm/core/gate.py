@@ -12,15 +12,19 @@ from anygemm.support.dtypes import DType
 
 
 class Gate(NamedTuple):
-    """The function `activation(gate) * up`, or gpt-oss's clamped form of it."""
+    """The function `activation(gate) * up`, gpt-oss's clamped form of it, or any other function of the two."""
 
-    activation: str  # one of `gemm`'s activations, or "clamped"
+    # One of `gemm`'s activations, "clamped", or an expression whose two operands are the gate and the up value.
+    activation: str | Expression
     is_interleaved: bool = False  # whether gate and up columns alternate. If not, all the gate columns come first.
     # The next two numbers are for "clamped": the sigmoid's slope, and the limit on both inputs.
     slope: float = 0
     limit: float = 0
 
     def value(self, gate: Symbol, up: Symbol) -> Symbol:
+        """Builds the function. `gate` and `up` must be operands 0 and 1 of their builder."""
+        if isinstance(self.activation, Expression):
+            return gate.build.resume(self.activation)
         apply = gate.build.apply
         if self.activation != "clamped":
             return apply(self.activation, gate) * up

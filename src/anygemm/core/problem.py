@@ -12,6 +12,7 @@ from typing import Literal
 from anygemm.core.algebra import ORDINARY, Algebra
 from anygemm.core.features import Feature
 from anygemm.core.matrix import Groups, Matrix
+from anygemm.core.norm import Norm
 from anygemm.epilogue.expression import Expression
 from anygemm.support.dtypes import DType
 
@@ -70,6 +71,15 @@ class Problem:
     # If this is set, the first operand is an uninitialised row of float32, which the kernel fills with the sum of the
     # squares of each column of B before the epilogue reads it. That saves a search a second pass over B.
     fills_squares: bool = False
+    # If this is set, the last operand is a second result with the type and layout of `out`. No epilogue reads it, and
+    # the kernel stores this expression there.
+    second_epilogue: Expression | None = None
+    # The arrays that hold B's columns side by side, if there are several, as for a layer's queries, keys and values.
+    # `b` then has all their columns but the first one's address, and is never cut into windows.
+    b_parts: tuple[Matrix, ...] = ()
+    norm: Norm | None = None
+    # Arrays that the next product will read, each as one row of bytes. A kernel may prefetch them as it ends.
+    upcoming: tuple[Matrix, ...] = ()
 
     @functools.cached_property
     def features(self) -> list[Feature]:
@@ -81,6 +91,9 @@ class Problem:
             Feature.GROUPS_OF_K: self.depth_ends,
             Feature.PICKS: self.a.picks,
             Feature.GATE: self.out.gate,
+            Feature.PARTS: self.b_parts,
+            Feature.SECOND_RESULT: self.second_epilogue,
+            Feature.NORM: self.norm,
             Feature.ENCODED_A: self.a.encoding,
             Feature.PANELS: self.b.encoding and not self.b.coded,
             Feature.CODES: self.b.coded,

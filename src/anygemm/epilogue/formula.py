@@ -1,7 +1,7 @@
 """A `Formula` is the epilogue as the caller wrote it: a record of operations, with no types yet.
 
-Every number in a formula, apart from a whole exponent, is a run-time scalar. Calls that differ only in those numbers
-therefore share one formula and one kernel.
+Every number that a caller gives, apart from a whole exponent, is a run-time scalar. Calls that differ only in those
+numbers therefore share one formula and one kernel. The numbers in a compiled graph never change, and are constants.
 """
 
 import functools
@@ -14,11 +14,12 @@ class Term(NamedTuple):
 
     operand     the index of the array
     scalar      the scalar's number and its kind (see `tracing.scalar_kind`)
+    constant    the finite number
     astype      the name of the type
     raise_to    the exponent, an integer
     """
 
-    op: str  # "sum", "operand", "scalar", "astype", "where", "raise_to", a composite, or a ufunc's name
+    op: str  # "sum", "operand", "scalar", "constant", "astype", "where", "raise_to", a composite, or a ufunc's name
     inputs: tuple[int, ...] = ()
     detail: Any = None
 

@@ -42,6 +42,8 @@ def build_formula(
         if term.op == "sum":
             total = build.node("sum", accumulator)
             return -total if negated else total
+        if term.op == "constant":
+            return build.cast(term.detail, real)
         if term.op == "operand":
             view = operands[term.detail]
             value = build.read(build.node("operand", dtypes.working(view.dtype), detail=term.detail))

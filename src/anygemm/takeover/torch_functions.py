@@ -85,14 +85,17 @@ def _attention(
     if dropout or not (is_usual_scale and are_usual(tensors)) or (mask is not None and mask.ndim not in (2, 4)):
         return Offer(rules.UNUSUAL, (query, key))
     (sequences, heads, queries, depth), (_, _, keys, _) = query.shape, key.shape
-
-    def run() -> tuple[Tensor, Tensor]:
-        """Returns the result, and the logarithm of each query's total, laid out as PyTorch would lay them out."""
-        out, log_totals = torch.empty_like(query), query.new_empty((sequences, queries, heads), dtype=torch.float32).mT
-        call = Call(Attention(depth**-0.5 if scale is None else scale, is_causal))
-        with within_torch_threads():
-            dispatch.run(call, (query, key, out, value, log_totals, mask))
-        return out, log_totals
-
     ruling = rules.torch_attention(Extent(sequences * heads, queries, keys, depth), dtypes.parse(query.dtype))
-    return Offer(ruling, (query, key), run)
+    return Offer(ruling, (query, key), lambda: attend(query, key, value, mask, is_causal, scale))
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the result, and the logarithm of each query's total, laid out as PyTorch would lay them out."""
+    sequences, heads, queries, depth = query.shape
+    out, log_totals = torch.empty_like(query), query.new_empty((sequences, queries, heads), dtype=torch.float32).mT
+    call = Call(Attention(depth**-0.5 if scale is None else scale, is_causal))
+    with within_torch_threads():
+        dispatch.run(call, (query, key, out, value, log_totals, mask))
+    return out, log_totals

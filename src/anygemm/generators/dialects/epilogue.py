@@ -92,7 +92,7 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
     That function takes an element of every operand of the problem, and then the scalars that the epilogue reads, by
     ascending number. Its arguments and result have working types (see `dtypes.working`). `inline=False` has an effect
     only on CUDA. If the result is reduced, the functions of `reduction.c` are appended. If it is gated,
-    `gate(gate, up)` is.
+    `gate(gate, up)` is. A second result adds `second_epilogue`, which has the parameters of `epilogue`.
     """
     parameters = [(problem.accumulator, "sum")]
     parameters += [(dtypes.working(each.dtype), f"operand{index}") for index, each in enumerate(problem.operands)]
@@ -102,6 +102,8 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
         problem.epilogue.dtype,
         _function(qualifier, "epilogue", parameters, problem.epilogue, problem, dialect),
     )
+    if problem.second_epilogue:
+        lines += _function(qualifier, "second_epilogue", parameters, problem.second_epilogue, problem, dialect)
     if gate := problem.out.gate:
         inputs = [(dtype, "operand0"), (dtype, "operand1")]
         lines += _function(qualifier, "gate", inputs, gate.expression(dtype), problem, dialect)
@@ -162,8 +164,8 @@ def _quick_formats(problem: Problem, dialect: Dialect) -> dict[str, str]:
     if dialect is not CUDA or stored not in dtypes.FLOATS or stored.itemsize > 2:
         return {}
     formats = dict(_QUICK)
-    if stored != dtypes.FLOAT16:  # the hardware's tanh is good to 11 bits, which float16 would show
-        formats["tanh"] = "quick_tanh({0})"
+    if stored != dtypes.FLOAT16:  # these are good to 11 bits, which float16 would show
+        formats |= {"tanh": "quick_tanh({0})", "erf": "quick_erf({0})"}
     if not problem.batch_invariant:  # two kernels might fuse different multiplications
         formats["multiply"] = _ANY_TYPE["multiply"]
     return formats

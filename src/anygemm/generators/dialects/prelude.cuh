@@ -116,6 +116,13 @@ inline f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : 
 inline f32 quick_tanh(f32 x) { return tanhf(x); }
 #endif
 inline f32 quick_exp(f32 x) { return quick_ex2(x * 1.44269504f); }  // the factor is log2(e)
+// erf as a logistic function of an odd polynomial. The polynomial is a minimax fit that keeps the relative error under
+// 1.3e-4, and that of 1 - erf under 6.4e-4 for as long as float32 can tell erf from 1. GELU depends on the latter.
+inline f32 quick_erf(f32 x) {
+    const f32 square = x * x;
+    const f32 slope = (((2.5783301e-5f * square - 3.9052631e-4f) * square - 4.3713159e-3f) * square + 0.30026632f) * square + 3.2553985f;
+    return square < 1e-5f ? x * 1.12837917f : fmaf(quick_rcp(1 + quick_ex2(x * slope)), -2, 1);
+}
 
 {{ portable.sine_and_cosine() -}}
 {{ portable.complex_divide("c64", "f32") -}}

@@ -37,6 +37,7 @@ def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
         "Accumulator": problem.accumulator,
         "Work": problem.epilogue.dtype,
         "Out": problem.out.dtype,
+        "RESULTS": 2 if problem.second_epilogue else 1,
         "OUT_ROW_MAJOR": problem.out.row_major,
         "STORE_BYTES": access_bytes(problem.out.gated),
         "OPERANDS_HAVE_GROUPS": any(operand.groups for operand in problem.operands),
@@ -70,7 +71,9 @@ def result_source(problem: Problem) -> str:
         (type_name(each.dtype), _spacing(each, problem), each.strides[2] != 0) for each in problem.operands
     )
     scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
-    source = epilogue_function(problem) + "\n" + render("result.cuh.j2", operands=operands, scalars=scalars)
+    functions = ("epilogue", "second_epilogue")[: 2 if problem.second_epilogue else 1]
+    result = render("result.cuh.j2", operands=operands, scalars=scalars, functions=functions)
+    source = f"{epilogue_function(problem)}\n{result}"
     if not (reduction := problem.out.reduction):
         return source
     neutral = literal(reduction.neutral(problem.out.dtype), problem.out.dtype)

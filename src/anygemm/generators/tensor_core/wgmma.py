@@ -5,6 +5,7 @@ The kernel is `cuda/wgmma.cu`. These modules support it:
     wgmma_layout.py       a configuration, and the threads, registers and shared memory that follow from it
     wgmma_choices.py      the candidate configurations for a problem, most of them from `wgmma_tiles.py`
     wgmma_cost.py         the cost model that ranks the candidates
+    wgmma_fusion.py       the limits on picked rows, gates, norms, second results and weights in several arrays
     wgmma_tail.py         cutting off a thin last wave of tiles for a second launch
     wgmma_transfers.py    the arguments for TMA and for the prefetches
 """
@@ -14,13 +15,12 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 from anygemm.core import rewrite
-from anygemm.core.encoding import LINES
 from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import Demands, ModelledFamily
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import Argument, CudaDevice, GpuLaunch, Pointer
-from anygemm.generators.tensor_core import results, staging, wgmma_cost, wgmma_transfers
+from anygemm.generators.tensor_core import results, staging, wgmma_cost, wgmma_fusion, wgmma_transfers
 from anygemm.generators.tensor_core.codes import decoder_parameters, decoder_source
 from anygemm.generators.tensor_core.operands import (
     TensorOperand,
@@ -31,12 +31,11 @@ from anygemm.generators.tensor_core.operands import (
 )
 from anygemm.generators.tensor_core.schedule import Jobs
 from anygemm.generators.tensor_core.source import assemble, divisor, ints, read, render, view
-from anygemm.generators.tensor_core.wgmma_choices import choices, common_choices
+from anygemm.generators.tensor_core.wgmma_choices import choices, common_choices, needs_swap
 from anygemm.generators.tensor_core.wgmma_layout import (
     MAX_CLUSTER,
     MAX_STAGES,
     TILE_HEIGHTS,
-    Inputs,
     Layout,
     WgmmaConfig,
     inputs_of,
@@ -61,6 +60,9 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             Feature.GROUPS_OF_K,
             Feature.PICKS,
             Feature.GATE,
+            Feature.PARTS,
+            Feature.SECOND_RESULT,
+            Feature.NORM,
             Feature.CODES,
             Feature.REDUCTION,
             Feature.BATCH_INVARIANCE,
@@ -82,11 +84,14 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return "quantised weights need a result with aligned rows, and no batch invariance"
         if problem.out.reduction and not self._valid(problem, choices(self.device, problem)):
             return "none of its tiles holds whole segments of these sums"
-        inputs = inputs_of(problem, bool(problem.b.coded))
+        inputs = inputs_of(problem, needs_swap(problem))
         is_16_bit = arithmetic.b.itemsize == problem.b.dtype.itemsize == 2
         if problem.fills_squares and not (problem.out.reduction and is_16_bit and inputs.b.k_major):
             return "it sums squares only in a reduced product, whose B has contiguous columns of 16-bit floats"
-        return _experts_refusal(problem, inputs) or depth_refusal(problem, inputs[2:4]) or size_refusal(problem)
+        refusal = wgmma_fusion.problem_refusal(problem, inputs) or depth_refusal(problem, inputs[2:4])
+        if not refusal and problem.b_parts and not self._valid(problem, choices(self.device, problem)):
+            return "none of its tiles suits these arrays of weights"
+        return refusal or size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
         if config.tile_m not in TILE_HEIGHTS or config.tile_n not in range(8, 257, 8):
@@ -97,8 +102,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return f"cluster_m and cluster_n must be 1, 2, 4 or 8, and a cluster from 1 to {MAX_CLUSTER} blocks"
         if config.cluster_k not in (1, config.cluster) or config.split_k < 1:
             return "a cluster either shares loads or divides K, and there is at least one slice"
-        if problem.b.coded and (not config.swap or config.cluster > config.cluster_k or config.tail):
-            return "quantised weights need swap, and neither shared loads nor tail"
+        if needs_swap(problem) and (not config.swap or config.cluster > config.cluster_k or config.tail):
+            return "quantised weights, a norm and a gate of two arrays need swap, and neither shared loads nor tail"
         if problem.out.reduction and (config.swap or config.tail or config.alternate):
             return "a reduced product takes no swap, tail or alternate"
         if config.whole_rows and (config.swap or config.cluster_k > 1 or problem.is_symmetric or problem.out.reduction):
@@ -107,10 +112,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return refusal
         if config.swap and ((problem.groups and not problem.b.coded) or not layout_of(problem, config).stores_by_tma):
             return "swap needs a result with aligned rows, and no groups unless the weights are quantised"
-        if problem.a.picks and config.cluster > config.cluster_k:
-            return "picked rows take no shared loads"
-        if problem.out.gate and (config.whole_rows or config.cluster_m > 1 or (config.tile_n % 16 and not config.swap)):
-            return "a gate takes no whole_rows or cluster_m, and without swap needs a tile_n that is a multiple of 16"
+        if refusal := wgmma_fusion.config_refusal(problem, config):
+            return refusal
         layout = layout_of(problem, config)
         arithmetic = layout.inputs.arithmetic
         if config.alternate and not (
@@ -176,7 +179,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         """Returns the launches for one of the `_parts`: any copies, the main kernel, and any split-K reduction."""
         layout = layout_of(problem, config)
         _, arithmetic, a, b, *_ = layout.inputs
-        extra: tuple[Argument, ...] = ()  # the kernel's last argument, which split, rounded and picked operands need
+        extra: tuple[Argument, ...] = ()  # the kernel's last argument, for split, rounded, picked or normed rows
         if arithmetic.split:
             a_halves, b_halves = staging.split(a, workspace), staging.split(b, workspace)
             matrices, before = [a_halves.high, b_halves.high], [a_halves.launch, b_halves.launch]
@@ -189,13 +192,16 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             matrices, before = staging.stage((a, b), problem.is_gram, workspace, early=True)
         if picks := problem.a.picks:
             extra = ((Pointer.to(problem.a), Pointer.to(picks), *ints(problem.a.strides[2], 2 * problem.k)),)
+        if problem.norm:
+            extra = (wgmma_transfers.raw_rows(problem.a, problem.norm),)
         stored, after = results.in_slices(problem, arithmetic.sum, config.split_k, workspace, early=True)
 
         halves = [matrices] + ([[a_halves.low, b_halves.low]] if arithmetic.split else [])
         maps = tuple(zip(*(wgmma_transfers.operand_maps(layout, *each) for each in halves), strict=True))
         if layout.inputs.rounds_rows:
             maps = maps[0], (*maps[1], wgmma_transfers.ratios_map(layout, rounded.ratios))
-        out_maps = wgmma_transfers.result_maps(layout, stored.out, stand_in=maps[0][0])
+        outs = (stored.out, stored.operands[-1]) if stored.second_epilogue else (stored.out,)
+        out_maps = tuple(wgmma_transfers.result_maps(layout, out, stand_in=maps[0][0]) for out in outs)
         stored = rewrite.transposed(stored) if config.swap else stored
         jobs = layout.jobs(skipped)
         # With -1, every other tile of a thread block runs through K backwards. That changes the order of the additions,
@@ -204,7 +210,9 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         pipeline = (*ints(config.stages, layout.stage_bytes, layout.a_bytes, turn), *wgmma_transfers.feeds(layout))
         lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
         arguments = (
-            *(*maps, out_maps, pipeline, lookaheads, jobs.argument(arithmetic.steps(problem.k))),
+            *(*maps, out_maps, *wgmma_transfers.parts_argument(layout), pipeline, lookaheads),
+            *wgmma_transfers.upcoming(problem.upcoming, self.device.l2_cache),
+            jobs.argument(arithmetic.steps(problem.k)),
             *(divisor(config.cluster_k), results.result_argument(stored), *extra),
         )
         cluster = config.cluster_m * config.cluster_k, config.cluster_n
@@ -240,6 +248,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             **results.result_parameters(stored, arithmetic.sum),
             **jobs.parameters(arithmetic.step),
             "PICKED": is_picked,
+            "PARTS": len(stored.b_parts) or 1,
+            "UPCOMING": len(stored.upcoming),
+            "NORMED_ROWS": stored.n if stored.norm else 0,
+            **({"IS_CENTRED": norm.is_centred, "NORM_VECTORS": len(norm.vectors)} if (norm := stored.norm) else {}),
             "SQUARES": stored.fills_squares,
             "Item": arithmetic.b,
             "SETTLED": bool(stored.groups and stored.groups.is_settled and stored.a.coded),
@@ -287,28 +299,11 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             modifiers="".join(f", {modifier}" for modifier in modifiers),
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
-        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_store.cuh", "wgmma_sum.cuh"]
-        files += ["wgmma_split.cuh"] * arithmetic.split + ["wgmma_gather.cuh"] * is_picked + ["wgmma.cu"]
+        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_prefetch.cuh", "wgmma_store.cuh"]
+        files += ["wgmma_sum.cuh"] + ["wgmma_split.cuh"] * arithmetic.split + ["wgmma_gather.cuh"] * is_picked
+        files += ["wgmma_norm.cuh"] * bool(stored.norm) + ["wgmma.cu"]
         decoder = decoder_source(layout.coding)
         return assemble(parameters, results.result_source(stored), instruction, decoder, *map(read, files))
-
-
-def _experts_refusal(problem: Problem, inputs: Inputs) -> str | None:
-    """Returns why the kernel cannot gather the problem's picked rows or apply its gate, or None."""
-    gate, is_16_bit = problem.out.gate, inputs.arithmetic.a.itemsize == problem.a.dtype.itemsize == 2
-    if (problem.a.picks or gate) and not (problem.groups and is_16_bit):
-        return "it picks rows and applies gates only in grouped products of 16-bit floats"
-    if problem.a.picks and (inputs.rows.staged or inputs.rows.is_ragged or problem.a.strides[2] >= 2**31):
-        return "picked rows must be contiguous, under 2 GiB apart, and made of aligned pieces of 16 bytes"
-    if gate and not (inputs.stores_by_tma and problem.out.dtype.itemsize == 2):
-        return "a gated result must have aligned rows of 16-bit floats"
-    if not gate or gate.is_interleaved:
-        return None
-    if problem.b.coded:
-        return "each half of gated, quantised weights must be whole panels" if problem.n % (2 * LINES) else None
-    if problem.operands or not inputs.b.k_major:
-        return "gated weights that lie in halves must be contiguous along K, and have no bias"
-    return None
 
 
 def _summary(layout: Layout) -> str:
@@ -319,5 +314,8 @@ def _summary(layout: Layout) -> str:
         parts.append(f"clusters of {config.cluster_k} that divide K")
     elif config.cluster > 1:
         parts.append(f"{config.cluster_m}x{config.cluster_n} clusters that share loads")
-    parts += ["gathering A"] * bool(layout.inputs.rows.lines.picks) + ["gated"] * bool(layout.inputs.problem.out.gate)
+    problem = layout.inputs.problem
+    parts += ["gathering A"] * bool(layout.inputs.rows.lines.picks) + ["normalising A"] * bool(problem.norm)
+    parts += [f"B in {len(problem.b_parts)} arrays"] * bool(problem.b_parts) + ["gated"] * bool(problem.out.gate)
+    parts += ["two results"] * bool(problem.second_epilogue)
     return ", ".join(parts + ["A and B swapped"] * config.swap + ["one triangle, mirrored"] * layout.mirrors)

@@ -33,14 +33,19 @@ _MOST_ALTERNATING_STEPS = 24  # with a deeper K, a larger tile gains more than a
 _USEFUL_STAGES = 16  # no candidate gets more stages than this
 
 
+def needs_swap(problem: Problem) -> bool:
+    """Whether the weights must be the kernel's A: to be decoded, gated from two arrays, or met by normalised rows."""
+    return bool(problem.b.coded or problem.norm or (problem.b_parts and problem.out.gate))
+
+
 def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
     """Yields the candidate configurations. Some may be too large for the types, and the family leaves those out."""
-    if problem.b.coded:
-        yield from _decoding_choices(device, inputs_of(problem, True))
+    if needs_swap(problem):
+        yield from _swapped_choices(device, inputs_of(problem, True))
         return
     plain = inputs_of(problem, False)
     may_swap = plain.stores_by_tma and not problem.groups
-    if problem.out.reduction or problem.groups or problem.is_symmetric:
+    if problem.out.reduction or problem.groups or problem.is_symmetric or problem.b_parts:
         yield from common_choices(device, problem)
     if not (problem.out.reduction or problem.groups):
         orientations = [plain, inputs_of(problem, True)] if may_swap else [plain]
@@ -65,7 +70,8 @@ def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
 def common_choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
     """Yields a few standard tiles, for the cases that fitted tiles may not suit.
 
-    These are grouped products, symmetric or reduced results, and the tails that `wgmma_tail.py` cuts off.
+    These are grouped products, symmetric or reduced results, weights in several arrays, and the tails
+    that `wgmma_tail.py` cuts off.
     """
     inputs = inputs_of(problem, False)
     for tile_m, tile_n in _REDUCING_TILES if problem.out.reduction else _COMMON_TILES:
@@ -85,11 +91,11 @@ def _may_gain_by_whole_rows(inputs: Inputs, outline: WgmmaConfig) -> bool:
     return is_shallow and outline.tile_n * out.dtype.itemsize > 128 and out.strides[2] % 128 > 0
 
 
-def _decoding_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:
-    """Yields the candidates for quantised weights.
+def _swapped_choices(device: CudaDevice, inputs: Inputs) -> Iterator[WgmmaConfig]:
+    """Yields the candidates for a problem that `needs_swap`.
 
-    The weights are decoded into registers, and wgmma takes only A from registers. So `inputs` is the swapped problem,
-    whose N counts the rows of the caller's A.
+    Quantised weights are decoded into registers, and wgmma takes only A from registers. `inputs` is the swapped
+    problem, whose N counts the rows of the caller's A.
     """
     rows, steps = inputs.problem.n, inputs.arithmetic.steps(inputs.problem.k)
     widths = [max(power_of_two_above(rows), 8)] if rows <= 64 else [64, 128] + [256] * (rows > 128)

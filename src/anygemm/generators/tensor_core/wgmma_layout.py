@@ -75,6 +75,11 @@ class Inputs(NamedTuple):
         return self.a if self.a.name == "A" else self.b
 
     @property
+    def weights(self) -> TensorOperand:
+        """The caller's B."""
+        return self.b if self.a.name == "A" else self.a
+
+    @property
     def staging_bytes(self) -> int:
         return self.a.staging_bytes + self.b.staging_bytes
 
@@ -116,6 +121,8 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
     # rows and columns costs 16 operations to load.
     if problem.operands or len(problem.epilogue.nodes) > 4:
         cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)
+    if problem.second_epilogue:
+        cost += max(0, len(problem.second_epilogue.nodes) - len(problem.epilogue.nodes))  # the two share most nodes
     if out.reduction:
         cost += _FOLDING_COST * out.reduction.words
     if out.gate:
@@ -252,7 +259,8 @@ class Layout:
         """Returns each warp's number of patch buffers: one per patch with `whole_rows`, else two if `limit` allows."""
         if self.config.whole_rows:
             return self.patches
-        return max(1, min(self.patches, 2, (limit - BARRIER_BYTES - self._stages_bytes()) // self.buffer_bytes))
+        patches = self.patches * (2 if self.inputs.problem.second_epilogue else 1)
+        return max(1, min(patches, 2, (limit - BARRIER_BYTES - self._stages_bytes()) // self.buffer_bytes))
 
     def shared_memory(self, limit: int) -> int:
         return BARRIER_BYTES + self.patch_buffers(limit) * self.buffer_bytes + self._stages_bytes()

@@ -3,6 +3,7 @@
 A *box* is the rectangle of a matrix that one TMA instruction copies.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from anygemm.core.encoding import LINES, Coded
 from anygemm.core.matrix import Matrix
+from anygemm.core.norm import Norm
 from anygemm.generators.gpu import Argument, Pointer, TensorMap
 from anygemm.generators.tensor_core.operands import STEP_BYTES, from_any_row
 from anygemm.generators.tensor_core.source import ints
@@ -21,6 +23,8 @@ _Box = tuple[int, int]  # the elements in a row, and the number of rows
 # together, but at least one step and at most _MOST_PREFETCHED_STEPS.
 _PREFETCHED_LINES = 8192
 _MOST_PREFETCHED_STEPS = 16
+_PIECE_BYTES = 4096  # as in the kernel's `Upcoming`
+_UPCOMING_SHARE = 0.25  # the share of L2 that the next product's weights may take
 
 
 def _boxes(layout: Layout) -> tuple[_Box, _Box]:
@@ -35,6 +39,12 @@ def _boxes(layout: Layout) -> tuple[_Box, _Box]:
 
 
 def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, TensorMap]:
+    if layout.inputs.problem.b_parts:
+        rows, first = (
+            _tensor_map(*((b, _boxes(layout)[1]) if layout.config.swap else (a, _boxes(layout)[0]))),
+            part_maps(layout)[0],
+        )
+        return (first, rows) if layout.config.swap else (rows, first)
     (a_box, b_box), is_tf32 = _boxes(layout), layout.inputs.arithmetic.is_tf32
     gate = layout.inputs.problem.out.gate
     in_halves = bool(gate and not gate.is_interleaved)
@@ -43,6 +53,42 @@ def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, Tenso
     if a.coded:
         return _map_of_blocks(a, a.coded, layout.config.tile_m, 1 + in_halves), _tensor_map(b, b_box)
     return _tensor_map(a, a_box, is_tf32), _map_of_halves(b, b_box) if in_halves else _tensor_map(b, b_box, is_tf32)
+
+
+def _stored_parts(layout: Layout) -> list[Matrix]:
+    """Returns the arrays of the weights as lines by K, if there are several."""
+    return [part.transposed() for part in layout.inputs.problem.b_parts]
+
+
+def part_maps(layout: Layout) -> tuple[TensorMap, ...]:
+    """Returns a tensor map for each array of the weights. With a gate, a box has the kernel's GATED_LINES."""
+    config, is_gated, parts = layout.config, bool(layout.inputs.problem.out.gate), _stored_parts(layout)
+    if layout.coding:
+        return tuple(
+            _map_of_blocks(part, part.coded, config.tile_m // (1 + is_gated), 1) for part in parts if part.coded
+        )
+    width, rows = _boxes(layout)[not config.swap]
+    return tuple(_tensor_map(part, (width, 8 if is_gated else rows)) for part in parts)
+
+
+def parts_argument(layout: Layout) -> tuple[Argument, ...]:
+    """Returns the kernel's `part_maps` and `part_starts`, or nothing if the weights are one array."""
+    widths = [part.shape[3] for part in layout.inputs.problem.b_parts]
+    return (part_maps(layout), ints(0, *itertools.accumulate(widths[:-1]))) if widths else ()
+
+
+def raw_rows(rows: Matrix, norm: Norm) -> Argument:
+    """Returns the kernel's `RawRows` struct."""
+    pointers = map(Pointer.to, (rows, *norm.vectors, rows, rows)[:3])
+    length = rows.shape[3]
+    return (*pointers, *ints(rows.strides[2], 2 * length), np.float32(norm.epsilon), np.float32(1 / length))
+
+
+def upcoming(arrays: Sequence[Matrix], l2_cache: int) -> tuple[Argument, ...]:
+    """Returns the kernel's `Upcoming` structs. If the arrays are too large for L2, it covers the start of each."""
+    share = min(1, _UPCOMING_SHARE * l2_cache / max(sum(each.byte_count for each in arrays), 1))
+    pieces = (int(share * each.byte_count) // _PIECE_BYTES * (each.alignment == 16) for each in arrays)
+    return tuple((Pointer.to(each), *ints(count)) for each, count in zip(arrays, pieces, strict=True))
 
 
 def ratios_map(layout: Layout, ratios: Matrix) -> TensorMap:
@@ -75,12 +121,13 @@ def feeds(layout: Layout) -> list[Argument]:
 
 
 def lookaheads(layout: Layout, matrices: Sequence[Matrix], blocks: int) -> Argument:
-    """Returns the kernel's `Lookahead` structs for A and for B. The smaller M and N are, the more of K they cover."""
+    """Returns a `Lookahead` struct for each array of A and of B. The smaller M and N, the more of K they cover."""
     problem, _, a, b, *_ = layout.inputs
     steps = min(_MOST_PREFETCHED_STEPS, max(1, _PREFETCHED_LINES // (problem.m + problem.n)))
     return tuple(
-        _lookahead(matrix, operand.k_major, steps, blocks * 32 * layout.warps, bool(factor.groups))
+        _lookahead(array, operand.k_major, steps, blocks * 32 * layout.warps, bool(factor.groups))
         for matrix, operand, factor in zip(matrices, (a, b), problem.matrices, strict=False)
+        for array in (operand is layout.inputs.weights and _stored_parts(layout)) or [matrix]
     )
 
 

@@ -13,7 +13,8 @@ from anygemm.core import rewrite
 from anygemm.core.problem import Problem
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
-from anygemm.generators.registry import eligible_families, row_kernels
+from anygemm.generators.registry import row_kernels
+from anygemm.ops.gates import GATE_AFTERWARDS, is_taken_whole
 from anygemm.ops.rules import RULES, stream_blocks
 from anygemm.planning.blocks.blocking import BudgetError
 from anygemm.planning.program import Program
@@ -21,31 +22,6 @@ from anygemm.planning.rules import Rule
 from anygemm.planning.steps import Loop, Turn
 from anygemm.runtimes.runtime import Address
 from anygemm.support.fork_safety import preparing
-
-
-def _is_taken_whole(program: Program, problem: Problem) -> bool:
-    """Whether a kernel takes the problem as it stands, and no later rule will have to change it or cut it."""
-    coded = problem.b.coded
-    if program.is_remote or program.options.memory or (coded and (coded.is_sideways or coded.is_reordered)):
-        return False
-    return not all(family.refusal(problem) for family in eligible_families(program.home.device, program.options.kernel))
-
-
-def _has_unfused_gate(program: Program, problem: Problem) -> bool:
-    unpicked = replace(problem, a=replace(problem.a, picks=None))
-    return bool(problem.out.gate) and not _is_taken_whole(program, unpicked)
-
-
-def _gate_afterwards(program: Program, problem: Problem) -> None:
-    """Stores the product in scratch, unrounded, and adds a launch that applies the gate."""
-    gate, target = problem.out.gate, problem.out.gated
-    assert gate
-    both = program.workspace.matrix(problem.epilogue.dtype, problem.out.shape, pitch=16)
-    program.lower(replace(problem, out=both))
-    step, size = 1 + gate.is_interleaved, both.dtype.itemsize
-    gates = replace(both, strides=(*both.strides[:3], step * size)).window((0, 0, 0, 0), target.shape)
-    ups = gates.shifted(size * (1 if gate.is_interleaved else target.shape[3]))
-    program.emit_auxiliary(rewrite.mapped(gate.value, target, gates, ups), on=program.home)
 
 
 def _gather_first(program: Program, problem: Problem) -> Problem:
@@ -106,8 +82,8 @@ def _group_by_group(program: Program, problem: Problem) -> None:
 
 
 GROUPED_RULES: tuple[Rule[Problem], ...] = (
-    Rule("gate afterwards", _has_unfused_gate, _gate_afterwards),
-    Rule("gather first", lambda program, own: own.a.picks and not _is_taken_whole(program, own), _gather_first),
+    GATE_AFTERWARDS,
+    Rule("gather first", lambda program, own: own.a.picks and not is_taken_whole(program, own), _gather_first),
     Rule("expert by expert", _has_experts_to_prepare, _group_by_group),
     *RULES[:-1],
     Rule("streamed groups", lambda _, problem: problem.groups, _stream_groups),

@@ -24,25 +24,20 @@ constexpr int BLOCK_THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS);
 // one writes neither, so the experts start to load while it still runs.
 constexpr bool WAITS_FOR_ENDS = (GROUPED || GROUP_STEP) && !SETTLED;
 
-// The first steps of an operand, which the whole grid prefetches into L2: each thread asks for one 128-byte cache line.
-struct Lookahead {
-    const char* base;
-    i64 row_stride;
-    int rows, row_bytes;
-    int line_bits;  // a row has 2^line_bits threads
-
-    DEVICE void prefetch(u32 thread) const {
-        const u32 row = thread >> line_bits, byte = thread - (row << line_bits) << 7;
-        if (row < rows && byte < row_bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(base + row * row_stride + byte));
-    }
-};
-
 struct Arguments {
     // A split product has maps for the high and for the low float16 parts. With ROUNDS_ROWS, B's ratios have a map too.
     TensorMap a[HALVES], b[HALVES + ROUNDS_ROWS];
-    ResultMaps out;
+    ResultMaps out[RESULTS];
+#if PARTS > 1
+    // The weights lie in several arrays, and no tile spans two. Their map in `a` or `b` is that of the first.
+    TensorMap part_maps[PARTS];
+    int part_starts[PARTS];  // the first line of each
+#endif
     Pipeline pipeline;
-    Lookahead lookahead[2];
+    Lookahead lookahead[1 + PARTS];
+#if UPCOMING
+    Upcoming upcoming[UPCOMING];
+#endif
     Jobs jobs;
     Divisor parts;  // the blocks of a cluster that divide K
     Result result;
@@ -52,6 +47,8 @@ struct Arguments {
     View column_scales;
 #elif PICKED
     PickedRows picked;
+#elif NORMED_ROWS
+    RawRows raw;
 #endif
 };
 
@@ -59,6 +56,9 @@ struct Arguments {
 DEVICE int rank_down() { return CLUSTER_M > 1 ? blockIdx.x : 0; }
 DEVICE int rank_across() { return CLUSTER_N > 1 ? blockIdx.y : 0; }
 DEVICE int rank_along_k() { return DIVIDES_K ? blockIdx.x : 0; }
+
+DEVICE u32 block_number() { return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
+DEVICE u32 block_count() { return gridDim.z * gridDim.y * gridDim.x; }
 
 DEVICE Schedule schedule_of_block() {
     return {int(blockIdx.z), int(gridDim.z), rank_along_k(), rank_down() * TILE_M, rank_across() * TILE_N};
@@ -83,7 +83,7 @@ DEVICE void await_barriers() { SHARES_LOADS ? wait_for_cluster() : __syncthreads
 // takes its arguments from uniform registers. Several warps may gather picked rows, and `warp` numbers them.
 template <bool IS_B>
 DEVICE void produce(const Arguments& arguments, int warp) {
-    constexpr bool GATHERS = PICKED && IS_B == SWAPPED;
+    constexpr bool GATHERS = PICKED && IS_B == SWAPPED, IS_IN_PARTS = PARTS > 1 && IS_B != SWAPPED;
     using OperandTile = typename Either<IS_B, TileOfB, TileOfA>::Type;
     const TensorMap* maps = IS_B ? arguments.b : arguments.a;
     const Pipeline& pipeline = arguments.pipeline;
@@ -104,8 +104,20 @@ DEVICE void produce(const Arguments& arguments, int warp) {
     pin(stage.start), pin(stage.full);
     await_barriers();
     if (!SETTLED || IS_B == SWAPPED) wait_for_earlier_launch();
+#if NORMED_ROWS
+    const Normaliser normaliser(arguments.raw, IS_B);
+#endif
     for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
-        const int4 origin = OperandTile::origin(feed, shift, tile, IS_B ? tile.column : tile.row);
+        int line = IS_B ? tile.column : tile.row;
+#if PARTS > 1
+        if constexpr (IS_IN_PARTS) {
+            int part = 0;
+#pragma unroll
+            for (int next = 1; next < PARTS && !GATE; ++next) part += line >= arguments.part_starts[next];
+            maps = arguments.part_maps + part, line -= arguments.part_starts[part];
+        }
+#endif
+        const int4 origin = OperandTile::origin(feed, shift, tile, line);
         int step = tile.first_step + (direction < 0 ? tile.steps - 1 : 0);
         __builtin_assume(GROUPED || tile.steps > 0);
 #if PICKED
@@ -121,10 +133,22 @@ DEVICE void produce(const Arguments& arguments, int warp) {
                 arrive_after_chunks(stage.full);
                 continue;
             }
+#elif NORMED_ROWS
+            if constexpr (IS_B) {
+                normaliser.load(stage.start, step, stage.full);
+                continue;
+            }
 #endif
             if (!is_leader()) continue;
+            // The gate's lines and the up lines come from their own arrays, in turn. See `row_of` in wgmma_store.cuh.
+            constexpr int GATED_LOADS = IS_IN_PARTS && GATE ? TILE_M / GATED_LINES : 0;
 #pragma unroll
-            for (int i = 0; i < HALVES * OperandTile::PANELS; ++i) {
+            for (int i = 0; i < GATED_LOADS; ++i) {
+                const int4 at = CODED ? origin : make_int4(0, line / 2 + i / 2 * GATED_LINES, 0, 0);
+                load(stage.start + i * (feed.landing_bytes / max(GATED_LOADS, 1)), maps[i % 2], OperandTile::box(at, 0, step));
+            }
+#pragma unroll
+            for (int i = 0; !GATED_LOADS && i < HALVES * OperandTile::PANELS; ++i) {
                 const int half = i / OperandTile::PANELS, panel = i % OperandTile::PANELS;
                 const u32 offset = half * stage.stride / 2 + panel * OperandTile::PANEL_BYTES;
                 load(stage.start + offset, maps[half], OperandTile::box(origin, panel, step));
@@ -139,6 +163,11 @@ DEVICE void produce(const Arguments& arguments, int warp) {
     if (PICKED ? GATHERS : IS_B) return;
     if (SETTLED) wait_for_earlier_launch();  // the next launch may count on that one's having ended
     let_next_launch_start();
+#if UPCOMING
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < UPCOMING; ++i) arguments.upcoming[i].prefetch(block_number(), block_count());
+#endif
 
     // Neighbouring blocks arrive on this block's empty barriers, so it must not exit before their last arrivals.
 #pragma unroll 1
@@ -164,10 +193,13 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
     announce_barriers();
 
     // L2 is coherent, so it may be filled while the launch ahead of this one is still running.
-    const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    const u32 thread = (warp * gridDim.z * gridDim.y * gridDim.x + block) * 32 + lane;
-    arguments.lookahead[0].prefetch(thread), arguments.lookahead[1].prefetch(thread);
-    if (STORES_BY_TMA && warp == 0 && is_leader()) arguments.out.prefetch();
+    const u32 thread = (warp * block_count() + block_number()) * 32 + lane;
+#pragma unroll
+    for (int i = 0; i <= PARTS; ++i) arguments.lookahead[i].prefetch(thread);
+    if (STORES_BY_TMA && warp < RESULTS && is_leader()) arguments.out[RESULTS > 1 ? warp : 0].prefetch();
+#if PARTS > 1
+    if (warp < PARTS && is_leader()) prefetch_map(arguments.part_maps[warp]);
+#endif
 
     // A consumer releases a stage to every block that fills it, and each lane signals at most one block, `rank`. A
     // warpgroup's products end together, so one lane of the warpgroup signals each block. If A_IN_REGISTERS, each warp

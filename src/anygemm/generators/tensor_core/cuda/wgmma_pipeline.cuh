@@ -19,6 +19,8 @@ constexpr int GATHERING_WARPS = PICKED ? PRODUCER_WARPS - 1 : 0, FILLS = PICKED 
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
 // HALVES counts the high and low parts of an operand. DEPTHS is a stage's K of B, in units of 128 bytes.
 constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED && !ROUNDS_ROWS ? 2 : 1;
+// If the gate's weights and the up weights are two arrays, a tile takes this many lines from each in turn.
+constexpr int GATED_LINES = CODED ? TILE_M / 2 : 8;
 constexpr int RATIO_BYTES = (4 * TILE_N + 127) / 128 * 128;  // TMA's targets are aligned to 128 bytes
 
 // Shared memory holds the mbarriers, then each warp's buffers for patches of the result, then the stages. These are

@@ -106,6 +106,11 @@ struct Patch<0> {
     }
 };
 
+// A lane's part of the same patch of each result.
+struct Finished {
+    Patch<> results[RESULTS];
+};
+
 // Stores a SWAPPED patch with ordinary stores instead of TMA, clipped to `rows` by `columns`. The warps that share the
 // buffer all take part, and `target` and `rows` are those of the first.
 DEVICE void copy_columns(Buffer buffer, char* target, i64 column_stride, int rows, int columns) {
@@ -224,7 +229,7 @@ struct Mail {
 // ALTERNATE in wgmma.cu.
 struct Writer {
     const Result& result;
-    const ResultMaps& maps;
+    const ResultMaps* maps;  // for each result
     int n, warp, lane;  // if the groups lie across the tiles, `n` is where the tile's group ends
     int next_buffer = 0;
 
@@ -233,7 +238,7 @@ struct Writer {
     u32 owned;  // a bit mask of the patches that this warp stores
     int waiting = 0;  // the number of held patches that are not yet stored
 #if HOLDS_FINISHED
-    Patch<> held[HELD_PATCHES + 1];
+    Finished held[HELD_PATCHES + 1];
 #else
     Vector<Sum, PATCH_SUMS> held[HELD_PATCHES + 1];
 #endif
@@ -252,29 +257,38 @@ struct Writer {
     }
 
     // Applies the epilogue, and any gate, to a patch.
-    DEVICE Patch<> finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
+    DEVICE Finished finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
         OperandPairs operands[PATCH_SUMS / 2];
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
             const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
             operands[i] = result.load(outer, inner, row_of(i % 2), column, n);
         }
-        const auto value = [&](int i) { return result.finish(sums.items[i], operands[i / 2], i % 2); };
-        Patch<> finished;
+        Finished finished;
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
+#pragma unroll
+            for (int number = 0; number < RESULTS; ++number) {
+                const auto value = [&](int i) { return result.finish(sums.items[i], operands[i / 2], i % 2, number); };
 #if GATE
-            const int first = SWAPPED ? i / 2 * 4 + i % 2 : 2 * i;
-            finished.values[i] = narrow<Out>(gate(value(first), value(first + ROWS_IN_ONE)));
+                const int first = SWAPPED ? i / 2 * 4 + i % 2 : 2 * i;
+                finished.results[number].values[i] = narrow<Out>(gate(value(first), value(first + ROWS_IN_ONE)));
 #else
-            finished.set(i, value(2 * i), value(2 * i + 1));
+                finished.results[number].set(i, value(2 * i), value(2 * i + 1));
 #endif
+            }
         }
         return finished;
     }
 
+    DEVICE void send(const Finished& finished, int patch) {
+#pragma unroll
+        for (int number = 0; number < RESULTS; ++number) send(finished.results[number], maps[number], patch);
+    }
+
     // Writes a patch to its buffer, and stores it from there. With WHOLE_ROWS, `take` stores all the buffers together.
-    DEVICE void send(const Patch<>& finished, int patch) {
+    // Only TMA stores a second result.
+    DEVICE void send(const Patch<>& finished, const ResultMaps& maps, int patch) {
         // Within this function, `row`, `rows`, `column` and `n` count in the stored result, which a gate makes smaller.
         const int row = this->row / ROWS_IN_ONE, rows = this->rows / ROWS_IN_ONE, shift = OUT_ROWS * (warp % STORE_WARPS);
         const int column = (first_column + patch * PATCH_N) / COLUMNS_IN_ONE, n = this->n / COLUMNS_IN_ONE;
