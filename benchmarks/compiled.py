@@ -122,6 +122,7 @@ def bert():
 def gpt2_step(compiler, tokens, vocab_size=50257, change=lambda model: model):
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     model = change(made("gpt2", AutoModelForCausalLM, vocab_size=vocab_size, **dropouts))
+    model.loss_type = "ForCausalLM"  # or else transformers logs a warning, which splits the graph in two
     optimiser = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
     return training(model, compiler, functools.partial(language_loss, tokens), optimiser)
 

@@ -34,7 +34,9 @@ def target(request, monkeypatch):
             monkeypatch.setattr(module, "runtime_for", lambda _: SimpleNamespace(device=H100))
         monkeypatch.setattr(products.Product, "is_on_hopper", True)
     gain = fusion._gain
-    monkeypatch.setattr(fusion, "_gain", lambda launch: gain(launch) + len(launch.products) ** 2 * 1e-4)
+    monkeypatch.setattr(
+        fusion, "_gain", lambda launch: gain(launch) + (len(launch.products) + bool(launch.softmax)) ** 2 * 1e-4
+    )
     torch.manual_seed(0)
     is_cpu = request.param == "cpu"
     device = "cuda" if request.param == "cuda" else "cpu"
@@ -167,14 +169,14 @@ def test_dynamic_shapes_compile_once(target, capsys):
     assert report.count("anygemm: ") == 2 and "an epilogue" in report
 
 
-def test_an_odd_vocabulary_has_padded_rows(target, capsys):
+def test_a_cross_entropy_over_an_odd_vocabulary(target, capsys):
     def loss(head, x, labels):
         return functional.cross_entropy(head(x).flatten(0, 1).float(), labels).view(1)
 
     model = Layers(loss, (64, 1237), bias=False).to(**target.to)
     x, labels = torch.randn(2, 24, 64, **target.to, requires_grad=True), torch.arange(48, device=target.to["device"])
     assert_as_accurate_as_eager(model, compiled(model), x, labels)
-    assert ("in padded rows" in capsys.readouterr().err) == target.is_hopper
+    assert ("the sums of its softmax, in padded rows" in capsys.readouterr().err) == target.is_hopper
 
 
 @torch.no_grad()

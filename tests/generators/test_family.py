@@ -32,6 +32,7 @@ PROBLEMS = {
     Feature.GATE: replace(PLAIN, out=replace(OUT, gate=Gate("silu"))),
     Feature.PARTS: replace(PLAIN, b_parts=(replace(B, shape=(1, 1, 32, 16)),) * 2),
     Feature.SECOND_RESULT: replace(PLAIN, operands=(replace(OUT, slot=3),), second_epilogue=PLAIN.epilogue),
+    Feature.RECORDS: replace(PLAIN, records=OUT.reduced(Reduction("logsumexp", 64))),
     Feature.NORM: replace(PLAIN, norm=Norm(False, 1e-5)),
     Feature.ENCODED_A: replace(PLAIN, a=replace(A, encoding=Panels(16, 1, False))),
     Feature.PANELS: replace(PLAIN, b=replace(B, encoding=Panels(16, 1, False))),

@@ -68,7 +68,7 @@ class Backend:
         explains = bool(options.pop(EXPLAIN, False))
         inductor = torch._TorchCompileInductorWrapper(mode, options, None)  # this checks the mode and the options
         passes: dict[str, Callable[[Graph], None]] = {
-            "joint_custom_pre_pass": products.claim_unaligned,
+            "joint_custom_pre_pass": products.claim_before_padding,
             "post_grad_custom_pre_pass": functools.partial(_rewrite, explains=explains),
         }
         for name, ours in passes.items():

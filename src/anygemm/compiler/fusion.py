@@ -17,18 +17,18 @@ from anygemm.compiler import epilogues, graphs, launches, norms
 from anygemm.compiler.graphs import CAST, RESHAPES, value
 from anygemm.compiler.launches import Launch
 from anygemm.compiler.products import Product, product_at
+from anygemm.compiler.softmax import softmax_of
 from anygemm.compiler.translation import Translator
 from anygemm.epilogue.formula import Term
 from anygemm.ops.fused.operation import Fused
 from anygemm.support import dtypes
 from anygemm.takeover import rules
 
-_FEW_ROWS = 16  # with at most this many rows, a product's time goes to reading its weights
 _MOST_NORMED_ROWS = 4
 _MOST_MERGED = 4
 _MOST_NODES = 64  # the most nodes after a product that are translated
 # The time of Inductor's product over that of ours. Where the two are level, the figure is under 1, to leave a margin.
-_ON_HOPPER, _ON_HOPPER_WITH_FEW_ROWS = 0.96, 1.1
+_ON_HOPPER = 0.96
 _ON_A_CPU, _ON_A_CPU_WITH_SLOW_LIBRARIES = 0.85, 1.5
 _CALL_SECONDS = 5e-6  # the Python of one launch, which only a GPU can overlap with other work
 
@@ -48,7 +48,7 @@ def fuse(graph: Graph) -> list[str]:
         if launch and (gain > 0 or product.is_ours or product.norm):
             lines += [f"{each}: {_description(launch)}" for each in launch.products]
             weights = [graphs.base_of(each.b) for each in launch.products]
-            prefetches = product.is_on_hopper and product.extent.m <= _FEW_ROWS
+            prefetches = product.is_on_hopper and product.has_few_rows
             node = launch.write()
             with_few_rows |= {node: weights} if prefetches else {}
         else:
@@ -72,6 +72,7 @@ def _description(launch: Launch) -> str:
     if steps := dict.fromkeys(term.op for term in launch.terms if term.inputs):
         fused.append(f"an epilogue of {', '.join(steps)}")
     fused += ["a cast"] * (launch.dtype != value(first.node).dtype) + ["a second result"] * len(launch.results[1:])
+    fused += ["the sums of its softmax"] * bool(launch.softmax)
     return "taken" + (f", with {' and '.join(fused)}" if fused else "") + ", in padded rows" * launch.pads
 
 
@@ -141,7 +142,7 @@ def _replaced_seconds(product: Product) -> float:
     if product.is_ours or product.norm:
         return seconds + _CALL_SECONDS * product.device.is_host
     if not product.device.is_host:
-        return seconds * (_ON_HOPPER_WITH_FEW_ROWS if product.extent.m <= _FEW_ROWS else _ON_HOPPER)
+        return seconds * _ON_HOPPER
     is_slow = rules.torch_cpu(product.extent, dtypes.parse(value(product.node).dtype)).is_taken
     return seconds * (_ON_A_CPU_WITH_SLOW_LIBRARIES if is_slow else _ON_A_CPU)
 
@@ -150,11 +151,13 @@ def _gain(launch: Launch) -> float:
     device, (seconds, steps), ending = launch.first.device, launch.estimate(), launch.ending
     if device.is_host and (plain := _plain(launch.first)):
         seconds = plain.estimate()[0]  # a CPU takes as long over the epilogue's arithmetic in Inductor's kernel
-    if steps > 1 and (launch.is_merged or len(launch.results) > 1):
+    if steps > 1 and (launch.is_merged or len(launch.results) > 1 or launch.softmax):
         return float("-inf")  # no kernel takes it whole
     gain = sum(map(_replaced_seconds, launch.products)) - seconds - _CALL_SECONDS * device.is_host
     if ending and not _is_plain(launch):
         gain += ending.saving / device.bandwidth + device.launch_seconds * (ending.ends_a_kernel and not device.is_host)
+    if ending and launch.softmax:  # Inductor's pass over the logits runs at about half of the bandwidth
+        gain += 2 * graphs.byte_count(ending.results[0]) / device.bandwidth - device.launch_seconds
     return gain - device.launch_seconds * bool(launch.is_merged and launch.first.bias)  # which joins the biases
 
 
@@ -165,7 +168,18 @@ def _best_alone(product: Product) -> tuple[float, Launch | None]:
     for count in () if config.emulate_precision_casts else (1, 2):
         if alike := [each for each in found if len(each.results) == count]:
             shortlist.append(max(alike, key=_promise))
+    shortlist += filter(None, list(map(_with_softmax, shortlist)))
     return max(((_gain(each), each) for each in shortlist), key=lambda pair: pair[0], default=(0, None))
+
+
+def _with_softmax(launch: Launch) -> Launch | None:
+    product, ending = launch.first, launch.ending
+    if not (ending and product.is_on_hopper and len(ending.results) == 1):
+        return None
+    if not graphs.are_equal(value(ending.results[0]).shape[-1], product.n) or launch.dtype.itemsize != 2:
+        return None
+    found = softmax_of(ending.results[0])
+    return replace(launch, softmax=found) if found else None
 
 
 def _promise(launch: Launch) -> tuple[int, int]:
@@ -225,11 +239,14 @@ def _gated(gate: Product, up: Product) -> Iterator[Launch]:
 
 
 def _add_prefetches(written: dict[Node, list[Node]]) -> None:
-    """Has each launch prefetch the next one's weights, if they are inputs of the graph. `written` lists them."""
+    """Has each launch fetch the next one's weights as it ends, and lets that one start to read them early.
+
+    `written` lists each launch's weights. They must be inputs of the graph, which nothing in between can have written.
+    """
     for node, following in itertools.pairwise(sorted(written)):
         weights, device = written[following], value(node)[0].device
         are_ready = all(each.op == "placeholder" and value(each).device == device for each in weights)
-        if are_ready and not graphs.has_barrier(node, following):
-            arrays, text = node.args[:2]
-            node.update_arg(0, [*arrays, *weights])
-            node.update_arg(1, replace(Fused.from_text(text), upcoming=len(weights)).text())
+        if are_ready and not graphs.has_barrier(weights[0], following):
+            node.update_arg(0, [*node.args[0], *weights])
+            node.update_arg(1, replace(Fused.from_text(node.args[1]), upcoming=len(weights)).text())
+            following.update_arg(1, replace(Fused.from_text(following.args[1]), is_settled=True).text())

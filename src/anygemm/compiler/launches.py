@@ -12,6 +12,7 @@ from anygemm.compiler import graphs, operators
 from anygemm.compiler.epilogues import Ending
 from anygemm.compiler.graphs import RESHAPES, add, aten, hint, size_of, value
 from anygemm.compiler.products import Product
+from anygemm.compiler.softmax import Softmax, feed
 from anygemm.compiler.translation import Operand
 from anygemm.core.normalise import CallArrays
 from anygemm.core.options import Options
@@ -34,6 +35,7 @@ class Launch:
     terms: tuple[Term, ...] = ()  # the ending's formula, which for several products is their gate
     results: tuple[int, ...] = (0,)
     operands: tuple[Operand, ...] = ()
+    softmax: Softmax | None = None  # one over the result's rows, which its records are to feed
 
     @property
     def first(self) -> Product:
@@ -46,7 +48,7 @@ class Launch:
     @property
     def operation(self) -> Fused:
         norm = (each.is_centred, each.epsilon, len(each.vectors)) if (each := self.first.norm) else None
-        operation = Fused(tuple(product.header for product in self.products), norm=norm)
+        operation = Fused(tuple(product.header for product in self.products), norm=norm, has_records=bool(self.softmax))
         if not self.is_merged:
             return replace(operation, terms=self.terms, results=self.results)
         formula = BIASED if self.first.bias else PLAIN
@@ -75,6 +77,7 @@ class Launch:
         shapes += [(first.bias, (1, n))] if self.is_merged and first.bias else []
         views: list[View | None] = [_view(first.a, None if value(first.a).ndim == 2 else (m, k)), _view(first.b)]
         views += [None if self.is_merged else out, *(_view(*each) for each in shapes), *[out] * len(self.results[1:])]
+        views += [out] * bool(self.softmax)  # it stands for the records, whose view is not looked at
         views += map(_view, self._later_arrays())
         options = Options(dtype, precision=first.precision)  # type: ignore[arg-type]
         return _planned(self.operation, options, tuple(views), str(first.device))
@@ -109,6 +112,8 @@ class Launch:
             first_user = min(user for user in node.users if user not in chain)
             shaped = self._shaped(first_user, matrix, like)
             node.replace_all_uses_with(shaped, lambda user: user not in chain)
+        if self.softmax:
+            feed(self.softmax, add(self.softmax.maxima, operator.getitem, launch, 1))
         for node in sorted(sources, reverse=True):
             graphs.erase_if_unused(node)
         return launch

@@ -15,9 +15,9 @@ from anygemm.call import dispatch
 from anygemm.call.operation import Call, first_equal
 from anygemm.core.options import Options
 from anygemm.core.slots import FIRST_OPERAND_SLOT, OUT_SLOT
-from anygemm.ops.fused.operation import Fused
+from anygemm.ops.fused.operation import SOFTMAX_RECORDS, Fused
 from anygemm.ops.quantised.stored import shape_in
-from anygemm.support.sizes import round_up
+from anygemm.support.sizes import ceil_div, round_up
 from anygemm.takeover.torch_calls import within_torch_threads
 from anygemm.takeover.torch_functions import attend
 
@@ -47,7 +47,8 @@ class _Decoded(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _decoded(text: str, dtype: torch.dtype, precision: Any) -> _Decoded:
     operation = Fused.from_text(text)
-    weights = tuple(slot - (slot > OUT_SLOT) * len(operation.results) for slot in operation.slots_of("b"))
+    result_count = len(operation.results) + operation.has_records
+    weights = tuple(slot - (slot > OUT_SLOT) * result_count for slot in operation.slots_of("b"))
     packed = tuple(position for position, header in zip(weights, operation.headers, strict=True) if header)
     return _Decoded(operation, first_equal(Call(operation, Options(dtype, precision=precision))), weights, packed)
 
@@ -59,7 +60,11 @@ def _new_results(arrays: Sequence[Tensor], text: str, dtype: torch.dtype, precis
     widths = [shape_in(header)[0] if header else arrays[position].shape[1] for position, header in pairs]
     a, n = arrays[0], widths[0] if operation.gate else sum(widths)
     pitch = round_up(n, PITCH_BYTES // dtype.itemsize) if pads else n
-    return [a.new_empty_strided((a.shape[0], n), (pitch, 1), dtype=dtype) for _ in operation.results]
+    results = [a.new_empty_strided((a.shape[0], n), (pitch, 1), dtype=dtype) for _ in operation.results]
+    if operation.has_records:
+        segments = ceil_div(n, SOFTMAX_RECORDS.width)
+        results.append(a.new_empty((a.shape[0], segments, SOFTMAX_RECORDS.words), dtype=torch.float32))
+    return results
 
 
 def _fused(arrays: list[Any], text: str, dtype: torch.dtype, precision: str, pads: bool) -> list[Tensor]:
@@ -67,7 +72,7 @@ def _fused(arrays: list[Any], text: str, dtype: torch.dtype, precision: str, pad
     for position in packed:
         if arrays[position].data_ptr() % 16:  # as the bytes of a memory-mapped file may be
             arrays[position] = arrays[position].clone()
-    if not pads and len(operation.results) == 1:
+    if not (pads or operation.has_records) and len(operation.results) == 1:
         arrays.insert(OUT_SLOT, None)
         return [dispatch.run(call, tuple(arrays))]
     results = _new_results(arrays, text, dtype, precision, pads)

@@ -23,6 +23,7 @@ from anygemm.takeover import rules
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _GEMM, _QUANTISED = torch.ops.anygemm.gemm.default, torch.ops.anygemm.quantized_linear.default
 _PLAIN = (aten.mm.default, aten.addmm.default)
+_FEW_ROWS = 16  # with at most this many rows, a product's time goes to reading its weights
 _BATCHED = (aten.bmm.default, aten.baddbmm.default)
 
 
@@ -76,6 +77,10 @@ class Product:
     @property
     def extent(self) -> rules.Extent:
         return rules.Extent(1, hint(self.m), hint(self.n), hint(self.k))
+
+    @property
+    def has_few_rows(self) -> bool:
+        return self.extent.m <= _FEW_ROWS
 
     @property
     def device(self) -> Any:
@@ -138,15 +143,21 @@ def _refusal(product: Product) -> str | None:
     return None if is_timed or product.is_ours else "on GPUs, only 16-bit products on Hopper are known to gain"
 
 
-def claim_unaligned(graph: Graph) -> None:
-    """Makes large products with unaligned rows calls of `anygemm::gemm`, before Inductor pads them with copies."""
+def claim_before_padding(graph: Graph) -> None:
+    """Turns products that gain even with nothing fused into calls of `anygemm::gemm`, before Inductor can pad them.
+
+    On Hopper, those are the products with few rows, and the large ones whose rows are unaligned.
+    """
     for node in [each for each in graph.nodes if each.target in _PLAIN]:
         product = product_at(node)
         if not (isinstance(product, Product) and product.is_on_hopper):
             continue
         pitches = [hint(max(value(each).stride(), key=hint)) for each in (product.a, product.b)]
         is_aligned = not any(pitch % 8 for pitch in (*pitches, product.extent.n))
-        if rules.torch_cuda(product.extent, dtypes.BFLOAT16, is_aligned, False, False, 90).is_taken:
+        if (
+            product.has_few_rows
+            or rules.torch_cuda(product.extent, dtypes.BFLOAT16, is_aligned, False, False, 90).is_taken
+        ):
             terms, options = Terms.of(layer_terms(None)), operator_options(DEFAULT_OPTIONS)
             if product.bias:
                 terms = Terms([product.bias], terms.numbers, terms.forms[:-1] + "t")

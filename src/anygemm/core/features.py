@@ -16,6 +16,7 @@ class Feature(Enum):
     GATE = "a result that is gated"
     PARTS = "a B whose columns lie in several arrays"
     SECOND_RESULT = "a second result"
+    RECORDS = "a result that is both stored and reduced"
     NORM = "an A whose rows are normalised as they are read"
     ENCODED_A = "an A that is packed or quantised"
     PANELS = "a B that was packed for the CPU"

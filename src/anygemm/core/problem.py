@@ -78,6 +78,11 @@ class Problem:
     # `b` then has all their columns but the first one's address, and is never cut into windows.
     b_parts: tuple[Matrix, ...] = ()
     norm: Norm | None = None
+    # A reduced matrix, in which the kernel also stores the records of `out`, from its values as they are stored.
+    records: Matrix | None = None
+    # Whether B and any ends of groups were complete before the previous launch began, as they are for the second
+    # product of a layer of experts. A kernel may then read them while that launch still runs.
+    is_settled: bool = False
     # Arrays that the next product will read, each as one row of bytes. A kernel may prefetch them as it ends.
     upcoming: tuple[Matrix, ...] = ()
 
@@ -94,6 +99,7 @@ class Problem:
             Feature.PARTS: self.b_parts,
             Feature.SECOND_RESULT: self.second_epilogue,
             Feature.NORM: self.norm,
+            Feature.RECORDS: self.records,
             Feature.ENCODED_A: self.a.encoding,
             Feature.PANELS: self.b.encoding and not self.b.coded,
             Feature.CODES: self.b.coded,

@@ -25,7 +25,7 @@ ORIGIN = (0,) * len(AXES)
 
 def window(problem: Problem, start: Extent, shape: Extent) -> Problem:
     """Returns the sub-product that starts at the index `start` and has the sizes `shape`. It keeps the epilogue."""
-    assert not (problem.depth_ends or problem.a.picks or problem.out.gate or problem.b_parts)
+    assert not (problem.depth_ends or problem.a.picks or problem.out.gate or problem.b_parts or problem.records)
     a, b, *results = (
         _window_of(matrix, axes, start, shape) for matrix, axes in zip(problem.matrices, problem.axes, strict=True)
     )

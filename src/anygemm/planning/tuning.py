@@ -33,8 +33,8 @@ class Entry(NamedTuple):
 
 def tuned_kernel(problem: Problem, device: Device) -> str | None:
     """Returns the name of the kernel that the user's tuning file holds for the problem, or None."""
-    # Choosing a kernel by shape would make a row's bits depend on M, and a key does not describe groups or parts.
-    if problem.batch_invariant or problem.ends or problem.b_parts:
+    # Choosing a kernel by shape would make a row's bits depend on M, and a key does not describe the other features.
+    if problem.batch_invariant or problem.ends or problem.b_parts or problem.records or problem.norm:
         return None
     tuned = _table().get(device_key(device))
     return tuned.get(problem_key(problem)) if tuned else None

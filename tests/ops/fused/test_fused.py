@@ -38,6 +38,8 @@ class Case(NamedTuple):
     second: bool = False
     norm: tuple | None = None
     upcoming: bool = False
+    matrices: int = 0  # operands by which the result is multiplied
+    records: bool = False
     dtype: str = "bfloat16"
 
     def __str__(self):
@@ -49,6 +51,11 @@ CASES = [
     Case(5000, (1544,), 200, bias=True, second=True),
     Case(5, (328,), 1000, bias=True, second=True, dtype="float16"),
     Case(3, (200,), 384, "int4", bias=True, second=True),
+    Case(5000, (1544,), 200, matrices=1),
+    Case(3001, (2200,), 136, bias=True, second=True, matrices=2, dtype="float16"),
+    Case(130, (72,), 72, matrices=3),
+    Case(5000, (1237,), 136, records=True),
+    Case(77, (4104,), 264, bias=True, records=True, dtype="float16"),
     Case(1, (256, 64, 72), 520, upcoming=True),
     Case(700, (384, 128, 128), 264, bias=True),
     Case(70, (128, 192, 64, 16), 264),
@@ -66,6 +73,7 @@ CASES = [
 ]
 # No kernel of Hopper's takes these whole.
 AWKWARD = [
+    Case(9, (150,), 70, records=True, dtype="float32"),
     Case(70, (128, 64), 264, "rows"),
     Case(9, (50, 30), 70, bias=True),
     Case(9, (51,), 70, bias=True, second=True),
@@ -106,18 +114,32 @@ def arranged(case, place):
     terms, results = formula.terms, (formula.result,)
     if case.second:
         terms, results, expected = GELU, (3, 2), [torch.nn.functional.gelu(sums), sums]
+    matrices = [normal(case.m, n, scale=0.1, shift=1) for _ in range(case.matrices)]
+    for number, matrix in enumerate(matrices, case.bias):
+        terms = (*terms, Term("operand", detail=number), Term("multiply", (results[0], len(terms))))
+        results, expected[0] = (len(terms) - 1, *results[1:]), expected[0] * matrix
     if case.gate:
         expected = [torch.nn.functional.silu(sums[:, : n // 2]) * sums[:, n // 2 :]]
     second = [torch.full((case.m, n), torch.nan, dtype=dtype, device=place)] * case.second
+    records = [torch.full((case.m, -(-n // 64), 2), torch.nan, device=place)] * case.records
     upcoming = [normal(300, 100), normal(3)] * case.upcoming
-    operation = Fused(tuple(headers), terms, results, SWIGLU * case.gate, case.norm, len(upcoming))
-    return operation, (a, arrays[0], None, *biases, *second, *arrays[1:], *vectors, *upcoming), expected
+    operation = Fused(
+        tuple(headers), terms, results, SWIGLU * case.gate, case.norm, len(upcoming), case.records, case.upcoming
+    )
+    others = *biases, *matrices, *second, *records, *arrays[1:], *vectors, *upcoming
+    return operation, (a, arrays[0], None, *others), expected
 
 
 def check(case, place, kernel=None):
     operation, arrays, expected = arranged(case, place)
+    if place == "cuda":
+        torch.cuda.synchronize()  # the weights of some cases are said to be settled
     results = [dispatch.run(Call(operation, Options(kernel=kernel)), arrays)]
     results += [arrays[slot] for slot in operation.slots_of("the second result")]
+    for slot in operation.slots_of("the records"):
+        (maxima, totals), segments = arrays[slot].unbind(-1), results[0].float().split(64, 1)
+        assert torch.equal(maxima, torch.stack([each.amax(1) for each in segments], 1))
+        torch.testing.assert_close(maxima + totals.log(), torch.stack([each.logsumexp(1) for each in segments], 1))
     tolerance = max(3 * torch.finfo(results[0].dtype).eps, 1e-5)
     for result, exact in zip(results, expected, strict=True):
         torch.testing.assert_close(

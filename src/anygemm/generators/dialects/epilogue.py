@@ -107,8 +107,8 @@ def epilogue_function(problem: Problem, dialect: Dialect = CUDA, *, inline: bool
     if gate := problem.out.gate:
         inputs = [(dtype, "operand0"), (dtype, "operand1")]
         lines += _function(qualifier, "gate", inputs, gate.expression(dtype), problem, dialect)
-    if problem.out.reduction:
-        lines.append(_reduction_functions(problem.out.reduction, dtype, dialect))
+    if reduction := (problem.records or problem.out).reduction:
+        lines.append(_reduction_functions(reduction, dtype, dialect))
     return dialect.translate("\n".join(lines))
 
 

@@ -42,7 +42,8 @@ def result_parameters(problem: Problem, sum_type: DType) -> Parameters:
         "STORE_BYTES": access_bytes(problem.out.gated),
         "OPERANDS_HAVE_GROUPS": any(operand.groups for operand in problem.operands),
         **run_counts("OUT", problem.out),
-        **_record_parameters(problem.out),
+        "SIDE_RECORDS": bool(problem.records),
+        **_record_parameters(problem.records or problem.out),
     }
 
 
@@ -65,18 +66,22 @@ def segment_refusal(problem: Problem, columns: int) -> str | None:
     return "it reduces no complex numbers" if reduction and Feature.COMPLEX in problem.features else None
 
 
-def result_source(problem: Problem) -> str:
-    """Returns the source of the epilogue, of the `Result` struct, and of `store_records` if the result is reduced."""
+def result_source(problem: Problem, buffered: tuple[int, ...] = ()) -> str:
+    """Returns the source of the epilogue, of the `Result` struct, and of `store_records` if the result is reduced.
+
+    `buffered` numbers the operands that the kernel reads by way of shared memory.
+    """
     operands = tuple(
         (type_name(each.dtype), _spacing(each, problem), each.strides[2] != 0) for each in problem.operands
     )
     scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
     functions = ("epilogue", "second_epilogue")[: 2 if problem.second_epilogue else 1]
-    result = render("result.cuh.j2", operands=operands, scalars=scalars, functions=functions)
+    result = render("result.cuh.j2", operands=operands, scalars=scalars, functions=functions, buffered=buffered)
     source = f"{epilogue_function(problem)}\n{result}"
-    if not (reduction := problem.out.reduction):
+    reduced = problem.records or problem.out
+    if not reduced.reduction:
         return source
-    neutral = literal(reduction.neutral(problem.out.dtype), problem.out.dtype)
+    neutral = literal(reduced.reduction.neutral(reduced.dtype), reduced.dtype)
     return f"{source}DEVICE Work neutral_value() {{ return {neutral}; }}\n\n{read('segments.cuh')}"
 
 
@@ -91,7 +96,8 @@ def _spacing(operand: Matrix, problem: Problem) -> str:
 def result_argument(problem: Problem) -> Argument:
     """Returns the kernel's `Result` struct."""
     scalars = (Scalar(index, dtype) for index, dtype in sorted(problem.epilogue.scalars.items()))
-    return (view(problem.out), *(view(operand.stacked()) for operand in problem.operands), *scalars)
+    operands = (view(each.stacked()) for each in (*problem.operands, problem.records) if each)
+    return (view(problem.out), *operands, *scalars)
 
 
 def slices_refusal(problem: Problem, parts: int, steps: int, in_cluster: bool = False) -> str | None:

@@ -63,6 +63,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             Feature.PARTS,
             Feature.SECOND_RESULT,
             Feature.NORM,
+            Feature.RECORDS,
             Feature.CODES,
             Feature.REDUCTION,
             Feature.BATCH_INVARIANCE,
@@ -89,8 +90,9 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         if problem.fills_squares and not (problem.out.reduction and is_16_bit and inputs.b.k_major):
             return "it sums squares only in a reduced product, whose B has contiguous columns of 16-bit floats"
         refusal = wgmma_fusion.problem_refusal(problem, inputs) or depth_refusal(problem, inputs[2:4])
-        if not refusal and problem.b_parts and not self._valid(problem, choices(self.device, problem)):
-            return "none of its tiles suits these arrays of weights"
+        is_restricted = problem.b_parts or problem.norm or problem.records
+        if not refusal and is_restricted and not self._valid(problem, choices(self.device, problem)):
+            return "none of its tiles suits these arrays of weights, this norm or these records"
         return refusal or size_refusal(problem)
 
     def config_refusal(self, problem: Problem, config: WgmmaConfig) -> str | None:
@@ -112,9 +114,9 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             return refusal
         if config.swap and ((problem.groups and not problem.b.coded) or not layout_of(problem, config).stores_by_tma):
             return "swap needs a result with aligned rows, and no groups unless the weights are quantised"
-        if refusal := wgmma_fusion.config_refusal(problem, config):
-            return refusal
         layout = layout_of(problem, config)
+        if refusal := wgmma_fusion.config_refusal(problem, layout):
+            return refusal
         arithmetic = layout.inputs.arithmetic
         if config.alternate and not (
             may_alternate(layout.inputs) and config.tile_m == 128 and config.cluster_k * config.split_k == 1
@@ -205,8 +207,10 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         stored = rewrite.transposed(stored) if config.swap else stored
         jobs = layout.jobs(skipped)
         # With -1, every other tile of a thread block runs through K backwards. That changes the order of the additions,
-        # so it is not allowed where results in different tiles must have the same bits.
-        turn = 1 if problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors) else -1
+        # so it is not allowed where results in different tiles must have the same bits. Normalised rows are
+        # read only forwards.
+        keeps_order = problem.batch_invariant or (problem.is_symmetric and not jobs.mirrors)
+        turn = 1 if keeps_order or problem.norm else -1
         pipeline = (*ints(config.stages, layout.stage_bytes, layout.a_bytes, turn), *wgmma_transfers.feeds(layout))
         lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
         arguments = (
@@ -250,11 +254,17 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             "PICKED": is_picked,
             "PARTS": len(stored.b_parts) or 1,
             "UPCOMING": len(stored.upcoming),
+            "BUFFERED": len(layout.buffered),
+            "OPERAND_BYTES": layout.operand_bytes,
             "NORMED_ROWS": stored.n if stored.norm else 0,
+            "NORMED_CHUNKS": layout.normed_chunks,
+            "NORMED_BYTES": layout.normed_bytes,
             **({"IS_CENTRED": norm.is_centred, "NORM_VECTORS": len(norm.vectors)} if (norm := stored.norm) else {}),
             "SQUARES": stored.fills_squares,
             "Item": arithmetic.b,
-            "SETTLED": bool(stored.groups and stored.groups.is_settled and stored.a.coded),
+            "SETTLED": stored.is_settled
+            and not layout.inputs.weights.staged
+            and bool(stored.a.coded or not stored.groups),
             "CONCATENATED": 1,  # a value of GATE, whose other values are 0 for none and 2 for interleaved columns
             "GATE": 1 + gate.is_interleaved if (gate := stored.out.gate) else 0,
             **decoder_parameters(layout.coding, b.lines.dtype, layout.config.tile_n),
@@ -299,11 +309,13 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             modifiers="".join(f", {modifier}" for modifier in modifiers),
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
-        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_prefetch.cuh", "wgmma_store.cuh"]
-        files += ["wgmma_sum.cuh"] + ["wgmma_split.cuh"] * arithmetic.split + ["wgmma_gather.cuh"] * is_picked
-        files += ["wgmma_norm.cuh"] * bool(stored.norm) + ["wgmma.cu"]
+        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_prefetch.cuh", "wgmma_operands.cuh"]
+        files += ["wgmma_store.cuh", "wgmma_sum.cuh"] + ["wgmma_split.cuh"] * arithmetic.split
+        files += ["wgmma_gather.cuh"] * is_picked + ["wgmma_norm.cuh"] * bool(stored.norm) + ["wgmma.cu"]
         decoder = decoder_source(layout.coding)
-        return assemble(parameters, results.result_source(stored), instruction, decoder, *map(read, files))
+        return assemble(
+            parameters, results.result_source(stored, layout.buffered), instruction, decoder, *map(read, files)
+        )
 
 
 def _summary(layout: Layout) -> str:
@@ -317,5 +329,5 @@ def _summary(layout: Layout) -> str:
     problem = layout.inputs.problem
     parts += ["gathering A"] * bool(layout.inputs.rows.lines.picks) + ["normalising A"] * bool(problem.norm)
     parts += [f"B in {len(problem.b_parts)} arrays"] * bool(problem.b_parts) + ["gated"] * bool(problem.out.gate)
-    parts += ["two results"] * bool(problem.second_epilogue)
+    parts += ["two results"] * bool(problem.second_epilogue) + ["with records"] * bool(problem.records)
     return ", ".join(parts + ["A and B swapped"] * config.swap + ["one triangle, mirrored"] * layout.mirrors)

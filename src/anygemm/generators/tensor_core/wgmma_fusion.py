@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from anygemm.core.encoding import LINES
 from anygemm.core.problem import Problem
-from anygemm.generators.tensor_core.wgmma_layout import Inputs, WgmmaConfig
+from anygemm.generators.tensor_core.wgmma_layout import Inputs, Layout
 
-MOST_NORMED_ROWS = 8  # one warp normalises them all, and they fill the narrowest tile
+MOST_NORMED_ROWS = 8  # they fill the narrowest tile
 _TARGET_ALIGNMENT = 128  # TMA's targets in shared memory start on multiples of this many bytes
 
 
@@ -29,6 +29,8 @@ def problem_refusal(problem: Problem, inputs: Inputs) -> str | None:
         inputs.stores_by_tma and replace(problem.operands[-1], slot=problem.out.slot) == problem.out
     ):
         return "two results must be laid out alike, with aligned rows"
+    if problem.records and (problem.out.dtype.itemsize != 2 or gate or problem.second_epilogue):
+        return "it stores records beside only one plain result of 16-bit floats"
     return _norm_refusal(problem, inputs) or _parts_refusal(problem, inputs) or _halves_refusal(problem, inputs)
 
 
@@ -69,10 +71,14 @@ def _spans_parts(problem: Problem, lines: int) -> bool:
     return any(part.shape[3] % lines for part in problem.b_parts[:-1])
 
 
-def config_refusal(problem: Problem, config: WgmmaConfig) -> str | None:
+def config_refusal(problem: Problem, layout: Layout) -> str | None:
     """Returns why a configuration cannot take the problem's further features, or None."""
-    gate, shares_loads = problem.out.gate, config.cluster > config.cluster_k
-    if problem.a.picks and shares_loads:
+    gate, config = problem.out.gate, layout.config
+    if (reduction := problem.records and problem.records.reduction) and (
+        config.swap or config.split_k > 1 or layout.patch_n != reduction.width or config.tile_n % reduction.width
+    ):
+        return "records beside the result need patches that are whole segments, and neither swap nor split_k"
+    if problem.a.picks and config.cluster > config.cluster_k:
         return "picked rows take no shared loads"
     if problem.norm and (config.tile_n > MOST_NORMED_ROWS or config.alternate):
         return f"normalised rows need tile_n={MOST_NORMED_ROWS}, and no alternate"

@@ -33,6 +33,7 @@ MAX_CLUSTER = 8  # the most thread blocks in a cluster that CUDA guarantees
 _BOOKKEEPING_REGISTERS = 32  # an allowance for what a consumer thread holds beside its sums and its epilogue
 _DECODING_REGISTERS = 40  # a further allowance for decoding quantised weights
 _FEWEST_ROUNDED_ROWS = 129  # with fewer rows, decoding the weights costs less than the launch that rounds the rows
+_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 _FOLDING_COST = 3  # the simple operations for each result that a reduction takes, for each word of its records
 
 
@@ -64,6 +65,7 @@ class Inputs(NamedTuple):
     b: TensorOperand
     stores_by_tma: bool  # whether the result's rows are contiguous and aligned, as TMA needs
     epilogue_cost: int  # the simple operations for each result, or 0 if the epilogue is trivial
+    bufferable: tuple[int, ...]  # the operands that a large tile reads by way of shared memory
 
     @property
     def rounds_rows(self) -> bool:
@@ -118,16 +120,26 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
         a, b = replace(a, name="B"), replace(b, name="A")
     cost = 0
     # The costs below are empirical. Up to 4 nodes with no operand count as free, and an operand that varies along both
-    # rows and columns costs 16 operations to load.
+    # rows and columns costs 16 operations to load, or 4 by way of shared memory.
+    bufferable = () if swap else _bufferable(problem)
     if problem.operands or len(problem.epilogue.nodes) > 4:
-        cost = len(problem.epilogue.nodes) + 2 + 16 * sum(all(each.strides[2:]) for each in problem.operands)
+        matrices = sum(all(each.strides[2:]) for each in problem.operands) - bool(problem.second_epilogue)
+        cost = len(problem.epilogue.nodes) + 2 + 16 * matrices - 12 * len(bufferable)
     if problem.second_epilogue:
-        cost += max(0, len(problem.second_epilogue.nodes) - len(problem.epilogue.nodes))  # the two share most nodes
-    if out.reduction:
-        cost += _FOLDING_COST * out.reduction.words
+        cost += 4 + max(0, len(problem.second_epilogue.nodes) - len(problem.epilogue.nodes))  # they share most nodes
+    if reduction := (problem.records or out).reduction:
+        cost += _FOLDING_COST * reduction.words
     if out.gate:
         cost += len(out.gate.expression(dtypes.FLOAT32).nodes) // 2
-    return Inputs(problem, arithmetic, a, b, stores_by_tma, cost)
+    return Inputs(problem, arithmetic, a, b, stores_by_tma, cost, bufferable)
+
+
+def _bufferable(problem: Problem) -> tuple[int, ...]:
+    """Numbers the first two operands of the epilogue that are aligned matrices of 16-bit floats."""
+    if problem.ends or problem.out.reduction or problem.n % 8 or problem.m <= 64 or problem.a.dtype.itemsize != 2:
+        return ()
+    read = enumerate(problem.operands[: -1 if problem.second_epilogue else None])
+    return tuple(i for i, each in read if each.dtype in _HALVES and all(each.strides[2:]) and each.has_aligned_rows)[:2]
 
 
 def tile_widths(inputs: Inputs, tile_m: int) -> range:
@@ -163,7 +175,7 @@ class Layout:
 
     def __init__(self, config: WgmmaConfig, inputs: Inputs) -> None:
         self.config, self.inputs = config, inputs
-        problem, arithmetic, a, b, _, epilogue_cost = inputs
+        problem, arithmetic, a, b, _, epilogue_cost, bufferable = inputs
         tile_m, tile_n = config.tile_m, config.tile_n
         out_bytes = problem.out.dtype.itemsize
         if config.split_k > 1:
@@ -210,6 +222,11 @@ class Layout:
             STEP_BYTES if b.k_major else min(128, max(32, power_of_two_above(tile_n * arithmetic.b.itemsize)))
         )
         self.b_lines = tile_n if b.k_major else round_up(tile_n, self.b_swizzle // arithmetic.b.itemsize)
+        # Normalised rows lie outside the stages, in chunks of 16 bytes, with the norm's vectors after them.
+        self.normed_chunks = self.normed_bytes = 0
+        if problem.norm:
+            self.b_lines, self.normed_chunks = 0, arithmetic.steps(problem.k) * arithmetic.step_bytes // 16
+            self.normed_bytes = round_up(16 * self.normed_chunks * (problem.n + len(problem.norm.vectors)), 1024)
         # If M is under tile_m, a stage holds only the rows of A that exist, rounded up to the swizzle's period of 8.
         self.a_rows = tile_m
         if a.k_major and not arithmetic.split:
@@ -227,11 +244,17 @@ class Layout:
         # row of a patch is also at most 128 bytes, the widest swizzle.
         operand_bytes = sum(each.dtype.itemsize for each in problem.operands if each.strides[3] and config.split_k == 1)
         widest = 32 if operand_bytes > (2 if config.alternate else 4) else 64
+        is_large = self.resident_blocks == 1 and tile_m > 64 and config.cluster_k * config.split_k == 1
+        self.buffered = bufferable if is_large else ()
+        if self.buffered and tile_m * tile_n * len(self.buffered) > 128 * 192:
+            widest = 32  # which leaves shared memory for the stages
         self.patch_n = min(power_of_two_above(max(tile_n, 16)), widest, 128 // out_bytes)
         self.patches = ceil_div(tile_n, self.patch_n)
         # The warps that share a patch buffer. With `swap`, one warp's 16 results of two bytes make too short a TMA row.
         self.store_warps = 4 if config.swap and out_bytes == 2 and not (self.divides_k or self.mirrors) else 1
         self.buffer_bytes = self.warps * 16 * self.patch_n * out_bytes  # one patch buffer for every warp
+        self.operand_bytes = self.warps * len(self.buffered) * 2 * 16 * self.patch_n * 2  # two buffers for each
+        self.fixed_bytes = BARRIER_BYTES + self.operand_bytes + self.normed_bytes  # all but patch buffers and stages
 
         # Spare registers hold the last `held_patches` patches of a tile, to be stored during the next tile's steps.
         # Two-byte results are held after the epilogue, which halves their size, and others as sums.
@@ -260,16 +283,16 @@ class Layout:
         if self.config.whole_rows:
             return self.patches
         patches = self.patches * (2 if self.inputs.problem.second_epilogue else 1)
-        return max(1, min(patches, 2, (limit - BARRIER_BYTES - self._stages_bytes()) // self.buffer_bytes))
+        return max(1, min(patches, 2, (limit - self.fixed_bytes - self._stages_bytes()) // self.buffer_bytes))
 
     def shared_memory(self, limit: int) -> int:
-        return BARRIER_BYTES + self.patch_buffers(limit) * self.buffer_bytes + self._stages_bytes()
+        return self.fixed_bytes + self.patch_buffers(limit) * self.buffer_bytes + self._stages_bytes()
 
     def most_stages(self, limit: int) -> int:
         """Returns how many stages fit in `limit` bytes. A fourth stage is worth more than a second patch buffer."""
         # The stages that fit beside one patch buffer for each warp, and beside two.
         one, two = (
-            (limit - BARRIER_BYTES - buffers * self.buffer_bytes - self.overrun) // self.stage_bytes
+            (limit - self.fixed_bytes - buffers * self.buffer_bytes - self.overrun) // self.stage_bytes
             for buffers in ((self.patches,) * 2 if self.config.whole_rows else (1, min(2, self.patches)))
         )
         return min(MAX_STAGES, max(two, min(one, 4) if self.resident_blocks == 1 else 0))

@@ -30,7 +30,7 @@ def cut_tail(device: CudaDevice, problem: Problem, config: WgmmaConfig) -> Cut |
     """
     problem, arithmetic, a, b, *_ = inputs_of(problem, config.swap)
     is_indivisible = problem.batch_count > 1 or problem.ends or problem.is_symmetric or problem.b_parts
-    if is_indivisible or a.staged or b.staged or arithmetic.split:
+    if is_indivisible or problem.records or a.staged or b.staged or arithmetic.split:
         return None
     height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
     down, across, wave = ceil_div(problem.m, height), ceil_div(problem.n, width), device.cores // config.cluster

@@ -12,6 +12,7 @@ from anygemm.core.problem import COLUMNS, Problem
 from anygemm.epilogue.builder import Symbol
 from anygemm.epilogue.expression import Expression
 from anygemm.ops.gates import GATE_AFTERWARDS, is_taken_whole
+from anygemm.ops.reduce.lowering import add_summary
 from anygemm.ops.rules import RULES
 from anygemm.planning.program import Program
 from anygemm.planning.rules import Rule
@@ -62,12 +63,19 @@ def _result_by_result(program: Program, problem: Problem) -> None:
     program.lower(replace(first, out=second, epilogue=problem.second_epilogue))
 
 
+def _records_afterwards(program: Program, problem: Problem) -> None:
+    assert problem.records
+    program.lower(replace(problem, records=None))
+    add_summary(program, problem.records, problem.out)
+
+
 def _unfused(feature: Feature) -> Callable[[Program, Problem], bool]:
     return lambda program, problem: feature in problem.features and not is_taken_whole(program, problem)
 
 
 FUSED_RULES: tuple[Rule[Problem], ...] = (
     Rule("normalise first", _unfused(Feature.NORM), _normalise_first),
+    Rule("records afterwards", _unfused(Feature.RECORDS), _records_afterwards),
     GATE_AFTERWARDS,
     Rule("part by part", _unfused(Feature.PARTS), _part_by_part),
     Rule("result by result", _unfused(Feature.SECOND_RESULT), _result_by_result),

@@ -15,6 +15,7 @@ from anygemm.core.normalise import CallArrays, Product, checked_views, unturned_
 from anygemm.core.options import Options
 from anygemm.core.problem import Problem
 from anygemm.core.promotion import Types, decide_types
+from anygemm.core.reduction import Reduction
 from anygemm.core.slots import B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
 from anygemm.core.views import View
 from anygemm.epilogue.expression import Expression, Node
@@ -26,14 +27,15 @@ if TYPE_CHECKING:
     from anygemm.planning.rules import Rule
 
 Header = tuple[int, ...]  # describes quantised weights, as in `ops/quantised/weights.py`. It is empty for floats.
+SOFTMAX_RECORDS = Reduction("logsumexp", 64)
 
 
 @dataclass(frozen=True)
 class Fused(Operation):
     """Multiplies a matrix by one or more matrices of weights, whose results lie side by side in one array.
 
-    The arrays are A, the first weights and `out` or None. Then come the epilogue's operands, any second result, the
-    other weights, the norm's vectors, and the arrays to prefetch. Quantised weights are passed as their bytes.
+    The arrays are A, the first weights and `out` or None. Then come the epilogue's operands, any second result, any
+    records, the other weights, the norm's vectors, and the arrays to prefetch. Quantised weights are passed as bytes.
 
     Every field is plain data, so that a compiled graph can hold the operation as text.
     """
@@ -44,6 +46,8 @@ class Fused(Operation):
     gate: tuple[Term, ...] = ()  # a function of two weights' results, which are its operands. Its last term is stored.
     norm: tuple[bool, float, int] | None = None  # `Norm.is_centred`, `Norm.epsilon`, and the number of its vectors
     upcoming: int = 0  # the number of arrays to prefetch
+    has_records: bool = False  # whether the result's `SOFTMAX_RECORDS` are stored too, as contiguous float32
+    is_settled: bool = False  # as in `Problem`
 
     def text(self) -> str:
         plain = replace(self, terms=tuple(map(tuple, self.terms)), gate=tuple(map(tuple, self.gate)))  # type: ignore[arg-type]
@@ -61,7 +65,11 @@ class Fused(Operation):
     @property
     def array_names(self) -> tuple[str, ...]:
         names = ["a", "b", "out", *["an operand"] * self.operand_count, *["the second result"] * len(self.results[1:])]
-        names += ["b"] * len(self.headers[1:]) + ["the norm"] * (self.norm[2] if self.norm else 0)
+        names += (
+            ["the records"] * self.has_records
+            + ["b"] * len(self.headers[1:])
+            + ["the norm"] * (self.norm[2] if self.norm else 0)
+        )
         return (*names, *["the next weights"] * self.upcoming)
 
     def slots_of(self, name: str) -> list[int]:
@@ -97,7 +105,11 @@ class Fused(Operation):
             b_parts=tuple(map(part, weight_slots, weights)) if len(weights) > 1 else (),
             norm=self.norm and Norm(*self.norm[:2], tuple(_row(views, slot) for slot in self.slots_of("the norm"))),
             upcoming=tuple(_bytes(views, slot) for slot in self.slots_of("the next weights")),
+            is_settled=self.is_settled,
         )
+        for slot in self.slots_of("the records"):
+            records = Matrix.dense(slot, dtypes.FLOAT32, problem.out.shape).reduced(SOFTMAX_RECORDS)
+            problem = replace(problem, records=records)
         return self._gated(problem) if self.gate else Product(product.result, problem)
 
     def _gated(self, problem: Problem) -> Product:

@@ -155,7 +155,7 @@ def add_records(program: Program, problem: Problem, reduction: Reduction) -> Mat
         return reduced.out
     values = program.workspace.matrix(dtype, problem.out.shape, pitch=16)
     program.emit(replace(problem, out=values))
-    return _add_summary(program, _room(program, values.shape, dtype, reduction), values)
+    return add_summary(program, _room(program, values.shape, dtype, reduction), values)
 
 
 def best_fused(program: Program, problem: Problem, reduction: Reduction) -> tuple[Reduction, Choice] | None:
@@ -187,10 +187,10 @@ def _room(program: Program, shape: tuple[int, int, int, int], dtype: DType, redu
     return replace(reduced, slot=program.workspace.reserve(reduced.span[1]))
 
 
-def _add_summary(program: Program, reduced: Matrix, values: Matrix, *tags: Matrix) -> Matrix:
+def add_summary(program: Program, reduced: Matrix, values: Matrix, *tags: Matrix) -> Matrix:
     """Adds a launch that reduces `values`, with any tags, to the records of `reduced`. Returns `reduced`."""
     problem = rewrite.mapped(lambda value: value, reduced, values)
-    problem = replace(problem, operands=(values, *tags), accumulator=values.dtype)
+    problem = replace(problem, operands=(values, *tags), accumulator=reduced.dtype)
     program.launch(auxiliary_kernels(program.runtime.device).summarising(program.runtime.device, problem))
     return reduced
 
@@ -212,4 +212,4 @@ def _reduce_records(program: Program, reduced: Matrix, op: str, target: Matrix) 
             reduced = replace(target, shape=parts[0].shape, strides=(*target.strides[:3], 0), reduction=later)
         else:
             reduced = _room(program, parts[0].shape, records.dtype, later)
-        records = _add_summary(program, reduced, *parts).records
+        records = add_summary(program, reduced, *parts).records

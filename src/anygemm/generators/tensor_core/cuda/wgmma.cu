@@ -104,9 +104,6 @@ DEVICE void produce(const Arguments& arguments, int warp) {
     pin(stage.start), pin(stage.full);
     await_barriers();
     if (!SETTLED || IS_B == SWAPPED) wait_for_earlier_launch();
-#if NORMED_ROWS
-    const Normaliser normaliser(arguments.raw, IS_B);
-#endif
     for (int direction = 1; more; more = schedule.next(arguments.jobs, tile), direction *= pipeline.turn) {
         int line = IS_B ? tile.column : tile.row;
 #if PARTS > 1
@@ -131,11 +128,6 @@ DEVICE void produce(const Arguments& arguments, int warp) {
             if constexpr (GATHERS) {
                 gatherer.load(stage.start, step);
                 arrive_after_chunks(stage.full);
-                continue;
-            }
-#elif NORMED_ROWS
-            if constexpr (IS_B) {
-                normaliser.load(stage.start, step, stage.full);
                 continue;
             }
 #endif
@@ -231,6 +223,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     for (bool waits = group; schedule.next(jobs, tile); waits = true) {
         const int row = min(tile.row + int(threadIdx.x % 128), tile.row_end - 1);
         arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
+        writer.start(tile, 16 * (warp % 4));
         if (waits) {
 #pragma unroll 1
             for (int step = 0; step < tile.steps; ++step) reader.stage.advance();  // skips the other warpgroup's tile
@@ -245,7 +238,7 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
         reader.end_tile(sums);
         pin(sums.lower);
         writer.take(sums.totals, {}, tile, 16 * (warp % 4));
-        writer.take(sums.lower, {}, tile, 16 * (warp % 4) + 64);
+        writer.take(sums.lower, {}, tile, 16 * (warp % 4), 1);
     }
     wait_for_stores<0>();
 }
@@ -261,10 +254,18 @@ DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     Tile next;
     if (WAITS_FOR_ENDS) wait_for_earlier_launch();
     bool more = schedule.next(jobs, next);
+#if NORMED_ROWS
+    Normaliser{arguments.raw}.prefetch();
+#endif
     await_barriers();
     wait_for_earlier_launch();
+#if NORMED_ROWS
+    Normaliser{arguments.raw}.run();
+#endif
     while (more) {
         const Tile tile = next;
+        reader.normed = descriptor_units(shared + NORMED_START) + tile.first_step * DEPTHS * NormedTile::PANEL_BYTES / 16;
+        writer.start(tile, 16 * warp);
         if (const int row = tile.row + 16 * warp + lane; lane < 16 && row < tile.row_end) {
             if (!GROUPS_ACROSS && !SQUARES) arguments.result.prefetch<TILE_N>(tile.result_outer, tile.result_inner, row, tile.column, jobs.n);
         }
@@ -317,13 +318,13 @@ wgmma(const __grid_constant__ Arguments arguments) {
     // The shuffle lets the compiler see that `warp` is the same in all lanes.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     // For large tiles the producers are a whole warpgroup, so that setmaxnreg can hand its registers to the consumers.
-    // The last two producer warps then load nothing, unless there are rows to gather.
+    // The last two producer warps then load nothing, unless there are rows to gather. Normalised rows need no producer.
     if (warp >= CONSUMER_WARPS) {
         if (is_leader()) prefetch_map(warp % 2 ? arguments.b[0] : arguments.a[0]);
         announce_barriers();
         if constexpr (PRODUCER_WARPS == 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
         const int producer = warp - CONSUMER_WARPS, gatherer = max(producer - 1, 0);
-        if (PRODUCER_WARPS == 4 && !PICKED && producer > 1) await_barriers();
+        if (NORMED_ROWS ? producer > 0 : PRODUCER_WARPS == 4 && !PICKED && producer > 1) await_barriers();
         else if (producer > 1 ? SWAPPED : producer) produce<true>(arguments, gatherer);
         else produce<false>(arguments, gatherer);
         __syncwarp();

@@ -15,7 +15,7 @@ constexpr bool SHARES_LOADS = CLUSTER_M * CLUSTER_N > 1;
 constexpr int RELEASES = (ALTERNATE ? 1 : TILE_M / 64) * (A_IN_REGISTERS ? 4 : 1) * (CLUSTER_M + CLUSTER_N - 1);
 // If the caller's rows are PICKED by a list, all the producer warps but one gather them. A full barrier takes one arrival
 // from a warp that uses TMA, and one from each lane that gathers.
-constexpr int GATHERING_WARPS = PICKED ? PRODUCER_WARPS - 1 : 0, FILLS = PICKED ? 1 + 32 * GATHERING_WARPS : 2;
+constexpr int GATHERING_WARPS = PICKED ? PRODUCER_WARPS - 1 : 0, FILLS = PICKED ? 1 + 32 * GATHERING_WARPS : 2 - !!NORMED_ROWS;
 constexpr int STEP_BYTES = 128, STEP = STEP_BYTES / ITEM_BYTES;
 // HALVES counts the high and low parts of an operand. DEPTHS is a stage's K of B, in units of 128 bytes.
 constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED && !ROUNDS_ROWS ? 2 : 1;
@@ -23,12 +23,13 @@ constexpr int HALVES = SPLIT ? 2 : 1, DEPTHS = CODED && !ROUNDS_ROWS ? 2 : 1;
 constexpr int GATED_LINES = CODED ? TILE_M / 2 : 8;
 constexpr int RATIO_BYTES = (4 * TILE_N + 127) / 128 * 128;  // TMA's targets are aligned to 128 bytes
 
-// Shared memory holds the mbarriers, then each warp's buffers for patches of the result, then the stages. These are
-// byte offsets. An mbarrier takes 8 bytes, and the full barriers start at 0. For MAIL_BARRIERS, see Mail in
-// wgmma_store.cuh.
+// Shared memory holds the mbarriers, then each warp's buffers for patches of the result, any buffers for the
+// epilogue's operands, any normalised rows, and the stages. These are byte offsets. An mbarrier takes 8 bytes, and the
+// full barriers start at 0. For MAIL_BARRIERS, see Mail in wgmma_store.cuh.
 constexpr int EMPTY_BARRIERS = 256, MAIL_BARRIERS = 512, PATCHES_START = 1024;
 constexpr int PATCH_BYTES = 16 * PATCH_N * sizeof(Out);
-constexpr int STAGES_START = PATCHES_START + CONSUMER_WARPS * PATCH_BUFFERS * PATCH_BYTES;
+constexpr int OPERANDS_START = PATCHES_START + CONSUMER_WARPS * PATCH_BUFFERS * PATCH_BYTES;
+constexpr int NORMED_START = OPERANDS_START + OPERAND_BYTES, STAGES_START = NORMED_START + NORMED_BYTES;
 extern __shared__ __align__(1024) char shared[];
 
 // How a producer loads its operand's tile.
@@ -137,4 +138,16 @@ struct TileOfA {
 using TileOfA = OperandTile<TILE_M, A_K_MAJOR, 128>;
 #endif
 using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_SWIZZLE, GATE == CONCATENATED && !SWAPPED>;
+
+// Normalised rows stay in shared memory, outside the stages and with no swizzle. Each 16 bytes of the first row are
+// followed by those of the other rows. wgmma reads eight rows, and so on into later values of K, which affects only sums
+// that are never stored.
+struct NormedTile {
+    static constexpr int PANEL_BYTES = NORMED_ROWS * STEP_BYTES, NEXT_K = 2 * NORMED_ROWS;
+
+    static DEVICE u64 descriptor(u32 start) { return u64(NORMED_ROWS) << 32 | u32((NORMED_ROWS << 16) + start); }
+};
+
+// B as the consumers read it.
+using ReadB = Either<bool(NORMED_ROWS), NormedTile, TileOfB>::Type;
 

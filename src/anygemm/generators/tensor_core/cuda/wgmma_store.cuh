@@ -257,12 +257,15 @@ struct Writer {
     }
 
     // Applies the epilogue, and any gate, to a patch.
-    DEVICE Finished finish(const Vector<Sum, PATCH_SUMS>& sums, int patch) const {
+    DEVICE Finished finish(const Vector<Sum, PATCH_SUMS>& sums, int patch, const OperandPatch& buffered = {}) const {
         OperandPairs operands[PATCH_SUMS / 2];
 #pragma unroll
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
             const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
             operands[i] = result.load(outer, inner, row_of(i % 2), column, n);
+            result.each_buffered([&](int operand, const View&, auto member) {  // the compiler drops the load above
+                memcpy(&(operands[i].*member), &buffered.pairs[operand][i], 4);
+            });
         }
         Finished finished;
 #pragma unroll
@@ -284,7 +287,29 @@ struct Writer {
     DEVICE void send(const Finished& finished, int patch) {
 #pragma unroll
         for (int number = 0; number < RESULTS; ++number) send(finished.results[number], maps[number], patch);
+#if SIDE_RECORDS
+        const int column = first_column + patch * PATCH_N;
+        column + PATCH_N <= n ? store_records_of(finished.results[0], column, true) : store_records_of(finished.results[0], column, false);
+#endif
     }
+
+#if SIDE_RECORDS
+    // Stores the records of a patch, which is one segment wide. `is_inside` says that all its columns exist.
+    DEVICE void store_records_of(const Patch<2>& patch, int column, bool is_inside) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            Work keys[KEYS];
+#pragma unroll
+            for (int i = 0; i < KEYS; ++i) {
+                const Work value = widen(Out{u16(patch.pairs[i / 2 * 2 + half] >> i % 2 * 16)});
+                keys[i] = is_inside || place_of(i) < n - column - lane % 4 * 2 ? value : neutral_value();
+            }
+            const Record record = record_of(keys, 0, lane);
+            const int down = lane / 4 + 8 * half;
+            if (lane % 4 == 0 && down < rows) ((Record*)result.records.row(outer, inner, row + down))[column / SEGMENT] = record;
+        }
+    }
+#endif
 
     // Writes a patch to its buffer, and stores it from there. With WHOLE_ROWS, `take` stores all the buffers together.
     // Only TMA stores a second result.
@@ -322,14 +347,21 @@ struct Writer {
         if (STORES_BY_TMA) commit_stores();
     }
 
-    // Takes a tile's sums, and stores all but the held patches. No patch of the last tile may still be waiting.
-    DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile, int first_row) {
-#if SEGMENT
+    // Starts to fetch the operands of a tile's first patches, long before its sums are complete.
+    DEVICE void start(const Tile& tile, int first_row) const {
+        const OperandRing ring{result, warp, lane};
+        ring.fetch(tile, first_row, n, 0), ring.fetch(tile, first_row, n, 1);
+    }
+
+    // Takes a tile's sums, and stores all but the held patches. No patch of the last tile may still be waiting. With
+    // ALTERNATE, `half` is 1 for the sums that lie 64 rows further down.
+    DEVICE void take(const Sum (&sums)[SUMS], const Mail& mail, const Tile& tile, int first_row, int half = 0) {
+#if SEGMENT && !SIDE_RECORDS
         store_records<TILE_N>(result, [&](int i) { return sums[i]; }, tile.result_outer, tile.result_inner,
                               tile.row + first_row, tile.row_end, tile.column, n, lane);
 #else
         outer = tile.result_outer, inner = tile.result_inner, first_column = tile.column;
-        row = tile.row + first_row, rows = tile.row_end - row;
+        row = tile.row + first_row + 64 * half, rows = tile.row_end - row;
         if (GROUPS_ACROSS) n = tile.column_end;
         owned = DIVIDES_K ? mail.exchange(sums, rows > 0) : rows + 16 * (warp % STORE_WARPS) > 0 ? ~0u : 0;
         waiting = HELD_PATCHES;
@@ -339,6 +371,7 @@ struct Writer {
 #pragma unroll
             for (int i = 0; i < PATCH_SUMS; ++i) totals.items[i] = 2 * i < columns_of(patch) ? sums[patch * PATCH_SUMS + i] : 0;
             if (DIVIDES_K && stores(patch)) mail.add_letters(totals.items, patch);
+            const OperandPatch buffered = OperandRing{result, warp, lane}.take(tile, first_row, n, half * PATCHES + patch);
             if (const int place = patch - (PATCHES - HELD_PATCHES); place >= 0) {
 #if HOLDS_FINISHED
                 held[place] = finish(totals, patch);
@@ -346,7 +379,7 @@ struct Writer {
                 held[place] = totals;
 #endif
             } else if (stores(patch)) {
-                send(finish(totals, patch), patch);
+                send(finish(totals, patch, buffered), patch);
             }
         }
         if (WHOLE_ROWS && stores(0)) {

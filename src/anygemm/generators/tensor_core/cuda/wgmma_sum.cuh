@@ -13,10 +13,10 @@
 // Starts the four wgmma instructions that multiply one stage.
 template <int COUNT>
 DEVICE void multiply_stage(Sum (&sums)[COUNT], u32 a, u32 b, bool accumulate) {
-    const u64 a_start = TileOfA::descriptor(a), b_start = TileOfB::descriptor(b);
+    const u64 a_start = TileOfA::descriptor(a), b_start = ReadB::descriptor(b);
 #pragma unroll
     for (int k = 0; k < STEP_BYTES / 32; ++k) {
-        multiply(sums, a_start + k * TileOfA::NEXT_K, b_start + k * TileOfB::NEXT_K, accumulate || k > 0);
+        multiply(sums, a_start + k * TileOfA::NEXT_K, b_start + k * ReadB::NEXT_K, accumulate || k > 0);
     }
 }
 #endif
@@ -26,6 +26,13 @@ struct Reader {
     u32 to_b;  // the offset from there to the tile of B
     u32 to_empty;  // the offset from a full barrier to its empty barrier in the block that this lane signals
     bool signals;  // whether this lane signals any block
+    u32 normed;  // with NORMED_ROWS, the address of the next step's part of them
+
+    // Returns the address of this step's B. Each step calls this once.
+    DEVICE u32 next_b() {
+        constexpr u32 STEP_UNITS = DEPTHS * NormedTile::PANEL_BYTES / 16;
+        return NORMED_ROWS ? (normed += STEP_UNITS) - STEP_UNITS : stage.start + to_b;
+    }
 
     DEVICE void await_stage() const {
         barrier_wait(stage.full, stage.parity);
@@ -226,7 +233,7 @@ struct Reader {
     DEVICE void step(Sums& sums, bool accumulate) {
         const int lane = threadIdx.x % 32;
         const char* panels = shared + 16 * (stage.start - descriptor_units(shared));
-        const u64 b = TileOfB::descriptor(stage.start + to_b);
+        const u64 b = ReadB::descriptor(next_b());
         await_stage();
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -260,7 +267,7 @@ struct Reader {
             begin_products();
 #pragma unroll
             for (int k = 0; k < SLABS; ++k) {
-                const u64 place = b + half * TileOfB::PANEL_BYTES / 16 + k * TileOfB::NEXT_K;
+                const u64 place = b + half * ReadB::PANEL_BYTES / 16 + k * ReadB::NEXT_K;
                 const bool is_first = starts_group && k * GROUPS % SLABS == 0;
                 if (SCALES_SUMS) multiply(sums.unscaled[k * GROUPS / SLABS], a + 4 * k, place, !is_first);
                 else multiply(sums.totals, a + 4 * k, place, accumulate || half || k > 0);
@@ -329,14 +336,14 @@ struct Reader {
 
     // Starts this step's products before it waits for the last step's, so the tensor cores always have work queued.
     DEVICE void step(Sums& sums, bool accumulate) {
-        const u32 start = stage.start, finished = previous;
+        const u32 start = stage.start, b = next_b(), finished = previous;
         await_stage();
 #if SQUARES
         add_squares(sums, accumulate);
 #endif
         begin_products();
-        multiply_stage(sums.totals, start, start + to_b, accumulate);
-        if (ALTERNATE) multiply_stage(sums.lower, start + 64 * STEP_BYTES / 16, start + to_b, accumulate);
+        multiply_stage(sums.totals, start, b, accumulate);
+        if (ALTERNATE) multiply_stage(sums.lower, start + 64 * STEP_BYTES / 16, b, accumulate);
         commit_products();
         previous = stage.full;
         stage.advance();

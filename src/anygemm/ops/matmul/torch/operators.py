@@ -59,7 +59,8 @@ def _with_epilogue(terms: list[Any], key: str | None, snapshot: Tensor | None) -
     return function, [*terms[: len(TERM_NAMES)], *operands]
 
 
-gemm = custom_operator("gemm", _GEMM_PARAMETERS)(_gemm)
+# The tag lets Inductor choose the layouts of the tensors, and so pad their rows.
+gemm = custom_operator("gemm", _GEMM_PARAMETERS, torch.Tag.flexible_layout)(_gemm)
 # This one is kept out of CUDA graphs, which would replay the numbers of the snapshot that they were captured with.
 gemm_with_snapshot = custom_operator("gemm_with_snapshot", _GEMM_PARAMETERS, torch.Tag.cudagraph_unsafe)(_gemm)
 
