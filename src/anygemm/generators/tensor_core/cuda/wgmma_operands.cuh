@@ -28,7 +28,7 @@ struct OperandRing {
         pin(lane);  // or else the compiler keeps the lane's many offsets, which crowd the sums out of registers
         const int row = tile.row + first_row + number / PATCHES * 64 + lane / CHUNKS;
         const int column = tile.column + number % PATCHES * PATCH_N + lane % CHUNKS * 8;
-        if (number < PATCHES * (1 + ALTERNATE)) result.each_buffered([&](int operand, const View& view, auto) {
+        if (number < PATCHES * (1 + ALTERNATE)) result.each_buffered([&](int operand, const View& view) {
             const char* chunk = view.row(tile.result_outer, tile.result_inner, row) + 2 * i64(column);
 #pragma unroll
             for (int down = 0; down < 16; down += 32 / CHUNKS, chunk += 32 / CHUNKS * view.row_stride) {

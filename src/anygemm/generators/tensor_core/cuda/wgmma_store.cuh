@@ -263,9 +263,7 @@ struct Writer {
         for (int i = 0; i < PATCH_SUMS / 2; ++i) {
             const int column = first_column + patch * PATCH_N + i / 2 * 8 + lane % 4 * 2;
             operands[i] = result.load(outer, inner, row_of(i % 2), column, n);
-            result.each_buffered([&](int operand, const View&, auto member) {  // the compiler drops the load above
-                memcpy(&(operands[i].*member), &buffered.pairs[operand][i], 4);
-            });
+            Result::use_buffered(operands[i], buffered.pairs, i);
         }
         Finished finished;
 #pragma unroll
