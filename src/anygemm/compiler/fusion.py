@@ -29,6 +29,7 @@ _MOST_MERGED = 4
 _MOST_NODES = 64  # the most nodes after a product that are translated
 # The time of Inductor's product over that of ours. Where the two are level, the figure is under 1, to leave a margin.
 _ON_HOPPER = 0.96
+_ON_HOPPER_IN_STEPS = 0.85  # where ours takes several launches, as when it splits K
 _ON_A_CPU, _ON_A_CPU_WITH_SLOW_LIBRARIES = 0.85, 1.5
 _CALL_SECONDS = 5e-6  # the Python of one launch, which only a GPU can overlap with other work
 
@@ -138,11 +139,11 @@ def _is_plain(launch: Launch) -> bool:
 def _replaced_seconds(product: Product) -> float:
     """Returns the expected time of a product as the graph now has it."""
     plain = _plain(product)
-    seconds = plain.estimate()[0] if plain else 0
+    seconds, steps = plain.estimate() if plain else (0, 1)
     if product.is_ours or product.norm:
         return seconds + _CALL_SECONDS * product.device.is_host
     if not product.device.is_host:
-        return seconds * _ON_HOPPER
+        return seconds * (_ON_HOPPER if steps == 1 else _ON_HOPPER_IN_STEPS)
     is_slow = rules.torch_cpu(product.extent, dtypes.parse(value(product.node).dtype)).is_taken
     return seconds * (_ON_A_CPU_WITH_SLOW_LIBRARIES if is_slow else _ON_A_CPU)
 

@@ -159,7 +159,7 @@ def test_each_kind_of_tile(case, place):
     operation, arrays, _ = arranged(case, place)
     problem = operation.normalise(Options(), CallArrays(views_of(arrays))).problem
     kinds = {}
-    for choice in candidates(problem, runtime_for(place).device):
+    for choice in candidates(problem, runtime_for(place).device, "cuda.wgmma"):
         config = choice.config
         kinds.setdefault(
             (config.swap, config.alternate, config.cluster_k > 1, config.cluster > 1, config.tile_m), choice

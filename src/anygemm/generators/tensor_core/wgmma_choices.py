@@ -29,8 +29,8 @@ _COMMON_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (192, 128
 _REDUCING_TILES = ((64, 32), (64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 256))
 _GROUP_WIDTHS = (8, 16, 24, 32, 40, 48, 64, 96, 128, 192, 256)  # for the rows of a quantised expert
 _SHALLOW_STEPS = 8  # up to this many steps of K, the stores may be the bottleneck
-# With a deeper K, a larger tile gains more than a hidden epilogue does. Each operation of the epilogue adds one step.
-_MOST_ALTERNATING_STEPS = 18
+# The most steps of K for each operation of the epilogue. With more, a larger tile gains more than a hidden epilogue.
+_ALTERNATING_STEPS = 6
 _USEFUL_STAGES = 16  # no candidate gets more stages than this
 
 
@@ -57,8 +57,7 @@ def choices(device: CudaDevice, problem: Problem) -> Iterator[WgmmaConfig]:
                 yield from _with_stages(device, inputs, replace(outline, whole_rows=True))
     # `alternate` can hide an epilogue only if thread blocks have several tiles each.
     has_waves = min(problem.m, problem.n) > 128 and _count(problem, 128, 192) > device.cores
-    most_steps = _MOST_ALTERNATING_STEPS + plain.epilogue_cost
-    has_slow_epilogue = plain.epilogue_cost and plain.arithmetic.steps(problem.k) <= most_steps
+    has_slow_epilogue = plain.arithmetic.steps(problem.k) <= _ALTERNATING_STEPS * plain.epilogue_cost
     if has_slow_epilogue and may_alternate(plain) and has_waves and not problem.out.reduction:
         # A lane holds two rows and many columns, so an operand such as a bias costs least if it varies only from row to
         # row of the kernel's tile. Swapping makes that true of operands that vary only from column to column.
