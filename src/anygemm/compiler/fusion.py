@@ -5,7 +5,6 @@ run. Inductor's element-wise kernels are taken to move their bytes at the device
 last a fixed multiple of ours, from the measurements in docs/speed/.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +19,6 @@ from anygemm.compiler.products import Product, product_at
 from anygemm.compiler.softmax import softmax_of
 from anygemm.compiler.translation import Translator
 from anygemm.epilogue.formula import Term
-from anygemm.ops.fused.operation import Fused
 from anygemm.support import dtypes
 from anygemm.takeover import rules
 
@@ -41,20 +39,15 @@ def fuse(graph: Graph) -> list[str]:
     groups = _sharing_a([each for each in found.values() if isinstance(each, Product)])
     for group in dict.fromkeys(groups.values()):
         _fold_norm(group)
-    with_few_rows: dict[Node, list[Node]] = {}
     for product, group in groups.items():
         if product.node._erased:
             continue
         gain, launch = _best_launch([each for each in group if each.node >= product.node and not each.node._erased])
         if launch and (gain > 0 or product.is_ours or product.norm):
             lines += [f"{each}: {_description(launch)}" for each in launch.products]
-            weights = [graphs.base_of(each.b) for each in launch.products]
-            prefetches = product.is_on_hopper and product.has_few_rows
-            node = launch.write()
-            with_few_rows |= {node: weights} if prefetches else {}
+            launch.write()
         else:
             lines.append(f"{product}: left, as no gain is expected")
-    _add_prefetches(with_few_rows)
     return lines
 
 
@@ -237,17 +230,3 @@ def _gated(gate: Product, up: Product) -> Iterator[Launch]:
         if not operands and {gate.node, up.node} <= ending.chain:
             yield Launch((gate, up), ending, terms)
             return
-
-
-def _add_prefetches(written: dict[Node, list[Node]]) -> None:
-    """Has each launch fetch the next one's weights as it ends, and lets that one start to read them early.
-
-    `written` lists each launch's weights. They must be inputs of the graph, which nothing in between can have written.
-    """
-    for node, following in itertools.pairwise(sorted(written)):
-        weights, device = written[following], value(node)[0].device
-        are_ready = all(each.op == "placeholder" and value(each).device == device for each in weights)
-        if are_ready and not graphs.has_barrier(weights[0], following):
-            node.update_arg(0, [*node.args[0], *weights])
-            node.update_arg(1, replace(Fused.from_text(node.args[1]), upcoming=len(weights)).text())
-            following.update_arg(1, replace(Fused.from_text(following.args[1]), is_settled=True).text())

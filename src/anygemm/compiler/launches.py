@@ -85,8 +85,8 @@ class Launch:
     def _later_arrays(self) -> list[Node]:
         return [*(each.b for each in self.products[1:]), *(self.first.norm.vectors if self.first.norm else ())]
 
-    def write(self) -> Node:
-        """Puts the launch into the graph, in place of the nodes that it computes. Returns its node."""
+    def write(self) -> None:
+        """Puts the launch into the graph, in place of the nodes that it computes."""
         first = self.first
         place = self.ending.last_input.next if self.ending else first.node
         for product in self.products[1:]:
@@ -116,7 +116,6 @@ class Launch:
             feed(self.softmax, add(self.softmax.maxima, operator.getitem, launch, 1))
         for node in sorted(sources, reverse=True):
             graphs.erase_if_unused(node)
-        return launch
 
     def _as_matrix(self, place: Node, operand: Operand) -> Node:
         if not (operand.has_rows and operand.has_columns):

@@ -79,10 +79,6 @@ class Product:
         return rules.Extent(1, hint(self.m), hint(self.n), hint(self.k))
 
     @property
-    def has_few_rows(self) -> bool:
-        return self.extent.m <= _FEW_ROWS
-
-    @property
     def device(self) -> Any:
         return runtime_for(str(value(self.node).device)).device
 
@@ -155,7 +151,7 @@ def claim_before_padding(graph: Graph) -> None:
         pitches = [hint(max(value(each).stride(), key=hint)) for each in (product.a, product.b)]
         is_aligned = not any(pitch % 8 for pitch in (*pitches, product.extent.n))
         if (
-            product.has_few_rows
+            product.extent.m <= _FEW_ROWS
             or rules.torch_cuda(product.extent, dtypes.BFLOAT16, is_aligned, False, False, 90).is_taken
         ):
             terms, options = Terms.of(layer_terms(None)), operator_options(DEFAULT_OPTIONS)

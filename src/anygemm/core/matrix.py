@@ -44,6 +44,9 @@ class Groups:
     count: int  # the number of groups, without the extra one; at least 1
     ends: "Matrix"  # one row of `count` int32 or int64 values
     stride: int  # the bytes from one group's matrix to the next
+    # Whether the ends and the stack were complete before the previous launch began, as they are for the second product
+    # of a layer of experts. A kernel may then read them while that launch still runs.
+    is_settled: bool = False
     # `rows_skipped`, `first` and `omitted` are 0 unless the problem is only a part of a grouped product.
     rows_skipped: int = 0  # the rows that precede this part. A kernel subtracts this number from each end.
     first: int = 0  # the first group of this part, whose matrix is the one at B's address

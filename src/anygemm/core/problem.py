@@ -80,11 +80,6 @@ class Problem:
     norm: Norm | None = None
     # A reduced matrix, in which the kernel also stores the records of `out`, from its values as they are stored.
     records: Matrix | None = None
-    # Whether B and any ends of groups were complete before the previous launch began, as they are for the second
-    # product of a layer of experts. A kernel may then read them while that launch still runs.
-    is_settled: bool = False
-    # Arrays that the next product will read, each as one row of bytes. A kernel may prefetch them as it ends.
-    upcoming: tuple[Matrix, ...] = ()
 
     @functools.cached_property
     def features(self) -> list[Feature]:

@@ -37,7 +37,6 @@ class Case(NamedTuple):
     gate: bool = False
     second: bool = False
     norm: tuple | None = None
-    upcoming: bool = False
     matrices: int = 0  # operands by which the result is multiplied
     records: bool = False
     dtype: str = "bfloat16"
@@ -56,18 +55,18 @@ CASES = [
     Case(130, (72,), 72, matrices=3),
     Case(5000, (1237,), 136, records=True),
     Case(77, (4104,), 264, bias=True, records=True, dtype="float16"),
-    Case(1, (256, 64, 72), 520, upcoming=True),
+    Case(1, (256, 64, 72), 520),
     Case(700, (384, 128, 128), 264, bias=True),
     Case(70, (128, 192, 64, 16), 264),
-    Case(2, (256, 64, 88), 640, "int4", bias=True, upcoming=True),
+    Case(2, (256, 64, 88), 640, "int4", bias=True),
     Case(40, (128, 128), 256, "nf4", dtype="float16"),
     Case(1, (200, 200), 1032, gate=True),
     Case(19, (328, 328), 264, gate=True, bias=True, dtype="float16"),
-    Case(1, (208, 208), 2048, "int4", gate=True, upcoming=True),
+    Case(1, (208, 208), 2048, "int4", gate=True),
     Case(70, (336, 336), 384, "int8", gate=True, bias=True),
     Case(1, (200,), 1000, norm=(False, 1e-5, 1)),
     Case(7, (136,), 72, "rows", norm=(True, 1e-3, 2), bias=True, second=True),
-    Case(1, (256, 64, 64), 2048, "int4", norm=(False, 1e-6, 1), upcoming=True),
+    Case(1, (256, 64, 64), 2048, "int4", norm=(False, 1e-6, 1)),
     Case(3, (208, 208), 600, "int4", gate=True, norm=(True, 1e-5, 2), dtype="float16"),
     Case(4, (20000, 20000), 256, gate=True, norm=(False, 1e-5, 0)),
 ]
@@ -122,18 +121,13 @@ def arranged(case, place):
         expected = [torch.nn.functional.silu(sums[:, : n // 2]) * sums[:, n // 2 :]]
     second = [torch.full((case.m, n), torch.nan, dtype=dtype, device=place)] * case.second
     records = [torch.full((case.m, -(-n // 64), 2), torch.nan, device=place)] * case.records
-    upcoming = [normal(300, 100), normal(3)] * case.upcoming
-    operation = Fused(
-        tuple(headers), terms, results, SWIGLU * case.gate, case.norm, len(upcoming), case.records, case.upcoming
-    )
-    others = *biases, *matrices, *second, *records, *arrays[1:], *vectors, *upcoming
+    operation = Fused(tuple(headers), terms, results, SWIGLU * case.gate, case.norm, case.records)
+    others = *biases, *matrices, *second, *records, *arrays[1:], *vectors
     return operation, (a, arrays[0], None, *others), expected
 
 
 def check(case, place, kernel=None):
     operation, arrays, expected = arranged(case, place)
-    if place == "cuda":
-        torch.cuda.synchronize()  # the weights of some cases are said to be settled
     results = [dispatch.run(Call(operation, Options(kernel=kernel)), arrays)]
     results += [arrays[slot] for slot in operation.slots_of("the second result")]
     for slot in operation.slots_of("the records"):

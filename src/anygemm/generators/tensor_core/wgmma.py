@@ -215,7 +215,6 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         lookaheads = wgmma_transfers.lookaheads(layout, matrices, min(jobs.count * config.cluster, self.device.cores))
         arguments = (
             *(*maps, out_maps, *wgmma_transfers.parts_argument(layout), pipeline, lookaheads),
-            *wgmma_transfers.upcoming(problem.upcoming, self.device.l2_cache),
             jobs.argument(arithmetic.steps(problem.k)),
             *(divisor(config.cluster_k), results.result_argument(stored), *extra),
         )
@@ -253,7 +252,6 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             **jobs.parameters(arithmetic.step),
             "PICKED": is_picked,
             "PARTS": len(stored.b_parts) or 1,
-            "UPCOMING": len(stored.upcoming),
             "BUFFERED": len(layout.buffered),
             "OPERAND_BYTES": layout.operand_bytes,
             "NORMED_ROWS": stored.n if stored.norm else 0,
@@ -262,9 +260,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             **({"IS_CENTRED": norm.is_centred, "NORM_VECTORS": len(norm.vectors)} if (norm := stored.norm) else {}),
             "SQUARES": stored.fills_squares,
             "Item": arithmetic.b,
-            "SETTLED": stored.is_settled
-            and not layout.inputs.weights.staged
-            and bool(stored.a.coded or not stored.groups),
+            "SETTLED": bool(stored.groups and stored.groups.is_settled and stored.a.coded),
             "CONCATENATED": 1,  # a value of GATE, whose other values are 0 for none and 2 for interleaved columns
             "GATE": 1 + gate.is_interleaved if (gate := stored.out.gate) else 0,
             **decoder_parameters(layout.coding, b.lines.dtype, layout.config.tile_n),
@@ -309,7 +305,7 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
             modifiers="".join(f", {modifier}" for modifier in modifiers),
             constraint="f" if arithmetic.sum == dtypes.FLOAT32 else "r",
         )
-        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_prefetch.cuh", "wgmma_operands.cuh"]
+        files = ["schedule.cuh", "hopper.cuh", "wgmma_pipeline.cuh", "wgmma_operands.cuh"]
         files += ["wgmma_store.cuh", "wgmma_sum.cuh"] + ["wgmma_split.cuh"] * arithmetic.split
         files += ["wgmma_gather.cuh"] * is_picked + ["wgmma_norm.cuh"] * bool(stored.norm) + ["wgmma.cu"]
         decoder = decoder_source(layout.coding)

@@ -23,8 +23,6 @@ _Box = tuple[int, int]  # the elements in a row, and the number of rows
 # together, but at least one step and at most _MOST_PREFETCHED_STEPS.
 _PREFETCHED_LINES = 8192
 _MOST_PREFETCHED_STEPS = 16
-_PIECE_BYTES = 4096  # as in the kernel's `Upcoming`
-_UPCOMING_SHARE = 0.25  # the share of L2 that the next product's weights may take
 
 
 def _boxes(layout: Layout) -> tuple[_Box, _Box]:
@@ -82,13 +80,6 @@ def raw_rows(rows: Matrix, norm: Norm) -> Argument:
     pointers = map(Pointer.to, (rows, *norm.vectors, rows, rows)[:3])
     length = rows.shape[3]
     return (*pointers, *ints(rows.strides[2], 2 * length), np.float32(norm.epsilon), np.float32(1 / length))
-
-
-def upcoming(arrays: Sequence[Matrix], l2_cache: int) -> tuple[Argument, ...]:
-    """Returns the kernel's `Upcoming` structs. If the arrays are too large for L2, it covers the start of each."""
-    share = min(1, _UPCOMING_SHARE * l2_cache / max(sum(each.byte_count for each in arrays), 1))
-    pieces = (int(share * each.byte_count) // _PIECE_BYTES * (each.alignment == 16) for each in arrays)
-    return tuple((Pointer.to(each), *ints(count)) for each, count in zip(arrays, pieces, strict=True))
 
 
 def ratios_map(layout: Layout, ratios: Matrix) -> TensorMap:

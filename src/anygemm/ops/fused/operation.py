@@ -35,7 +35,7 @@ class Fused(Operation):
     """Multiplies a matrix by one or more matrices of weights, whose results lie side by side in one array.
 
     The arrays are A, the first weights and `out` or None. Then come the epilogue's operands, any second result, any
-    records, the other weights, the norm's vectors, and the arrays to prefetch. Quantised weights are passed as bytes.
+    records, the other weights, and the norm's vectors. Quantised weights are passed as bytes.
 
     Every field is plain data, so that a compiled graph can hold the operation as text.
     """
@@ -45,9 +45,7 @@ class Fused(Operation):
     results: tuple[int, ...] = (0,)  # the term that is stored in `out`, and the one for any second result
     gate: tuple[Term, ...] = ()  # a function of two weights' results, which are its operands. Its last term is stored.
     norm: tuple[bool, float, int] | None = None  # `Norm.is_centred`, `Norm.epsilon`, and the number of its vectors
-    upcoming: int = 0  # the number of arrays to prefetch
     has_records: bool = False  # whether the result's `SOFTMAX_RECORDS` are stored too, as contiguous float32
-    is_settled: bool = False  # as in `Problem`
 
     def text(self) -> str:
         plain = replace(self, terms=tuple(map(tuple, self.terms)), gate=tuple(map(tuple, self.gate)))  # type: ignore[arg-type]
@@ -70,7 +68,7 @@ class Fused(Operation):
             + ["b"] * len(self.headers[1:])
             + ["the norm"] * (self.norm[2] if self.norm else 0)
         )
-        return (*names, *["the next weights"] * self.upcoming)
+        return tuple(names)
 
     def slots_of(self, name: str) -> list[int]:
         return [slot for slot, each in enumerate(self.array_names) if each == name]
@@ -104,8 +102,6 @@ class Fused(Operation):
             second_epilogue=others[0].epilogue if others else None,
             b_parts=tuple(map(part, weight_slots, weights)) if len(weights) > 1 else (),
             norm=self.norm and Norm(*self.norm[:2], tuple(_row(views, slot) for slot in self.slots_of("the norm"))),
-            upcoming=tuple(_bytes(views, slot) for slot in self.slots_of("the next weights")),
-            is_settled=self.is_settled,
         )
         for slot in self.slots_of("the records"):
             records = Matrix.dense(slot, dtypes.FLOAT32, problem.out.shape).reduced(SOFTMAX_RECORDS)
@@ -151,7 +147,3 @@ def _row(views: Sequence[View], slot: int) -> Matrix:
     return Matrix(
         slot, view.dtype, (1, 1, 1, view.shape[-1]), (0, 0, 0, view.strides[-1] * (view.shape[-1] > 1)), view.alignment
     )
-
-
-def _bytes(views: Sequence[View], slot: int) -> Matrix:
-    return Matrix(slot, dtypes.UINT8, (1, 1, 1, views[slot].span[1]), (0, 0, 0, 1), views[slot].alignment)

@@ -31,7 +31,7 @@ class Grouped(Operation):
     """Computes `a[ends[g - 1]:ends[g]] @ b[g] + bias[g]` for each group g. The ends are the array `offsets`.
 
     A layer of experts uses three more options. With `has_picks`, `a[picks]` takes the place of `a`. With `gate`, the
-    result has one column for each pair of the product's. Neither goes with an `out`. For `is_settled`, see `Problem`.
+    result has one column for each pair of the product's. Neither goes with an `out`. For `is_settled`, see `Groups`.
     """
 
     has_bias: bool = False
@@ -56,8 +56,8 @@ class Grouped(Operation):
         product = unturned_matmul(BIASED if biases else PLAIN, options, parts)
         if problem := product.problem:
             operands = (replace(each, groups=own) for each, (_, own) in zip(problem.operands, biases, strict=True))
-            stack = replace(problem.b, groups=groups)
-            problem = replace(problem, b=stack, operands=tuple(operands), is_settled=self.is_settled)
+            groups = replace(groups, is_settled=self.is_settled)
+            problem = replace(problem, b=replace(problem.b, groups=groups), operands=tuple(operands))
             if not (groups.count and problem.k):
                 problem = rewrite.epilogue_only(problem) if groups.count else rewrite.zeros(problem)
             elif self.has_picks:

@@ -30,7 +30,7 @@ def make_readable(program: Program, problem: Problem) -> Problem:
         program.notes.append("no kernel reads the quantised weights this way, so they are decoded first")
         lines = _decoded(program, b.stacked() if coded.is_sideways else b.stacked().transposed())
         plain = b.read_from(lines if coded.is_sideways else lines.transposed())
-        problem = replace(problem, b=plain, precision=plain_precision(problem.precision), is_settled=False)
+        problem = replace(problem, b=plain, precision=plain_precision(problem.precision))
     elif coded.is_reordered:
         program.notes.append("the weights are stored in the order of their groups, so A is gathered likewise")
         a = _gathered(program, problem.a, _index_list(b, 0, coded.depth))

@@ -24,6 +24,19 @@ constexpr int BLOCK_THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS);
 // one writes neither, so the experts start to load while it still runs.
 constexpr bool WAITS_FOR_ENDS = (GROUPED || GROUP_STEP) && !SETTLED;
 
+// The first steps of an operand, which the whole grid prefetches into L2: each thread asks for one 128-byte cache line.
+struct Lookahead {
+    const char* base;
+    i64 row_stride;
+    int rows, row_bytes;
+    int line_bits;  // a row has 2^line_bits threads
+
+    DEVICE void prefetch(u32 thread) const {
+        const u32 row = thread >> line_bits, byte = thread - (row << line_bits) << 7;
+        if (row < rows && byte < row_bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(base + row * row_stride + byte));
+    }
+};
+
 struct Arguments {
     // A split product has maps for the high and for the low float16 parts. With ROUNDS_ROWS, B's ratios have a map too.
     TensorMap a[HALVES], b[HALVES + ROUNDS_ROWS];
@@ -35,9 +48,6 @@ struct Arguments {
 #endif
     Pipeline pipeline;
     Lookahead lookahead[1 + PARTS];
-#if UPCOMING
-    Upcoming upcoming[UPCOMING];
-#endif
     Jobs jobs;
     Divisor parts;  // the blocks of a cluster that divide K
     Result result;
@@ -56,9 +66,6 @@ struct Arguments {
 DEVICE int rank_down() { return CLUSTER_M > 1 ? blockIdx.x : 0; }
 DEVICE int rank_across() { return CLUSTER_N > 1 ? blockIdx.y : 0; }
 DEVICE int rank_along_k() { return DIVIDES_K ? blockIdx.x : 0; }
-
-DEVICE u32 block_number() { return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
-DEVICE u32 block_count() { return gridDim.z * gridDim.y * gridDim.x; }
 
 DEVICE Schedule schedule_of_block() {
     return {int(blockIdx.z), int(gridDim.z), rank_along_k(), rank_down() * TILE_M, rank_across() * TILE_N};
@@ -155,11 +162,6 @@ DEVICE void produce(const Arguments& arguments, int warp) {
     if (PICKED ? GATHERS : IS_B) return;
     if (SETTLED) wait_for_earlier_launch();  // the next launch may count on that one's having ended
     let_next_launch_start();
-#if UPCOMING
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < UPCOMING; ++i) arguments.upcoming[i].prefetch(block_number(), block_count());
-#endif
 
     // Neighbouring blocks arrive on this block's empty barriers, so it must not exit before their last arrivals.
 #pragma unroll 1
@@ -185,7 +187,8 @@ DEVICE Reader set_up(const Arguments& arguments, int first_row, int warp, int la
     announce_barriers();
 
     // L2 is coherent, so it may be filled while the launch ahead of this one is still running.
-    const u32 thread = (warp * block_count() + block_number()) * 32 + lane;
+    const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    const u32 thread = (warp * gridDim.z * gridDim.y * gridDim.x + block) * 32 + lane;
 #pragma unroll
     for (int i = 0; i <= PARTS; ++i) arguments.lookahead[i].prefetch(thread);
     if (STORES_BY_TMA && warp < RESULTS && is_leader()) arguments.out[RESULTS > 1 ? warp : 0].prefetch();
