@@ -202,7 +202,11 @@ def test_attention_on_the_cpu(monkeypatch, capsys):
         return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2) + 1
 
     model = Layers(attention)
-    assert_as_accurate_as_eager(model, compiled(model), torch.randn(3, 2, 40, 4, 16), torch.rand(2, 1, 1, 40) > 0.3)
+    fast, inputs = compiled(model), (torch.randn(3, 2, 40, 4, 16), torch.rand(2, 1, 1, 40) > 0.3)
+    assert_as_accurate_as_eager(model, fast, *inputs)
+    with torch.profiler.profile() as profile:
+        fast(*inputs)
+    assert [event.name for event in profile.events() if "attention" in event.name] == ["anygemm::attention"]
     assert "attention for [2, 4, 40, 16]: taken" in capsys.readouterr().err
 
 

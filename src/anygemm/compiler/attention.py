@@ -28,7 +28,8 @@ def replace(graph: Graph) -> list[str]:
             result = graphs.add(node, operators.attention, *map(given.get, names))
             for item in list(node.users):
                 item.replace_all_uses_with(result)
-                graphs.erase_if_unused(item)
+                graph.erase_node(item)
+            graph.erase_node(node)  # nothing else would, as its dropout counts as an effect
     return lines
 
 
