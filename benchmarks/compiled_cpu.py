@@ -27,7 +27,9 @@ torch._dynamo.config.recompile_limit = 64  # each variant of a model compiles th
 
 
 def timed(works):
-    return compare({name: lambda turn, work=work: work() for name, work in works.items()}, "cpu", Schedule(iterations=5))
+    return compare(
+        {name: lambda turn, work=work: work() for name, work in works.items()}, "cpu", Schedule(iterations=5)
+    )
 
 
 def by_onnxruntime(file):
@@ -129,7 +131,9 @@ def smollm2(tokens=128):
         works[name] = by_transformers(model, prompt, tokens, compiler)
     timings = timed(works)
     for name, (seconds, spread) in timings.items():
-        print(f"{name:16}{tokens / seconds:7.1f} tokens/s ±{spread:3.0%} {timings['llama.cpp'].seconds / seconds:5.2f}x")
+        print(
+            f"{name:16}{tokens / seconds:7.1f} tokens/s ±{spread:3.0%} {timings['llama.cpp'].seconds / seconds:5.2f}x"
+        )
 
 
 if __name__ == "__main__":

@@ -153,8 +153,9 @@ class QuantizedWeight(Tensor):
         return restored_weight(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        held = self.held
-        return list(held.tensors), (held.header, held.rounding, held.is_transposed, self.dtype, self.storage_offset())
+        held = self.held  # a compiled graph calls this twice for each weight, in every step
+        names = ["content"] if held.floats is None else list(held.tensors)
+        return names, (held.header, held.rounding, held.is_transposed, self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], fields: Any, sizes: Any, strides: Any) -> "QuantizedWeight":
