@@ -5,20 +5,24 @@ gpt2        GPT-2 training, 16 x 1024, under autocast and with AdamW; also with 
 curve       GPT-2's loss over 200 steps
 llama       the forward and backward passes of a Llama of 1.2 billion weights, 4 x 2048
 decode      one token's step of that Llama, replayed from a CUDA graph
+compiling   the first step of BERT and of GPT-2, with Inductor's caches empty and anygemm's kernels on disk
 others      each of the OTHERS below, which can also be named singly. Those from timm need it installed.
 
-The weights are random, and attention has a causal flag in place of a dense mask. Each line gives a step's time, its
-speed over the first line's, and the time of the first call, which compiles.
+The weights are random, and attention has a causal flag in place of a dense mask. Each line gives a step's time, and
+its speed over the first line's.
 """
 
 import copy
 import functools
+import itertools
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import torch
 import transformers
+from torch._inductor.utils import fresh_cache
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, StaticCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -70,17 +74,12 @@ def wall_seconds(step, calls, _):
 
 
 def report(title, steps, is_replayed=False):
-    firsts = {}
-    for name, step in steps.items():
-        start = time.perf_counter()
+    for step in steps.values():
         step(0)
-        torch.cuda.synchronize()
-        firsts[name] = time.perf_counter() - start
     timings = timed(steps, is_replayed)
     peer = next(iter(timings.values())).seconds
     for name, (seconds, spread) in timings.items():
-        figures = f"{seconds * 1e3:8.3f} ms ±{spread:3.0%} {peer / seconds:5.2f}x"
-        print(f"{title:12.12} {name:24}{figures}   first call {firsts[name]:5.1f} s", flush=True)
+        print(f"{title:16.16} {name:20}{seconds * 1e3:8.3f} ms ±{spread:3.0%} {peer / seconds:5.2f}x", flush=True)
 
 
 def made(kind, maker=AutoModel, attention="unmasked", **settings):
@@ -184,6 +183,16 @@ def decode():
     report("decode", steps, is_replayed=True)
 
 
+def compiling(names=("bert", "gpt2")):
+    tokens = {"bert": (128, 512), "gpt2": (16, 1024)}
+    for name, (label, compiler) in itertools.product(names, [("warming up", backend), *BACKENDS.items()]):
+        data = torch.randint(30_000, tokens[name], device="cuda")
+        step = inference(made(name).bfloat16(), compiler, data) if name == "bert" else gpt2_step(compiler, data)
+        torch.compiler.reset()
+        with fresh_cache():
+            print(f"{name:16} {label:20}{timeit.timeit(functools.partial(step, 0), number=1):6.1f} s", flush=True)
+
+
 def other(name):
     settings, shape, is_trained = OTHERS[name]
     if name.startswith("timm/"):
@@ -203,7 +212,7 @@ def other(name):
     report(name, {label: step(compiler) for label, compiler in BACKENDS.items()})
 
 
-PARTS = {part.__name__: part for part in (bert, gpt2, curve, llama, decode)}
+PARTS = {part.__name__: part for part in (bert, gpt2, curve, llama, decode, compiling)}
 PARTS |= {name: functools.partial(other, name) for name in OTHERS} | {"others": lambda: list(map(other, OTHERS))}
 
 if __name__ == "__main__":

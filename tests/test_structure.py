@@ -14,6 +14,7 @@ from pathlib import Path
 import anygemm
 from anygemm.call.rules import CALL_RULES
 from anygemm.epilogue.formula import PLAIN
+from anygemm.ops.fused.operation import Fused
 from anygemm.ops.grouped.operation import Grouped
 from anygemm.ops.reduce.operation import Reduce
 from anygemm.ops.rules import RULES
@@ -59,7 +60,7 @@ def test_the_manual_lists_the_rules_in_their_order():
     section = ARCHITECTURE.partition("\n## Rules\n")[2].partition("\n## ")[0]
     tables = [re.findall(r"^\| (.*?) \|", table, re.M)[1:] for table in re.findall(r"(?:^\|.*\n)+", section, re.M)]
     assert tables == [[rule.name for rule in rules] for rules in (CALL_RULES, RULES)]
-    own = {rule.name for rule in (*Grouped().rules, *Reduce(PLAIN, "sum").rules) if rule not in RULES}
+    own = {rule.name for rule in (*Fused().rules, *Grouped().rules, *Reduce(PLAIN, "sum").rules) if rule not in RULES}
     assert own == set(re.findall(r"\*([a-z ]+)\*", " ".join(section.split())))
 
 

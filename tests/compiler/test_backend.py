@@ -32,7 +32,7 @@ def target(request, monkeypatch):
     if request.param == "as on hopper":
         for module in (products, launches):
             monkeypatch.setattr(module, "runtime_for", lambda _: SimpleNamespace(device=H100))
-        monkeypatch.setattr(products.Product, "is_on_hopper", True)
+        monkeypatch.setattr(products.GraphProduct, "is_on_hopper", True)
     gain = fusion._gain
     monkeypatch.setattr(
         fusion, "_gain", lambda launch: gain(launch) + (len(launch.products) + bool(launch.softmax)) ** 2 * 1e-4
@@ -189,6 +189,56 @@ def test_an_input_that_the_graph_overwrites_is_read_first(target):
     model = Layers(step, (32, 32)).to(**target.to)
     x, ours, theirs = torch.randn(8, 32, **target.to), *torch.ones(2, 8, 32, **target.to)
     torch.testing.assert_close(compiled(model)(x, ours.clone()), model(x, theirs), rtol=0.02, atol=0.03)
+
+
+@torch.library.custom_op("anygemm_tests::scale_both", mutates_args=["first", "second"])
+def scale_both(first: torch.Tensor, second: torch.Tensor) -> None:
+    first.mul_(2)
+    second.mul_(3)
+
+
+@torch.no_grad()
+def test_what_a_rewrite_must_not_disturb(target):
+    def function(x, mask, weights, odd):
+        query, key, bits, plain, masked, rounded = (functional.linear(x, each) for each in weights)
+        scale_both(query, key)
+        wide = functional.linear(x, odd)
+        scale_both(wide[:, :5], wide[:, 7:9])
+        return {
+            "mutated": query + key + wide[:, :64],
+            "viewed as bits": bits.view(torch.uint8)[:, 1 :: x.itemsize].amax() * 0 + plain,
+            "compared in the tensor's type": torch.where(mask == 0.1, 0, masked),
+            "compared after rounding": (rounded == rounded.amax(1, keepdim=True)).sum(1),
+            "a lossy cast": functional.linear(functional.rms_norm(x, [64]).to(torch.int8).to(x.dtype), weights[0]),
+        }
+
+    x, odd, *weights = (torch.randn(rows, 64, **target.to) for rows in (2, 1237, *[64] * 6))
+    inputs = x.sign() * 3 + (x > 1), torch.full_like(x, 0.1), weights, odd
+    torch.testing.assert_close(compiled(function)(*inputs), function(*inputs), rtol=0.02, atol=1)
+
+
+def test_a_checkpointed_product_is_not_saved(target):
+    from torch.utils.checkpoint import checkpoint
+
+    def function(up, down, x):
+        return checkpoint(lambda x: down(up(x).tanh()).tanh(), x, use_reentrant=False)
+
+    model, saved = Layers(function, (64, 200), (200, 64)).to(**target.to), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+        compiled(model)(torch.randn(8, 64, **target.to, requires_grad=True))
+    assert (8, 64) in saved and (8, 200) not in saved
+
+
+@torch.no_grad()
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_stride_that_depends_on_data(capsys):
+    def function(weight, count):
+        torch._check((width := count.item()) >= 64)
+        return functional.linear(weight.new_ones(8, width).cumsum(1)[:, :64], weight)
+
+    inputs = torch.ones(3, 64), torch.tensor(70)
+    assert torch.equal(compiled(function)(*inputs), function(*inputs))
+    assert "depend on a tensor's values" in capsys.readouterr().err
 
 
 @torch.no_grad()

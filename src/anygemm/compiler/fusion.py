@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 
 from anygemm.compiler import epilogues, graphs, launches, norms
 from anygemm.compiler.graphs import CAST, RESHAPES, value
-from anygemm.compiler.launches import Launch
-from anygemm.compiler.products import Product, product_at
+from anygemm.compiler.launches import FusedLaunch
+from anygemm.compiler.products import GraphProduct, product_at
 from anygemm.compiler.softmax import softmax_of
 from anygemm.compiler.translation import Translator
 from anygemm.epilogue.formula import Term
@@ -36,7 +36,7 @@ def fuse(graph: Graph) -> list[str]:
     """Rewrites the graph. Returns a line for each product, which says what became of it."""
     found = {node: product for node in graph.nodes if (product := product_at(node))}
     lines = [f"{_outline(node)}: left, as {why}" for node, why in found.items() if isinstance(why, str)]
-    groups = _sharing_a([each for each in found.values() if isinstance(each, Product)])
+    groups = _sharing_a([each for each in found.values() if isinstance(each, GraphProduct)])
     for group in dict.fromkeys(groups.values()):
         _fold_norm(group)
     for product, group in groups.items():
@@ -56,7 +56,7 @@ def _outline(node: Node) -> str:
     return f"{name} that gives {str(result.dtype).removeprefix('torch.')}{list(result.shape)}"
 
 
-def _description(launch: Launch) -> str:
+def _description(launch: FusedLaunch) -> str:
     first, fused = launch.first, []
     if first.norm:
         fused.append("the LayerNorm before it" if first.norm.is_centred else "the RMSNorm before it")
@@ -70,21 +70,21 @@ def _description(launch: Launch) -> str:
     return "taken" + (f", with {' and '.join(fused)}" if fused else "") + ", in padded rows" * launch.pads
 
 
-def _sharing_a(products: Sequence[Product]) -> dict[Product, tuple[Product, ...]]:
+def _sharing_a(products: Sequence[GraphProduct]) -> dict[GraphProduct, tuple[GraphProduct, ...]]:
     """Returns, for each product, all those that have the same A, apart from its shape."""
 
-    def key(product: Product) -> Any:
+    def key(product: GraphProduct) -> Any:
         source = graphs.without(product.a, *RESHAPES)
         source = source.args[0] if source.target is CAST else source  # autocast makes a cast for each layer
         return source, value(product.a).dtype, str(product.k)
 
-    groups: dict[Any, list[Product]] = {}
+    groups: dict[Any, list[GraphProduct]] = {}
     for product in products:
         groups.setdefault(key(product), []).append(product)
     return {product: tuple(groups[key(product)]) for product in products}
 
 
-def _fold_norm(group: Sequence[Product]) -> None:
+def _fold_norm(group: Sequence[GraphProduct]) -> None:
     """If only these products need a norm's result, and their kernels can compute it, gives them its input instead."""
     first = group[0]
     if config.emulate_precision_casts or not (found := norms.norm_before(first.a)) or not _may_fold_norm(first):
@@ -101,35 +101,35 @@ def _fold_norm(group: Sequence[Product]) -> None:
         graphs.erase_if_unused(old)
 
 
-def _may_fold_norm(product: Product) -> bool:
+def _may_fold_norm(product: GraphProduct) -> bool:
     return product.is_on_hopper and isinstance(product.m * product.k, int) and product.m <= _MOST_NORMED_ROWS
 
 
-def _is_one_step(product: Product) -> bool:
+def _is_one_step(product: GraphProduct) -> bool:
     plain = _plain(product)
     return bool(plain and plain.estimate()[1] == 1)
 
 
-def _with_epilogues(product: Product, most_nodes: int = _MOST_NODES) -> list[Launch]:
+def _with_epilogues(product: GraphProduct, most_nodes: int = _MOST_NODES) -> list[FusedLaunch]:
     """Returns every launch of the product alone."""
     translator = Translator({product: Term("sum")}, most_nodes, adds_bias=True)
     found = []
     for ending in epilogues.endings(translator, 2 if product.is_on_hopper else 1):
         terms, results, operands = translator.formula(ending.results)
-        found.append(Launch((product,), ending, terms, results, tuple(operands)))
+        found.append(FusedLaunch((product,), ending, terms, results, tuple(operands)))
     return found
 
 
-def _plain(product: Product) -> Launch | None:
+def _plain(product: GraphProduct) -> FusedLaunch | None:
     """Returns the launch that does just what the product's node does, or None if its bias has an unusual shape."""
     return next(iter(_with_epilogues(product, most_nodes=1)), None)
 
 
-def _is_plain(launch: Launch) -> bool:
+def _is_plain(launch: FusedLaunch) -> bool:
     return bool(launch.ending and launch.ending.results == (launch.first.node,))
 
 
-def _replaced_seconds(product: Product) -> float:
+def _replaced_seconds(product: GraphProduct) -> float:
     """Returns the expected time of a product as the graph now has it."""
     plain = _plain(product)
     seconds, steps = plain.estimate() if plain else (0, 1)
@@ -141,7 +141,7 @@ def _replaced_seconds(product: Product) -> float:
     return seconds * (_ON_A_CPU_WITH_SLOW_LIBRARIES if is_slow else _ON_A_CPU)
 
 
-def _gain(launch: Launch) -> float:
+def _gain(launch: FusedLaunch) -> float:
     device, (seconds, steps), ending = launch.first.device, launch.estimate(), launch.ending
     if device.is_host and (plain := _plain(launch.first)):
         seconds = plain.estimate()[0]  # a CPU takes as long over the epilogue's arithmetic in Inductor's kernel
@@ -155,7 +155,7 @@ def _gain(launch: Launch) -> float:
     return gain - device.launch_seconds * bool(launch.is_merged and launch.first.bias)  # which joins the biases
 
 
-def _best_alone(product: Product) -> tuple[float, Launch | None]:
+def _best_alone(product: GraphProduct) -> tuple[float, FusedLaunch | None]:
     """Returns the best launch of one product, with its gain. Only the most promising epilogues are planned."""
     found = _with_epilogues(product)
     shortlist = list(filter(_is_plain, found))
@@ -166,7 +166,7 @@ def _best_alone(product: Product) -> tuple[float, Launch | None]:
     return max(((_gain(each), each) for each in shortlist), key=lambda pair: pair[0], default=(0, None))
 
 
-def _with_softmax(launch: Launch) -> Launch | None:
+def _with_softmax(launch: FusedLaunch) -> FusedLaunch | None:
     product, ending = launch.first, launch.ending
     if not (ending and product.is_on_hopper and len(ending.results) == 1):
         return None
@@ -176,12 +176,12 @@ def _with_softmax(launch: Launch) -> Launch | None:
     return replace(launch, softmax=found) if found else None
 
 
-def _promise(launch: Launch) -> tuple[int, int]:
+def _promise(launch: FusedLaunch) -> tuple[int, int]:
     assert launch.ending
     return launch.ending.saving, -len(launch.terms)
 
 
-def _best_launch(group: Sequence[Product]) -> tuple[float, Launch | None]:
+def _best_launch(group: Sequence[GraphProduct]) -> tuple[float, FusedLaunch | None]:
     """Returns the best launch for the first of some products that share their A, with its gain."""
     best = _best_alone(group[0])
     alone, margin = best[0], 0.0
@@ -194,7 +194,7 @@ def _best_launch(group: Sequence[Product]) -> tuple[float, Launch | None]:
     return best
 
 
-def _merged(group: Sequence[Product]) -> Iterator[Launch]:
+def _merged(group: Sequence[GraphProduct]) -> Iterator[FusedLaunch]:
     """Yields the launches that do the first of some products together with others."""
     first = group[0]
     if not _may_merge(first, first):
@@ -204,13 +204,18 @@ def _merged(group: Sequence[Product]) -> Iterator[Launch]:
         if other.n == first.n:
             yield from _gated(first, other)
     # Each result of a plain merge is a slice of one array.
-    sliced = [each for each in (first, *others) if not launches.has_fixed_strides(each.node, is_saved_too=True)]
+    sliced = [each for each in (first, *others) if not graphs.has_fixed_strides(each.node, is_saved_too=True)]
     if sliced[1:] and sliced[0] is first:
-        yield Launch(tuple(sliced))
+        yield FusedLaunch(tuple(sliced))
 
 
-def _may_merge(first: Product, other: Product) -> bool:
-    if not first.is_on_hopper or not isinstance(other.n, int) or graphs.has_barrier(first.node, other.node):
+def _may_merge(first: GraphProduct, other: GraphProduct) -> bool:
+    if (
+        not first.is_on_hopper
+        or not isinstance(other.n, int)
+        or other.n % 8
+        or graphs.has_barrier(first.node, other.node)
+    ):
         return False
     kinds = [
         (each.precision, bool(each.header), each.norm, each.bias and value(each.bias).dtype) for each in (first, other)
@@ -220,7 +225,7 @@ def _may_merge(first: Product, other: Product) -> bool:
     return kinds[0] == kinds[1] and is_bias_a_row and are_ready
 
 
-def _gated(gate: Product, up: Product) -> Iterator[Launch]:
+def _gated(gate: GraphProduct, up: GraphProduct) -> Iterator[FusedLaunch]:
     """Yields the launch that stores only a function of two products, if there is one."""
     translator = Translator(
         {gate: Term("operand", detail=0), up: Term("operand", detail=1)}, _MOST_NODES, adds_bias=False
@@ -228,5 +233,5 @@ def _gated(gate: Product, up: Product) -> Iterator[Launch]:
     for ending in epilogues.endings(translator, 1):
         terms, _, operands = translator.formula(ending.results)
         if not operands and {gate.node, up.node} <= ending.chain:
-            yield Launch((gate, up), ending, terms)
+            yield FusedLaunch((gate, up), ending, terms)
             return

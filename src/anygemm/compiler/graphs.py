@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._inductor.lowering import fallbacks, lowerings
 from torch._inductor.virtualized import V
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
@@ -19,6 +20,8 @@ from torch.fx.node import map_arg
 aten, prims = torch.ops.aten, torch.ops.prims
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CAST = prims.convert_element_type.default
+_BY_STRIDES = (aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default)  # views that assume strides
+_COPIES_BY_STRIDES = (aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _LIBRARY_CALLS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)  # Inductor has lowerings for these
 
 
@@ -69,10 +72,26 @@ def base_of(node: Node) -> Node:
 def readers(node: Node) -> Iterator[tuple[Node, Node]]:
     """Yields each node that uses a value or a view of it, together with what it uses."""
     for user in node.users:
-        if is_view(user) and user.target is not aten.as_strided.default:
+        if is_view(user) and user.target not in _BY_STRIDES:
             yield from readers(user)
         elif user.target is not aten.sym_size.int:
             yield user, node
+
+
+def has_fixed_strides(node: Node, is_saved_too: bool = False) -> bool:
+    """Whether the caller sees a node's strides, or an operator assumes them, as one that mutates its inputs does.
+
+    With `is_saved_too`, so does any output of the graph, such as one that is saved for the backward pass.
+    """
+    for reader, used in readers(node):
+        if reader.op == "output":
+            outputs: Sequence[Any] = reader.args[0]
+            visible = reader.meta.get("user_visible_output_idxs", range(len(outputs)))
+            if is_saved_too or any(outputs[number] is used for number in visible):
+                return True
+        elif isinstance(reader.target, HigherOrderOperator) or reader.target in _BY_STRIDES + _COPIES_BY_STRIDES:
+            return True
+    return False
 
 
 def is_fusible(node: Node) -> bool:
@@ -93,7 +112,7 @@ def has_barrier(first: Node, last: Node) -> bool:
     while first < last:
         first = first.next
         schema = getattr(first.target, "_schema", None)
-        if schema.is_mutable if schema else isinstance(first.target, torch._ops.HigherOrderOperator):
+        if schema.is_mutable if schema else isinstance(first.target, HigherOrderOperator):
             return True
     return False
 

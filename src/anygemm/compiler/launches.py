@@ -1,8 +1,7 @@
-"""A `Launch` is one call of `anygemm::fused` that is to replace some of a graph's nodes."""
+"""A `FusedLaunch` is one call of `anygemm::fused` that is to replace some of a graph's nodes."""
 
 import functools
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.fx import Node
 from anygemm.compiler import graphs, operators
 from anygemm.compiler.epilogues import Ending
 from anygemm.compiler.graphs import RESHAPES, add, aten, hint, size_of, value
-from anygemm.compiler.products import Product
+from anygemm.compiler.products import GraphProduct
 from anygemm.compiler.softmax import Softmax, feed
 from anygemm.compiler.translation import Operand
 from anygemm.core.normalise import CallArrays
@@ -27,10 +26,10 @@ from anygemm.support.sizes import round_up
 
 
 @dataclass(frozen=True)
-class Launch:
+class FusedLaunch:
     """One product and its epilogue, or several products of the same A, which add their biases and may be gated."""
 
-    products: tuple[Product, ...]
+    products: tuple[GraphProduct, ...]
     ending: Ending | None = None  # None if each product's own result is stored
     terms: tuple[Term, ...] = ()  # the ending's formula, which for several products is their gate
     results: tuple[int, ...] = (0,)
@@ -38,7 +37,7 @@ class Launch:
     softmax: Softmax | None = None  # one over the result's rows, which its records are to feed
 
     @property
-    def first(self) -> Product:
+    def first(self) -> GraphProduct:
         return self.products[0]
 
     @property
@@ -65,7 +64,7 @@ class Launch:
         if self.is_merged or self.first.device.is_host or not isinstance(self.first.m * n, int):
             return False
         is_worth_it = n * self.dtype.itemsize % 16 and n * self.dtype.itemsize > 8 * operators.PITCH_BYTES
-        return bool(is_worth_it) and not any(map(has_fixed_strides, results))
+        return bool(is_worth_it) and not any(map(graphs.has_fixed_strides, results))
 
     def estimate(self) -> tuple[float, int]:
         """Returns the seconds that the planner expects, at the sizes being compiled, and its count of steps."""
@@ -97,8 +96,10 @@ class Launch:
         if self.is_merged and first.bias:
             operands = [add(place, aten.cat.default, [product.bias for product in self.products])]
         arrays, text = [a, first.b, *operands, *self._later_arrays()], self.operation.text()
-        launch = add(place, operators.fused, arrays, text, self.dtype, first.precision, self.pads)
-        results = [add(place, operator.getitem, launch, number) for number in range(len(self.results))]
+        count = len(self.results) + bool(self.softmax)
+        target = operators.fused.several if count > 1 else operators.fused.default
+        launch = add(place, target, arrays, text, self.dtype, first.precision, self.pads)
+        results = [add(place, operator.getitem, launch, number) for number in range(count)] if count > 1 else [launch]
 
         if self.ending:
             sources = {node: (results[number], like) for node, (number, like) in self.ending.replaced.items()}
@@ -113,7 +114,7 @@ class Launch:
             shaped = self._shaped(first_user, matrix, like)
             node.replace_all_uses_with(shaped, lambda user: user not in chain)
         if self.softmax:
-            feed(self.softmax, add(self.softmax.maxima, operator.getitem, launch, 1))
+            feed(self.softmax, results[-1])
         for node in sorted(sources, reverse=True):
             graphs.erase_if_unused(node)
 
@@ -147,22 +148,6 @@ def _hoist(node: Node, place: Node) -> None:
         for each in node.all_input_nodes:
             _hoist(each, place)
         place.prepend(node)
-
-
-def has_fixed_strides(node: Node, is_saved_too: bool = False) -> bool:
-    """Whether the caller sees a node's strides, or `as_strided` depends on them.
-
-    With `is_saved_too`, so does any output of the graph, such as one that is saved for the backward pass.
-    """
-    for reader, used in graphs.readers(node):
-        if reader.op == "output":
-            outputs: Sequence[Any] = reader.args[0]
-            visible = reader.meta.get("user_visible_output_idxs", range(len(outputs)))
-            if is_saved_too or any(outputs[number] is used for number in visible):
-                return True
-        elif "as_strided" in str(reader.target):
-            return True
-    return False
 
 
 def _view(node: Node, shape: tuple[int, int] | None = None) -> View:

@@ -3,9 +3,11 @@
 import operator
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
-from anygemm.compiler.graphs import CAST, RESHAPES, aten, have_one_shape, value, without
+from anygemm.compiler.graphs import CAST, RESHAPES, aten, have_one_shape, value
+from anygemm.compiler.products import FLOATS
 
 
 class FoldedNorm(NamedTuple):
@@ -16,9 +18,15 @@ class FoldedNorm(NamedTuple):
     vectors: tuple[Node, ...]
 
 
+def _uncast(node: Node, *others: Any) -> Node:
+    """Looks back through casts between the usual floats, and through any `others`."""
+    is_float_cast = node.target is CAST and value(node).dtype in FLOATS and value(node.args[0]).dtype in FLOATS
+    return _uncast(node.args[0], *others) if is_float_cast or node.target in others else node
+
+
 def _arguments(node: Any, function: Any) -> list[Any]:
     """Returns the arguments of a node that applies any overload of `function`, looking through casts. Else []."""
-    node = without(node, CAST) if isinstance(node, Node) else None
+    node = _uncast(node) if isinstance(node, Node) else None
     is_match = node and getattr(node.target, "overloadpacket", node.target) is function
     return list(node.args) if node and is_match and (function is aten.var_mean or not node.kwargs) else []
 
@@ -27,7 +35,7 @@ def _source(node: Any, like: Any) -> Node | None:
     """Returns the tensor with the type of `like` that a node is, or is a wider copy of."""
     if not isinstance(node, Node):
         return None
-    node = node.args[0] if node.target is CAST and value(node).dtype != like.dtype else node
+    node = node.args[0] if node.target is CAST and value(node).dtype is torch.float32 else node
     return node if getattr(value(node), "dtype", None) == like.dtype else None
 
 
@@ -48,7 +56,7 @@ def _is_last_axis(axes: Any, source: Node) -> bool:
 def norm_before(a: Node) -> tuple[Node, FoldedNorm] | None:
     """If a product's A is a norm's result, returns the norm's input and the norm."""
     like = value(a)
-    node, bias = _peeled(without(a, CAST, *RESHAPES), aten.add, like)
+    node, bias = _peeled(_uncast(a, *RESHAPES), aten.add, like)
     node, weight = _peeled(node, aten.mul, like)
     factors = _arguments(node, aten.mul)
     for rows, factor in (factors, factors[::-1]) if len(factors) == 2 and (weight or not bias) else ():

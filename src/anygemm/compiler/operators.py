@@ -25,16 +25,16 @@ PITCH_BYTES = 128  # a padded result's rows start on cache lines
 
 _library = torch.library.Library("anygemm", "FRAGMENT")
 # `arrays` are those of a `Fused`, without its results, and `operation` is its text. With `pads`, the results' rows are
-# padded in memory. The tag lets Inductor pass the arrays in whatever layout they have.
-_library.define(
-    "fused(Tensor[] arrays, str operation, ScalarType dtype, str precision, bool pads) -> Tensor[]",
-    tags=torch.Tag.flexible_layout,
-)
+# padded in memory. The tag lets Inductor pass the arrays in whatever layout they have. Inductor's C++ wrapper cannot
+# take a list of one tensor, so several results need an overload of their own.
+_PARAMETERS = "Tensor[] arrays, str operation, ScalarType dtype, str precision, bool pads"
+_library.define(f"fused({_PARAMETERS}) -> Tensor", tags=torch.Tag.flexible_layout)
+_library.define(f"fused.several({_PARAMETERS}) -> Tensor[]", tags=torch.Tag.flexible_layout)
 _library.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale) -> Tensor",
     tags=torch.Tag.flexible_layout,
 )
-fused, attention = torch.ops.anygemm.fused.default, torch.ops.anygemm.attention.default
+fused, attention = torch.ops.anygemm.fused, torch.ops.anygemm.attention.default
 
 
 class _Decoded(NamedTuple):
@@ -53,7 +53,6 @@ def _decoded(text: str, dtype: torch.dtype, precision: Any) -> _Decoded:
     return _Decoded(operation, first_equal(Call(operation, Options(dtype, precision=precision))), weights, packed)
 
 
-@torch.library.register_fake("anygemm::fused", lib=_library)
 def _new_results(arrays: Sequence[Tensor], text: str, dtype: torch.dtype, precision: str, pads: bool) -> list[Tensor]:
     operation, _, weights, _ = _decoded(text, dtype, precision)
     pairs = zip(weights, operation.headers, strict=True)
@@ -67,22 +66,26 @@ def _new_results(arrays: Sequence[Tensor], text: str, dtype: torch.dtype, precis
     return results
 
 
-def _fused(arrays: list[Any], text: str, dtype: torch.dtype, precision: str, pads: bool) -> list[Tensor]:
+def _returned(results: list[Tensor]) -> Tensor | list[Tensor]:
+    return results if results[1:] else results[0]
+
+
+def _fused(arrays: list[Any], text: str, dtype: torch.dtype, precision: str, pads: bool) -> Any:
     operation, call, _, packed = _decoded(text, dtype, precision)
     for position in packed:
         if arrays[position].data_ptr() % 16:  # as the bytes of a memory-mapped file may be
             arrays[position] = arrays[position].clone()
     if not (pads or operation.has_records) and len(operation.results) == 1:
         arrays.insert(OUT_SLOT, None)
-        return [dispatch.run(call, tuple(arrays))]
+        return dispatch.run(call, tuple(arrays))
     results = _new_results(arrays, text, dtype, precision, pads)
     arrays.insert(OUT_SLOT, results[0])
     after_operands = FIRST_OPERAND_SLOT + operation.operand_count
     dispatch.run(call, (*arrays[:after_operands], *results[1:], *arrays[after_operands:]))
-    return results
+    return _returned(results)
 
 
-def _fused_on_cpu(*arguments: Any) -> list[Tensor]:
+def _fused_on_cpu(*arguments: Any) -> Any:
     with within_torch_threads():
         return _fused(*arguments)
 
@@ -101,6 +104,8 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-_library.impl("fused", _fused, "CUDA")
-_library.impl("fused", _fused_on_cpu, "CPU")
+for _name in ("fused", "fused.several"):
+    torch.library.register_fake(f"anygemm::{_name}", lambda *given: _returned(_new_results(*given)), lib=_library)
+    _library.impl(_name, _fused, "CUDA")
+    _library.impl(_name, _fused_on_cpu, "CPU")
 _library.impl("attention", _attention, "CPU")

@@ -28,7 +28,7 @@ _BATCHED = (aten.bmm.default, aten.baddbmm.default)
 
 
 @dataclass(eq=False)
-class Product:
+class GraphProduct:
     """A node that computes `a @ b + bias`. All the axes of `a` but the last are rows.
 
     The arrays are looked up in the node each time, because the rewriting of other products may replace them.
@@ -93,7 +93,7 @@ class Product:
         return f"{self.m} x {self.n} x {self.k} {dtypes.parse(value(self.node).dtype)}{weights}"
 
 
-def product_at(node: Node) -> Product | str | None:
+def product_at(node: Node) -> GraphProduct | str | None:
     """Returns the product that a node computes, or the reason why it is left as it is. None if it is no product."""
     if node.target in _BATCHED:
         return "it is a batch of products"
@@ -101,15 +101,15 @@ def product_at(node: Node) -> Product | str | None:
         header, _, is_backward, precision, is_batch_invariant = node.args[2:]
         if is_backward or is_batch_invariant or len(shape_in(header)) > 2:
             return "it is batch-invariant, or the gradient of a quantised layer"
-        product = Product(node, tuple(header), precision)
+        product = GraphProduct(node, tuple(header), precision)
     elif node.target is _GEMM:
         if not _is_a_layer(node):
             return "it is a call of anygemm with settings of its own"
-        product = Product(node)
+        product = GraphProduct(node)
     elif node.target in _PLAIN:
         if any(factor != 1 for factor in node.kwargs.values()):
             return "it has an alpha or a beta"
-        product = Product(node)
+        product = GraphProduct(node)
     else:
         return None
     return _refusal(product) or product
@@ -122,13 +122,14 @@ def _is_a_layer(node: Node) -> bool:
     return is_plain and value(b).ndim == 2 and tuple(terms) == layer_terms(terms[-1]) and len(numbers) == 2
 
 
-def _refusal(product: Product) -> str | None:
+def _refusal(product: GraphProduct) -> str | None:
     result, floats = value(product.node), [product.a] if product.header else [product.a, product.b]
     if result.dtype not in FLOATS or any(value(each).dtype != result.dtype for each in floats):
         return "it is not in float32, bfloat16 or float16"
     if product.bias and (value(product.bias).dtype not in FLOATS or value(product.bias).device != result.device):
         return "its bias has another type or device"
-    if not all(product.extent) or result.ndim < 2:
+    strides = [hint(step) for each in (product.a, product.b) for step in value(each).stride()]
+    if not all(product.extent) or None in strides or result.ndim < 2:
         return "it is empty or a vector, or its sizes depend on a tensor's values"
     if not (result.is_cpu or result.is_cuda) or (result.is_cuda and torch.version.hip):
         return f"it is on {result.device}"
@@ -146,7 +147,7 @@ def claim_before_padding(graph: Graph) -> None:
     """
     for node in [each for each in graph.nodes if each.target in _PLAIN]:
         product = product_at(node)
-        if not (isinstance(product, Product) and product.is_on_hopper):
+        if not (isinstance(product, GraphProduct) and product.is_on_hopper):
             continue
         pitches = [hint(max(value(each).stride(), key=hint)) for each in (product.a, product.b)]
         is_aligned = not any(pitch % 8 for pitch in (*pitches, product.extent.n))
@@ -157,5 +158,7 @@ def claim_before_padding(graph: Graph) -> None:
             terms, options = Terms.of(layer_terms(None)), operator_options(DEFAULT_OPTIONS)
             if product.bias:
                 terms = Terms([product.bias], terms.numbers, terms.forms[:-1] + "t")
-            node.replace_all_uses_with(graphs.add(node, _GEMM, product.a, product.b, *terms, None, None, *options))
+            claimed = graphs.add(node, _GEMM, product.a, product.b, *terms, None, None, *options)
+            claimed.meta = node.meta | claimed.meta  # which keeps the tags of activation checkpointing
+            node.replace_all_uses_with(claimed)
             graph.erase_node(node)

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from anygemm.compiler import graphs
 from anygemm.compiler.graphs import CAST, RESHAPES, are_equal, aten, have_one_shape, value
-from anygemm.compiler.products import FLOATS, Product
+from anygemm.compiler.products import FLOATS, GraphProduct
 from anygemm.epilogue.formula import Term
+from anygemm.support import dtypes
 
 _MOST_DEPTH = 24  # the longest chain of other nodes that is computed in a formula
 
@@ -27,10 +29,9 @@ _SAME = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "abs": "absolute"},
     **{"sigmoid": "expit", "clamp_min": "maximum", "clamp_max": "minimum"},
 }
-_TO_BOOL = {
-    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"},
-    **{f"{kind}_{name}": f"logical_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")},
-}
+_COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+_COMPARISONS |= {"eq": "equal", "ne": "not_equal"}
+_LOGICAL = {f"{kind}_{name}": f"logical_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")}
 
 
 class Operand(NamedTuple):
@@ -57,9 +58,10 @@ class Translator:
     `chained` then holds the translated nodes that depend on a product, in the graph's order, up to `most_nodes`.
     """
 
-    def __init__(self, starts: dict[Product, Term], most_nodes: int, adds_bias: bool) -> None:
+    def __init__(self, starts: dict[GraphProduct, Term], most_nodes: int, adds_bias: bool) -> None:
         self.terms: dict[Any, int] = {}  # the position of each term. An operand's `detail` is its `Operand`.
         self.chained: dict[Node, Translated] = {}
+        self._others: dict[tuple[Node, str], Translated | None] = {}  # the other nodes, by their frames
         first = next(iter(starts))
         self._m, self._n, self._device = first.m, first.n, value(first.node).device
         for product, term in starts.items():
@@ -113,10 +115,17 @@ class Translator:
         name = node.target.overloadpacket.__name__ if getattr(node.target, "namespace", "") == "aten" else None
         if node.kwargs:  # such as the factor of `add`, or the rounding mode of `div`
             return None
-        if op := (_TO_BOOL if is_bool else _SAME).get(name or ""):
+        if op := (_COMPARISONS | _LOGICAL if is_bool else _SAME).get(name or ""):
             inputs = len(node.args) <= 2 + (op == "where") and list(map(argument, node.args))
+            if inputs and name in _COMPARISONS:  # one bit decides these, so their inputs are rounded as in eager mode
+                dtype = torch.result_type(*map_arg(node.args, value))
+                inputs = [self._rounded(each, dtype) for each in inputs]
             return self._apply(op, *inputs) if inputs else None
         return None if is_bool else self._power(name, node.args, argument)
+
+    def _rounded(self, number: Translated | None, dtype: torch.dtype) -> Translated | None:
+        is_narrow = dtype in (torch.float16, torch.bfloat16)
+        return self._apply("astype", number, detail=dtypes.parse(dtype).name) if is_narrow else number
 
     def _power(self, name: str | None, arguments: Any, argument: Callable[[Any], Any]) -> Translated | None:
         if name == "rsqrt":
@@ -132,11 +141,14 @@ class Translator:
             return self._apply("constant", detail=float(node)) if is_finite else None
         if node in self.chained:
             return self.chained[node]
-        if not self._is_readable(node):
-            return None
+        if (key := (node, str(frame))) not in self._others:
+            self._others[key] = self._tensor(node, frame, depth) if self._is_readable(node) else None
+        return self._others[key]
+
+    def _tensor(self, node: Node, frame: Sequence[Any], depth: int) -> Translated | None:
         tensor = value(node)
         if node.target is aten.full.default and tensor.dtype in FLOATS and not isinstance(node.args[1], Node):
-            return self._other(node.args[1], frame, depth)
+            return self._rounded(self._other(node.args[1], frame, depth), tensor.dtype)
         if node.target is aten.expand.default:
             return self._other(node.args[0], frame, depth)
         is_whole = are_equal(tensor.numel(), self._m * self._n)
