@@ -5,6 +5,7 @@ gpt2        GPT-2 training, 16 x 1024, under autocast and with AdamW; also with 
 curve       GPT-2's loss over 200 steps
 llama       the forward and backward passes of a Llama of 1.2 billion weights, 4 x 2048
 decode      one token's step of that Llama, replayed from a CUDA graph
+generate    the whole of `generate` for that Llama, with the static cache, for 100 tokens
 compiling   the first step of BERT and of GPT-2, with Inductor's caches empty and anygemm's kernels on disk
 others      each of the OTHERS below, which can also be named singly. Those from timm need it installed.
 
@@ -179,8 +180,22 @@ def decode():
         "anygemm": decoding(model, backend),
         "inductor, int4": decoding(packed, "inductor"),
         "anygemm, int4": decoding(packed, backend),
+        "anygemm, int4, tuned": decoding(packed, backend, coordinate_descent_tuning=True),
     }
     report("decode", steps, is_replayed=True)
+
+
+def generate():
+    model = made("llama", AutoModelForCausalLM, "sdpa", **LLAMA).bfloat16().eval()
+    packed, prompt = swap_linears(copy.deepcopy(model), weights="int4"), torch.arange(3, 15, device="cuda")[None]
+    options = {"max_new_tokens": 100, "eos_token_id": None, "attention_mask": torch.ones_like(prompt)}
+
+    def step(model, compiler):
+        model, config = copy.deepcopy(model), transformers.CompileConfig(backend=compiler)
+        return lambda turn: model.generate(prompt, cache_implementation="static", compile_config=config, **options)
+
+    steps = {name: step(model, compiler) for name, compiler in BACKENDS.items()}
+    report("generate", steps | {f"{name}, int4": step(packed, compiler) for name, compiler in BACKENDS.items()})
 
 
 def compiling(names=("bert", "gpt2")):
@@ -212,7 +227,7 @@ def other(name):
     report(name, {label: step(compiler) for label, compiler in BACKENDS.items()})
 
 
-PARTS = {part.__name__: part for part in (bert, gpt2, curve, llama, decode, compiling)}
+PARTS = {part.__name__: part for part in (bert, gpt2, curve, llama, decode, generate, compiling)}
 PARTS |= {name: functools.partial(other, name) for name in OTHERS} | {"others": lambda: list(map(other, OTHERS))}
 
 if __name__ == "__main__":

@@ -199,22 +199,46 @@ def scale_both(first: torch.Tensor, second: torch.Tensor) -> None:
 
 @torch.no_grad()
 def test_what_a_rewrite_must_not_disturb(target):
-    def function(x, mask, weights, odd):
-        query, key, bits, plain, masked, rounded = (functional.linear(x, each) for each in weights)
+    def function(x, weights, odd):
+        query, key, bits, plain, rounded = (functional.linear(x, each) for each in weights)
         scale_both(query, key)
         wide = functional.linear(x, odd)
         scale_both(wide[:, :5], wide[:, 7:9])
         return {
             "mutated": query + key + wide[:, :64],
             "viewed as bits": bits.view(torch.uint8)[:, 1 :: x.itemsize].amax() * 0 + plain,
-            "compared in the tensor's type": torch.where(mask == 0.1, 0, masked),
             "compared after rounding": (rounded == rounded.amax(1, keepdim=True)).sum(1),
             "a lossy cast": functional.linear(functional.rms_norm(x, [64]).to(torch.int8).to(x.dtype), weights[0]),
         }
 
-    x, odd, *weights = (torch.randn(rows, 64, **target.to) for rows in (2, 1237, *[64] * 6))
-    inputs = x.sign() * 3 + (x > 1), torch.full_like(x, 0.1), weights, odd
+    x, odd, *weights = (torch.randn(rows, 64, **target.to) for rows in (2, 1237, *[64] * 5))
+    inputs = x.sign() * 3 + (x > 1), weights, odd
     torch.testing.assert_close(compiled(function)(*inputs), function(*inputs), rtol=0.02, atol=1)
+
+
+@torch.no_grad()
+def test_a_number_is_compared_in_the_tensors_type(target, capsys):
+    def function(x, weight, mask):
+        return torch.where(mask == 0.1, 0, x @ weight)
+
+    x, weight = torch.ones(2, 64, 64, **target.to)
+    assert not compiled(function)(x, weight, torch.full_like(x, 0.1)).any()
+    assert "equal" in capsys.readouterr().err
+
+
+def test_cuda_graphs_replay_training_and_decoding(target):
+    if target.to["device"] != "cuda":
+        pytest.skip("only CUDA has such graphs")
+    model = nn.Sequential(Block(nn.RMSNorm, False), Block(nn.LayerNorm, True)).to(**target.to)
+    packed = swap_linears(copy.deepcopy(model), weights="int4")
+    torch._dynamo.utils.counters.clear()
+    for each, rows, learns in ((model, 200, True), (packed, 1, False)):
+        fast = torch.compile(each, backend=backend, mode="reduce-overhead", dynamic=False)
+        for _ in range(4):
+            with torch.set_grad_enabled(learns):
+                assert_as_accurate_as_eager(each, fast, torch.randn(rows, 256, **target.to, requires_grad=learns))
+    manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    assert manager.roots and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def test_a_checkpointed_product_is_not_saved(target):
