@@ -4,15 +4,13 @@ decode      SmolLM2-135M on the CPU: tokens generated in a second, and the memor
 prefill     the same model reading a prompt of 512 tokens
 t5          flan-t5-small on the CPU, generating for batches of 1 and of 16
 graphs      a Llama of 1.5 billion weights on a CUDA GPU: one token's step, replayed from a graph
-compiled    the same, after torch.compile has fused its other operations
-static      the same Llama through `generate`, without and with the static cache
+plain       the same Llama through `generate`, with nothing compiled
 
 The models have random weights, whose values do not affect the speed.
 """
 
 import copy
 import functools
-import itertools
 import sys
 import timeit
 
@@ -102,15 +100,14 @@ def llama():
     return LlamaForCausalLM(LlamaConfig(vocab_size=128256, **sizes)).bfloat16().eval()
 
 
-def graphs(compiled=False):
+def graphs():
     with torch.device("cuda"):
-        models = with_variants(llama(), ["int4"] if compiled else ["int8", "int4", "int4, groups of 128"])
+        models = with_variants(llama(), ["int8", "int4", "int4, groups of 128"])
         token, position, mask = torch.tensor([[1]]), torch.tensor([[64]]), torch.ones(1, 1, 1, 128, dtype=torch.bool)
 
     def step_of(model):
         cache = StaticCache(model.config, max_cache_len=128)
         model(token, attention_mask=mask, position_ids=position, past_key_values=cache)  # which allocates it
-        model = torch.compile(model) if compiled else model
 
         def step(turn):
             model(token, attention_mask=mask, position_ids=position, past_key_values=cache)
@@ -122,23 +119,19 @@ def graphs(compiled=False):
     report(compare({name: step_of(model) for name, model in models.items()}, "cuda", schedule), 1, models)
 
 
-def compiled():
-    graphs(compiled=True)
-
-
-def static(tokens=100):
+def plain(tokens=100):
     with torch.device("cuda"):
         models, prompt = with_variants(llama(), ["int4"]), torch.arange(3, 15)[None]
     options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "attention_mask": torch.ones_like(prompt)}
-    for (name, model), cache in itertools.product(models.items(), (None, "static")):
-        call = functools.partial(model.generate, prompt, do_sample=False, cache_implementation=cache, **options)
+    for name, model in models.items():
+        call = functools.partial(model.generate, prompt, do_sample=False, **options)
         first = timeit.timeit(call, number=1)
         wait_for_compilers()  # which are preparing kernels for other numbers of rows
-        seconds = min(timeit.repeat(lambda call=call: call().tolist(), number=1, repeat=4 if cache else 1))
-        print(f"{name:8}{cache or 'plain':8}{tokens / seconds:7.1f} tokens/s, after a first call of {first:.1f} s")
+        seconds = timeit.timeit(lambda call=call: call().tolist(), number=1)
+        print(f"{name:8}{tokens / seconds:7.1f} tokens/s, after a first call of {first:.1f} s")
 
 
 with torch.no_grad():
-    parts = {part.__name__: part for part in (decode, prefill, t5, graphs, compiled, static)}
+    parts = {part.__name__: part for part in (decode, prefill, t5, graphs, plain)}
     for name in sys.argv[1:] or sys.exit(__doc__):
         parts[name]()

@@ -95,6 +95,7 @@ SOURCES = {
     "program: a float32 ViT": "`encoder_vit`",
     "program: 4x4 products": "`robot_arm`",
     "generating text with int4 weights": '| `weights="int4"` |',
+    "compiled BERT": "| BERT-base |",
     "10,000 queries of 1M rows": "10,000 x 1,000,000",
     "36 einsums": "at larger sizes",
     "int32 4096³": "| int32 |",
