@@ -153,3 +153,12 @@ def test_the_run_goes_on_after_a_fault_on_the_gpu(bench, monkeypatch):
     monkeypatch.setattr(worker, "RUN_SECONDS", 5)
     _, rows = bench("--kernels=fault.cu,loop.cu,waits.py:f,right.cu,default --m=64 --n=64 --k=64")
     assert [row["Disposition"] for row in rows] == ["failed", "failed", "passed", "passed", "passed"], rows
+
+
+@pytest.mark.parametrize(("template", "last"), [("", ", const *"), ("template <= 3>", "")])
+def test_a_parameter_without_a_name_is_pointed_out(template, last):
+    from anygemm.profiler.user_kernels.signatures import signature_of
+
+    source = f"{template} __global__ void k(float* A, float* B, float* C, int N{last}) {{}}"
+    with pytest.raises(ValueError, match="has no name"):
+        assert signature_of(source, "cuda", None, {}).template_names

@@ -154,3 +154,8 @@ def test_other_tensors_and_transforms_get_what_pytorch_gives(model, x, call):
 def test_batch_invariance_is_never_dropped(model, x, weights, name):
     with pytest.raises(NotImplementedError, match="cannot keep batch_invariant"):
         OTHER_CALLS[name](swap_linears(model, weights=weights, batch_invariant=True), x)
+
+
+def test_a_layer_refuses_an_unknown_precision_when_it_is_made():
+    with pytest.raises(ValueError, match="unknown precision 'x'"):
+        Linear(2, 2, precision="x")

@@ -54,6 +54,7 @@ class Linear(Layer, nn.Linear):
         precision: Precision = "ieee",
         batch_invariant: bool = False,
     ) -> None:
+        Options(precision=precision).checked()
         super().__init__(in_features, out_features, bias, device, dtype)
         self.precision, self.batch_invariant = precision, batch_invariant
 

@@ -63,7 +63,7 @@ class KernelSignature(NamedTuple):
 
     @property
     def template_names(self) -> list[str]:
-        return [re.findall(r"\w+", each.partition("=")[0])[-1] for each in self.template]
+        return [_words_of(each.partition("=")[0], each)[-1] for each in self.template]
 
 
 def signature_of(source: str, language: str, entry: str | None, defines: dict[str, str]) -> KernelSignature:
@@ -97,7 +97,7 @@ def _c_like(code: str, language: str, entry: str | None, defines: dict[str, str]
     aliases = dict(re.findall(r"(?:#\s*define\s+|\busing\s+)(\w+)[ \t=]+([\w \t]+)", code))
     aliases |= {name: meaning for meaning, name in re.findall(r"\btypedef\s+([\w\s]+?)\s+(\w+)\s*;", code)}
     aliases |= dict(re.findall(r"\b(?:typename|class)\s+(\w+)\s*=\s*([\w ]+)", code)) | defines
-    plain = _ATTRIBUTE.sub(" ", re.sub(r"^\s*#(?:.*\\\n)*.*", ";", code, flags=re.MULTILINE))
+    plain = _ATTRIBUTE.sub(" ", re.sub(r"^[ \t]*#(?:.*\\\n)*.*", ";", code, flags=re.MULTILINE))
     functions = {
         name: (head, [each for each in c_source.split_list(parameters) if each != "void"])
         for head, name, parameters in _FUNCTION.findall(plain)
@@ -121,9 +121,17 @@ def _c_like(code: str, language: str, entry: str | None, defines: dict[str, str]
     )
 
 
+def _words_of(text: str, declaration: str) -> list[str]:
+    """Returns the words in part of a parameter's declaration, of which the last is its name."""
+    if not (words := re.findall(r"\w+", text)):
+        raise ValueError(f"the parameter {declaration!r} has no name")
+    return words
+
+
 def _c_parameter(declaration: str, aliases: dict[str, str], needs_type: bool) -> Parameter:
     is_array = "*" in declaration or "[" in declaration
-    *words, name = re.findall(r"\w+", _QUALIFIER.sub(" ", re.sub(r"\[.*\]|=.*", "", declaration, flags=re.DOTALL)))
+    bare = _QUALIFIER.sub(" ", re.sub(r"\[.*\]|=.*", "", declaration, flags=re.DOTALL))
+    *words, name = _words_of(bare, declaration)
     role, type_name = _role_of(name), " ".join(words)
     if is_array != (role in MATRICES) or "**" in declaration.replace(" ", ""):
         raise ValueError(f"the parameter {name!r} must be {'a pointer to numbers' if role in MATRICES else 'a number'}")
