@@ -403,3 +403,13 @@ def test_scattered_products_compile(dtype, run, split_k):
     problem = plain.with_matrices(*map(scattered, plain.matrices))
     assert Wgmma(H100).refusal(problem)
     assert_compiles_cleanly(Mma(H100).emit(problem, MmaConfig(32, 32, 4, split_k), Workspace(8)), H100)
+
+
+def test_named_stages_that_leave_no_room_for_an_operands_buffers_still_run():
+    plain = product(4096, 4096, 4096, BFLOAT16, layout="rc")
+    problem = rewrite.resumed(plain, replace(plain.out, slot=3))
+    for stages, buffered in ((3, 1), (4, 0)):
+        config = WgmmaConfig(192, 200, stages)
+        assert Wgmma(H100).config_refusal(problem, config) is None
+        [launch] = Wgmma(H100).emit(problem, config, Workspace(8))
+        assert f"#define BUFFERED {buffered}" in launch.source

@@ -137,9 +137,8 @@ class Wgmma(ModelledFamily[WgmmaConfig]):
         """Lowers the number of stages to what fits in shared memory, unless the user named it."""
         if "stages" in named or self.config_refusal(problem, replace(config, stages=2)):
             return config
-        return replace(
-            config, stages=max(2, min(config.stages, layout_of(problem, config).most_stages(self.device.shared_memory)))
-        )
+        most = layout_of(problem, replace(config, stages=2)).most_stages(self.device.shared_memory)
+        return replace(config, stages=max(2, min(config.stages, most)))
 
     def configs(self, problem: Problem) -> Iterable[WgmmaConfig]:
         configs = self._valid(problem, choices(self.device, problem))

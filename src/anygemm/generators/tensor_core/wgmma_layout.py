@@ -33,7 +33,7 @@ MAX_CLUSTER = 8  # the most thread blocks in a cluster that CUDA guarantees
 _BOOKKEEPING_REGISTERS = 32  # an allowance for what a consumer thread holds beside its sums and its epilogue
 _DECODING_REGISTERS = 40  # a further allowance for decoding quantised weights
 _FEWEST_ROUNDED_ROWS = 129  # with fewer rows, decoding the weights costs less than the launch that rounds the rows
-_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
+_MOST_SHARED_MEMORY = 227 << 10  # for one thread block, on every Hopper
 _FOLDING_COST = 3  # the simple operations for each result that a reduction takes, for each word of its records
 
 
@@ -139,7 +139,8 @@ def _bufferable(problem: Problem) -> tuple[int, ...]:
     if problem.ends or problem.out.reduction or problem.n % 8 or problem.m <= 64 or problem.a.dtype.itemsize != 2:
         return ()
     read = enumerate(problem.operands[: -1 if problem.second_epilogue else None])
-    return tuple(i for i, each in read if each.dtype in _HALVES and all(each.strides[2:]) and each.has_aligned_rows)[:2]
+    halves = ((number, each) for number, each in read if each.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16))
+    return tuple(number for number, each in halves if all(each.strides[2:]) and each.has_aligned_rows)[:2]
 
 
 def tile_widths(inputs: Inputs, tile_m: int) -> range:
@@ -164,7 +165,11 @@ def may_alternate(inputs: Inputs) -> bool:
 
 
 def layout_of(problem: Problem, config: WgmmaConfig) -> "Layout":
-    return Layout(config, inputs_of(problem, config.swap))
+    """Returns the layout. If the stages leave no room for the operands' buffers, the lanes load the operands."""
+    layout = Layout(config, inputs := inputs_of(problem, config.swap))
+    if layout.buffered and layout.shared_memory(_MOST_SHARED_MEMORY) > _MOST_SHARED_MEMORY:
+        return Layout(config, inputs._replace(bufferable=()))
+    return layout
 
 
 class Layout:

@@ -37,13 +37,10 @@ def _boxes(layout: Layout) -> tuple[_Box, _Box]:
 
 
 def operand_maps(layout: Layout, a: Matrix, b: Matrix) -> tuple[TensorMap, TensorMap]:
-    if layout.inputs.problem.b_parts:
-        rows, first = (
-            _tensor_map(*((b, _boxes(layout)[1]) if layout.config.swap else (a, _boxes(layout)[0]))),
-            part_maps(layout)[0],
-        )
-        return (first, rows) if layout.config.swap else (rows, first)
     (a_box, b_box), is_tf32 = _boxes(layout), layout.inputs.arithmetic.is_tf32
+    if layout.inputs.problem.b_parts:
+        first = part_maps(layout)[0]
+        return (first, _tensor_map(b, b_box)) if layout.config.swap else (_tensor_map(a, a_box), first)
     gate = layout.inputs.problem.out.gate
     in_halves = bool(gate and not gate.is_interleaved)
     if layout.inputs.problem.depth_ends:
