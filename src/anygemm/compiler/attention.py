@@ -1,8 +1,8 @@
 """Gives attention on the CPU to anygemm's kernel, by the same rule as `accelerate`."""
 
 import operator
+from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.operator_schemas import normalize_function
 
@@ -11,6 +11,7 @@ from anygemm.compiler.graphs import aten, hint, value
 from anygemm.core.attention import MOST_DEPTH
 from anygemm.support import dtypes
 from anygemm.takeover import rules
+from anygemm.takeover.torch_functions import has_usual_settings
 
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -29,25 +30,16 @@ def replace(graph: Graph) -> list[str]:
             for item in list(node.users):
                 item.replace_all_uses_with(result)
                 graph.erase_node(item)
-            graph.erase_node(node)  # nothing else would, as its dropout counts as an effect
+            graph.erase_node(node)  # Inductor keeps an unused attention, as it may draw random numbers
     return lines
 
 
-def _ruling(node: Node, query: Node, key: Node, attn_mask: Node | None, **others: object) -> rules.Ruling:
+def _ruling(node: Node, query: Node, key: Node, attn_mask: Node | None, **others: Any) -> rules.Ruling:
     if any(user.target is not operator.getitem or (user.args[1] and user.users) for user in node.users):
         return rules.NEEDS_GRADIENT
-    sizes, dtype, scale = (
-        [*map(hint, value(query).shape), hint(value(key).shape[2])],
-        value(query).dtype,
-        others["scale"],
-    )
-    is_usual_mask = not attn_mask or (
-        value(attn_mask).dtype in (dtype, torch.float32) and value(attn_mask).ndim in (2, 4)
-    )
-    is_usual_scale = scale is None or (isinstance(scale, float) and 0 < scale < 1e30)
-    depth = value(query).shape[3]
-    is_usual_depth = isinstance(depth, int) and 2 <= depth <= MOST_DEPTH
-    if others["dropout_p"] or not (all(sizes) and is_usual_mask and is_usual_scale and is_usual_depth):
+    queries, mask, scale = value(query), attn_mask and value(attn_mask), others["scale"]
+    (sequences, heads, rows, _), keys, depth = map(hint, queries.shape), hint(value(key).shape[2]), queries.shape[3]
+    is_known = all((sequences, heads, rows, keys)) and isinstance(depth, int) and isinstance(scale, float | None)
+    if not (is_known and 2 <= depth <= MOST_DEPTH and has_usual_settings(queries, mask, others["dropout_p"], scale)):
         return rules.UNUSUAL
-    sequences, heads, queries, depth, keys = sizes
-    return rules.torch_attention(rules.Extent(sequences * heads, queries, keys, depth), dtypes.parse(dtype))
+    return rules.torch_attention(rules.Extent(sequences * heads, rows, keys, depth), dtypes.parse(queries.dtype))

@@ -152,7 +152,7 @@ def _gain(launch: FusedLaunch) -> float:
         gain += ending.saving / device.bandwidth + device.launch_seconds * (ending.ends_a_kernel and not device.is_host)
     if ending and launch.softmax:  # Inductor's pass over the logits runs at about half of the bandwidth
         gain += 2 * graphs.byte_count(ending.results[0]) / device.bandwidth - device.launch_seconds
-    return gain - device.launch_seconds * bool(launch.is_merged and launch.first.bias)  # which joins the biases
+    return gain - device.launch_seconds * bool(launch.is_merged and launch.first.bias)  # a launch joins the biases
 
 
 def _best_alone(product: GraphProduct) -> tuple[float, FusedLaunch | None]:

@@ -34,7 +34,7 @@ class FusedLaunch:
     terms: tuple[Term, ...] = ()  # the ending's formula, which for several products is their gate
     results: tuple[int, ...] = (0,)
     operands: tuple[Operand, ...] = ()
-    softmax: Softmax | None = None  # one over the result's rows, which its records are to feed
+    softmax: Softmax | None = None  # a softmax over the result's rows, which the launch's records are to feed
 
     @property
     def first(self) -> GraphProduct:
@@ -76,7 +76,7 @@ class FusedLaunch:
         shapes += [(first.bias, (1, n))] if self.is_merged and first.bias else []
         views: list[View | None] = [_view(first.a, None if value(first.a).ndim == 2 else (m, k)), _view(first.b)]
         views += [None if self.is_merged else out, *(_view(*each) for each in shapes), *[out] * len(self.results[1:])]
-        views += [out] * bool(self.softmax)  # it stands for the records, whose view is not looked at
+        views += [out] * bool(self.softmax)  # `out` stands in for the records, whose view is not read
         views += map(_view, self._later_arrays())
         options = Options(dtype, precision=first.precision)  # type: ignore[arg-type]
         return _planned(self.operation, options, tuple(views), str(first.device))

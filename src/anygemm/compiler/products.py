@@ -159,6 +159,6 @@ def claim_before_padding(graph: Graph) -> None:
             if product.bias:
                 terms = Terms([product.bias], terms.numbers, terms.forms[:-1] + "t")
             claimed = graphs.add(node, _GEMM, product.a, product.b, *terms, None, None, *options)
-            claimed.meta = node.meta | claimed.meta  # which keeps the tags of activation checkpointing
+            claimed.meta = node.meta | claimed.meta  # the old node's tags tell checkpointing what to recompute
             node.replace_all_uses_with(claimed)
             graph.erase_node(node)

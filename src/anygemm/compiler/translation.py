@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 from anygemm.compiler import graphs
 from anygemm.compiler.graphs import CAST, RESHAPES, are_equal, aten, have_one_shape, value
 from anygemm.compiler.products import FLOATS, GraphProduct
+from anygemm.epilogue.builder import needed_positions
 from anygemm.epilogue.formula import Term
 from anygemm.support import dtypes
 
@@ -117,7 +118,7 @@ class Translator:
             return None
         if op := (_COMPARISONS | _LOGICAL if is_bool else _SAME).get(name or ""):
             inputs = len(node.args) <= 2 + (op == "where") and list(map(argument, node.args))
-            if inputs and name in _COMPARISONS:  # one bit decides these, so their inputs are rounded as in eager mode
+            if inputs and name in _COMPARISONS:  # a last bit can decide a comparison, so round as eager mode does
                 dtype = torch.result_type(*map_arg(node.args, value))
                 inputs = [self._rounded(each, dtype) for each in inputs]
             return self._apply(op, *inputs) if inputs else None
@@ -181,11 +182,7 @@ class Translator:
     def formula(self, results: Sequence[Node]) -> tuple[tuple[Term, ...], tuple[int, ...], list[Operand]]:
         """Returns just the terms that some chained nodes need, those nodes' positions in them, and their operands."""
         terms = [term for term, _ in self.terms]
-        needed = {self.chained[node].term for node in results}
-        for position in reversed(range(len(terms))):
-            if position in needed:
-                needed.update(terms[position].inputs)
-        moved = {old: new for new, old in enumerate(sorted(needed))}
+        moved = needed_positions(terms, (self.chained[node].term for node in results))
         operands = [terms[old].detail for old in moved if isinstance(terms[old].detail, Operand)]
         kept = (
             Term(op, tuple(moved[each] for each in inputs), operands.index(detail) if detail in operands else detail)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from anygemm.core import rewrite
 from anygemm.core.axes import Axis, BatchLoop, in_result_order, two_longest
+from anygemm.core.gate import Gate
 from anygemm.core.matrix import Matrix, alignment_of
 from anygemm.core.options import Options
 from anygemm.core.problem import COLUMNS, QUANTISED_PRECISIONS, ROWS, Problem
@@ -171,6 +172,23 @@ def _folded(side: Axis, batch: list[Axis], shared: int) -> Axis:
             side = axis if side.size == 1 else Axis(side.size * axis.size, side.strides)
             batch.remove(axis)
     return side
+
+
+def row_of(vector: View, slot: int) -> Matrix:
+    """Returns a view that has one axis as a matrix of one row."""
+    (count,), (stride,) = vector.shape, vector.strides
+    return Matrix(slot, vector.dtype, (1, 1, 1, count), (0, 0, 0, stride * (count > 1)), vector.alignment)
+
+
+def with_gate(product: Product, gate: Gate | None) -> Product:
+    """Returns the product with its result gated, and so half as wide. The result must be a new, contiguous matrix."""
+    if not gate:
+        return product
+    (m, n), dtype, problem = product.result.shape, product.result.dtype, product.problem
+    if n % 2:
+        raise ValueError(f"gated experts have a gate and an up projection of one size, and not {n} outputs in all")
+    out = replace(Matrix.dense(OUT_SLOT, dtype, (1, 1, m, n // 2)), shape=(1, 1, m, n), gate=gate)
+    return Product(View.dense(dtype, (m, n // 2)), problem and replace(problem, out=out))
 
 
 def factors_of_copy(target: View) -> tuple[View, View]:

@@ -3,7 +3,7 @@
 A type's *rank* is its kind of number, as `dtypes.rank` gives it: 0 for bool, 1 for integer, 2 for real, 3 for complex.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +49,15 @@ def _rank(value: Symbol | Weak | float) -> int:
     if isinstance(value, Symbol):
         return dtypes.rank(value.dtype)
     return value.rank if isinstance(value, Weak) else 2 if isinstance(value, float) else 1
+
+
+def needed_positions(steps: Sequence[Any], results: Iterable[int]) -> dict[int, int]:
+    """Numbers afresh, in order, the nodes or terms on which some results depend. The keys are their old positions."""
+    needed = set(results)
+    for position in reversed(range(len(steps))):
+        if position in needed:
+            needed.update(steps[position].inputs)
+    return {old: new for new, old in enumerate(sorted(needed))}
 
 
 class Builder:
@@ -244,10 +253,7 @@ class Builder:
 
     def pruned(self, result: Symbol) -> Expression:
         """Returns the expression for `result`, without the nodes that it does not depend on."""
-        nodes, needed = list(self.positions), {result.position}
-        for position in reversed(range(result.position + 1)):
-            if position in needed:
-                needed.update(nodes[position].inputs)
-        moved = {old: new for new, old in enumerate(sorted(needed))}
+        nodes = list(self.positions)
+        moved = needed_positions(nodes, [result.position])
         kept = (nodes[old]._replace(inputs=tuple(moved[each] for each in nodes[old].inputs)) for old in moved)
         return Expression(tuple(kept))

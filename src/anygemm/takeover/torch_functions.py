@@ -79,14 +79,18 @@ def _attention(
     tensors, mask = (query, key, value), attn_mask
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (*tensors, mask)):
         return Offer(rules.NEEDS_GRADIENT, (query, key))
-    if mask is not None and not (are_usual((mask,)) and mask.dtype in (query.dtype, torch.float32)):
-        return Offer(rules.UNUSUAL, (query, key))
-    is_usual_scale = scale is None or 0 < scale < 1e30
-    if dropout or not (is_usual_scale and are_usual(tensors)) or (mask is not None and mask.ndim not in (2, 4)):
+    are_plain = are_usual(tensors) and (mask is None or are_usual((mask,)))
+    if not (are_plain and has_usual_settings(query, mask, dropout, scale)):
         return Offer(rules.UNUSUAL, (query, key))
     (sequences, heads, queries, depth), (_, _, keys, _) = query.shape, key.shape
     ruling = rules.torch_attention(Extent(sequences * heads, queries, keys, depth), dtypes.parse(query.dtype))
     return Offer(ruling, (query, key), lambda: attend(query, key, value, mask, is_causal, scale))
+
+
+def has_usual_settings(query: Tensor, mask: Tensor | None, dropout: float, scale: float | None) -> bool:
+    """Whether `attend` takes an attention's mask, dropout and scale."""
+    is_usual_mask = mask is None or (mask.dtype in (query.dtype, torch.float32) and mask.ndim in (2, 4))
+    return is_usual_mask and not dropout and (scale is None or 0 < scale < 1e30)
 
 
 def attend(

@@ -6,7 +6,7 @@ from anygemm.core.encoding import LINES
 from anygemm.core.problem import Problem
 from anygemm.generators.tensor_core.wgmma_layout import Inputs, Layout
 
-MOST_NORMED_ROWS = 8  # they fill the narrowest tile
+MOST_NORMED_ROWS = 8  # the width of the narrowest tile
 _TARGET_ALIGNMENT = 128  # TMA's targets in shared memory start on multiples of this many bytes
 
 

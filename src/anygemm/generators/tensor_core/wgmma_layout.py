@@ -126,7 +126,7 @@ def inputs_of(problem: Problem, swap: bool) -> Inputs:
         matrices = sum(all(each.strides[2:]) for each in problem.operands) - bool(problem.second_epilogue)
         cost = len(problem.epilogue.nodes) + 2 + 16 * matrices - 12 * len(bufferable)
     if problem.second_epilogue:
-        cost += 4 + max(0, len(problem.second_epilogue.nodes) - len(problem.epilogue.nodes))  # they share most nodes
+        cost += 4 + max(0, len(problem.second_epilogue.nodes) - len(problem.epilogue.nodes))  # most nodes are shared
     if reduction := (problem.records or out).reduction:
         cost += _FOLDING_COST * reduction.words
     if out.gate:
@@ -252,7 +252,7 @@ class Layout:
         is_large = self.resident_blocks == 1 and tile_m > 64 and config.cluster_k * config.split_k == 1
         self.buffered = bufferable if is_large else ()
         if self.buffered and tile_m * tile_n * len(self.buffered) > 128 * 192:
-            widest = 32  # which leaves shared memory for the stages
+            widest = 32  # smaller buffers leave more shared memory for the stages
         self.patch_n = min(power_of_two_above(max(tile_n, 16)), widest, 128 // out_bytes)
         self.patches = ceil_div(tile_n, self.patch_n)
         # The warps that share a patch buffer. With `swap`, one warp's 16 results of two bytes make too short a TMA row.

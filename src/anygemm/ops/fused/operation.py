@@ -11,7 +11,7 @@ from anygemm.call.operation import Operation
 from anygemm.core.gate import Gate
 from anygemm.core.matrix import Matrix
 from anygemm.core.norm import Norm
-from anygemm.core.normalise import CallArrays, Product, checked_views, unturned_matmul
+from anygemm.core.normalise import CallArrays, Product, checked_views, row_of, unturned_matmul, with_gate
 from anygemm.core.options import Options
 from anygemm.core.problem import Problem
 from anygemm.core.promotion import Types, decide_types
@@ -101,20 +101,19 @@ class Fused(Operation):
             problem,
             second_epilogue=others[0].epilogue if others else None,
             b_parts=tuple(map(part, weight_slots, weights)) if len(weights) > 1 else (),
-            norm=self.norm and Norm(*self.norm[:2], tuple(_row(views, slot) for slot in self.slots_of("the norm"))),
+            norm=self.norm
+            and Norm(*self.norm[:2], tuple(row_of(views[slot], slot) for slot in self.slots_of("the norm"))),
         )
         for slot in self.slots_of("the records"):
             records = Matrix.dense(slot, dtypes.FLOAT32, problem.out.shape).reduced(SOFTMAX_RECORDS)
             problem = replace(problem, records=records)
-        return self._gated(problem) if self.gate else Product(product.result, problem)
+        return with_gate(Product(product.result, problem), self._gate() if self.gate else None)
 
-    def _gated(self, problem: Problem) -> Product:
+    def _gate(self) -> Gate:
         sums = View.dense(dtypes.FLOAT32, (1, 1))
         formula = Formula(self.gate, len(self.gate) - 1, ("the gate", "the up value"), is_traced=True)
         function = _reading_all(decide_types(sums, sums, None, (sums, sums), formula, sums.dtype, True), 2).epilogue
-        (m, n), dtype = (problem.m, problem.n), problem.out.dtype
-        out = replace(Matrix.dense(OUT_SLOT, dtype, (1, 1, m, n // 2)), shape=(1, 1, m, n), gate=Gate(function))
-        return Product(View.dense(dtype, (m, n // 2)), replace(problem, out=out))
+        return Gate(function)
 
     @property
     def rules(self) -> Sequence[Rule[Problem]]:
@@ -140,10 +139,3 @@ def _reading_all(types: Types, count: int) -> Types:
 
     epilogue: Expression = types.epilogue.rewritten(rule)
     return types._replace(epilogue=epilogue, operands_read=tuple(range(count)))
-
-
-def _row(views: Sequence[View], slot: int) -> Matrix:
-    view = views[slot]
-    return Matrix(
-        slot, view.dtype, (1, 1, 1, view.shape[-1]), (0, 0, 0, view.strides[-1] * (view.shape[-1] > 1)), view.alignment
-    )

@@ -12,7 +12,7 @@ from anygemm.call.operation import Call, Operation
 from anygemm.core import rewrite
 from anygemm.core.gate import Gate
 from anygemm.core.matrix import Groups, Matrix, alignment_of
-from anygemm.core.normalise import CallArrays, Product, checked_views, unturned_matmul
+from anygemm.core.normalise import CallArrays, Product, checked_views, row_of, unturned_matmul, with_gate
 from anygemm.core.options import Options
 from anygemm.core.problem import Problem
 from anygemm.core.slots import OUT_SLOT
@@ -48,7 +48,7 @@ class Grouped(Operation):
         views = dict(zip(names, checked_views(arrays.views, names, options, takes_stack=True), strict=True))
         a, out, stacks = views["a"], views["out"], [views[name] for name in ("b", "bias") if name in views]
         _check_shapes(a, out, views["offsets"], *stacks)
-        ends = _row_of(views["offsets"], names.index("offsets"))
+        ends = row_of(views["offsets"], names.index("offsets"))
         if self.has_picks:
             a = replace(a, shape=(*views["picks"].shape, a.shape[1]))
         (b, groups), *biases = (_first_of(stack, ends) for stack in stacks)
@@ -61,8 +61,8 @@ class Grouped(Operation):
             if not (groups.count and problem.k):
                 problem = rewrite.epilogue_only(problem) if groups.count else rewrite.zeros(problem)
             elif self.has_picks:
-                problem = replace(problem, a=replace(problem.a, picks=_row_of(views["picks"], names.index("picks"))))
-        return _with_gate(Product(product.result, problem), self.gate)
+                problem = replace(problem, a=replace(problem.a, picks=row_of(views["picks"], names.index("picks"))))
+        return with_gate(Product(product.result, problem), self.gate)
 
     @property
     def rules(self) -> Sequence[Rule[Problem]]:
@@ -86,7 +86,7 @@ class GroupSums(Operation):
         (count,), (m, n, k) = ends.shape, problem.sizes[2:]
         factors = replace(problem.a, shape=(1, count, m, k)), replace(problem.b, shape=(1, count, k, n))
         problem = problem.with_matrices(*factors, Matrix.dense(OUT_SLOT, result.dtype, (1, count, m, n)))
-        depth_ends = _row_of(ends, self.array_names.index("offsets")) if problem.k else None
+        depth_ends = row_of(ends, self.array_names.index("offsets")) if problem.k else None
         return Product(result, replace(problem, depth_ends=depth_ends))
 
     def lower(self, program: Program, product: Product) -> None:
@@ -124,27 +124,12 @@ def _check_shapes(a: View, out: View | None, ends: View, b: View, bias: View | N
         raise ValueError(f"out has shape {out.shape}, but the result's is {(a.shape[0], n)}")
 
 
-def _row_of(vector: View, slot: int) -> Matrix:
-    (count,), (stride,) = vector.shape, vector.strides
-    return Matrix(slot, vector.dtype, (1, 1, 1, count), (0, 0, 0, stride * (count > 1)), vector.alignment)
-
-
 def _first_of(stack: View, ends: Matrix) -> tuple[View, Groups]:
     """Returns a view of the first group's part of B or of the bias, and the `Groups` that lead to the other parts."""
     (count, *shape), (stride, *strides) = stack.shape, stack.strides
     stride *= count > 1
     first = replace(stack, shape=tuple(shape), strides=tuple(strides), alignment=alignment_of(stack.alignment, stride))
     return first, Groups(count, ends, stride)
-
-
-def _with_gate(product: Product, gate: Gate | None) -> Product:
-    if not gate:
-        return product
-    (m, n), dtype, problem = product.result.shape, product.result.dtype, product.problem
-    if n % 2:
-        raise ValueError(f"gated experts have a gate and an up projection of one size, and not {n} outputs in all")
-    out = replace(Matrix.dense(OUT_SLOT, dtype, (1, 1, m, n // 2)), shape=(1, 1, m, n), gate=gate)
-    return Product(View.dense(dtype, (m, n // 2)), problem and replace(problem, out=out))
 
 
 def _checked_offsets(offsets: Any, a: Any) -> Any:

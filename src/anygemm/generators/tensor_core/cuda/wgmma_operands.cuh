@@ -1,9 +1,10 @@
 // Brings the epilogue's BUFFERED operands to a consumer warp, a patch at a time, by way of shared memory.
 //
-// These are 16-bit matrices such as a residual. If each lane loaded its own pairs, every instruction would touch eight
-// cache lines, and would take that bandwidth from the tensor cores. So the warp copies whole rows of a patch with
-// cp.async, two patches ahead of their use, and reads them with ldmatrix. A warp's patches of one tile are numbered in the
-// order of their use, which with ALTERNATE runs on into the tile's lower 64 rows.
+// A BUFFERED operand is a matrix of 16-bit floats that the epilogue reads, such as a residual. If each lane loaded its own
+// pairs from global memory, every load would touch eight cache lines in L1, whose bandwidth wgmma needs for shared
+// memory. So the warp copies whole rows of a patch with cp.async, two patches ahead of their use, and reads them with
+// ldmatrix. A warp's patches of one tile are numbered in the order of their use. With ALTERNATE, the numbers run on into
+// the tile's lower 64 rows.
 
 // A lane's part of one patch of each buffered operand.
 struct OperandPatch {

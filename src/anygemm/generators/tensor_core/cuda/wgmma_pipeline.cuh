@@ -140,8 +140,8 @@ using TileOfA = OperandTile<TILE_M, A_K_MAJOR, 128>;
 using TileOfB = OperandTile<TILE_N, B_K_MAJOR, B_SWIZZLE, GATE == CONCATENATED && !SWAPPED>;
 
 // Normalised rows stay in shared memory, outside the stages and with no swizzle. Each 16 bytes of the first row are
-// followed by those of the other rows. wgmma reads eight rows, and so on into later values of K, which affects only sums
-// that are never stored.
+// followed by those of the other rows. wgmma always reads eight rows. Those past NORMED_ROWS overlap later values of K,
+// which affects only sums that are never stored.
 struct NormedTile {
     static constexpr int PANEL_BYTES = NORMED_ROWS * STEP_BYTES, NEXT_K = 2 * NORMED_ROWS;
 
