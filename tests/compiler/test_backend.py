@@ -285,6 +285,21 @@ def test_attention_on_the_cpu(monkeypatch, capsys):
 
 
 @torch.no_grad()
+@torch.no_grad()
+def test_generated_python_goes_past_the_dispatcher_and_gets_the_operators_bits(target, monkeypatch):
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN
+    from torch._inductor.utils import run_and_get_code
+
+    model = Layers(lambda layer, x: ((y := layer(x)).relu(), y), (64, 256)).to(**target.to)
+    x = torch.randn(200, 64, **target.to)
+    direct, [code] = run_and_get_code(compiled(model), x)
+    assert "= extern_kernels.anygemm_fused" in code and "= torch.ops.anygemm" not in code
+    for overload in ("default", "several"):
+        monkeypatch.delitem(CUSTOM_EXTERN_KERNEL_CODEGEN, f"torch.ops.anygemm.fused.{overload}")
+    dispatched, [code] = run_and_get_code(compiled(model), x)
+    assert "= torch.ops.anygemm" in code and all(map(torch.equal, direct, dispatched))
+
+
 def test_a_graph_with_nothing_to_gain_is_inductors_own(capsys):
     from torch._inductor.utils import run_and_get_code
 

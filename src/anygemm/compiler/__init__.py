@@ -13,4 +13,4 @@
 
 from anygemm.frameworks.torch.autograd import require_supported_torch
 
-require_supported_torch()
+require_supported_torch((2, 11), "its backend of torch.compile")

@@ -1,20 +1,25 @@
 """Defines the operators `anygemm::fused` and `anygemm::attention`, which only compiled graphs call.
 
 They are put in after the backward pass has been derived, so they have no gradients. They are registered directly with
-the dispatcher, as `torch.library.custom_op` would add more time than a small product takes.
+the dispatcher, as `torch.library.custom_op` would add more time than a small product takes. Even the dispatcher slows a
+model that is bound by the host, so Inductor's generated Python goes past it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.virtualized import V
 
 from anygemm.call import dispatch
 from anygemm.call.operation import Call, first_equal
 from anygemm.core.options import Options
 from anygemm.core.slots import FIRST_OPERAND_SLOT, OUT_SLOT
+from anygemm.frameworks.torch.adapter import empty_function
 from anygemm.ops.fused.operation import SOFTMAX_RECORDS, Fused
 from anygemm.ops.quantised.stored import shape_in
 from anygemm.support.sizes import ceil_div, round_up
@@ -53,17 +58,27 @@ def _decoded(text: str, dtype: torch.dtype, precision: Any) -> _Decoded:
     return _Decoded(operation, first_equal(Call(operation, Options(dtype, precision=precision))), weights, packed)
 
 
-def _new_results(arrays: Sequence[Tensor], text: str, dtype: torch.dtype, precision: str, pads: bool) -> list[Tensor]:
+def _new_results(
+    empty: Callable[..., Tensor], arrays: Sequence[Tensor], text: str, dtype: torch.dtype, precision: str, pads: bool
+) -> list[Tensor]:
+    """Allocates the results with `empty`, which takes a shape, strides and a type."""
     operation, _, weights, _ = _decoded(text, dtype, precision)
     pairs = zip(weights, operation.headers, strict=True)
     widths = [shape_in(header)[0] if header else arrays[position].shape[1] for position, header in pairs]
-    a, n = arrays[0], widths[0] if operation.gate else sum(widths)
+    m, n = arrays[0].shape[0], widths[0] if operation.gate else sum(widths)
     pitch = round_up(n, PITCH_BYTES // dtype.itemsize) if pads else n
-    results = [a.new_empty_strided((a.shape[0], n), (pitch, 1), dtype=dtype) for _ in operation.results]
+    results = [empty((m, n), (pitch, 1), dtype) for _ in operation.results]
     if operation.has_records:
-        segments = ceil_div(n, SOFTMAX_RECORDS.width)
-        results.append(a.new_empty((a.shape[0], segments, SOFTMAX_RECORDS.words), dtype=torch.float32))
+        segments, words = ceil_div(n, SOFTMAX_RECORDS.width), SOFTMAX_RECORDS.words
+        results.append(empty((m, segments, words), (segments * words, words, 1), torch.float32))
     return results
+
+
+def _fake_results(arrays: Sequence[Tensor], *others: Any) -> Tensor | list[Tensor]:
+    def empty(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        return arrays[0].new_empty_strided(shape, strides, dtype=dtype)
+
+    return _returned(_new_results(empty, arrays, *others))
 
 
 def _returned(results: list[Tensor]) -> Tensor | list[Tensor]:
@@ -78,7 +93,7 @@ def _fused(arrays: list[Any], text: str, dtype: torch.dtype, precision: str, pad
     if not (pads or operation.has_records) and len(operation.results) == 1:
         arrays.insert(OUT_SLOT, None)
         return dispatch.run(call, tuple(arrays))
-    results = _new_results(arrays, text, dtype, precision, pads)
+    results = _new_results(empty_function(arrays[0].device), arrays, text, dtype, precision, pads)
     arrays.insert(OUT_SLOT, results[0])
     after_operands = FIRST_OPERAND_SLOT + operation.operand_count
     dispatch.run(call, (*arrays[:after_operands], *results[1:], *arrays[after_operands:]))
@@ -104,8 +119,17 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-for _name in ("fused", "fused.several"):
-    torch.library.register_fake(f"anygemm::{_name}", lambda *given: _returned(_new_results(*given)), lib=_library)
-    _library.impl(_name, _fused, "CUDA")
-    _library.impl(_name, _fused_on_cpu, "CPU")
+def _write_direct_call(node: Any, _: Any) -> None:
+    """Has Inductor's generated Python call the implementation of `anygemm::fused`, in place of the operator."""
+    node.python_kernel_name = f"extern_kernels.anygemm_fused_{node.get_device().type}"
+    V.graph.wrapper_code.generate_fallback_kernel(node)
+
+
+for _device, _implementation in (("cuda", _fused), ("cpu", _fused_on_cpu)):
+    setattr(extern_kernels, f"anygemm_fused_{_device}", _implementation)
+    for _overload in (fused.default, fused.several):
+        _library.impl(_overload, _implementation, _device.upper())
+for _overload in (fused.default, fused.several):
+    torch.library.register_fake(_overload, _fake_results, lib=_library)
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{_overload}"] = CustomCodegen(python=_write_direct_call)
 _library.impl("attention", _attention, "CPU")

@@ -22,7 +22,7 @@ _OPENMP_LIBRARY = torch._C.__file__ if torch.backends.openmp.is_available() else
 
 
 @functools.cache
-def _empty_function(device: Any) -> Any:
+def empty_function(device: Any) -> Any:
     """Returns a function of (shape, strides, dtype) that allocates an uninitialised tensor on the device.
 
     Where possible this is the private function that torch.compile's code calls, which is three times faster than
@@ -110,7 +110,7 @@ class TorchAdapter(Adapter):
         dtype, device, shape = getattr(torch, view.dtype.name), like.device, view.shape
         strides = tuple(max(stride // view.dtype.itemsize, 1) for stride in view.strides)
 
-        empty = _empty_function(device)
+        empty = empty_function(device)
 
         def allocate(_: Any) -> tuple[Any, int]:
             try:
@@ -124,7 +124,7 @@ class TorchAdapter(Adapter):
         return allocate
 
     def maker(self, like: Any, view: View) -> tuple[Any, Any]:
-        return _empty_function(like.device), getattr(torch, view.dtype.name)
+        return empty_function(like.device), getattr(torch, view.dtype.name)
 
     def stream(self, like: Any, arrays: Sequence[Any]) -> int | str | None:
         """Returns the current stream on a GPU. On the CPU, the path of PyTorch's OpenMP library stands for a stream."""

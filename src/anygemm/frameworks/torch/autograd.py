@@ -10,18 +10,19 @@ import numpy as np
 
 from anygemm.frameworks.meaning import defers_in_torch
 
-LEAST_TORCH = 2, 9
 _NO_TENSORS = (np.ndarray, int, float)  # common types that are not tensors; this test is quicker than `hasattr`
 
 
-def require_supported_torch() -> None:
-    """Raises if PyTorch is too old for layers, gradients, compilation and `accelerate`. Plain products skip this."""
+def require_supported_torch(
+    least: tuple[int, int] = (2, 9), purpose: str = "its layers, gradients, torch.compile and accelerate"
+) -> None:
+    """Raises if PyTorch is too old for a purpose. Plain products skip this."""
     import torch
 
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < LEAST_TORCH:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < least:
         raise ImportError(
-            f"anygemm needs PyTorch {LEAST_TORCH[0]}.{LEAST_TORCH[1]} or later for its layers, gradients, "
-            f"torch.compile and accelerate, but this is PyTorch {torch.__version__}; upgrade it"
+            f"anygemm needs PyTorch {least[0]}.{least[1]} or later for {purpose}, but this is PyTorch "
+            f"{torch.__version__}; upgrade it"
         )
 
 
