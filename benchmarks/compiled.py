@@ -59,7 +59,7 @@ def timed(steps, is_replayed):
     """Times steps in alternation. Unless they are replayed from a CUDA graph, the host's time counts too."""
     if is_replayed:
         return compare(steps, "cuda", Schedule(iterations=36, back_to_back=True))
-    clock, schedule = Clock(runtime_for("cuda")), Schedule(iterations=20, rounds=5, warmup=2)
+    clock, schedule = Clock(runtime_for("cuda")), Schedule(duration=2, rounds=21, warmup=2)
     clock.timer = lambda work, calls, _: functools.partial(wall_seconds, work, calls)
     return dict(zip(steps, interleave([Runner(step, clock, schedule) for step in steps.values()]), strict=True))
 

@@ -9,6 +9,7 @@ A line of the file holds a GPU, a case as options of `anygemm bench`, and the na
 
 import argparse
 import dataclasses
+import functools
 import gzip
 import itertools
 import json
@@ -16,10 +17,9 @@ import math
 import multiprocessing
 import random
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
-from cost_fitting import Timings, nanoseconds, problem_of, report
+from cost_fitting import Timings, described, nanoseconds, problem_of, report
 
 from anygemm.cli.options import single_case
 from anygemm.export.targets import typical_nvidia
@@ -70,7 +70,7 @@ def quantised(generator):
 def draw_cases(device, seed, count):
     generator = random.Random(seed)
     of_any_type = map(case_of, random_shapes(device, count, seed))
-    kinds = [aligned] * 5 + [layer] * 2 + [quantised] + [lambda _: next(of_any_type)] * 2
+    kinds = [aligned] * 4 + [layer] * 2 + [quantised] + [lambda _: next(of_any_type)] * 7
     drawn = (kind(generator) for kind in itertools.cycle(kinds))
     return itertools.islice((case for case in drawn if case.flops <= MOST_FLOPS), count)
 
@@ -88,23 +88,27 @@ def promising(problem, device):
             yield choice
 
 
+def prepared(device, case):
+    """Compiles a case's promising kernels into the cache on disk. Returns them, with their launches and workspaces."""
+    problem = CasePlan(case, described(device), "cuda.direct").problem
+    choices, emitted = list(promising(problem, device)), []
+    for choice in choices:
+        workspace = Workspace(3 + case.bias)
+        emitted.append((launches := choice.family.emit(problem, choice.config, workspace), workspace))
+        for launch in launches:
+            compile_cubin(launch.source, device.capability)
+    return case, [each._replace(family=each.family.name) for each in choices], emitted  # a family cannot be pickled
+
+
 def measure(seed, count, path):
     """Times each case as soon as its kernels are compiled."""
-    runtime, jobs, builds = runtime_for("cuda"), [], {}
+    runtime = runtime_for("cuda")
+    by_name = {each.name: each for each in families(runtime.device)}
     gpu = next(name for name in GPUS if name in runtime.device.name)
-    compilers = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
-    with compilers, gzip.open(path, "at") as file:
-        for case in draw_cases(runtime.device, seed, count):
-            problem = CasePlan(case, runtime, "cuda.direct").problem
-            choices = list(promising(problem, runtime.device))
-            spaces = [Workspace(3 + case.bias) for _ in choices]
-            emitted = [(x.family.emit(problem, x.config, s), s) for x, s in zip(choices, spaces, strict=True)]
-            sources = {launch.source for launches, _ in emitted for launch in launches}
-            for source in sources - builds.keys():
-                builds[source] = compilers.submit(compile_cubin, source, runtime.device.capability)
-            jobs.append((case, choices, emitted, [builds[source] for source in sources]))
-        for case, choices, emitted, needed in jobs:
-            wait(needed)
+    with multiprocessing.get_context("spawn").Pool() as compilers, gzip.open(path, "at") as file:
+        cases = draw_cases(runtime.device, seed, count)
+        for case, named, emitted in compilers.imap_unordered(functools.partial(prepared, runtime.device), cases):
+            choices = [each._replace(family=by_name[each.family]) for each in named]
             times = zip(choices, nanoseconds(choices, emitted, Operands(case, runtime)), strict=True)
             rows = [[x.family.name, *map(int, dataclasses.astuple(x.config)), round(time)] for x, time in times]
             line = {"gpu": gpu, "case": case.options, "times": rows}

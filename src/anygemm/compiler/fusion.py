@@ -29,7 +29,9 @@ _MOST_NODES = 64  # the most nodes after a product that are translated
 _ON_HOPPER = 0.96
 _ON_HOPPER_IN_STEPS = 0.85  # where ours takes several launches, as when it splits K
 _ON_A_CPU, _ON_A_CPU_WITH_SLOW_LIBRARIES = 0.85, 1.5
-_CALL_SECONDS = 5e-6  # the Python of one launch, which only a GPU can overlap with other work
+# The Python of one launch. A GPU overlaps it with other work, unless the model is bound by the host. So on a GPU it
+# counts against a launch that leaves the host as many launches as before, and that no CUDA graph replays.
+_CALL_SECONDS = 5e-6
 
 
 def fuse(graph: Graph) -> list[str]:
@@ -147,7 +149,9 @@ def _gain(launch: FusedLaunch) -> float:
         seconds = plain.estimate()[0]  # a CPU takes as long over the epilogue's arithmetic in Inductor's kernel
     if steps > 1 and (launch.is_merged or len(launch.results) > 1 or launch.softmax):
         return float("-inf")  # no kernel takes it whole
-    gain = sum(map(_replaced_seconds, launch.products)) - seconds - _CALL_SECONDS * device.is_host
+    is_one_for_one = not (launch.is_merged or launch.softmax or (ending and ending.ends_a_kernel))
+    adds_to_host = device.is_host or (is_one_for_one and not launch.first.is_ours and not config.triton.cudagraphs)
+    gain = sum(map(_replaced_seconds, launch.products)) - seconds - _CALL_SECONDS * adds_to_host
     if ending and not _is_plain(launch):
         gain += ending.saving / device.bandwidth + device.launch_seconds * (ending.ends_a_kernel and not device.is_host)
     if ending and launch.softmax:  # Inductor's pass over the logits runs at about half of the bandwidth
