@@ -49,25 +49,27 @@ _MULTIPLY_ADD_SLOTS = {
 # table's costs add up. Each later table is a resource that works in parallel with the others.
 MODEL = CostModel(
     {
-        "launch": 791,  # launches, weighted by `_LAUNCH_COSTS`
-        "batched": 204,  # 1 if there is more than one product
-        "operands": 122,  # 1 if the epilogue reads matrices
-        "shares": 180,  # 1 if several threads share each sum, and combine it in workgroup memory
-        "code": 1.46,  # fetching the main loop's instructions, on its first trip
-        "first_ending": 1.67,  # one warp's epilogue and stores
-        "reduction": 1430,  # 1 if K is split
-        "rounds": 136,  # the trips of reduce.c's loop
-        "slice_sums": 2.43,  # moving split-K's partial sums through memory
-        "narrow_stores": 0.535,  # storing results in pieces narrower than a vector
-        "decoding": 0.262,  # decoding quantised weights
-        "rereads": 0.158,  # reading both factors several times, in the direct kernel
+        "launch": 856,  # launches, weighted by `_LAUNCH_COSTS`
+        "batched": 167,  # 1 if there is more than one product
+        "operands": 127,  # 1 if the epilogue reads matrices
+        "tiles": 333,  # 1 for the blocked kernel, whose first tiles pass through workgroup memory
+        "shares": 200,  # 1 if several threads share each sum, and combine it in workgroup memory
+        "code": 0.415,  # fetching the main loop's instructions, on its first trip
+        "first_ending": 2.3,  # one warp's epilogue and stores
+        "reduction": 1360,  # 1 if K is split
+        "rounds": 157,  # the trips of reduce.c's loop
+        "slice_sums": 0.839,  # moving split-K's partial sums through memory
+        "narrow_stores": 0.537,  # storing results in pieces narrower than a vector
+        "decoding": 0.175,  # decoding quantised weights
+        "rereads": 0.117,  # reading both factors several times, in the direct kernel
     },
     (
-        {"issue": 0.999, "ending": 0.833},  # the schedulers: every warp's main loop, and its epilogue
-        {"lines": 0.274, "stores": 9.69},  # L1: cache lines read, and stores
-        {"fetched": 0.176},  # L2
-        {"reads": 0.972, "writes": 1.03, "straddled": 2.97},  # global memory
-        {"steps": 489, "lone_issue": 0.997},  # latency: the steps that one warp takes in turn, and their issue slots
+        # The schedulers: every warp's main loop, that loop again if the sums take 8 bytes or more, and the epilogue.
+        {"issue": 0.967, "wide_issue": 0.43, "ending": 0.74},
+        {"lines": 0.235, "stores": 6.67},  # L1: cache lines read, and stores
+        {"reads": 0.963, "writes": 1.06, "straddled": 2.8},  # global memory
+        # Latency: the steps that one warp takes in turn, their issue slots, and the bytes that they wait for from L2.
+        {"steps": 332, "lone_issue": 1.78, "fetched": 0.118},
     ),
 )
 
@@ -158,10 +160,9 @@ class SimtFamily(ModelledFamily[ConfigT]):
             "rounds": ceil_div(splits, _REDUCE_LOADS_IN_FLIGHT),
             "slice_sums": splits * self._sum_bytes(problem) * 1e9 / device.bandwidth,
         }
-        return defaultdict(
-            float,
-            {**common, **traffic(device, problem), **(reduction if splits > 1 else {}), **self.work(problem, config)},
-        )
+        demands = defaultdict(float, {**common, **traffic(device, problem), **self.work(problem, config)})
+        demands["wide_issue"] = demands["issue"] * (problem.accumulator.itemsize >= 8)
+        return demands | reduction if splits > 1 else demands
 
     def emulated_work(self, problem: Problem, group_count: int, cycles_each: float) -> Demands:
         """Returns the demands on a CPU driver, where a core runs one workgroup at a time.

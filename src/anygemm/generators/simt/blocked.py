@@ -184,6 +184,7 @@ class GpuBlocked(SimtFamily[Tile]):
         cycle, lone_steps = 1e9 / self.device.clock, ceil_div(per_core, resident) * steps
         each_scheduler = per_core * ceil_div(config.threads, 32) / 4 * cycle
         return {
+            "tiles": 1,
             "code": slots * cycle,  # the first step has to fetch the loop's instructions
             "first_ending": ending * cycle,
             "narrow_stores": (config.split_k == 1) * self._narrow_stores(problem),

@@ -1,7 +1,7 @@
 """The cost model of the mma.sync kernel: what a launch demands of the GPU, and the time that each demand takes.
 
 `demands` counts the work, and `MODEL` gives the nanoseconds for one unit of each count. `benchmarks/fit_costs.py`
-fitted those rates to timings on an H100 SXM. `generators/cost_model.py` says how the terms are combined.
+fitted those rates to timings on an H100 and an H200. `generators/cost_model.py` says how the terms are combined.
 """
 
 from anygemm.core.encoding import LINES
@@ -15,19 +15,27 @@ from anygemm.support.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {
-        "lone_stores": 31.6,
-        "unshared_writes": 0.192,
-        "launch": 1510.0,
-        "copies": 1510.0,
-        "copying": 1.34,
-        "reduction": 1820.0,
-        "slice_sums": 1.11,
+        "lone_stores": 36.1,
+        "unshared_writes": 0.197,
+        "exposed_requests": 0.874,
+        "launch": 1470.0,
+        "copies": 1530.0,
+        "copying": 1.12,
+        "reduction": 1950.0,
+        "slice_sums": 0.887,
     },
     (
-        {"products": 0.928, "small_chunks": 1.41, "held_chunks": 1.4, "stores": 5.8, "warps": 160.0, "decoding": 0.545},
-        {"requests": 2.95},
-        {"reads": 1.01, "writes": 1.41},
-        {"steps": 201.0, "held_steps": 191.0, "lone_products": 0.892, "lone_chunks": 5.86, "lone_decoding": 0.57},
+        {
+            "products": 1.01,
+            "small_chunks": 1.49,
+            "held_chunks": 1.25,
+            "stores": 4.59,
+            "warps": 157.0,
+            "decoding": 0.541,
+        },
+        {"requests": 2.02},
+        {"reads": 0.936, "writes": 1.22},
+        {"steps": 179.0, "held_steps": 168.0, "lone_products": 0.713, "lone_chunks": 5.49, "lone_decoding": 0.991},
     ),
 )
 
@@ -94,7 +102,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     in_pairs = config.split_k > 1 or access_bytes(problem.out) > problem.out.dtype.itemsize
     stores = area / 32 * (2 if layout.jobs.mirrors else 0.5 if in_pairs else 1)  # warp-wide store instructions
     slice_bytes = config.split_k * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
-    requests = _requests(a, config.tile_m) + _requests(b, config.tile_n)
+    requests = busiest * steps * (_requests(a, config.tile_m) + _requests(b, config.tile_n))
+    requests *= _CONSUMER_L2_SLOWNESS if is_consumer else 1
     moved = traffic(device, problem)
     return {
         **moved,
@@ -113,7 +122,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         "held_chunks": busiest * (steps + 1) * held,
         "stores": busiest * stores,
         "warps": busiest * layout.warps,
-        "requests": busiest * steps * requests * (_CONSUMER_L2_SLOWNESS if is_consumer else 1),
+        "requests": requests,
+        "exposed_requests": requests * (not arithmetic.is_double),  # float64 products are slow enough to hide them
         "steps": waves * steps,
         "held_steps": waves * steps * (held > 0),
         "lone_products": lone * 4 * products,  # a warp uses only one of the SM's four tensor cores

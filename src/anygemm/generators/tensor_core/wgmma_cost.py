@@ -1,7 +1,7 @@
 """The cost model of the Hopper kernel: what a launch demands of the GPU, and the time that each demand takes.
 
 `demands` counts the work, and `MODEL` gives the nanoseconds for one unit of each count. `benchmarks/fit_costs.py`
-fitted those rates to timings on an H200 SXM. `generators/cost_model.py` says how the terms are combined.
+fitted those rates to timings on an H100 and an H200. `generators/cost_model.py` says how the terms are combined.
 
 A *request* asks L2 for one 128-byte cache line, and a *sector* is 32 bytes of one. A *lap* is one trip round the ring
 of stages.
@@ -23,33 +23,32 @@ from anygemm.support.sizes import ceil_div
 MODEL = CostModel(
     {
         "launch": 1790.0,
-        "first_requests": 1.09,
-        "first_stage": 0.4,
-        "first_lap": 0.343,
-        "later_tiles": 280.0,
-        "last_store": 0.0109,
-        "whole_row_laps": 416.0,
-        "whole_row_tiles": 472.0,
-        "half_sectors": 0.625,
-        "later_exchanges": 1180.0,
-        "exchange": 141.0,
-        "reduction": 1650.0,
-        "slice_sums": 1.18,
-        "swap": 67.9,
-        "posted_sums": 0.102,
-        "letters": 13.5,
-        "decoding_warps": 68.5,
-        "copies": 1830.0,
-        "copying": 1.01,
-        "drifting_requests": 0.0539,
+        "first_requests": 0.961,
+        "first_lap": 0.31,
+        "later_tiles": 344.0,
+        "last_store": 0.0138,
+        "whole_row_laps": 454.0,
+        "whole_row_tiles": 404.0,
+        "half_sectors": 0.685,
+        "later_exchanges": 1030.0,
+        "exchange": 174.0,
+        "reduction": 1670.0,
+        "slice_sums": 1.11,
+        "swap": 81.8,
+        "posted_sums": 0.099,
+        "letters": 14.8,
+        "decoding_warps": 66.3,
+        "copies": 1750.0,
+        "copying": 1.03,
+        "drifting_requests": 0.0742,
     },
     (
-        {"power": 0.135, "products": 0.184, "short_ring": 0.936, "epilogue": 0.00825, "decoding": 20.8},
-        {"shared_reads": 0.204},
-        {"requests": 1.02, "multicast_requests": 1.29, "crowd": 3.41},
-        {"straddles": 0.655, "two_way_multicast": 0.0972},
-        {"steps": 61.9, "lone_decoding": 23.6},
-        {"divided_rereads": 0.795, "reads": 0.9, "rereads": 0.375, "writes": 0.967, "partial_sectors": 0.586},
+        {"power": 0.167, "products": 0.177, "short_ring": 0.796, "epilogue": 0.00679, "decoding": 19.4},
+        {"shared_reads": 0.196},
+        {"requests": 1.1, "multicast_requests": 1.33, "crowd": 3.43},
+        {"straddles": 0.625, "two_way_multicast": 0.0834},
+        {"steps": 64.0, "lone_decoding": 25.1},
+        {"divided_rereads": 0.761, "reads": 0.932, "rereads": 0.25, "writes": 0.891, "partial_sectors": 0.763},
     ),
 )
 
@@ -183,9 +182,8 @@ def _loading(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     return {
         "copies": 2 if arithmetic.split else copied > 0,
         "copying": copied * 1e9 / device.bandwidth,
-        # The first wgmma waits for the first stage, whose loads compete with other blocks' and with later stages'.
+        # The first wgmma waits for the first stage, whose loads compete with those of later stages.
         "first_requests": of_a.lines / config.cluster_n + of_b.lines / config.cluster_m,
-        "first_stage": (of_a.rows + of_b.rows) * min(1, work.blocks / device.cores),
         "first_lap": (of_a.rows + of_b.rows) * min(config.stages, work.steps),
         "requests": average * requests,
         "multicast_requests": average * multicast_requests,
