@@ -129,6 +129,88 @@ def test_a_write_leaves_the_other_rows_as_they_were(name, dtype):
     assert layer.weight.float()[1:].equal(before[1:])
 
 
+SMALL_EDITS = {
+    "data +=": lambda weight, change: weight.data.add_(change),
+    "data replaced": lambda weight, change: setattr(weight, "data", weight.data + change),
+    "out": lambda weight, change: torch.add(weight, change, out=weight),
+    "copied": lambda weight, change: weight.copy_(weight + change),
+    "rows copied": lambda weight, change: weight[:3].copy_((weight + change)[:3]),
+    "one element": lambda weight, change: weight.T[5, 3].add_(change[0, 0]),
+}
+
+
+@pytest.mark.parametrize("edit", SMALL_EDITS.values(), ids=SMALL_EDITS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["int4", "mxfp4"])
+def test_a_write_that_rounding_would_lose_turns_the_weight_into_floats(place, edit, mode, name):
+    layer, change = new_layer(place, name), 1e-4 * torch.randn(24, 256, device=place)
+    values, weight = layer.weight.dequantize(), layer.weight
+    values_used(layer)
+    with mode():
+        edit(layer.weight, change), edit(values, change)
+    assert layer.weight is weight and weight.content is None and not weight.requires_grad and weight.equal(values)
+    assert_close(values_used(layer), values)
+    layer(torch.ones(2, 256, device=place, requires_grad=True)).sum().backward()
+    assert_holds(swap_linears(layer, weights=name), rounded(values, name))
+
+
+@pytest.mark.parametrize("skip", [(), "0"])
+def test_views_tied_layers_and_compiled_code_see_the_floats(skip):
+    model, tokens = nn.Sequential(nn.Embedding(24, 256), nn.Linear(256, 24, bias=False)), torch.arange(24)
+    model[1].weight = model[0].weight
+    weight = swap_linears(model, weights="int4", skip=skip)[1].weight
+    view, values = weight.T, weight + (change := 1e-4 * torch.randn(24, 256))
+    torch.compiler.reset()
+    (compiled := torch.compile(model, fullgraph=True, backend="aot_eager"))(tokens)
+    weight.data += change
+    assert view.equal(values.T) and model[0](tokens).equal(values)
+    assert_close(compiled(tokens), values @ values.T)
+
+
+def test_new_data_leaves_an_earlier_view_as_it_was():
+    layer = new_layer()
+    earlier, values = layer.weight.data, layer.weight.dequantize()
+    for change in (0, 1e-4):
+        layer.weight.data = earlier + change
+        layer.weight.mul_(2)
+        layer.weight.data = earlier
+        assert_holds(layer, values)
+
+
+@pytest.mark.parametrize("value", [0.01, 1000.0])
+@pytest.mark.parametrize("name", ["Q4_1", "Q5_K", "Q6_K", "gptq4"])
+def test_writing_one_imported_weight_changes_no_other(name, value):
+    (weights, values), layer = weights_of(name), swap_linears(nn.Linear(512, 40))
+    layer.weight, values = weights, torch.tensor(values)
+    content = layer.weight.content.clone()
+    layer.weight.data = layer.weight.data + 0
+    assert layer.weight.content.equal(content)
+    layer.weight.data[0, 0] = values[0, 0] = value
+    assert layer.weight.equal(values)
+
+
+REPLACEMENTS = {
+    "loaded": lambda layer, floats: layer.load_state_dict(floats.state_dict()),
+    "assigned": lambda layer, floats: layer.load_state_dict(floats.state_dict(), assign=True),
+    "initialised": lambda layer, _: (torch.manual_seed(0), layer.reset_parameters()),
+    "drawn": lambda layer, _: (torch.manual_seed(0), layer.weight.data.uniform_(-1 / 16, 1 / 16)),
+}
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_replacing_a_weight_with_its_original_floats_quantises_them(replace):
+    layer, _, floats = new_layer(), torch.manual_seed(0), nn.Linear(256, 24).requires_grad_(False)
+    replace(layer, floats)
+    assert_holds(layer, rounded(floats.weight))
+
+
+def test_a_write_on_the_meta_device_keeps_the_weight_packed():
+    weight = new_layer("meta").weight
+    weight.data += 1e-4
+    weight.data = weight.data + 1e-4
+    assert weight.content is not None
+
+
 def test_a_write_that_cannot_be_quantised_changes_nothing():
     layer = new_layer()
     before = layer.weight.dequantize()

@@ -59,7 +59,9 @@ class ExpertProduct(NamedTuple):
         weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
         if is_packed(weight) and weight.is_transposed == experts.is_transposed:
             return cls(weight.content, list(weight.header), bias)
-        weight = autocast(weight.dequantize() if isinstance(weight, QuantizedWeight) else weight)
+        if isinstance(weight, QuantizedWeight):  # `dequantize` copies the stack, but passes a gradient on
+            weight = weight.floats if weight.content is None and not weight.requires_grad else weight.dequantize()
+        weight = autocast(weight)
         return cls(weight if experts.is_transposed else weight.mT, [], bias)
 
     def options(self, precision: Any, batch_invariant: bool) -> Options:

@@ -113,13 +113,14 @@ class Layer:
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
         """Decodes a quantised entry for a layer that a quantised model keeps in floats, such as a router."""
-        if f"{prefix}weight_format" in state and not isinstance(self.weight, QuantizedWeight):
+        is_plain = not isinstance(self.weight, QuantizedWeight)
+        if is_plain and (header := state.pop(f"{prefix}weight_format", None)) is not None and header.numel():
             if not self.is_in_quantised_model:
                 raise ValueError(
                     f"{prefix}weight is quantised; call swap_linears(model, weights=...) before loading it"
                 )
-            content, header = state[key := f"{prefix}weight"], state.pop(f"{prefix}weight_format").tolist()
-            state[key] = self._weight_from_state(content, header, self.weight.dtype).dequantize()
+            key = f"{prefix}weight"
+            state[key] = self._weight_from_state(state[key], header.tolist(), self.weight.dtype).dequantize()
         super()._load_from_state_dict(state, prefix, *others, **named)  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:

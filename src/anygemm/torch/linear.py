@@ -87,7 +87,8 @@ def swap_linears(
             floats are dropped. That includes the weights of subclasses. A language model's output layer keeps 8 bits,
             and a tied embedding shares them. The routers of experts and peft's adapters stay floats, as do the
             trainable layers of a model whose weights are mostly frozen. If most of the model's bytes stay floats, a
-            warning names the modules that hold them.
+            warning names the modules that hold them. Weights that have turned into floats since an earlier swap, as
+            they do when an adapter is merged, are packed again.
         group: With `weights`, the number of consecutive weights that share a scale. In a linear layer, the default is
             32 for "int4" and 64 for "nf4". For experts and for the other formats, it is that of `anygemm.quantize`.
         skip: Patterns of module names, such as "lm_head" or "*.down_proj". Those modules are left as they are.

@@ -5,6 +5,7 @@ An *owner* may be a swapped layer, a subclass of `torch.nn.Linear` or a tied emb
 
 In a `state_dict`, a linear layer's `weight` holds the packed bytes, as int8, and its `weight_format` holds the header
 that describes them. Any other owner does likewise, unless the weight has kept its floats, in which case it saves those.
+A frozen weight that has turned into floats saves them with an empty header, which keeps loading from quantising them.
 """
 
 import weakref
@@ -48,11 +49,13 @@ def save(owner: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, weight in _weights_of(owner).items():
         if state.get(key := prefix + name, weight) is weight:  # with `keep_vars`, the parameter itself is wanted
             continue
+        device = "cpu" if weight.is_meta else weight.device
         if weight.content is not None and (owner._saves_bytes or weight.floats is None):
-            device = "cpu" if weight.is_meta else weight.device
             state[key], state[f"{key}_format"] = weight.content.detach(), torch.tensor(weight.header, device=device)
         else:
             state[key] = weight.held.values().to(weight.dtype).detach()
+            if weight.content is None and not weight.requires_grad:
+                state[f"{key}_format"] = torch.empty(0, dtype=torch.int64, device=device)
 
 
 @torch.no_grad()
@@ -66,10 +69,13 @@ def load(
     """
     for name, weight in _weights_of(owner).items():
         saved, header = state.get(key := prefix + name), state.pop(f"{key}_format", None)
+        if stays_floats := header is not None and not header.numel():
+            header = None
         if (compact := state.pop(key + PACKED, None)) is not None and saved is not None:
             content = stored.expanded(compact.cpu().numpy(), saved.tolist())
             saved, header = torch.from_numpy(content).view(torch.int8).to(compact.device), saved
         elif isinstance(saved, QuantizedWeight):
+            stays_floats = saved.content is None and not saved.requires_grad
             has_usable_bytes = saved.floats is None and saved.is_whole and saved.is_transposed == weight.is_transposed
             saved, header = (
                 (saved.content, torch.tensor(saved.header)) if has_usable_bytes else (saved.dequantize(), None)
@@ -91,10 +97,14 @@ def load(
             missing.append(f"{key}_format")
             state[key] = weight
             continue
+        elif assigns and stays_floats:
+            weight.become(frozen(replace(weight.held, content=None, floats=saved.detach().contiguous()), saved.dtype))
         elif assigns:
-            weight.data = saved
+            weight.assign(saved)
         elif weight.is_meta:
             continue  # PyTorch warns that nothing is loaded
+        elif stays_floats and is_packed(weight):
+            weight.held.unpack(saved.to(weight.device, weight.dtype))
         else:
             weight.held.write(saved)
         _keep_both_entries(weight, earlier, _Entry(missing, weakref.ref(saved), header))
@@ -167,7 +177,9 @@ def convert(owner: nn.Module, function: Callable[[Tensor], Tensor], recurse: boo
     with torch.inference_mode(False), torch.no_grad():
         for weight in weights.values():
             gradient, weight.grad = weight.grad, None
-            if (converted := function(weight)) is not weight:
+            if not isinstance(converted := function(weight), QuantizedWeight):
+                weight.assign(converted)
+            elif converted is not weight:
                 weight.data = converted
             weight.grad = None if gradient is None else function(gradient)
     return owner

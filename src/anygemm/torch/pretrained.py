@@ -95,6 +95,8 @@ class Saver(HfQuantizer):
         made: dict[object, tuple[Tensor, Tensor]] = {}  # tied weights must be the same tensors, to be saved only once
         for key in [name for name in state if f"{name}_format" in state]:
             content, header = state[key], state.pop(f"{key}_format")
+            if not header.numel():  # the weight has turned into floats, which loading leaves as they are
+                continue
             if (address := (content.device, content.data_ptr())) not in made:
                 compact = stored.compact(content.cpu().numpy().view(np.uint8), header.tolist())
                 made[address] = header.cpu(), torch.from_numpy(compact)

@@ -109,7 +109,9 @@ def choices(model: nn.Module, format: str, group: int | None, skipped: set[nn.Mo
     def is_output(weight: Tensor) -> bool:
         return any(user in outputs or isinstance(user, nn.Embedding) for user, _ in users[weight])
 
-    for weight in filter(is_packed, users):
+    # Weights that have turned into floats can be packed again in any format, beside those that are still packed.
+    packs_again = any(isinstance(getattr(*place), QuantizedWeight) for place in places)
+    for weight in () if packs_again else filter(is_packed, users):
         is_same = weight.held.rounding == usual or (group is None and weight.held.rounding[0] == format)
         if not (is_same or is_output(weight) or any(user in skipped for user, _ in users[weight])):
             raise ValueError(

@@ -6,11 +6,12 @@ To PyTorch it is a strided view of a contiguous float matrix, which is never sto
     a matrix product    runs on the packed bytes
     an embedding        decodes only the rows that it looks up
     a view              is another `QuantizedWeight`, over the same `WeightStorage`
-    a write             dequantises the matrix, changes it, and quantises it again
+    a write             dequantises the matrix, changes it, and stores it as `WeightStorage.update` decides
     any other           sees the dequantised values
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -33,7 +34,7 @@ Geometry = tuple[Sequence[int], Sequence[int], int]  # a view's sizes, strides a
 
 
 class QuantizedWeight(Tensor):
-    """A frozen, quantised weight. Setting its `requires_grad` turns it into floats, so that it can be trained."""
+    """A frozen, quantised weight. It turns into floats to be trained, or to keep a write that rounding would lose."""
 
     held: WeightStorage  # the memory, which all views of the weight share
 
@@ -111,6 +112,17 @@ class QuantizedWeight(Tensor):
             and (values.content is None or not self.requires_grad)
         ):
             return self.become(values)
+        values = _plain(values)
+        is_edit = is_packed(self) and self.is_whole and values.shape == self.shape and values.is_floating_point()
+        if not is_edit or self.is_meta or values.is_meta or is_recording(torch):
+            return self.assign(values)
+        with torch.inference_mode(False), torch.no_grad():  # as for any tensor, earlier views keep the old values
+            edited = _converted(aten._to_copy.default, self, {"dtype": values.dtype, "device": values.device})
+            edited.held.update(edited.held.values(), values, is_edit=True)
+            self.become(edited)
+
+    def assign(self, values: Tensor) -> None:
+        """Takes new values of any shape, dtype and device. A packed weight quantises them, whatever that loses."""
         held, values = self.held, _plain(values).detach()
         with torch.inference_mode(False):
             if held.content is None or values.ndim not in (2, 3) or not values.is_floating_point():
@@ -182,7 +194,7 @@ class QuantizedWeight(Tensor):
 
 
 def is_packed(weight: Any) -> bool:
-    """Whether `weight` is a `QuantizedWeight` that still has packed bytes, which it loses when it is unfrozen."""
+    """Whether `weight` is a `QuantizedWeight` that still has packed bytes, and has not turned into floats."""
     return isinstance(weight, QuantizedWeight) and weight.content is not None
 
 
@@ -240,7 +252,7 @@ def _written_by(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any
 
 
 def _write(operator: Any, written: list[QuantizedWeight], arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Runs an operator that writes to weights: on their dequantised values, which are then quantised again."""
+    """Runs an operator that writes to weights: on their dequantised values, which are then stored."""
     if torch.Tag.inplace_view in operator.tags:
         raise NotImplementedError(f"{operator} would reshape a quantised weight in place; assign to its .data instead")
     before = {weight.held: weight.held.values() for weight in written}
@@ -254,14 +266,20 @@ def _write(operator: Any, written: list[QuantizedWeight], arguments: Any, keywor
     result = operator(*arguments, **keywords)
     if operator.namespace == "c10d":
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
-    for held, matrix in after.items():
+    for held, weight in {weight.held: weight for weight in written}.items():
         if held.content is not None:
-            # An output whose weights are all unchanged keeps their float32 values, not those rounded to the dtype.
-            is_unchanged = (matrix == before[held].to(matrix.dtype)).all(-1 - held.is_transposed, keepdim=True)
-            if is_recording(torch) or matrix.is_meta or not is_unchanged.all():
-                held.write(torch.where(is_unchanged, before[held], matrix))
+            held.update(before[held], after[held], _is_edit(operator, weight))
     originals = {id(stand_ins[id(weight)]): weight for weight in written}
     return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
+
+
+def _is_edit(operator: Any, weight: QuantizedWeight) -> bool:
+    """Whether a write may adjust the weight, as opposed to receiving or initialising the whole of it.
+
+    `copy_` counts as an edit, because peft merges an adapter into a copy of the weight and then copies that back.
+    """
+    initialises = operator.overloadpacket is aten.fill_ or torch.Tag.nondeterministic_seeded in operator.tags
+    return not (operator.namespace == "c10d" or (initialises and weight.numel() == math.prod(weight.held.shape)))
 
 
 def _copy_bytes(target: Any, source: Any, non_blocking: bool = False) -> Any:

@@ -1,16 +1,19 @@
 """Defines `WeightStorage`, the memory that a `QuantizedWeight` and all its views share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anygemm.frameworks.torch.autograd import is_recording
 from anygemm.ops.quantised.rounding import nearest_format
 from anygemm.ops.quantised.stored import shape_in
 from anygemm.ops.quantised.weights import Quantized, outline_of, view_from
 from anygemm.torch import operators
+
+_TOLERATED_ERROR = 0.5  # the norm of the error that quantising an edit may add, as a fraction of the edit's norm
 
 
 @dataclass(eq=False)
@@ -21,7 +24,7 @@ class WeightStorage:
     |---|---|---|
     | only linear layers and embeddings use | `content` | the dequantised values |
     | some other module shares | `content` for the linear layers, and `floats` | the floats |
-    | has been unfrozen, to be trained | `floats` | the floats |
+    | has been unfrozen, or given an edit that quantising would lose | `floats` | the floats |
     """
 
     content: Tensor | None  # the packed bytes, as int8
@@ -78,6 +81,34 @@ class WeightStorage:
             self.take_bytes(WeightStorage.of(values, self.rounding, self.is_transposed, keeps_floats=False))
         if self.floats is not None:
             self.floats.copy_(values)
+
+    def update(self, old: Tensor, new: Tensor, is_edit: bool) -> None:
+        """Stores a write to packed weights. `old` is what `values` gave, and `new` has the weight's dtype.
+
+        An edit turns the weight into floats if quantising would lose much of it, or would change an output that it left
+        alone. Any other write is quantised, as is one whose values cannot be read because it is traced or meta.
+        """
+        # An output whose weights are all unchanged keeps their float32 values, not those rounded to the dtype.
+        is_unchanged = (new == old.to(new.dtype)).all(-1 - self.is_transposed, keepdim=True)
+        wanted, has_values = torch.where(is_unchanged, old, new), not (is_recording(torch) or new.is_meta)
+        if has_values and is_unchanged.all():
+            return
+        if not (has_values and is_edit):
+            return self.write(wanted)
+        packed = WeightStorage.of(wanted, self.rounding, self.is_transposed, keeps_floats=False)
+        change = wanted.float() - old.float()
+        error = packed.values().sub_(old if self.floats is None else replace(self, floats=None).values()).sub_(change)
+        if error.norm() > _TOLERATED_ERROR * change.norm() or (error.ne(0) & is_unchanged).any():
+            return self.unpack(new)
+        self.take_bytes(packed)
+        if self.floats is not None:
+            self.floats.copy_(wanted)
+
+    def unpack(self, values: Tensor) -> None:
+        """Drops the bytes and holds a copy of `values` instead, for every view of the weight."""
+        with torch.inference_mode(False):
+            self.floats = values.detach().clone(memory_format=torch.contiguous_format)
+        self.content = self._operand = None
 
     def take_bytes(self, other: "WeightStorage") -> None:
         """Copies another storage's bytes. If the headers match it does so in place, as a CUDA graph may read them."""

@@ -129,7 +129,9 @@ def _unquantised(files: Safetensors, key: str) -> Tensor:
 
 def _imported(layer: _Layer, settings: Settings) -> Imported | Tensor:
     if "weight_format" in layer.parts:  # anygemm's own `state_dict`, saved as it is
-        return weight_around(layer["weight"].view(np.uint8), layer["weight_format"].tolist())
+        if header := layer["weight_format"].tolist():
+            return weight_around(layer["weight"].view(np.uint8), header)
+        return layer.files.tensor(layer.key_of("weight"))  # an empty header marks floats
     importer: Callable[[_Layer, Settings], Imported] = _scaled
     if layer.parts & {"qweight", "qzeros"}:
         importer = _awq if settings.get("quant_method") == "awq" else _gptq

@@ -30,6 +30,7 @@ from anygemm.transformers.tensors import Deferred, Safetensors
 
 # The keywords of `from_pretrained` that say where its files come from.
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_ADAPTER_CONFIG_NAME = "adapter_config.json"
 
 Keywords = dict[str, Any]
 
@@ -50,8 +51,8 @@ def load(source: str | os.PathLike[str], **keywords: Any) -> Any:
         The model, of the class that its configuration names, in evaluation mode.
 
     Raises:
-        ValueError: A file is truncated, a tensor is missing or has the wrong shape, or the architecture or the method
-            of quantisation is unknown.
+        ValueError: A file is truncated, a tensor is missing or has the wrong shape, the architecture or the method
+            of quantisation is unknown, or `source` holds only a peft adapter.
         OSError: The checkpoint cannot be found.
         TypeError: `quantization_config` is not an `AnygemmConfig`.
 
@@ -71,6 +72,12 @@ def load(source: str | os.PathLike[str], **keywords: Any) -> Any:
         return _from_gguf(request, cached_file(request.source, gguf_file, **request.hub))
     if os.path.isfile(source) or (request.source.lower().endswith(".gguf") and not os.path.isdir(source)):
         return _from_gguf(request, request.source)
+    if request.file(_ADAPTER_CONFIG_NAME) and not request.file(CONFIG_NAME):
+        base = request.json(_ADAPTER_CONFIG_NAME).get("base_model_name_or_path")
+        raise ValueError(
+            f"{source} is a peft adapter, and holds no model; load {base or 'its base model'}, quantised as it was in "
+            f"training, and then call peft.PeftModel.from_pretrained(model, {request.source!r})"
+        )
 
     config = request.config(functools.partial(AutoConfig.from_pretrained, request.source, **request.hub))
     settings = _taken_settings(config) or _settings_in_files(request)

@@ -131,6 +131,18 @@ def test_other_tracers_record_the_product(random, record):
     assert_close(recorded(x), x @ x)
 
 
+def test_a_graph_whose_epilogue_is_in_another_process_says_so(tmp_path):
+    class Doubled(torch.nn.Module):
+        def forward(self, x):
+            return ag.gemm(x, x, epilogue=lambda value: value * 2)
+
+    torch.export.save(torch.export.export(Doubled(), (torch.ones(4, 4),)), path := tmp_path / "graph.pt2")
+    with pytest.raises(RuntimeError, match=r"ValueError: .*epilogue function of the process that made it"):
+        run_python(
+            f"torch.export.load({str(path)!r}).module()(torch.ones(4, 4))", imports="import torch, anygemm.torch"
+        )
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_fails_rather_than_record_a_constant(random):
     with pytest.raises(RuntimeError, match="unsupported"):

@@ -64,6 +64,16 @@ def _register(function: Callable[..., Any]) -> str:
     return key
 
 
+def _registered(key: str) -> Callable[..., Any]:
+    if key not in _epilogues:
+        raise ValueError(
+            "the graph calls an epilogue function of the process that made it, and a saved graph does not hold that "
+            "function; export the model again in this process, or replace epilogue= with activation= or with PyTorch's "
+            "own operators"
+        )
+    return _epilogues[key]
+
+
 @torch.compiler.assume_constant_result
 def is_constant(function: Callable[..., Any]) -> bool:
     """Whether every trace of the function is the same, so that it needs no snapshot."""
@@ -82,7 +92,7 @@ def snapshot(key: str, like: Tensor, numbers: list[Any], forms: str) -> Tensor:
     `numbers` and `forms` describe the function's operands, as in `Terms`. `like` is any tensor: it keeps a compiler
     from folding the call into a constant.
     """
-    recording, _ = recorded(_epilogues[key], Terms([like] * len(forms), numbers, forms).joined())
+    recording, _ = recorded(_registered(key), Terms([like] * len(forms), numbers, forms).joined())
     formula, scalars = recording.formula, [np.asarray(each).item() for each in recording.scalars]
     text = marshal.dumps((tuple(map(tuple, formula.terms)), formula.result, formula.operand_names, scalars))
     return torch.frombuffer(bytearray(text.ljust(_SNAPSHOT_BYTES, b"\0")), dtype=torch.uint8).clone()
@@ -106,7 +116,7 @@ def resolved(key: str, operands: Sequence[Any], snapshot: Tensor | None) -> tupl
     """
     origin, *arguments = key.split("/")
     count = len(operands) - len(arguments)
-    function: Callable[..., Any] = _epilogues[origin]
+    function = _registered(origin)
     given = list(operands[:count])
     if snapshot is not None:
         function, given = _recording_in(snapshot), _arrays_among(given)
