@@ -103,6 +103,14 @@ def test_the_option_that_a_finding_suggests_makes_the_kernel_right(check):
     assert check("mine.c", planted(mask="~0x1fffu"), f"{ONE_SIZE} --precision=tf32").code == 0
 
 
+def test_a_default_grid_that_runs_the_other_way_is_suspected(check):
+    require("opencl")
+    text = (EXAMPLES / "naive.cl").read_text().replace("// anygemm:", "//")
+    text = text.replace("column = get_global_id(0), row", "row = get_global_id(0), column")
+    assert "the default --grid=N/16,M/16 may not cover C" in check("k.cl", text, ONE_SIZE).out
+    assert check("k.cl", text, f"{ONE_SIZE} --grid=M/16,N/16").code == 0
+
+
 def test_an_endless_loop_ends_the_check(check, monkeypatch):
     monkeypatch.setattr(worker, "RUN_SECONDS", 1)
     outcome = check("mine.c", planted(after="for (;;) {}"))
@@ -263,7 +271,7 @@ def test_each_gpu_language_shows_a_stray_write_and_the_line_of_an_error(check, n
         ("k.py:f", "g = 1", "", "defines no function f"),
         ("k.py:f", "def f(a, b, c): pass", "", "cannot be called as f(a, b)"),
         ("k.py:f", "raise SystemExit(3)", "", "line 1: SystemExit"),
-        ("k.py", "", "", "FILE:NAME"),
+        ("k.py", "", "", "k.py:NAME"),
         ("k.txt", "", "", "ends in one of .cu"),
         (
             "k.c",

@@ -81,7 +81,7 @@ def device_for(target: str) -> Device:
         return BROWSER
     if kind == "cpu" and variant in ("", *INSTRUCTION_SETS):
         host = runtime_for("cpu").device
-        return replace(host, architecture=variant or host.architecture)
+        return replace(host, name="this CPU's caches", architecture=variant) if variant else host
     if kind in ("cuda", "opencl") and variant.isdecimal():
         return runtime_for(f"{kind}:{variant}").device
     if kind == "opencl" and variant in ("", "generic"):

@@ -20,9 +20,9 @@ def overhead(device: Device, launches: int, scratch_bytes: int) -> float:
 
 
 def seconds_for_blocks(program: Program, count: int) -> float:
-    """Returns the time for `count` blocks on a GPU. `program` has the launches and the estimate of a typical block.
+    """Returns the time for `count` blocks on a GPU. `program` has the steps and the estimate for them all.
 
     The host queues one block while the GPU works on another, so the slower of the two sets the pace.
     """
     launches = _LAUNCHES_FOR_A_TURN + launches_in_one_turn(program.steps)
-    return count * max(program.estimate, launches * program.runtime.device.launch_seconds)
+    return max(program.estimate, count * launches * program.runtime.device.launch_seconds)

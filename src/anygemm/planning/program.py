@@ -47,7 +47,8 @@ class Program(Step):
         self.remote: dict[int, int] = {}  # the size of each slot of the workspace that lies on `runtime` instead
         self.mover: type[Mover] | None = None  # the class that carries out the transfers, if there are any
         self.notes: list[str] = []  # lines for `str(plan)`
-        self.estimate = 0.0  # the seconds that `choice` should take, unless a lowering has added its other launches
+        # The seconds that `choice` should take over all blocks. A lowering may add those of its other launches.
+        self.estimate = 0.0
         self.is_loaded = False
         self._choice: Choice | None = None
 

@@ -32,7 +32,7 @@ NEEDS_GRADIENT = Ruling(False, "a gradient may be needed")
 REPEATED = Ruling(True, "not finite, so NumPy repeats it for its warnings")
 REFUSED_TYPE = Ruling(True, "PyTorch refuses the type")
 THIN_FLOAT = Ruling(True, "OpenBLAS copies the large operand")
-_SLOW_TYPE = Ruling(True, "no fast kernel for the type")
+_SLOW_TYPE = Ruling(True, "the library is slow at the type")
 _PAIR_BY_PAIR = Ruling(True, "the library sums each pair alone")
 _TINY_MATRICES = Ruling(True, "many tiny matrices")
 

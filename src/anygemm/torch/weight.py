@@ -175,6 +175,11 @@ class QuantizedWeight(Tensor):
         held = WeightStorage(tensors.get("content"), header, rounding, is_transposed, tensors.get("floats"))
         return QuantizedWeight.over(held, dtype, (sizes, strides, offset))
 
+    def _stable_hash_for_caching(self) -> str:
+        """Stands for the weight in the keys of the compiler's cache on disk."""
+        layouts = {name: (each.shape, each.dtype, each.device) for name, each in self.held.tensors.items()}
+        return repr((self.geometry, self.requires_grad, layouts, self.__tensor_flatten__()[1]))
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod

@@ -202,3 +202,10 @@ def test_pinned_arrays_and_blocks_of_many_pieces():
     np.testing.assert_array_equal(ag.matmul(a, b, dtype="f4", device="cuda", memory=32 << 20), expected)
     lhs, rhs, out = (torch.from_numpy(each).pin_memory() for each in (a, b, np.zeros_like(expected)))
     np.testing.assert_array_equal(ag.matmul(lhs, rhs, out, device="cuda", memory=32 << 20).numpy(), expected)
+
+
+def test_the_estimate_of_a_plan_in_blocks_is_for_all_of_them():
+    a = np.ones((1000, 1000), "f4")
+    plans = ag.plan(a, a), ag.plan(a, a, memory=1 << 20)
+    whole, in_blocks = (float(str(plan).partition("estimate: ")[2].split()[0]) for plan in plans)
+    assert blocks_of(plans[1]) and in_blocks > whole / 2

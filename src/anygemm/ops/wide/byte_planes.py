@@ -51,7 +51,6 @@ def if_quicker(program: Program, problem: Problem) -> Program | None:
         return None
     if seconds_for_blocks(branch, blocking.count) >= limit:
         return None
-    branch.estimate *= blocking.count
     return branch
 
 

@@ -34,6 +34,7 @@ def emit_blocks(
     bodies = [[*sends.values(), *work] for sends, work in blocks.kinds.values()]
     needs_loop = blocking.count > 1 or program.progress
     program.add_steps([Loop("for each block:", bodies, blocks.turns)] if needs_loop else bodies[0], blocks.first)
+    program.estimate *= blocking.count
     program.notes += blocks.first.notes
     if any(blocks.buffers):
         program.steps.append(Wait(blocks.buffers[OUT]))

@@ -209,7 +209,10 @@ def user_kernels(file: str, options: LaunchOptions) -> list[UserKernel]:
     Raises ValueError or OSError if the file, its parameters or the options are unusable.
     """
     if not (parts := _FILE.fullmatch(file)):
-        raise ValueError(f"{file!r} is not a kernel's file, whose name ends in one of {' '.join(_LANGUAGES)}")
+        raise ValueError(
+            f"{file!r} is not a kernel's file, whose name ends in one of {' '.join(_LANGUAGES)}; build Rust or another "
+            "language as a shared library first"
+        )
     kernel = UserKernel(file, Path(parts[1]).expanduser().absolute(), parts[2], "")
     try:
         kernels = _with_settings(replace(kernel, text=_text_of(kernel)), options)
@@ -227,7 +230,7 @@ def _text_of(kernel: UserKernel) -> str:
     if not kernel.path.is_file():
         raise ValueError("there is no such file")
     if kernel.language in ("library", "python") and not kernel.entry:
-        raise ValueError("name its function too, as FILE:NAME")
+        raise ValueError(f"name its function too, as in {kernel.file}:NAME")
     if kernel.language == "library":
         return ""
     if kernel.path.stat().st_size > _LARGEST_SOURCE:

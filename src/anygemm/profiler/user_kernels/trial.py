@@ -20,7 +20,7 @@ from anygemm.profiler.check import Values, Verdict, check_product
 from anygemm.profiler.data import Distribution
 from anygemm.profiler.operands import require_memory
 from anygemm.profiler.pools import POISON
-from anygemm.profiler.user_kernels.kernel import UserKernel
+from anygemm.profiler.user_kernels.kernel import GPU_LANGUAGES, UserKernel
 from anygemm.profiler.user_kernels.loaders.interface import LoadedKernel
 from anygemm.runtimes.runtime import Runtime, shifted
 from anygemm.support import dtypes
@@ -193,6 +193,9 @@ def _explain(trial: Trial, experiment: _Experiment, after: Values, verdict: Verd
     trial.faults += causes
     if unwritten.any() and (not causes or causes[0].kind.startswith("reads")):
         trial.faults.append(Symptom("unwritten", f"{_region(unwritten)} never written"))
+        if case.m != case.n and experiment.kernel.language in GPU_LANGUAGES and not experiment.kernel.grid:
+            grid = experiment.kernel.launch_texts[1]
+            trial.faults.append(Symptom("grid", f"the default --grid={grid} may not cover C: does x count rows?"))
     if not causes and (miscomputed := wrong & ~unwritten).any():
         if verdict.error < _SMALL_ERROR and not dtypes.is_exact(case.c.dtype) and miscomputed.mean() > 0.1:
             bits = round(-math.log2(verdict.error))
