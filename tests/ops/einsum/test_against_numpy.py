@@ -130,6 +130,12 @@ def test_nothing_wraps_or_overflows_on_the_way():
     assert ag.einsum("i,j->j", np.ones(2**17, "f2"), np.full(2, small)).tolist() == [128, 128]
 
 
+@pytest.mark.parametrize(("dtype", "large"), [("float16", 2048), ("bfloat16", 256), ("float8_e5m2", 256)])
+def test_intermediates_of_narrow_floats_are_not_rounded(device, dtype, large):
+    x, ones = np.array([[large, 1], [-large, 0]], dtype), np.ones(2, dtype)
+    assert ag.einsum("ij,j,i->", x, ones, ones, optimize=False, device=device) == 1
+
+
 def test_out_may_be_strided_or_an_operand(device):
     x = Guarded(values := small_integers((4, 4, 4), "f4"), device)
     ag.einsum("iab,bja->aji", x.array, x.array, out=x.view(np.transpose))

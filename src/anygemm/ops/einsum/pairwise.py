@@ -222,12 +222,12 @@ def _new_steps(
 def _intermediate_type(pair: Pair, common: DType, asked: DType | None, is_explicit: bool) -> DType:
     """Returns the type of an intermediate, which is normally the common type of the operands and the result.
 
-    Two kinds of float are widened to their working type. A sum of one operand is small, so keeping it wide costs
-    little. A float16 could overflow on its way to the result, so it is widened unless the caller gave `dtype`
-    explicitly.
+    A float narrower than float32 is widened to float32, so that it neither overflows nor loses the bits that a later
+    cancellation needs. It stays narrow if the caller gave `dtype` explicitly, except in a sum of one operand, which is
+    small.
     """
     dtype = common if asked is None else dtypes.promote(common, asked)
-    is_widened = not dtypes.is_exact(dtype) and (pair.b is None or (dtype == dtypes.FLOAT16 and not is_explicit))
+    is_widened = not dtypes.is_exact(dtype) and (pair.b is None or not is_explicit)
     return dtypes.working(dtype) if is_widened else dtype
 
 
