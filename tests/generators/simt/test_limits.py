@@ -51,6 +51,29 @@ def test_a_k_longer_than_lavapipe_lets_a_loop_run():
     np.testing.assert_array_equal((a @ a.T).numpy(), np.full((2, 2), 1_200_000))
 
 
+@pytest.mark.parametrize(
+    ("search", "metric", "longest"),
+    [
+        (ag.distances, "euclidean", 524_264),
+        (ag.distances, "inner", 262_128),
+        (ag.nearest, "manhattan", 260_000),
+        (ag.nearest, "inner", 130_000),
+    ],
+)
+def test_a_search_of_long_rows_is_right_or_refused(pretend, search, metric, longest):
+    pretend("webgpu", max_loop_trips=65535, emulated=True)
+
+    def found(length, device):
+        x, y = np.zeros((1, length), np.float32), np.zeros((2, length), np.float32)
+        x[0, -1], y[:, -1] = 2, (1, 3.5)
+        x[0, :2], y[:, :2] = 2.0**70, (2.0**70, -(2.0**70) if metric == "inner" else 2.0**70)  # so that sums overflow
+        return search(x, y, metric=metric, device=device)
+
+    np.testing.assert_allclose(found(longest, "webgpu"), found(8, "cpu"), rtol=1e-4)
+    with pytest.raises(ValueError, match="65535 trips"):
+        found(longest + 2000, "webgpu")
+
+
 def test_what_cannot_be_cut_names_the_limit(pretend):
     pretend("webgpu", max_binding=4096, max_bindings=4, max_loop_trips=1000)
     small, deep = (ag.to_device(np.ones((4, k), np.float32), "webgpu") for k in (4, 2000))

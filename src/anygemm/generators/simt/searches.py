@@ -21,6 +21,7 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.source import Kernel
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
+from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
 _THREADS = 128  # in a workgroup
@@ -65,11 +66,30 @@ def _metric_kernel(
     numbers = shrinking_factor(exact), 1 / shrinking_factor(exact), np.finfo(exact).max
     shrink, grow, largest = (literal(float(number), exact) for number in numbers)
     constants = {"metric": metric, "step": step, "is_brisk": is_brisk, "grow": grow, "largest": largest}
-    return kernel, constants | {"shrink": shrink if may_overflow else None}
+    return kernel, constants | {"shrink": shrink if may_overflow else None, "saves_trips": bool(device.max_loop_trips)}
+
+
+def _measuring_trips(problem: Problem, constants: dict[str, Any]) -> int:
+    """Returns the most loop trips that measuring one pair takes, on a driver that limits them."""
+    return (ceil_div(problem.k, constants["step"]) + 1) * (2 if constants["shrink"] else 1)
+
+
+def _other_trips(count: int) -> int:
+    """Returns an allowance for the loops of one round of select.c, apart from those that measure."""
+    return 2 * _EMULATED_LANES + count // 6 + 48
+
+
+def _require_trips(device: GpuDevice, trips: int, work: str) -> None:
+    if device.max_loop_trips and trips >= device.max_loop_trips:
+        raise UnsupportedError(
+            f"{work} needs more than the {device.max_loop_trips} trips that {device} lets a loop make; "
+            "use another device"
+        )
 
 
 def measuring(device: GpuDevice, problem: Problem, metric: str) -> GpuLaunch:
     kernel, constants = _metric_kernel(device, problem, metric, problem.out.dtype, result_count=problem.m * problem.n)
+    _require_trips(device, _measuring_trips(problem, constants), f"measuring rows of {problem.k} elements")
     kernel.bind_result(None)
     summary, groups = "measure the distances that are in doubt", ceil_div(problem.m * problem.n, _THREADS)
     return kernel.launch("measure.c", summary, groups, _THREADS, **constants)
@@ -84,6 +104,9 @@ def selecting(
     plain = replace(problem, out=replace(problem.out, reduction=None))
     sizes = {"segments": segments, "count": count, "is_first": is_first}
     kernel, constants = _metric_kernel(device, plain, metric, stored, **sizes)
+    # Even the fewest columns that `most_selected` allows take a round in each of the two stages of select.c.
+    least_trips = 2 * (_measuring_trips(problem, constants) + _other_trips(count))
+    _require_trips(device, least_trips, f"finding the best {count} among rows of {problem.k} elements")
     kernel.bind("records", records, dtypes.FLOAT32, None)
     kernel.bind("out", best, best.dtype, None)
     lanes = _lanes(device, problem.m, segments, count)
@@ -127,6 +150,6 @@ def most_selected(device: GpuDevice, depth: int, count: int) -> float:
     """
     if not device.max_loop_trips:
         return math.inf
-    round_trips = depth // 4 + 2 * _EMULATED_LANES + count // 6 + 48  # an allowance for all the loops of one round
+    round_trips = depth // 4 + _other_trips(count)  # a pair may be measured twice, 8 elements at a time
     rounds = device.max_loop_trips // round_trips - 2  # two rounds' worth of trips are left for dealing
     return max(rounds * _EMULATED_LANES * 3 // 4, 16)  # a quarter is kept as a margin

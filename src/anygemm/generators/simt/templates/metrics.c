@@ -113,7 +113,7 @@ Sum sum_0_0 = -total;
 if (is_nan(total) || fabs(total) > {{largest}}) {  // a term may have overflowed, so sum again with scaled-down rows
     total_0 = {{zero}};
     total_1 = {{zero}};
-    {{ add_exactly(0, "k_size", [a.width, b.width]|max, shrink) -}}
+    {{ add_exactly(0, "k_size", step if saves_trips else [a.width, b.width]|max, shrink) -}}
     const Sum again = {{ scaled(scaled("(total_0 + total_1)", grow), grow) }};
     sum_0_0 = select(-again, sum_0_0, is_nan(again));
 }
