@@ -20,6 +20,8 @@ from anygemm.generators.tensor_core.source import Parameters, assemble, divisor,
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 
+# A longer epilogue is called as a function, as a copy for each accumulator would take tens of seconds to compile.
+_MAX_INLINED_NODES = 120
 _REDUCE_THREADS = 256
 
 
@@ -77,7 +79,8 @@ def result_source(problem: Problem, buffered: tuple[int, ...] = ()) -> str:
     scalars = tuple((index, type_name(dtype)) for index, dtype in sorted(problem.epilogue.scalars.items()))
     functions = ("epilogue", "second_epilogue")[: 2 if problem.second_epilogue else 1]
     result = render("result.cuh.j2", operands=operands, scalars=scalars, functions=functions, buffered=buffered)
-    source = f"{epilogue_function(problem)}\n{result}"
+    is_inlined = len(problem.epilogue.nodes) <= _MAX_INLINED_NODES
+    source = f"{epilogue_function(problem, inline=is_inlined)}\n{result}"
     reduced = problem.records or problem.out
     if not reduced.reduction:
         return source
