@@ -1,5 +1,6 @@
 """The rules that apply to a whole call, whatever its operation. The last hands it to the operation's own lowering."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.call.operation import Operation
@@ -9,6 +10,7 @@ from anygemm.core.slots import OUT_SLOT
 from anygemm.core.views import View
 from anygemm.epilogue.formula import COPY
 from anygemm.generators.registry import eligible_families
+from anygemm.planning.blocks.epilogues import narrowed
 from anygemm.planning.program import Program
 from anygemm.planning.rules import Rule, always
 from anygemm.support import dtypes
@@ -32,14 +34,20 @@ def _check_kernel_name(program: Program, call: NormalisedCall) -> None:
 
 
 def _missing_sum_type(program: Program, call: NormalisedCall) -> DType | None:
-    """A type that the sums of host integers need and the device lacks, though it has the integers' own types."""
+    """A type that the sums of host arrays need and the device lacks. A call that names such a type is refused later."""
     problem, lacking = call.product.problem, program.runtime.device.lacking
     assert problem
-    stored = [dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b, problem.out)]
-    are_integers = all(map(dtypes.is_exact, stored[:OUT_SLOT]))
-    if not (program.is_remote and are_integers) or any(dtypes.is_exact(each) and each in lacking for each in stored):
+    if not (program.is_remote and lacking):
         return None
-    return next((dtype for dtype in call.operation.sum_types(problem) if dtype in lacking), None)
+    a, b = (dtypes.native(matrix.dtype) for matrix in (problem.a, problem.b))
+    if dtypes.is_exact(a) and dtypes.is_exact(b):
+        named = [dtype for dtype in (a, b, problem.epilogue.dtype) if dtypes.is_exact(dtype)]
+    else:
+        named = [problem.accumulator]
+    if any(dtype in lacking for dtype in named):
+        return None
+    needed = call.operation.sum_types(replace(problem, epilogue=narrowed(problem, lacking)[0]))
+    return next((dtype for dtype in needed if dtype in lacking), None)
 
 
 def _move_to_host(program: Program, call: NormalisedCall) -> NormalisedCall:

@@ -49,9 +49,9 @@ def decide_types(
     sum_bits = (math.prod(a.shape[-1:]) * math.prod(magnitudes)).bit_length()
     read = tuple(view.element for view in operands)
     # An array with no dimensions counts as a Python number, which takes on the type of what it is combined with.
-    has_doubles = any(view.shape and dtypes.native(view.dtype) in (FLOAT64, COMPLEX128) for view in operands)
+    doubles = tuple(bool(view.shape) and dtypes.native(view.dtype) in (FLOAT64, COMPLEX128) for view in operands)
     stored = out.element if out else None
-    return _decide(a.element, b.element, stored, read, formula, dtype, has_float64, sum_bits, has_doubles)
+    return _decide(a.element, b.element, stored, read, formula, dtype, has_float64, sum_bits, doubles)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,12 +64,12 @@ def _decide(
     dtype: DType | None,
     has_float64: bool,
     sum_bits: int,
-    has_doubles: bool,
+    doubles: tuple[bool, ...],
 ) -> Types:
     """Does the work of `decide_types`, from arguments that can be hashed.
 
-    `sum_bits` is the bits in the largest possible integer sum. `has_doubles` says whether any operand of the epilogue
-    is an array of float64 or complex128.
+    `sum_bits` is the bits in the largest possible integer sum. `doubles` says of each operand of the epilogue whether
+    it is an array of float64 or complex128.
     """
     named = zip(("a", "b", "out", *formula.operand_names), (a, b, out, *operands), strict=True)
     for name, given in [(name, view.dtype) for name, view in named if view] + [
@@ -90,11 +90,12 @@ def _decide(
 
     # A first pass only finds out what kind of number the formula gives, and whether floats are involved on the way.
     draft = value_with(INT32 if is_exact else dtypes.working(promoted), FLOAT32)
-    uses_floats = any(not dtypes.is_exact(node.dtype) for node in draft.build.expression(draft)[0].nodes)
+    outline, operands_read = draft.build.expression(draft)
+    uses_floats = any(not dtypes.is_exact(node.dtype) for node in outline.nodes)
     if requested is None and is_exact and not dtypes.is_exact(draft.dtype):
         # Integer sums that are combined with floats give float64, as in NumPy. But if A and B both have 8 bits, they
         # are taken to belong to a quantised model, and give float32 unless the epilogue reads a float64 array.
-        is_wide = has_float64 and (has_doubles or max(a.dtype.itemsize, b.dtype.itemsize) > 1)
+        is_wide = has_float64 and (any(doubles) or max(a.dtype.itemsize, b.dtype.itemsize) > 1)
         narrow = COMPLEX64 if draft.dtype.kind == "c" else FLOAT32
         requested = value_with(INT32, FLOAT64, in_floats=not formula.is_traced).dtype if is_wide else narrow
     elif requested is None:
@@ -106,10 +107,11 @@ def _decide(
 
     is_double = requested in (FLOAT64, COMPLEX128) or promoted in (FLOAT64, COMPLEX128)
     # The epilogue does any float arithmetic in the type `real`.
-    real = FLOAT64 if is_double or (is_exact and dtypes.is_exact(requested) and has_float64) else FLOAT32
+    needs_float64 = any(doubles[index] for index in operands_read) or (is_exact and dtypes.is_exact(requested))
+    real = FLOAT64 if is_double or (needs_float64 and has_float64) else FLOAT32
     stays_exact = is_exact and dtypes.is_exact(requested) and not uses_floats
     if not is_exact:
-        accumulator = np.promote_types(real, np.complex64) if promoted.kind == "c" else real
+        accumulator = np.promote_types(dtypes.working(promoted), FLOAT64 if is_double else FLOAT32)
     elif stays_exact:
         accumulator = _integer_sums(a.dtype, b.dtype, requested)
     else:
@@ -149,15 +151,17 @@ def _integer_sums(a: DType, b: DType, result: DType) -> DType:
     return np.dtype(f"{'u' if is_unsigned else 'i'}{size}")
 
 
-def _sums_for_floats(a: DType, b: DType, sum_bits: int, real: DType, is_traced: bool, has_int64: bool) -> DType:
-    """Returns the accumulator for integer sums that will be converted to floats, and so should not wrap first."""
+def _sums_for_floats(a: DType, b: DType, sum_bits: int, real: DType, is_traced: bool, has_64_bits: bool) -> DType:
+    """Returns the accumulator for integer sums that will be converted to floats, and so should not wrap or round."""
     if sum_bits < 32:
         return INT32
-    if not is_traced:
+    if is_traced:
+        # The caller's function may shift or mask the sum, so it stays an integer. BOOL asks for no more width than A
+        # and B have.
+        return _integer_sums(a, b, INT64 if has_64_bits else BOOL)
+    if not has_64_bits:
         return real
-    # The caller's function may shift or mask the sum, so the sum stays an integer. It is widened to int64 if that is
-    # sure to hold it. Otherwise BOOL asks for no more width than A and B have.
-    return _integer_sums(a, b, INT64 if has_int64 and sum_bits < 64 else BOOL)
+    return INT64 if 53 < sum_bits < 64 else FLOAT64  # float64 is exact up to 53 bits, and never wraps
 
 
 def _magnitude(dtype: DType) -> int:

@@ -41,6 +41,8 @@ def build_formula(
     def leaf(term: Term) -> Symbol | Weak:
         if term.op == "sum":
             total = build.node("sum", accumulator)
+            if not dtypes.is_exact(accumulator):
+                total = build.cast(total, dtypes.promote(accumulator, real))
             return -total if negated else total
         if term.op == "constant":
             return build.cast(term.detail, real)

@@ -78,7 +78,8 @@ class Reduce(Operation):
         return rules_for(self.op)
 
     def sum_types(self, problem: Problem) -> list[DType]:
-        return [problem.accumulator, problem.epilogue.dtype]  # the reduction computes in the epilogue's type
+        # The sums are never stored, so the CPU cannot take over just the epilogue.
+        return [problem.accumulator, *(node.dtype for node in problem.epilogue.nodes)]
 
     def delegate(self, options: Options, arrays: Sequence[Any], scalars: Sequence[Any]) -> Any:
         if not any(map(frameworks.is_lazy, arrays)):
