@@ -11,7 +11,9 @@ import numpy as np
 
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.support import dtypes
-from anygemm.support.dtypes import BOOL, FLOAT32, INT32, UINT64, DType
+from anygemm.support.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT64, DType
+
+_MOST_MULTIPLIED = 8  # the highest power of a real that is multiplied out; the error grows with each factor
 
 
 class Weak(NamedTuple):
@@ -98,6 +100,10 @@ class Builder:
         if dtypes.rank(value.dtype) == 3 > dtypes.rank(dtype):
             raise TypeError(f"the epilogue's value is complex and cannot become {dtype}; pass a complex dtype")
         return value if value.dtype == dtype else self.node("cast", dtype, value)
+
+    def view(self, value: Symbol) -> Symbol:
+        """Reinterprets the bits of a real as a signed integer of the same size, or the other way round."""
+        return self.node("view", np.dtype(f"{'i' if value.dtype.kind == 'f' else 'f'}{value.dtype.itemsize}"), value)
 
     def _own_type(self, rank: int) -> DType:
         """Returns the default type of a rank, for a value that no typed operand decides."""
@@ -207,8 +213,10 @@ class Builder:
         return self.where(is_trivial, value * divisor, quotient - overshot)
 
     def raise_to(self, value: Any, exponent: int) -> Symbol:
-        """Raises a value to a constant integer power, by repeated squaring."""
+        """Raises a value to a constant integer power, by repeated squaring unless that would be inaccurate."""
         [base] = self.common(value, least_rank=1)
+        if base.dtype.kind == "f" and abs(exponent) > _MOST_MULTIPLIED:
+            return self.apply("power", base, exponent)
         if exponent < 0:
             return self.apply("divide", 1, self.raise_to(self.real_of(base), -exponent))
         if exponent < 2:
@@ -219,7 +227,7 @@ class Builder:
     def astype(self, value: Any, dtype: DType) -> Symbol:
         """Casts as NumPy does. The result is held in the working type, but rounded or wrapped to a value of `dtype`."""
         [value] = self.common(value)
-        held = self.cast(value, dtypes.working(dtype))
+        held = self._held(value, dtype)
         if held.dtype == dtype:
             return held
         if not dtypes.is_exact(dtype):
@@ -237,7 +245,20 @@ class Builder:
             value = self.apply("rint", value)
             if dtype.itemsize < 4:
                 value = self.apply("minimum", self.apply("maximum", value, np.iinfo(dtype).min), np.iinfo(dtype).max)
-        return self.cast(value, dtypes.working(dtype))
+        return self._held(value, dtype)
+
+    def _held(self, value: Symbol, dtype: DType) -> Symbol:
+        """Casts a value to the working type of `dtype`, from which it will be narrowed to `dtype` itself.
+
+        A float64 on its way to a narrow float is *rounded to odd*: it is truncated to float32, and the last bit is set
+        if any was lost. Rounding that to nearest gives the same result as rounding the float64 would.
+        """
+        held = self.cast(value, dtypes.working(dtype))
+        if value.dtype != FLOAT64 or held.dtype != FLOAT32 or dtype.itemsize == 4:
+            return held
+        exact, rounded = (self.apply("absolute", each) for each in (value, self.cast(held, FLOAT64)))
+        truncated = self.view(held) - self.apply("less", exact, rounded)
+        return self.view(self.apply("bitwise_or", truncated, self.apply("not_equal", exact, rounded)))
 
     def read(self, value: Symbol) -> Symbol:
         """Narrows a float64 or complex128 value that was read from an array, if the epilogue computes in float32."""

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from anygemm.epilogue.builder import Builder, Symbol
+from anygemm.epilogue.powers import POWERS, power
 from anygemm.epilogue.trigonometry import TRIGONOMETRY, copysign, is_negative
-from anygemm.support.dtypes import BOOL, is_exact
+from anygemm.support.dtypes import BOOL
 
 
 def _logistic_weighted(build: Builder, weight: Any, x: Symbol) -> Symbol:
@@ -92,32 +93,13 @@ def _logit(build: Builder, x: Symbol) -> Symbol:
     return build.where(build.apply("less", 0.25, x), near_zero, build.apply("log", x / (-x + 1)))
 
 
-def _power(build: Builder, *values: Any) -> Symbol:
-    """Builds x ** y for floats, as exp(y log|x|) with the special cases of C's `pow`.
-
-    The result is 1 if y is 0 or x is 1, even if the other is NaN. A negative x gives a negative result for an odd y. A
-    finite negative x gives NaN for a fractional y, and sqrt(x) supplies that NaN.
-    """
-    x, y = build.ordered("power", *values)
-    if is_exact(x.dtype):
-        raise TypeError("an epilogue cannot raise an integer to a computed power; use .astype(np.float32) first")
-    size = build.apply("absolute", x)
-    is_one = build.apply("equal", y, 0) + build.apply("equal", size, 1) * (
-        build.apply("equal", x, 1) + build.apply("equal", y, y)
-    )
-    result = build.where(is_one, 1, build.apply("exp", y * build.apply("log", size)))
-    is_whole, is_even = (build.apply("equal", build.apply("floor", each), each) for each in (y, y * 0.5))
-    is_odd, is_fraction = build.apply("bitwise_xor", is_whole, is_even), build.apply("logical_not", is_whole)
-    is_complex = is_fraction * build.apply("less", x, 0) * build.apply("isfinite", x)
-    return build.where(is_complex, build.apply("sqrt", x), build.where(is_odd * is_negative(build, x), -result, result))
-
-
 def _of_reals(name: str, function: Callable[..., Symbol]) -> Callable[..., Symbol]:
     """Wraps `function` so that its inputs are promoted to one float type, and complex inputs are refused."""
     return lambda build, *values: function(build, *build.ordered(name, *values, least_rank=2))
 
 
 _OF_REALS: dict[str, Callable[..., Symbol]] = {
+    **POWERS,
     **TRIGONOMETRY,
     "cbrt": _cbrt,
     "copysign": copysign,
@@ -130,7 +112,7 @@ _OF_REALS: dict[str, Callable[..., Symbol]] = {
 
 COMPOSITES: dict[str, Callable[..., Symbol]] = {
     **{name: _of_reals(name, function) for name, function in _OF_REALS.items()},
-    "power": _power,
+    "power": power,
     # The two halves of `clip`. They differ from maximum and minimum only in their gradients at a tie.
     "at_least": lambda build, x, limit: build.apply("maximum", x, limit),
     "at_most": lambda build, x, limit: build.apply("minimum", x, limit),
@@ -148,10 +130,7 @@ COMPOSITES: dict[str, Callable[..., Symbol]] = {
     "reciprocal": lambda build, x: build.apply("divide", 1, x),
     "fmin": _skipping_nan("minimum"),
     "fmax": _skipping_nan("maximum"),
-    "exp2": lambda build, x: build.apply("exp", x * math.log(2)),
     "expm1": _expm1,
-    "log2": lambda build, x: build.apply("log", x) / math.log(2),
-    "log10": lambda build, x: build.apply("log", x) / math.log(10),
     "log1p": _log1p,
     "ceil": lambda build, x: -build.apply("floor", -x),
     "trunc": lambda build, x: build.where(build.apply("less", x, 0), build.apply("ceil", x), build.apply("floor", x)),

@@ -12,6 +12,7 @@ round to nearest even, and integers wrap. Every generator implements these opera
 | scalar | run-time scalar number `detail` |
 | constant | the finite number `detail` |
 | cast | the input in the node's type. Float to integer truncates and saturates, NaN gives 0; integers wrap; to bool is `!= 0`; never complex to real |
+| view | the bits of a real as a signed integer of the same size, or the other way round |
 | round_to | a float32 rounded to the narrow float type `detail` and widened again |
 | add, subtract, multiply, negative | any number; integers wrap |
 | divide | any number; integers truncate, and the divisor is then never 0 or -1 |
@@ -112,6 +113,8 @@ class Expression:
                         value = node.detail
                     case "cast":
                         value = _cast(inputs[0], node.dtype)
+                    case "view":
+                        value = inputs[0].view(node.dtype)
                     case "round_to":
                         value = inputs[0].astype(node.detail)
                     case "divide" if dtypes.is_exact(node.dtype):

@@ -189,9 +189,8 @@ class Traced:
         return self._tape.apply("sqrt", real) if exponent == 0.5 else self._tape.apply("power", real, float(exponent))
 
     def __rpow__(self, base: Any) -> "Traced":
-        if not isinstance(base, _REALS) or base <= 0:
-            return self._tape.apply("power", base, self)
-        return self._tape.apply("exp", self * float(np.log(base)))
+        is_positive = isinstance(base, _REALS) and base > 0
+        return self._tape.apply("power", float(base) if is_positive else base, self)
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced":
         target = dtypes.parse(dtype)

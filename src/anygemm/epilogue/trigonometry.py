@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from anygemm.epilogue.builder import Builder, Symbol
 from anygemm.support.dtypes import FLOAT32
 
@@ -14,13 +16,15 @@ _HUGE = 1e8  # past this, x * x + 1 rounds to x * x even in float64, since 1e16 
 
 
 def is_negative(build: Builder, x: Symbol) -> Symbol:
-    """Tests the sign of x. -0.0 counts as negative, which shows in 1 / x being -infinity."""
-    return build.apply("less", x, 0) + build.apply("less", build.apply("divide", 1, x), 0)
+    """Tests the sign bit of x, which -0.0 and a NaN may have too."""
+    return build.apply("less", build.view(x), 0)
 
 
 def copysign(build: Builder, x: Symbol, y: Symbol) -> Symbol:
-    size = build.apply("absolute", x)
-    return build.where(is_negative(build, y), -size, size)
+    """Works on the bits, because a GPU's float instructions may lose the sign of a NaN."""
+    size, sign = build.view(x), build.view(y)
+    changes = build.apply("bitwise_and", build.apply("bitwise_xor", size, sign), np.iinfo(size.dtype).max)
+    return build.view(build.apply("bitwise_xor", sign, changes))
 
 
 def _odd(function: Callable[[Builder, Symbol], Symbol]) -> Callable[[Builder, Symbol], Symbol]:

@@ -16,8 +16,11 @@ from anygemm.core.encoding import Coded
 from anygemm.core.gate import Gate
 from anygemm.core.matrix import Groups, Matrix, Run
 from anygemm.core.problem import Problem
+from anygemm.core.promotion import decide_types
 from anygemm.core.reduction import Reduction
+from anygemm.core.views import View
 from anygemm.epilogue.expression import Expression, Node
+from anygemm.epilogue.tracing import gemm_formula
 from anygemm.generators.family import Workspace
 from anygemm.generators.gpu import CudaDevice, TensorMap
 from anygemm.generators.tensor_core import families, routing
@@ -168,6 +171,17 @@ def test_a_b200_prefers_triton_where_that_can_run(monkeypatch, can_launch, align
     b200 = replace(gpu(100), name=f"B200 {can_launch}")  # families are made once for each device
     problems = product(4096, 4096, 4096), product(4095, 4095, 4095), product(4096, 4096, 4096, FLOAT64)
     assert [candidates(each, b200)[0].family.name for each in problems] == [aligned, "cuda.mma", "cuda.mma"]
+
+
+@pytest.mark.parametrize("family", families(H100), ids=str)
+@pytest.mark.parametrize("function", [None, lambda x: x**1.5], ids=["bias", "power"])
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_powers_and_float64_epilogues_compile(family, dtype, function):
+    plain, factor, bias = product(8192, 3072, 768, BFLOAT16), View.dense(BFLOAT16, (8, 8)), View.dense(dtype, (8,))
+    formula, _, _ = gemm_formula(1, None, None, 1, None, bias, None, function, ())
+    epilogue = decide_types(factor, factor, None, [bias], formula, None, True).epilogue
+    row = replace(plain.out, slot=3, dtype=dtype, strides=(0, 0, 0, dtype.itemsize))
+    assert_compiles_cleanly(best_launches(family, replace(plain, epilogue=epilogue, operands=(row,))), H100)
 
 
 @pytest.mark.parametrize("family", families(H100), ids=str)

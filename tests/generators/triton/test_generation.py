@@ -69,6 +69,7 @@ def compile_samples(architecture):
 
     bias = View.dense(dtypes.FLOAT32, (512,))
     fused, operands, _ = gemm_formula(0.5, None, None, 1, None, bias, "gelu", requantise, ())
+    powers, _, _ = gemm_formula(1, None, None, 1, None, None, None, lambda x: np.copysign(2**x, x), ())
     a, b, ends = View.dense(dtypes.BFLOAT16, (512, 64)), View.dense(dtypes.BFLOAT16, (4, 64, 64)), np.zeros(4, np.int32)
     device = DEVICES[architecture]
     for problem, multiplies_matrices in [
@@ -79,6 +80,7 @@ def compile_samples(architecture):
         (problem_of(2048, 2048, 2048, dtypes.FLOAT8_E4M3, dtype=dtypes.FLOAT8_E5M2), True),
         (problem_of(2048, 2048, 2048, dtypes.FLOAT32, precision="tf32"), True),
         (problem_of(255, 255, 31, dtypes.FLOAT32), False),
+        (problem_of(16, 16, 16, dtypes.FLOAT64, formula=powers, dtype=dtypes.FLOAT16), False),
         (problem_of(2**31, 16, 16, dtypes.INT64), False),
         (Grouped().normalise(Options(), CallArrays((a, b, None, View.dense(ends.dtype, ends.shape)))).problem, False),
     ]:

@@ -12,7 +12,7 @@ import numpy as np
 from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY, NO_COLUMN, Reduction
 from anygemm.epilogue.expression import Expression, Node
-from anygemm.generators.dialects.dialect import CUDA, WGSL, Dialect, templates, type_name
+from anygemm.generators.dialects.dialect import CUDA, OPENCL, WGSL, Dialect, templates, type_name
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
@@ -45,9 +45,11 @@ _INTEGER = {  # signed overflow is undefined in C, so arithmetic goes through th
     "left_shift": "{T}({U}({0}) << u32({1}))",
     "right_shift": "{0} >> u32({1})",
     "bit_count": "{T}(bit_count(u32({0})))",
+    "view": "from_bits(u32({0}))",
 }
 _REAL = {
     "absolute": "fabs({0})",
+    "view": "i32(bits_of({0}))",
     "multiply_add": "fma({0}, {1}, {2})",
     "minimum": "select({1}, {0}, {0} < {1} || is_nan({0}))",
     "maximum": "select({1}, {0}, {0} > {1} || is_nan({0}))",
@@ -71,7 +73,10 @@ _OVERRIDES = {
         "maximum": "maximum({0}, {1})",
         **_PORTABLE_SINES,
     },
-    (CUDA, dtypes.FLOAT64): {"multiply": "__dmul_rn({0}, {1})"},
+    (CUDA, dtypes.FLOAT64): {"multiply": "__dmul_rn({0}, {1})", "view": "__double_as_longlong({0})"},
+    (CUDA, dtypes.INT64): {"view": "__longlong_as_double({0})"},
+    (OPENCL, dtypes.FLOAT64): {"view": "as_long({0})"},
+    (OPENCL, dtypes.INT64): {"view": "as_double({0})"},
     # WGSL lets a compiler assume that there is no NaN, and allows large errors in tanh, log, sin and cos.
     (WGSL, dtypes.FLOAT32): {
         "not_equal": "{0} != {1} || is_nan({0}) || is_nan({1})",

@@ -76,9 +76,15 @@ class Printer:
 
         The lines read the sums from `total`, operands from `loaded0`, `loaded1`..., and scalars from `scalar0`...
         """
-        lines = []
+        lines, blocks = [], set[int]()  # `blocks` holds the positions of the nodes that are not scalars
         for position, node in enumerate(epilogue.nodes):
-            lines.append(f"v{position} = {self._node(node, epilogue, operand_types)}")
+            value = self._node(node, epilogue, operand_types)
+            if node.op in ("sum", "operand") or blocks.intersection(node.inputs):
+                blocks.add(position)
+            elif node.op in ("equal", "not_equal", "less", "less_equal"):
+                # Triton's interpreter would broadcast a comparison of scalars in the type of its inputs.
+                value = f"tl.where({value}, True, False)"
+            lines.append(f"v{position} = {value}")
         return [*lines, f"value = {self.narrow(f'v{len(lines) - 1}', result_type)}"]
 
     def _node(self, node: Node, epilogue: Expression, operand_types: Sequence[DType]) -> str:
@@ -94,6 +100,8 @@ class Printer:
                 return _constant(node.detail, node.dtype)
             case "cast":
                 return _cast(inputs[0], epilogue.nodes[node.inputs[0]].dtype, node.dtype)
+            case "view":
+                return f"{inputs[0]}.to({type_name(node.dtype)}, bitcast=True)"
             case "round_to":
                 return self.widen(self.narrow(inputs[0], node.detail), node.detail, node.dtype)
             case _:

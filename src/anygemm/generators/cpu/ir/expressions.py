@@ -104,6 +104,8 @@ def evaluate(
                 value = _constant(total.code, node, lanes)
             case "cast":
                 value = elements.convert(inputs[0], expression.nodes[node.inputs[0]].dtype, node.dtype)
+            case "view":
+                value = inputs[0].viewed(elements.lane_type(node.dtype))
             case "round_to":
                 value = elements.convert(elements.convert(inputs[0], node.dtype, node.detail), node.detail, node.dtype)
             case "divide" if dtypes.is_exact(node.dtype):
