@@ -22,15 +22,15 @@ from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
 # The nanoseconds for each of `_demands`, which `benchmarks/fit_cpu_costs.py` fits.
 MODEL = CostModel({"repeats": 1.38, "product_cycles": 0.349, "spills": 0.000111, "stores": 0.315}, ())
 
-_MAX_SIZE = 16  # the largest K. An A with more rows than this counts as tall, and is cut into bands.
+MAX_SIZE = 16  # the largest K. An A with more rows than this counts as tall, and is cut into bands.
 _MAX_INSTRUCTIONS = 800  # a longer kernel would take too long to compile
-_WORTH_COMPILING = 8  # the fewest matrices, or bands, that repay compiling a kernel for their shape
+WORTH_COMPILING = 8  # the fewest matrices, or bands, that repay compiling a kernel for their shape
 _MOST_TASK_CYCLES = 1e7  # Ctrl-C is noticed only between tasks, so each must be brief
 
 
 def _oriented(problem: Problem) -> Problem:
     """Transposes a problem whose result is one long row, so that it can run as a tall one."""
-    return rewrite.transposed(problem) if problem.m == 1 and problem.n > _MAX_SIZE else problem
+    return rewrite.transposed(problem) if problem.m == 1 and problem.n > MAX_SIZE else problem
 
 
 def _lines_apart(a: Matrix) -> Lines:
@@ -53,7 +53,7 @@ class Tiny(ModelledFamily[NoConfig]):
 
         A is an exception: it is enough that each of its rows, or each of its columns, is contiguous.
         """
-        lanes, is_tall = self.isa.vector_bytes // problem.accumulator.itemsize, problem.m > _MAX_SIZE
+        lanes, is_tall = self.isa.vector_bytes // problem.accumulator.itemsize, problem.m > MAX_SIZE
         rows = lanes if is_tall else problem.m
         a_lines = _lines_apart(problem.a.window((0, 0, 0, 0), (1, 1, rows, problem.k)))
         shapes = [(1 if a_lines == "rows" else rows, 1 if a_lines == "columns" else problem.k), (problem.k, problem.n)]
@@ -72,8 +72,8 @@ class Tiny(ModelledFamily[NoConfig]):
 
     def limitation(self, problem: Problem) -> str | None:
         problem = _oriented(problem)
-        if problem.k > _MAX_SIZE or problem.n > 4 * _MAX_SIZE:
-            return f"K must be at most {_MAX_SIZE}, and N at most {4 * _MAX_SIZE}"
+        if problem.k > MAX_SIZE or problem.n > 4 * MAX_SIZE:
+            return f"K must be at most {MAX_SIZE}, and N at most {4 * MAX_SIZE}"
         if not (problem.out.row_major and (routine := self._routine(problem))):
             return "each matrix, or each line of A, must fill a run of memory, and the result be row-major"
         if routine.is_tall and any(operand.strides == problem.out.strides for operand in problem.operands):
@@ -88,7 +88,7 @@ class Tiny(ModelledFamily[NoConfig]):
         problem = _oriented(problem)
         routine = self._routine(problem)
         assert routine
-        compiling = 1e-3 * (_repeats(problem, routine) < _WORTH_COMPILING)  # a penalty, in seconds
+        compiling = 1e-3 * (_repeats(problem, routine) < WORTH_COMPILING)  # a penalty, in seconds
         return compiling + _cycles(problem, routine) / CYCLES_PER_SECOND
 
     def demands(self, problem: Problem, config: NoConfig) -> Demands:

@@ -20,7 +20,7 @@ import numpy as np
 from llvmlite import ir
 
 from anygemm.core.slots import A_SLOT, B_SLOT, FIRST_OPERAND_SLOT, OUT_SLOT
-from anygemm.generators.cpu.families import unplanned
+from anygemm.generators.cpu.families import tiny, unplanned
 from anygemm.generators.cpu.ir.code import WORD, Code, Record, Value
 from anygemm.generators.cpu.isa import GENERIC
 from anygemm.generators.cpu.launch import Routine
@@ -42,6 +42,7 @@ _WORK_OF_FITTING = 1 << 14  # the overhead of a call that has to adapt a general
 _BRIEF_WORK = 1 << 16  # a product with less work keeps the GIL, as getting the GIL back could take far longer
 _WORK_FOR_THREADS = 1 << 20  # with more work a plan would use several threads, which a general record never does
 _WORK_OF_PLANNING = 1 << 27  # the cost of making a plan
+_WORK_OF_COMPILING = 1 << 31  # the same for a batch of tiny matrices, whose plan has a kernel for just that shape
 
 
 class NativeEntry(NamedTuple):
@@ -192,10 +193,12 @@ class _Generator:
         numbers, (outer, inner, m, n, k) = self.numbers(entry), shapes.sizes
         # The 16 and the 8 are empirical allowances for overheads that do not shrink with N and K.
         work = outer * inner * (m * (n + 16) * (k + 8) + _WORK_OF_A_MATRIX)
-        # Threads would save most of such a product's time, so it counts fourfold.
-        would_share = work > _WORK_FOR_THREADS
+        is_tiny_batch = (outer * inner >= tiny.WORTH_COMPILING) & (m <= tiny.MAX_SIZE) & (k <= tiny.MAX_SIZE)
+        # Threads would save most of the time of any other long product, so it counts fourfold.
+        would_share = (work > _WORK_FOR_THREADS) & is_tiny_batch.equals(0)
         loss = would_share.select(4 * work, work + _WORK_OF_FITTING)
-        require((numbers.launch_bytes > 0) & (self.charge(key, loss) < _WORK_OF_PLANNING))
+        price = is_tiny_batch.select(_WORK_OF_COMPILING, _WORK_OF_PLANNING)
+        require((numbers.launch_bytes > 0) & (self.charge(key, loss) < price))
         with code.builder.goto_block(wants_plan):
             keys = python.new_tuple(2, lambda at: python.shared(at.equals(0).select(key, general_key.get())))
             python.give(keys)
