@@ -111,6 +111,8 @@ class Trap:
         (lambda path: path.write_bytes(pickle.dumps(Trap())), [], "a.npy is not a .npy file"),
         (lambda path: np.save(path, np.array([Trap()])), [], "a.npy holds pickled objects"),
         (lambda path: np.save(path, np.array([["x"]])), [], "a.npy has the type <U1"),
+        (lambda path: np.save(path, np.zeros((2, 2), "V2")), [], ".npy cannot name types such as bfloat16"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"<f4", b"<f1", 1)), [], ".npy cannot name types"),
         (lambda path: np.save(path, np.ones((3, 4))), [], "mismatch in the summed dimension"),
         (lambda path: path.unlink(), [], ": 'a.npy'"),
         (None, ["--memory=1KiB"], "1024 bytes is too small for one block"),

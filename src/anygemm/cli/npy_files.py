@@ -22,6 +22,7 @@ from anygemm.core.views import View
 from anygemm.support import dtypes, storage
 
 _WRITE_BYTES = 8 << 20  # finished output is handed to the disk in multiples of this
+_UNNAMED_TYPE = "holds raw bytes, because .npy cannot name types such as bfloat16 and float8; save it as float32"
 
 
 def map_array(path: Path) -> NDArray[Any]:
@@ -35,10 +36,14 @@ def map_array(path: Path) -> NDArray[Any]:
         try:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             shape, is_fortran, dtype = read_header(file)
-        except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+            if "'<f1'" in str(error):  # NumPy writes this for float8_e5m2, and cannot read it
+                raise ValueError(f"{path} {_UNNAMED_TYPE}") from None
             raise ValueError(f"{path} has a truncated or damaged .npy header") from None
         if dtype.hasobject:
             raise ValueError(f"{path} holds pickled objects, which are never loaded")
+        if dtype.kind == "V" and not dtype.names:
+            raise ValueError(f"{path} {_UNNAMED_TYPE}")
         if dtypes.native(dtype) not in dtypes.ALL:
             raise ValueError(f"{path} has the type {dtype}, which no kernel multiplies")
         if min(shape, default=0) < 0:
