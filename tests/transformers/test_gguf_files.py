@@ -45,8 +45,8 @@ def write_gguf(path, name="llama", types=tuple(GGUF), change=lambda tensors: Non
     writer.add_bos_token_id(1), writer.add_pad_token_id(0)
     writer.add_token_list([f"token {number}" for number in range(tokens)]), writer.add_token_types([1] * tokens)
     for key, value in dict(fields).items():
-        kind = gguf.GGUFValueType[{str: "STRING", int: "UINT32", float: "FLOAT32"}[type(value)]]
-        writer.add_key_value(f"{architecture}.{key}", value, kind)
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key if key.startswith("general.") else f"{architecture}.{key}", value, kind)
     for label, (data, kind) in tensors.items():
         writer.add_tensor(label, data, raw_dtype=kind)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
@@ -128,6 +128,39 @@ def test_positions_are_scaled_as_in_the_original_model(case, tmp_path):
     assert case != "llama3" or model.config.rope_parameters["rope_type"] == "llama3"
     for each in (model, load(tmp_path / "saved")):
         assert (logits(each) - logits(expected)).norm() < 0.1 * (logits(unscaled) - logits(expected)).norm()
+
+
+@pytest.mark.parametrize(
+    ("fields", "factor"),
+    [
+        ({"rope.scale_linear": 4.0}, 4),
+        ({"rope.scaling.factor": 4.0}, 4),
+        ({"rope.scaling.type": "linear", "rope.scale_linear": 4.0}, 4),
+        ({"rope.scaling.type": "linear"}, 1),
+        ({"rope.scaling.factor": 0.0}, 1),
+        ({"rope.scaling.type": "none", "rope.scaling.factor": 4.0}, 1),
+    ],
+)
+@pytest.mark.parametrize("tensors", [{}, {"rope_freqs.weight": (np.ones(64, "f4"), None)}])
+def test_linear_scaling_has_the_defaults_of_llama_cpp(fields, factor, tensors, tmp_path):
+    model = load(write_gguf(tmp_path / "model.gguf", fields=fields, change=lambda t: t.update(tensors)))
+    torch.testing.assert_close(model.model.rotary_emb.inv_freq, 5000 ** -(torch.arange(64) / 64) / factor)
+
+
+def test_unreadable_fields_are_skipped(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", fields={"general.author": b"caf\xe9", "nested": [[1, 2], [3]]})
+    path.write_bytes(path.read_bytes().replace(b"tiny llama", b"t\xedny llama"))
+    assert logits(load(path)).equal(logits(load(write_gguf(tmp_path / "plain.gguf"))))
+
+
+def test_each_part_of_a_split_file_is_refused(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama", split_max_tensors=1)
+    for name in ("token_embd.weight", "output.weight"):
+        writer.add_tensor(name, np.zeros((2, 2), "f4"))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    for part in (1, 2):
+        with pytest.raises(ValueError, match="llama-gguf-split --merge"):
+            load(tmp_path / f"model-0000{part}-of-00002.gguf")
 
 
 def test_the_largest_gemma_has_its_own_attention_scale():

@@ -37,9 +37,13 @@ def complete(config: Any, fields: Settings, divisors: dict[str, NDArray[Any]]) -
     if config.model_type == "phi3" and "rope.dimension_count" in fields:
         rope["partial_rotary_factor"] = fields["rope.dimension_count"] * config.num_attention_heads / config.hidden_size
     scaling = {ours: fields[key] for name, ours in _SCALING_NAMES.items() if (key := f"rope.scaling.{name}") in fields}
+    # As in llama.cpp, the type defaults to linear, older files have scale_linear, and a factor of 0 means no scaling.
+    kind = fields.get("rope.scaling.type", "linear")
+    factor = scaling["factor"] = scaling.get("factor", fields.get("rope.scale_linear")) or 1.0
     if divisors:
+        divisors = {name: each * (factor if kind == "linear" else 1) for name, each in divisors.items()}
         rope |= _by_divisors(config, rope["rope_theta"], divisors, scaling)
-    elif (kind := fields.get("rope.scaling.type", "none")) != "none":
+    elif kind != "none" and (kind, factor) != ("linear", 1):
         require(kind in ("linear", "yarn"), f"the file's rope.scaling.type is {kind!r}, which anygemm cannot apply")
         rope |= {"rope_type": kind, **scaling}
     elif config.model_type == "gpt_oss":  # whose configuration has YaRN by default

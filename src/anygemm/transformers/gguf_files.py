@@ -3,6 +3,7 @@
 transformers gives the configuration, and undoes the changes that llama.cpp makes to some tensors. gguf gives the names.
 """
 
+import contextlib
 import functools
 import os
 import struct
@@ -34,14 +35,26 @@ class GgufFile(gguf.GGUFReader):
     def __init__(self, path: str) -> None:
         try:
             super().__init__(path)
-            self.path, self.architecture = path, self.fields["general.architecture"].contents()
+            self.path, self.metadata = path, self._readable_fields()
+            parts = int(self.metadata.get("split.count", 1))
+            self.architecture = self.metadata["general.architecture"] if parts <= 1 else ""  # later parts have none
         except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
             raise ValueError(f"{path} is truncated, damaged or not a GGUF file: {error}") from None
+        require(parts <= 1, f"{path} is one of {parts} parts of a model; join them with llama-gguf-split --merge")
         require(self.byte_order == "I", f"{path} is a big-endian GGUF file; convert it with gguf-convert-endian")
         require(
             self.architecture in ARCHITECTURES,
             f"{path} has the architecture {self.architecture!r}; anygemm opens {', '.join(ARCHITECTURES)}",
         )
+
+    def _readable_fields(self) -> dict[str, Any]:
+        """Returns each field's value, but for nested arrays and text that is not UTF-8, which no setting has."""
+        values = {}
+        for name, field in self.fields.items():
+            if field.data and field.types.count(gguf.GGUFValueType.ARRAY) < 2:
+                with contextlib.suppress(UnicodeDecodeError):
+                    values[name] = field.contents()
+        return values
 
     def _get_field_parts(self, offset: int, kind: int) -> Any:
         if kind == gguf.GGUFValueType.ARRAY and self.byte_order == "I":
@@ -63,9 +76,9 @@ class GgufFile(gguf.GGUFReader):
         require("token_embd.weight" in shapes, f"{self.path} lacks the tensor token_embd.weight")
         with tempfile.TemporaryDirectory() as folder:
             writer = gguf.GGUFWriter(os.path.join(folder, "outline.gguf"), self.architecture)
-            for name, field in self.fields.items():
-                if field.data and not name.startswith((*_NOT_COPIED, f"{self.architecture}.rope.scaling.")):
-                    writer.add_key_value(name, field.contents(), *field.types[:2])
+            for name, value in self.metadata.items():
+                if not name.startswith((*_NOT_COPIED, f"{self.architecture}.rope.scaling.")):
+                    writer.add_key_value(name, value, *self.fields[name].types[:2])
             writer.add_token_list(["token"] * 2)  # transformers would warn that it cannot count the tokens
             for name in shapes:
                 writer.add_tensor(name, np.zeros(1, np.float32))
@@ -75,7 +88,7 @@ class GgufFile(gguf.GGUFReader):
             writer.close()
             settings, _ = PreTrainedConfig.get_config_dict(folder, gguf_file="outline.gguf")
         prefix = f"{self.architecture}."
-        own = {name.removeprefix(prefix): each.contents() for name, each in self.fields.items() if prefix in name}
+        own = {name.removeprefix(prefix): value for name, value in self.metadata.items() if prefix in name}
         settings |= {"vocab_size": int(shapes["token_embd.weight"][-1])} | gguf_experts.settings(self.architecture, own)
         config, unused = CONFIG_MAPPING[settings["model_type"]].from_dict(settings, **overrides)
         if overrides.keys().isdisjoint(("rope_parameters", "rope_scaling")):
