@@ -109,6 +109,33 @@ def test_floats_that_hide_new_shards_are_named(floats):
         load(floats)
 
 
+@pytest.mark.parametrize("opener", [load, from_pretrained])
+def test_saving_over_a_quantised_checkpoint_never_gives_the_old_model(packed, opener):
+    model = swap_linears(new_model(), weights="int8")
+    model.save_pretrained(packed, max_shard_size=20_000)
+    with pytest.raises(ValueError, match=r"model\.safetensors is left over"):
+        opener(packed)
+    model.save_pretrained(packed)
+    assert_same(opener(packed), model)
+
+
+def test_shards_need_no_dtype_but_need_their_index(tmp_path):
+    model = swap_linears(new_model().bfloat16(), weights="int4")
+    model.save_pretrained(tmp_path, max_shard_size=4_000)
+    reconfigure(tmp_path, dtype=None)
+    torch.testing.assert_close(load(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert from_pretrained(tmp_path).dtype.is_floating_point
+    for text in ('{"weight', "[]", "{}"):
+        (tmp_path / "model.safetensors.index.json").write_text(text)
+        with pytest.raises(ValueError, match=r"index\.json is .*damaged"):
+            load(tmp_path)
+
+
+def test_one_file_of_a_checkpoint_is_refused(packed):
+    with pytest.raises(ValueError, match="pass its folder"):
+        load(packed / "model.safetensors")
+
+
 def test_a_model_with_code_of_its_own(floats):
     (floats / "mine.py").write_text("import transformers\n\nclass Mine(transformers.LlamaForCausalLM): ...\n")
     reconfigure(floats, architectures=["Mine"], auto_map={"AutoModelForCausalLM": "mine.Mine"})
@@ -187,6 +214,8 @@ def test_a_truncated_file_is_named(packed, opener):
     ("changes", "message"),
     [
         ({"quantization_config": {"quant_method": "anygemm", "format_version": 2}}, "format version 2"),
+        ({"quantization_config": {"quant_method": "anygemm", "format_version": "1"}}, "format version '1'"),
+        ({"quantization_config": None}, "lacks the key quantization_config"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"vocab_size": 100}, r"embed_tokens.weight has shape"),

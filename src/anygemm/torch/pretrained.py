@@ -69,7 +69,7 @@ class AnygemmConfig(QuantizationConfigMixin):
         options = {name: value for name, value in config_dict.items() if name != "quant_method"}
         if (version := options.pop("format_version", None)) != FORMAT_VERSION:
             raise ValueError(
-                f"the checkpoint has format version {version}, and this anygemm reads {FORMAT_VERSION}; upgrade it"
+                f"the checkpoint has format version {version!r}, and this anygemm reads {FORMAT_VERSION}; upgrade it"
             )
         quantises_floats = options.pop("quantises_floats", False)  # `load` adds this, and the quantizer removes it
         made = super().from_dict(options, False, **others)

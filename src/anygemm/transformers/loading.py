@@ -2,11 +2,9 @@
 
 import copy
 import functools
-import json
 import os
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,12 +19,13 @@ from transformers.utils import (
     cached_file,
 )
 
+from anygemm.torch.owners import PACKED
 from anygemm.torch.pretrained import METHOD, AnygemmConfig
 from anygemm.torch.weight import is_packed
 from anygemm.transformers import checkpoints
 from anygemm.transformers.gguf_files import GgufFile
 from anygemm.transformers.quantizer import has_own_weights
-from anygemm.transformers.tensors import Deferred, Safetensors
+from anygemm.transformers.tensors import Deferred, Safetensors, read_json, shard_names
 
 # The keywords of `from_pretrained` that say where its files come from.
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -70,6 +69,8 @@ def load(source: str | os.PathLike[str], **keywords: Any) -> Any:
     request = _Request(os.fspath(source), keywords)
     if gguf_file := keywords.pop("gguf_file", None):
         return _from_gguf(request, cached_file(request.source, gguf_file, **request.hub))
+    if os.path.isfile(source) and request.source.lower().endswith((".safetensors", ".bin", ".json")):
+        raise ValueError(f"{source} is one file of a checkpoint; pass its folder, {os.path.dirname(source) or '.'}")
     if os.path.isfile(source) or (request.source.lower().endswith(".gguf") and not os.path.isdir(source)):
         return _from_gguf(request, request.source)
     if request.file(_ADAPTER_CONFIG_NAME) and not request.file(CONFIG_NAME):
@@ -85,10 +86,16 @@ def load(source: str | os.PathLike[str], **keywords: Any) -> Any:
     if settings.get("quant_method") == METHOD:
         if has_own_weights(files) or not files.files:  # with `variant`, the files have other names
             config.quantization_config = _changed(settings, request.options)
+            if files.files:
+                config.dtype = config.dtype or files.float_type()  # transformers would look only in the first shard
             return request.model(config, request.source, **request.hub)
         settings = {}  # the configuration is that of a larger model, or was shared with one
     if settings:
         checkpoints.check_settings(settings)
+    elif any(name + PACKED in files.files and files.is_header(name) for name in files.files):
+        raise ValueError(
+            f"{source} holds anygemm's packed weights, but its {CONFIG_NAME} lacks the key quantization_config"
+        )
     elif not checkpoints.quantised_layers(files):
         options = request.options or AnygemmConfig(None)
         return request.model(config, request.source, quantization_config=options, **request.hub)
@@ -118,7 +125,7 @@ class _Request:
 
     def json(self, name: str) -> Keywords:
         path = self.file(name)
-        return json.loads(Path(path).read_bytes()) if path else {}
+        return read_json(path) if path else {}
 
     def config(self, read: Callable[..., Any]) -> Any:
         """Returns the configuration that was given, or else the one that `read` gives. It may be changed.
@@ -211,5 +218,5 @@ def _settings_in_files(request: _Request) -> Keywords:
 def _safetensors_in(request: _Request) -> list[str]:
     if whole := request.file(SAFE_WEIGHTS_NAME):
         return [whole]
-    shards = set(request.json(SAFE_WEIGHTS_INDEX_NAME).get("weight_map", {}).values())
-    return [cached_file(request.source, name, **request.hub) for name in sorted(shards)]
+    index = request.file(SAFE_WEIGHTS_INDEX_NAME)
+    return [cached_file(request.source, name, **request.hub) for name in shard_names(index)] if index else []

@@ -34,7 +34,7 @@ from anygemm.torch.quantising import (
 )
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.transformers.merging import keeping_packed
-from anygemm.transformers.tensors import Safetensors, weight_around
+from anygemm.transformers.tensors import Safetensors, shard_names, weight_around
 
 register_quantization_config(METHOD)(AnygemmConfig)
 
@@ -57,6 +57,10 @@ class Quantizer(Saver):
                 f"device_map spreads the model over {', '.join(sorted(places))}, but anygemm's weights cannot be "
                 "offloaded; put the model on the CPU or on GPUs"
             )
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Corrects the type that transformers guesses from a first shard that holds only packed weights."""
+        return torch.float32 if self._is_ours and not dtype.is_floating_point else dtype
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         """Swaps the layers, whose weights are still on the meta device, and decides which of them to quantise."""
@@ -132,7 +136,7 @@ class Quantizer(Saver):
             header = self._files.tensor(key).tolist()
             content = stored.expanded(self._files.array(key + PACKED).reshape(-1).view("u1"), header)
             tensor = weight_around(content, header).to(tensor.device, tensor.dtype)
-        elif self._is_ours and key in self._files.files and self._files.files[key].get_slice(key).get_dtype() == "I64":
+        elif self._is_ours and self._files.is_header(key):
             raise ValueError(f"the checkpoint lacks the tensor {key}{PACKED}")
         if isinstance(tensor, QuantizedWeight):
             if tensor.is_whole and (multiplies_by(owner, name.rpartition(".")[2]) or isinstance(owner, nn.Embedding)):
@@ -169,12 +173,13 @@ class Quantizer(Saver):
 
 def has_own_weights(files: Safetensors) -> bool:
     """Whether the files of a checkpoint whose configuration names anygemm hold any weights that it has packed."""
-    if any(name.endswith(PACKED) for name in files.files):
-        return True
-    for path in files.paths:
-        if Path(path).name == SAFE_WEIGHTS_NAME and Path(path).with_name(SAFE_WEIGHTS_INDEX_NAME).exists():
+    for path in map(Path, files.paths):
+        index = path.with_name(SAFE_WEIGHTS_INDEX_NAME)
+        # Saving shards leaves an older single file. Saving a single file removes older shards, but not their index.
+        is_beside_index = path.name == SAFE_WEIGHTS_NAME and index.exists()
+        if is_beside_index and all((path.parent / name).exists() for name in shard_names(index)):
             raise ValueError(f"{path} is left over from an earlier checkpoint, and hides the quantised one; remove it")
-    return False
+    return any(name.endswith(PACKED) for name in files.files)
 
 
 def _owner_of(model: nn.Module, name: str) -> tuple[Any, str]:

@@ -1,8 +1,10 @@
 """Reads a checkpoint's tensors one at a time, and turns quantised ones into weights that transformers can place."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anygemm.ops.quantised import stored
-from anygemm.ops.quantised.encoded import Encoded
+from anygemm.ops.quantised.encoded import Encoded, require
 from anygemm.ops.quantised.stacks import Content
 from anygemm.support import dtypes
 from anygemm.torch import owners
@@ -42,9 +44,36 @@ class Safetensors:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
         return self.files[name].get_tensor(name)
 
+    def is_header(self, name: str) -> bool:
+        """Whether there is such a tensor, and it has the type of the header that anygemm saves in place of a weight."""
+        return name in self.files and self.files[name].get_slice(name).get_dtype() == "I64"
+
+    def float_type(self) -> torch.dtype:
+        """Returns the type of the first tensor of floats, or float32 if there is none."""
+        types = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+        codes = (file.get_slice(name).get_dtype() for name, file in self.files.items())
+        return next((types[code] for code in codes if code in types), torch.float32)
+
     def array(self, name: str) -> NDArray[Any]:
         tensor = self.tensor(name)
         return tensor.reshape(-1).view(torch.uint8).numpy().view(dtypes.parse(tensor.dtype)).reshape(tensor.shape)
+
+
+def read_json(path: str | Path) -> dict[str, Any]:
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+    require(isinstance(content, dict), f"{path} is damaged: it holds no JSON object")
+    return content
+
+
+def shard_names(index: str | Path) -> list[str]:
+    """Returns the names of the files that a sharded checkpoint's index lists."""
+    files = read_json(index).get("weight_map")
+    if not files or not isinstance(files, dict):
+        raise ValueError(f"{index} is damaged: it has no weight_map")
+    return sorted(set(map(str, files.values())))
 
 
 @dataclass
