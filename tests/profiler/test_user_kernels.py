@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from anygemm.profiler.cases import Case
 from anygemm.profiler.user_kernels import worker
 from anygemm.profiler.user_kernels.kernel import LaunchOptions, user_kernels
+from anygemm.profiler.user_kernels.loaders import python
 from tests.profiler.test_check_command import EXAMPLES, planted
 from tests.support import cuda_compiler, program, require
 
@@ -162,3 +164,89 @@ def test_a_parameter_without_a_name_is_pointed_out(template, last):
     source = f"{template} __global__ void k(float* A, float* B, float* C, int N{last}) {{}}"
     with pytest.raises(ValueError, match="has no name"):
         assert signature_of(source, "cuda", None, {}).template_names
+
+
+def kernel_in(file, text, **options):
+    Path(file.partition(":")[0]).write_text(text)
+    return user_kernels(file, LaunchOptions(**options))[0]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "BM, BN = 1, 1\nSEEN = BM",
+        "BM = BN = 1\nSEEN = BM",
+        "BM = 1 / 0\nSEEN = BM",
+        "if True:\n    BM, BN = 1, 1\n    SEEN = BM",
+        "from math import pi as BM\nSEEN = BM",
+        "def f(BM=BM):\n    return BM\nSEEN = f()",
+    ],
+)
+@pytest.mark.parametrize(("typed", "value"), [("2", 2), ("false", False), ("TRUE", True), ("word", "word")])
+def test_a_define_sets_a_python_variable_however_it_is_stored(statement, typed, value):
+    assert value == python._imported(kernel_in("k.py:f", statement, defines=[f"BM:{typed}"])).SEEN
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(a, b, BM=1):\n    return BM",
+        "BM = 1\ndef f(a, b):\n    BM = 1\n    return BM",
+        "def f(a, b):\n    global BM\n    BM = 1\n    return BM",
+        "class Tile:\n    BM = 1\n    BN = BM",
+        "TILES = [BM for BM in (1, 2)]",
+        "def f(a, b, BM=1):\n    return BM\nif __name__ == '__main__':\n    print(BM)",
+    ],
+)
+def test_a_define_that_python_would_ignore_is_refused(text):
+    with pytest.raises(ValueError, match="--define cannot set BM"):
+        python._imported(kernel_in("k.py:f", text, defines=["BM:2"]))
+
+
+def test_imports_are_found_in_any_form(command):
+    assert kernel_in("k.py:f", "import math, triton.language").default_device == "cuda"
+    assert kernel_in("k.py:f", "from numba import (\n    cuda,\n)").default_device == "cuda"
+    assert kernel_in("k.py:f", '"""\nimport triton\n"""').default_device == "cpu"
+    pytest.importorskip("torch")
+    Path("k.py").write_text("import numpy as np, torch\ndef f(a, b):\n    return torch.matmul(a, b)")
+    assert command("check k.py:f --m=4 --n=4 --k=4").code == 0
+
+
+OPENCL = "\n__kernel void k(int M, int N, int K, __global float* A, __global float* B, __global float* C) {}\n"
+
+
+@pytest.mark.parametrize(
+    ("head", "block"),
+    [
+        ("/*\n * anygemm: --block=8,4\n */", (8, 4, 1)),
+        ("/*\n   anygemm: --block=8,4\n */", (8, 4, 1)),
+        ("/** anygemm: --block=8, 4 **/", (8, 4, 1)),
+        ("/// AnyGemm: --BLOCK=8,4", (8, 4, 1)),
+        ("// anygemm check k.cl --block=8,4", (16, 16, 1)),
+        ("#define X (1<<3)\n#define Y 4UL\n// anygemm: --block=X,Y", (8, 4, 1)),
+        ("#if 0x10u >> 4\n#define X 8\n#else\n#define X 2\n#endif\n// anygemm: --block=X", (8, 1, 1)),
+    ],
+)
+def test_comments_and_constants_give_the_block(head, block):
+    assert kernel_in("k.cl", head + OPENCL).launch_sizes(Case.of(64, 64, 64))[0] == block
+
+
+def test_a_hexadecimal_constant_gives_the_grid_in_wgsl():
+    text = (EXAMPLES / "naive.wgsl").read_text().replace("(16, 16)", "(T, 0x8u)").replace("anygemm:", "")
+    assert kernel_in("k.wgsl", f"{text}const T = 0x10u;").launch_sizes(Case.of(64, 64, 64))[1] == (4, 8, 1)
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "message"),
+    [
+        ("", {"defines": ["TILE:8 16"]}, "write NAME:VALUE"),
+        ("", {"block": "16 16"}, "'16 16' is not arithmetic"),
+        ("", {"grid": "1if"}, "'1if' is not arithmetic"),
+        ("// anygemm --block=8,8", {}, "must have the form"),
+        ("/* anygemm: grid=N,M */", {}, "must have the form"),
+    ],
+)
+def test_options_that_do_not_parse_are_refused(head, options, message, recwarn):
+    with pytest.raises(ValueError, match=message):
+        kernel_in("k.cl", head + OPENCL, **options)
+    assert not recwarn

@@ -1,11 +1,14 @@
 """Evaluates integer arithmetic that is written as text. The text is parsed, and is never run as code."""
 
 import ast
+import re
 from collections.abc import Callable, Mapping
 
 Operators = Mapping[type[ast.AST], Callable[..., int]]  # the function for each operator that is allowed
 
 _LONGEST = 200  # characters; a longer expression could nest too deeply for Python's parser
+# Python's parser prints warnings about some strings, and about numbers that run into a word, such as 1if.
+_NO_WHOLE_NUMBER = re.compile(r"""['".]|\b(?!(?:0[xb][\da-f]+|[\d_]+)\b)\d""", re.IGNORECASE)
 
 
 def evaluate(text: str, names: Mapping[str, int], operators: Operators) -> int:
@@ -31,6 +34,8 @@ def evaluate(text: str, names: Mapping[str, int], operators: Operators) -> int:
     if len(text) > _LONGEST:
         raise ValueError(f"an expression may have {_LONGEST} characters, not {len(text)}")
     try:
+        if _NO_WHOLE_NUMBER.search(text):
+            raise SyntaxError
         return value_of(ast.parse(text.strip(), mode="eval").body)
     except SyntaxError:
         raise ValueError(f"{text!r} is not arithmetic; write whole numbers and names, with + - * / and ( )") from None

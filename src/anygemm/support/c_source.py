@@ -16,6 +16,11 @@ def bare(source: str) -> str:
     return _COMMENT_OR_LITERAL.sub(lambda found: blanked(found[0]), source)
 
 
+def without_suffixes(code: str) -> str:
+    """Returns the code without the suffixes that give whole numbers their types, as in 16UL and 0x10u."""
+    return re.sub(r"(?i)\b(0x[\da-f]+|\d+)[uli]+\b", r"\1", code)
+
+
 def top_level(source: str) -> Iterator[str]:
     """Cuts the source into whole lines, after each top-level definition, declaration and preprocessor directive.
 

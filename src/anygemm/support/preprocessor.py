@@ -8,13 +8,19 @@ from collections.abc import Mapping
 from anygemm.support import c_source
 from anygemm.support.arithmetic import Operators, evaluate
 
-C_OPERATORS: Operators = {
+_C_OPERATORS: Operators = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Gt: operator.gt, ast.GtE: operator.ge},
     **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Mod: operator.mod, ast.Not: operator.not_},
-    **{ast.And: all, ast.Or: any},
+    **{ast.And: all, ast.Or: any, ast.RShift: operator.rshift},
+    **{ast.LShift: lambda value, count: value << min(count, 64)},  # C defines no longer shift
 }
 _COMPILERS_OWN = ("_", "cl_", "cles_", "CL_", "CUDA")  # how the names of a compiler's own macros start
+
+
+def evaluate_c(text: str, names: Mapping[str, int]) -> int:
+    """Returns the value of integer arithmetic in C or WGSL. Anything else is a ValueError."""
+    return evaluate(c_source.without_suffixes(text), names, _C_OPERATORS)
 
 
 def active_lines(source: str, given: Mapping[str, object], is_whole: bool = False) -> str:
@@ -61,6 +67,6 @@ def _state_for(condition: str, macros: Mapping[str, str], is_whole: bool) -> str
         text = re.sub(r"\bdefined\s*(?:\(\s*(\w+)\s*\)|(\w+))", lambda at: f"{is_defined(at[1] or at[2]):d}", condition)
         text = re.sub(r"\b[A-Za-z_]\w*", lambda name: f"({macros[name[0]]})" if is_defined(name[0]) else "0", text)
         text = re.sub(r"!(?!=)", " not ", text).replace("&&", " and ").replace("||", " or ")
-        return "on" if evaluate(text, {}, C_OPERATORS) else "before"
+        return "on" if evaluate_c(text, {}) else "before"
     except ValueError:
         return "unknown"

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anygemm.profiler.cases import SHORT_TYPES, Case, EinsumCase
+from anygemm.profiler.user_kernels.python_source import imported_names
 from anygemm.profiler.user_kernels.signatures import MATRICES, SIZES, KernelSignature, signature_of
 from anygemm.support import c_source
 from anygemm.support.arithmetic import Operators, evaluate
 from anygemm.support.errors import UnsupportedError
-from anygemm.support.preprocessor import C_OPERATORS, active_lines
+from anygemm.support.preprocessor import active_lines, evaluate_c
 from anygemm.support.sizes import ceil_div
 
 GPU_LANGUAGES = ("cuda", "opencl", "webgpu")  # each is named as its kind of device is
@@ -31,6 +32,12 @@ _ARITHMETIC: Operators = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult
 _DECLARATION = re.compile(r"^[ \t]*#[ \t]*define[ \t].*|\b(?:const|constexpr|override)\b[^;(){}<>]*=[^;{}\n]*", re.M)
 _MACRO = re.compile(r"[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(.*\S)")
 _INITIALISER = re.compile(r"(\w+)\s*(?::\s*\w+\s*)?=\s*((?:[^,()]|\([^()]*\))+)")
+# A comment that starts with the word anygemm, unless it shows a command. The group is the rest of its line.
+_OPTIONS_COMMENT = re.compile(
+    r"(?:(?://|/\*|#|^[ \t]*\*)[/*! \t]*|^[ \t]*(?=anygemm:))anygemm(?![\w.']|[ \t]+(?:check|bench|ladder)\b)"
+    r"(.*?)(?:\*+/|$)",
+    re.MULTILINE | re.IGNORECASE,
+)
 
 
 class LaunchOptions(NamedTuple):
@@ -86,7 +93,7 @@ class UserKernel:
         declared = [found for found in _constants_in(text) if found[1] in values]
         for found in reversed(declared):
             value = values[found[1]]
-            is_unsigned = self.language == "webgpu" and re.fullmatch(r"\d+u\s*", found[2]) and value.isdecimal()
+            is_unsigned = self.language == "webgpu" and re.fullmatch(r"\d\w*u\s*", found[2]) and value.isdecimal()
             text = text[: found.start(2)] + value + "u" * bool(is_unsigned) + text[found.end(2) :]
         added = [(name, value) for name, value in values.items() if all(found[1] != name for found in declared)]
         if self.language == "webgpu":
@@ -101,7 +108,7 @@ class UserKernel:
         declared = [(found[1], defines.get(found[1], found[2])) for found in _constants_in(self._active_text)]
         for name, value in (*self.defines, *declared, *declared):  # twice, as one may use another that follows it
             with contextlib.suppress(ValueError):
-                numbers[name] = evaluate(re.sub(r"\b(\d+)[uUi]\b", r"\1", value), numbers, C_OPERATORS)
+                numbers[name] = evaluate_c(value, numbers)
         return numbers
 
     @property
@@ -126,9 +133,14 @@ class UserKernel:
     def takes_only_squares(self) -> bool:
         return not self.takes("k") or sum(map(self.takes, SIZES)) == 1
 
+    def imports(self, *modules: str) -> bool:
+        """Whether the file is Python, and imports any of the modules or a part of one."""
+        names = imported_names(self.text) if self.language == "python" else ()
+        return any(f"{name}.".startswith(f"{module}.") for name in names for module in modules)
+
     @property
     def default_device(self) -> str:
-        if self.language == "python" and re.search(r"^\s*(import|from) (triton|numba\b.*\bcuda)", self.text, re.M):
+        if self.imports("triton", "numba.cuda"):
             return "cuda"
         return self.language if self.language in GPU_LANGUAGES else "cpu"
 
@@ -160,7 +172,7 @@ class UserKernel:
         """The block and the grid. By default there is a thread for each result, with x along a row."""
         block = (self.signature and self.signature.block) or self.block or _DEFAULT_BLOCK
         x, y, *_ = (each if each.isalnum() else f"({each})" for each in (*c_source.split_list(block), "1", "1"))
-        return re.sub(r"\s", "", block), self.grid or f"N/{x},M/{y}"
+        return _tightened(block), self.grid or f"N/{x},M/{y}"
 
     @property
     def launch_words(self) -> list[str]:
@@ -185,6 +197,11 @@ def _constants_in(text: str) -> Iterator[re.Match[str]]:
             yield from filter(None, [_MACRO.match(code, *declaration.span())])
         else:
             yield from _INITIALISER.finditer(code, *declaration.span())
+
+
+def _tightened(text: str) -> str:
+    """Removes the spaces around punctuation. Those between two words stay, so that "8 16" is not read as 816."""
+    return re.sub(r"\s*([^\w\s.])\s*", r"\1", text.strip())
 
 
 def _axes(option: str, text: str, names: dict[str, int]) -> tuple[int, int, int]:
@@ -254,13 +271,18 @@ def _with_settings(kernel: UserKernel, typed: LaunchOptions) -> list[UserKernel]
 
 
 def _options_in(text: str) -> LaunchOptions:
-    comments = re.findall(r"(?://|/\*|#)[ \t]*anygemm:[ \t]*(--.*?)[ \t]*(?:\*/)?[ \t]*$", text, re.MULTILINE)
+    comments = []
+    for found in _OPTIONS_COMMENT.finditer(text):
+        if options := re.fullmatch(r":\s*(--.*)", found[1].strip()):
+            comments.append(options[1])
+        elif re.search("block|grid|define", found[1], re.IGNORECASE):
+            raise ValueError(f"its comment `{found[0].strip()}` must have the form `anygemm: --block=X,Y --grid=X,Y`")
     values: dict[str, list[str]] = {"block": [], "grid": [], "define": []}
     for option in filter(None, re.split(r"(?:^|\s+)--", " ".join(comments))):
         name, _, value = re.sub(r"[=\s]+", "=", option, count=1).partition("=")
-        if name not in values or not value:
+        if name.lower() not in values or not value:
             raise ValueError(f"its comment has --{option}, and may hold only --block=, --grid= and --define=")
-        values[name].append(value.strip("\"'"))
+        values[name.lower()].append(value.strip("\"'"))
     return LaunchOptions([None, *values["block"]][-1], [None, *values["grid"]][-1], values["define"])
 
 
@@ -269,7 +291,7 @@ def parse_defines(texts: Sequence[str]) -> dict[str, list[str]]:
     defines: dict[str, list[str]] = {}
     for text in texts:
         name = None
-        for item in text.replace(" ", "").split(","):
+        for item in _tightened(text).split(","):
             parts = re.fullmatch(r"(?:([A-Za-z_][A-Za-z0-9_]*)[:=])?(-?[A-Za-z0-9_.]+)", item)
             if not parts or not (name := parts[1] or name):
                 raise ValueError(f"--define: write NAME:VALUE,VALUE with numbers or words as values, not {text!r}")

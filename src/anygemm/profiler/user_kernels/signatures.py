@@ -117,7 +117,7 @@ def _c_like(code: str, language: str, entry: str | None, defines: dict[str, str]
         entry,
         tuple(_c_parameter(each, aliases, language in _MARKS) for each in declarations),
         tuple(c_source.split_list(template[1])) if template else (),
-        block=required[1] if required else None,
+        block=c_source.without_suffixes(required[1]) if required else None,
     )
 
 
@@ -148,7 +148,7 @@ def _wgsl(code: str, entry: str | None) -> KernelSignature:
     entries = {name: attributes for attributes, name in attributed if "@compute" in attributes}
     entry, bindings = _only(list(entries), entry, list(entries)), tuple(_bindings(code))
     size = re.search(r"@workgroup_size\s*\(((?:[^()]|\([^()]*\))*)\)", entries[entry])
-    block = re.sub(r"\b(\d+)[ui]\b", r"\1", size[1]) if size else "1"
+    block = c_source.without_suffixes(size[1]) if size else "1"
     return KernelSignature(entry, tuple(p for each in bindings for p in each.parameters), (), bindings, block)
 
 

@@ -6,7 +6,6 @@ The arguments are PyTorch tensors on CUDA, or if the file imports PyTorch. Other
 import ast
 import functools
 import inspect
-import re
 import sys
 import traceback
 import types
@@ -17,6 +16,7 @@ import numpy as np
 from anygemm.core.views import View
 from anygemm.frameworks.dlpack import host_array
 from anygemm.profiler.cases import Case
+from anygemm.profiler.user_kernels import python_source
 from anygemm.profiler.user_kernels.kernel import UserKernel
 from anygemm.profiler.user_kernels.loaders import interface
 from anygemm.profiler.user_kernels.loaders.interface import Addresses, BoundKernel, LoadedKernel
@@ -26,7 +26,7 @@ from anygemm.support.errors import UnavailableError
 
 
 def load(kernel: UserKernel, runtime: Runtime) -> LoadedKernel:
-    wants_tensors = not runtime.device.is_host or re.search(r"^\s*(import|from) torch\b", kernel.text, re.MULTILINE)
+    wants_tensors = not runtime.device.is_host or kernel.imports("torch")
     as_array = functools.partial(_tensor, _torch(runtime), runtime) if wants_tensors else _array
     if not callable(function := getattr(_imported(kernel), str(kernel.entry), None)):
         raise ValueError(f"{kernel.path.name} defines no function {kernel.entry}")
@@ -60,29 +60,23 @@ def load(kernel: UserKernel, runtime: Runtime) -> LoadedKernel:
 
 
 def _imported(kernel: UserKernel) -> types.ModuleType:
-    """Runs the file as a module. A define replaces the value of the assignment to its name at the top level."""
+    """Runs the file as a module. A define gives its value to the global variable of its name."""
     module = types.ModuleType(f"user_kernel_{len(sys.modules)}")
-    module.__file__, defines = str(kernel.path), {name: _value(text) for name, text in kernel.defines}
+    module.__file__, defines = str(kernel.path), {name: python_source.value_of(text) for name, text in kernel.defines}
     vars(module).update(defines)
     sys.modules[module.__name__] = module
     sys.path.insert(0, str(kernel.path.parent))
     try:
-        tree = ast.parse(kernel.text, kernel.path)
-        for statement in tree.body:
-            match statement:
-                case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name in defines:
-                    statement.value = ast.copy_location(ast.Constant(defines[name]), statement)
-        exec(compile(tree, kernel.path, "exec"), vars(module))
+        tree = python_source.DefineApplier(defines).visit(ast.parse(kernel.text, kernel.path))
+        exec(code := compile(ast.fix_missing_locations(tree), kernel.path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise interface.CompileError(_described(kernel, error)) from None
+    if ignored := sorted(defines.keys() - python_source.definable_names(code)):
+        raise interface.CompileError(
+            f"{kernel.path.name}: --define cannot set {ignored[0]}, which must be a global variable that the file "
+            "reads and that no function assigns"
+        )
     return module
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
 
 
 def _described(kernel: UserKernel, error: BaseException) -> str:
