@@ -5,7 +5,7 @@ result's type and writes the result. A scattered result or operand is staged thr
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from llvmlite import ir
@@ -26,6 +26,7 @@ from anygemm.support.dtypes import DType
 
 STAGED_BYTES = 1 << 15  # the size of the staging buffer of each scattered result or epilogue operand
 _STAGED_COLUMNS = 256  # the most columns that are staged at once
+_CACHED_BYTES = 2 << 20  # a larger result is assumed to lie outside L2
 
 
 def broadcast(address: Value, dtype: DType, lanes: int) -> Value:
@@ -89,11 +90,15 @@ class Store(Routine):
     expression: Expression
     accesses: tuple[Access, ...]  # the result, then the operands
     algebra: Algebra  # folds the slices of split-K
+    # Whether to prefetch the result's next block of rows, whose lines then arrive while its sums are computed.
+    prefetches: bool = field(default=False, kw_only=True)
 
     @classmethod
     def of(cls, problem: Problem, isa: InstructionSet) -> "Store":
         accesses = (Access.of(matrix, isa, number > 0) for number, matrix in enumerate(problem.matrices[OUT:]))
-        return cls(isa, problem.accumulator, problem.epilogue, tuple(accesses), problem.algebra)
+        out = problem.out
+        is_far = out.row_major and not (out.scatter or out.reduction) and out.byte_count > _CACHED_BYTES
+        return cls(isa, problem.accumulator, problem.epilogue, tuple(accesses), problem.algebra, prefetches=is_far)
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job sums") as code:
@@ -154,7 +159,7 @@ class Store(Routine):
     ) -> None:
         code, lanes = rows.code, self.isa.vector_bytes // self.accumulator.itemsize
         scalars, strides = load_scalars(self.expression, reader, lanes), [corner.column for corner in corners]
-        split_k, slice_bytes = sums.split_k, sums.slice_bytes
+        split_k, slice_bytes, next_block = sums.split_k, sums.slice_bytes, rows * corners[0].row
         with code.loop(0, rows) as row:
             source = (first_sum + row * sums.pitch).pointer()
             starts = [(corner.address + row * corner.row).pointer() for corner in corners]
@@ -169,6 +174,8 @@ class Store(Routine):
                 addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
                 value, _ = self.evaluate(total.get(), addresses, strides, scalars, lanes, count)
                 dtype, pattern, _ = self.accesses[0]
+                if self.prefetches:
+                    (addresses[0] + next_block).prefetch()
                 result = elements.convert(value, self.expression.dtype, dtype)
                 elements.store(addresses[0], result, dtype, count, None if pattern == "contiguous" else strides[0])
 
