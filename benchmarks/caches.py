@@ -12,6 +12,8 @@ import torch
 
 import anygemm as ag
 from anygemm.call import cache
+from anygemm.compiler.operators import extern_kernels, fused
+from anygemm.ops.fused.operation import Fused
 from anygemm.torch import operators, swap_linears
 
 
@@ -80,3 +82,6 @@ with torch.no_grad():
         report(name, microseconds(call, on_both), microseconds(call, on_both + on_one))
     # A list of no operands is the same call by the general path.
     report("a bias alone", *(microseconds(lambda n=none: ag.gemm(a, a, bias=row, operands=n)) for none in ((), [])))
+    tensors, others = (torch.ones(1, 64), torch.ones(64, 64)), (Fused().text(), torch.float32, "ieee", False)
+    routes = extern_kernels.anygemm_fused_cpu, fused.default
+    report("a compiled graph's call", *(microseconds(lambda run=run: run([*tensors], *others)) for run in routes))

@@ -27,7 +27,7 @@ _LEAST_WEIGHTS = 1 << 18  # the fewest elements in a layer's B; smaller products
 # The values of M to compile for. The choice of kernel changes where M passes a whole number of tiles. The values are
 # sorted by their odd part, so that powers of two come first, as those find most of the kernels.
 _ROW_COUNTS = sorted(
-    [1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 32), *range(1024, 4097, 64), 8192],
+    [1, 2, 4, 8, *range(16, 256, 16), *range(256, 2048, 32), *range(2048, 4097, 64), 8192],
     key=lambda m: (m // (m & -m), -m),
 )
 
