@@ -91,7 +91,8 @@ class Invocation(NamedTuple):
         sys.exit(subprocess.call(command))
 
     def _execute(self, namespace: dict[str, object]) -> None:
-        path = os.path.join(os.getcwd(), self.target)
+        is_windows = os.name == "nt"  # where Python normalises a script's path, and does so even for "-"
+        path = os.path.abspath(self.target) if is_windows else os.path.join(os.getcwd(), self.target)
         if self.flag == "-m":
             _search_first(os.getcwd())
             runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
@@ -99,7 +100,7 @@ class Invocation(NamedTuple):
             _search_first("")
             exec(compile(self.target, "<string>", "exec"), namespace)
         elif self.target == "-":
-            _search_first("")
+            _search_first(os.getcwd() if is_windows else "")
             exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec"), namespace)
         elif pkgutil.get_importer(path):  # a folder or a zip file
             sys.path[: not sys.flags.safe_path] = [path]
