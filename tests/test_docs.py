@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from importlib.metadata import entry_points
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -31,6 +32,8 @@ def test_examples_run(name, tmp_path, monkeypatch):
             continue
         for library in re.findall(r'(?:import |from |kernel=")(torch|triton|dask|jax)', block):
             pytest.importorskip(library)
+        if 'backend="anygemm"' in block and not entry_points(group="torch_dynamo_backends", name="anygemm"):
+            pytest.skip("anygemm is not installed")
         exec(compile(block, name, "exec"), namespace)
 
 

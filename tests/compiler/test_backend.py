@@ -169,6 +169,7 @@ def test_dynamic_shapes_compile_once(target, capsys):
     assert report.count("anygemm: ") == 2 and "an epilogue" in report
 
 
+@torch._inductor.config.patch(shape_padding=False)  # for so small a product, Inductor would decide that by timing
 def test_a_cross_entropy_over_an_odd_vocabulary(target, capsys):
     def loss(head, x, labels):
         return functional.cross_entropy(head(x).flatten(0, 1).float(), labels).view(1)

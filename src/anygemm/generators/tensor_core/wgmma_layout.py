@@ -32,6 +32,7 @@ MAX_STAGES = 32  # the kernel has room for this many pairs of mbarriers
 MAX_CLUSTER = 8  # the most thread blocks in a cluster that CUDA guarantees
 _BOOKKEEPING_REGISTERS = 32  # an allowance for what a consumer thread holds beside its sums and its epilogue
 _DECODING_REGISTERS = 40  # a further allowance for decoding quantised weights
+_FLOAT64_REGISTERS = 8  # and one for an epilogue in float64
 _FEWEST_ROUNDED_ROWS = 129  # with fewer rows, decoding the weights costs less than the launch that rounds the rows
 _MOST_SHARED_MEMORY = 227 << 10  # for one thread block, on every Hopper
 _FOLDING_COST = 3  # the simple operations for each result that a reduction takes, for each word of its records
@@ -66,6 +67,10 @@ class Inputs(NamedTuple):
     stores_by_tma: bool  # whether the result's rows are contiguous and aligned, as TMA needs
     epilogue_cost: int  # the simple operations for each result, or 0 if the epilogue is trivial
     bufferable: tuple[int, ...]  # the operands that a large tile reads by way of shared memory
+
+    @property
+    def has_float64_epilogue(self) -> bool:
+        return bool(self.epilogue_cost) and any(node.dtype == dtypes.FLOAT64 for node in self.problem.epilogue.nodes)
 
     @property
     def rounds_rows(self) -> bool:
@@ -221,6 +226,7 @@ class Layout:
         if inputs.rounds_rows and tile_m <= 128:  # the widest tile needs every register, and has no margin
             self.producer_registers, self.consumer_registers, decoding_registers = 24, 240, -8
         self.spare_registers = self.consumer_registers - _BOOKKEEPING_REGISTERS - sum_registers - decoding_registers
+        self.spare_registers -= _FLOAT64_REGISTERS * inputs.has_float64_epilogue
 
         # The bytes in one swizzled row of B in shared memory, which TMA allows to be 32, 64 or 128.
         self.b_swizzle = (
