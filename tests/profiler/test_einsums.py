@@ -40,7 +40,8 @@ def test_a_planted_fault_shows(bench, plant):
 
 def test_explain_shows_each_product(command):
     text = command("explain --einsum=ikac,kbcj,ab->ij --sizes=40,ij=8").out
-    assert text.count("kernel: ") == 2 and "scattered" in text
+    assert text.count("kernel: ") == text.count("indices: ") == 2
+    assert "scattered" in text or "step: neon" in text  # on Arm, copies are expected to be quicker
 
 
 @pytest.mark.parametrize(

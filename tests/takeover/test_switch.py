@@ -12,7 +12,7 @@ import pytest
 import anygemm as ag
 from anygemm.support import errors
 from anygemm.takeover import numpy_hooks, switch
-from tests.support import natively, on_linux
+from tests.support import IS_EMULATED, natively, on_linux
 from tests.support.cpu import run_python
 
 A = np.ones((100, 100), "i4")
@@ -74,6 +74,7 @@ def multiply_in_the_child():
 
 
 @on_linux
+@pytest.mark.skipif(IS_EMULATED, reason="QEMU aborts if a forked child starts a thread")
 def test_a_forked_child_goes_on(run):
     A @ A
     child = multiprocessing.get_context("fork").Process(target=multiply_in_the_child)

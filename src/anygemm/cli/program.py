@@ -23,11 +23,12 @@ _OPTIONS = re.compile(r"-(?P<switches>[bBdEiIOPqRsSuvV]*)(?:(?P<letter>[cmWX])(?
 
 _HOME = str(Path(__file__).parents[2])  # the folder that holds this package
 
-# The code that a restarted interpreter runs. It imports anygemm with the first interpreter's `sys.path`, because
-# options such as -I or -S could otherwise hide the package.
+# The code that a restarted interpreter runs. It imports anygemm with the first interpreter's `sys.path`, and has
+# `accelerate` import what it needs, because options such as -I or -S could otherwise hide those packages.
 _RESTART = """import sys
 path, sys.path = sys.path, {path!a}
-from anygemm.cli.program import Invocation
+from anygemm.cli.program import Invocation, accelerate
+accelerate().stop()
 sys.path = path
 Invocation({reports}, (), *sys.argv[1:3], sys.argv[3:]).run()"""
 

@@ -75,7 +75,7 @@ def test_racing_processes_fill_one_cache_and_other_sizes_add_nothing(tmp_path):
     with ThreadPoolExecutor(8) as processes:
         assert set(processes.map(product, [300] * 8)) == {"200.0"}
     filled = entries()
-    assert product(777) == "200.0"
+    assert product(377) == "200.0"
     assert entries() == filled != {}
     assert not list(tmp_path.glob("binaries/.*"))
 
