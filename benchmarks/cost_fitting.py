@@ -116,7 +116,7 @@ def fit(timings, models, most_steps=30):
         estimates = timings.estimates(scaled(models, np.exp(logarithms)))
         errors = timings.errors(estimates) / timings.slowness**1.5
         errors = np.sign(errors) * np.sqrt(0.2 * (np.hypot(errors, 0.1) - 0.1))  # a few wild ones must not rule
-        return np.concatenate([errors, 4 * timings.regrets(estimates, softness=0.03), timings.caution * logarithms])
+        return np.concatenate([errors, 6 * timings.regrets(estimates, softness=0.03), timings.caution * logarithms])
 
     start = np.zeros(sum(len(rates_of(model)) for model in models))
     return scaled(models, np.exp(least_squares(residuals, start, ftol=1e-4, max_nfev=most_steps).x))

@@ -130,8 +130,14 @@ def _in_steps(
     routes = torch_gradient.routes_of(index, experts.down_proj.shape[0])
     rows = up.applied(torch_gradient.to_experts(hidden, routes), routes.ends, *settings)
     gated = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    # If the rest of an expert is linear, the routing weights can scale its narrower inputs instead of its results,
+    # which the backward pass then does not need. In float16, the scaled inputs could underflow.
+    if down.bias is None and not has_norm and gated.shape[1] <= hidden.shape[1] and rows.dtype != torch.float16:
+        gated = gated * weights.reshape(-1, 1).index_select(0, routes.choices)
+        return torch_gradient.to_tokens(down.applied(gated.to(rows.dtype), routes.ends, *settings), None, routes)
     rows = down.applied(gated.to(rows.dtype), routes.ends, *settings)
-    if getattr(experts, "has_post_expert_norm", False):
+    if has_norm:
         chosen = index.reshape(-1)[routes.choices].clamp(0, len(routes.ends) - 1)
         rows = experts._apply_post_expert_norm(rows, chosen)
     return torch_gradient.to_tokens(rows, weights, routes)

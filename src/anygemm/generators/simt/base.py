@@ -49,27 +49,29 @@ _MULTIPLY_ADD_SLOTS = {
 # table's costs add up. Each later table is a resource that works in parallel with the others.
 MODEL = CostModel(
     {
-        "launch": 856,  # launches, weighted by `_LAUNCH_COSTS`
-        "batched": 167,  # 1 if there is more than one product
-        "operands": 127,  # 1 if the epilogue reads matrices
-        "tiles": 333,  # 1 for the blocked kernel, whose first tiles pass through workgroup memory
-        "shares": 200,  # 1 if several threads share each sum, and combine it in workgroup memory
-        "code": 0.415,  # fetching the main loop's instructions, on its first trip
-        "first_ending": 2.3,  # one warp's epilogue and stores
-        "reduction": 1360,  # 1 if K is split
-        "rounds": 157,  # the trips of reduce.c's loop
-        "slice_sums": 0.839,  # moving split-K's partial sums through memory
-        "narrow_stores": 0.537,  # storing results in pieces narrower than a vector
-        "decoding": 0.175,  # decoding quantised weights
-        "rereads": 0.117,  # reading both factors several times, in the direct kernel
+        "launch": 895,  # launches, weighted by `_LAUNCH_COSTS`
+        "batched": 202,  # 1 if there is more than one product
+        "operands": 92.2,  # 1 if the epilogue reads matrices
+        "tiles": 290,  # 1 for the blocked kernel, whose first tiles pass through workgroup memory
+        "shares": 188,  # 1 if several threads share each sum, and combine it in workgroup memory
+        "code": 0.544,  # fetching the main loop's instructions, on its first trip
+        "first_ending": 1.49,  # one warp's epilogue and stores
+        "reduction": 1150,  # 1 if K is split
+        "rounds": 172,  # the trips of reduce.c's loop
+        "slice_sums": 0.529,  # moving split-K's partial sums through memory
+        "narrow_stores": 0.582,  # storing results in pieces narrower than a vector
+        "decoding": 0.0919,  # decoding quantised weights
+        "rereads": 0.143,  # reading both factors several times, in the direct kernel
     },
     (
         # The schedulers: every warp's main loop, that loop again if the sums take 8 bytes or more, and the epilogue.
-        {"issue": 0.967, "wide_issue": 0.43, "ending": 0.74},
-        {"lines": 0.235, "stores": 6.67},  # L1: cache lines read, and stores
-        {"reads": 0.963, "writes": 1.06, "straddled": 2.8},  # global memory
+        {"issue": 0.979, "wide_issue": 0.339, "ending": 0.849},
+        # L1: cache lines read, those of which little is used, waits for a bank, and stores.
+        {"lines": 0.13, "short_reads": 0.181, "bank_conflicts": 1.19, "stores": 3.36},
+        # Global memory.
+        {"reads": 0.974, "repeated_reads": 0.475, "writes": 1.05, "stored_rows": 0.613, "straddled": 1.45},
         # Latency: the steps that one warp takes in turn, their issue slots, and the bytes that they wait for from L2.
-        {"steps": 332, "lone_issue": 1.78, "fetched": 0.118},
+        {"steps": 353, "lone_issue": 2.09, "fetched": 0.0378},
     ),
 )
 

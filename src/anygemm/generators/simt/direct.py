@@ -20,10 +20,11 @@ from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
 from anygemm.generators.simt.source import Kernel
-from anygemm.generators.simt.views import runs_along_rows, widest_chunk, words_in_pair
+from anygemm.generators.simt.views import Chunk, runs_along_rows, widest_chunk, words_in_pair
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
 _LINE = 128  # the bytes in an L1 cache line. L1 serves a warp one line in each cycle.
+_L2_BYTES = 40e6  # about the L2 cache of a recent large GPU
 _THIN = 32  # a product is thin if M, N or K is at most this, which leaves a tiled kernel little to reuse
 
 
@@ -131,6 +132,8 @@ class Direct(SimtFamily[Patch]):
         run = widest_chunk(problem.out, (1, config.columns))[1] if config.k_lanes == 1 else 1
         side_by_side = min(ceil_div(problem.n, config.columns), 32) * run * problem.out.dtype.itemsize
         stores = sums / run / config.k_lanes * max(32 / side_by_side, 1) ** 0.5
+        # With few patches across, each of a warp's stores is spread over several rows.
+        stored_rows = (sums > run) * sums / run / config.k_lanes * max(32 / ceil_div(problem.n, config.columns), 1)
         cycle = 1e9 / self.device.clock
         return {
             "shares": config.k_lanes > 1,
@@ -140,9 +143,13 @@ class Direct(SimtFamily[Patch]):
             "ending": warps / 4 * ending * cycle,
             "lines": warps * steps * lines * cycle,  # L1 serves one line in each cycle
             "stores": warps * stores * cycle,
+            "stored_rows": warps * stored_rows * cycle,
             "fetched": per_core * steps * fetched * self.device.cores * 1e9 / self.device.bandwidth,
             "decoding": bool(problem.b.coded) * (warps / 4 * steps * decoded) * cycle,
             "rereads": (min(problem.m, problem.n) > 8) * warps * steps * lines * cycle,
+            "bank_conflicts": lone_steps * threads / 32 * sum(self._bank_conflicts(problem, config)) * cycle,
+            "short_reads": sum(self._short_reads(problem, config)) * 1e9 / self.device.bandwidth,
+            "repeated_reads": self._repeated_reads(problem, config) * 1e9 / self.device.bandwidth,
             "straddled": sum(self._straddled(problem, config)) * 1e9 / self.device.bandwidth,
             "steps": lone_steps,
             "lone_issue": lone_steps * slots * cycle,
@@ -197,12 +204,16 @@ class Direct(SimtFamily[Patch]):
                 if patch.step <= problem.k and sum(self._staged_words(problem, patch)) <= 80:
                     yield patch
             return
-        most_lanes = power_of_two_above(problem.k) // 8  # each lane should have about 8 elements of K or more
+        # Each lane should have about 8 elements of K or more, or 4 if a few results leave most of the cores idle.
+        has_few_results = problem.batch_count * problem.m * problem.n <= 4 * self.device.cores
+        most_lanes = power_of_two_above(problem.k) // (4 if has_few_results else 8)
         lane_counts = [1, *(count for count in (8, 32, 128) if count <= most_lanes)]
-        # The most lanes are for very few results, which would otherwise leave the cores idle.
-        lane_counts += [512] * (
-            most_lanes >= 512 and problem.batch_count * problem.m * problem.n <= 4 * self.device.cores
-        )
+        lane_counts += [512] * (most_lanes >= 1024 and has_few_results)
+        # In an outer product of wide types, a patch needs many results to repay its addresses and its single loads.
+        if problem.k <= 2 and words > 1 and problem.m > 1:
+            for rows, columns in ((2, 16 // words), (2, 32 // words), (4, 16 // words)):
+                if columns <= problem.n:
+                    yield Patch(rows, columns, problem.k)
         for rows, columns in itertools.product(_patch_sides(problem.a), _patch_sides(problem.b.transposed())):
             for k_lanes in lane_counts * (rows * columns * words <= 32):
                 patch = Patch(rows, columns, min(power_of_two_above(ceil_div(problem.k, k_lanes)), 32), k_lanes)
@@ -295,6 +306,41 @@ class Direct(SimtFamily[Patch]):
                 fetched = group[2] * config.depth * line_bytes
             yield loads, loads * 32 / together * max(lines, 1) * part[3], fetched * group[3]
 
+    def _bank_conflicts(self, problem: Problem, config: Patch) -> Iterator[float]:
+        """Yields the cycles for which a warp's loads of one step occupy L1's busiest bank, for each plain factor.
+
+        Threads whose addresses lie a multiple of a cache line apart read the same bank, one after another.
+        """
+        factors = list(_plain_factors(problem, config))
+        for index, side, matrix, (rows, run) in factors:
+            together = min(_LINE // (rows * run * matrix.dtype.itemsize), 32)
+            part = self._extents(problem, config, together)
+            if runs_along_rows(matrix):
+                lines, stride = part[index], matrix.strides[2]
+            else:  # neighbouring lanes lie one vector of the other factor apart
+                lines, stride = part[2], matrix.strides[3] * max(chunk[1] for *_, chunk in factors)
+            loads = side * config.depth // (rows * run) * 32 / together
+            yield loads * max(lines * math.gcd(stride, _LINE) / _LINE, 1) * part[3]
+
+    def _short_reads(self, problem: Problem, config: Patch) -> Iterator[float]:
+        """Yields the bytes of each plain factor's cache lines that a workgroup touches in a step, but does not use."""
+        group = self._extents(problem, config, self._threads(problem, config))
+        for index, side, matrix, (rows, _) in _plain_factors(problem, config):
+            row_stride, k_stride = map(abs, matrix.strides[2:])
+            if runs_along_rows(matrix):
+                piece, pitch = group[2] * config.depth * k_stride, row_stride
+            elif group[index] * side < matrix.shape[2]:
+                piece, pitch = group[index] * rows * row_stride, k_stride
+            else:
+                continue
+            yield matrix.byte_count * max(min(pitch, _LINE) / max(piece, 1) - 1, 0)
+
+    def _repeated_reads(self, problem: Problem, config: Patch) -> float:
+        """Returns the bytes of B that memory sends again, for each row of workgroups that finds them gone from L2."""
+        patch_rows = self._extents(problem, config, self._threads(problem, config))[0]
+        b_bytes, passes = problem.b.byte_count, ceil_div(problem.m, config.rows * patch_rows)
+        return (passes - 1) * b_bytes * min(b_bytes / problem.batch_count / _L2_BYTES, 1) ** 2
+
     def _straddled(self, problem: Problem, config: Patch) -> Iterator[float]:
         """Yields the bytes that memory sends in vain, for each factor that is contiguous across K rather than along it.
 
@@ -354,11 +400,18 @@ def _sides(problem: Problem, config: Patch) -> tuple[tuple[int, Matrix], ...]:
     return (config.rows, problem.a), (config.columns, problem.b.transposed())
 
 
+def _plain_factors(problem: Problem, config: Patch) -> Iterator[tuple[int, int, Matrix, Chunk]]:
+    """Yields the index, the patch's side, the matrix and the chunk of each factor that is read row by row as it is."""
+    for index, (side, matrix) in enumerate(_sides(problem, config)):
+        if problem.k and not matrix.coded and not _is_interleaved_dots(problem):
+            yield index, side, matrix, widest_chunk(matrix, (side, config.depth))
+
+
 def _patch_sides(matrix: Matrix) -> set[int]:
     """Returns the numbers of rows that a patch might read from `matrix`, which is A or the transpose of B.
 
-    If K is the contiguous axis the choices are 1, 4 and 8, and otherwise they are whole vectors of rows. A matrix with
-    few rows gets smaller choices.
+    If K is the contiguous axis the choices are 1, 4 and 8, and otherwise they are whole vectors of rows, or one row
+    where no vector can be loaded. A matrix with few rows gets smaller choices.
     """
     rows, k = matrix.shape[2:]
     # Two long rows use the kernel that is compiled for four, which is no slower as memory sets the pace.
@@ -366,6 +419,8 @@ def _patch_sides(matrix: Matrix) -> set[int]:
         return {rows}
     rows, itemsize = max(rows, 4), matrix.dtype.itemsize
     sides = {1, 4, 8} if runs_along_rows(matrix) else {max(8 // itemsize, 4), min(16 // itemsize, 8)}
+    if widest_chunk(matrix, (4, 1)) == (1, 1):
+        sides.add(1)
     return {min(side, power_of_two_above(rows)) for side in sides}
 
 

@@ -22,10 +22,12 @@ from anygemm.generators.tensor_core.mma_layout import (
     mma_inputs,
     tiles_for,
 )
-from anygemm.generators.tensor_core.operands import depth_refusal, from_any_row, size_refusal, type_refusal
+from anygemm.generators.tensor_core.operands import STEP_BYTES, depth_refusal, from_any_row, size_refusal, type_refusal
 from anygemm.generators.tensor_core.source import assemble, ints, read, render, run_counts, view
 from anygemm.support import dtypes
 from anygemm.support.sizes import round_up
+
+_LONG_RING_BYTES = 64 << 10  # the shared memory of the longer ring of stages that the smallest tiles may have
 
 
 class Mma(ModelledFamily[MmaConfig]):
@@ -110,7 +112,20 @@ class Mma(ModelledFamily[MmaConfig]):
             for split_k in sorted({1, *filling, *balancing} - {0}):
                 if results.slices_refusal(problem, split_k, steps) is None:
                     for realign in (False, True)[: 1 + (may_realign and tile_m <= 64)]:
-                        yield replace(whole, split_k=split_k, realign=realign)
+                        yield from self._with_rings(problem, replace(whole, split_k=split_k, realign=realign))
+
+    def _with_rings(self, problem: Problem, config: MmaConfig) -> Iterable[MmaConfig]:
+        """Yields the configuration, and again with more stages if it would otherwise wait for its loads.
+
+        A small tile takes little time for a step, so a few thread blocks on an SM cannot hide the latency of memory.
+        """
+        yield config
+        stages = _LONG_RING_BYTES // ((config.tile_m + config.tile_n) * STEP_BYTES)
+        if stages > config.stages + 1 and not is_turing(self.device.capability):
+            layout = MmaLayout(self.device, problem, config)
+            is_deep = layout.arithmetic.steps(problem.k) > config.split_k * config.stages
+            if is_deep and layout.jobs.count <= 2 * self.device.cores and min(layout.a.chunk, layout.b.chunk) >= 4:
+                yield replace(config, stages=stages)
 
     def demands(self, problem: Problem, config: MmaConfig) -> Demands:
         return mma_cost.demands(self.device, MmaLayout(self.device, problem, config))

@@ -15,27 +15,34 @@ from anygemm.support.sizes import ceil_div, round_up
 
 MODEL = CostModel(
     {
-        "lone_stores": 36.1,
-        "unshared_writes": 0.197,
-        "exposed_requests": 0.874,
-        "launch": 1470.0,
-        "copies": 1530.0,
-        "copying": 1.12,
-        "reduction": 1950.0,
-        "slice_sums": 0.887,
+        "lone_stores": 32.3,
+        "unshared_writes": 0.158,
+        "exposed_requests": 0.775,
+        "launch": 1330.0,
+        "stages": 40.1,
+        "copies": 1660.0,
+        "copying": 1.04,
+        "reduction": 1900.0,
+        "slice_sums": 1.04,
     },
     (
         {
-            "products": 1.01,
-            "small_chunks": 1.49,
-            "held_chunks": 1.25,
-            "stores": 4.59,
-            "warps": 157.0,
-            "decoding": 0.541,
+            "products": 0.983,
+            "small_chunks": 0.903,
+            "held_chunks": 0.896,
+            "stores": 4.71,
+            "warps": 148.0,
+            "decoding": 0.531,
         },
-        {"requests": 2.02},
-        {"reads": 0.936, "writes": 1.22},
-        {"steps": 179.0, "held_steps": 168.0, "lone_products": 0.713, "lone_chunks": 5.49, "lone_decoding": 0.991},
+        {"requests": 2.27},
+        {"reads": 0.958, "writes": 1.2},
+        {
+            "laps": 535.0,
+            "held_steps": 165.0,
+            "lone_products": 0.576,
+            "lone_chunks": 7.96,
+            "lone_decoding": 1.04,
+        },
     ),
 )
 
@@ -110,6 +117,7 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         # The writes that are not hidden behind the products of another thread block on the same SM.
         "unshared_writes": moved["writes"] / layout.resident_blocks**2,
         "launch": 1,
+        "stages": waves * config.stages,  # each thread block starts by filling its ring
         "copies": a.staged or b.staged,
         "copying": (a.staging_bytes + b.staging_bytes) * 1e9 / device.bandwidth,
         "reduction": config.split_k > 1,
@@ -117,16 +125,16 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         "products": busiest * products,
         "decoding": busiest * decoding,
         "lone_decoding": lone * decoding,
-        # Loads run ahead of the loop over K: by about 3 steps with cp.async, and by 1 through registers.
-        "small_chunks": busiest * (steps + 3) * small,
+        # Loads run ahead of the loop over K: by all stages but one with cp.async, and by 1 step through registers.
+        "small_chunks": busiest * (steps + config.stages - 1) * small,
         "held_chunks": busiest * (steps + 1) * held,
         "stores": busiest * stores,
         "warps": busiest * layout.warps,
         "requests": requests,
         "exposed_requests": requests * (not arithmetic.is_double),  # float64 products are slow enough to hide them
-        "steps": waves * steps,
+        "laps": waves * steps / (config.stages - 1),  # a load has one trip round the ring in which to arrive
         "held_steps": waves * steps * (held > 0),
         "lone_products": lone * 4 * products,  # a warp uses only one of the SM's four tensor cores
-        "lone_chunks": lone * (steps + 3) * sum(count for count, _ in chunks),
+        "lone_chunks": lone * (steps + config.stages - 1) * sum(count for count, _ in chunks),
         "lone_stores": lone * stores,
     }

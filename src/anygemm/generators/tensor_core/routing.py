@@ -14,6 +14,7 @@ from anygemm.support.errors import UnsupportedError
 from anygemm.support.sizes import ceil_div, round_up
 
 _SUM_THREADS = 128
+_LOADS_IN_FLIGHT = 4  # with fewer for each thread, the kernel waits for the latency of memory, not its bandwidth
 
 
 def sorting(device: CudaDevice, index: Matrix, experts: int, table: Matrix) -> GpuLaunch:
@@ -41,11 +42,13 @@ def summing_rows(
     (rows, columns), terms = target.shape[2:], picks.shape[3]
     width = math.gcd(access_bytes(source), access_bytes(target)) // source.dtype.itemsize  # the elements in one load
     blocks_in_row = ceil_div(columns // width, _SUM_THREADS)
+    rows_together = ceil_div(_LOADS_IN_FLIGHT, max(terms, 1))
     parameters: Parameters = {
         "Item": source.dtype,
         "Weight": (weights or source).dtype,
         "Work": dtypes.working(source.dtype),
         "HAS_WEIGHTS": weights is not None,
+        "ROWS": rows_together,
         "TERMS": terms,
         "WIDTH": width,
     }
@@ -53,8 +56,10 @@ def summing_rows(
         summary="gather rows" if terms == 1 else f"add up rows, {terms} at a time",
         source=assemble(parameters, read("sum_rows.cu")),
         entry="sum_rows",
-        grid=(rows * blocks_in_row, 1, 1),
+        grid=(ceil_div(rows, rows_together) * blocks_in_row, 1, 1),
         block=(round_up(ceil_div(columns // width, blocks_in_row), 32), 1, 1),
-        arguments=((*map(view, (source, picks, weights or picks, target)), *ints(columns), divisor(blocks_in_row)),),
+        arguments=(
+            (*map(view, (source, picks, weights or picks, target)), *ints(rows, columns), divisor(blocks_in_row)),
+        ),
         starts_early=device.capability >= 90,
     )

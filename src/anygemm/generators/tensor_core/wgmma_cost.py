@@ -22,33 +22,33 @@ from anygemm.support.sizes import ceil_div
 
 MODEL = CostModel(
     {
-        "launch": 1790.0,
-        "first_requests": 0.961,
-        "first_lap": 0.31,
-        "later_tiles": 344.0,
-        "last_store": 0.0138,
-        "whole_row_laps": 454.0,
-        "whole_row_tiles": 404.0,
-        "half_sectors": 0.685,
-        "later_exchanges": 1030.0,
-        "exchange": 174.0,
-        "reduction": 1670.0,
-        "slice_sums": 1.11,
-        "swap": 81.8,
-        "posted_sums": 0.099,
-        "letters": 14.8,
-        "decoding_warps": 66.3,
-        "copies": 1750.0,
-        "copying": 1.03,
-        "drifting_requests": 0.0742,
+        "launch": 1740.0,
+        "first_requests": 1.14,
+        "first_lap": 0.274,
+        "later_tiles": 376.0,
+        "last_store": 0.0123,
+        "whole_row_laps": 525.0,
+        "whole_row_tiles": 234.0,
+        "half_sectors": 0.666,
+        "later_exchanges": 737.0,
+        "exchange": 179.0,
+        "reduction": 1710.0,
+        "slice_sums": 1.17,
+        "swap": 133.0,
+        "posted_sums": 0.107,
+        "letters": 15.5,
+        "decoding_warps": 60.8,
+        "copies": 1900.0,
+        "copying": 0.816,
+        "drifting_requests": 0.0651,
     },
     (
-        {"power": 0.167, "products": 0.177, "short_ring": 0.796, "epilogue": 0.00679, "decoding": 19.4},
-        {"shared_reads": 0.196},
-        {"requests": 1.1, "multicast_requests": 1.33, "crowd": 3.43},
-        {"straddles": 0.625, "two_way_multicast": 0.0834},
-        {"steps": 64.0, "lone_decoding": 25.1},
-        {"divided_rereads": 0.761, "reads": 0.932, "rereads": 0.25, "writes": 0.891, "partial_sectors": 0.763},
+        {"power": 0.134, "products": 0.153, "short_ring": 0.939, "epilogue": 0.00728, "decoding": 21.4},
+        {"shared_reads": 0.247},
+        {"requests": 1.16, "multicast_requests": 1.45, "crowd": 2.6},
+        {"straddles": 0.635, "two_way_multicast": 0.0888},
+        {"steps": 58.2, "lone_decoding": 26.8, "lone_transposes": 205.0},
+        {"divided_rereads": 0.772, "reads": 0.917, "rereads": 0.264, "writes": 0.891, "partial_sectors": 0.718},
     ),
 )
 
@@ -136,6 +136,8 @@ def _work(device: CudaDevice, layout: Layout, skipped_jobs: int) -> _Work:
     blocks_per_sm = device.shared_memory_per_core // (layout.shared_memory(device.shared_memory) + RESERVED_BYTES)
     cores = usable_cores(device, config.cluster, blocks_per_sm := min(blocks_per_sm, layout.resident_blocks))
     tiles, waves = ceil_div(blocks, cores), ceil_div(blocks, cores * blocks_per_sm)
+    if blocks > usable_cores(device, config.cluster):  # too many for one on each SM, however well they pack in pairs
+        tiles = max(tiles, 2)
     depth = ceil_div(problem.k, problem.batch_count) if problem.depth_ends else problem.k
     steps = ceil_div(arithmetic.steps(depth), config.cluster_k * config.split_k)
     return _Work(down, across, min(config.tile_m, m), min(config.tile_n, problem.n), blocks, tiles, waves, steps)
@@ -220,6 +222,8 @@ def _multiplying(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
         "shared_reads": shared_reads,
         "power": shared_reads * min(1, work.blocks / device.cores),  # the clock falls as more SMs work
         "steps": work.waves * depth * (1 + gathering),
+        # A column-major A of TF32 passes through registers, whose loads each step waits for.
+        "lone_transposes": work.waves * depth * (layout.a_in_registers and not layout.coding),
         "decoding": work.tiles * decoding * tile_m / 64,
         "lone_decoding": work.waves * decoding,  # the latency of one warp's decoding in each wave
     }

@@ -48,8 +48,8 @@ def to_experts(tokens: Tensor, routes: Routes) -> Tensor:
     return _moved(tokens, None, list(routes), True)
 
 
-def to_tokens(rows: Tensor, weights: Tensor, routes: Routes) -> Tensor:
-    """Returns the weighted sum of each token's rows."""
+def to_tokens(rows: Tensor, weights: Tensor | None, routes: Routes) -> Tensor:
+    """Returns the sum of each token's rows, which are weighted if there are weights."""
     return _moved(rows, weights, list(routes), False)
 
 
