@@ -4,10 +4,12 @@ A family counts its *demands*, such as bytes read or tiles stored, and a `CostMo
 `benchmarks/fit_costs.py` fits those rates for the GPUs, and `benchmarks/fit_cpu_costs.py` for the CPU.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
 from anygemm.generators.family import ConfigT, Family
 from anygemm.generators.gpu import GpuDevice
@@ -52,3 +54,13 @@ def traffic(device: GpuDevice, problem: Problem) -> Demands:
         each.byte_count * (groups_in_use(problem) if each.groups else 1) for each in (*factors, *problem.operands)
     )
     return {"reads": reads * 1e9 / device.bandwidth, "writes": problem.out.byte_count * 1e9 / device.bandwidth}
+
+
+def partial_sectors(device: GpuDevice, out: Matrix, run_bytes: int, tile_bytes: int = 0) -> float:
+    """The nanoseconds for moving the result once, weighted by how many of its 32-byte sectors are written in parts.
+
+    `run_bytes` of neighbouring results are stored together, in tiles `tile_bytes` wide. A run that starts within a
+    sector leaves L2 a partly written sector at each end, so the shorter the runs, the more such sectors there are.
+    """
+    is_unaligned = math.gcd(32, out.strides[2], tile_bytes) < 32
+    return is_unaligned * 128 / max(run_bytes, 32) * out.byte_count * 1e9 / device.bandwidth

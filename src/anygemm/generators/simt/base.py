@@ -55,11 +55,13 @@ MODEL = CostModel(
         "tiles": 290,  # 1 for the blocked kernel, whose first tiles pass through workgroup memory
         "shares": 188,  # 1 if several threads share each sum, and combine it in workgroup memory
         "code": 0.544,  # fetching the main loop's instructions, on its first trip
+        "decoding_code": 0.75,  # the same again, if that loop decodes quantised weights
         "first_ending": 1.49,  # one warp's epilogue and stores
         "reduction": 1150,  # 1 if K is split
         "rounds": 172,  # the trips of reduce.c's loop
         "slice_sums": 0.529,  # moving split-K's partial sums through memory
         "narrow_stores": 0.582,  # storing results in pieces narrower than a vector
+        "partial_sectors": 0.19,  # storing rows that start within a sector, in the blocked kernel
         "decoding": 0.0919,  # decoding quantised weights
         "rereads": 0.143,  # reading both factors several times, in the direct kernel
     },

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from anygemm.core.features import Feature
 from anygemm.core.matrix import Matrix, alignment_of
 from anygemm.core.problem import Problem
-from anygemm.generators.cost_model import Demands
+from anygemm.generators.cost_model import Demands, partial_sectors
 from anygemm.generators.gpu import GpuDevice, GpuLaunch
 from anygemm.generators.simt.base import CORE_REGISTERS, SimtFamily, k_share
 from anygemm.generators.simt.limits import workgroup_refusal
@@ -182,12 +182,14 @@ class GpuBlocked(SimtFamily[Tile]):
         per_core = ceil_div(self._tile_count(problem, config) * config.split_k, self.device.cores)
         resident = min(CORE_REGISTERS // (registers * config.threads), _CORE_SHARED_MEMORY // shared_memory)
         cycle, lone_steps = 1e9 / self.device.clock, ceil_div(per_core, resident) * steps
+        run_bytes = 32 * problem.out.dtype.itemsize  # a warp stores about 32 neighbouring results together
         each_scheduler = per_core * ceil_div(config.threads, 32) / 4 * cycle
         return {
             "tiles": 1,
             "code": slots * cycle,  # the first step has to fetch the loop's instructions
             "first_ending": ending * cycle,
             "narrow_stores": (config.split_k == 1) * self._narrow_stores(problem),
+            "partial_sectors": (config.split_k == 1) * partial_sectors(self.device, problem.out, run_bytes),
             "issue": each_scheduler * steps * slots,
             "ending": each_scheduler * ending,
             "steps": lone_steps,

@@ -138,6 +138,7 @@ class Direct(SimtFamily[Patch]):
         return {
             "shares": config.k_lanes > 1,
             "code": slots * cycle,
+            "decoding_code": bool(problem.b.coded) * slots * cycle,
             "first_ending": ending * cycle,
             "issue": warps / 4 * steps * slots * cycle,
             "ending": warps / 4 * ending * cycle,
@@ -199,7 +200,7 @@ class Direct(SimtFamily[Patch]):
             return
         if _reads_pairs(problem):
             rows = min(power_of_two_above(problem.m), 8 // problem.a.dtype.itemsize)
-            for columns, depth, k_lanes in itertools.product((1, 2, 4), (PAIR, 2 * PAIR), (1, 8, 16, 32)):
+            for columns, depth, k_lanes in itertools.product((1, 2, 4), (PAIR, 2 * PAIR), (1, 8, 16, 32, 64)):
                 patch = Patch(rows, columns, depth, k_lanes)
                 if patch.step <= problem.k and sum(self._staged_words(problem, patch)) <= 80:
                     yield patch

@@ -5,7 +5,7 @@ fitted those rates to timings on an H100 and an H200. `generators/cost_model.py`
 """
 
 from anygemm.core.encoding import LINES
-from anygemm.generators.cost_model import CostModel, Demands, traffic
+from anygemm.generators.cost_model import CostModel, Demands, partial_sectors, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.mma_layout import MmaLayout
@@ -17,6 +17,9 @@ MODEL = CostModel(
     {
         "lone_stores": 32.3,
         "unshared_writes": 0.158,
+        "partial_sectors": 0.12,
+        "first_requests": 0.7,
+        "rounding_steps": 120.0,
         "exposed_requests": 0.775,
         "launch": 1330.0,
         "stages": 40.1,
@@ -111,11 +114,12 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
     slice_bytes = config.split_k * problem.batch_count * problem.m * problem.n * arithmetic.sum.itemsize
     requests = busiest * steps * (_requests(a, config.tile_m) + _requests(b, config.tile_n))
     requests *= _CONSUMER_L2_SLOWNESS if is_consumer else 1
-    moved = traffic(device, problem)
+    moved, run_bytes = traffic(device, problem), min(layout.warp_n, problem.n) * problem.out.dtype.itemsize
     return {
         **moved,
         # The writes that are not hidden behind the products of another thread block on the same SM.
         "unshared_writes": moved["writes"] / layout.resident_blocks**2,
+        "partial_sectors": (config.split_k == 1) * partial_sectors(device, problem.out, run_bytes),
         "launch": 1,
         "stages": waves * config.stages,  # each thread block starts by filling its ring
         "copies": a.staged or b.staged,
@@ -132,6 +136,8 @@ def demands(device: CudaDevice, layout: MmaLayout) -> Demands:
         "warps": busiest * layout.warps,
         "requests": requests,
         "exposed_requests": requests * (not arithmetic.is_double),  # float64 products are slow enough to hide them
+        "first_requests": requests * min(3 / max(steps, 1), 1) * (not arithmetic.is_double),  # before any product
+        "rounding_steps": waves * steps * arithmetic.is_tf32,  # each fragment is rounded between its load and its use
         "laps": waves * steps / (config.stages - 1),  # a load has one trip round the ring in which to arrive
         "held_steps": waves * steps * (held > 0),
         "lone_products": lone * 4 * products,  # a warp uses only one of the SM's four tensor cores

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from anygemm.core.encoding import LINES
 from anygemm.core.problem import Problem
-from anygemm.generators.cost_model import CostModel, Demands, groups_in_use, traffic
+from anygemm.generators.cost_model import CostModel, Demands, groups_in_use, partial_sectors, traffic
 from anygemm.generators.gpu import CudaDevice
 from anygemm.generators.tensor_core.codes import decoding_work
 from anygemm.generators.tensor_core.operands import STEP_BYTES, TensorOperand
@@ -252,11 +252,9 @@ def _storing(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
     config, problem = layout.config, layout.inputs.problem
     out = problem.out.transposed() if config.swap else problem.out
     itemsize, results = 4 if config.split_k > 1 else out.dtype.itemsize, work.rows * work.columns / config.cluster_k
-    # `run` is the number of neighbouring results that are stored together. A run that starts within a sector leaves L2
-    # a partly written sector at each end, so the shorter the runs, the more such sectors there are.
+    # `run` is the number of neighbouring results that are stored together.
     run = 16 * layout.store_warps if config.swap else config.tile_n if config.whole_rows else layout.patch_n
     tile_bytes = 0 if config.swap or work.across * config.cluster_n == 1 else config.tile_n * itemsize
-    partial_share = (math.gcd(32, out.strides[2], tile_bytes) < 32) * 128 / max(min(run, out.shape[3]) * itemsize, 32)
     # With `alternate`, the other warpgroup's products hide each epilogue but the last. One warpgroup is slow to run an
     # epilogue alone, though, so a short K hides only part of it: the model leaves 4 / steps of each exposed.
     exposed_epilogues = 1 + work.tiles * 4 / max(work.steps, 4) if config.alternate else work.tiles
@@ -264,7 +262,7 @@ def _storing(device: CudaDevice, layout: Layout, work: _Work) -> Demands:
         "swap": config.swap,
         "last_store": results * itemsize * (not out.reduction),
         "epilogue": (config.split_k == 1) * layout.inputs.epilogue_cost * results * exposed_epilogues,
-        "partial_sectors": partial_share * out.byte_count * 1e9 / device.bandwidth,
+        "partial_sectors": partial_sectors(device, out, min(run, out.shape[3]) * itemsize, tile_bytes),
         # Whole rows take shared memory from the stages, and the tensor cores idle while the warps store them.
         "whole_row_laps": config.whole_rows * work.waves * work.steps / config.stages,
         "whole_row_tiles": config.whole_rows * (work.waves - 1),
