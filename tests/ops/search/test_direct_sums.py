@@ -44,6 +44,18 @@ def test_each_cpu_kernel_counts_bits(isa, has_population_count):
         np.testing.assert_array_equal(out, true_distances(x, y, "hamming"))
 
 
+@pytest.mark.parametrize("isa", cpu.CODE_PATHS)
+@pytest.mark.parametrize(("pair", "byte"), [("differing_bits", 0), ("common_bits", 255)])
+def test_counts_that_are_kept_in_bytes_do_not_overflow(isa, pair, byte):
+    for depth in (124, 128, 601):
+        arrays = [np.full((7, depth), 255, "u1"), np.full((20, depth), byte, "u1").T, out := np.empty((7, 20), "i4")]
+        problem = cpu.problem_of(arrays, dtypes.INT32, algebra=Algebra(pair))
+        for family, config in cpu.choices(problem, isa, has_population_count=False):
+            out[...] = -1
+            cpu.launch(family, config, problem, arrays)
+            assert (out == 8 * depth).all()
+
+
 @pytest.mark.parametrize(("metric", "dtype"), [("manhattan", "i1"), ("chebyshev", "f4"), ("hamming", "u1")])
 def test_ties_blocks_and_symmetry(device, metric, dtype):
     x, y = small_integers((33, 5), dtype, 1), small_integers((3000, 5), dtype, 2)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from anygemm.core.algebra import Algebra
 from anygemm.epilogue.expression import Expression, Node
 from anygemm.generators.cpu.ir import elements, functions
-from anygemm.generators.cpu.ir.code import I1, I8, I16, Code, Value, vector
+from anygemm.generators.cpu.ir.code import I1, I8, I16, I32, Code, Value, vector
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
@@ -20,7 +20,12 @@ def bit_count(words: Value) -> Value:
     code, bits = words.code, 32 * words.lanes
     if code.isa.has("avx512vpopcntdq") or not code.isa.has("avx2") or bits != 8 * code.isa.vector_bytes:
         return words.apply("ctpop")
-    counts, halves = words.viewed(I8).apply("ctpop"), words.viewed(I16)
+    return words.wrap(sums_of_four(words.viewed(I8).apply("ctpop")).ir)
+
+
+def sums_of_four(counts: Value) -> Value:
+    """Adds up the four unsigned bytes in each 32-bit lane of one of x86's vector registers."""
+    code, bits, halves, words = counts.code, 8 * counts.lanes, counts.viewed(I16), counts.viewed(I32)
     by_bytes, by_halves = (
         ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if bits == 512 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
     )

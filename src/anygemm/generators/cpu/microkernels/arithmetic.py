@@ -8,8 +8,9 @@ advance of one word along K.
 For another algebra (see `core/algebra.py`), that algebra's step takes the place of the multiply-add.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -18,13 +19,14 @@ from anygemm.core.algebra import ORDINARY, Algebra
 from anygemm.core.problem import Problem
 from anygemm.epilogue.expression import Node
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import I8, I16, I32, Code, Value, vector
-from anygemm.generators.cpu.ir.expressions import evaluate, merged
+from anygemm.generators.cpu.ir.code import I8, I16, I32, Code, Value, Variable, vector
+from anygemm.generators.cpu.ir.expressions import evaluate, merged, sums_of_four
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
 Unit = Literal["plain", "int16 pairs", "int8 quads", "bfloat16 pairs", "amx", "algebra"]
+_STEPS_IN_A_BYTE = 255 // 8  # each step adds at most 8 to a byte's count of bits
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,34 @@ class Arithmetic:
             case "bfloat16 pairs":
                 return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
         return a.multiply_add(b, total)
+
+    def _counts_in_bytes(self, isa: InstructionSet) -> bool:
+        """Whether bits are counted by x86's shuffles, which give a count for each byte."""
+        return self.algebra.counts_bits and isa.has("avx2") and not isa.has("avx512vpopcntdq")
+
+    def steps(self, count: Value, sums: list[list[Variable]]) -> Iterator[tuple[Value, list[list[Variable]]]]:
+        """Yields each step of a generated loop over K, and the accumulators that `add_to_partial` is to update.
+
+        These are `sums`, except that counts in bytes have accumulators of their own, which are added to `sums` before
+        they can overflow.
+        """
+        code = count.code
+        if not self._counts_in_bytes(code.isa):
+            with code.loop(0, count) as step:
+                yield step, sums
+            return
+        with code.loop(0, count, _STEPS_IN_A_BYTE) as first:
+            counts = [[code.variable(self.identity(code).viewed(I8)) for _ in row] for row in sums]
+            with code.loop(first, (first + _STEPS_IN_A_BYTE).at_most(count)) as step:
+                yield step, counts
+            for total, partial in zip(chain(*sums), chain(*counts), strict=True):
+                total.add(sums_of_four(partial.get()))
+
+    def add_to_partial(self, total: Value, a: Value, b: Value) -> Value:
+        """As `multiply_add`, for an accumulator that `steps` has yielded."""
+        if not self._counts_in_bytes(total.code.isa):
+            return self.multiply_add(total, a, b)
+        return total + (a & b if self.algebra.pair == "common_bits" else a ^ b).viewed(I8).apply("ctpop")
 
     def _step(self, total: Value, a: Value, b: Value) -> Value:
         """Emits the algebra's step.

@@ -144,7 +144,7 @@ class OuterProducts(Routine):
         offsets = [(a_row * row).opaque() if row else 0 for row in range(len(starts) // parts)]
         masked = self.isa.has_masks and arithmetic.group == 1
         a_ahead, b_ahead = [strip.a_ahead, (strip.a_ahead + a_row).opaque()], strip.b_ahead
-        with code.loop(0, steps) as step:
+        for step, partial_sums in arithmetic.steps(steps, sums):
             here_a, here_b = a.get(), b.get()
             if self.streams_a:
                 (here_a + a_ahead[0] + step % MAX_ROWS * a_row).prefetch(level=2)
@@ -158,11 +158,11 @@ class OuterProducts(Routine):
             if masked:
                 last = here_b + (vectors - 1) * self.isa.vector_bytes
                 columns.append(elements.load(last, arithmetic.b, lanes, in_last))
-            for index, row in enumerate(sums):
+            for index, row in enumerate(partial_sums):
                 address = here_a + offsets[index // parts] + index % parts * (arithmetic.a.itemsize // parts)
                 factor = address.load(arithmetic.word_lane).splat(lanes * parts)
                 for total, column in zip(row, columns, strict=True):
-                    total.set(arithmetic.multiply_add(total.get(), factor, column))
+                    total.set(arithmetic.add_to_partial(total.get(), factor, column))
             a.set(here_a + a_step)
             b.set(here_b + b_step)
         results = [[total.get() for total in row] for row in sums]
