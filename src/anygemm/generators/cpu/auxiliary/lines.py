@@ -6,7 +6,8 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import Value
+from anygemm.generators.cpu.ir.code import Value, concatenate
+from anygemm.generators.cpu.loops.segments import Fold
 from anygemm.support.dtypes import FLOAT64, DType
 
 LANES = 16  # elements taken at once
@@ -36,6 +37,17 @@ def vectors_of(
         yield [read(line, k, None) for line in lines]
     with depth.code.when(whole < depth):
         yield [read(line, whole, depth - whole) for line in lines]
+
+
+def folded_each(vectors: Sequence[Value], fold: Fold) -> Value:
+    """Folds each vector down to one element, and returns the vector of those. Their number must be a power of two.
+
+    The vectors share their shuffles, so this takes far fewer instructions than folding them one by one.
+    """
+    joined = concatenate(vectors)
+    while joined.lanes > len(vectors):
+        joined = fold(joined.shuffle(range(0, joined.lanes, 2)), joined.shuffle(range(1, joined.lanes, 2)))
+    return joined
 
 
 def is_any(conditions: Value) -> Value:

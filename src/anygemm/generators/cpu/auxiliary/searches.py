@@ -7,6 +7,7 @@ The problem's A is x and its B is y transposed, so a *column* stands for a row o
 """
 
 import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,19 +20,21 @@ from anygemm.core.problem import Problem
 from anygemm.core.reduction import LARGEST_KEY
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.auxiliary.heap import NeighbourHeap
-from anygemm.generators.cpu.auxiliary.lines import LANES, Line, is_any, is_fraction, vectors_of
+from anygemm.generators.cpu.auxiliary.lines import LANES, Line, folded_each, is_any, is_fraction, vectors_of
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import F32, F64, I1, I32, I64, Code, Record, Value, vector
 from anygemm.generators.cpu.ir.expressions import OPERATIONS, bit_count, evaluate
 from anygemm.generators.cpu.isa import CpuDevice, InstructionSet
 from anygemm.generators.cpu.launch import CpuLaunch, JobReader, RecordHead, Routine, make_record
-from anygemm.generators.cpu.loops.segments import across_lanes
+from anygemm.generators.cpu.loops.segments import Fold, across_lanes
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div
 
 _MOST_IN_SCRATCH = 1 << 18  # the limit on the items of a heap in the scratch, which is 4 MiB of them
 _TASK_CYCLES = 50_000  # the work to aim for in one task
+_STREAMS = 8  # the rows of y whose lower bounds `SearchAll` sums at once (empirical)
+_OF_DIFFERENCES = ("euclidean", "manhattan", "chebyshev")  # the measures whose terms are made from x - y
 _X, _Y, _OUT, _BEST, _FRACTIONS = range(5)  # the positions of the launch's matrices
 
 
@@ -84,22 +87,28 @@ class _Measuring(Routine):
                 measure.set(again.equals(again).select(again, measure.get()))
         return measure.get()
 
-    def _sums(self, x: Line, y: Line, depth: Value, scale: float = 1, real: DType = dtypes.FLOAT64) -> list[Value]:
+    @property
+    def _fold(self) -> Fold:
+        return OPERATIONS["maximum" if self.metric == "chebyshev" else "add"]
+
+    def _with_difference(self, total: Value, difference: Value) -> Value:
+        """Folds one more term into the total of a Euclidean, Manhattan or Chebyshev distance."""
+        if self.metric == "euclidean":
+            return difference.multiply_add(difference, total)
+        return self._fold(total, abs(difference))
+
+    def _sums(self, x: Line, y: Line, depth: Value, scale: float = 1) -> list[Value]:
         """Emits the fold of the rows' terms and, for the cosine, the sum of each row's squares."""
-        code, fold = depth.code, OPERATIONS["maximum" if self.metric == "chebyshev" else "add"]
-        totals = [
-            code.variable(code.constant(0, elements.vector_type(real, LANES)))
-            for _ in range(1 + 2 * (self.metric == "cosine"))
-        ]
-        for left, right in vectors_of((x, y), depth, real):
+        code = depth.code
+        totals = [code.variable(code.constant(0, vector(F64, LANES))) for _ in range(1 + 2 * (self.metric == "cosine"))]
+        for left, right in vectors_of((x, y), depth):
             left, right = (left, right) if scale == 1 else (left * scale, right * scale)
-            if self.metric in ("manhattan", "chebyshev"):
-                totals[0].set(fold(totals[0].get(), abs(left - right)))
+            if self.metric in _OF_DIFFERENCES:
+                totals[0].set(self._with_difference(totals[0].get(), left - right))
                 continue
-            left, right = (left - right,) * 2 if self.metric == "euclidean" else (left, right)
             for total, (a, b) in zip(totals, ((left, right), (left, left), (right, right)), strict=False):
                 total.set(a.multiply_add(b, total.get()))
-        return [_scalar(across_lanes(each.get(), fold)) for each in totals]
+        return [_scalar(across_lanes(each.get(), self._fold)) for each in totals]
 
     def _of_bits(self, x: Line, y: Line, depth: Value) -> Value:
         code, size = depth.code, self.isa.vector_bytes
@@ -273,16 +282,48 @@ class SearchAll(_Measuring):
     expression: Expression  # the epilogue that turns a measure into a distance
     stored: DType  # the distances' type
 
-    def _lower_bound(self, x: Line, y: Line, depth: Value) -> Value:
-        """Emits a bound that rules most rows out at under half the cost of measuring them, or else minus infinity.
+    @property
+    def _has_bounds(self) -> bool:
+        return self.metric in _OF_DIFFERENCES and real_for(*(dtype for dtype, _ in self.sides)) == dtypes.FLOAT32
+
+    def _lower_bounds(self, x: Line, ys: list[Line], depth: Value) -> Value:
+        """Emits a vector with a lower bound on the measure of each of `ys`, which costs far less than measuring them.
 
         The terms are not negative, so a float32 sum's error is a small share of it, unless it overflows.
         """
-        is_narrow = real_for(*(dtype for dtype, _ in self.sides)) == dtypes.FLOAT32
-        if not is_narrow or self.metric not in ("euclidean", "manhattan", "chebyshev"):
-            return depth.code.constant(-np.inf, F64)
-        total = self._sums(x, y, depth, real=dtypes.FLOAT32)[0].at_most(LARGEST_KEY).cast("fpext", F64)
-        return self._from_sums(total) * (1 - (depth + 8).cast("sitofp", F64) * 2.0**-24) - LEAST_KEY
+        code, lanes = depth.code, self.isa.vector_bytes // 4
+        totals = [code.variable(code.constant(0, vector(F32, lanes))) for _ in ys]
+        for left, *rights in vectors_of((x, *ys), depth, dtypes.FLOAT32, lanes):
+            for total, right in zip(totals, rights, strict=True):
+                total.set(self._with_difference(total.get(), left - right))
+        sums = folded_each([total.get() for total in totals], self._fold).at_most(LARGEST_KEY).cast("fpext", F64)
+        return self._from_sums(sums) * (1 - (depth + 8).cast("sitofp", F64) * 2.0**-24).splat(len(ys)) - LEAST_KEY
+
+    def _candidates(
+        self, x: Line, y_row: Callable[[Value], Line], sizes: Record, best: NeighbourHeap
+    ) -> Iterator[Value]:
+        """Yields each column that may beat the worst neighbour so far, in a generated loop.
+
+        The bounds take one row from each of several equal parts of y, because a CPU prefetches several sequential
+        streams faster than one. The parts have an odd length, which spreads them over the cache's sets.
+        """
+        code, columns, depth = best.code, sizes.columns, sizes.depth
+        if not self._has_bounds:
+            with code.loop(0, columns) as column:
+                yield column
+            return
+        streams = _STREAMS if self.sides[_Y][1] else 1  # strided rows gain nothing, and take long to compile
+        part, kept = (columns + streams - 1) // streams | 1, code.reserve(vector(F64, streams))
+        with code.loop(0, part) as first:
+            rows = [y_row((first + number * part).at_most(columns - 1)) for number in range(streams)]
+            kept.store(bounds := self._lower_bounds(x, rows, depth))
+            with (
+                code.when(is_any((bounds > best[0][0].splat(streams)).equals(0))),
+                code.loop(0, streams) as number,
+                code.when((column := first + number * part) < columns),
+                code.when(((kept + 8 * number).load(F64) > best[0][0]).equals(0)),
+            ):
+                yield column
 
     def define(self, module: ir.Module) -> None:
         with self.helper(module, "sift", "address length value column") as sift:
@@ -292,13 +333,15 @@ class SearchAll(_Measuring):
             sizes = reader.fields(_Sizes)
             best, depth = NeighbourHeap(sift, code.arguments[2], sizes.length), sizes.depth
             y, pitch = self.line(reader, _Y, code.integer(0)), reader.place(_Y).column
+
+            def y_row(column: Value) -> Line:
+                return y._replace(start=y.start + column * pitch)
+
             with code.loop(*self.rows_of(code, sizes)) as row:
                 x = self.line(reader, _X, row)
                 best.clear()
-                with code.loop(0, sizes.columns) as column:
-                    other = y._replace(start=y.start + column * pitch)
-                    with code.when((self._lower_bound(x, other, depth) > best[0][0]).equals(0)):
-                        best.offer(self.measure(x, other, depth), column)
+                for column in self._candidates(x, y_row, sizes, best):
+                    best.offer(self.measure(x, y_row(column), depth), column)
                 best.sort()
                 found, indices = (reader.origin(at, 0, 0) + row * at.row for at in map(reader.place, (_OUT, _BEST)))
                 with code.loop(0, sizes.length) as rank:
