@@ -127,6 +127,20 @@ def test_a_set_with_itself_is_symmetric(device):
         assert (found == found.T).all() and not found.diagonal().any()
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("dtype", "layout"), [("f4", "row"), ("f8", "col"), ("f2", "row")])
+def test_long_rows_with_themselves(metric, dtype, layout):
+    """On the CPU, their sums of squares are read from the diagonal of the product."""
+    x = random_values((70, 300), dtype)
+    x[1], x[2], x[3, 5], x[4] = x[0], 0, np.nan, x[4] * (1e20 if dtype != "f2" else 1e3)
+    for rows in (x, x[:1]):
+        out = Guarded(np.zeros((len(rows),) * 2, np.result_type(dtype, "f4")), layout=layout, poisoned=True)
+        ag.distances(rows, metric=metric, out=out.array)
+        assert_distances(found := out.read(), rows, rows, metric)
+        np.testing.assert_array_equal(found, found.T)
+        assert not found[:2, :2].any()
+
+
 @given(data=st.data())
 def test_shapes_and_strides(data):
     m, n, depth = data.draw(st.integers(0, 50)), data.draw(st.integers(1, 700)), data.draw(st.integers(0, 70))
@@ -141,6 +155,16 @@ def test_shapes_and_strides(data):
     out = Guarded(np.zeros((m, n), "f4"), layout=data.draw(st.sampled_from(["row", "col"])), poisoned=True)
     ag.distances(x, y, out=out.array, memory=memory)
     assert_distances(out.read(), x, y)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
+@given(n=st.integers(1, 150), depth=st.integers(0, 40), data=st.data())
+def test_a_small_search_ranks_ties_and_nan_in_any_part_of_y(metric, n, depth, data):
+    x, y = small_integers((2, depth), "f4", 1), small_integers((n, depth), "f4", 2)
+    rows = st.lists(st.integers(0, n - 1), max_size=6)
+    y[data.draw(rows)], y[data.draw(rows), -1:] = x[0], np.nan
+    k = data.draw(st.integers(1, n))
+    assert_nearest(ag.nearest(x, Guarded(y).host, k, metric=metric), x, y, k, metric, is_exact=True)
 
 
 def test_a_file_larger_than_the_budget(device, tmp_path):

@@ -226,6 +226,9 @@ def lower_distances(
     def from_sum(total: Symbol) -> Symbol:
         return total.build.for_store(total.build.apply("sqrt", total) if metric == "euclidean" else total, stored)
 
+    def term(squares: Symbol) -> Symbol:
+        return form.term(squares, 0.0)
+
     def trusted(product: Symbol, x: Symbol, y: Symbol) -> Symbol:
         return product.build.for_store(form.trusted_distance(product, x, y, _rounded_up(form.doubt(tolerance))), stored)
 
@@ -237,14 +240,17 @@ def lower_distances(
         # The centre depends on the block, so it would spoil batch invariance, and the symmetry between two blocks.
         is_centred = _gains_by_centring(problem, metric) and (is_whole_square or not problem.batch_invariant)
         quick = preparing.add_centring(branch, part, real) if is_centred else part
-        quick = preparing.add_terms(branch, quick, real, lambda squares: form.term(squares, 0.0))
-        quick = with_epilogue(quick, real, trusted)
-        if quick.is_gram and quick.k >= _LONG_ROW and quick.accumulator == stored:
-            # Without an epilogue, the kernel computes only one triangle, and mirrors it.
-            branch.emit(rewrite.sums_only(quick, quick.out))
-            branch.emit_auxiliary(replace(rewrite.resumed(rewrite.epilogue_only(quick), quick.out), is_gram=False))
+        # Without an epilogue, the kernel computes only one triangle, and mirrors it.
+        is_mirrored = quick.is_gram and quick.k >= _LONG_ROW and sum_type(quick, real) == stored
+        product = rewrite.sums_only(quick, quick.out)
+        if is_mirrored and branch.runtime.device.is_host:
+            branch.emit(product)
+            quick = with_epilogue(preparing.add_terms_from_diagonal(branch, quick, term), real, trusted)
         else:
-            branch.emit(replace(quick, is_gram=False))
+            quick = with_epilogue(preparing.add_terms(branch, quick, real, term), real, trusted)
+            branch.emit(product if is_mirrored else replace(quick, is_gram=False))
+        if is_mirrored:
+            branch.emit_auxiliary(replace(rewrite.resumed(rewrite.epilogue_only(quick), quick.out), is_gram=False))
         _add_measuring(branch, replace(part, is_gram=False), metric)
 
     budget.lower_blocks(program, problem, add_block, scratch=0)

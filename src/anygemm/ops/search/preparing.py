@@ -51,6 +51,14 @@ def add_terms(program: Program, problem: Problem, real: DType, term: Term, has_t
     return replace(problem, accumulator=sum_type(problem, real), operands=spread(problem, x, y))
 
 
+def add_terms_from_diagonal(program: Program, problem: Problem, term: Term) -> Problem:
+    """As `add_terms`, once `out` holds x @ x.T. Its diagonal is the rows' sums of squares, so x is not read again."""
+    out = problem.out
+    diagonal = replace(out, shape=(1, 1, 1, problem.n), strides=(0, 0, 0, out.strides[2] + out.strides[3]))
+    terms = add_map(program, term, diagonal)
+    return replace(problem, accumulator=out.dtype, operands=spread(problem, terms, terms))
+
+
 def add_terms_of_x(program: Program, problem: Problem, term: Term) -> Problem:
     """As `add_terms`, but the operands are room for y's sums of squares, which the kernel fills, and then x's terms."""
     x = add_map(program, term, add_squares(program, problem.a, FLOAT32))
