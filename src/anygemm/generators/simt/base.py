@@ -49,31 +49,31 @@ _MULTIPLY_ADD_SLOTS = {
 # table's costs add up. Each later table is a resource that works in parallel with the others.
 MODEL = CostModel(
     {
-        "launch": 895,  # launches, weighted by `_LAUNCH_COSTS`
-        "batched": 202,  # 1 if there is more than one product
-        "operands": 92.2,  # 1 if the epilogue reads matrices
-        "tiles": 290,  # 1 for the blocked kernel, whose first tiles pass through workgroup memory
-        "shares": 188,  # 1 if several threads share each sum, and combine it in workgroup memory
-        "code": 0.544,  # fetching the main loop's instructions, on its first trip
-        "decoding_code": 0.75,  # the same again, if that loop decodes quantised weights
-        "first_ending": 1.49,  # one warp's epilogue and stores
-        "reduction": 1150,  # 1 if K is split
-        "rounds": 172,  # the trips of reduce.c's loop
-        "slice_sums": 0.529,  # moving split-K's partial sums through memory
+        "launch": 920,  # launches, weighted by `_LAUNCH_COSTS`
+        "batched": 197,  # 1 if there is more than one product
+        "operands": 117,  # 1 if the epilogue reads matrices
+        "tiles": 300,  # 1 for the blocked kernel, whose first tiles pass through workgroup memory
+        "shares": 208,  # 1 if several threads share each sum, and combine it in workgroup memory
+        "code": 0.473,  # fetching the main loop's instructions, on its first trip
+        "decoding_code": 1.02,  # the same again, if that loop decodes quantised weights
+        "first_ending": 1.34,  # one warp's epilogue and stores
+        "reduction": 1200,  # 1 if K is split
+        "rounds": 166,  # the trips of reduce.c's loop
+        "slice_sums": 1.12,  # moving split-K's partial sums through memory
         "narrow_stores": 0.582,  # storing results in pieces narrower than a vector
-        "partial_sectors": 0.19,  # storing rows that start within a sector, in the blocked kernel
-        "decoding": 0.0919,  # decoding quantised weights
-        "rereads": 0.143,  # reading both factors several times, in the direct kernel
+        "partial_sectors": 0.221,  # storing rows that start within a sector, in the blocked kernel
+        "decoding": 0.0798,  # decoding quantised weights
+        "rereads": 0.165,  # reading both factors several times, in the direct kernel
     },
     (
         # The schedulers: every warp's main loop, that loop again if the sums take 8 bytes or more, and the epilogue.
-        {"issue": 0.979, "wide_issue": 0.339, "ending": 0.849},
+        {"issue": 0.947, "wide_issue": 0.31, "ending": 0.756},
         # L1: cache lines read, those of which little is used, waits for a bank, and stores.
-        {"lines": 0.13, "short_reads": 0.181, "bank_conflicts": 1.19, "stores": 3.36},
+        {"lines": 0.129, "short_reads": 0.184, "bank_conflicts": 1.17, "stores": 4.07},
         # Global memory.
-        {"reads": 0.974, "repeated_reads": 0.475, "writes": 1.05, "stored_rows": 0.613, "straddled": 1.45},
+        {"reads": 0.98, "repeated_reads": 0.44, "writes": 1.06, "stored_rows": 0.624, "straddled": 1.35},
         # Latency: the steps that one warp takes in turn, their issue slots, and the bytes that they wait for from L2.
-        {"steps": 353, "lone_issue": 2.09, "fetched": 0.0378},
+        {"steps": 339, "lone_issue": 2.05, "fetched": 0.0631},
     ),
 )
 
