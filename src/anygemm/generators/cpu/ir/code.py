@@ -376,6 +376,10 @@ class Code:
         """Generates an `if`: the code generated in the `with` block runs only if the condition holds."""
         return self.builder.if_then(condition.ir)
 
+    def rarely(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
+        """Generates an `if` as `when` does, but places its code out of the way of the code around it."""
+        return self.builder.if_then(condition.ir, likely=False)
+
     def either(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
         """Generates an `if` with an `else`. The `with` statement gives a context manager for each branch."""
         return self.builder.if_else(condition.ir)

@@ -16,6 +16,7 @@ from anygemm.generators.cpu.ir.code import (
     F16,
     F32,
     F64,
+    I1,
     I8,
     I16,
     I32,
@@ -31,6 +32,7 @@ from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 
 NARROW_FLOATS = (*dtypes.FLOAT8S, dtypes.FLOAT16, dtypes.BFLOAT16)
+_SUBNORMAL = 0x20  # the bit that makes AVX-512's `vfpclassps` test for subnormal numbers
 
 
 def parts_of(dtype: DType) -> int:
@@ -323,6 +325,25 @@ def _narrow_float(value: Value, dtype: DType) -> Value:
     """
     if dtype == dtypes.FLOAT16 and value.code.isa.has_float16:
         return value.cast("fptrunc", F16).viewed(I16)
+    if not (dtype == dtypes.BFLOAT16 and value.code.isa.has("avx512bf16") and value.lanes in (16, 32)):
+        return _narrow_in_software(value, dtype)
+    code, pieces = value.code, [value.shuffle(range(first, first + 16)) for first in range(0, value.lanes, 16)]
+    # Subnormal numbers must survive, so a vector that holds one is rounded again in software.
+    result, kind = code.variable(flushed_bfloat16(pieces)), code.constant(_SUBNORMAL, I32)
+    tests = [code.intrinsic("llvm.x86.avx512.fpclass.ps.512", vector(I1, 16), piece, kind) for piece in pieces]
+    with code.rarely(code.intrinsic("llvm.vector.reduce.or.v16i1", I1, tests[0] | tests[-1])):
+        result.set(_narrow_in_software(value, dtype))
+    return result.get()
+
+
+def flushed_bfloat16(pieces: Sequence[Value]) -> Value:
+    """Rounds one or two AVX-512 vectors of float32 to one of bfloat16, with an instruction that flushes subnormals."""
+    name = f"llvm.x86.avx512bf16.{'cvtneps2bf16' if len(pieces) == 1 else 'cvtne2ps2bf16'}.512"
+    return pieces[0].code.intrinsic(name, vector(I16, 16 * len(pieces)), *reversed(pieces))
+
+
+def _narrow_in_software(value: Value, dtype: DType) -> Value:
+    """Rounds as `_narrow_float` does, with instructions that every CPU has."""
     info, width = ml_dtypes.finfo(dtype), 8 * dtype.itemsize
     dropped, bits = 23 - info.nmant, value.viewed(I32).with_sign(False)  # float32 has 23 bits of fraction
     not_a_number = 2 ** (width - 1) - 1  # all ones but the sign is a NaN in every narrow float

@@ -11,7 +11,7 @@ blocks and chunks, and `packers.py` defines lines and panels.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from anygemm.core import rewrite
@@ -59,6 +59,11 @@ def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
     """Whether a kernel that reads `dtype` can read the matrix's bytes as they are."""
     same_integer = matrix.dtype.kind in "iu" and dtype.kind in "iu" and matrix.dtype.itemsize == dtype.itemsize > 1
     return (matrix.dtype == dtype or (same_integer and matrix.dtype.isnative)) and not matrix.conjugate
+
+
+def _is_in_rows(out: Matrix) -> bool:
+    """Whether a micro-kernel can write its tiles straight to this result."""
+    return out.row_major and not (out.scatter or out.reduction)
 
 
 def runs_along_k(lines: Matrix) -> bool:
@@ -220,12 +225,23 @@ class CacheBlocking:
         problem = self.problem
         if self.split_k > 1:
             return IN_SHARED
+        if self.rounds_sums:
+            return IN_RESULT
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
         # With many shallow blocks of K, each sum is updated often. It then pays to keep the sums in the scratch, whose
         # rows are aligned and do not compete for cache sets. The thresholds are empirical.
         is_busy = self.block_depth <= min(128, problem.k // 8)
-        is_in_rows = problem.out.row_major and not (problem.out.scatter or problem.out.reduction)
-        return IN_RESULT if is_result and is_in_rows and not (self.is_amx or is_busy) else IN_SCRATCH
+        return IN_RESULT if is_result and _is_in_rows(problem.out) and not (self.is_amx or is_busy) else IN_SCRATCH
+
+    @cached_property
+    def rounds_sums(self) -> bool:
+        """Whether the micro-kernel rounds its sums and writes a bfloat16 result itself. K must then be one block."""
+        problem, out = self.problem, self.problem.out
+        is_able = self.style == "outer" and self.arithmetic.unit == "bfloat16 pairs"
+        is_one_block = problem.k <= self.block_depth and self.split_k == 1 and not self.run
+        return (
+            is_able and is_one_block and problem.epilogue.is_plain and out.dtype == dtypes.BFLOAT16 and _is_in_rows(out)
+        )
 
     @property
     def keeps_sums(self) -> bool:
@@ -397,7 +413,7 @@ class CacheBlocking:
         # Prefetching the sums (`far`) and sharing out page faults (`page_sharers`) pay only if the result is large and
         # each row has enough work. The thresholds are empirical.
         nest = Nest(
-            kernel=self.kernel,
+            kernel=replace(self.kernel, rounds=True) if self.rounds_sums else self.kernel,
             pack_a=self.packer_of_a if self.pack_a else 0,
             pack_b=self.packer_of_b if self.pack_b else 0,
             pack_edge=self.packer_of_b if self.packs_edge else 0,
@@ -444,7 +460,7 @@ class CacheBlocking:
             sums=sums,
             sums_pitch=pitch,
             sums_row=pitch * spread,
-            sums_column=self.word * spread,
+            sums_column=problem.out.dtype.itemsize if self.rounds_sums else self.word * spread,
             slice_bytes=slice_bytes(problem, self.is_amx),
             ends=len(problem.matrices) if ends else 0,
             ends_size=ends.dtype.itemsize if ends else 0,

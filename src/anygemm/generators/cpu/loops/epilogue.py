@@ -16,7 +16,7 @@ from anygemm.core.matrix import Matrix
 from anygemm.core.problem import Problem
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import I1, Code, Operand, Record, Value
+from anygemm.generators.cpu.ir.code import I1, Code, Operand, Record, Value, concatenate
 from anygemm.generators.cpu.ir.expressions import evaluate, merged
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import SCALAR_BYTES, JobReader, Routine
@@ -158,35 +158,46 @@ class Store(Routine):
         self, reader: JobReader, sums: Record, first_sum: Value, corners: list[_Corner], rows: Value, columns: Value
     ) -> None:
         code, lanes = rows.code, self.isa.vector_bytes // self.accumulator.itemsize
-        scalars, strides = load_scalars(self.expression, reader, lanes), [corner.column for corner in corners]
+        scalars, (dtype, pattern, _) = load_scalars(self.expression, reader, lanes), self.accesses[0]
+        strides = [
+            code.integer(access.dtype.itemsize) if access.pattern == "contiguous" else corner.column
+            for access, corner in zip(self.accesses, corners, strict=True)
+        ]
         split_k, slice_bytes, next_block = sums.split_k, sums.slice_bytes, rows * corners[0].row
         with code.loop(0, rows) as row:
             source = (first_sum + row * sums.pitch).pointer()
             starts = [(corner.address + row * corner.row).pointer() for corner in corners]
 
-            def finish_vector(column: Value, count: Value | None) -> None:
-                # Rows of sums are padded to whole vectors, so these loads need no mask.
-                first = source + column * self.accumulator.itemsize
-                total = code.variable(elements.load(first, self.accumulator, lanes))
-                with code.loop(1, split_k) as part:
-                    other = elements.load(first + part * slice_bytes, self.accumulator, lanes)
-                    total.set(merged(self.algebra, self.accumulator, total.get(), other))
+            def load_sums(column: Value, offset: Operand = 0) -> Value:
+                # Rows of sums are padded to whole vectors, so this load needs no mask.
+                return elements.load(source + column * self.accumulator.itemsize + offset, self.accumulator, lanes)
+
+            def finished(total: Value, column: Value, count: Value | None) -> Value:
                 addresses = [start + column * stride for start, stride in zip(starts, strides, strict=True)]
-                value, _ = self.evaluate(total.get(), addresses, strides, scalars, lanes, count)
-                dtype, pattern, _ = self.accesses[0]
+                return self.evaluate(total, addresses, strides, scalars, lanes, count)[0]
+
+            def write(value: Value, column: Value, count: Value | None) -> None:
+                address = starts[0] + column * strides[0]
                 if self.prefetches:
-                    (addresses[0] + next_block).prefetch()
+                    (address + next_block).prefetch()
                 result = elements.convert(value, self.expression.dtype, dtype)
-                elements.store(addresses[0], result, dtype, count, None if pattern == "contiguous" else strides[0])
+                elements.store(address, result, dtype, count, None if pattern == "contiguous" else strides[0])
 
             whole = code.integer(0)
-            # In a very short epilogue, masks would be most of the work, so whole vectors get an unmasked loop.
+            # In a very short epilogue, masks and split-K would be most of the work, so there is a loop without either.
+            # Two vectors of sums fill one vector of a 16-bit result, so they are converted and stored together.
             if len(self.expression.nodes) < 4:
-                whole = columns & -lanes
-                with code.loop(0, whole, lanes) as column:
-                    finish_vector(column, None)
+                together = lanes * (2 if pattern == "contiguous" and dtype.itemsize == 2 else 1)
+                whole = split_k.equals(1).select(columns & -together, 0)
+                with code.loop(0, whole, together) as column:
+                    firsts = [column + offset for offset in range(0, together, lanes)]
+                    write(concatenate([finished(load_sums(first), first, None) for first in firsts]), column, None)
             with code.loop(whole, columns, lanes) as column:
-                finish_vector(column, columns - column)
+                total = code.variable(load_sums(column))
+                with code.loop(1, split_k) as part:
+                    other = load_sums(column, part * slice_bytes)
+                    total.set(merged(self.algebra, self.accumulator, total.get(), other))
+                write(finished(total.get(), column, columns - column), column, columns - column)
 
     def evaluate(
         self,

@@ -134,11 +134,19 @@ class _Strips:
         self.strip = scratch.code.record(Strip, b_edge=0, **{name: getattr(self._nest, name) for name in fixed})
         self._count = scratch.code.variable(0)
         self.b_ahead, self.b_share = scratch.code.variable(self._nest.b_ahead), scratch.code.variable(0)
+        self._packed = [scratch.code.variable(0) for _ in range(3)]  # the address, columns and depth of the last block
 
     def packed_b(self, b: Value, columns: Value, depth: Value) -> Value:
-        """Packs a block of B, or its last panel, if required. Returns the address for the micro-kernel to read."""
+        """Packs a block of B, or its last panel, if required. Returns the address for the micro-kernel to read.
+
+        A block that is in the scratch already, as when a batch shares a small B, is not packed again.
+        """
         code, nest, scratch = b.code, self._nest, self._scratch
-        with code.when(nest.pack_b.differs(0)):
+        is_new = nest.gather_b.differs(0)  # gathered blocks all have the same address
+        for last, value in zip(self._packed, (b, columns, depth), strict=True):
+            is_new |= last.get().differs(value)
+            last.set(value)
+        with code.when(nest.pack_b.differs(0) & is_new):
             code.call(nest.pack_b, packing_of(nest, 1), b, scratch, columns, depth)
         with code.when(nest.pack_edge.differs(0)):
             panels, left = columns // nest.width, columns % nest.width

@@ -133,19 +133,32 @@ class _Block:
 
     def copy_steps(self) -> None:
         """Reads across the lines and writes panels, which needs no transposition."""
-        code, group = self.code, self.packer.group
-        vectors = self.packer.panel_vectors
-        whole = ((self.lines - vectors * self.lanes) + self.width).at_least(0) // self.width * self.width
-        with code.loop(0, self.steps) as step:
+        code, packer, lanes, group = self.code, self.packer, self.lanes, self.packer.group
+        offsets = range(0, packer.panel_vectors * lanes, lanes)
+
+        def prefetch(first: Value, offset: int, step: Value) -> None:
+            for member in range(group if offset * packer.source.itemsize % CACHE_LINE == 0 else 0):
+                k = step * group + (member + _ROWS_AHEAD)
+                (self.source + ((first + offset) * self.line_stride + k * self.k_stride)).prefetch(level=2)
+
+        # A lone panel has so little to copy in each step that it gets a loop of its own, with its masks made only once.
+        lone_steps = (self.lines <= self.width).select(self.depth // group, 0)
+        counts = [elements.MaskedCount(self.lines - offset, packer.source, lanes) for offset in offsets]
+        with code.loop(0, lone_steps) as step:
+            for offset, count in zip(offsets, counts, strict=True):
+                prefetch(code.integer(0), offset, step)
+                members = [self.read(code.integer(offset), step * group + each, lanes, count) for each in range(group)]
+                (self.target + (step * self.step_bytes + offset * self.word)).store(elements.interleave(members))
+
+        whole = ((self.lines - offsets.stop) + self.width).at_least(0) // self.width * self.width
+        with code.loop(lone_steps, self.steps) as step:
             panel = code.variable(self.target + step * self.step_bytes)
             is_inside = (step * group + (group - 1) < self.depth).select(whole, 0)
             for start, stop, is_edge in ((0, is_inside, False), (is_inside, self.lines, True)):
                 with code.loop(start, stop, self.width) as first:
-                    for offset in range(0, vectors * self.lanes, self.lanes):
+                    for offset in offsets:
+                        prefetch(first, offset, step)
                         line = first + offset
-                        for member in range(group if offset * self.packer.source.itemsize % CACHE_LINE == 0 else 0):
-                            k = step * group + (member + _ROWS_AHEAD)
-                            (self.source + (line * self.line_stride + k * self.k_stride)).prefetch(level=2)
                         words = self.read_step(line, step, self.lines - line if is_edge else None)
                         (panel.get() + offset * self.word).store(words)
                     panel.add(self.pitch)

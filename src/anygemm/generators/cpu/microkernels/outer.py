@@ -27,6 +27,7 @@ from anygemm.generators.cpu.ir.code import CACHE_LINE, Code, Record, Value, vect
 from anygemm.generators.cpu.isa import InstructionSet
 from anygemm.generators.cpu.launch import Routine
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+from anygemm.support.dtypes import BFLOAT16
 
 MAX_ROWS = 8  # the largest MR: each row of A needs a general-purpose register for its offset
 
@@ -78,6 +79,13 @@ class OuterProducts(Routine):
     arithmetic: Arithmetic
     streams: bool  # whether each strip prefetches its share of B's next block into L2
     streams_a: bool = False  # whether each step prefetches part of the next strip's A into L2, taking the rows in turn
+    # Whether the sums are rounded to bfloat16 as they are stored. They are then final, and `Strip.accumulate` is 0.
+    rounds: bool = False
+
+    @property
+    def _stored_bytes(self) -> int:
+        """The bytes that a vector of sums takes in memory."""
+        return self.isa.vector_bytes // (2 if self.rounds else 1)
 
     def define(self, module: ir.Module) -> None:
         tiles = {}
@@ -106,11 +114,11 @@ class OuterProducts(Routine):
                 with code.when(strip.far.differs(0)):
                     self._prefetch_sums(code, strip, vectors)
             sums = self._sum_products(code, strip, steps, starts, vectors, in_last)
-            self._store(code, strip, sums, in_last)
+            self._store_rounded(strip, sums) if self.rounds else self._store(code, strip, sums, in_last)
             strip.update(
                 a_ahead=strip.a_ahead + 2 * strip.a_row,
                 b=strip.b + strip.b_panel,
-                sums=strip.sums + vectors * self.isa.vector_bytes,
+                sums=strip.sums + vectors * self._stored_bytes,
                 columns=strip.columns - vectors * lanes,
             )
             if self.streams:
@@ -120,7 +128,7 @@ class OuterProducts(Routine):
     def _prefetch_sums(self, code: Code, strip: Record, vectors: int) -> None:
         with code.loop(0, strip.rows) as row:
             start = (strip.sums + row * strip.sums_pitch).pointer()
-            for offset in range(0, vectors * self.isa.vector_bytes + 1, CACHE_LINE):
+            for offset in range(0, vectors * self._stored_bytes + 1, CACHE_LINE):
                 (start + offset).prefetch(level=2)
 
     def _sum_products(
@@ -169,6 +177,17 @@ class OuterProducts(Routine):
         if parts == 1:
             return results
         return [list(map(complex_sums, *pair)) for pair in zip(results[::2], results[1::2], strict=True)]
+
+    def _store_rounded(self, strip: Record, sums: list[list[Value]]) -> None:
+        """Stores a tile as bfloat16, two vectors at a time. The bfloat16 multiply-add never yields a subnormal sum."""
+        corner, pitch, lanes, vectors = strip.sums.pointer(), strip.sums_pitch, sums[0][0].lanes, len(sums[0])
+        last = (vectors - 1) // 2 * 2  # the first vector of the last store in each row, which alone needs a mask
+        in_last = elements.MaskedCount(strip.columns - last * lanes, BFLOAT16, (vectors - last) * lanes)
+        for row, totals in enumerate(sums):
+            for first in range(0, vectors, 2):
+                rounded = elements.flushed_bfloat16(totals[first : first + 2])
+                address = corner + pitch * row + first * self._stored_bytes
+                elements.store(address, rounded, BFLOAT16, in_last if first == last else None)
 
     def _store(self, code: Code, strip: Record, sums: list[list[Value]], in_last: Value) -> None:
         dtype, lanes = self.arithmetic.accumulator, self.arithmetic.lanes(self.isa)
