@@ -22,9 +22,10 @@ def test_one_large_a_for_narrow_bs_is_one_product():
     np.testing.assert_array_equal(plan(a, b), a @ b)
 
 
-@pytest.mark.parametrize(("depth", "is_folded"), [(100, True), (4000, False)])
-def test_bools_are_not_copied_if_their_sums_may_end_early(always, depth, is_folded):
-    assert ("are one" in str(ag.plan(np.ones((40, depth), bool), np.ones((50, depth, 2), bool)))) == is_folded
+@pytest.mark.parametrize(("dtype", "is_folded"), [("int32", True), ("bool", False)])
+def test_bools_are_not_copied_if_their_sums_may_end_early(dtype, is_folded):
+    a, b = np.ones((100, 4000), bool), np.ones((200, 4000, 2), bool)
+    assert ("are one" in str(ag.plan(a, b, dtype=dtype))) == is_folded
 
 
 @pytest.mark.parametrize("options", [{"kernel": "cpu.blocked"}, {"batch_invariant": True}, {"memory": 1 << 30}])

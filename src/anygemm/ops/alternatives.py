@@ -16,11 +16,10 @@ from anygemm.ops.wide import narrowing
 from anygemm.planning.choice import choose
 from anygemm.planning.costs import LEAST_GAIN, overhead
 from anygemm.planning.program import Program
-from anygemm.support.dtypes import BOOL, DType
+from anygemm.support.dtypes import DType
 
 # An empirical threshold: rows shorter than this are quicker to transpose than to copy one by one.
 _NARROW_BYTES = 32
-_DEEP = 256  # the terms within which a sum of bools is expected to find a true one
 
 
 class Chain(NamedTuple):
@@ -42,8 +41,6 @@ def emit_quickest(program: Program, problem: Problem) -> None:
         branch = program.branch()
         if not (chain := alternative(problem, branch.workspace)):
             continue
-        if chain.before and device.is_host and problem.epilogue.dtype == problem.a.dtype == BOOL and problem.k > _DEEP:
-            continue  # the CPU ends a sum of bools at its first true term, so it may read far less than a copy would
         parts = [rewrite.upright(part) for part in (*chain.before, chain.product, *chain.after)]
         choices = [choose(part, device) for part in parts]
         seconds = sum(choice.estimate for choice in choices) + overhead(device, len(parts), branch.memory)

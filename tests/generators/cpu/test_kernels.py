@@ -119,6 +119,41 @@ def test_tiny_and_tall_shapes_with_gaps_between_the_lines_of_a(isa, names):
         check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=3)
 
 
+@pytest.mark.parametrize("names", [TYPES[index] for index in (0, 3, 7)], ids="-".join)
+def test_tall_shapes_with_gaps_in_b(names):
+    for shape, layout in [((37, 1, 3), "C"), ((41, 3, 2), "F")]:
+        a, b, expected = operands(shape, names, batch=(3,))
+        b = at_page_edge(np.repeat(np.repeat(b, 2, 1), 3, 2), layout)[:, 1::2, 2::3]
+        found = choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), USABLE[-1])
+        check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=2)
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_batch_whose_bs_are_one_or_overlap(step):
+    """A shared B is packed only once, and one that differs at all is packed again."""
+    a, b, _ = operands((5, 7, 90), TYPES[4], batch=(4,))
+    b = np.lib.stride_tricks.as_strided(b, strides=(step * b.itemsize, *b.strides[1:]))
+    expected = exact_product(a, b).astype(a.dtype)
+    for family, config in choices(problem_of([a, b, expected], dtypes.FLOAT32), USABLE[-1]):
+        check(family, config, a, b, expected, threads=1)
+
+
+@pytest.mark.skipif("avx512_bf16" not in USABLE, reason="it needs the bfloat16 instructions")
+@pytest.mark.parametrize("n", [1, 16, 17, 33, 50, 64, 65, 97, 1500])
+def test_a_micro_kernel_that_rounds_its_sums_agrees_with_the_store(n):
+    a, b = random_values((15, 21), "bfloat16"), random_values((21, n), "bfloat16", seed=1)
+    a[1, 0], a[2, 3], a[4] = np.nan, np.inf, 1e-38
+    results = []
+    for layout in "CF":  # the micro-kernel cannot write a column-major result
+        arrays = [a, b, at_page_edge(np.zeros((15, n), a.dtype), layout)]
+        problem = problem_of(arrays, dtypes.FLOAT32)
+        family, config = next(each for each in choices(problem, "avx512_bf16") if each[0].name == "cpu.blocked")
+        assert family._oriented_blocking(problem, config).rounds_sums == (layout == "C" or n == 1)
+        launch(family, config, problem, arrays)
+        results.append(arrays[2].astype(np.float32))
+    np.testing.assert_array_equal(*results)
+
+
 def test_a_tiny_matrix_that_is_picked_from_across_many_vectors():
     a, b, expected = operands((4, 15, 15), TYPES[0])
     found = choices(problem_of([a, b := at_page_edge(b, "F"), expected], dtypes.FLOAT32), USABLE[-1])
@@ -205,7 +240,7 @@ def test_few_rows_against_weights_that_are_read_in_place():
 def test_sums_of_bools_stop_only_when_they_are_true(isa, density):
     generator = np.random.default_rng(0)
     truth = Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,))))
-    for (m, n, k), layout in itertools.product([(45, 150, 700), (1, 333, 200), (2, 70, 3000)], "CF"):
+    for (m, n, k), layout in itertools.product([(45, 150, 700), (1, 333, 200), (2, 70, 3000), (216, 22, 80)], "CF"):
         a, b = generator.random((m, k)) < density, generator.random((k, n)) < density
         if density < 1:  # one sum that only its last term settles, and a column that nothing does
             b[:, [5, n - 20]], a[-1, -1], b[-1, 5] = False, True, True
@@ -218,7 +253,9 @@ def test_sums_of_bools_stop_only_when_they_are_true(isa, density):
 
 
 @pytest.mark.parametrize("isa", CODE_PATHS)
-@pytest.mark.parametrize(("m", "n", "layouts"), [(1, 1, "CC"), (2, 3, "CF"), (1, 2, "CC"), (3, 8, "FC"), (1, 11, "CC")])
+@pytest.mark.parametrize(
+    ("m", "n", "layouts"), [(1, 1, "CC"), (2, 3, "CF"), (1, 2, "CC"), (3, 8, "FC"), (2, 75, "CC"), (37, 2, "FF")]
+)
 def test_a_search_for_a_true_term_finds_it_anywhere_along_k(isa, m, n, layouts):
     truth = Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,))))
     for k in (8, 17, 32, 33, 97):
@@ -232,9 +269,12 @@ def test_a_search_for_a_true_term_finds_it_anywhere_along_k(isa, m, n, layouts):
         )
         arrays = [*(each.view(bool) for each in factors), at_page_edge(~(expected := a @ b))]
         problem = problem_of(arrays, dtypes.INT32, truth)
-        search = next(each for each in choices(problem, isa) if each[0].name == "cpu.first_true")
-        launch(*search, problem, arrays, threads=3)
-        np.testing.assert_array_equal(arrays[2], expected)
+        searches = [each for each in choices(problem, isa) if each[0].name == "cpu.first_true"]
+        assert len(searches) > 1 or layouts == "CF"
+        for search in searches:
+            arrays[2][...] = ~expected
+            launch(*search, problem, arrays, threads=3)
+            np.testing.assert_array_equal(arrays[2], expected, err_msg=str(search))
 
 
 def test_settled_sums_read_no_further_terms():

@@ -10,7 +10,7 @@ The numbers are empirical.
 import math
 from typing import NamedTuple
 
-from anygemm.core.problem import Problem
+from anygemm.core.problem import INNER, Problem
 from anygemm.generators.cpu.families.loop_family import LEVEL1_BYTES
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.loops import small
@@ -101,6 +101,8 @@ class TiledProblem:
             return usual._replace(steps=small.MOST_SIDE)  # K is one block
         if problem.batch_invariant or self.arithmetic.unit == "amx":
             return usual
+        if self._packs_b_once:
+            return usual
         if not self.can_read_b and self.strips <= 2 and self._is_b_along_k:
             return Blocks(usual.steps // 4, LEVEL1_BYTES)  # a packed block that is used so briefly need not leave L1
         if not self.packs_a and problem.a.row_major and self._has_one_large_operand:
@@ -112,6 +114,14 @@ class TiledProblem:
             # Packed A comes back from L3 for each block of B, so the blocks are wide and few, at some cost in depth.
             return Blocks(128 if problem.n <= 256 else 256, MIB)
         return usual
+
+    @property
+    def _packs_b_once(self) -> bool:
+        """Whether a batch of a few strips each shares a B that fits in one block, which a task then packs only once."""
+        problem, group = self.problem, self.arithmetic.group
+        is_shared = problem.batch[1] > 1 and not problem.b.strides[INNER]
+        fits = problem.k <= self._usual.steps * group and self.b_bytes <= self._usual.byte_count * group
+        return is_shared and fits and self._has_few_strips and not self.can_read_b
 
     @property
     def _is_b_along_k(self) -> bool:

@@ -34,13 +34,14 @@ from anygemm.generators.cpu.families.loop_family import (
     slice_count,
 )
 from anygemm.generators.cpu.isa import InstructionSet
-from anygemm.generators.cpu.loops.blocking import DEPTH_UNIT, CacheBlocking, is_stored_as
+from anygemm.generators.cpu.loops.blocking import DEPTH_UNIT, FEW_STEPS, CacheBlocking, is_stored_as
 from anygemm.generators.cpu.microkernels import amx, outer
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic, candidates
 from anygemm.support.sizes import ceil_div, even_blocks, round_up
 
 # The most bytes in one row of a block of B. It limits NC, so that the sums of a chunk of rows fit in the scratch.
 _MOST_ROW_BYTES = 16 << 10
+_SHALLOW_STRIP_BYTES = 16 << 10  # with `FEW_STEPS`, the most bytes in the sums of a strip, which then stay in L1
 _FAR_A_BYTES = 4 << 20  # an A larger than this is assumed to come from main memory
 
 
@@ -222,6 +223,9 @@ class CpuBlocked(LoopFamily[BlockedConfig]):
         depth_unit = DEPTH_UNIT if is_amx else 16 if blocks.steps > 8 else 8
         depth = block_depth(problem, split_k, blocks.steps * arithmetic.group, depth_unit)
         row_bytes = min(blocks.byte_count // (depth // arithmetic.group), _MOST_ROW_BYTES)
+        is_converted = not (problem.epilogue.is_plain and is_stored_as(problem.out, arithmetic.accumulator))
+        if is_converted and depth <= FEW_STEPS * arithmetic.group:
+            row_bytes = min(row_bytes, _SHALLOW_STRIP_BYTES // min(m, shapes[vectors]))
         columns = even_blocks(problem.n, row_bytes // tiling.word, width)
         packing = tiling.packs_a, tiling.packs_b(blocks)
         return BlockedConfig(depth, split_k, transposed, columns, vectors, number, *packing)

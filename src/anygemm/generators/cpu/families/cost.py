@@ -14,7 +14,7 @@ from anygemm.core.problem import Problem
 from anygemm.generators.cost_model import CostModel
 from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.launch import CYCLES_PER_SECOND
-from anygemm.generators.cpu.loops.blocking import CacheBlocking, runs_along_k
+from anygemm.generators.cpu.loops.blocking import CacheBlocking, runs_along_k, settles_early
 from anygemm.generators.cpu.loops.epilogue import Access
 from anygemm.generators.cpu.loops.nest import IN_RESULT
 from anygemm.generators.cpu.loops.packers import SHALLOW_STEPS
@@ -69,6 +69,9 @@ _PORTS, _LATENCY = 2, 4
 _PAST_LEVEL1, _PAST_LEVEL2, _PAST_LEVEL3 = 32 << 10, 1 << 20, 4 << 20
 _LEVEL2_BYTES_PER_CYCLE = 24  # about what a stream of loads gets
 _DISTANT_STEP_CYCLES = 10  # the least for a step that loads from another page, which the prefetcher does not follow
+_SETTLING_TERMS = 64  # the terms up to a sum's first true one, on average, if an eighth of each operand is true
+_SPARSE_SHARE = 1 / 16  # the share of products of bools that are assumed to be too sparse to end early
+_SETTLING_CALLS = 8  # the loops' own time for each product, in calls. Only `cpu.first_true` avoids it.
 
 Counts = dict[str, float]
 
@@ -76,6 +79,11 @@ Counts = dict[str, float]
 def average_rows(problem: Problem) -> int:
     """The rows of A that are multiplied by the same B. In a grouped product, it is their mean over the groups."""
     return ceil_div(problem.m, problem.groups.count) if problem.groups else problem.m
+
+
+def expected_depth(problem: Problem) -> int:
+    """The terms of each sum that are expected to be read. A sum of bools may end at its first true term."""
+    return min(problem.k, _SETTLING_TERMS + int(_SPARSE_SHARE * problem.k)) if settles_early(problem) else problem.k
 
 
 def hopeless(problem: Problem) -> float:
@@ -90,9 +98,11 @@ def cycles(blocking: CacheBlocking) -> float:
 def demands(blocking: CacheBlocking) -> Counts:
     """How many of each thing in `MODEL` the product does."""
     problem, counts = blocking.problem, dict.fromkeys(MODEL.in_turn, 0.0)
-    m = average_rows(problem)
-    _count_tiles(counts, blocking, m)
-    _count_reads(counts, blocking, m)
+    m, k = average_rows(problem), max(expected_depth(problem) if blocking.settles else problem.k, 1)
+    _count_tiles(counts, blocking, m, k)
+    _count_reads(counts, blocking, m, k)
+    if settles_early(problem):
+        counts["calls"] += _SETTLING_CALLS
     if blocking.sums_in != IN_RESULT:
         _count_stores(counts, blocking, m)
     if blocking.scattered:
@@ -106,10 +116,10 @@ def _pieces(size: int, unit: int) -> list[tuple[int, int]]:
     return [(piece, count) for piece, count in ((unit, size // unit), (size % unit, 1)) if piece and count]
 
 
-def _count_tiles(counts: Counts, blocking: CacheBlocking, m: int) -> None:
+def _count_tiles(counts: Counts, blocking: CacheBlocking, m: int, k: int) -> None:
     """Adds the micro-kernel's work on the whole tiles and on those at the edges, and the calls to it and to packers."""
-    n, k = blocking.problem.n, max(blocking.problem.k, 1)
-    steps, blocks = ceil_div(k, blocking.arithmetic.group), ceil_div(k, blocking.block_depth)
+    n, steps = blocking.problem.n, ceil_div(k, blocking.arithmetic.group)
+    blocks = ceil_div(k, blocking.block_depth) + blocking.settles  # the first block of bools is short
     tile = {"outer": _outer_tile, "dot": _dot_tile, "axpy": _axpy_tile, "decoding": _decoding_tile}[blocking.style]
     # A triangle is half of the tiles, plus those on the diagonal and the mirroring.
     share = min(0.55 + 12 / n, 1) if blocking.is_triangle else 1
@@ -183,10 +193,10 @@ def _decoding_tile(blocking: CacheBlocking, rows: int, columns: int, steps: int,
     return {"decoding_cycles": cycles, "dot_tiles": blocks, "dot_rows": blocks * rows}
 
 
-def _count_reads(counts: Counts, blocking: CacheBlocking, m: int) -> None:
+def _count_reads(counts: Counts, blocking: CacheBlocking, m: int, k: int) -> None:
     """Adds the packing of A and B, and the fetches from memory that the arithmetic has to wait for."""
     problem, arithmetic = blocking.problem, blocking.arithmetic
-    a, b, n, k = problem.a, problem.b.transposed(), problem.n, max(problem.k, 1)
+    a, b, n = problem.a, problem.b.transposed(), problem.n
     steps, strips = ceil_div(k, arithmetic.group), ceil_div(m, blocking.tile_rows)
     if blocking.pack_a:
         _count_packing(counts, blocking, a, m, steps, transposes=not (blocking.a_in_panels or runs_along_k(a)))
@@ -216,7 +226,7 @@ def _count_packing(
         counts["decoded_vectors"] += ceil_div(count, lanes) * lines.shape[3]
         return
     if not (lines.row_major or lines.column_major or lines.encoding):
-        counts["gathered_elements"] += count * lines.shape[3]
+        counts["gathered_elements"] += count * min(lines.shape[3], steps * blocking.arithmetic.group)
     if not transposes or lines.encoding:
         along_k = runs_along_k(lines)
         vectors = count * ceil_div(steps, lanes) if along_k else steps * ceil_div(count, blocking.a_lanes)

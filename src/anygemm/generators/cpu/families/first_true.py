@@ -1,8 +1,14 @@
-"""The family `cpu.first_true`, for batches of products of bools that have only a few results each.
+"""The family `cpu.first_true`, for products of bools that have only a few results, or only a few rows.
 
-Each result is a search along K for a term in which both A and B are true, a vector of terms at a time. A task takes a
-range of the batch, and reads the operands in place. Most searches end within their first vector, so the blocked loops
-would spend longer on setting up each product than on its sums.
+Each result is a search along K for a term in which both A and B are true. Most searches end within a few dozen terms,
+so the blocked loops would spend longer on setting up each product than on its sums. There are two kernels:
+
+    kernel            a vector holds                     a search ends when
+    FirstTrueTerms    many terms of one result           any lane is true
+    FirstTrueRows     one term of many results in a row  every lane has been true
+
+The second needs a row-major B, or a column-major A and a transposed product. A task takes a range of the batch, and
+reads the operands in place.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,8 +17,11 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from anygemm.core import rewrite
 from anygemm.core.features import Feature
 from anygemm.core.problem import Problem
+from anygemm.generators.cpu.families.cost import expected_depth
+from anygemm.generators.cpu.ir import elements
 from anygemm.generators.cpu.ir.code import I1, I8, Value, concatenate, vector
 from anygemm.generators.cpu.isa import CpuDevice
 from anygemm.generators.cpu.launch import (
@@ -25,17 +34,16 @@ from anygemm.generators.cpu.launch import (
     make_record,
 )
 from anygemm.generators.cpu.loops.blocking import SETTLED_SUMS_FOR_THREADS, settles_early
-from anygemm.generators.family import Family, NoConfig, Workspace
+from anygemm.generators.family import Family, Workspace
 from anygemm.support import dtypes
 from anygemm.support.sizes import ceil_div, power_of_two_above
 
-# The largest M * N for which this family is a default. With more results, the blocked loops gain by reading each
-# element once for many of them.
-_MOST_RESULTS = 16
-_LEAST_BATCH = 8  # the smallest batch for which this family is a default
+# This family is a default only if one product would take at most this long with no search ending early. Beyond that,
+# sparse operands need the blocked loops, which reuse what they read and divide a product among threads.
+_MOST_PRODUCT_CYCLES = 4e5
 _MOST_SHUFFLED_STRIDE = 8  # up to this stride along K, a vector of terms is shuffled out of one wide load
-_SEARCH_CYCLES = 5  # the cost of starting a search and storing its result
-_EXPECTED_TERMS = 256  # the terms that a search tests on average, if a sixteenth of each operand is true
+_SEARCH_CYCLES = 4  # the cost of starting a search and storing its result
+_TERMS_UNTESTED = 4  # `FirstTrueRows` adds this many terms between its tests of whether every lane is true
 _MOST_TASK_CYCLES = 1e7  # Ctrl-C is noticed only between tasks, so each must be brief
 
 
@@ -54,6 +62,14 @@ class FirstTrueTerms(Routine):
 
     strides: tuple[int | None, int | None]  # A's and B's strides along K; None for one that is read at run time
     lanes: int  # the terms that are tested at once
+
+    def searches(self, problem: Problem) -> int:
+        return problem.m * problem.n
+
+    def search_cycles(self, terms: int) -> float:
+        if terms <= self.lanes:  # they are tested one by one
+            return _SEARCH_CYCLES + 2 * terms
+        return _SEARCH_CYCLES + terms / self.lanes * (1 + sum(stride or self.lanes for stride in self.strides) / 2)
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -100,10 +116,66 @@ class FirstTrueTerms(Routine):
         return concatenate([(first + lane * stride).load(vector(I8, 1)) for lane in range(self.lanes)]).differs(0)
 
 
-class FirstTrue(Family[NoConfig]):
+@dataclass(frozen=True)
+class FirstTrueRows(Routine):
+    """Generates a task that searches for a vector of results at once. The entry takes (job, task, scratch)."""
+
+    lanes: int  # the results in a vector
+    is_contiguous: bool  # whether the result's rows are contiguous, as B's must be
+
+    def searches(self, problem: Problem) -> int:
+        return problem.m * ceil_div(problem.n, self.lanes)
+
+    def search_cycles(self, terms: int) -> float:
+        storing = 0 if self.is_contiguous else 2 * self.lanes
+        return 2 * _SEARCH_CYCLES + terms * (1 if self.isa.has_masks else 4) + storing
+
+    def define(self, module: ir.Module) -> None:
+        with self.entry(module, "job task scratch") as code:
+            reader = JobReader(code.arguments[0])
+            sizes, places = reader.fields(_Sizes), [reader.place(number) for number in range(3)]
+            m, n, k = sizes.m, sizes.n, sizes.k
+            rows, columns = [place.row for place in places], [place.column for place in places]
+            with reader.each_product(code.arguments[1], sizes, places) as (a, b, out), code.loop(0, n, self.lanes) as j:
+                count = elements.MaskedCount(n - j, dtypes.BOOL, self.lanes)
+                with code.loop(0, m) as row:
+                    found = self._search((a + row * rows[0], b + j), (columns[0], rows[1]), k, count)
+                    address, stride = out + row * rows[2] + j * columns[2], None if self.is_contiguous else columns[2]
+                    elements.store(address, found, dtypes.BOOL, count, stride)
+
+    def _search(
+        self, starts: tuple[Value, Value], strides: tuple[Value, Value], depth: Value, count: elements.MaskedCount
+    ) -> Value:
+        """Emits the search for `count` results, and returns which of them have a true term."""
+        code, lanes = depth.code, self.lanes
+        # A byte is not 0 once its result is true. The lanes past `count` start so, to keep no search going.
+        k, found = code.variable(0), code.variable(count.mask.select(code.constant(0, vector(I8, lanes)), 1))
+        for terms in (_TERMS_UNTESTED, 1):
+            with code.repeat() as only_while:
+                is_open = code.intrinsic(f"llvm.vector.reduce.or.v{lanes}i1", I1, found.get().equals(0))
+                only_while(is_open & (k.get() + terms <= depth))
+                for _ in range(terms):
+                    a, b = (start + k.get() * stride for start, stride in zip(starts, strides, strict=True))
+                    both = elements.load(b, dtypes.UINT8, lanes, count).apply("umin", a.load(I8).splat(lanes))
+                    found.set(found.get() | both)
+                    k.add(1)
+        return found.get().differs(0)
+
+
+@dataclass(frozen=True)
+class SearchConfig:
+    by_rows: bool = False  # whether to run `FirstTrueRows`, rather than `FirstTrueTerms`
+    transposed: bool = False  # whether to compute out.T = b.T @ a.T
+
+
+def _oriented(problem: Problem, config: SearchConfig) -> Problem:
+    return rewrite.transposed(problem) if config.transposed else problem
+
+
+class FirstTrue(Family[SearchConfig]):
     name = "cpu.first_true"
-    idea = "batches of a few bools: each result is a search along K that ends at the first true term"
-    config_type = NoConfig
+    idea = "a few bools, or a few rows of them: each result is a search along K that ends at the first true term"
+    config_type = SearchConfig
     features = frozenset({Feature.SYMMETRY, Feature.LOOSE_ELEMENTS})
 
     def __init__(self, device: CpuDevice) -> None:
@@ -115,35 +187,44 @@ class FirstTrue(Family[NoConfig]):
             return "it multiplies only bools into bools, with no epilogue"
         return None
 
-    def is_default(self, problem: Problem, config: NoConfig) -> bool:
-        return problem.m * problem.n <= _MOST_RESULTS and problem.batch_count >= _LEAST_BATCH
+    def config_refusal(self, problem: Problem, config: SearchConfig) -> str | None:
+        is_readable = not config.by_rows or _oriented(problem, config).b.row_major
+        return None if is_readable else "by_rows needs a row-major B, or a column-major A if it is transposed"
 
-    def configs(self, problem: Problem) -> Iterable[NoConfig]:
-        return [NoConfig()]
+    def is_default(self, problem: Problem, config: SearchConfig) -> bool:
+        return self._cycles(problem, config, problem.k) <= _MOST_PRODUCT_CYCLES
 
-    def estimate(self, problem: Problem, config: NoConfig) -> float:
-        return self._cycles(problem, min(problem.k, _EXPECTED_TERMS)) / CYCLES_PER_SECOND
+    def configs(self, problem: Problem) -> Iterable[SearchConfig]:
+        every = SearchConfig(), SearchConfig(by_rows=True), SearchConfig(by_rows=True, transposed=True)
+        return [config for config in every if not self.config_refusal(problem, config)]
 
-    def _cycles(self, problem: Problem, terms: int) -> float:
-        """Estimates one core's cycles if every search tests `terms` terms."""
-        routine = self._routine(problem)
-        vector_cycles = 1 + sum(stride or routine.lanes for stride in routine.strides) / 2
-        return problem.batch_count * problem.m * problem.n * (_SEARCH_CYCLES + terms / routine.lanes * vector_cycles)
+    def estimate(self, problem: Problem, config: SearchConfig) -> float:
+        return problem.batch_count * self._cycles(problem, config, expected_depth(problem)) / CYCLES_PER_SECOND
 
-    def emit(self, problem: Problem, config: NoConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
-        routine, batch = self._routine(problem), problem.batch_count
-        cycles = self._cycles(problem, problem.k)
+    def _cycles(self, problem: Problem, config: SearchConfig, terms: int) -> float:
+        """Estimates the cycles for one product of the batch, if every search tests `terms` terms."""
+        routine = self._routine(problem := _oriented(problem, config), config)
+        return routine.searches(problem) * routine.search_cycles(terms)
+
+    def emit(self, problem: Problem, config: SearchConfig, workspace: Workspace) -> Sequence[CpuLaunch]:
+        cycles = problem.batch_count * self._cycles(problem, config, problem.k)
+        routine, batch = self._routine(problem := _oriented(problem, config), config), problem.batch_count
 
         def record(threads: int) -> Words:
             share = ceil_div(batch, threads * (1 + int(cycles / _MOST_TASK_CYCLES)))
             sizes = _Sizes(batch, problem.batch[1], share, problem.m, problem.n, problem.k)
             return make_record(RecordHead(routine, ceil_div(batch, share), threads), sizes, problem.matrices)
 
-        may_be_brief = batch * problem.m * problem.n < SETTLED_SUMS_FOR_THREADS
-        summary = f"{self.isa.name}, searches of {routine.lanes} terms at a time"
+        may_be_brief = batch * routine.searches(problem) < SETTLED_SUMS_FOR_THREADS
+        unit = "results" if config.by_rows else "terms"
+        summary = f"{self.isa.name}, searches of {routine.lanes} {unit} at a time"
         return [CpuLaunch(summary, record, cycles, problem.matrices, is_serial=may_be_brief)]
 
-    def _routine(self, problem: Problem) -> FirstTrueTerms:
+    def _routine(self, problem: Problem, config: SearchConfig) -> FirstTrueTerms | FirstTrueRows:
+        """Returns the kernel for a problem that is already oriented."""
+        if config.by_rows:
+            lanes = min(max(power_of_two_above(problem.n), 16), self.isa.vector_bytes)
+            return FirstTrueRows(self.isa, lanes, problem.out.row_major)
         a, b = (
             stride if 0 < stride <= _MOST_SHUFFLED_STRIDE else None
             for stride in (problem.a.strides[3], problem.b.strides[2])

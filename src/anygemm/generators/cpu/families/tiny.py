@@ -25,6 +25,7 @@ MODEL = CostModel({"repeats": 1.38, "product_cycles": 0.349, "spills": 0.000111,
 MAX_SIZE = 16  # the largest K. An A with more rows than this counts as tall, and is cut into bands.
 _MAX_INSTRUCTIONS = 800  # a longer kernel would take too long to compile
 WORTH_COMPILING = 8  # the fewest matrices, or bands, that repay compiling a kernel for their shape
+_COPY_CYCLES = 20  # a vector load waits this long for a copy that was stored element by element
 _MOST_TASK_CYCLES = 1e7  # Ctrl-C is noticed only between tasks, so each must be brief
 
 
@@ -51,7 +52,8 @@ class Tiny(ModelledFamily[NoConfig]):
     def _routine(self, problem: Problem) -> Unrolled | None:
         """Returns the kernel with the fewest shuffles, or None if a matrix (or a band of a tall one) is not compact.
 
-        A is an exception: it is enough that each of its rows, or each of its columns, is contiguous.
+        For A, it is enough that each of its rows, or each of its columns, is contiguous. If A is tall, B may have any
+        strides, as one copy of it serves many bands.
         """
         lanes, is_tall = self.isa.vector_bytes // problem.accumulator.itemsize, problem.m > MAX_SIZE
         rows = lanes if is_tall else problem.m
@@ -61,11 +63,14 @@ class Tiny(ModelledFamily[NoConfig]):
         parts = [
             each.window((0, 0, 0, 0), (1, 1, *shape)) for each, shape in zip(problem.matrices, shapes, strict=True)
         ]
+        if copies_b := is_tall and not Compact.of(b := parts[1]):
+            parts[1] = replace(b, strides=(0, 0, problem.n * b.dtype.itemsize, b.dtype.itemsize))
         matrices = tuple(filter(None, map(Compact.of, parts)))
         if len(matrices) < len(parts):
             return None
         lanes, sizes = min(lanes, power_of_two_above(rows * problem.n)), (rows, problem.n, problem.k)
         flat = Unrolled(self.isa, sizes, lanes, problem.accumulator, problem.epilogue, matrices, is_tall, a_lines)
+        flat = replace(flat, copies_b=copies_b)
         # Summing by columns has to transpose a row-major band of A, which pays only if over two columns share the work.
         may_gain = is_tall and (a_lines == "columns" or problem.n > 2)
         return min(flat, replace(flat, by_columns=may_gain), key=_shuffles)
@@ -155,9 +160,10 @@ def _product_cycles(routine: Unrolled) -> float:
 
 def _demands(problem: Problem, routine: Unrolled) -> Demands:
     repeats, product = _repeats(problem, routine), _product_cycles(routine)
+    copying = routine.copies_b * problem.batch_count * (_COPY_CYCLES + 2 * problem.k * problem.n)
     return {
         "repeats": repeats,
-        "product_cycles": repeats * product,
+        "product_cycles": repeats * product + copying,
         "spills": repeats * product**2,  # the longer the code, the fewer of its operands stay in registers
         "stores": repeats * _vectors(routine) * (len(routine.expression.nodes) - 0.5),
     }

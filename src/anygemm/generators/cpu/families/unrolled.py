@@ -26,7 +26,7 @@ from anygemm.core.axes import OUT
 from anygemm.core.matrix import Matrix
 from anygemm.epilogue.expression import Expression
 from anygemm.generators.cpu.ir import elements
-from anygemm.generators.cpu.ir.code import CACHE_LINE, Value, concatenate
+from anygemm.generators.cpu.ir.code import CACHE_LINE, Record, Value, concatenate
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.loops import epilogue
 from anygemm.generators.cpu.microkernels.outer import complex_sums
@@ -131,6 +131,7 @@ class Unrolled(Routine):
     # If set, A's rows or columns are a run-time stride apart, and A's entry in `matrices` describes one of them.
     a_lines: Lines
     by_columns: bool = False  # whether a band is summed with one vector for each column of the result
+    copies_b: bool = False  # whether B has gaps and is copied before its bands. `matrices` then describes the copy.
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "job task scratch") as code:
@@ -146,6 +147,8 @@ class Unrolled(Routine):
                 origins = [reader.origin(place, outer, 0).pointer() for place in places]
                 with code.loop(left, (left + shares.task_inner).at_most(shares.inner)) as inner:
                     corners = [origin + inner * stride for origin, stride in zip(origins, strides, strict=True)]
+                    if self.copies_b:
+                        corners[1] = self._copy_of_b(corners[1], places[1])
                     if self.is_tall:
                         with code.loop(first_row, stop, band) as row:
                             start = row.at_most(last_band)  # the last band overlaps the one before
@@ -156,6 +159,15 @@ class Unrolled(Routine):
                             for offset in range(0, matrix.size * matrix.dtype.itemsize, CACHE_LINE):
                                 (corner + (_BYTES_AHEAD + offset)).prefetch()
                         self._product(corners, a_stride, scalars)
+
+    def _copy_of_b(self, corner: Value, place: Record) -> Value:
+        """Emits a row-major copy of B on the stack, and returns its address."""
+        code, (_, n, k), size = corner.code, self.sizes, self.matrices[1].dtype.itemsize
+        element = ir.IntType(8 * size)
+        copy = code.reserve(ir.ArrayType(element, k * n))
+        with code.loop(0, k) as row, code.loop(0, n) as column:
+            (copy + (row * n + column) * size).store((corner + row * place.row + column * place.column).load(element))
+        return copy
 
     def _product(self, addresses: list[Value], a_stride: Value, scalars: dict[int, Value]) -> None:
         """Emits the product, the epilogue and the stores for one matrix or band."""

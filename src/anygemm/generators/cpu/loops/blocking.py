@@ -45,6 +45,9 @@ SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 DEPTH_UNIT = 64  # the depth of an AMX tile of bytes; blocks and slices of K that need whole tiles are multiples of it
 # A product of bools with fewer sums than this stays on one thread: it may end early, before a worker has woken.
 SETTLED_SUMS_FOR_THREADS = 2048
+# In a block with no more steps than this, converting the sums takes about as long as computing them. The block's sums
+# are then kept few, so that they stay near the core.
+FEW_STEPS = 32
 _NEAR_BYTES = 1 << 18  # a matrix no larger than this is assumed to be in cache, and is not prefetched
 _FAR_BYTES = 1 << 23  # an unpacked A larger than this is assumed to come from main memory
 # For each style of micro-kernel, the depth of the first block of K in a product of bools. It is enough to settle most
@@ -53,6 +56,7 @@ _SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}
 _MIRRORING_VECTORS = 4  # mirroring one element takes about as long as this many vector multiply-adds
 _PAGE = 4096
 _TILES_IN_CHUNK = 32  # a chunk's height in tiles if A is read down its columns, so that whole cache lines are used
+_TILES_IN_SHALLOW_CHUNK = 4  # its height with `FEW_STEPS`, when those lines stay in L1 from one chunk to the next
 
 
 def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
@@ -163,6 +167,8 @@ class CacheBlocking:
             return math.lcm(self.tile_rows * tiles, amx.TILE if self.pack_a else 1)
         if not self.pack_a or runs_along_k(self.problem.a):
             return self.tile_rows
+        if self.a_in_panels and self.padded_steps <= FEW_STEPS:
+            return self.tile_rows * _TILES_IN_SHALLOW_CHUNK
         return self.tile_rows * (
             _TILES_IN_CHUNK if self.a_in_panels else amx.TILE // math.gcd(amx.TILE, self.tile_rows)
         )

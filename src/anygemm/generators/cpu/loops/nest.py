@@ -28,7 +28,7 @@ from llvmlite import ir
 
 from anygemm.core.axes import OUT
 from anygemm.core.encoding import BLOCK
-from anygemm.generators.cpu.ir.code import I1, I8, I32, I64, Operand, Record, Value
+from anygemm.generators.cpu.ir.code import I1, I8, I32, I64, Operand, Record, Value, vector
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.loops.epilogue import BlockOfSums
 from anygemm.generators.cpu.loops.packers import Packing
@@ -207,8 +207,12 @@ def _has_zero(sums: Value, pitch: Value, rows: Value, columns: Value) -> Value:
     code = sums.code
     row, found = code.variable(0), code.variable(code.constant(0, I1))
     with code.repeat() as only_while:
-        with code.loop(0, columns) as column:
-            found.set(found.get() | (sums + row.get() * pitch + 4 * column).load(I32).equals(0))
+        first, whole = sums + row.get() * pitch, columns.at_least(0) & -16
+        with code.loop(0, whole, 16) as column:
+            zeros = (first + 4 * column).load(vector(I32, 16)).equals(0)
+            found.set(found.get() | code.intrinsic("llvm.vector.reduce.or.v16i1", I1, zeros))
+        with code.loop(whole, columns) as column:
+            found.set(found.get() | (first + 4 * column).load(I32).equals(0))
         row.add(1)
         only_while(found.get().equals(0) & (row.get() < rows))
     return found.get()
