@@ -128,6 +128,14 @@ def test_tall_shapes_with_gaps_in_b(names):
         check(*next(pair for pair in found if pair[0].name == "cpu.tiny"), a, b, expected, threads=2)
 
 
+@pytest.mark.parametrize("names", [TYPES[index] for index in (0, 2, 7)], ids="-".join)
+def test_a_few_rows_with_gaps_both_ways(names):
+    a, b, expected = operands((3, 9, 70), names)
+    a = at_page_edge(np.repeat(a, 2, 0), "F")[1::2]
+    for family, config in choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), USABLE[-1]):
+        check(family, config, a, b, expected)
+
+
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_batch_whose_bs_are_one_or_overlap(step):
     """A shared B is packed only once, and one that differs at all is packed again."""

@@ -30,6 +30,9 @@ from anygemm.generators.cpu.microkernels import axpy, dot
 from anygemm.generators.cpu.microkernels.arithmetic import candidates, plain
 from anygemm.support.sizes import even_blocks, round_up
 
+_MANY_COLUMNS = 128  # enough for several threads to share without split-K
+_RUN_BYTES = 16 << 10  # a run of this length is read at about full speed
+
 
 class Dot(LoopFamily[LoopConfig]):
     name = "cpu.dot"
@@ -96,7 +99,9 @@ class Dot(LoopFamily[LoopConfig]):
 
     def _configs(self, problem: Problem) -> Iterator[LoopConfig]:
         for transposed, oriented in self._readable(problem):
-            split_k = slice_count(oriented, least_slice_depth(problem))
+            # One row waits only for B, so if threads can divide B's columns instead, slices stay deep for long runs.
+            long_run = _RUN_BYTES // oriented.b.dtype.itemsize * (oriented.m == 1 and oriented.n >= _MANY_COLUMNS)
+            split_k = slice_count(oriented, max(least_slice_depth(problem), long_run))
             # KC is limited so that a strip of A, which has at most 4 rows, fits in L1.
             most = LEVEL1_BYTES // (min(oriented.m, 4) * oriented.accumulator.itemsize)
             yield LoopConfig(block_depth(problem, split_k, most, DEPTH_UNIT), split_k, transposed)

@@ -13,6 +13,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from anygemm.core import rewrite
 from anygemm.core.axes import OUT
@@ -31,6 +32,7 @@ from anygemm.generators.cpu.loops.segments import store_for
 from anygemm.generators.cpu.loops.small import Style
 from anygemm.generators.cpu.microkernels import amx
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+from anygemm.generators.cpu.microkernels.outer import OuterProducts
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
@@ -339,7 +341,9 @@ class CacheBlocking:
 
     def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
         """Returns a packer of `lines` (A, or B transposed) into panels of this width, or into lines if `width` is 0."""
-        along_k, panels = runs_along_k(lines), lines.encoding
+        # Strided elements are loaded lane by lane, so a vector across only a few lines would waste most of its loads.
+        is_few = not (width or lines.column_major) and lines.shape[2] <= lanes // 2
+        along_k, panels = runs_along_k(lines) or is_few, lines.encoding
         return Packer(
             self.isa,
             source=lines.dtype,
@@ -419,7 +423,7 @@ class CacheBlocking:
         # Prefetching the sums (`far`) and sharing out page faults (`page_sharers`) pay only if the result is large and
         # each row has enough work. The thresholds are empirical.
         nest = Nest(
-            kernel=replace(self.kernel, rounds=True) if self.rounds_sums else self.kernel,
+            kernel=replace(cast(OuterProducts, self.kernel), rounds=True) if self.rounds_sums else self.kernel,
             pack_a=self.packer_of_a if self.pack_a else 0,
             pack_b=self.packer_of_b if self.pack_b else 0,
             pack_edge=self.packer_of_b if self.packs_edge else 0,
