@@ -11,8 +11,9 @@ blocks and chunks, and `packers.py` defines lines and panels.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from anygemm.core import rewrite
 from anygemm.core.axes import OUT
@@ -31,6 +32,7 @@ from anygemm.generators.cpu.loops.segments import store_for
 from anygemm.generators.cpu.loops.small import Style
 from anygemm.generators.cpu.microkernels import amx
 from anygemm.generators.cpu.microkernels.arithmetic import Arithmetic
+from anygemm.generators.cpu.microkernels.outer import OuterProducts
 from anygemm.support import dtypes
 from anygemm.support.dtypes import DType
 from anygemm.support.sizes import ceil_div, power_of_two_above, round_up
@@ -45,6 +47,9 @@ SUMS_BYTES = SCRATCH_BYTES - PACKED_B_BYTES - PACKED_A_BYTES - SHARED_BYTES
 DEPTH_UNIT = 64  # the depth of an AMX tile of bytes; blocks and slices of K that need whole tiles are multiples of it
 # A product of bools with fewer sums than this stays on one thread: it may end early, before a worker has woken.
 SETTLED_SUMS_FOR_THREADS = 2048
+# In a block with no more steps than this, converting the sums takes about as long as computing them. The block's sums
+# are then kept few, so that they stay near the core.
+FEW_STEPS = 32
 _NEAR_BYTES = 1 << 18  # a matrix no larger than this is assumed to be in cache, and is not prefetched
 _FAR_BYTES = 1 << 23  # an unpacked A larger than this is assumed to come from main memory
 # For each style of micro-kernel, the depth of the first block of K in a product of bools. It is enough to settle most
@@ -53,12 +58,18 @@ _SETTLING_DEPTHS = {"outer": 32, "dot": 16, "axpy": 16}
 _MIRRORING_VECTORS = 4  # mirroring one element takes about as long as this many vector multiply-adds
 _PAGE = 4096
 _TILES_IN_CHUNK = 32  # a chunk's height in tiles if A is read down its columns, so that whole cache lines are used
+_TILES_IN_SHALLOW_CHUNK = 4  # its height with `FEW_STEPS`, when those lines stay in L1 from one chunk to the next
 
 
 def is_stored_as(matrix: Matrix, dtype: DType) -> bool:
     """Whether a kernel that reads `dtype` can read the matrix's bytes as they are."""
     same_integer = matrix.dtype.kind in "iu" and dtype.kind in "iu" and matrix.dtype.itemsize == dtype.itemsize > 1
     return (matrix.dtype == dtype or (same_integer and matrix.dtype.isnative)) and not matrix.conjugate
+
+
+def _is_in_rows(out: Matrix) -> bool:
+    """Whether a micro-kernel can write its tiles straight to this result."""
+    return out.row_major and not (out.scatter or out.reduction)
 
 
 def runs_along_k(lines: Matrix) -> bool:
@@ -158,6 +169,8 @@ class CacheBlocking:
             return math.lcm(self.tile_rows * tiles, amx.TILE if self.pack_a else 1)
         if not self.pack_a or runs_along_k(self.problem.a):
             return self.tile_rows
+        if self.a_in_panels and self.padded_steps <= FEW_STEPS:
+            return self.tile_rows * _TILES_IN_SHALLOW_CHUNK
         return self.tile_rows * (
             _TILES_IN_CHUNK if self.a_in_panels else amx.TILE // math.gcd(amx.TILE, self.tile_rows)
         )
@@ -220,12 +233,23 @@ class CacheBlocking:
         problem = self.problem
         if self.split_k > 1:
             return IN_SHARED
+        if self.rounds_sums:
+            return IN_RESULT
         is_result = problem.epilogue.is_plain and is_stored_as(problem.out, self.arithmetic.accumulator)
         # With many shallow blocks of K, each sum is updated often. It then pays to keep the sums in the scratch, whose
         # rows are aligned and do not compete for cache sets. The thresholds are empirical.
         is_busy = self.block_depth <= min(128, problem.k // 8)
-        is_in_rows = problem.out.row_major and not (problem.out.scatter or problem.out.reduction)
-        return IN_RESULT if is_result and is_in_rows and not (self.is_amx or is_busy) else IN_SCRATCH
+        return IN_RESULT if is_result and _is_in_rows(problem.out) and not (self.is_amx or is_busy) else IN_SCRATCH
+
+    @cached_property
+    def rounds_sums(self) -> bool:
+        """Whether the micro-kernel rounds its sums and writes a bfloat16 result itself. K must then be one block."""
+        problem, out = self.problem, self.problem.out
+        is_able = self.style == "outer" and self.arithmetic.unit == "bfloat16 pairs"
+        is_one_block = problem.k <= self.block_depth and self.split_k == 1 and not self.run
+        return (
+            is_able and is_one_block and problem.epilogue.is_plain and out.dtype == dtypes.BFLOAT16 and _is_in_rows(out)
+        )
 
     @property
     def keeps_sums(self) -> bool:
@@ -317,7 +341,9 @@ class CacheBlocking:
 
     def _packer(self, lines: Matrix, target: DType, *, width: int, lanes: int, flip: bool = False) -> Packer:
         """Returns a packer of `lines` (A, or B transposed) into panels of this width, or into lines if `width` is 0."""
-        along_k, panels = runs_along_k(lines), lines.encoding
+        # Strided elements are loaded lane by lane, so a vector across only a few lines would waste most of its loads.
+        is_few = not (width or lines.column_major) and lines.shape[2] <= lanes // 2
+        along_k, panels = runs_along_k(lines) or is_few, lines.encoding
         return Packer(
             self.isa,
             source=lines.dtype,
@@ -397,7 +423,7 @@ class CacheBlocking:
         # Prefetching the sums (`far`) and sharing out page faults (`page_sharers`) pay only if the result is large and
         # each row has enough work. The thresholds are empirical.
         nest = Nest(
-            kernel=self.kernel,
+            kernel=replace(cast(OuterProducts, self.kernel), rounds=True) if self.rounds_sums else self.kernel,
             pack_a=self.packer_of_a if self.pack_a else 0,
             pack_b=self.packer_of_b if self.pack_b else 0,
             pack_edge=self.packer_of_b if self.packs_edge else 0,
@@ -444,7 +470,7 @@ class CacheBlocking:
             sums=sums,
             sums_pitch=pitch,
             sums_row=pitch * spread,
-            sums_column=self.word * spread,
+            sums_column=problem.out.dtype.itemsize if self.rounds_sums else self.word * spread,
             slice_bytes=slice_bytes(problem, self.is_amx),
             ends=len(problem.matrices) if ends else 0,
             ends_size=ends.dtype.itemsize if ends else 0,

@@ -28,7 +28,7 @@ from llvmlite import ir
 
 from anygemm.core.axes import OUT
 from anygemm.core.encoding import BLOCK
-from anygemm.generators.cpu.ir.code import I1, I8, I32, I64, Operand, Record, Value
+from anygemm.generators.cpu.ir.code import I1, I8, I32, I64, Operand, Record, Value, vector
 from anygemm.generators.cpu.launch import JobReader, Routine
 from anygemm.generators.cpu.loops.epilogue import BlockOfSums
 from anygemm.generators.cpu.loops.packers import Packing
@@ -134,11 +134,19 @@ class _Strips:
         self.strip = scratch.code.record(Strip, b_edge=0, **{name: getattr(self._nest, name) for name in fixed})
         self._count = scratch.code.variable(0)
         self.b_ahead, self.b_share = scratch.code.variable(self._nest.b_ahead), scratch.code.variable(0)
+        self._packed = [scratch.code.variable(0) for _ in range(3)]  # the address, columns and depth of the last block
 
     def packed_b(self, b: Value, columns: Value, depth: Value) -> Value:
-        """Packs a block of B, or its last panel, if required. Returns the address for the micro-kernel to read."""
+        """Packs a block of B, or its last panel, if required. Returns the address for the micro-kernel to read.
+
+        A block that is in the scratch already, as when a batch shares a small B, is not packed again.
+        """
         code, nest, scratch = b.code, self._nest, self._scratch
-        with code.when(nest.pack_b.differs(0)):
+        is_new = nest.gather_b.differs(0)  # gathered blocks all have the same address
+        for last, value in zip(self._packed, (b, columns, depth), strict=True):
+            is_new |= last.get().differs(value)
+            last.set(value)
+        with code.when(nest.pack_b.differs(0) & is_new):
             code.call(nest.pack_b, packing_of(nest, 1), b, scratch, columns, depth)
         with code.when(nest.pack_edge.differs(0)):
             panels, left = columns // nest.width, columns % nest.width
@@ -199,8 +207,12 @@ def _has_zero(sums: Value, pitch: Value, rows: Value, columns: Value) -> Value:
     code = sums.code
     row, found = code.variable(0), code.variable(code.constant(0, I1))
     with code.repeat() as only_while:
-        with code.loop(0, columns) as column:
-            found.set(found.get() | (sums + row.get() * pitch + 4 * column).load(I32).equals(0))
+        first, whole = sums + row.get() * pitch, columns.at_least(0) & -16
+        with code.loop(0, whole, 16) as column:
+            zeros = (first + 4 * column).load(vector(I32, 16)).equals(0)
+            found.set(found.get() | code.intrinsic("llvm.vector.reduce.or.v16i1", I1, zeros))
+        with code.loop(whole, columns) as column:
+            found.set(found.get() | (first + 4 * column).load(I32).equals(0))
         row.add(1)
         only_while(found.get().equals(0) & (row.get() < rows))
     return found.get()
