@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from anygemm.api.matmul import gemm
 from anygemm.core.options import options_of
@@ -16,6 +17,7 @@ from anygemm.frameworks.torch.routing import is_foreign
 from anygemm.ops.matmul.torch.linear import eager_linear, quantised_linear
 from anygemm.ops.quantised.weights import Quantized, header_of
 from anygemm.torch import operators, owners
+from anygemm.torch.parameters import Parameters, watch
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
@@ -27,6 +29,8 @@ class Layer:
 
     weight: Any
     bias: Any
+    _parameters: Any
+    _link: Any = None  # the `WeightLink` of `_parameters`, if those are `Parameters`
     precision: Precision = "ieee"
     batch_invariant = False
     is_in_quantised_model = False
@@ -35,6 +39,11 @@ class Layer:
 
     def forward(self, x: Tensor) -> Tensor:
         """Applies the layer to `x` (..., inputs), and returns a tensor (..., outputs)."""
+        if is_dynamo_compiling() and not _is_exporting() and isinstance(own := self._parameters, Parameters):
+            held = self._link.attributes.get("held")
+            if held is not None and held.content is not None and held.is_transposed != self._has_inputs_last:
+                # Reading `self.bias` would add a guard that runs in Python.
+                return self._forward_by_operator(x, held, own["bias"] if "bias" in own else self.bias)  # noqa: SIM401
         weight, bias = self.weight, self.bias
         if type(weight) is not nn.Parameter:
             if self._saves_bytes and weight.dtype is torch.int8:  # `functional_call` has put a state_dict's bytes here
@@ -55,10 +64,14 @@ class Layer:
         b = weight.T if self._has_inputs_last else weight
         return gemm(x, b, bias=bias, precision=precision, batch_invariant=self.batch_invariant)
 
+    def _forward_by_operator(self, x: Tensor, held: WeightStorage | QuantizedWeight, bias: Tensor | None) -> Tensor:
+        options = self.precision, self.batch_invariant
+        return operators.linear(autocast(x), held.content, held.header, bias, False, *options)
+
     def _forward_quantised(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         content, precision, batch_invariant = weight.content, self.precision, self.batch_invariant
         if is_recording(torch) or content.is_meta:
-            return operators.linear(autocast(x), content, weight.header, bias, False, precision, batch_invariant)
+            return self._forward_by_operator(x, weight, bias)
         b, options = weight.held.operand(), options_of(None, None, None, precision, None, batch_invariant)
         is_dense = type(x) in _PLAIN and not x.is_nested and x.layout is torch.strided
         if is_dense and (result := quantised_linear(x, b, bias, options)) is not None:
@@ -101,6 +114,8 @@ class Layer:
         super().__setattr__(name, value)
         if name == "weight" and isinstance(value, QuantizedWeight):
             owners.give(self, name, value, is_linear=True)
+        elif name == "_parameters":
+            watch(self)
 
     def _weight_from_quantized(self, weights: Quantized) -> QuantizedWeight:
         old = self.weight
@@ -134,11 +149,21 @@ class Layer:
             content, _ = (state["_buffers"].pop(name) for name in ("weight", "weight_format"))
             held = WeightStorage(content, tuple(header), rounding, not self._has_inputs_last)
             self.weight = owners.frozen(held, torch.float32 if self.bias is None else self.bias.dtype)
+        watch(self)
 
     def _options_text(self) -> str:
         # Entry 5 of the header is the number of bits in a code.
         packing = f"weights in {self.weight.header[5]} bits, " if is_packed(self.weight) else ""
         return f"{packing}precision={self.precision!r}, batch_invariant={self.batch_invariant}"
+
+
+def _is_exporting() -> bool:
+    """Whether `torch.export` is tracing, whose program must take the weight itself as its parameter."""
+    return torch.compiler.is_exporting()
+
+
+# The compiler is to run this function, because PyTorch 2.11 traces `is_exporting` as always true.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_readable(tensor: Any) -> bool:

@@ -13,6 +13,7 @@ from anygemm.ops.quantised.weights import WeightFormat
 from anygemm.support.fork_safety import preparation
 from anygemm.torch.expert_modules import is_experts
 from anygemm.torch.layer import Layer
+from anygemm.torch.parameters import watch
 from anygemm.torch.quantising import globs_in, original_conv1d, quantise_layers, skipped_modules, warn_of_floats
 from anygemm.torch.weight import is_packed
 
@@ -152,6 +153,7 @@ def swap_classes(
         if swapped := _swapped_class(type(layer)):
             layer.__class__ = swapped
             vars(layer).update(given)
+            watch(layer)
         elif is_experts(layer):
             with preparation():
                 from anygemm.torch import experts

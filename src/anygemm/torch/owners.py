@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
 
 from anygemm.ops.quantised import stored
+from anygemm.torch.parameters import watch
 from anygemm.torch.weight import QuantizedWeight, is_packed
 from anygemm.torch.weight_storage import WeightStorage
 
@@ -38,6 +39,7 @@ def give(owner: Any, name: str, weight: QuantizedWeight, is_linear: bool) -> Non
         owner._apply = _WrappedHook(convert, owner)  # this wrapper holds the module weakly, and can be pickled
     owner._saves_bytes = is_linear
     owner._parameters[name] = weight
+    watch(owner)
 
 
 def _weights_of(owner: nn.Module) -> dict[str, QuantizedWeight]:

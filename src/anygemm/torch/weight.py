@@ -139,8 +139,17 @@ class QuantizedWeight(Tensor):
             self.held = other.held
             return
         twin = QuantizedWeight.over(other.held, other.dtype).requires_grad_(self.requires_grad)
-        twin.__dict__ = vars(self) | vars(twin)
+        attributes, merged = self.__dict__, vars(self) | vars(twin)
         torch.utils.swap_tensors(self, twin)
+        attributes.update(merged)
+        self.__dict__ = attributes  # the object that a `WeightLink` holds
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Empties the `__dict__` that a `WeightLink` holds, as `swap_tensors` starts to give it to another tensor."""
+        if name == "__class__":
+            known, self.__dict__ = self.__dict__, dict(vars(self))
+            known.clear()
+        super().__setattr__(name, value)
 
     @property
     def requires_grad(self) -> bool:
