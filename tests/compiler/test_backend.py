@@ -285,7 +285,41 @@ def test_attention_on_the_cpu(monkeypatch, capsys):
     assert "attention for [2, 4, 40, 16]: taken" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_ours", [False, True])
+@pytest.mark.parametrize(
+    ("shared", "tokens", "mask_heads", "axis", "dynamic", "changes"),
+    [
+        (2, 1, 1, 2, False, ("no copies", "stacked")),
+        (1, 1, 1, 2, True, ("no copies", "stacked")),
+        (2, 5, 1, 2, True, ("no copies",)),
+        (2, 1, 6, 2, False, ("no copies",)),
+        (2, 1, None, 2, False, ("no copies",)),  # causal
+        (2, 1, 1, 1, False, ()),  # the heads are tiled, and not grouped
+    ],
+)
 @torch.no_grad()
+def test_grouped_heads_are_not_copied(monkeypatch, capsys, is_ours, shared, tokens, mask_heads, axis, dynamic, changes):
+    from anygemm.compiler import attention
+    from anygemm.takeover import rules
+
+    monkeypatch.setattr(attention, "_ruling", lambda **_: rules.Ruling(is_ours, "a test"))
+
+    def step(query, cache, new, mask):
+        cache[:, :, :, -1] = new
+        sizes = [6 // shared if each == axis else -1 for each in range(5)]
+        key, value = (each.unsqueeze(axis).expand(sizes).flatten(1, 2) for each in cache)
+        options = {"attn_mask": mask} if mask_heads else {"is_causal": True}
+        return functional.scaled_dot_product_attention(query.transpose(1, 2), key, value, **options)
+
+    torch.compiler.reset()
+    query, cache, new = torch.randn(3, tokens, 6, 16), torch.randn(2, 3, shared, 20, 16), torch.randn(2, 3, shared, 16)
+    mask = torch.rand(3, mask_heads or 1, tokens, 20) > 0.3
+    found = compiled(step, dynamic=dynamic)(query, cache.clone(), new, mask)
+    torch.testing.assert_close(found, step(query, cache, new, mask))
+    report = capsys.readouterr().err
+    assert tuple(each for each in ("no copies", "stacked") if each in report) == changes
+
+
 @torch.no_grad()
 def test_generated_python_goes_past_the_dispatcher_and_gets_the_operators_bits(target, monkeypatch):
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN

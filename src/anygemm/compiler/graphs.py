@@ -117,12 +117,12 @@ def has_barrier(first: Node, last: Node) -> bool:
     return False
 
 
-def add(place: Node, target: Any, *arguments: Any) -> Node:
+def add(place: Node, target: Any, *arguments: Any, **keywords: Any) -> Node:
     """Adds a node, with its fake value, just before `place`."""
     with place.graph.inserting_before(place):
-        node = place.graph.call_function(target, arguments)
+        node = place.graph.call_function(target, arguments, keywords)
     with V.fake_mode:
-        node.meta["val"] = target(*map_arg(arguments, value))
+        node.meta["val"] = target(*map_arg(arguments, value), **map_arg(keywords, value))
     return node
 
 
