@@ -150,6 +150,16 @@ def test_each_instruction_set(isa, pretend):
             )
 
 
+@pytest.mark.parametrize("isa", USABLE)
+@pytest.mark.parametrize("name", ["IQ4_NL", "NVFP4"])
+def test_each_instruction_set_looks_levels_up_exactly(isa, name, pretend):
+    pretend("cpu", architecture=isa)
+    (weights, values), identity = weights_of(name), np.eye(512, dtype="f4")
+    for x, kernel in ((identity, "cpu.decoding"), (identity.astype("f8"), "cpu.decoding"), (identity, "cpu.blocked")):
+        np.testing.assert_array_equal(ag.matmul(x, weights.T, kernel=kernel), values.T)
+    np.testing.assert_allclose(ag.matmul(identity, weights.T, precision="int8"), values.T, rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["int4", "Q5_0", "Q6_K", "Q8_0", "gptq8", "Q2_K", "IQ4_NL", "NVFP4"])
 def test_bytes_never_saturate(name):
     """An A that is all 127 or all -127 loses nothing to rounding."""

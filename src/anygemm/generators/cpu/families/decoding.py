@@ -43,7 +43,8 @@ from anygemm.support.sizes import ceil_div, even_blocks
 #
 #     offset 0    32 int8 values, with each half in SLAB_ORDER so that it lines up with a slab's quads
 #     _SCALE      the float32 scale, by which an int8 value is multiplied to give the rounded element
-#     _SUMS       three float32 sums of the rounded elements: of the first half, of the second, and of all 32
+#     _SUMS       three float32 sums of the rounded elements: of the first half, of the second, and of all 32.
+#                 If the weights have a fixed zero, these are int32 sums of the int8 values, times minus that zero.
 _SCALE, _SUMS, _ROUNDED_BYTES = PAIR, PAIR + 4, PAIR + 16
 _PREFETCH_BYTES = 2048  # the prefetch distance along a panel; empirical
 
@@ -161,6 +162,9 @@ class ByteProducts(_PanelKernel):
 
     Only the first sum on the right is computed here. The second is in A's record. If the format has a table, each code
     is first replaced by its level, as an integer.
+
+    If the same byte z stands for 0 in every group, there is no offset. The integer sum then starts from -z * sum(byte),
+    which A's record holds instead.
     """
 
     @property
@@ -194,6 +198,11 @@ class ByteProducts(_PanelKernel):
             return 0 if self._is_signed else -min(table.integers)
         return -128 * self._is_signed
 
+    @property
+    def fixed_zero(self) -> int | None:
+        """The byte that stands for a weight of 0, or None if that depends on the group."""
+        return None if self.coding.has_zeros or self.coding.has_minima else self.coding.fixed_zero + self._bias
+
     def _bytes(self, quad: Value) -> Value:
         if table := self.coding.table:
             return bytes_looked_up(quad, [level + self._bias for level in table.integers])
@@ -206,33 +215,30 @@ class ByteProducts(_PanelKernel):
 
     def add_block(self, strip: Record, readers: list[BlockReader], k: Value, totals: Totals) -> None:
         code, coding = k.code, self.coding
-        has_offsets = not (self._is_signed and (coding.fixed_zero or coding.table))  # otherwise they are all 0
         with code.loop(0, ((strip.depth - k).at_most(BLOCK) + (PAIR - 1)) // PAIR) as pair:
             self.prefetch(readers[0].block, pair, BLOCK // PAIR)
             tile = (strip.a + (k // PAIR + pair) * (self.tile_rows * _ROUNDED_BYTES)).pointer()
             rows = [tile + row * _ROUNDED_BYTES for row in range(len(totals))]
             # `halves` lists the slabs of the pair that share a scale, and so are summed together.
             for halves in [(0,), (1,)] if coding.group == SLAB else [(0, 1)]:
-                sums, slab = self._sums(rows, readers, pair, halves), pair * 2 + halves[0]
+                a_sums = [row + (_SUMS + 4 * (2 if halves[1:] else halves[0])) for row in rows]
+                sums, slab = self._sums(rows, a_sums, readers, pair, halves), pair * 2 + halves[0]
                 for position, reader in enumerate(readers):
                     scales = reader.factor("scales", slab)
-                    if coding.table:
-                        scales = scales * coding.table.unit
-                        offsets = scales * -self._bias
-                    else:
+                    scales = scales * coding.table.unit if coding.table else scales
+                    if self.fixed_zero is None:
                         offsets = reader.offsets(scales, slab)
                         offsets = offsets + scales * -self._bias if self._bias else offsets
+                        for a_sum, each in zip(a_sums, totals, strict=True):
+                            each[position].set(
+                                offsets.multiply_add(a_sum.load(F32).splat(self.lanes), each[position].get())
+                            )
                     for row, cells, total in zip(rows, sums, (each[position] for each in totals), strict=True):
-                        scale, a_sum = (
-                            (row + at).load(F32).splat(self.lanes)
-                            for at in (_SCALE, _SUMS + 4 * (2 if halves[1:] else halves[0]))
-                        )
-                        if has_offsets:
-                            total.set(offsets.multiply_add(a_sum, total.get()))
+                        scale = (row + _SCALE).load(F32).splat(self.lanes)
                         total.set((cells[position].cast("sitofp", F32) * scale).multiply_add(scales, total.get()))
 
     def _sums(
-        self, rows: list[Value], readers: list[BlockReader], pair: Value, halves: tuple[int, ...]
+        self, rows: list[Value], a_sums: list[Value], readers: list[BlockReader], pair: Value, halves: tuple[int, ...]
     ) -> list[list[Value]]:
         """Returns the int32 sums of byte * code over these slabs of a pair, indexed by row and then by vector.
 
@@ -242,9 +248,9 @@ class ByteProducts(_PanelKernel):
         code, quads = pair.code, [(half, number) for half in halves for number in range(4)]
         run = len(quads) if self._has_dots else max(32767 // (2 * 127 * self._largest), 1)
         zeros = code.constant(0, vector(I32, self.lanes))
-        sums = [[zeros] * len(readers) for _ in rows]
+        sums = [[each.load(I32).splat(self.lanes) if self.fixed_zero else zeros] * len(readers) for each in a_sums]
         for start in range(0, len(quads), run):
-            parts = [[zeros if self._has_dots else zeros.viewed(I16)] * len(readers) for _ in rows]
+            parts = sums if self._has_dots else [[zeros.viewed(I16)] * len(readers) for _ in rows]
             for half, number in quads[start : start + run]:
                 columns = [self._bytes(reader.quad(pair, half, number)) for reader in readers]
                 for row, cells in zip(rows, parts, strict=True):
@@ -253,7 +259,7 @@ class ByteProducts(_PanelKernel):
                         self._add_quad(cell, column, factor) for cell, column in zip(cells, columns, strict=True)
                     ]
                 code.keep_order(*(cell for cells in parts for cell in cells))
-            for cells, new in zip(sums, parts, strict=True):
+            for cells, new in () if self._has_dots else zip(sums, parts, strict=True):
                 cells[:] = [cell + self._widened(part) for cell, part in zip(cells, new, strict=True)]
         return sums
 
@@ -276,9 +282,7 @@ class ByteProducts(_PanelKernel):
         return total + code.intrinsic(name, total.type, codes, factor)
 
     def _widened(self, part: Value) -> Value:
-        """Returns `_add_quad`'s sums as int32. Sums in int16 are added in pairs, by multiplying them by ones."""
-        if self._has_dots:
-            return part
+        """Returns sums in int16 as int32. They are added in pairs, by multiplying them by ones."""
         name = "llvm.x86.avx512.pmaddw.d.512" if self.isa.vector_bytes == 64 else "llvm.x86.avx2.pmadd.wd"
         return part.code.intrinsic(name, vector(I32, self.lanes), part, part.like(1))
 
@@ -294,6 +298,7 @@ class ByteRounder(Routine):
     source: DType  # A's type in memory
     contiguous: bool  # whether A's rows are contiguous
     tile_rows: int  # MR
+    fixed_zero: int | None  # see `ByteProducts.fixed_zero`
 
     def define(self, module: ir.Module) -> None:
         with self.entry(module, "packing source target lines depth") as code:
@@ -315,9 +320,11 @@ class ByteRounder(Routine):
                 place.store(rounded.shuffle([first + each for first in (0, SLAB) for each in SLAB_ORDER]))
                 halves = [rounded.shuffle(range(first, first + SLAB)).resized(I16) for first in (0, SLAB)]
                 sums = [code.intrinsic(f"llvm.vector.reduce.add.v{SLAB}i16", I16, half) for half in halves]
-                # Each total is stored times the scale, so the leading 1 stores the scale itself.
-                for position, total in enumerate([code.constant(1, I16), *sums, sums[0] + sums[1]]):
-                    (place + (_SCALE + 4 * position)).store(total.cast("sitofp", F32) * scale)
+                (place + _SCALE).store(scale)
+                for position, total in enumerate([*sums, sums[0] + sums[1]]):
+                    zero, whole = self.fixed_zero, total.with_sign(True).resized(I32)
+                    stored = whole.cast("sitofp", F32) * scale if zero is None else whole * -zero
+                    (place + (_SUMS + 4 * position)).store(stored)
 
 
 def _largest_magnitude(values: Value) -> Value:
@@ -367,7 +374,9 @@ class Decoding(LoopFamily[LoopConfig]):
     def _blocking(self, problem: Problem, config: LoopConfig) -> CacheBlocking:
         kernel, a = self._kernel(problem), problem.a
         rounder = (
-            ByteRounder(self.isa, a.dtype, a.row_major, kernel.tile_rows) if isinstance(kernel, ByteProducts) else None
+            ByteRounder(self.isa, a.dtype, a.row_major, kernel.tile_rows, kernel.fixed_zero)
+            if isinstance(kernel, ByteProducts)
+            else None
         )
         # If A has several strips, the KC x NC weights must stay in L2 from one strip to the next. They get half of L2,
         # or a quarter if A has few enough rows to stay there too. With a single strip, B is read only once, and the

@@ -93,10 +93,7 @@ class Slab:
         folds_zeros = coding.has_minima or (coding.factor_type.itemsize == 2 and not coding.levels)
         self._offsets = reader.offsets(self._scales, slab) if folds_zeros else None
         self._zeros = 0 if folds_zeros else reader.zeros(slab)
-        self._byte_table = coding.table if _decodes_by_bytes(coding, reader.code.isa) else None
-        if self._byte_table:
-            self._scales = self._scales * self._byte_table.unit
-        elif coding.is_float8:
+        if coding.is_float8:
             self._scales = self._scales * 256  # see `_float8_fraction`
 
     def weights(self, k: int) -> Value:
@@ -104,9 +101,8 @@ class Slab:
         number, byte = divmod(SLAB_ORDER.index(k), 4)
         coding, quad = self._reader.coding, self._reader.quad(*self._place, number)
         codes = (quad >> 8 * byte & 0xFF).with_sign(True)
-        if self._byte_table:  # the shifts extend the byte's sign
-            integers = bytes_looked_up(quad, self._byte_table.integers).with_sign(True)
-            levels = (integers << 24 - 8 * byte >> 24).cast("sitofp", F32)
+        if coding.table and coding.table.unit and _decodes_by_bytes(quad.code.isa):
+            levels = _looked_up_by_bytes(quad, byte, coding.table.values)
         elif coding.is_float8:
             halves = quad.viewed(I16)
             levels = _float8_fraction(halves if byte % 2 else halves << 8, range(byte // 2, halves.lanes, 2))
@@ -117,9 +113,31 @@ class Slab:
         return (levels - self._zeros) * self._scales
 
 
-def _decodes_by_bytes(coding: Coding, isa: InstructionSet) -> bool:
-    """Whether to look the levels up as bytes, a quad at a time. AVX-512 is quicker with a table of floats."""
-    return bool(coding.table and coding.table.unit) and isa.vector_bytes < 64 and (isa.has("avx2") or isa.has("neon"))
+def _decodes_by_bytes(isa: InstructionSet) -> bool:
+    """Whether to look levels up as bytes, a quad at a time. AVX-512 is quicker with a table of floats."""
+    return isa.vector_bytes < 64 and (isa.has("avx2") or isa.has("neon"))
+
+
+def _looked_up_by_bytes(quads: Value, byte: int, levels: tuple[float, ...]) -> Value:
+    """Returns the float32 level of one code of each quad. The levels must be exact in bfloat16.
+
+    The two bytes of each bfloat16 are looked up separately and interleaved. The codes are first sorted so that the
+    interleaving, which takes half of each 16 bytes, leaves two levels of a line in that line's lane.
+    """
+    size, span = 4 * quads.lanes, min(4 * quads.lanes, 16)
+    starts, bits = range(0, size, span), np.array(levels, np.float32).view(np.uint32)
+    order = [
+        start + word + half + each
+        for start in starts
+        for half in (0, 2)
+        for word in range(0, span, 4)
+        for each in (0, 1)
+    ]
+    codes = quads.viewed(I8).shuffle(order).viewed(I32)
+    low, high = (bytes_looked_up(codes, (bits >> shift & 0xFF).tolist()).viewed(I8) for shift in (16, 24))
+    chosen = [start + byte // 2 * span // 2 + each for start in starts for each in range(span // 2)]
+    pairs = low.shuffle([index + side for index in chosen for side in (0, size)], high).viewed(I32)
+    return (pairs & -0x10000 if byte % 2 else pairs << 16).viewed(F32)
 
 
 def bytes_looked_up(quads: Value, table: Sequence[int]) -> Value:
