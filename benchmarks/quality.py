@@ -9,6 +9,7 @@ perplexity does.
 
 import argparse
 import copy
+import functools
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -32,11 +33,15 @@ def by_anygemm(name, group):
     return lambda weight: ag.quantize(weight, name, group).dequantize()
 
 
-def plainly(weight, group=32):
-    """Rounds as "int4" does, but takes each scale from the group's extremes."""
+def plainly(weight, group=32, seed=None):
+    """Rounds as "int4" does, but takes each scale from the group's extremes.
+
+    With a seed, each scale moves at random by up to 1%. That rounds as well, and so shows how much is chance.
+    """
     groups = weight.reshape(-1, group)
     lowest, highest = groups.amin(1, True).clamp(max=0), groups.amax(1, True).clamp(min=0)
-    scales = ((highest - lowest) / 15).bfloat16().float().clamp(min=1e-30)
+    moves = 0 if seed is None else torch.rand(lowest.shape, generator=torch.Generator().manual_seed(seed)) - 0.5
+    scales = ((highest - lowest) / 15 * (1 + moves / 50)).bfloat16().float().clamp(min=1e-30)
     zeros = (-lowest / scales).round()
     return ((((groups / scales).round() + zeros).clamp(0, 15) - zeros) * scales).view_as(weight)
 
@@ -75,6 +80,7 @@ def swapped(weights, **options):
 COMMON = {
     "Q4_0, with a Q8_0 output layer": simulated(by_gguf("Q4_0"), by_gguf("Q8_0")),
     "plain rounding, groups of 32": simulated(plainly),
+    **{f"plain rounding, seed {seed}": simulated(functools.partial(plainly, seed=seed)) for seed in range(3)},
     "int4": swapped("int4"),
 }
 MORE = {
