@@ -108,6 +108,16 @@ def test_the_gpu_sorts_as_the_host_does(tokens, top, experts):
     assert torch.equal(layer.sorted_choices(index.cuda(), experts).cpu(), layer.sorted_choices(index, experts))
 
 
+@pytest.mark.parametrize("terms", [1, 2, 3, 9])
+@pytest.mark.parametrize("count", [1, 7, 12])
+def test_sums_of_rows_in_exact_allocations(place, terms, count):
+    """With few terms a GPU's thread takes several rows, of which the last may be missing."""
+    rows, weights = (torch.randint(-4, 5, shape).to(place, torch.bfloat16) for shape in ((11, 72), (count, terms)))
+    picks = torch.randint(11, (count, terms), dtype=torch.int32).to(place)
+    assert torch.equal(layer.summed_rows(rows, picks, None), rows[picks].sum(1))
+    assert torch.equal(layer.summed_rows(rows, picks, weights), (rows[picks] * weights[..., None]).sum(1))
+
+
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("weights", [None, "int4"])
 @pytest.mark.parametrize("tokens", [0, 45])

@@ -13,7 +13,6 @@ from torch.fx.operator_schemas import normalize_function
 from anygemm.compiler import graphs, operators
 from anygemm.compiler.graphs import aten, hint, value
 from anygemm.core.attention import MOST_DEPTH
-from anygemm.runtimes.registry import runtime_for
 from anygemm.support import dtypes
 from anygemm.takeover import rules
 from anygemm.takeover.torch_functions import has_usual_settings
@@ -104,7 +103,5 @@ def _ruling(query: Node, key: Node, attn_mask: Node | None, is_stacked: bool, **
     is_known = all((sequences, heads, rows, keys)) and isinstance(depth, int) and isinstance(scale, float | None)
     if not (is_known and 2 <= depth <= MOST_DEPTH and has_usual_settings(queries, mask, others["dropout_p"], scale)):
         return rules.UNUSUAL
-    dtype = dtypes.parse(queries.dtype)
-    if is_stacked and dtype in (dtypes.FLOAT32, dtypes.BFLOAT16) and "AMD" in runtime_for("cpu").device.name:
-        return rules.Ruling(True, "a quicker fused kernel")  # no other maker's CPUs have been timed
-    return rules.torch_attention(rules.Extent(sequences * heads, rows, keys, depth), dtype)
+    extent = rules.Extent(sequences * heads, rows, keys, depth)
+    return rules.torch_attention(extent, dtypes.parse(queries.dtype), is_stacked)

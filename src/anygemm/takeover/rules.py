@@ -35,6 +35,7 @@ THIN_FLOAT = Ruling(True, "OpenBLAS copies the large operand")
 _SLOW_TYPE = Ruling(True, "the library is slow at the type")
 _PAIR_BY_PAIR = Ruling(True, "the library sums each pair alone")
 _TINY_MATRICES = Ruling(True, "many tiny matrices")
+_FUSED_ATTENTION = Ruling(True, "a quicker fused kernel")
 
 _BLAS_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, *dtypes.COMPLEXES)
 _HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
@@ -158,17 +159,22 @@ def torch_cuda(extent: Extent, dtype: DType, is_aligned: bool, is_gram: bool, is
     return TUNED
 
 
-def torch_attention(extent: Extent, dtype: DType) -> Ruling:
-    """Rules on attention, whose extent is that of the product of the queries and the keys."""
+def torch_attention(extent: Extent, dtype: DType, is_stacked: bool = False) -> Ruling:
+    """Rules on attention, whose extent is that of the product of the queries and the keys.
+
+    `is_stacked` says that the compiler has made one head of all the queries that share a head of keys.
+    """
     cpu: Any = runtime_for("cpu").device
     if dtype not in (dtypes.FLOAT32, dtypes.BFLOAT16) or cpu.isa.has("neon"):  # Arm has not been timed
         return TUNED
     is_amd = "AMD" in cpu.name
     if dtype == dtypes.FLOAT32 and not is_amd:
         return TUNED
+    if is_stacked and is_amd:  # no other maker's CPUs have been timed
+        return _FUSED_ATTENTION
     # Each task packs its head's keys, which only many queries repay. On Intel the margin is smaller.
     has_many_queries = extent.m >= 16 and (is_amd or extent.matrices * extent.m >= 256 * cpu.cores)
-    return _if(has_many_queries and extent.work >= cpu.cores << 21, Ruling(True, "a quicker fused kernel"))
+    return _if(has_many_queries and extent.work >= cpu.cores << 21, _FUSED_ATTENTION)
 
 
 def torch_distances(extent: Extent, uses_product: bool) -> Ruling:

@@ -60,10 +60,14 @@ def test_packed_products_of_either_sign_in_the_small_tile(gpu, a_type, b_type, l
         ((1, 3, 9001), "float32", ("row", "col"), "rows=1:columns=1:depth=8:k_lanes=256:split_k=2"),
         ((72, 2, 301), "int8", ("col", "row"), "rows=8:columns=2:depth=2:k_lanes=8:split_k=3"),
         ((16, 16, 16), "float16", ("row", "row"), "rows=4:columns=8:depth=8:k_lanes=1:split_k=1"),
+        ((35, 77, 1), "complex64", ("row", "row"), "rows=2:columns=16:depth=1:k_lanes=1:split_k=1"),
+        ((35, 77, 2), "complex64", ("col", "row"), "rows=4:columns=8:depth=2:k_lanes=1:split_k=1"),
         ((3, 3, 3), "int32", ("col", "col"), "rows=1:columns=4:depth=4:k_lanes=1:split_k=1"),
     ],
 )
 def test_patches(gpu, shape, dtype, layouts, patch):
+    if (gpu, dtype) == ("webgpu", "complex64"):
+        pytest.skip("WebGPU has no complex types")
     assert_exact(gpu, f"{gpu}.direct:{patch}", *shape, dtype, layouts, batch=(19,))
 
 

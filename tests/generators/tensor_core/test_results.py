@@ -264,6 +264,14 @@ def test_edges_of_exact_allocations(kernel, dtype, precision):
     assert_product(mirrored, values, values.T, precision=precision)
 
 
+@pytest.mark.parametrize("kernel", [mma(32, 32, stages=8), mma(16, 64, stages=6, split_k=2)])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_long_ring_at_the_edges_of_exact_allocations(kernel, dtype):
+    for k in (136, 1288):  # too shallow to fill the ring, and deep enough to go round it
+        a, b = factors(37, 72, k, dtype)
+        assert_product(ag.matmul(ag.to_device(a, "cuda"), ag.to_device(b, "cuda"), kernel=kernel), a, b)
+
+
 @pytest.mark.parametrize("kernel", [wgmma(128, 104, whole_rows=1), wgmma(128, 88, swap=1)])
 def test_stores_at_the_edges_of_exact_allocations(kernel):
     a, b = factors(133, 264, 72, np.float16)
