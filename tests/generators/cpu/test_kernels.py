@@ -78,6 +78,16 @@ def test_every_configuration_stays_inside_its_operands(isa, names):
             check(family, config, a, b, expected)
 
 
+@pytest.mark.parametrize(("isa", "names"), list(distinct_cases()))
+def test_a_few_rows_that_are_transposed_in_slabs(isa, names):
+    for m, k in ((2, 131), (3, 128), (4, 65), (7, 200), (8, 67)):
+        a, b, expected = operands((m, 9, k), names)
+        a, b = at_page_edge(a, "F"), at_page_edge(b, "F")
+        for family, config in choices(problem_of([a, b, expected], dtypes.working(expected.dtype)), isa):
+            if family.name == "cpu.dot":
+                check(family, config, a, b, expected)
+
+
 @pytest.mark.parametrize("names", [TYPES[index] for index in (0, 2, 5, 7)], ids="-".join)
 def test_any_blocks_strides_and_thread_counts(names):
     choose = random.Random(0).choice

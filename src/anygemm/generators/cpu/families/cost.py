@@ -232,8 +232,10 @@ def _count_packing(
         vectors = count * ceil_div(steps, lanes) if along_k else steps * ceil_div(count, blocking.a_lanes)
         counts["copied_vectors"] += vectors
         counts["copied_lines"] += count if along_k else steps
-    elif steps <= SHALLOW_STEPS and runs_along_k(lines):  # the other direction transposes only whole squares
+    elif steps <= SHALLOW_STEPS and runs_along_k(lines):
         counts["shallow_lines"] += round_up(count, lanes)
+    elif count <= lanes // 2 and steps >= lanes and not runs_along_k(lines):  # the same, with the axes swapped
+        counts["shallow_lines"] += steps * ceil_div(count * blocking.word, 16)
     else:
         counts["transposed_vectors"] += ceil_div(count, lanes) * round_up(steps, lanes)
 

@@ -97,6 +97,7 @@ class _Block:
             self.line_stride = code.integer(packer.source.itemsize)
         self.steps = (self.depth + (packer.group * unit - 1)) // (packer.group * unit) * unit
         self.word = packer.target.itemsize * packer.group
+        self.slab = min(packer.lanes, 16 // self.word)  # the words in 16 bytes
 
     def converted(self, value: Value) -> Value:
         packer = self.packer
@@ -165,7 +166,7 @@ class _Block:
 
     def lines_to_panels(self) -> None:
         """Reads along K and writes panels, by transposing squares of words."""
-        code, lanes = self.code, self.lanes
+        code, lanes, slab = self.code, self.lanes, self.slab
         panel = code.variable(self.target)
         # If the lines are short, later lines are prefetched. Otherwise a later part of the same line is.
         ahead = (self.depth * self.k_stride <= _SHORT_LINE).select(self.line_stride * (2 * lanes), 4 * CACHE_LINE)
@@ -176,7 +177,6 @@ class _Block:
                 corner = panel.get() + (line - first) * self.word
                 # The steps left after the whole squares are transposed 16 bytes (`slab` steps) at a time, unless there
                 # are enough of them to make one more square cheaper.
-                slab = min(lanes, 16 // self.word)
                 squares = (self.steps + (lanes - 1 - min(SHALLOW_STEPS, lanes - slab))) & -lanes
                 with code.loop(0, squares, lanes) as step:
                     for each in lines:
@@ -188,15 +188,23 @@ class _Block:
                 if slab < lanes:
                     with code.loop(squares, self.steps, slab) as step:
                         pieces = [self.words(self.read_line(each, step, slab)) for each in lines]
-                        rows = self.transposed_in_16_bytes([concatenate(pieces[row::slab]) for row in range(slab)])
-                        for offset, words in enumerate(rows):
+                        for offset, words in enumerate(self.transposed_pieces(pieces)):
                             (corner + self.step_bytes * (step + offset)).store(words)
             panel.add(self.pitch)
 
     def steps_to_lines(self) -> None:
         """Reads across the lines and writes lines, by transposing squares of words."""
-        code, lanes = self.code, self.lanes
-        with code.loop(0, self.steps, lanes) as step, code.loop(0, self.lines, lanes) as line:
+        code, packer, lanes, group = self.code, self.packer, self.lanes, self.packer.group
+        # Lines that fill at most half a square are transposed a slab at a time, for as long as steps fill a vector.
+        slab, slab_steps = self.slab, (self.lines <= lanes // 2).select(self.depth // group & -lanes, 0)
+        with code.loop(0, self.lines, slab) as line:
+            count = elements.MaskedCount(self.lines - line, packer.source, slab)
+            with code.loop(0, slab_steps, lanes) as step:
+                read = [self.read(line, step * group + k, slab, count) for k in range(lanes * group)]
+                pieces = [self.words(elements.interleave(read[k : k + group])) for k in range(0, len(read), group)]
+                for offset, words in enumerate(self.transposed_pieces(pieces)):
+                    self.in_line(line + offset, step).store(words)
+        with code.loop(slab_steps, self.steps, lanes) as step, code.loop(0, self.lines, lanes) as line:
             square = [self.read_step(line, step + offset, self.lines - line) for offset in range(lanes)]
             for offset, words in enumerate(self.transposed(square)):
                 self.in_line(line + offset, step).store(words)
@@ -244,6 +252,10 @@ class _Block:
     def words(self, value: Value) -> Value:
         return value.viewed(I32 if self.word == 4 else I64)
 
+    def transposed_pieces(self, pieces: list[Value]) -> list[Value]:
+        """Transposes `lanes` pieces of 16 bytes into one vector for each of a piece's words."""
+        return self.transposed_in_16_bytes([concatenate(pieces[row :: self.slab]) for row in range(self.slab)])
+
     def transposed_in_16_bytes(self, rows: list[Value]) -> list[Value]:
         """Transposes the square of words in each 16-byte part of the vectors.
 
@@ -263,7 +275,7 @@ class _Block:
 
         Words move first within each 16-byte part, and then whole parts move, so each shuffle is one cheap instruction.
         """
-        rows, near = list(map(self.words, rows)), min(self.lanes, 16 // self.word)
+        rows, near = list(map(self.words, rows)), self.slab
         far, parts = self.lanes // near, 8 * self.word * near // bits_of(rows[0].element)
         for first in range(0, self.lanes, near):
             rows[first : first + near] = self.transposed_in_16_bytes(rows[first : first + near])
