@@ -295,6 +295,23 @@ def test_a_search_for_a_true_term_finds_it_anywhere_along_k(isa, m, n, layouts):
             np.testing.assert_array_equal(arrays[2], expected, err_msg=str(search))
 
 
+@pytest.mark.parametrize("isa", CODE_PATHS)
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_a_search_by_rows_ignores_the_gaps_in_b(isa, step):
+    truth, generator = (
+        Expression((Node("sum", dtypes.INT32), Node("cast", dtypes.BOOL, (0,)))),
+        np.random.default_rng(0),
+    )
+    for n in (2, 32, 75):
+        a, b = generator.random((3, 21)) < 0.2, at_page_edge(np.ones((21, (n - 1) * step + 1), bool))[:, ::step]
+        b[...] = generator.random(b.shape) < 0.2
+        arrays = [a, b, at_page_edge(~(expected := a @ b))]
+        problem = problem_of(arrays, dtypes.INT32, truth)
+        search = next(each for each in choices(problem, isa) if getattr(each[1], "by_rows", False))
+        launch(*search, problem, arrays)
+        np.testing.assert_array_equal(arrays[2], expected)
+
+
 def test_settled_sums_read_no_further_terms():
     """All but the first rows of B lie on a page that it is fatal to read."""
     a, first_rows = np.ones((20, 300), bool), at_page_edge(np.ones((64, 12), bool))

@@ -7,8 +7,8 @@ so the blocked loops would spend longer on setting up each product than on its s
     FirstTrueTerms    many terms of one result           any lane is true
     FirstTrueRows     one term of many results in a row  every lane has been true
 
-The second needs a row-major B, or a column-major A and a transposed product. A task takes a range of the batch, and
-reads the operands in place.
+The second needs a row-major B, or a column-major A and a transposed product, though either may have short gaps. A task
+takes a range of the batch, and reads the operands in place.
 """
 
 from collections.abc import Iterable, Sequence
@@ -42,6 +42,7 @@ from anygemm.support.sizes import ceil_div, power_of_two_above
 # sparse operands need the blocked loops, which reuse what they read and divide a product among threads.
 _MOST_PRODUCT_CYCLES = 4e5
 _MOST_SHUFFLED_STRIDE = 8  # up to this stride along K, a vector of terms is shuffled out of one wide load
+_MOST_ROW_STRIDE = 4  # the most bytes from one element of B's rows to the next, for `FirstTrueRows`
 _SEARCH_CYCLES = 4  # the cost of starting a search and storing its result
 _TERMS_UNTESTED = 4  # `FirstTrueRows` adds this many terms between its tests of whether every lane is true
 _MOST_TASK_CYCLES = 1e7  # Ctrl-C is noticed only between tasks, so each must be brief
@@ -120,8 +121,14 @@ class FirstTrueTerms(Routine):
 class FirstTrueRows(Routine):
     """Generates a task that searches for a vector of results at once. The entry takes (job, task, scratch)."""
 
-    lanes: int  # the results in a vector
-    is_contiguous: bool  # whether the result's rows are contiguous, as B's must be
+    span: int  # the bytes of a row of B that are loaded at once
+    stride: int  # the bytes from one element of that row to the next
+    is_contiguous: bool  # whether the result's rows are contiguous
+
+    @property
+    def lanes(self) -> int:
+        """The results in a vector."""
+        return self.span // power_of_two_above(self.stride)
 
     def searches(self, problem: Problem) -> int:
         return problem.m * ceil_div(problem.n, self.lanes)
@@ -139,7 +146,7 @@ class FirstTrueRows(Routine):
             with reader.each_product(code.arguments[1], sizes, places) as (a, b, out), code.loop(0, n, self.lanes) as j:
                 count = elements.MaskedCount(n - j, dtypes.BOOL, self.lanes)
                 with code.loop(0, m) as row:
-                    found = self._search((a + row * rows[0], b + j), (columns[0], rows[1]), k, count)
+                    found = self._search((a + row * rows[0], b + j * self.stride), (columns[0], rows[1]), k, count)
                     address, stride = out + row * rows[2] + j * columns[2], None if self.is_contiguous else columns[2]
                     elements.store(address, found, dtypes.BOOL, count, stride)
 
@@ -150,14 +157,16 @@ class FirstTrueRows(Routine):
         code, lanes = depth.code, self.lanes
         # A byte is not 0 once its result is true. The lanes past `count` start so, to keep no search going.
         k, found = code.variable(0), code.variable(count.mask.select(code.constant(0, vector(I8, lanes)), 1))
+        byte_count = elements.MaskedCount((count.at_most(lanes) - 1) * self.stride + 1, dtypes.BOOL, self.span)
         for terms in (_TERMS_UNTESTED, 1):
             with code.repeat() as only_while:
                 is_open = code.intrinsic(f"llvm.vector.reduce.or.v{lanes}i1", I1, found.get().equals(0))
                 only_while(is_open & (k.get() + terms <= depth))
                 for _ in range(terms):
                     a, b = (start + k.get() * stride for start, stride in zip(starts, strides, strict=True))
-                    both = elements.load(b, dtypes.UINT8, lanes, count).apply("umin", a.load(I8).splat(lanes))
-                    found.set(found.get() | both)
+                    row = elements.load(b, dtypes.UINT8, self.span, byte_count)
+                    row = row.shuffle(range(0, lanes * self.stride, self.stride))
+                    found.set(found.get() | row.apply("umin", a.load(I8).splat(lanes)))
                     k.add(1)
         return found.get().differs(0)
 
@@ -170,6 +179,10 @@ class SearchConfig:
 
 def _oriented(problem: Problem, config: SearchConfig) -> Problem:
     return rewrite.transposed(problem) if config.transposed else problem
+
+
+def _row_stride(problem: Problem) -> int:
+    return 1 if problem.b.row_major else problem.b.strides[3]
 
 
 class FirstTrue(Family[SearchConfig]):
@@ -188,11 +201,14 @@ class FirstTrue(Family[SearchConfig]):
         return None
 
     def config_refusal(self, problem: Problem, config: SearchConfig) -> str | None:
-        is_readable = not config.by_rows or _oriented(problem, config).b.row_major
+        is_readable = not config.by_rows or 0 < _row_stride(_oriented(problem, config)) <= _MOST_ROW_STRIDE
         return None if is_readable else "by_rows needs a row-major B, or a column-major A if it is transposed"
 
     def is_default(self, problem: Problem, config: SearchConfig) -> bool:
-        return self._cycles(problem, config, problem.k) <= _MOST_PRODUCT_CYCLES
+        # The blocked loops would gather a B with gaps element by element, which takes about a cycle for each.
+        b = _oriented(problem, config).b
+        gathering = 0 if b.row_major or b.column_major else min(b.shape[2] * b.shape[3], _MOST_TASK_CYCLES)
+        return self._cycles(problem, config, problem.k) <= _MOST_PRODUCT_CYCLES + gathering
 
     def configs(self, problem: Problem) -> Iterable[SearchConfig]:
         every = SearchConfig(), SearchConfig(by_rows=True), SearchConfig(by_rows=True, transposed=True)
@@ -223,8 +239,9 @@ class FirstTrue(Family[SearchConfig]):
     def _routine(self, problem: Problem, config: SearchConfig) -> FirstTrueTerms | FirstTrueRows:
         """Returns the kernel for a problem that is already oriented."""
         if config.by_rows:
-            lanes = min(max(power_of_two_above(problem.n), 16), self.isa.vector_bytes)
-            return FirstTrueRows(self.isa, lanes, problem.out.row_major)
+            stride = _row_stride(problem)
+            span = min(max(power_of_two_above(problem.n) * power_of_two_above(stride), 16), self.isa.vector_bytes)
+            return FirstTrueRows(self.isa, span, stride, problem.out.row_major)
         a, b = (
             stride if 0 < stride <= _MOST_SHUFFLED_STRIDE else None
             for stride in (problem.a.strides[3], problem.b.strides[2])
