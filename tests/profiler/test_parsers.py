@@ -178,8 +178,9 @@ def test_any_kernel_parameters_are_planned_or_refused(data):
     names = st.sampled_from([field.name for field in fields(family.config_type)])
     parameters = data.draw(st.dictionaries(names, st.sampled_from([0, 1, 2, 3, 24, 64, 999_999_999]), max_size=2))
     typed = [f"{name}={value}" for name, value in parameters.items()]
+    case = Case.of(3, 20, 500, "bool") if family.name == "cpu.first_true" else Case.of(30, 20, 50)
     try:
-        plan = CasePlan(Case.of(30, 20, 50), cpu, ":".join([family.name, *typed]))
+        plan = CasePlan(case, cpu, ":".join([family.name, *typed]))
     except ValueError as error:
         assert (typed or not family.automatic) and family.name in str(error)
     else:

@@ -41,10 +41,14 @@ def test_products(kernel, layout, capability, a_type, b_type, result):
         assert_product(guarded_product(a, b, "cuda", layout, kernel=kernel, dtype=result, pad=pad), a, b)
 
 
-@pytest.mark.parametrize(("capability", "dtype", "instruction"), [(75, np.float16, "m16n8k8"), (89, E4M3, "e4m3.e4m3")])
-def test_edges_of_exact_allocations(capability, dtype, instruction):
+@pytest.mark.parametrize(
+    ("capability", "dtype", "instruction", "rows"),
+    # A single row is read in place, and memcheck would report the part of its last chunk that cp.async does not read.
+    [(75, np.float16, "m16n8k8", 1), (89, E4M3, "e4m3.e4m3", 2)],
+)
+def test_edges_of_exact_allocations(capability, dtype, instruction, rows):
     """With no guard borders, so that compute-sanitizer sees any stray access."""
-    a, b = random_values((1, 1003), dtype), random_values((70, 1003), dtype)
+    a, b = random_values((rows, 1003), dtype), random_values((70, 1003), dtype)
     operands = ag.to_device(a, "cuda"), ag.to_device(b, "cuda").T
     plan = ag.plan(*operands, dtype=np.float32, kernel="cuda.mma")
     assert instruction in plan.source

@@ -157,7 +157,8 @@ def test_each_instruction_set_looks_levels_up_exactly(isa, name, pretend):
     (weights, values), identity = weights_of(name), np.eye(512, dtype="f4")
     for x, kernel in ((identity, "cpu.decoding"), (identity.astype("f8"), "cpu.decoding"), (identity, "cpu.blocked")):
         np.testing.assert_array_equal(ag.matmul(x, weights.T, kernel=kernel), values.T)
-    np.testing.assert_allclose(ag.matmul(identity, weights.T, precision="int8"), values.T, rtol=1e-6)
+    tolerance = 2**-8 if isa == "amx" else 1e-6  # AMX rounds the weights to bfloat16 for this many rows
+    np.testing.assert_allclose(ag.matmul(identity, weights.T, precision="int8"), values.T, rtol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["int4", "Q5_0", "Q6_K", "Q8_0", "gptq8", "Q2_K", "IQ4_NL", "NVFP4"])

@@ -1,5 +1,6 @@
 """Host operands with a device named, and `memory`."""
 
+import re
 import tracemalloc
 
 import ml_dtypes
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anygemm as ag
+from anygemm.export.targets import DescribedRuntime, typical_nvidia
 from anygemm.planning import movers
 from anygemm.planning.blocks import loop
 from anygemm.runtimes.registry import runtime_for
@@ -75,6 +77,17 @@ def test_broadcast_operands_are_never_expanded(device):
     plan = ag.plan(a, b, device=device, memory=SMALL)
     assert blocks_of(plan) == "blocks: 1 of 1 x 8x8x8192"
     np.testing.assert_array_equal(plan(a, b), np.tile(np.arange(8) << 14, (8, 1)))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize(("side", "k"), [(8, 1 << 13), (16, 1 << 16), (24, 1 << 20)])
+def test_a_kernel_with_no_workspace_is_taken_if_the_best_fits_no_block(patch_planner, capability, dtype, side, k):
+    """Cutting a broadcast K saves no memory, and the best kernel for a deep K has partial sums of its own."""
+    a, b = np.broadcast_to(np.ones((), dtype), (side, k)), np.broadcast_to(np.ones(side, dtype), (k, side))
+    patch_planner("anygemm.call.plan._asked_for", lambda *_: DescribedRuntime(typical_nvidia(capability)))
+    held = re.search(r"which holds (\d+)", str(ag.plan(a, b, device="cuda", memory=SMALL)))
+    assert 0 < int(held[1]) <= SMALL
 
 
 @BUDGETS

@@ -5,7 +5,9 @@ The *budget* bounds all the memory that the steps use. The *room* is the limit g
 know the kernels' own workspace, so the room is reduced until the total fits the budget.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from anygemm.core.problem import COLUMNS, DEPTH, ROWS, Problem
@@ -15,7 +17,7 @@ from anygemm.planning.blocks.blocking import Blocking, BudgetError, Demand, plan
 from anygemm.planning.blocks.epilogues import narrowed
 from anygemm.planning.blocks.loop import BlockLowering, emit_blocks
 from anygemm.planning.blocks.sources import BlockSource, sources_of
-from anygemm.planning.choice import candidates, choose
+from anygemm.planning.choice import Choice, candidates
 from anygemm.planning.costs import seconds_for_blocks
 from anygemm.planning.movers import OVERLAPPING
 from anygemm.planning.program import Program
@@ -30,8 +32,11 @@ _FEW_ROWS = 256  # with no budget, `lower_blocks` leaves N uncut if its scratch 
 _WORK_PER_REPORT = 1 << 36  # one core's multiply-adds between two reports of progress: about a second's worth
 
 
-def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> None:
-    """Lowers a product of host arrays, whose blocks pass through buffers on the device that multiplies them."""
+def stream_blocks(program: Program, problem: Problem, emit: Callable[[Program, Problem, Choice], None]) -> None:
+    """Lowers a product of host arrays, whose blocks pass through buffers on the device that multiplies them.
+
+    `emit` adds the steps of a block, given its kernel. That is the best kernel, unless its workspace lets no block fit.
+    """
     device = program.runtime.device
     epilogue, operand_types = narrowed(problem, device.lacking)
     sources = sources_of(problem, operand_types)
@@ -42,7 +47,14 @@ def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> N
         most_work=_WORK_PER_REPORT * device.cores if program.progress and device.is_host else math.inf,
     )
     budget = _budget(device, program.options.memory)
-    program.extend(_fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget, lower)[0])
+    fitted = functools.partial(_fitted, program, replace(problem, epilogue=epilogue), sources, demand, budget, budget)
+    try:
+        branch, _ = fitted(lambda body, block, *_: emit(body, block, body.choose(block)))
+    except BudgetError:
+        branch, _ = fitted(
+            lambda body, block, *_: emit(body, block, _best_within(body, block, 0) or body.choose(block))
+        )
+    program.extend(branch)
 
 
 def bound_workspace(program: Program, problem: Problem) -> None:
@@ -51,17 +63,14 @@ def bound_workspace(program: Program, problem: Problem) -> None:
     If the best kernel needs too much, this takes a kernel that needs less or cuts the product into blocks, whichever is
     expected to be faster.
     """
-    runtime, kernel, budget = program.runtime, program.options.kernel, program.options.memory or 0
+    runtime, budget = program.runtime, program.options.memory or 0
     (best := program.branch()).emit(problem)
     if best.memory <= budget:
         return program.extend(best)
     options: list[tuple[float, Program]] = []
-    for choice in candidates(problem, runtime.device, kernel):
-        choice.family.emit(problem, choice.config, workspace := Workspace(0))
-        if sum(workspace.sizes) <= budget:
-            (leaner := program.branch()).emit(problem, choose(problem, runtime.device, choice.name))
-            options.append((choice.estimate, leaner))
-            break
+    if choice := _best_within(program, problem, budget):
+        (leaner := program.branch()).emit(problem, choice)
+        options.append((choice.estimate, leaner))
     sources = sources_of(problem, [operand.dtype for operand in problem.operands])
     demand = _demand(problem, sources, runtime.device, whole_groups=(ROWS, DEPTH))
     try:
@@ -142,6 +151,15 @@ def blocks_for_byte_planes(program: Program, problem: Problem, lower: BlockLower
     branch, blocking = _fitted(program, problem, sources, demand, 2**62 if is_at_home else budget, budget, lower)
     program.extend(branch)
     return blocking
+
+
+def _best_within(program: Program, problem: Problem, most_workspace: int) -> Choice | None:
+    """Returns the best kernel whose workspace is at most this many bytes, or None if there is none."""
+    for choice in candidates(problem, program.runtime.device, program.options.kernel):
+        choice.family.emit(problem, choice.config, workspace := Workspace(0))
+        if sum(workspace.sizes) <= most_workspace:
+            return choice._replace(reason="the best whose workspace fits the budget")
+    return None
 
 
 def _fitted(
