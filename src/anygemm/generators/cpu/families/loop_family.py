@@ -79,8 +79,10 @@ def slice_count(problem: Problem, least_depth: int, is_amx: bool = False) -> int
         return 1
     if small.is_small(1, problem.m, problem.n, problem.k):
         return 1  # `loops/small.py` fixes the order in which a small product is summed
-    # To be worth a task of its own, a slice must read about 2^16 elements of A and B. The threshold is empirical.
-    deep_enough = max(least_depth, (1 << 16) // (problem.m + problem.n))
+    # To be worth a task of its own, a slice must read about 2^16 elements of A and B, or 128 KiB if that is less.
+    # Both thresholds are empirical.
+    least_elements = min(1 << 16, (128 << 10) // problem.b.dtype.itemsize)
+    deep_enough = max(least_depth, least_elements // (problem.m + problem.n))
     most = min(problem.k // deep_enough, SHARED_BYTES // slice_bytes(problem, is_amx), _MAX_SLICES)
     return 1 << max(most.bit_length() - 1, 0)
 
