@@ -79,7 +79,7 @@ def _finish_on_host(program: Program, problem: Problem) -> None:
 
 def stream_blocks(program: Program, problem: Problem) -> None:
     """Multiplies host arrays in blocks that fit the budget. Raises BudgetError if no block does."""
-    budget.stream_blocks(program, problem, narrowing.emit)
+    budget.stream_blocks(program, problem, lambda body, block, *_: narrowing.emit(body, block, body.choose(block)))
 
 
 # The encoding rules make B readable. An operation that finishes its problems in its own way still starts with them.

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from anygemm.core.problem import Problem
-from anygemm.generators.family import Device, Family
+from anygemm.generators.family import Device, Family, Workspace
 from anygemm.generators.names import format_name, parse_name, with_parameters
 from anygemm.generators.registry import eligible_families
 from anygemm.planning import tuning
@@ -59,6 +59,15 @@ def candidates(problem: Problem, device: Device, kernel: str | None = None) -> l
         reasons = "; ".join(f"{', '.join(names)}: {refusal}" for refusal, names in by_reason.items())
         raise UnsupportedError(f"no kernel can take this {types} product on {device}. {reasons}")
     return sorted(found, key=lambda choice: (not choice.family.is_default(problem, choice.config), choice.estimate))
+
+
+def best_within(problem: Problem, device: Device, kernel: str | None, most_workspace: int) -> Choice | None:
+    """Returns the best of the `candidates` whose workspace is at most this many bytes, or None if there is none."""
+    for choice in candidates(problem, device, kernel):
+        choice.family.emit(problem, choice.config, workspace := Workspace(0))
+        if sum(workspace.sizes) <= most_workspace:
+            return choice._replace(reason="the best whose workspace fits the budget")
+    return None
 
 
 def _tuned(problem: Problem, device: Device, pattern: str) -> Choice | None:

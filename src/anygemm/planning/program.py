@@ -11,8 +11,8 @@ from typing import Any
 from anygemm.core.axes import BatchLoop, turn_count
 from anygemm.core.options import Options
 from anygemm.core.problem import Problem
-from anygemm.generators.family import Launch, Workspace
-from anygemm.planning.choice import Choice, choose
+from anygemm.generators.family import Device, Launch, Workspace
+from anygemm.planning.choice import Choice, best_within, choose
 from anygemm.planning.movers import Mover
 from anygemm.planning.steps import Compute, Loop, Step, Turn, computes_in
 from anygemm.runtimes.runtime import Address, Runtime, Stream, shifted
@@ -49,6 +49,7 @@ class Program(Step):
         self.notes: list[str] = []  # lines for `str(plan)`
         # The seconds that `choice` should take over all blocks. A lowering may add those of its other launches.
         self.estimate = 0.0
+        self.is_frugal = False  # whether kernels that need no workspace are preferred, here and in all branches
         self.is_loaded = False
         self._choice: Choice | None = None
 
@@ -68,7 +69,11 @@ class Program(Step):
 
     def choose(self, problem: Problem) -> Choice:
         """Returns the best kernel for a problem, among those that the caller's `kernel` option allows."""
-        return choose(problem, self.runtime.device, self.options.kernel)
+        return self._best(problem, self.runtime.device, self.options.kernel)
+
+    def _best(self, problem: Problem, device: Device, kernel: str | None) -> Choice:
+        frugal = best_within(problem, device, kernel, 0) if self.is_frugal else None
+        return frugal or choose(problem, device, kernel)
 
     def emit(self, problem: Problem, choice: Choice | None = None, on: Runtime | None = None) -> None:
         """Adds the launches for the call's product, or a part of it, which a kernel can take as it stands."""
@@ -78,7 +83,7 @@ class Program(Step):
 
     def emit_auxiliary(self, problem: Problem, choice: Choice | None = None, on: Runtime | None = None) -> None:
         """Adds the launches for a problem that only serves the product, such as a copy. It may take any kernel."""
-        choice = choice or choose(problem, (on or self.runtime).device)
+        choice = choice or self._best(problem, (on or self.runtime).device, None)
         for launch in choice.family.emit(problem, choice.config, self.workspace):
             self.launch(launch, on)
 
@@ -116,7 +121,9 @@ class Program(Step):
 
         A branch is used to try out a lowering, or to make the body of a loop. `extend` adds it to this program.
         """
-        return Program(self.options, self._lowering, self.home, self.runtime, self.workspace.next_slot, self.progress)
+        branch = Program(self.options, self._lowering, self.home, self.runtime, self.workspace.next_slot, self.progress)
+        branch.is_frugal = self.is_frugal
+        return branch
 
     def extend(self, branch: "Program") -> None:
         """Adds a branch's steps, buffers and notes. This program must have reserved no buffer since it branched."""

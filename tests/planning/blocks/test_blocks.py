@@ -57,6 +57,11 @@ def test_no_buffer_passes_the_largest_allocation():
     assert 32 << 20 < blocking.demand.parts[1].size(blocking.shape) <= 128 << 20
 
 
+def test_a_row_that_passes_the_largest_allocation_is_not_blamed_on_the_budget():
+    with pytest.raises(BudgetError, match="a larger buffer than the device allows"):
+        plan_blocks(demand_of((1, 1, 4, 4, 1 << 20), whole=(DEPTH,), most_buffer=1 << 20), 1 << 40)
+
+
 def test_a_budget_error_names_the_least_that_works_and_survives_pickling():
     demand = demand_of((1, 1, 100, 100, 100))
     with pytest.raises(BudgetError, match="100 bytes is too small") as caught:

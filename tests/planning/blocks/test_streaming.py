@@ -86,8 +86,31 @@ def test_a_kernel_with_no_workspace_is_taken_if_the_best_fits_no_block(patch_pla
     """Cutting a broadcast K saves no memory, and the best kernel for a deep K has partial sums of its own."""
     a, b = np.broadcast_to(np.ones((), dtype), (side, k)), np.broadcast_to(np.ones(side, dtype), (k, side))
     patch_planner("anygemm.call.plan._asked_for", lambda *_: DescribedRuntime(typical_nvidia(capability)))
-    held = re.search(r"which holds (\d+)", str(ag.plan(a, b, device="cuda", memory=SMALL)))
-    assert 0 < int(held[1]) <= SMALL
+    for options in ({"memory": SMALL}, {"memory": 3000, "reduce": "argmax"}):
+        held = re.search(r"which holds (\d+)", str(ag.plan(a, b, device="cuda", **options)))
+        assert 0 < int(held[1]) <= options["memory"]
+
+
+@pytest.mark.parametrize("is_resident", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, **options: ag.matmul(x, x.T, batch_invariant=True, **options),
+        lambda x, **options: ag.gemm(x, x.T, reduce="sum", **options),
+        lambda x, **options: ag.gemm(x, x.T, reduce="argmax", **options),
+        lambda x, **options: ag.nearest(x, x, 2, **options)[0],
+        lambda x, **options: ag.distances(x, x, **options),
+    ],
+    ids=["batch_invariant", "sum", "argmax", "nearest", "distances"],
+)
+def test_a_refusal_names_a_budget_that_works(device, is_resident, call):
+    x = small_integers((9, 300), "f4")
+    rows = ag.to_device(x, device) if is_resident else x
+    try:
+        result = call(rows, device=device, memory=1)
+    except ValueError as error:
+        result = call(rows, device=device, memory=int(re.search(r"which needs (\d+)", str(error))[1]))
+    np.testing.assert_allclose(ag.to_device(result, "cpu"), call(x), rtol=1e-6)
 
 
 @BUDGETS

@@ -33,6 +33,8 @@ class BudgetError(ValueError):
         self.budget, self.least = budget, least
 
     def __str__(self) -> str:
+        if self.least <= self.budget:
+            return "even the smallest block needs a larger buffer than the device allows"
         return f"a memory budget of {self.budget} bytes is too small for one block, which needs {self.least}"
 
 
@@ -194,7 +196,7 @@ class Blocking:
 
 def plan_blocks(demand: Demand, budget: int) -> Blocking:
     """Returns the cheapest blocking found whose memory fits in `budget` bytes. Raises BudgetError if there is none."""
-    if (whole := Blocking(demand, (*demand.sizes[:DEPTH], _deepest(demand)))).fits(budget):
+    if (whole := _largest(demand)).fits(budget):
         return whole
     sides = [_sides(demand, axis) for axis in AXES]
     smallest = Blocking(demand, tuple(each[0] for each in sides))
@@ -207,8 +209,18 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
         for blocking in _widest(replace(smallest, order=order).resized(DEPTH, depth), sides, budget)
     ]
     if not found:
-        raise BudgetError(budget, min(smallest.memory, whole.memory))
+        raise BudgetError(budget, least_memory(demand))
     return min(found, key=lambda blocking: blocking.cost)
+
+
+def least_memory(demand: Demand) -> int:
+    """Returns the smallest budget for which `plan_blocks` finds a blocking."""
+    smallest = Blocking(demand, tuple(_sides(demand, axis)[0] for axis in AXES))
+    return min(smallest.memory, _largest(demand).memory)  # a single block needs no second buffers or partial sums
+
+
+def _largest(demand: Demand) -> Blocking:
+    return Blocking(demand, (*demand.sizes[:DEPTH], _deepest(demand)))
 
 
 def _deepest(demand: Demand) -> int:

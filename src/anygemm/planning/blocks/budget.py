@@ -5,19 +5,17 @@ The *budget* bounds all the memory that the steps use. The *room* is the limit g
 know the kernels' own workspace, so the room is reduced until the total fits the budget.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from anygemm.core.problem import COLUMNS, DEPTH, ROWS, Problem
-from anygemm.generators.family import Device, Workspace
+from anygemm.generators.family import Device
 from anygemm.generators.gpu import GpuDevice
-from anygemm.planning.blocks.blocking import Blocking, BudgetError, Demand, plan_blocks
+from anygemm.planning.blocks.blocking import Blocking, BudgetError, Demand, least_memory, plan_blocks
 from anygemm.planning.blocks.epilogues import narrowed
 from anygemm.planning.blocks.loop import BlockLowering, emit_blocks
 from anygemm.planning.blocks.sources import BlockSource, sources_of
-from anygemm.planning.choice import Choice, candidates
+from anygemm.planning.choice import best_within
 from anygemm.planning.costs import seconds_for_blocks
 from anygemm.planning.movers import OVERLAPPING
 from anygemm.planning.program import Program
@@ -32,11 +30,8 @@ _FEW_ROWS = 256  # with no budget, `lower_blocks` leaves N uncut if its scratch 
 _WORK_PER_REPORT = 1 << 36  # one core's multiply-adds between two reports of progress: about a second's worth
 
 
-def stream_blocks(program: Program, problem: Problem, emit: Callable[[Program, Problem, Choice], None]) -> None:
-    """Lowers a product of host arrays, whose blocks pass through buffers on the device that multiplies them.
-
-    `emit` adds the steps of a block, given its kernel. That is the best kernel, unless its workspace lets no block fit.
-    """
+def stream_blocks(program: Program, problem: Problem, lower: BlockLowering) -> None:
+    """Lowers a product of host arrays, whose blocks pass through buffers on the device that multiplies them."""
     device = program.runtime.device
     epilogue, operand_types = narrowed(problem, device.lacking)
     sources = sources_of(problem, operand_types)
@@ -47,13 +42,7 @@ def stream_blocks(program: Program, problem: Problem, emit: Callable[[Program, P
         most_work=_WORK_PER_REPORT * device.cores if program.progress and device.is_host else math.inf,
     )
     budget = _budget(device, program.options.memory)
-    fitted = functools.partial(_fitted, program, replace(problem, epilogue=epilogue), sources, demand, budget, budget)
-    try:
-        branch, _ = fitted(lambda body, block, *_: emit(body, block, body.choose(block)))
-    except BudgetError:
-        branch, _ = fitted(
-            lambda body, block, *_: emit(body, block, _best_within(body, block, 0) or body.choose(block))
-        )
+    branch, _ = _fitted(program, replace(problem, epilogue=epilogue), sources, demand, budget, budget, lower)
     program.extend(branch)
 
 
@@ -68,7 +57,7 @@ def bound_workspace(program: Program, problem: Problem) -> None:
     if best.memory <= budget:
         return program.extend(best)
     options: list[tuple[float, Program]] = []
-    if choice := _best_within(program, problem, budget):
+    if choice := best_within(problem, runtime.device, program.options.kernel, budget):
         (leaner := program.branch()).emit(problem, choice)
         options.append((choice.estimate, leaner))
     sources = sources_of(problem, [operand.dtype for operand in problem.operands])
@@ -113,8 +102,6 @@ def lower_blocks(
     # Blocks of whole rows make the fewest records (see `core/reduction.py`), so N is cut only if few rows fit.
     has_whole_rows = in_place and memory is None and problem.n * min(problem.m, _FEW_ROWS) * scratch <= room
     has_whole_rows = has_panels or fixes_order or (has_whole_rows and problem.n <= most_columns)
-    if has_whole_rows and budget == math.inf:
-        room = max(room, problem.n * scratch + 1)
     demand = replace(
         _demand(problem, sources, device, ()),
         whole=(DEPTH, *[COLUMNS] * has_whole_rows),
@@ -153,15 +140,6 @@ def blocks_for_byte_planes(program: Program, problem: Problem, lower: BlockLower
     return blocking
 
 
-def _best_within(program: Program, problem: Problem, most_workspace: int) -> Choice | None:
-    """Returns the best kernel whose workspace is at most this many bytes, or None if there is none."""
-    for choice in candidates(problem, program.runtime.device, program.options.kernel):
-        choice.family.emit(problem, choice.config, workspace := Workspace(0))
-        if sum(workspace.sizes) <= most_workspace:
-            return choice._replace(reason="the best whose workspace fits the budget")
-    return None
-
-
 def _fitted(
     program: Program,
     problem: Problem,
@@ -174,19 +152,23 @@ def _fitted(
     """Returns a branch with the steps for all the blocks, and its blocking. Raises BudgetError if no block fits.
 
     The blocks are first planned for `room` bytes. They are then made smaller until the branch's whole memory, which
-    includes the kernels' workspace, is within `budget`.
+    includes the kernels' workspace, is within `budget`. If even the smallest need too much, the search is repeated with
+    kernels that have no workspace.
     """
-    least = None
-    while True:
-        try:
-            blocking = plan_blocks(demand, room)
-        except BudgetError as error:
-            raise BudgetError(int(min(budget, 2**62)), least or error.least) from None
-        emit_blocks(trial := program.branch(), problem, sources, blocking, lower)
-        if (least := trial.memory) <= budget:
-            return trial, blocking
-        # Shrink in proportion to the excess, but by at least a tenth and by at most three quarters.
-        room = int(blocking.memory * min(max(budget / least, 0.25), 0.9)) - 1
+    least_room, needs = least_memory(demand), []
+    for is_frugal in (False, True):
+        size = max(room, least_room)
+        while True:
+            (trial := program.branch()).is_frugal |= is_frugal
+            emit_blocks(trial, problem, sources, blocking := plan_blocks(demand, size), lower)
+            if trial.memory <= budget:
+                return trial, blocking
+            if size == least_room:
+                break
+            # Shrink in proportion to the excess, but by at least a tenth and by at most three quarters.
+            size = max(int(blocking.memory * min(max(budget / (trial.memory or 1), 0.25), 0.9)) - 1, least_room)
+        needs.append(trial.memory)
+    raise BudgetError(int(budget), min(needs))
 
 
 def _budget(device: Device, memory: int | None) -> int:
