@@ -103,7 +103,7 @@ SOURCES = {
     "36 einsums": "at larger sizes",
     "int32 4096³": "| int32 |",
     "float16 4095³": "| float16 4095^3 |",
-    "300 random aligned shapes": "--suite=aligned",
+    "500 random aligned shapes": "--suite=aligned",
     "float16 4096³": "| float16 |",
     "complex128 4096³": "| complex128 |",
 }
