@@ -55,10 +55,12 @@ def handler(*_):
     seen.append(ag.matmul(np.ones((300, 300)), np.ones((300, 300))).min())
     signal.setitimer(signal.ITIMER_REAL, 0.05)
 signal.signal(signal.SIGALRM, handler)
+results = []
 signal.setitimer(signal.ITIMER_REAL, 0.05)
-result = ag.matmul(x, x.T, dtype=np.int32)
+while not seen:  # a fast machine may finish a product before the first signal
+    results.append(ag.matmul(x, x.T, dtype=np.int32))
 signal.signal(signal.SIGALRM, signal.SIG_IGN)
-print(np.unique(result), np.unique(seen))
+print(np.unique(results), np.unique(seen))
 """
     depth = 2**12 if IS_EMULATED else 2**22
     assert run_python(script.replace("2**22", str(depth))) == f"[{depth}] [300.]"
