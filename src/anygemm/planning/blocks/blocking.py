@@ -199,7 +199,7 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
     if (whole := _largest(demand)).fits(budget):
         return whole
     sides = [_sides(demand, axis) for axis in AXES]
-    smallest = Blocking(demand, tuple(each[0] for each in sides))
+    smallest = _smallest(demand)
     # A chain along N needs the first order, which has N inside M. Along K, only every second length and the shortest
     # are tried.
     found = [
@@ -215,8 +215,12 @@ def plan_blocks(demand: Demand, budget: int) -> Blocking:
 
 def least_memory(demand: Demand) -> int:
     """Returns the smallest budget for which `plan_blocks` finds a blocking."""
-    smallest = Blocking(demand, tuple(_sides(demand, axis)[0] for axis in AXES))
-    return min(smallest.memory, _largest(demand).memory)  # a single block needs no second buffers or partial sums
+    # The largest may need less, because a single block has no second buffers or partial sums.
+    return min(_smallest(demand).memory, _largest(demand).memory)
+
+
+def _smallest(demand: Demand) -> Blocking:
+    return Blocking(demand, tuple(_sides(demand, axis)[0] for axis in AXES))
 
 
 def _largest(demand: Demand) -> Blocking:
