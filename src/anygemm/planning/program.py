@@ -71,6 +71,10 @@ class Program(Step):
         """Returns the best kernel for a problem, among those that the caller's `kernel` option allows."""
         return self._best(problem, self.runtime.device, self.options.kernel)
 
+    def choose_auxiliary(self, problem: Problem, on: Runtime | None = None) -> Choice:
+        """Returns the best kernel for a problem that only serves the product. The `kernel` option does not apply."""
+        return self._best(problem, (on or self.runtime).device, None)
+
     def _best(self, problem: Problem, device: Device, kernel: str | None) -> Choice:
         frugal = best_within(problem, device, kernel, 0) if self.is_frugal else None
         return frugal or choose(problem, device, kernel)
@@ -83,7 +87,7 @@ class Program(Step):
 
     def emit_auxiliary(self, problem: Problem, choice: Choice | None = None, on: Runtime | None = None) -> None:
         """Adds the launches for a problem that only serves the product, such as a copy. It may take any kernel."""
-        choice = choice or self._best(problem, (on or self.runtime).device, None)
+        choice = choice or self.choose_auxiliary(problem, on)
         for launch in choice.family.emit(problem, choice.config, self.workspace):
             self.launch(launch, on)
 

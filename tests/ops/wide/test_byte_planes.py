@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import anygemm as ag
 from anygemm.core.byte_planes import FILL, MOST_DEPTH, RECIPROCAL_BITS, remainder, scheme_for
 from anygemm.core.options import Options
-from anygemm.generators.tensor_core.byte_planes import plane_argument
+from anygemm.generators.tensor_core.byte_planes import LINES, plane_argument
 from anygemm.ops.wide import byte_planes
 from anygemm.planning.program import Program
 from anygemm.planning.steps import computes_in
@@ -94,6 +94,14 @@ def test_a_sliced_plans_kernel_can_be_named(dtype):
 @pytest.mark.parametrize("memory", [100 << 20, 400 << 20])
 def test_the_workspace_keeps_to_the_budget(memory):
     assert memory / 4 < lowered(product(4096, 4096, 2048, INT64), memory=memory).memory <= memory
+
+
+def test_no_product_of_digits_takes_a_workspace_that_the_budget_lacks():
+    """The best kernels for so deep a K would split it, but the budget holds little more than the smallest planes."""
+    kernel = lowered(product(4096, 4096, 4096, INT32)).choice.name
+    memory = 2 * LINES * MOST_DEPTH * INT32.itemsize + 256
+    program = lowered(product(64, 64, MOST_DEPTH, INT32), kernel=kernel, memory=memory)
+    assert program and program.memory <= memory
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from anygemm.generators.registry import auxiliary_kernels
 from anygemm.ops.rules import ENCODING_RULES
 from anygemm.planning.blocks import budget
 from anygemm.planning.blocks.blocking import Block
-from anygemm.planning.choice import Choice, choose
+from anygemm.planning.choice import Choice
 from anygemm.planning.program import Program
 from anygemm.planning.rules import Rule, always
 from anygemm.support.dtypes import DType
@@ -55,7 +55,7 @@ def _lower(program: Program, problem: Problem, op: str) -> None:
             return zero if op == "sum" else zero.build.apply("log", zero)
 
         fill = rewrite.mapped(of_nothing, result, result)
-        return program.emit(fill, choose(fill, program.home.device), on=program.home)
+        return program.emit(fill, program.choose_auxiliary(fill, program.home), on=program.home)
 
     def add_block(branch: Program, part: Problem, block: Block, hop: int) -> None:
         state = words_of(part.out, dtype)  # two records for each row: that of the blocks so far, then this block's

@@ -217,7 +217,7 @@ class _Block:
     def _emit(self, problem: Problem) -> None:
         """Adds a problem. The first is the longest product, and the caller's `kernel` applies to that one alone."""
         if self.choices:
-            self.program.emit_auxiliary(problem, choice := choose(problem, self.device))
+            self.program.emit_auxiliary(problem, choice := self.program.choose_auxiliary(problem))
         else:
             self.program.emit(problem, choice := self.program.choose(problem))
         self.choices.append(choice)
